@@ -1,0 +1,94 @@
+"""Gives each test a guest. Tests are sorted by machine, so that each machine boots once."""
+
+import os
+
+import pytest
+
+from harness.kernel import NoKernel
+from harness.machine import KINDS, Machine
+from harness.testbed import Testbed
+
+CHOSEN = os.environ.get("GUESTS", "").replace(",", " ").split() or list(KINDS)
+
+
+def pytest_configure():
+    if unknown := set(CHOSEN) - set(KINDS):
+        raise pytest.UsageError(f"GUESTS names {', '.join(unknown)}; the kinds are {', '.join(KINDS)}")
+
+
+def pytest_report_header():
+    return f"guests: {', '.join(CHOSEN)}; PBS: {os.environ.get('TORQUE_PREFIX') or 'the stand-in'}"
+
+
+def pytest_generate_tests(metafunc):
+    marker = metafunc.definition.get_closest_marker("guests") or pytest.mark.guests.mark
+    machines = [Machine(kind, **marker.kwargs) for kind in marker.args or KINDS]
+    metafunc.parametrize("machine", machines, ids=[machine.kind for machine in machines])
+
+
+def pytest_collection_modifyitems(config, items):
+    def machine(item):
+        return item.callspec.params["machine"]
+
+    config.hook.pytest_deselected(items=[item for item in items if machine(item).kind not in CHOSEN])
+    items[:] = sorted((item for item in items if machine(item).kind in CHOSEN), key=machine)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    report = (yield).get_result()
+    testbed = getattr(item, "testbed", None)
+    if report.failed and report.when != "teardown" and testbed and not testbed.guest.lost:
+        report.sections.append(("the guest's logs", testbed.logs()))
+
+
+@pytest.fixture(scope="session")
+def booted():
+    """The one guest that is running, by its machine."""
+    testbeds = {}
+    yield testbeds
+    for testbed in testbeds.values():
+        testbed.guest.close()
+
+
+@pytest.fixture
+def testbed(request, booted, machine):
+    if machine not in booted:
+        while booted:
+            booted.popitem()[1].guest.close()
+        try:
+            booted[machine] = Testbed(machine)
+        except NoKernel as reason:
+            pytest.skip(str(reason))
+    testbed = request.node.testbed = booted[machine]
+    yield testbed
+    try:
+        leftovers = testbed.clean()
+    except Exception:
+        # The next test boots a new one.
+        booted.pop(machine).guest.close()
+        raise
+    assert not leftovers, "the test's jobs are over, but left something behind"
+
+
+@pytest.fixture
+def guest(testbed):
+    return testbed.guest
+
+
+@pytest.fixture
+def node(testbed):
+    """tg036, with no settings file."""
+    return testbed.nodes[0]
+
+
+@pytest.fixture
+def bare_cluster(testbed):
+    """A cluster on which `cpusetctl setup` hasn't run."""
+    return testbed.cluster()
+
+
+@pytest.fixture
+def cluster(bare_cluster):
+    bare_cluster.setup()
+    return bare_cluster

@@ -1,0 +1,1 @@
+"""Runs on the host: boots guests, and drives PBS and cpusetctl inside them."""

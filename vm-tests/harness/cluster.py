@@ -1,0 +1,225 @@
+"""A PBS server with two moms and no scheduler, as tests see it.
+
+The stand-in offers Torque's clients, so only starting the daemons differs between the two.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from shlex import join, quote
+from typing import Literal
+from xml.etree import ElementTree
+
+from .guest import FIRST, SISTER, USER, Guest, Result, wait_for
+from .job import Job
+from .node import Node
+
+Permission = Literal["none", "query", "operator"]
+# The hosts share their homes, so output needs no scp.
+MOM_CONFIG = f"$pbsserver {FIRST}\n$usecp *:/vm /vm\n"
+
+
+class Cluster(ABC):
+    def __init__(self, guest: Guest, prefix: str) -> None:
+        self.guest = guest
+        self.prefix = prefix
+        self.first, self.sister = self.nodes = Node(guest, FIRST), Node(guest, SISTER)
+        self.jobs: list[Job] = []
+        self._submissions = 0
+        self._server_is_up = True
+        self._server_is_changed = True
+        for node in self.nodes:
+            node.base_settings["pbs_bin"] = f"{prefix}/bin"
+            guest.run(
+                f"mkdir -p {node.pbs_home}; cd {node.pbs_home}; mkdir -m 1777 spool undelivered checkpoint;"
+                f"mkdir aux mom_logs; mkdir -m 751 mom_priv mom_priv/jobs; echo {FIRST} >server_name"
+            )
+            guest.write(f"{node.pbs_home}/pbs_environment", "PATH=/bin:/usr/bin\nLANG=C.UTF-8\n")
+            guest.write(f"{node.mom_priv}/config", MOM_CONFIG)
+        self._start_daemons()
+        self.reset()
+
+    @abstractmethod
+    def _start_daemons(self) -> None:
+        """Returns when the server answers, and knows the queue `batch` and both nodes."""
+
+    @abstractmethod
+    def logs(self) -> str:
+        """The end of the daemons' own logs, for the report of a failed test."""
+
+    def client(self, command: str, *, user: str = "root", host: str = FIRST, check: bool = True) -> Result:
+        path = f"PATH={self.prefix}/bin:{self.prefix}/sbin:$PATH"
+        return self.guest.run(f"{path}; {command}", user=user, host=host, check=check)
+
+    # A job's life.
+
+    def submit(self, nodes: str, *options: str, user: str = USER, interactive: bool = False) -> Job:
+        """Queues a job. `nodes` names its hosts, as in `tg036:ppn=2+tg037:ppn=2`; `options` go to qsub."""
+        self._submissions += 1
+        scratch = f"/vm/home/{user}/qsub-{self._submissions}"
+        qsub = ["qsub", "-l", f"nodes={nodes}", *options]
+        if interactive:
+            # qsub insists on a terminal, and stays for as long as the job.
+            typing = "echo exec /vm/job"
+            self.client(
+                f"{typing} | script -qc {quote(join([*qsub, '-I']))} /dev/null >{scratch} &", user=user
+            )
+            job_id = wait_for("qsub -I", lambda: re.search(r"job (\S+) to", self.guest.read(scratch) or ""))[
+                1
+            ]
+        else:
+            qsub += ["-j", "oe", "-o", f"{scratch}/", "/vm/job"]
+            job_id = self.client(f"mkdir {scratch}; {join(qsub)}", user=user).stdout.strip()
+        vnodes = [host for host, ppn in re.findall(r"(\w+):ppn=(\d+)", nodes) for _ in range(int(ppn))]
+        job = Job(self.guest, job_id, user, vnodes, f"{self.prefix}/bin/pbsdsh", scratch)
+        self.jobs.append(job)
+        return job
+
+    def submit_array(self, nodes: str, size: int) -> list[Job]:
+        parent = self.submit(nodes, "-t", f"1-{size}")
+        ids = [parent.id.replace("[]", f"[{index + 1}]") for index in range(size)]
+        members = [Job(**{**vars(parent), "id": member}) for member in ids]
+        self.jobs[-1:] = members
+        for member in members:
+            self.wait(member, "Q")
+        return members
+
+    def try_run(self, job: Job) -> bool:
+        """Sends a queued job to its nodes. False if it came back without having run."""
+        self.client(f"rm -rf {quote(job.directory)}; qrun {quote(job.id)}")
+        polls = 0
+
+        def settled() -> bool:
+            nonlocal polls
+            polls += 1
+            # Looking for a file is far cheaper than qstat.
+            return job.is_listening() or (polls % 4 == 0 and self.state(job) in ("Q", "C"))
+
+        wait_for(f"job {job.id} to start or come back", settled)
+        return job.has_started()
+
+    def run(self, job: Job) -> Job:
+        if not self.try_run(job):
+            raise RuntimeError(f"job {job.id} didn't start; its state is {self.state(job)}")
+        return job
+
+    def start(self, nodes: str, *options: str, user: str = USER, interactive: bool = False) -> Job:
+        """Submits a job, and returns when its script runs."""
+        return self.run(self.submit(nodes, *options, user=user, interactive=interactive))
+
+    def wait(self, job: Job, state: str = "C") -> None:
+        wait_for(f"job {job.id} to reach state {state}", lambda: self.state(job) == state)
+
+    def finish(self, job: Job, status: int = 0) -> None:
+        """Lets the script end, and waits for the epilogues."""
+        job.tell_to_exit(status)
+        self.wait(job)
+
+    def delete(self, *jobs: Job) -> None:
+        # qdel refuses a job that is already ending.
+        self.client("; ".join(f"qdel {quote(job.id)}" for job in jobs), check=False)
+        for job in jobs:
+            self.wait(job)
+
+    def requeue(self, job: Job) -> None:
+        self.client(f"qrerun {quote(job.id)}")
+        self.wait(job, "Q")
+
+    def suspend(self, job: Job) -> None:
+        self.client(f"qsig -s suspend {quote(job.id)}")
+        self.wait(job, "S")
+
+    def resume(self, job: Job) -> None:
+        self.client(f"qsig -s resume {quote(job.id)}")
+        self.wait(job, "R")
+
+    # What the server says.
+
+    def qstat(self, job: Job) -> dict[str, str]:
+        """Empty if the server doesn't know the job."""
+        result = self.client(f"qstat -x {quote(job.id)}", check=False)
+        if result.status not in (0, 153):
+            raise RuntimeError(f"qstat gave {result}")
+        return _fields(result.stdout) if result.status == 0 else {}
+
+    def state(self, job: Job) -> str | None:
+        return self.qstat(job).get("job_state")
+
+    def pbsnodes(self, node: Node) -> dict[str, str]:
+        return _fields(self.client(f"pbsnodes -x {node.name}").stdout)
+
+    # What an admin does.
+
+    def setup(self, nodes: Sequence[Node] = ()) -> None:
+        for node in nodes or self.nodes:
+            node.setup()
+
+    def qmgr(self, *commands: str) -> None:
+        self._server_is_changed = True
+        self.client(" && ".join(f"qmgr -c {quote(command)}" for command in commands))
+
+    def permit(self, permission: Permission) -> None:
+        """Sets what root on the sister may do with others' jobs. Root on the server's host may do all."""
+        self.qmgr(*_permission_commands(permission))
+
+    def stop_server(self) -> None:
+        self.client("qterm -t quick")
+        self._server_is_up = False
+        wait_for("the server to stop", lambda: not self._server_answers())
+
+    def start_server(self) -> None:
+        self.client("pbs_server")
+        self._server_is_up = True
+        wait_for("the server to start", self._server_answers)
+        for node in self.nodes:
+            self.refresh(node)
+
+    def reload_mom(self, node: Node) -> None:
+        self.guest.run(f"kill -HUP {node.mom_pid}")
+
+    def refresh(self, node: Node) -> None:
+        """Has the mom send its status now, which also brings back a node that was marked down."""
+        momctl = f"momctl -h {node.name} -p {node.mom_port}"
+        # Torque sends nothing before its interval is over, even when told to. A reload restores the interval.
+        self.client(f"{momctl} -q status_update_time=1 && {momctl} -C")
+        wait_for(f"{node.name} to be up", lambda: "down" not in self.pbsnodes(node)["state"])
+
+    # Between tests.
+
+    def drain(self) -> None:
+        if not self._server_is_up:
+            self.start_server()
+        if self.jobs:
+            self.delete(*self.jobs)
+            self.jobs.clear()
+
+    def reset(self) -> None:
+        """Back to two free nodes whose moms have never heard of cpusetctl."""
+        if "down" in self.client("pbsnodes -x").stdout:
+            for node in self.nodes:
+                self.refresh(node)
+        for node in self.nodes:
+            self.guest.write(f"{node.mom_priv}/config", MOM_CONFIG)
+            self.guest.run(
+                f"cd {node.mom_priv}; find . -mindepth 1 -maxdepth 1"
+                " ! -name jobs ! -name config ! -name 'mom*.lock' -exec rm -r {} +;"
+                f"taskset -apc 0-{self.guest.machine.cpus - 1} {node.mom_pid}; kill -HUP {node.mom_pid}"
+            )
+        if self._server_is_changed:
+            sizes = [f"set node {node.name} np={self.guest.machine.cpus}" for node in self.nodes]
+            self.qmgr(*sizes, *_permission_commands("operator"))
+            self._server_is_changed = False
+
+    def _server_answers(self) -> bool:
+        return self.client("qstat -x", check=False).status == 0
+
+
+def _permission_commands(permission: Permission) -> list[str]:
+    return [
+        f"set server query_other_jobs={'true' if permission == 'query' else 'false'}",
+        f"set server operators=root@{SISTER if permission == 'operator' else FIRST}",
+    ]
+
+
+def _fields(xml: str) -> dict[str, str]:
+    return {field.tag: field.text or "" for field in ElementTree.fromstring(xml)[0]}

@@ -1,0 +1,43 @@
+"""The guest's first file system.
+
+It carries the staged product and `guest/`, so the guest needn't find the checkout in the host's root.
+"""
+
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+
+from .paths import GUEST_FILES, STAGE
+
+
+def build(kernel: Path, scratch: Path) -> Path:
+    if not (STAGE / "usr/bin/cpusetctl").exists():
+        raise RuntimeError(f"{STAGE} has no usr/bin/cpusetctl: run `make stage`, or set CPUSETCTL_STAGE")
+    tree = scratch / "initramfs"
+    shutil.copytree(kernel / "modules", tree / "modules")
+    shutil.copy("/bin/busybox", tree)
+    shutil.copy(GUEST_FILES / "init", tree)
+    with tarfile.open(tree / "files.tar", "w") as archive:
+        _add_files(archive, STAGE, Path("."))
+        _add_files(archive, GUEST_FILES, Path("vm"), mode=0o755)
+    names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
+    image = scratch / "initramfs.cpio"
+    with open(image, "wb") as output:
+        cpio = ["/bin/busybox", "cpio", "-o", "-H", "newc"]
+        subprocess.run(cpio, cwd=tree, input=names.encode(), stdout=output, check=True)
+    return image
+
+
+def _add_files(archive: tarfile.TarFile, source: Path, target: Path, mode: int | None = None) -> None:
+    """Files become root's, whoever staged them. Directories are left out, to keep those of `/` as they are."""
+
+    def as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        member.uid = member.gid = 0
+        member.uname = member.gname = "root"
+        member.mode = mode or member.mode
+        return member
+
+    for path in source.rglob("*"):
+        if path.is_symlink() or path.is_file():
+            archive.add(path, str(target / path.relative_to(source)), filter=as_root)

@@ -1,0 +1,85 @@
+"""Debian's kernels, downloaded once and unpacked under target/vm. Nothing is installed."""
+
+import fcntl
+import lzma
+import re
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+
+from .machine import Kind
+from .paths import CACHE
+
+# In the order of loading. A kernel that has one built in, or doesn't need it, has no such file.
+MODULES = [
+    *("virtio_ring", "virtio", "virtio_pci_legacy_dev", "virtio_pci_modern_dev", "virtio_pci"),
+    *("virtio_console", "netfs", "fscache", "9pnet", "9pnet_virtio", "9p", "overlay", "veth"),
+]
+FIRST_NEW = [6, 12]
+
+
+class NoKernel(Exception):
+    """This Debian offers no kernel for that kind of guest."""
+
+
+def kernel_for(kind: Kind) -> Path:
+    """Returns a directory with `vmlinuz` and `modules/`."""
+    directory = CACHE / ("kernel-new" if kind.new_kernel else "kernel-v1" if kind.v1 else "kernel-old")
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not directory.exists():
+            package = _choose(kind)
+            if not (CACHE / package).exists():
+                _download(package)
+            # The link keeps the choice, so later runs need neither apt nor the network.
+            directory.unlink(missing_ok=True)
+            directory.symlink_to(package)
+    return directory
+
+
+def _version(package: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", package)]
+
+
+def _choose(kind: Kind) -> str:
+    found = subprocess.check_output(["apt-cache", "search", "--names-only", "^linux-image-[0-9]"], text=True)
+    # The cloud kernels lack 9p, and names with two numbers are metapackages.
+    names = re.findall(r"^(linux-image-\d+\.\d+\.\d+(?:-\d+|\+\w+|\+\w+\+\d+)?-amd64) ", found, re.MULTILINE)
+    if not names:
+        raise RuntimeError("apt knows no linux-image-*-amd64 package: run apt-get update")
+    old = [name for name in names if _version(name) < FIRST_NEW]
+    if kind.v1 and not old:
+        raise NoKernel("this Debian has only kernels from 6.12 on, which it builds without v1 cpusets")
+    return max(names if kind.new_kernel or not old else old, key=_version)
+
+
+def _download(package: str) -> None:
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        apt = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root", "download", package]
+        subprocess.run(apt, cwd=scratch, check=True)
+        unpacked = Path(scratch, "unpacked")
+        _unpack(next(Path(scratch).glob("*.deb")), unpacked)
+        unpacked.rename(CACHE / package)
+
+
+def _unpack(deb: Path, into: Path) -> None:
+    (into / "modules").mkdir(parents=True)
+    with (
+        subprocess.Popen(["dpkg-deb", "--fsys-tarfile", deb], stdout=subprocess.PIPE) as dpkg,
+        tarfile.open(fileobj=dpkg.stdout, mode="r|") as archive,
+    ):
+        for member in archive:
+            name = Path(member.name).name
+            module = name.partition(".ko")[0]
+            if name.startswith("vmlinuz"):
+                target = into / "vmlinuz"
+            elif ".ko" in name and module in MODULES:
+                target = into / f"modules/{MODULES.index(module):02}-{module}.ko"
+            else:
+                continue
+            if member.isfile() and (file := archive.extractfile(member)):
+                target.write_bytes(lzma.decompress(file.read()) if name.endswith(".xz") else file.read())
+    if dpkg.returncode != 0:
+        raise RuntimeError(f"dpkg-deb cannot unpack {deb.name}")

@@ -1,0 +1,45 @@
+"""What a guest is made of: its kind of cgroup hierarchy and its hardware."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    # The directory in which cpusetctl makes its `cgroup_parent`.
+    root: str
+    # The files of a cpuset that tell what the kernel really grants.
+    cpus_file: str
+    mems_file: str
+    # From 6.12 on a process keeps its affinity when it joins a cpuset, and Debian builds no v1 cpusets.
+    new_kernel: bool = False
+    v1: bool = False
+
+
+KINDS = {
+    "v1": Kind("/sys/fs/cgroup/cpuset", "cpuset.effective_cpus", "cpuset.effective_mems", v1=True),
+    "legacy": Kind("/dev/cpuset", "effective_cpus", "effective_mems", v1=True),
+    "v2": Kind("/sys/fs/cgroup", "cpuset.cpus.effective", "cpuset.mems.effective"),
+    "v2-systemd": Kind(
+        "/sys/fs/cgroup/cpusetctl.slice/cpusetctl.scope",
+        "cpuset.cpus.effective",
+        "cpuset.mems.effective",
+        new_kernel=True,
+    ),
+}
+
+
+@dataclass(frozen=True, order=True)
+class Machine:
+    """Each socket is one NUMA node. Tests with equal machines share one boot."""
+
+    kind: str
+    sockets: int = 2
+    cores: int = 8
+    threads: int = 1
+    megabytes_per_socket: int = 1024
+    kernel_args: tuple[str, ...] = ()
+    qemu_args: tuple[str, ...] = ()
+
+    @property
+    def cpus(self) -> int:
+        return self.sockets * self.cores * self.threads

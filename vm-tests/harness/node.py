@@ -1,0 +1,82 @@
+"""One of the guest's two hosts: cpusetctl's files on it, and what the kernel says."""
+
+import json
+import re
+from typing import NamedTuple
+
+from .guest import FIRST, Guest, Result
+
+SETTINGS = "/etc/cpusetctl.toml"
+
+
+class Placement(NamedTuple):
+    cpus: str
+    mems: str
+
+    @staticmethod
+    def of_status(text: str) -> "Placement":
+        """From the text of /proc/PID/status."""
+        lists = re.findall(r"^(?:Cpus|Mems)_allowed_list:\s*(\S+)", text, re.MULTILINE)
+        if len(lists) != 2:
+            raise ValueError(f"not a process's status: {text!r}")
+        return Placement(*lists)
+
+
+class Node:
+    def __init__(self, guest: Guest, name: str) -> None:
+        self.guest = guest
+        self.name = name
+        # The hosts share one kernel and /var/spool, so they need different names there.
+        parent = "torque" if name == FIRST else "torque-sister"
+        self.pbs_home = f"/var/spool/{parent}"
+        self.mom_priv = f"{self.pbs_home}/mom_priv"
+        self.parent_cpuset = f"{guest.kind.root}/{parent}"
+        self.mom_port = 15003 if name == FIRST else 30003
+        self.base_settings = {} if name == FIRST else {"pbs_home": self.pbs_home, "cgroup_parent": parent}
+
+    def run(self, command: str, *, user: str = "root", check: bool = True) -> Result:
+        return self.guest.run(command, user=user, host=self.name, check=check)
+
+    def cpusetctl(self, arguments: str, *, user: str = "root", check: bool = True) -> Result:
+        return self.run(f"cpusetctl {arguments}", user=user, check=check)
+
+    def configure(self, **settings: str | int | bool) -> None:
+        """Replaces the settings of an earlier call."""
+        lines = [
+            f"{key} = {json.dumps(value)}\n" for key, value in {**self.base_settings, **settings}.items()
+        ]
+        self.guest.write(SETTINGS, "".join(lines), host=self.name)
+
+    def setup(self, flags: str = "") -> Result:
+        return self.cpusetctl(f"setup --pbs-home {self.pbs_home} {flags}")
+
+    @property
+    def mom_pid(self) -> int | None:
+        locks = [self.guest.read(path) or "" for path in self.guest.glob(f"{self.mom_priv}/mom*.lock")]
+        pid = re.match(r"\d+", "".join(locks))
+        return int(pid[0]) if pid else None
+
+    def cpusets(self) -> list[str]:
+        """The ids of the jobs that have one."""
+        return [path.split("/")[-2] for path in self.guest.glob(f"{self.parent_cpuset}/*/")]
+
+    def records(self) -> list[str]:
+        paths = self.guest.glob("/run/cpusetctl/jobs/*", host=self.name)
+        return [path.split("/")[-1].removesuffix(".json") for path in paths]
+
+    def cpuset(self, job_id: str) -> Placement:
+        """What the kernel grants to that job's cpuset."""
+        files = self.guest.kind.cpus_file, self.guest.kind.mems_file
+        return Placement(*(self._text(f"{self.parent_cpuset}/{job_id}/{name}") for name in files))
+
+    def placement(self, pid: int) -> Placement:
+        return Placement.of_status(self._text(f"/proc/{pid}/status"))
+
+    def cpuset_path(self, pid: int) -> str:
+        return self._text(f"/proc/{pid}/cpuset")
+
+    def _text(self, path: str) -> str:
+        text = self.guest.read(path)
+        if text is None:
+            raise FileNotFoundError(path)
+        return text.strip()

@@ -1,0 +1,55 @@
+"""QEMU's command line."""
+
+import os
+import re
+from pathlib import Path
+
+from .machine import Machine
+
+
+def command(machine: Machine, kernel: Path, initramfs: Path, console: Path, channel: int) -> list[str]:
+    # norandmaps lets the emulator reuse its translations from one exec to the next.
+    kernel_args = "console=ttyS0 quiet panic=-1 norandmaps nokaslr mitigations=off cryptomgr.notests"
+    kernel_args += " init_on_alloc=0 nowatchdog audit=0 tsc=reliable no_timer_check"
+    return [
+        # No guest outlives a test run that is killed.
+        *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),
+        *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
+        *_accelerator(),
+        *_hardware(machine),
+        *("-kernel", str(kernel / "vmlinuz"), "-initrd", str(initramfs)),
+        *("-append", " ".join([kernel_args, f"kind={machine.kind}", *machine.kernel_args])),
+        *("-serial", f"file:{console}"),
+        *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
+        *("-device", "virtio-serial-pci,max_ports=2", "-chardev", f"socket,id=agent,fd={channel}"),
+        *("-device", "virtserialport,chardev=agent"),
+        *machine.qemu_args,
+    ]
+
+
+def _accelerator() -> list[str]:
+    # Some virtual machines have a /dev/kvm on which guests hang. They lack the CPU flag.
+    has_flag = re.search(r"^flags.* (vmx|svm)\b", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    if has_flag and _opens("/dev/kvm"):
+        return ["-accel", "kvm", "-cpu", "host"]
+    # With many more virtual CPUs than real ones, one thread starts processes several times as fast.
+    return ["-accel", "tcg,thread=single", "-cpu", "qemu64,vendor=GenuineIntel"]
+
+
+def _opens(device: str) -> bool:
+    try:
+        os.close(os.open(device, os.O_RDWR))
+    except OSError:
+        return False
+    return True
+
+
+def _hardware(machine: Machine) -> list[str]:
+    size = machine.megabytes_per_socket
+    args = ["-smp", f"sockets={machine.sockets},cores={machine.cores},threads={machine.threads}"]
+    args += ["-m", f"{size * machine.sockets}M"]
+    for socket in range(machine.sockets):
+        args += ["-object", f"memory-backend-ram,id=memory{socket},size={size}M"]
+        args += ["-numa", f"node,nodeid={socket},memdev=memory{socket}"]
+        args += ["-numa", f"cpu,node-id={socket},socket-id={socket}"]
+    return args

@@ -1,0 +1,73 @@
+"""A guest that serves one test after another."""
+
+import os
+
+from .cluster import Cluster
+from .guest import FIRST, SISTER, Guest, wait_for
+from .machine import Machine
+from .node import Node
+from .stand_in import StandIn
+from .torque import Torque
+
+
+class Testbed:
+    __test__ = False
+
+    def __init__(self, machine: Machine) -> None:
+        self.guest = Guest(machine)
+        self.nodes = Node(self.guest, FIRST), Node(self.guest, SISTER)
+        self._cluster: Cluster | None = None
+        self._cluster_is_used = False
+
+    def cluster(self) -> Cluster:
+        """The daemons start when a test first needs them."""
+        if not self._cluster:
+            prefix = os.environ.get("TORQUE_PREFIX")
+            try:
+                self._cluster = Torque(self.guest, prefix) if prefix else StandIn(self.guest)
+            except Exception:
+                # Daemons that have half started would confuse the next test.
+                self.guest.lost = True
+                raise
+        self._cluster_is_used = True
+        for node in self._cluster.nodes:
+            node.configure()
+        return self._cluster
+
+    def logs(self) -> str:
+        return self.guest.syslog() + (self._cluster.logs() if self._cluster and self._cluster_is_used else "")
+
+    def leftovers(self) -> list[str]:
+        found = [f"process {pid}: {command}" for pid, command in self.guest.processes().items()]
+        for node in self.nodes:
+            found += [f"cpuset {name} on {node.name}" for name in node.cpusets()]
+            found += [f"record {name} on {node.name}" for name in node.records()]
+        return found
+
+    def clean(self) -> list[str]:
+        """Ends the test's jobs, and returns what even then was left. The next test gets a fresh node."""
+        cluster = self._cluster if self._cluster_is_used else None
+        self._cluster_is_used = False
+        if cluster:
+            cluster.drain()
+        try:
+            # The server doesn't wait for a sister's epilogue.
+            wait_for("the nodes to be empty", lambda: not self.leftovers(), limit=15)
+            leftovers = []
+        except TimeoutError:
+            leftovers = self.leftovers()
+
+        if pids := self.guest.processes():
+            self.guest.run(f"kill -KILL {' '.join(map(str, pids))}", check=False)
+        wait_for("the cpusets to go", self._remove_cpusets)
+        for node in self.nodes:
+            node.run("rm -rf /run/cpusetctl /etc/cpusetctl* /vm/home/*/* /vm/home/*/.profile")
+        if cluster:
+            cluster.reset()
+        self.guest.syslog(clear=True)
+        return leftovers
+
+    def _remove_cpusets(self) -> bool:
+        parents = [node.parent_cpuset for node in self.nodes if self.guest.glob(node.parent_cpuset)]
+        command = f"find {' '.join(parents)} -depth -type d -delete"
+        return not parents or self.guest.run(command, check=False).status == 0

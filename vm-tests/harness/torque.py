@@ -1,0 +1,43 @@
+"""Real pbs_server and pbs_mom, from an installed Torque whose home is /var/spool/torque."""
+
+from .cluster import Cluster
+from .guest import wait_for
+
+SERVER_DIRECTORIES = (
+    "jobs queues arrays accounting acl_groups acl_hosts acl_svr acl_users credentials hostlist"
+)
+V1_CONTROLLERS = ["cpuset", "cpu", "cpuacct", "memory", "devices"]
+
+
+class Torque(Cluster):
+    def _start_daemons(self) -> None:
+        home = self.first.pbs_home
+        self.guest.run(
+            f"cd {home}; mkdir server_logs job_logs; mkdir -m 750 server_priv; cd server_priv;"
+            f"mkdir -m 750 {SERVER_DIRECTORIES} disallowed_types"
+        )
+        for node in self.nodes:
+            # A build with cgroups can't find the mounts by itself on Debian. Others ignore this file.
+            paths = "".join(f"{name} /sys/fs/cgroup/{name}\n" for name in V1_CONTROLLERS)
+            self.guest.write(f"{node.pbs_home}/trq-cgroup-paths", paths)
+            self.client("trqauthd", host=node.name)
+        self.client("pbs_server -f -t create")
+        wait_for("the server", self._server_answers)
+        port = self.sister.mom_port
+        self.qmgr(
+            "create queue batch queue_type=execution,enabled=true,started=true",
+            "set server default_queue=batch,keep_completed=3600,mail_domain=never",
+            f"create node {self.first.name}",
+            f"create node {self.sister.name} mom_service_port={port - 1},mom_manager_port={port}",
+        )
+        self.client("pbs_mom")
+        self.client(
+            f"pbs_mom -m -M {port - 1} -R {port} -A {self.sister.name} -d {self.sister.pbs_home}",
+            host=self.sister.name,
+        )
+        wait_for("the moms", lambda: all(node.mom_pid for node in self.nodes))
+
+    def logs(self) -> str:
+        return self.guest.run(
+            "tail -n 25 /var/spool/torque*/mom_logs/* /var/spool/torque/server_logs/*"
+        ).stdout
