@@ -18,7 +18,8 @@ cat /proc/self/limits
 ls /proc/self/fd
 pwd
 """
-ARGUMENTS = ["two words", "", "--help", "$HOME"]
+# No empty one: with that, Torque never starts the task on a sister.
+ARGUMENTS = ["two words", "--help", "$HOME"]
 # The dynamic loader takes these from a setuid program.
 FRAGILE = "LD_LIBRARY_PATH=/vm/lib,TMPDIR=/vm/home/user1"
 
@@ -56,6 +57,7 @@ def test_environment_arguments_and_login_shell_are_as_without_cpusetctl(bare_clu
 
 def test_a_job_keeps_its_exit_status_and_its_output_holds_only_its_own_words(cluster, guest):
     job = cluster.start("tg036:ppn=2+tg037:ppn=2")
+    assert job.placement().cpus == "0-1"
     job.pbsdsh(["/bin/echo", "hello"])
     assert job.pbsdsh(["/bin/sh", "-c", "exit 7"], SISTER, check=False) == 7
 

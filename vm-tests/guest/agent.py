@@ -84,7 +84,12 @@ def syslog(clear: bool) -> str:
 
 
 OPERATIONS: dict[str, Callable[..., object]] = {
-    function.__name__: function for function in (run, read, write, glob.glob, processes, syslog)
+    "run": run,
+    "read": read,
+    "write": write,
+    "glob": glob.glob,
+    "processes": processes,
+    "syslog": syslog,
 }
 
 

@@ -6,6 +6,7 @@ The stand-in offers Torque's clients, so only starting the daemons differs betwe
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from shlex import join, quote
 from typing import Literal
 from xml.etree import ElementTree
@@ -78,7 +79,7 @@ class Cluster(ABC):
     def submit_array(self, nodes: str, size: int) -> list[Job]:
         parent = self.submit(nodes, "-t", f"1-{size}")
         ids = [parent.id.replace("[]", f"[{index + 1}]") for index in range(size)]
-        members = [Job(**{**vars(parent), "id": member}) for member in ids]
+        members = [replace(parent, id=member) for member in ids]
         self.jobs[-1:] = members
         for member in members:
             self.wait(member, "Q")

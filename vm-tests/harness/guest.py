@@ -19,7 +19,7 @@ FIRST, SISTER = "tg036", "tg037"
 USER, OTHER_USER = "user1", "user2"
 UIDS = {USER: 2001, OTHER_USER: 2002}
 # Seconds. Only a hang should reach it, even on a busy host.
-TIME_LIMIT = 90.0
+TIME_LIMIT = 60.0
 
 T = TypeVar("T")
 

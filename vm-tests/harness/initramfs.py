@@ -30,7 +30,7 @@ def build(kernel: Path, scratch: Path) -> Path:
 
 
 def _add_files(archive: tarfile.TarFile, source: Path, target: Path, mode: int | None = None) -> None:
-    """Files become root's, whoever staged them. Directories are left out, to keep those of `/` as they are."""
+    """Files become root's, whoever made them. Directories are left out, so those of `/` keep their modes."""
 
     def as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
         member.uid = member.gid = 0

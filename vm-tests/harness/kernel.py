@@ -46,7 +46,9 @@ def _version(package: str) -> list[int]:
 def _choose(kind: Kind) -> str:
     found = subprocess.check_output(["apt-cache", "search", "--names-only", "^linux-image-[0-9]"], text=True)
     # The cloud kernels lack 9p, and names with two numbers are metapackages.
-    names = re.findall(r"^(linux-image-\d+\.\d+\.\d+(?:-\d+|\+\w+|\+\w+\+\d+)?-amd64) ", found, re.MULTILINE)
+    names: list[str] = re.findall(
+        r"^(linux-image-\d+\.\d+\.\d+(?:-\d+|\+\w+|\+\w+\+\d+)?-amd64) ", found, re.MULTILINE
+    )
     if not names:
         raise RuntimeError("apt knows no linux-image-*-amd64 package: run apt-get update")
     old = [name for name in names if _version(name) < FIRST_NEW]

@@ -32,7 +32,9 @@ class Node:
         self.mom_priv = f"{self.pbs_home}/mom_priv"
         self.parent_cpuset = f"{guest.kind.root}/{parent}"
         self.mom_port = 15003 if name == FIRST else 30003
-        self.base_settings = {} if name == FIRST else {"pbs_home": self.pbs_home, "cgroup_parent": parent}
+        self.base_settings: dict[str, str | int | bool] = (
+            {} if name == FIRST else {"pbs_home": self.pbs_home, "cgroup_parent": parent}
+        )
 
     def run(self, command: str, *, user: str = "root", check: bool = True) -> Result:
         return self.guest.run(command, user=user, host=self.name, check=check)
