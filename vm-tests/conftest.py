@@ -6,7 +6,7 @@ import pytest
 
 from harness.kernel import NoKernel
 from harness.machine import KINDS, Machine
-from harness.testbed import Testbed
+from harness.testbed import TORQUE_HAS_CGROUPS, TORQUE_PREFIX, Testbed
 
 CHOSEN = os.environ.get("GUESTS", "").replace(",", " ").split() or list(KINDS)
 
@@ -17,7 +17,7 @@ def pytest_configure():
 
 
 def pytest_report_header():
-    return f"guests: {', '.join(CHOSEN)}; PBS: {os.environ.get('TORQUE_PREFIX') or 'the stand-in'}"
+    return f"guests: {', '.join(CHOSEN)}; PBS: {TORQUE_PREFIX or 'the stand-in'}"
 
 
 def pytest_generate_tests(metafunc):
@@ -53,6 +53,8 @@ def booted():
 
 @pytest.fixture
 def testbed(request, booted, machine):
+    if TORQUE_HAS_CGROUPS and machine.kind != "v1":
+        pytest.skip("a Torque that is built with cgroups runs on v1 only")
     if machine not in booted:
         while booted:
             booted.popitem()[1].guest.close()

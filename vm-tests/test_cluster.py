@@ -5,7 +5,7 @@ import pytest
 from harness.cluster import MOM_CONFIG
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
 
-pytestmark = pytest.mark.guests("v2")
+pytestmark = pytest.mark.guests("v1", "v2")
 
 RECORDER = """#!/bin/sh
 read -r _ _ _ grandparent _ </proc/$PPID/stat

@@ -7,7 +7,10 @@ from .guest import FIRST, SISTER, Guest, wait_for
 from .machine import Machine
 from .node import Node
 from .stand_in import StandIn
-from .torque import Torque
+from .torque import Torque, has_cgroups
+
+TORQUE_PREFIX = os.environ.get("TORQUE_PREFIX", "")
+TORQUE_HAS_CGROUPS = bool(TORQUE_PREFIX) and has_cgroups(TORQUE_PREFIX)
 
 
 class Testbed:
@@ -22,9 +25,8 @@ class Testbed:
     def cluster(self) -> Cluster:
         """The daemons start when a test first needs them."""
         if not self._cluster:
-            prefix = os.environ.get("TORQUE_PREFIX")
             try:
-                self._cluster = Torque(self.guest, prefix) if prefix else StandIn(self.guest)
+                self._cluster = Torque(self.guest, TORQUE_PREFIX) if TORQUE_PREFIX else StandIn(self.guest)
             except Exception:
                 # Daemons that have half started would confuse the next test.
                 self.guest.lost = True
@@ -69,5 +71,7 @@ class Testbed:
 
     def _remove_cpusets(self) -> bool:
         parents = [node.parent_cpuset for node in self.nodes if self.guest.glob(node.parent_cpuset)]
-        command = f"find {' '.join(parents)} -depth -type d -delete"
+        # A mom with cgroups makes the parent only when it starts.
+        depth = 1 if self._cluster and TORQUE_HAS_CGROUPS else 0
+        command = f"find {' '.join(parents)} -mindepth {depth} -depth -type d -delete"
         return not parents or self.guest.run(command, check=False).status == 0

@@ -1,5 +1,7 @@
 """Real pbs_server and pbs_mom, from an installed Torque whose home is /var/spool/torque."""
 
+from pathlib import Path
+
 from .cluster import Cluster
 from .guest import wait_for
 
@@ -7,6 +9,11 @@ SERVER_DIRECTORIES = (
     "jobs queues arrays accounting acl_groups acl_hosts acl_svr acl_users credentials hostlist"
 )
 V1_CONTROLLERS = ["cpuset", "cpu", "cpuacct", "memory", "devices"]
+
+
+def has_cgroups(prefix: str) -> bool:
+    """Such a build makes cpusets itself, and starts only where the v1 controllers are mounted."""
+    return b"trq-cgroup-paths" in Path(prefix, "sbin/pbs_mom").read_bytes()
 
 
 class Torque(Cluster):
