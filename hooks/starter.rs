@@ -1,0 +1,120 @@
+//! pbs_mom's `$job_starter`: enters the job's cpuset, then becomes the task.
+//!
+//! It runs as the user, before the job's script and before every task that the daemon forks. It is
+//! not setuid itself, because the loader would then take `LD_LIBRARY_PATH` and `TMPDIR` from the job.
+
+// Rust's own start-up would leave SIGPIPE ignored and reopen closed descriptors for the task.
+#![no_main]
+
+#[path = "../src/sys/affinity.rs"]
+mod affinity;
+#[path = "../src/ticket.rs"]
+mod ticket;
+
+use std::{
+    convert::Infallible,
+    env,
+    ffi::{CString, OsStr, OsString, c_int},
+    fs,
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::{libc, unistd};
+use ticket::{Address, Ticket};
+
+/// What pbs_mom's own child exits with when it can't start a task.
+const NOT_STARTED: c_int = 254;
+
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+extern "C" fn main() -> c_int {
+    let job = env::var("PBS_JOBID").unwrap_or_default();
+    let Err(error) = confine(&job).and_then(|()| become_the_task());
+    eprintln!("cpusetctl: job {}: {error:#}", job.escape_debug());
+    NOT_STARTED
+}
+
+fn confine(job: &str) -> Result<()> {
+    // pbs_mom takes a prologue that was killed for one that succeeded.
+    let ticket = Ticket::read(job).context(
+        "not started, because the job is not ready on this node: its prologue didn't finish, or it has ended\n  \
+         mend it with: submit it again, and have an admin run cpusetctl doctor here",
+    )?;
+    ensure!(
+        ticket.uid.is_none_or(|uid| uid == unistd::getuid().as_raw()),
+        "not started: that job is not yours"
+    );
+    let Some(address) = ticket.cpuset else { return Ok(()) };
+    // The prologue has already moved the job's script.
+    if !is_inside(&address)? {
+        let helper = env::current_exe()?.with_file_name("cpusetctl-join");
+        let mut child = Command::new(&helper)
+            .arg(job)
+            .env_clear()
+            .stdin(Stdio::null())
+            .spawn()
+            .with_context(|| format!("can't run {}", helper.display()))?;
+        // The kernel is asked instead of the exit status, which is lost if SIGCHLD is ignored.
+        let _ = child.wait();
+        ensure!(is_inside(&address)?, "not started, because it could not enter its cpuset");
+    }
+    reset_memory_policy();
+    affinity::reset(0).context("can't drop the inherited CPU affinity")
+}
+
+fn is_inside(job: &Address) -> Result<bool> {
+    let membership = fs::read_to_string("/proc/self/cgroup")?;
+    Ok(ticket::cpuset_cgroup(&membership).is_some_and(|cgroup| Path::new(cgroup).starts_with(&job.cgroup)))
+}
+
+/// A mom that is bound to one memory node would pass that on.
+#[allow(unsafe_code)]
+fn reset_memory_policy() {
+    // SAFETY: the default policy takes no node mask. It fails only on a kernel without NUMA.
+    unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_DEFAULT, 0usize, 0usize) };
+}
+
+fn become_the_task() -> Result<Infallible> {
+    let mut arguments = env::args_os();
+    let site = Site::beside(Path::new(&arguments.next().unwrap_or_default()));
+    let mut arguments: Vec<OsString> = site.starter.iter().cloned().chain(arguments).collect();
+    let Some(program) = arguments.first().cloned() else { bail!("no command to start") };
+
+    // Without a starter, pbs_mom runs the job's shell as `-bash`; with one, it passes the path.
+    if site.starter.is_none() && env::var_os("PBS_TASKNUM").is_some_and(|number| number == "1") {
+        let interactive = env::var_os("PBS_ENVIRONMENT").is_some_and(|kind| kind == "PBS_INTERACTIVE");
+        let plain = if interactive { site.no_interactive_login } else { site.no_batch_login };
+        arguments[0] = OsString::from(if plain { "" } else { "-" });
+        arguments[0].push(Path::new(&program).file_name().unwrap_or_default());
+    }
+    let arguments: Result<Vec<_>, _> =
+        arguments.into_iter().map(|word| CString::new(word.into_vec())).collect();
+    unistd::execvp(&CString::new(program.as_bytes())?, &arguments?)
+        .with_context(|| PathBuf::from(program).display().to_string())
+}
+
+/// What the mom's config said before `setup`. `$job_starter` takes no arguments, so a site that
+/// needs any of this has the mom call a link to this program, with the file `LINK.conf` beside it.
+#[derive(Default)]
+struct Site {
+    starter: Option<OsString>,
+    no_batch_login: bool,
+    no_interactive_login: bool,
+}
+
+impl Site {
+    fn beside(link: &Path) -> Self {
+        let mut site = Self::default();
+        for line in fs::read(link.with_extension("conf")).unwrap_or_default().split(|&byte| byte == b'\n') {
+            if let Some(path) = line.strip_prefix(b"job_starter ") {
+                site.starter = Some(OsStr::from_bytes(path).to_owned());
+            }
+            site.no_batch_login |= line == b"source_login_batch false";
+            site.no_interactive_login |= line == b"source_login_interactive false";
+        }
+        site
+    }
+}

@@ -1,0 +1,133 @@
+//! Finds the mount that has the cpuset controller, and makes the jobs' parent in it.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use cgroups_rs::fs::hierarchies::{is_cgroup2_unified_mode, mountinfo_self};
+
+use super::{Cpuset, Extent, scope};
+use crate::{
+    problem::Blame,
+    sys::{Deadline, files},
+};
+
+const V2_MOUNT: &str = "/sys/fs/cgroup";
+/// Where sites' tools look. Any other mount, such as a container runtime's, comes after these.
+const V1_MOUNTS: [&str; 2] = ["/sys/fs/cgroup/cpuset", "/dev/cpuset"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    V1,
+    /// v1 mounted with `noprefix`, where `cpuset.cpus` is just `cpus`.
+    Legacy,
+    V2,
+}
+
+#[derive(Clone, Debug)]
+pub struct Hierarchy {
+    pub version: Version,
+    pub mount: PathBuf,
+    /// On v2, systemd owns every cgroup that it hasn't delegated.
+    pub under_systemd: bool,
+}
+
+impl Hierarchy {
+    pub fn find() -> Result<Self> {
+        let usual_v2 = || is_cgroup2_unified_mode().then(|| Self::v2_at(V2_MOUNT)).flatten();
+        usual_v2().or_else(Self::v1).or_else(Self::v2_elsewhere).ok_or_else(|| {
+            Blame::Node.error(
+                "no mounted cgroup hierarchy has the cpuset controller",
+                "mount -t cgroup2 none /sys/fs/cgroup, or on v1 mount -t cgroup -o cpuset none /sys/fs/cgroup/cpuset; \
+                 and see that the kernel wasn't booted with cgroup_disable=cpuset",
+            )
+        })
+    }
+
+    fn v1() -> Option<Self> {
+        let has = |options: &[String], name: &str| options.iter().any(|option| option == name);
+        let rank = |mount: &Path| {
+            V1_MOUNTS.iter().position(|usual| mount == Path::new(usual)).unwrap_or(V1_MOUNTS.len())
+        };
+        let mount = (mountinfo_self().into_iter())
+            .filter(|mount| has(&mount.super_opts, "cpuset") && mount.mount_root == Path::new("/"))
+            // Another mount can lie on top of it.
+            .filter(|mount| mount.mount_point.join("release_agent").exists())
+            .min_by_key(|mount| rank(&mount.mount_point))?;
+        let version = if has(&mount.super_opts, "noprefix") { Version::Legacy } else { Version::V1 };
+        Some(Self { version, mount: mount.mount_point, under_systemd: false })
+    }
+
+    fn v2_elsewhere() -> Option<Self> {
+        let mounts = files::read(Path::new("/proc/self/mounts")).ok()??;
+        mounts.lines().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+            [_, mount, "cgroup2", ..] => Self::v2_at(mount),
+            _ => None,
+        })
+    }
+
+    fn v2_at(mount: &str) -> Option<Self> {
+        let controllers = files::read(&Path::new(mount).join("cgroup.controllers")).ok()??;
+        controllers.split_whitespace().any(|name| name == "cpuset").then(|| Self {
+            version: Version::V2,
+            mount: mount.into(),
+            under_systemd: Path::new("/run/systemd/system").is_dir(),
+        })
+    }
+
+    /// `cgroup` is a path as in `/proc/PID/cgroup`.
+    pub fn cpuset(&self, cgroup: impl Into<PathBuf>) -> Cpuset {
+        Cpuset::new(self, cgroup.into())
+    }
+
+    /// The highest cgroup that is ours to arrange.
+    fn base(&self) -> Cpuset {
+        self.cpuset(if self.under_systemd { scope::CGROUP } else { "/" })
+    }
+
+    /// The jobs' parent, which need not exist.
+    pub fn parent(&self, name: &Path) -> Cpuset {
+        self.base().child(name)
+    }
+
+    /// Where a process goes that is taken out of a job and must live on.
+    pub fn outside(&self) -> Cpuset {
+        if self.under_systemd { self.base().child(scope::HOLDER) } else { self.base() }
+    }
+
+    /// Makes or mends the jobs' parent, and says what it has to give. Needs the node's lock.
+    pub fn prepare(&self, name: &Path, deadline: Deadline) -> Result<Extent> {
+        let mut level = self.base();
+        if self.under_systemd {
+            scope::ensure(&level, deadline)?;
+        }
+        for (depth, part) in name.iter().enumerate() {
+            let above = level;
+            level = above.child(part);
+            above.enable_for_children()?;
+            level.make()?;
+            // On v1 a new cpuset is empty, and one that lost an offline CPU never gets it back.
+            // Levels above the last can be the site's, and narrow on purpose.
+            let is_last = depth + 1 == name.iter().count();
+            if self.version != Version::V2 && (is_last || level.effective()?.is_unset()) {
+                level.set(&above.effective()?)?;
+            }
+        }
+        level.enable_for_children()?;
+        level.effective()
+    }
+}
+
+impl fmt::Display for Hierarchy {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match self.version {
+            Version::V1 => "cgroup v1",
+            Version::Legacy => "legacy cpusets",
+            Version::V2 if self.under_systemd => "cgroup v2 under systemd",
+            Version::V2 => "cgroup v2",
+        };
+        write!(out, "{name} at {}", self.mount.display())
+    }
+}

@@ -1,0 +1,9 @@
+//! The kernel's side: cgroup v1, the legacy cpuset mount and cgroup v2. The only writer of cgroupfs.
+
+mod cpuset;
+mod hierarchy;
+mod members;
+mod scope;
+
+pub use cpuset::{Cpuset, Extent};
+pub use hierarchy::{Hierarchy, Version};

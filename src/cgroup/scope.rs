@@ -1,0 +1,83 @@
+//! The scope that systemd delegates to us on cgroup v2.
+//!
+//! systemd takes controllers away from cgroups that it doesn't know when it reloads, and a
+//! delegated service loses its jobs when it restarts. A scope in a slice of its own survives both.
+//! It lasts while it has a process, so a sleeping holder keeps it between jobs.
+
+use std::{
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+
+use super::Cpuset;
+use crate::{problem::Blame, sys::Deadline};
+
+pub const CGROUP: &str = "/cpusetctl.slice/cpusetctl.scope";
+/// A leaf, since a cgroup with processes of its own can't give a controller to its children.
+pub const HOLDER: &str = "holder";
+
+const SLEEP: [&str; 2] = ["sleep", "infinity"];
+const SYSTEMD_RUN: [&str; 7] = [
+    "--scope",
+    "--quiet",
+    "--collect",
+    "--unit=cpusetctl.scope",
+    "--slice=cpusetctl.slice",
+    "--property=Delegate=cpuset",
+    "--property=TasksMax=infinity",
+];
+
+/// Picks up wherever a killed call stopped. Needs the node's lock.
+pub fn ensure(scope: &Cpuset, deadline: Deadline) -> Result<()> {
+    let leaf = scope.child(HOLDER);
+    if !leaf.own_processes()?.is_empty() {
+        return Ok(());
+    }
+    let deadline = Deadline::after(deadline.left());
+    // systemd is about to remove a scope that has no process, and refuses its name until then.
+    while scope.processes()?.is_empty() && !start(scope, deadline)? {
+        if !deadline.pause() {
+            return Err(Blame::Passing.error(
+                "systemd didn't start cpusetctl.scope",
+                "see systemctl status cpusetctl.scope; delegating cpuset needs systemd 244 or later",
+            ));
+        }
+    }
+    leaf.make()?;
+    let mut holders = scope.own_processes()?;
+    if holders.is_empty() {
+        // The holder has died, and the jobs have kept the scope alive.
+        holders.push(detach(Command::new(SLEEP[0]).args(&SLEEP[1..]))?.id() as i32);
+    }
+    holders.into_iter().try_for_each(|pid| leaf.move_in(pid))
+}
+
+/// Whether the scope came up.
+fn start(scope: &Cpuset, deadline: Deadline) -> Result<bool> {
+    let mut holder = detach(Command::new("systemd-run").args(SYSTEMD_RUN).args(SLEEP))?;
+    // systemd-run becomes the holder once systemd has finished with the scope.
+    let has_become_holder =
+        |pid| crate::sys::process::status_field(pid, "Name:").is_some_and(|name| name == SLEEP[0]);
+    while holder.try_wait()?.is_none() {
+        if scope.own_processes()?.into_iter().any(has_become_holder) {
+            return Ok(true);
+        }
+        if !deadline.pause() {
+            holder.kill()?;
+            break;
+        }
+    }
+    Ok(false)
+}
+
+/// In a session of its own, or pbs_mom would count it as the job's and kill it with the job.
+#[allow(unsafe_code)]
+fn detach(command: &mut Command) -> Result<std::process::Child> {
+    // SAFETY: setsid may be called between fork and exec.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+    let spawned =
+        command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    spawned.with_context(|| format!("can't run {}", command.get_program().display()))
+}

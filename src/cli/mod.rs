@@ -1,0 +1,129 @@
+//! The command line. One file a command: each parses, calls and prints.
+
+mod attach;
+mod create;
+mod destroy;
+mod epilogue;
+mod output;
+mod picture;
+mod plan;
+mod prologue;
+mod report;
+mod setup;
+mod show;
+
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::{
+    problem::Blame,
+    settings::{self, Settings},
+    sys::privilege::{self, Inherited},
+    text,
+};
+
+/// A cpuset manager for pbs_mom: qstat and the kernel always agree
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 fine; 1 findings; 2 bad call or input; 3 the node or server failed."
+)]
+struct Cli {
+    /// The settings file; only the default may be absent
+    #[arg(long, global = true, value_name = "FILE", default_value = settings::DEFAULT_PATH)]
+    config: PathBuf,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Wire the hooks into pbs_mom, or take them out again
+    Setup(setup::Args),
+    /// Show this node's jobs: slots, what the server shows, and what the kernel does
+    Show(show::Args),
+    /// Place jobs on this or another machine, and change nothing
+    Plan(plan::Args),
+    /// Make a job's cpuset by hand
+    Create(create::Args),
+    /// Move processes into a job's cpuset
+    Attach(attach::Args),
+    /// Kill a job's processes and remove its cpuset
+    Destroy(destroy::Args),
+    /// Print the kernel's state as one line, for pbs_mom
+    Report,
+    /// What pbs_mom calls before a job
+    Prologue(prologue::Args),
+    /// What pbs_mom calls after a job
+    Epilogue(epilogue::Args),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Fine,
+    Findings,
+}
+
+/// What every command is given.
+struct Call {
+    config: PathBuf,
+    inherited: Inherited,
+    changes_the_node: bool,
+}
+
+impl Call {
+    fn settings(&self) -> Result<Settings> {
+        if self.changes_the_node && Path::exists(&self.config) {
+            privilege::check_trusted(&self.config)?;
+        }
+        Settings::load(&self.config)
+    }
+}
+
+pub fn main() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(Outcome::Fine) => ExitCode::SUCCESS,
+        Ok(Outcome::Findings) => ExitCode::from(1),
+        Err(error) => {
+            // The status still has to get out if nobody listens.
+            let _ = writeln!(std::io::stderr(), "cpusetctl: {}", text::message(&error));
+            ExitCode::from(Blame::of(&error).exit_status())
+        }
+    }
+}
+
+fn run(Cli { config, command }: Cli) -> Result<Outcome> {
+    let changes_the_node = !matches!(command, Command::Show(_) | Command::Plan(_) | Command::Report);
+    let inherited = if changes_the_node { privilege::start_clean() } else { Inherited::default() };
+    privilege::pin_hwloc();
+    // setup has to keep the owners of a site's files.
+    if changes_the_node && !matches!(command, Command::Setup(_)) {
+        privilege::drop_capabilities()?;
+    }
+    let call = Call { config, inherited, changes_the_node };
+    match command {
+        Command::Setup(args) => setup::run(&call, args),
+        Command::Show(args) => show::run(&call, args),
+        Command::Plan(args) => plan::run(&call, args),
+        Command::Create(args) => create::run(&call, args),
+        Command::Attach(args) => attach::run(&call, args),
+        Command::Destroy(args) => destroy::run(&call, args),
+        Command::Report => report::run(&call),
+        Command::Prologue(args) => prologue::run(&call, args),
+        Command::Epilogue(args) => epilogue::run(&call, args),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_definition_is_consistent() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
+    }
+}

@@ -1,0 +1,75 @@
+//! Standard output: text, tables and JSON.
+
+use std::io::{self, ErrorKind, IsTerminal, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use tabwriter::TabWriter;
+
+use crate::text::printable;
+
+/// A reader that has seen enough, such as `head`, is no error.
+pub fn print(text: &str) -> Result<()> {
+    let mut out = io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        other => other.context("can't write to standard output"),
+    }
+}
+
+/// Prints one object, with the version of the format in it.
+pub fn json(body: &impl Serialize) -> Result<()> {
+    #[derive(Serialize)]
+    struct Versioned<'a, T> {
+        version: u32,
+        #[serde(flatten)]
+        body: &'a T,
+    }
+    let mut text = String::new();
+    for character in serde_json::to_string(&Versioned { version: 1, body })?.chars() {
+        // JSON allows DEL and the C1 controls, on which a terminal acts.
+        if character.is_control() {
+            text += &format!("\\u{:04x}", character as u32);
+        } else {
+            text.push(character);
+        }
+    }
+    print(&(text + "\n"))
+}
+
+/// Colour on a terminal, and plain text in a pipe.
+#[derive(Clone, Copy)]
+pub struct Ink(bool);
+
+impl Ink {
+    pub fn for_stdout() -> Self {
+        let declined = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+        Self(io::stdout().is_terminal() && !declined)
+    }
+
+    /// `style` is the inside of an ANSI sequence, such as `1;31`.
+    pub fn paint(self, style: &str, text: &str) -> String {
+        let text = printable(text);
+        if self.0 && !style.is_empty() { format!("\x1b[{style}m{text}\x1b[0m") } else { text }
+    }
+}
+
+pub const ALARM: &str = "1;31";
+
+/// The cells have to be `printable` or painted already.
+pub fn table(header: &str, rows: impl IntoIterator<Item = Vec<String>>) -> Result<String> {
+    let mut table = TabWriter::new(Vec::new()).minwidth(0).ansi(true);
+    if !header.is_empty() {
+        writeln!(table, "{header}")?;
+    }
+    for row in rows {
+        writeln!(table, "{}", row.join("\t"))?;
+    }
+    let text = String::from_utf8(table.into_inner()?)?;
+    Ok(text.lines().flat_map(|line| [line.trim_end(), "\n"]).collect())
+}
+
+/// A cell for something that can be empty.
+pub fn cell(value: &impl ToString) -> String {
+    Some(printable(&value.to_string())).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".to_owned())
+}

@@ -1,0 +1,42 @@
+//! Draws a node: a row for each NUMA node, and in it a letter for each CPU that a job holds.
+
+use anyhow::Result;
+
+use super::output::{self, ALARM, Ink};
+use crate::{machine::Machine, sets::Cpus};
+
+const LETTERS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
+const COLOURS: [&str; 6] = ["30;42", "30;43", "30;46", "97;45", "97;44", "30;47"];
+const CPUS_IN_A_ROW: usize = 64;
+
+/// The mark of the job with that index, in the picture and in the table below it.
+pub fn mark(ink: Ink, job: usize) -> String {
+    ink.paint(COLOURS[job % COLOURS.len()], &char::from(LETTERS[job % LETTERS.len()]).to_string())
+}
+
+/// `kept_back` are CPUs that no job can have, apart from those that the machine says are unusable.
+pub fn draw(ink: Ink, machine: &Machine, jobs: &[&Cpus], kept_back: &Cpus) -> Result<String> {
+    let sign = |cpu: u32| {
+        let mut holders = (0..jobs.len()).filter(|&job| jobs[job].contains(cpu));
+        match (holders.next(), holders.next()) {
+            (Some(job), None) => mark(ink, job),
+            (Some(_), Some(_)) => ink.paint(ALARM, "*"),
+            (None, _) if kept_back.contains(cpu) || !machine.usable.contains(cpu) => "-".to_owned(),
+            (None, _) => ".".to_owned(),
+        }
+    };
+    let mut rows = Vec::new();
+    for domain in &machine.domains {
+        for (index, cpus) in domain.cpus.iter().collect::<Vec<_>>().chunks(CPUS_IN_A_ROW).enumerate() {
+            let name =
+                if index == 0 { format!("NUMA {}", output::cell(&domain.nodes)) } else { String::new() };
+            let numbers: Cpus = cpus.iter().copied().collect();
+            rows.push(vec![name, cpus.iter().map(|&cpu| sign(cpu)).collect(), format!("CPUs {numbers}")]);
+        }
+    }
+    let mut picture = output::table("", rows)?;
+    if !machine.offline.is_empty() {
+        picture += &format!("offline: CPUs {}\n", machine.offline);
+    }
+    Ok(picture)
+}

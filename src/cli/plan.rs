@@ -1,0 +1,136 @@
+//! `cpusetctl plan`
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde_json::json;
+
+use super::{
+    Call, Outcome,
+    output::{self, Ink, cell},
+    picture,
+};
+use crate::{
+    machine::{self, SlotKind, SlotMap},
+    pbs::{ExecHost, Host, parse_size},
+    placement::{self, Holder, Layout, Mode, Request},
+    problem::Blame,
+    sets::{Cpus, Mems, Slots},
+    settings::NodeAccess,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An hwloc XML file, or a description such as 'pack:2 numa:1 core:8 pu:1' [default: this machine]
+    #[arg(long, value_name = "T")]
+    topology: Option<String>,
+    /// Instead of the mode in the settings
+    #[arg(long, ignore_case = true)]
+    mode: Option<Mode>,
+    /// Instead of the slots in the settings
+    #[arg(long, ignore_case = true)]
+    slots: Option<SlotKind>,
+    /// CPUs that other jobs hold already
+    #[arg(long, value_name = "CPUS")]
+    busy: Option<Cpus>,
+    /// The memory that each job asks for on this host, such as 4gb
+    #[arg(long, value_name = "SIZE")]
+    mem: Option<String>,
+    /// NUMA nodes that each job has a GPU on
+    #[arg(long, value_name = "NODES")]
+    gpu_nodes: Option<Mems>,
+    /// Whose part of each job to place [default: this node if it is named, else the first host]
+    #[arg(long)]
+    host: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// One for each job, in the order of their starts, such as n1/0-3
+    #[arg(required = true)]
+    exec_host: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    id: String,
+    host: String,
+    slots: Slots,
+    cpus: Cpus,
+    mems: Mems,
+    why: String,
+}
+
+pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    let mut settings = call.settings()?;
+    settings.mode = args.mode.unwrap_or(settings.mode);
+    settings.slots = args.slots.unwrap_or(settings.slots);
+    let machine = args.topology.as_deref().map_or_else(machine::this_machine, machine::from_description)?;
+    let map = SlotMap::new(&machine, settings.slots, &settings.reserved);
+    let memory = args.mem.as_deref().map(parse_size).transpose()?.unwrap_or(0);
+    let jobs = args.exec_host.iter().map(|text| text.parse()).collect::<Result<Vec<ExecHost>>>()?;
+    let node_name = args
+        .host
+        .or(settings.node_name.clone())
+        .map_or_else(|| anyhow::Ok(default_host(&jobs[0], &settings.node_name()?)), Ok)?;
+
+    let busy = args.busy.unwrap_or_default();
+    let mut holders = vec![Holder {
+        name: "--busy".to_owned(),
+        layout: Layout { cpus: busy.clone(), ..Layout::default() },
+        ..Holder::default()
+    }];
+    let mut rows = Vec::new();
+    for (job, number) in jobs.iter().zip(1..) {
+        let mut place = || {
+            let Host { name, slots, .. } = job.host(&node_name)?;
+            let exclusive = settings.node_access == NodeAccess::SingleJob;
+            let request = Request {
+                slots: slots.clone(),
+                exclusive,
+                memory,
+                gpu_nodes: args.gpu_nodes.clone().unwrap_or_default(),
+            };
+            let placed = placement::place(&machine, &map, settings.policy(), &request, &holders)
+                .map_err(|refusal| refusal.explain(name, &machine, &map))
+                .map_err(Blame::on_input)?;
+            let (cpus, mems) = (placed.layout.cpus.clone(), placed.layout.mems.clone());
+            holders.push(Holder {
+                name: format!("job {number}"),
+                layout: placed.layout,
+                exclusive,
+                stuck: false,
+            });
+            anyhow::Ok(Row {
+                id: number.to_string(),
+                host: name.clone(),
+                slots: slots.clone(),
+                cpus,
+                mems,
+                why: placed.why,
+            })
+        };
+        rows.push(place().with_context(|| format!("job {number}"))?);
+    }
+
+    if args.json {
+        output::json(&json!({ "jobs": rows }))?;
+        return Ok(Outcome::Fine);
+    }
+    let ink = Ink::for_stdout();
+    let held: Vec<_> = rows.iter().map(|row| &row.cpus).collect();
+    let lines = rows.iter().enumerate().map(|(index, row)| {
+        vec![
+            picture::mark(ink, index),
+            format!("{}/{}", row.host, row.slots),
+            cell(&row.cpus),
+            cell(&row.mems),
+            cell(&row.why),
+        ]
+    });
+    let picture = picture::draw(ink, &machine, &held, &busy.union(&settings.reserved))?;
+    output::print(&format!("{picture}\n{}", output::table("\tSLOTS\tCPUS\tMEMS\tWHY", lines)?))?;
+    Ok(Outcome::Fine)
+}
+
+fn default_host(first_job: &ExecHost, this_node: &str) -> String {
+    first_job.host(this_node).unwrap_or(&first_job.0[0]).name.clone()
+}

@@ -1,0 +1,105 @@
+//! `cpusetctl prologue`
+
+use std::{ffi::OsString, path::Path};
+
+use anyhow::{Context, Result};
+
+use super::{Call, Outcome};
+use crate::{
+    node::{
+        Node, allocation, publish,
+        start::{self, Caller, Order},
+        stop::{self, Goal},
+        unconfined,
+    },
+    pbs::{JobId, Mom, comment},
+    placement::Mode,
+    sys::{privilege, process, syslog, user},
+    text,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// pbs_mom's own: job id, user, group, name, resources, queue, account and script
+    #[arg(value_name = "ARG", required = true, num_args = 2.., trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+struct Hook<'a> {
+    id: JobId,
+    user: &'a str,
+    resources: &'a str,
+    script: Option<&'a Path>,
+}
+
+pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    let word = |index: usize| args.arguments.get(index).and_then(|word| word.to_str()).unwrap_or("");
+    let started = args.arguments[0].to_string_lossy().parse().and_then(|id| {
+        let hook =
+            Hook { id, user: word(1), resources: word(4), script: args.arguments.get(7).map(Path::new) };
+        prologue(call, &hook).with_context(|| format!("job {}", hook.id))
+    });
+    started.inspect_err(|error| syslog::error(&text::message(error)))?;
+    Ok(Outcome::Fine)
+}
+
+fn prologue(call: &Call, hook: &Hook) -> Result<()> {
+    hook.id.check_runs()?;
+    let settings = call.settings()?;
+    privilege::require_root("prologue")?;
+    let mom = Mom::of_script(hook.script, &settings);
+    let mut node = Node::new(settings, mom);
+    if node.settings.mode == Mode::Observe {
+        return observe(&node, hook);
+    }
+    node.hierarchy()?;
+    let allocation = node.retry(|| allocation::find(&node, &hook.id, hook.script, hook.resources))?;
+    let job = &allocation.job;
+    let host = job.exec_host.host(&node.settings.node_name()?)?;
+    let lineage: Vec<_> = process::lineage(process::own_pid()).collect();
+    let order = Order {
+        id: hook.id.clone(),
+        user: hook.user.to_owned(),
+        uid: job.uid.map_or_else(|| node.retry(|| uid(&node, hook)), Ok)?,
+        host: host.name.clone(),
+        request: allocation::request(job, host, &node.settings),
+        caller: Caller::Mom { leader: node.mom.calling_fork(&lineage) },
+    };
+    // The script's name doesn't tell: `qsub -T parallel` makes the first node run prologue.parallel.
+    let is_first =
+        host.entry == 0 && call.inherited.node_number.as_deref().is_none_or(|number| number == "0");
+    // A layout survives a rerun, so one from when publishing was on has to be corrected.
+    let publishes = is_first && (node.settings.publishes() || !comment::read(&job.comment).is_empty());
+    start::start(&mut node, &order, |node, record| match publishes {
+        true => publish::publish(node, &allocation, record)
+            .context("not started, because its layout can't be published"),
+        false => Ok(()),
+    })?;
+    Ok(())
+}
+
+/// Whatever else is wrong, the job runs.
+fn observe(node: &Node, hook: &Hook) -> Result<()> {
+    let log = |error: anyhow::Error| {
+        syslog::warning(&format!(
+            "job {}: observed: exact mode would refuse it: {}",
+            hook.id,
+            text::message(&error)
+        ))
+    };
+    let earlier = node.resident(&hook.id)?;
+    if earlier.record.is_some() {
+        stop::end(node, &earlier, Goal::HandedBack).unwrap_or_else(log);
+    }
+    let uid = uid(node, hook).ok();
+    unconfined::let_pass(node, &hook.id, hook.user, uid)?;
+    let observed = allocation::find(node, &hook.id, hook.script, hook.resources).and_then(|allocation| {
+        unconfined::observe(node, &crate::pbs::Job { user: hook.user.to_owned(), uid, ..allocation.job })
+    });
+    observed.and_then(|()| node.hierarchy().map(drop)).unwrap_or_else(log);
+    Ok(())
+}
+
+fn uid(node: &Node, hook: &Hook) -> Result<u32> {
+    user::uid_of(hook.user, node.deadline.at_most(node.settings.client_timeout))
+}

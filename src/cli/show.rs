@@ -1,0 +1,127 @@
+//! `cpusetctl show`
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{
+    Call, Outcome,
+    output::{self, ALARM, Ink, cell},
+    picture,
+};
+use crate::{
+    machine,
+    node::{Node, Resident},
+    pbs::{Job, JobId, Shown},
+    problem::Blame,
+    sets::{Cpus, Mems, Slots},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only this job; 113051 finds 113051.server
+    #[arg(value_name = "JOBID")]
+    job: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Row {
+    id: JobId,
+    host: String,
+    user: String,
+    slots: Slots,
+    published: Option<Cpus>,
+    cpus: Cpus,
+    mems: Mems,
+    processes: usize,
+    verdict: &'static str,
+}
+
+pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    let only: Option<JobId> = args.job.map(|id| id.parse()).transpose()?;
+    let node = Node::open(call.settings()?);
+    let mut residents = match &only {
+        Some(id) => vec![node.find(id)?.ok_or_else(|| {
+            Blame::Input.error(
+                format!("job {id} is not on this node"),
+                "run this on one of the hosts in its exec_host",
+            )
+        })?],
+        None => node.residents()?,
+    };
+    residents.sort_by_cached_key(|resident| resident.id.sort_key());
+    let ids: Vec<_> = residents.iter().map(|resident| &resident.id).collect();
+    let jobs = if ids.is_empty() { Vec::new() } else { node.server().jobs_among(&ids).unwrap_or_default() };
+    let name = node.settings.node_name()?;
+    let row = |resident: &Resident| row(resident, jobs.iter().find(|job| job.id == resident.id), &name);
+    let rows = residents.iter().map(row).collect::<Result<Vec<_>>>()?;
+    if args.json {
+        output::json(&json!({ "jobs": rows }))?;
+        return Ok(Outcome::Fine);
+    }
+
+    let ink = Ink::for_stdout();
+    let held: Vec<_> = rows.iter().map(|row| &row.cpus).collect();
+    let picture = picture::draw(ink, &machine::this_machine()?, &held, &node.settings.reserved)?;
+    let lines = rows.iter().enumerate().map(|(index, row)| {
+        let published = cell(&row.published.clone().unwrap_or_default());
+        let verdict = ink.paint(if row.verdict == "mismatch" { ALARM } else { "" }, row.verdict);
+        vec![
+            picture::mark(ink, index),
+            cell(&row.id),
+            cell(&row.user),
+            cell(&row.slots),
+            published,
+            cell(&row.cpus),
+            cell(&row.mems),
+            cell(&row.processes),
+            verdict,
+        ]
+    });
+    let table = if rows.is_empty() {
+        "no jobs\n".to_owned()
+    } else {
+        output::table("\tJOB\tUSER\tSLOTS\tPUBLISHED\tCPUS\tMEMS\tPROCS\tVERDICT", lines)?
+    };
+    let hierarchy = node.hierarchy.as_ref().map_or("no cpuset controller".to_owned(), ToString::to_string);
+    output::print(&format!("{name}: {hierarchy}\n\n{picture}\n{table}"))?;
+    Ok(Outcome::Fine)
+}
+
+fn row(resident: &Resident, job: Option<&Job>, node_name: &str) -> Result<Row> {
+    let record = resident.record.as_ref();
+    let host = record.map_or(node_name, |record| &record.host);
+    let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
+    let extent = resident.cpuset.as_ref().map(|cpuset| cpuset.effective()).transpose()?.unwrap_or_default();
+    let shown = entry.map(|(job, host)| job.shown_on(host));
+    let verdict = match &shown {
+        _ if resident.is_stuck() => "stuck",
+        _ if resident.cpuset.is_none() => "unconfined",
+        Some(Shown::Published { cpus, .. } | Shown::Literal(cpus)) if *cpus != extent.cpus => "mismatch",
+        Some(_) => "ok",
+        None => "unchecked",
+    };
+    Ok(Row {
+        id: resident.id.clone(),
+        host: host.to_owned(),
+        user: record.map(|record| record.user.clone()).unwrap_or_default(),
+        slots: entry
+            .map(|(_, host)| host.slots.clone())
+            .or(record.map(|record| record.slots.clone()))
+            .unwrap_or_default(),
+        published: if let Some(Shown::Published { cpus, .. }) = shown { Some(cpus) } else { None },
+        cpus: extent.cpus,
+        mems: extent.mems,
+        processes: resident
+            .cpuset
+            .as_ref()
+            .map(|cpuset| cpuset.processes())
+            .transpose()?
+            .unwrap_or_default()
+            .len(),
+        verdict,
+    })
+}

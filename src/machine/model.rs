@@ -1,0 +1,75 @@
+//! What placement needs to know about a machine.
+
+use crate::sets::{Cpus, Mems};
+
+/// The kernel's distances for a node to itself, and its default between two nodes.
+const LOCAL_DISTANCE: u64 = 10;
+const REMOTE_DISTANCE: u64 = 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct Machine {
+    /// The online hardware threads, in hwloc's order.
+    pub threads: Vec<Thread>,
+    /// The online CPUs that a job may be given.
+    pub usable: Cpus,
+    pub offline: Cpus,
+    pub domains: Vec<Domain>,
+    /// By ascending id.
+    pub nodes: Vec<MemoryNode>,
+    /// Row by row in the order of `nodes`. Empty if the firmware gives none.
+    pub distances: Vec<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Thread {
+    pub cpu: u32,
+    /// The lowest CPU of its core.
+    pub core: u32,
+    /// The lowest CPU of its L3 cache, or of its domain where there is none.
+    pub cache: u32,
+    /// An index into `Machine::domains`.
+    pub domain: usize,
+}
+
+/// The CPUs of one NUMA node. Nodes with the same CPUs, such as DDR and its HBM, are one domain.
+#[derive(Clone, Debug)]
+pub struct Domain {
+    pub cpus: Cpus,
+    /// Its nodes, with or without memory, GPUs' left out.
+    pub nodes: Mems,
+}
+
+#[derive(Clone, Debug)]
+pub struct MemoryNode {
+    pub id: u32,
+    pub bytes: u64,
+    /// It has memory, and a job may be given it.
+    pub usable: bool,
+    pub is_gpu: bool,
+}
+
+impl Machine {
+    pub fn online(&self) -> Cpus {
+        self.threads.iter().map(|thread| thread.cpu).collect()
+    }
+
+    /// Leaves only what the jobs' parent cpuset has to give.
+    pub fn restrict(&mut self, cpus: &Cpus, mems: &Mems) {
+        self.usable = self.usable.intersection(cpus);
+        for node in &mut self.nodes {
+            node.usable &= mems.contains(node.id);
+        }
+    }
+
+    pub fn domains_of<'a>(&'a self, cpus: &'a Cpus) -> impl Iterator<Item = &'a Domain> {
+        self.domains.iter().filter(|domain| domain.cpus.intersects(cpus))
+    }
+
+    /// The distance between two memory nodes, by their ids.
+    pub fn distance(&self, from: u32, to: u32) -> u64 {
+        let index = |id| self.nodes.binary_search_by_key(&id, |node| node.id).ok();
+        let cell = index(from).zip(index(to)).map(|(row, column)| row * self.nodes.len() + column);
+        let known = cell.and_then(|cell| self.distances.get(cell).copied());
+        known.unwrap_or(if from == to { LOCAL_DISTANCE } else { REMOTE_DISTANCE })
+    }
+}

@@ -1,0 +1,86 @@
+//! Finds out what the server has given a job: no argument or variable of a hook holds that.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::Node;
+use crate::{
+    machine::gpu,
+    pbs::{Answer, ExecHost, Host, Job, JobId, Mom, server},
+    placement::Request,
+    problem::Blame,
+    settings::{NodeAccess, Settings},
+    sys::syslog,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    /// The mom's copy, which has no comment.
+    JobFile,
+    Qstat,
+    /// Only this node's part of the job.
+    Pbsnodes,
+}
+
+pub struct Allocation {
+    pub job: Job,
+    pub source: Source,
+}
+
+/// From the cheapest source that has it. `resources` is the hook's fifth argument.
+pub fn find(node: &Node, id: &JobId, script: Option<&Path>, resources: &str) -> Result<Allocation> {
+    // The file is missing on sisters, and for the first seconds of a one-node job.
+    let from_file = script.and_then(|script| Mom::read_job_file(&script.with_extension("JB")));
+    if let Some(job) = from_file.filter(|job| job.id == *id && !job.exec_host.0.is_empty()) {
+        return Ok(Allocation { job, source: Source::JobFile });
+    }
+    let server = node.server();
+    let not_yet = |cause: &str| Blame::Passing.error(cause, "check the job with qstat -f");
+    match server.job(id)? {
+        Answer::Found(job) if job.exec_host.0.is_empty() => {
+            Err(not_yet("the server shows no exec_host for it"))
+        }
+        Answer::Found(job) => Ok(Allocation { job, source: Source::Qstat }),
+        Answer::Unknown => Err(server::unknown_job()),
+        // By default, root on a node may not see users' jobs.
+        Answer::Refused => {
+            let here = server.node(&node.settings.node_name()?)?;
+            let (_, slots) = here.jobs.iter().find(|(other, _)| other.matches(id)).ok_or_else(|| {
+                not_yet(&format!(
+                    "qstat won't show it to this node, and pbsnodes doesn't list it on {}",
+                    here.name
+                ))
+            })?;
+            let mut job = Job::new(id.clone());
+            job.exec_host = ExecHost(vec![Host {
+                name: here.name.clone(),
+                slots: slots.clone(),
+                entry: 0,
+                count: slots.len(),
+            }]);
+            job.exclusive = here.has_exclusive_job();
+            let pairs = resources.split(',').filter_map(|resource| resource.split_once('='));
+            job.resources = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+            Ok(Allocation { job, source: Source::Pbsnodes })
+        }
+    }
+}
+
+/// Size comes from the allocation, never from what was asked for.
+pub fn request(job: &Job, host: &Host, settings: &Settings) -> Request {
+    let locate = |number| {
+        let unplaced = |error: &_| {
+            syslog::warning(&format!("job {}: placed without regard to GPU {number}: {error:#}", job.id))
+        };
+        gpu::numa_node(number, &settings.gpus).inspect_err(unplaced).ok()
+    };
+    // In exact mode there is nothing to choose.
+    let gpus = if settings.publishes() { job.gpus_on(host) } else { Vec::new() };
+    Request {
+        slots: host.slots.clone(),
+        exclusive: job.exclusive || settings.node_access == NodeAccess::SingleJob,
+        memory: job.memory_on(host),
+        gpu_nodes: gpus.into_iter().filter_map(locate).collect(),
+    }
+}

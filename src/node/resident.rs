@@ -1,0 +1,126 @@
+//! The jobs that are on this node, going by the kernel and the records.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::{Node, Record, record::pair_up, state};
+use crate::{
+    cgroup::Cpuset,
+    machine::{Machine, SlotKind, SlotMap},
+    pbs::{Host, Job, JobId, Shown},
+    placement::{Holder, Layout},
+    sets::Cpus,
+    ticket::Ticket,
+};
+
+#[derive(Clone, Debug)]
+pub struct Resident {
+    pub id: JobId,
+    pub record: Option<Record>,
+    /// `None` if the kernel has none.
+    pub cpuset: Option<Cpuset>,
+    inode: Option<u64>,
+}
+
+/// Differs between two runs of a job, so that what was decided about one is not done to the next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Run {
+    Recorded(u64),
+    CpusetOnly(u64),
+    None,
+}
+
+impl Node {
+    pub fn resident(&self, id: &JobId) -> Result<Resident> {
+        let record = state::record(id)?;
+        let cpuset = self.cpuset_of(id, record.as_ref());
+        let inode = cpuset.as_ref().and_then(Cpuset::inode);
+        Ok(Resident { id: id.clone(), record, cpuset: cpuset.filter(|_| inode.is_some()), inode })
+    }
+
+    pub fn resident_ids(&self) -> Result<BTreeSet<JobId>> {
+        let names = self.parent().map(|parent| parent.child_names()).transpose()?.unwrap_or_default();
+        Ok(names.iter().filter_map(|name| name.parse().ok()).chain(state::recorded_ids()?).collect())
+    }
+
+    pub fn residents(&self) -> Result<Vec<Resident>> {
+        self.resident_ids()?.iter().map(|id| self.resident(id)).collect()
+    }
+
+    /// The job that someone means by `113051`, if it is here.
+    pub fn find(&self, id: &JobId) -> Result<Option<Resident>> {
+        let exact = self.resident(id)?;
+        if exact.run() != Run::None {
+            return Ok(Some(exact));
+        }
+        let alike: Vec<_> = self.resident_ids()?.into_iter().filter(|other| other.matches(id)).collect();
+        match &alike[..] {
+            [] => Ok(None),
+            [only] => self.resident(only).map(Some),
+            [first, second, ..] => Err(crate::problem::Blame::Input
+                .error(format!("{id} can be {first} or {second}"), "give the whole id")),
+        }
+    }
+
+    /// An offline CPU shifts hwloc's numbering, so a map is kept for as long as any job lives.
+    pub fn slot_map(&self, machine: &Machine, jobs_live: bool) -> Result<SlotMap> {
+        let (kind, reserved) = (self.settings.slots, &self.settings.reserved);
+        let kept = if jobs_live && kind != SlotKind::Os { state::kept_slot_map()? } else { None };
+        let kept = kept.filter(|map| map.kind == kind && map.reserved == *reserved);
+        Ok(kept.unwrap_or_else(|| SlotMap::new(machine, kind, reserved)))
+    }
+}
+
+impl Resident {
+    pub fn run(&self) -> Run {
+        match (&self.record, self.inode) {
+            (Some(record), _) => Run::Recorded(record.created),
+            (None, Some(inode)) => Run::CpusetOnly(inode),
+            (None, None) => Run::None,
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        Ticket::read(self.id.as_str()).is_some()
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.stuck)
+    }
+
+    /// Its tasks pass without a cpuset of ours: it is observed, or was running at `setup`.
+    pub fn passes_unconfined(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.cgroup.is_none())
+    }
+
+    /// What it keeps from other jobs. That is what the kernel says, and what was promised to it
+    /// besides, which `reconcile` would give back.
+    pub fn holder(&self) -> Result<Holder> {
+        let in_kernel = self.cpuset.as_ref().map(Cpuset::requested_cpus).transpose()?;
+        let mut layout = match &self.record {
+            Some(record) if in_kernel.is_some() || self.passes_unconfined() => record.layout.clone(),
+            _ => Layout::default(),
+        };
+        layout.cpus = layout.cpus.union(&in_kernel.unwrap_or_default());
+        Ok(Holder {
+            name: self.id.to_string(),
+            layout,
+            exclusive: self.record.as_ref().is_some_and(|record| record.exclusive),
+            stuck: self.is_stuck(),
+        })
+    }
+
+    /// A record for a job that has none, from the kernel and the server. It has no cgroup: whether
+    /// the job's tasks are to be confined is the caller's to say.
+    pub fn rebuilt_record(&self, job: &Job, host: &Host, map: &SlotMap) -> Result<Record> {
+        let extent = self.cpuset.as_ref().map(Cpuset::effective).transpose()?.unwrap_or_default();
+        let shown = job.shown_on(host);
+        let cpus: Cpus = if extent.cpus.is_empty() { host.slots.literally() } else { extent.cpus };
+        let mut record = Record::new(&job.user, job.uid, &host.name, &host.slots, job.exclusive);
+        record.published = matches!(shown, Shown::Published { .. });
+        record.layout =
+            Layout { units: pair_up(&host.slots, &cpus, map), cpus, mems: extent.mems, ..Layout::default() };
+        Ok(record)
+    }
+}

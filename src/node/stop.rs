@@ -1,0 +1,171 @@
+//! The end of a job: no new tasks, no processes, no cpuset and no record, in that order.
+
+use std::cell::OnceCell;
+
+use anyhow::Result;
+
+use super::{Node, Record, Resident, resident::Run, state::Lock};
+use crate::{
+    cgroup::Cpuset,
+    problem::Blame,
+    sets::Slots,
+    sys::{
+        process::{self, Pid, Process},
+        syslog,
+    },
+};
+
+/// The processes that no clean-up may kill, though they can be in the cpuset: pbs_mom, this call
+/// and its ancestors, and what the job that is now starting has forked so far.
+pub struct Family<'a> {
+    node: &'a Node,
+    leader: Option<Process>,
+    ancestors: OnceCell<Vec<Pid>>,
+}
+
+impl<'a> Family<'a> {
+    pub fn new(node: &'a Node, leader: Option<Process>) -> Self {
+        Self { node, leader, ancestors: OnceCell::new() }
+    }
+
+    fn includes(&self, pid: Pid) -> bool {
+        let ancestors = self
+            .ancestors
+            .get_or_init(|| process::lineage(process::own_pid()).map(|process| process.pid).collect());
+        ancestors.contains(&pid)
+            || self.node.mom.is_daemon(pid) && self.node.mom.running_daemons().any(|daemon| daemon == pid)
+            || self
+                .leader
+                .is_some_and(|leader| process::lineage(pid).any(|process| process.pid == leader.pid))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Goal {
+    /// Remove everything.
+    Gone,
+    /// The same, but leave a cpuset that the mom made for the mom to remove.
+    HandedBack,
+    /// Only get rid of the processes.
+    Empty,
+}
+
+/// Whether an epilogue comes too late: the job has been started again, and the record is the new run's.
+pub fn is_later_run(record: &Record, session: Option<Pid>, hook_started: u64, leader_is_alive: bool) -> bool {
+    let other_session = session.zip(record.leader).is_some_and(|(session, leader)| session != leader.pid);
+    process::tick_of(record.created) > hook_started || other_session && leader_is_alive
+}
+
+pub fn end(node: &Node, resident: &Resident, goal: Goal) -> Result<()> {
+    if stop(node, resident, goal, &Family::new(node, None))? && resident.run() != Run::None {
+        let freed = resident.record.as_ref().filter(|record| record.cgroup.is_some());
+        let freed =
+            freed.map(|record| format!(": cpus {} mems {} are free", record.layout.cpus, record.layout.mems));
+        syslog::info(&format!("job {}: ended{}", resident.id, freed.unwrap_or_default()));
+    }
+    Ok(())
+}
+
+pub fn reap(node: &Node, resident: &Resident, reason: &str) -> Result<()> {
+    if stop(node, resident, Goal::Gone, &Family::new(node, None))? {
+        syslog::warning(&format!("job {}: reaped, since {reason}", resident.id));
+    }
+    Ok(())
+}
+
+/// False if another run of the job has taken the place of `resident`, which is then left alone.
+pub fn stop(node: &Node, resident: &Resident, goal: Goal, family: &Family) -> Result<bool> {
+    let deadline = node.deadline.at_most(node.settings.kill_timeout);
+    // Others get the lock between the passes, so one stuck job doesn't hold up the node.
+    loop {
+        let lock = Lock::take(node.deadline)?;
+        let current = node.resident(&resident.id)?;
+        if current.run() != resident.run() {
+            return Ok(false);
+        }
+        lock.withdraw_ready(&resident.id)?;
+        let made_by_mom = current.record.as_ref().is_some_and(|record| record.made_by_mom);
+        let keeps_cpuset = goal == Goal::Empty || goal == Goal::HandedBack && made_by_mom;
+        let Some(cpuset) = &current.cpuset else { return finish(&lock, &current, goal) };
+        if clear(node, cpuset, keeps_cpuset, family)? {
+            return finish(&lock, &current, goal);
+        }
+        // One that was stuck before has had its time.
+        if deadline.has_passed() || current.is_stuck() {
+            return Err(mark_stuck(node, &lock, &current, cpuset));
+        }
+        drop(lock);
+        deadline.pause();
+    }
+}
+
+/// One pass. Whether it is done.
+fn clear(node: &Node, cpuset: &Cpuset, keeps_cpuset: bool, family: &Family) -> Result<bool> {
+    if !keeps_cpuset && cpuset.remove()? {
+        return Ok(true);
+    }
+    let (spared, killed_any) = cpuset.kill_except(|pid| family.includes(pid))?;
+    if keeps_cpuset {
+        return Ok(!killed_any);
+    }
+    let outside = node.hierarchy()?.outside();
+    for pid in spared {
+        // The next pass finds any that didn't go.
+        let _ = outside.make().and_then(|_| outside.move_in(pid));
+    }
+    cpuset.remove()
+}
+
+fn finish(lock: &Lock, resident: &Resident, goal: Goal) -> Result<bool> {
+    if goal != Goal::Empty {
+        lock.forget(&resident.id)?;
+    }
+    Ok(true)
+}
+
+fn mark_stuck(node: &Node, lock: &Lock, resident: &Resident, cpuset: &Cpuset) -> anyhow::Error {
+    let blank =
+        || Record::new("", None, &node.settings.node_name().unwrap_or_default(), &Slots::default(), false);
+    let record = Record {
+        stuck: true,
+        cgroup: Some(cpuset.address.cgroup.clone()),
+        ..resident.record.clone().unwrap_or_else(blank)
+    };
+    if let Err(error) = lock.write_record(&resident.id, &record) {
+        syslog::error(&format!("job {}: {error:#}", resident.id));
+    }
+    let pids: Vec<_> = cpuset.processes().unwrap_or_default().iter().take(10).map(Pid::to_string).collect();
+    Blame::Node.error(
+        format!(
+            "stuck: processes {} survive SIGKILL, so CPUs {} stay held",
+            pids.join(" "),
+            cpuset.requested_cpus().unwrap_or_default()
+        ),
+        "free them (often a hung mount) and run cpusetctl reconcile, or reboot the node",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::process::Identity;
+
+    #[test]
+    fn an_epilogue_spares_only_a_run_that_is_not_its_own() {
+        let mut record = Record::new("u", None, "n", &Slots::default(), false);
+        record.created = 5_000_000_000;
+        record.leader = Some(Identity { pid: 40, started: 499 });
+        for (session, hook_started, leader_is_alive, spared) in [
+            (Some(40), 900, false, false),
+            (Some(40), 900, true, false),
+            (Some(40), 500, false, false),
+            (None, 900, true, false),
+            (Some(30), 900, false, false),
+            (Some(30), 900, true, true),
+            (None, 499, false, true),
+        ] {
+            let later = is_later_run(&record, session, hook_started, leader_is_alive);
+            assert_eq!(later, spared, "{session:?} {hook_started} {leader_is_alive}");
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The published layout, in a Torque job's comment:
+//! `cpuset tg036:8-15+tg037:0-3 memset tg036:1+tg037:0 | others' text`.
+
+use std::collections::HashMap;
+
+use super::is_host_name;
+use crate::sets::{Cpus, Mems, Set};
+
+const SEPARATOR: &str = " | ";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    pub host: String,
+    pub cpus: Cpus,
+    pub mems: Option<Mems>,
+}
+
+/// The layout in a comment; empty if there is none.
+pub fn read(comment: &str) -> Vec<Entry> {
+    split(comment).0
+}
+
+/// The comment with `layout` in place of an earlier run's, and others' text kept.
+pub fn write(layout: &[Entry], old: &str) -> String {
+    let cpus: Vec<_> = layout.iter().map(|entry| format!("{}:{}", entry.host, entry.cpus)).collect();
+    let mems: Vec<_> =
+        layout.iter().filter_map(|entry| Some(format!("{}:{}", entry.host, entry.mems.as_ref()?))).collect();
+    let ours = format!("cpuset {} memset {}", cpus.join("+"), mems.join("+"));
+    match split(old).1.trim() {
+        "" => ours,
+        others => format!("{ours}{SEPARATOR}{others}"),
+    }
+}
+
+fn split(comment: &str) -> (Vec<Entry>, &str) {
+    let (first, others) = comment.split_once('|').unwrap_or((comment, ""));
+    parse(first).map_or((Vec::new(), comment), |layout| (layout, others))
+}
+
+/// Blanks are ignored, since folding and pasting `qstat -f` adds some and loses others.
+fn parse(text: &str) -> Option<Vec<Entry>> {
+    let packed: String = text.trim_start().strip_prefix("cpuset")?.split_whitespace().collect();
+    let starts_mems = |&(at, _): &(usize, &str)| packed[..at].ends_with(|last: char| last.is_ascii_digit());
+    let (cpus, mems) = match packed.match_indices("memset").find(starts_mems) {
+        Some((at, word)) => (&packed[..at], by_host(&packed[at + word.len()..])?),
+        None => (packed.as_str(), Vec::new()),
+    };
+    let mut mems: HashMap<_, _> = mems.into_iter().collect();
+    let entries =
+        by_host(cpus)?.into_iter().map(|(host, cpus)| Entry { mems: mems.remove(&host), host, cpus });
+    Some(entries.collect())
+}
+
+/// `tg036:8-15+tg037:0-3`, which is also how Torque spells `cpuset_string`.
+pub fn by_host<K>(text: &str) -> Option<Vec<(String, Set<K>)>> {
+    let entry = |entry: &str| {
+        let (host, list) = entry.split_once(':')?;
+        let set = list.parse().ok().filter(|set: &Set<K>| !set.is_empty())?;
+        is_host_name(host).then(|| (host.to_owned(), set))
+    };
+    text.split('+').map(entry).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TWO_HOSTS: &str = "cpuset tg036:8-15+tg037:0-3,6 memset tg036:1+tg037:0";
+
+    #[test]
+    fn a_layout_reads_back_as_it_was_written() {
+        let layout = read(TWO_HOSTS);
+        assert_eq!(
+            layout[1],
+            Entry { host: "tg037".into(), cpus: "0-3,6".parse().unwrap(), mems: "0".parse().ok() }
+        );
+        assert_eq!(write(&layout, ""), TWO_HOSTS);
+        assert_eq!(read(&TWO_HOSTS.replace(' ', "")), layout);
+    }
+
+    #[test]
+    fn an_earlier_layout_is_replaced_and_others_text_is_kept() {
+        let layout = read(TWO_HOSTS);
+        for old in ["cpuset old:0 memset old:0 | held by ops | call", "held by ops | call"] {
+            assert_eq!(write(&layout, old), format!("{TWO_HOSTS} | held by ops | call"));
+        }
+    }
+
+    #[test]
+    fn prose_that_starts_with_cpuset_is_no_layout() {
+        for comment in
+            ["cpuset trouble: ask ops", "cpuset", "cpuset a:", "Job started on Wed Jul 03 at 12:16"]
+        {
+            assert_eq!(read(comment), [], "{comment}");
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! `exec_host`, and the question of when two names are one host.
+
+use std::{collections::HashMap, str::FromStr};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{problem::Blame, sets::Slots};
+
+/// Each host once, in the order of first mention, with the union of its entries.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ExecHost(pub Vec<Host>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Host {
+    pub name: String,
+    /// Empty if the host is named without slots.
+    pub slots: Slots,
+    /// The position of its first entry, which is also that of its port in `exec_port`.
+    pub entry: usize,
+    /// For OpenPBS's `host/N*C`, whose numbers are no cores: the sum of the counts. An entry
+    /// without `*C` counts its slots.
+    pub count: usize,
+}
+
+impl ExecHost {
+    /// The entry of the node called `name`.
+    pub fn host(&self, name: &str) -> Result<&Host> {
+        find_host(&self.0, |host| &host.name, name).ok_or_else(|| {
+            let names: Vec<_> = self.0.iter().take(8).map(|host| host.name.as_str()).collect();
+            Blame::Input.error(
+                format!("this node is {name}, but exec_host names {}", names.join(", ")),
+                "set node_name in the settings to the server's name for this node",
+            )
+        })
+    }
+
+    pub fn total_slots(&self) -> usize {
+        self.0.iter().map(|host| host.count).sum()
+    }
+}
+
+impl FromStr for ExecHost {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut hosts: Vec<(Host, Vec<Slots>)> = Vec::new();
+        let mut positions = HashMap::new();
+        for (entry, part) in text.split('+').enumerate() {
+            let (name, slots, count) = parse_entry(part).map_err(|cause| {
+                Blame::Input.error(
+                    format!("bad exec_host entry \"{:.80}\": {cause}", part.trim()),
+                    "write it as qstat -f does, such as n1/0-3+n2/8-11",
+                )
+            })?;
+            let position = *positions.entry(name).or_insert_with(|| {
+                hosts.push((
+                    Host { name: name.to_owned(), slots: Slots::default(), entry, count: 0 },
+                    Vec::new(),
+                ));
+                hosts.len() - 1
+            });
+            hosts[position].0.count += count;
+            hosts[position].1.push(slots);
+        }
+        let merged = hosts.into_iter().map(|(host, slots)| Host { slots: Slots::union_of(&slots), ..host });
+        Ok(Self(merged.collect()))
+    }
+}
+
+fn parse_entry(entry: &str) -> Result<(&str, Slots, usize)> {
+    let (host, numbers) = entry.split_once('/').unwrap_or((entry, ""));
+    let name = host.split(':').next().unwrap_or("").trim();
+    ensure!(is_host_name(name), "it doesn't start with a host name");
+    let (list, count) = numbers.split_once('*').map_or((numbers, None), |(list, count)| (list, Some(count)));
+    let slots: Slots = list.parse()?;
+    let count = match count {
+        Some(count) => usize::from(count.trim().parse::<u16>().ok().context("no count after *")?),
+        None => slots.len(),
+    };
+    Ok((name, slots, count))
+}
+
+pub fn is_host_name(name: &str) -> bool {
+    name.len() <= 255
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}
+
+/// `n1` is `n1.example.org`, but neither `n10` nor, in full, `n1.example.com`.
+pub fn same_host(a: &str, b: &str) -> bool {
+    let (short, long) = if a.len() <= b.len() { (a, b) } else { (b, a) };
+    long.split_at_checked(short.len()).is_some_and(|(start, rest)| {
+        start.eq_ignore_ascii_case(short) && (rest.is_empty() || rest.starts_with('.'))
+    })
+}
+
+/// The item with exactly that name, else the only one that can be the same host.
+pub fn find_host<'a, T>(items: &'a [T], name_of: impl Fn(&T) -> &String, name: &str) -> Option<&'a T> {
+    items.iter().find(|item| name_of(item).eq_ignore_ascii_case(name)).or_else(|| {
+        let mut alike = items.iter().filter(|item| same_host(name_of(item), name));
+        alike.next().filter(|_| alike.next().is_none())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn slots(exec_host: &str, node: &str) -> Result<String> {
+        Ok(exec_host.parse::<ExecHost>()?.host(node)?.slots.to_string())
+    }
+
+    #[test]
+    fn a_hosts_slots_are_the_union_of_its_entries() {
+        for (exec_host, node, expected) in [
+            ("n/1+n/0", "n", "0-1"),
+            ("n/2-11,13,16-18", "n", "2-11,13,16-18"),
+            ("n/0-1+m/0+n/4-5", "n", "0-1,4-5"),
+            ("n1/0-3+n2/8-11", "n2", "8-11"),
+            ("n1.example.org/0-3", "n1", "0-3"),
+            ("N1/0-3", "n1.example.org", "0-3"),
+            ("n:15002/14*2", "n", "14"),
+            ("ip-10-0-1-168/0-1+ip-10-0-1/2", "ip-10-0-1", "2"),
+        ] {
+            assert_eq!(slots(exec_host, node).unwrap(), expected, "{exec_host}");
+        }
+    }
+
+    #[test]
+    fn a_missing_host_gets_an_error_that_names_both_and_the_setting() {
+        let error = slots("n1.example.org/0-3", "n10").unwrap_err().to_string();
+        assert!(["n10", "n1.example.org", "node_name"].iter().all(|word| error.contains(word)), "{error}");
+    }
+
+    #[test]
+    fn a_short_name_that_fits_two_hosts_is_not_guessed() {
+        assert!(slots("n1.a.org/0+n1.b.org/1", "n1").is_err());
+    }
+
+    #[test]
+    fn bad_entries_are_refused() {
+        for text in ["", "/0", "n/x", "n/0+", "n/0*", "n/0-4000000000", "-n/0", "a b/0"] {
+            assert!(text.parse::<ExecHost>().is_err(), "{text}");
+        }
+    }
+}

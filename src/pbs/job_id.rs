@@ -1,0 +1,117 @@
+//! Job ids. They become file names, so one can only be made by checking it.
+
+use std::{fmt, str::FromStr};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::{problem::Blame, ticket::is_job_id};
+
+/// `6`, `166[1].server`, `12.server:15001` or `12.server@other`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct JobId(String);
+
+impl JobId {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The number and array index: `166[1]`.
+    pub fn sequence(&self) -> &str {
+        self.0.split(['.', '@', ':']).next().unwrap_or("")
+    }
+
+    /// The server's host name, which may be left out.
+    pub fn server(&self) -> &str {
+        let rest = self.0[self.sequence().len()..].strip_prefix('.').unwrap_or("");
+        rest.split(['@', ':']).next().unwrap_or("")
+    }
+
+    /// `12[]` stands for a whole array, and never runs.
+    pub fn is_array_parent(&self) -> bool {
+        self.sequence().ends_with("[]")
+    }
+
+    pub fn check_runs(&self) -> Result<()> {
+        if self.is_array_parent() {
+            return Err(Blame::Input.error(
+                "it stands for a whole array, which has no cpuset",
+                "name one member, such as 12[3]",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether both can be spellings of one job, with less or more of the server's name.
+    pub fn matches(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.server(), other.server());
+        self.sequence() == other.sequence()
+            && (ours.is_empty() || theirs.is_empty() || super::same_host(ours, theirs))
+    }
+
+    /// For listing 9 before 10.
+    pub fn sort_key(&self) -> (Vec<u64>, String) {
+        let numbers = self.sequence().split(['[', ']']).filter_map(|part| part.parse().ok());
+        (numbers.collect(), self.0.clone())
+    }
+}
+
+impl FromStr for JobId {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let id = Self(text.trim().to_owned());
+        let digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
+        let well_formed = match id.sequence().split_once('[') {
+            Some((number, index)) => digits(number) && index.strip_suffix(']').is_some_and(digits),
+            None => digits(id.sequence()),
+        };
+        if well_formed && is_job_id(&id.0) {
+            return Ok(id);
+        }
+        let cure = "give the id as qstat -f shows it, such as 113051.server or 166[1].server";
+        Err(Blame::Input.error(format!("\"{text:.80}\" is not a job id"), cure))
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn id(text: &str) -> JobId {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn spellings_of_one_job_match() {
+        for other in ["12", "12.srv", "12.SRV.example.org", "12.srv:15001", "12.srv@other"] {
+            assert!(id("12.srv").matches(&id(other)), "{other}");
+        }
+        for other in ["120.srv", "12.srv2", "12[1].srv"] {
+            assert!(!id("12.srv").matches(&id(other)), "{other}");
+        }
+    }
+
+    #[test]
+    fn array_members_and_their_parent_are_different_jobs() {
+        assert!(!id("12[3].srv").matches(&id("12[30].srv")));
+        assert!(!id("12[3].srv").is_array_parent());
+        assert!(id("12[].srv").is_array_parent());
+    }
+
+    #[test]
+    fn what_could_be_a_path_an_option_or_a_control_file_is_refused() {
+        let long = format!("1.{}", "a".repeat(300));
+        for text in
+            ["", "..", "../1", "1/2", "1.a/..", "/1", "-1", "tasks", "1 2", "1.a\nb", "1[", "1[x]", &long]
+        {
+            assert!(text.parse::<JobId>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Our lines in Torque's `mom_priv/config`. Pure: text in, text out.
+
+/// pbs_mom reads a longer line as two.
+pub const MAX_LINE: usize = 117;
+
+const HEADER: &str = "# The lines from here on that name cpusetctl are removed by: cpusetctl setup --undo";
+/// What `unwire` has to know to restore the file to the byte.
+const WAS_ABSENT: &str = " (new file)";
+const WAS_UNENDED: &str = " (newline added)";
+/// Before a site's line that one of ours replaces.
+const DISABLED: &str = "#cpusetctl# ";
+
+/// The value of `$name`, as pbs_mom reads it: in any letter case, and the last one wins.
+pub fn directive<'a>(config: &'a str, name: &str) -> Option<&'a str> {
+    config.lines().map(split).rfind(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+}
+
+/// A switch as pbs_mom reads it; `None` if it is absent or makes no sense.
+pub fn switch(config: &str, name: &str) -> Option<bool> {
+    let value = directive(config, name)?.to_ascii_lowercase();
+    match value.chars().next()? {
+        't' | 'y' | '1' => Some(true),
+        'f' | 'n' | '0' => Some(false),
+        _ => [("on", true), ("off", false)].into_iter().find_map(|(word, on)| (value == word).then_some(on)),
+    }
+}
+
+fn split(line: &str) -> (&str, &str) {
+    let line = line.split('#').next().unwrap_or("").trim();
+    line.split_once(char::is_whitespace).map_or((line, ""), |(key, value)| (key, value.trim()))
+}
+
+/// `site` with `ours` at its end, and its own lines for the same directives turned into comments.
+pub fn wire(site: Option<&str>, ours: &[String]) -> String {
+    let mut config = String::new();
+    for line in site.unwrap_or("").split_inclusive('\n') {
+        let replaced = ours.iter().any(|our| split(our).0.eq_ignore_ascii_case(split(line).0));
+        // A line that is too long to be a comment stays, and is overruled by ours.
+        if replaced && line.len() + DISABLED.len() <= MAX_LINE {
+            config.push_str(DISABLED);
+        }
+        config.push_str(line);
+    }
+    let (newline, note) = match site {
+        None => ("", WAS_ABSENT),
+        Some(text) if !text.is_empty() && !text.ends_with('\n') => ("\n", WAS_UNENDED),
+        Some(_) => ("", ""),
+    };
+    format!("{config}{newline}{HEADER}{note}\n{}\n", ours.join("\n"))
+}
+
+/// The site's own config, with whatever was added to it since; `None` if there was no file.
+pub fn unwire(config: &str) -> Option<String> {
+    let (mut site, mut note, mut added) = (String::new(), None, false);
+    for line in config.split_inclusive('\n') {
+        let is_ours = || {
+            let (key, value) = split(line);
+            value.contains("cpusetctl") || key == "$node_check_interval" && line.contains("# cpusetctl")
+        };
+        if let Some(rest) = line.strip_prefix(HEADER) {
+            note = Some(rest.trim_end());
+        } else if note.is_none() || !is_ours() {
+            added |= note.is_some();
+            site.push_str(line.strip_prefix(DISABLED).unwrap_or(line));
+        }
+    }
+    match note {
+        Some(WAS_ABSENT) if site.is_empty() => None,
+        Some(WAS_UNENDED) if !added => Some(site.strip_suffix('\n').unwrap_or(&site).to_owned()),
+        _ => Some(site),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ours() -> Vec<String> {
+        vec!["$job_starter /lib/cpusetctl-starter".into(), "cpusets !/bin/cpusetctl report".into()]
+    }
+
+    #[test]
+    fn undoing_restores_any_file_to_the_byte() {
+        for site in
+            [None, Some(""), Some("$logevent 255"), Some("# ours\r\n  $JOB_STARTER\t/site # why\r\n\r\n")]
+        {
+            assert_eq!(unwire(&wire(site, &ours())).as_deref(), site);
+        }
+    }
+
+    #[test]
+    fn our_starter_replaces_the_sites_and_our_resource_is_the_last_line() {
+        let config = wire(Some("$Job_Starter /site\n"), &ours());
+        assert!(config.starts_with("#cpusetctl# $Job_Starter /site\n") && config.ends_with("report\n"));
+        assert_eq!(directive(&config, "$job_starter"), Some("/lib/cpusetctl-starter"));
+    }
+
+    #[test]
+    fn lines_added_after_setup_survive_undoing() {
+        let edited = wire(Some("$a 1"), &ours()) + "$b 2\n";
+        assert_eq!(unwire(&edited).unwrap(), "$a 1\n$b 2\n");
+    }
+
+    #[test]
+    fn switches_are_read_as_the_mom_reads_them() {
+        for (value, expected) in [
+            ("False", Some(false)),
+            ("0", Some(false)),
+            ("off", Some(false)),
+            ("yes # no", Some(true)),
+            ("maybe", None),
+        ] {
+            assert_eq!(switch(&format!("$x true\n$x {value}\n"), "$x"), expected, "{value}");
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! A node's kernel state as one line, which pbs_mom hands to `momctl` and `pbsnodes`:
+//! `v1;1798199124;0-15;@tgadm1;113051:8-15/1/p;113072:4-5_7/0/p;end`.
+//!
+//! After the version come the time, the CPUs that jobs may use, and the jobs. `pbsnodes` separates
+//! its fields by commas and cuts them at 1,023 characters, so a list has `_` for its commas, the
+//! server's name stands once for the jobs that follow, and a line without `end` is known to be cut.
+
+use std::fmt;
+
+use anyhow::{Context, Result, bail};
+
+use super::JobId;
+use crate::sets::{Cpus, Mems, Set};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    /// Seconds since 1970.
+    pub time: u64,
+    pub cpus: Cpus,
+    pub jobs: Vec<Reported>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reported {
+    pub id: JobId,
+    /// Empty for a job that has no cpuset.
+    pub cpus: Cpus,
+    pub mems: Mems,
+    pub flags: Flags,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Flags {
+    /// `p`: its layout belongs in the job's comment.
+    pub published: bool,
+    /// `x`
+    pub exclusive: bool,
+    /// `u`: it is observed, or was running at setup, and its tasks pass unconfined.
+    pub unconfined: bool,
+    /// `s`: it has ended and can't be killed.
+    pub stuck: bool,
+    /// `n`: its start or its end is under way.
+    pub not_ready: bool,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "v1;{};{};", self.time, list(&self.cpus))?;
+        let mut current = "";
+        for Reported { id, cpus, mems, flags } in &self.jobs {
+            let (sequence, server) = id.as_str().split_once('.').unwrap_or((id.as_str(), ""));
+            if server != current {
+                write!(out, "@{server};")?;
+                current = server;
+            }
+            let letters = [
+                (flags.published, 'p'),
+                (flags.exclusive, 'x'),
+                (flags.unconfined, 'u'),
+                (flags.stuck, 's'),
+                (flags.not_ready, 'n'),
+            ];
+            let letters: String = letters.iter().filter_map(|&(set, letter)| set.then_some(letter)).collect();
+            write!(out, "{sequence}:{}/{}/{letters};", list(cpus), list(mems))?;
+        }
+        out.write_str("end")
+    }
+}
+
+impl std::str::FromStr for Report {
+    type Err = anyhow::Error;
+
+    fn from_str(line: &str) -> Result<Self> {
+        let Some(body) = line.trim().strip_prefix("v1;") else {
+            bail!("\"{:.80}\" is no report", line.trim())
+        };
+        let (body, _) = body.split_once(";end").context("the report is cut short")?;
+        let mut fields = body.split(';');
+        let time = fields.next().and_then(|time| time.parse().ok()).context("the report has no time")?;
+        let cpus = parse_list(fields.next())?;
+        let (mut jobs, mut server) = (Vec::new(), "");
+        for field in fields {
+            if let Some(name) = field.strip_prefix('@') {
+                server = name;
+                continue;
+            }
+            let (sequence, layout) = field.rsplit_once(':').context("the report is damaged")?;
+            let id =
+                if server.is_empty() { sequence.parse()? } else { format!("{sequence}.{server}").parse()? };
+            let mut parts = layout.split('/');
+            let (cpus, mems) = (parse_list(parts.next())?, parse_list(parts.next())?);
+            // Letters and parts that a later release adds are passed over.
+            let letters = parts.next().unwrap_or("");
+            let flags = Flags {
+                published: letters.contains('p'),
+                exclusive: letters.contains('x'),
+                unconfined: letters.contains('u'),
+                stuck: letters.contains('s'),
+                not_ready: letters.contains('n'),
+            };
+            jobs.push(Reported { id, cpus, mems, flags });
+        }
+        Ok(Self { time, cpus, jobs })
+    }
+}
+
+fn list<K>(set: &Set<K>) -> String {
+    set.to_string().replace(',', "_")
+}
+
+fn parse_list<K>(field: Option<&str>) -> Result<Set<K>> {
+    Ok(field.context("the report is damaged")?.replace('_', ",").parse()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LINE: &str = "v1;1798199124;0-15;@adm.example.org;51:8-15/1/p;72[3]:4-5_7/0/xsn;@;6://u;end";
+
+    #[test]
+    fn a_report_reads_back_as_it_was_written() {
+        let report: Report = LINE.parse().unwrap();
+        let ids: Vec<_> = report.jobs.iter().map(|job| job.id.as_str()).collect();
+        assert_eq!(ids, ["51.adm.example.org", "72[3].adm.example.org", "6"]);
+        assert_eq!(report.jobs[1].cpus.to_string(), "4-5,7");
+        assert_eq!(report.to_string(), LINE);
+    }
+
+    #[test]
+    fn a_report_that_is_cut_anywhere_is_refused() {
+        for length in 0..LINE.len() {
+            assert!(LINE[..length].parse::<Report>().is_err(), "{length}");
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Asks Torque's server and moms, through their own clients.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+
+use super::{Job, JobId, Mom, ServerNode, find_host, report::Report, xml};
+use crate::{
+    problem::Blame,
+    settings::Settings,
+    sys::{
+        Deadline,
+        child::{self, Finished},
+        privilege,
+    },
+};
+
+/// A hook's `PATH` is `/bin:/usr/bin`, and Torque installs into `/usr/local` by default.
+const USUAL_PLACES: [&str; 3] = ["/usr/local/bin", "/opt/torque/bin", "/opt/pbs/bin"];
+
+const UNKNOWN_JOB: i32 = 153;
+const READ_ONLY: i32 = 155;
+const UNAUTHORIZED: i32 = 159;
+const NO_TRQAUTHD: i32 = 33;
+
+pub enum Answer<T> {
+    Found(T),
+    /// The server says that there is no such thing.
+    Unknown,
+    /// The server won't tell this caller.
+    Refused,
+}
+
+pub struct Server {
+    /// Where qstat is, if it is anywhere.
+    bin: Option<PathBuf>,
+    timeout: Duration,
+    deadline: Deadline,
+}
+
+impl Server {
+    /// No call takes longer than `client_timeout`, or lasts past `deadline`.
+    pub fn new(settings: &Settings, mom: &Mom, deadline: Deadline) -> Self {
+        let search = || {
+            let beside_mom = mom.executable().and_then(|path| Some(path.parent()?.with_file_name("bin")));
+            let path = env::var_os("PATH").unwrap_or_default();
+            let places = env::split_paths(&path).chain(beside_mom).chain(USUAL_PLACES.map(PathBuf::from));
+            places.filter(|place| place.is_absolute()).find(|place| place.join("qstat").is_file())
+        };
+        Self { bin: settings.pbs_bin.clone().or_else(search), timeout: settings.client_timeout, deadline }
+    }
+
+    pub fn is_installed(&self) -> bool {
+        self.bin.is_some()
+    }
+
+    pub fn job(&self, id: &JobId) -> Result<Answer<Job>> {
+        let finished = self.read("qstat", &["-x", id.as_str()])?;
+        match finished.status {
+            Some(0) => {
+                let jobs = finished.output.context("can't read the output of qstat -x")?.jobs;
+                let job = jobs.into_iter().find(|job| job.id.matches(id));
+                job.map(Answer::Found).ok_or_else(|| {
+                    Blame::Passing.error(format!("qstat -x {id} printed no such job"), "check the server")
+                })
+            }
+            Some(UNKNOWN_JOB) => Ok(Answer::Unknown),
+            Some(UNAUTHORIZED) => Ok(Answer::Refused),
+            _ => Err(failure("qstat", &finished)),
+        }
+    }
+
+    /// Those of `ids` that the server knows and shows to this caller, in one call.
+    pub fn jobs_among(&self, ids: &[&JobId]) -> Result<Vec<Job>> {
+        let arguments: Vec<_> = ["-x"].into_iter().chain(ids.iter().map(|id| id.as_str())).collect();
+        let finished = self.read("qstat", &arguments)?;
+        match finished.status {
+            Some(0 | UNKNOWN_JOB | UNAUTHORIZED) => Ok(finished.output?.jobs),
+            _ => Err(failure("qstat", &finished)),
+        }
+    }
+
+    /// `pbsnodes` needs no permission.
+    pub fn node(&self, name: &str) -> Result<ServerNode> {
+        let finished = self.read("pbsnodes", &["-x", name])?;
+        let nodes = match finished.status {
+            Some(0) => finished.output.context("can't read the output of pbsnodes -x")?.nodes,
+            // The server may spell the name with more or less of its domain.
+            _ if finished.message.contains("Unknown node") => self.nodes()?,
+            _ => return Err(failure("pbsnodes", &finished)),
+        };
+        find_host(&nodes, |node| &node.name, name).cloned().ok_or_else(|| {
+            Blame::Input.error(
+                format!("this node is {name}, but the server has no such node"),
+                "set node_name in the settings to the name that pbsnodes shows",
+            )
+        })
+    }
+
+    pub fn nodes(&self) -> Result<Vec<ServerNode>> {
+        let finished = self.read("pbsnodes", &["-x"])?;
+        if finished.status != Some(0) {
+            return Err(failure("pbsnodes", &finished));
+        }
+        Ok(finished.output.context("can't read the output of pbsnodes -x")?.nodes)
+    }
+
+    pub fn set_comment(&self, id: &JobId, comment: &str, node: &str) -> Result<()> {
+        let finished = self.run("qalter", &["-W", &comment_argument(comment), id.as_str()])?;
+        match finished.status {
+            Some(0) => Ok(()),
+            Some(UNAUTHORIZED | READ_ONLY) => Err(not_an_operator(node)),
+            Some(UNKNOWN_JOB) => Err(unknown_job()),
+            _ => Err(failure("qalter", &finished)),
+        }
+    }
+
+    /// What another node's mom gets from `cpusetctl report`.
+    pub fn report_of(&self, host: &str, port: Option<u16>) -> Result<Report> {
+        let port = port.map(|port| port.to_string());
+        let mut arguments = vec!["-h", host];
+        arguments.extend(port.iter().flat_map(|port| ["-p", port]));
+        let finished = self.run("momctl", &[&arguments[..], &["-q", "cpusets"]].concat())?;
+        let line = finished.output.find("v1;").map(|start| &finished.output[start..]);
+        line.context("no report").and_then(str::parse).map_err(|cause| {
+            let said = format!("{} {}", finished.output.trim(), finished.message);
+            Blame::Passing.error(
+                format!("momctl -q cpusets on {host} gave {cause}: {:.200}", said.trim()),
+                format!("run cpusetctl setup on {host}, and see that its mom is up"),
+            )
+        })
+    }
+
+    fn read(&self, client: &str, arguments: &[&str]) -> Result<Finished<Result<xml::Records>>> {
+        let deadline = self.deadline.at_most(self.timeout);
+        child::stream(self.command(client)?.args(arguments), deadline, |output| xml::read(output))
+    }
+
+    fn run(&self, client: &str, arguments: &[&str]) -> Result<Finished<String>> {
+        child::run(self.command(client)?.args(arguments), self.deadline.at_most(self.timeout))
+    }
+
+    fn command(&self, client: &str) -> Result<Command> {
+        // momctl is in sbin.
+        let places =
+            self.bin.iter().flat_map(|bin| [bin.join(client), bin.with_file_name("sbin").join(client)]);
+        let path = places.into_iter().find(|path| path.is_file()).ok_or_else(|| {
+            let place = self.bin.as_deref().unwrap_or(Path::new("any of the usual places"));
+            Blame::Node.error(
+                format!("there is no {client} in {}", place.display()),
+                "install PBS's clients on this node, and set pbs_bin to their directory",
+            )
+        })?;
+        privilege::check_trusted(&path)?;
+        Ok(Command::new(path))
+    }
+}
+
+pub fn operator_command(node: &str) -> String {
+    format!("qmgr -c 'set server operators += root@{node}'")
+}
+
+pub fn not_an_operator(node: &str) -> anyhow::Error {
+    Blame::Node
+        .error(format!("the server refuses to let root@{node} publish layouts"), operator_command(node))
+}
+
+pub fn unknown_job() -> anyhow::Error {
+    Blame::Input.error(
+        "the server doesn't know this job",
+        "check the id with qstat; a job that was just deleted needs nothing",
+    )
+}
+
+fn failure<T>(client: &str, finished: &Finished<T>) -> anyhow::Error {
+    let status = finished.status.map_or("a signal".to_owned(), |status| format!("status {status}"));
+    let cure = match finished.status {
+        Some(NO_TRQAUTHD) => "start trqauthd on this node",
+        _ => "see that pbs_server is up and can be reached from this node",
+    };
+    Blame::Passing.error(format!("{client} ended with {status}: {}", finished.message), cure)
+}
+
+/// qalter takes `=` for the start of another attribute unless the value is quoted, refuses a comma
+/// at the end, and has no way to escape a quote.
+fn comment_argument(comment: &str) -> String {
+    if !comment.contains('=') && !comment.ends_with(',') {
+        format!("comment={comment}")
+    } else if comment.contains('"') && !comment.contains('\'') {
+        format!("comment='{comment}'")
+    } else {
+        format!("comment=\"{}\"", comment.replace('"', "'"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn others_text_in_a_comment_cannot_set_another_attribute() {
+        assert_eq!(comment_argument("a:0,2 | ok"), "comment=a:0,2 | ok");
+        assert_eq!(comment_argument("x,depend=y"), "comment=\"x,depend=y\"");
+        assert_eq!(comment_argument("x\",depend=y"), "comment='x\",depend=y'");
+        assert_eq!(comment_argument("x\"',depend=y"), "comment=\"x'',depend=y\"");
+    }
+}

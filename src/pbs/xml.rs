@@ -1,0 +1,128 @@
+//! Reads Torque's XML: `qstat -x`, `pbsnodes -x` and the mom's job files.
+
+use std::io::BufRead;
+
+use anyhow::{Context, Result, bail, ensure};
+use quick_xml::{Reader, escape::resolve_xml_entity, events::Event};
+
+use super::{Job, ServerNode, job::Attributes};
+
+/// Real records reach 134 kB, and nest three deep.
+pub const MAX_RECORD_BYTES: u64 = 16 << 20;
+pub const MAX_DEPTH: usize = 32;
+
+#[derive(Debug, Default)]
+pub struct Records {
+    pub jobs: Vec<Job>,
+    pub nodes: Vec<ServerNode>,
+}
+
+/// All or nothing, since root acts on the result. No input at all is an empty list, as with qstat.
+pub fn read(input: impl BufRead) -> Result<Records> {
+    let mut reader = Reader::from_reader(input.take(MAX_RECORD_BYTES));
+    reader.config_mut().allow_dangling_amp = true;
+    let (mut records, mut buffer, mut inside_data) = (Records::default(), Vec::new(), false);
+    loop {
+        reader.get_mut().set_limit(MAX_RECORD_BYTES);
+        buffer.clear();
+        match reader.read_event_into(&mut buffer)? {
+            Event::Start(tag) => match tag.name().as_ref() {
+                "Data" => inside_data = true,
+                "Job" | "job" => {
+                    records.jobs.push(Job::from_attributes(attributes(&mut reader, Job::wants)?)?)
+                }
+                "Node" => records
+                    .nodes
+                    .push(ServerNode::from_attributes(attributes(&mut reader, ServerNode::wants)?)?),
+                other => bail!("<{other:.40}> is no job or node"),
+            },
+            Event::End(_) => inside_data = false,
+            Event::Text(text) if !text.trim().is_empty() => bail!("not XML: {:.200}", text.trim()),
+            Event::Eof if inside_data => bail!("the XML is cut short"),
+            Event::Eof => return Ok(records),
+            _ => {}
+        }
+    }
+}
+
+/// Reads to the end of the record whose start tag was just read.
+fn attributes(reader: &mut Reader<impl BufRead>, wanted: fn(&str) -> bool) -> Result<Attributes> {
+    let mut attributes = Attributes::default();
+    let (mut name, mut value, mut buffer) = (String::new(), String::new(), Vec::new());
+    let mut name_lengths = Vec::new();
+    loop {
+        buffer.clear();
+        match reader.read_event_into(&mut buffer)? {
+            Event::Start(tag) => {
+                ensure!(name_lengths.len() < MAX_DEPTH, "the XML nests deeper than {MAX_DEPTH}");
+                name_lengths.push(name.len());
+                // Only a job file has this wrapper.
+                if tag.name().as_ref() != "attributes" {
+                    name.push_str(if name.is_empty() { "" } else { "." });
+                    name.push_str(tag.name().as_ref());
+                }
+                value.clear();
+            }
+            Event::Text(text) => value.push_str(&text),
+            Event::CData(text) => value.push_str(&text),
+            Event::GeneralRef(entity) => match entity.resolve_char_ref() {
+                Ok(Some(character)) => value.push(character),
+                _ => value.push_str(resolve_xml_entity(&entity).unwrap_or("\u{fffd}")),
+            },
+            Event::End(_) => {
+                let Some(length) = name_lengths.pop() else { return Ok(attributes) };
+                if wanted(&name) {
+                    attributes.insert(&name, &value)?;
+                }
+                name.truncate(length);
+                value.clear();
+            }
+            Event::Eof => return None.context("a record is cut short, or larger than 16 MiB"),
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_file_gives_slots_ports_and_owner() {
+        let records = read(&include_bytes!("../../tests/captures/torque/two-nodes.JB")[..]).unwrap();
+        let job = &records.jobs[0];
+        assert_eq!((job.id.as_str(), job.uid, job.user.as_str()), ("0.tg036", Some(2001), "user1"));
+        assert_eq!(job.exec_host, "tg036/0-1+tg037/0-1".parse().unwrap());
+        assert_eq!(job.port_of(&job.exec_host.0[1]), Some(30003));
+        assert_eq!(job.resources["walltime"], "00:10:00");
+    }
+
+    #[test]
+    fn no_output_and_an_empty_list_are_no_jobs() {
+        for text in ["", "\n", "<Data></Data>", "<?xml version=\"1.0\"?>\n<Data/>"] {
+            assert!(read(text.as_bytes()).unwrap().jobs.is_empty(), "{text}");
+        }
+    }
+
+    #[test]
+    fn escaped_text_stays_text() {
+        let text =
+            "<Data><Job><Job_Id> 1.s </Job_Id><comment>&lt;exec_host&gt; &#65; & b</comment></Job></Data>";
+        assert_eq!(read(text.as_bytes()).unwrap().jobs[0].comment, "<exec_host> A & b");
+    }
+
+    #[test]
+    fn what_is_cut_forged_or_not_xml_is_refused() {
+        let deep = format!("<Job>{}", "<a>".repeat(100));
+        for (text, cause) in [
+            ("qstat: Unknown Job Id", "not XML"),
+            ("<Data><Job><Job_Id>1.s</Job_Id></Job>", "cut short"),
+            ("<Data><Job><Job_Id>1.s</Job_Id>", "cut short"),
+            ("<Job><Job_Id>1</Job_Id><exec_host>a/0</exec_host><exec_host>a/1</exec_host></Job>", "twice"),
+            (&deep, "deeper"),
+        ] {
+            let error = read(text.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(cause), "{text}: {error}");
+        }
+    }
+}

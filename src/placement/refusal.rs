@@ -1,0 +1,83 @@
+//! Why a job can't be placed, and what mends that.
+
+use super::Holder;
+use crate::{
+    machine::{Machine, SlotMap},
+    problem::Blame,
+    sets::{Cpus, Slots},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Refusal {
+    NoSlots,
+    /// Slots past the last unit.
+    NoSuchCpu(Slots),
+    /// Slots whose CPUs are offline, absent or outside the parent cpuset.
+    Unusable(Slots),
+    Held {
+        cpus: Cpus,
+        by: String,
+        stuck: bool,
+    },
+    TooFew {
+        wanted: usize,
+        free: usize,
+    },
+    NoMemory,
+}
+
+impl Refusal {
+    pub(super) fn held(holder: &Holder, wanted: &Cpus) -> Self {
+        Self::Held {
+            cpus: holder.layout.cpus.intersection(wanted),
+            by: holder.name.clone(),
+            stuck: holder.stuck,
+        }
+    }
+
+    pub fn explain(&self, host: &str, machine: &Machine, map: &SlotMap) -> anyhow::Error {
+        let usable = Cpus::union_of(map.usable_units(machine).map(|(_, unit)| unit));
+        let (count, noun) = (map.usable_units(machine).count(), map.noun());
+        let set_np = format!("qmgr -c 'set node {host} np={count}'");
+        match self {
+            Self::NoSlots => Blame::Input.error(
+                format!("exec_host gives it no slot on {host}, and a cpuset can't be empty"),
+                format!("name the slots, as in {host}/0-3"),
+            ),
+            Self::NoSuchCpu(slots) => Blame::Input.error(
+                format!("slots {slots} have no CPU: {host} has {count} {noun} for jobs ({usable}), but the server hands out more"),
+                set_np,
+            ),
+            Self::Unusable(slots) => {
+                let lacking = Cpus::union_of(slots.iter().filter_map(|slot| map.unit(slot))).without(&machine.usable);
+                let offline = lacking.intersection(&machine.offline);
+                let renumber = format!("set slots = \"logical\" and run {set_np}");
+                let (state, cure) = match offline.first() {
+                    Some(_) => ("offline", format!("chcpu --enable {offline}, or {renumber}")),
+                    None if lacking.intersects(&machine.online()) => (
+                        "not allowed in the parent cpuset",
+                        format!("widen the parent, or set reserved = \"{}\" and run {set_np}", machine.online().without(&machine.usable)),
+                    ),
+                    None => ("absent", renumber),
+                };
+                Blame::Input.error(format!("slots {slots} stand for CPUs {lacking}, which are {state}: {host} has {usable}"), cure)
+            }
+            Self::Held { cpus, by, stuck: true } => Blame::Node.error(
+                format!("CPUs {cpus} are held by job {by}, which has ended but is stuck: its processes can't be killed"),
+                "free them (often a hung mount) and run cpusetctl reconcile, or reboot the node",
+            ),
+            Self::Held { cpus, by, stuck: false } => Blame::Node.error(
+                format!("CPUs {cpus} are held by {by} under other slots, and with publishing off no others can stand in"),
+                "cpusetctl reconcile --move, or set publish = true",
+            ),
+            Self::TooFew { wanted, free } => Blame::Node.error(
+                format!("it needs {wanted} more {noun}, but only {free} of {host}'s {count} are free"),
+                format!("cpusetctl reconcile if dead jobs hold the rest, else {set_np}"),
+            ),
+            Self::NoMemory => Blame::Node.error(
+                format!("no memory node of {host} is allowed for jobs"),
+                "widen cpuset.mems of the parent cpuset",
+            ),
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Errors that name their cure, and the exit status that each kind gets.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blame {
+    /// A bad call or bad input.
+    Input,
+    /// The node or the server failed, and will fail again.
+    Node,
+    /// The node or the server failed in a way that is worth another try.
+    Passing,
+}
+
+#[derive(Debug)]
+pub struct Problem {
+    pub blame: Blame,
+    pub cause: String,
+    pub cure: String,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}\n  mend it with: {}", self.cause, self.cure)
+    }
+}
+
+impl std::error::Error for Problem {}
+
+impl Blame {
+    pub fn error(self, cause: impl fmt::Display, cure: impl fmt::Display) -> anyhow::Error {
+        Problem { blame: self, cause: cause.to_string(), cure: cure.to_string() }.into()
+    }
+
+    /// An error that doesn't say otherwise is a failed system call, and so the node's.
+    pub fn of(error: &anyhow::Error) -> Self {
+        error.downcast_ref::<Problem>().map_or(Self::Node, |problem| problem.blame)
+    }
+
+    /// For a command that only works on what it was given, where no node can be at fault.
+    pub fn on_input(mut error: anyhow::Error) -> anyhow::Error {
+        if let Some(problem) = error.downcast_mut::<Problem>() {
+            problem.blame = Self::Input;
+        }
+        error
+    }
+
+    pub fn exit_status(self) -> u8 {
+        match self {
+            Self::Input => 2,
+            Self::Node | Self::Passing => 3,
+        }
+    }
+}

@@ -1,0 +1,301 @@
+//! The settings file.
+
+use std::{
+    fs::File,
+    io::{ErrorKind, Read},
+    path::{Component, Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use clap::ValueEnum;
+use toml::{Table, Value};
+
+use crate::{
+    machine::SlotKind,
+    placement::{Mode, Policy},
+    problem::Blame,
+    sets::Cpus,
+    text,
+};
+
+pub const DEFAULT_PATH: &str = "/etc/cpusetctl.toml";
+const MAX_BYTES: u64 = 1 << 20;
+const MAX_SECONDS: f64 = 3600.0;
+const KEYS: &str = "mode, slots, mems, reserved, publish, node_name, node_access, pbs_home, pbs_bin, \
+                    cgroup_parent, gpus, start_timeout, client_timeout, kill_timeout, orphan_grace";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum NodeAccess {
+    Shared,
+    SingleJob,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum MemoryNodes {
+    Local,
+    All,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub path: PathBuf,
+    pub mode: Mode,
+    pub slots: SlotKind,
+    pub mems: MemoryNodes,
+    pub reserved: Cpus,
+    pub publish: Option<bool>,
+    pub node_name: Option<String>,
+    pub node_access: NodeAccess,
+    pub pbs_home: Option<PathBuf>,
+    pub pbs_bin: Option<PathBuf>,
+    pub cgroup_parent: PathBuf,
+    /// PCI addresses in the order of `exec_gpus`.
+    pub gpus: Vec<String>,
+    pub start_timeout: Duration,
+    pub client_timeout: Duration,
+    pub kill_timeout: Duration,
+    pub orphan_grace: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            path: DEFAULT_PATH.into(),
+            mode: Mode::Exact,
+            slots: SlotKind::Os,
+            mems: MemoryNodes::Local,
+            reserved: Cpus::default(),
+            publish: None,
+            node_name: None,
+            node_access: NodeAccess::Shared,
+            pbs_home: None,
+            pbs_bin: None,
+            cgroup_parent: "torque".into(),
+            gpus: Vec::new(),
+            start_timeout: Duration::from_secs(40),
+            client_timeout: Duration::from_secs(10),
+            kill_timeout: Duration::from_secs(10),
+            orphan_grace: Duration::from_secs(600),
+        }
+    }
+}
+
+impl Settings {
+    /// Only the default file may be absent: a mistyped `--config` must not mean "all defaults".
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut content = String::new();
+        let read = File::open(path)
+            .and_then(|file| text::decode(file).take(MAX_BYTES + 1).read_to_string(&mut content));
+        let settings = match read {
+            Err(error) if error.kind() == ErrorKind::NotFound && path == Path::new(DEFAULT_PATH) => {
+                Ok(Self::default())
+            }
+            Err(error) => Err(Blame::Input.error(error, "give --config a readable file")),
+            Ok(size) if size as u64 > MAX_BYTES => {
+                Err(Blame::Input.error("larger than 1 MiB", "give --config the settings file"))
+            }
+            Ok(_) => Self::parse(&content),
+        };
+        let settings = settings.with_context(|| path.display().to_string())?;
+        Ok(Self { path: path.to_owned(), ..settings })
+    }
+
+    pub fn parse(content: &str) -> Result<Self> {
+        let table: Table = content.parse().map_err(|error: toml::de::Error| {
+            let before = content.get(..error.span().map_or(0, |span| span.start)).unwrap_or("");
+            let index = before.matches('\n').count();
+            let line = content.lines().nth(index).unwrap_or("");
+            Blame::Input.error(
+                format!("line {} ({:.60}): {}", index + 1, line.trim(), error.message()),
+                "write each setting once, as key = \"value\", and start other lines with #",
+            )
+        })?;
+        let mut settings = Self::default();
+        let mut seen = Vec::new();
+        for (key, value) in &table {
+            let name = key.to_ascii_lowercase();
+            if seen.contains(&name) {
+                return Err(Blame::Input.error(format!("{name} is set twice"), "remove one"));
+            }
+            let known = settings.set(&name, value).map_err(|wanted| {
+                Blame::Input.error(format!("bad value for {name}"), format!("give it {wanted:#}"))
+            })?;
+            if !known {
+                let cure = format!("remove it, or spell it as one of {KEYS}");
+                return Err(Blame::Input.error(format!("unknown setting \"{key}\""), cure));
+            }
+            seen.push(name);
+        }
+        settings.check()?;
+        Ok(settings)
+    }
+
+    /// Whether the key is known. An error says what the value should have been.
+    fn set(&mut self, key: &str, value: &Value) -> Result<bool> {
+        match key {
+            "mode" => self.mode = choice(value)?,
+            "slots" => self.slots = choice(value)?,
+            "mems" => self.mems = choice(value)?,
+            "reserved" => self.reserved = cpus(value).context("a CPU list such as \"0-1\"")?,
+            "publish" => self.publish = Some(value.as_bool().context("true or false, unquoted")?),
+            "node_name" => self.node_name = Some(host_name(value)?),
+            "node_access" => self.node_access = choice(value)?,
+            "pbs_home" => self.pbs_home = Some(absolute_path(value)?),
+            "pbs_bin" => self.pbs_bin = Some(absolute_path(value)?),
+            "cgroup_parent" => self.cgroup_parent = cgroup_path(value)?,
+            "gpus" => self.gpus = addresses(value).context("a list such as [\"0000:3b:00.0\"]")?,
+            "start_timeout" => self.start_timeout = seconds(value)?,
+            "client_timeout" => self.client_timeout = seconds(value)?,
+            "kill_timeout" => self.kill_timeout = seconds(value)?,
+            "orphan_grace" => self.orphan_grace = seconds(value)?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Refuses settings under which qstat would show other CPUs than the kernel.
+    pub fn check(&self) -> Result<()> {
+        match self.deviation() {
+            Some(setting) if self.publish == Some(false) && self.mode != Mode::Observe => Err(Blame::Input
+                .error(
+                    format!(
+                        "with {setting}, jobs leave their exec_host numbers, but publish = false hides that"
+                    ),
+                    "remove publish = false",
+                )),
+            _ => Ok(()),
+        }
+    }
+
+    /// The setting, if any, that takes jobs off their literal layout.
+    fn deviation(&self) -> Option<&'static str> {
+        [
+            (self.mode == Mode::Align, "mode = \"align\""),
+            (self.slots != SlotKind::Os, "slots other than \"os\""),
+            (self.node_access == NodeAccess::SingleJob, "node_access = \"single-job\""),
+            (!self.reserved.is_empty(), "reserved CPUs"),
+        ]
+        .into_iter()
+        .find_map(|(applies, setting)| applies.then_some(setting))
+    }
+
+    pub fn publishes(&self) -> bool {
+        self.mode != Mode::Observe && self.publish.unwrap_or(self.deviation().is_some())
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy { mode: self.mode, may_deviate: self.publishes(), all_mems: self.mems == MemoryNodes::All }
+    }
+
+    /// The server's name for this node.
+    pub fn node_name(&self) -> Result<String> {
+        match &self.node_name {
+            Some(name) => Ok(name.clone()),
+            None => Ok(nix::unistd::gethostname()?.to_string_lossy().into_owned()),
+        }
+    }
+}
+
+fn choice<T: ValueEnum>(value: &Value) -> Result<T> {
+    let given = value.as_str().unwrap_or("").trim();
+    T::from_str(given, true).or_else(|_| {
+        let names = T::value_variants().iter().filter_map(T::to_possible_value);
+        let names: Vec<_> = names.map(|name| format!("\"{}\"", name.get_name())).collect();
+        bail!("one of {}, not \"{given:.40}\"", names.join(", "))
+    })
+}
+
+fn cpus(value: &Value) -> Result<Cpus> {
+    match value {
+        Value::String(list) => Ok(list.parse()?),
+        Value::Integer(number) => Ok(number.to_string().parse()?),
+        Value::Array(items) => Ok(Cpus::union_of(&items.iter().map(cpus).collect::<Result<Vec<_>>>()?)),
+        other => bail!("not a {}", other.type_str()),
+    }
+}
+
+fn host_name(value: &Value) -> Result<String> {
+    let name = value.as_str().map(str::trim).filter(|name| crate::pbs::is_host_name(name));
+    Ok(name.context("this node's name as pbsnodes shows it")?.to_owned())
+}
+
+fn absolute_path(value: &Value) -> Result<PathBuf> {
+    let path = value.as_str().map(|path| PathBuf::from(path.trim()));
+    path.filter(|path| path.is_absolute()).context("an absolute path")
+}
+
+fn cgroup_path(value: &Value) -> Result<PathBuf> {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte);
+    let name = value.as_str().map(str::trim);
+    let path = name.filter(|name| !name.is_empty() && name.bytes().all(plain)).map(Path::new);
+    path.filter(|path| path.components().all(|part| matches!(part, Component::Normal(_))))
+        .map(|path| path.components().collect())
+        .context("a name below the cpuset mount, such as \"torque\", with no leading / and no ..")
+}
+
+fn addresses(value: &Value) -> Option<Vec<String>> {
+    let address = |item: &Value| {
+        let text = item.as_str()?.trim().to_ascii_lowercase();
+        let valid = text.bytes().all(|byte| byte.is_ascii_hexdigit() || b":.".contains(&byte));
+        (valid && text.matches(':').count() == 2).then_some(text)
+    };
+    value.as_array()?.iter().map(address).collect()
+}
+
+fn seconds(value: &Value) -> Result<Duration> {
+    let number = value.as_float().or(value.as_integer().map(|whole| whole as f64));
+    let number = number.filter(|&number| number > 0.0 && number <= MAX_SECONDS);
+    Ok(Duration::from_secs_f64(number.context("a number of seconds, above 0 and up to 3600")?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spacing_case_and_line_ends_change_nothing() {
+        let clean = Settings::parse("mode = \"align\"\nreserved = \"0-1\"\n").unwrap();
+        let typed = Settings::parse("# ours\r\n\r\n  Mode='ALIGN '\r\nRESERVED = [0, 1]").unwrap();
+        assert_eq!(clean, typed);
+        assert_eq!((clean.mode, clean.reserved.to_string()), (Mode::Align, "0-1".into()));
+    }
+
+    #[test]
+    fn publishing_is_on_unless_layouts_are_literal() {
+        for (content, publishes) in [
+            ("", false),
+            ("mems = 'all'", false),
+            ("publish = true", true),
+            ("mode = 'align'", true),
+            ("slots = 'core'", true),
+            ("reserved = '0'", true),
+            ("node_access = 'single-job'", true),
+            ("mode = 'observe'\nslots = 'core'", false),
+        ] {
+            assert_eq!(Settings::parse(content).unwrap().publishes(), publishes, "{content}");
+        }
+    }
+
+    #[test]
+    fn a_bad_file_is_refused_with_its_cause() {
+        for (content, cause) in [
+            ("mdoe = 'exact'", "unknown setting \"mdoe\""),
+            ("mode = 'fast'", "\"exact\", \"align\", \"observe\""),
+            ("\nmode = exact", "line 2"),
+            ("mode = 'exact'\nMODE = 'align'", "twice"),
+            ("cgroup_parent = '../x'", "no .."),
+            ("cgroup_parent = '/x'", "no leading /"),
+            ("kill_timeout = 0", "seconds"),
+            ("kill_timeout = nan", "seconds"),
+            ("pbs_bin = 'bin'", "absolute"),
+            ("node_name = '-x'", "pbsnodes"),
+            ("gpus = ['../..']", "0000:3b:00.0"),
+            ("mode = 'align'\npublish = false", "remove publish = false"),
+        ] {
+            let error = Settings::parse(content).unwrap_err();
+            assert_eq!(Blame::of(&error), Blame::Input);
+            assert!(error.to_string().contains(cause), "{content}: {error}");
+        }
+    }
+}

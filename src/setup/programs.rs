@@ -1,0 +1,91 @@
+//! Where our three programs are installed, and whether pbs_mom can use them there.
+
+use std::{
+    env,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use nix::sys::statvfs::{FsFlags, statvfs};
+
+use crate::{problem::Blame, sys::privilege, text::shell_word};
+
+const STARTER: &str = "cpusetctl-starter";
+const HELPER: &str = "cpusetctl-join";
+
+pub struct Programs {
+    pub main: PathBuf,
+    pub starter: PathBuf,
+    pub helper: PathBuf,
+}
+
+impl Programs {
+    /// `make install` puts the other two in `libexec`, and cargo puts them beside this one.
+    pub fn find() -> Result<Self> {
+        let main = env::current_exe().context("can't find this program")?;
+        let bin = main.parent().unwrap_or(Path::new("/"));
+        let libexec = bin.with_file_name("libexec").join("cpusetctl");
+        let directory =
+            if !libexec.join(STARTER).exists() && bin.join(STARTER).exists() { bin } else { &libexec };
+        Ok(Self { starter: directory.join(STARTER), helper: directory.join(HELPER), main })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        for program in [&self.starter, &self.helper] {
+            if !program.is_file() {
+                return Err(Blame::Node.error(
+                    format!("{} is missing", program.display()),
+                    "install all of cpusetctl, with its package or make install",
+                ));
+            }
+            // The starter runs as each job's user.
+            let is_closed = |step: &&Path| step.metadata().is_ok_and(|found| found.mode() & 0o001 == 0);
+            if let Some(closed) = program.ancestors().find(is_closed) {
+                let cure = if closed == program {
+                    format!("chmod a+rx {}", word(closed))
+                } else {
+                    self.install_commands()
+                };
+                return Err(Blame::Node.error(
+                    format!(
+                        "users can't run {}, since {} is closed to them",
+                        program.display(),
+                        closed.display()
+                    ),
+                    cure,
+                ));
+            }
+        }
+        for program in [&self.main, &self.starter, &self.helper] {
+            privilege::check_roots_alone(program)?;
+        }
+        let helper = word(&self.helper);
+        if self.helper.metadata()?.mode() & 0o4000 == 0 {
+            return Err(Blame::Node.error(
+                format!("{helper} is not setuid root, so tasks can't enter their cpusets"),
+                format!("chmod 4755 {helper}"),
+            ));
+        }
+        if statvfs(&self.helper)?.flags().contains(FsFlags::ST_NOSUID) {
+            let cure = "remount that file system with suid, or install cpusetctl on one that allows it";
+            return Err(Blame::Node
+                .error(format!("{helper} is on a nosuid mount, so tasks can't enter their cpusets"), cure));
+        }
+        Ok(())
+    }
+
+    fn install_commands(&self) -> String {
+        format!(
+            "install -m 755 {} /usr/local/bin/ && install -D -m 755 -t {LIBEXEC} {} && install -m 4755 {} {LIBEXEC} && /usr/local/bin/cpusetctl setup",
+            word(&self.main),
+            word(&self.starter),
+            word(&self.helper),
+            LIBEXEC = "/usr/local/libexec/cpusetctl",
+        )
+    }
+}
+
+pub fn word(path: &Path) -> String {
+    shell_word(&path.to_string_lossy())
+}

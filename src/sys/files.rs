@@ -1,0 +1,74 @@
+//! File operations whose errors name the operation and the path.
+
+use std::{
+    ffi::OsString,
+    fs::{self, OpenOptions},
+    io::{self, ErrorKind, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use nix::libc::ENODEV;
+
+/// `None` for what isn't there. A cgroup that is removed while it is being read gives ENODEV.
+pub fn optional<T>(result: io::Result<T>, operation: &str, path: &Path) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(ENODEV) => Ok(None),
+        other => other.map(Some).with_context(|| format!("can't {operation} {}", path.display())),
+    }
+}
+
+pub fn read(path: &Path) -> Result<Option<String>> {
+    let bytes = optional(fs::read(path), "read", path)?;
+    Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+}
+
+/// The names in a directory; none if it is missing.
+pub fn names(directory: &Path) -> Result<Vec<String>> {
+    let names = fs::read_dir(directory).and_then(|entries| {
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    });
+    Ok(optional(names, "list", directory)?.unwrap_or_default())
+}
+
+pub fn remove(path: &Path) -> Result<()> {
+    optional(fs::remove_file(path), "remove", path).map(drop)
+}
+
+/// Whether it had to be made.
+pub fn make_directory(path: &Path) -> Result<bool> {
+    match fs::create_dir(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+        other => other.map(|()| true).with_context(|| format!("can't create {}", path.display())),
+    }
+}
+
+/// Has `make` build the new file under another name, so that readers see the old one or the new.
+pub fn replace_with(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+    let draft = draft_of(path);
+    let attempt = || {
+        // What a killed call left behind.
+        if draft.symlink_metadata().is_ok() {
+            fs::remove_file(&draft)?;
+        }
+        make(&draft)?;
+        fs::rename(&draft, path)
+    };
+    attempt()
+        .inspect_err(|_| drop(fs::remove_file(&draft)))
+        .with_context(|| format!("can't write {}", path.display()))
+}
+
+pub fn replace(path: &Path, content: &[u8]) -> Result<()> {
+    replace_with(path, |draft| {
+        OpenOptions::new().write(true).create_new(true).mode(0o644).open(draft)?.write_all(content)
+    })
+}
+
+pub fn draft_of(path: &Path) -> PathBuf {
+    let mut name = OsString::from(".");
+    name.push(path.file_name().unwrap_or_default());
+    name.push(".new");
+    path.with_file_name(name)
+}

@@ -1,0 +1,14 @@
+//! The operating system, apart from its cgroups.
+
+pub mod affinity;
+pub mod child;
+mod deadline;
+pub mod files;
+pub mod privilege;
+pub mod process;
+pub mod syslog;
+#[cfg(target_feature = "crt-static")]
+mod udev_stubs;
+pub mod user;
+
+pub use deadline::Deadline;

@@ -1,0 +1,130 @@
+//! What root forgets, gives up and checks before it acts. Every trust check of the main program is here.
+
+use std::{
+    collections::HashSet,
+    env, fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use caps::{CapSet, Capability};
+use nix::{
+    libc,
+    sys::stat::{Mode, umask},
+    unistd::geteuid,
+};
+
+use crate::{problem::Blame, text::shell_word};
+
+const NEEDED: [Capability; 5] = [
+    // The root of a cgroup hierarchy has mode 0555.
+    Capability::CAP_DAC_OVERRIDE,
+    Capability::CAP_KILL,
+    // The affinity of other users' processes.
+    Capability::CAP_SYS_NICE,
+    // `/proc/PID/exe` of pbs_mom, and all of `/proc` under `hidepid`.
+    Capability::CAP_SYS_PTRACE,
+    // momctl and pbs_iff prove that they are root by their port.
+    Capability::CAP_NET_BIND_SERVICE,
+];
+const MAX_LINKS: usize = 40;
+
+/// The little that a command which changes the node takes from its caller's environment.
+#[derive(Debug, Default)]
+pub struct Inherited {
+    /// `PBS_NODENUM`: 0 on a job's first node.
+    pub node_number: Option<String>,
+}
+
+/// For the commands that change the node. pbs_mom leaks its pipes and sockets into a hook, and
+/// gives a prologue umask 077, under which no user could read a cpuset.
+#[allow(unsafe_code)]
+pub fn start_clean() -> Inherited {
+    let inherited = Inherited { node_number: env::var("PBS_NODENUM").ok() };
+    // SAFETY: called first in `main`, with one thread and nothing of ours open.
+    unsafe {
+        libc::clearenv();
+        env::set_var("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+        if libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) != 0 {
+            let open = super::files::names(Path::new("/proc/self/fd")).unwrap_or_default();
+            for descriptor in open.iter().filter_map(|name| name.parse().ok()).filter(|&number| number > 2) {
+                libc::close(descriptor);
+            }
+        }
+    }
+    umask(Mode::from_bits_truncate(0o022));
+    inherited
+}
+
+/// For every command. `HWLOC_*` variables can replace the topology or load code.
+#[allow(unsafe_code)]
+pub fn pin_hwloc() {
+    let foreign: Vec<_> = env::vars_os()
+        .map(|(name, _)| name)
+        .filter(|name| name.as_encoded_bytes().starts_with(b"HWLOC_"))
+        .collect();
+    // SAFETY: called first in `main`, with one thread.
+    unsafe {
+        foreign.iter().for_each(|name| env::remove_var(name));
+        env::set_var("HWLOC_PLUGINS_PATH", "");
+        env::set_var("HWLOC_KEEP_NVIDIA_GPU_NUMA_NODES", "1");
+        // Complaints about odd firmware would land in the job's output.
+        env::set_var("HWLOC_HIDE_ERRORS", "2");
+    }
+}
+
+pub fn is_root() -> bool {
+    geteuid().is_root()
+}
+
+pub fn require_root(command: &str) -> Result<()> {
+    if is_root() {
+        return Ok(());
+    }
+    Err(Blame::Input.error(format!("{command} changes the node, which needs root"), "run it as root"))
+}
+
+/// Also cuts the bounding set, or root would get everything back in each program that it starts.
+pub fn drop_capabilities() -> Result<()> {
+    let permitted = caps::read(None, CapSet::Permitted)?;
+    if permitted.contains(&Capability::CAP_SETPCAP) {
+        for capability in permitted.iter().filter(|capability| !NEEDED.contains(capability)) {
+            caps::drop(None, CapSet::Bounding, *capability)?;
+        }
+    }
+    let kept: HashSet<_> = NEEDED.into_iter().filter(|capability| permitted.contains(capability)).collect();
+    caps::clear(None, CapSet::Inheritable)?;
+    caps::set(None, CapSet::Effective, &kept)?;
+    caps::set(None, CapSet::Permitted, &kept).context("can't drop capabilities")
+}
+
+/// When root is to read or run `path`, no one else may be able to change it or the way to it.
+pub fn check_trusted(path: &Path) -> Result<()> {
+    if is_root() { check_roots_alone(path) } else { Ok(()) }
+}
+
+pub fn check_roots_alone(path: &Path) -> Result<()> {
+    let mut pending = vec![std::path::absolute(path)?];
+    let mut links = 0;
+    while let Some(next) = pending.pop() {
+        for step in next.ancestors() {
+            let found =
+                fs::symlink_metadata(step).with_context(|| format!("can't examine {}", step.display()))?;
+            // In a sticky directory such as /tmp, only its owner can replace an entry.
+            let shielded = found.is_symlink() || found.is_dir() && found.mode() & libc::S_ISVTX != 0;
+            if found.uid() != 0 || found.mode() & 0o022 != 0 && !shielded {
+                let word = shell_word(&step.to_string_lossy());
+                let cause =
+                    format!("{} is not root's alone: others can change {}", path.display(), step.display());
+                return Err(Blame::Input.error(cause, format!("chown -h root {word} && chmod go-w {word}")));
+            }
+            if found.is_symlink() && links < MAX_LINKS {
+                links += 1;
+                pending
+                    .push(step.parent().map_or_else(PathBuf::new, Path::to_owned).join(fs::read_link(step)?));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! What `/proc` says about a process. Any of them can be gone by the time that it is read.
+
+use std::{fs, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub type Pid = i32;
+
+/// Deeper than any real tree; a pid that is reused during the walk could otherwise make a loop.
+const MAX_ANCESTORS: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Process {
+    pub pid: Pid,
+    pub parent: Pid,
+    pub session: Pid,
+    /// In clock ticks since boot.
+    pub started: u64,
+    pub is_zombie: bool,
+}
+
+/// Names one process for good, where a pid alone can be used again.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub pid: Pid,
+    pub started: u64,
+}
+
+impl Process {
+    pub fn find(pid: Pid) -> Option<Self> {
+        parse_stat(pid, &read(pid, "stat")?)
+    }
+
+    pub fn identity(self) -> Identity {
+        Identity { pid: self.pid, started: self.started }
+    }
+}
+
+impl Identity {
+    pub fn is_alive(self) -> bool {
+        Process::find(self.pid).is_some_and(|process| process.started == self.started && !process.is_zombie)
+    }
+}
+
+/// The name in the second field is the user's, and can hold blanks and brackets.
+fn parse_stat(pid: Pid, stat: &str) -> Option<Process> {
+    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+    Some(Process {
+        pid,
+        // A process whose first thread has exited shows as a zombie while its others run.
+        is_zombie: matches!(*fields.first()?, "Z" | "X") && matches!(*fields.get(17)?, "0" | "1"),
+        parent: fields.get(1)?.parse().ok()?,
+        session: fields.get(3)?.parse().ok()?,
+        started: fields.get(19)?.parse().ok()?,
+    })
+}
+
+/// The process itself, its parent, and so on up.
+pub fn lineage(pid: Pid) -> impl Iterator<Item = Process> {
+    std::iter::successors(Process::find(pid), |process| Process::find(process.parent)).take(MAX_ANCESTORS)
+}
+
+pub fn own_pid() -> Pid {
+    std::process::id() as Pid
+}
+
+pub fn executable(pid: Pid) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{pid}/exe")).ok()
+}
+
+pub fn real_uid(pid: Pid) -> Option<u32> {
+    status_field(pid, "Uid:")?.split_whitespace().next()?.parse().ok()
+}
+
+pub fn status_field(pid: Pid, name: &str) -> Option<String> {
+    Some(read(pid, "status")?.lines().find_map(|line| line.strip_prefix(name))?.trim().to_owned())
+}
+
+/// As in `/proc/PID/cgroup`: `/torque/113051.server`.
+pub fn cpuset(pid: Pid) -> Option<PathBuf> {
+    crate::ticket::cpuset_cgroup(&read(pid, "cgroup")?).map(PathBuf::from)
+}
+
+pub fn threads(pid: Pid) -> Vec<Pid> {
+    numbers_in(&format!("/proc/{pid}/task"))
+}
+
+fn numbers_in(directory: &str) -> Vec<Pid> {
+    let names = super::files::names(directory.as_ref()).unwrap_or_default();
+    names.iter().filter_map(|name| name.parse().ok()).collect()
+}
+
+fn read(pid: Pid, file: &str) -> Option<String> {
+    super::files::read(format!("/proc/{pid}/{file}").as_ref()).ok()?
+}
+
+/// Nanoseconds since boot, a clock that nobody can set.
+pub fn uptime() -> u64 {
+    let now = nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME);
+    now.map_or(0, |now| std::time::Duration::from(now).as_nanos() as u64)
+}
+
+/// The clock tick, of which `/proc` counts 100 a second, that an `uptime` falls in.
+pub fn tick_of(uptime: u64) -> u64 {
+    uptime / 10_000_000
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_with_blanks_and_brackets_does_not_shift_the_fields() {
+        let stat = "7 (a b) c) S 3 7 5 0 -1 4194560 1 0 0 0 0 0 0 0 20 0 1 0 1234 0 0";
+        let expected = Process { pid: 7, parent: 3, session: 5, started: 1234, is_zombie: false };
+        assert_eq!(parse_stat(7, stat), Some(expected));
+        assert!(parse_stat(7, &stat.replace(") S", ") Z")).unwrap().is_zombie);
+    }
+
+    #[test]
+    fn this_process_is_alive_and_started_before_now() {
+        let this = lineage(own_pid()).next().unwrap();
+        assert!(this.identity().is_alive() && this.started <= tick_of(uptime()));
+        assert!(!Identity { started: this.started + 1, ..this.identity() }.is_alive());
+    }
+}

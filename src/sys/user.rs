@@ -1,0 +1,31 @@
+//! From a user's name to the uid.
+//!
+//! A static glibc can't load the modules that know LDAP's users, so the node's own `getent` is
+//! asked about anyone who isn't in `/etc/passwd`.
+
+use std::{path::Path, process::Command};
+
+use anyhow::Result;
+
+use super::{Deadline, child, files};
+use crate::problem::Blame;
+
+pub fn uid_of(name: &str, deadline: Deadline) -> Result<u32> {
+    let local = files::read(Path::new("/etc/passwd"))?.unwrap_or_default();
+    if let Some(entry) = local.lines().find(|entry| entry.split(':').next() == Some(name))
+        && let Some(uid) = uid_in(entry)
+    {
+        return Ok(uid);
+    }
+    let answer = child::run(Command::new("getent").args(["passwd", "--", name]), deadline)?;
+    uid_in(&answer.output).ok_or_else(|| {
+        Blame::Input.error(
+            format!("this node doesn't know the user \"{name:.80}\""),
+            "check the name with getent passwd",
+        )
+    })
+}
+
+fn uid_in(entry: &str) -> Option<u32> {
+    entry.split(':').nth(2)?.parse().ok()
+}

@@ -1,0 +1,60 @@
+//! Keeps other people's text from acting on a terminal, a log or a shell.
+
+use std::io::Read;
+
+/// Reads bytes as UTF-8, or as the UTF-16 that a byte-order mark announces. Bad bytes become U+FFFD.
+pub fn decode(bytes: impl Read) -> impl Read {
+    encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .encoding(Some(encoding_rs::UTF_8))
+        .bom_override(true)
+        .build(bytes)
+}
+
+/// One line, with control characters and those that reorder text spelled out.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || reorders {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// An error as it is printed: only the cure gets a line of its own.
+pub fn message(error: &anyhow::Error) -> String {
+    const CURE: &str = "\n  mend it with: ";
+    let text = format!("{error:#}");
+    match text.rsplit_once(CURE) {
+        Some((cause, cure)) => format!("{}{CURE}{}", printable(cause), printable(cure)),
+        None => printable(&text),
+    }
+}
+
+/// One word for `sh`.
+pub fn shell_word(text: &str) -> String {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-+:@,=".contains(&byte);
+    if !text.is_empty() && text.bytes().all(plain) {
+        return text.to_owned();
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_spelled_out() {
+        assert_eq!(printable("é\x1b[2J\n\u{9b}\u{202e}"), r"é\u{1b}[2J\n\u{9b}\u{202e}");
+    }
+
+    #[test]
+    fn a_shell_word_is_quoted_only_when_it_has_to_be() {
+        assert_eq!(shell_word("/usr/bin/x"), "/usr/bin/x");
+        assert_eq!(shell_word("it's $HOME"), r"'it'\''s $HOME'");
+    }
+}
