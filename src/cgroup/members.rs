@@ -52,7 +52,8 @@ impl Cpuset {
             match affinity::reset(thread) {
                 Ok(()) | Err(Errno::ESRCH) => {}
                 Err(error) => {
-                    return Err(error).with_context(|| format!("can't reset the affinity of thread {thread}"));
+                    return Err(error)
+                        .with_context(|| format!("can't reset the affinity of thread {thread}"));
                 }
             }
         }

@@ -2,7 +2,11 @@
 
 mod align;
 mod memory;
+mod node_search;
+mod packing;
 mod refusal;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 

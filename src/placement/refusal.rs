@@ -53,7 +53,7 @@ impl Refusal {
                 let offline = lacking.intersection(&machine.offline);
                 let renumber = format!("set slots = \"logical\" and run {set_np}");
                 let (state, cure) = match offline.first() {
-                    Some(_) => ("offline", format!("chcpu --enable {offline}, or {renumber}")),
+                    Some(_) => ("offline", format!("bring them online with chcpu --enable {offline}, or {renumber}")),
                     None if lacking.intersects(&machine.online()) => (
                         "not allowed in the parent cpuset",
                         format!("widen the parent, or set reserved = \"{}\" and run {set_np}", machine.online().without(&machine.usable)),

@@ -1,0 +1,74 @@
+//! Runs the built program. None of these tests needs root, or changes anything outside its own directory.
+
+// Each test file uses its own part of this.
+#![allow(dead_code)]
+
+use std::{
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use serde_json::Value;
+
+pub const TWO_BY_EIGHT: &str = "pack:2 [numa(memory=32GB)] l3:1 core:8 pu:1";
+
+pub struct Ran {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout)
+            .unwrap_or_else(|_| panic!("no JSON:\n{}{}", self.stdout, self.stderr))
+    }
+
+    /// The named fields of each object in a list, joined by blanks.
+    #[track_caller]
+    pub fn rows(&self, list: &str, fields: &[&str]) -> Vec<String> {
+        let text = |value: &Value| value.as_str().map_or(value.to_string(), str::to_owned);
+        let row = |row: &Value| fields.iter().map(|field| text(&row[field])).collect::<Vec<_>>().join(" ");
+        self.json()[list].as_array().unwrap().iter().map(row).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_refused(&self, status: i32, words: &[&str]) {
+        assert_eq!(self.status, status, "{}{}", self.stdout, self.stderr);
+        for word in words {
+            assert!(self.stderr.contains(word), "no {word:?} in: {}", self.stderr);
+        }
+    }
+}
+
+pub fn run(arguments: &[&str]) -> Ran {
+    run_with("", arguments, b"")
+}
+
+pub fn run_with(settings: &str, arguments: &[&str], input: &[u8]) -> Ran {
+    let directory = tempfile::tempdir().unwrap();
+    let config = directory.path().join("settings.toml");
+    fs::write(&config, settings).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_cpusetctl"));
+    // The hwloc variable has to be ignored.
+    command.arg("--config").arg(config).args(arguments).env("HWLOC_SYNTHETIC", "core:1 pu:1");
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // A command that refuses its input stops reading it.
+    let _ = child.stdin.take().unwrap().write_all(input);
+    let output = child.wait_with_output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Ran {
+        status: output.status.code().expect("a signal"),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
+}
+
+/// A directory of the corpus of real machines and scheduler output, for tests that are run with `--ignored`.
+pub fn corpus(part: &str) -> PathBuf {
+    Path::new(&std::env::var_os("CPUSETCTL_CORPUS").expect("CPUSETCTL_CORPUS is not set")).join(part)
+}
