@@ -44,7 +44,7 @@ demo: stage test-tools
 test: unit-test vm-test
 
 unit-test: build-tools test-tools
-	$(CARGO) test --locked
+	$(CARGO) test --locked $(if $(CPUSETCTL_CORPUS),-- --include-ignored)
 
 vm-test: stage test-tools
 	$(PYTHON) -m pytest vm-tests
