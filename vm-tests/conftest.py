@@ -64,12 +64,14 @@ def testbed(request, booted, machine):
             pytest.skip(str(reason))
     testbed = request.node.testbed = booted[machine]
     yield testbed
+    leftovers = None
     try:
-        leftovers = testbed.clean()
-    except Exception:
-        # The next test boots a new one.
-        booted.pop(machine).guest.close()
-        raise
+        if not testbed.guest.lost:
+            leftovers = testbed.clean()
+    finally:
+        if leftovers is None:
+            # The next test boots a new one.
+            booted.pop(machine).guest.close()
     assert not leftovers, "the test's jobs are over, but left something behind"
 
 

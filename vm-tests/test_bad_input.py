@@ -35,7 +35,7 @@ def test_an_offline_cpu_until_it_is_back(cluster, guest):
     switch = "/sys/devices/system/cpu/cpu2/online"
     guest.write(switch, "0")
     try:
-        job = assert_requeued(cluster, "tg036:ppn=4", cause=["offline"], cure="online")
+        job = assert_requeued(cluster, "tg036:ppn=4", cause=["offline"], cure="chcpu --enable 2")
     finally:
         guest.write(switch, "1")
 
@@ -69,8 +69,15 @@ def test_a_cpuset_controller_that_is_not_mounted(cluster, guest):
 
 
 @pytest.mark.guests("v2", cores=1, kernel_args=("cgroup_disable=cpuset",))
-def test_a_kernel_without_the_cpuset_controller(cluster):
-    assert_requeued(cluster, "tg036:ppn=1", cause=["cpuset controller"], cure="cgroup_disable")
+def test_a_kernel_without_the_cpuset_controller(bare_cluster):
+    node = bare_cluster.first
+    assert node.cpusetctl("setup", check=False).status == 3
+    # Observing needs no cpusets, so this is how such a node comes to be wired.
+    node.configure(mode="observe")
+    node.setup()
+    node.configure(mode="exact")
+
+    assert_requeued(bare_cluster, "tg036:ppn=1", cause=["cpuset controller"], cure="cgroup_disable")
 
 
 @SOME_GUESTS

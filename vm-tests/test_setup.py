@@ -28,8 +28,9 @@ def site(bare_cluster, guest):
 
 def files(node):
     """The name, mode, owner and checksum of everything that setup might change."""
-    find = f"find {node.mom_priv} /etc/cpusetctl* -name jobs -prune -o ! -name 'mom*.lock'"
-    return sorted(node.run(rf"{find} -printf '%p %m %u\n' -type f -exec cksum {{}} +").stdout.splitlines())
+    busy = r"\( -name jobs -o -name '*_logs' -o -name server_priv -o -name 'mom*.lock' \)"
+    find = f"find {node.pbs_home}/* /etc/cpusetctl* {busy} -prune -o -printf '%p %m %u\\n'"
+    return sorted(node.run(f"{find} -type f -exec cksum {{}} +").stdout.splitlines())
 
 
 def test_the_sites_hooks_and_starter_keep_running_once_each(site, guest):

@@ -3,9 +3,9 @@
 The stand-in offers Torque's clients, so only starting the daemons differs between the two.
 """
 
+import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import replace
 from shlex import join, quote
 from typing import Literal
@@ -25,6 +25,7 @@ class Cluster(ABC):
         self.guest = guest
         self.prefix = prefix
         self.first, self.sister = self.nodes = Node(guest, FIRST), Node(guest, SISTER)
+        # Those that aren't known to be complete.
         self.jobs: list[Job] = []
         self._submissions = 0
         self._server_is_up = True
@@ -88,13 +89,11 @@ class Cluster(ABC):
     def try_run(self, job: Job) -> bool:
         """Sends a queued job to its nodes. False if it came back without having run."""
         self.client(f"rm -rf {quote(job.directory)}; qrun {quote(job.id)}")
-        polls = 0
+        polls = itertools.count(1)
 
         def settled() -> bool:
-            nonlocal polls
-            polls += 1
             # Looking for a file is far cheaper than qstat.
-            return job.is_listening() or (polls % 4 == 0 and self.state(job) in ("Q", "C"))
+            return job.is_listening() or (next(polls) % 7 == 0 and self.state(job) in ("Q", "C"))
 
         wait_for(f"job {job.id} to start or come back", settled)
         return job.has_started()
@@ -110,6 +109,8 @@ class Cluster(ABC):
 
     def wait(self, job: Job, state: str = "C") -> None:
         wait_for(f"job {job.id} to reach state {state}", lambda: self.state(job) == state)
+        if state == "C" and job in self.jobs:
+            self.jobs.remove(job)
 
     def finish(self, job: Job, status: int = 0) -> None:
         """Lets the script end, and waits for the epilogues."""
@@ -151,9 +152,8 @@ class Cluster(ABC):
 
     # What an admin does.
 
-    def setup(self, nodes: Sequence[Node] = ()) -> None:
-        for node in nodes or self.nodes:
-            node.setup()
+    def setup(self) -> None:
+        self.guest.run_on_both(*(f"cpusetctl setup --pbs-home {node.pbs_home}" for node in self.nodes))
 
     def qmgr(self, *commands: str) -> None:
         self._server_is_changed = True
@@ -192,7 +192,6 @@ class Cluster(ABC):
             self.start_server()
         if self.jobs:
             self.delete(*self.jobs)
-            self.jobs.clear()
 
     def reset(self) -> None:
         """Back to two free nodes whose moms have never heard of cpusetctl."""
@@ -202,7 +201,7 @@ class Cluster(ABC):
         for node in self.nodes:
             self.guest.write(f"{node.mom_priv}/config", MOM_CONFIG)
             self.guest.run(
-                f"cd {node.mom_priv}; find . -mindepth 1 -maxdepth 1"
+                f"cd {node.mom_priv}; rm -rf ../cpusetctl*; find . -mindepth 1 -maxdepth 1"
                 " ! -name jobs ! -name config ! -name 'mom*.lock' -exec rm -r {} +;"
                 f"taskset -apc 0-{self.guest.machine.cpus - 1} {node.mom_pid}; kill -HUP {node.mom_pid}"
             )

@@ -47,7 +47,7 @@ def wait_for(what: str, probe: Callable[[], T | None], limit: float = TIME_LIMIT
             raise TimeoutError(f"waited {limit:.0f} s for {what}")
         # Probes take the emulator's time from what they wait for.
         time.sleep(pause)
-        pause = min(pause * 1.5, 0.5)
+        pause = min(pause * 1.5, 0.3)
     return value
 
 
@@ -97,7 +97,7 @@ class Guest:
         if user != "root":
             argv = ["/usr/bin/setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", *argv]
         if host == SISTER:
-            argv = ["/usr/bin/nsenter", f"--target={self._sister_pid}", "--mount", "--uts", "--net", *argv]
+            argv = [*self._enter_sister(), *argv]
         environment = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": home, "USER": user, "LOGNAME": user}
         status, stdout, stderr = self._call("run", argv, environment, limit, limit=limit)
         if status is None:
@@ -105,6 +105,11 @@ class Guest:
         if check and status != 0:
             raise RuntimeError(f"`{command}` ended with status {status}\n{stdout}{stderr}")
         return Result(status, stdout, stderr)
+
+    def run_on_both(self, first: str, sister: str) -> None:
+        """Runs a command on each host, at the same time."""
+        there = shlex.join([*self._enter_sister(), "sh", "-c", sister])
+        self.run(f"{there} & {first}; status=$?; wait $! && exit $status")
 
     def spawn(self, command: str, *, user: str = "root", host: str = FIRST) -> int:
         """Starts a shell command in a session of its own, and returns its pid."""
@@ -132,6 +137,9 @@ class Guest:
     def syslog(self, *, clear: bool = False) -> str:
         """What both hosts have sent to /dev/log."""
         return str(self._call("syslog", clear))
+
+    def _enter_sister(self) -> list[str]:
+        return ["/usr/bin/nsenter", f"--target={self._sister_pid}", "--mount", "--uts", "--net"]
 
     def _root(self, host: str) -> str:
         return f"/proc/{self._sister_pid}/root" if host == SISTER else ""

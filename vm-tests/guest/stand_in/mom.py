@@ -180,6 +180,7 @@ def feed_shell(files: Files) -> None:
 
 
 if __name__ == "__main__":
+    write("/proc/self/comm", "pbs_mom", 0)
     os.environ.update(BASE_ENVIRONMENT)
     os.chdir(f"{sys.argv[1]}/mom_priv")
     Mom(sys.argv[1]).serve()
