@@ -1,7 +1,9 @@
 //! cpusetctl: a cpuset manager for pbs_mom. See `docs/architecture.md` for the way through the code.
 
+mod audit;
 mod cgroup;
 mod cli;
+mod doctor;
 mod machine;
 mod node;
 mod pbs;

@@ -61,6 +61,11 @@ impl<K> Set<K> {
         self.ranges.iter().flat_map(|&(first, last)| first..=last)
     }
 
+    /// Inclusive and ascending.
+    pub fn ranges(&self) -> &[(u32, u32)] {
+        &self.ranges
+    }
+
     pub fn first(&self) -> Option<u32> {
         self.ranges.first().map(|range| range.0)
     }

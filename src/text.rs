@@ -24,14 +24,20 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+const CURE: &str = "\n  mend it with: ";
+
 /// An error as it is printed: only the cure gets a line of its own.
 pub fn message(error: &anyhow::Error) -> String {
-    const CURE: &str = "\n  mend it with: ";
+    cure(error).map_or_else(|| cause(error), |cure| format!("{}{CURE}{cure}", cause(error)))
+}
+
+pub fn cause(error: &anyhow::Error) -> String {
     let text = format!("{error:#}");
-    match text.rsplit_once(CURE) {
-        Some((cause, cure)) => format!("{}{CURE}{}", printable(cause), printable(cure)),
-        None => printable(&text),
-    }
+    printable(text.rsplit_once(CURE).map_or(&text, |(cause, _)| cause))
+}
+
+pub fn cure(error: &anyhow::Error) -> Option<String> {
+    format!("{error:#}").rsplit_once(CURE).map(|(_, cure)| printable(cure))
 }
 
 /// One word for `sh`.

@@ -52,10 +52,6 @@ impl Cpuset {
         Self { address, version: self.version, path: self.path.join(name) }
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
     pub fn exists(&self) -> bool {
         self.inode().is_some()
     }

@@ -1,8 +1,10 @@
 //! The command line. One file a command: each parses, calls and prints.
 
 mod attach;
+mod audit;
 mod create;
 mod destroy;
+mod doctor;
 mod epilogue;
 mod output;
 mod picture;
@@ -11,6 +13,8 @@ mod prologue;
 mod report;
 mod setup;
 mod show;
+mod sources;
+mod usage;
 
 use std::{
     io::Write,
@@ -48,6 +52,12 @@ enum Command {
     Setup(setup::Args),
     /// Show this node's jobs: slots, what the server shows, and what the kernel does
     Show(show::Args),
+    /// Compare the server with the kernel: on this node, on all, or from saved output
+    Audit(audit::Args),
+    /// Count the CPUs that jobs asked for, were granted, and keep from others
+    Usage(usage::Args),
+    /// Check this node, and say how to mend each fault
+    Doctor(doctor::Args),
     /// Place jobs on this or another machine, and change nothing
     Plan(plan::Args),
     /// Make a job's cpuset by hand
@@ -99,7 +109,15 @@ pub fn main() -> ExitCode {
 }
 
 fn run(Cli { config, command }: Cli) -> Result<Outcome> {
-    let changes_the_node = !matches!(command, Command::Show(_) | Command::Plan(_) | Command::Report);
+    let changes_the_node = !matches!(
+        command,
+        Command::Show(_)
+            | Command::Audit(_)
+            | Command::Usage(_)
+            | Command::Doctor(_)
+            | Command::Plan(_)
+            | Command::Report
+    );
     let inherited = if changes_the_node { privilege::start_clean() } else { Inherited::default() };
     privilege::pin_hwloc();
     // setup has to keep the owners of a site's files.
@@ -110,6 +128,9 @@ fn run(Cli { config, command }: Cli) -> Result<Outcome> {
     match command {
         Command::Setup(args) => setup::run(&call, args),
         Command::Show(args) => show::run(&call, args),
+        Command::Audit(args) => audit::run(&call, args),
+        Command::Usage(args) => usage::run(&call, args),
+        Command::Doctor(args) => doctor::run(&call, args),
         Command::Plan(args) => plan::run(&call, args),
         Command::Create(args) => create::run(&call, args),
         Command::Attach(args) => attach::run(&call, args),

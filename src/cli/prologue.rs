@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::Path};
 
 use anyhow::{Context, Result};
 
-use super::{Call, Outcome};
+use super::{Call, Outcome, output};
 use crate::{
     node::{
         Node, allocation, publish,
@@ -12,7 +12,7 @@ use crate::{
         stop::{self, Goal},
         unconfined,
     },
-    pbs::{JobId, Mom, comment},
+    pbs::{JobId, Mom},
     placement::Mode,
     sys::{privilege, process, syslog, user},
     text,
@@ -69,12 +69,16 @@ fn prologue(call: &Call, hook: &Hook) -> Result<()> {
     let is_first =
         host.entry == 0 && call.inherited.node_number.as_deref().is_none_or(|number| number == "0");
     // A layout survives a rerun, so one from when publishing was on has to be corrected.
-    let publishes = is_first && (node.settings.publishes() || !comment::read(&job.comment).is_empty());
-    start::start(&mut node, &order, |node, record| match publishes {
+    let publishes = is_first && (node.settings.publishes() || !job.published.is_empty());
+    let record = start::start(&mut node, &order, |node, record| match publishes {
         true => publish::publish(node, &allocation, record)
             .context("not started, because its layout can't be published"),
         false => Ok(()),
     })?;
+    if let Some(line) = is_first.then(|| allocation::shortfall(&node, &allocation, &record)).flatten() {
+        // The job has started, whether or not it can be told.
+        let _ = output::print(&format!("{line}\n"));
+    }
     Ok(())
 }
 

@@ -11,8 +11,11 @@ use super::{
 };
 use crate::{
     machine,
-    node::{Node, Resident},
-    pbs::{Job, JobId, Shown},
+    node::{
+        Node, Resident,
+        inspect::{self, Inspection},
+    },
+    pbs::{Answer, JobId, Shown},
     problem::Blame,
     sets::{Cpus, Mems, Slots},
 };
@@ -53,11 +56,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         None => node.residents()?,
     };
     residents.sort_by_cached_key(|resident| resident.id.sort_key());
-    let ids: Vec<_> = residents.iter().map(|resident| &resident.id).collect();
-    let jobs = if ids.is_empty() { Vec::new() } else { node.server().jobs_among(&ids).unwrap_or_default() };
+    // The kernel's side is worth showing without the server's.
+    let inspection = inspect::inspect(&node, &residents, only.is_none()).unwrap_or_default();
     let name = node.settings.node_name()?;
-    let row = |resident: &Resident| row(resident, jobs.iter().find(|job| job.id == resident.id), &name);
-    let rows = residents.iter().map(row).collect::<Result<Vec<_>>>()?;
+    let rows =
+        residents.iter().map(|resident| row(resident, &inspection, &name)).collect::<Result<Vec<_>>>()?;
     if args.json {
         output::json(&json!({ "jobs": rows }))?;
         return Ok(Outcome::Fine);
@@ -68,7 +71,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let picture = picture::draw(ink, &machine::this_machine()?, &held, &node.settings.reserved)?;
     let lines = rows.iter().enumerate().map(|(index, row)| {
         let published = cell(&row.published.clone().unwrap_or_default());
-        let verdict = ink.paint(if row.verdict == "mismatch" { ALARM } else { "" }, row.verdict);
+        let verdict =
+            ink.paint(if matches!(row.verdict, "ok" | "unchecked") { "" } else { ALARM }, row.verdict);
         vec![
             picture::mark(ink, index),
             cell(&row.id),
@@ -91,17 +95,23 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     Ok(Outcome::Fine)
 }
 
-fn row(resident: &Resident, job: Option<&Job>, node_name: &str) -> Result<Row> {
+fn row(resident: &Resident, inspection: &Inspection, node_name: &str) -> Result<Row> {
+    let job = inspection.answers.get(&resident.id).and_then(Answer::found);
     let record = resident.record.as_ref();
     let host = record.map_or(node_name, |record| &record.host);
     let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
     let extent = resident.cpuset.as_ref().map(|cpuset| cpuset.effective()).transpose()?.unwrap_or_default();
     let shown = entry.map(|(job, host)| job.shown_on(host));
-    let verdict = match &shown {
-        _ if resident.is_stuck() => "stuck",
-        _ if resident.cpuset.is_none() => "unconfined",
-        Some(Shown::Published { cpus, .. } | Shown::Literal(cpus)) if *cpus != extent.cpus => "mismatch",
-        Some(_) => "ok",
+    let verdict = match inspection
+        .audit
+        .findings
+        .iter()
+        .find(|finding| finding.job == resident.id || finding.other.as_ref() == Some(&resident.id))
+    {
+        Some(finding) => finding.kind.name(),
+        None if resident.is_stuck() => "stuck",
+        None if resident.cpuset.is_none() => "unconfined",
+        None if inspection.audit.checked.contains(&resident.id) => "ok",
         None => "unchecked",
     };
     Ok(Row {

@@ -4,14 +4,14 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::Node;
+use super::{Node, Record};
 use crate::{
-    machine::gpu,
-    pbs::{Answer, ExecHost, Host, Job, JobId, Mom, server},
+    machine::{self, gpu},
+    pbs::{Answer, ExecHost, Host, Job, JobId, Mom, asked, server},
     placement::Request,
     problem::Blame,
     settings::{NodeAccess, Settings},
-    sys::syslog,
+    sys::{files, syslog},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,7 +52,9 @@ pub fn find(node: &Node, id: &JobId, script: Option<&Path>, resources: &str) -> 
                     here.name
                 ))
             })?;
-            let mut job = Job::new(id.clone());
+            let pairs = resources.split(',').filter_map(|resource| resource.split_once('='));
+            let listed = pairs.map(|(name, value)| (format!("Resource_List.{name}"), value));
+            let mut job = Job::from_attributes(listed.chain([("Job_Id".to_owned(), id.as_str())]).collect())?;
             job.exec_host = ExecHost(vec![Host {
                 name: here.name.clone(),
                 slots: slots.clone(),
@@ -60,8 +62,6 @@ pub fn find(node: &Node, id: &JobId, script: Option<&Path>, resources: &str) -> 
                 count: slots.len(),
             }]);
             job.exclusive = here.has_exclusive_job();
-            let pairs = resources.split(',').filter_map(|resource| resource.split_once('='));
-            job.resources = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
             Ok(Allocation { job, source: Source::Pbsnodes })
         }
     }
@@ -83,4 +83,27 @@ pub fn request(job: &Job, host: &Host, settings: &Settings) -> Request {
         memory: job.memory_on(host),
         gpu_nodes: gpus.into_iter().filter_map(locate).collect(),
     }
+}
+
+/// The line for the output of a job that has fewer CPUs than it asked for. `record` is its first node's.
+pub fn shortfall(node: &Node, allocation: &Allocation, record: &Record) -> Option<String> {
+    let (job, asked) = (&allocation.job, allocation.job.asked.as_ref()?.cpus);
+    let mut granted = job.exec_host.total_slots();
+    if asked > granted && allocation.source == Source::Pbsnodes {
+        // That shows only this node's part. The node file has a line for each slot on any.
+        granted = files::read(&node.mom.home.join("aux").join(job.id.as_str()))
+            .ok()?
+            .map_or(0, |text| text.lines().count())
+            .max(granted);
+    }
+    if asked <= granted || record.exclusive && asked <= record.layout.cpus.len() * job.exec_host.0.len() {
+        return None;
+    }
+    let machine = machine::this_machine().ok()?;
+    let request =
+        asked::request_that_works(asked, node.slot_map(&machine, true).ok()?.usable_units(&machine).count());
+    Some(format!(
+        "cpusetctl: job {} asked for {asked} CPUs, but was granted {granted} and is confined to that. To get {asked}, submit it with: {request}",
+        job.id
+    ))
 }

@@ -1,7 +1,9 @@
 //! A job's life cycle on this node.
 
 pub mod allocation;
+mod escaped;
 mod fate;
+pub mod inspect;
 pub mod publish;
 mod reap;
 mod record;

@@ -35,7 +35,9 @@ pub fn publish(node: &Node, allocation: &Allocation, record: &Record) -> Result<
         (job.exec_host, job.exec_port) = (allocation.job.exec_host.clone(), allocation.job.exec_port.clone());
     }
     let layout = layout(node, &server, &job, record)?;
-    node.retry(|| server.set_comment(id, &comment::write(&layout, &job.comment), &record.host))
+    node.retry(|| {
+        server.set_comment(id, &comment::write(&layout, job.comment.as_deref().unwrap_or("")), &record.host)
+    })
 }
 
 fn layout(node: &Node, server: &Server, job: &Job, record: &Record) -> Result<Vec<Entry>> {

@@ -1,6 +1,6 @@
 //! This node's kernel state, in the form that other nodes get it in.
 
-use std::{path::Path, time::SystemTime};
+use std::path::Path;
 
 use anyhow::Result;
 
@@ -9,7 +9,7 @@ use crate::{
     cgroup::Cpuset,
     pbs::report::{Flags, Report, Reported},
     sets::Cpus,
-    sys::files,
+    sys::{files, process},
 };
 
 impl Node {
@@ -20,8 +20,8 @@ impl Node {
     pub fn report_on(&self, residents: &[Resident]) -> Result<Report> {
         let mut jobs = residents.iter().map(reported).collect::<Result<Vec<_>>>()?;
         jobs.sort_by_cached_key(|job| job.id.sort_key());
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        Ok(Report { time, cpus: self.cpus_for_jobs()?, jobs })
+
+        Ok(Report { time: process::now(), cpus: self.cpus_for_jobs()?, jobs })
     }
 
     /// What an exclusive job gets.

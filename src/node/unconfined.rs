@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::{Node, Record, allocation, state::Lock};
 use crate::{
     machine,
-    pbs::{Job, JobId, Mom},
+    pbs::{Answer, Job, JobId, Mom},
     placement,
     sets::Slots,
     sys::{files, syslog},
@@ -86,15 +86,14 @@ pub fn admit_running(node: &Node, jobs: &[Job]) -> Result<()> {
     let map = node.slot_map(&machine::this_machine()?, true)?;
     let node_name = node.settings.node_name()?;
     let unknown: Vec<_> = jobs.iter().filter(|job| job.exec_host.0.is_empty()).map(|job| &job.id).collect();
-    let from_server =
-        if unknown.is_empty() { Vec::new() } else { node.server().jobs_among(&unknown).unwrap_or_default() };
+    let from_server = node.server().answers(&unknown).unwrap_or_default();
     let lock = Lock::take(node.deadline)?;
     for job in jobs {
         let resident = node.resident(&job.id)?;
         if resident.record.is_some() {
             continue;
         }
-        let known = from_server.iter().find(|known| known.id == job.id).unwrap_or(job);
+        let known = from_server.get(&job.id).and_then(Answer::found).unwrap_or(job);
         let mut record = match known.exec_host.host(&node_name) {
             Ok(host) => resident.rebuilt_record(known, host, &map)?,
             Err(_) => Record::new(&job.user, None, &node_name, &Slots::default(), false),

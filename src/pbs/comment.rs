@@ -1,7 +1,7 @@
 //! The published layout, in a Torque job's comment:
-//! `cpuset tg036:8-15+tg037:0-3 memset tg036:1+tg037:0 | others' text`.
+//! `cpuset tg036:8-15+tg037:0-3 memset tg036:1+tg037:0 | others' text`. OpenPBS has it in two resources.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use super::is_host_name;
 use crate::sets::{Cpus, Mems, Set};
@@ -45,10 +45,25 @@ fn parse(text: &str) -> Option<Vec<Entry>> {
         Some((at, word)) => (&packed[..at], by_host(&packed[at + word.len()..])?),
         None => (packed.as_str(), Vec::new()),
     };
-    let mut mems: HashMap<_, _> = mems.into_iter().collect();
-    let entries =
-        by_host(cpus)?.into_iter().map(|(host, cpus)| Entry { mems: mems.remove(&host), host, cpus });
-    Some(entries.collect())
+    Some(entries(by_host(cpus)?, mems))
+}
+
+/// From OpenPBS's `resources_used.cpuset` and `memset`: `'{"tg037": "2-3", "tg036": "1"}'`.
+pub fn read_resources(cpus: &str, mems: &str) -> Option<Vec<Entry>> {
+    fn object<K>(text: &str) -> Option<Vec<(String, Set<K>)>> {
+        let json: String = text
+            .chars()
+            .filter(|character| !character.is_whitespace() && !matches!(character, '\\' | '\''))
+            .collect();
+        let by_host: BTreeMap<String, Set<K>> = serde_json::from_str(&json).ok()?;
+        Some(by_host.into_iter().collect())
+    }
+    Some(entries(object(cpus)?, object(mems).unwrap_or_default()))
+}
+
+fn entries(cpus: Vec<(String, Cpus)>, mems: Vec<(String, Mems)>) -> Vec<Entry> {
+    let mut mems: BTreeMap<_, _> = mems.into_iter().collect();
+    cpus.into_iter().map(|(host, cpus)| Entry { mems: mems.remove(&host), host, cpus }).collect()
 }
 
 /// `tg036:8-15+tg037:0-3`, which is also how Torque spells `cpuset_string`.

@@ -94,6 +94,12 @@ pub fn same_host(a: &str, b: &str) -> bool {
     })
 }
 
+/// What all spellings of one host have in common, for use as a key. An address is its own.
+pub fn short_name(name: &str) -> String {
+    let is_address = name.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    if is_address { name } else { name.split('.').next().unwrap_or("") }.to_ascii_lowercase()
+}
+
 /// The item with exactly that name, else the only one that can be the same host.
 pub fn find_host<'a, T>(items: &'a [T], name_of: impl Fn(&T) -> &String, name: &str) -> Option<&'a T> {
     items.iter().find(|item| name_of(item).eq_ignore_ascii_case(name)).or_else(|| {

@@ -1,44 +1,56 @@
 //! A job as the server describes it, whichever format that came in.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::{ExecHost, JobId, comment, exec_host::Host, find_host, parse_size, same_host};
+use super::{
+    Asked, Attributes, ExecHost, Host, JobId, comment, comment::Entry, exec_vnode, parse_size, same_host,
+    short_name,
+};
 use crate::sets::{Cpus, Mems};
 
-/// A record's attributes under the names that `qstat -f` gives them, such as `Resource_List.mem`.
-#[derive(Debug, Default)]
-pub struct Attributes(pub BTreeMap<String, String>);
-
-impl Attributes {
-    /// Users' text can imitate an attribute, so a second value is never taken on trust.
-    pub fn insert(&mut self, name: &str, value: &str) -> Result<()> {
-        let value = value.trim();
-        let kept = self.0.entry(name.to_owned()).or_insert_with(|| value.to_owned());
-        ensure!(kept == value, "{name} is given twice");
-        Ok(())
-    }
-
-    pub fn take(&mut self, name: &str) -> String {
-        self.0.remove(name).unwrap_or_default()
-    }
-}
-
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Job {
     pub id: JobId,
+    pub detail: Detail,
+    /// One letter; empty if the source has none.
     pub state: String,
     pub user: String,
     /// Only the mom's job file has it.
     pub uid: Option<u32>,
+    pub queue: String,
     pub exec_host: ExecHost,
+    /// OpenPBS's numbers in `exec_host` are no cores.
+    pub is_openpbs: bool,
+    /// The CPUs of OpenPBS's `exec_vnode`.
+    pub vnode_cpus: Option<usize>,
     pub exec_port: String,
     pub exec_gpus: String,
     pub exclusive: bool,
-    pub comment: String,
-    /// `Resource_List`, without that prefix.
-    pub resources: BTreeMap<String, String>,
+    /// `None` if the source doesn't show comments.
+    pub comment: Option<String>,
+    pub published: Vec<Entry>,
+    /// The comment holds a layout, but not all of it is in the source.
+    pub layout_is_cut: bool,
+    /// `cpuset_string`: what a Torque that is built with cgroups chose by itself.
+    pub torques_choice: Vec<(String, Cpus)>,
+    pub asked: Option<Asked>,
+    /// In bytes: for the whole job, and for each slot.
+    pub mem: u64,
+    pub pmem: u64,
+    /// Seconds since 1970. `qstat -f` has it only in local time, and so not at all.
+    pub start_time: Option<u64>,
+    /// Set once the job's script has started.
+    pub session: Option<i32>,
+}
+
+/// How much the source tells. Where a job is in two, the fuller counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Detail {
+    NodeList,
+    Table,
+    Full,
 }
 
 /// The CPUs that a user takes a job to have on one host.
@@ -47,85 +59,154 @@ pub enum Shown {
     Published { cpus: Cpus, mems: Option<Mems> },
     WholeNode,
     Literal(Cpus),
+    Nothing,
+}
+
+impl Shown {
+    pub fn cpus(&self) -> Option<&Cpus> {
+        if let Self::Published { cpus, .. } | Self::Literal(cpus) = self { Some(cpus) } else { None }
+    }
 }
 
 impl Job {
     /// A job of which nothing is known yet.
     pub fn new(id: JobId) -> Self {
-        Self {
-            id,
-            state: String::new(),
-            user: String::new(),
-            uid: None,
-            exec_host: ExecHost::default(),
-            exec_port: String::new(),
-            exec_gpus: String::new(),
-            exclusive: false,
-            comment: String::new(),
-            resources: BTreeMap::new(),
-        }
+        Self::with(id, &mut Attributes::default())
     }
 
     /// Whether `from_attributes` has a use for it. Readers skip the rest, which is most.
     pub fn wants(attribute: &str) -> bool {
-        matches!(
-            attribute,
-            "Job_Id"
-                | "jobid"
-                | "job_state"
-                | "euser"
-                | "Job_Owner"
-                | "execution_uid"
-                | "exec_host"
-                | "exec_port"
-                | "exec_gpus"
-                | "node_exclusive"
-                | "comment"
-        ) || attribute.starts_with("Resource_List.")
+        const PLAIN: [&str; 22] = [
+            "Job_Id",
+            "jobid",
+            "job_state",
+            "euser",
+            "Job_Owner",
+            "execution_uid",
+            "queue",
+            "exec_host",
+            "exec_vnode",
+            "exec_port",
+            "exec_gpus",
+            "node_exclusive",
+            "comment",
+            "cpuset_string",
+            "start_time",
+            "session_id",
+            "resources_used.cpuset",
+            "resources_used.memset",
+            "Resource_List.mem",
+            "Resource_List.pmem",
+            "Resource_List.place",
+            "run_count",
+        ];
+        PLAIN.contains(&attribute) || Asked::wants(attribute)
     }
 
     pub fn from_attributes(mut attributes: Attributes) -> Result<Self> {
-        let id: JobId = (attributes.take("Job_Id") + &attributes.take("jobid")).parse()?;
-        let exec_host = match attributes.take("exec_host").as_str() {
-            "" => ExecHost::default(),
-            text => text.parse().with_context(|| format!("job {id}"))?,
-        };
-        let mut user = attributes.take("euser");
-        if user.is_empty() {
-            user = attributes.take("Job_Owner").split('@').next().unwrap_or("").to_owned();
-        }
-        Ok(Self {
+        let id = (attributes.take("Job_Id") + &attributes.take("jobid")).parse()?;
+        let mut job = Self::with(id, &mut attributes);
+        job.read_allocation(&attributes).with_context(|| format!("job {}", job.id))?;
+        Ok(job)
+    }
+
+    /// The attributes that can't be wrong.
+    fn with(id: JobId, attributes: &mut Attributes) -> Self {
+        let user =
+            [attributes.get("euser"), attributes.get("Job_Owner")].into_iter().find(|name| !name.is_empty());
+        let size =
+            |name| attributes.has(name).then(|| parse_size(attributes.get(name)).ok()).flatten().unwrap_or(0);
+        let placed_alone =
+            attributes.get("Resource_List.place").split(':').any(|word| matches!(word, "excl" | "exclhost"));
+        Self {
             id,
+            detail: Detail::Full,
+            user: user.and_then(|name| name.split('@').next()).unwrap_or("").to_owned(),
+            uid: attributes.get("execution_uid").parse().ok(),
+            exec_host: ExecHost::default(),
+            is_openpbs: attributes.has("exec_vnode")
+                || attributes.has("run_count")
+                || attributes.get("exec_host").contains('*'),
+            vnode_cpus: None,
+            // qstat says True, and the job file 1.
+            exclusive: placed_alone
+                || matches!(attributes.get("node_exclusive"), "True" | "true" | "TRUE" | "1"),
+            published: comment::read(attributes.get("comment")),
+            layout_is_cut: false,
+            torques_choice: Vec::new(),
+            asked: Asked::of(attributes),
+            mem: size("Resource_List.mem"),
+            pmem: size("Resource_List.pmem"),
+            start_time: attributes.get("start_time").parse().ok(),
+            session: attributes.get("session_id").parse().ok().filter(|&session| session > 0),
+            // Without a state, the record has been through grep, and a comment may have been lost.
+            comment: (attributes.has("comment") || attributes.has("job_state"))
+                .then(|| attributes.take("comment")),
             state: attributes.take("job_state"),
-            user,
-            uid: attributes.take("execution_uid").parse().ok(),
-            exec_host,
+            queue: attributes.take("queue"),
             exec_port: attributes.take("exec_port"),
             exec_gpus: attributes.take("exec_gpus"),
-            // qstat says True, and the job file 1.
-            exclusive: matches!(attributes.take("node_exclusive").to_lowercase().as_str(), "true" | "1"),
-            comment: attributes.take("comment"),
-            resources: (attributes.0.into_iter())
-                .filter_map(|(name, value)| Some((name.strip_prefix("Resource_List.")?.to_owned(), value)))
-                .collect(),
-        })
+        }
+    }
+
+    fn read_allocation(&mut self, attributes: &Attributes) -> Result<()> {
+        let given = |name| Some(attributes.get(name)).filter(|text| !text.is_empty());
+        self.exec_host = given("exec_host").map(str::parse).transpose()?.unwrap_or_default();
+        let chunks = given("exec_vnode").map(exec_vnode::parse).transpose()?;
+        self.vnode_cpus = chunks.map(|chunks| chunks.iter().map(|chunk| chunk.ncpus).sum());
+        if let Some(text) = given("cpuset_string") {
+            self.torques_choice =
+                comment::by_host(text).with_context(|| format!("bad cpuset_string \"{text:.80}\""))?;
+        }
+        if let Some(text) = given("resources_used.cpuset") {
+            let layout = comment::read_resources(text, attributes.get("resources_used.memset"));
+            self.published = layout.with_context(|| format!("bad resources_used.cpuset \"{text:.80}\""))?;
+            self.is_openpbs = true;
+        }
+        Ok(())
+    }
+
+    /// It has its CPUs now. An array's parent is shown as running too, but has no hosts.
+    pub fn is_running(&self) -> bool {
+        !self.id.is_array_parent()
+            && (self.state == "R" || self.state.is_empty() && !self.exec_host.0.is_empty())
+    }
+
+    /// Running, exiting or suspended, or on its way to a node.
+    pub fn is_on_nodes(&self) -> bool {
+        self.is_running()
+            || matches!(self.state.as_str(), "E" | "S" | "U" | "T") && !self.id.is_array_parent()
+    }
+
+    /// In the order of `exec_host`.
+    pub fn shown(&self) -> Vec<Shown> {
+        let mut by_name = HashMap::<_, Vec<_>>::new();
+        self.published
+            .iter()
+            .for_each(|entry| by_name.entry(short_name(&entry.host)).or_default().push(entry));
+        let shown = |host: &Host| {
+            let alike = by_name.get(&short_name(&host.name)).map_or(&[][..], Vec::as_slice);
+            match super::find_host(alike, |entry| &entry.host, &host.name) {
+                Some(entry) => Shown::Published { cpus: entry.cpus.clone(), mems: entry.mems.clone() },
+                None if self.is_openpbs => Shown::Nothing,
+                None if self.exclusive => Shown::WholeNode,
+                None if host.slots.is_empty() => Shown::Nothing,
+                None => Shown::Literal(host.slots.literally()),
+            }
+        };
+        self.exec_host.0.iter().map(shown).collect()
     }
 
     pub fn shown_on(&self, host: &Host) -> Shown {
-        let published = comment::read(&self.comment);
-        match find_host(&published, |entry| &entry.host, &host.name) {
-            Some(entry) => Shown::Published { cpus: entry.cpus.clone(), mems: entry.mems.clone() },
-            None if self.exclusive => Shown::WholeNode,
-            None => Shown::Literal(host.slots.literally()),
-        }
+        let mut hosts = self.exec_host.0.iter().zip(self.shown());
+        hosts.find(|(other, _)| other.name == host.name).map_or(Shown::Nothing, |(_, shown)| shown)
     }
 
-    /// In bytes. `mem` is for the whole job, and `pmem` for each slot.
+    /// In bytes. A host's part of `mem` goes by its share of the slots.
     pub fn memory_on(&self, host: &Host) -> u64 {
-        let size = |name| self.resources.get(name).and_then(|text| parse_size(text).ok()).unwrap_or(0);
         let (here, everywhere) = (host.count as u64, self.exec_host.total_slots().max(1) as u64);
-        let share = u128::from(size("mem")) * u128::from(here) / u128::from(everywhere);
-        (share as u64).max(size("pmem").saturating_mul(here))
+        let share = u128::from(self.mem) * u128::from(here) / u128::from(everywhere);
+        (share as u64).max(self.pmem.saturating_mul(here))
     }
 
     /// From `exec_gpus = n1-gpu/0+n1-gpu/1`.
@@ -149,8 +230,7 @@ pub mod tests {
 
     pub fn job(attributes: &[(&str, &str)]) -> Job {
         let pairs = [("Job_Id", "1.srv")].iter().chain(attributes);
-        Job::from_attributes(Attributes(pairs.map(|&(name, value)| (name.into(), value.into())).collect()))
-            .unwrap()
+        Job::from_attributes(pairs.copied().collect()).unwrap()
     }
 
     #[test]

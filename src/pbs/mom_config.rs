@@ -15,6 +15,12 @@ pub fn directive<'a>(config: &'a str, name: &str) -> Option<&'a str> {
     config.lines().map(split).rfind(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
 }
 
+/// Whether the mom will go by that line.
+pub fn is_in_force(config: &str, line: &str) -> bool {
+    let (name, value) = split(line);
+    directive(config, name) == Some(value)
+}
+
 /// A switch as pbs_mom reads it; `None` if it is absent or makes no sense.
 pub fn switch(config: &str, name: &str) -> Option<bool> {
     let value = directive(config, name)?.to_ascii_lowercase();

@@ -1,6 +1,7 @@
 //! Asks Torque's server and moms, through their own clients.
 
 use std::{
+    collections::BTreeMap,
     env,
     path::{Path, PathBuf},
     process::Command,
@@ -9,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{Job, JobId, Mom, ServerNode, find_host, report::Report, xml};
+use super::{Attributes, Job, JobId, Mom, ServerNode, find_host, report::Report, saved::Saved, xml};
 use crate::{
     problem::Blame,
     settings::Settings,
@@ -34,6 +35,12 @@ pub enum Answer<T> {
     Unknown,
     /// The server won't tell this caller.
     Refused,
+}
+
+impl<T> Answer<T> {
+    pub fn found(&self) -> Option<&T> {
+        if let Self::Found(found) = self { Some(found) } else { None }
+    }
 }
 
 pub struct Server {
@@ -75,14 +82,47 @@ impl Server {
         }
     }
 
-    /// Those of `ids` that the server knows and shows to this caller, in one call.
-    pub fn jobs_among(&self, ids: &[&JobId]) -> Result<Vec<Job>> {
-        let arguments: Vec<_> = ["-x"].into_iter().chain(ids.iter().map(|id| id.as_str())).collect();
-        let finished = self.read("qstat", &arguments)?;
-        match finished.status {
-            Some(0 | UNKNOWN_JOB | UNAUTHORIZED) => Ok(finished.output?.jobs),
-            _ => Err(failure("qstat", &finished)),
+    /// What the server says about each of `ids`, in one call where it knows and shows them all.
+    pub fn answers(&self, ids: &[&JobId]) -> Result<BTreeMap<JobId, Answer<Job>>> {
+        let mut found: BTreeMap<_, _> = BTreeMap::new();
+        if ids.len() > 1 {
+            let arguments: Vec<_> = ["-x"].into_iter().chain(ids.iter().map(|id| id.as_str())).collect();
+            // The status tells of only one of the jobs, so any that is missing is asked for alone.
+            let jobs = self.read("qstat", &arguments)?.output.unwrap_or_default().jobs;
+            found.extend(jobs.into_iter().map(|job| (job.id.clone(), job)));
         }
+        ids.iter()
+            .map(|&id| {
+                Ok((id.clone(), found.remove(id).map_or_else(|| self.job(id), |job| Ok(Answer::Found(job)))?))
+            })
+            .collect()
+    }
+
+    /// Every node, and every job that this caller may see, in two calls.
+    pub fn everything(&self) -> Result<Saved> {
+        let mut saved = Saved::default();
+        for (client, arguments) in [("pbsnodes", &["-x"][..]), ("qstat", &["-x", "-t"])] {
+            let name = format!("{client} {}", arguments.join(" "));
+            let finished = child::stream(self.command(client)?.args(arguments), self.deadline, |output| {
+                saved.read(&name, output)
+            })?;
+            if finished.status != Some(0) {
+                return Err(failure(client, &finished));
+            }
+            finished.output?;
+        }
+        Ok(saved)
+    }
+
+    /// The server's own attributes, and its name under `Server`.
+    pub fn attributes(&self) -> Result<Attributes> {
+        let finished = self.run("qstat", &["-B", "-f"])?;
+        if finished.status != Some(0) {
+            return Err(failure("qstat", &finished));
+        }
+        let text = finished.output.replace("\n\t", "");
+        let pairs = text.lines().filter_map(|line| line.split_once(" = ").or(line.split_once(": ")));
+        Ok(pairs.map(|(name, value)| (name.trim(), value.trim())).collect())
     }
 
     /// `pbsnodes` needs no permission.

@@ -1,33 +1,81 @@
 //! A node as `pbsnodes` describes it.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 
-use super::{JobId, is_host_name, job::Attributes};
+use super::{Attributes, JobId, is_host_name, report::Report};
 use crate::sets::Slots;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct ServerNode {
+    /// For an OpenPBS vnode, its host's.
     pub name: String,
     pub state: String,
     pub np: Option<usize>,
     /// Suspended jobs are missing here.
     pub jobs: Vec<(JobId, Slots)>,
     pub port: Option<u16>,
+    pub is_openpbs: bool,
+    /// One of several that make up its host.
+    pub is_numa_vnode: bool,
+    pub status: Status,
+}
+
+/// What Torque's mom last told the server.
+#[derive(Clone, Debug, Default)]
+pub struct Status {
+    /// When that was, in seconds since 1970.
+    pub time: Option<u64>,
+    /// The jobs that the mom had then, which can differ from the server's.
+    pub jobs: Vec<JobId>,
+    /// Or why it can't be read.
+    pub report: Option<Result<Report, String>>,
 }
 
 impl ServerNode {
     pub fn wants(attribute: &str) -> bool {
-        matches!(attribute, "name" | "state" | "np" | "jobs" | "mom_manager_port")
+        matches!(
+            attribute,
+            "name"
+                | "state"
+                | "np"
+                | "jobs"
+                | "mom_manager_port"
+                | "status"
+                | "Mom"
+                | "resources_available.ncpus"
+                | "resources_available.host"
+        )
     }
 
     pub fn from_attributes(mut attributes: Attributes) -> Result<Self> {
-        let name = attributes.take("name");
-        ensure!(is_host_name(&name), "\"{name:.80}\" is not a node's name");
+        let names = [
+            attributes.get("resources_available.host"),
+            attributes.get("name").split('[').next().unwrap_or(""),
+        ];
+        let name = names.into_iter().find(|name| is_host_name(name));
+        let name = name
+            .with_context(|| format!("\"{:.80}\" is not a node's name", attributes.get("name")))?
+            .to_owned();
+        let listed = attributes.get("jobs");
+        let id_comes_first = listed.split('/').next().is_some_and(|first| first.contains('.'));
+        let is_openpbs =
+            attributes.has("Mom") || attributes.has("resources_available.ncpus") || id_comes_first;
+        let jobs = if is_openpbs { parse_openpbs_jobs(listed) } else { parse_jobs(listed) };
         Ok(Self {
+            np: attributes
+                .get("np")
+                .parse()
+                .or(attributes.get("resources_available.ncpus").parse())
+                .ok()
+                .map(|np: u32| np as usize),
+            jobs: jobs.with_context(|| format!("the jobs of {name}"))?,
+            port: attributes.get("mom_manager_port").parse().ok(),
+            status: parse_status(attributes.get("status")),
+            is_numa_vnode: attributes.get("name").contains('['),
             state: attributes.take("state"),
-            np: attributes.take("np").parse().ok(),
-            jobs: parse_jobs(&attributes.take("jobs")).with_context(|| format!("the jobs of {name}"))?,
-            port: attributes.take("mom_manager_port").parse().ok(),
+            is_openpbs,
             name,
         })
     }
@@ -41,9 +89,9 @@ impl ServerNode {
 
 /// `0/ID, 1/ID` or `1-3,17-22/ID,27-28/ID`, where a comma ends a job only after its id.
 fn parse_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
-    let mut jobs = std::collections::BTreeMap::<JobId, Vec<Slots>>::new();
+    let mut jobs = BTreeMap::<JobId, Vec<Slots>>::new();
     let mut pending = Vec::new();
-    for item in text.split([',', '+']).filter(|item| !item.trim().is_empty()) {
+    for item in items(text) {
         let (slots, id) = item.split_once('/').map_or((item, None), |(slots, id)| (slots, Some(id)));
         pending.push(slots.parse()?);
         if let Some(id) = id {
@@ -51,20 +99,107 @@ fn parse_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
         }
     }
     ensure!(pending.is_empty(), "the list is cut short");
-    Ok(jobs.into_iter().map(|(id, slots)| (id, Slots::union_of(&slots))).collect())
+    Ok(merged(jobs))
+}
+
+/// `ID/0, ID/1`; in JSON just the ids.
+fn parse_openpbs_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
+    let mut jobs = BTreeMap::<JobId, Vec<Slots>>::new();
+    for item in items(text) {
+        let (id, slot) = item.split_once('/').unwrap_or((item, ""));
+        jobs.entry(id.parse()?).or_default().push(slot.parse()?);
+    }
+    Ok(merged(jobs))
+}
+
+/// PBS Pro says `<various>` for a host whose vnodes differ.
+fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split([',', '+']).map(str::trim).filter(|item| !item.is_empty() && *item != "<various>")
+}
+
+fn merged(jobs: BTreeMap<JobId, Vec<Slots>>) -> Vec<(JobId, Slots)> {
+    jobs.into_iter().map(|(id, slots)| (id, Slots::union_of(&slots))).collect()
+}
+
+/// Fields are separated by commas, which also occur in the brackets after each of the mom's jobs.
+fn parse_status(text: &str) -> Status {
+    let mut depth = 0usize;
+    let mut is_outside = |character: &char| {
+        let was_outside = depth == 0;
+        depth =
+            if *character == '(' { depth + 1 } else { depth.saturating_sub(usize::from(*character == ')')) };
+        was_outside && depth == 0
+    };
+    let field = |name: &str| {
+        text.match_indices(name)
+            .find(|(at, _)| *at == 0 || text[..*at].ends_with(','))
+            .map(|(at, _)| &text[at + name.len()..])
+    };
+    let until_comma = |rest: &'_ str| rest.split(',').next().unwrap_or("").to_owned();
+    let jobs: String = field("jobs=")
+        .unwrap_or("")
+        .chars()
+        .filter(&mut is_outside)
+        .take_while(|&character| character != ',')
+        .collect();
+    // It comes after any gres of the site's own.
+    let report =
+        field("gres=").and_then(|gres| gres.split_once("cpusets:")).map(|(_, line)| until_comma(line));
+    Status {
+        time: field("rectime=").and_then(|time| until_comma(time).trim().parse().ok()),
+        jobs: jobs.split_whitespace().filter_map(|id| id.parse().ok()).collect(),
+        report: report.map(|line| line.parse().map_err(|error| format!("{error:#}"))),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn node(attributes: &[(&str, &str)]) -> Result<ServerNode> {
+        ServerNode::from_attributes([("name", "n")].iter().chain(attributes).copied().collect())
+    }
+
     #[test]
     fn every_spelling_of_jobs_gives_each_job_its_slots() {
-        for text in ["0/1.s, 1/1.s, 3/1.s, 2/2.s", "0-1,3/1.s,2/2.s", " 0-1,3/1.s+2/2.s "] {
-            let jobs: Vec<_> =
-                parse_jobs(text).unwrap().iter().map(|(id, slots)| format!("{id} {slots}")).collect();
+        for text in [
+            "0/1.s, 1/1.s, 3/1.s, 2/2.s",
+            "0-1,3/1.s,2/2.s",
+            " 0-1,3/1.s+2/2.s ",
+            "1.s/0, 1.s/1, 2.s/2, 1.s/3",
+        ] {
+            let jobs: Vec<_> = node(&[("jobs", text)])
+                .unwrap()
+                .jobs
+                .iter()
+                .map(|(id, slots)| format!("{id} {slots}"))
+                .collect();
             assert_eq!(jobs, ["1.s 0-1,3", "2.s 2"], "{text}");
         }
-        assert!(parse_jobs("0/1.s,2").is_err());
+        assert!(node(&[("jobs", "<various>")]).unwrap().jobs.is_empty());
+        assert!(node(&[("jobs", "0/1.s,2")]).is_err());
+    }
+
+    #[test]
+    fn the_status_gives_the_moms_jobs_and_its_report() {
+        let text = "rectime=17,jobs=1.s(cput=1,mem=2kb) 2.s(a=b),state=free,gres=scratch:5+cpusets:v1;9;0-3;end,netload=0";
+        let status = node(&[("status", text)]).unwrap().status;
+        assert_eq!((status.time, status.jobs.len(), status.jobs[1].as_str()), (Some(17), 2, "2.s"));
+        assert_eq!(status.report.unwrap().unwrap().time, 9);
+        assert!(
+            node(&[("status", "gres=cpusets:v1;9;0-3;e,netload=0")]).unwrap().status.report.unwrap().is_err()
+        );
+    }
+
+    #[test]
+    fn a_full_node_with_slots_to_spare_has_an_exclusive_job() {
+        let exclusive =
+            |state, jobs| node(&[("state", state), ("np", "4"), ("jobs", jobs)]).unwrap().has_exclusive_job();
+        assert!(exclusive("job-exclusive", "0/1.s"));
+        assert!(
+            !exclusive("job-exclusive", "0-3/1.s")
+                && !exclusive("free", "0/1.s")
+                && !exclusive("job-exclusive", "0/1.s,1/2.s")
+        );
     }
 }

@@ -5,7 +5,7 @@ use std::io::BufRead;
 use anyhow::{Context, Result, bail, ensure};
 use quick_xml::{Reader, escape::resolve_xml_entity, events::Event};
 
-use super::{Job, ServerNode, job::Attributes};
+use super::{Attributes, Job, ServerNode};
 
 /// Real records reach 134 kB, and nest three deep.
 pub const MAX_RECORD_BYTES: u64 = 16 << 20;
@@ -28,9 +28,8 @@ pub fn read(input: impl BufRead) -> Result<Records> {
         match reader.read_event_into(&mut buffer)? {
             Event::Start(tag) => match tag.name().as_ref() {
                 "Data" => inside_data = true,
-                "Job" | "job" => {
-                    records.jobs.push(Job::from_attributes(attributes(&mut reader, Job::wants)?)?)
-                }
+                "job" => records.jobs.push(Job::from_attributes(attributes(&mut reader, job_file_wants)?)?),
+                "Job" => records.jobs.push(Job::from_attributes(attributes(&mut reader, Job::wants)?)?),
                 "Node" => records
                     .nodes
                     .push(ServerNode::from_attributes(attributes(&mut reader, ServerNode::wants)?)?),
@@ -43,6 +42,11 @@ pub fn read(input: impl BufRead) -> Result<Records> {
             _ => {}
         }
     }
+}
+
+/// A job file has these twice, once for the mom's own use.
+fn job_file_wants(attribute: &str) -> bool {
+    Job::wants(attribute) && !matches!(attribute, "queue" | "start_time")
 }
 
 /// Reads to the end of the record whose start tag was just read.
@@ -94,7 +98,7 @@ mod tests {
         assert_eq!((job.id.as_str(), job.uid, job.user.as_str()), ("0.tg036", Some(2001), "user1"));
         assert_eq!(job.exec_host, "tg036/0-1+tg037/0-1".parse().unwrap());
         assert_eq!(job.port_of(&job.exec_host.0[1]), Some(30003));
-        assert_eq!(job.resources["walltime"], "00:10:00");
+        assert_eq!(job.asked.as_ref().unwrap().cpus, 4);
     }
 
     #[test]
@@ -108,7 +112,7 @@ mod tests {
     fn escaped_text_stays_text() {
         let text =
             "<Data><Job><Job_Id> 1.s </Job_Id><comment>&lt;exec_host&gt; &#65; & b</comment></Job></Data>";
-        assert_eq!(read(text.as_bytes()).unwrap().jobs[0].comment, "<exec_host> A & b");
+        assert_eq!(read(text.as_bytes()).unwrap().jobs[0].comment.as_deref(), Some("<exec_host> A & b"));
     }
 
     #[test]

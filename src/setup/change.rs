@@ -69,6 +69,10 @@ impl Change {
         Self { note: Some(note.into()), ..self }
     }
 
+    pub fn is_of_mode_alone(&self) -> bool {
+        self.before.content().is_some() && self.before.content() == self.after.content()
+    }
+
     pub fn action(&self) -> &'static str {
         match (&self.before, &self.after) {
             (_, Entry::Absent) => "remove",

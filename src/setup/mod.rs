@@ -5,4 +5,4 @@ mod programs;
 pub mod torque;
 
 pub use change::Change;
-pub use programs::Programs;
+pub use programs::{Programs, word};

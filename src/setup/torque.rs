@@ -33,6 +33,8 @@ const STARTER_OPTIONS: &str = "cpusetctl-starter.conf";
 pub struct Plan {
     pub hooks: Vec<Change>,
     pub config: Option<Change>,
+    /// Ours in the config.
+    pub lines: Vec<String>,
 }
 
 pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan> {
@@ -79,6 +81,7 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
     Ok(Plan {
         hooks: directory.into_iter().chain(kept).chain(wrappers).collect(),
         config: config.change_to(Some(mom_config::wire(config.site.as_deref(), &lines)))?,
+        lines: lines.into(),
     })
 }
 
@@ -113,7 +116,18 @@ pub fn unwire(mom: &Mom) -> Result<Plan> {
         hooks.extend(Change::to(site, Entry::Absent)?);
     }
     let config = Config::read(mom)?;
-    Ok(Plan { hooks, config: config.change_to(config.site.clone())? })
+    Ok(Plan { hooks, config: config.change_to(config.site.clone())?, lines: Vec::new() })
+}
+
+/// Root runs them, and the mom no longer checks who can change them.
+pub fn sites_hooks(mom: &Mom) -> Result<Vec<PathBuf>> {
+    let site = mom.home.join(SITE);
+    Ok(files::names(&site)?
+        .iter()
+        .filter(|name| is_hook(name))
+        .map(|name| site.join(name))
+        .filter(|path| path.exists())
+        .collect())
 }
 
 /// `qsub -T TYPE` runs `prologue.TYPE` instead of `prologue`, so those need us too.

@@ -85,6 +85,18 @@ pub fn threads(pid: Pid) -> Vec<Pid> {
     numbers_in(&format!("/proc/{pid}/task"))
 }
 
+pub fn all() -> impl Iterator<Item = Process> {
+    numbers_in("/proc").into_iter().filter_map(Process::find)
+}
+
+/// As it was when the process started. Only root and its owner can read that.
+pub fn variable(pid: Pid, name: &str) -> Option<String> {
+    read(pid, "environ")?
+        .split('\0')
+        .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+        .map(str::to_owned)
+}
+
 fn numbers_in(directory: &str) -> Vec<Pid> {
     let names = super::files::names(directory.as_ref()).unwrap_or_default();
     names.iter().filter_map(|name| name.parse().ok()).collect()
@@ -92,6 +104,11 @@ fn numbers_in(directory: &str) -> Vec<Pid> {
 
 fn read(pid: Pid, file: &str) -> Option<String> {
     super::files::read(format!("/proc/{pid}/{file}").as_ref()).ok()?
+}
+
+/// Seconds since 1970.
+pub fn now() -> u64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 /// Nanoseconds since boot, a clock that nobody can set.

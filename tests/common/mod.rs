@@ -72,3 +72,21 @@ pub fn run_with(settings: &str, arguments: &[&str], input: &[u8]) -> Ran {
 pub fn corpus(part: &str) -> PathBuf {
     Path::new(&std::env::var_os("CPUSETCTL_CORPUS").expect("CPUSETCTL_CORPUS is not set")).join(part)
 }
+
+pub fn capture(name: &str) -> String {
+    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/captures").join(name)).unwrap()
+}
+
+/// One job of `qstat -f`. Attributes are `name=value`, with blanks between them and `_` for a blank in a comment.
+pub fn qstat_f(id: &str, attributes: &str) -> String {
+    let line = |(name, value): (&str, &str)| {
+        format!(
+            "    {name} = {}\n",
+            if name == "comment" { value.replace('_', " ") } else { value.to_owned() }
+        )
+    };
+    format!(
+        "Job Id: {id}\n{}\n",
+        attributes.split_whitespace().filter_map(|pair| pair.split_once('=')).map(line).collect::<String>()
+    )
+}

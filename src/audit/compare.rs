@@ -1,0 +1,249 @@
+//! The audit itself: each job on each of its hosts, the server's view against the kernel's.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::{
+    Finding, Kind,
+    kernel::{Claim, Kernel},
+    overlap::{self, Tenant},
+    roster::{Hosts, Roster},
+};
+use crate::{
+    pbs::{Host, Job, JobId, Shown, saved::Saved, short_name},
+    sets::Cpus,
+};
+
+/// For so long after its start, a job without a session may still be in its prologue.
+const START_SECONDS: u64 = 60;
+
+pub enum Scope {
+    Files,
+    /// `now` is in seconds since 1970.
+    Cluster {
+        now: u64,
+    },
+    /// Only this host, whose report was made just now.
+    Node(String),
+}
+
+#[derive(Debug, Default)]
+pub struct Audit {
+    /// The jobs for which both sides were known, on at least one host.
+    pub checked: Vec<JobId>,
+    pub findings: Vec<Finding>,
+    /// By the reason. A job on several hosts can be here for one and checked on another.
+    pub unchecked: BTreeMap<&'static str, Vec<JobId>>,
+    pub unchecked_nodes: Vec<UncheckedNode>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, serde::Serialize)]
+pub struct UncheckedNode {
+    pub host: String,
+    pub reason: String,
+    pub has_jobs: bool,
+}
+
+impl Audit {
+    pub(super) fn skip(&mut self, job: &JobId, reason: &'static str) {
+        let jobs = self.unchecked.entry(reason).or_default();
+        if jobs.last() != Some(job) {
+            jobs.push(job.clone());
+        }
+    }
+
+    pub(super) fn note(&mut self, note: &str) {
+        if self.notes.len() < 100 && !self.notes.iter().any(|known| known == note) {
+            self.notes.push(note.to_owned());
+        }
+    }
+
+    pub fn unchecked_jobs(&self) -> usize {
+        self.unchecked.values().flatten().collect::<HashSet<_>>().len()
+    }
+}
+
+pub fn audit(saved: Saved, scope: &Scope) -> Audit {
+    let mut audit = Audit { notes: saved.notes, ..Audit::default() };
+    let (roster, mut hosts, mut kernel) =
+        (Roster::new(saved.jobs, &saved.nodes), Hosts::default(), Kernel::default());
+    kernel.add_reports(&saved.nodes, &roster, &mut hosts, scope, &mut audit);
+    kernel.add_listed(&saved.cpusets, &roster, &mut hosts, &mut audit);
+    let only = if let Scope::Node(name) = scope { Some(hosts.number(name)) } else { None };
+
+    let mut tenants = Vec::new();
+    // The hosts on which some job's kernel side is known, and those on which some job's isn't.
+    let (mut seen, mut unseen) = (HashSet::new(), HashSet::new());
+    for (index, versions) in roster.jobs.iter().enumerate() {
+        if versions.len() > 1 {
+            audit.note(&format!(
+                "Job {} is in the input more than once, with different values. All were checked.",
+                versions[0].id
+            ));
+        }
+        let mut is_checked = false;
+        for job in versions.iter().filter(|job| job.is_on_nodes()) {
+            if job.exec_host.0.is_empty() && job.is_running() {
+                audit.skip(&job.id, "the input doesn't show its hosts: use qstat -f or -n");
+            }
+            let torques: std::collections::HashMap<_, _> =
+                job.torques_choice.iter().map(|(name, cpus)| (short_name(name), cpus)).collect();
+            for (host, shown) in job.exec_host.0.iter().zip(job.shown()) {
+                let number = hosts.number(&host.name);
+                if only.is_some_and(|only| only != number) {
+                    continue;
+                }
+                let torques =
+                    if torques.is_empty() { None } else { torques.get(&short_name(&host.name)).copied() };
+                let place = Place { job, host, shown: &shown, number, kernel: &kernel };
+                let claims = place.claims(index, torques, scope, &mut audit);
+                if claims.is_ok() {
+                    seen.insert(number)
+                } else {
+                    unseen.insert(number)
+                };
+                for verdict in claims.as_ref().map_or_else(
+                    |reason| vec![Err(*reason)],
+                    |claims| claims.iter().map(|claim| place.judge(claim)).collect(),
+                ) {
+                    is_checked |= verdict.is_ok();
+                    match verdict {
+                        Ok(finding) => audit.findings.extend(finding),
+                        Err(reason) => audit.skip(&job.id, reason),
+                    }
+                }
+                if is_checked && job.comment.is_none() && !job.is_openpbs {
+                    audit.note("The input has no job comments, so exec_host is read as literal CPU numbers. Where layouts are published, use qstat -f or -ns.");
+                }
+                if job.is_running() {
+                    let in_kernel =
+                        claims.ok().and_then(|claims| claims.into_iter().next()).map(|claim| claim.cpus);
+                    tenants.push(Tenant::new(index, job, host, number, shown, in_kernel));
+                }
+            }
+        }
+        audit.checked.extend(is_checked.then(|| versions[0].id.clone()));
+    }
+    audit.findings.extend(overlap::find(tenants));
+    audit.findings.sort_by_cached_key(|finding| (finding.job.sort_key(), finding.host.clone(), finding.kind));
+    audit.findings.dedup();
+
+    for (&number, node) in &kernel.nodes {
+        let reason = match kernel.reports.get(&number) {
+            Some(Ok(_)) => continue,
+            _ if seen.contains(&number) && !unseen.contains(&number) => continue,
+            Some(Err(reason)) => reason.clone(),
+            None => "it sends no report".to_owned(),
+        };
+        audit.unchecked_nodes.push(UncheckedNode {
+            host: node.name.clone(),
+            reason,
+            has_jobs: unseen.contains(&number),
+        });
+    }
+    audit.unchecked_nodes.sort_by(|a, b| a.host.cmp(&b.host));
+    audit
+}
+
+/// One job on one host.
+struct Place<'a> {
+    job: &'a Job,
+    host: &'a Host,
+    shown: &'a Shown,
+    number: usize,
+    kernel: &'a Kernel<'a>,
+}
+
+impl Place<'_> {
+    /// The kernel's side, or why it is unknown. A claim without CPUs is a job without a cpuset.
+    fn claims(
+        &self,
+        index: usize,
+        torques: Option<&Cpus>,
+        scope: &Scope,
+        audit: &mut Audit,
+    ) -> Result<Vec<Claim>, &'static str> {
+        let (job, is_live) = (self.job, matches!(scope, Scope::Node(_)));
+        let report = self.kernel.reports.get(&self.number);
+        if let Some(Ok(report)) = report.filter(|_| !is_live)
+            && job.start_time >= Some(report.time)
+        {
+            return Err("it started after its node's last report");
+        }
+        if let Some(claims) = self.kernel.claims.get(&(index, self.number)) {
+            return Ok(claims.clone());
+        }
+        match (report, torques) {
+            (Some(Ok(report)), _) => {
+                let is_starting = job.session.is_none()
+                    && job.start_time.is_some_and(|start| start.saturating_add(START_SECONDS) > report.time);
+                let moms_jobs = self.kernel.nodes.get(&self.number).map_or(&[][..], |node| &node.status.jobs);
+                let was_there =
+                    is_live || job.start_time.is_some() || moms_jobs.iter().any(|id| id.matches(&job.id));
+                let is_settled = matches!(job.state.as_str(), "R" | "S" | "") && was_there && !is_starting;
+                if is_settled { Ok(vec![Claim::default()]) } else { Err(UNDER_WAY) }
+            }
+            (Some(Err(_)), _) => Err("its node's report is cut short or stale"),
+            (None, Some(_)) if !job.published.is_empty() => {
+                Err("its layout is published, so cpuset_string is stale; add pbsnodes for the node's report")
+            }
+            (None, Some(cpus)) => {
+                audit.note("The kernel's side is Torque's cpuset_string. On a node that runs cpusetctl that is stale: add pbsnodes, which has its report.");
+                Ok(vec![Claim { cpus: cpus.clone(), ..Claim::default() }])
+            }
+            (None, None) => Err("the kernel's side is missing"),
+        }
+    }
+
+    /// An error is the reason why there is no telling.
+    fn judge(&self, claim: &Claim) -> Result<Option<Finding>, &'static str> {
+        let (job, flags) = (self.job, claim.flags);
+        let finding = |kind, server: Option<&Cpus>| {
+            Finding::new(kind, &job.id, &self.host.name, server, Some(&claim.cpus))
+        };
+        let mismatch_with =
+            |server: &Cpus| (*server != claim.cpus).then(|| finding(Kind::Mismatch, Some(server)));
+        match self.shown {
+            _ if flags.not_ready => Err(UNDER_WAY),
+            shown if claim.cpus.is_empty() => Ok(Some(finding(Kind::Unconfined, shown.cpus()))),
+            Shown::Published { cpus, mems } => {
+                let mems = mems
+                    .clone()
+                    .filter(|mems| !claim.mems.is_empty() && *mems != claim.mems)
+                    .map(|mems| (mems, claim.mems.clone()));
+                Ok(if mems.is_some() {
+                    Some(Finding { mems, ..finding(Kind::Mismatch, Some(cpus)) })
+                } else {
+                    mismatch_with(cpus)
+                })
+            }
+            _ if job.layout_is_cut => Err("qstat -s has cut its layout short: use qstat -f"),
+            _ if job.comment.is_none() && (flags.published || flags.exclusive) => {
+                Err("its layout is published or it is exclusive, which this input doesn't show: use qstat -f")
+            }
+            // A sister's entry comes with its next poll.
+            _ if flags.published && job.is_openpbs && self.host.entry > 0 => Err(UNDER_WAY),
+            shown if flags.published => Ok(Some(finding(Kind::Unpublished, shown.cpus()))),
+            Shown::Literal(cpus) => Ok(mismatch_with(cpus)),
+            Shown::WholeNode => match (
+                self.kernel.reports.get(&self.number),
+                self.kernel.nodes.get(&self.number).and_then(|node| node.np),
+            ) {
+                (Some(Ok(report)), _) => Ok(mismatch_with(&report.cpus)),
+                (_, Some(np)) if claim.cpus.len() >= np => Ok(None),
+                (_, Some(np)) => {
+                    Ok(mismatch_with(&(0..np.min(crate::sets::MAX_NUMBER as usize) as u32).collect()))
+                }
+                (_, None) => Err("it is exclusive, and the size of its node is unknown: add pbsnodes"),
+            },
+            Shown::Nothing if job.is_openpbs => {
+                Err("OpenPBS shows no CPUs for it: qstat -f has them once cpusetctl is set up")
+            }
+            Shown::Nothing => {
+                Err("the input shows its hosts without their slots: use qstat -f, or add pbsnodes")
+            }
+        }
+    }
+}
+
+const UNDER_WAY: &str = "its start or its end is under way";

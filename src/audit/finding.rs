@@ -1,0 +1,116 @@
+//! What an audit can find, and what mends each.
+
+use serde::Serialize;
+
+use crate::{
+    pbs::JobId,
+    sets::{Cpus, Mems},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Mismatch,
+    Overlap,
+    Orphan,
+    Unconfined,
+    Escaped,
+    Stuck,
+    Unpublished,
+}
+
+impl Kind {
+    pub const ALL: [Self; 7] = [
+        Self::Mismatch,
+        Self::Overlap,
+        Self::Orphan,
+        Self::Unconfined,
+        Self::Escaped,
+        Self::Stuck,
+        Self::Unpublished,
+    ];
+
+    pub fn name(self) -> &'static str {
+        ["mismatch", "overlap", "orphan", "unconfined", "escaped", "stuck", "unpublished"][self as usize]
+    }
+
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Mismatch => "the job runs on other CPUs or memory nodes than the server shows",
+            Self::Overlap => "two running jobs share CPUs",
+            Self::Orphan => "the job is over, but its cpuset is still there",
+            Self::Unconfined => "the job has no cpuset, and can run on any CPU",
+            Self::Escaped => "processes of the job are outside its cpuset",
+            Self::Stuck => "the job is over, but its processes can't be killed, so its CPUs stay held",
+            Self::Unpublished => "the job's layout is missing from what the server shows",
+        }
+    }
+
+    pub fn cure(self) -> &'static str {
+        match self {
+            Self::Mismatch | Self::Unconfined => {
+                "on that node, cpusetctl setup for new jobs and cpusetctl reconcile --move for this one"
+            }
+            Self::Overlap => {
+                "cpusetctl reconcile --move on that node; if the server gave both the same slots, suspend or requeue one"
+            }
+            Self::Orphan | Self::Escaped => "cpusetctl reconcile on that node",
+            Self::Stuck => {
+                "free its processes (often a hung mount) and run cpusetctl reconcile, or reboot the node"
+            }
+            Self::Unpublished => "cpusetctl reconcile on the job's first node",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    pub kind: Kind,
+    pub job: JobId,
+    /// Empty if the input doesn't tell.
+    pub host: String,
+    /// The CPUs that each side gives the job; empty where that side has none, or is unknown.
+    pub server: Cpus,
+    pub kernel: Cpus,
+    /// For a mismatch in memory nodes: the server's and the kernel's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mems: Option<(Mems, Mems)>,
+    /// For an overlap: the other job, and the CPUs that they share.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub other: Option<JobId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shared: Option<Cpus>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pids: Vec<i32>,
+    pub cure: &'static str,
+}
+
+impl Finding {
+    pub fn new(kind: Kind, job: &JobId, host: &str, server: Option<&Cpus>, kernel: Option<&Cpus>) -> Self {
+        Self {
+            kind,
+            job: job.clone(),
+            host: host.to_owned(),
+            server: server.cloned().unwrap_or_default(),
+            kernel: kernel.cloned().unwrap_or_default(),
+            mems: None,
+            other: None,
+            shared: None,
+            pids: Vec::new(),
+            cure: kind.cure(),
+        }
+    }
+
+    /// What the columns for the two sides leave unsaid.
+    pub fn detail(&self) -> String {
+        match (&self.mems, self.other.as_ref().zip(self.shared.as_ref())) {
+            (Some((server, kernel)), _) => format!("memory nodes: server {server}, kernel {kernel}"),
+            (_, Some((other, shared))) => format!("shares {shared} with {other}"),
+            _ if self.pids.is_empty() => String::new(),
+            _ => format!(
+                "pids {}",
+                self.pids.iter().take(10).map(i32::to_string).collect::<Vec<_>>().join(" ")
+            ),
+        }
+    }
+}

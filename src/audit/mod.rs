@@ -1,0 +1,11 @@
+//! Compares the server's view with the kernel's, and counts who holds what. Pure.
+
+mod compare;
+mod finding;
+mod kernel;
+mod overlap;
+mod roster;
+pub mod usage;
+
+pub use compare::{Audit, Scope, UncheckedNode, audit};
+pub use finding::{Finding, Kind};

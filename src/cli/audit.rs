@@ -1,0 +1,161 @@
+//! `cpusetctl audit`
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{
+    Call, Outcome,
+    output::{self, ALARM, Ink, cell},
+    sources,
+};
+use crate::{
+    audit::{self, Audit, Finding, Kind, Scope, UncheckedNode},
+    node::{Node, inspect},
+    pbs::{JobId, saved::Saved},
+    problem::Blame,
+    sys::process,
+    text::printable,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// All nodes, from the head node
+    #[arg(long, conflicts_with = "files")]
+    cluster: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Saved output of qstat, pbsnodes and grep of cpuset.cpus files, in any mix; - is standard input [default: this node, live]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    checked: usize,
+    findings: &'a [Finding],
+    unchecked: usize,
+    unchecked_jobs: &'a BTreeMap<&'static str, Vec<JobId>>,
+    unchecked_nodes: &'a [UncheckedNode],
+    damaged: &'a [String],
+    notes: &'a [String],
+}
+
+pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    let settings = call.settings()?;
+    let (mut damage, mut failure, mut lacking) = (Vec::new(), None, None);
+    let audit = if args.cluster || !args.files.is_empty() {
+        let saved = if args.cluster { sources::cluster(&settings)? } else { sources::files(&args.files)? };
+        (damage, failure) = sources::damage(&saved);
+        lacking = (!args.cluster).then(|| what_is_missing(&saved));
+        audit::audit(saved, &if args.cluster { Scope::Cluster { now: process::now() } } else { Scope::Files })
+    } else {
+        let node = Node::open(settings);
+        let inspected = inspect::inspect(&node, &node.residents()?, true);
+        inspected
+            .map_err(|error| {
+                error.context("can't audit this node (for others, use --cluster or give files)")
+            })?
+            .audit
+    };
+
+    if args.json {
+        let Audit { findings, unchecked, unchecked_nodes, notes, .. } = &audit;
+        let (checked, count) = (audit.checked.len(), audit.unchecked_jobs());
+        output::json(&Json {
+            checked,
+            findings,
+            unchecked: count,
+            unchecked_jobs: unchecked,
+            unchecked_nodes,
+            damaged: &damage,
+            notes,
+        })?;
+    } else {
+        output::print(&text(&audit, &damage)?)?;
+    }
+    if !audit.findings.is_empty() {
+        return Ok(Outcome::Findings);
+    }
+    let blind = audit.unchecked_nodes.iter().filter(|node| node.has_jobs).count();
+    match (failure, lacking) {
+        (Some(failure), _) => Err(failure),
+        (_, Some((cause, cure))) if audit.checked.is_empty() => Err(Blame::Input.error(format!("nothing could be checked: {cause}"), cure)),
+        _ if args.cluster && blind > 0 => Err(Blame::Node.error(
+            format!("the kernel's side is unknown on {blind} of the nodes that have jobs"),
+            "run cpusetctl audit on them; or, with nothing installed there: (qstat -f -t; pdsh -a 'grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus') | cpusetctl audit -",
+        )),
+        _ if audit.checked.is_empty() && audit.unchecked_jobs() > 0 => Err(Blame::Node.error("no job could be checked", "run it as a server operator, or again in a minute")),
+        _ => Ok(Outcome::Fine),
+    }
+}
+
+/// Why an input would give nothing to check, and the cure.
+fn what_is_missing(saved: &Saved) -> (&'static str, &'static str) {
+    const SERVER: &str = "add the output of qstat -f";
+    const KERNEL: &str = "add the output of grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus from a node, or of pbsnodes where cpusetctl is set up";
+    let has_server = !saved.jobs.is_empty() || saved.nodes.iter().any(|node| !node.jobs.is_empty());
+    let has_kernel = !saved.cpusets.is_empty()
+        || saved.nodes.iter().any(|node| node.status.report.is_some())
+        || saved.jobs.iter().any(|job| !job.torques_choice.is_empty());
+    match (has_server, has_kernel) {
+        (false, false) => (
+            "the input has no jobs from qstat or pbsnodes, and no cpusets",
+            "give the output of qstat -f, and of grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus from a node",
+        ),
+        (false, true) => {
+            ("the server's side is missing: the input has no jobs from qstat or pbsnodes", SERVER)
+        }
+        (true, false) => ("the kernel's side is missing: the input has no cpusets", KERNEL),
+        (true, true) => (
+            "no running job has both its server's side and its kernel's in the input",
+            "see the reasons above, and save both sides at the same time",
+        ),
+    }
+}
+
+fn text(audit: &Audit, damage: &[String]) -> Result<String> {
+    let ink = Ink::for_stdout();
+    let mut text = String::new();
+    if !audit.findings.is_empty() {
+        let row = |finding: &Finding| {
+            let kind = ink.paint(ALARM, finding.kind.name());
+            vec![
+                kind,
+                cell(&finding.job),
+                cell(&finding.host),
+                cell(&finding.server),
+                cell(&finding.kernel),
+                finding.detail(),
+            ]
+        };
+        text += &output::table("FINDING\tJOB\tHOST\tSERVER\tKERNEL\t", audit.findings.iter().map(row))?;
+        text += "\n";
+    }
+    for kind in
+        Kind::ALL.into_iter().filter(|&kind| audit.findings.iter().any(|finding| finding.kind == kind))
+    {
+        text += &format!("{}: {}\n  mend it with: {}\n", kind.name(), kind.meaning(), kind.cure());
+    }
+    for (reason, jobs) in &audit.unchecked {
+        text += &format!("unchecked: {}: {reason}\n", some_of(jobs.iter().map(JobId::as_str)));
+    }
+    let mut nodes: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    audit.unchecked_nodes.iter().for_each(|node| nodes.entry(&node.reason).or_default().push(&node.host));
+    for (reason, hosts) in nodes {
+        text += &format!("unchecked: node {}: {}\n", some_of(hosts.into_iter()), printable(reason));
+    }
+    text.extend(damage.iter().map(|line| format!("damaged: {}\n", printable(line))));
+    text.extend(audit.notes.iter().map(|line| format!("note: {}\n", printable(line))));
+    let (checked, findings, unchecked) = (audit.checked.len(), audit.findings.len(), audit.unchecked_jobs());
+    Ok(format!("{text}jobs checked: {checked}, unchecked: {unchecked}; findings: {findings}\n"))
+}
+
+fn some_of<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
+    const SHOWN: usize = 3;
+    let more = names.len().saturating_sub(SHOWN);
+    let names = names.take(SHOWN).collect::<Vec<_>>().join(", ");
+    if more == 0 { names } else { format!("{names} and {more} more") }
+}

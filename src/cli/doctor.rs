@@ -1,0 +1,57 @@
+//! `cpusetctl doctor`
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{
+    Call, Outcome,
+    output::{self, ALARM, Ink},
+};
+use crate::{
+    doctor::{self, Check, Status},
+    node::Node,
+    settings::Settings,
+    text::printable,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    let (settings, loaded) = match call.settings() {
+        Ok(settings) => (settings, Ok(())),
+        Err(error) => (Settings { path: call.config.clone(), ..Settings::default() }, Err(error)),
+    };
+    let checks = doctor::examine(&Node::open(settings), loaded);
+    if args.json {
+        output::json(&json!({ "checks": checks }))?;
+    } else {
+        let ink = Ink::for_stdout();
+        let rows = |Check { name, verdict }: &Check| {
+            let status = match verdict.status {
+                Status::Ok => ink.paint("32", "ok"),
+                Status::Advice => ink.paint("33", "advice"),
+                Status::Fault => ink.paint(ALARM, "FAULT"),
+                Status::Skipped => "skipped".to_owned(),
+            };
+            let cure = verdict
+                .cure
+                .iter()
+                .map(|cure| vec![String::new(), String::new(), format!("mend it with: {}", printable(cure))]);
+            [vec![status, (*name).to_owned(), printable(&verdict.detail)]]
+                .into_iter()
+                .chain(cure)
+                .collect::<Vec<_>>()
+        };
+        output::print(&output::table("", checks.iter().flat_map(rows))?)?;
+    }
+    Ok(if checks.iter().any(|check| check.verdict.status == Status::Fault) {
+        Outcome::Findings
+    } else {
+        Outcome::Fine
+    })
+}

@@ -1,0 +1,118 @@
+//! Whether the server's slots fit the hardware. Pure.
+
+use anyhow::Result;
+
+use super::{Verdict, advice, fault, fine};
+use crate::{
+    machine::{Machine, SlotKind, SlotMap},
+    pbs::ServerNode,
+    placement::{Mode, Refusal},
+    sets::Slots,
+};
+
+pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Result<Verdict> {
+    let (np, host, noun) = (here.np.unwrap_or(0), &here.name, map.noun());
+    let usable: Slots = map.usable_units(machine).map(|(slot, _)| slot).collect();
+    let count = usable.len();
+    let attribute = if here.is_openpbs { "resources_available.ncpus" } else { "np" };
+    let set_np = format!("qmgr -c 'set node {host} {attribute}={count}'");
+    let unusable = (0..np.min(map.units.len()) as u32).collect::<Slots>().without(&usable);
+    if mode != Mode::Align && !here.is_openpbs && !unusable.is_empty() {
+        return Err(Refusal::Unusable(unusable).explain(host, machine, map));
+    }
+    let cores = SlotMap::new(machine, SlotKind::Core, &map.reserved).usable_units(machine).count();
+    if np > count {
+        let or_threads = if map.kind == SlotKind::Core && np <= machine.usable.len() {
+            ", or set slots = \"logical\""
+        } else {
+            ""
+        };
+        fault(
+            format!("the server has {attribute}={np}, but {host} has {count} {noun} for jobs"),
+            format!("{set_np}{or_threads}"),
+        )
+    } else if np < count && np == cores {
+        advice(
+            format!("{attribute}={np} is the number of cores, but a slot is one of {count} threads"),
+            "set slots = \"core\"",
+        )
+    } else if np < count {
+        advice(format!("{attribute}={np}, so only that many of the {count} {noun} are used"), set_np)
+    } else {
+        fine(format!("{attribute}={np}, and there are as many {noun}"))
+    }
+}
+
+/// Torque hands out neighbouring slots, which should be neighbours in the machine too.
+pub fn numbering(machine: &Machine, map: &SlotMap, mode: Mode) -> Result<Verdict> {
+    let domain = |unit| machine.domains.iter().position(|domain| domain.cpus.intersects(unit));
+    let mut runs: Vec<_> = map.usable_units(machine).map(|(_, unit)| domain(unit)).collect();
+    runs.dedup();
+    let has_smt = machine.threads.iter().any(|thread| thread.core != thread.cpu);
+    let splits_cores =
+        machine.threads.windows(2).any(|pair| pair[0].core == pair[1].core && pair[0].cpu + 1 != pair[1].cpu);
+    match map.kind {
+        SlotKind::Os if mode != Mode::Align && has_smt && splits_cores => advice(
+            "the threads of a core have numbers far apart, so jobs share cores",
+            "set slots = \"logical\", or \"core\" if np counts cores",
+        ),
+        SlotKind::Os if mode != Mode::Align && runs.len() > machine.domains.len() => advice(
+            "CPUs are numbered across NUMA nodes, so neighbouring slots are far apart",
+            "set slots = \"logical\"",
+        ),
+        _ => fine(format!("jobs get neighbouring {}", map.noun())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{doctor::Status, machine::from_description, sets::Cpus, text};
+
+    const PLAIN: &str = "pack:2 numa:1 core:8 pu:1";
+    const ROUND_ROBIN: &str = "pack:4 numa:1 core:10 pu:1(indexes=10*4:1*10)";
+    const SMT: &str = "pack:2 numa:1 core:8 pu:2(indexes=2*16:1*2)";
+
+    fn summary(verdict: Result<Verdict>) -> (Status, String) {
+        verdict.map_or_else(
+            |error| (Status::Fault, text::cure(&error).unwrap()),
+            |verdict| (verdict.status, verdict.cure.unwrap_or_default()),
+        )
+    }
+
+    #[test]
+    fn np_is_held_against_the_hardware_and_the_slots() {
+        for (topology, kind, count, status, cure) in [
+            (PLAIN, SlotKind::Os, 16, Status::Ok, ""),
+            (PLAIN, SlotKind::Os, 20, Status::Fault, "set node n np=16"),
+            (PLAIN, SlotKind::Os, 12, Status::Advice, "np=16"),
+            (SMT, SlotKind::Os, 16, Status::Advice, "slots = \"core\""),
+            (SMT, SlotKind::Core, 32, Status::Fault, "np=16', or set slots = \"logical\""),
+            ("core:4 pu:1(indexes=0,1,8,9)", SlotKind::Os, 4, Status::Fault, "logical"),
+        ] {
+            let machine = from_description(topology).unwrap();
+            let here = ServerNode { name: "n".into(), np: Some(count), ..ServerNode::default() };
+            let found =
+                summary(np(&here, &machine, &SlotMap::new(&machine, kind, &Cpus::default()), Mode::Exact));
+            assert!(found.0 == status && found.1.contains(cure), "{topology} {count}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn logical_is_advised_where_neighbouring_numbers_are_far_apart() {
+        for (topology, kind, mode, status) in [
+            (ROUND_ROBIN, SlotKind::Os, Mode::Exact, Status::Advice),
+            (SMT, SlotKind::Os, Mode::Exact, Status::Advice),
+            (ROUND_ROBIN, SlotKind::Logical, Mode::Exact, Status::Ok),
+            (ROUND_ROBIN, SlotKind::Os, Mode::Align, Status::Ok),
+            (PLAIN, SlotKind::Os, Mode::Exact, Status::Ok),
+        ] {
+            let machine = from_description(topology).unwrap();
+            let found = summary(numbering(&machine, &SlotMap::new(&machine, kind, &Cpus::default()), mode));
+            assert!(
+                found.0 == status && found.1.contains("logical") == (status == Status::Advice),
+                "{topology}: {found:?}"
+            );
+        }
+    }
+}

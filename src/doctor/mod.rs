@@ -1,0 +1,192 @@
+//! Checks a node, and says how to mend each fault. It changes nothing.
+
+mod hardware;
+mod permission;
+mod torque;
+
+use std::process::Command;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::{
+    machine,
+    node::Node,
+    placement::Mode,
+    problem::Blame,
+    setup::Programs,
+    sys::{child, files, privilege},
+    text,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// It works, but could work better.
+    Advice,
+    Fault,
+    /// It couldn't be checked.
+    Skipped,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Verdict {
+    pub status: Status,
+    pub detail: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cure: Option<String>,
+}
+
+fn fine(detail: impl ToString) -> Result<Verdict> {
+    Ok(Verdict { status: Status::Ok, detail: detail.to_string(), cure: None })
+}
+
+fn skipped(reason: impl ToString) -> Result<Verdict> {
+    Ok(Verdict { status: Status::Skipped, detail: reason.to_string(), cure: None })
+}
+
+fn advice(detail: impl ToString, cure: impl ToString) -> Result<Verdict> {
+    Ok(Verdict { status: Status::Advice, detail: detail.to_string(), cure: Some(cure.to_string()) })
+}
+
+fn fault<T>(detail: impl std::fmt::Display, cure: impl std::fmt::Display) -> Result<T> {
+    Err(Blame::Node.error(detail, cure))
+}
+
+/// `settings` is how reading them went. After a failure, `node` has the defaults.
+pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
+    let mut checks = Vec::new();
+    let mut add = |name, result: Result<Verdict>| {
+        let as_fault =
+            |error| Verdict { status: Status::Fault, detail: text::cause(&error), cure: text::cure(&error) };
+        checks.push(Check { name, verdict: result.unwrap_or_else(as_fault) });
+    };
+    add("settings", settings.and_then(|()| settings_file(node)));
+    add("hierarchy", hierarchy(node));
+    add(
+        "programs",
+        Programs::find()
+            .and_then(|programs| programs.check().and_then(|()| fine(programs.starter.display()))),
+    );
+    add("hooks", torque::hooks(node));
+    add("mom config", torque::config(node));
+    add("time limits", torque::time_limits(node));
+    add("systemd unit", systemd_unit(node));
+
+    let here = node.settings.node_name().and_then(|name| node.server().node(&name));
+    let (here, named) = match here {
+        Ok(here) => (Some(here.clone()), fine(format!("the server knows this node as {}", here.name))),
+        Err(error) => (None, Err(error)),
+    };
+    add("node name", named);
+    let machine = machine::this_machine().and_then(|machine| Ok((node.slot_map(&machine, false)?, machine)));
+    let unasked = || skipped("the server gave no description of this node");
+    match &machine {
+        Ok((map, machine)) => {
+            add(
+                "np",
+                here.as_ref()
+                    .map_or_else(unasked, |here| hardware::np(here, machine, map, node.settings.mode)),
+            );
+            add("slots", hardware::numbering(machine, map, node.settings.mode));
+        }
+        Err(error) => add("np", fault(format!("{error:#}"), "see that /sys is mounted")),
+    }
+    add("permission", here.as_ref().map_or_else(unasked, |here| permission::check(node, here)));
+    add("running jobs", running_jobs(node));
+    checks
+}
+
+fn settings_file(node: &Node) -> Result<Verdict> {
+    let settings = &node.settings;
+    if settings.path.exists() {
+        privilege::check_roots_alone(&settings.path)?;
+    }
+    let publishing = if settings.publishes() { "on" } else { "off" };
+    fine(
+        format!("mode {:?}, slots {:?}, publishing {publishing}", settings.mode, settings.slots)
+            .to_lowercase(),
+    )
+}
+
+fn hierarchy(node: &Node) -> Result<Verdict> {
+    match node.hierarchy() {
+        Err(error) if node.settings.mode == Mode::Observe => {
+            advice(text::cause(&error), text::cure(&error).unwrap_or_default())
+        }
+        found => fine(found?),
+    }
+}
+
+/// Off v2, jobs stay in the mom's unit as far as systemd is concerned.
+fn systemd_unit(node: &Node) -> Result<Verdict> {
+    if !std::path::Path::new("/run/systemd/system").is_dir() {
+        return fine("no systemd");
+    }
+    if node.hierarchy.as_ref().is_some_and(|hierarchy| hierarchy.under_systemd)
+        && node.settings.mode != Mode::Observe
+    {
+        return fine("jobs run in cpusetctl.scope, outside the mom's unit");
+    }
+    let Some(pid) = node.mom.running_daemons().next() else { return skipped("pbs_mom is not running") };
+    let membership = files::read(format!("/proc/{pid}/cgroup").as_ref())?.unwrap_or_default();
+    let systemds =
+        membership.lines().filter(|line| line.contains(":name=systemd:") || line.starts_with("0::"));
+    let Some(unit) = systemds.flat_map(|line| line.rsplit('/')).find(|name| name.ends_with(".service"))
+    else {
+        return fine("pbs_mom is no systemd service");
+    };
+    let asked = child::run(
+        Command::new("systemctl").args(["show", "--property=KillMode", unit]),
+        node.deadline.at_most(node.settings.client_timeout),
+    )?;
+    match asked.output.trim().strip_prefix("KillMode=") {
+        Some(mode @ ("process" | "none")) => fine(format!("{unit} has KillMode={mode}")),
+        Some(mode) => fault(
+            format!("{unit} has KillMode={mode}, so restarting pbs_mom kills every job"),
+            format!(
+                "mkdir -p /etc/systemd/system/{unit}.d && printf '[Service]\\nKillMode=process\\n' >/etc/systemd/system/{unit}.d/jobs.conf && systemctl daemon-reload"
+            ),
+        ),
+        None => skipped(format!("systemctl didn't describe {unit}: {}", asked.message)),
+    }
+}
+
+/// Jobs that would make a start fail.
+fn running_jobs(node: &Node) -> Result<Verdict> {
+    let residents = node.residents()?;
+    if let Some(stuck) = residents.iter().find(|resident| resident.is_stuck()) {
+        return fault(
+            format!("job {} is stuck, and holds its CPUs", stuck.id),
+            crate::audit::Kind::Stuck.cure(),
+        );
+    }
+    let must_be_literal = node.settings.mode == Mode::Exact && !node.settings.publishes();
+    for resident in residents.iter().filter(|_| must_be_literal) {
+        let holder = resident.holder()?;
+        if resident.record.as_ref().is_some_and(|record| {
+            !record.exclusive && !holder.layout.cpus.is_subset(&record.slots.literally())
+        }) {
+            let cause = format!(
+                "job {} holds CPUs {} under other slots, so a job that is given those can't start",
+                resident.id, holder.layout.cpus
+            );
+            return fault(cause, "cpusetctl reconcile --move, or set publish = true");
+        }
+    }
+    match residents.iter().filter(|resident| resident.passes_unconfined()).count() {
+        count if count > 0 && node.settings.mode != Mode::Observe => advice(
+            format!("jobs that started before cpusetctl confined any: {count}"),
+            "cpusetctl reconcile --move",
+        ),
+        _ => fine(format!("{} here", residents.len())),
+    }
+}

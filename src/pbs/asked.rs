@@ -1,0 +1,158 @@
+//! How many CPUs a job asked for, which is not always how many it got.
+
+use super::Attributes;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Asked {
+    pub cpus: usize,
+    pub way: Way,
+}
+
+/// The spelling that the count comes from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Way {
+    Nodes,
+    /// With or without `nodes`.
+    Procs,
+    Ncpus,
+    Other,
+}
+
+impl Asked {
+    pub fn wants(attribute: &str) -> bool {
+        matches!(
+            attribute,
+            "Resource_List.nodes"
+                | "Resource_List.procs"
+                | "Resource_List.ncpus"
+                | "Resource_List.select"
+                | "submit_args"
+                | "request_version"
+        ) || attribute
+            .strip_prefix("req_information.")
+            .is_some_and(|rest| rest.starts_with("task_count.") || rest.starts_with("lprocs."))
+    }
+
+    /// Torque counts `nodes` plus `procs`, and `ncpus` only without either: beside them it is a
+    /// queue's default. `None` if the job names no count.
+    pub fn of(attributes: &Attributes) -> Option<Self> {
+        let number = |name| attributes.get(name).parse::<u32>().ok().map(|number| number as usize);
+        let nodes =
+            sum_of_parts(attributes.get("Resource_List.nodes").split('#').next().unwrap_or(""), "ppn=");
+        let select = sum_of_parts(attributes.get("Resource_List.select"), "ncpus=");
+        let (cpus, way) = match (select, nodes, number("Resource_List.procs"), number("Resource_List.ncpus"))
+        {
+            (Some(cpus), ..) => (cpus, Way::Other),
+            (_, nodes, Some(procs), _) => (nodes.unwrap_or(0).saturating_add(procs), Way::Procs),
+            (_, Some(cpus), ..) => (cpus, Way::Nodes),
+            (.., ncpus) => {
+                tasks(attributes).map(|cpus| (cpus, Way::Other)).or(ncpus.map(|cpus| (cpus, Way::Ncpus)))?
+            }
+        };
+        Some(Self { cpus, way })
+    }
+}
+
+/// `2:skylake:ppn=8+host:ppn=4` or `5:ncpus=13`. A part without a count is one, and so is its size.
+fn sum_of_parts(request: &str, size: &str) -> Option<usize> {
+    let part = |part: &str| {
+        let count = part.split(':').next()?.trim().parse::<u32>().unwrap_or(1);
+        Some((count as usize).saturating_mul(field(part, size).unwrap_or(Some(1))?))
+    };
+    let mut parts = request.split('+').filter(|_| !request.is_empty()).map(part).peekable();
+    parts.peek()?;
+    parts.try_fold(0, |sum: usize, cpus| Some(sum.saturating_add(cpus?)))
+}
+
+/// The outer `None` is for a field that is absent, the inner for one that is no number.
+fn field(part: &str, name: &str) -> Option<Option<usize>> {
+    let value = part.split(':').find_map(|field| field.trim().strip_prefix(name))?;
+    Some(value.parse::<u32>().ok().map(|number| number as usize))
+}
+
+/// `-L tasks=2:lprocs=14`, as the server has taken it apart, or else as it was typed.
+fn tasks(attributes: &Attributes) -> Option<usize> {
+    let parsed = attributes.under("req_information.task_count.").map(|(index, count)| {
+        let each = attributes.get(&format!("req_information.lprocs.{index}"));
+        format!("tasks={count}:lprocs={}", if each.is_empty() { "1" } else { each })
+    });
+    let mut requests: Vec<_> = parsed.collect();
+    // A build with cgroups describes every job in this way, and one of `ncpus=4` as a single CPU.
+    let typed =
+        attributes.get("submit_args").split("-L").skip(1).filter_map(|rest| rest.split_whitespace().next());
+    let typed: Vec<_> = typed.filter(|request| request.starts_with("tasks=")).map(str::to_owned).collect();
+    if requests.is_empty()
+        || attributes.has("Resource_List.ncpus") && attributes.get("request_version") != "2"
+    {
+        requests = typed;
+    }
+    let cpus = |request: &String| {
+        Some(field(request, "tasks=")??.saturating_mul(field(request, "lprocs=").unwrap_or(Some(1))?))
+    };
+    requests.first()?;
+    requests.iter().try_fold(0, |sum: usize, request| Some(sum.saturating_add(cpus(request)?)))
+}
+
+/// A request for that many CPUs that every scheduler honours, on nodes that have `per_node` each.
+pub fn request_that_works(cpus: usize, per_node: usize) -> String {
+    let nodes = cpus.div_ceil(per_node.max(1)).max(1);
+    let parts = [(cpus % nodes, cpus / nodes + 1), (nodes - cpus % nodes, cpus / nodes)];
+    let parts: Vec<_> = parts
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, each)| format!("{count}:ppn={each}"))
+        .collect();
+    format!("-l nodes={}", parts.join("+"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn asked(resources: &str) -> Option<usize> {
+        let pairs = resources.split(',').filter_map(|pair| pair.split_once('='));
+        Asked::of(&pairs.map(|(name, value)| (format!("Resource_List.{name}"), value)).collect())
+            .map(|asked| asked.cpus)
+    }
+
+    #[test]
+    fn every_spelling_of_a_request_is_counted() {
+        for (resources, cpus) in [
+            ("nodes=1:ppn=2+2:ppn=3", 8),
+            ("nodes=2:skylake:ppn=8", 16),
+            ("nodes=host:ppn=4+other", 5),
+            ("nodes=8", 8),
+            ("nodes=2:ppn=4:gpus=2#excl", 8),
+            ("nodes=1:ppn=3,ncpus=1", 3),
+            ("procs=3", 3),
+            ("nodes=2,procs=3", 5),
+            ("ncpus=4", 4),
+            ("select=5:ncpus=13+mem=1gb,ncpus=66", 66),
+        ] {
+            assert_eq!(asked(resources), Some(cpus), "{resources}");
+        }
+        assert_eq!((asked("walltime=1"), asked("nodes=1:ppn=x")), (None, None));
+    }
+
+    #[test]
+    fn tasks_are_counted_from_either_source() {
+        let cpus =
+            |pairs: &[(&str, &str)]| Asked::of(&pairs.iter().copied().collect()).map(|asked| asked.cpus);
+        let parsed = [
+            ("req_information.task_count.0", "2"),
+            ("req_information.lprocs.0", "14"),
+            ("req_information.task_count.1", "1"),
+        ];
+        assert_eq!(cpus(&parsed), Some(29));
+        assert_eq!(cpus(&[("submit_args", "-N x -L tasks=1:lprocs=14 -Ltasks=2 job.sh")]), Some(16));
+        assert_eq!(cpus(&[("submit_args", "-L tasks=1:lprocs=all")]), None);
+        assert_eq!(cpus(&[parsed[2], ("Resource_List.ncpus", "4")]), Some(4));
+    }
+
+    #[test]
+    fn the_suggested_request_adds_up_and_fits_the_nodes() {
+        assert_eq!(request_that_works(4, 16), "-l nodes=1:ppn=4");
+        assert_eq!(request_that_works(32, 16), "-l nodes=2:ppn=16");
+        assert_eq!(request_that_works(5, 4), "-l nodes=1:ppn=3+1:ppn=2");
+    }
+}

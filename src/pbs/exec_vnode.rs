@@ -1,0 +1,69 @@
+//! OpenPBS's `exec_vnode`, which holds the amounts: `(n1:ncpus=1:mem=100mb)+(h[0]:ncpus=24+h[1]:ncpus=24)`.
+
+use anyhow::{Context, Result};
+
+use super::parse_size;
+use crate::problem::Blame;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Chunk {
+    /// The vnode's name without its `[N]`.
+    pub host: String,
+    pub ncpus: usize,
+    /// In bytes.
+    pub memory: u64,
+}
+
+pub fn parse(text: &str) -> Result<Vec<Chunk>> {
+    let chunk = |part: &str| {
+        let mut fields = part.trim().trim_matches(['(', ')']).split(':');
+        let host = fields
+            .next()
+            .and_then(|vnode| vnode.split('[').next())
+            .filter(|host| !host.is_empty())
+            .context("no vnode")?;
+        let mut chunk = Chunk { host: host.to_owned(), ncpus: 0, memory: 0 };
+        for field in fields {
+            match field.split_once('=') {
+                Some(("ncpus", count)) => {
+                    chunk.ncpus = usize::from(count.parse::<u16>().context("bad ncpus")?)
+                }
+                Some(("mem", size)) => chunk.memory = parse_size(size).ok().context("bad mem")?,
+                _ => {}
+            }
+        }
+        anyhow::Ok(chunk)
+    };
+    let refuse = |part: &str, cause| {
+        Blame::Input.error(
+            format!("bad exec_vnode chunk \"{part:.80}\": {cause}"),
+            "write it as qstat -f does, such as (n1:ncpus=2)",
+        )
+    };
+    parts(text).map(|part| chunk(part).map_err(|cause| refuse(part, cause))).collect()
+}
+
+/// A string resource's value can hold a `+` inside quotes.
+fn parts(text: &str) -> impl Iterator<Item = &str> {
+    let mut quoted = false;
+    text.split(move |character| {
+        quoted ^= character == '"';
+        character == '+' && !quoted
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chunks_and_numa_vnodes_give_their_hosts_amounts() {
+        let chunks = parse("(n1:ncpus=1:mem=100kb:tag=\"a+b\")+(h[0]:ncpus=24+h[1]:mem=1kb)").unwrap();
+        let amounts: Vec<_> =
+            chunks.iter().map(|chunk| (chunk.host.as_str(), chunk.ncpus, chunk.memory)).collect();
+        assert_eq!(amounts, [("n1", 1, 102_400), ("h", 24, 0), ("h", 0, 1024)]);
+        for text in ["", "(n:ncpus=x)", "(n:ncpus=1)+", "(n:ncpus=4000000000)", "(n:mem=lots)"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+}

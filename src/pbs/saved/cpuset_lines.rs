@@ -1,0 +1,103 @@
+//! The kernel's side as admins list it: `grep`, `head` or `cat` of `cpuset.cpus` files, with or
+//! without the `HOST: ` that pdsh and clush put in front.
+
+use anyhow::Context;
+
+use super::{Line, Saved};
+use crate::{
+    pbs::{JobId, is_host_name},
+    sets::Cpus,
+};
+
+#[derive(Clone, Debug)]
+pub struct ListedCpuset {
+    pub job: JobId,
+    pub cpus: Cpus,
+    /// From a file that tells what the kernel gives, which outranks what was asked of it.
+    pub is_effective: bool,
+    pub host: Option<String>,
+    /// The name of its parent, which can hold a host's where moms share a kernel.
+    pub parent: String,
+    /// The same for neighbouring lines, which come from one command, and so from one node.
+    pub listing: usize,
+}
+
+#[derive(Default)]
+pub struct Reader {
+    /// A file whose content is on the next line.
+    awaited: Option<ListedCpuset>,
+    is_listing: bool,
+}
+
+impl Reader {
+    /// Whether the line was part of such a listing.
+    pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
+        let awaited = self.awaited.take();
+        // Every other line of the input comes through here too.
+        let may_name_file =
+            line.text.len() < 4096 && (line.text.contains("cpus") || line.text.contains("mems"));
+        if !may_name_file && awaited.is_none() {
+            self.is_listing = false;
+            return false;
+        }
+        let (host, text) = match line.text.split_once(": ") {
+            Some((host, rest)) if is_host_name(host) => (Some(host), rest.trim()),
+            _ => (None, line.text),
+        };
+        let (cpuset, list) = match (named_file(text), awaited) {
+            (Some((directory, file, list)), _) => {
+                saved.listings += usize::from(!self.is_listing);
+                self.is_listing = true;
+                (cpuset(directory, file, host, saved.listings), list)
+            }
+            (None, Some(cpuset))
+                if text.bytes().all(|byte| byte.is_ascii_digit() || b",-".contains(&byte)) =>
+            {
+                (Some(cpuset), Some(text))
+            }
+            _ => {
+                self.is_listing = false;
+                return false;
+            }
+        };
+        match (cpuset, list) {
+            (Some(cpuset), Some(list)) => {
+                match list.parse::<Cpus>().with_context(|| format!("the cpuset of job {}", cpuset.job)) {
+                    // On v2 an empty file means the parent's CPUs, which this doesn't tell.
+                    Ok(cpus) if cpus.is_empty() => {}
+                    Ok(cpus) => saved.cpusets.push(ListedCpuset { cpus, ..cpuset }),
+                    Err(error) => saved.reject(&error),
+                }
+            }
+            (cpuset, _) => self.awaited = cpuset,
+        }
+        true
+    }
+}
+
+/// The directory, the file and its content, from `PATH:LIST`, `==> PATH <==` or `$ cat PATH`.
+fn named_file(text: &str) -> Option<(&str, &str, Option<&str>)> {
+    let (directory, rest) = text.trim_end_matches(" <==").rsplit_once('/')?;
+    let (file, list) = rest
+        .split_once([':', ' ', '\t'])
+        .map_or((rest, None), |(file, list)| (file, Some(list.trim_start_matches([':', ' ']))));
+    let kind =
+        file.trim_start_matches("cpuset.").trim_start_matches("effective_").trim_end_matches(".effective");
+    // A variable in `qstat -f` can hold such a path too.
+    (matches!(kind, "cpus" | "mems") && !directory.contains(" = ")).then_some((directory, file, list))
+}
+
+/// `None` for memory nodes, and for a directory that is no job's.
+fn cpuset(directory: &str, file: &str, host: Option<&str>, listing: usize) -> Option<ListedCpuset> {
+    let mut names = directory.rsplit([' ', '\t']).next()?.trim_matches(['\'', '"']).rsplit('/');
+    let job = names.next()?.replace('\\', "").parse().ok().filter(|_| !file.contains("mems"))?;
+    let parent = names.next().unwrap_or("").to_owned();
+    Some(ListedCpuset {
+        job,
+        cpus: Cpus::default(),
+        is_effective: file.contains("effective"),
+        host: host.map(str::to_owned),
+        parent,
+        listing,
+    })
+}

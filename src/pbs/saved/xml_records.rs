@@ -1,0 +1,82 @@
+//! Finds each `<Job>` and `<Node>`, so that one that is damaged doesn't take the others with it.
+
+use anyhow::anyhow;
+
+use super::{Line, Saved};
+use crate::pbs::xml;
+
+/// The last is a mom's job file.
+const RECORDS: [&str; 3] = ["Job>", "Node>", "job>"];
+
+#[derive(Default)]
+pub struct Reader {
+    /// The start of a record whose end is on a later line.
+    record: String,
+    is_in_record: bool,
+    is_in_list: bool,
+}
+
+impl Reader {
+    /// Whether the line was XML.
+    pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
+        let (text, mut start, mut is_xml) = (line.text, 0, self.is_in_record);
+        if self.is_in_record && !line.is_continued {
+            self.record.push('\n');
+        }
+        for at in memchr::memchr_iter(b'<', text.as_bytes()) {
+            let tag = &text[at + 1..];
+            let (name, is_end) = tag.strip_prefix('/').map_or((tag, false), |name| (name, true));
+            if name.starts_with("Data>") {
+                self.interrupt(saved);
+                (self.is_in_list, is_xml) = (!is_end, true);
+            }
+            let Some(kind) = RECORDS.iter().find(|kind| name.starts_with(**kind)) else { continue };
+            is_xml = true;
+            if !is_end {
+                self.interrupt(saved);
+                (self.is_in_record, start) = (true, at);
+            } else if self.is_in_record {
+                self.record.push_str(&text[start..at + 2 + kind.len()]);
+                self.parse(saved);
+            }
+        }
+        if self.is_in_record {
+            self.record.push_str(&text[start..]);
+        }
+        is_xml
+    }
+
+    fn parse(&mut self, saved: &mut Saved) {
+        match xml::read(self.record.as_bytes()) {
+            Ok(records) => {
+                saved.jobs.extend(records.jobs);
+                saved.nodes.extend(records.nodes);
+            }
+            Err(error) => saved.reject(&error.context(self.name())),
+        }
+        self.record.clear();
+        self.is_in_record = false;
+    }
+
+    /// Something else has begun, so a record that is open will never end.
+    pub fn interrupt(&mut self, saved: &mut Saved) {
+        if self.is_in_record {
+            saved.reject(&anyhow!("{} is cut short", self.name()));
+            self.record.clear();
+            (self.is_in_record, self.is_in_list) = (false, false);
+        }
+    }
+
+    pub fn finish(&mut self, saved: &mut Saved) {
+        self.interrupt(saved);
+        if std::mem::take(&mut self.is_in_list) {
+            saved.reject(&anyhow!("the XML is cut short, so records may be missing"));
+        }
+    }
+
+    fn name(&self) -> String {
+        let name =
+            ["<Job_Id>", "<name>"].iter().find_map(|tag| self.record.split_once(tag)?.1.split('<').next());
+        format!("the record of {:.80}", name.unwrap_or("an unnamed job or node").trim())
+    }
+}
