@@ -69,7 +69,7 @@ def testbed(request, booted, machine):
         if not testbed.guest.lost:
             leftovers = testbed.clean()
     finally:
-        if leftovers is None:
+        if leftovers is None or not testbed.reusable:
             # The next test boots a new one.
             booted.pop(machine).guest.close()
     assert not leftovers, "the test's jobs are over, but left something behind"

@@ -9,7 +9,8 @@ JOB = "7.tg036"
 
 @pytest.fixture
 def job(node):
-    node.cpusetctl(f"create {JOB} --exec-host tg035/0-3+tg036/6-9 --user {USER}")
+    # A host can be listed twice. Only here is that tested, since pbs_mom 6.1.3 hangs on such a job.
+    node.cpusetctl(f"create {JOB} --exec-host tg036/6-7+tg035/0-3+tg036/8-9 --user {USER}")
     yield JOB
     node.cpusetctl(f"destroy {JOB}")
 

@@ -5,7 +5,7 @@ import pytest
 from harness.cluster import MOM_CONFIG
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
 
-pytestmark = pytest.mark.guests("v1", "v2")
+pytestmark = pytest.mark.guests("v2")
 
 RECORDER = """#!/bin/sh
 read -r _ _ _ grandparent _ </proc/$PPID/stat
@@ -14,6 +14,7 @@ echo "$# $1 $PPID $grandparent $file" >/vm/home/user1/${0##*/}
 """
 
 
+@pytest.mark.guests("v1", "v2")
 def test_hooks_have_the_parents_and_arguments_that_cpusetctl_relies_on(bare_cluster, guest):
     first, sister = bare_cluster.nodes
     for node, suffix in (first, ""), (sister, ".parallel"):

@@ -37,12 +37,6 @@ def test_a_job_on_a_fragmented_node_gets_the_gaps(cluster):
     assert job.placement() == ("0-1,8", "0-1")
 
 
-def test_a_host_that_is_listed_twice_gives_all_its_slots(cluster):
-    job = cluster.start("tg036:ppn=2+tg036:ppn=3")
-
-    assert job.placement().cpus == job.task_placement().cpus == "0-4"
-
-
 def test_a_rerun_moves_to_its_new_slots(cluster):
     job = cluster.start("tg036:ppn=4+tg037:ppn=2")
     assert job.placement() == ("0-3", "0")

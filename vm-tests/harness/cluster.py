@@ -21,6 +21,9 @@ MOM_CONFIG = f"$pbsserver {FIRST}\n$usecp *:/vm /vm\n"
 
 
 class Cluster(ABC):
+    # False once the daemons are in a state that `reset` can't undo.
+    reusable = True
+
     def __init__(self, guest: Guest, prefix: str) -> None:
         self.guest = guest
         self.prefix = prefix
@@ -30,6 +33,7 @@ class Cluster(ABC):
         self._submissions = 0
         self._server_is_up = True
         self._server_is_changed = True
+        self._a_start_failed = False
         for node in self.nodes:
             node.base_settings["pbs_bin"] = f"{prefix}/bin"
             guest.run(
@@ -61,11 +65,9 @@ class Cluster(ABC):
         scratch = f"/vm/home/{user}/qsub-{self._submissions}"
         qsub = ["qsub", "-l", f"nodes={nodes}", *options]
         if interactive:
-            # qsub insists on a terminal, and stays for as long as the job.
-            typing = "echo exec /vm/job"
-            self.client(
-                f"{typing} | script -qc {quote(join([*qsub, '-I']))} /dev/null >{scratch} &", user=user
-            )
+            # qsub insists on a terminal. Nothing is typed into it: /etc/bash.bashrc starts the script.
+            terminal = f"script -qc {quote(join([*qsub, '-I']))} /dev/null <>{scratch}.keys >{scratch}"
+            self.client(f"mkfifo {scratch}.keys; {terminal} &", user=user)
             job_id = wait_for("qsub -I", lambda: re.search(r"job (\S+) to", self.guest.read(scratch) or ""))[
                 1
             ]
@@ -96,7 +98,9 @@ class Cluster(ABC):
             return job.is_listening() or (next(polls) % 7 == 0 and self.state(job) in ("Q", "C"))
 
         wait_for(f"job {job.id} to start or come back", settled)
-        return job.has_started()
+        started = job.has_started()
+        self._a_start_failed |= not started
+        return started
 
     def run(self, job: Job) -> Job:
         if not self.try_run(job):
@@ -182,7 +186,7 @@ class Cluster(ABC):
         """Has the mom send its status now, which also brings back a node that was marked down."""
         momctl = f"momctl -h {node.name} -p {node.mom_port}"
         # Torque sends nothing before its interval is over, even when told to. A reload restores the interval.
-        self.client(f"{momctl} -q status_update_time=1 && {momctl} -C")
+        self.client(f"{momctl} -q clearmsg && {momctl} -q status_update_time=1 && {momctl} -C")
         wait_for(f"{node.name} to be up", lambda: "down" not in self.pbsnodes(node)["state"])
 
     # Between tests.
@@ -195,6 +199,10 @@ class Cluster(ABC):
 
     def reset(self) -> None:
         """Back to two free nodes whose moms have never heard of cpusetctl."""
+        # A sister whose prologue has failed goes down only with its next status, maybe in a later test.
+        if self._a_start_failed:
+            self.client(f"momctl -h {SISTER} -p {self.sister.mom_port} -q clearmsg")
+            self._a_start_failed = False
         if "down" in self.client("pbsnodes -x").stdout:
             for node in self.nodes:
                 self.refresh(node)

@@ -36,6 +36,10 @@ class Testbed:
             node.configure()
         return self._cluster
 
+    @property
+    def reusable(self) -> bool:
+        return not self._cluster or self._cluster.reusable
+
     def logs(self) -> str:
         return self.guest.syslog() + (self._cluster.logs() if self._cluster and self._cluster_is_used else "")
 

@@ -44,6 +44,11 @@ class Torque(Cluster):
         )
         wait_for("the moms", lambda: all(node.mom_pid for node in self.nodes))
 
+    def start_server(self) -> None:
+        super().start_server()
+        # A server that restarts while jobs run can lose one of their slots for good.
+        self.reusable = False
+
     def logs(self) -> str:
         return self.guest.run(
             "tail -n 25 /var/spool/torque*/mom_logs/* /var/spool/torque/server_logs/*"

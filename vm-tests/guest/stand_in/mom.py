@@ -170,7 +170,6 @@ def feed_shell(files: Files) -> None:
         # The shell keeps the other end open, above the descriptors that a login shell closes.
         os.dup2(keyboard, 100)
         fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
-        os.write(keyboard, job.script.encode())
         for fd in range(3):
             os.dup2(terminal, fd)
     else:

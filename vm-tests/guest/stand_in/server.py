@@ -20,7 +20,6 @@ class Call:
     user: str
     host: str
     inside_job: str
-    input: str
     options: dict[str, str]
     operands: list[str]
 
@@ -59,7 +58,7 @@ def pairs(text: str) -> dict[str, str]:
 def qsub(call: Call) -> str:
     options, number = call.options, next(numbers)
     resources = pairs(options["-l"])
-    script = call.input + "\n"
+    script = ""
     if call.operands:
         with open(call.operands[0]) as file:
             script = file.read()
@@ -171,9 +170,11 @@ def momctl(call: Call) -> str:
     if "-C" in call.options:
         lines = ask_mom(host, "resources")
         gres[host] = "+".join(f"{name}:{line}" for name, line in lines.items())[:1023]
-        batch.nodes[host].down = False
         return f"mom {host} successfully cycled cycle forced\n"
     name = call.options["-q"]
+    if name == "clearmsg":
+        batch.nodes[host].down = False
+        return f"{host:>12}: {name:>12} = 'messages cleared'\n"
     # A name that the mom doesn't know is no error.
     line = ask_mom(host, "resources").get(name, "? 15201")
     return f"{host:>12}: {name:>12} = '{name}={line}'\n"
@@ -206,13 +207,13 @@ CLIENTS: dict[str, tuple[Callable[[Call], str | None], str]] = {
 }
 
 
-def answer(name: str, uid: str, host: str, inside_job: str, text: str, *argv: str) -> tuple[int, str, str]:
+def answer(name: str, uid: str, host: str, inside_job: str, *argv: str) -> tuple[int, str, str]:
     if not server.up and name not in ("pbs_server", "momctl", "pbsdsh"):
         return 111, "", f"{name}: cannot connect to server {SERVER} (errno=111) Connection refused\n"
     function, spelling = CLIENTS[name]
     try:
         options, operands = getopt(list(argv), spelling)
-        call = Call(pwd.getpwuid(int(uid)).pw_name, host, inside_job, text, dict(options), operands)
+        call = Call(pwd.getpwuid(int(uid)).pw_name, host, inside_job, dict(options), operands)
         return 0, function(call) or "", ""
     except Refusal as refusal:
         return refusal.status, "", f"{name}: {refusal.message}\n"
