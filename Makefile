@@ -31,9 +31,9 @@ dynamic: build-tools
 	    --target-dir target --bin cpusetctl-starter --bin cpusetctl-join
 
 install: all
-	install -D -m 755 $(MAIN) $(DESTDIR)$(PREFIX)/bin/cpusetctl
-	install -D -m 755 $(STATIC)/cpusetctl-starter $(LIBEXEC)/cpusetctl-starter
-	install -D -m 4755 $(STATIC)/cpusetctl-join $(LIBEXEC)/cpusetctl-join
+	install -D -s -m 755 $(MAIN) $(DESTDIR)$(PREFIX)/bin/cpusetctl
+	install -D -s -m 755 $(STATIC)/cpusetctl-starter $(LIBEXEC)/cpusetctl-starter
+	install -D -s -m 4755 $(STATIC)/cpusetctl-join $(LIBEXEC)/cpusetctl-join
 
 stage:
 	$(MAKE) install DESTDIR=$(CURDIR)/target/stage PREFIX=/usr

@@ -16,6 +16,9 @@ pub type Cpus = Set<kind::Cpu>;
 /// The kernel's NUMA node numbers.
 pub type Mems = Set<kind::Mem>;
 
+/// Most sets are one range, and then need no allocation.
+type Ranges = smallvec::SmallVec<[(u32, u32); 2]>;
+
 pub mod kind {
     #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
     pub struct Slot;
@@ -28,12 +31,12 @@ pub mod kind {
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Set<K> {
     /// Inclusive, ascending, and neither overlapping nor touching.
-    ranges: Vec<(u32, u32)>,
+    ranges: Ranges,
     kind: PhantomData<K>,
 }
 
 impl<K> Set<K> {
-    fn from_ranges(mut ranges: Vec<(u32, u32)>) -> Self {
+    fn from_ranges(mut ranges: Ranges) -> Self {
         ranges.sort_unstable();
         ranges.dedup_by(|next, kept| {
             let touches = next.0 <= kept.1.saturating_add(1);
@@ -46,7 +49,7 @@ impl<K> Set<K> {
     }
 
     pub fn single(number: u32) -> Self {
-        Self::from_ranges(vec![(number, number)])
+        Self::from_ranges(smallvec::smallvec![(number, number)])
     }
 
     pub fn is_empty(&self) -> bool {
@@ -112,7 +115,7 @@ impl<K> Set<K> {
     }
 
     pub fn without(&self, other: &Self) -> Self {
-        let mut kept = Vec::new();
+        let mut kept = Ranges::new();
         for &(first, last) in &self.ranges {
             let mut next = first;
             for (hole_first, hole_last) in other.within(first, last) {
@@ -175,7 +178,7 @@ impl<K> FromStr for Set<K> {
             Ok((first, last))
         };
         if list.trim().is_empty() {
-            return Ok(Self::from_ranges(Vec::new()));
+            return Ok(Self::from_ranges(Ranges::new()));
         }
         list.split(',').map(range).collect::<Result<_, _>>().map(Self::from_ranges)
     }

@@ -61,6 +61,7 @@ fn the_pasted_report_has_two_mismatches_however_it_was_mailed() {
         each_line("", "\r"),
         format!("\u{feff}{}", report.replace(' ', "\u{a0}")).into_bytes(),
         in_prose.into_bytes(),
+        report.replace("cpus:", "cpus\x1b[m\x1b[K\x1b[36m:\x1b[m").into_bytes(),
         utf16,
     ] {
         let ran = audit(&input);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::{
     Finding, Kind,
-    kernel::{Claim, Kernel},
+    kernel::{Claim, Claims, Kernel},
     overlap::{self, Tenant},
     roster::{Hosts, Roster},
 };
@@ -63,10 +63,10 @@ impl Audit {
     }
 }
 
-pub fn audit(saved: Saved, scope: &Scope) -> Audit {
-    let mut audit = Audit { notes: saved.notes, ..Audit::default() };
+pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
+    let mut audit = Audit { notes: saved.notes.clone(), ..Audit::default() };
     let (roster, mut hosts, mut kernel) =
-        (Roster::new(saved.jobs, &saved.nodes), Hosts::default(), Kernel::default());
+        (Roster::new(&mut saved.jobs, &saved.nodes), Hosts::default(), Kernel::default());
     kernel.add_reports(&saved.nodes, &roster, &mut hosts, scope, &mut audit);
     kernel.add_listed(&saved.cpusets, &roster, &mut hosts, &mut audit);
     let only = if let Scope::Node(name) = scope { Some(hosts.number(name)) } else { None };
@@ -74,15 +74,15 @@ pub fn audit(saved: Saved, scope: &Scope) -> Audit {
     let mut tenants = Vec::new();
     // The hosts on which some job's kernel side is known, and those on which some job's isn't.
     let (mut seen, mut unseen) = (HashSet::new(), HashSet::new());
-    for (index, versions) in roster.jobs.iter().enumerate() {
+    for index in 0..roster.len() {
+        let (versions, id) = (roster.versions(index), &roster.first(index).id);
         if versions.len() > 1 {
             audit.note(&format!(
-                "Job {} is in the input more than once, with different values. All were checked.",
-                versions[0].id
+                "Job {id} is in the input more than once, with different values. All were checked."
             ));
         }
         let mut is_checked = false;
-        for job in versions.iter().filter(|job| job.is_on_nodes()) {
+        for job in versions.filter(|job| job.is_on_nodes()) {
             if job.exec_host.0.is_empty() && job.is_running() {
                 audit.skip(&job.id, "the input doesn't show its hosts: use qstat -f or -n");
             }
@@ -122,7 +122,7 @@ pub fn audit(saved: Saved, scope: &Scope) -> Audit {
                 }
             }
         }
-        audit.checked.extend(is_checked.then(|| versions[0].id.clone()));
+        audit.checked.extend(is_checked.then(|| id.clone()));
     }
     audit.findings.extend(overlap::find(tenants));
     audit.findings.sort_by_cached_key(|finding| (finding.job.sort_key(), finding.host.clone(), finding.kind));
@@ -162,7 +162,7 @@ impl Place<'_> {
         torques: Option<&Cpus>,
         scope: &Scope,
         audit: &mut Audit,
-    ) -> Result<Vec<Claim>, &'static str> {
+    ) -> Result<Claims, &'static str> {
         let (job, is_live) = (self.job, matches!(scope, Scope::Node(_)));
         let report = self.kernel.reports.get(&self.number);
         if let Some(Ok(report)) = report.filter(|_| !is_live)
@@ -181,7 +181,7 @@ impl Place<'_> {
                 let was_there =
                     is_live || job.start_time.is_some() || moms_jobs.iter().any(|id| id.matches(&job.id));
                 let is_settled = matches!(job.state.as_str(), "R" | "S" | "") && was_there && !is_starting;
-                if is_settled { Ok(vec![Claim::default()]) } else { Err(UNDER_WAY) }
+                if is_settled { Ok(smallvec::smallvec![Claim::default()]) } else { Err(UNDER_WAY) }
             }
             (Some(Err(_)), _) => Err("its node's report is cut short or stale"),
             (None, Some(_)) if !job.published.is_empty() => {
@@ -189,7 +189,7 @@ impl Place<'_> {
             }
             (None, Some(cpus)) => {
                 audit.note("The kernel's side is Torque's cpuset_string. On a node that runs cpusetctl that is stale: add pbsnodes, which has its report.");
-                Ok(vec![Claim { cpus: cpus.clone(), ..Claim::default() }])
+                Ok(smallvec::smallvec![Claim { cpus: cpus.clone(), ..Claim::default() }])
             }
             (None, None) => Err("the kernel's side is missing"),
         }

@@ -26,10 +26,12 @@ pub struct Claim {
     pub flags: Flags,
 }
 
+pub type Claims = smallvec::SmallVec<[Claim; 1]>;
+
 #[derive(Default)]
 pub struct Kernel<'a> {
     /// By the numbers of job and host.
-    pub claims: HashMap<(usize, usize), Vec<Claim>>,
+    pub claims: HashMap<(usize, usize), Claims>,
     pub nodes: HashMap<usize, &'a ServerNode>,
     /// Reports that can be trusted, or why a host's can't.
     pub reports: HashMap<usize, Result<&'a Report, String>>,
@@ -54,18 +56,17 @@ impl<'a> Kernel<'a> {
                 node.status.jobs.iter().map(JobId::sequence).collect();
             for job in &report.jobs {
                 let index = roster.find(&job.id);
-                let versions = index.map_or(&[][..], |index| &roster.jobs[index]);
+                let versions = index.into_iter().flat_map(|index| roster.versions(index));
                 let is_here = |known: &Job| {
                     known.is_on_nodes()
                         && (known.exec_host.0.is_empty() || known.exec_host.host(&node.name).is_ok())
                 };
                 // The job may have ended or moved since the report, in which case the mom still had it then.
                 let was_here = moms_jobs.contains(job.id.sequence())
-                    || versions.iter().any(|known| known.start_time > Some(report.time));
-                let is_gone = if versions.is_empty() {
-                    roster.has_qstat && !matches!(scope, Scope::Node(_))
-                } else {
-                    versions[0].detail > crate::pbs::Detail::NodeList
+                    || versions.clone().any(|known| known.start_time > Some(report.time));
+                let is_gone = match index {
+                    Some(index) => roster.first(index).detail > crate::pbs::Detail::NodeList,
+                    None => roster.has_qstat && !matches!(scope, Scope::Node(_)),
                 };
                 if job.flags.stuck {
                     audit.findings.push(Finding::new(
@@ -75,7 +76,7 @@ impl<'a> Kernel<'a> {
                         None,
                         Some(&job.cpus),
                     ));
-                } else if let Some(index) = index.filter(|_| versions.iter().any(is_here)) {
+                } else if let Some(index) = index.filter(|_| versions.clone().any(is_here)) {
                     self.claim(
                         index,
                         host,
@@ -119,7 +120,7 @@ impl<'a> Kernel<'a> {
                 let index = roster.find(&line.job);
                 let mut alive = index
                     .iter()
-                    .flat_map(|&index| &roster.jobs[index])
+                    .flat_map(|&index| roster.versions(index))
                     .filter(|job| job.is_on_nodes())
                     .peekable();
                 // A job can be absent because it wasn't asked for. Absent from its node's pbsnodes too, it is gone.
@@ -148,7 +149,7 @@ impl<'a> Kernel<'a> {
                     is_claimed = true;
                 }
                 if !is_claimed {
-                    let last_host = index.and_then(|index| only_host(&roster.jobs[index][0]));
+                    let last_host = index.and_then(|index| only_host(roster.first(index)));
                     audit.findings.push(Finding::new(
                         Kind::Orphan,
                         &line.job,
@@ -227,7 +228,7 @@ fn only_host(job: &Job) -> Option<&str> {
 
 /// The node that a listing was made on, if all its one-node jobs agree on that.
 fn origin<'a>(listing: &[ListedCpuset], roster: &'a Roster) -> Option<&'a str> {
-    let jobs = listing.iter().filter_map(|line| Some(&roster.jobs[roster.find(&line.job)?][0]));
+    let jobs = listing.iter().filter_map(|line| Some(roster.first(roster.find(&line.job)?)));
     let mut hosts = jobs.filter(|job| job.is_on_nodes()).filter_map(only_host);
     let first = hosts.next()?;
     // A job that is listed twice shows that the lines come from several nodes.

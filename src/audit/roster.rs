@@ -2,62 +2,80 @@
 
 use std::collections::HashMap;
 
+use compact_str::CompactString;
+use smallvec::{SmallVec, smallvec};
+
 use crate::pbs::{Detail, ExecHost, Host, Job, JobId, ServerNode, same_host, short_name};
 
-#[derive(Default)]
-pub struct Roster {
-    /// The versions of each job; nearly always one. Where two records disagree, either may be forged.
-    pub jobs: Vec<Vec<Job>>,
+/// Looking at no more of a job's records keeps a flood of forged ones from taking quadratic time.
+const COMPARED: usize = 8;
+
+pub struct Roster<'a> {
+    /// They stay where they were read, since a copy would double the memory.
+    records: &'a mut Vec<Job>,
+    /// Each job's records; nearly always one. Where two disagree, either may be forged.
+    jobs: Vec<SmallVec<[usize; 2]>>,
     /// Some came from qstat, which unlike pbsnodes also lists suspended jobs.
     pub has_qstat: bool,
-    by_sequence: HashMap<String, Vec<usize>>,
+    by_sequence: HashMap<CompactString, SmallVec<[usize; 2]>>,
 }
 
-impl Roster {
-    pub fn new(mut jobs: Vec<Job>, nodes: &[ServerNode]) -> Self {
-        let mut roster = Self { has_qstat: !jobs.is_empty(), ..Self::default() };
-        let fullness = |job: &Job| std::cmp::Reverse((job.detail, job.comment.is_some()));
-        if !jobs.is_sorted_by_key(fullness) {
-            jobs.sort_by_cached_key(fullness);
-        }
-        jobs.into_iter().for_each(|job| roster.add(job));
+impl<'a> Roster<'a> {
+    pub fn new(records: &'a mut Vec<Job>, nodes: &[ServerNode]) -> Self {
+        let mut order: Vec<_> = (0..records.len()).collect();
+        order.sort_by_key(|&record| std::cmp::Reverse(fullness(&records[record])));
+        let by_sequence = HashMap::with_capacity(records.len());
+        let mut roster = Self { has_qstat: !records.is_empty(), jobs: Vec::new(), by_sequence, records };
+        order.into_iter().for_each(|record| roster.add(record));
         roster.add_from_nodes(nodes);
         roster
     }
 
-    /// `qstat -a` cuts the server's name short, with or without saying so.
-    pub fn find(&self, id: &JobId) -> Option<usize> {
-        let alike = self.by_sequence.get(id.sequence())?;
-        let is_cut = |job: &Job| job.detail == Detail::Table && id.server().starts_with(job.id.server());
-        alike
-            .iter()
-            .copied()
-            .find(|&index| self.jobs[index][0].id.matches(id) || is_cut(&self.jobs[index][0]))
+    /// Jobs have the numbers from 0 up to this.
+    pub fn len(&self) -> usize {
+        self.jobs.len()
     }
 
-    fn add(&mut self, job: Job) {
-        let cut_from = |roster: &Self| {
-            let alike = roster.by_sequence.get(job.id.sequence()).filter(|_| job.detail == Detail::Table)?;
-            alike
+    pub fn first(&self, job: usize) -> &Job {
+        &self.records[self.jobs[job][0]]
+    }
+
+    pub fn versions(&self, job: usize) -> impl ExactSizeIterator<Item = &Job> + Clone {
+        self.jobs[job].iter().map(|&record| &self.records[record])
+    }
+
+    /// `qstat -a` cuts the server's name short, with or without saying so.
+    pub fn find(&self, id: &JobId) -> Option<usize> {
+        let is_cut = |job: &Job| job.detail == Detail::Table && id.server().starts_with(job.id.server());
+        self.alike(id).find(|&job| self.first(job).id.matches(id) || is_cut(self.first(job)))
+    }
+
+    fn alike(&self, id: &JobId) -> impl Iterator<Item = usize> {
+        self.by_sequence.get(id.sequence()).into_iter().flatten().copied()
+    }
+
+    fn add(&mut self, record: usize) {
+        let new = &self.records[record];
+        let is_cut_from = |&job: &usize| {
+            new.detail == Detail::Table && self.first(job).id.server().starts_with(new.id.server())
+        };
+        let Some(job) = self.find(&new.id).or_else(|| self.alike(&new.id).find(is_cut_from)) else {
+            self.by_sequence.entry(new.id.sequence().into()).or_default().push(self.jobs.len());
+            return self.jobs.push(smallvec![record]);
+        };
+        if fullness(new) != fullness(self.first(job)) {
+            let poorer = new.clone();
+            return self.jobs[job]
                 .iter()
-                .copied()
-                .find(|&index| roster.jobs[index][0].id.server().starts_with(job.id.server()))
-        };
-        let Some(index) = self.find(&job.id).or_else(|| cut_from(self)) else {
-            self.by_sequence.entry(job.id.sequence().to_owned()).or_default().push(self.jobs.len());
-            return self.jobs.push(vec![job]);
-        };
-        let versions = &mut self.jobs[index];
-        if (job.detail, job.comment.is_some()) != (versions[0].detail, versions[0].comment.is_some()) {
-            return versions.iter_mut().for_each(|fuller| complete(fuller, &job));
+                .take(COMPARED)
+                .for_each(|&fuller| complete(&mut self.records[fuller], &poorer));
         }
-        let same = |other: &Job| {
-            (&other.state, &other.exec_host, &other.published, other.exclusive)
-                == (&job.state, &job.exec_host, &job.published, job.exclusive)
+        let same = |old: &Job| {
+            (&old.state, &old.exec_host, &old.published, old.exclusive)
+                == (&new.state, &new.exec_host, &new.published, new.exclusive)
         };
-        // Looking no further keeps a flood of forged ones from taking quadratic time.
-        if !versions.iter().take(8).any(same) {
-            versions.push(job);
+        if !self.versions(job).take(COMPARED).any(same) {
+            self.jobs[job].push(record);
         }
     }
 
@@ -67,13 +85,13 @@ impl Roster {
         for (node, (id, slots)) in nodes.iter().flat_map(|node| node.jobs.iter().map(move |job| (node, job)))
         {
             let is_whole = |job: &Job| job.detail == Detail::Full && job.comment.is_some() && has_slots(job);
-            if self.find(id).is_some_and(|index| is_whole(&self.jobs[index][0])) {
+            if self.find(id).is_some_and(|index| is_whole(self.first(index))) {
                 continue;
             }
             let position = *positions.entry(id).or_insert_with(|| {
                 listed.push(Job {
                     detail: Detail::NodeList,
-                    state: "R".to_owned(),
+                    state: "R".into(),
                     is_openpbs: node.is_openpbs,
                     ..Job::new(id.clone())
                 });
@@ -95,9 +113,14 @@ impl Roster {
                 kept.count += if job.is_openpbs && next.name == kept.name { next.count } else { 0 };
                 next.name == kept.name
             });
-            self.add(job);
+            self.records.push(job);
+            self.add(self.records.len() - 1);
         }
     }
+}
+
+fn fullness(job: &Job) -> (Detail, bool) {
+    (job.detail, job.comment.is_some())
 }
 
 fn has_slots(job: &Job) -> bool {
@@ -129,8 +152,8 @@ fn complete(fuller: &mut Job, poorer: &Job) {
 /// Gives each host a number, which `n1` and `n1.example.org` share.
 #[derive(Default)]
 pub struct Hosts {
-    by_short_name: HashMap<String, Vec<usize>>,
-    exact: HashMap<String, usize>,
+    by_short_name: HashMap<CompactString, Vec<usize>>,
+    exact: HashMap<CompactString, usize>,
     pub names: Vec<String>,
 }
 
@@ -146,7 +169,7 @@ impl Hosts {
                 self.names.push(name.to_owned());
                 self.names.len() - 1
             });
-        self.exact.insert(name.to_owned(), number);
+        self.exact.insert(name.into(), number);
         number
     }
 }

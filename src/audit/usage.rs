@@ -29,14 +29,12 @@ pub struct Row {
 }
 
 /// The largest `held` comes first. `single_job` says that every job has its nodes to itself.
-pub fn usage(saved: Saved, by: By, single_job: bool) -> Vec<Row> {
-    let (roster, mut hosts) = (Roster::new(saved.jobs, &saved.nodes), Hosts::default());
+pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
+    let (roster, mut hosts) = (Roster::new(&mut saved.jobs, &saved.nodes), Hosts::default());
     // Of a job's versions the largest counts, so that a forged one hides nothing.
     let holds_cpus = |job: &&Job| job.is_running() || job.state == "E" && !job.id.is_array_parent();
-    let jobs: Vec<_> = roster
-        .jobs
-        .iter()
-        .filter_map(|versions| versions.iter().filter(holds_cpus).max_by_key(|job| granted(job)))
+    let jobs: Vec<_> = (0..roster.len())
+        .filter_map(|job| roster.versions(job).filter(holds_cpus).max_by_key(|job| granted(job)))
         .collect();
 
     // What no job was granted on each host whose size is known.

@@ -47,9 +47,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let settings = call.settings()?;
     let (mut damage, mut failure, mut lacking) = (Vec::new(), None, None);
     let audit = if args.cluster || !args.files.is_empty() {
-        let saved = if args.cluster { sources::cluster(&settings)? } else { sources::files(&args.files)? };
-        (damage, failure) = sources::damage(&saved);
-        lacking = (!args.cluster).then(|| what_is_missing(&saved));
+        let saved = sources::read(&args.files, &settings)?;
+        (damage, failure) = sources::damage(saved);
+        lacking = (!args.cluster).then(|| what_is_missing(saved));
         audit::audit(saved, &if args.cluster { Scope::Cluster { now: process::now() } } else { Scope::Files })
     } else {
         let node = Node::open(settings);

@@ -98,7 +98,7 @@ fn observe(node: &Node, hook: &Hook) -> Result<()> {
     let uid = uid(node, hook).ok();
     unconfined::let_pass(node, &hook.id, hook.user, uid)?;
     let observed = allocation::find(node, &hook.id, hook.script, hook.resources).and_then(|allocation| {
-        unconfined::observe(node, &crate::pbs::Job { user: hook.user.to_owned(), uid, ..allocation.job })
+        unconfined::observe(node, &crate::pbs::Job { user: hook.user.into(), uid, ..allocation.job })
     });
     observed.and_then(|()| node.hierarchy().map(drop)).unwrap_or_else(log);
     Ok(())

@@ -20,7 +20,12 @@ use crate::{
 /// A large server takes its time over a full listing, and no job waits for this one.
 const CLUSTER_TIMEOUTS: u32 = 12;
 
-pub fn files(paths: &[PathBuf]) -> Result<Saved> {
+/// The files, or else the server. It is never freed, which for a large cluster takes a tenth of the run.
+pub fn read(paths: &[PathBuf], settings: &Settings) -> Result<&'static mut Saved> {
+    Ok(Box::leak(Box::new(if paths.is_empty() { cluster(settings)? } else { files(paths)? })))
+}
+
+fn files(paths: &[PathBuf]) -> Result<Saved> {
     let mut saved = Saved::default();
     for path in paths {
         let (name, input): (_, Box<dyn Read>) = match path.to_str() {
@@ -40,7 +45,7 @@ pub fn files(paths: &[PathBuf]) -> Result<Saved> {
     Ok(saved)
 }
 
-pub fn cluster(settings: &Settings) -> Result<Saved> {
+fn cluster(settings: &Settings) -> Result<Saved> {
     let limit: Duration = settings.client_timeout * CLUSTER_TIMEOUTS;
     Server::new(settings, &Mom::of(settings), Deadline::after(limit)).everything()
 }

@@ -41,9 +41,8 @@ struct Json<'a> {
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let settings = call.settings()?;
-    let saved =
-        if args.files.is_empty() { sources::cluster(&settings)? } else { sources::files(&args.files)? };
-    let (damage, failure) = sources::damage(&saved);
+    let saved = sources::read(&args.files, &settings)?;
+    let (damage, failure) = sources::damage(saved);
     if !args.files.is_empty() && saved.jobs.is_empty() && saved.nodes.is_empty() {
         return Err(failure.unwrap_or_else(|| {
             Blame::Input.error("the input has no jobs or nodes", "give the output of qstat -f and pbsnodes")

@@ -44,13 +44,14 @@ pub fn inspect(node: &Node, residents: &[Resident], whole_node: bool) -> Result<
 
     let as_job = |(id, answer): (&JobId, &Answer<Job>)| match answer {
         Answer::Found(job) => Some(job.clone()),
-        Answer::Unknown => Some(Job { state: "C".to_owned(), ..Job::new(id.clone()) }),
+        Answer::Unknown => Some(Job { state: "C".into(), ..Job::new(id.clone()) }),
         Answer::Refused => None,
     };
     let host = here.name.clone();
     let status = Status { report: Some(Ok(node.report_on(&settled)?)), ..Status::default() };
-    let saved = Saved::of(answers.iter().filter_map(as_job).collect(), vec![ServerNode { status, ..here }]);
-    let mut audit = audit::audit(saved, &Scope::Node(host.clone()));
+    let mut saved =
+        Saved::of(answers.iter().filter_map(as_job).collect(), vec![ServerNode { status, ..here }]);
+    let mut audit = audit::audit(&mut saved, &Scope::Node(host.clone()));
 
     for (resident, pids) in escaped::find(node, &settled, &answers)? {
         let cpus =

@@ -1,41 +1,76 @@
 //! One record of any format, as names and values.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 
+/// Of those that are wanted. Only a request of hundreds of `-L` parts has more than a few dozen.
+const MAX_ATTRIBUTES: usize = 1024;
+
 /// Under the names that `qstat -f` and `pbsnodes` give them, such as `Resource_List.mem`.
-#[derive(Debug, Default)]
-pub struct Attributes(std::collections::BTreeMap<String, String>);
+///
+/// A cluster has 100,000 of these, so all of one record's text is in one string.
+#[derive(Debug)]
+pub struct Attributes {
+    text: String,
+    /// Where each name is, and where its value, which follows it, ends.
+    entries: Vec<(Range<usize>, usize)>,
+}
+
+impl Default for Attributes {
+    fn default() -> Self {
+        Self { text: String::with_capacity(512), entries: Vec::with_capacity(24) }
+    }
+}
 
 impl Attributes {
     /// Users' text can imitate an attribute, so a second value is refused and the first stays.
     pub fn insert(&mut self, name: &str, value: &str) -> Result<()> {
         let value = value.trim();
-        let kept = self.0.entry(name.to_owned()).or_insert_with(|| value.to_owned());
-        ensure!(kept == value, "{name} is given twice");
+        if let Some(kept) = self.find(name) {
+            ensure!(kept == value, "{name} is given twice");
+            return Ok(());
+        }
+        ensure!(self.entries.len() < MAX_ATTRIBUTES, "it has more than {MAX_ATTRIBUTES} attributes");
+        let start = self.text.len();
+        self.text.extend([name, value]);
+        self.entries.push((start..start + name.len(), self.text.len()));
         Ok(())
     }
 
+    fn find(&self, name: &str) -> Option<&str> {
+        let is_it = |(range, _): &&(Range<usize>, usize)| {
+            range.len() == name.len() && self.text[range.clone()] == *name
+        };
+        self.entries.iter().find(is_it).map(|(range, end)| &self.text[range.end..*end])
+    }
+
     pub fn has(&self, name: &str) -> bool {
-        self.0.contains_key(name)
+        self.find(name).is_some()
     }
 
     /// Empty if there is none.
     pub fn get(&self, name: &str) -> &str {
-        self.0.get(name).map_or("", String::as_str)
+        self.find(name).unwrap_or("")
     }
 
-    pub fn take(&mut self, name: &str) -> String {
-        self.0.remove(name).unwrap_or_default()
+    pub fn len(&self) -> usize {
+        self.entries.len()
     }
 
-    /// The rest of the name, and the value, of each attribute whose name starts with `prefix`.
+    /// The rest of the name, and the value, of each attribute whose name starts with `prefix`, oldest first.
     pub fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
-        self.0.iter().filter_map(move |(name, value)| Some((name.strip_prefix(prefix)?, value.as_str())))
+        self.entries.iter().filter_map(move |(name, end)| {
+            Some((self.text[name.clone()].strip_prefix(prefix)?, &self.text[name.end..*end]))
+        })
     }
 }
 
-impl<N: Into<String>, V: Into<String>> FromIterator<(N, V)> for Attributes {
+/// Of a name that comes twice, the first value counts.
+impl<N: AsRef<str>, V: AsRef<str>> FromIterator<(N, V)> for Attributes {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
-        Self(pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+        let mut attributes = Self::default();
+        pairs.into_iter().for_each(|(name, value)| drop(attributes.insert(name.as_ref(), value.as_ref())));
+        attributes
     }
 }

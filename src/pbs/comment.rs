@@ -73,7 +73,9 @@ pub fn by_host<K>(text: &str) -> Option<Vec<(String, Set<K>)>> {
         let set = list.parse().ok().filter(|set: &Set<K>| !set.is_empty())?;
         is_host_name(host).then(|| (host.to_owned(), set))
     };
-    text.split('+').map(entry).collect()
+    let mut entries: Vec<_> = text.split('+').map(entry).collect::<Option<_>>()?;
+    entries.shrink_to_fit();
+    Some(entries)
 }
 
 #[cfg(test)]

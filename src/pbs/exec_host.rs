@@ -43,7 +43,7 @@ impl FromStr for ExecHost {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let mut hosts: Vec<(Host, Vec<Slots>)> = Vec::new();
+        let mut hosts: Vec<(Host, smallvec::SmallVec<[Slots; 1]>)> = Vec::with_capacity(1);
         let mut positions = HashMap::new();
         for (entry, part) in text.split('+').enumerate() {
             let (name, slots, count) = parse_entry(part).map_err(|cause| {
@@ -55,7 +55,7 @@ impl FromStr for ExecHost {
             let position = *positions.entry(name).or_insert_with(|| {
                 hosts.push((
                     Host { name: name.to_owned(), slots: Slots::default(), entry, count: 0 },
-                    Vec::new(),
+                    Default::default(),
                 ));
                 hosts.len() - 1
             });
@@ -95,9 +95,10 @@ pub fn same_host(a: &str, b: &str) -> bool {
 }
 
 /// What all spellings of one host have in common, for use as a key. An address is its own.
-pub fn short_name(name: &str) -> String {
+pub fn short_name(name: &str) -> compact_str::CompactString {
     let is_address = name.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
-    if is_address { name } else { name.split('.').next().unwrap_or("") }.to_ascii_lowercase()
+    compact_str::CompactString::from(if is_address { name } else { name.split('.').next().unwrap_or("") })
+        .to_ascii_lowercase()
 }
 
 /// The item with exactly that name, else the only one that can be the same host.

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
+use compact_str::CompactString;
 
 use super::{
     Asked, Attributes, ExecHost, Host, JobId, comment, comment::Entry, exec_vnode, parse_size, same_host,
@@ -15,11 +16,11 @@ pub struct Job {
     pub id: JobId,
     pub detail: Detail,
     /// One letter; empty if the source has none.
-    pub state: String,
-    pub user: String,
+    pub state: CompactString,
+    pub user: CompactString,
     /// Only the mom's job file has it.
     pub uid: Option<u32>,
-    pub queue: String,
+    pub queue: CompactString,
     pub exec_host: ExecHost,
     /// OpenPBS's numbers in `exec_host` are no cores.
     pub is_openpbs: bool,
@@ -71,47 +72,34 @@ impl Shown {
 impl Job {
     /// A job of which nothing is known yet.
     pub fn new(id: JobId) -> Self {
-        Self::with(id, &mut Attributes::default())
+        Self::with(id, &Attributes::default())
     }
 
     /// Whether `from_attributes` has a use for it. Readers skip the rest, which is most.
     pub fn wants(attribute: &str) -> bool {
-        const PLAIN: [&str; 22] = [
-            "Job_Id",
-            "jobid",
-            "job_state",
-            "euser",
-            "Job_Owner",
-            "execution_uid",
-            "queue",
-            "exec_host",
-            "exec_vnode",
-            "exec_port",
-            "exec_gpus",
-            "node_exclusive",
-            "comment",
-            "cpuset_string",
-            "start_time",
-            "session_id",
-            "resources_used.cpuset",
-            "resources_used.memset",
-            "Resource_List.mem",
-            "Resource_List.pmem",
-            "Resource_List.place",
-            "run_count",
-        ];
-        PLAIN.contains(&attribute) || Asked::wants(attribute)
+        let is_about_job =
+            matches!(attribute, "Job_Id" | "jobid" | "job_state" | "euser" | "Job_Owner" | "queue");
+        let is_about_run = matches!(attribute, "execution_uid" | "start_time" | "session_id" | "run_count");
+        let is_allocation =
+            matches!(attribute, "exec_host" | "exec_vnode" | "exec_port" | "exec_gpus" | "node_exclusive");
+        let is_layout = matches!(
+            attribute,
+            "comment" | "cpuset_string" | "resources_used.cpuset" | "resources_used.memset"
+        );
+        let is_request =
+            matches!(attribute, "Resource_List.mem" | "Resource_List.pmem" | "Resource_List.place");
+        is_about_job || is_about_run || is_allocation || is_layout || is_request || Asked::wants(attribute)
     }
 
-    pub fn from_attributes(mut attributes: Attributes) -> Result<Self> {
-        let id = (attributes.take("Job_Id") + &attributes.take("jobid")).parse()?;
-        let mut job = Self::with(id, &mut attributes);
+    pub fn from_attributes(attributes: Attributes) -> Result<Self> {
+        let id = attributes.get(if attributes.has("jobid") { "jobid" } else { "Job_Id" }).parse()?;
+        let mut job = Self::with(id, &attributes);
         job.read_allocation(&attributes).with_context(|| format!("job {}", job.id))?;
         Ok(job)
     }
 
     /// The attributes that can't be wrong.
-    fn with(id: JobId, attributes: &mut Attributes) -> Self {
+    fn with(id: JobId, attributes: &Attributes) -> Self {
         let user =
             [attributes.get("euser"), attributes.get("Job_Owner")].into_iter().find(|name| !name.is_empty());
         let size =
@@ -121,7 +109,7 @@ impl Job {
         Self {
             id,
             detail: Detail::Full,
-            user: user.and_then(|name| name.split('@').next()).unwrap_or("").to_owned(),
+            user: user.and_then(|name| name.split('@').next()).unwrap_or("").into(),
             uid: attributes.get("execution_uid").parse().ok(),
             exec_host: ExecHost::default(),
             is_openpbs: attributes.has("exec_vnode")
@@ -141,11 +129,11 @@ impl Job {
             session: attributes.get("session_id").parse().ok().filter(|&session| session > 0),
             // Without a state, the record has been through grep, and a comment may have been lost.
             comment: (attributes.has("comment") || attributes.has("job_state"))
-                .then(|| attributes.take("comment")),
-            state: attributes.take("job_state"),
-            queue: attributes.take("queue"),
-            exec_port: attributes.take("exec_port"),
-            exec_gpus: attributes.take("exec_gpus"),
+                .then(|| attributes.get("comment").into()),
+            state: attributes.get("job_state").into(),
+            queue: attributes.get("queue").into(),
+            exec_port: attributes.get("exec_port").into(),
+            exec_gpus: attributes.get("exec_gpus").into(),
         }
     }
 

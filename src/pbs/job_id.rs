@@ -9,7 +9,7 @@ use crate::{problem::Blame, ticket::is_job_id};
 
 /// `6`, `166[1].server`, `12.server:15001` or `12.server@other`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-pub struct JobId(String);
+pub struct JobId(compact_str::CompactString);
 
 impl JobId {
     pub fn as_str(&self) -> &str {
@@ -18,7 +18,7 @@ impl JobId {
 
     /// The number and array index: `166[1]`.
     pub fn sequence(&self) -> &str {
-        self.0.split(['.', '@', ':']).next().unwrap_or("")
+        &self.0[..self.0.bytes().position(|byte| matches!(byte, b'.' | b'@' | b':')).unwrap_or(self.0.len())]
     }
 
     /// The server's host name, which may be left out.
@@ -44,6 +44,9 @@ impl JobId {
 
     /// Whether both can be spellings of one job, with less or more of the server's name.
     pub fn matches(&self, other: &Self) -> bool {
+        if self == other {
+            return true;
+        }
         let (ours, theirs) = (self.server(), other.server());
         self.sequence() == other.sequence()
             && (ours.is_empty() || theirs.is_empty() || super::same_host(ours, theirs))
@@ -52,7 +55,7 @@ impl JobId {
     /// For listing 9 before 10.
     pub fn sort_key(&self) -> (Vec<u64>, String) {
         let numbers = self.sequence().split(['[', ']']).filter_map(|part| part.parse().ok());
-        (numbers.collect(), self.0.clone())
+        (numbers.collect(), self.0.to_string())
     }
 }
 
@@ -60,7 +63,7 @@ impl FromStr for JobId {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let id = Self(text.trim().to_owned());
+        let id = Self(text.trim().into());
         let digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
         let well_formed = match id.sequence().split_once('[') {
             Some((number, index)) => digits(number) && index.strip_suffix(']').is_some_and(digits),

@@ -3,7 +3,6 @@
 use std::{
     collections::HashSet,
     fs::File,
-    io::BufReader,
     path::{Path, PathBuf},
 };
 
@@ -97,7 +96,7 @@ impl Mom {
 
     /// `None` for a file that is missing, half written, or binary as before Torque 4.5.
     pub fn read_job_file(path: &Path) -> Option<Job> {
-        xml::read(BufReader::new(text::decode(File::open(path).ok()?))).ok()?.jobs.pop()
+        xml::read(text::decode(File::open(path).ok()?)).ok()?.jobs.pop()
     }
 }
 

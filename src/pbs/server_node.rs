@@ -49,7 +49,7 @@ impl ServerNode {
         )
     }
 
-    pub fn from_attributes(mut attributes: Attributes) -> Result<Self> {
+    pub fn from_attributes(attributes: Attributes) -> Result<Self> {
         let names = [
             attributes.get("resources_available.host"),
             attributes.get("name").split('[').next().unwrap_or(""),
@@ -74,7 +74,7 @@ impl ServerNode {
             port: attributes.get("mom_manager_port").parse().ok(),
             status: parse_status(attributes.get("status")),
             is_numa_vnode: attributes.get("name").contains('['),
-            state: attributes.take("state"),
+            state: attributes.get("state").into(),
             is_openpbs,
             name,
         })

@@ -1,6 +1,6 @@
 //! Reads Torque's XML: `qstat -x`, `pbsnodes -x` and the mom's job files.
 
-use std::io::BufRead;
+use std::io::Read;
 
 use anyhow::{Context, Result, bail, ensure};
 use quick_xml::{Reader, escape::resolve_xml_entity, events::Event};
@@ -9,6 +9,7 @@ use super::{Attributes, Job, ServerNode};
 
 /// Real records reach 134 kB, and nest three deep.
 pub const MAX_RECORD_BYTES: u64 = 16 << 20;
+const MAX_ANSWER_BYTES: u64 = 256 << 20;
 pub const MAX_DEPTH: usize = 32;
 
 #[derive(Debug, Default)]
@@ -17,15 +18,20 @@ pub struct Records {
     pub nodes: Vec<ServerNode>,
 }
 
-/// All or nothing, since root acts on the result. No input at all is an empty list, as with qstat.
-pub fn read(input: impl BufRead) -> Result<Records> {
-    let mut reader = Reader::from_reader(input.take(MAX_RECORD_BYTES));
+/// From a client or a file. Root never asks for more than one node's jobs, or for all the nodes.
+pub fn read(input: impl Read) -> Result<Records> {
+    let mut text = String::new();
+    input.take(MAX_ANSWER_BYTES).read_to_string(&mut text)?;
+    parse(&text)
+}
+
+/// All or nothing, since root acts on the result. No text at all is an empty list, as with qstat.
+pub fn parse(text: &str) -> Result<Records> {
+    let mut reader = Reader::from_str(text);
     reader.config_mut().allow_dangling_amp = true;
-    let (mut records, mut buffer, mut inside_data) = (Records::default(), Vec::new(), false);
+    let (mut records, mut inside_data) = (Records::default(), false);
     loop {
-        reader.get_mut().set_limit(MAX_RECORD_BYTES);
-        buffer.clear();
-        match reader.read_event_into(&mut buffer)? {
+        match reader.read_event()? {
             Event::Start(tag) => match tag.name().as_ref() {
                 "Data" => inside_data = true,
                 "job" => records.jobs.push(Job::from_attributes(attributes(&mut reader, job_file_wants)?)?),
@@ -50,13 +56,12 @@ fn job_file_wants(attribute: &str) -> bool {
 }
 
 /// Reads to the end of the record whose start tag was just read.
-fn attributes(reader: &mut Reader<impl BufRead>, wanted: fn(&str) -> bool) -> Result<Attributes> {
+fn attributes(reader: &mut Reader<&[u8]>, wanted: fn(&str) -> bool) -> Result<Attributes> {
     let mut attributes = Attributes::default();
-    let (mut name, mut value, mut buffer) = (String::new(), String::new(), Vec::new());
+    let (mut name, mut value, mut is_wanted) = (String::with_capacity(64), String::with_capacity(128), false);
     let mut name_lengths = Vec::new();
     loop {
-        buffer.clear();
-        match reader.read_event_into(&mut buffer)? {
+        match reader.read_event()? {
             Event::Start(tag) => {
                 ensure!(name_lengths.len() < MAX_DEPTH, "the XML nests deeper than {MAX_DEPTH}");
                 name_lengths.push(name.len());
@@ -66,8 +71,9 @@ fn attributes(reader: &mut Reader<impl BufRead>, wanted: fn(&str) -> bool) -> Re
                     name.push_str(tag.name().as_ref());
                 }
                 value.clear();
+                is_wanted = wanted(&name);
             }
-            Event::Text(text) => value.push_str(&text),
+            Event::Text(text) if is_wanted => value.push_str(&text),
             Event::CData(text) => value.push_str(&text),
             Event::GeneralRef(entity) => match entity.resolve_char_ref() {
                 Ok(Some(character)) => value.push(character),
@@ -75,13 +81,13 @@ fn attributes(reader: &mut Reader<impl BufRead>, wanted: fn(&str) -> bool) -> Re
             },
             Event::End(_) => {
                 let Some(length) = name_lengths.pop() else { return Ok(attributes) };
-                if wanted(&name) {
+                if std::mem::take(&mut is_wanted) {
                     attributes.insert(&name, &value)?;
                 }
                 name.truncate(length);
                 value.clear();
             }
-            Event::Eof => return None.context("a record is cut short, or larger than 16 MiB"),
+            Event::Eof => return None.context("a record is cut short"),
             _ => {}
         }
     }

@@ -34,8 +34,9 @@ impl Reader {
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
         let awaited = self.awaited.take();
         // Every other line of the input comes through here too.
-        let may_name_file =
-            line.text.len() < 4096 && (line.text.contains("cpus") || line.text.contains("mems"));
+        let may_name_file = line.text.len() < 4096
+            && memchr::memrchr(b'/', line.text.as_bytes())
+                .is_some_and(|at| matches!(line.text.as_bytes().get(at + 1), Some(b'c' | b'm' | b'e')));
         if !may_name_file && awaited.is_none() {
             self.is_listing = false;
             return false;

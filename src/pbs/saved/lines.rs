@@ -5,6 +5,7 @@ use std::io::{self, BufRead};
 /// `qstat -x` prints one line for a whole cluster. Such a line is handed on in pieces of about this
 /// size, each of which ends with a tag or an object where it can.
 const PIECE_BYTES: usize = 1 << 20;
+const ESCAPE: u8 = 0x1b;
 const TAB_WIDTH: usize = 8;
 
 pub struct Line<'a> {
@@ -47,12 +48,15 @@ impl<R: BufRead> Lines<R> {
         if self.bytes.is_empty() {
             return Ok(None);
         }
+        // No early exit, so that the compiler can check many bytes at once.
+        let is_plain = !self.bytes.iter().fold(false, |odd, &byte| odd | (byte >= 0x80) | (byte == ESCAPE));
         let text = match str::from_utf8(&self.bytes) {
-            Ok(text) if text.is_ascii() => text,
-            // Web pages turn blanks into no-break spaces, and files that are joined keep their byte-order marks.
+            Ok(text) if is_plain => text,
             _ => {
-                self.text =
-                    String::from_utf8_lossy(&self.bytes).replace('\u{a0}', " ").replace('\u{feff}', "");
+                // Web pages turn blanks into no-break spaces, and files that are joined keep their byte-order marks.
+                self.text = uncoloured(
+                    &String::from_utf8_lossy(&self.bytes).replace('\u{a0}', " ").replace('\u{feff}', ""),
+                );
                 &self.text
             }
         };
@@ -88,4 +92,20 @@ fn unquoted(mut line: &str) -> &str {
         line = rest.strip_prefix(' ').unwrap_or(rest);
     }
     line
+}
+
+/// Without the colours that grep adds on a terminal. Any other escape stays, to be spelled out later.
+fn uncoloured(line: &str) -> String {
+    let mut parts = line.split("\x1b[");
+    let mut plain = parts.next().unwrap_or("").to_owned();
+    for part in parts {
+        match part
+            .trim_start_matches(|character: char| character.is_ascii_digit() || character == ';')
+            .strip_prefix(['m', 'K'])
+        {
+            Some(rest) => plain.push_str(rest),
+            None => plain.extend(["\x1b[", part]),
+        }
+    }
+    plain
 }

@@ -71,7 +71,7 @@ fn parse_row(line: &Line) -> Option<Row> {
     let end = [cells.len(), cells.len() - 1].into_iter().find(ends_row)?;
     let mut job = Job::new(cells[0].trim_end_matches('*').parse().ok()?);
     job.detail = Detail::Table;
-    (job.user, job.queue, job.state) = (cells[1].to_owned(), cells[2].to_owned(), cells[end - 2].to_owned());
+    (job.user, job.queue, job.state) = (cells[1].into(), cells[2].into(), cells[end - 2].into());
     job.session = cells[end - 7].parse().ok();
     job.asked = cells[end - 5].parse().ok().map(|cpus: u32| Asked { cpus: cpus as usize, way: Way::Other });
     Some(Row {

@@ -28,11 +28,11 @@ struct Record {
     /// How much of `value` belongs to it even if no further attribute comes.
     certain: usize,
     last_length: usize,
-    /// From `Variable_List` on, a line can be a user's own.
-    is_past_variables: bool,
-    /// The wanted attributes that came before that, and so are the server's.
-    genuine: Vec<String>,
-    doubt: Option<anyhow::Error>,
+
+    /// How many attributes came before `Variable_List`. From there on, a line can be a user's own.
+    genuine: Option<usize>,
+    /// About an attribute that came twice, and whether the first is known to be the server's.
+    doubt: Option<(anyhow::Error, bool)>,
 }
 
 /// The id in `Job Id: 113051.server`.
@@ -105,12 +105,8 @@ impl Reader {
         record.store();
         let id = record.attributes.get(if record.kind == Kind::Job { "Job_Id" } else { "name" });
         match record.doubt {
-            Some(doubt)
-                if !record.genuine.iter().any(|name| doubt.to_string().starts_with(&format!("{name} "))) =>
-            {
-                return saved.reject(&doubt.context(id.to_owned()));
-            }
-            Some(doubt) => {
+            Some((doubt, false)) => return saved.reject(&doubt.context(id.to_owned())),
+            Some((doubt, true)) => {
                 saved.note(&format!("{id}: {doubt}; the later one is taken for part of a variable"))
             }
             None => {}
@@ -125,12 +121,11 @@ impl Record {
             kind,
             attributes: [(key, id)].into_iter().collect(),
             indent: None,
-            name: String::new(),
-            value: String::new(),
+            name: String::with_capacity(32),
+            value: String::with_capacity(128),
             certain: 0,
             last_length: line.text.len(),
-            is_past_variables: false,
-            genuine: Vec::new(),
+            genuine: None,
             doubt: None,
         }
     }
@@ -138,9 +133,8 @@ impl Record {
     fn begin(&mut self, name: &str, value: &str, line: &Line) {
         self.store();
         self.indent.get_or_insert(line.indent);
-        if name == "Variable_List" && !self.is_past_variables {
-            self.is_past_variables = true;
-            self.genuine = self.attributes.under("").map(|(name, _)| name.to_owned()).collect();
+        if name == "Variable_List" {
+            self.genuine.get_or_insert(self.attributes.len());
         }
         if self.kind.wants(name) {
             self.name.push_str(name);
@@ -171,10 +165,12 @@ impl Record {
     fn store(&mut self) {
         if !self.name.is_empty()
             && let Err(error) = self.attributes.insert(&self.name, &self.value)
-            // A doubt about an attribute that may be forged outranks one about a genuine one.
-            && (self.doubt.is_none() || !self.genuine.contains(&self.name))
         {
-            self.doubt = Some(error);
+            let is_settled =
+                self.attributes.under("").take(self.genuine.unwrap_or(0)).any(|(name, _)| name == self.name);
+            if self.doubt.is_none() || !is_settled {
+                self.doubt = Some((error, is_settled));
+            }
         }
         self.name.clear();
         self.value.clear();

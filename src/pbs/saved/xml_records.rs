@@ -47,7 +47,7 @@ impl Reader {
     }
 
     fn parse(&mut self, saved: &mut Saved) {
-        match xml::read(self.record.as_bytes()) {
+        match xml::parse(&self.record) {
             Ok(records) => {
                 saved.jobs.extend(records.jobs);
                 saved.nodes.extend(records.nodes);
