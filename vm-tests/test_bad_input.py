@@ -3,8 +3,9 @@
 import pytest
 
 from harness.guest import wait_for
+from harness.testbed import ANY_KIND
 
-SOME_GUESTS = pytest.mark.guests("v1", "v2-systemd")
+SOME_GUESTS = pytest.mark.guests(*ANY_KIND)
 
 
 def assert_requeued(cluster, nodes, cause, cure):
@@ -81,16 +82,16 @@ def test_a_kernel_without_the_cpuset_controller(bare_cluster):
 
 
 @SOME_GUESTS
-@pytest.mark.parametrize("job_id", ["../0.tg036", "/tmp/0.tg036", ".."])
-def test_an_id_that_is_a_path(cluster, guest, job_id):
+def test_an_id_that_is_a_path(cluster, guest):
     # No server hands out such an id, so the test calls the mom's hook itself.
     node = cluster.first
-    arguments = f"{job_id} user1 user1 STDIN nodes=1 batch '' {node.mom_priv}/jobs/0.tg036.SC"
-    result = node.run(f"{node.mom_priv}/prologue {arguments}", check=False)
+    for job_id in "../0.tg036", "/tmp/0.tg036", "..":
+        arguments = f"{job_id} user1 user1 STDIN nodes=1 batch '' {node.mom_priv}/jobs/0.tg036.SC"
+        result = node.run(f"{node.mom_priv}/prologue {arguments}", check=False)
+        assert result.status >= 2, "pbs_mom requeues from 2 up"
+        assert job_id in result.stderr
+        assert "job id" in result.stderr
 
-    assert result.status >= 2, "pbs_mom requeues from 2 up"
-    assert job_id in result.stderr
-    assert "job id" in result.stderr
     assert node.cpusets() == node.records() == []
     assert guest.glob(f"{guest.kind.root}/0.tg036") == guest.glob("/tmp/0.tg036*") == []
 

@@ -3,8 +3,9 @@
 import pytest
 
 from harness.guest import OTHER_USER, SISTER, wait_for
+from harness.testbed import ANY_KIND
 
-pytestmark = pytest.mark.guests("v1", "v2-systemd")
+pytestmark = pytest.mark.guests(*ANY_KIND)
 
 
 def test_an_interactive_job_is_confined_and_keeps_its_terminal(cluster):
@@ -37,6 +38,7 @@ def test_a_job_on_a_fragmented_node_gets_the_gaps(cluster):
     assert job.placement() == ("0-1,8", "0-1")
 
 
+@pytest.mark.guests("v1", "v2-systemd")
 def test_a_rerun_moves_to_its_new_slots(cluster):
     job = cluster.start("tg036:ppn=4+tg037:ppn=2")
     assert job.placement() == ("0-3", "0")
@@ -58,6 +60,7 @@ def test_an_exclusive_job_gets_the_whole_of_each_node(cluster):
         assert node.cpuset(job.id) == job.task_placement(node.name) == ("0-15", "0-1")
 
 
+@pytest.mark.guests("v1", "v2-systemd")
 def test_a_suspended_job_lends_its_cores_and_is_still_confined_when_it_resumes(cluster):
     job = cluster.start("tg036:ppn=4")
     cluster.suspend(job)

@@ -11,6 +11,8 @@ from .torque import Torque, has_cgroups
 
 TORQUE_PREFIX = os.environ.get("TORQUE_PREFIX", "")
 TORQUE_HAS_CGROUPS = bool(TORQUE_PREFIX) and has_cgroups(TORQUE_PREFIX)
+# For tests to which the hierarchy makes no difference. Runs against real Torque are rare, so can take longer.
+ANY_KIND = ("v1", "v2-systemd") if TORQUE_PREFIX else ("v2",)
 
 
 class Testbed:
