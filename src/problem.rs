@@ -17,6 +17,7 @@ pub struct Problem {
     pub blame: Blame,
     pub cause: String,
     pub cure: String,
+    pub lasting: Option<Lasting>,
 }
 
 impl fmt::Display for Problem {
@@ -29,7 +30,7 @@ impl std::error::Error for Problem {}
 
 impl Blame {
     pub fn error(self, cause: impl fmt::Display, cure: impl fmt::Display) -> anyhow::Error {
-        Problem { blame: self, cause: cause.to_string(), cure: cure.to_string() }.into()
+        Problem { blame: self, cause: cause.to_string(), cure: cure.to_string(), lasting: None }.into()
     }
 
     /// An error that doesn't say otherwise is a failed system call, and so the node's.
@@ -50,5 +51,27 @@ impl Blame {
             Self::Input => 2,
             Self::Node | Self::Passing => 3,
         }
+    }
+}
+
+/// A fault of the node that will fail the next start too, and that only a start runs into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lasting {
+    Placement,
+    Name,
+    Permission,
+    Clients,
+}
+
+impl Lasting {
+    pub fn mark(self, mut error: anyhow::Error) -> anyhow::Error {
+        if let Some(problem) = error.downcast_mut::<Problem>() {
+            problem.lasting = Some(self);
+        }
+        error
+    }
+
+    pub fn of(error: &anyhow::Error) -> Option<Self> {
+        error.downcast_ref::<Problem>()?.lasting
     }
 }

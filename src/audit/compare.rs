@@ -115,7 +115,8 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
                 if is_checked && job.comment.is_none() && !job.is_openpbs {
                     audit.note("The input has no job comments, so exec_host is read as literal CPU numbers. Where layouts are published, use qstat -f or -ns.");
                 }
-                if job.is_running() {
+                // An OpenPBS job without CPUs may use anyone's.
+                if job.is_running() && !(job.is_openpbs && host.count == 0) {
                     let in_kernel =
                         claims.ok().and_then(|claims| claims.into_iter().next()).map(|claim| claim.cpus);
                     tenants.push(Tenant::new(index, job, host, number, shown, in_kernel));

@@ -39,6 +39,11 @@ impl Cpuset {
             .collect())
     }
 
+    /// On v2, a process in a cgroup keeps all others out of its children.
+    pub fn can_have_members_below(&self) -> Result<bool> {
+        Ok(self.version != Version::V2 || self.own_processes()?.is_empty())
+    }
+
     pub fn contains(&self, pid: Pid) -> bool {
         process::cpuset(pid).is_some_and(|cgroup| cgroup.starts_with(&self.address.cgroup))
     }

@@ -81,6 +81,7 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
         host: host.name,
         request,
         caller: Caller::Admin,
+        openpbs_run: None,
     };
     let allocation = Allocation { job, source: Source::JobFile };
     let record = start::start(&mut node, &order, |node, record| {

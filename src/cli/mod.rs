@@ -1,15 +1,21 @@
 //! The command line. One file a command: each parses, calls and prints.
 
+mod adopt;
 mod attach;
 mod audit;
 mod create;
 mod destroy;
 mod doctor;
 mod epilogue;
+mod health;
+mod hook;
+mod manuals;
+mod metrics;
 mod output;
 mod picture;
 mod plan;
 mod prologue;
+mod reconcile;
 mod report;
 mod setup;
 mod show;
@@ -58,6 +64,12 @@ enum Command {
     Usage(usage::Args),
     /// Check this node, and say how to mend each fault
     Doctor(doctor::Args),
+    /// Repair what audit finds on this node
+    Reconcile(reconcile::Args),
+    /// Say in one line whether this node can start jobs, for pbs_mom or NHC
+    Health(health::Args),
+    /// Print this node's state for Prometheus
+    Metrics(metrics::Args),
     /// Place jobs on this or another machine, and change nothing
     Plan(plan::Args),
     /// Make a job's cpuset by hand
@@ -72,6 +84,14 @@ enum Command {
     Prologue(prologue::Args),
     /// What pbs_mom calls after a job
     Epilogue(epilogue::Args),
+    /// What OpenPBS's hook calls
+    Hook(hook::Args),
+    /// What pam_exec calls: put an ssh login into the user's newest job
+    ///
+    /// In /etc/pam.d/sshd, after any line with pam_systemd: session optional pam_exec.so quiet /usr/bin/cpusetctl adopt
+    Adopt(adopt::Args),
+    #[command(hide = true)]
+    Manuals(manuals::Args),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -112,6 +132,8 @@ fn run(Cli { config, command }: Cli) -> Result<Outcome> {
     let changes_the_node = !matches!(
         command,
         Command::Show(_)
+            | Command::Metrics(_)
+            | Command::Manuals(_)
             | Command::Audit(_)
             | Command::Usage(_)
             | Command::Doctor(_)
@@ -135,6 +157,12 @@ fn run(Cli { config, command }: Cli) -> Result<Outcome> {
         Command::Create(args) => create::run(&call, args),
         Command::Attach(args) => attach::run(&call, args),
         Command::Destroy(args) => destroy::run(&call, args),
+        Command::Reconcile(args) => reconcile::run(&call, args),
+        Command::Health(args) => health::run(&call, args),
+        Command::Metrics(args) => metrics::run(&call, args),
+        Command::Hook(args) => hook::run(&call, args),
+        Command::Adopt(args) => adopt::run(&call, args),
+        Command::Manuals(args) => manuals::run(args),
         Command::Report => report::run(&call),
         Command::Prologue(args) => prologue::run(&call, args),
         Command::Epilogue(args) => epilogue::run(&call, args),

@@ -87,7 +87,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 slots: slots.clone(),
                 exclusive,
                 memory,
-                gpu_nodes: args.gpu_nodes.clone().unwrap_or_default(),
+                near: args.gpu_nodes.clone().unwrap_or_default(),
             };
             let placed = placement::place(&machine, &map, settings.policy(), &request, &holders)
                 .map_err(|refusal| refusal.explain(name, &machine, &map))

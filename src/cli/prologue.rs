@@ -7,13 +7,13 @@ use anyhow::{Context, Result};
 use super::{Call, Outcome, output};
 use crate::{
     node::{
-        Node, allocation, publish,
+        Node, allocation, health, publish,
         start::{self, Caller, Order},
         stop::{self, Goal},
         unconfined,
     },
     pbs::{JobId, Mom},
-    placement::Mode,
+    placement::{Mode, Request},
     sys::{privilege, process, syslog, user},
     text,
 };
@@ -52,30 +52,38 @@ fn prologue(call: &Call, hook: &Hook) -> Result<()> {
     if node.settings.mode == Mode::Observe {
         return observe(&node, hook);
     }
+    let mut request = None;
+    confine(call, &mut node, hook, &mut request)
+        .inspect_err(|error| health::note_failure(&node, error, request.as_ref()))
+}
+
+/// `request` is set as soon as it is known.
+fn confine(call: &Call, node: &mut Node, hook: &Hook, request: &mut Option<Request>) -> Result<()> {
     node.hierarchy()?;
-    let allocation = node.retry(|| allocation::find(&node, &hook.id, hook.script, hook.resources))?;
+    let allocation = node.retry(|| allocation::find(node, &hook.id, hook.script, hook.resources))?;
     let job = &allocation.job;
     let host = job.exec_host.host(&node.settings.node_name()?)?;
     let lineage: Vec<_> = process::lineage(process::own_pid()).collect();
     let order = Order {
         id: hook.id.clone(),
         user: hook.user.to_owned(),
-        uid: job.uid.map_or_else(|| node.retry(|| uid(&node, hook)), Ok)?,
+        uid: job.uid.map_or_else(|| node.retry(|| uid(node, hook)), Ok)?,
         host: host.name.clone(),
-        request: allocation::request(job, host, &node.settings),
+        request: request.insert(allocation::request(job, host, &node.settings)).clone(),
         caller: Caller::Mom { leader: node.mom.calling_fork(&lineage) },
+        openpbs_run: None,
     };
     // The script's name doesn't tell: `qsub -T parallel` makes the first node run prologue.parallel.
     let is_first =
         host.entry == 0 && call.inherited.node_number.as_deref().is_none_or(|number| number == "0");
     // A layout survives a rerun, so one from when publishing was on has to be corrected.
     let publishes = is_first && (node.settings.publishes() || !job.published.is_empty());
-    let record = start::start(&mut node, &order, |node, record| match publishes {
+    let record = start::start(node, &order, |node, record| match publishes {
         true => publish::publish(node, &allocation, record)
             .context("not started, because its layout can't be published"),
         false => Ok(()),
     })?;
-    if let Some(line) = is_first.then(|| allocation::shortfall(&node, &allocation, &record)).flatten() {
+    if let Some(line) = is_first.then(|| allocation::shortfall(node, &allocation, &record)).flatten() {
         // The job has started, whether or not it can be told.
         let _ = output::print(&format!("{line}\n"));
     }

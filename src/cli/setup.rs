@@ -15,8 +15,8 @@ use crate::{
     pbs::{Mom, server},
     problem::Blame,
     settings::Settings,
-    setup::{Change, Programs, torque},
-    sys::privilege,
+    setup::{Change, Programs, openpbs, torque},
+    sys::{files, privilege},
     text,
 };
 
@@ -45,7 +45,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         call.settings().or_else(|error| if args.undo { Ok(Settings::default()) } else { Err(error) })?;
     let usual = Mom::of(&settings);
     let mom = args.pbs_home.as_ref().map(std::path::absolute).transpose()?.map_or(usual.clone(), Mom::at);
-    if !mom.private().is_dir() {
+    if !mom.private().is_dir() && !mom.is_openpbs() {
         return Err(Blame::Input.error(
             format!("there is no {}", mom.private().display()),
             "name the mom's home with --pbs-home",
@@ -55,6 +55,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         privilege::require_root("setup")?;
     }
     let node = Node::new(settings, mom);
+    if node.mom.is_openpbs() {
+        return on_openpbs(&node, &args);
+    }
     let (changes, mut notes) =
         if args.undo { undo(&node, args.dry_run)? } else { wire(&node, args.dry_run)? };
     if !args.undo && node.mom.home != usual.home {
@@ -80,6 +83,53 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     }
     lines.extend(notes.iter().map(|note| text::printable(note)));
     output::print(&(lines.join("\n") + "\n"))?;
+    Ok(Outcome::Fine)
+}
+
+fn on_openpbs(node: &Node, args: &Args) -> Result<Outcome> {
+    let (server, programs) = (node.server(), Programs::find()?);
+    if !args.undo {
+        privilege::check_roots_alone(&programs.main)
+            .and_then(|()| openpbs::check_no_other_manager(&node.mom))
+            .context("nothing was changed")?;
+    }
+    let steps = if args.undo {
+        openpbs::unwire(&server)?
+    } else {
+        openpbs::wire(&server, &programs, &node.settings)?
+    };
+    let mut notes = Vec::new();
+    for step in steps.iter().filter(|_| !args.dry_run) {
+        let file = node.mom.home.join("cpusetctl-hook.py");
+        step.input.iter().try_for_each(|script| files::replace(&file, script.as_bytes()))?;
+        let done = server.qmgr(&step.command, step.input.as_ref().map(|_| file.as_path()));
+        files::remove(&file)?;
+        match done {
+            Err(error) if step.command.starts_with("delete resource") => {
+                notes.push(format!("{}. Run setup --undo again once no job has it.", text::cause(&error)))
+            }
+            done => drop(done?),
+        }
+    }
+    if !args.undo {
+        notes.push(format!(
+            "The server sends the hook to every mom. Each needs {}; one without it confines nothing.",
+            programs.main.display()
+        ));
+    }
+    let commands: Vec<_> = steps.iter().map(|step| format!("qmgr -c '{}'", step.command)).collect();
+    if args.json {
+        let changes: Vec<_> =
+            commands.iter().map(|command| json!({ "action": "run", "command": command })).collect();
+        output::json(&json!({ "dry_run": args.dry_run, "changes": changes, "notes": notes }))?;
+    } else {
+        let mut lines: Vec<_> = commands
+            .iter()
+            .map(|command| format!("{}{command}", if args.dry_run { "would run " } else { "" }))
+            .collect();
+        lines.extend(steps.is_empty().then(|| "Nothing to change.".to_owned()));
+        output::print(&([lines, notes].concat().join("\n") + "\n"))?;
+    }
     Ok(Outcome::Fine)
 }
 

@@ -1,6 +1,7 @@
-//! Checks a node, and says how to mend each fault. It changes nothing.
+//! Checks a node, and says how to mend each fault.
 
 mod hardware;
+mod openpbs;
 mod permission;
 mod torque;
 
@@ -71,14 +72,19 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
     };
     add("settings", settings.and_then(|()| settings_file(node)));
     add("hierarchy", hierarchy(node));
-    add(
-        "programs",
-        Programs::find()
-            .and_then(|programs| programs.check().and_then(|()| fine(programs.starter.display()))),
-    );
-    add("hooks", torque::hooks(node));
-    add("mom config", torque::config(node));
-    add("time limits", torque::time_limits(node));
+    if node.mom.is_openpbs() {
+        add("hook", openpbs::hook(node));
+        add("other hooks", openpbs::other_hooks(node));
+    } else {
+        add(
+            "programs",
+            Programs::find()
+                .and_then(|programs| programs.check().and_then(|()| fine(programs.starter.display()))),
+        );
+        add("hooks", torque::hooks(node));
+        add("mom config", torque::config(node));
+        add("time limits", torque::time_limits(node));
+    }
     add("systemd unit", systemd_unit(node));
 
     let here = node.settings.node_name().and_then(|name| node.server().node(&name));
@@ -88,21 +94,32 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
     };
     add("node name", named);
     let machine = machine::this_machine().and_then(|machine| Ok((node.slot_map(&machine, false)?, machine)));
+    // OpenPBS has no core numbers, so it always aligns.
+    let mode = if node.mom.is_openpbs() { Mode::Align } else { node.settings.mode };
     let unasked = || skipped("the server gave no description of this node");
     match &machine {
         Ok((map, machine)) => {
-            add(
-                "np",
-                here.as_ref()
-                    .map_or_else(unasked, |here| hardware::np(here, machine, map, node.settings.mode)),
-            );
-            add("slots", hardware::numbering(machine, map, node.settings.mode));
+            add("np", here.as_ref().map_or_else(unasked, |here| hardware::np(here, machine, map, mode)));
+            add("slots", hardware::numbering(machine, map, mode));
         }
         Err(error) => add("np", fault(format!("{error:#}"), "see that /sys is mounted")),
     }
-    add("permission", here.as_ref().map_or_else(unasked, |here| permission::check(node, here)));
+    if !node.mom.is_openpbs() {
+        add("permission", here.as_ref().map_or_else(unasked, |here| permission::check(node, here)));
+    }
     add("running jobs", running_jobs(node));
+    add(
+        "health",
+        crate::node::health::fault(node).map_or_else(
+            || fine("no start has failed for a fault that is still there"),
+            |cause| fault(cause, "see the checks above, and the failed start in journalctl -t cpusetctl"),
+        ),
+    );
     checks
+}
+
+pub fn may_publish(node: &Node, here: &crate::pbs::ServerNode) -> bool {
+    permission::check(node, here).is_ok_and(|verdict| verdict.status == Status::Ok)
 }
 
 fn settings_file(node: &Node) -> Result<Verdict> {
@@ -169,7 +186,8 @@ fn running_jobs(node: &Node) -> Result<Verdict> {
             crate::audit::Kind::Stuck.cure(),
         );
     }
-    let must_be_literal = node.settings.mode == Mode::Exact && !node.settings.publishes();
+    let must_be_literal =
+        !node.mom.is_openpbs() && node.settings.mode == Mode::Exact && !node.settings.publishes();
     for resident in residents.iter().filter(|_| must_be_literal) {
         let holder = resident.holder()?;
         if resident.record.as_ref().is_some_and(|record| {

@@ -78,10 +78,13 @@ pub fn request(job: &Job, host: &Host, settings: &Settings) -> Request {
     // In exact mode there is nothing to choose.
     let gpus = if settings.publishes() { job.gpus_on(host) } else { Vec::new() };
     Request {
-        slots: host.slots.clone(),
-        exclusive: job.exclusive || settings.node_access == NodeAccess::SingleJob,
+        // OpenPBS's numbers are no cores: see `openpbs::request`.
+        slots: if job.is_openpbs { (0..host.count.max(1) as u32).collect() } else { host.slots.clone() },
+        exclusive: job.exclusive
+            || job.is_openpbs && host.count == 0
+            || settings.node_access == NodeAccess::SingleJob,
         memory: job.memory_on(host),
-        gpu_nodes: gpus.into_iter().filter_map(locate).collect(),
+        near: gpus.into_iter().filter_map(locate).collect(),
     }
 }
 

@@ -1,7 +1,8 @@
 //! Finds processes of a job that are outside its cpuset.
 //!
-//! A process is a job's if it belongs to the job's user, and is in one of the job's sessions or was
-//! started with its `PBS_JOBID`. One that is in another job's cpuset is that job's.
+//! A process is a job's if it belongs to the job's user, and is in one of the job's sessions, is a child
+//! of one of its processes or was started with its `PBS_JOBID`.
+//! One that is in another job's cpuset is that job's.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -42,6 +43,14 @@ pub fn find<'a>(
                 .chain(leader.map(|leader| leader.pid))
                 .map(|pid| (pid, (index, uid))),
         );
+        let on_first_node = job.filter(|job| {
+            job.exec_host
+                .0
+                .first()
+                .zip(resident.record.as_ref())
+                .is_some_and(|(first, record)| first.name == record.host)
+        });
+        by_session.extend(on_first_node.and_then(|job| job.session).map(|session| (session, (index, uid))));
         by_id.insert(resident.id.as_str(), (index, uid));
     }
     if by_id.is_empty() {
@@ -65,7 +74,8 @@ pub fn find<'a>(
         // The starter is on its way in.
         let is_entering =
             || process::status_field(found.pid, "Name:").is_some_and(|name| name.starts_with("cpusetctl-"));
-        if let Some(&(index, owner)) = by_session.get(&found.session).or_else(by_variable)
+        if let Some(&(index, owner)) =
+            by_session.get(&found.session).or(by_session.get(&found.parent)).or_else(by_variable)
             && owner == uid
             && !residents[index].cpuset.as_ref().is_some_and(|cpuset| cpuset.contains(found.pid))
             && !is_entering()

@@ -1,11 +1,15 @@
 //! A job's life cycle on this node.
 
 pub mod allocation;
+mod claim;
 mod escaped;
 mod fate;
+pub mod health;
 pub mod inspect;
+pub mod openpbs;
 pub mod publish;
 mod reap;
+pub mod reconcile;
 mod record;
 mod report;
 mod resident;

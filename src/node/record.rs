@@ -37,6 +37,12 @@ pub struct Record {
     pub created: u64,
     /// The leader of the job's session, on its first node.
     pub leader: Option<Identity>,
+    /// OpenPBS's `run_count`. Such a job has no slots, and its units are just numbered.
+    #[serde(default)]
+    pub openpbs_run: Option<u32>,
+    /// OpenPBS has given its CPUs away. Torque doesn't tell.
+    #[serde(default)]
+    pub suspended: bool,
 }
 
 impl Record {
@@ -55,6 +61,8 @@ impl Record {
             stuck: false,
             created: process::uptime(),
             leader: None,
+            openpbs_run: None,
+            suspended: false,
         }
     }
 

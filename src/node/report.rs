@@ -1,15 +1,14 @@
 //! This node's kernel state, in the form that other nodes get it in.
 
-use std::path::Path;
-
 use anyhow::Result;
 
 use super::{Node, Resident};
 use crate::{
     cgroup::Cpuset,
+    machine,
     pbs::report::{Flags, Report, Reported},
     sets::Cpus,
-    sys::{files, process},
+    sys::process,
 };
 
 impl Node {
@@ -26,8 +25,7 @@ impl Node {
 
     /// What an exclusive job gets.
     fn cpus_for_jobs(&self) -> Result<Cpus> {
-        let online: Cpus =
-            files::read(Path::new("/sys/devices/system/cpu/online"))?.unwrap_or_default().parse()?;
+        let online = machine::online_cpus()?;
         let parent = self.parent().map(|parent| parent.effective()).transpose()?.unwrap_or_default().cpus;
         Ok(if parent.is_empty() { online } else { parent }.without(&self.settings.reserved))
     }

@@ -103,6 +103,13 @@ impl Resident {
             _ => Layout::default(),
         };
         layout.cpus = layout.cpus.union(&in_kernel.unwrap_or_default());
+        let is_openpbs = self.record.as_ref().is_some_and(|record| record.openpbs_run.is_some());
+        if is_openpbs {
+            layout.units.clear();
+        }
+        if self.record.as_ref().is_some_and(|record| record.suspended && !record.stuck) {
+            layout.cpus = Cpus::default();
+        }
         Ok(Holder {
             name: self.id.to_string(),
             layout,
@@ -118,6 +125,11 @@ impl Resident {
         let shown = job.shown_on(host);
         let cpus: Cpus = if extent.cpus.is_empty() { host.slots.literally() } else { extent.cpus };
         let mut record = Record::new(&job.user, job.uid, &host.name, &host.slots, job.exclusive);
+        if job.is_openpbs {
+            (record.slots, record.openpbs_run, record.suspended) =
+                (Default::default(), Some(0), job.state == "S");
+            record.exclusive |= host.count == 0;
+        }
         record.published = matches!(shown, Shown::Published { .. });
         record.layout =
             Layout { units: pair_up(&host.slots, &cpus, map), cpus, mems: extent.mems, ..Layout::default() };

@@ -1,4 +1,4 @@
-//! `/run/cpusetctl`. Anyone may read it; every change needs the [`Lock`].
+//! `/run/cpusetctl`. Anyone may read it; changes to a job need the [`Lock`].
 
 use std::{
     fs::{self, File, OpenOptions, TryLockError},
@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::Record;
 use crate::{
@@ -18,11 +19,13 @@ use crate::{
     ticket::{TICKETS, Ticket},
 };
 
-pub const ROOT: &str = "/run/cpusetctl";
+const ROOT: &str = "/run/cpusetctl";
 const RECORDS: &str = "/run/cpusetctl/jobs";
 /// An empty file for each job that the mom was found to have no file for.
 const MISSING: &str = "/run/cpusetctl/missing";
 const SLOT_MAP: &str = "/run/cpusetctl/slots.json";
+/// A link, like a ticket, whose target says what the last failed start ran into.
+const FAULT: &str = "/run/cpusetctl/fault";
 const LOCK: &str = "/run/cpusetctl/lock";
 
 pub fn record(id: &JobId) -> Result<Option<Record>> {
@@ -40,6 +43,27 @@ pub fn kept_slot_map() -> Result<Option<SlotMap>> {
 
 pub fn ids_found_missing() -> Result<Vec<JobId>> {
     Ok(files::names(Path::new(MISSING))?.iter().filter_map(|name| name.parse().ok()).collect())
+}
+
+/// Without the lock, which can be the very thing that failed.
+pub fn note_fault(note: &str) -> Result<()> {
+    files::make_directory(Path::new(ROOT))?;
+    files::replace_with(Path::new(FAULT), |draft| symlink(note, draft))
+}
+
+pub fn noted_fault() -> Option<String> {
+    Some(fs::read_link(FAULT).ok()?.to_string_lossy().into_owned())
+}
+
+pub fn clear_fault() -> Result<()> {
+    files::remove(Path::new(FAULT))
+}
+
+pub fn has_room() -> bool {
+    // A file system without a limit counts no blocks at all.
+    statvfs(ROOT).or_else(|_| statvfs("/run")).is_ok_and(|found| {
+        (found.blocks() == 0 || found.blocks_free() > 0) && !found.flags().contains(FsFlags::ST_RDONLY)
+    })
 }
 
 fn record_path(id: &JobId) -> PathBuf {
@@ -83,6 +107,14 @@ impl Lock {
     pub fn write_record(&self, id: &JobId, record: &Record) -> Result<()> {
         files::make_directory(Path::new(RECORDS))?;
         files::replace(&record_path(id), &serde_json::to_vec(record)?).map_err(suggest_room)
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        [RECORDS, TICKETS].into_iter().try_for_each(|directory| {
+            let probe = Path::new(directory).join("probe");
+            files::make_directory(Path::new(directory))?;
+            files::replace(&probe, b"probe").and_then(|()| files::remove(&probe))
+        })
     }
 
     pub fn keep_slot_map(&self, map: &SlotMap) -> Result<()> {

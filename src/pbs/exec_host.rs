@@ -4,7 +4,10 @@ use std::{collections::HashMap, str::FromStr};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{problem::Blame, sets::Slots};
+use crate::{
+    problem::{Blame, Lasting},
+    sets::Slots,
+};
 
 /// Each host once, in the order of first mention, with the union of its entries.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,10 +30,10 @@ impl ExecHost {
     pub fn host(&self, name: &str) -> Result<&Host> {
         find_host(&self.0, |host| &host.name, name).ok_or_else(|| {
             let names: Vec<_> = self.0.iter().take(8).map(|host| host.name.as_str()).collect();
-            Blame::Input.error(
+            Lasting::Name.mark(Blame::Input.error(
                 format!("this node is {name}, but exec_host names {}", names.join(", ")),
                 "set node_name in the settings to the server's name for this node",
-            )
+            ))
         })
     }
 

@@ -9,6 +9,8 @@ use crate::problem::Blame;
 pub struct Chunk {
     /// The vnode's name without its `[N]`.
     pub host: String,
+    /// The N of a NUMA vnode.
+    pub index: Option<usize>,
     pub ncpus: usize,
     /// In bytes.
     pub memory: u64,
@@ -17,12 +19,9 @@ pub struct Chunk {
 pub fn parse(text: &str) -> Result<Vec<Chunk>> {
     let chunk = |part: &str| {
         let mut fields = part.trim().trim_matches(['(', ')']).split(':');
-        let host = fields
-            .next()
-            .and_then(|vnode| vnode.split('[').next())
-            .filter(|host| !host.is_empty())
-            .context("no vnode")?;
-        let mut chunk = Chunk { host: host.to_owned(), ncpus: 0, memory: 0 };
+        let vnode = fields.next().filter(|vnode| !vnode.is_empty()).context("no vnode")?;
+        let (host, index) = vnode.trim_end_matches(']').split_once('[').unwrap_or((vnode, ""));
+        let mut chunk = Chunk { host: host.to_owned(), index: index.parse().ok(), ncpus: 0, memory: 0 };
         for field in fields {
             match field.split_once('=') {
                 Some(("ncpus", count)) => {
@@ -41,6 +40,11 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
         )
     };
     parts(text).map(|part| chunk(part).map_err(|cause| refuse(part, cause))).collect()
+}
+
+/// `excl` is about vnodes, and other jobs can have a host's other NUMA vnodes.
+pub fn takes_whole_host(place: &str, has_numa_vnodes: bool) -> bool {
+    place.split(':').any(|word| word == "exclhost" || word == "excl" && !has_numa_vnodes)
 }
 
 /// A string resource's value can hold a `+` inside quotes.

@@ -104,8 +104,10 @@ impl Job {
             [attributes.get("euser"), attributes.get("Job_Owner")].into_iter().find(|name| !name.is_empty());
         let size =
             |name| attributes.has(name).then(|| parse_size(attributes.get(name)).ok()).flatten().unwrap_or(0);
-        let placed_alone =
-            attributes.get("Resource_List.place").split(':').any(|word| matches!(word, "excl" | "exclhost"));
+        let placed_alone = exec_vnode::takes_whole_host(
+            attributes.get("Resource_List.place"),
+            attributes.get("exec_vnode").contains('['),
+        );
         Self {
             id,
             detail: Detail::Full,

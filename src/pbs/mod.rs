@@ -3,6 +3,7 @@
 pub mod asked;
 mod attributes;
 pub mod comment;
+mod conf;
 mod exec_host;
 pub mod exec_vnode;
 mod job;

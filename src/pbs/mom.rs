@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Job, JobId, xml};
+use super::{Job, JobId, conf, xml};
 use crate::{
     settings::Settings,
     sys::{
@@ -43,8 +43,16 @@ impl Mom {
     }
 
     pub fn of(settings: &Settings) -> Self {
-        let usual = USUAL_HOMES.into_iter().find(|home| Path::new(home).join("mom_priv").exists());
-        Self::at(settings.pbs_home.clone().unwrap_or_else(|| usual.unwrap_or(USUAL_HOMES[0]).into()))
+        let usual = || {
+            let homes = [Some(USUAL_HOMES[0].into()), conf::path("PBS_HOME"), Some(USUAL_HOMES[1].into())];
+            // The server's own host can have no mom.
+            homes
+                .into_iter()
+                .flatten()
+                .find(|home: &PathBuf| home.join("mom_priv").exists())
+                .or_else(|| conf::path("PBS_HOME"))
+        };
+        Self::at(settings.pbs_home.clone().or_else(usual).unwrap_or_else(|| USUAL_HOMES[0].into()))
     }
 
     /// The mom that called a hook with this path, `HOME/mom_priv/jobs/NAME.SC`.
@@ -54,6 +62,12 @@ impl Mom {
             .filter(|jobs| jobs.is_absolute() && jobs.ends_with("mom_priv/jobs"));
         jobs.and_then(|jobs| jobs.ancestors().nth(2))
             .map_or_else(|| Self::of(settings), |home| Self::at(home.to_owned()))
+    }
+
+    pub fn is_openpbs(&self) -> bool {
+        self.home.join("pbs_version").exists()
+            || self.private().join("hooks/tmp").exists()
+            || conf::path("PBS_HOME").as_ref() == Some(&self.home)
     }
 
     pub fn private(&self) -> PathBuf {
@@ -101,6 +115,11 @@ impl Mom {
 }
 
 impl JobFiles {
+    pub fn has_other_than(&self, ids: &std::collections::BTreeSet<JobId>) -> bool {
+        let known: HashSet<_> = ids.iter().map(|id| file_key(id.sequence())).collect();
+        self.0.difference(&known).any(|key| key.starts_with(|first: char| first.is_ascii_digit()))
+    }
+
     pub fn include(&self, id: &JobId) -> bool {
         self.0.contains(&file_key(id.sequence()))
     }

@@ -21,6 +21,17 @@ pub fn is_in_force(config: &str, line: &str) -> bool {
     directive(config, name) == Some(value)
 }
 
+/// The site's interval, and a check round each job: the scheduler sends a requeued job back at
+/// once, long before the next status report.
+pub fn check_interval(config: &str) -> String {
+    let digits = directive(config, "$node_check_interval")
+        .unwrap_or("")
+        .split(|character: char| !character.is_ascii_digit())
+        .next();
+    let reports = digits.and_then(|digits| digits.parse().ok()).unwrap_or(1u32).max(1);
+    format!("$node_check_interval {reports},jobstart,jobend # cpusetctl")
+}
+
 /// A switch as pbs_mom reads it; `None` if it is absent or makes no sense.
 pub fn switch(config: &str, name: &str) -> Option<bool> {
     let value = directive(config, name)?.to_ascii_lowercase();

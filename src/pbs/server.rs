@@ -1,4 +1,4 @@
-//! Asks Torque's server and moms, through their own clients.
+//! Asks the server and the moms, through their own clients.
 
 use std::{
     collections::BTreeMap,
@@ -10,9 +10,9 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{Attributes, Job, JobId, Mom, ServerNode, find_host, report::Report, saved::Saved, xml};
+use super::{Attributes, Job, JobId, Mom, ServerNode, conf, find_host, report::Report, saved::Saved, xml};
 use crate::{
-    problem::Blame,
+    problem::{Blame, Lasting},
     settings::Settings,
     sys::{
         Deadline,
@@ -27,6 +27,8 @@ const USUAL_PLACES: [&str; 3] = ["/usr/local/bin", "/opt/torque/bin", "/opt/pbs/
 const UNKNOWN_JOB: i32 = 153;
 const READ_ONLY: i32 = 155;
 const UNAUTHORIZED: i32 = 159;
+/// OpenPBS's, for a job that is only in its history.
+const FINISHED: i32 = 35;
 const NO_TRQAUTHD: i32 = 33;
 
 pub enum Answer<T> {
@@ -46,6 +48,7 @@ impl<T> Answer<T> {
 pub struct Server {
     /// Where qstat is, if it is anywhere.
     bin: Option<PathBuf>,
+    is_openpbs: bool,
     timeout: Duration,
     deadline: Deadline,
 }
@@ -56,10 +59,16 @@ impl Server {
         let search = || {
             let beside_mom = mom.executable().and_then(|path| Some(path.parent()?.with_file_name("bin")));
             let path = env::var_os("PATH").unwrap_or_default();
-            let places = env::split_paths(&path).chain(beside_mom).chain(USUAL_PLACES.map(PathBuf::from));
+            let places = env::split_paths(&path)
+                .chain(beside_mom)
+                .chain(conf::path("PBS_EXEC").map(|exec| exec.join("bin")))
+                .chain(USUAL_PLACES.map(PathBuf::from));
             places.filter(|place| place.is_absolute()).find(|place| place.join("qstat").is_file())
         };
-        Self { bin: settings.pbs_bin.clone().or_else(search), timeout: settings.client_timeout, deadline }
+        let bin = settings.pbs_bin.clone().or_else(search);
+        // Only OpenPBS has reservations.
+        let is_openpbs = bin.as_ref().is_some_and(|bin| bin.join("pbs_rsub").exists()) || mom.is_openpbs();
+        Self { bin, is_openpbs, timeout: settings.client_timeout, deadline }
     }
 
     pub fn is_installed(&self) -> bool {
@@ -67,16 +76,17 @@ impl Server {
     }
 
     pub fn job(&self, id: &JobId) -> Result<Answer<Job>> {
-        let finished = self.read("qstat", &["-x", id.as_str()])?;
+        let finished = self.read("qstat", &[id.as_str()])?;
         match finished.status {
             Some(0) => {
-                let jobs = finished.output.context("can't read the output of qstat -x")?.jobs;
+                let jobs = finished.output.context("can't read the output of qstat")?.jobs;
                 let job = jobs.into_iter().find(|job| job.id.matches(id));
                 job.map(Answer::Found).ok_or_else(|| {
-                    Blame::Passing.error(format!("qstat -x {id} printed no such job"), "check the server")
+                    Blame::Passing.error(format!("qstat {id} printed no such job"), "check the server")
                 })
             }
             Some(UNKNOWN_JOB) => Ok(Answer::Unknown),
+            Some(FINISHED) if self.is_openpbs => Ok(Answer::Unknown),
             Some(UNAUTHORIZED) => Ok(Answer::Refused),
             _ => Err(failure("qstat", &finished)),
         }
@@ -86,14 +96,20 @@ impl Server {
     pub fn answers(&self, ids: &[&JobId]) -> Result<BTreeMap<JobId, Answer<Job>>> {
         let mut found: BTreeMap<_, _> = BTreeMap::new();
         if ids.len() > 1 {
-            let arguments: Vec<_> = ["-x"].into_iter().chain(ids.iter().map(|id| id.as_str())).collect();
+            let arguments: Vec<_> = ids.iter().map(|id| id.as_str()).collect();
             // The status tells of only one of the jobs, so any that is missing is asked for alone.
             let jobs = self.read("qstat", &arguments)?.output.unwrap_or_default().jobs;
-            found.extend(jobs.into_iter().map(|job| (job.id.clone(), job)));
+            for job in jobs {
+                // So is one that comes twice: OpenPBS's JSON lets one job's text pass for another's record.
+                found.entry(job.id.clone()).and_modify(|first| *first = None).or_insert(Some(job));
+            }
         }
         ids.iter()
             .map(|&id| {
-                Ok((id.clone(), found.remove(id).map_or_else(|| self.job(id), |job| Ok(Answer::Found(job)))?))
+                Ok((
+                    id.clone(),
+                    found.remove(id).flatten().map_or_else(|| self.job(id), |job| Ok(Answer::Found(job)))?,
+                ))
             })
             .collect()
     }
@@ -101,7 +117,8 @@ impl Server {
     /// Every node, and every job that this caller may see, in two calls.
     pub fn everything(&self) -> Result<Saved> {
         let mut saved = Saved::default();
-        for (client, arguments) in [("pbsnodes", &["-x"][..]), ("qstat", &["-x", "-t"])] {
+        for (client, arguments) in [("pbsnodes", self.all_nodes()), ("qstat", &["-t"][..])] {
+            let arguments = [self.format(client), arguments].concat();
             let name = format!("{client} {}", arguments.join(" "));
             let finished = child::stream(self.command(client)?.args(arguments), self.deadline, |output| {
                 saved.read(&name, output)
@@ -120,34 +137,32 @@ impl Server {
         if finished.status != Some(0) {
             return Err(failure("qstat", &finished));
         }
-        let text = finished.output.replace("\n\t", "");
-        let pairs = text.lines().filter_map(|line| line.split_once(" = ").or(line.split_once(": ")));
-        Ok(pairs.map(|(name, value)| (name.trim(), value.trim())).collect())
+        Ok(attributes_in(&finished.output))
     }
 
     /// `pbsnodes` needs no permission.
     pub fn node(&self, name: &str) -> Result<ServerNode> {
-        let finished = self.read("pbsnodes", &["-x", name])?;
+        let finished = self.read("pbsnodes", &[name])?;
         let nodes = match finished.status {
-            Some(0) => finished.output.context("can't read the output of pbsnodes -x")?.nodes,
+            Some(0) => finished.output.context("can't read the output of pbsnodes")?.nodes,
             // The server may spell the name with more or less of its domain.
-            _ if finished.message.contains("Unknown node") => self.nodes()?,
+            _ if finished.message.contains("Unknown node") || self.is_openpbs => self.nodes()?,
             _ => return Err(failure("pbsnodes", &finished)),
         };
         find_host(&nodes, |node| &node.name, name).cloned().ok_or_else(|| {
-            Blame::Input.error(
+            Lasting::Name.mark(Blame::Input.error(
                 format!("this node is {name}, but the server has no such node"),
                 "set node_name in the settings to the name that pbsnodes shows",
-            )
+            ))
         })
     }
 
     pub fn nodes(&self) -> Result<Vec<ServerNode>> {
-        let finished = self.read("pbsnodes", &["-x"])?;
+        let finished = self.read("pbsnodes", self.all_nodes())?;
         if finished.status != Some(0) {
             return Err(failure("pbsnodes", &finished));
         }
-        Ok(finished.output.context("can't read the output of pbsnodes -x")?.nodes)
+        Ok(finished.output.context("can't read the output of pbsnodes")?.nodes)
     }
 
     pub fn set_comment(&self, id: &JobId, comment: &str, node: &str) -> Result<()> {
@@ -176,9 +191,55 @@ impl Server {
         })
     }
 
+    /// Runs one command, and returns its output.
+    pub fn qmgr(&self, command: &str, file: Option<&Path>) -> Result<String> {
+        let command = file.map_or(command.to_owned(), |file| format!("{command} {}", file.display()));
+        let finished = self.run("qmgr", &["-c", &command])?;
+        if finished.status == Some(0) {
+            return Ok(finished.output);
+        }
+        let cure = "run this as root on the server's host, with the server up";
+        Err(Blame::Node.error(format!("qmgr -c '{command}' failed: {}", finished.message), cure))
+    }
+
+    /// The attributes that a `list` command of qmgr prints; `None` if there is no such object.
+    pub fn describe(&self, command: &str) -> Result<Option<Attributes>> {
+        match self.qmgr(command, None) {
+            Err(error)
+                if ["not found", "Unknown resource"]
+                    .iter()
+                    .any(|words| error.to_string().contains(words)) =>
+            {
+                Ok(None)
+            }
+            listed => Ok(Some(attributes_in(&listed?))),
+        }
+    }
+
+    /// The options for output that is meant for programs. OpenPBS's `-x` is for its history.
+    fn format(&self, client: &str) -> &'static [&'static str] {
+        match (self.is_openpbs, client) {
+            (false, _) => &["-x"],
+            (true, "qstat") => &["-f", "-F", "json"],
+            (true, _) => &["-F", "json"],
+        }
+    }
+
+    fn all_nodes(&self) -> &'static [&'static str] {
+        if self.is_openpbs { &["-a"] } else { &[] }
+    }
+
     fn read(&self, client: &str, arguments: &[&str]) -> Result<Finished<Result<xml::Records>>> {
         let deadline = self.deadline.at_most(self.timeout);
-        child::stream(self.command(client)?.args(arguments), deadline, |output| xml::read(output))
+        child::stream(self.command(client)?.args(self.format(client)).args(arguments), deadline, |output| {
+            if !self.is_openpbs {
+                return xml::read(output);
+            }
+            let mut saved = Saved::default();
+            saved.read(client, output)?;
+            anyhow::ensure!(saved.damage.is_empty(), "{}", saved.damage.join("; "));
+            Ok(xml::Records { jobs: saved.jobs, nodes: saved.nodes })
+        })
     }
 
     fn run(&self, client: &str, arguments: &[&str]) -> Result<Finished<String>> {
@@ -191,14 +252,20 @@ impl Server {
             self.bin.iter().flat_map(|bin| [bin.join(client), bin.with_file_name("sbin").join(client)]);
         let path = places.into_iter().find(|path| path.is_file()).ok_or_else(|| {
             let place = self.bin.as_deref().unwrap_or(Path::new("any of the usual places"));
-            Blame::Node.error(
+            Lasting::Clients.mark(Blame::Node.error(
                 format!("there is no {client} in {}", place.display()),
                 "install PBS's clients on this node, and set pbs_bin to their directory",
-            )
+            ))
         })?;
-        privilege::check_trusted(&path)?;
+        privilege::check_trusted(&path).map_err(|error| Lasting::Clients.mark(error))?;
         Ok(Command::new(path))
     }
+}
+
+fn attributes_in(listing: &str) -> Attributes {
+    let text = listing.replace("\n\t", "");
+    let pairs = text.lines().filter_map(|line| line.split_once(" = ").or(line.split_once(": ")));
+    pairs.map(|(name, value)| (name.trim(), value.trim())).collect()
 }
 
 pub fn operator_command(node: &str) -> String {
@@ -206,8 +273,10 @@ pub fn operator_command(node: &str) -> String {
 }
 
 pub fn not_an_operator(node: &str) -> anyhow::Error {
-    Blame::Node
-        .error(format!("the server refuses to let root@{node} publish layouts"), operator_command(node))
+    Lasting::Permission.mark(
+        Blame::Node
+            .error(format!("the server refuses to let root@{node} publish layouts"), operator_command(node)),
+    )
 }
 
 pub fn unknown_job() -> anyhow::Error {
@@ -223,7 +292,8 @@ fn failure<T>(client: &str, finished: &Finished<T>) -> anyhow::Error {
         Some(NO_TRQAUTHD) => "start trqauthd on this node",
         _ => "see that pbs_server is up and can be reached from this node",
     };
-    Blame::Passing.error(format!("{client} ended with {status}: {}", finished.message), cure)
+    let error = Blame::Passing.error(format!("{client} ended with {status}: {}", finished.message), cure);
+    if finished.status == Some(NO_TRQAUTHD) { Lasting::Clients.mark(error) } else { error }
 }
 
 /// qalter takes `=` for the start of another attribute unless the value is quoted, refuses a comma

@@ -46,6 +46,7 @@ impl ServerNode {
                 | "Mom"
                 | "resources_available.ncpus"
                 | "resources_available.host"
+                | "resources_available.cpusets"
         )
     }
 
@@ -72,7 +73,11 @@ impl ServerNode {
                 .map(|np: u32| np as usize),
             jobs: jobs.with_context(|| format!("the jobs of {name}"))?,
             port: attributes.get("mom_manager_port").parse().ok(),
-            status: parse_status(attributes.get("status")),
+            status: if is_openpbs {
+                openpbs_status(attributes.get("resources_available.cpusets"))
+            } else {
+                parse_status(attributes.get("status"))
+            },
             is_numa_vnode: attributes.get("name").contains('['),
             state: attributes.get("state").into(),
             is_openpbs,
@@ -119,6 +124,13 @@ fn items(text: &str) -> impl Iterator<Item = &str> {
 
 fn merged(jobs: BTreeMap<JobId, Vec<Slots>>) -> Vec<(JobId, Slots)> {
     jobs.into_iter().map(|(id, slots)| (id, Slots::union_of(&slots))).collect()
+}
+
+/// The hook has reaped the dead just before it reports, so the mom had all the report's jobs.
+fn openpbs_status(line: &str) -> Status {
+    let report = (!line.is_empty()).then(|| line.parse::<Report>().map_err(|error| format!("{error:#}")));
+    let jobs = report.iter().flatten().flat_map(|report| &report.jobs).map(|job| job.id.clone()).collect();
+    Status { time: None, jobs, report }
 }
 
 /// Fields are separated by commas, which also occur in the brackets after each of the mom's jobs.

@@ -81,7 +81,7 @@ fn candidates(machine: &Machine, by_domain: &[Vec<Unit>], wish: &Wish) -> Vec<Ca
             .iter()
             .filter_map(|node| wish.room.get(&node))
             .fold(0, |sum: u64, room| sum.saturating_add(*room)),
-        to_gpus: wish.request.gpu_nodes.iter().map(|node| machine.distance(homes[index], node)).collect(),
+        to_gpus: wish.request.near.iter().map(|node| machine.distance(homes[index], node)).collect(),
         to_others: homes.iter().map(|&other| machine.distance(homes[index], other)).collect(),
     };
     by_domain.iter().enumerate().map(candidate).collect()

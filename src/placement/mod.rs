@@ -44,8 +44,8 @@ pub struct Request {
     pub exclusive: bool,
     /// In bytes, on this host; 0 if the job states none.
     pub memory: u64,
-    /// The NUMA nodes that its GPUs are attached to.
-    pub gpu_nodes: Mems,
+    /// The NUMA nodes that its GPUs are attached to, or that its OpenPBS vnodes stand for.
+    pub near: Mems,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

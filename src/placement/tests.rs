@@ -77,7 +77,7 @@ fn assert_aligned(machine: &Machine, request: &Request, holders: &[Holder], cpus
 #[test]
 fn each_point_of_the_ranking_decides_and_outranks_the_next() {
     let two = machine(2, 1, 8, 1);
-    let near_gpu = |list| Request { gpu_nodes: Mems::single(1), ..slots(list) };
+    let near_gpu = |list| Request { near: Mems::single(1), ..slots(list) };
     assert_aligned(&two, &near_gpu("0-3"), &[busy("8-13")], "0-3", "no other has room");
     let mut hungry = busy("8");
     hungry.layout.memory = [(1, GIB)].into();
@@ -309,7 +309,7 @@ fn the_chosen_nodes_are_those_that_trying_every_subset_finds() {
 #[test]
 fn on_64_nodes_a_large_job_stays_within_one_group_of_near_nodes() {
     let machine = with_distances(machine(64, 1, 16, 1), |from, to| if from / 4 == to / 4 { 12 } else { 32 });
-    let gpus = Request { gpu_nodes: Mems::single(42), ..slots("0-63") };
+    let gpus = Request { near: Mems::single(42), ..slots("0-63") };
     assert_eq!(spelled(&job(&machine, ALIGN, &slots("0-63"), &[busy("0,64")])), "128-191 / 8-11");
     assert_eq!(spelled(&job(&machine, ALIGN, &gpus, &[])), "640-703 / 40-43");
 }

@@ -24,6 +24,8 @@ use crate::{
 pub const HOOKS: [&str; 4] = ["epilogue", "epilogue.parallel", "prologue", "prologue.parallel"];
 const PROLOGUE: &str = include_str!("../../hooks/torque/prologue");
 const EPILOGUE: &str = include_str!("../../hooks/torque/epilogue");
+const HEALTH: &str = include_str!("../../hooks/torque/health");
+const HEALTH_NAME: &str = "cpusetctl-health";
 const SIGNATURE: &[u8] = b"#!/bin/sh\n# Written by cpusetctl setup.";
 const SITE: &str = "cpusetctl-site";
 const STARTER_LINK: &str = "cpusetctl-starter";
@@ -66,7 +68,22 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
         kept.extend(Change::to(site.join(STARTER_OPTIONS), Entry::file(options, 0o644))?);
         kept.extend(Change::to(starter.clone(), Entry::Link(programs.starter.clone()))?);
     }
-    let lines = [format!("$job_starter {}", starter.display()), format!("cpusets !{command} report")];
+    let site_config = config.site.as_deref().unwrap_or("");
+    let health = private.join(HEALTH_NAME);
+    let sites_check =
+        mom_config::directive(site_config, "$node_check_script").filter(|path| !path.ends_with(HEALTH_NAME));
+    let script = HEALTH
+        .replace("@CPUSETCTL@", &command)
+        .replace("@SITE@", &word(Path::new(sites_check.unwrap_or(""))));
+    wrappers.extend(
+        Change::to(health.clone(), Entry::file(script, 0o755))?
+            .map(|change| change.noted("runs cpusetctl health")),
+    );
+    let mut lines = vec![
+        format!("$job_starter {}", starter.display()),
+        format!("$node_check_script {}", health.display()),
+        format!("cpusets !{command} report"),
+    ];
     if let Some(line) = lines
         .iter()
         .find(|line| line.len() > mom_config::MAX_LINE || line.contains(['#', '%', '\n']) || !line.is_ascii())
@@ -77,11 +94,12 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
         );
         return Err(Blame::Input.error(cause, "use shorter, plainer paths for cpusetctl and its settings"));
     }
+    lines.insert(2, mom_config::check_interval(site_config));
     let directory = if kept.is_empty() { None } else { Change::to(site, Entry::Directory)? };
     Ok(Plan {
         hooks: directory.into_iter().chain(kept).chain(wrappers).collect(),
         config: config.change_to(Some(mom_config::wire(config.site.as_deref(), &lines)))?,
-        lines: lines.into(),
+        lines,
     })
 }
 
@@ -104,6 +122,7 @@ pub fn unwire(mom: &Mom) -> Result<Plan> {
             spent.insert(name);
         }
     }
+    hooks.extend(Change::to(private.join(HEALTH_NAME), Entry::Absent)?);
     let mut emptied = true;
     for name in files::names(&site)? {
         if spent.contains(&name) || Entry::at(&site.join(&name))? == neighbour_link(&name) {
@@ -193,7 +212,7 @@ fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
 }
 
 fn links_to_neighbours(private: &Path, site: &Path, hooks: &BTreeSet<String>) -> Result<Vec<Change>> {
-    let is_moms = |name: &str| matches!(name, "jobs" | "config") || name.ends_with(".lock");
+    let is_moms = |name: &str| matches!(name, "jobs" | "config" | HEALTH_NAME) || name.ends_with(".lock");
     let mut names = files::names(private)?;
     names.retain(|name| {
         !is_moms(name) && !hooks.contains(name) && site.join(name).symlink_metadata().is_err()

@@ -20,7 +20,7 @@ pub struct Finished<T> {
     /// `None` if a signal ended it.
     pub status: Option<i32>,
     pub output: T,
-    /// The last line of its standard error.
+    /// The last two lines of its standard error, which hold the cause and the status.
     pub message: String,
 }
 
@@ -60,7 +60,9 @@ pub fn stream<T>(
     let _ = Timed(stderr, Deadline::after(Duration::from_millis(10)))
         .take(MAX_MESSAGE_BYTES)
         .read_to_end(&mut message);
-    let message = String::from_utf8_lossy(&message).trim().lines().last().unwrap_or("").to_owned();
+    let message = String::from_utf8_lossy(&message);
+    let lines: Vec<_> = message.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    let message = lines[lines.len().saturating_sub(2)..].join("; ");
     Ok(Finished { status: status.code(), output, message })
 }
 
@@ -96,10 +98,11 @@ mod tests {
 
     #[test]
     fn status_output_and_message_come_back() {
-        let finished = shell("echo out; echo first >&2; echo last >&2; exit 153", 60_000).unwrap();
+        let finished =
+            shell("echo out; echo first >&2; echo cause >&2; echo last >&2; exit 153", 60_000).unwrap();
         assert_eq!(
             (finished.status, finished.output.as_str(), finished.message.as_str()),
-            (Some(153), "out\n", "last")
+            (Some(153), "out\n", "cause; last")
         );
     }
 

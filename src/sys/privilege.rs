@@ -35,13 +35,17 @@ const MAX_LINKS: usize = 40;
 pub struct Inherited {
     /// `PBS_NODENUM`: 0 on a job's first node.
     pub node_number: Option<String>,
+    pub pam_user: Option<String>,
+    pub pam_type: Option<String>,
 }
 
 /// For the commands that change the node. pbs_mom leaks its pipes and sockets into a hook, and
 /// gives a prologue umask 077, under which no user could read a cpuset.
 #[allow(unsafe_code)]
 pub fn start_clean() -> Inherited {
-    let inherited = Inherited { node_number: env::var("PBS_NODENUM").ok() };
+    let [node_number, pam_user, pam_type] = ["PBS_NODENUM", "PAM_USER", "PAM_TYPE"]
+        .map(|name| env::var_os(name).map(|value| value.to_string_lossy().into_owned()));
+    let inherited = Inherited { node_number, pam_user, pam_type };
     // SAFETY: called first in `main`, with one thread and nothing of ours open.
     unsafe {
         libc::clearenv();

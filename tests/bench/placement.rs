@@ -119,8 +119,8 @@ fn slowest_decision() -> Duration {
         let share = random.f32();
         let held: Cpus = (1..1024).filter(|_| random.f32() < share).collect();
         let most = (1024 - held.len()).min(if case.is_multiple_of(2) { 64 } else { 1024 });
-        let gpu_nodes = (0..case % 9).map(|_| random.u32(..64)).collect();
-        let request = Request { memory: random.u64(..1 << 40), gpu_nodes, ..of_size(random.usize(1..=most)) };
+        let near = (0..case % 9).map(|_| random.u32(..64)).collect();
+        let request = Request { memory: random.u64(..1 << 40), near, ..of_size(random.usize(1..=most)) };
         let timed = |_| {
             let start = Instant::now();
             std::hint::black_box(node.place(&held, &request));

@@ -1,0 +1,83 @@
+"""OpenPBS's hook for cpusetctl. It decides nothing: it passes each event on, and the answer back.
+
+It runs on Python 3.6, in a new process for each event. So it imports nothing that OpenPBS hasn't
+loaded already; `subprocess` alone would take longer than cpusetctl does.
+"""
+
+import os
+
+import pbs
+
+MYPY = False
+if MYPY:
+    from typing import List, Tuple
+
+# `cpusetctl setup` fills this in.
+COMMAND = ["@CPUSETCTL@"]
+
+EVENTS = {
+    pbs.EXECJOB_BEGIN: "begin",
+    pbs.EXECJOB_LAUNCH: "launch",
+    pbs.EXECJOB_ATTACH: "attach",
+    pbs.EXECJOB_POSTSUSPEND: "suspend",
+    pbs.EXECJOB_PRERESUME: "resume",
+    pbs.EXECJOB_RESIZE: "resize",
+    pbs.EXECJOB_END: "end",
+    pbs.EXECJOB_ABORT: "abort",
+    pbs.EXECHOST_PERIODIC: "periodic",
+}
+
+
+def run(arguments: "List[str]") -> "Tuple[bool, str]":
+    """Whether it succeeded, and all that it printed."""
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.dup2(writer, 1)
+            os.dup2(writer, 2)
+            os.execve(COMMAND[0], COMMAND + arguments, {})
+        finally:
+            os._exit(127)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        output = pipe.read().decode("ascii", "replace")
+    return os.waitpid(pid, 0)[1] == 0, output
+
+
+def describe(event: "pbs.Event", name: str) -> "List[str]":
+    if name == "periodic":
+        return list(event.job_list.keys())
+    job = event.job
+    # The launch hook is a child of the process that becomes the task.
+    pid = event.pid if name == "attach" else os.getppid()
+    facts = {
+        "user": job.euser,
+        "exec-vnode": job.exec_vnode,
+        "place": job.Resource_List["place"],
+        "run": job.run_count,
+        "pid": pid,
+    }
+    return [f"--{key}={value!s}" for key, value in facts.items() if value is not None] + [job.id]
+
+
+def main() -> None:
+    event = pbs.event()
+    name, node = EVENTS[event.type], pbs.get_local_nodename()
+    # Every mom gets the hook, and has to run jobs whether or not it has the program.
+    if not os.path.exists(COMMAND[0]):
+        pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: there is no {COMMAND[0]}, so jobs are not confined here")
+        return
+    succeeded, output = run(["hook", name, f"--node={node}", *describe(event, name)])
+    if not succeeded:
+        event.reject(" ".join(output.split()) or "cpusetctl was killed, or can't be run")
+    for line in output.splitlines():
+        target, resource, value = line.split(" ", 2)
+        if target == "node":
+            event.vnode_list[node].resources_available[resource] = value
+        else:
+            job = event.job_list[target] if name == "periodic" else event.job
+            job.resources_used[resource] = value
+
+
+main()

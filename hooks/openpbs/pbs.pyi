@@ -1,0 +1,37 @@
+"""As much of OpenPBS's `pbs` module as the hook uses, for the type checker."""
+
+from typing import Dict, NoReturn
+
+EXECJOB_BEGIN: int
+EXECJOB_LAUNCH: int
+EXECJOB_ATTACH: int
+EXECJOB_POSTSUSPEND: int
+EXECJOB_PRERESUME: int
+EXECJOB_RESIZE: int
+EXECJOB_END: int
+EXECJOB_ABORT: int
+EXECHOST_PERIODIC: int
+LOG_WARNING: int
+
+class Job:
+    id: str
+    euser: object
+    exec_vnode: object
+    run_count: object
+    Resource_List: Dict[str, object]
+    resources_used: Dict[str, str]
+
+class Vnode:
+    resources_available: Dict[str, str]
+
+class Event:
+    type: int
+    pid: int
+    job: Job
+    job_list: Dict[str, Job]
+    vnode_list: Dict[str, Vnode]
+    def reject(self, message: str) -> NoReturn: ...
+
+def event() -> Event: ...
+def get_local_nodename() -> str: ...
+def logmsg(level: int, message: str) -> None: ...

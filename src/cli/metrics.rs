@@ -1,0 +1,115 @@
+//! `cpusetctl metrics`: this node in Prometheus's text format. No label holds anything that a user wrote.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::{Call, Outcome, output};
+use crate::{
+    audit::{Finding, Kind},
+    machine::{self, Machine},
+    node::{Node, inspect},
+    pbs::report::Report,
+    sets::Cpus,
+    sys::files,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Replace this file in one rename, for node_exporter's textfile collector
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    let node = Node::open(call.settings()?);
+    let residents = node.residents()?;
+    let findings = inspect::inspect(&node, &residents, true).ok().map(|inspection| inspection.audit.findings);
+    let text = exposition(&machine::this_machine()?, &node.report_on(&residents)?, findings.as_deref());
+    args.output.map_or_else(|| output::print(&text), |path| files::replace(&path, text.as_bytes()))?;
+    Ok(Outcome::Fine)
+}
+
+/// `findings` is `None` if the server couldn't be asked, and then they are left out rather than 0.
+fn exposition(machine: &Machine, report: &Report, findings: Option<&[Finding]>) -> String {
+    let mut text = String::new();
+    let mut gauge = |name: &str, help: &str, samples: Vec<(String, usize)>| {
+        text += &format!("# HELP cpusetctl_{name} {help}\n# TYPE cpusetctl_{name} gauge\n");
+        text.extend(samples.iter().map(|(labels, value)| format!("cpusetctl_{name}{labels} {value}\n")));
+    };
+    let jobs: Vec<_> = report.jobs.iter().filter(|job| !job.cpus.is_empty()).collect();
+    let held = Cpus::union_of(jobs.iter().map(|job| &job.cpus));
+    let by_node = |cpus: &Cpus| {
+        let sample = |domain: &machine::Domain| {
+            (
+                format!("{{numa=\"{}\"}}", domain.nodes.first().unwrap_or(0)),
+                domain.cpus.intersection(cpus).len(),
+            )
+        };
+        machine.domains.iter().map(sample).collect()
+    };
+    gauge("free_cpus", "CPUs that a job can be given, by NUMA node.", by_node(&report.cpus.without(&held)));
+    gauge("held_cpus", "CPUs in the cpusets of jobs, by NUMA node.", by_node(&held));
+    let job_samples = jobs.iter().map(|job| {
+        (format!("{{jobid=\"{}\",cpus=\"{}\",mems=\"{}\"}}", job.id, job.cpus, job.mems), job.cpus.len())
+    });
+    gauge("job_cpus", "CPUs in the cpuset of each job.", job_samples.collect());
+    let widest = machine
+        .domains
+        .iter()
+        .map(|domain| domain.cpus.intersection(&report.cpus).len())
+        .max()
+        .unwrap_or(0)
+        .max(1);
+    let split = jobs.iter().filter(|job| {
+        !job.flags.exclusive && machine.domains_of(&job.cpus).count() > job.cpus.len().div_ceil(widest)
+    });
+    gauge(
+        "split_jobs",
+        "Jobs on more NUMA nodes than their size needs.",
+        vec![(String::new(), split.count())],
+    );
+    gauge(
+        "audit_success",
+        "Whether the server could be asked, and so findings are known.",
+        vec![(String::new(), usize::from(findings.is_some()))],
+    );
+    if let Some(findings) = findings {
+        let sample = |kind: Kind| {
+            (
+                format!("{{kind=\"{}\"}}", kind.name()),
+                findings.iter().filter(|finding| finding.kind == kind).count(),
+            )
+        };
+        gauge("findings", "What an audit of this node finds, by kind.", Kind::ALL.map(sample).into());
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpus_split_jobs_and_findings_are_counted() {
+        let machine = machine::from_description("pack:2 numa:1 core:8 pu:1").unwrap();
+        let report: Report = "v1;1;1-15;@s;1:4-11/0-1/;2[3]:12/1/;3://u;end".parse().unwrap();
+        let text = exposition(
+            &machine,
+            &report,
+            Some(&[Finding::new(Kind::Unconfined, &report.jobs[2].id, "n", None, None)]),
+        );
+        for line in [
+            "free_cpus{numa=\"0\"} 3",
+            "held_cpus{numa=\"1\"} 5",
+            "job_cpus{jobid=\"2[3].s\",cpus=\"12\",mems=\"1\"} 1",
+            "split_jobs 1",
+            "findings{kind=\"unconfined\"} 1",
+            "findings{kind=\"mismatch\"} 0",
+        ] {
+            assert!(text.contains(&format!("\ncpusetctl_{line}\n")), "{line}: {text}");
+        }
+        let blind = exposition(&machine, &report, None);
+        assert!(blind.contains("audit_success 0") && !blind.contains("cpusetctl_findings"));
+    }
+}

@@ -1,0 +1,179 @@
+//! What each event of OpenPBS's hook means. The hook itself decides nothing.
+
+use anyhow::Result;
+
+use super::{
+    Node, Record, health, reap,
+    start::{self, Caller, Order},
+    state::Lock,
+    stop::{self, Goal},
+};
+use crate::{
+    machine::{self, Machine},
+    pbs::{JobId, exec_vnode, exec_vnode::Chunk, same_host},
+    placement::{Mode, Request},
+    problem::{Blame, Lasting},
+    sets::Mems,
+    sys::{
+        process::{self, Pid},
+        syslog, user,
+    },
+};
+
+/// The job as the hook sees it.
+pub struct Event {
+    pub id: JobId,
+    pub user: String,
+    /// This node's name in `exec_vnode`.
+    pub host: String,
+    pub exec_vnode: String,
+    pub place: String,
+    /// Counts the job's runs.
+    pub run: u32,
+}
+
+/// OpenPBS has no core numbers: the slots only carry the count. A job with no CPUs on this host may
+/// use all of them, and holds none.
+pub fn request(chunks: &[&Chunk], place: &str, machine: Option<&Machine>) -> Request {
+    let count: usize = chunks.iter().map(|chunk| chunk.ncpus).sum();
+    let numa_vnodes =
+        chunks.iter().filter(|chunk| chunk.ncpus > 0).filter_map(|chunk| machine?.domains.get(chunk.index?));
+    Request {
+        slots: (0..count.clamp(1, crate::sets::MAX_NUMBER as usize) as u32).collect(),
+        exclusive: count == 0
+            || exec_vnode::takes_whole_host(place, chunks.iter().any(|chunk| chunk.index.is_some())),
+        memory: chunks.iter().fold(0, |sum: u64, chunk| sum.saturating_add(chunk.memory)),
+        near: Mems::union_of(numa_vnodes.map(|domain| &domain.nodes)),
+    }
+}
+
+fn order(node: &Node, event: &Event, caller: Caller) -> Result<Order> {
+    let chunks = exec_vnode::parse(&event.exec_vnode)?;
+    let here: Vec<_> = chunks.iter().filter(|chunk| same_host(&chunk.host, &event.host)).collect();
+    if here.is_empty() {
+        let cause = format!("this node is {}, but exec_vnode is {:.200}", event.host, event.exec_vnode);
+        return Err(Lasting::Name.mark(
+            Blame::Input.error(cause, "set node_name in the settings to the name of this node's vnodes"),
+        ));
+    }
+    let machine = here.iter().any(|chunk| chunk.index.is_some()).then(machine::this_machine).transpose()?;
+    let mut request = request(&here, &event.place, machine.as_ref());
+    request.exclusive |= node.settings.node_access == crate::settings::NodeAccess::SingleJob;
+    Ok(Order {
+        id: event.id.clone(),
+        user: event.user.clone(),
+        uid: node.retry(|| user::uid_of(&event.user, node.deadline.at_most(node.settings.client_timeout)))?,
+        host: event.host.clone(),
+        request,
+        caller,
+        openpbs_run: Some(event.run),
+    })
+}
+
+pub fn begin(node: &mut Node, event: &Event) -> Result<Option<Record>> {
+    if node.settings.mode == Mode::Observe {
+        syslog::info(&format!(
+            "job {}: observed for {} on {}: not confined",
+            event.id, event.user, event.exec_vnode
+        ));
+        return Ok(None);
+    }
+    let started = order(node, event, Caller::Mom { leader: None })
+        .and_then(|order| start::start(node, &order, |_, _| Ok(())));
+    started.inspect_err(|error| health::note_failure(node, error, None)).map(Some)
+}
+
+/// After a resume or a resize. A job that began before `setup` stays as it is.
+pub fn place_again(node: &mut Node, event: &Event) -> Result<Option<Record>> {
+    if node.resident(&event.id)?.cpuset.is_none() {
+        return Ok(None);
+    }
+    let order = order(node, event, Caller::Again { ignoring: Vec::new() })?;
+    start::start(node, &order, |_, _| Ok(())).map(Some)
+}
+
+/// A begin that fails stops the job, so a job that we know nothing of began before `setup`, and passes.
+pub fn attach(node: &Node, id: &JobId, pid: Pid, must_be_users: bool) -> Result<Option<Record>> {
+    let resident = node.resident(id)?;
+    let refuse = |cause: String| Err(Blame::Node.error(cause, "cpusetctl reconcile"));
+    match (&resident.cpuset, &resident.record) {
+        (None, None) => return Ok(None),
+        (None, Some(_)) => return refuse("its cpuset is gone".to_owned()),
+        _ if !resident.is_ready() => {
+            return refuse("it has ended on this node, or its start didn't finish".to_owned());
+        }
+        _ if pid <= 1 || node.mom.is_daemon(pid) => return refuse(format!("process {pid} is no task")),
+        // pbs_attach lets any user name any pid.
+        _ if must_be_users
+            && crate::ticket::Ticket::read(id.as_str()).and_then(|ticket| ticket.uid)
+                != process::real_uid(pid) =>
+        {
+            return Err(Blame::Input
+                .error(format!("process {pid} is not its user's"), "attach only the user's own processes"));
+        }
+        (Some(cpuset), _) => cpuset.attach(pid)?,
+    }
+    Ok(resident.record)
+}
+
+/// The server gives a suspended job's CPUs away.
+pub fn suspend(node: &Node, id: &JobId) -> Result<()> {
+    let lock = Lock::take(node.deadline)?;
+    node.resident(id)?
+        .record
+        .map_or(Ok(()), |record| lock.write_record(id, &Record { suspended: true, ..record }))
+}
+
+/// For both end and abort, of which either, both or neither can come.
+pub fn end(node: &Node, event: &Event) -> Result<()> {
+    let resident = node.resident(&event.id)?;
+    let is_later_run =
+        resident.record.as_ref().is_some_and(|record| record.openpbs_run > Some(event.run) && event.run > 0);
+    if is_later_run { Ok(()) } else { stop::end(node, &resident, Goal::Gone) }
+}
+
+/// The hook's list of jobs races with begin, so a job that it lacks is only a reason to ask the server.
+pub fn clean_up(node: &Node, listed: &[JobId]) -> Result<()> {
+    let residents = node.residents()?;
+    let unlisted: Vec<_> =
+        residents.iter().map(|resident| resident.is_stuck() || !listed.contains(&resident.id)).collect();
+    if residents.is_empty() {
+        return Ok(());
+    }
+    let suspects = reap::suspects(node, &Lock::take(node.deadline)?, &residents, &unlisted, true)?;
+    reap::reap(node, suspects).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn summary(exec_vnode: &str, place: &str) -> (usize, bool, u64, String) {
+        let machine = machine::from_description("pack:2 numa:1(indexes=0,8) core:2 pu:1").unwrap();
+        let chunks = exec_vnode::parse(exec_vnode).unwrap();
+        let request = request(&chunks.iter().collect::<Vec<_>>(), place, Some(&machine));
+        (request.slots.len(), request.exclusive, request.memory, request.near.to_string())
+    }
+
+    #[test]
+    fn amounts_add_up_over_chunks_and_a_numa_vnode_draws_the_job_to_its_node() {
+        assert_eq!(
+            summary("(n:ncpus=1:mem=1kb)+(n:ncpus=2:mem=2kb)", "free"),
+            (3, false, 3072, String::new())
+        );
+        assert_eq!(summary("(n[1]:ncpus=2+n[0]:mem=1kb)", ""), (2, false, 1024, "8".to_owned()));
+    }
+
+    #[test]
+    fn a_job_gets_the_whole_host_if_it_has_it_alone_or_has_no_cpus_there() {
+        for (exec_vnode, place, whole) in [
+            ("(n:ncpus=1)", "scatter:excl", true),
+            ("(n[0]:ncpus=1)", "excl", false),
+            ("(n[0]:ncpus=1)", "exclhost", true),
+            ("(n:ncpus=0:mem=1kb)", "", true),
+            ("(n:ncpus=1)", "group=excl", false),
+        ] {
+            assert_eq!(summary(exec_vnode, place).1, whole, "{exec_vnode} {place}");
+        }
+    }
+}

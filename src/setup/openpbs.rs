@@ -1,0 +1,126 @@
+//! The `qmgr` commands that wire OpenPBS, and those that take that back. The server sends the hook
+//! to every mom, and lets only root on its own host manage hooks.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::Programs;
+use crate::{
+    pbs::{Mom, Server},
+    problem::Blame,
+    settings::{self, Settings},
+    sys::files,
+};
+
+pub const HOOK: &str = "cpusetctl";
+const SCRIPT: &str = include_str!("../../hooks/openpbs/hook.py");
+pub const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
+                          execjob_resize,execjob_end,execjob_abort,exechost_periodic";
+/// The two that jobs show, which only a mom can set, and the one that holds a node's report.
+const RESOURCES: [(&str, &str); 3] = [("cpuset", "r"), ("memset", "r"), ("cpusets", "rh")];
+const PERIOD_SECONDS: u64 = 120;
+/// For starting Python.
+const SPARE_SECONDS: u64 = 10;
+
+pub struct Step {
+    pub command: String,
+    /// The script, for an import.
+    pub input: Option<String>,
+}
+
+pub fn script(programs: &Programs, settings: &Settings) -> Result<String> {
+    let mut command = vec![programs.main.clone()];
+    if settings.path != Path::new(settings::DEFAULT_PATH) {
+        command.extend(["--config".into(), std::path::absolute(&settings.path)?]);
+    }
+    // A JSON list of strings is a Python one too.
+    Ok(SCRIPT.replace("[\"@CPUSETCTL@\"]", &serde_json::to_string(&command)?))
+}
+
+pub fn alarm(settings: &Settings) -> u64 {
+    (settings.start_timeout + settings.kill_timeout).as_secs() + SPARE_SECONDS
+}
+
+pub fn wire(server: &Server, programs: &Programs, settings: &Settings) -> Result<Vec<Step>> {
+    let step = |command| Step { command, input: None };
+    let mut steps = Vec::new();
+    for (name, flags) in RESOURCES {
+        if server.describe(&format!("list resource {name}"))?.is_none() {
+            steps.push(step(format!("create resource {name} type=string,flag={flags}")));
+        }
+    }
+    let (current, script) = (server.describe(&format!("list hook {HOOK}"))?, script(programs, settings)?);
+    if current.is_none() {
+        steps.push(step(format!("create hook {HOOK}")));
+    }
+    let exported = current
+        .as_ref()
+        .map(|_| server.qmgr(&format!("export hook {HOOK} application/x-python default"), None))
+        .and_then(Result::ok);
+    if exported.as_deref().map(str::trim) != Some(script.trim()) {
+        steps.push(Step {
+            command: format!("import hook {HOOK} application/x-python default"),
+            input: Some(script),
+        });
+    }
+    // The events come last: until it has one, the hook does nothing.
+    let wanted = [
+        ("alarm", alarm(settings).to_string()),
+        ("enabled", "true".to_owned()),
+        ("event", EVENTS.to_owned()),
+        ("freq", PERIOD_SECONDS.to_string()),
+    ];
+    for (name, value) in wanted {
+        let sorted = |list: &str| {
+            list.split(',')
+                .map(|item| item.trim_matches(['"', ' ']).to_owned())
+                .collect::<std::collections::BTreeSet<_>>()
+        };
+        if current.as_ref().is_none_or(|current| sorted(current.get(name)) != sorted(&value)) {
+            steps.push(step(format!(
+                "set hook {HOOK} {name} = {}",
+                if value.contains(',') { format!("\"{value}\"") } else { value }
+            )));
+        }
+    }
+    Ok(steps)
+}
+
+pub fn unwire(server: &Server) -> Result<Vec<Step>> {
+    let mut steps = Vec::new();
+    for object in
+        [format!("hook {HOOK}")].into_iter().chain(RESOURCES.map(|(name, _)| format!("resource {name}")))
+    {
+        if server.describe(&format!("list {object}"))?.is_some() {
+            steps.push(Step { command: format!("delete {object}"), input: None });
+        }
+    }
+    Ok(steps)
+}
+
+/// Refuses an enabled hook whose config, like that of the stock `pbs_cgroups`, has it manage cpusets.
+pub fn check_no_other_manager(mom: &Mom) -> Result<()> {
+    // The server's copy is the newer, where there is one.
+    let places = [mom.home.join("server_priv/hooks"), mom.private().join("hooks")];
+    let Some(hooks) = places
+        .iter()
+        .find(|hooks| files::names(hooks).is_ok_and(|names| names.iter().any(|name| name.ends_with(".HK"))))
+    else {
+        return Ok(());
+    };
+    for name in files::names(hooks)?.iter().filter_map(|file| file.strip_suffix(".CF")) {
+        let read = |kind: &str| files::read(&hooks.join(format!("{name}.{kind}")));
+        let config: serde_json::Value =
+            serde_json::from_str(&read("CF")?.unwrap_or_default()).unwrap_or_default();
+        if config["cgroup"]["cpuset"]["enabled"] == true
+            && read("HK")?.is_some_and(|hook| !hook.contains("enabled=false"))
+        {
+            return Err(Blame::Node.error(
+                format!("the hook {name} manages cpusets too, and the two would undo each other's work"),
+                format!("qmgr -c 'set hook {name} enabled = false'; or on cgroup v1, keep it for memory limits with \"enabled\": false under \"cpuset\" in its config"),
+            ));
+        }
+    }
+    Ok(())
+}
