@@ -230,4 +230,5 @@ def _permission_commands(permission: Permission) -> list[str]:
 
 
 def _fields(xml: str) -> dict[str, str]:
-    return {field.tag: field.text or "" for field in ElementTree.fromstring(xml)[0]}
+    # Torque passes on the control characters in a user's text, which XML forbids.
+    return {field.tag: field.text or "" for field in ElementTree.fromstring(xml.replace("\x1b", ""))[0]}

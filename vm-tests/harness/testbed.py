@@ -13,6 +13,8 @@ TORQUE_PREFIX = os.environ.get("TORQUE_PREFIX", "")
 TORQUE_HAS_CGROUPS = bool(TORQUE_PREFIX) and has_cgroups(TORQUE_PREFIX)
 # For tests to which the hierarchy makes no difference. Runs against real Torque are rare, so can take longer.
 ANY_KIND = ("v1", "v2-systemd") if TORQUE_PREFIX else ("v2",)
+# For tests that need each hierarchy, but take too long for every change.
+HIERARCHIES = ("v1", "v2", "v2-systemd") if os.environ.get("FULL") else ("v2",)
 
 
 class Testbed:

@@ -113,6 +113,9 @@ def qsig(call: Call) -> None:
 
 
 def qstat(call: Call) -> str:
+    if "-B" in call.options:
+        operators = "    operators = root@tg037\n" if server.sister_is_operator else ""
+        return f"Server: {SERVER}\n{operators}    query_other_jobs = {server.query_other_jobs}\n"
     if not call.operands:
         return formats.qstat([job for job in list(batch.jobs.values()) if may_see(call, job)])
     job = named_job(call)
@@ -196,7 +199,7 @@ CLIENTS: dict[str, tuple[Callable[[Call], str | None], str]] = {
     "qdel": (qdel, ""),
     "qrerun": (qrerun, ""),
     "qsig": (qsig, "s:"),
-    "qstat": (qstat, "tx"),
+    "qstat": (qstat, "Bftx"),
     "qalter": (qalter, "W:"),
     "qmgr": (qmgr, "c:"),
     "qterm": (qterm, "t:"),

@@ -1,0 +1,223 @@
+"""Jobs that won't end, epilogues that don't come, and a node that changes under its jobs."""
+
+import pytest
+
+from harness.guest import USER, wait_for
+from harness.testbed import ANY_KIND, HIERARCHIES, TORQUE_PREFIX
+
+pytestmark = pytest.mark.guests(*HIERARCHIES)
+
+JOB = "7.tg036"
+STARTER = "/usr/libexec/cpusetctl/cpusetctl-starter"
+
+
+def create(node, job=JOB, slots="2-3", check=True):
+    return node.cpusetctl(f"create {job} --exec-host tg036/{slots} --user {USER}", check=check)
+
+
+def task(node, command="sleep 1000", job=JOB):
+    started = node.run(f"PBS_JOBID={job} {STARTER} sh -c '{command} >/dev/null 2>&1 & echo $!'", user=USER)
+    return int(started.stdout)
+
+
+def health(node):
+    return node.cpusetctl("health", check=False).stdout
+
+
+def test_forking_trees_daemons_stopped_processes_and_nested_cgroups_all_end(node, guest):
+    create(node)
+    # Each generation starts the next in a new session and exits, so a list of them is stale at once.
+    guest.write("/vm/hop", "#!/bin/sh\nsetsid /vm/hop &\n", mode=0o755)
+    guest.run("cp /bin/sleep '/vm/a b) c'")
+    nested = f"{node.parent_cpuset}/{JOB}/a"
+    guest.run(f"mkdir -p {nested}/b; cd {nested}; test ! -e cpuset.cpus || {{ echo 2 >cpuset.cpus; echo 0 >cpuset.mems; }}")
+    guest.write(f"{nested}/cgroup.procs", str(task(node)))
+    guest.run(f"kill -STOP {task(node)}")
+    task(node, 'setsid "/vm/a b) c" 1000')
+    task(node, "/vm/hop & /vm/hop")
+
+    node.cpusetctl(f"epilogue {JOB}")
+
+    assert node.cpusets() == node.records() == []
+    assert guest.processes() == {}
+
+
+def test_an_unkillable_job_is_stuck_and_holds_its_cpus_until_it_dies(node, guest):
+    node.configure(kill_timeout=1)
+    create(node)
+    # Nothing kills a process that v1's freezer holds.
+    guest.run("mkdir -p /vm/freezer; mount -t cgroup -o freezer none /vm/freezer; mkdir /vm/freezer/ice")
+    guest.write("/vm/freezer/ice/cgroup.procs", str(task(node)))
+    guest.write("/vm/freezer/ice/freezer.state", "FROZEN")
+    try:
+        ended = node.cpusetctl(f"epilogue {JOB}", check=False)
+        assert (ended.status, "stuck" in ended.stderr) == (3, True)
+        assert node.cpusetctl("show --json").json()["jobs"][0]["verdict"] == "stuck"
+        assert "stuck" in create(node, "8.tg036", "3-4", check=False).stderr
+        assert node.cpusets() == [JOB]
+        assert health(node).startswith("ERROR")
+    finally:
+        guest.write("/vm/freezer/ice/freezer.state", "THAWED")
+    wait_for("health to reap it", lambda: health(node) == "OK\n")
+    assert node.cpusets() == []
+    guest.run("rmdir /vm/freezer/ice; umount /vm/freezer")
+
+
+def test_a_full_run_fails_starts_whole_and_stops_no_task_or_end(node, guest):
+    guest.run("mkdir -p /run/cpusetctl; mount -t tmpfs -o size=64k,mode=755 none /run/cpusetctl")
+    try:
+        create(node)
+        guest.run("cat /dev/zero >/run/cpusetctl/filler", check=False)
+        refused = create(node, "8.tg036", "4", check=False)
+        assert (refused.status, "df /run" in refused.stderr, node.cpusets()) == (3, True, [JOB])
+        assert health(node).startswith("ERROR")
+        assert node.placement(task(node)).cpus == "2-3"
+        node.cpusetctl(f"epilogue {JOB}")
+        assert (node.cpusets(), guest.processes(), health(node)) == ([], {}, "OK\n")
+    finally:
+        guest.run("umount /run/cpusetctl")
+
+
+@pytest.mark.parametrize("damage", ["rm", "truncate -s 40"])
+def test_a_job_without_a_whole_record_still_holds_starts_tasks_and_ends(node, guest, damage):
+    create(node, slots="0-1")
+    guest.run(f"{damage} /run/cpusetctl/jobs/{JOB}.json")
+
+    node.cpusetctl(f"create 8.tg036 --exec-host tg036/2-3 --user {USER} --mode align --no-publish")
+
+    assert [node.placement(task(node)).cpus, node.cpuset("8.tg036").cpus] == ["0-1", "2-3"]
+    node.run(f"cpusetctl epilogue {JOB}; cpusetctl epilogue 8.tg036")
+    assert guest.processes() == {}
+
+
+def test_a_dead_jobs_cpuset_is_reaped_for_the_next_job(cluster, guest):
+    create(cluster.first, "9999.tg036", "0-1")
+    pid = task(cluster.first, job="9999.tg036")
+
+    job = cluster.start("tg036:ppn=2")
+
+    assert (job.placement().cpus, cluster.first.cpusets()) == ("0-1", [job.id])
+    assert pid not in guest.processes()
+    assert "9999.tg036: reaped" in guest.syslog()
+
+
+def test_the_epilogue_of_an_earlier_run_spares_the_current_one(cluster):
+    job = cluster.start("tg036:ppn=2")
+    first_session = job.run("ps -o sid= -p $$").stdout.strip()
+    cluster.requeue(job)
+    cluster.run(job)
+
+    cluster.first.run(f"{cluster.first.mom_priv}/epilogue {job.id} {USER} {USER} name {first_session}")
+
+    assert job.task_placement().cpus == "0-1"
+
+
+def test_jobs_get_their_cpus_back_after_those_were_offline(cluster, guest):
+    node = cluster.first
+    cluster.start("tg036:ppn=2")
+    whole, part = cluster.start("tg036:ppn=1"), cluster.start("tg036:ppn=2")
+    for state in "01":
+        for cpu in 2, 3:
+            guest.write(f"/sys/devices/system/cpu/cpu{cpu}/online", state)
+
+    node.cpusetctl("reconcile")
+
+    for job, cpus in (whole, "2"), (part, "3-4"):
+        assert job.run("grep Cpus_allowed_list /proc/self/status").stdout.split()[1] == cpus
+        assert job.task_placement().cpus == cpus
+
+
+@pytest.mark.guests("v2-systemd")
+def test_jobs_outlive_systemds_reexecution_and_the_holders_death(node, guest):
+    create(node)
+    pid = task(node)
+    kill_holder = f"kill $(cat {guest.kind.root}/holder/cgroup.procs)"
+
+    guest.run(f"systemctl daemon-reexec; systemctl daemon-reload; {kill_holder}")
+    create(node, "8.tg036", "4")
+
+    assert node.placement(pid).cpus == node.placement(task(node)).cpus == "2-3"
+    guest.run(f"cpusetctl destroy 7; cpusetctl destroy 8; {kill_holder}")
+    create(node)
+    assert node.placement(task(node)).cpus == "2-3"
+    node.cpusetctl("destroy 7")
+
+
+@pytest.mark.guests("v1")
+def test_a_second_cpuset_mount_is_passed_over(node, guest):
+    root = guest.kind.root
+    guest.run(f"mkdir -p /vm/runtime; mount -t cgroup -o cpuset none /vm/runtime; umount {root}; mount -t cgroup -o cpuset none {root}")
+    try:
+        assert f"at {root}\n" in node.cpusetctl("show").stdout
+    finally:
+        guest.run("umount /vm/runtime")
+
+
+@pytest.mark.guests(*ANY_KIND)
+def test_a_server_that_hangs_fails_a_start_in_time_and_kills_nothing(node, guest):
+    guest.run("mkdir -p /vm/hung")
+    for client in "qstat", "pbsnodes":
+        guest.write(f"/vm/hung/{client}", "#!/bin/sh\nexec sleep 1000\n", mode=0o755)
+    node.configure(pbs_bin="/vm/hung", start_timeout=4, client_timeout=1)
+    create(node)
+    pid = task(node)
+
+    refused = node.cpusetctl(f"prologue 8.tg036 {USER}", check=False)
+    create(node, "9.tg036", "2-3")
+    guest.run("ln -s clients /run/cpusetctl/fault")
+    node.configure(pbs_bin="/vm/hung", client_timeout=1000)
+
+    assert (refused.status, "didn't finish" in refused.stderr) == (3, True)
+    assert (node.cpusets(), pid in guest.processes()) == ([JOB, "9.tg036"], True)
+    assert health(node).startswith("ERROR")
+    node.run("cpusetctl destroy 7; cpusetctl destroy 9")
+
+
+REAL = pytest.mark.skipif(not TORQUE_PREFIX, reason="needs a real TORQUE_PREFIX")
+
+
+@REAL
+@pytest.mark.guests(*ANY_KIND)
+def test_a_broken_node_is_taken_out_after_one_start_and_taken_back_once_mended(cluster, guest):
+    cluster.qmgr("set node tg036 np=20")
+    job = cluster.submit("tg036:ppn=20")
+    assert not cluster.try_run(job)
+
+    wait_for("the node to be down", lambda: "down" in cluster.pbsnodes(cluster.first)["state"], limit=20)
+    assert "ERROR cpusetctl" in cluster.pbsnodes(cluster.first)["status"]
+    assert cluster.client(f"qrun {job.id}", check=False).status != 0
+    assert guest.syslog().count("have no CPU") == 1
+    cluster.qmgr("set node tg036 np=16")
+    wait_for("the node to be up", lambda: "down" not in cluster.pbsnodes(cluster.first)["state"], limit=120)
+    assert cluster.start("tg036:ppn=2").placement().cpus == "0-1"
+
+
+@REAL
+def test_running_and_suspended_jobs_outlive_a_restart_of_the_mom(cluster, guest):
+    node = cluster.first
+    running, suspended = cluster.start("tg036:ppn=2"), cluster.start("tg036:ppn=3")
+    cluster.suspend(suspended)
+    old = node.mom_pid
+    guest.run(f"kill -KILL {old}")
+    wait_for("the mom to end", lambda: not guest.read(f"/proc/{old}/cmdline"))
+    cluster.client("pbs_mom -p")
+    wait_for("the new mom", lambda: node.mom_pid not in (old, None))
+    cluster.refresh(node)
+
+    assert node.cpusetctl("reconcile").stdout == "Nothing to repair.\n"
+    cluster.resume(suspended)
+    for job, cpus in (running, "0-1"), (suspended, "2-4"):
+        assert job.run("grep Cpus_allowed_list /proc/self/status").stdout.split()[1] == cpus
+
+
+@REAL
+def test_a_purged_job_does_not_disturb_the_one_that_gets_its_slots(cluster):
+    purged = cluster.start("tg036:ppn=2+tg037:ppn=2")
+    purged.task("setsid sleep 1000 >/dev/null 2>&1 &", "tg037")
+    cluster.client(f"qdel -p {purged.id}")
+    cluster.jobs.remove(purged)
+
+    job = cluster.start("tg036:ppn=2+tg037:ppn=2")
+
+    assert job.placement().cpus == job.task_placement("tg037").cpus == "0-1"
+    assert cluster.first.cpusets() == cluster.sister.cpusets() == [job.id]

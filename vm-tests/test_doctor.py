@@ -1,0 +1,71 @@
+"""Each of doctor's checks, with that one thing broken."""
+
+import pytest
+
+from harness.guest import wait_for
+from harness.testbed import ANY_KIND
+
+HELPER = "/usr/libexec/cpusetctl/cpusetctl-join"
+LIBEXEC = "/usr/libexec/cpusetctl"
+PRIVATE = "/var/spool/torque/mom_priv"
+SETTINGS = "/etc/cpusetctl.toml"
+
+
+def faults(node):
+    result = node.cpusetctl("doctor --json", check=False)
+    found = {check["name"]: check.get("cure") for check in result.json()["checks"] if check["status"] == "fault"}
+    assert result.status == (1 if found else 0)
+    return found
+
+
+@pytest.mark.guests(*ANY_KIND)
+def test_each_fault_is_found_and_its_cure_mends_it(cluster):
+    node = cluster.first
+    assert faults(node) == {}
+    # Without a command to mend it, the cure is one and is run as it is printed.
+    for check, breaks, cure, mends in [
+        ("settings", f"chmod 666 {SETTINGS}", "chmod go-w", None),
+        ("programs", f"chmod 755 {HELPER}", "chmod 4755", None),
+        ("programs", f"chown user1 {LIBEXEC}/cpusetctl-starter", "chown", None),
+        ("programs", f"mount -o bind,nosuid {LIBEXEC} {LIBEXEC}", "suid", f"umount {LIBEXEC}"),
+        ("hooks", f"chmod 775 {PRIVATE}/prologue", "chmod 755", None),
+        ("hooks", f"chown user1 {PRIVATE}/epilogue", "chown root", None),
+        ("hooks", f"rm {PRIVATE}/prologue.parallel", "setup", None),
+        ("mom config", f"sed -i /job_starter/d {PRIVATE}/config", "setup", None),
+        ("time limits", f"echo '$prologalarm 30' >>{PRIVATE}/config", "$prologalarm 70", f"sed -i s/alarm.30/alarm\\ 70/ {PRIVATE}/config"),
+        ("node name", f"echo 'node_name = \"other\"' >>{SETTINGS}", "node_name", f"sed -i /node_name/d {SETTINGS}"),
+        ("np", "qmgr -c 'set node tg036 np=20'", "np=16", None),
+    ]:
+        cluster.client(breaks)
+        found = faults(node)
+        assert list(found) == [check] and cure in found[check], (breaks, found)
+        cluster.client(mends or found[check])
+    assert faults(node) == {}
+
+
+@pytest.mark.guests("v1")
+def test_a_missing_hierarchy_is_found(node, guest):
+    assert "hierarchy" not in faults(node)
+    guest.run(f"umount {guest.kind.root}")
+    try:
+        assert "mount" in faults(node)["hierarchy"]
+        assert node.cpusetctl("health", check=False).stdout.startswith("ERROR")
+    finally:
+        guest.run(f"mount -t cgroup -o cpuset cgroup {guest.kind.root}")
+
+
+@pytest.mark.guests("v2-systemd")
+def test_a_unit_that_would_kill_jobs_is_found(node, guest):
+    # In observe mode jobs stay in the mom's unit, as they always do on v1.
+    node.configure(mode="observe", pbs_home="/vm/mom")
+    guest.run("mkdir -p /vm/mom/mom_priv; cp /bin/sleep /vm/mom/pbs_mom")
+    unit = "[Unit]\nDefaultDependencies=no\n[Service]\nExecStart=/vm/mom/pbs_mom 1000\n"
+    guest.write("/etc/systemd/system/pbs_mom.service", unit)
+    guest.run("systemctl start pbs_mom; systemctl show -P MainPID pbs_mom >/vm/mom/mom_priv/mom.lock")
+    try:
+        cure = wait_for("the mom", lambda: faults(node).get("systemd unit"))
+        assert "KillMode=process" in cure
+        guest.run(cure)
+        assert "systemd unit" not in faults(node)
+    finally:
+        guest.run("systemctl stop pbs_mom; rm -r /vm/mom /etc/systemd/system/pbs_mom.*")

@@ -1,0 +1,102 @@
+"""Calls that race, are killed or are refused by the kernel. The next one always ends in the right state."""
+
+import os
+import random
+import re
+from collections import Counter
+
+import pytest
+
+from harness.guest import USER
+from harness.storm import Storm
+from harness.testbed import HIERARCHIES
+
+pytestmark = pytest.mark.guests(*HIERARCHIES)
+
+JOB = "7.tg036"
+CREATE = f"cpusetctl create {JOB} --exec-host tg036/6-9 --user {USER}"
+DESTROY = f"cpusetctl destroy {JOB}"
+CHANGES = "mkdir,rmdir,rename,symlink,unlink,openat,write,flock,kill"
+
+
+def test_sixteen_starts_at_once_with_some_killed_hold_sixteen_cpus(node):
+    seeded = random.Random(1)
+    calls = []
+    for slot in range(16):
+        create = f"cpusetctl create {slot}.tg036 --exec-host tg036/{slot} --user {USER} --mode align --no-publish"
+        killed = f"timeout -s KILL {seeded.uniform(0.01, 1):.2f} {create}; " if slot % 2 else ""
+        calls.append(f"({killed}{create}) &")
+
+    node.run(" ".join(calls) + " wait")
+
+    assert sorted(int(node.cpuset(job).cpus) for job in node.cpusets()) == list(range(16))
+    node.run("for slot in $(seq 0 15); do cpusetctl destroy $slot & done; wait")
+
+
+def changing_calls(guest, command):
+    """Each system call that changes something, as strace's inject option names it."""
+    guest.run(f"strace -o /tmp/trace -e trace={CHANGES} {command}")
+    seen, calls = Counter(), []
+    for name, arguments in re.findall(r"^(\w+)\((.*)", guest.read("/tmp/trace"), re.MULTILINE):
+        seen[name] += 1
+        if name != "openat" or "O_WRONLY" in arguments:
+            calls.append(f"-e trace={name} -e inject={name}:when={seen[name]}")
+    return calls
+
+
+def leftovers(node):
+    return node.cpusets() + node.guest.glob("/run/cpusetctl/*/*") + node.guest.glob("/run/cpusetctl/*/.*")
+
+
+@pytest.mark.parametrize("fault", ["signal=KILL", "error=EIO"])
+def test_create_is_whole_or_nothing_at_every_system_call(node, guest, fault):
+    cold = f"{DESTROY} && rm -r /run/cpusetctl && rmdir {node.parent_cpuset}"
+    guest.run(f"{CREATE} && {cold}")
+    calls = changing_calls(guest, CREATE)
+    assert len(calls) > 15
+    for index, call in enumerate(calls):
+        guest.run(cold)
+        result = guest.run(f"strace -o /dev/null {call}:{fault} {CREATE}", check=False)
+        is_ready = bool(guest.glob("/run/cpusetctl/ready/*"))
+
+        assert not is_ready or node.cpuset(JOB) == ("6-9", "0-1"), call
+        if fault == "signal=KILL":
+            assert result.status != 0, call
+        elif result.status != 0:
+            # Only printing the result comes after the job is ready.
+            assert result.status == 3 and (leftovers(node) == [] or index == len(calls) - 1), call
+        if index % 2:
+            guest.run(DESTROY)
+            assert leftovers(node) == [], call
+        guest.run(CREATE)
+        assert (node.cpuset(JOB), node.records()) == (("6-9", "0-1"), [JOB]), call
+    guest.run(DESTROY)
+
+
+@pytest.mark.parametrize("fault", ["signal=KILL", "error=EIO"])
+def test_destroy_can_be_run_again_after_any_system_call(node, guest, fault):
+    def start():
+        pid = guest.spawn("exec sleep 1000", user=USER)
+        guest.run(f"{CREATE} && mkdir {node.parent_cpuset}/{JOB}/nested && cpusetctl attach {JOB} {pid}")
+
+    start()
+    calls = changing_calls(guest, DESTROY)
+    assert len(calls) > 8
+    failures = 0
+    for call in calls:
+        start()
+        result = guest.run(f"strace -o /dev/null {call}:{fault} {DESTROY}", check=False)
+        failures += result.status != 0
+        assert result.status != 0 or leftovers(node) == [], call
+        guest.run(DESTROY)
+        assert (leftovers(node), guest.processes()) == ([], {}), call
+    # How many passes of killing it takes varies, so a few of the calls never come.
+    assert failures > len(calls) / 2
+
+
+def test_a_storm_keeps_the_promises_after_every_step_and_leaks_nothing(node):
+    storm = Storm(node, seed=int(os.environ.get("STORM_SEED", "1")))
+    storm.run(int(os.environ.get("STORM_STEPS", "50")))
+
+    print(dict(storm.counts))
+    assert all(storm.counts[step] for step in ("start", "end", "rerun", "task"))

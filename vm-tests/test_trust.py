@@ -1,0 +1,70 @@
+"""What an ordinary user can and can't make root's programs do."""
+
+import pytest
+
+from harness.guest import OTHER_USER, USER
+from harness.testbed import ANY_KIND, HIERARCHIES
+
+pytestmark = pytest.mark.guests(*HIERARCHIES)
+
+LIBEXEC = "/usr/libexec/cpusetctl"
+JOIN = f"{LIBEXEC}/cpusetctl-join"
+WHERE = "cat /proc/$$/cpuset"
+
+
+@pytest.fixture
+def jobs(node):
+    for job, user in (1, USER), (2, USER), (3, OTHER_USER):
+        node.cpusetctl(f"create {job}.tg036 --exec-host tg036/{job} --user {user}")
+    yield
+    node.run("for job in 1 2 3; do cpusetctl destroy $job; done")
+
+
+def test_the_helper_moves_only_its_callers_own_parent_into_the_callers_own_job(node, guest, jobs):
+    assert node.run(f"{JOIN} 1.tg036; {WHERE}", user=USER).stdout.endswith("/torque/1.tg036\n")
+    for command, cause, job in [
+        (f"{JOIN} 3.tg036", "not yours", None),
+        (f"PBS_JOBID=3.tg036 {LIBEXEC}/cpusetctl-starter true", "not yours", None),
+        (f"{JOIN} 1.tg036 1", "nothing else", None),
+        (f"{JOIN} 1.tg036; {JOIN} 2.tg036", "another job", "1.tg036"),
+        *((f"{JOIN} '{odd}'", "no such job", None) for odd in ("", "..", "1.tg036/../3.tg036", "1" * 5000, "9\n")),
+        ("cpusetctl attach 1.tg036 $$", "needs root", None),
+        ("cpusetctl destroy 3.tg036", "needs root", None),
+        ("flock /run/cpusetctl/lock true", "Permission denied", None),
+    ]:
+        result = node.run(f"{command}; {WHERE}", user=USER)
+        assert cause in result.stderr, command
+        assert result.stdout.strip().endswith(job) if job else "torque" not in result.stdout, command
+
+    # A task that becomes the helper has root's process as its parent.
+    result = node.run(f"setpriv --reuid {USER} {JOIN} 1.tg036; {WHERE}")
+    assert "parent process is not yours" in result.stderr and "torque" not in result.stdout
+
+
+@pytest.mark.guests(*ANY_KIND)
+def test_root_runs_nothing_that_is_not_roots_and_passes_on_little(node, guest):
+    guest.run("mkdir -p /vm/spy")
+    spy = "#!/bin/sh\n(grep CapBnd /proc/self/status; env; ls /proc/$$/fd/) >/vm/spy/seen\nexit 153\n"
+    guest.write("/vm/spy/qstat", spy, mode=0o755)
+    node.configure(pbs_bin="/vm/spy")
+    prologue = f"SECRET=1 cpusetctl prologue 1.tg036 {USER} 7</dev/null"
+
+    assert "doesn't know this job" in node.run(prologue, check=False).stderr
+    seen = guest.read("/vm/spy/seen")
+    assert "CapBnd:\t0000000000880422\n" in seen and "SECRET" not in seen and "\n7\n" not in seen
+    for path in "/vm/spy/qstat", "/vm/spy", "/etc/cpusetctl.toml":
+        refused = node.run(f"rm -f /vm/spy/seen; chown {USER} {path}; {prologue}; chown root {path}")
+        assert f"others can change {path}" in refused.stderr
+        assert guest.read("/vm/spy/seen") is None
+
+
+@pytest.mark.guests(*ANY_KIND)
+def test_a_name_and_an_account_full_of_special_characters_stay_text(cluster, guest):
+    cluster.first.configure(mode="align")
+    odd = "x$(id>~/ran)`id>~/ran`;'\"</Job_Name><exec_host>tg036/9</exec_host>&amp;%s"
+    job = cluster.start("tg036:ppn=2", "-N", odd.replace("/", "|"), "-A", f"--help{odd}\x1b[2J")
+
+    assert job.placement().cpus == "0-1"
+    printed = cluster.first.run("cpusetctl show; cpusetctl audit; cpusetctl usage; cpusetctl metrics").stdout
+    assert "jobs checked: 1" in printed and "\x1b" not in printed + guest.syslog()
+    assert guest.glob("/ran") == guest.glob("/root/ran") == guest.glob("/vm/home/*/ran") == []
