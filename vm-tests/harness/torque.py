@@ -4,6 +4,7 @@ from pathlib import Path
 
 from .cluster import Cluster
 from .guest import wait_for
+from .node import Node
 
 SERVER_DIRECTORIES = (
     "jobs queues arrays accounting acl_groups acl_hosts acl_svr acl_users credentials hostlist"
@@ -43,6 +44,15 @@ class Torque(Cluster):
             host=self.sister.name,
         )
         wait_for("the moms", lambda: all(node.mom_pid for node in self.nodes))
+        for node in self.nodes:
+            self.refresh(node)
+        wait_for("the moms to trust each other", lambda: all(map(self._trusts_both_hosts, self.nodes)))
+
+    def _trusts_both_hosts(self, node: Node) -> bool:
+        """Until the server has sent its list of nodes, a mom drops the other's messages and jobs hang."""
+        report = self.client(f"momctl -h {node.name} -p {node.mom_port} -d 1", check=False).stdout
+        trusted = report.partition("Trusted Client List:")[2].partition("\n")[0]
+        return "10.0.0.36:" in trusted and "10.0.0.37:" in trusted
 
     def start_server(self) -> None:
         super().start_server()
