@@ -12,8 +12,14 @@ MAIN := $(if $(filter static,$(LINK)),$(STATIC),target/release)/cpusetctl
 BUILD_PACKAGES := build-essential pkg-config libhwloc-dev libudev-dev
 TEST_PACKAGES := hwloc-nox $(shell cat vm-tests/packages.txt)
 LIBEXEC := $(DESTDIR)$(PREFIX)/libexec/cpusetctl
+SHARE := $(DESTDIR)$(PREFIX)/share
+UNITS := $(DESTDIR)$(PREFIX)/lib/systemd/system
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+STATIC_FLAGS := RUSTFLAGS='-C target-feature=+crt-static -C relocation-model=static -L native=$(CURDIR)/target/stubs'
+TREE := $(CURDIR)/target/package
 
-.PHONY: all static dynamic install stage demo test unit-test vm-test build-tools test-tools clean
+.PHONY: all static dynamic install stage package-tree deb rpm demo test unit-test vm-test bench \
+        build-tools test-tools clean
 
 all: $(LINK)
 
@@ -21,8 +27,7 @@ all: $(LINK)
 static: build-tools
 	mkdir -p target/stubs
 	test -e target/stubs/libudev.a || printf '!<arch>\n' > target/stubs/libudev.a
-	RUSTFLAGS='-C target-feature=+crt-static -C relocation-model=static -L native=$(CURDIR)/target/stubs' \
-	    $(CARGO) build --release --locked --target $(TRIPLE) --target-dir target
+	$(STATIC_FLAGS) $(CARGO) build --release --locked --target $(TRIPLE) --target-dir target
 
 # The starter and its helper are static even here, so that a job's LD_PRELOAD can't break them.
 dynamic: build-tools
@@ -34,9 +39,35 @@ install: all
 	install -D -s -m 755 $(MAIN) $(DESTDIR)$(PREFIX)/bin/cpusetctl
 	install -D -s -m 755 $(STATIC)/cpusetctl-starter $(LIBEXEC)/cpusetctl-starter
 	install -D -s -m 4755 $(STATIC)/cpusetctl-join $(LIBEXEC)/cpusetctl-join
+	umask 022 && $(MAIN) manuals $(SHARE)
+	install -D -m 644 -t $(UNITS) hooks/node/cpusetctl-reconcile.*
+	sed -i 's|@BINDIR@|$(PREFIX)/bin|' $(UNITS)/cpusetctl-reconcile.service
+	install -D -m 644 -t $(SHARE)/doc/cpusetctl README.md LICENSE hooks/node/cpusetctl.toml hooks/node/alerts.yml
+	install -D -m 644 -t $(SHARE)/doc/cpusetctl/docs docs/*.md
 
 stage:
 	$(MAKE) install DESTDIR=$(CURDIR)/target/stage PREFIX=/usr
+
+package-tree:
+	rm -rf $(TREE)
+	umask 022 && $(MAKE) install LINK=static DESTDIR=$(TREE) PREFIX=/usr
+	install -D -m 644 -t $(TREE)/etc hooks/node/cpusetctl.toml
+	gzip -9n $(TREE)/usr/share/man/man1/*
+
+deb: package-tree
+	rm -rf $(TREE).deb && cp -a $(TREE) $(TREE).deb
+	install -D -m 755 hooks/packaging/before-removal $(TREE).deb/DEBIAN/prerm
+	echo /etc/cpusetctl.toml > $(TREE).deb/DEBIAN/conffiles
+	sed "s/@VERSION@/$(VERSION)/; s/@ARCHITECTURE@/$$(dpkg --print-architecture)/" hooks/packaging/control \
+	    > $(TREE).deb/DEBIAN/control
+	dpkg-deb --root-owner-group -Zgzip --build $(TREE).deb target
+	rm -r $(TREE).deb
+
+rpm: package-tree
+	@.ci/debian-packages rpm
+	rpmbuild --quiet -bb hooks/packaging/cpusetctl.spec -D 'cpusetctl_version $(VERSION)' -D 'tree $(TREE)' \
+	    -D 'before_removal $(CURDIR)/hooks/packaging/before-removal' -D '_topdir $(TREE).rpmbuild' \
+	    -D '_rpmdir $(CURDIR)/target' -D '_build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm'
 
 demo: stage test-tools
 	$(PYTHON) vm-tests/demo.py
@@ -45,9 +76,17 @@ test: unit-test vm-test
 
 unit-test: build-tools test-tools
 	$(CARGO) test --locked $(if $(CPUSETCTL_CORPUS),-- --include-ignored)
+	$(PYTHON) -m unittest discover tests/openpbs_hook
 
-vm-test: stage test-tools
+vm-test: stage deb rpm test-tools
 	$(PYTHON) -m pytest vm-tests
+
+bench: stage test-tools
+	@.ci/debian-packages cgroup-tools cpuset time
+	$(STATIC_FLAGS) $(CARGO) bench --locked --target $(TRIPLE) --target-dir target --bench placement
+	$(PYTHON) tests/bench/scale.py $(MAIN)
+	$(CC) -O2 -static -o target/floor tests/bench/floor.c
+	$(PYTHON) vm-tests/bench_start.py target/floor
 
 build-tools:
 	@.ci/debian-packages $(BUILD_PACKAGES)

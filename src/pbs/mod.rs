@@ -6,6 +6,8 @@ pub mod comment;
 mod conf;
 mod exec_host;
 pub mod exec_vnode;
+#[cfg(test)]
+mod fuzz;
 mod job;
 mod job_id;
 mod mom;

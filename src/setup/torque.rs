@@ -28,6 +28,8 @@ const HEALTH: &str = include_str!("../../hooks/torque/health");
 const HEALTH_NAME: &str = "cpusetctl-health";
 const SIGNATURE: &[u8] = b"#!/bin/sh\n# Written by cpusetctl setup.";
 const SITE: &str = "cpusetctl-site";
+/// A link to each wired mom's home, so that removing the package can unwire them all.
+const WIRED: &str = "/var/lib/cpusetctl";
 const STARTER_LINK: &str = "cpusetctl-starter";
 const STARTER_OPTIONS: &str = "cpusetctl-starter.conf";
 
@@ -95,9 +97,13 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
         return Err(Blame::Input.error(cause, "use shorter, plainer paths for cpusetctl and its settings"));
     }
     lines.insert(2, mom_config::check_interval(site_config));
+    let registry = [
+        Change::to(WIRED.into(), Entry::Directory)?,
+        Change::to(registered(mom), Entry::Link(mom.home.clone()))?,
+    ];
     let directory = if kept.is_empty() { None } else { Change::to(site, Entry::Directory)? };
     Ok(Plan {
-        hooks: directory.into_iter().chain(kept).chain(wrappers).collect(),
+        hooks: registry.into_iter().flatten().chain(directory).chain(kept).chain(wrappers).collect(),
         config: config.change_to(Some(mom_config::wire(config.site.as_deref(), &lines)))?,
         lines,
     })
@@ -134,8 +140,16 @@ pub fn unwire(mom: &Mom) -> Result<Plan> {
     if emptied {
         hooks.extend(Change::to(site, Entry::Absent)?);
     }
+    hooks.extend(Change::to(registered(mom), Entry::Absent)?);
+    if files::names(Path::new(WIRED))?.iter().all(|name| registered(mom).ends_with(name)) {
+        hooks.extend(Change::to(WIRED.into(), Entry::Absent)?);
+    }
     let config = Config::read(mom)?;
     Ok(Plan { hooks, config: config.change_to(config.site.clone())?, lines: Vec::new() })
+}
+
+fn registered(mom: &Mom) -> PathBuf {
+    Path::new(WIRED).join(mom.home.to_string_lossy().trim_matches('/').replace('/', "-"))
 }
 
 /// Root runs them, and the mom no longer checks who can change them.

@@ -1,0 +1,20 @@
+groups:
+  - name: cpusetctl
+    rules:
+      - alert: CpusetctlFindings
+        expr: cpusetctl_findings > 0
+        # Longer than the reconcile timer takes to come round.
+        for: 20m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: the server and the kernel disagree ({{ $labels.kind }})"
+          description: Run cpusetctl audit on the node for the jobs and the cure.
+      - alert: CpusetctlBlind
+        expr: cpusetctl_audit_success == 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} can't ask the PBS server, so nothing is being checked"
+          description: Run cpusetctl doctor on the node.

@@ -1,0 +1,58 @@
+/* The least that a create, an attach and a destroy can cost on cgroup v1: the system calls that cpusetctl
+ * makes on the job's cpuset, record and ticket, with no topology, settings, survey or error handling. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define JOB "/sys/fs/cgroup/cpuset/torque/floor"
+
+static char text[4096];
+
+static void put(const char *path, const char *value) {
+    int file = open(path, O_WRONLY | O_CREAT, 0644);
+    if (write(file, value, strlen(value)) < 0) exit(1);
+    close(file);
+}
+
+static void get(const char *path) {
+    int file = open(path, O_RDONLY);
+    if (read(file, text, sizeof text) < 0) exit(1);
+    close(file);
+}
+
+int main(int count, char **words) {
+    if (count > 2) {
+        char path[64];
+        cpu_set_t all;
+        memset(&all, 0xff, sizeof all);
+        put(JOB "/cgroup.procs", words[2]);
+        snprintf(path, sizeof path, "/proc/%s/cgroup", words[2]);
+        get(path);
+        return sched_setaffinity(atoi(words[2]), sizeof all, &all);
+    }
+    flock(open("/run/floor.lock", O_WRONLY | O_CREAT, 0600), LOCK_EX);
+    if (strcmp(words[1], "create") == 0) {
+        put("/run/floor.new", "{}");
+        rename("/run/floor.new", "/run/floor.json");
+        mkdir(JOB, 0755);
+        put(JOB "/cpuset.cpus", "4-11");
+        put(JOB "/cpuset.mems", "0-1");
+        get(JOB "/cpuset.cpus");
+        get(JOB "/cpuset.mems");
+        return symlink("2001", "/run/floor.ready");
+    }
+    unlink("/run/floor.ready");
+    while (rmdir(JOB) != 0) {
+        get(JOB "/cgroup.procs");
+        if (atoi(text) > 1) kill(atoi(text), SIGKILL);
+        usleep(200);
+    }
+    return unlink("/run/floor.json");
+}

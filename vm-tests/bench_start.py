@@ -1,0 +1,59 @@
+"""What a job's start costs beside other ways of doing it, interleaved in one guest: `bench_start.py FLOOR`."""
+
+import statistics
+import sys
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+
+from harness.guest import Guest
+from harness.machine import Machine
+
+JOBS = "/vm/bench/mom_priv/jobs"
+
+
+def medians(guest: Guest, rounds: int, *names: str) -> dict[str, float]:
+    """In milliseconds. The first round warms the caches."""
+    lines = guest.run(f"/vm/time-starts {rounds + 1} {' '.join(names)}", limit=600).stdout.splitlines()
+    times = defaultdict(list)
+    for name, microseconds in map(str.split, lines[len(names) :]):
+        times[name].append(int(microseconds) / 1000)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def add_jobs(guest: Guest, first: int, last: int) -> None:
+    """They share one slot, as suspended jobs do, since the guest has only 16."""
+    create = "cpusetctl create $job.tg036 --exec-host tg036/0 --user user1"
+    guest.run(f"for job in $(seq {first} {last}); do {create}; : >{JOBS}/$job.tg036.SC; done", limit=600)
+
+
+def main() -> None:
+    with closing(Guest(Machine("v1"))) as guest:
+        guest.write("/vm/floor.hex", Path(sys.argv[1]).read_bytes().hex())
+        guest.run("busybox xxd -r -p /vm/floor.hex >/vm/floor; chmod +x /vm/floor")
+        guest.run(f"mkdir -p {JOBS}; cpusetctl setup --pbs-home /vm/bench")
+        job = "<job><jobid>8.tg036</jobid><exec_host>tg036/12-15</exec_host></job>"
+        guest.write(f"{JOBS}/8.tg036.JB", job)
+
+        hooks = medians(guest, 15, "prologue", "task", "bare_task", "epilogue")
+        ways = medians(guest, 15, "floor", "cpusetctl", "script", "cset")
+        print("create, attach and destroy     ms  against the floor  against cpusetctl")
+        for name, time in ways.items():
+            print(f"{name:<26}{time:7.1f}{time / ways['floor']:19.2f}{time / ways['cpusetctl']:19.2f}")
+        bare = hooks["bare_task"]
+        print(f"\nIn starts of a task that does nothing ({bare:.1f} ms):")
+        print(f"a whole prologue {hooks['prologue'] / bare:.1f}, a whole epilogue {hooks['epilogue'] / bare:.1f},")
+        print(f"the starter and its helper, for each task {hooks['task'] / bare - 1:.1f}")
+
+        costs = []
+        for first, last in (101, 125), (126, 350):
+            add_jobs(guest, first, last)
+            crowded = medians(guest, 9, "prologue", "bare_task", "epilogue")
+            costs.append(crowded["prologue"] / crowded["bare_task"])
+        print(f"a prologue beside 25 jobs {costs[0]:.1f}, beside 250 {costs[1]:.1f}: {costs[1] / costs[0]:.1f} times")
+        resident = guest.run(f"/usr/bin/time -f %M cpusetctl prologue 8.tg036 user1 . . . . . {JOBS}/8.tg036.SC")
+        print(f"\nA prologue beside 250 jobs has {int(resident.stderr) / 1024:.1f} MB resident.")
+
+
+if __name__ == "__main__":
+    main()
