@@ -6,7 +6,7 @@ import pytest
 
 from harness.kernel import NoKernel
 from harness.machine import KINDS, Machine
-from harness.testbed import TORQUE_HAS_CGROUPS, TORQUE_PREFIX, Testbed
+from harness.testbed import PBS_EXEC, TORQUE_HAS_CGROUPS, TORQUE_PREFIX, Testbed
 
 CHOSEN = os.environ.get("GUESTS", "").replace(",", " ").split() or list(KINDS)
 
@@ -53,6 +53,8 @@ def booted():
 
 @pytest.fixture
 def testbed(request, booted, machine):
+    if machine.openpbs and not PBS_EXEC:
+        pytest.skip("PBS_EXEC doesn't name an installed OpenPBS")
     if TORQUE_HAS_CGROUPS and machine.kind != "v1":
         pytest.skip("a Torque that is built with cgroups runs on v1 only")
     if machine not in booted:

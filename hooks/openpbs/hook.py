@@ -36,7 +36,7 @@ def run(arguments: "List[str]") -> "Tuple[bool, str]":
         try:
             os.dup2(writer, 1)
             os.dup2(writer, 2)
-            os.execve(COMMAND[0], COMMAND + arguments, {})
+            os.execve(COMMAND[0], COMMAND + arguments, {"PATH": "/usr/bin:/bin"})
         finally:
             os._exit(127)
     os.close(writer)

@@ -1,6 +1,6 @@
 """As much of OpenPBS's `pbs` module as the hook uses, for the type checker."""
 
-from typing import Dict, NoReturn
+from typing import NoReturn
 
 EXECJOB_BEGIN: int
 EXECJOB_LAUNCH: int
@@ -18,18 +18,18 @@ class Job:
     euser: object
     exec_vnode: object
     run_count: object
-    Resource_List: Dict[str, object]
-    resources_used: Dict[str, str]
+    Resource_List: dict[str, object]
+    resources_used: dict[str, str]
 
 class Vnode:
-    resources_available: Dict[str, str]
+    resources_available: dict[str, str]
 
 class Event:
     type: int
     pid: int
     job: Job
-    job_list: Dict[str, Job]
-    vnode_list: Dict[str, Vnode]
+    job_list: dict[str, Job]
+    vnode_list: dict[str, Vnode]
     def reject(self, message: str) -> NoReturn: ...
 
 def event() -> Event: ...

@@ -35,15 +35,18 @@ class Cluster(ABC):
         self._server_is_changed = True
         self._a_start_failed = False
         for node in self.nodes:
-            node.base_settings["pbs_bin"] = f"{prefix}/bin"
-            guest.run(
-                f"mkdir -p {node.pbs_home}; cd {node.pbs_home}; mkdir -m 1777 spool undelivered checkpoint;"
-                f"mkdir aux mom_logs; mkdir -m 751 mom_priv mom_priv/jobs; echo {FIRST} >server_name"
-            )
-            guest.write(f"{node.pbs_home}/pbs_environment", "PATH=/bin:/usr/bin\nLANG=C.UTF-8\n")
-            guest.write(f"{node.mom_priv}/config", MOM_CONFIG)
+            self._make_home(node)
         self._start_daemons()
         self.reset()
+
+    def _make_home(self, node: Node) -> None:
+        node.base_settings["pbs_bin"] = f"{self.prefix}/bin"
+        self.guest.run(
+            f"mkdir -p {node.pbs_home}; cd {node.pbs_home}; mkdir -m 1777 spool undelivered checkpoint;"
+            f"mkdir aux mom_logs; mkdir -m 751 mom_priv mom_priv/jobs; echo {FIRST} >server_name"
+        )
+        self.guest.write(f"{node.pbs_home}/pbs_environment", "PATH=/bin:/usr/bin\nLANG=C.UTF-8\n")
+        self.guest.write(f"{node.mom_priv}/config", MOM_CONFIG)
 
     @abstractmethod
     def _start_daemons(self) -> None:

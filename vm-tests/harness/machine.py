@@ -39,6 +39,8 @@ class Machine:
     megabytes_per_socket: int = 1024
     kernel_args: tuple[str, ...] = ()
     qemu_args: tuple[str, ...] = ()
+    # Its cluster is OpenPBS, not Torque.
+    openpbs: bool = False
 
     @property
     def cpus(self) -> int:

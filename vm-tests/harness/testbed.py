@@ -6,10 +6,12 @@ from .cluster import Cluster
 from .guest import FIRST, SISTER, Guest, wait_for
 from .machine import Machine
 from .node import Node
+from .openpbs import OpenPbs
 from .stand_in import StandIn
 from .torque import Torque, has_cgroups
 
 TORQUE_PREFIX = os.environ.get("TORQUE_PREFIX", "")
+PBS_EXEC = os.environ.get("PBS_EXEC", "")
 TORQUE_HAS_CGROUPS = bool(TORQUE_PREFIX) and has_cgroups(TORQUE_PREFIX)
 # For tests to which the hierarchy makes no difference. Runs against real Torque are rare, so can take longer.
 ANY_KIND = ("v1", "v2-systemd") if TORQUE_PREFIX else ("v2",)
@@ -30,7 +32,7 @@ class Testbed:
         """The daemons start when a test first needs them."""
         if not self._cluster:
             try:
-                self._cluster = Torque(self.guest, TORQUE_PREFIX) if TORQUE_PREFIX else StandIn(self.guest)
+                self._cluster = self._start_cluster()
             except Exception:
                 # Daemons that have half started would confuse the next test.
                 self.guest.lost = True
@@ -39,6 +41,11 @@ class Testbed:
         for node in self._cluster.nodes:
             node.configure()
         return self._cluster
+
+    def _start_cluster(self) -> Cluster:
+        if self.guest.machine.openpbs:
+            return OpenPbs(self.guest, PBS_EXEC)
+        return Torque(self.guest, TORQUE_PREFIX) if TORQUE_PREFIX else StandIn(self.guest)
 
     @property
     def reusable(self) -> bool:

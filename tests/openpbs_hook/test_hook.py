@@ -1,0 +1,136 @@
+"""hooks/openpbs/hook.py between a fake `pbs` module and a fake cpusetctl. Runs on Python 3.6 too."""
+
+import ast
+import json
+import os
+import re
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from types import SimpleNamespace
+from typing import List, Optional
+from unittest import mock
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+SOURCE = (CHECKOUT / "hooks/openpbs/hook.py").read_text()
+EVENTS = re.findall(r"^(EXEC\w+): int", (CHECKOUT / "hooks/openpbs/pbs.pyi").read_text(), re.MULTILINE)
+
+
+class Rejected(SystemExit):
+    """OpenPBS's `reject` ends the script."""
+
+
+def reject(message: str) -> None:
+    raise Rejected(message)
+
+
+def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
+    return SimpleNamespace(
+        id=job_id,
+        euser="ann",
+        exec_vnode="(n1:ncpus=2)+(n2[0]:ncpus=1)",
+        run_count=3,
+        Resource_List={"place": place},
+        resources_used={},
+    )
+
+
+class Hook(unittest.TestCase):
+    def setUp(self) -> None:
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.program = Path(scratch.name, "cpusetctl")
+        self.job = make_job("7.s", "scatter:excl")
+        self.others = {job_id: make_job(job_id) for job_id in ("8.s", "9[1].s")}
+        self.vnode = SimpleNamespace(resources_available={})
+        self.log: List[str] = []
+
+    def install(self, script: str = "") -> None:
+        self.program.write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" >"$0.arguments"\n{script}\n')
+        self.program.chmod(0o755)
+
+    def arguments(self) -> List[str]:
+        return self.program.with_suffix(".arguments").read_text().splitlines()
+
+    def fire(self, name: str) -> None:
+        event = SimpleNamespace(type=name, reject=reject)
+        if name == "EXECHOST_PERIODIC":
+            event.job_list, event.vnode_list = self.others, {"n1": self.vnode}
+        else:
+            event.job = self.job
+        if name == "EXECJOB_ATTACH":
+            event.pid = 4242
+        pbs = SimpleNamespace(
+            event=lambda: event,
+            get_local_nodename=lambda: "n1",
+            logmsg=lambda _level, message: self.log.append(message),
+            LOG_WARNING=0,
+            **{each: each for each in EVENTS},
+        )
+        with mock.patch.dict(sys.modules, pbs=pbs):
+            exec(SOURCE.replace('["@CPUSETCTL@"]', json.dumps([str(self.program)])), {})
+
+    def test_each_event_that_setup_asks_for_is_passed_on_by_name(self) -> None:
+        self.install()
+        asked = re.findall(r"exec(?:job|host)_\w+", (CHECKOUT / "src/setup/openpbs.rs").read_text())
+        names = []
+        for event in asked:
+            self.fire(event.upper())
+            names.append(self.arguments()[1])
+        self.assertEqual(" ".join(names), "begin launch attach suspend resume resize end abort periodic")
+
+    def test_a_launch_gives_the_jobs_facts_and_the_hooks_parent(self) -> None:
+        self.install()
+        self.fire("EXECJOB_LAUNCH")
+        facts = "--user=ann --exec-vnode=(n1:ncpus=2)+(n2[0]:ncpus=1) --place=scatter:excl --run=3"
+        self.assertEqual(self.arguments(), f"hook launch --node=n1 {facts} --pid={os.getppid()} 7.s".split())
+
+    def test_an_attach_gives_the_events_pid(self) -> None:
+        self.install()
+        self.fire("EXECJOB_ATTACH")
+        self.assertIn("--pid=4242", self.arguments())
+
+    def test_an_unset_attribute_is_left_out(self) -> None:
+        self.install()
+        self.job = make_job("7.s")
+        self.fire("EXECJOB_BEGIN")
+        self.assertNotIn("--place", " ".join(self.arguments()))
+
+    def test_the_answer_goes_into_the_job(self) -> None:
+        self.install("""echo '7.s cpuset {"n1": "0,2"}'; echo '7.s memset {"n1": "0"}'""")
+        self.fire("EXECJOB_BEGIN")
+        self.assertEqual(self.job.resources_used, {"cpuset": '{"n1": "0,2"}', "memset": '{"n1": "0"}'})
+
+    def test_the_periodic_event_lists_the_jobs_and_takes_the_nodes_report(self) -> None:
+        self.install("echo '9[1].s cpuset {}'; echo 'node cpusets v1;9;0-3;end'")
+        self.fire("EXECHOST_PERIODIC")
+        self.assertEqual(self.arguments(), ["hook", "periodic", "--node=n1", "8.s", "9[1].s"])
+        self.assertEqual([job.resources_used for job in self.others.values()], [{}, {"cpuset": "{}"}])
+        self.assertEqual(self.vnode.resources_available, {"cpusets": "v1;9;0-3;end"})
+
+    def test_a_failure_rejects_with_its_message_on_one_line(self) -> None:
+        self.install("printf 'no CPUs\\n  mend it\\n' >&2; exit 3")
+        with self.assertRaisesRegex(Rejected, "^no CPUs mend it$"):
+            self.fire("EXECJOB_BEGIN")
+
+    def test_a_program_that_is_killed_or_cannot_be_run_rejects(self) -> None:
+        self.install("kill -KILL $$")
+        for mode in 0o755, 0o644:
+            self.program.chmod(mode)
+            with self.assertRaisesRegex(Rejected, "killed, or can't be run"):
+                self.fire("EXECJOB_BEGIN")
+
+    def test_a_node_without_the_program_runs_jobs_and_says_so(self) -> None:
+        self.fire("EXECJOB_BEGIN")
+        self.assertIn("jobs are not confined here", self.log[0])
+
+    def test_the_moms_environment_is_not_passed_on(self) -> None:
+        self.install('echo "7.s seen [$LD_PRELOAD]"')
+        with mock.patch.dict(os.environ, LD_PRELOAD="x"):
+            self.fire("EXECJOB_BEGIN")
+        self.assertEqual(self.job.resources_used, {"seen": "[]"})
+
+    def test_the_script_has_only_the_syntax_of_python_3_6(self) -> None:
+        version = {"feature_version": (3, 6)} if sys.hexversion >= 0x03080000 else {}
+        ast.parse(SOURCE, **version)  # type: ignore[call-overload]

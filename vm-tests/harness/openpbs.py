@@ -1,0 +1,213 @@
+"""Real OpenPBS: a server, a scheduler and two moms. The scheduler places a job only when it is told to."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from shlex import join, quote
+from typing import Any
+
+from .cluster import Cluster
+from .guest import FIRST, SISTER, USER, Guest, wait_for
+from .job import Job
+from .node import Node, Placement
+
+# A sister's resources_used reach the server only with a poll.
+MOM_CONFIG = f"$clienthost {FIRST}\n$usecp *:/vm /vm\n$min_check_poll 2\n$max_check_poll 4\n"
+# Seconds. Making the database takes a minute under emulation.
+INSTALL_LIMIT = 600
+UNKNOWN_JOB = 153
+
+
+class OpenPbsJob(Job):
+    def pbsdsh(self, argv: Sequence[str], host: str | None = None, *, check: bool = True) -> int:
+        # Or pbsdsh takes the task's options for its own.
+        return super().pbsdsh(["--", *argv], host, check=check)
+
+
+class OpenPbs(Cluster):
+    """Unlike Torque's hooks, this one stays from test to test, since it takes long to reach the moms."""
+
+    def __init__(self, guest: Guest, prefix: str) -> None:
+        self._undo: list[str] = []
+        super().__init__(guest, prefix)
+
+    def _make_home(self, node: Node) -> None:
+        is_first = node.name == FIRST
+        node.pbs_home = "/var/spool/pbs" if is_first else "/var/spool/pbs-sister"
+        node.mom_priv = f"{node.pbs_home}/mom_priv"
+        # cpusetctl has to find the home and the clients in pbs.conf.
+        node.base_settings.pop("pbs_home", None)
+        conf = {"EXEC": self.prefix, "HOME": node.pbs_home, "SERVER": FIRST, "START_MOM": 1}
+        conf |= {f"START_{daemon}": int(is_first) for daemon in ("SERVER", "SCHED", "COMM")}
+        conf["LOG_HIGHRES_TIMESTAMP"] = 1
+        lines = "".join(f"PBS_{name}={value}\n" for name, value in conf.items())
+        self.guest.write("/etc/pbs.conf", lines, host=node.name)
+        node.run(f"{self.prefix}/libexec/pbs_postinstall")
+        if not is_first:
+            node.run(f"rm -r {node.pbs_home}/server_priv {node.pbs_home}/sched_priv")
+        self.guest.write(f"{node.mom_priv}/config", MOM_CONFIG)
+
+    def _start_daemons(self) -> None:
+        self.guest.run(
+            "echo postgres:x:101:104::/tmp:/bin/sh >>/etc/passwd; echo postgres:x:104: >>/etc/group;"
+            "mkdir -m 1777 /run/postgresql;"
+            "printf '%s required pam_permit.so\\n' auth account session | tee /etc/pam.d/su /etc/pam.d/su-l"
+        )
+        self.guest.run(f"{self.prefix}/libexec/pbs_habitat", limit=INSTALL_LIMIT)
+        self._start_installed_daemons()
+
+    def _start_installed_daemons(self) -> None:
+        self.client("pbs_comm && pbs_sched && pbs_server")
+        wait_for("the server", self._server_answers)
+        for node in self.nodes:
+            self.client("pbs_mom", host=node.name)
+        self.qmgr("set server scheduling=false,job_history_enable=true,flatuid=true", f"create node {SISTER}")
+        self._wait_for_free_nodes()
+
+    def logs(self) -> str:
+        return self.guest.run(
+            "tail -n 25 /var/spool/pbs*/mom_logs/*;"
+            "grep -hv 'Type [0-9]* request' /var/spool/pbs/server_logs/* | tail -n 25"
+        ).stdout
+
+    def log(self, directory: str) -> str:
+        """All of `server_logs`, say, on the first host."""
+        return "".join(
+            self.guest.read(path) or "" for path in self.guest.glob(f"/var/spool/pbs/{directory}/*")
+        )
+
+    # A job's life.
+
+    def submit(self, nodes: str, *options: str, user: str = USER, interactive: bool = False) -> Job:
+        """`nodes` is as for Torque, with a chunk for each part: `tg036:ppn=2:mem=1mb+tg036[1]:ppn=1`."""
+        if interactive:
+            raise NotImplementedError("interactive jobs under OpenPBS")
+        self._submissions += 1
+        scratch = f"/vm/home/{user}/qsub-{self._submissions}"
+        select = re.sub(
+            r"(\w+):ppn=", r"host=\1:ncpus=", re.sub(r"(\w+\[\d+]):ppn=", r"vnode=\1:ncpus=", nodes)
+        )
+        # Without -f, qsub leaves a daemon behind.
+        qsub = ["qsub", "-f", "-l", f"select={select}", *options, "-j", "oe", "-o", f"{scratch}/", "/vm/job"]
+        job_id = self.client(f"mkdir {scratch}; {join(qsub)}", user=user).stdout.strip()
+        hosts = re.findall(r"(\w+)(?:\[\d+])?:ppn=", nodes)
+        job = OpenPbsJob(self.guest, job_id, user, hosts, f"{self.prefix}/bin/pbsdsh", scratch)
+        self.jobs.append(job)
+        return job
+
+    def submit_array(self, nodes: str, size: int) -> list[Job]:
+        parent = self.submit(nodes, "-J", f"1-{size}")
+        members = [replace(parent, id=parent.id.replace("[]", f"[{index + 1}]")) for index in range(size)]
+        self.jobs[-1:] = members
+        return members
+
+    def resume(self, job: Job) -> None:
+        # The server leaves it to the scheduler's next cycle.
+        self.client(f"qsig -s resume {quote(job.id)}; qrun {quote(job.id)}")
+        self.wait(job, "R")
+
+    # What the server says.
+
+    def qstat(self, job: Job) -> dict[str, str]:
+        """With names such as `resources_used.cpuset`."""
+        result = self.client(f"qstat -x -f -F json {quote(job.id)}", check=False)
+        if result.status not in (0, UNKNOWN_JOB):
+            raise RuntimeError(f"qstat gave {result}")
+        return _flat(result.json()["Jobs"][job.id]) if result.status == 0 else {}
+
+    def state(self, job: Job) -> str | None:
+        """A job or subjob that is over has Torque's `C`."""
+        state = super().state(job)
+        return "C" if state in ("F", "X") else state
+
+    def pbsnodes(self, node: Node) -> dict[str, str]:
+        return _flat(self.client(f"pbsnodes -v -F json {node.name}").json()["nodes"][node.name])
+
+    def shown(self, job: Job) -> dict[str, Placement]:
+        """What a user reads in `qstat -f`, by host."""
+        text = self.client(f"qstat -f -w {quote(job.id)}", user=job.user).stdout
+        values = dict(re.findall(r"resources_used\.(cpuset|memset) = '?({.*})", text))
+        cpus, mems = (json.loads(values.get(name, "{}")) for name in ("cpuset", "memset"))
+        return {host: Placement(cpus[host], mems.get(host, "")) for host in cpus}
+
+    # What an admin does.
+
+    def setup(self) -> None:
+        if self._server_is_changed or not self.has_hook(self.first):
+            self.first.cpusetctl("setup")
+            self.wait_for_hook("cpusetctl")
+            self._server_is_changed = False
+
+    def has_hook(self, node: Node) -> bool:
+        return bool(self.guest.glob(f"{node.mom_priv}/hooks/cpusetctl.HK"))
+
+    def wait_for_hook(self, name: str) -> None:
+        """Until both moms have what the server has."""
+
+        def copies(file: str) -> set[str | None]:
+            places = [f"{self.first.pbs_home}/server_priv", *(node.mom_priv for node in self.nodes)]
+            return {self.guest.read(f"{place}/hooks/{file}") for place in places}
+
+        files = [f"{name}.{kind}" for kind in ("HK", "PY", "CF")]
+        wait_for(f"the moms to get the hook {name}", lambda: all(len(copies(file)) == 1 for file in files))
+
+    def change(self, *commands: str, undo: str) -> None:
+        """Runs qmgr commands, and `undo` when the test is over."""
+        self._undo.append(undo)
+        self.qmgr(*commands)
+
+    def hurry_periodic_hook(self) -> None:
+        self.change("set hook cpusetctl freq=6", undo="set hook cpusetctl freq=120")
+
+    @contextmanager
+    def numa_vnodes(self, node: Node) -> Iterator[None]:
+        """Splits a host that has no jobs into a vnode for each socket."""
+        machine = self.guest.machine
+        vnodes = [f"{node.name}[{socket}]" for socket in range(machine.sockets)]
+        lines = ["$configversion 2", f"{node.name}: resources_available.ncpus = 0"]
+        lines += [f"{vnode}: resources_available.ncpus = {machine.cores}" for vnode in vnodes]
+        self.guest.write("/vm/vnodes", "\n".join(lines) + "\n")
+        self.client("pbs_mom -s insert numa /vm/vnodes", host=node.name)
+        self._restart_mom(node)
+        try:
+            wait_for("the vnodes", lambda: vnodes[-1] in self.client("pbsnodes -av").stdout)
+            yield
+        finally:
+            self.drain()
+            self.client("pbs_mom -s remove numa", host=node.name)
+            self.qmgr(*(f"delete node {vnode}" for vnode in [*vnodes, node.name]))
+            self._restart_mom(node, f"create node {node.name}")
+
+    def _restart_mom(self, node: Node, *commands: str) -> None:
+        pid = node.mom_pid
+        self.guest.run(f"kill {pid}")
+        wait_for("the mom to stop", lambda: not self.guest.read(f"/proc/{pid}/cmdline"))
+        self.client("pbs_mom", host=node.name)
+        if commands:
+            self.qmgr(*commands)
+        self._wait_for_free_nodes()
+
+    def stop_server(self) -> None:
+        raise NotImplementedError("stopping OpenPBS's server")
+
+    def reset(self) -> None:
+        while self._undo:
+            self.qmgr(self._undo.pop())
+
+    def _wait_for_free_nodes(self) -> None:
+        wait_for("the nodes", lambda: all(self.pbsnodes(node)["state"] == "free" for node in self.nodes))
+
+    def _server_answers(self) -> bool:
+        return self.client("qstat -B", check=False).status == 0
+
+
+def _flat(attributes: dict[str, Any]) -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for name, value in attributes.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{resource}": str(amount) for resource, amount in value.items()}
+        else:
+            flat[name] = str(value)
+    return flat

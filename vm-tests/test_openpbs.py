@@ -1,0 +1,197 @@
+"""A job's life under real OpenPBS, on two nodes of 2 sockets with 2 cores each."""
+
+import pytest
+
+from harness.guest import FIRST, OTHER_USER, SISTER, USER, wait_for
+from harness.job import STATUS
+from harness.node import SETTINGS, Placement
+
+# These hold for either kind of mom, and run here under this module's mark.
+from test_confinement import test_the_epilogues_leave_no_process_and_no_cpuset  # noqa: F401
+from test_job_kinds import (  # noqa: F401
+    test_a_deleted_job_is_removed_from_both_nodes,
+    test_each_member_of_an_array_has_its_own_cpuset,
+)
+
+pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+
+
+def wait_until_shown(cluster, job, expected):
+    wait_for(f"qstat to show {expected}", lambda: cluster.shown(job) == expected)
+
+
+def test_the_schedulers_jobs_of_1_2_and_1_cpus_get_0_then_2_3_then_1(cluster):
+    cluster.change("set server scheduling=true", undo="set server scheduling=false")
+    for size, expected in [(1, ("0", "0")), (2, ("2-3", "1")), (1, ("1", "0"))]:
+        job = cluster.submit(f"tg036:ppn={size}")
+        wait_for("the job to start", job.is_listening)
+
+        assert job.placement() == cluster.first.cpuset(job.id) == expected
+        wait_until_shown(cluster, job, {FIRST: expected})
+
+
+def test_each_host_adds_up_its_chunks_and_qstat_shows_them_all(cluster):
+    cluster.start("tg037:ppn=1")
+    job = cluster.start("tg036:ppn=1+tg037:ppn=2+tg036:ppn=2")
+
+    kernel = {node.name: node.cpuset(job.id) for node in cluster.nodes}
+    assert kernel == {FIRST: ("0-2", "0-1"), SISTER: ("2-3", "1")}
+    assert job.placement() == job.task_placement() == kernel[FIRST]
+    assert job.task_placement(SISTER) == kernel[SISTER]
+    wait_until_shown(cluster, job, kernel)
+    assert [node.cpuset_path(node.mom_pid) for node in cluster.nodes] == ["/", "/"]
+
+    cluster.finish(job)
+    [ended] = [line for line in cluster.log("server_priv/accounting").splitlines() if f";E;{job.id};" in line]
+    assert '"tg037": "2-3"' in ended
+
+
+def test_an_exclusive_job_gets_the_whole_of_each_host(cluster):
+    job = cluster.start("tg036:ppn=1+tg037:ppn=1", "-l", "place=scatter:excl")
+
+    assert job.placement() == job.task_placement(SISTER) == ("0-3", "0-1")
+    wait_until_shown(cluster, job, {FIRST: ("0-3", "0-1"), SISTER: ("0-3", "0-1")})
+    cluster.first.cpusetctl("audit")
+
+
+def test_a_job_with_no_cpus_may_use_all_and_holds_none(cluster):
+    before = cluster.start("tg036:ppn=1")
+    job = cluster.start("tg036:ppn=0:mem=100mb")
+    after = cluster.start("tg036:ppn=3")
+
+    assert [each.placement().cpus for each in (before, job, after)] == ["0", "0-3", "1-3"]
+    wait_until_shown(cluster, job, {FIRST: ("0-3", "0-1")})
+    cluster.first.cpusetctl("audit")
+
+
+def test_a_rerun_is_placed_anew(cluster):
+    job = cluster.start("tg036:ppn=2+tg037:ppn=1")
+    cluster.requeue(job)
+    cluster.start("tg036:ppn=1+tg037:ppn=1")
+
+    cluster.run(job)
+
+    assert [job.placement(), job.task_placement(SISTER)] == [("2-3", "1"), ("1", "0")]
+    wait_until_shown(cluster, job, {FIRST: ("2-3", "1"), SISTER: ("1", "0")})
+
+
+def test_pbs_attach_confines_the_users_process_and_refuses_anothers(cluster, guest):
+    job = cluster.start("tg036:ppn=1+tg037:ppn=2")
+    own, foreign = (guest.spawn("exec sleep 1000", user=user, host=SISTER) for user in (USER, OTHER_USER))
+
+    def attach(pid):
+        return cluster.client(f"pbs_attach -j {job.id} -p {pid}", user=USER, host=SISTER, check=False).status
+
+    assert attach(own) == 0
+    assert attach(foreign) != 0
+    assert [cluster.sister.placement(pid).cpus for pid in (own, foreign)] == ["0-1", "0-3"]
+    assert f"process {foreign} is not its user's" in guest.syslog()
+    cluster.finish(job)
+    wait_for("the attached process to end", lambda: list(guest.processes()) == [foreign])
+    guest.run(f"kill {foreign}")
+
+
+def test_a_resumed_job_shares_nothing_with_the_job_that_took_its_cpus(cluster):
+    job = cluster.start("tg036:ppn=2+tg037:ppn=2")
+    wait_until_shown(cluster, job, {FIRST: ("0-1", "0"), SISTER: ("0-1", "0")})
+    cluster.suspend(job)
+    urgent = cluster.start("tg036:ppn=2+tg037:ppn=1", user=OTHER_USER)
+    assert [node.cpuset(urgent.id).cpus for node in cluster.nodes] == ["0-1", "0"]
+    cluster.first.cpusetctl("audit")
+
+    cluster.resume(job)
+
+    assert Placement.of_status(job.run(STATUS).stdout) == job.task_placement(SISTER) == ("2-3", "1")
+    wait_until_shown(cluster, job, {FIRST: ("2-3", "1"), SISTER: ("2-3", "1")})
+    cluster.first.cpusetctl("audit")
+
+
+def test_a_released_host_is_freed_and_the_rest_of_the_job_stays(cluster):
+    job = cluster.start("tg036:ppn=2+tg037:ppn=2")
+    wait_until_shown(cluster, job, {FIRST: ("0-1", "0"), SISTER: ("0-1", "0")})
+
+    cluster.client(f"pbs_release_nodes -j {job.id} {SISTER}", user=USER)
+
+    wait_for("the sister to be freed", lambda: not cluster.sister.cpusets())
+    assert cluster.first.cpuset(job.id) == job.task_placement() == ("0-1", "0")
+    cluster.first.cpusetctl("audit")
+
+
+@pytest.mark.parametrize("host", [FIRST, SISTER])
+def test_a_failed_begin_leaves_nothing_and_requeues_with_its_reason(cluster, guest, host):
+    node = cluster.first if host == FIRST else cluster.sister
+    node.configure(reserved="0-2")
+    job = cluster.submit("tg036:ppn=2+tg037:ppn=2")
+
+    cluster.client(f"qrun {job.id}", check=False)
+
+    reason = f"job {job.id}: it needs 2 CPUs, but only 1 of {host}'s 1 are free"
+    wait_for("the reason", lambda: reason in guest.syslog())
+    cluster.wait(job, "Q")
+    assert not job.has_started()
+    assert reason in guest.run(f"cat {node.pbs_home}/mom_logs/*").stdout
+    assert host == SISTER or reason in cluster.log("server_logs")
+    wait_for("empty nodes", lambda: not any(node.cpusets() or node.records() for node in cluster.nodes))
+    node.configure()
+    assert cluster.run(job).task_placement(SISTER) == ("0-1", "0")
+
+
+def test_a_slip_in_the_settings_does_not_stop_the_tasks_or_the_end_of_a_running_job(cluster, guest):
+    job = cluster.start("tg036:ppn=1")
+    guest.write(SETTINGS, "mode = \n")
+
+    assert job.task_placement() == ("0", "0")
+    cluster.finish(job)
+    assert cluster.first.cpusets() == []
+
+
+def test_the_periodic_hook_reaps_a_job_whose_end_never_came(cluster, guest):
+    job = cluster.start("tg037:ppn=1")
+    cluster.sister.cpusetctl(
+        f"hook begin --node {SISTER} --user {USER} --exec-vnode '(tg037:ncpus=2)' 9999.tg036"
+    )
+
+    cluster.hurry_periodic_hook()
+
+    wait_for("the clean-up", lambda: cluster.sister.cpusets() == cluster.sister.records() == [job.id])
+    assert "job 9999.tg036: reaped, since the server doesn't know it" in guest.syslog()
+
+
+def test_show_audit_usage_and_reconcile_work(cluster, guest):
+    cluster.start("tg036:ppn=1", user=OTHER_USER)
+    job = cluster.start("tg036:ppn=2+tg037:ppn=3")
+    first = cluster.first
+    wait_until_shown(cluster, job, {FIRST: ("2-3", "1"), SISTER: ("0-2", "0-1")})
+
+    [shown] = first.cpusetctl(f"show --json {job.id}", user=OTHER_USER).json()["jobs"]
+    assert (shown["cpus"], shown["mems"]) == ("2-3", "1")
+    assert [node.cpusetctl("audit --json").json()["checked"] for node in cluster.nodes] == [2, 1]
+    rows = first.cpusetctl("usage --json").json()["rows"]
+    assert {row["name"]: row["held"] for row in rows} == {USER: 5, OTHER_USER: 1}
+
+    guest.write(f"{first.parent_cpuset}/{job.id}/cpuset.cpus", "0,2")
+    findings = first.cpusetctl("audit --json", check=False).json()["findings"]
+    assert {finding["kind"] for finding in findings} == {"mismatch", "overlap"}
+    first.cpusetctl("reconcile")
+    assert first.cpuset(job.id).cpus == "2-3"
+
+    guest.run(f"rm /run/cpusetctl/jobs/{job.id}.json")
+    first.cpusetctl("reconcile")
+    assert job.id in first.records()
+    assert cluster.start("tg036:ppn=1").placement().cpus == "1"
+
+
+def test_the_head_node_audits_the_cluster_from_the_periodic_hooks_reports(cluster, guest):
+    job = cluster.start("tg036:ppn=1+tg037:ppn=3")
+    guest.write(f"{cluster.sister.parent_cpuset}/{job.id}/cpuset.cpus", "0,2")
+
+    def audit():
+        return cluster.first.cpusetctl("audit --cluster --json", check=False).json()
+
+    cluster.hurry_periodic_hook()
+
+    [finding] = wait_for("the finding", lambda: audit()["findings"])
+    assert (finding["job"], finding["kernel"]) == (job.id, "0,2")
+    cluster.sister.cpusetctl("reconcile")
+    wait_for("a clean audit", lambda: (now := audit())["checked"] and not now["findings"])
+    cluster.first.cpusetctl("audit --cluster")
