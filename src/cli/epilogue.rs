@@ -8,15 +8,12 @@ use super::{Call, Outcome};
 use crate::{
     node::{
         Node,
+        fate::Ending,
         stop::{self, Goal},
     },
     pbs::{JobId, Mom},
     settings::Settings,
-    sys::{
-        privilege,
-        process::{self, Identity},
-        syslog,
-    },
+    sys::{privilege, process, syslog},
     text,
 };
 
@@ -53,7 +50,10 @@ fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
         let lineage: Vec<_> = process::lineage(process::own_pid()).collect();
         let hook = lineage.iter().find(|process| node.mom.is_daemon(process.parent)).or(lineage.first());
         let hook_started = hook.map_or(u64::MAX, |hook| hook.started);
-        if stop::is_later_run(record, session, hook_started, record.leader.is_some_and(Identity::is_alive)) {
+        let living_leader = record.leader.filter(|leader| leader.is_alive()).map(|leader| leader.pid);
+        let ending =
+            Ending { session, living_leader, hook_started, run_started: process::tick_of(record.created) };
+        if ending.is_of_earlier_run() {
             syslog::info(&format!("job {id}: the epilogue of an earlier run spared the current one"));
             return Ok(());
         }

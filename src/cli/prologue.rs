@@ -60,6 +60,7 @@ fn prologue(call: &Call, hook: &Hook) -> Result<()> {
 /// `request` is set as soon as it is known.
 fn confine(call: &Call, node: &mut Node, hook: &Hook, request: &mut Option<Request>) -> Result<()> {
     node.hierarchy()?;
+    stop::withdraw_earlier_ticket(node, &hook.id)?;
     let allocation = node.retry(|| allocation::find(node, &hook.id, hook.script, hook.resources))?;
     let job = &allocation.job;
     let host = job.exec_host.host(&node.settings.node_name()?)?;

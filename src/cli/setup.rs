@@ -138,8 +138,10 @@ fn wire(node: &Node, dry_run: bool) -> Result<(Vec<Change>, Vec<String>)> {
     let programs = Programs::find()?;
     let plan = torque::wire(&node.mom, &programs, &node.settings.path)?;
     let mut notes = Vec::new();
-    let observes = node.settings.mode == crate::placement::Mode::Observe;
-    match programs.check().and_then(|()| if observes { Ok(()) } else { node.hierarchy().map(drop) }) {
+    // A node's image is set up in a chroot, which has no cgroups and no running mom.
+    let confines_now =
+        node.settings.mode != crate::placement::Mode::Observe && node.mom.running_daemons().next().is_some();
+    match programs.check().and_then(|()| if confines_now { node.hierarchy().map(drop) } else { Ok(()) }) {
         Err(error) if dry_run => {
             notes.push(format!("But setup would stop: {}", text::message(&error).replace("\n  ", "; ")))
         }

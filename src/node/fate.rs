@@ -1,4 +1,4 @@
-//! Whether a job that has a cpuset here is dead. Pure. Nothing is killed on a doubt.
+//! Whether a job that has a cpuset here may be killed. Pure. Nothing is killed on a doubt.
 
 use std::time::Duration;
 
@@ -51,6 +51,27 @@ pub fn is_long_missing(missing_for: Option<Duration>, grace: Duration) -> bool {
     missing_for.is_some_and(|time| time >= grace)
 }
 
+/// What an epilogue knows about itself, and about the run of the job that is on record.
+#[derive(Clone, Copy)]
+pub struct Ending {
+    /// The mom's argument, which a sister isn't given.
+    pub session: Option<i32>,
+    /// The recorded run's session leader, if it is still alive.
+    pub living_leader: Option<i32>,
+    /// Both in clock ticks since boot.
+    pub hook_started: u64,
+    pub run_started: u64,
+}
+
+impl Ending {
+    /// The epilogue comes too late: the job has been started again.
+    pub fn is_of_earlier_run(self) -> bool {
+        let other_session =
+            self.session.zip(self.living_leader).is_some_and(|(session, leader)| session != leader);
+        self.run_started > self.hook_started || other_session
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -86,6 +107,21 @@ mod tests {
         assert_eq!(fate("R", "n2/0", Evidence { host_is_certain: false, ..HERE }), Fate::InDoubt);
         assert_eq!(fate("R", "", HERE), Fate::InDoubt);
         assert_eq!(fate("", "n2/0", HERE), Fate::InDoubt);
+    }
+
+    #[test]
+    fn an_epilogue_spares_only_a_run_that_is_not_its_own() {
+        for (session, living_leader, hook_started, spared) in [
+            (Some(40), None, 900, false),
+            (Some(40), Some(40), 900, false),
+            (Some(40), None, 500, false),
+            (None, Some(40), 900, false),
+            (Some(30), Some(40), 900, true),
+            (None, None, 499, true),
+        ] {
+            let ending = Ending { session, living_leader, hook_started, run_started: 500 };
+            assert_eq!(ending.is_of_earlier_run(), spared, "{session:?} {living_leader:?} {hook_started}");
+        }
     }
 
     #[test]

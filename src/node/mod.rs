@@ -3,7 +3,7 @@
 pub mod allocation;
 mod claim;
 mod escaped;
-mod fate;
+pub mod fate;
 pub mod health;
 pub mod inspect;
 pub mod openpbs;

@@ -7,12 +7,14 @@ use anyhow::Result;
 use super::{Node, Record, Resident, resident::Run, state::Lock};
 use crate::{
     cgroup::Cpuset,
+    pbs::JobId,
     problem::Blame,
     sets::Slots,
     sys::{
         process::{self, Pid, Process},
         syslog,
     },
+    ticket::Ticket,
 };
 
 /// The processes that no clean-up may kill, though they can be in the cpuset: pbs_mom, this call
@@ -50,10 +52,9 @@ pub enum Goal {
     Empty,
 }
 
-/// Whether an epilogue comes too late: the job has been started again, and the record is the new run's.
-pub fn is_later_run(record: &Record, session: Option<Pid>, hook_started: u64, leader_is_alive: bool) -> bool {
-    let other_session = session.zip(record.leader).is_some_and(|(session, leader)| session != leader.pid);
-    process::tick_of(record.created) > hook_started || other_session && leader_is_alive
+/// So that a prologue that is killed early doesn't leave the job an earlier run's ticket.
+pub fn withdraw_earlier_ticket(node: &Node, id: &JobId) -> Result<()> {
+    Ticket::read(id.as_str()).map_or(Ok(()), |_| Lock::take(node.deadline)?.withdraw_ready(id))
 }
 
 pub fn end(node: &Node, resident: &Resident, goal: Goal) -> Result<()> {
@@ -86,7 +87,11 @@ pub fn stop(node: &Node, resident: &Resident, goal: Goal, family: &Family) -> Re
         lock.withdraw_ready(&resident.id)?;
         let made_by_mom = current.record.as_ref().is_some_and(|record| record.made_by_mom);
         let keeps_cpuset = goal == Goal::Empty || goal == Goal::HandedBack && made_by_mom;
-        let Some(cpuset) = &current.cpuset else { return finish(&lock, &current, goal) };
+        // A cpuset that such a job has is the mom's alone, with all that is in it.
+        let is_not_ours = goal == Goal::HandedBack && current.passes_unconfined();
+        let Some(cpuset) = current.cpuset.as_ref().filter(|_| !is_not_ours) else {
+            return finish(&lock, &current, goal);
+        };
         if clear(node, cpuset, keeps_cpuset, family)? {
             return finish(&lock, &current, goal);
         }
@@ -143,29 +148,4 @@ fn mark_stuck(node: &Node, lock: &Lock, resident: &Resident, cpuset: &Cpuset) ->
         ),
         "free them (often a hung mount) and run cpusetctl reconcile, or reboot the node",
     )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::sys::process::Identity;
-
-    #[test]
-    fn an_epilogue_spares_only_a_run_that_is_not_its_own() {
-        let mut record = Record::new("u", None, "n", &Slots::default(), false);
-        record.created = 5_000_000_000;
-        record.leader = Some(Identity { pid: 40, started: 499 });
-        for (session, hook_started, leader_is_alive, spared) in [
-            (Some(40), 900, false, false),
-            (Some(40), 900, true, false),
-            (Some(40), 500, false, false),
-            (None, 900, true, false),
-            (Some(30), 900, false, false),
-            (Some(30), 900, true, true),
-            (None, 499, false, true),
-        ] {
-            let later = is_later_run(&record, session, hook_started, leader_is_alive);
-            assert_eq!(later, spared, "{session:?} {hook_started} {leader_is_alive}");
-        }
-    }
 }
