@@ -63,6 +63,9 @@ def describe(event: "pbs.Event", name: str) -> "List[str]":
 
 def main() -> None:
     event = pbs.event()
+    # Once an admin has set `freq`, the server runs the hook too, with an event that it never asked for.
+    if event.type not in EVENTS:
+        return
     name, node = EVENTS[event.type], pbs.get_local_nodename()
     # Every mom gets the hook, and has to run jobs whether or not it has the program.
     if not os.path.exists(COMMAND[0]):

@@ -222,8 +222,10 @@ impl Place<'_> {
             _ if job.comment.is_none() && (flags.published || flags.exclusive) => {
                 Err("its layout is published or it is exclusive, which this input doesn't show: use qstat -f")
             }
-            // A sister's entry comes with its next poll.
-            _ if flags.published && job.is_openpbs && self.host.entry > 0 => Err(UNDER_WAY),
+            // The first node's entry comes with the job's session, and a sister's with its next poll.
+            _ if flags.published && job.is_openpbs && (self.host.entry > 0 || job.session.is_none()) => {
+                Err(UNDER_WAY)
+            }
             shown if flags.published => Ok(Some(finding(Kind::Unpublished, shown.cpus()))),
             Shown::Literal(cpus) => Ok(mismatch_with(cpus)),
             Shown::WholeNode => match (

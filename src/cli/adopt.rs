@@ -5,8 +5,9 @@ use anyhow::{Context, Result};
 use super::{Call, Outcome, output};
 use crate::{
     node::{Node, Resident},
+    pbs::{Answer, JobId},
     problem::Blame,
-    sys::{privilege, syslog, user},
+    sys::{files, privilege, syslog, user},
     text,
 };
 
@@ -29,7 +30,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     if name == "root" || !matches!(stage, "account" | "open_session") {
         return Ok(Outcome::Fine);
     }
-    match adopt(call, name, stage == "open_session") {
+    match adopt(call, name, stage == "open_session", args.refuse_without_job) {
         Ok(false) if args.refuse_without_job => {
             syslog::info(&format!("login of {name}: refused, with no job on this node"));
             output::print("You have no job on this node.\n")?;
@@ -45,7 +46,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 }
 
 /// Whether the user has business here.
-fn adopt(call: &Call, name: &str, moves: bool) -> Result<bool> {
+fn adopt(call: &Call, name: &str, moves: bool, refuses: bool) -> Result<bool> {
     privilege::require_root("adopt")?;
     let node = Node::open(call.settings()?);
     let uid = user::uid_of(name, node.deadline.at_most(node.settings.client_timeout))?;
@@ -62,11 +63,17 @@ fn adopt(call: &Call, name: &str, moves: bool) -> Result<bool> {
         cpuset.attach(sshd).with_context(|| format!("job {}", job.id))?;
         syslog::info(&format!("job {}: adopted a login of {name}", job.id));
     }
-    // Where jobs may run without a record of ours, there is no telling that a user has none.
-    let may_have_unknown_job = || {
-        node.mom
-            .job_files()
-            .is_some_and(|files| node.resident_ids().is_ok_and(|ids| files.has_other_than(&ids)))
-    };
-    Ok(uid == 0 || !jobs.is_empty() || node.mom.is_openpbs() && may_have_unknown_job())
+    Ok(uid == 0 || !jobs.is_empty() || refuses && node.mom.is_openpbs() && has_unplaced_job(&node, name)?)
+}
+
+/// One that is observed, or began before `setup`. The mom's files alone don't tell: some outlive their job.
+fn has_unplaced_job(node: &Node, name: &str) -> Result<bool> {
+    let (placed, files) = (node.resident_ids()?, files::names(&node.mom.jobs_directory())?);
+    let ids: Vec<JobId> = files.iter().filter_map(|file| file.strip_suffix(".JB")?.parse().ok()).collect();
+    let unplaced: Vec<_> = ids.iter().filter(|id| !placed.contains(id)).collect();
+    Ok(node.server().answers(&unplaced)?.values().any(|answer| match answer {
+        Answer::Found(job) => job.is_on_nodes() && job.user == name,
+        Answer::Refused => true,
+        Answer::Unknown => false,
+    }))
 }

@@ -115,11 +115,6 @@ impl Mom {
 }
 
 impl JobFiles {
-    pub fn has_other_than(&self, ids: &std::collections::BTreeSet<JobId>) -> bool {
-        let known: HashSet<_> = ids.iter().map(|id| file_key(id.sequence())).collect();
-        self.0.difference(&known).any(|key| key.starts_with(|first: char| first.is_ascii_digit()))
-    }
-
     pub fn include(&self, id: &JobId) -> bool {
         self.0.contains(&file_key(id.sequence()))
     }

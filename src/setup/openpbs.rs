@@ -19,7 +19,6 @@ pub const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_po
                           execjob_resize,execjob_end,execjob_abort,exechost_periodic";
 /// The two that jobs show, which only a mom can set, and the one that holds a node's report.
 const RESOURCES: [(&str, &str); 3] = [("cpuset", "r"), ("memset", "r"), ("cpusets", "rh")];
-const PERIOD_SECONDS: u64 = 120;
 /// For starting Python.
 const SPARE_SECONDS: u64 = 10;
 
@@ -64,12 +63,12 @@ pub fn wire(server: &Server, programs: &Programs, settings: &Settings) -> Result
             input: Some(script),
         });
     }
-    // The events come last: until it has one, the hook does nothing.
+    // The events come last: until it has one, the hook does nothing. `freq` keeps its default of 120 s,
+    // since setting it on an enabled hook has the server run that hook too, until it restarts.
     let wanted = [
         ("alarm", alarm(settings).to_string()),
         ("enabled", "true".to_owned()),
         ("event", EVENTS.to_owned()),
-        ("freq", PERIOD_SECONDS.to_string()),
     ];
     for (name, value) in wanted {
         let sorted = |list: &str| {

@@ -125,6 +125,10 @@ class Hook(unittest.TestCase):
         self.fire("EXECJOB_BEGIN")
         self.assertIn("jobs are not confined here", self.log[0])
 
+    def test_the_servers_own_periodic_event_is_ignored(self) -> None:
+        self.install("exit 1")
+        self.fire("PERIODIC")
+
     def test_the_moms_environment_is_not_passed_on(self) -> None:
         self.install('echo "7.s seen [$LD_PRELOAD]"')
         with mock.patch.dict(os.environ, LD_PRELOAD="x"):

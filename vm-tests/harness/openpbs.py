@@ -68,8 +68,8 @@ class OpenPbs(Cluster):
 
     def logs(self) -> str:
         return self.guest.run(
-            "tail -n 25 /var/spool/pbs*/mom_logs/*;"
-            "grep -hv 'Type [0-9]* request' /var/spool/pbs/server_logs/* | tail -n 25"
+            "for log in /var/spool/pbs*/mom_logs/* /var/spool/pbs/server_logs/*; do echo $log;"
+            "grep -Ev 'Type [0-9]+ request|no active tasks|;TPP;|set_vnode_state' $log | tail -n 15; done"
         ).stdout
 
     def log(self, directory: str) -> str:
@@ -158,8 +158,11 @@ class OpenPbs(Cluster):
         self._undo.append(undo)
         self.qmgr(*commands)
 
-    def hurry_periodic_hook(self) -> None:
-        self.change("set hook cpusetctl freq=6", undo="set hook cpusetctl freq=120")
+    def run_periodic_hook(self) -> None:
+        """A mom runs it at once when it is new to it, and keeps its old timer whatever `freq` becomes."""
+        self.qmgr("delete hook cpusetctl")
+        wait_for("the moms to drop the hook", lambda: not any(map(self.has_hook, self.nodes)))
+        self.setup()
 
     @contextmanager
     def numa_vnodes(self, node: Node) -> Iterator[None]:
