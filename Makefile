@@ -78,8 +78,12 @@ unit-test: build-tools test-tools
 	$(CARGO) test --locked $(if $(CPUSETCTL_CORPUS),-- --include-ignored)
 	$(PYTHON) -m unittest discover tests/openpbs_hook
 
+# A guest keeps one core busy, so two run at once.
 vm-test: stage deb rpm test-tools
-	$(PYTHON) -m pytest vm-tests
+	$(MAKE) -j2 --output-sync vm-test-half-1 vm-test-half-2
+
+vm-test-half-%:
+	HALF=$* $(PYTHON) -m pytest vm-tests
 
 bench: stage test-tools
 	@.ci/debian-packages cgroup-tools cpuset time

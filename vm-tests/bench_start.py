@@ -36,13 +36,16 @@ def main() -> None:
         guest.write(f"{JOBS}/8.tg036.JB", job)
 
         hooks = medians(guest, 15, "prologue", "task", "bare_task", "epilogue")
-        ways = medians(guest, 15, "floor", "cpusetctl", "script", "cset")
+        # cset takes seconds, so it is in every fifth round only.
+        ways = medians(guest, 3, *["floor", "cpusetctl", "script"] * 5, "cset")
         print("create, attach and destroy     ms  against the floor  against cpusetctl")
         for name, time in ways.items():
             print(f"{name:<26}{time:7.1f}{time / ways['floor']:19.2f}{time / ways['cpusetctl']:19.2f}")
         bare = hooks["bare_task"]
         print(f"\nIn starts of a task that does nothing ({bare:.1f} ms):")
-        print(f"a whole prologue {hooks['prologue'] / bare:.1f}, a whole epilogue {hooks['epilogue'] / bare:.1f},")
+        print(
+            f"a whole prologue {hooks['prologue'] / bare:.1f}, a whole epilogue {hooks['epilogue'] / bare:.1f},"
+        )
         print(f"the starter and its helper, for each task {hooks['task'] / bare - 1:.1f}")
 
         costs = []
@@ -50,8 +53,12 @@ def main() -> None:
             add_jobs(guest, first, last)
             crowded = medians(guest, 9, "prologue", "bare_task", "epilogue")
             costs.append(crowded["prologue"] / crowded["bare_task"])
-        print(f"a prologue beside 25 jobs {costs[0]:.1f}, beside 250 {costs[1]:.1f}: {costs[1] / costs[0]:.1f} times")
-        resident = guest.run(f"/usr/bin/time -f %M cpusetctl prologue 8.tg036 user1 . . . . . {JOBS}/8.tg036.SC")
+        print(
+            f"a prologue beside 25 jobs {costs[0]:.1f}, beside 250 {costs[1]:.1f}: {costs[1] / costs[0]:.1f} times"
+        )
+        resident = guest.run(
+            f"/usr/bin/time -f %M cpusetctl prologue 8.tg036 user1 . . . . . {JOBS}/8.tg036.SC"
+        )
         print(f"\nA prologue beside 250 jobs has {int(resident.stderr) / 1024:.1f} MB resident.")
 
 

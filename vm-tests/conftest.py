@@ -32,6 +32,9 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if machine(item).kind not in CHOSEN])
     items[:] = sorted((item for item in items if machine(item).kind in CHOSEN), key=machine)
+    if half := os.environ.get("HALF"):
+        middle = len(items) // 2
+        items[:] = items[:middle] if half == "1" else items[middle:]
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -1,38 +1,51 @@
-"""Runs three jobs on a guest with 2 sockets of 8 cores, and shows the server's view beside the kernel's."""
+"""Runs three jobs in each mode on a guest of 2x8 cores, and shows the server's view beside the kernel's."""
 
 import sys
 from contextlib import closing
 
+from harness.cluster import Cluster
 from harness.guest import USER
 from harness.machine import Machine
 from harness.testbed import Testbed
 
-ROW = "{:<10}{:<14}{:<14}{:<14}{}"
+ROW = "{:<9}{:<13}{:<34}{:<15}{:<13}{}"
+
+
+def three_jobs(cluster: Cluster, mode: str) -> bool:
+    """Whether the server and the kernel agree on all of them."""
+    print(f'\n# mode = "{mode}"\n')
+    print(ROW.format("", "server", "", "kernel", "", "").rstrip())
+    print(
+        ROW.format("job", "exec_host", "comment", "script's CPUs", "task's CPUs", "memory nodes"), flush=True
+    )
+    cluster.first.configure(mode=mode)
+    agreed = True
+    for size in 4, 8, 4:
+        job = cluster.start(f"tg036:ppn={size}")
+        shown, script, task = cluster.qstat(job), job.placement(), job.task_placement()
+        exec_host, comment = shown["exec_host"], shown.get("comment", "")
+        print(ROW.format(job.id, exec_host, comment or "-", script.cpus, task.cpus, script.mems), flush=True)
+        published = f"cpuset tg036:{script.cpus} memset tg036:{script.mems}"
+        agreed &= script == task and (
+            comment == published if comment else exec_host == f"tg036/{script.cpus}"
+        )
+
+    print(f"\n{USER}$ cpusetctl show")
+    show = "TERM=xterm script -qec 'cpusetctl show' /dev/null" if sys.stdout.isatty() else "cpusetctl show"
+    print(cluster.first.run(show, user=USER).stdout, end="")
+    return agreed
 
 
 def main() -> int:
-    print("Booting a node with 2 sockets of 8 cores, one NUMA node each ...", flush=True)
+    print("Booting a node with 2 sockets of 8 cores, and a stand-in for Torque ...", flush=True)
     testbed = Testbed(Machine("v2"))
     with closing(testbed.guest):
         cluster = testbed.cluster()
         print("\n# cpusetctl setup", flush=True)
-        print(cluster.first.setup().stdout)
-
-        print("Starting jobs of 4, 8 and 4 cores ...\n")
-        print(ROW.format("", "server", "kernel", "", "").rstrip())
-        print(ROW.format("job", "exec_host", "script's CPUs", "task's CPUs", "memory nodes"), flush=True)
-        agreed = True
-        for size in 4, 8, 4:
-            job = cluster.start(f"tg036:ppn={size}")
-            exec_host, script, task = cluster.qstat(job)["exec_host"], job.placement(), job.task_placement()
-            print(ROW.format(job.id, exec_host, script.cpus, task.cpus, script.mems), flush=True)
-            agreed &= script == task and exec_host == f"tg036/{script.cpus}"
-
-        print(f"\n{USER}$ cpusetctl show")
-        show = (
-            "TERM=xterm script -qec 'cpusetctl show' /dev/null" if sys.stdout.isatty() else "cpusetctl show"
-        )
-        print(cluster.first.run(show, user=USER).stdout, end="")
+        print(cluster.first.setup().stdout, end="")
+        agreed = three_jobs(cluster, "exact")
+        cluster.drain()
+        agreed &= three_jobs(cluster, "align")
     return 0 if agreed else 1
 
 

@@ -125,7 +125,9 @@ def test_a_job_from_before_setup_keeps_its_cpus_from_new_jobs_and_can_be_moved_i
 
 @pytest.mark.skipif(not TORQUE_HAS_CGROUPS, reason="needs a TORQUE_PREFIX that is built with cgroups")
 @pytest.mark.guests("v1")
-@pytest.mark.parametrize("mode, expected", [("exact", ["0-3", "4-11", "12-15"]), ("align", ["0-3", "8-15", "4-7"])])
+@pytest.mark.parametrize(
+    "mode, expected", [("exact", ["0-3", "4-11", "12-15"]), ("align", ["0-3", "8-15", "4-7"])]
+)
 def test_torques_own_cpusets_disagree_with_qstat_until_setup(bare_cluster, mode, expected):
     cluster, node = bare_cluster, bare_cluster.first
 
@@ -151,13 +153,18 @@ def test_torques_own_cpusets_disagree_with_qstat_until_setup(bare_cluster, mode,
 
 def test_a_moms_own_cpuset_is_rewritten_with_its_children_and_left_for_the_mom(node, guest):
     parent, script = node.parent_cpuset, "/tmp/mom_priv/jobs/1.tg036"
-    guest.run("cpusetctl create 9.tg036 --exec-host tg036/0 --user user1; cpusetctl destroy 9.tg036; mkdir -p /tmp/mom_priv/jobs")
+    guest.run(
+        "cpusetctl create 9.tg036 --exec-host tg036/0 --user user1; cpusetctl destroy 9.tg036; mkdir -p /tmp/mom_priv/jobs"
+    )
     # The second is for a job whose prologue is still to come.
     for path, cpus in ("1.tg036", "8-15"), ("1.tg036/R0.t0", "8-9"), ("2.tg036", "4-7"):
         guest.run(f"mkdir {parent}/{path}")
         if guest.kind.v1 or "/" not in path:
             guest.run(f"cd {parent}/{path}; echo {cpus} >cpuset.cpus; echo 1 >cpuset.mems")
-    guest.write(f"{script}.JB", "<job><jobid>1.tg036</jobid><attributes><exec_host>tg036/4-11</exec_host></attributes></job>")
+    guest.write(
+        f"{script}.JB",
+        "<job><jobid>1.tg036</jobid><attributes><exec_host>tg036/4-11</exec_host></attributes></job>",
+    )
 
     node.cpusetctl(f"prologue 1.tg036 user1 user1 name '' batch '' {script}.SC")
     assert node.cpuset("1.tg036") == ("4-11", "0-1")
@@ -181,7 +188,9 @@ def test_a_job_is_aligned_near_its_gpu_or_without_it_if_that_cannot_be_found(nod
 
     # What NVIDIA's driver would show.
     driver = f"/proc/driver/nvidia/gpus/{GPU}"
-    guest.run(f"mount -t tmpfs none /proc/driver; mkdir -p {driver}; printf 'Device Minor: \\t 1\\n' >{driver}/information")
+    guest.run(
+        f"mount -t tmpfs none /proc/driver; mkdir -p {driver}; printf 'Device Minor: \\t 1\\n' >{driver}/information"
+    )
     try:
         node.configure(mode="align", slots="core")
         assert start(1) == ("4-5", "1")

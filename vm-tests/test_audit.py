@@ -48,10 +48,20 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
 
     done = node.cpusetctl("reconcile --json").json()
 
-    assert sorted(action["action"] for action in done["actions"]) == ["attach", "publish", "reap", "rebuild", "restore"]
+    assert sorted(action["action"] for action in done["actions"]) == [
+        "attach",
+        "publish",
+        "reap",
+        "rebuild",
+        "restore",
+    ]
     assert findings(node) == done["findings"] == []
     assert node.cpusets() == node.records() == sorted(job.id for job in jobs)
-    assert [node.cpuset(drifted.id).cpus, node.placement(runaway).cpus, torn.task_placement().cpus] == ["0-1", "2-3", "6-7"]
+    assert [node.cpuset(drifted.id).cpus, node.placement(runaway).cpus, torn.task_placement().cpus] == [
+        "0-1",
+        "2-3",
+        "6-7",
+    ]
     assert cluster.qstat(erased)["comment"].strip() == "cpuset tg036:4-5 memset tg036:0 | overwritten"
     assert leftover not in guest.processes()
 
@@ -88,13 +98,18 @@ def test_the_head_node_sees_every_nodes_kernel_and_what_users_hold(cluster, gues
         return result if result["checked"] == 1 and result["unchecked"] == 0 else None
 
     found = wait_for("both nodes' reports", audited)["findings"]
-    assert [(one["kind"], one["host"], one["server"], one["kernel"]) for one in found] == [("mismatch", "tg037", "0-2", "8-10")]
+    assert [(one["kind"], one["host"], one["server"], one["kernel"]) for one in found] == [
+        ("mismatch", "tg037", "0-2", "8-10")
+    ]
     row = cluster.first.cpusetctl("usage --json", user=USER).json()["rows"][0]
     assert [row[key] for key in ("name", "jobs", "requested", "granted", "held")] == [USER, 1, 5, 5, 5]
 
     cluster.sister.cpusetctl("metrics --output /vm/node.prom")
     metrics = guest.read("/vm/node.prom")
-    assert 'cpusetctl_findings{kind="mismatch"} 1\n' in metrics and 'cpusetctl_held_cpus{numa="1"} 3\n' in metrics
+    assert (
+        'cpusetctl_findings{kind="mismatch"} 1\n' in metrics
+        and 'cpusetctl_held_cpus{numa="1"} 3\n' in metrics
+    )
     if not shutil.which("promtool"):
         pytest.skip("all passed, but there is no promtool to check the metrics with")
     subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, check=True)

@@ -13,7 +13,9 @@ SETTINGS = "/etc/cpusetctl.toml"
 
 def faults(node):
     result = node.cpusetctl("doctor --json", check=False)
-    found = {check["name"]: check.get("cure") for check in result.json()["checks"] if check["status"] == "fault"}
+    found = {
+        check["name"]: check.get("cure") for check in result.json()["checks"] if check["status"] == "fault"
+    }
     assert result.status == (1 if found else 0)
     return found
 
@@ -32,8 +34,18 @@ def test_each_fault_is_found_and_its_cure_mends_it(cluster):
         ("hooks", f"chown user1 {PRIVATE}/epilogue", "chown root", None),
         ("hooks", f"rm {PRIVATE}/prologue.parallel", "setup", None),
         ("mom config", f"sed -i /job_starter/d {PRIVATE}/config", "setup", None),
-        ("time limits", f"echo '$prologalarm 30' >>{PRIVATE}/config", "$prologalarm 70", f"sed -i s/alarm.30/alarm\\ 70/ {PRIVATE}/config"),
-        ("node name", f"echo 'node_name = \"other\"' >>{SETTINGS}", "node_name", f"sed -i /node_name/d {SETTINGS}"),
+        (
+            "time limits",
+            f"echo '$prologalarm 30' >>{PRIVATE}/config",
+            "$prologalarm 70",
+            f"sed -i s/alarm.30/alarm\\ 70/ {PRIVATE}/config",
+        ),
+        (
+            "node name",
+            f"echo 'node_name = \"other\"' >>{SETTINGS}",
+            "node_name",
+            f"sed -i /node_name/d {SETTINGS}",
+        ),
         ("np", "qmgr -c 'set node tg036 np=20'", "np=16", None),
     ]:
         cluster.client(breaks)

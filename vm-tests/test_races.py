@@ -23,7 +23,9 @@ def test_sixteen_starts_at_once_with_some_killed_hold_sixteen_cpus(node):
     seeded = random.Random(1)
     calls = []
     for slot in range(16):
-        create = f"cpusetctl create {slot}.tg036 --exec-host tg036/{slot} --user {USER} --mode align --no-publish"
+        create = (
+            f"cpusetctl create {slot}.tg036 --exec-host tg036/{slot} --user {USER} --mode align --no-publish"
+        )
         killed = f"timeout -s KILL {seeded.uniform(0.01, 1):.2f} {create}; " if slot % 2 else ""
         calls.append(f"({killed}{create}) &")
 

@@ -27,7 +27,10 @@ def test_the_helper_moves_only_its_callers_own_parent_into_the_callers_own_job(n
         (f"PBS_JOBID=3.tg036 {LIBEXEC}/cpusetctl-starter true", "not yours", None),
         (f"{JOIN} 1.tg036 1", "nothing else", None),
         (f"{JOIN} 1.tg036; {JOIN} 2.tg036", "another job", "1.tg036"),
-        *((f"{JOIN} '{odd}'", "no such job", None) for odd in ("", "..", "1.tg036/../3.tg036", "1" * 5000, "9\n")),
+        *(
+            (f"{JOIN} '{odd}'", "no such job", None)
+            for odd in ("", "..", "1.tg036/../3.tg036", "1" * 5000, "9\n")
+        ),
         ("cpusetctl attach 1.tg036 $$", "needs root", None),
         ("cpusetctl destroy 3.tg036", "needs root", None),
         ("flock /run/cpusetctl/lock true", "Permission denied", None),
@@ -44,14 +47,14 @@ def test_the_helper_moves_only_its_callers_own_parent_into_the_callers_own_job(n
 @pytest.mark.guests(*ANY_KIND)
 def test_root_runs_nothing_that_is_not_roots_and_passes_on_little(node, guest):
     guest.run("mkdir -p /vm/spy")
-    spy = "#!/bin/sh\n(grep CapBnd /proc/self/status; env; ls /proc/$$/fd/) >/vm/spy/seen\nexit 153\n"
+    spy = "#!/bin/sh\n(grep CapPrm /proc/self/status; env; ls /proc/$$/fd/) >/vm/spy/seen\nexit 153\n"
     guest.write("/vm/spy/qstat", spy, mode=0o755)
     node.configure(pbs_bin="/vm/spy")
     prologue = f"SECRET=1 cpusetctl prologue 1.tg036 {USER} 7</dev/null"
 
     assert "doesn't know this job" in node.run(prologue, check=False).stderr
     seen = guest.read("/vm/spy/seen")
-    assert "CapBnd:\t0000000000880422\n" in seen and "SECRET" not in seen and "\n7\n" not in seen
+    assert "CapPrm:\t0000000000880422\n" in seen and "SECRET" not in seen and "\n7\n" not in seen
     for path in "/vm/spy/qstat", "/vm/spy", "/etc/cpusetctl.toml":
         refused = node.run(f"rm -f /vm/spy/seen; chown {USER} {path}; {prologue}; chown root {path}")
         assert f"others can change {path}" in refused.stderr

@@ -8,12 +8,15 @@ use std::{
 use anyhow::Result;
 use cgroups_rs::fs::hierarchies::{is_cgroup2_unified_mode, mountinfo_self};
 
+use nix::sys::statfs::{CGROUP_SUPER_MAGIC, statfs};
+
 use super::{Cpuset, Extent, scope};
 use crate::{
     problem::Blame,
     sys::{Deadline, files},
 };
 
+const ROOT_ONLY_FILE: &str = "release_agent";
 const V2_MOUNT: &str = "/sys/fs/cgroup";
 /// Where sites' tools look. Any other mount, such as a container runtime's, comes after these.
 const V1_MOUNTS: [&str; 2] = ["/sys/fs/cgroup/cpuset", "/dev/cpuset"];
@@ -37,12 +40,24 @@ pub struct Hierarchy {
 impl Hierarchy {
     pub fn find() -> Result<Self> {
         let usual_v2 = || is_cgroup2_unified_mode().then(|| Self::v2_at(V2_MOUNT)).flatten();
-        usual_v2().or_else(Self::v1).or_else(Self::v2_elsewhere).ok_or_else(|| {
+        usual_v2().or_else(Self::usual_v1).or_else(Self::v1).or_else(Self::v2_elsewhere).ok_or_else(|| {
             Blame::Node.error(
                 "no mounted cgroup hierarchy has the cpuset controller",
                 "mount -t cgroup2 none /sys/fs/cgroup, or on v1 mount -t cgroup -o cpuset none /sys/fs/cgroup/cpuset; \
                  and see that the kernel wasn't booted with cgroup_disable=cpuset",
             )
+        })
+    }
+
+    /// Spares most nodes the reading of their whole mount table.
+    fn usual_v1() -> Option<Self> {
+        let mount = Path::new(V1_MOUNTS[0]);
+        let is_cgroup = statfs(&mount.join("cpuset.cpus"))
+            .is_ok_and(|found| found.filesystem_type() == CGROUP_SUPER_MAGIC);
+        (is_cgroup && mount.join(ROOT_ONLY_FILE).exists()).then(|| Self {
+            version: Version::V1,
+            mount: mount.into(),
+            under_systemd: false,
         })
     }
 
@@ -54,7 +69,7 @@ impl Hierarchy {
         let mount = (mountinfo_self().into_iter())
             .filter(|mount| has(&mount.super_opts, "cpuset") && mount.mount_root == Path::new("/"))
             // Another mount can lie on top of it.
-            .filter(|mount| mount.mount_point.join("release_agent").exists())
+            .filter(|mount| mount.mount_point.join(ROOT_ONLY_FILE).exists())
             .min_by_key(|mount| rank(&mount.mount_point))?;
         let version = if has(&mount.super_opts, "noprefix") { Version::Legacy } else { Version::V1 };
         Some(Self { version, mount: mount.mount_point, under_systemd: false })

@@ -52,7 +52,9 @@ struct Cli {
     command: Command,
 }
 
+// Only the command that is called has its arguments defined.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Wire the hooks into pbs_mom, or take them out again
     Setup(setup::Args),

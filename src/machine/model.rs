@@ -1,12 +1,14 @@
 //! What placement needs to know about a machine.
 
+use serde::{Deserialize, Serialize};
+
 use crate::sets::{Cpus, Mems};
 
 /// The kernel's distances for a node to itself, and its default between two nodes.
 const LOCAL_DISTANCE: u64 = 10;
 const REMOTE_DISTANCE: u64 = 20;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Machine {
     /// The online hardware threads, in hwloc's order.
     pub threads: Vec<Thread>,
@@ -20,7 +22,7 @@ pub struct Machine {
     pub distances: Vec<u64>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Thread {
     pub cpu: u32,
     /// The lowest CPU of its core.
@@ -32,14 +34,14 @@ pub struct Thread {
 }
 
 /// The CPUs of one NUMA node. Nodes with the same CPUs, such as DDR and its HBM, are one domain.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Domain {
     pub cpus: Cpus,
     /// Its nodes, with or without memory, GPUs' left out.
     pub nodes: Mems,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MemoryNode {
     pub id: u32,
     pub bytes: u64,

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{Node, Record};
 use crate::{
-    machine::{self, gpu},
+    machine::gpu,
     pbs::{Answer, ExecHost, Host, Job, JobId, Mom, asked, server},
     placement::Request,
     problem::Blame,
@@ -102,7 +102,7 @@ pub fn shortfall(node: &Node, allocation: &Allocation, record: &Record) -> Optio
     if asked <= granted || record.exclusive && asked <= record.layout.cpus.len() * job.exec_host.0.len() {
         return None;
     }
-    let machine = machine::this_machine().ok()?;
+    let machine = super::state::machine().ok()?;
     let request =
         asked::request_that_works(asked, node.slot_map(&machine, true).ok()?.usable_units(&machine).count());
     Some(format!(

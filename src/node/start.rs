@@ -11,7 +11,6 @@ use super::{
 };
 use crate::{
     cgroup::Cpuset,
-    machine,
     pbs::JobId,
     placement::Request,
     problem::Blame,
@@ -59,8 +58,8 @@ pub fn start(
     order: &Order,
     publish: impl FnOnce(&Node, &Record) -> Result<()>,
 ) -> Result<Record> {
-    let machine = machine::this_machine()?;
     node.hierarchy()?;
+    let machine = state::machine()?;
     let earlier = node.resident(&order.id)?;
     let in_use = deal_with_earlier_run(node, order, &earlier)?;
 

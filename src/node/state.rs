@@ -12,7 +12,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::Record;
 use crate::{
-    machine::SlotMap,
+    machine::{self, Machine, SlotMap},
     pbs::JobId,
     problem::Blame,
     sys::{Deadline, files},
@@ -26,6 +26,7 @@ const MISSING: &str = "/run/cpusetctl/missing";
 const SLOT_MAP: &str = "/run/cpusetctl/slots.json";
 /// A link, like a ticket, whose target says what the last failed start ran into.
 const FAULT: &str = "/run/cpusetctl/fault";
+const MACHINE: &str = "/run/cpusetctl/machine.json";
 const LOCK: &str = "/run/cpusetctl/lock";
 
 pub fn record(id: &JobId) -> Result<Option<Record>> {
@@ -39,6 +40,25 @@ pub fn recorded_ids() -> Result<Vec<JobId>> {
 
 pub fn kept_slot_map() -> Result<Option<SlotMap>> {
     Ok(files::read(Path::new(SLOT_MAP))?.and_then(|text| serde_json::from_str(&text).ok()))
+}
+
+/// hwloc reads hundreds of files, which would be most of a start. So its answer is kept for as long
+/// as the hardware stays the same. A copy that is torn or can't be written only costs that time.
+pub fn machine() -> Result<Machine> {
+    let fingerprint = machine::fingerprint()?;
+    let kept =
+        fs::read(MACHINE).ok().and_then(|bytes| serde_json::from_slice::<(String, Machine)>(&bytes).ok());
+    if let Some((_, machine)) = kept.filter(|(kept, _)| *kept == fingerprint) {
+        return Ok(machine);
+    }
+    let machine = machine::this_machine()?;
+    // A CPU can have gone while hwloc was reading.
+    if machine::fingerprint()? == fingerprint {
+        let content = serde_json::to_vec(&(fingerprint, &machine))?;
+        let _ =
+            files::make_directory(Path::new(ROOT)).and_then(|_| files::replace(Path::new(MACHINE), &content));
+    }
+    Ok(machine)
 }
 
 pub fn ids_found_missing() -> Result<Vec<JobId>> {

@@ -213,6 +213,22 @@ fn only_a_holder_of_the_new_jobs_slots_or_cpus_competes_with_it() {
     }
 }
 
+#[test]
+fn the_reason_names_the_units_and_any_slots_that_are_shared() {
+    let machine = machine(1, 1, 2, 2);
+    let why = |kind, holders: &[Holder]| {
+        place(&machine, &SlotMap::new(&machine, kind, &Cpus::default()), EXACT, &slots("0-1"), holders)
+            .unwrap()
+            .why
+    };
+    assert_eq!(why(SlotKind::Core, &[]), "the cores of its slots");
+    let suspended = job(&machine, EXACT, &slots("1"), &[]);
+    assert_eq!(
+        why(SlotKind::Os, &[suspended]),
+        "the CPUs of its slots; slots 1 keep the CPUs of the job that also holds them"
+    );
+}
+
 fn fewest_domains(machine: &Machine, free: &[&Cpus], count: usize) -> usize {
     let mut sizes: Vec<_> = machine
         .domains

@@ -89,14 +89,10 @@ pub fn require_root(command: &str) -> Result<()> {
     Err(Blame::Input.error(format!("{command} changes the node, which needs root"), "run it as root"))
 }
 
-/// Also cuts the bounding set, or root would get everything back in each program that it starts.
 pub fn drop_capabilities() -> Result<()> {
+    // Or root would get everything back in each program that it starts.
+    nix::sys::prctl::set_no_new_privs()?;
     let permitted = caps::read(None, CapSet::Permitted)?;
-    if permitted.contains(&Capability::CAP_SETPCAP) {
-        for capability in permitted.iter().filter(|capability| !NEEDED.contains(capability)) {
-            caps::drop(None, CapSet::Bounding, *capability)?;
-        }
-    }
     let kept: HashSet<_> = NEEDED.into_iter().filter(|capability| permitted.contains(capability)).collect();
     caps::clear(None, CapSet::Inheritable)?;
     caps::set(None, CapSet::Effective, &kept)?;

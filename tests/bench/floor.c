@@ -1,5 +1,5 @@
 /* The least that a create, an attach and a destroy can cost on cgroup v1: the system calls that cpusetctl
- * makes on the job's cpuset, record and ticket, with no topology, settings, survey or error handling. */
+ * makes on the job's cpuset, record, ticket and log, with no topology, settings, survey or error handling. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <sched.h>
@@ -8,7 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #define JOB "/sys/fs/cgroup/cpuset/torque/floor"
@@ -25,6 +27,11 @@ static void get(const char *path) {
     int file = open(path, O_RDONLY);
     if (read(file, text, sizeof text) < 0) exit(1);
     close(file);
+}
+
+static int say(void) {
+    struct sockaddr_un log = {AF_UNIX, "/dev/log"};
+    return sendto(socket(AF_UNIX, SOCK_DGRAM, 0), "floor", 5, 0, (struct sockaddr *)&log, sizeof log) < 0;
 }
 
 int main(int count, char **words) {
@@ -46,7 +53,7 @@ int main(int count, char **words) {
         put(JOB "/cpuset.mems", "0-1");
         get(JOB "/cpuset.cpus");
         get(JOB "/cpuset.mems");
-        return symlink("2001", "/run/floor.ready");
+        return symlink("2001", "/run/floor.ready") || say();
     }
     unlink("/run/floor.ready");
     while (rmdir(JOB) != 0) {
@@ -54,5 +61,5 @@ int main(int count, char **words) {
         if (atoi(text) > 1) kill(atoi(text), SIGKILL);
         usleep(200);
     }
-    return unlink("/run/floor.json");
+    return unlink("/run/floor.json") || say();
 }

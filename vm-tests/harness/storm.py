@@ -35,7 +35,9 @@ class Storm:
         for number in range(steps):
             free = set(range(self.guest.machine.cpus)).difference(*(job.slots for job in self.jobs.values()))
             chosen = self.random.choice(sorted(self.jobs)) if self.jobs else None
-            step = self.random.choice(["start"] * 4 * bool(free) + ["end", "end", "end", "rerun", "task"] * bool(chosen))
+            step = self.random.choice(
+                ["start"] * 4 * bool(free) + ["end", "end", "end", "rerun", "task"] * bool(chosen)
+            )
             self.counts[step] += 1
             if step == "start" or chosen is None:
                 self.start(f"{number}.tg036", free)
