@@ -1,4 +1,4 @@
-"""What a job's start costs beside other ways of doing it, interleaved in one guest: `bench_start.py FLOOR`."""
+"""What a job's start costs beside other ways, interleaved in one guest: `bench_start.py FLOOR`."""
 
 import statistics
 import sys
@@ -35,7 +35,7 @@ def main() -> None:
         job = "<job><jobid>8.tg036</jobid><exec_host>tg036/12-15</exec_host></job>"
         guest.write(f"{JOBS}/8.tg036.JB", job)
 
-        hooks = medians(guest, 15, "prologue", "task", "bare_task", "epilogue")
+        hooks = medians(guest, 9, "prologue", "task", "bare_task", "epilogue")
         # cset takes seconds, so it is in every fifth round only.
         ways = medians(guest, 3, *["floor", "cpusetctl", "script"] * 5, "cset")
         print("create, attach and destroy     ms  against the floor  against cpusetctl")
@@ -43,19 +43,15 @@ def main() -> None:
             print(f"{name:<26}{time:7.1f}{time / ways['floor']:19.2f}{time / ways['cpusetctl']:19.2f}")
         bare = hooks["bare_task"]
         print(f"\nIn starts of a task that does nothing ({bare:.1f} ms):")
-        print(
-            f"a whole prologue {hooks['prologue'] / bare:.1f}, a whole epilogue {hooks['epilogue'] / bare:.1f},"
-        )
+        print(f"a prologue {hooks['prologue'] / bare:.1f}, an epilogue {hooks['epilogue'] / bare:.1f},")
         print(f"the starter and its helper, for each task {hooks['task'] / bare - 1:.1f}")
 
         costs = []
         for first, last in (101, 125), (126, 350):
             add_jobs(guest, first, last)
-            crowded = medians(guest, 9, "prologue", "bare_task", "epilogue")
+            crowded = medians(guest, 5, "prologue", "bare_task", "epilogue")
             costs.append(crowded["prologue"] / crowded["bare_task"])
-        print(
-            f"a prologue beside 25 jobs {costs[0]:.1f}, beside 250 {costs[1]:.1f}: {costs[1] / costs[0]:.1f} times"
-        )
+        print(f"a prologue beside 25 jobs {costs[0]:.1f}, and beside 250 {costs[1]:.1f}")
         resident = guest.run(
             f"/usr/bin/time -f %M cpusetctl prologue 8.tg036 user1 . . . . . {JOBS}/8.tg036.SC"
         )

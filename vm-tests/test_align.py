@@ -154,7 +154,8 @@ def test_torques_own_cpusets_disagree_with_qstat_until_setup(bare_cluster, mode,
 def test_a_moms_own_cpuset_is_rewritten_with_its_children_and_left_for_the_mom(node, guest):
     parent, script = node.parent_cpuset, "/tmp/mom_priv/jobs/1.tg036"
     guest.run(
-        "cpusetctl create 9.tg036 --exec-host tg036/0 --user user1; cpusetctl destroy 9.tg036; mkdir -p /tmp/mom_priv/jobs"
+        "cpusetctl create 9.tg036 --exec-host tg036/0 --user user1; cpusetctl destroy 9.tg036;"
+        "mkdir -p /tmp/mom_priv/jobs"
     )
     # The second is for a job whose prologue is still to come.
     for path, cpus in ("1.tg036", "8-15"), ("1.tg036/R0.t0", "8-9"), ("2.tg036", "4-7"):
@@ -189,7 +190,8 @@ def test_a_job_is_aligned_near_its_gpu_or_without_it_if_that_cannot_be_found(nod
     # What NVIDIA's driver would show.
     driver = f"/proc/driver/nvidia/gpus/{GPU}"
     guest.run(
-        f"mount -t tmpfs none /proc/driver; mkdir -p {driver}; printf 'Device Minor: \\t 1\\n' >{driver}/information"
+        f"mount -t tmpfs none /proc/driver; mkdir -p {driver};"
+        f"printf 'Device Minor: \\t 1\\n' >{driver}/information"
     )
     try:
         node.configure(mode="align", slots="core")

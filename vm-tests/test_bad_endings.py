@@ -31,7 +31,8 @@ def test_forking_trees_daemons_stopped_processes_and_nested_cgroups_all_end(node
     guest.run("cp /bin/sleep '/vm/a b) c'")
     nested = f"{node.parent_cpuset}/{JOB}/a"
     guest.run(
-        f"mkdir -p {nested}/b; cd {nested}; test ! -e cpuset.cpus || {{ echo 2 >cpuset.cpus; echo 0 >cpuset.mems; }}"
+        f"mkdir -p {nested}/b; cd {nested};"
+        "test ! -e cpuset.cpus || { echo 2 >cpuset.cpus; echo 0 >cpuset.mems; }"
     )
     guest.write(f"{nested}/cgroup.procs", str(task(node)))
     guest.run(f"kill -STOP {task(node)}")
@@ -149,7 +150,8 @@ def test_jobs_outlive_systemds_reexecution_and_the_holders_death(node, guest):
 def test_a_second_cpuset_mount_is_passed_over(node, guest):
     root = guest.kind.root
     guest.run(
-        f"mkdir -p /vm/runtime; mount -t cgroup -o cpuset none /vm/runtime; umount {root}; mount -t cgroup -o cpuset none {root}"
+        f"mkdir -p /vm/runtime; mount -t cgroup -o cpuset none /vm/runtime;"
+        f"umount {root}; mount -t cgroup -o cpuset none {root}"
     )
     try:
         assert f"at {root}\n" in node.cpusetctl("show").stdout

@@ -22,7 +22,8 @@ def test_an_upgrade_keeps_a_job_and_a_removal_leaves_a_mom_that_starts_jobs(bare
         pytest.skip(f"needs `make {kind}`, in a checkout that guests can see")
     install = f"{INSTALL[kind]} {packages[-1]}"
     guest.run(
-        "tar -cf /vm/staged.tar /usr/bin/cpusetctl /usr/libexec/cpusetctl; mkdir /vm/db; rm /etc/cpusetctl.toml"
+        "tar -cf /vm/staged.tar /usr/bin/cpusetctl /usr/libexec/cpusetctl;"
+        "mkdir /vm/db; rm /etc/cpusetctl.toml"
     )
     try:
         guest.run(install)

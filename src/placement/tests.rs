@@ -124,6 +124,8 @@ fn memory_widens_by_distance_until_it_fits_beside_the_others() {
         "6 / 3"
     );
     assert_eq!(spelled(&job(&machine, EXACT, &wanting("6", GIB), &[first, second])), "6 / 0-1,3");
+    let full = job(&machine, EXACT, &wanting("2", GIB), &[]);
+    assert_eq!(spelled(&job(&machine, EXACT, &wanting("0", 3 * GIB), &[full])), "0 / 0,2-3");
     assert_eq!(spelled(&job(&machine, EXACT, &wanting("0", 9 * GIB), &[])), "0 / 0-3");
     assert_eq!(spelled(&job(&machine, Policy { all_mems: true, ..EXACT }, &slots("0"), &[])), "0 / 0-3");
     assert_eq!(
