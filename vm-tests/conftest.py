@@ -17,7 +17,8 @@ def pytest_configure():
 
 
 def pytest_report_header():
-    return f"guests: {', '.join(CHOSEN)}; PBS: {TORQUE_PREFIX or 'the stand-in'}"
+    torque = TORQUE_PREFIX or "the stand-in"
+    return f"guests: {', '.join(CHOSEN)}; Torque: {torque}; OpenPBS: {PBS_EXEC or 'none'}"
 
 
 def pytest_generate_tests(metafunc):

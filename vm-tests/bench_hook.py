@@ -1,0 +1,87 @@
+"""Times our OpenPBS hook against an empty one: PBS_EXEC=/opt/pbs /usr/bin/python3 vm-tests/bench_hook.py
+
+Both hooks run at each begin, launch and end of the same jobs, and take turns to go first. A time is
+that between the mom's own `started` and `finished` lines in its log.
+"""
+
+import re
+import sys
+import time
+from collections import defaultdict
+from contextlib import closing
+from datetime import datetime
+from statistics import median
+
+from harness.guest import USER, Guest
+from harness.machine import Machine
+from harness.openpbs import MOM_CONFIG, OpenPbs
+from harness.testbed import PBS_EXEC
+
+OURS, EMPTY = "cpusetctl", "empty"
+EVENTS = ["begin", "launch", "end"]
+GOAL = 1.25
+# qsub returns before the end hooks have run.
+END_SECONDS = 5
+
+
+def measure(cluster: OpenPbs, jobs: int) -> dict[tuple[str, str], list[float]]:
+    """Seconds, by hook and event."""
+    guest, node = cluster.guest, cluster.first
+    guest.write("/tmp/empty.py", "import pbs\n")
+    events = ",".join(f"execjob_{event}" for event in EVENTS)
+    cluster.change(f'create hook {EMPTY} event="{events}"', undo=f"delete hook {EMPTY}")
+    cluster.qmgr(f"import hook {EMPTY} application/x-python default /tmp/empty.py")
+    cluster.change(f"set hook {OURS} order=2", undo=f"set hook {OURS} order=1")
+    periodic = f"set hook {OURS} event {{}}= exechost_periodic"
+    cluster.change(periodic.format("-"), undo=periodic.format("+"))
+    cluster.change("set server scheduling=true", undo="set server scheduling=false")
+    # PBSEVENT_DEBUG3 has those lines.
+    guest.write(f"{node.mom_priv}/config", MOM_CONFIG + "$logevent 0x400\n")
+    cluster.reload_mom(node)
+
+    times = defaultdict(list)
+    for number in range(jobs):
+        cluster.qmgr(f"set hook {EMPTY} order={3 if number % 2 else 1}")
+        cluster.wait_for_hook(EMPTY)
+        seen = len(cluster.log("mom_logs"))
+        # Nothing polls meanwhile, which would take the emulator's time from the hooks.
+        cluster.client(f"qsub -f -W block=true -l select=host={node.name}:ncpus=2 -- /bin/true", user=USER)
+        time.sleep(END_SECONDS)
+        log = cluster.log("mom_logs")[seen:]
+        for hook in OURS, EMPTY:
+            for event, seconds in zip(EVENTS, durations(log, hook), strict=True):
+                times[hook, event].append(seconds)
+    return times
+
+
+def durations(log: str, hook: str) -> list[float]:
+    """A hook that runs in the background, as at the end, is `finished` twice. The later one counts."""
+    runs: list[list[datetime]] = []
+    for stamp, word in re.findall(rf"^([^;\n]+);.*;Hook;{hook};(started|finished)$", log, re.MULTILINE):
+        if word == "started":
+            runs.append([])
+        if runs:
+            runs[-1].append(datetime.strptime(stamp, "%m/%d/%Y %H:%M:%S.%f"))
+    return [(run[-1] - run[0]).total_seconds() for run in runs]
+
+
+def report(times: dict[tuple[str, str], list[float]]) -> float:
+    rows = {event: [median(times[hook, event]) for hook in (EMPTY, OURS)] for event in EVENTS}
+    rows["all"] = [sum(column) for column in zip(*rows.values(), strict=True)]
+    print(f"{'event':<8}{'empty':>8}{'ours':>8}{'ratio':>7}")
+    for event, (empty, ours) in rows.items():
+        print(f"{event:<8}{empty:>7.3f}s{ours:>7.3f}s{ours / empty:>7.2f}")
+    return rows["all"][1] / rows["all"][0]
+
+
+def main() -> int:
+    if not PBS_EXEC:
+        sys.exit("set PBS_EXEC to an installed OpenPBS")
+    with closing(Guest(Machine("v2-systemd", cores=2, openpbs=True))) as guest:
+        cluster = OpenPbs(guest, PBS_EXEC)
+        cluster.setup()
+        return int(report(measure(cluster, jobs=6)) > GOAL)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

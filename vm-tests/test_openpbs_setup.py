@@ -1,0 +1,107 @@
+"""`setup` and `doctor` under real OpenPBS, and what a site can have configured there."""
+
+import json
+
+import pytest
+
+from harness.guest import FIRST, SISTER, wait_for
+
+pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+
+STOCK = "pbs_cgroups"
+
+
+def faults(node):
+    checks = node.cpusetctl("doctor --json", check=False).json()["checks"]
+    return [check["name"] for check in checks if check["status"] == "fault"]
+
+
+def test_setup_can_be_repeated_previewed_and_undone(cluster):
+    def configuration():
+        listing = cluster.client("qmgr -c 'print hook'; qmgr -c 'print server'").stdout
+        return [line for line in listing.splitlines() if line.startswith("create") and "set" in line]
+
+    first = cluster.first
+    cluster.finish(cluster.start("tg036:ppn=1"))
+    wired = configuration()
+    assert len(wired) == 4
+    assert first.cpusetctl("setup --json").json()["changes"] == []
+    assert [faults(node) for node in cluster.nodes] == [[], []]
+    assert "would run qmgr -c 'delete hook cpusetctl'" in first.cpusetctl("setup --undo --dry-run").stdout
+    assert configuration() == wired
+
+    first.cpusetctl("setup --undo")
+
+    assert configuration() == []
+    wait_for("the moms to drop the hook", lambda: not any(map(cluster.has_hook, cluster.nodes)))
+    assert faults(cluster.sister) == ["hook"]
+    assert first.cpusetctl("setup --undo --json").json()["changes"] == []
+    assert "would run qmgr -c 'create hook cpusetctl'" in first.cpusetctl("setup --dry-run").stdout
+    assert "on the server's host" in cluster.sister.cpusetctl("setup", check=False).stderr
+    assert configuration() == []
+
+    early = cluster.start("tg036:ppn=1")
+    cluster.setup()
+    assert early.task_placement().cpus == "0-3"
+    first.cpusetctl("reconcile --move")
+    assert early.task_placement().cpus == "0"
+    assert cluster.start("tg036:ppn=1").placement().cpus == "1"
+
+
+def configure_stock_hook(cluster, *, cpuset):
+    config = json.loads(cluster.guest.read(f"{cluster.prefix}/lib/python/altair/pbs_hooks/{STOCK}.CF"))
+    config["cgroup"]["cpuset"]["enabled"] = cpuset
+    config["cgroup"]["memory"]["reserve_amount"] = "0MB"
+    cluster.guest.write("/tmp/stock.json", json.dumps(config))
+    cluster.qmgr(f"import hook {STOCK} application/x-config default /tmp/stock.json")
+
+
+def test_setup_and_doctor_refuse_the_stock_hook_while_it_manages_cpusets(cluster):
+    configure_stock_hook(cluster, cpuset=True)
+    # With no event to run at, it leaves the guest's cgroups alone.
+    events = cluster.client(f"qmgr -c 'list hook {STOCK} event'").stdout.partition("=")[2]
+    events = "".join(events.split())
+    cluster.change(f"set hook {STOCK} fail_action=none", undo=f"set hook {STOCK} fail_action=offline_vnodes")
+    cluster.change(f"set hook {STOCK} event=execjob_end", undo=f'set hook {STOCK} event="{events}"')
+    cluster.change(f"set hook {STOCK} enabled=true", undo=f"set hook {STOCK} enabled=false")
+    cluster.wait_for_hook(STOCK)
+
+    refusal = cluster.first.cpusetctl("setup", check=False)
+
+    assert refusal.status != 0
+    assert f"the hook {STOCK} manages cpusets too" in refusal.stderr
+    assert [faults(node) for node in cluster.nodes] == [["other hooks"], ["other hooks"]]
+
+
+@pytest.mark.guests("v1", cores=2, openpbs=True)
+def test_the_stock_hook_can_stay_for_memory_limits(cluster):
+    configure_stock_hook(cluster, cpuset=False)
+    cluster.change(f"set hook {STOCK} enabled=true", undo=f"set hook {STOCK} enabled=false")
+    cluster.wait_for_hook(STOCK)
+
+    cluster.first.cpusetctl("setup")
+    assert faults(cluster.first) == []
+    job = cluster.start("tg036:ppn=2:mem=200mb")
+
+    assert job.placement() == job.task_placement() == ("0-1", "0")
+    limit = job.run(
+        "cat /sys/fs/cgroup/memory$(sed -n 's/.*:memory://p' /proc/self/cgroup)/memory.limit_in_bytes"
+    )
+    assert int(limit.stdout) == 200 << 20
+    cluster.finish(job)
+
+
+def test_a_job_gets_the_numa_vnodes_that_the_scheduler_gave_it(cluster):
+    with cluster.numa_vnodes(cluster.sister):
+        small = cluster.start("tg037[1]:ppn=1")
+        alone = cluster.start("tg037[0]:ppn=1", "-l", "place=excl")
+        assert [small.placement(), alone.placement()] == [("2", "1"), ("0", "0")]
+        assert cluster.sister.cpusetctl("audit --json").json()["checked"] == 2
+        cluster.delete(alone)
+
+        wide = cluster.start("tg036:ppn=1+tg037:ppn=3")
+        assert "tg037[0]" in cluster.qstat(wide)["exec_vnode"]
+        expected = {FIRST: ("0", "0"), SISTER: ("0-1,3", "0-1")}
+        assert wide.task_placement(SISTER) == expected[SISTER]
+        wait_for("qstat to show both hosts", lambda: cluster.shown(wide) == expected)
+        assert faults(cluster.sister) == []
