@@ -11,6 +11,8 @@ from pathlib import Path
 CAPTURES = Path(__file__).resolve().parent.parent / "captures/torque/mismatch"
 JOBS_PER_NODE = 10
 ROUNDS = 5
+# A little after the captured job started.
+NOW = 1798199000
 
 
 def jobs(template: str, nodes: int) -> Iterator[str]:
@@ -27,12 +29,12 @@ def node_fields(node: int) -> dict[str, str]:
     ids = [node * JOBS_PER_NODE + place for place in range(JOBS_PER_NODE)]
     cpus = [f"{4 * place}-{4 * place + 3}" for place in range(JOBS_PER_NODE)]
     report = "".join(f"{job}:{held}/0/;" for job, held in zip(ids, cpus, strict=True))
-    now, listed = int(time.time()), " ".join(f"{job}.head" for job in ids)
+    listed = " ".join(f"{job}.head" for job in ids)
     return {
         "state": "job-exclusive",
         "np": "40",
         "jobs": ",".join(f"{held}/{job}.head" for job, held in zip(ids, cpus, strict=True)),
-        "status": f"rectime={now},jobs={listed},gres=cpusets:v1;{now + 10**8};0-39;@head;{report}end,opsys=linux",
+        "status": f"rectime={NOW},jobs={listed},gres=cpusets:v1;{NOW};0-39;@head;{report}end,opsys=linux",
     }
 
 
