@@ -1,6 +1,6 @@
 //! The audit itself: each job on each of its hosts, the server's view against the kernel's.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{
     Finding, Kind,
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     pbs::{Host, Job, JobId, Shown, saved::Saved, short_name},
-    sets::Cpus,
+    sets::{Cpus, MAX_NUMBER},
 };
 
 /// For so long after its start, a job without a session may still be in its prologue.
@@ -86,7 +86,7 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
             if job.exec_host.0.is_empty() && job.is_running() {
                 audit.skip(&job.id, "the input doesn't show its hosts: use qstat -f or -n");
             }
-            let torques: std::collections::HashMap<_, _> =
+            let torques: HashMap<_, _> =
                 job.torques_choice.iter().map(|(name, cpus)| (short_name(name), cpus)).collect();
             for (host, shown) in job.exec_host.0.iter().zip(job.shown()) {
                 let number = hosts.number(&host.name);
@@ -234,9 +234,7 @@ impl Place<'_> {
             ) {
                 (Some(Ok(report)), _) => Ok(mismatch_with(&report.cpus)),
                 (_, Some(np)) if claim.cpus.len() >= np => Ok(None),
-                (_, Some(np)) => {
-                    Ok(mismatch_with(&(0..np.min(crate::sets::MAX_NUMBER as usize) as u32).collect()))
-                }
+                (_, Some(np)) => Ok(mismatch_with(&(0..np.min(MAX_NUMBER as usize) as u32).collect())),
                 (_, None) => Err("it is exclusive, and the size of its node is unknown: add pbsnodes"),
             },
             Shown::Nothing if job.is_openpbs => {

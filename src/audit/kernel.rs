@@ -1,6 +1,6 @@
 //! The kernel's side of an audit: which cpuset is whose, and on which host.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::{
     Audit, Finding, Kind, Scope,
@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     pbs::{
-        Job, JobId, ServerNode,
+        Detail, Job, JobId, ServerNode,
         report::{Flags, Report},
         saved::ListedCpuset,
     },
@@ -52,8 +52,7 @@ impl<'a> Kernel<'a> {
             let Some(report) = trusted_report(node, scope) else { continue };
             self.reports.insert(host, report.clone());
             let Ok(report) = report else { continue };
-            let moms_jobs: std::collections::HashSet<_> =
-                node.status.jobs.iter().map(JobId::sequence).collect();
+            let moms_jobs: HashSet<_> = node.status.jobs.iter().map(JobId::sequence).collect();
             for job in &report.jobs {
                 let index = roster.find(&job.id);
                 let versions = index.into_iter().flat_map(|index| roster.versions(index));
@@ -65,7 +64,7 @@ impl<'a> Kernel<'a> {
                 let was_here = moms_jobs.contains(job.id.sequence())
                     || versions.clone().any(|known| known.start_time > Some(report.time));
                 let is_gone = match index {
-                    Some(index) => roster.first(index).detail > crate::pbs::Detail::NodeList,
+                    Some(index) => roster.first(index).detail > Detail::NodeList,
                     None => roster.has_qstat && !matches!(scope, Scope::Node(_)),
                 };
                 if job.flags.stuck {
@@ -104,7 +103,7 @@ impl<'a> Kernel<'a> {
         hosts: &mut Hosts,
         audit: &mut Audit,
     ) {
-        let has_effective: std::collections::HashSet<_> = listed
+        let has_effective: HashSet<_> = listed
             .iter()
             .filter(|line| line.is_effective)
             .map(|line| (&line.job, &line.host, line.listing))
@@ -232,11 +231,7 @@ fn origin<'a>(listing: &[ListedCpuset], roster: &'a Roster) -> Option<&'a str> {
     let mut hosts = jobs.filter(|job| job.is_on_nodes()).filter_map(only_host);
     let first = hosts.next()?;
     // A job that is listed twice shows that the lines come from several nodes.
-    let is_one_node = listing
-        .iter()
-        .map(|line| (&line.job, line.is_effective))
-        .collect::<std::collections::HashSet<_>>()
-        .len()
+    let is_one_node = listing.iter().map(|line| (&line.job, line.is_effective)).collect::<HashSet<_>>().len()
         == listing.len();
     (is_one_node && hosts.all(|host| host == first)).then_some(first)
 }

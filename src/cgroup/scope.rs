@@ -12,7 +12,10 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::Cpuset;
-use crate::{problem::Blame, sys::Deadline};
+use crate::{
+    problem::Blame,
+    sys::{Deadline, process},
+};
 
 pub const CGROUP: &str = "/cpusetctl.slice/cpusetctl.scope";
 /// A leaf, since a cgroup with processes of its own can't give a controller to its children.
@@ -58,8 +61,7 @@ pub fn ensure(scope: &Cpuset, deadline: Deadline) -> Result<()> {
 fn start(scope: &Cpuset, deadline: Deadline) -> Result<bool> {
     let mut holder = detach(Command::new("systemd-run").args(SYSTEMD_RUN).args(SLEEP))?;
     // systemd-run becomes the holder once systemd has finished with the scope.
-    let has_become_holder =
-        |pid| crate::sys::process::status_field(pid, "Name:").is_some_and(|name| name == SLEEP[0]);
+    let has_become_holder = |pid| process::status_field(pid, "Name:").is_some_and(|name| name == SLEEP[0]);
     while holder.try_wait()?.is_none() {
         if scope.own_processes()?.into_iter().any(has_become_holder) {
             return Ok(true);

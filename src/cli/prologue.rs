@@ -12,7 +12,7 @@ use crate::{
         stop::{self, Goal},
         unconfined,
     },
-    pbs::{JobId, Mom},
+    pbs::{Job, JobId, Mom},
     placement::{Mode, Request},
     sys::{privilege, process, syslog, user},
     text,
@@ -107,7 +107,7 @@ fn observe(node: &Node, hook: &Hook) -> Result<()> {
     let uid = uid(node, hook).ok();
     unconfined::let_pass(node, &hook.id, hook.user, uid)?;
     let observed = allocation::find(node, &hook.id, hook.script, hook.resources).and_then(|allocation| {
-        unconfined::observe(node, &crate::pbs::Job { user: hook.user.into(), uid, ..allocation.job })
+        unconfined::observe(node, &Job { user: hook.user.into(), uid, ..allocation.job })
     });
     observed.and_then(|()| node.hierarchy().map(drop)).unwrap_or_else(log);
     Ok(())

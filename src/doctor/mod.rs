@@ -11,8 +11,10 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::{
+    audit::Kind,
     machine,
-    node::Node,
+    node::{Node, health},
+    pbs::ServerNode,
     placement::Mode,
     problem::Blame,
     setup::Programs,
@@ -110,7 +112,7 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
     add("running jobs", running_jobs(node));
     add(
         "health",
-        crate::node::health::fault(node).map_or_else(
+        health::fault(node).map_or_else(
             || fine("no start has failed for a fault that is still there"),
             |cause| fault(cause, "see the checks above, and the failed start in journalctl -t cpusetctl"),
         ),
@@ -118,7 +120,7 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
     checks
 }
 
-pub fn may_publish(node: &Node, here: &crate::pbs::ServerNode) -> bool {
+pub fn may_publish(node: &Node, here: &ServerNode) -> bool {
     permission::check(node, here).is_ok_and(|verdict| verdict.status == Status::Ok)
 }
 
@@ -181,10 +183,7 @@ fn systemd_unit(node: &Node) -> Result<Verdict> {
 fn running_jobs(node: &Node) -> Result<Verdict> {
     let residents = node.residents()?;
     if let Some(stuck) = residents.iter().find(|resident| resident.is_stuck()) {
-        return fault(
-            format!("job {} is stuck, and holds its CPUs", stuck.id),
-            crate::audit::Kind::Stuck.cure(),
-        );
+        return fault(format!("job {} is stuck, and holds its CPUs", stuck.id), Kind::Stuck.cure());
     }
     let must_be_literal =
         !node.mom.is_openpbs() && node.settings.mode == Mode::Exact && !node.settings.publishes();

@@ -8,6 +8,7 @@ use super::{Verdict, fault, fine, skipped};
 use crate::{
     node::Node,
     pbs::mom_config,
+    settings,
     setup::{Programs, torque, word},
     sys::{files, privilege},
 };
@@ -17,7 +18,7 @@ const ALARM_SECONDS: u64 = 300;
 const MOMS_SECONDS: u64 = 10;
 
 fn setup_command(node: &Node) -> String {
-    let config = if node.settings.path == Path::new(crate::settings::DEFAULT_PATH) {
+    let config = if node.settings.path == Path::new(settings::DEFAULT_PATH) {
         String::new()
     } else {
         format!(" --config {}", word(&node.settings.path))

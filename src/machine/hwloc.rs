@@ -11,7 +11,10 @@ use hwlocality::{
 };
 
 use super::{Domain, Machine, MemoryNode, Thread};
-use crate::{problem::Blame, sets::Cpus};
+use crate::{
+    problem::Blame,
+    sets::{Cpus, MAX_NUMBER},
+};
 
 /// The most CPUs that Linux can be built for.
 const MAX_CPUS: u64 = 8192;
@@ -134,5 +137,5 @@ fn cpus_of(object: &TopologyObject) -> Cpus {
 fn cpus(set: &CpuSet) -> Cpus {
     // An XML file can describe an infinite set.
     let numbers = set.iter_set().map(usize::from);
-    numbers.take_while(|&cpu| cpu <= crate::sets::MAX_NUMBER as usize).map(|cpu| cpu as u32).collect()
+    numbers.take_while(|&cpu| cpu <= MAX_NUMBER as usize).map(|cpu| cpu as u32).collect()
 }

@@ -22,7 +22,7 @@ use crate::{
     machine,
     pbs::{Answer, Host, Job, JobId},
     placement::Mode,
-    sys::{Deadline, syslog, user},
+    sys::{Deadline, process::Process, syslog, user},
     text,
     ticket::Ticket,
 };
@@ -187,9 +187,7 @@ impl Reconciler {
         let resident = self.node.resident(&finding.job)?;
         match (finding.kind, &resident.cpuset, &resident.record, on_this_node(inspection, &finding.job)) {
             (Kind::Escaped, Some(cpuset), ..) => self.act(&finding.job, "attach", finding.detail(), |_| {
-                let has_exited = |&pid: &_| {
-                    crate::sys::process::Process::find(pid).is_none_or(|process| process.is_zombie)
-                };
+                let has_exited = |&pid: &_| Process::find(pid).is_none_or(|process| process.is_zombie);
                 finding.pids.iter().try_for_each(|pid| {
                     cpuset.attach(*pid).or_else(|error| if has_exited(pid) { Ok(()) } else { Err(error) })
                 })

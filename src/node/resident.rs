@@ -10,6 +10,7 @@ use crate::{
     machine::{Machine, SlotKind, SlotMap},
     pbs::{Host, Job, JobId, Shown},
     placement::{Holder, Layout},
+    problem::Blame,
     sets::Cpus,
     ticket::Ticket,
 };
@@ -58,8 +59,9 @@ impl Node {
         match &alike[..] {
             [] => Ok(None),
             [only] => self.resident(only).map(Some),
-            [first, second, ..] => Err(crate::problem::Blame::Input
-                .error(format!("{id} can be {first} or {second}"), "give the whole id")),
+            [first, second, ..] => {
+                Err(Blame::Input.error(format!("{id} can be {first} or {second}"), "give the whole id"))
+            }
         }
     }
 
