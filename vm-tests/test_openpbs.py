@@ -39,7 +39,7 @@ def test_each_host_adds_up_its_chunks_and_qstat_shows_them_all(cluster):
     assert job.placement() == job.task_placement() == kernel[FIRST]
     assert job.task_placement(SISTER) == kernel[SISTER]
     wait_until_shown(cluster, job, kernel)
-    assert [node.cpuset_path(node.mom_pid) for node in cluster.nodes] == ["/", "/"]
+    assert [node.placement(node.mom_pid).cpus for node in cluster.nodes] == ["0-3", "0-3"]
 
     cluster.finish(job)
     [ended] = [line for line in cluster.log("server_priv/accounting").splitlines() if f";E;{job.id};" in line]

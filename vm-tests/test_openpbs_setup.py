@@ -30,6 +30,9 @@ def test_setup_can_be_repeated_previewed_and_undone(cluster):
     assert "would run qmgr -c 'delete hook cpusetctl'" in first.cpusetctl("setup --undo --dry-run").stdout
     assert configuration() == wired
 
+    # The server keeps a resource that a job has, even one that is only in its history.
+    assert "Run setup --undo again" in first.cpusetctl("setup --undo").stdout
+    cluster.client("qdel -x $(qselect -x)")
     first.cpusetctl("setup --undo")
 
     assert configuration() == []

@@ -105,9 +105,10 @@ fn on_openpbs(node: &Node, args: &Args) -> Result<Outcome> {
         let done = server.qmgr(&step.command, step.input.as_ref().map(|_| file.as_path()));
         files::remove(&file)?;
         match done {
-            Err(error) if step.command.starts_with("delete resource") => {
-                notes.push(format!("{}. Run setup --undo again once no job has it.", text::cause(&error)))
-            }
+            Err(error) if step.command.starts_with("delete resource") => notes.push(format!(
+                "{}. Run setup --undo again once no job has it, even in the history.",
+                text::cause(&error)
+            )),
             done => drop(done?),
         }
     }
