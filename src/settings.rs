@@ -87,16 +87,18 @@ impl Settings {
         let mut content = String::new();
         let read = File::open(path)
             .and_then(|file| text::decode(file).take(MAX_BYTES + 1).read_to_string(&mut content));
-        let settings = match read {
-            Err(error) if error.kind() == ErrorKind::NotFound && path == Path::new(DEFAULT_PATH) => {
-                Ok(Self::default())
-            }
-            Err(error) => Err(Blame::Input.error(error, "give --config a readable file")),
-            Ok(size) if size as u64 > MAX_BYTES => {
-                Err(Blame::Input.error("larger than 1 MiB", "give --config the settings file"))
-            }
-            Ok(_) => Self::parse(&content),
-        };
+        let settings =
+            match read {
+                Err(error) if error.kind() == ErrorKind::NotFound && path == Path::new(DEFAULT_PATH) => {
+                    Ok(Self::default())
+                }
+                Err(error) => Err(Blame::Input
+                    .error(error, "see that the file exists and that all may read it (chmod a+r)")),
+                Ok(size) if size as u64 > MAX_BYTES => {
+                    Err(Blame::Input.error("larger than 1 MiB", "give --config the settings file"))
+                }
+                Ok(_) => Self::parse(&content),
+            };
         let settings = settings.with_context(|| path.display().to_string())?;
         Ok(Self { path: path.to_owned(), ..settings })
     }

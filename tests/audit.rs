@@ -342,3 +342,12 @@ fn other_sites_output_is_read_without_damage() {
         audit(read(name)).assert_refused(2, &["nothing could be checked"]);
     }
 }
+
+#[test]
+fn a_running_job_is_no_orphan_because_pdsh_has_another_name_for_its_host() {
+    assert_audit(
+        &format!("{}n-ib: {}", qstat_f("1.s", "job_state=R exec_host=n/0"), cpuset("1.s", "0")),
+        0,
+        &[],
+    );
+}

@@ -126,7 +126,7 @@ fn bad_input_gets_status_2_a_cause_and_a_cure() {
         plan(TWO_BY_EIGHT, &["--mode", mode, "tg036/16-19"])
             .assert_refused(2, &["16-19", "16 CPUs", "0-15", "set node tg036 np=16"]);
     }
-    plan(TWO_BY_EIGHT, &["n"]).assert_refused(2, &["no slot", "n/0-3"]);
+    plan(TWO_BY_EIGHT, &["n"]).assert_refused(2, &["no slot", "n1/0-3"]);
     plan(TWO_BY_EIGHT, &["n/0-4000000000"]).assert_refused(2, &["limit"]);
     plan(TWO_BY_EIGHT, &["--mem", "lots", "n/0"]).assert_refused(2, &["lots", "4gb"]);
     plan(TWO_BY_EIGHT, &["--mode", "align", "--busy", "0-14", "n/0-1"]).assert_refused(2, &["only 1"]);

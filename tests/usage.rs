@@ -121,3 +121,9 @@ fn an_exclusive_openpbs_job_holds_its_hosts() {
 fn input_without_jobs_or_nodes_is_no_success() {
     usage("", &[], "hello\n").assert_refused(2, &["no jobs", "qstat -f"]);
 }
+
+#[test]
+fn jobs_of_unknown_users_are_not_held_against_one_limit() {
+    usage("", &["--limit", "8"], &capture("torque/mismatch/pbsnodes.txt"))
+        .assert_refused(2, &["whose", "qstat -f"]);
+}

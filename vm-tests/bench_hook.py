@@ -20,8 +20,7 @@ from harness.testbed import PBS_EXEC
 OURS, EMPTY = "cpusetctl", "empty"
 EVENTS = ["begin", "launch", "end"]
 GOAL = 1.25
-# qsub returns before the end hooks have run.
-END_SECONDS = 5
+POLL_SECONDS = 3
 
 
 def measure(cluster: OpenPbs, jobs: int) -> dict[tuple[str, str], list[float]]:
@@ -46,12 +45,21 @@ def measure(cluster: OpenPbs, jobs: int) -> dict[tuple[str, str], list[float]]:
         seen = len(cluster.log("mom_logs"))
         # Nothing polls meanwhile, which would take the emulator's time from the hooks.
         cluster.client(f"qsub -f -W block=true -l select=host={node.name}:ncpus=2 -- /bin/true", user=USER)
-        time.sleep(END_SECONDS)
-        log = cluster.log("mom_logs")[seen:]
+        log = wait_for_end(cluster, seen)
         for hook in OURS, EMPTY:
             for event, seconds in zip(EVENTS, durations(log, hook), strict=True):
                 times[hook, event].append(seconds)
     return times
+
+
+def wait_for_end(cluster: OpenPbs, seen: int) -> str:
+    """The mom's log since `seen`. qsub returns before the end hooks have run."""
+    for _ in range(8):
+        time.sleep(POLL_SECONDS)
+        log = cluster.log("mom_logs")[seen:]
+        if all(log.count(f";Hook;{hook};finished") > len(EVENTS) for hook in (OURS, EMPTY)):
+            return log
+    raise TimeoutError("the end hooks didn't finish")
 
 
 def durations(log: str, hook: str) -> list[float]:

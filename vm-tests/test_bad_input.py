@@ -99,7 +99,7 @@ def test_an_id_that_is_a_path(cluster, guest):
 @SOME_GUESTS
 def test_a_job_whose_prologue_was_killed_does_not_run_unconfined(cluster, guest):
     # pbs_mom takes this for a success, so only the starter can stop the job.
-    guest.write(f"{cluster.first.mom_priv}/prologue", "#!/bin/sh\nkill -KILL $$\n")
+    guest.write(f"{cluster.first.mom_priv}/prologue", "#!/bin/sh\nkill -KILL $$ # before cpusetctl\n")
     job = cluster.submit("tg036:ppn=2")
 
     assert not cluster.try_run(job)

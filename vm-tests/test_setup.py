@@ -100,3 +100,18 @@ def test_a_job_that_ran_before_setup_keeps_starting_tasks(bare_cluster):
     assert old.task_placement() == old.task_placement(SISTER) == EVERYTHING
     bare_cluster.finish(old)
     assert bare_cluster.qstat(old)["exit_status"] == "0"
+
+
+def test_a_prologue_that_is_put_back_makes_the_node_unhealthy_and_an_edit_of_ours_is_kept(cluster, guest):
+    node = cluster.first
+    guest.run(f"echo 'echo mine' >>{node.mom_priv}/epilogue")
+    guest.write(f"{node.mom_priv}/prologue", "#!/bin/sh\n", mode=0o755)
+    assert node.run(f"{node.mom_priv}/cpusetctl-health").stdout.startswith("ERROR")
+
+    assert "edited" in node.setup().stdout
+
+    assert node.cpusetctl("health").stdout == "OK\n"
+    assert (
+        node.run(f"tail -n 1 {node.pbs_home}/epilogue.edited*; rm {node.pbs_home}/*.edited*").stdout
+        == "echo mine\n"
+    )

@@ -48,8 +48,11 @@ impl Kind {
 
     pub fn cure(self) -> &'static str {
         match self {
-            Self::Mismatch | Self::Unconfined => {
-                "on that node, cpusetctl setup for new jobs and cpusetctl reconcile --move for this one"
+            Self::Mismatch => {
+                "cpusetctl reconcile on that node, with --move if that isn't enough; and cpusetctl setup for new jobs"
+            }
+            Self::Unconfined => {
+                "on that node, cpusetctl setup and a mode other than observe; then cpusetctl reconcile --move"
             }
             Self::Overlap => {
                 "cpusetctl reconcile --move on that node; if the server gave both the same slots, suspend or requeue one"

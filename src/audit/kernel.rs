@@ -134,10 +134,13 @@ impl<'a> Kernel<'a> {
                     audit.skip(&line.job, NOT_LISTED);
                     continue;
                 }
-                let mut is_claimed = false;
+                let is_over = alive.peek().is_none();
                 for job in alive {
                     let Some(host) = self.host_of(line, origin, job, index.unwrap_or(0), hosts, audit) else {
-                        is_claimed |= job.exec_host.0.is_empty();
+                        // pdsh may know the node by the name of another interface, so this proves no orphan.
+                        if !job.exec_host.0.is_empty() {
+                            audit.skip(&job.id, "it has a cpuset on a host that its exec_host doesn't name: an orphan, or another name for one of its hosts");
+                        }
                         continue;
                     };
                     self.claim(
@@ -145,9 +148,8 @@ impl<'a> Kernel<'a> {
                         host,
                         Claim { cpus: line.cpus.clone(), ..Claim::default() },
                     );
-                    is_claimed = true;
                 }
-                if !is_claimed {
+                if is_over {
                     let last_host = index.and_then(|index| only_host(roster.first(index)));
                     audit.findings.push(Finding::new(
                         Kind::Orphan,

@@ -8,6 +8,9 @@ use serde::Serialize;
 use super::roster::{Hosts, Roster};
 use crate::pbs::{Job, asked::Way, saved::Saved};
 
+/// The row of all jobs whose user or queue the input doesn't give.
+pub const UNKNOWN: &str = "?";
+
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum By {
     User,
@@ -57,7 +60,7 @@ pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
             By::Queue => job.queue.as_str(),
             By::Job => job.id.as_str(),
         };
-        let name = if name.is_empty() { "?" } else { name };
+        let name = if name.is_empty() { UNKNOWN } else { name };
         let row = rows.entry(name).or_insert_with(|| Row { name: name.to_owned(), ..Row::default() });
         let mut reasons = Vec::new();
         let counted = granted(job);

@@ -95,7 +95,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 /// Why an input would give nothing to check, and the cure.
 fn what_is_missing(saved: &Saved) -> (&'static str, &'static str) {
     const SERVER: &str = "add the output of qstat -f";
-    const KERNEL: &str = "add the output of grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus from a node, or of pbsnodes where cpusetctl is set up";
+    const KERNEL: &str = "add the output of grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus from a node, or of pbsnodes where cpusetctl is set up; if there are no such files, jobs there are not confined at all";
     let has_server = !saved.jobs.is_empty() || saved.nodes.iter().any(|node| !node.jobs.is_empty());
     let has_kernel = !saved.cpusets.is_empty()
         || saved.nodes.iter().any(|node| node.status.report.is_some())

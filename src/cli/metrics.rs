@@ -10,6 +10,7 @@ use crate::{
     machine::{self, Machine},
     node::{Node, inspect},
     pbs::report::Report,
+    problem::Blame,
     sets::Cpus,
     sys::files,
 };
@@ -26,7 +27,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let residents = node.residents()?;
     let findings = inspect::inspect(&node, &residents, true).ok().map(|inspection| inspection.audit.findings);
     let text = exposition(&machine::this_machine()?, &node.report_on(&residents)?, findings.as_deref());
-    args.output.map_or_else(|| output::print(&text), |path| files::replace(&path, text.as_bytes()))?;
+    match args.output {
+        Some(path) => files::replace(&path, text.as_bytes()).map_err(|error| {
+            Blame::Input
+                .error(format!("{error:#}"), "give --output a file in a directory that you may write to")
+        })?,
+        None => output::print(&text)?,
+    }
     Ok(Outcome::Fine)
 }
 

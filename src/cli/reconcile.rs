@@ -10,6 +10,7 @@ use crate::{
         Node,
         reconcile::{Action, Reconciler},
     },
+    placement::Mode,
     problem::Blame,
     sys::privilege,
 };
@@ -31,8 +32,15 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     if !args.dry_run {
         privilege::require_root("reconcile")?;
     }
+    let settings = call.settings()?;
+    if args.may_move && settings.mode == Mode::Observe {
+        return Err(Blame::Input.error(
+            "observe mode confines no job, so --move has nowhere to put one",
+            "set mode to \"exact\" or \"align\" first",
+        ));
+    }
     let mut reconciler = Reconciler {
-        node: Node::open(call.settings()?),
+        node: Node::open(settings),
         dry_run: args.dry_run,
         may_move: args.may_move,
         actions: Vec::new(),

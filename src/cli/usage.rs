@@ -11,7 +11,7 @@ use super::{
     sources,
 };
 use crate::{
-    audit::usage::{self, By, Row},
+    audit::usage::{self, By, Row, UNKNOWN},
     problem::Blame,
     settings::NodeAccess,
     text::printable,
@@ -49,7 +49,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         }));
     }
     let rows = usage::usage(saved, args.by, settings.node_access == NodeAccess::SingleJob);
-    let is_over = |row: &Row| args.limit.is_some_and(|limit| row.held > limit);
+    let is_over = |row: &Row| row.name != UNKNOWN && args.limit.is_some_and(|limit| row.held > limit);
 
     if args.json {
         output::json(&Json { rows: &rows, damaged: &damage })?;
@@ -78,6 +78,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             .error(
                 "the limit can't be checked: some jobs hold whole nodes of unknown size",
                 "add the output of pbsnodes",
+            )),
+        None if args.limit.is_some() && rows.iter().any(|row| row.name == UNKNOWN) => Err(Blame::Input
+            .error(
+                "the limit can't be checked: pbsnodes doesn't say whose its jobs are",
+                "add the output of qstat -f",
             )),
         None => Ok(Outcome::Fine),
     }

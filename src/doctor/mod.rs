@@ -5,7 +5,7 @@ mod openpbs;
 mod permission;
 mod torque;
 
-use std::process::Command;
+use std::{os::unix::fs::MetadataExt, process::Command};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -13,11 +13,11 @@ use serde::Serialize;
 use crate::{
     audit::Kind,
     machine,
-    node::{Node, health},
+    node::{Node, health, inspect},
     pbs::ServerNode,
     placement::Mode,
     problem::Blame,
-    setup::Programs,
+    setup::{Programs, word},
     sys::{child, files, privilege},
     text,
 };
@@ -48,6 +48,14 @@ pub struct Verdict {
     pub cure: Option<String>,
 }
 
+impl Check {
+    fn of(name: &'static str, result: Result<Verdict>) -> Self {
+        let as_fault =
+            |error| Verdict { status: Status::Fault, detail: text::cause(&error), cure: text::cure(&error) };
+        Self { name, verdict: result.unwrap_or_else(as_fault) }
+    }
+}
+
 fn fine(detail: impl ToString) -> Result<Verdict> {
     Ok(Verdict { status: Status::Ok, detail: detail.to_string(), cure: None })
 }
@@ -67,13 +75,14 @@ fn fault<T>(detail: impl std::fmt::Display, cure: impl std::fmt::Display) -> Res
 /// `settings` is how reading them went. After a failure, `node` has the defaults.
 pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
     let mut checks = Vec::new();
-    let mut add = |name, result: Result<Verdict>| {
-        let as_fault =
-            |error| Verdict { status: Status::Fault, detail: text::cause(&error), cure: text::cure(&error) };
-        checks.push(Check { name, verdict: result.unwrap_or_else(as_fault) });
-    };
+    let mut add = |name, result| checks.push(Check::of(name, result));
+    let has_settings = settings.is_ok();
     add("settings", settings.and_then(|()| settings_file(node)));
     add("hierarchy", hierarchy(node));
+    if !has_settings {
+        add("the rest", skipped("it depends on the settings"));
+        return checks;
+    }
     if node.mom.is_openpbs() {
         add("hook", openpbs::hook(node));
         add("other hooks", openpbs::other_hooks(node));
@@ -90,6 +99,7 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
     add("systemd unit", systemd_unit(node));
 
     let here = node.settings.node_name().and_then(|name| node.server().node(&name));
+    let here = here.and_then(|here| inspect::check_name(&here.name, &node.residents()?).map(|()| here));
     let (here, named) = match here {
         Ok(here) => (Some(here.clone()), fine(format!("the server knows this node as {}", here.name))),
         Err(error) => (None, Err(error)),
@@ -110,13 +120,17 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
         add("permission", here.as_ref().map_or_else(unasked, |here| permission::check(node, here)));
     }
     add("running jobs", running_jobs(node));
-    add(
-        "health",
-        health::fault(node).map_or_else(
-            || fine("no start has failed for a fault that is still there"),
-            |cause| fault(cause, "see the checks above, and the failed start in journalctl -t cpusetctl"),
-        ),
-    );
+    // It repeats the other checks' faults, in fewer words.
+    let is_explained = checks.iter().any(|check| check.verdict.status == Status::Fault);
+    if !is_explained {
+        checks.push(Check::of(
+            "health",
+            health::fault(node).map_or_else(
+                || fine("no start has failed for a fault that is still there"),
+                |cause| fault(cause, "see the checks above, and the failed start in journalctl -t cpusetctl"),
+            ),
+        ));
+    }
     checks
 }
 
@@ -128,6 +142,19 @@ fn settings_file(node: &Node) -> Result<Verdict> {
     let settings = &node.settings;
     if settings.path.exists() {
         privilege::check_roots_alone(&settings.path)?;
+        if settings.path.metadata()?.mode() & 0o004 == 0 {
+            return advice(
+                "users can't read them, so show fails for users",
+                format!("chmod a+r {}", word(&settings.path)),
+            );
+        }
+    }
+    let absent = settings.reserved.without(&machine::online_cpus()?);
+    if !absent.is_empty() {
+        return advice(
+            format!("the reserved CPUs {absent} are not online on this node"),
+            "check reserved against lscpu",
+        );
     }
     let publishing = if settings.publishes() { "on" } else { "off" };
     fine(

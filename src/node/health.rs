@@ -16,6 +16,7 @@ use crate::{
     placement::{self, Mode, Request},
     problem::{Blame, Lasting},
     sets::Slots,
+    setup,
     sys::{privilege, syslog},
 };
 
@@ -42,6 +43,9 @@ pub fn note_failure(node: &Node, error: &anyhow::Error, request: Option<&Request
 
 /// What is wrong, in words that hold no quote and nothing that a user wrote.
 pub fn fault(node: &Node) -> Option<String> {
+    if setup::torque::has_lost_a_prologue() {
+        return Some("a prologue that setup wrote has been replaced".to_owned());
+    }
     if node.settings.mode == Mode::Observe {
         return None;
     }

@@ -7,7 +7,8 @@ use anyhow::Result;
 use super::{Node, Resident, escaped};
 use crate::{
     audit::{self, Audit, Finding, Kind, Scope},
-    pbs::{Answer, Job, JobId, ServerNode, Status, saved::Saved},
+    pbs::{Answer, Job, JobId, ServerNode, Status, same_host, saved::Saved},
+    problem::Blame,
 };
 
 #[derive(Default)]
@@ -22,6 +23,7 @@ pub struct Inspection {
 pub fn inspect(node: &Node, residents: &[Resident], whole_node: bool) -> Result<Inspection> {
     let server = node.server();
     let mut here = server.node(&node.settings.node_name()?)?;
+    check_name(&here.name, residents)?;
     if !whole_node {
         here.jobs.retain(|(id, _)| residents.iter().any(|resident| resident.id == *id));
     }
@@ -61,4 +63,21 @@ pub fn inspect(node: &Node, residents: &[Resident], whole_node: bool) -> Result<
             .push(Finding { pids, ..Finding::new(Kind::Escaped, &resident.id, &host, None, cpus.as_ref()) });
     }
     Ok(Inspection { audit, answers, host })
+}
+
+/// Under another node's name, every job here would look as if it ran elsewhere.
+pub fn check_name(name: &str, residents: &[Resident]) -> Result<()> {
+    let started_as: Vec<_> = residents
+        .iter()
+        .filter_map(|resident| resident.record.as_ref())
+        .filter(|record| record.cgroup.is_some())
+        .map(|record| &record.host)
+        .collect();
+    match started_as.first() {
+        Some(other) if !started_as.iter().any(|host| same_host(host, name)) => Err(Blame::Input.error(
+            format!("this node goes by {name}, but its jobs were started on {other}"),
+            "set node_name in the settings to this node's own name, or remove it",
+        )),
+        _ => Ok(()),
+    }
 }

@@ -165,11 +165,7 @@ impl Reconciler {
                         !record.exclusive && record.layout.cpus != host.slots.literally()
                     });
             let is_under_way = record.is_some() && !resident.is_ready();
-            if is_out_of_line
-                && !is_under_way
-                && settings.mode != Mode::Observe
-                && (job.is_running() || job.state == "S" && !job.is_openpbs)
-            {
+            if is_out_of_line && !is_under_way && (job.is_running() || job.state == "S" && !job.is_openpbs) {
                 movers.push((job, host));
             }
         }

@@ -38,11 +38,16 @@ impl Refusal {
     pub fn explain(&self, host: &str, machine: &Machine, map: &SlotMap) -> anyhow::Error {
         let usable = Cpus::union_of(map.usable_units(machine).map(|(_, unit)| unit));
         let (count, noun) = (map.usable_units(machine).count(), map.noun());
-        let set_np = format!("qmgr -c 'set node {host} np={count}'");
+        let or_reserve_fewer = if map.reserved.is_empty() {
+            String::new()
+        } else {
+            format!(", or reserve fewer CPUs than {}", map.reserved)
+        };
+        let set_np = format!("qmgr -c 'set node {host} np={count}'{or_reserve_fewer}");
         match self {
             Self::NoSlots => Blame::Input.error(
                 format!("exec_host gives it no slot on {host}, and a cpuset can't be empty"),
-                format!("name the slots, as in {host}/0-3"),
+                "name the host and its slots, as in n1/0-3",
             ),
             Self::NoSuchCpu(slots) => Blame::Input.error(
                 format!("slots {slots} have no CPU: {host} has {count} {noun} for jobs ({usable}), but the server hands out more"),

@@ -101,6 +101,14 @@ fn within_a_node_a_job_takes_the_tightest_cache_and_a_shared_core_for_its_odd_th
 }
 
 #[test]
+fn a_split_job_takes_the_nodes_that_together_have_room_for_its_memory() {
+    let mut hungry = busy("0");
+    hungry.layout.memory = [(0, GIB / 2), (1, GIB / 2), (2, GIB / 4)].into();
+    let request = Request { memory: GIB + GIB * 3 / 4, ..slots("0-5") };
+    assert_aligned(&machine(4, 1, 4, 1), &request, &[hungry], "8-13", "memory");
+}
+
+#[test]
 fn a_split_job_uses_up_the_node_with_most_free() {
     assert_aligned(
         &machine(2, 1, 8, 1),

@@ -53,8 +53,9 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
     for name in &hooks {
         let path = private.join(name);
         kept.extend(keep_sites_hook(&path, &site.join(name))?);
-        let template = if name.starts_with("prologue") { PROLOGUE } else { EPILOGUE };
-        let script = template.replace("@CPUSETCTL@", &command).replace("@SITE@", &word(&site.join(name)));
+        wrappers.extend(keep_edits(mom, name)?);
+        let script =
+            template_of(name).replace("@CPUSETCTL@", &command).replace("@SITE@", &word(&site.join(name)));
         wrappers.extend(
             Change::to(path, Entry::file(script, 0o755))?
                 .map(|change| change.noted(format!("runs cpusetctl {}", &name[..8]))),
@@ -123,6 +124,7 @@ pub fn unwire(mom: &Mom) -> Result<Plan> {
     {
         let (current, original) = (Entry::at(&private.join(&name))?, Entry::at(&site.join(&name))?);
         if is_ours(&current) || current == original {
+            hooks.extend(keep_edits(mom, &name)?);
             let note = if original == Entry::Absent { "ours" } else { "with the site's own" };
             hooks.extend(Change::to(private.join(&name), original)?.map(|change| change.noted(note)));
             spent.insert(name);
@@ -146,6 +148,49 @@ pub fn unwire(mom: &Mom) -> Result<Plan> {
     }
     let config = Config::read(mom)?;
     Ok(Plan { hooks, config: config.change_to(config.site.clone())?, lines: Vec::new() })
+}
+
+/// Whether a mom that was wired still has our starter, but has lost a prologue of ours. The starter
+/// would then refuse every job, and Torque takes that for the job's own end.
+pub fn has_lost_a_prologue() -> bool {
+    let lacks = |path: PathBuf, word: &str| {
+        files::read(&path).is_ok_and(|text| !text.unwrap_or_default().contains(word))
+    };
+    files::names(Path::new(WIRED)).unwrap_or_default().iter().any(|name| {
+        let private = Path::new(WIRED).join(name).join("mom_priv");
+        let config = files::read(&private.join("config")).unwrap_or_default().unwrap_or_default();
+        mom_config::directive(&config, "$job_starter").is_some_and(|starter| starter.ends_with(STARTER_LINK))
+            && ["prologue", "prologue.parallel"].iter().any(|hook| lacks(private.join(hook), "cpusetctl"))
+    })
+}
+
+/// A copy of a hook of ours that someone has added to, before it is replaced or removed.
+fn keep_edits(mom: &Mom, name: &str) -> Result<Option<Change>> {
+    let current = Entry::at(&mom.private().join(name))?;
+    let text = String::from_utf8_lossy(current.content().unwrap_or_default()).into_owned();
+    let is_as_written = |(ours, theirs): (&str, &str)| ours == theirs || ours.contains('@');
+    let template = template_of(name);
+    if !is_ours(&current)
+        || template.lines().count() == text.lines().count()
+            && template.lines().zip(text.lines()).all(is_as_written)
+    {
+        return Ok(None);
+    }
+    let note = format!(
+        "it was edited, and the edits no longer run: put them in {}",
+        mom.home.join(SITE).join(name).display()
+    );
+    Ok(Change::to(unused_name(&mom.home.join(format!("{name}.edited"))), current)?
+        .map(|change| change.noted(note)))
+}
+
+fn template_of(hook: &str) -> &'static str {
+    if hook.starts_with("prologue") { PROLOGUE } else { EPILOGUE }
+}
+
+fn unused_name(path: &Path) -> PathBuf {
+    let mut names = (1..).map(|number| PathBuf::from(format!("{}.~{number}~", path.display())));
+    names.find(|path| path.symlink_metadata().is_err()).unwrap_or_default()
 }
 
 fn registered(mom: &Mom) -> PathBuf {
@@ -211,11 +256,8 @@ fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
     let older = Entry::at(kept_at)?;
     let mut changes = Vec::new();
     if older != Entry::Absent && older != kept {
-        let spare = (1..)
-            .map(|number| PathBuf::from(format!("{}.~{number}~", kept_at.display())))
-            .find(|path| path.symlink_metadata().is_err());
         changes.extend(
-            Change::to(spare.unwrap_or_default(), older)?.map(|change| change.noted("the site's older hook")),
+            Change::to(unused_name(kept_at), older)?.map(|change| change.noted("the site's older hook")),
         );
     }
     changes.extend(

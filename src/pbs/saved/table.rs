@@ -1,6 +1,6 @@
 //! `qstat -a`, `-an`, `-n1` and `-ns`: a row for each job, and its hosts and comment after it.
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 
 use super::{Line, Saved};
 use crate::pbs::{Asked, Detail, ExecHost, Job, asked::Way, comment};
@@ -12,6 +12,8 @@ const NONE: &str = "--";
 #[derive(Default)]
 pub struct Reader {
     row: Option<Row>,
+    /// The start of a row that a mail program has wrapped.
+    wrapped: Option<String>,
     is_openpbs: bool,
 }
 
@@ -25,7 +27,12 @@ struct Row {
 impl Reader {
     /// Whether the line was a row, or certainly a part of one.
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
-        if let Some(row) = parse_row(line) {
+        let joined = self
+            .wrapped
+            .as_ref()
+            .and_then(|start| parse_row(&Line { text: &format!("{start} {}", line.text), ..*line }));
+        self.wrapped.take_if(|_| joined.is_some());
+        if let Some(row) = joined.or_else(|| parse_row(line)) {
             self.finish(saved);
             self.row = Some(row);
             return true;
@@ -34,6 +41,10 @@ impl Reader {
             return true;
         }
         self.finish(saved);
+        if starts_row(line.text) {
+            self.wrapped = Some(line.text.to_owned());
+            return true;
+        }
         if line.text.starts_with("-----") && line.text.split_whitespace().count() == COLUMNS {
             // Without a `*` in some exec_host, the width of the NDS column is all that tells the two apart.
             self.is_openpbs = line.text.split_whitespace().nth(5).is_some_and(|dashes| dashes.len() < 5);
@@ -42,6 +53,9 @@ impl Reader {
     }
 
     pub fn finish(&mut self, saved: &mut Saved) {
+        if let Some(start) = self.wrapped.take() {
+            saved.reject(&anyhow!("the row \"{start:.40}\" is cut short"));
+        }
         let Some(Row { mut job, hosts, .. }) = self.row.take() else { return };
         let hosts = hosts.filter(|hosts| hosts != NONE).unwrap_or_default();
         self.is_openpbs |= hosts.contains('*');
@@ -54,6 +68,14 @@ impl Reader {
         }
         saved.jobs.push(job);
     }
+}
+
+/// An id, three names and three numbers.
+fn starts_row(text: &str) -> bool {
+    let is_number = |cell: &&str| *cell == NONE || cell.parse::<u32>().is_ok();
+    text.starts_with(|first: char| first.is_ascii_digit())
+        && text.split_whitespace().next().is_some_and(|id| id.contains('.'))
+        && text.split_whitespace().skip(4).take(3).filter(is_number).count() == 3
 }
 
 /// A job's name can hold blanks, so the columns after it are counted from the right.

@@ -110,6 +110,14 @@ fn table_rows_have_their_hosts_below_them_or_at_their_end() {
 }
 
 #[test]
+fn a_row_that_mail_has_wrapped_is_joined_and_one_that_is_cut_is_reported() {
+    let start = "1.s user batch name 12 1 4 -- 01:00:00";
+    assert_eq!(jobs(&format!("{start}\nR 00:00:01\n   a/0-3")), ["1.s R a/0-3"]);
+    assert_eq!(read(&format!("{start}\nThanks")).damaged, 1);
+    assert_eq!(jobs("Job Id: 1.s\njob_state = R\nexec_host = a/12\n-15\n"), ["1.s R a/12-15"]);
+}
+
+#[test]
 fn a_layout_that_the_table_cuts_short_is_not_misread() {
     let job =
         |comment: &str| read(&format!("1.s u q n 1 1 1 -- -- R --\n   a/0\n   {comment}\n")).jobs.remove(0);

@@ -147,7 +147,12 @@ impl Record {
         if self.name.is_empty() {
             return;
         }
-        let was_cut = self.last_length >= FOLDED_LENGTH || self.value.ends_with([',', '+']);
+        let was_cut = self.last_length >= FOLDED_LENGTH
+            || self.value.ends_with([',', '+', '-'])
+            || line
+                .text
+                .strip_prefix([',', '+', '-'])
+                .is_some_and(|rest| rest.starts_with(char::is_alphanumeric));
         let looks_like_data =
             !line.text.contains(' ') && line.text.contains(|character: char| character.is_ascii_digit());
         let is_certain =
