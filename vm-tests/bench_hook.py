@@ -57,20 +57,21 @@ def wait_for_end(cluster: OpenPbs, seen: int) -> str:
     for _ in range(8):
         time.sleep(POLL_SECONDS)
         log = cluster.log("mom_logs")[seen:]
-        if all(log.count(f";Hook;{hook};finished") > len(EVENTS) for hook in (OURS, EMPTY)):
+        if sum(log.count(f";Hook;{hook};finished") for hook in (OURS, EMPTY)) > 2 * len(EVENTS):
             return log
     raise TimeoutError("the end hooks didn't finish")
 
 
 def durations(log: str, hook: str) -> list[float]:
-    """A hook that runs in the background, as at the end, is `finished` twice. The later one counts."""
-    runs: list[list[datetime]] = []
-    for stamp, word in re.findall(rf"^([^;\n]+);.*;Hook;{hook};(started|finished)$", log, re.MULTILINE):
-        if word == "started":
-            runs.append([])
-        if runs:
-            runs[-1].append(datetime.strptime(stamp, "%m/%d/%Y %H:%M:%S.%f"))
-    return [(run[-1] - run[0]).total_seconds() for run in runs]
+    """End hooks run in the background: the first is `finished` twice, and the second is never `started`."""
+    lines = re.findall(r"^([^;\n]+);.*;Hook;(\w+);(started|finished)$", log, re.MULTILINE)
+    stamps = [datetime.strptime(stamp, "%m/%d/%Y %H:%M:%S.%f") for stamp, _, _ in lines]
+    spans = [
+        (stamps[index] - stamps[index - 1]).total_seconds()
+        for index, (_, name, word) in enumerate(lines)
+        if (name, word) == (hook, "finished")
+    ]
+    return [*spans[:2], sum(spans[2:])]
 
 
 def report(times: dict[tuple[str, str], list[float]]) -> float:

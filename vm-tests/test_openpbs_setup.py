@@ -46,7 +46,8 @@ def test_setup_can_be_repeated_previewed_and_undone(cluster):
     early = cluster.start("tg036:ppn=1")
     cluster.setup()
     assert early.task_placement().cpus == "0-3"
-    first.cpusetctl("reconcile --move")
+    # It reports the job as unpublished, which lasts until the periodic hook has run.
+    first.cpusetctl("reconcile --move", check=False)
     assert early.task_placement().cpus == "0"
     assert cluster.start("tg036:ppn=1").placement().cpus == "1"
 
