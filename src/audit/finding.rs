@@ -61,7 +61,9 @@ impl Kind {
             Self::Stuck => {
                 "free its processes (often a hung mount) and run cpusetctl reconcile, or reboot the node"
             }
-            Self::Unpublished => "cpusetctl reconcile on the job's first node",
+            Self::Unpublished => {
+                "cpusetctl reconcile on the job's first node; on OpenPBS, wait two minutes for the hook"
+            }
         }
     }
 }

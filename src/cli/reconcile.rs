@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{Call, Outcome, output};
 use crate::{
-    audit::Finding,
+    audit::{Finding, Kind},
     node::{
         Node,
         reconcile::{Action, Reconciler},
@@ -45,7 +45,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         may_move: args.may_move,
         actions: Vec::new(),
     };
-    let left = reconciler.run();
+    // OpenPBS's periodic hook publishes what is missing there.
+    let is_openpbs = reconciler.node.mom.is_openpbs();
+    let left = reconciler.run().map(|mut findings| {
+        findings.retain(|finding| !(is_openpbs && finding.kind == Kind::Unpublished));
+        findings
+    });
     let (actions, findings) = (&reconciler.actions, left.as_deref().unwrap_or_default());
     if args.json {
         output::json(&json!({ "dry_run": args.dry_run, "actions": actions, "findings": findings }))?;

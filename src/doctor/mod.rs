@@ -156,6 +156,9 @@ fn settings_file(node: &Node) -> Result<Verdict> {
             "check reserved against lscpu",
         );
     }
+    if node.mom.is_openpbs() && settings.mode != Mode::Observe {
+        return fine("OpenPBS always aligns and publishes");
+    }
     let publishing = if settings.publishes() { "on" } else { "off" };
     fine(
         format!("mode {:?}, slots {:?}, publishing {publishing}", settings.mode, settings.slots)

@@ -105,7 +105,7 @@ fn explain(machine: &Machine, best: &Rank, second: Option<&Rank>) -> String {
         best.domains.iter().filter_map(|&domain| machine.domains[domain].nodes.first()).collect();
     let reason = match second {
         None => "no other has room",
-        Some(other) if best.gpu_distance != other.gpu_distance => "nearest to its GPUs",
+        Some(other) if best.gpu_distance != other.gpu_distance => "nearest to its GPUs or vnodes",
         Some(other) if best.missing_memory != other.missing_memory => "most room for its memory",
         Some(other) if best.distance != other.distance => "nearest to each other",
         Some(other) if best.caches != other.caches => "fewest L3 caches",

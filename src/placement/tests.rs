@@ -98,6 +98,7 @@ fn within_a_node_a_job_takes_the_tightest_cache_and_a_shared_core_for_its_odd_th
     assert_aligned(&machine(1, 3, 4, 1), &slots("0-5"), &[busy("0,4-5")], "6-11", "");
     assert_aligned(&machine(1, 1, 4, 2), &slots("0-2"), &[busy("6")], "0-1,7", "");
     assert_aligned(&machine(1, 2, 3, 2), &slots("0-1"), &[busy("0,2,4")], "6-7", "");
+    assert_aligned(&machine(1, 2, 2, 2), &slots("0-1"), &[busy("1,3,6-7")], "4-5", "");
 }
 
 #[test]

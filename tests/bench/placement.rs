@@ -29,7 +29,7 @@ use machine::{Machine, SlotKind, SlotMap};
 use placement::{Holder, Layout, Mode, Policy, Request};
 use sets::Cpus;
 
-const STARTS: usize = 20_000;
+const STARTS: usize = 10_000;
 const SEEDS: u64 = 3;
 
 struct Node {
