@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from .guest import UIDS, USER
+from .guest import UIDS, USER, wait_for
 from .node import Node
 
 JOBS = "/vm/storm/mom_priv/jobs"
@@ -87,7 +87,10 @@ class Storm:
 
     def spawn(self, job: str) -> None:
         task = self.guest.run(f"PBS_JOBID={job} {STARTER} sh -c 'sleep 100000 & echo $!'", user=USER)
-        self.jobs[job].tasks.append(int(task.stdout))
+        pid = int(task.stdout)
+        # In the middle of its exec a process has no command line, and isn't listed.
+        wait_for("the task", lambda: self.guest.processes().get(pid) == "sleep 100000")
+        self.jobs[job].tasks.append(pid)
 
     def check(self) -> None:
         assert self.node.cpusets() == self.node.records() == sorted(self.jobs)
