@@ -67,6 +67,7 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
     let mut audit = Audit { notes: saved.notes.clone(), ..Audit::default() };
     let (roster, mut hosts, mut kernel) =
         (Roster::new(&mut saved.jobs, &saved.nodes), Hosts::default(), Kernel::default());
+    kernel.claims.reserve(roster.len());
     kernel.add_reports(&saved.nodes, &roster, &mut hosts, scope, &mut audit);
     kernel.add_listed(&saved.cpusets, &roster, &mut hosts, &mut audit);
     let only = if let Scope::Node(name) = scope { Some(hosts.number(name)) } else { None };
