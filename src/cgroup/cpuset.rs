@@ -67,6 +67,10 @@ impl Cpuset {
     }
 
     pub fn child_names(&self) -> Result<Vec<String>> {
+        // Each child adds a link, and most cpusets have none. That spares listing their control files.
+        if fs::metadata(&self.path).is_ok_and(|found| found.nlink() == 2) {
+            return Ok(Vec::new());
+        }
         let entries = files::optional(fs::read_dir(&self.path), "list", &self.path)?;
         let directories = entries
             .into_iter()
@@ -115,7 +119,21 @@ impl Cpuset {
         if current == *wanted && self.version != Version::V2 {
             return Ok(());
         }
-        self.write_differences(&current, wanted)?;
+        self.change(&current, wanted)
+    }
+
+    /// Makes it, or rewrites the one that is there.
+    pub fn establish(&self, wanted: &Extent) -> Result<()> {
+        if self.make()? { self.change(&Extent::default(), wanted) } else { self.rewrite(wanted) }
+    }
+
+    fn change(&self, current: &Extent, wanted: &Extent) -> Result<()> {
+        if current.cpus != wanted.cpus {
+            self.write_list("cpus", &wanted.cpus, CpuSetController::set_cpus)?;
+        }
+        if current.mems != wanted.mems {
+            self.write_list("mems", &wanted.mems, CpuSetController::set_mems)?;
+        }
         let given = self.effective()?;
         if given == *wanted {
             return Ok(());
@@ -135,7 +153,7 @@ impl Cpuset {
 
     /// For a cpuset that is in use. On v1 a child has to fit its parent at every moment, so all
     /// are widened from the top, and then narrowed from the bottom.
-    pub fn rewrite(&self, wanted: &Extent) -> Result<()> {
+    fn rewrite(&self, wanted: &Extent) -> Result<()> {
         if self.version == Version::V2 {
             return self.set(wanted);
         }
@@ -159,7 +177,8 @@ impl Cpuset {
         if self.remove_alone()? {
             return Ok(true);
         }
-        self.tree()?.iter().rev().try_fold(false, |_, cpuset| cpuset.remove_alone())
+        let tree = self.tree()?;
+        Ok(tree.len() > 1 && tree.iter().rev().try_fold(false, |_, cpuset| cpuset.remove_alone())?)
     }
 
     fn remove_alone(&self) -> Result<bool> {
@@ -184,33 +203,20 @@ impl Cpuset {
         Ok(())
     }
 
-    fn write_differences(&self, current: &Extent, wanted: &Extent) -> Result<()> {
-        let (cpus, mems) = (wanted.cpus.to_string(), wanted.mems.to_string());
-        let failed =
-            |file: &str, value: &str| format!("can't write {value} to {}", self.path.join(file).display());
+    fn write_list<K>(
+        &self,
+        name: &str,
+        list: &Set<K>,
+        write: fn(&CpuSetController, &str) -> cgroups_rs::fs::error::Result<()>,
+    ) -> Result<()> {
+        let (file, list) = (self.file(name), list.to_string());
         // cgroups-rs doesn't know the legacy names.
-        let is_legacy = self.version == Version::Legacy;
-        if current.cpus != wanted.cpus {
-            match is_legacy {
-                true => self.write("cpus", &cpus)?,
-                false => self
-                    .controller()
-                    .set_cpus(&cpus)
-                    .map_err(kernels_answer)
-                    .with_context(|| failed("cpuset.cpus", &cpus))?,
-            }
+        if self.version == Version::Legacy {
+            return self.write(&file, &list);
         }
-        if current.mems != wanted.mems {
-            match is_legacy {
-                true => self.write("mems", &mems)?,
-                false => self
-                    .controller()
-                    .set_mems(&mems)
-                    .map_err(kernels_answer)
-                    .with_context(|| failed("cpuset.mems", &mems))?,
-            }
-        }
-        Ok(())
+        write(&self.controller(), &list)
+            .map_err(kernels_answer)
+            .with_context(|| format!("can't write {list} to {}", self.path.join(file).display()))
     }
 
     /// Made from a path that we have checked: the crate's own discovery takes a missing mount for

@@ -127,7 +127,11 @@ impl Hierarchy {
             // Levels above the last can be the site's, and narrow on purpose.
             let is_last = depth + 1 == name.iter().count();
             if self.version != Version::V2 && (is_last || level.effective()?.is_unset()) {
-                level.set(&above.effective()?)?;
+                let all = above.effective()?;
+                level.set(&all)?;
+                if is_last {
+                    return Ok(all);
+                }
             }
         }
         level.enable_for_children()?;

@@ -5,19 +5,24 @@ mod hwloc;
 mod model;
 mod slot_map;
 
+use anyhow::{Context, Result};
+
 pub use hwloc::{from_description, this_machine};
 pub use model::{Domain, Machine, MemoryNode, Thread};
 pub use slot_map::{SlotKind, SlotMap};
 
+use crate::{sets::Cpus, sys::files};
+
 /// Without the cost of loading the topology.
-pub fn online_cpus() -> anyhow::Result<crate::sets::Cpus> {
-    Ok(std::fs::read_to_string("/sys/devices/system/cpu/online")?.parse()?)
+pub fn online_cpus() -> Result<Cpus> {
+    const ONLINE: &str = "/sys/devices/system/cpu/online";
+    Ok(files::read(ONLINE.as_ref())?.with_context(|| format!("there is no {ONLINE}"))?.parse()?)
 }
 
 /// Changes whenever `this_machine` could: with the CPUs and memory that are online, and with the release.
-pub fn fingerprint() -> anyhow::Result<String> {
+pub fn fingerprint() -> Result<String> {
     // A kernel without NUMA has no such file.
-    let nodes = std::fs::read_to_string("/sys/devices/system/node/has_memory").unwrap_or_default();
+    let nodes = files::read("/sys/devices/system/node/has_memory".as_ref())?.unwrap_or_default();
     let bytes = nix::sys::sysinfo::sysinfo()?.ram_total();
     Ok(format!("{} {} {} {bytes}", env!("CARGO_PKG_VERSION"), online_cpus()?, nodes.trim()))
 }

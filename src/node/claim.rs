@@ -101,11 +101,7 @@ pub fn claim(
         lock.write_record(&order.id, &record)?;
         *claimed = Run::Recorded(record.created);
         lock.clear_missing(&order.id)?;
-        if cpuset.make()? {
-            cpuset.set(&record.extent())?
-        } else {
-            cpuset.rewrite(&record.extent())?
-        }
+        cpuset.establish(&record.extent())?;
         return Ok((record, cpuset, why));
     }
 }

@@ -132,6 +132,6 @@ fn probe(node: &Node) -> Result<()> {
     let parent = hierarchy.parent(&node.settings.cgroup_parent);
     ensure!(parent.can_have_members_below()?, "the parent has processes of its own");
     let cpuset = parent.child(PROBE);
-    let made = cpuset.make().and_then(|_| cpuset.set(&available));
+    let made = cpuset.establish(&available);
     cpuset.remove().and(made)
 }

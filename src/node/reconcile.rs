@@ -246,8 +246,7 @@ fn restore(node: &Node, resident: &Resident, wanted: &Extent) -> Result<()> {
     }
     node.hierarchy()?.prepare(&node.settings.cgroup_parent, node.deadline)?;
     let cpuset = node.cpuset_of(&resident.id, resident.record.as_ref()).context("no cpuset hierarchy")?;
-    cpuset.make()?;
-    cpuset.rewrite(wanted)
+    cpuset.establish(wanted)
 }
 
 fn recover(node: &Node, resident: &Resident, job: &Job, host: &Host) -> Result<()> {

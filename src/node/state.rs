@@ -46,8 +46,8 @@ pub fn kept_slot_map() -> Result<Option<SlotMap>> {
 /// as the hardware stays the same. A copy that is torn or can't be written only costs that time.
 pub fn machine() -> Result<Machine> {
     let fingerprint = machine::fingerprint()?;
-    let kept =
-        fs::read(MACHINE).ok().and_then(|bytes| serde_json::from_slice::<(String, Machine)>(&bytes).ok());
+    let kept = files::read(Path::new(MACHINE)).unwrap_or_default();
+    let kept = kept.and_then(|text| serde_json::from_str::<(String, Machine)>(&text).ok());
     if let Some((_, machine)) = kept.filter(|(kept, _)| *kept == fingerprint) {
         return Ok(machine);
     }
@@ -147,7 +147,7 @@ impl Lock {
             text += &format!(" {} {}", address.cgroup.display(), address.mount.display());
         }
         files::make_directory(Path::new(TICKETS))?;
-        files::replace_with(&Path::new(TICKETS).join(id.as_str()), |draft| symlink(text, draft))
+        files::replace_with(&Path::new(TICKETS).join(id.as_str()), |draft| symlink(&text, draft))
             .map_err(suggest_room)
     }
 

@@ -43,16 +43,15 @@ impl Mom {
     }
 
     pub fn of(settings: &Settings) -> Self {
-        let usual = || {
-            let homes = [Some(USUAL_HOMES[0].into()), conf::path("PBS_HOME"), Some(USUAL_HOMES[1].into())];
-            // The server's own host can have no mom.
-            homes
-                .into_iter()
-                .flatten()
-                .find(|home: &PathBuf| home.join("mom_priv").exists())
-                .or_else(|| conf::path("PBS_HOME"))
-        };
-        Self::at(settings.pbs_home.clone().or_else(usual).unwrap_or_else(|| USUAL_HOMES[0].into()))
+        let has_mom = |home: &PathBuf| home.join("mom_priv").exists();
+        let [torques, openpbs] = USUAL_HOMES.map(PathBuf::from);
+        let home =
+            settings.pbs_home.clone().or_else(|| Some(torques.clone()).filter(has_mom)).or_else(|| {
+                let named = conf::path("PBS_HOME");
+                // The server's own host can have no mom.
+                named.clone().into_iter().chain([openpbs]).find(has_mom).or(named)
+            });
+        Self::at(home.unwrap_or(torques))
     }
 
     /// The mom that called a hook with this path, `HOME/mom_priv/jobs/NAME.SC`.

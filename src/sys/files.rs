@@ -2,14 +2,16 @@
 
 use std::{
     ffi::OsString,
-    fs::{self, OpenOptions},
-    io::{self, ErrorKind, Write},
+    fs::{self, File, OpenOptions},
+    io::{self, ErrorKind, Read, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use nix::libc::ENODEV;
+
+const USUAL_SIZE: usize = 1024;
 
 /// `None` for what isn't there. A cgroup that is removed while it is being read gives ENODEV.
 pub fn optional<T>(result: io::Result<T>, operation: &str, path: &Path) -> Result<Option<T>> {
@@ -20,8 +22,10 @@ pub fn optional<T>(result: io::Result<T>, operation: &str, path: &Path) -> Resul
 }
 
 pub fn read(path: &Path) -> Result<Option<String>> {
-    let bytes = optional(fs::read(path), "read", path)?;
-    Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+    // `fs::read` would ask for the size, which the kernel's files don't tell, and then read in small steps.
+    let mut bytes = Vec::with_capacity(USUAL_SIZE);
+    let read = File::open(path).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
+    Ok(optional(read, "read", path)?.map(|_| String::from_utf8_lossy(&bytes).into_owned()))
 }
 
 /// The names in a directory; none if it is missing.
@@ -45,17 +49,17 @@ pub fn make_directory(path: &Path) -> Result<bool> {
 }
 
 /// Has `make` build the new file under another name, so that readers see the old one or the new.
-pub fn replace_with(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+/// `make` must refuse a name that is taken.
+pub fn replace_with(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> Result<()> {
     let draft = draft_of(path);
-    let attempt = || {
-        // What a killed call left behind.
-        if draft.symlink_metadata().is_ok() {
-            fs::remove_file(&draft)?;
+    let made = match make(&draft) {
+        // A killed call has left it behind.
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            fs::remove_file(&draft).and_then(|()| make(&draft))
         }
-        make(&draft)?;
-        fs::rename(&draft, path)
+        made => made,
     };
-    attempt()
+    made.and_then(|()| fs::rename(&draft, path))
         .inspect_err(|_| drop(fs::remove_file(&draft)))
         .with_context(|| format!("can't write {}", path.display()))
 }

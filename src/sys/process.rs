@@ -44,7 +44,7 @@ impl Identity {
 
 /// The name in the second field is the user's, and can hold blanks and brackets.
 fn parse_stat(pid: Pid, stat: &str) -> Option<Process> {
-    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_ascii_whitespace().take(20).collect();
     Some(Process {
         pid,
         // A process whose first thread has exited shows as a zombie while its others run.
@@ -55,9 +55,10 @@ fn parse_stat(pid: Pid, stat: &str) -> Option<Process> {
     })
 }
 
-/// The process itself, its parent, and so on up.
+/// The process itself, its parent, and so on up to init.
 pub fn lineage(pid: Pid) -> impl Iterator<Item = Process> {
-    std::iter::successors(Process::find(pid), |process| Process::find(process.parent)).take(MAX_ANCESTORS)
+    let parent_of = |process: &Process| Some(process.parent).filter(|&pid| pid > 0).and_then(Process::find);
+    std::iter::successors(Process::find(pid), parent_of).take(MAX_ANCESTORS)
 }
 
 pub fn own_pid() -> Pid {
