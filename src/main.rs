@@ -1,5 +1,8 @@
 //! cpusetctl: a cpuset manager for pbs_mom. See `docs/architecture.md` for the way through the code.
 
+// Rust's own start-up reads /proc/self/maps to guard the stack, which is a tenth of a short call.
+#![cfg_attr(not(test), no_main)]
+
 mod audit;
 mod cgroup;
 mod cli;
@@ -16,6 +19,9 @@ mod sys;
 mod text;
 mod ticket;
 
-fn main() -> std::process::ExitCode {
-    cli::main()
+#[allow(unsafe_code)]
+#[cfg_attr(not(test), unsafe(no_mangle))]
+extern "C" fn main() -> std::ffi::c_int {
+    sys::privilege::secure_standard_streams();
+    cli::main().into()
 }

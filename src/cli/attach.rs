@@ -31,9 +31,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 fn attach(call: &Call, id: &JobId, pids: &[Pid]) -> Result<()> {
     privilege::require_root("attach")?;
     let node = Node::open(call.settings()?);
-    node.hierarchy()?;
-    // A cpuset that is half made would give all the parent's CPUs on v2.
-    let cpuset = node.find(id)?.filter(|job| job.is_ready()).and_then(|job| job.cpuset).ok_or_else(|| {
+    let cpuset = node.ready_cpuset(id)?.ok_or_else(|| {
         Blame::Input.error(
             "it has no cpuset that is ready on this node",
             "make one with cpusetctl create, or see cpusetctl show",

@@ -65,6 +65,15 @@ impl Node {
         }
     }
 
+    /// Only of a job that is ready: a cpuset that is half made would give all the parent's CPUs on v2.
+    pub fn ready_cpuset(&self, id: &JobId) -> Result<Option<Cpuset>> {
+        let hierarchy = self.hierarchy()?;
+        match Ticket::read(id.as_str()).and_then(|ticket| ticket.cpuset) {
+            Some(address) => Ok(Some(hierarchy.cpuset(address.cgroup)).filter(Cpuset::exists)),
+            None => Ok(self.find(id)?.filter(Resident::is_ready).and_then(|job| job.cpuset)),
+        }
+    }
+
     /// An offline CPU shifts hwloc's numbering, so a map is kept for as long as any job lives.
     pub fn slot_map(&self, machine: &Machine, jobs_live: bool) -> Result<SlotMap> {
         let (kind, reserved) = (self.settings.slots, &self.settings.reserved);

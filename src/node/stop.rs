@@ -1,6 +1,6 @@
 //! The end of a job: no new tasks, no processes, no cpuset and no record, in that order.
 
-use std::cell::OnceCell;
+use std::{cell::OnceCell, time::Duration};
 
 use anyhow::Result;
 
@@ -11,11 +11,14 @@ use crate::{
     problem::Blame,
     sets::Slots,
     sys::{
+        Deadline,
         process::{self, Pid, Process},
         syslog,
     },
     ticket::Ticket,
 };
+
+const USUAL_EXIT_TIME: Duration = Duration::from_millis(5);
 
 /// The processes that no clean-up may kill, though they can be in the cpuset: pbs_mom, this call
 /// and its ancestors, and what the job that is now starting has forked so far.
@@ -31,9 +34,7 @@ impl<'a> Family<'a> {
     }
 
     fn includes(&self, pid: Pid) -> bool {
-        let ancestors = self
-            .ancestors
-            .get_or_init(|| process::lineage(process::own_pid()).map(|process| process.pid).collect());
+        let ancestors = self.ancestors.get_or_init(process::own_lineage);
         ancestors.contains(&pid)
             || self.node.mom.is_daemon(pid) && self.node.mom.running_daemons().any(|daemon| daemon == pid)
             || self
@@ -118,7 +119,14 @@ fn clear(node: &Node, cpuset: &Cpuset, keeps_cpuset: bool, family: &Family) -> R
         // The next pass finds any that didn't go.
         let _ = outside.make().and_then(|_| outside.move_in(pid));
     }
-    cpuset.remove()
+    // Most processes are gone in a moment, and waiting for that costs less than another pass.
+    let moment = Deadline::after(USUAL_EXIT_TIME);
+    while moment.pause() {
+        if cpuset.remove()? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn finish(lock: &Lock, resident: &Resident, goal: Goal) -> Result<bool> {

@@ -4,6 +4,7 @@ use std::{
     collections::HashSet,
     fs::File,
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
 use super::{Job, JobId, conf, xml};
@@ -22,7 +23,7 @@ const USUAL_HOMES: [&str; 2] = ["/var/spool/torque", "/var/spool/pbs"];
 pub struct Mom {
     pub home: PathBuf,
     /// More than one only where moms share a home.
-    daemons: Vec<Pid>,
+    daemons: OnceLock<Vec<Pid>>,
 }
 
 /// The jobs that the mom has any file for.
@@ -30,16 +31,7 @@ pub struct JobFiles(HashSet<String>);
 
 impl Mom {
     pub fn at(home: PathBuf) -> Self {
-        let private = home.join("mom_priv");
-        let is_lock = |name: &&String| name.starts_with("mom") && name.ends_with(".lock");
-        let pid_in = |name: &String| {
-            files::read(&private.join(name)).ok()??.trim_matches(['\0', '\n', ' ']).parse().ok()
-        };
-        let names = files::names(&private).unwrap_or_default();
-        Self {
-            daemons: names.iter().filter(is_lock).filter_map(pid_in).filter(|&pid| pid > 0).collect(),
-            home,
-        }
+        Self { home, daemons: OnceLock::new() }
     }
 
     pub fn of(settings: &Settings) -> Self {
@@ -77,15 +69,27 @@ impl Mom {
         self.private().join("jobs")
     }
 
+    fn daemons(&self) -> &[Pid] {
+        self.daemons.get_or_init(|| {
+            let private = self.private();
+            let is_lock = |name: &&String| name.starts_with("mom") && name.ends_with(".lock");
+            let pid_in = |name: &String| {
+                files::read(&private.join(name)).ok()??.trim_matches(['\0', '\n', ' ']).parse().ok()
+            };
+            let names = files::names(&private).unwrap_or_default();
+            names.iter().filter(is_lock).filter_map(pid_in).filter(|&pid| pid > 0).collect()
+        })
+    }
+
     pub fn is_daemon(&self, pid: Pid) -> bool {
-        self.daemons.contains(&pid)
+        self.daemons().contains(&pid)
     }
 
     /// A lock file outlives its daemon, and its pid can have passed to another program.
     pub fn running_daemons(&self) -> impl Iterator<Item = Pid> + '_ {
         let is_mom =
             |&pid: &Pid| process::status_field(pid, "Name:").is_some_and(|name| name.contains("pbs_mom"));
-        self.daemons.iter().copied().filter(is_mom)
+        self.daemons().iter().copied().filter(is_mom)
     }
 
     pub fn executable(&self) -> Option<PathBuf> {

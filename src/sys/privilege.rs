@@ -39,6 +39,23 @@ pub struct Inherited {
     pub pam_type: Option<String>,
 }
 
+/// For every command. No file of ours may take the number of a standard stream that the caller has
+/// closed, and a reader that has gone must not kill us in the middle of a change.
+#[allow(unsafe_code)]
+pub fn secure_standard_streams() {
+    // SAFETY: called first in `main`, and installs no handler.
+    unsafe {
+        for stream in 0..3 {
+            if libc::fcntl(stream, libc::F_GETFD) == -1
+                && libc::open(c"/dev/null".as_ptr(), libc::O_RDWR) == -1
+            {
+                libc::abort();
+            }
+        }
+        libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+    }
+}
+
 /// For the commands that change the node. pbs_mom leaks its pipes and sockets into a hook, and
 /// gives a prologue umask 077, under which no user could read a cpuset.
 #[allow(unsafe_code)]

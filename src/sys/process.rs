@@ -61,6 +61,14 @@ pub fn lineage(pid: Pid) -> impl Iterator<Item = Process> {
     std::iter::successors(Process::find(pid), parent_of).take(MAX_ANCESTORS)
 }
 
+/// This process and its ancestors.
+pub fn own_lineage() -> Vec<Pid> {
+    let parent_of =
+        |&pid: &Pid| Some(pid).filter(|&pid| pid > 1).and_then(Process::find).map(|found| found.parent);
+    let ancestors = std::iter::successors(Some(nix::unistd::getppid().as_raw()), parent_of);
+    ancestors.take(MAX_ANCESTORS).chain([own_pid()]).collect()
+}
+
 pub fn own_pid() -> Pid {
     std::process::id() as Pid
 }
