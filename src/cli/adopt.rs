@@ -7,8 +7,9 @@ use crate::{
     node::{Node, Resident},
     pbs::{Answer, JobId},
     problem::Blame,
-    sys::{files, privilege, syslog, user},
+    sys::{files, privilege, syslog},
     text,
+    ticket::Ticket,
 };
 
 #[derive(clap::Args)]
@@ -49,8 +50,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 fn adopt(call: &Call, name: &str, moves: bool, refuses: bool) -> Result<bool> {
     privilege::require_root("adopt")?;
     let node = Node::open(call.settings()?);
-    let uid = user::uid_of(name, node.deadline.at_most(node.settings.client_timeout))?;
-    let owner = |resident: &Resident| crate::ticket::Ticket::read(resident.id.as_str())?.uid;
+    let uid = node.uid_of(name)?;
+    let owner = |resident: &Resident| Ticket::read(resident.id.as_str())?.uid;
     let jobs: Vec<_> =
         node.residents()?.into_iter().filter(|resident| uid != 0 && owner(resident) == Some(uid)).collect();
     // A launcher logs in just after its job has started, so the newest job is most likely its own.

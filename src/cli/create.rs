@@ -14,7 +14,7 @@ use crate::{
     pbs::{Job, JobId, parse_size},
     placement::Mode,
     problem::Blame,
-    sys::{privilege, user},
+    sys::privilege,
 };
 
 #[derive(clap::Args)]
@@ -66,7 +66,7 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     privilege::require_root("create")?;
 
     let mut node = Node::open(settings);
-    let uid = user::uid_of(&args.user, node.deadline.at_most(node.settings.client_timeout))?;
+    let uid = node.uid_of(&args.user)?;
     let publishes = node.settings.publishes() && !args.no_publish && host.entry == 0;
     if publishes && !node.server().is_installed() {
         return Err(Blame::Node.error(

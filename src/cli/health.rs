@@ -6,10 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{Call, Outcome, output};
-use crate::{
-    node::{Node, health},
-    sys::Deadline,
-};
+use crate::{doctor, node::Node, sys::Deadline};
 
 /// pbs_mom does nothing else while it waits, and NHC gives a check 5 s.
 const TIME_LIMIT: Duration = Duration::from_secs(3);
@@ -24,7 +21,7 @@ pub struct Args {
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let fault = match call.settings() {
         Ok(settings) => {
-            health::fault(&Node { deadline: Deadline::after(TIME_LIMIT), ..Node::open(settings) })
+            doctor::health(&Node { deadline: Deadline::after(TIME_LIMIT), ..Node::open(settings) })
         }
         Err(_) => Some("the settings are invalid".to_owned()),
     };

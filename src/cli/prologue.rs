@@ -14,7 +14,7 @@ use crate::{
     },
     pbs::{Job, JobId, Mom},
     placement::{Mode, Request},
-    sys::{privilege, process, syslog, user},
+    sys::{privilege, process, syslog},
     text,
 };
 
@@ -68,7 +68,7 @@ fn confine(call: &Call, node: &mut Node, hook: &Hook, request: &mut Option<Reque
     let order = Order {
         id: hook.id.clone(),
         user: hook.user.to_owned(),
-        uid: job.uid.map_or_else(|| node.retry(|| uid(node, hook)), Ok)?,
+        uid: job.uid.map_or_else(|| node.retry(|| node.uid_of(hook.user)), Ok)?,
         host: host.name.clone(),
         request: request.insert(allocation::request(job, host, &node.settings)).clone(),
         caller: Caller::Mom { leader: node.mom.calling_fork(&lineage) },
@@ -104,15 +104,11 @@ fn observe(node: &Node, hook: &Hook) -> Result<()> {
     if earlier.record.is_some() {
         stop::end(node, &earlier, Goal::HandedBack).unwrap_or_else(log);
     }
-    let uid = uid(node, hook).ok();
+    let uid = node.uid_of(hook.user).ok();
     unconfined::let_pass(node, &hook.id, hook.user, uid)?;
     let observed = allocation::find(node, &hook.id, hook.script, hook.resources).and_then(|allocation| {
         unconfined::observe(node, &Job { user: hook.user.into(), uid, ..allocation.job })
     });
     observed.and_then(|()| node.hierarchy().map(drop)).unwrap_or_else(log);
     Ok(())
-}
-
-fn uid(node: &Node, hook: &Hook) -> Result<u32> {
-    user::uid_of(hook.user, node.deadline.at_most(node.settings.client_timeout))
 }

@@ -14,10 +14,9 @@ use crate::{
     audit::Kind,
     machine,
     node::{Node, health, inspect},
-    pbs::ServerNode,
     placement::Mode,
     problem::Blame,
-    setup::{Programs, word},
+    setup::{self, Programs, word},
     sys::{child, files, privilege},
     text,
 };
@@ -125,7 +124,7 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
     if !is_explained {
         checks.push(Check::of(
             "health",
-            health::fault(node).map_or_else(
+            health(node).map_or_else(
                 || fine("no start has failed for a fault that is still there"),
                 |cause| fault(cause, "see the checks above, and the failed start in journalctl -t cpusetctl"),
             ),
@@ -134,8 +133,12 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
     checks
 }
 
-pub fn may_publish(node: &Node, here: &ServerNode) -> bool {
-    permission::check(node, here).is_ok_and(|verdict| verdict.status == Status::Ok)
+/// Why the node can't start jobs, in a few words and within `node`'s deadline.
+pub fn health(node: &Node) -> Option<String> {
+    if setup::torque::has_lost_a_prologue() {
+        return Some("a prologue that setup wrote has been replaced".to_owned());
+    }
+    health::fault(node)
 }
 
 fn settings_file(node: &Node) -> Result<Verdict> {
@@ -215,8 +218,7 @@ fn running_jobs(node: &Node) -> Result<Verdict> {
     if let Some(stuck) = residents.iter().find(|resident| resident.is_stuck()) {
         return fault(format!("job {} is stuck, and holds its CPUs", stuck.id), Kind::Stuck.cure());
     }
-    let must_be_literal =
-        !node.mom.is_openpbs() && node.settings.mode == Mode::Exact && !node.settings.publishes();
+    let must_be_literal = !node.mom.is_openpbs() && node.settings.must_be_literal();
     for resident in residents.iter().filter(|_| must_be_literal) {
         let holder = resident.holder()?;
         if resident.record.as_ref().is_some_and(|record| {

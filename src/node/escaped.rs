@@ -11,10 +11,7 @@ use anyhow::Result;
 use super::{Node, Resident};
 use crate::{
     pbs::{Answer, Job, JobId},
-    sys::{
-        process::{self, Pid},
-        user,
-    },
+    sys::process::{self, Pid},
 };
 
 pub fn find<'a>(
@@ -29,7 +26,7 @@ pub fn find<'a>(
         let is_live = job.map_or(matches!(answer, Some(Answer::Refused)), Job::is_on_nodes);
         let is_under_way = resident.record.is_some() && !resident.is_ready();
         let Some(cpuset) = resident.cpuset.as_ref().filter(|_| is_live && !is_under_way) else { continue };
-        let looked_up = || user::uid_of(&job?.user, node.deadline.at_most(node.settings.client_timeout)).ok();
+        let looked_up = || node.uid_of(&job?.user).ok();
         let Some(uid) = resident.record.as_ref().and_then(|record| record.uid).or_else(looked_up) else {
             continue;
         };

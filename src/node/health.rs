@@ -12,11 +12,11 @@ use super::{
     stop,
 };
 use crate::{
-    doctor, machine,
+    machine,
+    pbs::access::Access,
     placement::{self, Mode, Request},
     problem::{Blame, Lasting},
     sets::Slots,
-    setup,
     sys::{privilege, syslog},
 };
 
@@ -43,9 +43,6 @@ pub fn note_failure(node: &Node, error: &anyhow::Error, request: Option<&Request
 
 /// What is wrong, in words that hold no quote and nothing that a user wrote.
 pub fn fault(node: &Node) -> Option<String> {
-    if setup::torque::has_lost_a_prologue() {
-        return Some("a prologue that setup wrote has been replaced".to_owned());
-    }
     if node.settings.mode == Mode::Observe {
         return None;
     }
@@ -89,9 +86,10 @@ pub fn fault(node: &Node) -> Option<String> {
             "the server has another name for this node".to_owned(),
         ),
         "permission" => {
-            let is_permitted = || ask_server().is_ok_and(|here| doctor::may_publish(node, &here));
+            let access =
+                || ask_server().and_then(|here| Access::of(&node.server().attributes()?, &here.name));
             (
-                !node.settings.publishes() || is_permitted(),
+                !node.settings.publishes() || access().is_ok_and(|access| access == Access::Operator),
                 "the server refuses to let this node publish layouts".to_owned(),
             )
         }

@@ -11,6 +11,7 @@ pub mod publish;
 mod reap;
 pub mod reconcile;
 mod record;
+mod repair;
 mod report;
 mod resident;
 pub mod start;
@@ -30,7 +31,7 @@ use crate::{
     pbs::{JobId, Mom, Server},
     problem::Blame,
     settings::Settings,
-    sys::Deadline,
+    sys::{Deadline, user},
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
@@ -65,6 +66,10 @@ impl Node {
 
     pub fn server(&self) -> Server {
         Server::new(&self.settings, &self.mom, self.deadline)
+    }
+
+    pub fn uid_of(&self, user: &str) -> Result<u32> {
+        user::uid_of(user, self.deadline.at_most(self.settings.client_timeout))
     }
 
     pub fn parent(&self) -> Option<Cpuset> {

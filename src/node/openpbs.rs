@@ -5,19 +5,21 @@ use anyhow::Result;
 use super::{
     Node, Record, health, reap,
     start::{self, Caller, Order},
-    state::Lock,
+    state::{self, Lock},
     stop::{self, Goal},
 };
 use crate::{
-    machine::{self, Machine},
+    machine::Machine,
     pbs::{JobId, exec_vnode, exec_vnode::Chunk, same_host},
     placement::{Mode, Request},
     problem::{Blame, Lasting},
-    sets::Mems,
+    sets::{MAX_NUMBER, Mems},
+    settings::NodeAccess,
     sys::{
         process::{self, Pid},
-        syslog, user,
+        syslog,
     },
+    ticket::Ticket,
 };
 
 /// The job as the hook sees it.
@@ -39,7 +41,7 @@ pub fn request(chunks: &[&Chunk], place: &str, machine: Option<&Machine>) -> Req
     let numa_vnodes =
         chunks.iter().filter(|chunk| chunk.ncpus > 0).filter_map(|chunk| machine?.domains.get(chunk.index?));
     Request {
-        slots: (0..count.clamp(1, crate::sets::MAX_NUMBER as usize) as u32).collect(),
+        slots: (0..count.clamp(1, MAX_NUMBER as usize) as u32).collect(),
         exclusive: count == 0
             || exec_vnode::takes_whole_host(place, chunks.iter().any(|chunk| chunk.index.is_some())),
         memory: chunks.iter().fold(0, |sum: u64, chunk| sum.saturating_add(chunk.memory)),
@@ -56,13 +58,13 @@ fn order(node: &Node, event: &Event, caller: Caller) -> Result<Order> {
             Blame::Input.error(cause, "set node_name in the settings to the name of this node's vnodes"),
         ));
     }
-    let machine = here.iter().any(|chunk| chunk.index.is_some()).then(machine::this_machine).transpose()?;
+    let machine = here.iter().any(|chunk| chunk.index.is_some()).then(state::machine).transpose()?;
     let mut request = request(&here, &event.place, machine.as_ref());
-    request.exclusive |= node.settings.node_access == crate::settings::NodeAccess::SingleJob;
+    request.exclusive |= node.settings.node_access == NodeAccess::SingleJob;
     Ok(Order {
         id: event.id.clone(),
         user: event.user.clone(),
-        uid: node.retry(|| user::uid_of(&event.user, node.deadline.at_most(node.settings.client_timeout)))?,
+        uid: node.retry(|| node.uid_of(&event.user))?,
         host: event.host.clone(),
         request,
         caller,
@@ -105,8 +107,7 @@ pub fn attach(node: &Node, id: &JobId, pid: Pid, must_be_users: bool) -> Result<
         _ if pid <= 1 || node.mom.is_daemon(pid) => return refuse(format!("process {pid} is no task")),
         // pbs_attach lets any user name any pid.
         _ if must_be_users
-            && crate::ticket::Ticket::read(id.as_str()).and_then(|ticket| ticket.uid)
-                != process::real_uid(pid) =>
+            && Ticket::read(id.as_str()).and_then(|ticket| ticket.uid) != process::real_uid(pid) =>
         {
             return Err(Blame::Input
                 .error(format!("process {pid} is not its user's"), "attach only the user's own processes"));
@@ -135,11 +136,11 @@ pub fn end(node: &Node, event: &Event) -> Result<()> {
 /// The hook's list of jobs races with begin, so a job that it lacks is only a reason to ask the server.
 pub fn clean_up(node: &Node, listed: &[JobId]) -> Result<()> {
     let residents = node.residents()?;
-    let unlisted: Vec<_> =
-        residents.iter().map(|resident| resident.is_stuck() || !listed.contains(&resident.id)).collect();
     if residents.is_empty() {
         return Ok(());
     }
+    let unlisted: Vec<_> =
+        residents.iter().map(|resident| resident.is_stuck() || !listed.contains(&resident.id)).collect();
     let suspects = reap::suspects(node, &Lock::take(node.deadline)?, &residents, &unlisted, true)?;
     reap::reap(node, suspects).map(drop)
 }
@@ -147,6 +148,7 @@ pub fn clean_up(node: &Node, listed: &[JobId]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::machine;
 
     fn summary(exec_vnode: &str, place: &str) -> (usize, bool, u64, String) {
         let machine = machine::from_description("pack:2 numa:1(indexes=0,8) core:2 pu:1").unwrap();

@@ -13,7 +13,7 @@ use super::{
     allocation::{Allocation, Source},
 };
 use crate::{
-    pbs::{Answer, Host, Job, Server, comment, comment::Entry, find_host, server},
+    pbs::{Answer, Host, Job, Server, access, comment, comment::Entry, find_host, server},
     problem::Blame,
 };
 
@@ -27,7 +27,7 @@ pub fn publish(node: &Node, allocation: &Allocation, record: &Record) -> Result<
         Source::JobFile | Source::Pbsnodes => match node.retry(|| server.job(id))? {
             Answer::Found(job) => job,
             Answer::Unknown => return Err(server::unknown_job()),
-            Answer::Refused => return Err(server::not_an_operator(&record.host)),
+            Answer::Refused => return Err(access::not_an_operator(&record.host)),
         },
     };
     if allocation.source == Source::JobFile {

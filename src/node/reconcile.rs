@@ -7,24 +7,17 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::{
-    Node, Record, Resident,
-    allocation::{self, Allocation, Source},
+    Node, Resident, claim,
     fate::{self, Evidence, Fate},
     inspect::{self, Inspection},
-    publish,
-    start::{self, Caller, Order},
-    state::Lock,
+    repair::{drift, recover, relocate, republish, restore},
     stop,
 };
 use crate::{
     audit::{Finding, Kind},
-    cgroup::Extent,
-    machine,
     pbs::{Answer, Host, Job, JobId},
-    placement::Mode,
-    sys::{Deadline, process::Process, syslog, user},
+    sys::{Deadline, process::Process, syslog},
     text,
-    ticket::Ticket,
 };
 
 /// A process that is moved can have forked meanwhile, and gives away its session's others.
@@ -129,7 +122,7 @@ impl Reconciler {
             }
             Fate::Alive
                 if resident.record.is_none()
-                    && (resident.is_ready() || !super::claim::has_yet_to_start(&self.node, resident)) =>
+                    && (resident.is_ready() || !claim::has_yet_to_start(&self.node, resident)) =>
             {
                 if let Some((job, host)) = on_this_node(inspection, &resident.id) {
                     self.act(&resident.id, "rebuild", "its record, from the kernel and the server", |node| {
@@ -143,8 +136,6 @@ impl Reconciler {
 
     /// Those that are still to be moved hold nothing, or no two could change places.
     fn move_jobs(&mut self, inspection: &Inspection) -> Result<()> {
-        let settings = &self.node.settings;
-        let must_be_literal = settings.mode == Mode::Exact && !settings.publishes();
         let mut movers = Vec::new();
         for (job, host) in inspection.answers.keys().filter_map(|id| on_this_node(inspection, id)) {
             let resident = self.node.resident(&job.id)?;
@@ -159,7 +150,7 @@ impl Reconciler {
             let is_out_of_line = resident.passes_unconfined()
                 || is_found(&[Kind::Unconfined, Kind::Overlap])
                 || is_found(&[Kind::Mismatch]) && record.is_none_or(|record| !record.published)
-                || must_be_literal
+                || self.node.settings.must_be_literal()
                     && !job.is_openpbs
                     && record.is_some_and(|record| {
                         !record.exclusive && record.layout.cpus != host.slots.literally()
@@ -210,81 +201,4 @@ impl Reconciler {
 fn on_this_node<'a>(inspection: &'a Inspection, id: &JobId) -> Option<(&'a Job, &'a Host)> {
     let job = inspection.answers.get(id).and_then(Answer::found).filter(|job| job.is_on_nodes())?;
     Some((job, job.exec_host.host(&inspection.host).ok()?))
-}
-
-/// What the job's cpuset should be set to, if it isn't. CPUs that are offline are left out, and CPUs
-/// that have since been given to another job are left to `--move`.
-fn drift(node: &Node, resident: &Resident, all: &[Resident]) -> Result<Option<Extent>> {
-    let Some(record) =
-        resident.record.as_ref().filter(|record| record.cgroup.is_some() && resident.is_ready())
-    else {
-        return Ok(None);
-    };
-    let wanted = Extent {
-        cpus: record.layout.cpus.intersection(&machine::online_cpus()?),
-        mems: record.layout.mems.clone(),
-    };
-    let actual = resident.cpuset.as_ref().map(|cpuset| cpuset.effective()).transpose()?;
-    let is_rival = |other: &Record| {
-        let may_share = other.exclusive
-            || record.exclusive
-            || other.slots.intersects(&record.slots)
-            || other.suspended
-            || record.suspended;
-        other.created > record.created && other.layout.cpus.intersects(&wanted.cpus) && !may_share
-    };
-    let is_taken = all.iter().filter_map(|other| other.record.as_ref()).any(is_rival);
-    Ok((node.hierarchy.is_some() && !wanted.is_unset() && actual.as_ref() != Some(&wanted) && !is_taken)
-        .then_some(wanted))
-}
-
-fn restore(node: &Node, resident: &Resident, wanted: &Extent) -> Result<()> {
-    let _lock = Lock::take(node.deadline)?;
-    let current = node.resident(&resident.id)?;
-    if current.run() != resident.run() || !current.is_ready() {
-        return Ok(());
-    }
-    node.hierarchy()?.prepare(&node.settings.cgroup_parent, node.deadline)?;
-    let cpuset = node.cpuset_of(&resident.id, resident.record.as_ref()).context("no cpuset hierarchy")?;
-    cpuset.establish(wanted)
-}
-
-fn recover(node: &Node, resident: &Resident, job: &Job, host: &Host) -> Result<()> {
-    let map = node.slot_map(&machine::this_machine()?, true)?;
-    let mut record = resident.rebuilt_record(job, host, &map)?;
-    let ticket = Ticket::read(job.id.as_str());
-    record.uid = Some(ticket.as_ref().and_then(|ticket| ticket.uid).map_or_else(|| uid_of(node, job), Ok)?);
-    let address = resident.cpuset.as_ref().map(|cpuset| cpuset.address.clone());
-    record.cgroup = address.as_ref().map(|address| address.cgroup.clone());
-    record.published |= ticket.is_some() && node.settings.publishes();
-    let lock = Lock::take(node.deadline)?;
-    if node.resident(&job.id)?.run() == resident.run() {
-        lock.write_record(&job.id, &record)?;
-        lock.mark_ready(&job.id, &Ticket { uid: record.uid, cpuset: address })?;
-    }
-    Ok(())
-}
-
-fn relocate(node: &mut Node, job: &Job, host: &Host, waiting: &[JobId]) -> Result<()> {
-    let order = Order {
-        id: job.id.clone(),
-        user: job.user.to_string(),
-        uid: uid_of(node, job)?,
-        host: host.name.clone(),
-        request: allocation::request(job, host, &node.settings),
-        caller: Caller::Again { ignoring: waiting.to_vec() },
-        openpbs_run: job.is_openpbs.then_some(0),
-    };
-    // Publishing comes after the job is let in: a move can't be taken back, and the next call publishes.
-    let record = start::start(node, &order, |_, _| Ok(()))?;
-    let publishes = !job.is_openpbs && (record.published || !job.published.is_empty());
-    if publishes { republish(node, job, &record) } else { Ok(()) }
-}
-
-fn republish(node: &Node, job: &Job, record: &Record) -> Result<()> {
-    publish::publish(node, &Allocation { job: job.clone(), source: Source::Qstat }, record)
-}
-
-fn uid_of(node: &Node, job: &Job) -> Result<u32> {
-    user::uid_of(&job.user, node.deadline.at_most(node.settings.client_timeout))
 }

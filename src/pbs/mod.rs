@@ -1,7 +1,9 @@
 //! Everything that is PBS's: its spellings, its formats, its clients and the mom's files.
 
+pub mod access;
 pub mod asked;
 mod attributes;
+mod clients;
 pub mod comment;
 mod conf;
 mod exec_host;

@@ -1,28 +1,21 @@
 //! Asks the server and the moms, through their own clients.
 
-use std::{
-    collections::BTreeMap,
-    env,
-    path::{Path, PathBuf},
-    process::Command,
-    time::Duration,
-};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Context, Result};
 
-use super::{Attributes, Job, JobId, Mom, ServerNode, conf, find_host, report::Report, saved::Saved, xml};
+use super::{
+    Attributes, Job, JobId, Mom, ServerNode, access::not_an_operator, clients::Clients, find_host,
+    report::Report, saved::Saved, xml,
+};
 use crate::{
     problem::{Blame, Lasting},
     settings::Settings,
     sys::{
         Deadline,
         child::{self, Finished},
-        privilege,
     },
 };
-
-/// A hook's `PATH` is `/bin:/usr/bin`, and Torque installs into `/usr/local` by default.
-const USUAL_PLACES: [&str; 3] = ["/usr/local/bin", "/opt/torque/bin", "/opt/pbs/bin"];
 
 const UNKNOWN_JOB: i32 = 153;
 const READ_ONLY: i32 = 155;
@@ -46,8 +39,7 @@ impl<T> Answer<T> {
 }
 
 pub struct Server {
-    /// Where qstat is, if it is anywhere.
-    bin: Option<PathBuf>,
+    clients: Clients,
     is_openpbs: bool,
     timeout: Duration,
     deadline: Deadline,
@@ -56,23 +48,14 @@ pub struct Server {
 impl Server {
     /// No call takes longer than `client_timeout`, or lasts past `deadline`.
     pub fn new(settings: &Settings, mom: &Mom, deadline: Deadline) -> Self {
-        let search = || {
-            let beside_mom = mom.executable().and_then(|path| Some(path.parent()?.with_file_name("bin")));
-            let path = env::var_os("PATH").unwrap_or_default();
-            let places = env::split_paths(&path)
-                .chain(beside_mom)
-                .chain(conf::path("PBS_EXEC").map(|exec| exec.join("bin")))
-                .chain(USUAL_PLACES.map(PathBuf::from));
-            places.filter(|place| place.is_absolute()).find(|place| place.join("qstat").is_file())
-        };
-        let bin = settings.pbs_bin.clone().or_else(search);
+        let clients = Clients::find(settings, mom);
         // Only OpenPBS has reservations.
-        let is_openpbs = bin.as_ref().is_some_and(|bin| bin.join("pbs_rsub").exists()) || mom.is_openpbs();
-        Self { bin, is_openpbs, timeout: settings.client_timeout, deadline }
+        let is_openpbs = clients.include("pbs_rsub") || mom.is_openpbs();
+        Self { clients, is_openpbs, timeout: settings.client_timeout, deadline }
     }
 
     pub fn is_installed(&self) -> bool {
-        self.bin.is_some()
+        self.clients.are_installed()
     }
 
     pub fn job(&self, id: &JobId) -> Result<Answer<Job>> {
@@ -120,9 +103,10 @@ impl Server {
         for (client, arguments) in [("pbsnodes", self.all_nodes()), ("qstat", &["-t"][..])] {
             let arguments = [self.format(client), arguments].concat();
             let name = format!("{client} {}", arguments.join(" "));
-            let finished = child::stream(self.command(client)?.args(arguments), self.deadline, |output| {
-                saved.read(&name, output)
-            })?;
+            let finished =
+                child::stream(self.clients.command(client)?.args(arguments), self.deadline, |output| {
+                    saved.read(&name, output)
+                })?;
             if finished.status != Some(0) {
                 return Err(failure(client, &finished));
             }
@@ -231,34 +215,23 @@ impl Server {
 
     fn read(&self, client: &str, arguments: &[&str]) -> Result<Finished<Result<xml::Records>>> {
         let deadline = self.deadline.at_most(self.timeout);
-        child::stream(self.command(client)?.args(self.format(client)).args(arguments), deadline, |output| {
-            if !self.is_openpbs {
-                return xml::read(output);
-            }
-            let mut saved = Saved::default();
-            saved.read(client, output)?;
-            anyhow::ensure!(saved.damage.is_empty(), "{}", saved.damage.join("; "));
-            Ok(xml::Records { jobs: saved.jobs, nodes: saved.nodes })
-        })
+        child::stream(
+            self.clients.command(client)?.args(self.format(client)).args(arguments),
+            deadline,
+            |output| {
+                if !self.is_openpbs {
+                    return xml::read(output);
+                }
+                let mut saved = Saved::default();
+                saved.read(client, output)?;
+                anyhow::ensure!(saved.damage.is_empty(), "{}", saved.damage.join("; "));
+                Ok(xml::Records { jobs: saved.jobs, nodes: saved.nodes })
+            },
+        )
     }
 
     fn run(&self, client: &str, arguments: &[&str]) -> Result<Finished<String>> {
-        child::run(self.command(client)?.args(arguments), self.deadline.at_most(self.timeout))
-    }
-
-    fn command(&self, client: &str) -> Result<Command> {
-        // momctl is in sbin.
-        let places =
-            self.bin.iter().flat_map(|bin| [bin.join(client), bin.with_file_name("sbin").join(client)]);
-        let path = places.into_iter().find(|path| path.is_file()).ok_or_else(|| {
-            let place = self.bin.as_deref().unwrap_or(Path::new("any of the usual places"));
-            Lasting::Clients.mark(Blame::Node.error(
-                format!("there is no {client} in {}", place.display()),
-                "install PBS's clients on this node, and set pbs_bin to their directory",
-            ))
-        })?;
-        privilege::check_trusted(&path).map_err(|error| Lasting::Clients.mark(error))?;
-        Ok(Command::new(path))
+        child::run(self.clients.command(client)?.args(arguments), self.deadline.at_most(self.timeout))
     }
 }
 
@@ -266,17 +239,6 @@ fn attributes_in(listing: &str) -> Attributes {
     let text = listing.replace("\n\t", "");
     let pairs = text.lines().filter_map(|line| line.split_once(" = ").or(line.split_once(": ")));
     pairs.map(|(name, value)| (name.trim(), value.trim())).collect()
-}
-
-pub fn operator_command(node: &str) -> String {
-    format!("qmgr -c 'set server operators += root@{node}'")
-}
-
-pub fn not_an_operator(node: &str) -> anyhow::Error {
-    Lasting::Permission.mark(
-        Blame::Node
-            .error(format!("the server refuses to let root@{node} publish layouts"), operator_command(node)),
-    )
 }
 
 pub fn unknown_job() -> anyhow::Error {

@@ -1,30 +1,32 @@
 //! The changes that wire a Torque mom, and those that take them back.
-//!
-//! A site's own hooks move to `PBS_HOME/cpusetctl-site`, where ours call them. They keep their names
-//! and their depth there, and find links to the rest of `mom_priv` beside them, so that a script that
-//! looks at `$0`, and a relative link from one hook to another, work as before.
+
+mod config;
+mod site;
 
 use std::{
     collections::BTreeSet,
-    fs,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::Result;
 
+pub use self::site::sites_hooks;
+use self::{
+    config::{Config, starter_options},
+    site::{hook_names, is_hook, is_ours, keep_sites_hook, links_to_neighbours, neighbour_link, unused_name},
+};
 use super::{Change, Programs, change::Entry, programs::word};
 use crate::{
     pbs::{Mom, mom_config},
     problem::Blame,
     settings,
-    sys::{files, privilege},
+    sys::files,
 };
 
 pub const HOOKS: [&str; 4] = ["epilogue", "epilogue.parallel", "prologue", "prologue.parallel"];
-const PROLOGUE: &str = include_str!("../../hooks/torque/prologue");
-const EPILOGUE: &str = include_str!("../../hooks/torque/epilogue");
-const HEALTH: &str = include_str!("../../hooks/torque/health");
+const PROLOGUE: &str = include_str!("../../../hooks/torque/prologue");
+const EPILOGUE: &str = include_str!("../../../hooks/torque/epilogue");
+const HEALTH: &str = include_str!("../../../hooks/torque/health");
 const HEALTH_NAME: &str = "cpusetctl-health";
 const SIGNATURE: &[u8] = b"#!/bin/sh\n# Written by cpusetctl setup.";
 const SITE: &str = "cpusetctl-site";
@@ -188,145 +190,6 @@ fn template_of(hook: &str) -> &'static str {
     if hook.starts_with("prologue") { PROLOGUE } else { EPILOGUE }
 }
 
-fn unused_name(path: &Path) -> PathBuf {
-    let mut names = (1..).map(|number| PathBuf::from(format!("{}.~{number}~", path.display())));
-    names.find(|path| path.symlink_metadata().is_err()).unwrap_or_default()
-}
-
 fn registered(mom: &Mom) -> PathBuf {
     Path::new(WIRED).join(mom.home.to_string_lossy().trim_matches('/').replace('/', "-"))
-}
-
-/// Root runs them, and the mom no longer checks who can change them.
-pub fn sites_hooks(mom: &Mom) -> Result<Vec<PathBuf>> {
-    let site = mom.home.join(SITE);
-    Ok(files::names(&site)?
-        .iter()
-        .filter(|name| is_hook(name))
-        .map(|name| site.join(name))
-        .filter(|path| path.exists())
-        .collect())
-}
-
-/// `qsub -T TYPE` runs `prologue.TYPE` instead of `prologue`, so those need us too.
-fn hook_names(private: &Path) -> Result<BTreeSet<String>> {
-    let is_runnable = |name: &String| {
-        private.join(name).metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o100 != 0)
-    };
-    let typed = files::names(private)?.into_iter().filter(|name| is_hook(name) && is_runnable(name));
-    Ok(typed.chain(HOOKS.map(String::from)).collect())
-}
-
-fn is_hook(name: &str) -> bool {
-    let mut parts = name.split('.');
-    matches!(parts.next(), Some("prologue" | "epilogue"))
-        && !matches!(parts.next(), Some("user" | "precancel"))
-}
-
-fn is_ours(entry: &Entry) -> bool {
-    entry.content().is_some_and(|content| content.starts_with(SIGNATURE))
-}
-
-fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
-    let current = Entry::at(path)?;
-    if current == Entry::Absent || is_ours(&current) {
-        return Ok(Vec::new());
-    }
-    // pbs_mom checks who can change a hook, but won't see this one any more.
-    if path.exists() {
-        privilege::check_trusted(path)?;
-    }
-    let kept = match &current {
-        // Followed as it is, such a link would lead back to one of our hooks.
-        Entry::Link(target)
-            if target.is_absolute()
-                && target.parent() == path.parent()
-                && target.file_name().is_some_and(|name| is_hook(&name.to_string_lossy())) =>
-        {
-            let cure =
-                format!("ln -sfn {} {}", word(Path::new(target.file_name().unwrap_or_default())), word(path));
-            return Err(Blame::Input.error(
-                format!("{} is an absolute link to another hook, and would call itself", path.display()),
-                cure,
-            ));
-        }
-        _ => current,
-    };
-    // The site has put a new hook in place of ours, and its older one must not be lost.
-    let older = Entry::at(kept_at)?;
-    let mut changes = Vec::new();
-    if older != Entry::Absent && older != kept {
-        changes.extend(
-            Change::to(unused_name(kept_at), older)?.map(|change| change.noted("the site's older hook")),
-        );
-    }
-    changes.extend(
-        Change::to(kept_at.to_owned(), kept)?
-            .map(|change| change.noted(format!("the site's own {}, which keeps running", path.display()))),
-    );
-    Ok(changes)
-}
-
-fn links_to_neighbours(private: &Path, site: &Path, hooks: &BTreeSet<String>) -> Result<Vec<Change>> {
-    let is_moms = |name: &str| matches!(name, "jobs" | "config" | HEALTH_NAME) || name.ends_with(".lock");
-    let mut names = files::names(private)?;
-    names.retain(|name| {
-        !is_moms(name) && !hooks.contains(name) && site.join(name).symlink_metadata().is_err()
-    });
-    names.iter().filter_map(|name| Change::to(site.join(name), neighbour_link(name)).transpose()).collect()
-}
-
-fn neighbour_link(name: &str) -> Entry {
-    Entry::Link(Path::new("../mom_priv").join(name))
-}
-
-/// What the starter has to do in the mom's stead; see `Site` in `hooks/starter.rs`.
-fn starter_options(config: &str) -> Result<String> {
-    if mom_config::switch(config, "$job_starter_run_privileged") == Some(true) {
-        return Err(Blame::Input.error(
-            "the mom's config sets $job_starter_run_privileged, which would run every job as root",
-            "remove that line, and move what the site's starter does as root into a prologue",
-        ));
-    }
-    let mut options = String::new();
-    // The mom ignores a starter that isn't there.
-    if let Some(starter) = mom_config::directive(config, "$job_starter")
-        .filter(|path| Path::new(path).exists() && !path.ends_with(STARTER_LINK))
-    {
-        options += &format!("job_starter {starter}\n");
-    }
-    for name in ["source_login_batch", "source_login_interactive"] {
-        if mom_config::switch(config, &format!("${name}")) == Some(false) {
-            options += &format!("{name} false\n");
-        }
-    }
-    Ok(options)
-}
-
-struct Config {
-    /// Where a link leads, so that a shared config stays shared.
-    path: PathBuf,
-    entry: Entry,
-    /// Without our lines. One character for each byte, so that any encoding comes through unchanged.
-    site: Option<String>,
-}
-
-impl Config {
-    fn read(mom: &Mom) -> Result<Self> {
-        let path = mom.private().join("config");
-        let path = fs::canonicalize(&path).unwrap_or(path);
-        let entry = Entry::at(&path)?;
-        let text = entry.content().map(|bytes| bytes.iter().copied().map(char::from).collect::<String>());
-        Ok(Self { site: text.as_deref().and_then(mom_config::unwire), path, entry })
-    }
-
-    fn change_to(&self, text: Option<String>) -> Result<Option<Change>> {
-        let after =
-            match (text.map(|text| text.chars().map(|byte| byte as u8).collect::<Vec<_>>()), &self.entry) {
-                (None, _) => Entry::Absent,
-                (Some(content), &Entry::File { mode, owner, .. }) => Entry::File { content, mode, owner },
-                (Some(content), _) => Entry::file(content, 0o644),
-            };
-        Change::to(self.path.clone(), after)
-    }
 }

@@ -1,16 +1,19 @@
 //! The settings file.
 
+mod values;
+
 use std::{
     fs::File,
     io::{ErrorKind, Read},
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use toml::{Table, Value};
 
+use self::values::{absolute_path, addresses, cgroup_path, choice, cpus, host_name, seconds};
 use crate::{
     machine::SlotKind,
     placement::{Mode, Policy},
@@ -21,7 +24,6 @@ use crate::{
 
 pub const DEFAULT_PATH: &str = "/etc/cpusetctl.toml";
 const MAX_BYTES: u64 = 1 << 20;
-const MAX_SECONDS: f64 = 3600.0;
 const KEYS: &str = "mode, slots, mems, reserved, publish, node_name, node_access, pbs_home, pbs_bin, \
                     cgroup_parent, gpus, start_timeout, client_timeout, kill_timeout, orphan_grace";
 
@@ -186,6 +188,11 @@ impl Settings {
         self.mode != Mode::Observe && self.publish.unwrap_or(self.deviation().is_some())
     }
 
+    /// Whether a Torque job's CPUs have to be its `exec_host` numbers, since nothing else is shown.
+    pub fn must_be_literal(&self) -> bool {
+        self.mode == Mode::Exact && !self.publishes()
+    }
+
     pub fn policy(&self) -> Policy {
         Policy { mode: self.mode, may_deviate: self.publishes(), all_mems: self.mems == MemoryNodes::All }
     }
@@ -197,58 +204,6 @@ impl Settings {
             None => Ok(nix::unistd::gethostname()?.to_string_lossy().into_owned()),
         }
     }
-}
-
-fn choice<T: ValueEnum>(value: &Value) -> Result<T> {
-    let given = value.as_str().unwrap_or("").trim();
-    T::from_str(given, true).or_else(|_| {
-        let names = T::value_variants().iter().filter_map(T::to_possible_value);
-        let names: Vec<_> = names.map(|name| format!("\"{}\"", name.get_name())).collect();
-        bail!("one of {}, not \"{given:.40}\"", names.join(", "))
-    })
-}
-
-fn cpus(value: &Value) -> Result<Cpus> {
-    match value {
-        Value::String(list) => Ok(list.parse()?),
-        Value::Integer(number) => Ok(number.to_string().parse()?),
-        Value::Array(items) => Ok(Cpus::union_of(&items.iter().map(cpus).collect::<Result<Vec<_>>>()?)),
-        other => bail!("not a {}", other.type_str()),
-    }
-}
-
-fn host_name(value: &Value) -> Result<String> {
-    let name = value.as_str().map(str::trim).filter(|name| crate::pbs::is_host_name(name));
-    Ok(name.context("this node's name as pbsnodes shows it")?.to_owned())
-}
-
-fn absolute_path(value: &Value) -> Result<PathBuf> {
-    let path = value.as_str().map(|path| PathBuf::from(path.trim()));
-    path.filter(|path| path.is_absolute()).context("an absolute path")
-}
-
-fn cgroup_path(value: &Value) -> Result<PathBuf> {
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte);
-    let name = value.as_str().map(str::trim);
-    let path = name.filter(|name| !name.is_empty() && name.bytes().all(plain)).map(Path::new);
-    path.filter(|path| path.components().all(|part| matches!(part, Component::Normal(_))))
-        .map(|path| path.components().collect())
-        .context("a name below the cpuset mount, such as \"torque\", with no leading / and no ..")
-}
-
-fn addresses(value: &Value) -> Option<Vec<String>> {
-    let address = |item: &Value| {
-        let text = item.as_str()?.trim().to_ascii_lowercase();
-        let valid = text.bytes().all(|byte| byte.is_ascii_hexdigit() || b":.".contains(&byte));
-        (valid && text.matches(':').count() == 2).then_some(text)
-    };
-    value.as_array()?.iter().map(address).collect()
-}
-
-fn seconds(value: &Value) -> Result<Duration> {
-    let number = value.as_float().or(value.as_integer().map(|whole| whole as f64));
-    let number = number.filter(|&number| number > 0.0 && number <= MAX_SECONDS);
-    Ok(Duration::from_secs_f64(number.context("a number of seconds, above 0 and up to 3600")?))
 }
 
 #[cfg(test)]

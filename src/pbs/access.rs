@@ -1,0 +1,68 @@
+//! What a Torque server lets a node's root do with other users' jobs.
+
+use anyhow::Result;
+
+use super::{Attributes, same_host};
+use crate::problem::{Blame, Lasting};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    /// May read jobs, and publish layouts.
+    Operator,
+    Reader,
+    Neither,
+}
+
+impl Access {
+    /// `server` has the server's attributes, and `node` is its name for this node.
+    pub fn of(server: &Attributes, node: &str) -> Result<Self> {
+        let names = [node.to_owned(), nix::unistd::gethostname()?.to_string_lossy().into_owned()];
+        let is_listed = |list: &str| names.iter().any(|name| admits_root(server.get(list), name));
+        let is_server =
+            names.iter().any(|name| same_host(server.get("Server").split(':').next().unwrap_or(""), name));
+        Ok(if is_server || is_listed("operators") || is_listed("managers") {
+            Self::Operator
+        } else if server.get("query_other_jobs").eq_ignore_ascii_case("true") {
+            Self::Reader
+        } else {
+            Self::Neither
+        })
+    }
+}
+
+pub fn operator_command(node: &str) -> String {
+    format!("qmgr -c 'set server operators += root@{node}'")
+}
+
+pub fn not_an_operator(node: &str) -> anyhow::Error {
+    Lasting::Permission.mark(
+        Blame::Node
+            .error(format!("the server refuses to let root@{node} publish layouts"), operator_command(node)),
+    )
+}
+
+/// An access list such as `root@n1,admin@*,root@*.example.org`.
+fn admits_root(list: &str, host: &str) -> bool {
+    list.split(',').filter_map(|entry| entry.trim().trim_start_matches('+').strip_prefix("root@")).any(
+        |pattern| match pattern.strip_prefix('*') {
+            // A short name may well be in that domain.
+            Some(domain) => host.ends_with(domain) || domain.starts_with('.') && !host.contains('.'),
+            None => same_host(pattern, host),
+        },
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_access_list_admits_root_by_name_or_by_domain() {
+        for list in ["ops@head, root@n1", "root@*", "root@*.a.org", "root@n1.a.org"] {
+            assert!(admits_root(list, "n1.a.org"), "{list}");
+        }
+        for list in ["", "ops@n1", "root@n10", "root@*.b.org", "-root@n1"] {
+            assert!(!admits_root(list, "n1.a.org"), "{list}");
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Where PBS's client programs are on this machine.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::Result;
+
+use super::{Mom, conf};
+use crate::{
+    problem::{Blame, Lasting},
+    settings::Settings,
+    sys::privilege,
+};
+
+/// A hook's `PATH` is `/bin:/usr/bin`, and Torque installs into `/usr/local` by default.
+const USUAL_PLACES: [&str; 3] = ["/usr/local/bin", "/opt/torque/bin", "/opt/pbs/bin"];
+
+pub struct Clients {
+    /// Where qstat is, if it is anywhere.
+    bin: Option<PathBuf>,
+}
+
+impl Clients {
+    pub fn find(settings: &Settings, mom: &Mom) -> Self {
+        let search = || {
+            let beside_mom = mom.executable().and_then(|path| Some(path.parent()?.with_file_name("bin")));
+            let path = env::var_os("PATH").unwrap_or_default();
+            let places = env::split_paths(&path)
+                .chain(beside_mom)
+                .chain(conf::path("PBS_EXEC").map(|exec| exec.join("bin")))
+                .chain(USUAL_PLACES.map(PathBuf::from));
+            places.filter(|place| place.is_absolute()).find(|place| place.join("qstat").is_file())
+        };
+        Self { bin: settings.pbs_bin.clone().or_else(search) }
+    }
+
+    pub fn are_installed(&self) -> bool {
+        self.bin.is_some()
+    }
+
+    pub fn include(&self, client: &str) -> bool {
+        self.bin.as_ref().is_some_and(|bin| bin.join(client).exists())
+    }
+
+    pub fn command(&self, client: &str) -> Result<Command> {
+        // momctl is in sbin.
+        let places =
+            self.bin.iter().flat_map(|bin| [bin.join(client), bin.with_file_name("sbin").join(client)]);
+        let path = places.into_iter().find(|path| path.is_file()).ok_or_else(|| {
+            let place = self.bin.as_deref().unwrap_or(Path::new("any of the usual places"));
+            Lasting::Clients.mark(Blame::Node.error(
+                format!("there is no {client} in {}", place.display()),
+                "install PBS's clients on this node, and set pbs_bin to their directory",
+            ))
+        })?;
+        privilege::check_trusted(&path).map_err(|error| Lasting::Clients.mark(error))?;
+        Ok(Command::new(path))
+    }
+}
