@@ -16,7 +16,10 @@ use std::{
     env,
     ffi::{CString, OsStr, OsString, c_int},
     fs,
-    os::unix::ffi::{OsStrExt, OsStringExt},
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        net::UnixDatagram,
+    },
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -32,9 +35,23 @@ const NOT_STARTED: c_int = 254;
 #[unsafe(no_mangle)]
 extern "C" fn main() -> c_int {
     let job = env::var("PBS_JOBID").unwrap_or_default();
-    let Err(error) = confine(&job).and_then(|()| become_the_task());
+    let Err(error) = confine(&job).inspect_err(|error| log(&job, error)).and_then(|()| become_the_task());
     eprintln!("cpusetctl: job {}: {error:#}", job.escape_debug());
     NOT_STARTED
+}
+
+/// A task's standard error reaches only its user, and on a sister often no one.
+fn log(job: &str, refusal: &anyhow::Error) {
+    let cause = refusal.to_string();
+    let line = format!(
+        "<27>cpusetctl: job {:.240}: a task was refused: {}",
+        job.escape_debug().to_string(),
+        cause.lines().next().unwrap_or("")
+    );
+    let _ = UnixDatagram::unbound().and_then(|socket| {
+        socket.set_nonblocking(true)?;
+        socket.send_to(line.as_bytes(), "/dev/log")
+    });
 }
 
 fn confine(job: &str) -> Result<()> {

@@ -46,6 +46,7 @@ fn align_keeps_each_job_on_one_numa_node() {
     );
     assert_eq!(layouts(TWO_BY_EIGHT, &["--mode", "align", "--busy", "0-5", "n/0-3"]), ["8-11 1"]);
     assert_eq!(layouts(TWO_BY_EIGHT, &["--mode", "align", "--gpu-nodes", "1", "n/0-3"]), ["8-11 1"]);
+    plan(TWO_BY_EIGHT, &["--gpu-nodes", "1-2", "n/0-3"]).assert_refused(2, &["has 2", "are 0-1"]);
 }
 
 #[test]

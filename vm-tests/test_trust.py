@@ -39,6 +39,8 @@ def test_the_helper_moves_only_its_callers_own_parent_into_the_callers_own_job(n
         assert cause in result.stderr, command
         assert result.stdout.strip().endswith(job) if job else "torque" not in result.stdout, command
 
+    assert "job 3.tg036: a task was refused: not started: that job is not yours" in guest.syslog()
+
     # A task that becomes the helper has root's process as its parent.
     result = node.run(f"setpriv --reuid {USER} {JOIN} 1.tg036; {WHERE}")
     assert "parent process is not yours" in result.stderr and "torque" not in result.stdout

@@ -72,6 +72,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .or(settings.node_name.clone())
         .map_or_else(|| anyhow::Ok(default_host(&jobs[0], &settings.node_name()?)), Ok)?;
 
+    let near = args.gpu_nodes.unwrap_or_default();
+    let nodes: Mems = machine.nodes.iter().map(|node| node.id).collect();
+    if !near.is_subset(&nodes) {
+        let cause = format!("--gpu-nodes has {}, but the NUMA nodes are {nodes}", near.without(&nodes));
+        return Err(Blame::Input.error(cause, "name the nodes that nvidia-smi topo -m shows for the GPUs"));
+    }
     let busy = args.busy.unwrap_or_default();
     let mut holders = vec![Holder {
         name: "--busy".to_owned(),
@@ -83,12 +89,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         let mut place = || {
             let Host { name, slots, .. } = job.host(&node_name)?;
             let exclusive = settings.node_access == NodeAccess::SingleJob;
-            let request = Request {
-                slots: slots.clone(),
-                exclusive,
-                memory,
-                near: args.gpu_nodes.clone().unwrap_or_default(),
-            };
+            let request = Request { slots: slots.clone(), exclusive, memory, near: near.clone() };
             let placed = placement::place(&machine, &map, settings.policy(), &request, &holders)
                 .map_err(|refusal| refusal.explain(name, &machine, &map))
                 .map_err(Blame::on_input)?;

@@ -1,6 +1,6 @@
 //! `cpusetctl setup`
 
-use std::{path::PathBuf, thread, time::Duration};
+use std::{io::ErrorKind, path::PathBuf, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use nix::{
@@ -12,7 +12,8 @@ use serde_json::json;
 use super::{Call, Outcome, output};
 use crate::{
     node::{Node, unconfined},
-    pbs::{Mom, server},
+    pbs::{Mom, access},
+    placement::Mode,
     problem::Blame,
     settings::Settings,
     setup::{Change, Programs, openpbs, torque},
@@ -57,6 +58,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let node = Node::new(settings, mom);
     if node.mom.is_openpbs() {
         return on_openpbs(&node, &args);
+    }
+    if std::fs::read_dir(node.mom.private()).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
+        let cause = format!("only root can read {}, even for --dry-run", node.mom.private().display());
+        return Err(Blame::Node.error(cause, "run it as root"));
     }
     let (changes, mut notes) =
         if args.undo { undo(&node, args.dry_run)? } else { wire(&node, args.dry_run)? };
@@ -140,8 +145,7 @@ fn wire(node: &Node, dry_run: bool) -> Result<(Vec<Change>, Vec<String>)> {
     let plan = torque::wire(&node.mom, &programs, &node.settings.path)?;
     let mut notes = Vec::new();
     // A node's image is set up in a chroot, which has no cgroups and no running mom.
-    let confines_now =
-        node.settings.mode != crate::placement::Mode::Observe && node.mom.running_daemons().next().is_some();
+    let confines_now = node.settings.mode != Mode::Observe && node.mom.running_daemons().next().is_some();
     match programs.check().and_then(|()| if confines_now { node.hierarchy().map(drop) } else { Ok(()) }) {
         Err(error) if dry_run => {
             notes.push(format!("But setup would stop: {}", text::message(&error).replace("\n  ", "; ")))
@@ -165,7 +169,7 @@ fn wire(node: &Node, dry_run: bool) -> Result<(Vec<Change>, Vec<String>)> {
         notes.push(reload(&node.mom)?);
     }
     if node.settings.publishes() {
-        let command = server::operator_command(&node.settings.node_name()?);
+        let command = access::operator_command(&node.settings.node_name()?);
         notes.push(format!(
             "To publish layouts, this node's root has to be a server operator. On the server, run: {command}"
         ));
