@@ -15,10 +15,12 @@ LIBEXEC := $(DESTDIR)$(PREFIX)/libexec/cpusetctl
 SHARE := $(DESTDIR)$(PREFIX)/share
 UNITS := $(DESTDIR)$(PREFIX)/lib/systemd/system
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-STATIC_FLAGS := RUSTFLAGS='-C target-feature=+crt-static -C relocation-model=static -L native=$(CURDIR)/target/stubs'
+HOT_CODE := hooks/packaging/hot-code.ld
+STATIC_FLAGS := RUSTFLAGS='-C target-feature=+crt-static -C relocation-model=static -L native=$(CURDIR)/target/stubs \
+    -C link-arg=-T$(CURDIR)/$(HOT_CODE)'
 TREE := $(CURDIR)/target/package
 
-.PHONY: all static dynamic install stage package-tree deb rpm demo test unit-test vm-test bench \
+.PHONY: all static dynamic install stage package-tree deb rpm demo test unit-test vm-test bench hot-code \
         build-tools test-tools clean
 
 all: $(LINK)
@@ -91,6 +93,13 @@ bench: stage test-tools
 	$(PYTHON) tests/bench/scale.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
 	$(PYTHON) vm-tests/bench_start.py target/floor
+
+# cargo doesn't look at the linker script, so the next build has to be forced.
+hot-code: stage test-tools
+	@.ci/debian-packages valgrind
+	$(PYTHON) vm-tests/hot_code.py $(MAIN) > target/hot-code.ld
+	mv target/hot-code.ld $(HOT_CODE)
+	touch src/main.rs
 
 build-tools:
 	@.ci/debian-packages $(BUILD_PACKAGES)

@@ -89,7 +89,7 @@ def main() -> int:
     with closing(Guest(Machine("v2-systemd", cores=2, openpbs=True))) as guest:
         cluster = OpenPbs(guest, PBS_EXEC)
         cluster.setup()
-        return int(report(measure(cluster, jobs=4)) > GOAL)
+        return int(report(measure(cluster, jobs=20)) > GOAL)
 
 
 if __name__ == "__main__":

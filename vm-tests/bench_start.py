@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.guest import Guest
 from harness.machine import Machine
 
-JOBS = "/vm/bench/mom_priv/jobs"
+JOBS = "/var/spool/torque/mom_priv/jobs"
 
 
 def medians(guest: Guest, rounds: int, *names: str) -> dict[str, float]:
@@ -19,6 +19,12 @@ def medians(guest: Guest, rounds: int, *names: str) -> dict[str, float]:
     for name, microseconds in map(str.split, lines[len(names) :]):
         times[name].append(int(microseconds) / 1000)
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def wire(guest: Guest) -> None:
+    """A mom's home with our hooks, and the file of one job."""
+    guest.run(f"mkdir -p {JOBS}; cpusetctl setup")
+    guest.write(f"{JOBS}/8.tg036.JB", "<job><jobid>8.tg036</jobid><exec_host>tg036/12-15</exec_host></job>")
 
 
 def add_jobs(guest: Guest, first: int, last: int) -> None:
@@ -31,13 +37,11 @@ def main() -> None:
     with closing(Guest(Machine("v1"))) as guest:
         guest.write("/vm/floor.hex", Path(sys.argv[1]).read_bytes().hex())
         guest.run("busybox xxd -r -p /vm/floor.hex >/vm/floor; chmod +x /vm/floor")
-        guest.run(f"mkdir -p {JOBS}; cpusetctl setup --pbs-home /vm/bench")
-        job = "<job><jobid>8.tg036</jobid><exec_host>tg036/12-15</exec_host></job>"
-        guest.write(f"{JOBS}/8.tg036.JB", job)
+        wire(guest)
 
-        hooks = medians(guest, 9, "prologue", "task", "bare_task", "epilogue")
-        # cset takes seconds, so it is in every fifth round only.
-        ways = medians(guest, 3, *["floor", "cpusetctl", "script"] * 5, "cset")
+        hooks = medians(guest, 30, "prologue", "task", "bare_task", "epilogue")
+        # cset takes seconds, so it is in every fifteenth round only.
+        ways = medians(guest, 4, *["floor", "cpusetctl", "script"] * 15, "cset")
         print("create, attach and destroy     ms  against the floor  against cpusetctl")
         for name, time in ways.items():
             print(f"{name:<26}{time:7.1f}{time / ways['floor']:19.2f}{time / ways['cpusetctl']:19.2f}")
@@ -49,7 +53,7 @@ def main() -> None:
         costs = []
         for first, last in (101, 125), (126, 350):
             add_jobs(guest, first, last)
-            crowded = medians(guest, 5, "prologue", "bare_task", "epilogue")
+            crowded = medians(guest, 15, "prologue", "bare_task", "epilogue")
             costs.append(crowded["prologue"] / crowded["bare_task"])
         print(f"a prologue beside 25 jobs {costs[0]:.1f}, and beside 250 {costs[1]:.1f}")
         resident = guest.run(
