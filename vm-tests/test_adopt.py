@@ -60,6 +60,15 @@ def test_a_site_can_refuse_users_without_a_job_and_no_fault_locks_root_out(clust
     assert sshd.placement() == whole_node(guest)
 
 
+def test_the_owner_of_a_job_that_is_only_observed_is_let_in_unconfined(cluster, guest, sshd):
+    cluster.sister.configure(mode="observe")
+    sshd.configure(refuse=True)
+    cluster.start("tg037:ppn=1")
+
+    assert sshd.placement() == whole_node(guest)
+    assert sshd.run("true", OTHER_USER, check=False).status == 255
+
+
 @pytest.mark.guests("v2-systemd")
 def test_a_login_is_taken_from_pam_systemds_scope(cluster, guest):
     job = cluster.start("tg036:ppn=2")

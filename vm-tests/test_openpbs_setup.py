@@ -46,8 +46,7 @@ def test_setup_can_be_repeated_previewed_and_undone(cluster):
     early = cluster.start("tg036:ppn=1")
     cluster.setup()
     assert early.task_placement().cpus == "0-3"
-    # It reports the job as unpublished, which lasts until the periodic hook has run.
-    first.cpusetctl("reconcile --move", check=False)
+    first.cpusetctl("reconcile --move")
     assert early.task_placement().cpus == "0"
     assert cluster.start("tg036:ppn=1").placement().cpus == "1"
 
@@ -100,6 +99,7 @@ def test_a_job_gets_the_numa_vnodes_that_the_scheduler_gave_it(cluster):
         small = cluster.start("tg037[1]:ppn=1")
         alone = cluster.start("tg037[0]:ppn=1", "-l", "place=excl")
         assert [small.placement(), alone.placement()] == [("2", "1"), ("0", "0")]
+        wait_for("qstat to show both jobs", lambda: cluster.shown(small) and cluster.shown(alone))
         assert cluster.sister.cpusetctl("audit --json").json()["checked"] == 2
         cluster.delete(alone)
 
@@ -109,3 +109,26 @@ def test_a_job_gets_the_numa_vnodes_that_the_scheduler_gave_it(cluster):
         assert wide.task_placement(SISTER) == expected[SISTER]
         wait_for("qstat to show both hosts", lambda: cluster.shown(wide) == expected)
         assert faults(cluster.sister) == []
+
+
+def test_a_job_that_releases_one_vnode_of_a_host_keeps_the_others_cpus(cluster):
+    with cluster.numa_vnodes(cluster.sister):
+        job = cluster.start("tg036:ppn=1+tg037:ppn=4")
+        assert job.task_placement(SISTER) == ("0-3", "0-1")
+
+        cluster.client(f"pbs_release_nodes -j {job.id} 'tg037[0]'")
+
+        wait_for("qstat to follow", lambda: cluster.shown(job).get(SISTER) == ("2-3", "1"))
+        assert cluster.sister.cpuset(job.id) == job.task_placement(SISTER) == ("2-3", "1")
+
+
+def test_an_abort_with_no_end_frees_the_first_node(cluster, guest):
+    cluster.change("set hook cpusetctl event -= execjob_end", undo="set hook cpusetctl event += execjob_end")
+    cluster.wait_for_hook("cpusetctl")
+    cluster.sister.configure(reserved="0-2")
+    job = cluster.submit("tg036:ppn=2+tg037:ppn=2")
+
+    cluster.client(f"qrun {job.id}", check=False)
+
+    wait_for("the abort", lambda: f"job {job.id}: ended: cpus 0-1" in guest.syslog())
+    assert cluster.first.cpusets() == cluster.first.records() == []

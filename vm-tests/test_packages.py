@@ -1,38 +1,43 @@
 """The packages and the static programs, on a node."""
 
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness.guest import USER
+from harness.guest import USER, wait_for
 
 pytestmark = pytest.mark.guests("v2")
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
+EARLIER = Path(os.environ.get("UPGRADE_FROM", TARGET))
 INSTALL = {"deb": "dpkg --root=/ --admindir=/vm/db -i", "rpm": "rpm --dbpath=/vm/db --nodeps -U --force"}
 REMOVE = {"deb": "dpkg --root=/ --admindir=/vm/db -r", "rpm": "rpm --dbpath=/vm/db -e"}
+
+
+def newest_package(directory, kind):
+    return max(directory.glob(f"cpusetctl*.{kind}"), key=lambda path: path.stat().st_mtime, default=None)
 
 
 @pytest.mark.parametrize("kind", ["deb", "rpm"])
 def test_an_upgrade_keeps_a_job_and_a_removal_leaves_a_mom_that_starts_jobs(bare_cluster, guest, kind):
     cluster, node = bare_cluster, bare_cluster.first
-    packages = sorted(TARGET.glob(f"cpusetctl*.{kind}"))
-    if not packages or guest.run(f"test -r {packages[-1]}", check=False).status != 0:
+    earlier, package = (newest_package(directory, kind) for directory in (EARLIER, TARGET))
+    if not package or guest.run(f"test -r {package}", check=False).status != 0:
         pytest.skip(f"needs `make {kind}`, in a checkout that guests can see")
-    install = f"{INSTALL[kind]} {packages[-1]}"
     guest.run(
         "tar -cf /vm/staged.tar /usr/bin/cpusetctl /usr/libexec/cpusetctl;"
         "mkdir /vm/db; rm /etc/cpusetctl.toml"
     )
     try:
-        guest.run(install)
+        guest.run(f"{INSTALL[kind]} {earlier}")
         assert guest.glob(f"{node.mom_priv}/*logue*") == []
         node.configure()
         node.setup()
         job = cluster.start("tg036:ppn=2")
 
-        guest.run(install)
+        guest.run(f"{INSTALL[kind]} {package}")
         assert job.task_placement().cpus == "0-1"
         assert cluster.start("tg036:ppn=1").placement().cpus == "2"
         cluster.drain()
@@ -58,3 +63,24 @@ def test_the_static_programs_find_a_user_whom_only_a_name_service_knows(node, gu
     assert node.run(task, user=USER, check=False).status != 0
     assert node.run(f"setpriv --reuid=3001 env {task}").stdout == "/torque/1.tg036\n"
     node.cpusetctl("destroy 1")
+
+
+@pytest.mark.guests("v2-systemd")
+def test_the_timer_repairs_a_cpuset(cluster, guest):
+    job = cluster.start("tg036:ppn=2")
+    guest.write(f"{cluster.first.parent_cpuset}/{job.id}/cpuset.cpus", "5")
+    # It fires at once, and doesn't boot the rest of the host's system.
+    at_once = "[Timer]\nOnActiveSec=1ms\nAccuracySec=1ms\nRandomizedDelaySec=0\n"
+    for kind, more in ("timer", at_once), ("service", ""):
+        directory = f"/run/systemd/system/cpusetctl-reconcile.{kind}.d"
+        guest.run(f"mkdir -p {directory}")
+        guest.write(f"{directory}/test.conf", f"[Unit]\nDefaultDependencies=no\n{more}")
+
+    guest.run("systemctl daemon-reload && systemctl start cpusetctl-reconcile.timer")
+
+    def service():
+        return guest.run("systemctl show -P ActiveState cpusetctl-reconcile.service").stdout.strip()
+
+    wait_for("the repair", lambda: cluster.first.cpuset(job.id).cpus == "0-1")
+    assert wait_for("the service to end", lambda: {service()} - {"activating"}) == {"inactive"}
+    guest.run("systemctl stop cpusetctl-reconcile.timer")
