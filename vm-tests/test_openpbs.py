@@ -136,13 +136,21 @@ def test_a_failed_begin_leaves_nothing_and_requeues_with_its_reason(cluster, gue
     assert cluster.run(job).task_placement(SISTER) == ("0-1", "0")
 
 
-def test_a_slip_in_the_settings_does_not_stop_the_tasks_or_the_end_of_a_running_job(cluster, guest):
-    job = cluster.start("tg036:ppn=1")
-    guest.write(SETTINGS, "mode = \n")
+def test_a_running_job_goes_on_by_the_last_good_settings_after_a_slip(cluster, guest):
+    cluster.sister.configure(reserved="0")
+    job = cluster.start("tg036:ppn=1+tg037:ppn=1")
+    wait_until_shown(cluster, job, {FIRST: ("0", "0"), SISTER: ("1", "0")})
+    cluster.suspend(job)
+    cluster.start("tg037:ppn=1")
+    assert "ok, suspended" in cluster.first.cpusetctl("show").stdout
+    guest.write(SETTINGS, "mode = \n", host=SISTER)
 
-    assert job.task_placement() == ("0", "0")
+    cluster.resume(job)
+
+    assert job.task_placement(SISTER) == ("2", "1")
     cluster.finish(job)
-    assert cluster.first.cpusets() == []
+    wait_for("the sister to be freed", lambda: job.id not in cluster.sister.cpusets())
+    assert f"running jobs keep the last good settings: {SETTINGS}" in guest.syslog()
 
 
 def test_the_periodic_hook_reaps_a_job_whose_end_never_came(cluster, guest):
@@ -187,11 +195,13 @@ def test_the_head_node_audits_the_cluster_from_the_periodic_hooks_reports(cluste
     guest.write(f"{cluster.sister.parent_cpuset}/{job.id}/cpuset.cpus", "0,2")
 
     def audit():
-        return cluster.first.cpusetctl("audit --cluster --json", check=False).json()
+        result = cluster.first.cpusetctl("audit --cluster --json", check=False).json()
+        return result["findings"] and (result["findings"], result["notes"])
 
     cluster.run_periodic_hook()
 
-    [finding] = wait_for("the finding", lambda: audit()["findings"])
+    [finding], notes = wait_for("the finding", audit)
+    assert any("Confirm it with cpusetctl audit on its node" in note for note in notes)
     assert (finding["job"], finding["kernel"]) == (job.id, "0,2")
     cluster.sister.cpusetctl("reconcile")
     assert cluster.sister.cpuset(job.id).cpus == "0-2"

@@ -116,6 +116,14 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
                 if is_checked && job.comment.is_none() && !job.is_openpbs {
                     audit.note("The input has no job comments, so exec_host is read as literal CPU numbers. Where layouts are published, use qstat -f or -ns.");
                 }
+                let is_mismatch = |finding: &Finding| finding.kind == Kind::Mismatch && finding.job == job.id;
+                if job.is_openpbs
+                    && only.is_none()
+                    && kernel.reports.contains_key(&number)
+                    && audit.findings.last().is_some_and(is_mismatch)
+                {
+                    audit.note("An OpenPBS node reports every two minutes, so a job that was resumed, resized or rerun since then shows as a mismatch. Confirm it with cpusetctl audit on its node.");
+                }
                 // An OpenPBS job without CPUs may use anyone's.
                 if job.is_running() && !(job.is_openpbs && host.count == 0) {
                     let in_kernel =

@@ -10,6 +10,7 @@ use crate::{
     node::{
         Node,
         openpbs::{self, Event},
+        state,
     },
     pbs::{JobId, report::Reported},
     sets::{Cpus, Mems},
@@ -62,10 +63,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 
 fn answer(call: &Call, args: Args) -> Result<String> {
     privilege::require_root("hook")?;
-    // A slip in the settings stops new jobs, but not the tasks and the end of those that run.
-    let places = matches!(args.event, Kind::Begin | Kind::Resume | Kind::Resize | Kind::Periodic);
-    let mut settings =
-        call.settings().or_else(|error| if places { Err(error) } else { Ok(Settings::default()) })?;
+    let mut settings = settings(call, args.event)?;
     let host = settings.node_name.get_or_insert(args.node.clone()).clone();
     let mut node = Node::open(settings);
     if args.event == Kind::Periodic {
@@ -93,9 +91,27 @@ fn answer(call: &Call, args: Args) -> Result<String> {
         .unwrap_or_default())
 }
 
+/// A slip in the settings stops new jobs, but not those that run. A resume that one host refuses
+/// leaves the job running on the others, while the scheduler tries again without a pause.
+fn settings(call: &Call, event: Kind) -> Result<Settings> {
+    match call.settings() {
+        Ok(settings) => {
+            if matches!(event, Kind::Begin | Kind::Periodic) {
+                state::keep_settings(&settings.path);
+            }
+            Ok(settings)
+        }
+        Err(error) if event == Kind::Begin => Err(error),
+        Err(error) => {
+            syslog::warning(&format!("running jobs keep the last good settings: {}", text::message(&error)));
+            Ok(state::kept_settings())
+        }
+    }
+}
+
 fn periodic(node: &Node, listed: &[JobId], host: &str) -> Result<String> {
     openpbs::clean_up(node, listed)?;
-    let report = node.report()?;
+    let report = openpbs::report(node, listed)?;
     let shown = report
         .jobs
         .iter()

@@ -15,7 +15,7 @@ mod repair;
 mod report;
 mod resident;
 pub mod start;
-mod state;
+pub mod state;
 pub mod stop;
 pub mod unconfined;
 

@@ -10,10 +10,15 @@ use super::{
 };
 use crate::{
     machine::Machine,
-    pbs::{JobId, exec_vnode, exec_vnode::Chunk, same_host},
+    pbs::{
+        Answer, JobId,
+        exec_vnode::{self, Chunk},
+        report::{Flags, Report, Reported},
+        same_host,
+    },
     placement::{Mode, Request},
     problem::{Blame, Lasting},
-    sets::{MAX_NUMBER, Mems},
+    sets::{Cpus, MAX_NUMBER, Mems},
     settings::NodeAccess,
     sys::{
         process::{self, Pid},
@@ -143,6 +148,27 @@ pub fn clean_up(node: &Node, listed: &[JobId]) -> Result<()> {
         residents.iter().map(|resident| resident.is_stuck() || !listed.contains(&resident.id)).collect();
     let suspects = reap::suspects(node, &Lock::take(node.deadline)?, &residents, &unlisted, true)?;
     reap::reap(node, suspects).map(drop)
+}
+
+/// Also names the jobs that run without a cpuset, since OpenPBS tells the head node nothing by which
+/// it could know them from jobs that began after the report. One that has a session is past its begin.
+pub fn report(node: &Node, listed: &[JobId]) -> Result<Report> {
+    let placed = node.resident_ids()?;
+    let others: Vec<_> = listed.iter().filter(|id| !placed.contains(id)).collect();
+    let answers = node.server().answers(&others).unwrap_or_default();
+    let mut report = node.report()?;
+    for job in answers.values().filter_map(Answer::found) {
+        if job.is_running() && job.session.is_some() && report.jobs.iter().all(|known| known.id != job.id) {
+            let flags = Flags { unconfined: true, ..Flags::default() };
+            report.jobs.push(Reported {
+                id: job.id.clone(),
+                cpus: Cpus::default(),
+                mems: Mems::default(),
+                flags,
+            });
+        }
+    }
+    Ok(report)
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ use crate::{
     machine::{self, Machine, SlotMap},
     pbs::JobId,
     problem::Blame,
+    settings::Settings,
     sys::{Deadline, files},
     ticket::{TICKETS, Ticket},
 };
@@ -27,6 +28,7 @@ const SLOT_MAP: &str = "/run/cpusetctl/slots.json";
 /// A link, like a ticket, whose target says what the last failed start ran into.
 const FAULT: &str = "/run/cpusetctl/fault";
 const MACHINE: &str = "/run/cpusetctl/machine.json";
+const SETTINGS: &str = "/run/cpusetctl/settings.toml";
 const LOCK: &str = "/run/cpusetctl/lock";
 
 pub fn record(id: &JobId) -> Result<Option<Record>> {
@@ -59,6 +61,19 @@ pub fn machine() -> Result<Machine> {
             files::make_directory(Path::new(ROOT)).and_then(|_| files::replace(Path::new(MACHINE), &content));
     }
     Ok(machine)
+}
+
+/// Copies a settings file that has just been found good, or its absence. A failure leaves the older copy.
+pub fn keep_settings(path: &Path) {
+    let content = fs::read(path).unwrap_or_default();
+    if fs::read(SETTINGS).unwrap_or_default() != content {
+        let _ = files::make_directory(Path::new(ROOT))
+            .and_then(|_| files::replace(Path::new(SETTINGS), &content));
+    }
+}
+
+pub fn kept_settings() -> Settings {
+    Settings::load(Path::new(SETTINGS)).unwrap_or_default()
 }
 
 pub fn ids_found_missing() -> Result<Vec<JobId>> {
