@@ -13,7 +13,7 @@ from bench_start import JOBS, wire
 from harness.guest import Guest
 from harness.machine import Machine
 
-HEAD = """/* Written by `make hot-code`: the functions that a job's start and end run, to be linked side by side.
+HEAD = """/* Written by `make hot-code`: the functions that a start and an end run, linked side by side.
  * Scattered over the program, they cost each call some 25 more page faults. A name that is missing or
  * out of date only loses a little of that gain. */
 SECTIONS { .text.hot : {"""

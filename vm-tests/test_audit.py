@@ -104,8 +104,8 @@ def test_the_head_node_sees_every_nodes_kernel_and_what_users_hold(cluster, gues
     row = cluster.first.cpusetctl("usage --json", user=USER).json()["rows"][0]
     assert [row[key] for key in ("name", "jobs", "requested", "granted", "held")] == [USER, 1, 5, 5, 5]
 
-    cluster.sister.cpusetctl("metrics --output /vm/node.prom")
-    metrics = guest.read("/vm/node.prom")
+    cluster.sister.run("umask 077; cpusetctl metrics --output /vm/node.prom")
+    metrics = guest.run("cat /vm/node.prom", user="user1").stdout
     assert (
         'cpusetctl_findings{kind="mismatch"} 1\n' in metrics
         and 'cpusetctl_held_cpus{numa="1"} 3\n' in metrics

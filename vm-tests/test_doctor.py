@@ -46,6 +46,12 @@ def test_each_fault_is_found_and_its_cure_mends_it(cluster):
             "node_name",
             f"sed -i /node_name/d {SETTINGS}",
         ),
+        (
+            "ssh",
+            "echo 'session optional pam_exec.so /bin/x/cpusetctl adopt' >/etc/pam.d/sshd",
+            "/usr/bin/",
+            "rm /etc/pam.d/sshd",
+        ),
         ("np", "qmgr -c 'set node tg036 np=20'", "np=16", None),
     ]:
         cluster.client(breaks)

@@ -46,6 +46,14 @@ def test_setup_can_be_repeated_previewed_and_undone(cluster):
     early = cluster.start("tg036:ppn=1")
     cluster.setup()
     assert early.task_placement().cpus == "0-3"
+    [shown] = first.cpusetctl("show --json").json()["jobs"]
+    assert (shown["id"], shown["verdict"]) == (early.id, "unconfined")
+    assert "reconcile --move" in first.cpusetctl("doctor").stdout
+
+    def findings():
+        return first.cpusetctl("audit --cluster --json", check=False).json()["findings"]
+
+    assert [finding["kind"] for finding in wait_for("the node's report", findings)] == ["unconfined"]
     first.cpusetctl("reconcile --move")
     assert early.task_placement().cpus == "0"
     assert cluster.start("tg036:ppn=1").placement().cpus == "1"
@@ -115,6 +123,7 @@ def test_a_job_that_releases_one_vnode_of_a_host_keeps_the_others_cpus(cluster):
     with cluster.numa_vnodes(cluster.sister):
         job = cluster.start("tg036:ppn=1+tg037:ppn=4")
         assert job.task_placement(SISTER) == ("0-3", "0-1")
+        wait_for("qstat to show both hosts", lambda: SISTER in cluster.shown(job))
 
         cluster.client(f"pbs_release_nodes -j {job.id} 'tg037[0]'")
 
@@ -132,3 +141,4 @@ def test_an_abort_with_no_end_frees_the_first_node(cluster, guest):
 
     wait_for("the abort", lambda: f"job {job.id}: ended: cpus 0-1" in guest.syslog())
     assert cluster.first.cpusets() == cluster.first.records() == []
+    cluster.wait(job, "Q")

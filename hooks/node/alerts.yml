@@ -18,3 +18,11 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} can't ask the PBS server, so nothing is being checked"
           description: Run cpusetctl doctor on the node.
+      - alert: CpusetctlStale
+        # With invalid settings the file is left as it was, and no job can start.
+        expr: time() - node_textfile_mtime_seconds{file=~".*cpusetctl.prom"} > 1800
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: cpusetctl metrics has written nothing for half an hour"
+          description: Run cpusetctl doctor on the node, and see that its cron job or timer runs.

@@ -52,7 +52,7 @@ impl Kind {
                 "cpusetctl reconcile on that node, with --move if that isn't enough; and cpusetctl setup for new jobs"
             }
             Self::Unconfined => {
-                "on that node, cpusetctl setup and a mode other than observe; then cpusetctl reconcile --move"
+                "cpusetctl reconcile --move on that node, once it is set up and not in observe mode"
             }
             Self::Overlap => {
                 "cpusetctl reconcile --move on that node; if the server gave both the same slots, suspend or requeue one"

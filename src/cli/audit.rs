@@ -85,9 +85,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         (_, Some((cause, cure))) if audit.checked.is_empty() => Err(Blame::Input.error(format!("nothing could be checked: {cause}"), cure)),
         _ if args.cluster && blind > 0 => Err(Blame::Node.error(
             format!("the kernel's side is unknown on {blind} of the nodes that have jobs"),
-            "run cpusetctl audit on them; or, with nothing installed there: (qstat -f -t; pdsh -a 'grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus') | cpusetctl audit -",
+            "run cpusetctl audit on them, or after setup wait two minutes for their reports; or, for Torque's own cpusets: (qstat -f -t; pdsh -a 'grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus') | cpusetctl audit -",
         )),
-        _ if audit.checked.is_empty() && audit.unchecked_jobs() > 0 => Err(Blame::Node.error("no job could be checked", "run it as a server operator, or again in a minute")),
+        _ if audit.checked.is_empty() && audit.unchecked_jobs() > 0 => Err(Blame::Node.error("no job could be checked", "run it as a server operator, or again in two minutes")),
         _ => Ok(Outcome::Fine),
     }
 }
@@ -95,7 +95,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 /// Why an input would give nothing to check, and the cure.
 fn what_is_missing(saved: &Saved) -> (&'static str, &'static str) {
     const SERVER: &str = "add the output of qstat -f";
-    const KERNEL: &str = "add the output of grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus from a node, or of pbsnodes where cpusetctl is set up; if there are no such files, jobs there are not confined at all";
+    const KERNEL: &str = "where cpusetctl is set up, add the output of pbsnodes -a; elsewhere that of grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus from a node, whose jobs are not confined at all if it has no such files";
     let has_server = !saved.jobs.is_empty() || saved.nodes.iter().any(|node| !node.jobs.is_empty());
     let has_kernel = !saved.cpusets.is_empty()
         || saved.nodes.iter().any(|node| node.status.report.is_some())

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use nix::sys::stat::{Mode, umask};
 
 use super::{Call, Outcome, output};
 use crate::{
@@ -26,7 +27,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let node = Node::open(call.settings()?);
     let residents = node.residents()?;
     let findings = inspect::inspect(&node, &residents, true).ok().map(|inspection| inspection.audit.findings);
-    let text = exposition(&machine::this_machine()?, &node.report_on(&residents)?, findings.as_deref());
+    let (report, held) = (node.report_on(&residents)?, node.held_cpus()?);
+    let text = exposition(&machine::this_machine()?, &report, &held, findings.as_deref());
+    // node_exporter runs as another user.
+    umask(Mode::from_bits_truncate(0o022));
     match args.output {
         Some(path) => files::replace(&path, text.as_bytes()).map_err(|error| {
             Blame::Input
@@ -38,14 +42,14 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 }
 
 /// `findings` is `None` if the server couldn't be asked, and then they are left out rather than 0.
-fn exposition(machine: &Machine, report: &Report, findings: Option<&[Finding]>) -> String {
+fn exposition(machine: &Machine, report: &Report, held: &Cpus, findings: Option<&[Finding]>) -> String {
     let mut text = String::new();
     let mut gauge = |name: &str, help: &str, samples: Vec<(String, usize)>| {
         text += &format!("# HELP cpusetctl_{name} {help}\n# TYPE cpusetctl_{name} gauge\n");
         text.extend(samples.iter().map(|(labels, value)| format!("cpusetctl_{name}{labels} {value}\n")));
     };
     let jobs: Vec<_> = report.jobs.iter().filter(|job| !job.cpus.is_empty()).collect();
-    let held = Cpus::union_of(jobs.iter().map(|job| &job.cpus));
+
     let by_node = |cpus: &Cpus| {
         let sample = |domain: &machine::Domain| {
             (
@@ -55,8 +59,8 @@ fn exposition(machine: &Machine, report: &Report, findings: Option<&[Finding]>) 
         };
         machine.domains.iter().map(sample).collect()
     };
-    gauge("free_cpus", "CPUs that a job can be given, by NUMA node.", by_node(&report.cpus.without(&held)));
-    gauge("held_cpus", "CPUs in the cpusets of jobs, by NUMA node.", by_node(&held));
+    gauge("free_cpus", "CPUs that a job can be given, by NUMA node.", by_node(&report.cpus.without(held)));
+    gauge("held_cpus", "CPUs that jobs keep from others, by NUMA node.", by_node(held));
     let job_samples = jobs.iter().map(|job| {
         (format!("{{jobid=\"{}\",cpus=\"{}\",mems=\"{}\"}}", job.id, job.cpus, job.mems), job.cpus.len())
     });
@@ -101,9 +105,11 @@ mod tests {
     fn cpus_split_jobs_and_findings_are_counted() {
         let machine = machine::from_description("pack:2 numa:1 core:8 pu:1").unwrap();
         let report: Report = "v1;1;1-15;@s;1:4-11/0-1/;2[3]:12/1/;3://u;end".parse().unwrap();
+        let held = "4-12".parse().unwrap();
         let text = exposition(
             &machine,
             &report,
+            &held,
             Some(&[Finding::new(Kind::Unconfined, &report.jobs[2].id, "n", None, None)]),
         );
         for line in [
@@ -116,7 +122,7 @@ mod tests {
         ] {
             assert!(text.contains(&format!("\ncpusetctl_{line}\n")), "{line}: {text}");
         }
-        let blind = exposition(&machine, &report, None);
+        let blind = exposition(&machine, &report, &held, None);
         assert!(blind.contains("audit_success 0") && !blind.contains("cpusetctl_findings"));
     }
 }

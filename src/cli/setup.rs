@@ -188,7 +188,7 @@ fn undo(node: &Node, dry_run: bool) -> Result<(Vec<Change>, Vec<String>)> {
     }
     if node.residents()?.iter().any(|resident| resident.cpuset.is_some()) {
         notes.push(
-            "Running jobs keep their cpusets. Once they have ended, remove those with: cpusetctl reconcile"
+            "Running jobs keep their cpusets, but their new tasks are not confined. Once they have ended, remove those with cpusetctl reconcile, or by a reboot."
                 .to_owned(),
         );
     }

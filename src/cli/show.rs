@@ -10,6 +10,7 @@ use super::{
     picture,
 };
 use crate::{
+    audit::Kind,
     machine,
     node::{
         Node, Resident,
@@ -40,6 +41,10 @@ struct Row {
     cpus: Cpus,
     mems: Mems,
     processes: usize,
+    /// Only OpenPBS tells the node.
+    suspended: bool,
+    #[serde(skip)]
+    is_openpbs: bool,
     verdict: &'static str,
 }
 
@@ -55,9 +60,15 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         })?],
         None => node.residents()?,
     };
-    residents.sort_by_cached_key(|resident| resident.id.sort_key());
     // The kernel's side is worth showing without the server's.
     let inspection = inspect::inspect(&node, &residents, only.is_none()).unwrap_or_default();
+    // A job that began without us has left no trace here.
+    for finding in inspection.audit.findings.iter().filter(|finding| finding.kind == Kind::Unconfined) {
+        if residents.iter().all(|resident| resident.id != finding.job) {
+            residents.push(node.resident(&finding.job)?);
+        }
+    }
+    residents.sort_by_cached_key(|resident| resident.id.sort_key());
     let name = node.settings.node_name()?;
     let rows =
         residents.iter().map(|resident| row(resident, &inspection, &name)).collect::<Result<Vec<_>>>()?;
@@ -67,8 +78,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     }
 
     let ink = Ink::for_stdout();
-    let held: Vec<_> = rows.iter().map(|row| &row.cpus).collect();
-    let picture = picture::draw(ink, &machine::this_machine()?, &held, &node.settings.reserved)?;
+    let none = Cpus::default();
+    let held: Vec<_> = rows.iter().map(|row| if row.suspended { &none } else { &row.cpus }).collect();
+    let others = if only.is_some() { node.held_cpus()? } else { Cpus::default() };
+    let picture =
+        picture::draw(ink, &machine::this_machine()?, &held, &others.union(&node.settings.reserved))?;
     let lines = rows.iter().enumerate().map(|(index, row)| {
         let published = cell(&row.published.clone().unwrap_or_default());
         let verdict =
@@ -77,12 +91,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             picture::mark(ink, index),
             cell(&row.id),
             cell(&row.user),
-            cell(&row.slots),
+            // OpenPBS's numbers are no cores.
+            if row.is_openpbs { cell(&"") } else { cell(&row.slots) },
             published,
             cell(&row.cpus),
             cell(&row.mems),
             cell(&row.processes),
-            verdict,
+            if row.suspended { format!("{verdict}, suspended") } else { verdict },
         ]
     });
     let table = if rows.is_empty() {
@@ -117,7 +132,10 @@ fn row(resident: &Resident, inspection: &Inspection, node_name: &str) -> Result<
     Ok(Row {
         id: resident.id.clone(),
         host: host.to_owned(),
-        user: record.map(|record| record.user.clone()).unwrap_or_default(),
+        user: record
+            .map(|record| record.user.clone())
+            .or(job.map(|job| job.user.to_string()))
+            .unwrap_or_default(),
         slots: entry
             .map(|(_, host)| host.slots.clone())
             .or(record.map(|record| record.slots.clone()))
@@ -132,6 +150,8 @@ fn row(resident: &Resident, inspection: &Inspection, node_name: &str) -> Result<
             .transpose()?
             .unwrap_or_default()
             .len(),
+        suspended: record.is_some_and(|record| record.suspended),
+        is_openpbs: job.is_some_and(|job| job.is_openpbs),
         verdict,
     })
 }

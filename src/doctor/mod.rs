@@ -3,9 +3,10 @@
 mod hardware;
 mod openpbs;
 mod permission;
+mod ssh;
 mod torque;
 
-use std::{os::unix::fs::MetadataExt, process::Command};
+use std::{collections::BTreeSet, os::unix::fs::MetadataExt, process::Command};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -96,6 +97,7 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
         add("time limits", torque::time_limits(node));
     }
     add("systemd unit", systemd_unit(node));
+    add("ssh", ssh::check());
 
     let here = node.settings.node_name().and_then(|name| node.server().node(&name));
     let here = here.and_then(|here| inspect::check_name(&here.name, &node.residents()?).map(|()| here));
@@ -183,9 +185,8 @@ fn systemd_unit(node: &Node) -> Result<Verdict> {
     if !std::path::Path::new("/run/systemd/system").is_dir() {
         return fine("no systemd");
     }
-    if node.hierarchy.as_ref().is_some_and(|hierarchy| hierarchy.under_systemd)
-        && node.settings.mode != Mode::Observe
-    {
+    let has_scope = node.hierarchy.as_ref().is_some_and(|hierarchy| hierarchy.under_systemd);
+    if has_scope && node.settings.mode != Mode::Observe {
         return fine("jobs run in cpusetctl.scope, outside the mom's unit");
     }
     let Some(pid) = node.mom.running_daemons().next() else { return skipped("pbs_mom is not running") };
@@ -203,7 +204,10 @@ fn systemd_unit(node: &Node) -> Result<Verdict> {
     match asked.output.trim().strip_prefix("KillMode=") {
         Some(mode @ ("process" | "none")) => fine(format!("{unit} has KillMode={mode}")),
         Some(mode) => fault(
-            format!("{unit} has KillMode={mode}, so restarting pbs_mom kills every job"),
+            format!(
+                "{unit} has KillMode={mode}, so restarting pbs_mom kills every job{}",
+                if has_scope { " for as long as the mode is observe" } else { "" }
+            ),
             format!(
                 "mkdir -p /etc/systemd/system/{unit}.d && printf '[Service]\\nKillMode=process\\n' >/etc/systemd/system/{unit}.d/jobs.conf && systemctl daemon-reload"
             ),
@@ -231,11 +235,22 @@ fn running_jobs(node: &Node) -> Result<Verdict> {
             return fault(cause, "cpusetctl reconcile --move, or set publish = true");
         }
     }
-    match residents.iter().filter(|resident| resident.passes_unconfined()).count() {
-        count if count > 0 && node.settings.mode != Mode::Observe => advice(
-            format!("jobs that started before cpusetctl confined any: {count}"),
+    // "node name" says if the server can't be asked.
+    let findings = inspect::inspect(node, &residents, true).unwrap_or_default().audit.findings;
+    let unconfined =
+        findings.iter().filter(|finding| finding.kind == Kind::Unconfined).map(|finding| &finding.job);
+    let passing =
+        residents.iter().filter(|resident| resident.passes_unconfined()).map(|resident| &resident.id);
+    let unconfined: BTreeSet<_> = unconfined.chain(passing).collect();
+    match findings.iter().find(|finding| finding.kind != Kind::Unconfined) {
+        Some(finding) => {
+            advice(format!("job {}: {}", finding.job, finding.kind.meaning()), "cpusetctl audit")
+        }
+        None if unconfined.is_empty() => fine(format!("{} here", residents.len())),
+        None if node.settings.mode == Mode::Observe => fine(format!("{} observed", unconfined.len())),
+        None => advice(
+            format!("jobs that started before cpusetctl confined any: {}", unconfined.len()),
             "cpusetctl reconcile --move",
         ),
-        _ => fine(format!("{} here", residents.len())),
     }
 }

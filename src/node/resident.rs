@@ -49,6 +49,11 @@ impl Node {
         self.resident_ids()?.iter().map(|id| self.resident(id)).collect()
     }
 
+    pub fn held_cpus(&self) -> Result<Cpus> {
+        let holders = self.residents()?.iter().map(Resident::holder).collect::<Result<Vec<_>>>()?;
+        Ok(Cpus::union_of(holders.iter().map(|holder| &holder.layout.cpus)))
+    }
+
     /// The job that someone means by `113051`, if it is here.
     pub fn find(&self, id: &JobId) -> Result<Option<Resident>> {
         let exact = self.resident(id)?;

@@ -77,7 +77,7 @@ impl Programs {
 
     fn install_commands(&self) -> String {
         format!(
-            "install -m 755 {} /usr/local/bin/ && install -D -m 755 -t {LIBEXEC} {} && install -m 4755 {} {LIBEXEC} && /usr/local/bin/cpusetctl setup",
+            "install -m 755 {} /usr/local/bin/ && install -D -m 755 -t {LIBEXEC} {} && install -m 4755 {} {LIBEXEC} && /usr/local/bin/cpusetctl setup # and remove this copy: cargo uninstall cpusetctl",
             word(&self.main),
             word(&self.starter),
             word(&self.helper),

@@ -49,7 +49,7 @@ class Sshd:
 
     def configure(self, *, refuse: bool = False, program: str = PROGRAM, site: str = "") -> None:
         """`site` has the lines that come before ours."""
-        manual = (CHECKOUT / "docs/ssh.md").read_text().replace("/usr/local/bin/cpusetctl", program)
+        manual = (CHECKOUT / "docs/ssh.md").read_text().replace(PROGRAM, program)
         ours = re.findall(rf"^(?:session{'|account' if refuse else ''}) .*pam_.*\n", manual, re.MULTILINE)
         base = "".join(f"{stage} required pam_permit.so\n" for stage in ("auth", "account", "session"))
         self.guest.write("/etc/pam.d/sshd", base + site + "".join(ours), host=self.host)
