@@ -11,6 +11,9 @@ mod placement;
 mod problem;
 #[path = "../../src/sets.rs"]
 mod sets;
+#[cfg(target_feature = "crt-static")]
+#[path = "../../src/sys/udev_stubs.rs"]
+mod udev_stubs;
 #[path = "../../src/machine"]
 mod machine {
     mod hwloc;
