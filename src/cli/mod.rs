@@ -43,7 +43,8 @@ use crate::{
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit status: 0 fine; 1 findings; 2 bad call or input; 3 the node or server failed."
+    after_help = "Exit status: 0 fine; 1 findings; 2 bad call or input; 3 the node or server failed.\n\n\
+                  The manual, with every setting, is in /usr/share/doc/cpusetctl, or under make install's PREFIX."
 )]
 struct Cli {
     #[command(flatten)]

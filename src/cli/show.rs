@@ -50,6 +50,7 @@ struct Row {
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let only: Option<JobId> = args.job.map(|id| id.parse()).transpose()?;
+    only.iter().try_for_each(JobId::check_runs)?;
     let node = Node::open(call.settings()?);
     let mut residents = match &only {
         Some(id) => vec![node.find(id)?.ok_or_else(|| {
