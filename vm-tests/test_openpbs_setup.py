@@ -127,8 +127,13 @@ def test_a_job_that_releases_one_vnode_of_a_host_keeps_the_others_cpus(cluster):
 
         cluster.client(f"pbs_release_nodes -j {job.id} 'tg037[0]'")
 
+        wait_for("the kernel to follow", lambda: cluster.sister.cpuset(job.id) == ("2-3", "1"))
+        # OpenPBS drops what a resize hook sets, so qstat lags. That must not draw the job back.
+        cluster.sister.cpusetctl("reconcile --move", check=False)
+        assert cluster.sister.cpuset(job.id) == ("2-3", "1")
+        cluster.run_periodic_hook()
         wait_for("qstat to follow", lambda: cluster.shown(job).get(SISTER) == ("2-3", "1"))
-        assert cluster.sister.cpuset(job.id) == job.task_placement(SISTER) == ("2-3", "1")
+        assert job.task_placement(SISTER) == ("2-3", "1")
 
 
 def test_an_abort_with_no_end_frees_the_first_node(cluster, guest):
