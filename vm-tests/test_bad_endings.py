@@ -189,9 +189,10 @@ def test_a_broken_node_is_taken_out_after_one_start_and_taken_back_once_mended(c
     job = cluster.submit("tg036:ppn=20")
     assert not cluster.try_run(job)
 
-    wait_for("the node to be down", lambda: "down" in cluster.pbsnodes(cluster.first)["state"], limit=20)
-    assert "ERROR cpusetctl" in cluster.pbsnodes(cluster.first)["status"]
+    # The mom refuses at once, but tells the server only with its next status.
     assert cluster.client(f"qrun {job.id}", check=False).status != 0
+    wait_for("the reason", lambda: "ERROR cpusetctl" in cluster.pbsnodes(cluster.first)["status"], limit=120)
+    wait_for("the node to be down", lambda: "down" in cluster.pbsnodes(cluster.first)["state"])
     assert guest.syslog().count("have no CPU") == 1
     cluster.qmgr("set node tg036 np=16")
     wait_for("the node to be up", lambda: "down" not in cluster.pbsnodes(cluster.first)["state"], limit=120)

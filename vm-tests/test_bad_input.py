@@ -3,7 +3,7 @@
 import pytest
 
 from harness.guest import wait_for
-from harness.testbed import ANY_KIND
+from harness.testbed import ANY_KIND, TORQUE_PREFIX
 
 SOME_GUESTS = pytest.mark.guests(*ANY_KIND)
 
@@ -17,6 +17,21 @@ def assert_requeued(cluster, nodes, cause, cure):
     assert [word for word in [job.id, *cause, cure] if word not in log] == [], log
     for node in cluster.nodes:
         assert node.cpusets() == node.records() == []
+    return job
+
+
+def assert_kept_out(cluster, nodes, cause, cure):
+    """For what `health` sees at a glance. A real mom asks it first, and so never gets to the prologue."""
+    if not TORQUE_PREFIX:
+        return assert_requeued(cluster, nodes, cause, cure)
+    job, node = cluster.submit(nodes), cluster.first
+
+    assert cluster.client(f"qrun {job.id}", check=False).status != 0
+    cluster.wait(job, "Q")
+    wait_for("the reason", lambda: "ERROR cpusetctl" in cluster.pbsnodes(node)["status"], limit=120)
+    doctor = node.cpusetctl("doctor", check=False)
+    assert [word for word in [*cause, cure] if word not in doctor.stdout + doctor.stderr] == [], doctor
+    assert node.cpusets() == node.records() == []
     return job
 
 
@@ -52,9 +67,10 @@ def test_a_host_that_is_not_in_exec_host(cluster):
 @SOME_GUESTS
 def test_an_unknown_setting_until_it_is_mended(cluster):
     cluster.first.configure(mood="exact")
-    job = assert_requeued(cluster, "tg036:ppn=2", cause=["mood", "/etc/cpusetctl.toml"], cure="mode")
+    job = assert_kept_out(cluster, "tg036:ppn=2", cause=["mood", "/etc/cpusetctl.toml"], cure="mode")
 
     cluster.first.configure(mode="exact")
+    cluster.refresh(cluster.first)
     assert cluster.run(job).placement().cpus == "0-1"
 
 
@@ -63,7 +79,7 @@ def test_a_cpuset_controller_that_is_not_mounted(cluster, guest):
     # What is left is a directory on tmpfs, where every write succeeds.
     guest.run(f"umount {guest.kind.root}")
     try:
-        assert_requeued(cluster, "tg036:ppn=2", cause=["cpuset controller"], cure="mount")
+        assert_kept_out(cluster, "tg036:ppn=2", cause=["cpuset controller"], cure="mount")
         assert guest.glob(f"{guest.kind.root}/*") == []
     finally:
         guest.run(f"mount -t cgroup -o cpuset cgroup {guest.kind.root}")
@@ -78,7 +94,9 @@ def test_a_kernel_without_the_cpuset_controller(bare_cluster):
     node.setup()
     node.configure(mode="exact")
 
-    assert_requeued(bare_cluster, "tg036:ppn=1", cause=["cpuset controller"], cure="cgroup_disable")
+    assert_kept_out(bare_cluster, "tg036:ppn=1", cause=["cpuset controller"], cure="cgroup_disable")
+    # Or a real mom would stay down.
+    node.cpusetctl("setup --undo")
 
 
 @SOME_GUESTS
