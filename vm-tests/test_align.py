@@ -106,6 +106,7 @@ def test_changing_the_mode_under_running_jobs_shares_no_cpu_and_breaks_no_task(c
     assert cluster.run(refused).placement().cpus == "12-15"
 
 
+@pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="a Torque with cgroups leaves no job unconfined")
 def test_a_job_from_before_setup_keeps_its_cpus_from_new_jobs_and_can_be_moved_in(bare_cluster):
     cluster, node = bare_cluster, bare_cluster.first
     old = cluster.start("tg036:ppn=6")

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from harness.guest import OTHER_USER, USER, wait_for
-from harness.testbed import ANY_KIND, HIERARCHIES, TORQUE_PREFIX
+from harness.testbed import ANY_KIND, HIERARCHIES, TORQUE_HAS_CGROUPS, TORQUE_PREFIX
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
@@ -116,6 +116,7 @@ def test_the_head_node_sees_every_nodes_kernel_and_what_users_hold(cluster, gues
 
 
 @pytest.mark.skipif(not TORQUE_PREFIX, reason="needs a real TORQUE_PREFIX")
+@pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="a Torque with cgroups refuses this job by itself")
 def test_a_job_that_is_granted_less_than_it_asked_for_is_told_so(cluster, guest):
     job_id = cluster.client("echo true | qsub -l ncpus=4 -j oe -o ~/out", user="user1").stdout.strip()
     cluster.client(f"qrun -H tg036 {job_id}")

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.guest import USER, wait_for
-from harness.testbed import ANY_KIND, HIERARCHIES, TORQUE_PREFIX
+from harness.testbed import ANY_KIND, HIERARCHIES, TORQUE_HAS_CGROUPS, TORQUE_PREFIX
 
 pytestmark = pytest.mark.guests(*HIERARCHIES)
 
@@ -184,6 +184,7 @@ REAL = pytest.mark.skipif(not TORQUE_PREFIX, reason="needs a real TORQUE_PREFIX"
 
 @REAL
 @pytest.mark.guests(*ANY_KIND)
+@pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="a Torque with cgroups refuses this job by itself")
 def test_a_broken_node_is_taken_out_after_one_start_and_taken_back_once_mended(cluster, guest):
     cluster.qmgr("set node tg036 np=20")
     job = cluster.submit("tg036:ppn=20")

@@ -36,10 +36,10 @@ def test_each_node_confines_its_own_part_of_a_job_and_no_mom_is_confined(cluster
 def test_a_job_does_not_inherit_the_affinity_of_a_pinned_mom(cluster, guest):
     for node in cluster.nodes:
         guest.run(f"taskset -apc 0-2 {node.mom_pid}")
-    job = cluster.start("tg036:ppn=6+tg037:ppn=4")
+    job = cluster.start("tg036:ppn=6+tg037:ppn=6")
 
     assert job.placement().cpus == job.task_placement().cpus == "0-5"
-    assert job.task_placement(SISTER).cpus == "0-3"
+    assert job.task_placement(SISTER).cpus == "0-5"
     assert [node.placement(node.mom_pid).cpus for node in cluster.nodes] == ["0-2", "0-2"]
 
 

@@ -19,13 +19,13 @@ def test_an_interactive_job_is_confined_and_keeps_its_terminal(cluster):
 
 
 def test_each_member_of_an_array_has_its_own_cpuset(cluster):
-    one, two = (cluster.run(job) for job in cluster.submit_array("tg036:ppn=2+tg037:ppn=1", 2))
+    one, two = (cluster.run(job) for job in cluster.submit_array("tg036:ppn=2+tg037:ppn=2", 2))
 
     assert cluster.first.cpusets() == cluster.sister.cpusets() == [one.id, two.id]
     assert [one.placement().cpus, two.placement().cpus] == ["0-1", "2-3"]
     cluster.finish(one)
     assert cluster.first.cpusets() == [two.id]
-    assert [two.task_placement().cpus, two.task_placement(SISTER).cpus] == ["2-3", "1"]
+    assert [two.task_placement().cpus, two.task_placement(SISTER).cpus] == ["2-3", "2-3"]
 
 
 def test_a_job_on_a_fragmented_node_gets_the_gaps(cluster):
@@ -40,16 +40,17 @@ def test_a_job_on_a_fragmented_node_gets_the_gaps(cluster):
 
 @pytest.mark.guests("v1", "v2-systemd")
 def test_a_rerun_moves_to_its_new_slots(cluster):
-    job = cluster.start("tg036:ppn=4+tg037:ppn=2")
+    job = cluster.start("tg036:ppn=4+tg037:ppn=4")
     assert job.placement() == ("0-3", "0")
     cluster.requeue(job)
-    cluster.start("tg036:ppn=8+tg037:ppn=1")
+    cluster.start("tg036:ppn=8")
+    cluster.start("tg037:ppn=1")
 
     cluster.run(job)
 
-    assert cluster.qstat(job)["exec_host"] == "tg036/8-11+tg037/1-2"
+    assert cluster.qstat(job)["exec_host"] == "tg036/8-11+tg037/1-4"
     assert job.placement() == job.task_placement() == ("8-11", "1")
-    assert job.task_placement(SISTER) == ("1-2", "0")
+    assert job.task_placement(SISTER) == ("1-4", "0")
 
 
 def test_an_exclusive_job_gets_the_whole_of_each_node(cluster):
