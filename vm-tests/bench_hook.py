@@ -1,7 +1,8 @@
 """Times our OpenPBS hook against an empty one: PBS_EXEC=/opt/pbs /usr/bin/python3 vm-tests/bench_hook.py
 
 Both hooks run at each begin, launch and end of the same jobs, and take turns to go first. A time is
-that between the mom's own `started` and `finished` lines in its log.
+that between the mom's own `started` and `finished` lines in its log. The periodic clean-up slows a
+few jobs, which the medians leave out.
 """
 
 import re
@@ -31,8 +32,6 @@ def measure(cluster: OpenPbs, jobs: int) -> dict[tuple[str, str], list[float]]:
     cluster.change(f'create hook {EMPTY} event="{events}"', undo=f"delete hook {EMPTY}")
     cluster.qmgr(f"import hook {EMPTY} application/x-python default /tmp/empty.py")
     cluster.change(f"set hook {OURS} order=2", undo=f"set hook {OURS} order=1")
-    periodic = f"set hook {OURS} event {{}}= exechost_periodic"
-    cluster.change(periodic.format("-"), undo=periodic.format("+"))
     cluster.change("set server scheduling=true", undo="set server scheduling=false")
     # PBSEVENT_DEBUG3 has those lines.
     guest.write(f"{node.mom_priv}/config", MOM_CONFIG + "$logevent 0x400\n")
@@ -88,6 +87,8 @@ def main() -> int:
         sys.exit("set PBS_EXEC to an installed OpenPBS")
     with closing(Guest(Machine("v2-systemd", cores=2, openpbs=True))) as guest:
         cluster = OpenPbs(guest, PBS_EXEC)
+        for node in cluster.nodes:
+            node.configure()
         cluster.setup()
         return int(report(measure(cluster, jobs=20)) > GOAL)
 
