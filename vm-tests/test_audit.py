@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from harness.guest import OTHER_USER, USER, wait_for
-from harness.testbed import ANY_KIND, HIERARCHIES, TORQUE_HAS_CGROUPS, TORQUE_PREFIX
+from harness.testbed import ANY_KIND, HIERARCHIES
+from marks import REAL, WITHOUT_TORQUES_CGROUPS
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
@@ -115,8 +116,8 @@ def test_the_head_node_sees_every_nodes_kernel_and_what_users_hold(cluster, gues
     subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, check=True)
 
 
-@pytest.mark.skipif(not TORQUE_PREFIX, reason="needs a real TORQUE_PREFIX")
-@pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="a Torque with cgroups refuses this job by itself")
+@REAL
+@WITHOUT_TORQUES_CGROUPS
 def test_a_job_that_is_granted_less_than_it_asked_for_is_told_so(cluster, guest):
     job_id = cluster.client("echo true | qsub -l ncpus=4 -j oe -o ~/out", user="user1").stdout.strip()
     cluster.client(f"qrun -H tg036 {job_id}")

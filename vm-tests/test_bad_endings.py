@@ -3,7 +3,8 @@
 import pytest
 
 from harness.guest import USER, wait_for
-from harness.testbed import ANY_KIND, HIERARCHIES, TORQUE_HAS_CGROUPS, TORQUE_PREFIX
+from harness.testbed import ANY_KIND, HIERARCHIES
+from marks import REAL, WITHOUT_TORQUES_CGROUPS
 
 pytestmark = pytest.mark.guests(*HIERARCHIES)
 
@@ -179,12 +180,9 @@ def test_a_server_that_hangs_fails_a_start_in_time_and_kills_nothing(node, guest
     node.run("cpusetctl destroy 7; cpusetctl destroy 9")
 
 
-REAL = pytest.mark.skipif(not TORQUE_PREFIX, reason="needs a real TORQUE_PREFIX")
-
-
 @REAL
 @pytest.mark.guests(*ANY_KIND)
-@pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="a Torque with cgroups refuses this job by itself")
+@WITHOUT_TORQUES_CGROUPS
 def test_a_broken_node_is_taken_out_after_one_start_and_taken_back_once_mended(cluster, guest):
     cluster.qmgr("set node tg036 np=20")
     job = cluster.submit("tg036:ppn=20")

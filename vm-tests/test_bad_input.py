@@ -3,7 +3,8 @@
 import pytest
 
 from harness.guest import wait_for
-from harness.testbed import ANY_KIND, TORQUE_HAS_CGROUPS, TORQUE_PREFIX
+from harness.testbed import ANY_KIND, TORQUE_PREFIX
+from marks import WITHOUT_TORQUES_CGROUPS
 
 SOME_GUESTS = pytest.mark.guests(*ANY_KIND)
 
@@ -36,20 +37,20 @@ def assert_kept_out(cluster, nodes, cause, cure):
 
 
 @SOME_GUESTS
-@pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="a Torque with cgroups refuses this job by itself")
+@WITHOUT_TORQUES_CGROUPS
 def test_slots_that_the_hardware_lacks(cluster):
     cluster.qmgr("set node tg036 np=20")
     assert_requeued(cluster, "tg036:ppn=20", cause=["16-19", "0-15"], cure="set node tg036 np=16")
 
 
 @SOME_GUESTS
-@pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="a Torque with cgroups refuses this job by itself")
+@WITHOUT_TORQUES_CGROUPS
 def test_slots_that_a_sister_lacks(cluster):
     cluster.qmgr("set node tg037 np=20")
     assert_requeued(cluster, "tg036:ppn=1+tg037:ppn=18", cause=["16-17"], cure="set node tg037 np=16")
 
 
-@pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="a Torque with cgroups refuses this job by itself")
+@WITHOUT_TORQUES_CGROUPS
 def test_an_offline_cpu_until_it_is_back(cluster, guest):
     switch = "/sys/devices/system/cpu/cpu2/online"
     guest.write(switch, "0")
