@@ -13,10 +13,10 @@ from contextlib import closing
 from datetime import datetime
 from statistics import median
 
-from harness.guest import USER, Guest
+from harness.guest import USER
 from harness.machine import Machine
 from harness.openpbs import MOM_CONFIG, OpenPbs
-from harness.testbed import PBS_EXEC
+from harness.testbed import PBS_EXEC, Testbed
 
 OURS, EMPTY = "cpusetctl", "empty"
 EVENTS = ["begin", "launch", "end"]
@@ -85,10 +85,10 @@ def report(times: dict[tuple[str, str], list[float]]) -> float:
 def main() -> int:
     if not PBS_EXEC:
         sys.exit("set PBS_EXEC to an installed OpenPBS")
-    with closing(Guest(Machine("v2-systemd", cores=2, openpbs=True))) as guest:
-        cluster = OpenPbs(guest, PBS_EXEC)
-        for node in cluster.nodes:
-            node.configure()
+    testbed = Testbed(Machine("v2-systemd", cores=2, openpbs=True))
+    with closing(testbed.guest):
+        cluster = testbed.cluster()
+        assert isinstance(cluster, OpenPbs)
         cluster.setup()
         return int(report(measure(cluster, jobs=20)) > GOAL)
 
