@@ -1,9 +1,11 @@
-//! The setuid helper: `cpusetctl-join JOBID` moves its parent into the caller's own job.
+//! The setuid helper: `cpusetctl-join JOBID` moves its parent into the caller's own job, and with it
+//! the rest of an ssh login that was adopted into another of the caller's jobs.
 //!
 //! Any user can run it, so it takes a job id and nothing else: no pid, path, settings, environment
 //! or name service. It never takes the node's lock, which its user could otherwise hold for ever.
 //! Every check that it makes is in this file.
 
+mod log;
 #[path = "../src/ticket.rs"]
 mod ticket;
 
@@ -11,7 +13,7 @@ use std::{
     fs::{self, OpenOptions},
     io::Write,
     os::unix::fs::MetadataExt,
-    path::Path,
+    path::{Path, PathBuf},
     process::ExitCode,
 };
 
@@ -23,6 +25,9 @@ use nix::{
 };
 use ticket::{Address, TICKETS, Ticket};
 
+/// A login is a few processes deep, and pids that are reused during the walk could make a loop.
+const MAX_ANCESTORS: usize = 64;
+
 fn main() -> ExitCode {
     let Err(error) = join() else { return ExitCode::SUCCESS };
     // Nothing is left to do if the caller has closed this descriptor.
@@ -33,8 +38,8 @@ fn main() -> ExitCode {
 fn join() -> Result<()> {
     forget_the_caller();
     let caller = getuid();
-    // With root's real uid and no signal from a terminal, the caller can't stop us between the
-    // checks and the move, and so can't wait for the parent's pid to pass to someone else's process.
+    // With root's real uid and no signal from a terminal, the caller can't stop us between the checks
+    // and the move. It can still slow us down until a pid passes to another process: see `move_in`.
     let root = Uid::from_raw(0);
     SigSet::all().thread_block()?;
     setresuid(root, root, root)
@@ -42,16 +47,34 @@ fn join() -> Result<()> {
 
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let [job] = &arguments[..] else { bail!("takes a job id and nothing else") };
-    let address = address_of(job.to_str().unwrap_or(""), caller)?;
-    let parent = getppid();
-    check_parent(parent, caller, &address)?;
+    let job = job.to_str().unwrap_or("");
+    let address = address_of(job, caller)?;
+    let movers = movers(caller, &address)?;
 
     // Root's uid is enough to write the file.
     caps::clear(None, caps::CapSet::Permitted)?;
+    movers.into_iter().try_for_each(|pid| move_in(pid, caller, job, &address))
+}
+
+/// The kernel takes only a pid. One that is our ancestor before and after is the process that was checked.
+fn move_in(pid: Pid, caller: Uid, job: &str, address: &Address) -> Result<()> {
     let path = address.mount.join(address.cgroup.strip_prefix("/")?).join("cgroup.procs");
     let mut members = OpenOptions::new().write(true).open(&path).context("the job's cpuset is gone")?;
-    ensure!(getppid() == parent, "the caller has exited");
-    members.write_all(parent.to_string().as_bytes()).context("the kernel refused the move")
+    let is_ancestor = || ancestors().any(|ancestor| ancestor == pid);
+    ensure!(is_ancestor(), "the caller has exited");
+    members.write_all(pid.to_string().as_bytes()).context("the kernel refused the move")?;
+    if is_ancestor() {
+        return Ok(());
+    }
+    // A process of the caller's stays, or this would be a way out of a job.
+    if !is_owned_by(pid, caller) && cpuset_of(pid).is_ok_and(|cpuset| cpuset == address.cgroup) {
+        log::error(
+            job,
+            &format!("process {pid} took the pid of a task that had exited, and is taken out again"),
+        );
+        fs::write(address.mount.join("cgroup.procs"), pid.to_string())?;
+    }
+    bail!("the caller has exited")
 }
 
 #[allow(unsafe_code)]
@@ -76,18 +99,54 @@ fn address_of(job: &str, caller: Uid) -> Result<Address> {
     ticket.cpuset.context("that job has no cpuset")
 }
 
-/// A task can exec this program, which makes pbs_mom the parent; an orphan's parent is init.
-fn check_parent(parent: Pid, caller: Uid, job: &Address) -> Result<()> {
-    // The first line is the process's name, in which the kernel escapes newlines.
-    let status = String::from_utf8_lossy(&fs::read(format!("/proc/{parent}/status"))?).into_owned();
-    let uids = status.lines().find_map(|line| line.strip_prefix("Uid:")).context("no Uid in /proc")?;
-    let is_callers = uids.split_whitespace().all(|uid| uid.parse() == Ok(caller.as_raw()));
-    ensure!(is_callers && parent.as_raw() > 1, "the parent process is not yours");
-
-    let membership = fs::read_to_string(format!("/proc/{parent}/cgroup"))?;
-    let current = Path::new(ticket::cpuset_cgroup(&membership).context("no cpuset in /proc")?);
+/// The parent, or all of the login that it is part of.
+fn movers(caller: Uid, job: &Address) -> Result<Vec<Pid>> {
+    // A task can exec this program, which makes pbs_mom the parent; an orphan's parent is init.
+    let parent = getppid();
+    ensure!(is_owned_by(parent, caller) && parent.as_raw() > 1, "the parent process is not yours");
+    let current = cpuset_of(parent)?;
     let jobs = job.cgroup.parent().context("the job's ticket is damaged")?;
-    let in_another = current != jobs && current.starts_with(jobs) && !current.starts_with(&job.cgroup);
-    ensure!(!in_another, "the parent process is in another job");
-    Ok(())
+    if current == jobs || !current.starts_with(jobs) || current.starts_with(&job.cgroup) {
+        return Ok(vec![parent]);
+    }
+
+    // The login's sshd has to come along, or it would die with the job that it was adopted into.
+    let other = current.file_name().and_then(|name| Ticket::read(name.to_str()?));
+    let login: Vec<_> =
+        ancestors().take_while(|&pid| cpuset_of(pid).is_ok_and(|cpuset| cpuset == current)).collect();
+    let is_sshd = |pid| {
+        is_owned_by(pid, Uid::from_raw(0))
+            && status(pid, "Name:").is_some_and(|name| name.starts_with("sshd"))
+    };
+    let is_login = login
+        .split_last()
+        .is_some_and(|(&top, rest)| is_sshd(top) && rest.iter().all(|&pid| is_owned_by(pid, caller)));
+    ensure!(
+        is_login && other.is_some_and(|ticket| ticket.uid == Some(caller.as_raw())),
+        "the parent process is in another job"
+    );
+    Ok(login)
+}
+
+fn ancestors() -> impl Iterator<Item = Pid> {
+    let parent_of = |&pid: &Pid| status(pid, "PPid:")?.parse().ok().filter(|&pid| pid > 1).map(Pid::from_raw);
+    std::iter::successors(Some(getppid()), parent_of).take(MAX_ANCESTORS)
+}
+
+fn is_owned_by(pid: Pid, user: Uid) -> bool {
+    status(pid, "Uid:")
+        .is_some_and(|uids| uids.split_whitespace().all(|uid| uid.parse() == Ok(user.as_raw())))
+}
+
+fn status(pid: Pid, field: &str) -> Option<String> {
+    // The first line is the process's name, in which the kernel escapes newlines.
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    Some(
+        String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(field))?.trim().to_owned(),
+    )
+}
+
+fn cpuset_of(pid: Pid) -> Result<PathBuf> {
+    let membership = fs::read_to_string(format!("/proc/{pid}/cgroup"))?;
+    Ok(ticket::cpuset_cgroup(&membership).context("no cpuset in /proc")?.into())
 }

@@ -8,6 +8,9 @@
 
 #[path = "../src/sys/affinity.rs"]
 mod affinity;
+mod log;
+#[path = "../src/task_notes.rs"]
+mod task_notes;
 #[path = "../src/ticket.rs"]
 mod ticket;
 
@@ -15,17 +18,15 @@ use std::{
     convert::Infallible,
     env,
     ffi::{CString, OsStr, OsString, c_int},
-    fs,
-    os::unix::{
-        ffi::{OsStrExt, OsStringExt},
-        net::UnixDatagram,
-    },
+    fs, io,
+    os::unix::ffi::{OsStrExt, OsStringExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::{libc, unistd};
+use task_notes::TaskNotes;
 use ticket::{Address, Ticket};
 
 /// What pbs_mom's own child exits with when it can't start a task.
@@ -35,36 +36,34 @@ const NOT_STARTED: c_int = 254;
 #[unsafe(no_mangle)]
 extern "C" fn main() -> c_int {
     let job = env::var("PBS_JOBID").unwrap_or_default();
-    let Err(error) = confine(&job).inspect_err(|error| log(&job, error)).and_then(|()| become_the_task());
+    let site = Site::beside(Path::new(&env::args_os().next().unwrap_or_default()));
+    let log = |refusal: &anyhow::Error| {
+        log::error(
+            &job,
+            &format!("a task was refused: {}", refusal.to_string().lines().next().unwrap_or("")),
+        );
+    };
+    let Err(error) = confine(&job, &site).inspect_err(log).and_then(|notes| become_the_task(&site, notes));
     eprintln!("cpusetctl: job {}: {error:#}", job.escape_debug());
     NOT_STARTED
 }
 
-/// A task's standard error reaches only its user, and on a sister often no one.
-fn log(job: &str, refusal: &anyhow::Error) {
-    let cause = refusal.to_string();
-    let line = format!(
-        "<27>cpusetctl: job {:.240}: a task was refused: {}",
-        job.escape_debug().to_string(),
-        cause.lines().next().unwrap_or("")
-    );
-    let _ = UnixDatagram::unbound().and_then(|socket| {
-        socket.set_nonblocking(true)?;
-        socket.send_to(line.as_bytes(), "/dev/log")
-    });
-}
-
-fn confine(job: &str) -> Result<()> {
+fn confine(job: &str, site: &Site) -> Result<TaskNotes> {
     // pbs_mom takes a prologue that was killed for one that succeeded.
-    let ticket = Ticket::read(job).context(
-        "not started, because the job is not ready on this node: its prologue didn't finish, or it has ended\n  \
-         mend it with: submit it again, and have an admin run cpusetctl doctor here",
-    )?;
+    let Some(ticket) = Ticket::read(job) else {
+        ensure!(
+            is_observing(site),
+            "not started, because the job is not ready on this node: its prologue didn't finish, it has ended, or its ticket is lost\n  \
+             mend it with: have an admin run cpusetctl reconcile and cpusetctl doctor here, and submit it again"
+        );
+        return Ok(TaskNotes::default());
+    };
     ensure!(
         ticket.uid.is_none_or(|uid| uid == unistd::getuid().as_raw()),
         "not started: that job is not yours"
     );
-    let Some(address) = ticket.cpuset else { return Ok(()) };
+    let notes = TaskNotes::read(job).unwrap_or_default();
+    let Some(address) = ticket.cpuset else { return Ok(notes) };
     // The prologue has already moved the job's script.
     if !is_inside(&address)? {
         let helper = env::current_exe()?.with_file_name("cpusetctl-join");
@@ -79,7 +78,40 @@ fn confine(job: &str) -> Result<()> {
         ensure!(is_inside(&address)?, "not started, because it could not enter its cpuset");
     }
     reset_memory_policy();
-    affinity::reset(0).context("can't drop the inherited CPU affinity")
+    notes.rank_for_oom("self");
+    affinity::reset(0).context("can't drop the inherited CPU affinity")?;
+    Ok(notes)
+}
+
+/// Observe mode refuses no job, even where no ticket can be written.
+fn is_observing(site: &Site) -> bool {
+    let here = env::current_exe().unwrap_or_default();
+    let places = [here.with_file_name("../../bin/cpusetctl"), here.with_file_name("cpusetctl")];
+    places.iter().find(|program| program.exists()).is_some_and(|program| {
+        let config = site.settings.iter().flat_map(|path| [OsStr::new("--config"), path]);
+        let Ok(mut child) = Command::new(program)
+            .args(config)
+            .arg("mode")
+            .env_clear()
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+        else {
+            return false;
+        };
+        let answer = child.stdout.take().and_then(|output| io::read_to_string(output).ok());
+        let _ = child.wait();
+        answer.is_some_and(|mode| mode == "observe\n")
+    })
+}
+
+/// A task can be given the script's environment, `PBS_TASKNUM` and all, but not its pid. The mom forks
+/// once more for an interactive job.
+fn is_jobs_shell(notes: TaskNotes, is_interactive: bool) -> bool {
+    let is_noted =
+        |shell| shell == unistd::getpid().as_raw() || is_interactive && shell == unistd::getppid().as_raw();
+    env::var_os("PBS_TASKNUM").is_some_and(|number| number == "1") && notes.shell.is_none_or(is_noted)
 }
 
 fn is_inside(job: &Address) -> Result<bool> {
@@ -94,15 +126,13 @@ fn reset_memory_policy() {
     unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_DEFAULT, 0usize, 0usize) };
 }
 
-fn become_the_task() -> Result<Infallible> {
-    let mut arguments = env::args_os();
-    let site = Site::beside(Path::new(&arguments.next().unwrap_or_default()));
-    let mut arguments: Vec<OsString> = site.starter.iter().cloned().chain(arguments).collect();
+fn become_the_task(site: &Site, notes: TaskNotes) -> Result<Infallible> {
+    let mut arguments: Vec<OsString> = site.starter.iter().cloned().chain(env::args_os().skip(1)).collect();
     let Some(program) = arguments.first().cloned() else { bail!("no command to start") };
 
     // Without a starter, pbs_mom runs the job's shell as `-bash`; with one, it passes the path.
-    if site.starter.is_none() && env::var_os("PBS_TASKNUM").is_some_and(|number| number == "1") {
-        let interactive = env::var_os("PBS_ENVIRONMENT").is_some_and(|kind| kind == "PBS_INTERACTIVE");
+    let interactive = env::var_os("PBS_ENVIRONMENT").is_some_and(|kind| kind == "PBS_INTERACTIVE");
+    if site.starter.is_none() && is_jobs_shell(notes, interactive) {
         let plain = if interactive { site.no_interactive_login } else { site.no_batch_login };
         arguments[0] = OsString::from(if plain { "" } else { "-" });
         arguments[0].push(Path::new(&program).file_name().unwrap_or_default());
@@ -118,6 +148,8 @@ fn become_the_task() -> Result<Infallible> {
 #[derive(Default)]
 struct Site {
     starter: Option<OsString>,
+    /// Our settings file, if it isn't the default.
+    settings: Option<OsString>,
     no_batch_login: bool,
     no_interactive_login: bool,
 }
@@ -128,6 +160,9 @@ impl Site {
         for line in fs::read(link.with_extension("conf")).unwrap_or_default().split(|&byte| byte == b'\n') {
             if let Some(path) = line.strip_prefix(b"job_starter ") {
                 site.starter = Some(OsStr::from_bytes(path).to_owned());
+            }
+            if let Some(path) = line.strip_prefix(b"config ") {
+                site.settings = Some(OsStr::from_bytes(path).to_owned());
             }
             site.no_batch_login |= line == b"source_login_batch false";
             site.no_interactive_login |= line == b"source_login_interactive false";

@@ -16,6 +16,7 @@ mod sets;
 mod settings;
 mod setup;
 mod sys;
+mod task_notes;
 mod text;
 mod ticket;
 

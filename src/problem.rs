@@ -54,13 +54,19 @@ impl Blame {
     }
 }
 
-/// A fault of the node that will fail the next start too, and that only a start runs into.
+/// What `health` has to try again after a failed start. Without one of these it tries the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lasting {
     Placement,
     Name,
     Permission,
     Clients,
+    /// A client failed, but the server may just be down.
+    Server,
+    /// Another mom uses this one's state or parent cpuset.
+    SecondMom,
+    /// Nothing: the fault is the job's or another host's.
+    No,
 }
 
 impl Lasting {

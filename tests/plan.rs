@@ -83,7 +83,8 @@ fn reserved_cpus_are_left_out_of_the_numbering() {
 fn memory_nodes_go_by_the_kernels_numbers_and_widen_for_a_large_request() {
     assert_eq!(layouts(SPARSE_NUMA, &["n/18-23"]), ["18-23 33"]);
     assert_eq!(layouts(TWO_BY_EIGHT, &["--mem", "40gb", "n/0-3"]), ["0-3 0-1"]);
-    assert_eq!(layouts(TWO_BY_EIGHT, &["--mem", "20gb", "n/0-3", "n/4-7"]), ["0-3 0", "4-7 0-1"]);
+    assert_eq!(layouts(TWO_BY_EIGHT, &["--mem", "20gb", "n/0-3", "n/4-7"]), ["0-3 0-1", "4-7 0-1"]);
+    assert_eq!(layouts(TWO_BY_EIGHT, &["--mem", "10gb", "n/0-3", "n/4-7"]), ["0-3 0", "4-7 0"]);
 }
 
 #[test]

@@ -14,6 +14,7 @@ if MYPY:
 
 # `cpusetctl setup` fills this in.
 COMMAND = ["@CPUSETCTL@"]
+ENVIRONMENT = {"PATH": "/usr/bin:/bin", "CPUSETCTL_HOOK_SETS_STATE": "1"}
 
 EVENTS = {
     pbs.EXECJOB_BEGIN: "begin",
@@ -36,12 +37,12 @@ def run(arguments: "List[str]") -> "Tuple[bool, str]":
         try:
             os.dup2(writer, 1)
             os.dup2(writer, 2)
-            os.execve(COMMAND[0], COMMAND + arguments, {"PATH": "/usr/bin:/bin"})
+            os.execve(COMMAND[0], COMMAND + arguments, ENVIRONMENT)
         finally:
             os._exit(127)
     os.close(writer)
     with open(reader, "rb") as pipe:
-        output = pipe.read().decode("ascii", "replace")
+        output = pipe.read().decode("utf-8", "replace")
     return os.waitpid(pid, 0)[1] == 0, output
 
 
@@ -61,6 +62,15 @@ def describe(event: "pbs.Event", name: str) -> "List[str]":
     return [f"--{key}={value!s}" for key, value in facts.items() if value is not None] + [job.id]
 
 
+def set_state(event: "pbs.Event", verb: str, name: str, comment: str) -> None:
+    if name not in event.vnode_list:
+        event.vnode_list[name] = pbs.vnode(name)
+    vnode = event.vnode_list[name]
+    if verb != "comment":
+        vnode.state = pbs.ND_OFFLINE if verb == "offline" else pbs.ND_FREE
+    vnode.comment = comment or None
+
+
 def main() -> None:
     event = pbs.event()
     # Once an admin has set `freq`, the server runs the hook too, with an event that it never asked for.
@@ -72,9 +82,18 @@ def main() -> None:
         pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: there is no {COMMAND[0]}, so jobs are not confined here")
         return
     succeeded, output = run(["hook", name, f"--node={node}", *describe(event, name)])
-    if not succeeded:
-        event.reject(" ".join(output.split()) or "cpusetctl was killed, or can't be run")
+    lines = []
     for line in output.splitlines():
+        if line.startswith(("offline ", "online ", "comment ")):
+            set_state(event, *line.split(" ", 2))
+        else:
+            lines.append(line)
+    if not succeeded:
+        # The mom deletes a job whose script's launch is rejected. A later task's failure is that task's.
+        if name == "launch" and event.job.in_ms_mom() and event.job.substate != pbs.JOB_SUBSTATE_RUNNING:
+            event.job.rerun()
+        event.reject(" ".join(" ".join(lines).split()) or "cpusetctl was killed, or can't be run")
+    for line in lines:
         target, resource, value = line.split(" ", 2)
         if target == "node":
             event.vnode_list[node].resources_available[resource] = value

@@ -11,7 +11,10 @@ EXECJOB_RESIZE: int
 EXECJOB_END: int
 EXECJOB_ABORT: int
 EXECHOST_PERIODIC: int
+JOB_SUBSTATE_RUNNING: int
 LOG_WARNING: int
+ND_FREE: int
+ND_OFFLINE: int
 
 class Job:
     id: str
@@ -20,8 +23,13 @@ class Job:
     run_count: object
     Resource_List: dict[str, object]
     resources_used: dict[str, str]
+    substate: int
+    def in_ms_mom(self) -> bool: ...
+    def rerun(self) -> None: ...
 
 class Vnode:
+    state: int
+    comment: str | None
     resources_available: dict[str, str]
 
 class Event:
@@ -33,5 +41,6 @@ class Event:
     def reject(self, message: str) -> NoReturn: ...
 
 def event() -> Event: ...
+def vnode(name: str) -> Vnode: ...
 def get_local_nodename() -> str: ...
 def logmsg(level: int, message: str) -> None: ...

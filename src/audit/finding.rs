@@ -17,10 +17,11 @@ pub enum Kind {
     Escaped,
     Stuck,
     Unpublished,
+    Unready,
 }
 
 impl Kind {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Mismatch,
         Self::Overlap,
         Self::Orphan,
@@ -28,10 +29,12 @@ impl Kind {
         Self::Escaped,
         Self::Stuck,
         Self::Unpublished,
+        Self::Unready,
     ];
 
     pub fn name(self) -> &'static str {
-        ["mismatch", "overlap", "orphan", "unconfined", "escaped", "stuck", "unpublished"][self as usize]
+        ["mismatch", "overlap", "orphan", "unconfined", "escaped", "stuck", "unpublished", "unready"]
+            [self as usize]
     }
 
     pub fn meaning(self) -> &'static str {
@@ -43,6 +46,7 @@ impl Kind {
             Self::Escaped => "processes of the job are outside its cpuset",
             Self::Stuck => "the job is over, but its processes can't be killed, so its CPUs stay held",
             Self::Unpublished => "the job's layout is missing from what the server shows",
+            Self::Unready => "the job has lost its ticket on this node, so its new tasks are refused",
         }
     }
 
@@ -57,12 +61,15 @@ impl Kind {
             Self::Overlap => {
                 "cpusetctl reconcile --move on that node; if the server gave both the same slots, suspend or requeue one"
             }
-            Self::Orphan | Self::Escaped => "cpusetctl reconcile on that node",
+            Self::Orphan => {
+                "cpusetctl reconcile on that node; that spares a job that the mom still has, and cpusetctl destroy JOBID doesn't"
+            }
+            Self::Escaped | Self::Unready => "cpusetctl reconcile on that node",
             Self::Stuck => {
                 "free its processes (often a hung mount) and run cpusetctl reconcile, or reboot the node"
             }
             Self::Unpublished => {
-                "cpusetctl reconcile on the job's first node; on OpenPBS, wait two minutes for the hook"
+                "cpusetctl reconcile on that node; on OpenPBS, wait two minutes for the hook"
             }
         }
     }

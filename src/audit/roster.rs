@@ -103,6 +103,7 @@ impl<'a> Roster<'a> {
                 name: node.name.clone(),
                 slots: slots.clone(),
                 entry: job.exec_host.0.len(),
+                entries: 1,
                 count: slots.len(),
             });
         }

@@ -52,6 +52,15 @@ impl Cpuset {
         Self { address, version: self.version, path: self.path.join(name) }
     }
 
+    /// The cpuset that this one is in.
+    pub fn above(&self) -> Self {
+        let mut above = self.clone();
+        if above.address.cgroup.pop() {
+            above.path.pop();
+        }
+        above
+    }
+
     pub fn exists(&self) -> bool {
         self.inode().is_some()
     }
@@ -169,6 +178,38 @@ impl Cpuset {
             }
         }
         tree.iter().rev().try_for_each(|cpuset| cpuset.set(wanted))
+    }
+
+    /// Leaves the CPUs as they are. No page moves, since no node is taken away.
+    pub fn add_mems(&self, mems: &Mems) -> Result<()> {
+        // On v2 a child has its parent's nodes, unless it has chosen its own.
+        let tree = if self.version == Version::V2 { vec![self.clone()] } else { self.tree()? };
+        for cpuset in tree {
+            cpuset.write_list("mems", &cpuset.requested()?.mems.union(mems), CpuSetController::set_mems)?;
+        }
+        let given = self.effective()?.mems;
+        anyhow::ensure!(
+            mems.is_subset(&given),
+            "{} got memory nodes {given}, not {mems}",
+            self.path.display()
+        );
+        Ok(())
+    }
+
+    /// What a new child can have on v1: all but what an exclusive child, or a site's `boot`, keeps for itself.
+    pub(super) fn left_for_child(&self) -> Result<Extent> {
+        let mut left = self.effective()?;
+        for name in self.child_names()? {
+            let child = self.child(&name);
+            let is_set = |flag| child.read(&child.file(flag)).map(|value| value.trim() == "1");
+            if name == "boot" || is_set("cpu_exclusive")? {
+                left.cpus = left.cpus.without(&child.effective()?.cpus);
+            }
+            if is_set("mem_exclusive")? {
+                left.mems = left.mems.without(&child.effective()?.mems);
+            }
+        }
+        Ok(left)
     }
 
     /// Removes it and all below it. False while it still has processes.

@@ -112,30 +112,40 @@ impl Hierarchy {
         if self.under_systemd { self.base().child(scope::HOLDER) } else { self.base() }
     }
 
-    /// Makes or mends the jobs' parent, and says what it has to give. Needs the node's lock.
+    /// Makes the jobs' parent, and says what it has to give. Needs the node's lock.
     pub fn prepare(&self, name: &Path, deadline: Deadline) -> Result<Extent> {
         let mut level = self.base();
         if self.under_systemd {
             scope::ensure(&level, deadline)?;
         }
-        for (depth, part) in name.iter().enumerate() {
+        for part in name {
             let above = level;
             level = above.child(part);
             above.enable_for_children()?;
             level.make()?;
-            // On v1 a new cpuset is empty, and one that lost an offline CPU never gets it back.
-            // Levels above the last can be the site's, and narrow on purpose.
-            let is_last = depth + 1 == name.iter().count();
-            if self.version != Version::V2 && (is_last || level.effective()?.is_unset()) {
-                let all = above.effective()?;
-                level.set(&all)?;
-                if is_last {
-                    return Ok(all);
-                }
+            // On v1 a new cpuset is empty. One that is not can be the site's, and narrow on purpose.
+            if self.version != Version::V2 && level.effective()?.is_unset() {
+                level.set(&above.left_for_child()?)?;
             }
         }
         level.enable_for_children()?;
         level.effective()
+    }
+
+    /// What `prepare` would say, without making anything. Unset if there is no telling.
+    pub fn available(&self, name: &Path) -> Result<Extent> {
+        let parent = self.parent(name);
+        let given = parent.effective()?;
+        if given.is_unset() && self.version != Version::V2 {
+            parent.above().left_for_child()
+        } else {
+            Ok(given)
+        }
+    }
+
+    /// systemd removes the scope, and idle jobs' cpusets with it, as soon as it has no process.
+    pub fn has_lost_its_holder(&self) -> Result<bool> {
+        Ok(self.under_systemd && self.base().exists() && self.outside().own_processes()?.is_empty())
     }
 }
 

@@ -2,10 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use cgroups_rs::{CgroupPid, fs::Controller};
-use nix::{
-    errno::Errno,
-    sys::signal::{Signal, kill},
-};
+use nix::errno::Errno;
 
 use super::{Cpuset, Version, cpuset::kernels_answer};
 use crate::sys::{
@@ -29,7 +26,7 @@ impl Cpuset {
         Ok(pids)
     }
 
-    pub(super) fn own_processes(&self) -> Result<Vec<Pid>> {
+    pub fn own_processes(&self) -> Result<Vec<Pid>> {
         // A process of another pid namespace is listed as 0, which to `kill` means our own group.
         Ok(self
             .read("cgroup.procs")?
@@ -76,12 +73,7 @@ impl Cpuset {
     /// whether there were any others.
     pub fn kill_except(&self, spare: impl Fn(Pid) -> bool) -> Result<(Vec<Pid>, bool)> {
         let (spared, doomed): (Vec<_>, Vec<_>) = self.processes()?.into_iter().partition(|&pid| spare(pid));
-        for &pid in &doomed {
-            match kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL) {
-                Ok(()) | Err(Errno::ESRCH) => {}
-                Err(error) => return Err(error).with_context(|| format!("can't kill process {pid}")),
-            }
-        }
+        doomed.iter().try_for_each(|&pid| process::kill(pid))?;
         // cgroup.kill, since Linux 5.14, also gets those that were forked meanwhile.
         if self.version == Version::V2 && spared.is_empty() && self.path.join("cgroup.kill").exists() {
             self.write("cgroup.kill", "1")?;

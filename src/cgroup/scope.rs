@@ -21,6 +21,8 @@ pub const CGROUP: &str = "/cpusetctl.slice/cpusetctl.scope";
 /// A leaf, since a cgroup with processes of its own can't give a controller to its children.
 pub const HOLDER: &str = "holder";
 
+/// As Torque, Debian and OpenPBS call them. A hook adds the one that it runs in.
+const MOMS_UNITS: &str = "pbs_mom.service torque-mom.service pbs.service";
 const SLEEP: [&str; 2] = ["sleep", "infinity"];
 const SYSTEMD_RUN: [&str; 7] = [
     "--scope",
@@ -59,7 +61,10 @@ pub fn ensure(scope: &Cpuset, deadline: Deadline) -> Result<()> {
 
 /// Whether the scope came up.
 fn start(scope: &Cpuset, deadline: Deadline) -> Result<bool> {
-    let mut holder = detach(Command::new("systemd-run").args(SYSTEMD_RUN).args(SLEEP))?;
+    // Units stop in the reverse of their order, so at a shutdown the mom gets to end its jobs itself.
+    let caller = process::service(process::own_pid()).unwrap_or_default();
+    let order = format!("--property=Before={MOMS_UNITS} {caller}");
+    let mut holder = detach(Command::new("systemd-run").args(SYSTEMD_RUN).arg(order.trim_end()).args(SLEEP))?;
     // systemd-run becomes the holder once systemd has finished with the scope.
     let has_become_holder = |pid| process::status_field(pid, "Name:").is_some_and(|name| name == SLEEP[0]);
     while holder.try_wait()?.is_none() {

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::{Call, Outcome};
 use crate::{
-    node::Node,
+    node::{self, Node},
     pbs::JobId,
     problem::Blame,
     sys::{
@@ -31,7 +31,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 fn attach(call: &Call, id: &JobId, pids: &[Pid]) -> Result<()> {
     privilege::require_root("attach")?;
     let node = Node::open(call.settings()?);
-    let cpuset = node.ready_cpuset(id)?.ok_or_else(|| {
+    let (id, cpuset) = node.ready_cpuset(id)?.ok_or_else(|| {
         Blame::Input.error(
             "it has no cpuset that is ready on this node",
             "make one with cpusetctl create, or see cpusetctl show",
@@ -50,5 +50,5 @@ fn attach(call: &Call, id: &JobId, pids: &[Pid]) -> Result<()> {
             ));
         }
     }
-    pids.iter().try_for_each(|&pid| cpuset.attach(pid))
+    pids.iter().try_for_each(|&pid| node::enter(&id, &cpuset, pid))
 }

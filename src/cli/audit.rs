@@ -1,6 +1,9 @@
 //! `cpusetctl audit`
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -11,7 +14,7 @@ use super::{
     sources,
 };
 use crate::{
-    audit::{self, Audit, Finding, Kind, Scope, UncheckedNode},
+    audit::{self, Audit, Finding, Scope, UncheckedNode},
     node::{Node, inspect},
     pbs::{JobId, saved::Saved},
     problem::Blame,
@@ -134,10 +137,9 @@ fn text(audit: &Audit, damage: &[String]) -> Result<String> {
         text += &output::table("FINDING\tJOB\tHOST\tSERVER\tKERNEL\t", audit.findings.iter().map(row))?;
         text += "\n";
     }
-    for kind in
-        Kind::ALL.into_iter().filter(|&kind| audit.findings.iter().any(|finding| finding.kind == kind))
-    {
-        text += &format!("{}: {}\n  mend it with: {}\n", kind.name(), kind.meaning(), kind.cure());
+    let cures: BTreeSet<_> = audit.findings.iter().map(|finding| (finding.kind, finding.cure)).collect();
+    for (kind, cure) in cures {
+        text += &format!("{}: {}\n  mend it with: {cure}\n", kind.name(), kind.meaning());
     }
     for (reason, jobs) in &audit.unchecked {
         text += &format!("unchecked: {}: {reason}\n", some_of(jobs.iter().map(JobId::as_str)));

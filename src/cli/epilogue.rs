@@ -4,11 +4,12 @@ use std::{ffi::OsString, path::Path};
 
 use anyhow::{Context, Result};
 
-use super::{Call, Outcome};
+use super::{Call, Outcome, output};
 use crate::{
     node::{
         Node,
         fate::Ending,
+        memory,
         stop::{self, Goal},
     },
     pbs::{JobId, Mom},
@@ -40,10 +41,15 @@ fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
         syslog::error(&format!("job {id}: {}", text::message(&error)));
         Settings::default()
     });
-    let mom = Mom::of_script(arguments.get(10).map(Path::new), &settings);
+    let caller = Mom::of_script(arguments.get(10).map(Path::new));
+    let mom = caller.clone().unwrap_or_else(|| Mom::of(&settings));
     let node = Node::new(settings, mom);
     let resident = node.resident(id)?;
     if let Some(record) = &resident.record {
+        if caller.zip(record.mom.as_ref()).is_some_and(|(caller, home)| caller.home != *home) {
+            syslog::info(&format!("job {id}: the epilogue spared another mom's part of it"));
+            return Ok(());
+        }
         // A sister is given session 0.
         let session =
             arguments.get(4).and_then(|word| word.to_str()?.parse().ok()).filter(|&session| session > 0);
@@ -57,6 +63,10 @@ fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
             syslog::info(&format!("job {id}: the epilogue of an earlier run spared the current one"));
             return Ok(());
         }
+    }
+    if let Some(line) = memory::report_kills(&node, &resident) {
+        // The job has to end, whether or not it can be told.
+        let _ = output::print(&format!("{line}\n"));
     }
     stop::end(&node, &resident, Goal::HandedBack)
 }

@@ -1,5 +1,5 @@
 //! `cpusetctl hook`, which OpenPBS's hook calls. Each line of the answer is `JOBID RESOURCE VALUE`,
-//! or `node RESOURCE VALUE`, for the hook to set.
+//! `node RESOURCE VALUE`, or `offline`, `online` or `comment` with `VNODE COMMENT`, for the hook to set.
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -8,11 +8,13 @@ use serde_json::json;
 use super::{Call, Outcome, output};
 use crate::{
     node::{
-        Node,
+        Node, health,
         openpbs::{self, Event},
+        service::{self, Change},
         state,
     },
-    pbs::{JobId, report::Reported},
+    pbs::{JobId, Mom, ServerNode, report::Reported},
+    placement::Mode,
     sets::{Cpus, Mems},
     settings::Settings,
     sys::{privilege, process::Pid, syslog},
@@ -56,68 +58,111 @@ pub struct Args {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let answer = answer(call, args).inspect_err(|error| syslog::error(&text::message(error)))?;
-    output::print(&answer)?;
+    answer(call, args).inspect_err(|error| syslog::error(&text::message(error)))?;
     Ok(Outcome::Fine)
 }
 
-fn answer(call: &Call, args: Args) -> Result<String> {
+fn answer(call: &Call, args: Args) -> Result<()> {
     privilege::require_root("hook")?;
-    let mut settings = settings(call, args.event)?;
+    let (mut settings, invalid) = settings(call, args.event);
     let host = settings.node_name.get_or_insert(args.node.clone()).clone();
-    let mut node = Node::open(settings);
-    if args.event == Kind::Periodic {
-        return periodic(
-            &node,
-            &args.jobs.iter().filter_map(|id| id.parse().ok()).collect::<Vec<_>>(),
-            &host,
-        );
+    let mom = Mom::of_openpbs(&settings);
+    let mut node = Node::new(settings, mom);
+    let is_valid = invalid.is_none();
+    match (args.event, invalid) {
+        (Kind::Periodic, _) => {
+            let listed: Vec<_> = args.jobs.iter().filter_map(|id| id.parse().ok()).collect();
+            periodic(call, &node, &listed, &args.node, is_valid)
+        }
+        (Kind::Begin, invalid) => {
+            let begun = invalid.map_or_else(|| job_event(&mut node, args, host), Err);
+            if begun.is_err() {
+                print_service_state(call, &node, None, is_valid)?;
+            }
+            begun
+        }
+        _ => job_event(&mut node, args, host),
     }
+}
+
+fn job_event(node: &mut Node, args: Args, host: String) -> Result<()> {
     let id: JobId = args.jobs.first().map_or("", String::as_str).parse()?;
     let event =
         Event { id, user: args.user, host, exec_vnode: args.exec_vnode, place: args.place, run: args.run };
     let record = match args.event {
-        Kind::Begin => openpbs::begin(&mut node, &event),
-        Kind::Launch | Kind::Attach => {
-            openpbs::attach(&node, &event.id, args.pid, args.event == Kind::Attach)
-        }
-        Kind::Suspend => openpbs::suspend(&node, &event.id).map(|()| None),
-        Kind::Resume | Kind::Resize => openpbs::place_again(&mut node, &event),
-        Kind::End | Kind::Abort | Kind::Periodic => openpbs::end(&node, &event).map(|()| None),
+        Kind::Begin => openpbs::begin(node, &event),
+        Kind::Launch | Kind::Attach => openpbs::attach(node, &event.id, args.pid, args.event == Kind::Attach),
+        Kind::Suspend => openpbs::suspend(node, &event.id).map(|()| None),
+        Kind::Resume | Kind::Resize => openpbs::place_again(node, &event),
+        Kind::End | Kind::Abort | Kind::Periodic => openpbs::end(node, &event).map(|()| None),
     };
     let record = record.with_context(|| format!("job {}", event.id))?.filter(|_| args.event != Kind::Attach);
-    Ok(record
-        .map(|record| layout(&event.id, &event.host, &record.layout.cpus, &record.layout.mems))
-        .unwrap_or_default())
+    record.map_or(Ok(()), |record| {
+        output::print(&layout(&event.id, &event.host, &record.layout.cpus, &record.layout.mems))
+    })
 }
 
 /// A slip in the settings stops new jobs, but not those that run. A resume that one host refuses
 /// leaves the job running on the others, while the scheduler tries again without a pause.
-fn settings(call: &Call, event: Kind) -> Result<Settings> {
+fn settings(call: &Call, event: Kind) -> (Settings, Option<anyhow::Error>) {
     match call.settings() {
         Ok(settings) => {
             if matches!(event, Kind::Begin | Kind::Periodic) {
                 state::keep_settings(&settings.path);
             }
-            Ok(settings)
+            (settings, None)
         }
-        Err(error) if event == Kind::Begin => Err(error),
         Err(error) => {
             syslog::warning(&format!("running jobs keep the last good settings: {}", text::message(&error)));
-            Ok(state::kept_settings())
+            match Settings::asks_to_observe(&call.config) {
+                true => (Settings { mode: Mode::Observe, ..state::kept_settings() }, None),
+                false => (state::kept_settings(), Some(error)),
+            }
         }
     }
 }
 
-fn periodic(node: &Node, listed: &[JobId], host: &str) -> Result<String> {
-    openpbs::clean_up(node, listed)?;
-    let report = openpbs::report(node, listed)?;
+/// `moms_name` is the vnode that the hook would put the report on.
+fn periodic(call: &Call, node: &Node, listed: &[JobId], moms_name: &str, is_valid: bool) -> Result<()> {
+    let own = openpbs::own_vnode(node, moms_name).unwrap_or_default();
+    // A node whose clean-up fails has to leave service all the more.
+    let report = openpbs::clean_up(node, listed).and_then(|()| openpbs::report(node, listed));
+    print_service_state(call, node, own.as_ref(), is_valid)?;
+    let (report, host) = (report?, node.settings.node_name()?);
     let shown = report
         .jobs
         .iter()
         .filter(|job| listed.contains(&job.id) && !job.cpus.is_empty() && !job.flags.not_ready);
-    let layouts: String = shown.map(|Reported { id, cpus, mems, .. }| layout(id, host, cpus, mems)).collect();
-    Ok(format!("{layouts}node cpusets {report}\n"))
+    let mut lines: String =
+        shown.map(|Reported { id, cpus, mems, .. }| layout(id, &host, cpus, mems)).collect();
+    // The server creates any vnode that a hook sets something on.
+    if own.is_some() {
+        lines += &format!("node cpusets {report}\n");
+    }
+    output::print(&lines)
+}
+
+fn print_service_state(call: &Call, node: &Node, own: Option<&ServerNode>, is_valid: bool) -> Result<()> {
+    if !call.inherited.hook_sets_state {
+        return Ok(());
+    }
+    let fault = match is_valid {
+        true => health::fault(&node.within(health::TIME_LIMIT)),
+        false => Some(health::INVALID_SETTINGS.to_owned()),
+    };
+    let host = node.settings.node_name()?;
+    let changes = service::changes(&node.within(health::TIME_LIMIT), &host, own, fault.as_deref());
+    let unchanged =
+        |error: &_| syslog::warning(&format!("the node's state stays as it is: {}", text::message(error)));
+    for Change { vnode, is_offline, comment } in changes.inspect_err(unchanged).unwrap_or_default() {
+        let verb = is_offline.map_or("comment", |is_offline| if is_offline { "offline" } else { "online" });
+        syslog::warning(&format!(
+            "vnode {vnode}: {verb}: {}",
+            fault.as_deref().unwrap_or("it can start jobs again")
+        ));
+        output::print(&format!("{verb} {vnode} {}\n", text::printable(&comment)))?;
+    }
+    Ok(())
 }
 
 /// The job's first node merges the JSON objects of all its hosts. A plain string would vanish.

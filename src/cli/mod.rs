@@ -6,6 +6,7 @@ mod audit;
 mod create;
 mod destroy;
 mod doctor;
+mod enter;
 mod epilogue;
 mod health;
 mod hook;
@@ -21,6 +22,7 @@ mod setup;
 mod show;
 mod sources;
 mod usage;
+mod vet_hook;
 
 use std::{
     env,
@@ -33,9 +35,14 @@ use anyhow::Result;
 use clap::{FromArgMatches, Parser, Subcommand};
 
 use crate::{
+    placement::Mode,
     problem::Blame,
     settings::{self, Settings},
-    sys::privilege::{self, Inherited},
+    sys::{
+        oom,
+        privilege::{self, Inherited},
+        process, syslog,
+    },
     text,
 };
 
@@ -86,6 +93,8 @@ enum Command {
     Create(create::Args),
     /// Move processes into a job's cpuset
     Attach(attach::Args),
+    /// Run a command in one of your own jobs on this node, and take your ssh login along
+    Enter(enter::Args),
     /// Kill a job's processes and remove its cpuset
     Destroy(destroy::Args),
     /// Print the kernel's state as one line, for pbs_mom
@@ -96,12 +105,17 @@ enum Command {
     Epilogue(epilogue::Args),
     /// What OpenPBS's hook calls
     Hook(hook::Args),
-    /// What pam_exec calls: put an ssh login into the user's newest job
+    /// What pam_exec calls: put an ssh login into the user's job
     ///
     /// In /etc/pam.d/sshd, after any line with pam_systemd: session optional pam_exec.so quiet /usr/bin/cpusetctl adopt
     Adopt(adopt::Args),
     #[command(hide = true)]
     Manuals(manuals::Args),
+    #[command(hide = true)]
+    VetHook(vet_hook::Args),
+    /// What the starter asks before it refuses a task: the mode, as a start would read it
+    #[command(hide = true)]
+    Mode,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -123,6 +137,17 @@ impl Call {
             privilege::check_trusted(&self.config)?;
         }
         Settings::load(&self.config)
+    }
+
+    /// Observe mode is the off switch, so it has to work with a slip elsewhere in the file.
+    fn settings_for_a_start(&self) -> Result<Settings> {
+        match self.settings() {
+            Err(error) if Settings::asks_to_observe(&self.config) => {
+                syslog::warning(&format!("observing with the default settings: {}", text::message(&error)));
+                Ok(Settings { mode: Mode::Observe, path: self.config.clone(), ..Settings::default() })
+            }
+            loaded => loaded,
+        }
     }
 }
 
@@ -172,9 +197,23 @@ fn run(Cli { global: Global { config }, command }: Cli) -> Result<Outcome> {
             | Command::Doctor(_)
             | Command::Plan(_)
             | Command::Report
+            | Command::Enter(_)
+            | Command::Mode
     );
     let inherited = if changes_the_node { privilege::start_clean() } else { Inherited::default() };
-    privilege::pin_hwloc();
+    // enter passes its environment on.
+    if !matches!(command, Command::Enter(_)) {
+        privilege::pin_hwloc();
+    }
+    if matches!(command, Command::Epilogue(_) | Command::Destroy(_) | Command::Health(_)) {
+        process::hurry();
+    }
+    if matches!(
+        command,
+        Command::Prologue(_) | Command::Epilogue(_) | Command::Hook(_) | Command::Reconcile(_)
+    ) {
+        oom::open_log();
+    }
     // setup has to keep the owners of a site's files.
     if changes_the_node && !matches!(command, Command::Setup(_)) {
         privilege::drop_capabilities()?;
@@ -196,6 +235,12 @@ fn run(Cli { global: Global { config }, command }: Cli) -> Result<Outcome> {
         Command::Hook(args) => hook::run(&call, args),
         Command::Adopt(args) => adopt::run(&call, args),
         Command::Manuals(args) => manuals::run(args),
+        Command::Enter(args) => enter::run(&call, args),
+        Command::VetHook(args) => vet_hook::run(args),
+        Command::Mode => {
+            let mode = format!("{:?}\n", call.settings_for_a_start()?.mode);
+            output::print(&mode.to_lowercase()).map(|()| Outcome::Fine)
+        }
         Command::Report => report::run(&call),
         Command::Prologue(args) => prologue::run(&call, args),
         Command::Epilogue(args) => epilogue::run(&call, args),

@@ -63,7 +63,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let mut settings = call.settings()?;
     settings.mode = args.mode.unwrap_or(settings.mode);
     settings.slots = args.slots.unwrap_or(settings.slots);
-    let machine = args.topology.as_deref().map_or_else(machine::this_machine, machine::from_description)?;
+    let mut machine =
+        args.topology.as_deref().map_or_else(machine::this_machine, machine::from_description)?;
+    machine.set_aside(&Default::default());
     let map = SlotMap::new(&machine, settings.slots, &settings.reserved);
     let memory = args.mem.as_deref().map(parse_size).transpose()?.unwrap_or(0);
     let jobs = args.exec_host.iter().map(|text| text.parse()).collect::<Result<Vec<ExecHost>>>()?;
@@ -84,7 +86,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         layout: Layout { cpus: busy.clone(), ..Layout::default() },
         ..Holder::default()
     }];
-    let mut rows = Vec::new();
+    let mut rows: Vec<Row> = Vec::new();
     for (job, number) in jobs.iter().zip(1..) {
         let mut place = || {
             let Host { name, slots, .. } = job.host(&node_name)?;
@@ -93,6 +95,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             let placed = placement::place(&machine, &map, settings.policy(), &request, &holders)
                 .map_err(|refusal| refusal.explain(name, &machine, &map))
                 .map_err(Blame::on_input)?;
+            for (index, mems) in placed.widened {
+                holders[index].layout.mems = mems.clone();
+                // The first holder stands for --busy, and has no row.
+                rows[index - 1].mems = mems;
+                rows[index - 1].why += &format!("; more memory nodes since job {number}");
+            }
             let (cpus, mems) = (placed.layout.cpus.clone(), placed.layout.mems.clone());
             holders.push(Holder {
                 name: format!("job {number}"),
@@ -109,7 +117,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 why: placed.why,
             })
         };
-        rows.push(place().with_context(|| format!("job {number}"))?);
+        let row = place().with_context(|| format!("job {number}"))?;
+        rows.push(row);
     }
 
     if args.json {

@@ -7,14 +7,17 @@ use anyhow::{Context, Result};
 use super::{Call, Outcome, output};
 use crate::{
     node::{
-        Node, allocation, health, publish,
+        Node, Record, allocation, health, publish,
         start::{self, Caller, Order},
-        stop::{self, Goal},
-        unconfined,
+        stop, unconfined,
     },
-    pbs::{Job, JobId, Mom},
+    pbs::{Host, Job, JobId, Mom},
     placement::{Mode, Request},
-    sys::{privilege, process, syslog},
+    sys::{
+        privilege,
+        process::{self, Process},
+        syslog,
+    },
     text,
 };
 
@@ -45,16 +48,24 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 
 fn prologue(call: &Call, hook: &Hook) -> Result<()> {
     hook.id.check_runs()?;
-    let settings = call.settings()?;
+    let settings = call.settings_for_a_start()?;
     privilege::require_root("prologue")?;
-    let mom = Mom::of_script(hook.script, &settings);
+    let mom = Mom::of_script(hook.script).unwrap_or_else(|| Mom::of(&settings));
     let mut node = Node::new(settings, mom);
     if node.settings.mode == Mode::Observe {
-        return observe(&node, hook);
+        // Whatever is wrong, the job runs.
+        if let Err(error) = observe(call, &node, hook) {
+            syslog::warning(&format!(
+                "job {}: observed: exact mode would refuse it: {}",
+                hook.id,
+                text::message(&error)
+            ));
+        }
+        return Ok(());
     }
     let mut request = None;
     confine(call, &mut node, hook, &mut request)
-        .inspect_err(|error| health::note_failure(&node, error, request.as_ref()))
+        .inspect_err(|error| health::note_failure(&node, &hook.id, error, request.as_ref()))
 }
 
 /// `request` is set as soon as it is known.
@@ -64,22 +75,17 @@ fn confine(call: &Call, node: &mut Node, hook: &Hook, request: &mut Option<Reque
     let allocation = node.retry(|| allocation::find(node, &hook.id, hook.script, hook.resources))?;
     let job = &allocation.job;
     let host = job.exec_host.host(&node.settings.node_name()?)?;
-    let lineage: Vec<_> = process::lineage(process::own_pid()).collect();
     let order = Order {
         id: hook.id.clone(),
         user: hook.user.to_owned(),
         uid: job.uid.map_or_else(|| node.retry(|| node.uid_of(hook.user)), Ok)?,
         host: host.name.clone(),
         request: request.insert(allocation::request(job, host, &node.settings)).clone(),
-        caller: Caller::Mom { leader: node.mom.calling_fork(&lineage) },
+        caller: Caller::Mom { leader: calling_fork(node) },
         openpbs_run: None,
     };
-    // The script's name doesn't tell: `qsub -T parallel` makes the first node run prologue.parallel.
-    let is_first =
-        host.entry == 0 && call.inherited.node_number.as_deref().is_none_or(|number| number == "0");
-    // A layout survives a rerun, so one from when publishing was on has to be corrected.
-    let publishes = is_first && (node.settings.publishes() || !job.published.is_empty());
-    let record = start::start(node, &order, |node, record| match publishes {
+    let is_first = is_first_node(call, host);
+    let record = start::start(node, &order, |node, record| match is_first {
         true => publish::publish(node, &allocation, record)
             .context("not started, because its layout can't be published"),
         false => Ok(()),
@@ -91,24 +97,27 @@ fn confine(call: &Call, node: &mut Node, hook: &Hook, request: &mut Option<Reque
     Ok(())
 }
 
-/// Whatever else is wrong, the job runs.
-fn observe(node: &Node, hook: &Hook) -> Result<()> {
-    let log = |error: anyhow::Error| {
-        syslog::warning(&format!(
-            "job {}: observed: exact mode would refuse it: {}",
-            hook.id,
-            text::message(&error)
-        ))
-    };
-    let earlier = node.resident(&hook.id)?;
-    if earlier.record.is_some() {
-        stop::end(node, &earlier, Goal::HandedBack).unwrap_or_else(log);
-    }
+fn observe(call: &Call, node: &Node, hook: &Hook) -> Result<()> {
+    stop::end_earlier_run(&node.within(node.settings.kill_timeout), &hook.id)?;
     let uid = node.uid_of(hook.user).ok();
-    unconfined::let_pass(node, &hook.id, hook.user, uid)?;
-    let observed = allocation::find(node, &hook.id, hook.script, hook.resources).and_then(|allocation| {
-        unconfined::observe(node, &Job { user: hook.user.into(), uid, ..allocation.job })
-    });
-    observed.and_then(|()| node.hierarchy().map(drop)).unwrap_or_else(log);
-    Ok(())
+    let passed =
+        unconfined::let_pass(node, &hook.id, hook.user, uid, calling_fork(node).map(Process::identity));
+    let allocation = allocation::find(node, &hook.id, hook.script, hook.resources)?;
+    let job = Job { user: hook.user.into(), uid, ..allocation.job.clone() };
+    let observed = passed.and_then(|()| unconfined::observe(node, &job));
+    // Its sisters may confine it, and an earlier run can have left a layout.
+    let host = job.exec_host.host(&node.settings.node_name()?)?;
+    if is_first_node(call, host) {
+        publish::publish(node, &allocation, &Record::new(hook.user, uid, &host.name, &host.slots, false))?;
+    }
+    observed.and_then(|()| node.hierarchy().map(drop))
+}
+
+fn calling_fork(node: &Node) -> Option<Process> {
+    node.mom.calling_fork(&process::lineage(process::own_pid()).collect::<Vec<_>>())
+}
+
+/// The script's name doesn't tell: `qsub -T parallel` makes the first node run prologue.parallel.
+fn is_first_node(call: &Call, host: &Host) -> bool {
+    host.entry == 0 && call.inherited.node_number.as_deref().is_none_or(|number| number == "0")
 }

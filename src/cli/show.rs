@@ -41,7 +41,8 @@ struct Row {
     cpus: Cpus,
     mems: Mems,
     processes: usize,
-    /// Only OpenPBS tells the node.
+    /// The server's letter, where it tells.
+    state: Option<String>,
     suspended: bool,
     #[serde(skip)]
     is_openpbs: bool,
@@ -71,8 +72,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     }
     residents.sort_by_cached_key(|resident| resident.id.sort_key());
     let name = node.settings.node_name()?;
-    let rows =
-        residents.iter().map(|resident| row(resident, &inspection, &name)).collect::<Result<Vec<_>>>()?;
+    let all = node.residents()?;
+    let rows = residents
+        .iter()
+        .map(|resident| row(resident, &all, &inspection, &name))
+        .collect::<Result<Vec<_>>>()?;
     if args.json {
         output::json(&json!({ "jobs": rows }))?;
         return Ok(Outcome::Fine);
@@ -111,8 +115,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     Ok(Outcome::Fine)
 }
 
-fn row(resident: &Resident, inspection: &Inspection, node_name: &str) -> Result<Row> {
-    let job = inspection.answers.get(&resident.id).and_then(Answer::found);
+fn row(resident: &Resident, all: &[Resident], inspection: &Inspection, node_name: &str) -> Result<Row> {
+    let answer = inspection.answers.get(&resident.id);
+    let job = answer.and_then(Answer::found);
     let record = resident.record.as_ref();
     let host = record.map_or(node_name, |record| &record.host);
     let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
@@ -144,14 +149,9 @@ fn row(resident: &Resident, inspection: &Inspection, node_name: &str) -> Result<
         published: if let Some(Shown::Published { cpus, .. }) = shown { Some(cpus) } else { None },
         cpus: extent.cpus,
         mems: extent.mems,
-        processes: resident
-            .cpuset
-            .as_ref()
-            .map(|cpuset| cpuset.processes())
-            .transpose()?
-            .unwrap_or_default()
-            .len(),
-        suspended: record.is_some_and(|record| record.suspended),
+        processes: resident.processes()?.len(),
+        state: job.map(|job| job.state.to_string()),
+        suspended: resident.is_suspended(answer, inspection.here.as_ref(), all),
         is_openpbs: job.is_some_and(|job| job.is_openpbs),
         verdict,
     })

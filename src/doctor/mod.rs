@@ -4,9 +4,10 @@ mod hardware;
 mod openpbs;
 mod permission;
 mod ssh;
+mod systemd;
 mod torque;
 
-use std::{collections::BTreeSet, os::unix::fs::MetadataExt, process::Command};
+use std::{collections::BTreeSet, os::unix::fs::MetadataExt};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -14,11 +15,11 @@ use serde::Serialize;
 use crate::{
     audit::Kind,
     machine,
-    node::{Node, health, inspect},
-    placement::Mode,
+    node::{Node, health, inspect, ownership, parent},
+    placement::{MemoryNodes, Mode},
     problem::Blame,
     setup::{self, Programs, word},
-    sys::{child, files, privilege},
+    sys::privilege,
     text,
 };
 
@@ -83,8 +84,12 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
         add("the rest", skipped("it depends on the settings"));
         return checks;
     }
+    add("home", home(node));
+    add("parent cpuset", parent_cpuset(node));
+    add("memory nodes", memory_nodes(node));
     if node.mom.is_openpbs() {
         add("hook", openpbs::hook(node));
+        add("vnode", openpbs::vnode(node));
         add("other hooks", openpbs::other_hooks(node));
     } else {
         add(
@@ -94,9 +99,10 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
         );
         add("hooks", torque::hooks(node));
         add("mom config", torque::config(node));
+        add("running mom", torque::daemon(node));
         add("time limits", torque::time_limits(node));
     }
-    add("systemd unit", systemd_unit(node));
+    add("systemd unit", systemd::unit(node));
     add("ssh", ssh::check());
 
     let here = node.settings.node_name().and_then(|name| node.server().node(&name));
@@ -137,10 +143,8 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
 
 /// Why the node can't start jobs, in a few words and within `node`'s deadline.
 pub fn health(node: &Node) -> Option<String> {
-    if setup::torque::has_lost_a_prologue() {
-        return Some("a prologue that setup wrote has been replaced".to_owned());
-    }
-    health::fault(node)
+    let wiring = setup::torque::broken_wiring(&node.mom, node.settings.mode != Mode::Observe);
+    wiring.filter(|_| !node.mom.is_openpbs()).map(str::to_owned).or_else(|| health::fault(node))
 }
 
 fn settings_file(node: &Node) -> Result<Verdict> {
@@ -180,45 +184,48 @@ fn hierarchy(node: &Node) -> Result<Verdict> {
     }
 }
 
-/// Off v2, jobs stay in the mom's unit as far as systemd is concerned.
-fn systemd_unit(node: &Node) -> Result<Verdict> {
-    if !std::path::Path::new("/run/systemd/system").is_dir() {
-        return fine("no systemd");
+fn parent_cpuset(node: &Node) -> Result<Verdict> {
+    parent::check_against_reserved(node)?;
+    match parent::withheld(node)? {
+        cpus if cpus.is_empty() => fine("it has every CPU that isn't reserved"),
+        cpus => advice(format!("it lacks CPUs {cpus}, which no job gets"), format!("add {cpus} to reserved")),
     }
-    let has_scope = node.hierarchy.as_ref().is_some_and(|hierarchy| hierarchy.under_systemd);
-    if has_scope && node.settings.mode != Mode::Observe {
-        return fine("jobs run in cpusetctl.scope, outside the mom's unit");
-    }
-    let Some(pid) = node.mom.running_daemons().next() else { return skipped("pbs_mom is not running") };
-    let membership = files::read(format!("/proc/{pid}/cgroup").as_ref())?.unwrap_or_default();
-    let systemds =
-        membership.lines().filter(|line| line.contains(":name=systemd:") || line.starts_with("0::"));
-    let Some(unit) = systemds.flat_map(|line| line.rsplit('/')).find(|name| name.ends_with(".service"))
-    else {
-        return fine("pbs_mom is no systemd service");
-    };
-    let asked = child::run(
-        Command::new("systemctl").args(["show", "--property=KillMode", unit]),
-        node.deadline.at_most(node.settings.client_timeout),
-    )?;
-    match asked.output.trim().strip_prefix("KillMode=") {
-        Some(mode @ ("process" | "none")) => fine(format!("{unit} has KillMode={mode}")),
-        Some(mode) => fault(
-            format!(
-                "{unit} has KillMode={mode}, so restarting pbs_mom kills every job{}",
-                if has_scope { " for as long as the mode is observe" } else { "" }
-            ),
-            format!(
-                "mkdir -p /etc/systemd/system/{unit}.d && printf '[Service]\\nKillMode=process\\n' >/etc/systemd/system/{unit}.d/jobs.conf && systemctl daemon-reload"
-            ),
+}
+
+/// The default is kept for the sake of sites that rely on it.
+pub fn memory_advice(node: &Node) -> Option<String> {
+    let has_several = machine::this_machine()
+        .is_ok_and(|machine| machine.nodes.iter().filter(|node| node.usable).count() > 1);
+    (has_several && node.settings.mems == MemoryNodes::Local).then(|| {
+        format!("A job that states no memory gets only that of its CPUs' NUMA nodes. To give it all, set mems = \"auto\" in {}", node.settings.path.display())
+    })
+}
+
+fn memory_nodes(node: &Node) -> Result<Verdict> {
+    match memory_advice(node) {
+        Some(_) => advice(
+            "a job that states no memory is killed if it outgrows its CPUs' NUMA nodes",
+            "set mems = \"auto\"",
         ),
-        None => skipped(format!("systemctl didn't describe {unit}: {}", asked.message)),
+        None => fine("a job that states no memory can use all of it"),
+    }
+}
+
+fn home(node: &Node) -> Result<Verdict> {
+    let home = node.mom.home.display();
+    match node.mom.other_home().filter(|_| node.settings.pbs_home.is_none()) {
+        Some(other) => advice(
+            format!("{} has a mom's files too, and commands go by {home}", other.display()),
+            "remove the one that is out of use, or set pbs_home",
+        ),
+        None => fine(home),
     }
 }
 
 /// Jobs that would make a start fail.
 fn running_jobs(node: &Node) -> Result<Verdict> {
     let residents = node.residents()?;
+    ownership::check_sole_mom(node, &residents)?;
     if let Some(stuck) = residents.iter().find(|resident| resident.is_stuck()) {
         return fault(format!("job {} is stuck, and holds its CPUs", stuck.id), Kind::Stuck.cure());
     }

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
-use super::{Verdict, fault, fine, skipped};
+use super::{Verdict, advice, fault, fine, skipped};
 use crate::{
     node::Node,
+    pbs::{conf, short_name},
     setup::{
         Programs,
         openpbs::{self, EVENTS, HOOK},
@@ -43,6 +44,24 @@ pub fn hook(node: &Node) -> Result<Verdict> {
         );
     }
     fine(format!("in {}", hooks.display()))
+}
+
+/// The hook can put the node's report only on the vnode that has the mom's own name.
+pub fn vnode(node: &Node) -> Result<Verdict> {
+    let name = match conf::path("PBS_MOM_NODE_NAME") {
+        Some(name) => name.display().to_string(),
+        None => short_name(&nix::unistd::gethostname()?.to_string_lossy()).to_string(),
+    };
+    match node.server().vnode(&name) {
+        Ok(Some(_)) => fine(format!("the node's report goes on {name}")),
+        Ok(None) => advice(
+            format!(
+                "the mom calls itself {name}, and the server has no such vnode, so audit --cluster gets no report"
+            ),
+            "set PBS_MOM_NODE_NAME in /etc/pbs.conf to the name that pbsnodes shows, and restart pbs_mom with -p",
+        ),
+        Err(_) => skipped("the server can't be asked"),
+    }
 }
 
 pub fn other_hooks(node: &Node) -> Result<Verdict> {

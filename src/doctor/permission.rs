@@ -20,6 +20,10 @@ pub fn check(node: &Node, here: &ServerNode) -> Result<Verdict> {
     match Access::of(&attributes, &here.name)? {
         Access::Operator => fine("root may read jobs and publish layouts"),
         _ if node.settings.publishes() => Err(access::not_an_operator(&here.name)),
+        _ if others_publish(node) => advice(
+            "other nodes publish layouts, so a job that starts here and includes one of them is requeued",
+            access::operator_command(&here.name),
+        ),
         Access::Reader => fine("root may read jobs, and nothing is published"),
         Access::Neither => advice(
             "root may not read jobs. Starts manage with pbsnodes, but reconcile can't tell that a job is over until the server forgets it",
@@ -29,4 +33,11 @@ pub fn check(node: &Node, here: &ServerNode) -> Result<Verdict> {
             ),
         ),
     }
+}
+
+/// As far as their running jobs show it.
+fn others_publish(node: &Node) -> bool {
+    let nodes = node.server().nodes().unwrap_or_default();
+    let reports = nodes.iter().filter_map(|other| other.status.report.as_ref()?.as_ref().ok());
+    reports.flat_map(|report| &report.jobs).any(|job| job.flags.published)
 }

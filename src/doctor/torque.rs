@@ -58,7 +58,7 @@ pub fn hooks(node: &Node) -> Result<Verdict> {
             setup_command(node),
         );
     }
-    torque::sites_hooks(&node.mom)?.iter().try_for_each(|hook| privilege::check_roots_alone(hook))?;
+    torque::sites_hooks(&node.mom)?.iter().try_for_each(|hook| privilege::check_sites_script(hook))?;
     fine(format!("in {}", node.mom.private().display()))
 }
 
@@ -75,6 +75,19 @@ pub fn config(node: &Node) -> Result<Verdict> {
     // The mom ignores a config that others can change.
     privilege::check_roots_alone(&path)?;
     fine(path.display())
+}
+
+pub fn daemon(node: &Node) -> Result<Verdict> {
+    if !privilege::is_root() {
+        return skipped("only root can ask it");
+    }
+    let daemons = torque::Daemon::running(node)?;
+    daemons.iter().try_for_each(torque::Daemon::check_delivers_output)?;
+    if daemons.is_empty() {
+        skipped("pbs_mom is not running")
+    } else {
+        fine("it answers, and has a copy command")
+    }
 }
 
 pub fn time_limits(node: &Node) -> Result<Verdict> {

@@ -22,8 +22,9 @@ const MAX_XML_BYTES: u64 = 64 << 20;
 
 /// Everything online, whatever cpuset the caller is in.
 pub fn this_machine() -> Result<Machine> {
-    // The x86 component binds to each CPU in turn, and so waits for the busy ones.
-    let topology = builder()?.without_component("x86")?.build();
+    // The x86 component binds to each CPU in turn, and so waits for the busy ones. An hwloc that was
+    // built without it, as on ARM and POWER, refuses its name.
+    let topology = builder()?.without_component("x86").or_else(|_| builder())?.build();
     Ok(describe(&topology.context("hwloc can't read this machine's topology")?, false))
 }
 

@@ -2,8 +2,11 @@
 
 pub mod gpu;
 mod hwloc;
+pub mod meminfo;
 mod model;
 mod slot_map;
+
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 
@@ -17,6 +20,11 @@ use crate::{sets::Cpus, sys::files};
 pub fn online_cpus() -> Result<Cpus> {
     const ONLINE: &str = "/sys/devices/system/cpu/online";
     Ok(files::read(ONLINE.as_ref())?.with_context(|| format!("there is no {ONLINE}"))?.parse()?)
+}
+
+/// Changes when the CPU goes offline and comes back, since the kernel makes that directory anew.
+pub fn plug_id(cpu: u32) -> u64 {
+    std::fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology")).map_or(0, |found| found.ino())
 }
 
 /// Changes whenever `this_machine` could: with the CPUs and memory that are online, and with the release.

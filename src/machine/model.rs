@@ -1,5 +1,7 @@
 //! What placement needs to know about a machine.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::sets::{Cpus, Mems};
@@ -60,6 +62,15 @@ impl Machine {
         self.usable = self.usable.intersection(cpus);
         for node in &mut self.nodes {
             node.usable &= mems.contains(node.id);
+        }
+    }
+
+    /// Leaves the memory that jobs can be promised. `held` is what the system has taken on each node.
+    /// A twentieth more goes to the kernel's watermarks, and to the jobs' page tables.
+    pub fn set_aside(&mut self, held: &BTreeMap<u32, u64>) {
+        for node in &mut self.nodes {
+            node.bytes =
+                (node.bytes - node.bytes / 20).saturating_sub(held.get(&node.id).copied().unwrap_or(0));
         }
     }
 

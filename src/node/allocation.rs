@@ -7,9 +7,9 @@ use anyhow::Result;
 use super::{Node, Record};
 use crate::{
     machine::gpu,
-    pbs::{Answer, ExecHost, Host, Job, JobId, Mom, asked, server},
+    pbs::{Answer, ExecHost, Host, Job, JobId, Mom, ServerNode, asked, server},
     placement::Request,
-    problem::Blame,
+    problem::{Blame, Lasting},
     settings::{NodeAccess, Settings},
     sys::{files, syslog},
 };
@@ -36,7 +36,7 @@ pub fn find(node: &Node, id: &JobId, script: Option<&Path>, resources: &str) -> 
         return Ok(Allocation { job, source: Source::JobFile });
     }
     let server = node.server();
-    let not_yet = |cause: &str| Blame::Passing.error(cause, "check the job with qstat -f");
+    let not_yet = |cause: &str| Lasting::No.mark(Blame::Passing.error(cause, "check the job with qstat -f"));
     match server.job(id)? {
         Answer::Found(job) if job.exec_host.0.is_empty() => {
             Err(not_yet("the server shows no exec_host for it"))
@@ -46,25 +46,28 @@ pub fn find(node: &Node, id: &JobId, script: Option<&Path>, resources: &str) -> 
         // By default, root on a node may not see users' jobs.
         Answer::Refused => {
             let here = server.node(&node.settings.node_name()?)?;
-            let (_, slots) = here.jobs.iter().find(|(other, _)| other.matches(id)).ok_or_else(|| {
+            let job = as_listed(&here, id, resources)?.ok_or_else(|| {
                 not_yet(&format!(
                     "qstat won't show it to this node, and pbsnodes doesn't list it on {}",
                     here.name
                 ))
             })?;
-            let pairs = resources.split(',').filter_map(|resource| resource.split_once('='));
-            let listed = pairs.map(|(name, value)| (format!("Resource_List.{name}"), value));
-            let mut job = Job::from_attributes(listed.chain([("Job_Id".to_owned(), id.as_str())]).collect())?;
-            job.exec_host = ExecHost(vec![Host {
-                name: here.name.clone(),
-                slots: slots.clone(),
-                entry: 0,
-                count: slots.len(),
-            }]);
-            job.exclusive = here.has_exclusive_job();
             Ok(Allocation { job, source: Source::Pbsnodes })
         }
     }
+}
+
+/// The job's part on the node that `pbsnodes` has described, if it is listed there.
+pub fn as_listed(here: &ServerNode, id: &JobId, resources: &str) -> Result<Option<Job>> {
+    let Some((_, slots)) = here.jobs.iter().find(|(other, _)| other.matches(id)) else { return Ok(None) };
+    let pairs = resources.split(',').filter_map(|resource| resource.split_once('='));
+    let listed = pairs.map(|(name, value)| (format!("Resource_List.{name}"), value));
+    let mut job = Job::from_attributes(listed.chain([("Job_Id".to_owned(), id.as_str())]).collect())?;
+    let host =
+        Host { name: here.name.clone(), slots: slots.clone(), entry: 0, entries: 1, count: slots.len() };
+    job.exec_host = ExecHost(vec![host]);
+    job.exclusive = here.has_exclusive_job();
+    Ok(Some(job))
 }
 
 /// Size comes from the allocation, never from what was asked for.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use super::{
-    Node, Record, Resident, reap,
+    Node, Record, Resident, memory, ownership, parent, reap,
     resident::Run,
     start::{Caller, Order},
     state::{self, Lock},
@@ -16,17 +16,29 @@ use crate::{
     pbs::{Job, JobId},
     placement::{self, Holder, Layout, Mode, Placed, Policy, Refusal},
     problem::{Blame, Lasting},
-    sys::process::{self, Process},
+    sys::{
+        oom,
+        process::{self, Process},
+    },
 };
 
-/// Returns the reason for the layout last. `claimed` is what a failure has to take back.
+pub struct Claim {
+    pub record: Record,
+    pub cpuset: Cpuset,
+    /// The reason for the layout.
+    pub why: String,
+    /// The other jobs that got more memory nodes.
+    pub widened: Vec<JobId>,
+}
+
+/// `claimed` is what a failure has to take back.
 pub fn claim(
     node: &Node,
     order: &Order,
     mut machine: Machine,
     earlier: &Resident,
     claimed: &mut Run,
-) -> Result<(Record, Cpuset, String)> {
+) -> Result<Claim> {
     let made_by_mom = match order.caller {
         Caller::Mom { leader } => order.openpbs_run.is_none() && is_moms_cpuset(earlier, leader),
         Caller::Admin | Caller::Again { .. } => {
@@ -36,13 +48,21 @@ pub fn claim(
     let mut alive = None;
     loop {
         let lock = Lock::take(node.deadline)?;
-        let available = node.hierarchy()?.prepare(&node.settings.cgroup_parent, node.deadline)?;
+        let available = parent::prepare(node, &lock)?;
         machine.restrict(&available.cpus, &available.mems);
         let mut others = node.residents()?;
+        if order.is_moms() {
+            ownership::check_sole_mom(node, &others)?;
+            ownership::mark_parent(node)?;
+        }
         others.retain(|other| !(order.ignores(&other.id) || made_by_mom && has_yet_to_start(node, other)));
         let map = node.slot_map(&machine, !others.is_empty() || earlier.run() != Run::None)?;
         let holders = holders(&others, alive.as_ref(), &order.host, &map)?;
-        let placed = place(node, order, &machine, &map, earlier, &holders);
+        let mut for_jobs = machine.clone();
+        if order.request.memory > 0 || holders.iter().any(|holder| holder.layout.promised() > 0) {
+            for_jobs.set_aside(&memory::held_by_others(&machine, &holders)?);
+        }
+        let placed = place(node, order, &for_jobs, &map, earlier, &holders);
 
         // The server is asked outside the lock and only once, and then everything is read again.
         if alive.is_none() {
@@ -55,13 +75,9 @@ pub fn claim(
                             && holder.competes_with(&order.request, &map, node.settings.mode)
                 })
                 .collect();
-            let suspects = reap::suspects(
-                node,
-                &lock,
-                &others,
-                &in_the_way,
-                matches!(order.caller, Caller::Mom { .. }),
-            )?;
+            let files = if others.is_empty() { None } else { node.mom.job_files() };
+            let suspects =
+                reap::suspects(node, &lock, &others, &in_the_way, files.as_ref(), order.is_moms())?;
             if !suspects.is_empty() {
                 drop(lock);
                 alive = Some(reap::reap(node, suspects)?);
@@ -70,7 +86,7 @@ pub fn claim(
         }
 
         let current = node.resident(&order.id)?;
-        let Placed { layout, why } = match repeated(order, &current, &map) {
+        let Placed { layout, why, widened } = match repeated(order, &current, &map) {
             Some(placed) => placed,
             None => placed.map_err(|refusal| explain(order, &refusal, &machine, &map))?,
         };
@@ -93,16 +109,28 @@ pub fn claim(
         }
         record.made_by_mom = made_by_mom;
         record.leader = order.leader().map(Process::identity);
-        if let (Caller::Again { .. }, Some(same_run)) = (&order.caller, &current.record) {
-            record.leader = same_run.leader;
+        record.mom = order.is_moms().then(|| node.mom.home.clone());
+        let siblings =
+            others.iter().filter_map(|other| other.record.as_ref()).filter(|other| other.uid == record.uid);
+        let taken: Vec<_> = siblings.filter_map(|other| other.oom_score_adj).collect();
+        record.oom_score_adj = Some(placement::oom_score_adj(&machine, record.layout.promised(), &taken));
+        record.oom_kills_before = oom::kill_count();
+        if let Some(same_run) = current.record.as_ref().filter(|_| !order.is_moms()) {
+            (record.leader, record.mom) = (same_run.leader, same_run.mom.clone());
+            record.oom_score_adj = same_run.oom_score_adj.or(record.oom_score_adj);
+            record.oom_kills_before = same_run.oom_kills_before.or(record.oom_kills_before);
         }
 
         // The record comes first, so that a cpuset without one is never ours half made.
         lock.write_record(&order.id, &record)?;
         *claimed = Run::Recorded(record.created);
-        lock.clear_missing(&order.id)?;
+        state::clear_missing(&order.id)?;
         cpuset.establish(&record.extent())?;
-        return Ok((record, cpuset, why));
+        for (index, mems) in &widened {
+            memory::widen(&lock, &others[*index], mems)?;
+        }
+        let widened = widened.iter().map(|(index, _)| others[*index].id.clone()).collect();
+        return Ok(Claim { record, cpuset, why, widened });
     }
 }
 
@@ -143,13 +171,13 @@ fn explain(order: &Order, refusal: &Refusal, machine: &Machine, map: &SlotMap) -
     let (count, wanted, host) = (map.usable_units(machine).count(), order.request.slots.len(), &order.host);
     let free = if let Refusal::TooFew { free, .. } = refusal { *free } else { count };
     match refusal {
-        Refusal::NoSuchCpu(_) | Refusal::TooFew { .. } if order.openpbs_run.is_some() => Blame::Node.error(
+        Refusal::NoSuchCpu(_) | Refusal::TooFew { .. } if order.openpbs_run.is_some() => Lasting::Placement.mark(Blame::Node.error(
             format!("it needs {wanted} {}, but only {free} of {host}'s {count} are free", map.noun()),
             format!(
                 "wait for other jobs to end, or qmgr -c 'set node {host} resources_available.ncpus = {count}'"
             ),
-        ),
-        Refusal::NoSlots => refusal.explain(host, machine, map),
+        )),
+        Refusal::NoSlots => Lasting::No.mark(refusal.explain(host, machine, map)),
         _ => Lasting::Placement.mark(refusal.explain(host, machine, map)),
     }
 }
@@ -172,7 +200,7 @@ fn repeated(order: &Order, current: &Resident, map: &SlotMap) -> Option<Placed> 
             })?
         }
     };
-    Some(Placed { layout, why: "where it already was".to_owned() })
+    Some(Placed { layout, why: "where it already was".to_owned(), widened: Vec::new() })
 }
 
 /// Jobs without a record get their slots from the server's answers.
@@ -204,14 +232,14 @@ fn is_moms_cpuset(earlier: &Resident, leader: Option<Process>) -> bool {
 }
 
 /// Such a mom's cpuset for a job whose prologue is still to come. It will be rewritten, and so holds nothing.
-pub fn has_yet_to_start(node: &Node, other: &Resident) -> bool {
-    let Some(cpuset) = other.cpuset.as_ref().filter(|_| other.record.is_none() && !other.is_ready()) else {
-        return false;
-    };
-    let Ok(pids) = cpuset.processes() else { return false };
-    let mom = node.mom.executable();
-    let is_mom = |&pid: &_| mom.is_some() && process::executable(pid) == mom;
-    pids.is_empty()
-        || pids.iter().any(is_mom)
-            && pids.iter().all(|&pid| process::real_uid(pid).is_none_or(|uid| uid == 0))
+fn has_yet_to_start(node: &Node, other: &Resident) -> bool {
+    let is_unknown = other.cpuset.is_some() && other.record.is_none() && !other.is_ready();
+    is_unknown && (other.processes().is_ok_and(|pids| pids.is_empty()) || has_only_moms_fork(node, other))
+}
+
+/// The mom has moved its fork in, which is still root's and so runs the prologue.
+pub fn has_only_moms_fork(node: &Node, job: &Resident) -> bool {
+    let (pids, mom) = (job.processes().unwrap_or_default(), node.mom.executable());
+    pids.iter().any(|&pid| mom.is_some() && process::executable(pid) == mom)
+        && pids.iter().all(|&pid| process::real_uid(pid).is_none_or(|uid| uid == 0))
 }

@@ -12,30 +12,43 @@ pub enum Fate {
     InDoubt,
 }
 
-/// What this node knows by itself.
+/// What is known besides qstat's answer. `None` is a source that didn't say.
 #[derive(Clone, Copy)]
 pub struct Evidence<'a> {
     pub host: &'a str,
     /// `host` is the name that the job was started under, or the mom has no file for the job.
     /// Otherwise a mistyped `node_name` would make every job look as if it ran elsewhere.
     pub host_is_certain: bool,
+    /// `pbsnodes` lists it on `host`. It doesn't list a suspended job.
+    pub is_listed: Option<bool>,
+    pub mom_has_it: Option<bool>,
     /// The mom has had no file for it for longer than the grace period.
     pub long_missing: bool,
+    pub has_processes: bool,
 }
 
 /// `answer` is `None` where the server couldn't be asked.
 pub fn judge(answer: Option<&Answer<Job>>, evidence: Evidence) -> Fate {
-    match answer {
-        Some(Answer::Unknown) => Fate::Dead("the server doesn't know it"),
+    let Evidence { is_listed, mom_has_it, long_missing, has_processes, .. } = evidence;
+    let fate = match answer {
         Some(Answer::Found(job)) => judge_job(job, evidence),
-        Some(Answer::Refused) | None if evidence.long_missing => {
-            Fate::Dead("the mom has long had no file for it")
+        Some(Answer::Unknown) if is_listed == Some(false) || mom_has_it == Some(false) => {
+            Fate::Dead("the server doesn't know it")
         }
-        Some(Answer::Refused) | None => Fate::InDoubt,
-    }
+        Some(Answer::Refused) if long_missing && is_listed == Some(false) => {
+            Fate::Dead("the mom has long had no file for it, and pbsnodes doesn't list it")
+        }
+        _ if long_missing && !has_processes => {
+            Fate::Dead("it is empty, and the mom has long had no file for it")
+        }
+        _ => Fate::InDoubt,
+    };
+    // A mom can keep the files of a start that failed, but such a job has nothing to kill.
+    let is_contradicted = is_listed == Some(true) || mom_has_it == Some(true) && has_processes;
+    if matches!(fate, Fate::Dead(_)) && is_contradicted { Fate::InDoubt } else { fate }
 }
 
-pub fn judge_job(job: &Job, evidence: Evidence) -> Fate {
+fn judge_job(job: &Job, evidence: Evidence) -> Fate {
     match job.state.as_str() {
         "C" | "F" | "X" => Fate::Dead("it has finished"),
         "Q" | "H" | "W" => Fate::Dead("it is queued"),
@@ -77,7 +90,14 @@ mod tests {
     use super::*;
     use crate::pbs::test_job;
 
-    const HERE: Evidence = Evidence { host: "n1", host_is_certain: true, long_missing: false };
+    const HERE: Evidence = Evidence {
+        host: "n1",
+        host_is_certain: true,
+        is_listed: Some(false),
+        mom_has_it: Some(false),
+        long_missing: false,
+        has_processes: true,
+    };
 
     fn fate(state: &str, exec_host: &str, evidence: Evidence) -> Fate {
         judge(Some(&Answer::Found(test_job(&[("job_state", state), ("exec_host", exec_host)]))), evidence)
@@ -125,10 +145,27 @@ mod tests {
     }
 
     #[test]
-    fn without_an_answer_only_the_grace_period_decides() {
+    fn sources_that_disagree_kill_nothing() {
+        let finished = Answer::Found(test_job(&[("job_state", "C")]));
+        for answer in [&Answer::Unknown, &Answer::Refused, &finished] {
+            let long = Evidence { long_missing: true, ..HERE };
+            assert!(matches!(judge(Some(answer), long), Fate::Dead(_)));
+            assert_eq!(judge(Some(answer), Evidence { is_listed: Some(true), ..long }), Fate::InDoubt);
+            assert_eq!(judge(Some(answer), Evidence { mom_has_it: Some(true), ..HERE }), Fate::InDoubt);
+        }
+        let alone = Evidence { is_listed: None, mom_has_it: None, ..HERE };
+        assert_eq!(judge(Some(&Answer::Unknown), alone), Fate::InDoubt);
+        let failed_start = Evidence { mom_has_it: Some(true), has_processes: false, ..HERE };
+        assert!(matches!(judge(Some(&finished), failed_start), Fate::Dead(_)));
+    }
+
+    #[test]
+    fn a_silent_server_lets_only_an_empty_cpuset_go_and_only_after_the_grace_period() {
+        let silent = Evidence { is_listed: None, long_missing: true, ..HERE };
         for answer in [None, Some(&Answer::Refused)] {
-            assert_eq!(judge(answer, HERE), Fate::InDoubt);
-            assert!(matches!(judge(answer, Evidence { long_missing: true, ..HERE }), Fate::Dead(_)));
+            assert_eq!(judge(answer, Evidence { has_processes: false, ..HERE }), Fate::InDoubt);
+            assert_eq!(judge(answer, silent), Fate::InDoubt);
+            assert!(matches!(judge(answer, Evidence { has_processes: false, ..silent }), Fate::Dead(_)));
         }
         let seconds = Duration::from_secs;
         assert!(is_long_missing(Some(seconds(600)), seconds(600)));

@@ -4,12 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::{Node, Resident, escaped};
+use super::{Node, Resident, claim, escaped, ownership, strays};
 use crate::{
     audit::{self, Audit, Finding, Kind, Scope},
     pbs::{Answer, Job, JobId, ServerNode, Status, same_host, saved::Saved},
+    placement::Mode,
     problem::Blame,
+    sys::process,
+    task_notes::TaskNotes,
 };
+
+const STRAYS_CURE: &str = "they are in the jobs' parent cpuset, and nothing shows whose they are: look at them with ps, and kill them or use cpusetctl attach";
 
 #[derive(Default)]
 pub struct Inspection {
@@ -17,6 +22,7 @@ pub struct Inspection {
     pub answers: BTreeMap<JobId, Answer<Job>>,
     /// The server's name for this node.
     pub host: String,
+    pub here: Option<ServerNode>,
 }
 
 /// `residents` were read before this call. With `whole_node`, jobs that are not among them count too.
@@ -46,23 +52,67 @@ pub fn inspect(node: &Node, residents: &[Resident], whole_node: bool) -> Result<
 
     let as_job = |(id, answer): (&JobId, &Answer<Job>)| match answer {
         Answer::Found(job) => Some(job.clone()),
-        Answer::Unknown => Some(Job { state: "C".into(), ..Job::new(id.clone()) }),
-        Answer::Refused => None,
+        Answer::Unknown if !here.lists(id) => Some(Job { state: "C".into(), ..Job::new(id.clone()) }),
+        Answer::Unknown | Answer::Refused => None,
     };
     let host = here.name.clone();
     let status = Status { report: Some(Ok(node.report_on(&settled)?)), ..Status::default() };
     let mut saved =
-        Saved::of(answers.iter().filter_map(as_job).collect(), vec![ServerNode { status, ..here }]);
+        Saved::of(answers.iter().filter_map(as_job).collect(), vec![ServerNode { status, ..here.clone() }]);
     let mut audit = audit::audit(&mut saved, &Scope::Node(host.clone()));
 
-    for (resident, pids) in escaped::find(node, &settled, &answers)? {
+    let mut outside = escaped::find(node, &settled, &answers)?;
+    let mut unowned = strays::all(node)?;
+    for resident in settled.iter().filter(|_| !unowned.is_empty()).collect::<Vec<_>>() {
+        match outside.iter_mut().find(|(other, _)| other.id == resident.id) {
+            Some((_, pids)) => pids.extend(strays::of(node, resident)?),
+            None => outside.push((resident, strays::of(node, resident)?)),
+        }
+    }
+    for (resident, mut pids) in outside.into_iter().filter(|(_, pids)| !pids.is_empty()) {
+        pids.sort_unstable();
+        pids.dedup();
+        unowned.retain(|pid| pids.binary_search(pid).is_err());
         let cpus =
             resident.cpuset.as_ref().map(|cpuset| cpuset.effective()).transpose()?.map(|extent| extent.cpus);
         audit
             .findings
             .push(Finding { pids, ..Finding::new(Kind::Escaped, &resident.id, &host, None, cpus.as_ref()) });
     }
-    Ok(Inspection { audit, answers, host })
+    if whole_node && !unowned.is_empty() {
+        let finding = Finding::new(Kind::Escaped, &JobId::none(), &host, None, None);
+        audit.findings.push(Finding { pids: unowned, cure: STRAYS_CURE, ..finding });
+    }
+    for resident in &settled {
+        let runs_here = match &answers[&resident.id] {
+            Answer::Found(job) => {
+                matches!(job.state.as_str(), "R" | "S") && job.exec_host.host(&host).is_ok()
+            }
+            Answer::Unknown | Answer::Refused => here.lists(&resident.id),
+        };
+        if runs_here && has_lost_its_ticket(node, resident) {
+            audit.findings.push(Finding::new(Kind::Unready, &resident.id, &host, None, None));
+        }
+    }
+    Ok(Inspection { audit, answers, host, here: Some(here) })
+}
+
+/// For a job that the server runs here. One whose start is under way has no ticket yet.
+fn has_lost_its_ticket(node: &Node, job: &Resident) -> bool {
+    if job.is_ready() || job.is_stuck() || ownership::other_mom(node, job).is_some() {
+        return false;
+    }
+    let longest_start = (node.settings.start_timeout + node.settings.kill_timeout).as_nanos() as u64;
+    match &job.record {
+        Some(record) => {
+            TaskNotes::read(job.id.as_str()).is_some() || process::uptime() > record.created + longest_start
+        }
+        None => {
+            node.mom.is_wired()
+                && node.settings.mode != Mode::Observe
+                && !claim::has_only_moms_fork(node, job)
+        }
+    }
 }
 
 /// Under another node's name, every job here would look as if it ran elsewhere.

@@ -6,7 +6,11 @@ mod escaped;
 pub mod fate;
 pub mod health;
 pub mod inspect;
+pub mod login;
+pub mod memory;
 pub mod openpbs;
+pub mod ownership;
+pub mod parent;
 pub mod publish;
 mod reap;
 pub mod reconcile;
@@ -14,9 +18,11 @@ mod record;
 mod repair;
 mod report;
 mod resident;
+pub mod service;
 pub mod start;
 pub mod state;
 pub mod stop;
+mod strays;
 pub mod unconfined;
 
 use std::{thread, time::Duration};
@@ -24,7 +30,7 @@ use std::{thread, time::Duration};
 use anyhow::Result;
 
 pub use record::Record;
-pub use resident::Resident;
+pub use resident::{Resident, enter};
 
 use crate::{
     cgroup::{Cpuset, Hierarchy},
@@ -36,6 +42,7 @@ use crate::{
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
+#[derive(Clone)]
 pub struct Node {
     pub settings: Settings,
     pub mom: Mom,
@@ -58,6 +65,11 @@ impl Node {
     pub fn open(settings: Settings) -> Self {
         let mom = Mom::of(&settings);
         Self::new(settings, mom)
+    }
+
+    /// For one step that has a time limit of its own.
+    pub fn within(&self, limit: Duration) -> Self {
+        Self { deadline: Deadline::after(limit), ..self.clone() }
     }
 
     pub fn hierarchy(&self) -> Result<Hierarchy> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{
-    Node, Record, health, reap,
+    Node, Record, enter, health, memory, reap,
     start::{self, Caller, Order},
     state::{self, Lock},
     stop::{self, Goal},
@@ -11,7 +11,7 @@ use super::{
 use crate::{
     machine::Machine,
     pbs::{
-        Answer, JobId,
+        Answer, JobId, MomsJobs, ServerNode,
         exec_vnode::{self, Chunk},
         report::{Flags, Report, Reported},
         same_host,
@@ -24,8 +24,12 @@ use crate::{
         process::{self, Pid},
         syslog,
     },
+    text,
     ticket::Ticket,
 };
+
+/// The `sharing` of this host's own vnode, as the server last told it.
+const SHARING: &str = "sharing.json";
 
 /// The job as the hook sees it.
 pub struct Event {
@@ -41,17 +45,37 @@ pub struct Event {
 
 /// OpenPBS has no core numbers: the slots only carry the count. A job with no CPUs on this host may
 /// use all of them, and holds none.
-pub fn request(chunks: &[&Chunk], place: &str, machine: Option<&Machine>) -> Request {
+pub fn request(chunks: &[&Chunk], place: &str, sharing: &str, machine: Option<&Machine>) -> Request {
     let count: usize = chunks.iter().map(|chunk| chunk.ncpus).sum();
     let numa_vnodes =
         chunks.iter().filter(|chunk| chunk.ncpus > 0).filter_map(|chunk| machine?.domains.get(chunk.index?));
     Request {
         slots: (0..count.clamp(1, MAX_NUMBER as usize) as u32).collect(),
         exclusive: count == 0
-            || exec_vnode::takes_whole_host(place, chunks.iter().any(|chunk| chunk.index.is_some())),
+            || exec_vnode::takes_whole_host(place, sharing, chunks.iter().any(|chunk| chunk.index.is_some())),
         memory: chunks.iter().fold(0, |sum: u64, chunk| sum.saturating_add(chunk.memory)),
         near: Mems::union_of(numa_vnodes.map(|domain| &domain.nodes)),
     }
+}
+
+/// The vnode with exactly this host's name.
+pub fn own_vnode(node: &Node, host: &str) -> Result<Option<ServerNode>> {
+    let own = node.server().vnode(host)?;
+    let sharing = match &own {
+        Some(own) => own.sharing.clone(),
+        None => node.server().node(host).map(|here| here.sharing).unwrap_or_default(),
+    };
+    state::remember(SHARING, &sharing);
+    Ok(own)
+}
+
+/// No event tells it. An answer that is out of date could put a job that `asks_for_all` on top of others.
+pub fn sharing(node: &Node, host: &str, asks_for_all: bool) -> String {
+    if asks_for_all || state::recall::<String>(SHARING).is_none() {
+        // Without an answer, the job's own word counts.
+        let _ = own_vnode(node, host);
+    }
+    state::recall(SHARING).unwrap_or_default()
 }
 
 fn order(node: &Node, event: &Event, caller: Caller) -> Result<Order> {
@@ -64,7 +88,8 @@ fn order(node: &Node, event: &Event, caller: Caller) -> Result<Order> {
         ));
     }
     let machine = here.iter().any(|chunk| chunk.index.is_some()).then(state::machine).transpose()?;
-    let mut request = request(&here, &event.place, machine.as_ref());
+    let sharing = sharing(node, &event.host, event.place.contains("excl"));
+    let mut request = request(&here, &event.place, &sharing, machine.as_ref());
     request.exclusive |= node.settings.node_access == NodeAccess::SingleJob;
     Ok(Order {
         id: event.id.clone(),
@@ -79,15 +104,19 @@ fn order(node: &Node, event: &Event, caller: Caller) -> Result<Order> {
 
 pub fn begin(node: &mut Node, event: &Event) -> Result<Option<Record>> {
     if node.settings.mode == Mode::Observe {
+        if let Err(error) = stop::end_earlier_run(node, &event.id) {
+            syslog::warning(&format!("job {}: {}", event.id, text::message(&error)));
+        }
         syslog::info(&format!(
             "job {}: observed for {} on {}: not confined",
             event.id, event.user, event.exec_vnode
         ));
         return Ok(None);
     }
-    let started = order(node, event, Caller::Mom { leader: None })
-        .and_then(|order| start::start(node, &order, |_, _| Ok(())));
-    started.inspect_err(|error| health::note_failure(node, error, None)).map(Some)
+    let order = order(node, event, Caller::Mom { leader: None })
+        .inspect_err(|error| health::note_failure(node, &event.id, error, None))?;
+    let started = start::start(node, &order, |_, _| Ok(()));
+    started.inspect_err(|error| health::note_failure(node, &event.id, error, Some(&order.request))).map(Some)
 }
 
 /// After a resume or a resize. A job that began before `setup` stays as it is.
@@ -105,6 +134,9 @@ pub fn attach(node: &Node, id: &JobId, pid: Pid, must_be_users: bool) -> Result<
     let refuse = |cause: String| Err(Blame::Node.error(cause, "cpusetctl reconcile"));
     match (&resident.cpuset, &resident.record) {
         (None, None) => return Ok(None),
+        _ if node.settings.mode == Mode::Observe && !(resident.is_ready() && resident.cpuset.is_some()) => {
+            return Ok(None);
+        }
         (None, Some(_)) => return refuse("its cpuset is gone".to_owned()),
         _ if !resident.is_ready() => {
             return refuse("it has ended on this node, or its start didn't finish".to_owned());
@@ -117,7 +149,7 @@ pub fn attach(node: &Node, id: &JobId, pid: Pid, must_be_users: bool) -> Result<
             return Err(Blame::Input
                 .error(format!("process {pid} is not its user's"), "attach only the user's own processes"));
         }
-        (Some(cpuset), _) => cpuset.attach(pid)?,
+        (Some(cpuset), _) => enter(id, cpuset, pid)?,
     }
     Ok(resident.record)
 }
@@ -135,7 +167,11 @@ pub fn end(node: &Node, event: &Event) -> Result<()> {
     let resident = node.resident(&event.id)?;
     let is_later_run =
         resident.record.as_ref().is_some_and(|record| record.openpbs_run > Some(event.run) && event.run > 0);
-    if is_later_run { Ok(()) } else { stop::end(node, &resident, Goal::Gone) }
+    if is_later_run {
+        return Ok(());
+    }
+    memory::report_kills(node, &resident);
+    stop::end(node, &resident, Goal::Gone)
 }
 
 /// The hook's list of jobs races with begin, so a job that it lacks is only a reason to ask the server.
@@ -144,9 +180,10 @@ pub fn clean_up(node: &Node, listed: &[JobId]) -> Result<()> {
     if residents.is_empty() {
         return Ok(());
     }
-    let unlisted: Vec<_> =
-        residents.iter().map(|resident| resident.is_stuck() || !listed.contains(&resident.id)).collect();
-    let suspects = reap::suspects(node, &Lock::take(node.deadline)?, &residents, &unlisted, true)?;
+    let stuck: Vec<_> = residents.iter().map(|resident| resident.is_stuck()).collect();
+    let listed = MomsJobs::listed(listed);
+    let suspects =
+        reap::suspects(node, &Lock::take(node.deadline)?, &residents, &stuck, Some(&listed), true)?;
     reap::reap(node, suspects).map(drop)
 }
 
@@ -179,7 +216,7 @@ mod tests {
     fn summary(exec_vnode: &str, place: &str) -> (usize, bool, u64, String) {
         let machine = machine::from_description("pack:2 numa:1(indexes=0,8) core:2 pu:1").unwrap();
         let chunks = exec_vnode::parse(exec_vnode).unwrap();
-        let request = request(&chunks.iter().collect::<Vec<_>>(), place, Some(&machine));
+        let request = request(&chunks.iter().collect::<Vec<_>>(), place, "", Some(&machine));
         (request.slots.len(), request.exclusive, request.memory, request.near.to_string())
     }
 

@@ -7,15 +7,19 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::{
-    Node, Resident, claim,
-    fate::{self, Evidence, Fate},
+    Node, Resident, allocation, claim, enter,
+    fate::Fate,
+    health,
     inspect::{self, Inspection},
-    repair::{drift, recover, relocate, republish, restore},
-    stop,
+    ownership,
+    reap::Suspect,
+    repair::{drift, recover, relocate, renew_ticket, republish, restore},
+    stop, unconfined,
 };
 use crate::{
     audit::{Finding, Kind},
-    pbs::{Answer, Host, Job, JobId},
+    pbs::{Answer, Host, Job, JobId, MomsJobs, Shown},
+    placement::Mode,
     sys::{Deadline, process::Process, syslog},
     text,
 };
@@ -42,6 +46,11 @@ pub struct Reconciler {
 impl Reconciler {
     /// Returns what an audit finds afterwards.
     pub fn run(&mut self) -> Result<Vec<Finding>> {
+        if self.node.hierarchy.as_ref().map_or(Ok(false), |hierarchy| hierarchy.has_lost_its_holder())? {
+            self.act(&JobId::none(), "revive", "the process that keeps cpusetctl.scope", |node| {
+                health::revive_holder(node).map(drop)
+            });
+        }
         let residents = self.node.residents()?;
         for resident in &residents {
             if resident.is_stuck() {
@@ -56,9 +65,11 @@ impl Reconciler {
 
         let (residents, mut inspection) = self.inspect()?;
         let before = self.actions.len();
-        for resident in &residents {
-            self.reap_or_recover(resident, &inspection);
+        let moms_jobs = self.node.mom.job_files();
+        for resident in residents.iter().filter(|resident| !resident.is_stuck()) {
+            self.reap_or_recover(resident, &inspection, moms_jobs.as_ref())?;
         }
+        self.readmit(&inspection)?;
         if self.may_move {
             self.move_jobs(&inspection)?;
         }
@@ -111,27 +122,71 @@ impl Reconciler {
         });
     }
 
-    fn reap_or_recover(&mut self, resident: &Resident, inspection: &Inspection) {
-        let answer = inspection.answers.get(&resident.id).filter(|_| !resident.is_stuck());
-        let host = resident.record.as_ref().map_or(&inspection.host, |record| &record.host);
-        let host_is_certain = resident.record.is_some()
-            || self.node.mom.job_files().is_some_and(|files| !files.include(&resident.id));
-        match fate::judge(answer, Evidence { host, host_is_certain, long_missing: false }) {
-            Fate::Dead(reason) => {
-                self.act(&resident.id, "reap", reason, |node| stop::reap(node, resident, reason))
+    fn reap_or_recover(
+        &mut self,
+        resident: &Resident,
+        inspection: &Inspection,
+        moms_jobs: Option<&MomsJobs>,
+    ) -> Result<()> {
+        let id = &resident.id;
+        let suspect = Suspect {
+            resident: resident.clone(),
+            mom_has_it: moms_jobs.map(|jobs| jobs.include(id)),
+            missing_for: None,
+        };
+        let fate = suspect.judge(&self.node, inspection.answers.get(id), inspection.here.as_ref())?;
+        match (fate, &resident.record) {
+            (Fate::Dead(reason), _) => {
+                self.act(id, "reap", reason, |node| stop::reap(node, resident, reason))
             }
-            Fate::Alive
-                if resident.record.is_none()
-                    && (resident.is_ready() || !claim::has_yet_to_start(&self.node, resident)) =>
-            {
-                if let Some((job, host)) = on_this_node(inspection, &resident.id) {
-                    self.act(&resident.id, "rebuild", "its record, from the kernel and the server", |node| {
-                        recover(node, resident, job, host)
+            (_, Some(record)) if is_found(inspection, id, &[Kind::Unready]) => {
+                self.act(id, "readmit", "its ticket, from its record", |node| {
+                    renew_ticket(node, resident, record)
+                });
+            }
+            (_, Some(_)) => {}
+            _ if ownership::other_mom(&self.node, resident).is_some() => {}
+            _ if !resident.is_ready() && claim::has_only_moms_fork(&self.node, resident) => {}
+            (_, None) => {
+                if let Some(job) = self.description(inspection, id)? {
+                    self.act(id, "rebuild", "its record, from the kernel and the server", |node| {
+                        recover(node, resident, &job, job.exec_host.host(&inspection.host)?)
                     });
                 }
             }
-            _ => {}
         }
+        Ok(())
+    }
+
+    /// The fullest that there is of a job that the server has on this node.
+    fn description(&self, inspection: &Inspection, id: &JobId) -> Result<Option<Job>> {
+        match (inspection.answers.get(id), &inspection.here) {
+            (Some(Answer::Refused), Some(here)) => {
+                Ok(allocation::as_listed(here, id, "")?.map(|listed| self.node.mom.job(id).unwrap_or(listed)))
+            }
+            _ => Ok(on_this_node(inspection, id).map(|(job, _)| job.clone())),
+        }
+    }
+
+    /// A job that runs without a cpuset has left no trace if its ticket and its record are lost.
+    fn readmit(&mut self, inspection: &Inspection) -> Result<()> {
+        let asks_for_tickets = self.node.mom.is_wired()
+            && !self.node.mom.is_openpbs()
+            && self.node.settings.mode != Mode::Observe;
+        if !asks_for_tickets
+            || inspection.audit.findings.iter().all(|finding| finding.kind != Kind::Unconfined)
+        {
+            return Ok(());
+        }
+        // Only root can list the mom's jobs, and a dry run needn't be root's.
+        for job in unconfined::running_before_setup(&self.node).unwrap_or_default() {
+            if is_found(inspection, &job.id, &[Kind::Unconfined]) {
+                self.act(&job.id, "readmit", "its tasks, which stay unconfined", |node| {
+                    unconfined::admit_running(node, std::slice::from_ref(&job))
+                });
+            }
+        }
+        Ok(())
     }
 
     /// Those that are still to be moved hold nothing, or no two could change places.
@@ -140,13 +195,7 @@ impl Reconciler {
         for (job, host) in inspection.answers.keys().filter_map(|id| on_this_node(inspection, id)) {
             let resident = self.node.resident(&job.id)?;
             let record = resident.record.as_ref();
-            let is_found = |kinds: &[Kind]| {
-                inspection
-                    .audit
-                    .findings
-                    .iter()
-                    .any(|finding| finding.job == job.id && kinds.contains(&finding.kind))
-            };
+            let is_found = |kinds: &[Kind]| is_found(inspection, &job.id, kinds);
             let is_out_of_line = resident.passes_unconfined()
                 || is_found(&[Kind::Unconfined, Kind::Overlap])
                 || is_found(&[Kind::Mismatch]) && record.is_none_or(|record| !record.published)
@@ -171,26 +220,34 @@ impl Reconciler {
     }
 
     fn repair(&mut self, finding: &Finding, inspection: &Inspection, may_publish: bool) -> Result<()> {
+        if finding.job == JobId::none() {
+            return Ok(());
+        }
         let resident = self.node.resident(&finding.job)?;
         match (finding.kind, &resident.cpuset, &resident.record, on_this_node(inspection, &finding.job)) {
             (Kind::Escaped, Some(cpuset), ..) => self.act(&finding.job, "attach", finding.detail(), |_| {
                 let has_exited = |&pid: &_| Process::find(pid).is_none_or(|process| process.is_zombie);
                 finding.pids.iter().try_for_each(|pid| {
-                    cpuset.attach(*pid).or_else(|error| if has_exited(pid) { Ok(()) } else { Err(error) })
+                    enter(&finding.job, cpuset, *pid)
+                        .or_else(|error| if has_exited(pid) { Ok(()) } else { Err(error) })
                 })
             }),
-            // OpenPBS's layouts come back with the periodic hook. A sister leaves a comment that is
-            // lost altogether to the first node, so that they don't all write at once.
-            (Kind::Unpublished | Kind::Mismatch, _, Some(record), Some((job, host)))
-                if may_publish
-                    && record.published
-                    && record.layout.cpus == finding.kernel
-                    && !job.is_openpbs
-                    && (host.entry == 0 || !job.published.is_empty()) =>
-            {
-                self.act(&job.id, "publish", format!("cpus {}", record.layout.cpus), |node| {
-                    republish(node, job, record)
-                });
+            // OpenPBS's layouts come back with the periodic hook.
+            (kind, _, Some(record), Some((job, host))) if may_publish && !job.is_openpbs => {
+                let shows_a_layout = matches!(job.shown_on(host), Shown::Published { .. });
+                let is_as_promised = record.layout.cpus == finding.kernel;
+                let detail = match kind {
+                    Kind::Unpublished | Kind::Mismatch
+                        if is_as_promised && (record.published || shows_a_layout) =>
+                    {
+                        format!("cpus {}", record.layout.cpus)
+                    }
+                    Kind::Unconfined if shows_a_layout && resident.passes_unconfined() => {
+                        "that it has no cpuset here".to_owned()
+                    }
+                    _ => return Ok(()),
+                };
+                self.act(&job.id, "publish", detail, |node| republish(node, job, record));
             }
             _ => {}
         }
@@ -201,4 +258,8 @@ impl Reconciler {
 fn on_this_node<'a>(inspection: &'a Inspection, id: &JobId) -> Option<(&'a Job, &'a Host)> {
     let job = inspection.answers.get(id).and_then(Answer::found).filter(|job| job.is_on_nodes())?;
     Some((job, job.exec_host.host(&inspection.host).ok()?))
+}
+
+fn is_found(inspection: &Inspection, id: &JobId, kinds: &[Kind]) -> bool {
+    inspection.audit.findings.iter().any(|finding| finding.job == *id && kinds.contains(&finding.kind))
 }

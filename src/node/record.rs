@@ -43,6 +43,14 @@ pub struct Record {
     /// OpenPBS has given its CPUs away. Torque doesn't tell.
     #[serde(default)]
     pub suspended: bool,
+    /// The home of the mom that started it. `None` for one that was made by hand.
+    #[serde(default)]
+    pub mom: Option<PathBuf>,
+    #[serde(default)]
+    pub oom_score_adj: Option<u16>,
+    /// How many processes the kernel had killed for memory when it started.
+    #[serde(default)]
+    pub oom_kills_before: Option<u64>,
 }
 
 impl Record {
@@ -63,6 +71,9 @@ impl Record {
             leader: None,
             openpbs_run: None,
             suspended: false,
+            mom: None,
+            oom_score_adj: None,
+            oom_kills_before: None,
         }
     }
 

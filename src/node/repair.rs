@@ -5,15 +5,17 @@ use anyhow::{Context, Result};
 use super::{
     Node, Record, Resident,
     allocation::{self, Allocation, Source},
-    publish,
+    enter, openpbs, parent, publish,
     start::{self, Caller, Order},
     state::Lock,
+    strays,
 };
 use crate::{
-    cgroup::Extent,
+    cgroup::{Extent, Version},
     machine,
     pbs::{Host, Job, JobId},
-    ticket::Ticket,
+    problem::Blame,
+    sys::process,
 };
 
 /// What the job's cpuset should be set to, if it isn't. CPUs that are offline are left out, and CPUs
@@ -43,40 +45,73 @@ pub fn drift(node: &Node, resident: &Resident, all: &[Resident]) -> Result<Optio
 }
 
 pub fn restore(node: &Node, resident: &Resident, wanted: &Extent) -> Result<()> {
-    let _lock = Lock::take(node.deadline)?;
+    let lock = Lock::take(node.deadline)?;
     let current = node.resident(&resident.id)?;
     if current.run() != resident.run() || !current.is_ready() {
         return Ok(());
     }
-    node.hierarchy()?.prepare(&node.settings.cgroup_parent, node.deadline)?;
+    let available = parent::prepare(node, &lock)?;
     let cpuset = node.cpuset_of(&resident.id, resident.record.as_ref()).context("no cpuset hierarchy")?;
-    cpuset.establish(wanted)
+    // v1 has taken them from the parent too, and they were the job's whatever the site keeps from others.
+    if node.hierarchy()?.version != Version::V2 && !wanted.cpus.is_subset(&available.cpus) {
+        cpuset.above().set(&Extent { cpus: available.cpus.union(&wanted.cpus), ..available })?;
+    }
+    // Only its empty cpuset shows whose some of them are.
+    let strays = strays::of(node, &current)?;
+    cpuset.establish(wanted)?;
+    // The audit that follows finds any that didn't go.
+    strays.into_iter().for_each(|pid| drop(enter(&resident.id, &cpuset, pid)));
+    Ok(())
+}
+
+/// For a job that still has its record.
+pub fn renew_ticket(node: &Node, resident: &Resident, record: &Record) -> Result<()> {
+    let lock = Lock::take(node.deadline)?;
+    if node.resident(&resident.id)?.run() != resident.run() {
+        return Ok(());
+    }
+    // A start that was killed can have left it half made.
+    if let Some(cpuset) = record.cgroup.as_ref().and(node.cpuset_of(&resident.id, Some(record))) {
+        parent::prepare(node, &lock)?;
+        cpuset.establish(&record.extent())?;
+    }
+    node.mark_ready(&lock, &resident.id, record)
 }
 
 pub fn recover(node: &Node, resident: &Resident, job: &Job, host: &Host) -> Result<()> {
     let map = node.slot_map(&machine::this_machine()?, true)?;
     let mut record = resident.rebuilt_record(job, host, &map)?;
-    let ticket = Ticket::read(job.id.as_str());
-    record.uid =
-        Some(ticket.as_ref().and_then(|ticket| ticket.uid).map_or_else(|| node.uid_of(&job.user), Ok)?);
-    let address = resident.cpuset.as_ref().map(|cpuset| cpuset.address.clone());
-    record.cgroup = address.as_ref().map(|address| address.cgroup.clone());
-    record.published |= ticket.is_some() && node.settings.publishes();
+    let of_a_process =
+        || resident.processes().ok()?.into_iter().filter_map(process::real_uid).find(|&uid| uid != 0);
+    record.uid = match resident.uid().or(job.uid) {
+        None if job.user.is_empty() => Some(of_a_process().ok_or_else(|| {
+            Blame::Node.error(
+                "nothing on this node shows whose it is",
+                "qmgr -c 'set server query_other_jobs = true'",
+            )
+        })?),
+        None => Some(node.uid_of(&job.user)?),
+        known => known,
+    };
+    record.cgroup = resident.cpuset.as_ref().map(|cpuset| cpuset.address.cgroup.clone());
+    record.published |= resident.is_ready() && node.settings.publishes();
     let lock = Lock::take(node.deadline)?;
     if node.resident(&job.id)?.run() == resident.run() {
         lock.write_record(&job.id, &record)?;
-        lock.mark_ready(&job.id, &Ticket { uid: record.uid, cpuset: address })?;
+        node.mark_ready(&lock, &job.id, &record)?;
     }
     Ok(())
 }
 
 pub fn relocate(node: &mut Node, job: &Job, host: &Host, waiting: &[JobId]) -> Result<()> {
+    let exclusive =
+        job.exclusive && !(job.is_openpbs && openpbs::sharing(node, &host.name, true) == "ignore_excl");
     let order = Order {
         id: job.id.clone(),
         user: job.user.to_string(),
         uid: node.uid_of(&job.user)?,
         host: host.name.clone(),
-        request: allocation::request(job, host, &node.settings),
+        request: allocation::request(&Job { exclusive, ..job.clone() }, host, &node.settings),
         caller: Caller::Again { ignoring: waiting.to_vec() },
         openpbs_run: job.is_openpbs.then_some(0),
     };

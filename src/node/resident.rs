@@ -4,14 +4,20 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::{Node, Record, record::pair_up, state};
+use super::{
+    Node, Record,
+    record::pair_up,
+    state::{self, Lock},
+};
 use crate::{
     cgroup::Cpuset,
     machine::{Machine, SlotKind, SlotMap},
-    pbs::{Host, Job, JobId, Shown},
+    pbs::{Answer, Host, Job, JobId, ServerNode, Shown},
     placement::{Holder, Layout},
     problem::Blame,
     sets::Cpus,
+    sys::process::Pid,
+    task_notes::TaskNotes,
     ticket::Ticket,
 };
 
@@ -70,13 +76,27 @@ impl Node {
         }
     }
 
-    /// Only of a job that is ready: a cpuset that is half made would give all the parent's CPUs on v2.
-    pub fn ready_cpuset(&self, id: &JobId) -> Result<Option<Cpuset>> {
+    /// With the job's whole id. Only of a job that is ready: a cpuset that is half made would give all
+    /// the parent's CPUs on v2.
+    pub fn ready_cpuset(&self, id: &JobId) -> Result<Option<(JobId, Cpuset)>> {
         let hierarchy = self.hierarchy()?;
         match Ticket::read(id.as_str()).and_then(|ticket| ticket.cpuset) {
-            Some(address) => Ok(Some(hierarchy.cpuset(address.cgroup)).filter(Cpuset::exists)),
-            None => Ok(self.find(id)?.filter(Resident::is_ready).and_then(|job| job.cpuset)),
+            Some(address) => Ok(Some(hierarchy.cpuset(address.cgroup))
+                .filter(Cpuset::exists)
+                .map(|cpuset| (id.clone(), cpuset))),
+            None => Ok(self.find(id)?.filter(Resident::is_ready).and_then(|job| Some((job.id, job.cpuset?)))),
         }
+    }
+
+    /// Lets the job's tasks start.
+    pub fn mark_ready(&self, lock: &Lock, id: &JobId, record: &Record) -> Result<()> {
+        let cpuset =
+            record.cgroup.as_ref().map(|cgroup| anyhow::Ok(self.hierarchy()?.cpuset(cgroup).address));
+        // Had the shell been here, a hook would have found it below a daemon that we know of.
+        let has_no_shell = || self.mom.running_daemons().next().map(|_| 0);
+        let shell = record.leader.map(|leader| leader.pid).or_else(has_no_shell);
+        let ticket = Ticket { uid: record.uid, cpuset: cpuset.transpose()? };
+        lock.mark_ready(id, &ticket, TaskNotes { oom_score_adj: record.oom_score_adj, shell })
     }
 
     /// An offline CPU shifts hwloc's numbering, so a map is kept for as long as any job lives.
@@ -86,6 +106,13 @@ impl Node {
         let kept = kept.filter(|map| map.kind == kind && map.reserved == *reserved);
         Ok(kept.unwrap_or_else(|| SlotMap::new(machine, kind, reserved)))
     }
+}
+
+/// Makes a process one of the job's.
+pub fn enter(id: &JobId, cpuset: &Cpuset, pid: Pid) -> Result<()> {
+    cpuset.attach(pid)?;
+    TaskNotes::read(id.as_str()).unwrap_or_default().rank_for_oom(&pid.to_string());
+    Ok(())
 }
 
 impl Resident {
@@ -99,6 +126,35 @@ impl Resident {
 
     pub fn is_ready(&self) -> bool {
         Ticket::read(self.id.as_str()).is_some()
+    }
+
+    pub fn uid(&self) -> Option<u32> {
+        self.record.as_ref().and_then(|record| record.uid).or_else(|| Ticket::read(self.id.as_str())?.uid)
+    }
+
+    pub fn processes(&self) -> Result<Vec<Pid>> {
+        Ok(self.cpuset.as_ref().map(Cpuset::processes).transpose()?.unwrap_or_default())
+    }
+
+    /// Torque tells a node nothing of a suspension, but drops such a job from `pbsnodes`, which `here` is from.
+    /// Without the server's word, the sign is that a later job was given its CPUs.
+    pub fn is_suspended(
+        &self,
+        answer: Option<&Answer<Job>>,
+        here: Option<&ServerNode>,
+        all: &[Self],
+    ) -> bool {
+        let Some(record) = &self.record else { return false };
+        let has_taken_over = |other: &Record| {
+            other.created > record.created && other.layout.cpus.intersects(&record.layout.cpus)
+        };
+        match (answer, here) {
+            _ if record.openpbs_run.is_some() => record.suspended,
+            (Some(Answer::Found(job)), _) => job.state == "S",
+            (Some(Answer::Unknown), _) => false,
+            (_, Some(here)) => !here.lists(&self.id) && !record.stuck,
+            (_, None) => all.iter().filter_map(|other| other.record.as_ref()).any(has_taken_over),
+        }
     }
 
     pub fn is_stuck(&self) -> bool {
@@ -147,8 +203,10 @@ impl Resident {
             record.exclusive |= host.count == 0;
         }
         record.published = matches!(shown, Shown::Published { .. });
-        record.layout =
-            Layout { units: pair_up(&host.slots, &cpus, map), cpus, mems: extent.mems, ..Layout::default() };
+        let memory =
+            extent.mems.first().map(|node| (node, job.memory_on(host))).filter(|(_, bytes)| *bytes > 0);
+        let units = pair_up(&host.slots, &cpus, map);
+        record.layout = Layout { units, cpus, mems: extent.mems, memory: memory.into_iter().collect() };
         Ok(record)
     }
 }

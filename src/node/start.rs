@@ -1,21 +1,21 @@
 //! The start of a job. It succeeds whole, or leaves nothing behind.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::{
     Node, Record, Resident,
-    claim::claim,
+    claim::{Claim, claim},
+    ownership, publish,
     resident::Run,
-    state::{self, Lock},
+    state::{self, Failures, Lock},
     stop::{self, Family, Goal},
 };
 use crate::{
     cgroup::Cpuset,
     pbs::JobId,
     placement::Request,
-    problem::Blame,
+    problem::{Blame, Lasting},
     sys::{Deadline, process::Process, syslog},
-    ticket::Ticket,
 };
 
 pub struct Order {
@@ -47,6 +47,10 @@ impl Order {
         }
     }
 
+    pub(super) fn is_moms(&self) -> bool {
+        matches!(self.caller, Caller::Mom { .. })
+    }
+
     pub(super) fn ignores(&self, id: &JobId) -> bool {
         *id == self.id || matches!(&self.caller, Caller::Again { ignoring } if ignoring.contains(id))
     }
@@ -64,9 +68,18 @@ pub fn start(
     let in_use = deal_with_earlier_run(node, order, &earlier)?;
 
     let mut claimed = earlier.run();
-    let started = claim(node, order, machine, &earlier, &mut claimed).and_then(|(record, cpuset, why)| {
-        publish(node, &record)?;
-        admit(node, order, &record, &cpuset)?;
+    let started = claim(node, order, machine, &earlier, &mut claimed).and_then(|claim| {
+        let Claim { record: claimed, cpuset, why, mut widened } = claim;
+        let admitted = publish(node, &claimed).and_then(|()| admit(node, order, &claimed, &cpuset));
+        // Another start can have widened this job before its layout was there to be corrected.
+        widened.extend(
+            admitted
+                .iter()
+                .filter(|record| record.layout.mems != claimed.layout.mems)
+                .map(|_| order.id.clone()),
+        );
+        publish::follow_memory_nodes(node, &widened);
+        let record = admitted?;
         let (layout, verb) = (&record.layout, if in_use { "placed again" } else { "started" });
         let slots =
             if record.slots.is_empty() { String::new() } else { format!(" on slots {}", record.slots) };
@@ -76,6 +89,9 @@ pub fn start(
         ));
         Ok(record)
     });
+    if started.is_ok() && order.is_moms() {
+        let _ = Failures::clear();
+    }
     if started.is_err() && !in_use {
         node.deadline = Deadline::after(node.settings.kill_timeout);
         if let Err(error) = take_back(node, order, claimed) {
@@ -90,18 +106,18 @@ fn deal_with_earlier_run(node: &Node, order: &Order, earlier: &Resident) -> Resu
     match order.caller {
         Caller::Mom { .. } if earlier.run() == Run::None => Ok(false),
         Caller::Mom { leader } => {
+            ownership::check_sole_mom(node, [earlier])?;
             stop::stop(node, earlier, Goal::Empty, &Family::new(node, leader)).context("its earlier run")?;
             Ok(false)
         }
         Caller::Again { .. } => Ok(true),
         Caller::Admin => {
-            let has_processes =
-                !earlier.cpuset.as_ref().map(Cpuset::processes).transpose()?.unwrap_or_default().is_empty();
+            let has_processes = !earlier.processes()?.is_empty();
             match &earlier.record {
                 Some(record) if has_processes && (record.slots != order.request.slots || record.stuck) => {
                     Err(Blame::Input.error(
                         format!("it has processes here already, on slots {}", record.slots),
-                        format!("cpusetctl destroy {}, which kills them", order.id),
+                        "give those slots, or requeue the job with others; cpusetctl reconcile --move gives it those that the server shows",
                     ))
                 }
                 _ => Ok(has_processes || earlier.is_ready()),
@@ -111,18 +127,23 @@ fn deal_with_earlier_run(node: &Node, order: &Order, earlier: &Resident) -> Resu
 }
 
 /// Lets the job in. The ticket is the last step, so its presence proves all the others.
-fn admit(node: &Node, order: &Order, record: &Record, cpuset: &Cpuset) -> Result<()> {
+fn admit(node: &Node, order: &Order, record: &Record, cpuset: &Cpuset) -> Result<Record> {
     if let Some(leader) = order.leader() {
         cpuset.attach(leader.pid)?;
     }
     let lock = Lock::take(node.deadline)?;
     // Two calls can start one job at once, and then the later one's record stands for both.
-    let current = state::record(&order.id)?;
-    ensure!(
-        current.is_some_and(|current| current.layout == record.layout) && cpuset.exists(),
-        "it was ended or started anew meanwhile"
-    );
-    lock.mark_ready(&order.id, &Ticket { uid: Some(order.uid), cpuset: Some(cpuset.address.clone()) })
+    let is_same = |current: &Record| {
+        (&current.layout.cpus, &current.layout.units) == (&record.layout.cpus, &record.layout.units)
+    };
+    let current =
+        state::record(&order.id)?.filter(|current| is_same(current) && cpuset.exists()).ok_or_else(|| {
+            Lasting::No.mark(
+                Blame::Node.error("it was ended or started anew meanwhile", "check the job with qstat -f"),
+            )
+        })?;
+    node.mark_ready(&lock, &order.id, &current)?;
+    Ok(current)
 }
 
 fn take_back(node: &Node, order: &Order, claimed: Run) -> Result<()> {

@@ -4,7 +4,12 @@ use std::{cell::OnceCell, time::Duration};
 
 use anyhow::Result;
 
-use super::{Node, Record, Resident, resident::Run, state::Lock};
+use super::{
+    Node, Record, Resident, memory, ownership,
+    resident::Run,
+    state::{self, Lock},
+    strays,
+};
 use crate::{
     cgroup::Cpuset,
     pbs::JobId,
@@ -19,6 +24,8 @@ use crate::{
 };
 
 const USUAL_EXIT_TIME: Duration = Duration::from_millis(5);
+/// After that, a job's processes are killed without the lock. Only removing what is left needs it.
+const USUAL_LOCK_TIME: Duration = Duration::from_secs(2);
 
 /// The processes that no clean-up may kill, though they can be in the cpuset: pbs_mom, this call
 /// and its ancestors, and what the job that is now starting has forked so far.
@@ -55,7 +62,18 @@ pub enum Goal {
 
 /// So that a prologue that is killed early doesn't leave the job an earlier run's ticket.
 pub fn withdraw_earlier_ticket(node: &Node, id: &JobId) -> Result<()> {
-    Ticket::read(id.as_str()).map_or(Ok(()), |_| Lock::take(node.deadline)?.withdraw_ready(id))
+    if Ticket::read(id.as_str()).is_none() {
+        return Ok(());
+    }
+    ownership::check_sole_mom(node, [&node.resident(id)?])?;
+    state::withdraw_ready(id)
+}
+
+/// Before a run that is only observed.
+pub fn end_earlier_run(node: &Node, id: &JobId) -> Result<()> {
+    let earlier = node.resident(id)?;
+    ownership::check_sole_mom(node, [&earlier])?;
+    if earlier.record.is_some() { end(node, &earlier, Goal::HandedBack) } else { Ok(()) }
 }
 
 pub fn end(node: &Node, resident: &Resident, goal: Goal) -> Result<()> {
@@ -70,6 +88,7 @@ pub fn end(node: &Node, resident: &Resident, goal: Goal) -> Result<()> {
 
 pub fn reap(node: &Node, resident: &Resident, reason: &str) -> Result<()> {
     if stop(node, resident, Goal::Gone, &Family::new(node, None))? {
+        memory::report_kills(node, resident);
         syslog::warning(&format!("job {}: reaped, since {reason}", resident.id));
     }
     Ok(())
@@ -77,42 +96,62 @@ pub fn reap(node: &Node, resident: &Resident, reason: &str) -> Result<()> {
 
 /// False if another run of the job has taken the place of `resident`, which is then left alone.
 pub fn stop(node: &Node, resident: &Resident, goal: Goal, family: &Family) -> Result<bool> {
-    let deadline = node.deadline.at_most(node.settings.kill_timeout);
+    let mut deadline = node.deadline.at_most(node.settings.kill_timeout);
+    let mut survivors = None;
     // Others get the lock between the passes, so one stuck job doesn't hold up the node.
     loop {
-        let lock = Lock::take(node.deadline)?;
+        let lock = Lock::take(node.deadline.at_most(USUAL_LOCK_TIME));
         let current = node.resident(&resident.id)?;
         if current.run() != resident.run() {
             return Ok(false);
         }
-        lock.withdraw_ready(&resident.id)?;
+        let withdrawn = state::withdraw_ready(&resident.id);
         let made_by_mom = current.record.as_ref().is_some_and(|record| record.made_by_mom);
         let keeps_cpuset = goal == Goal::Empty || goal == Goal::HandedBack && made_by_mom;
         // A cpuset that such a job has is the mom's alone, with all that is in it.
         let is_not_ours = goal == Goal::HandedBack && current.passes_unconfined();
-        let Some(cpuset) = current.cpuset.as_ref().filter(|_| !is_not_ours) else {
-            return finish(&lock, &current, goal);
-        };
-        if clear(node, cpuset, keeps_cpuset, family)? {
-            return finish(&lock, &current, goal);
+        let cpuset = current.cpuset.as_ref().filter(|_| !is_not_ours);
+        let lock = withdrawn.and(lock);
+        let clear = |cpuset| clear(node, &current, cpuset, keeps_cpuset || lock.is_err(), family);
+        let is_clear = cpuset.map_or(Ok(true), clear)?;
+        match (lock, cpuset.filter(|_| !is_clear)) {
+            (Ok(lock), None) => return finish(&lock, &current, goal),
+            (Err(error), None) if Blame::of(&error) != Blame::Passing => return Err(error),
+            (Err(error), _) if node.deadline.has_passed() => return Err(error),
+            // Already stuck: don't wait `kill_timeout` again.
+            (Ok(lock), Some(cpuset)) if current.is_stuck() => {
+                return Err(mark_stuck(node, &lock, &current, cpuset));
+            }
+            (Ok(lock), Some(cpuset)) if deadline.has_passed() || survivors.is_none() => {
+                // Hundreds of processes on a few CPUs take their time to die, and that is not being stuck.
+                let pids = cpuset.processes()?;
+                let is_dying = |&pid: &Pid| Process::find(pid).is_some_and(|process| process.is_runnable);
+                let has_shrunk = survivors.replace(pids.len()).is_none_or(|before| pids.len() < before);
+                if node.deadline.has_passed() || !has_shrunk && !pids.iter().any(is_dying) {
+                    return Err(mark_stuck(node, &lock, &current, cpuset));
+                }
+                deadline = node.deadline.at_most(node.settings.kill_timeout);
+            }
+            _ => {}
         }
-        // One that was stuck before has had its time.
-        if deadline.has_passed() || current.is_stuck() {
-            return Err(mark_stuck(node, &lock, &current, cpuset));
-        }
-        drop(lock);
         deadline.pause();
     }
 }
 
 /// One pass. Whether it is done.
-fn clear(node: &Node, cpuset: &Cpuset, keeps_cpuset: bool, family: &Family) -> Result<bool> {
+fn clear(node: &Node, job: &Resident, cpuset: &Cpuset, keeps_cpuset: bool, family: &Family) -> Result<bool> {
+    // They come first, since only the cpuset shows whose some of them are.
+    let mut strays = strays::of(node, job)?;
+    strays.retain(|&pid| !family.includes(pid));
+    strays.iter().try_for_each(|&pid| process::kill(pid))?;
+    let keeps_cpuset = keeps_cpuset || !strays.is_empty();
     if !keeps_cpuset && cpuset.remove()? {
         return Ok(true);
     }
+    process::hurry();
     let (spared, killed_any) = cpuset.kill_except(|pid| family.includes(pid))?;
     if keeps_cpuset {
-        return Ok(!killed_any);
+        return Ok(!killed_any && strays.is_empty());
     }
     let outside = node.hierarchy()?.outside();
     for pid in spared {

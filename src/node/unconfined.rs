@@ -12,19 +12,25 @@ use crate::{
     pbs::{Answer, Job, JobId, Mom},
     placement,
     sets::Slots,
-    sys::{files, syslog},
-    ticket::Ticket,
+    sys::{files, process::Identity, syslog},
 };
 
-/// Lets the job run. Nothing that could be asked of the server or the hardware can fail this.
-pub fn let_pass(node: &Node, id: &JobId, user: &str, uid: Option<u32>) -> Result<()> {
-    let lock = Lock::take(node.deadline)?;
-    let record = Record::new(user, uid, &node.settings.node_name()?, &Slots::default(), false);
+/// Gives the job a ticket. Without one, the starter has to ask for the mode before each task.
+pub fn let_pass(
+    node: &Node,
+    id: &JobId,
+    user: &str,
+    uid: Option<u32>,
+    leader: Option<Identity>,
+) -> Result<()> {
+    let lock = Lock::take(node.deadline.at_most(node.settings.client_timeout))?;
+    let record =
+        Record { leader, ..Record::new(user, uid, &node.settings.node_name()?, &Slots::default(), false) };
     // The off switch has to work with a full /run, where a ticket still fits.
     if let Err(error) = lock.write_record(id, &record) {
         syslog::warning(&format!("job {id}: {error:#}"));
     }
-    lock.mark_ready(id, &Ticket { uid, cpuset: None })
+    node.mark_ready(&lock, id, &record)
 }
 
 /// Notes what a job holds, and logs what exact mode would have done with it.
@@ -32,7 +38,7 @@ pub fn observe(node: &Node, job: &Job) -> Result<()> {
     let host = job.exec_host.host(&node.settings.node_name()?)?;
     let machine = machine::this_machine()?;
     let map = node.slot_map(&machine, false)?;
-    let record = node.resident(&job.id)?.rebuilt_record(job, host, &map)?;
+    let record = Record { published: false, ..node.resident(&job.id)?.rebuilt_record(job, host, &map)? };
     Lock::take(node.deadline)?.write_record(&job.id, &record)?;
 
     let request = allocation::request(job, host, &node.settings);
@@ -101,7 +107,7 @@ pub fn admit_running(node: &Node, jobs: &[Job]) -> Result<()> {
         record.uid = job.uid;
         record.made_by_mom = resident.cpuset.is_some();
         lock.write_record(&job.id, &record)?;
-        lock.mark_ready(&job.id, &Ticket { uid: job.uid, cpuset: None })?;
+        node.mark_ready(&lock, &job.id, &record)?;
     }
     Ok(())
 }

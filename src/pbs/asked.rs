@@ -78,19 +78,23 @@ fn tasks(attributes: &Attributes) -> Option<usize> {
     });
     let mut requests: Vec<_> = parsed.collect();
     // A build with cgroups describes every job in this way, and one of `ncpus=4` as a single CPU.
-    let typed =
-        attributes.get("submit_args").split("-L").skip(1).filter_map(|rest| rest.split_whitespace().next());
-    let typed: Vec<_> = typed.filter(|request| request.starts_with("tasks=")).map(str::to_owned).collect();
     if requests.is_empty()
         || attributes.has("Resource_List.ncpus") && attributes.get("request_version") != "2"
     {
-        requests = typed;
+        requests = typed_tasks(attributes).map(str::to_owned).collect();
     }
     let cpus = |request: &String| {
         Some(field(request, "tasks=")??.saturating_mul(field(request, "lprocs=").unwrap_or(Some(1))?))
     };
     requests.first()?;
     requests.iter().try_fold(0, |sum: usize, request| Some(sum.saturating_add(cpus(request)?)))
+}
+
+/// The values of `-L` on qsub's command line.
+pub fn typed_tasks(attributes: &Attributes) -> impl Iterator<Item = &str> {
+    let values =
+        attributes.get("submit_args").split("-L").skip(1).filter_map(|rest| rest.split_whitespace().next());
+    values.filter(|request| request.starts_with("tasks="))
 }
 
 /// A request for that many CPUs that every scheduler honours, on nodes that have `per_node` each.

@@ -21,6 +21,7 @@ const USUAL_PLACES: [&str; 3] = ["/usr/local/bin", "/opt/torque/bin", "/opt/pbs/
 pub struct Clients {
     /// Where qstat is, if it is anywhere.
     bin: Option<PathBuf>,
+    mom: Mom,
 }
 
 impl Clients {
@@ -28,13 +29,16 @@ impl Clients {
         let search = || {
             let beside_mom = mom.executable().and_then(|path| Some(path.parent()?.with_file_name("bin")));
             let path = env::var_os("PATH").unwrap_or_default();
-            let places = env::split_paths(&path)
+            let openpbs = conf::path("PBS_EXEC").map(|exec| exec.join("bin"));
+            // A site that has moved to OpenPBS can still have Torque's clients in its PATH.
+            let places = (openpbs.clone().filter(|_| mom.is_openpbs()).into_iter())
+                .chain(env::split_paths(&path))
                 .chain(beside_mom)
-                .chain(conf::path("PBS_EXEC").map(|exec| exec.join("bin")))
+                .chain(openpbs)
                 .chain(USUAL_PLACES.map(PathBuf::from));
             places.filter(|place| place.is_absolute()).find(|place| place.join("qstat").is_file())
         };
-        Self { bin: settings.pbs_bin.clone().or_else(search) }
+        Self { bin: settings.pbs_bin.clone().or_else(search), mom: mom.clone() }
     }
 
     pub fn are_installed(&self) -> bool {
@@ -45,11 +49,16 @@ impl Clients {
         self.bin.as_ref().is_some_and(|bin| bin.join(client).exists())
     }
 
-    pub fn command(&self, client: &str) -> Result<Command> {
-        // momctl is in sbin.
+    /// momctl is in sbin, and comes with the mom even where the other clients are missing.
+    pub fn path(&self, client: &str) -> Option<PathBuf> {
         let places =
             self.bin.iter().flat_map(|bin| [bin.join(client), bin.with_file_name("sbin").join(client)]);
-        let path = places.into_iter().find(|path| path.is_file()).ok_or_else(|| {
+        let beside_mom = std::iter::once_with(|| Some(self.mom.executable()?.with_file_name(client)));
+        places.chain(beside_mom.flatten()).find(|path| path.is_file())
+    }
+
+    pub fn command(&self, client: &str) -> Result<Command> {
+        let path = self.path(client).ok_or_else(|| {
             let place = self.bin.as_deref().unwrap_or(Path::new("any of the usual places"));
             Lasting::Clients.mark(Blame::Node.error(
                 format!("there is no {client} in {}", place.display()),

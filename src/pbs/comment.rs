@@ -21,12 +21,14 @@ pub fn read(comment: &str) -> Vec<Entry> {
 }
 
 /// The comment with `layout` in place of an earlier run's, and others' text kept.
+/// An empty layout leaves only their text.
 pub fn write(layout: &[Entry], old: &str) -> String {
     let cpus: Vec<_> = layout.iter().map(|entry| format!("{}:{}", entry.host, entry.cpus)).collect();
     let mems: Vec<_> =
         layout.iter().filter_map(|entry| Some(format!("{}:{}", entry.host, entry.mems.as_ref()?))).collect();
     let ours = format!("cpuset {} memset {}", cpus.join("+"), mems.join("+"));
     match split(old).1.trim() {
+        others if layout.is_empty() => others.to_owned(),
         "" => ours,
         others => format!("{ours}{SEPARATOR}{others}"),
     }
@@ -101,6 +103,11 @@ mod tests {
         for old in ["cpuset old:0 memset old:0 | held by ops | call", "held by ops | call"] {
             assert_eq!(write(&layout, old), format!("{TWO_HOSTS} | held by ops | call"));
         }
+    }
+
+    #[test]
+    fn an_empty_layout_removes_the_earlier_one() {
+        assert_eq!([write(&[], TWO_HOSTS), write(&[], "cpuset a:0 memset a:0 | ops")], ["", "ops"]);
     }
 
     #[test]

@@ -20,6 +20,8 @@ pub struct Host {
     pub slots: Slots,
     /// The position of its first entry, which is also that of its port in `exec_port`.
     pub entry: usize,
+    /// How many entries it has.
+    pub entries: usize,
     /// For OpenPBS's `host/N*C`, whose numbers are no cores: the sum of the counts. An entry
     /// without `*C` counts its slots.
     pub count: usize,
@@ -57,12 +59,13 @@ impl FromStr for ExecHost {
             })?;
             let position = *positions.entry(name).or_insert_with(|| {
                 hosts.push((
-                    Host { name: name.to_owned(), slots: Slots::default(), entry, count: 0 },
+                    Host { name: name.to_owned(), slots: Slots::default(), entry, entries: 0, count: 0 },
                     Default::default(),
                 ));
                 hosts.len() - 1
             });
             hosts[position].0.count += count;
+            hosts[position].0.entries += 1;
             hosts[position].1.push(slots);
         }
         let merged = hosts.into_iter().map(|(host, slots)| Host { slots: Slots::union_of(&slots), ..host });

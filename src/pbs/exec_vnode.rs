@@ -12,7 +12,7 @@ pub struct Chunk {
     /// The N of a NUMA vnode.
     pub index: Option<usize>,
     pub ncpus: usize,
-    /// In bytes.
+    /// In bytes: `mem`, or else `vmem`.
     pub memory: u64,
 }
 
@@ -28,6 +28,7 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
                     chunk.ncpus = usize::from(count.parse::<u16>().context("bad ncpus")?)
                 }
                 Some(("mem", size)) => chunk.memory = parse_size(size).ok().context("bad mem")?,
+                Some(("vmem", size)) if chunk.memory == 0 => chunk.memory = parse_size(size).unwrap_or(0),
                 _ => {}
             }
         }
@@ -42,9 +43,17 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
     parts(text).map(|part| chunk(part).map_err(|cause| refuse(part, cause))).collect()
 }
 
+/// As the scheduler decides it, from the job's `place` and the vnode's `sharing`, which is empty if unknown.
 /// `excl` is about vnodes, and other jobs can have a host's other NUMA vnodes.
-pub fn takes_whole_host(place: &str, has_numa_vnodes: bool) -> bool {
-    place.split(':').any(|word| word == "exclhost" || word == "excl" && !has_numa_vnodes)
+pub fn takes_whole_host(place: &str, sharing: &str, has_numa_vnodes: bool) -> bool {
+    let asked = place.split(':').find(|word| matches!(*word, "excl" | "exclhost" | "shared"));
+    let (rule, of_vnode) = sharing.split_once('_').unwrap_or_default();
+    let heeded = match (rule, asked) {
+        ("ignore", _) => ["", ""],
+        ("default", Some("shared")) => ["", ""],
+        _ => [asked.unwrap_or(""), of_vnode],
+    };
+    heeded.iter().any(|&word| word == "exclhost" || word == "excl" && !has_numa_vnodes)
 }
 
 /// A string resource's value can hold a `+` inside quotes.
@@ -66,6 +75,8 @@ mod tests {
         let amounts: Vec<_> =
             chunks.iter().map(|chunk| (chunk.host.as_str(), chunk.ncpus, chunk.memory)).collect();
         assert_eq!(amounts, [("n1", 1, 102_400), ("h", 24, 0), ("h", 0, 1024)]);
+        let sizes = parse("(a:vmem=2kb)+(b:vmem=2kb:mem=1kb)+(c:mem=1kb:vmem=2kb)").unwrap();
+        assert_eq!(sizes.iter().map(|chunk| chunk.memory).collect::<Vec<_>>(), [2048, 1024, 1024]);
         for text in ["", "(n:ncpus=x)", "(n:ncpus=1)+", "(n:ncpus=4000000000)", "(n:mem=lots)"] {
             assert!(parse(text).is_err(), "{text}");
         }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use compact_str::CompactString;
 
 use super::{
-    Asked, Attributes, ExecHost, Host, JobId, comment, comment::Entry, exec_vnode, parse_size, same_host,
+    Asked, Attributes, ExecHost, Host, JobId, comment, comment::Entry, exec_vnode, memory::Memory, same_host,
     short_name,
 };
 use crate::sets::{Cpus, Mems};
@@ -37,9 +37,7 @@ pub struct Job {
     /// `cpuset_string`: what a Torque that is built with cgroups chose by itself.
     pub torques_choice: Vec<(String, Cpus)>,
     pub asked: Option<Asked>,
-    /// In bytes: for the whole job, and for each slot.
-    pub mem: u64,
-    pub pmem: u64,
+    pub memory: Memory,
     /// Seconds since 1970. `qstat -f` has it only in local time, and so not at all.
     pub start_time: Option<u64>,
     /// Set once the job's script has started.
@@ -86,8 +84,7 @@ impl Job {
             attribute,
             "comment" | "cpuset_string" | "resources_used.cpuset" | "resources_used.memset"
         );
-        let is_request =
-            matches!(attribute, "Resource_List.mem" | "Resource_List.pmem" | "Resource_List.place");
+        let is_request = attribute == "Resource_List.place" || Memory::wants(attribute);
         is_about_job || is_about_run || is_allocation || is_layout || is_request || Asked::wants(attribute)
     }
 
@@ -102,10 +99,9 @@ impl Job {
     fn with(id: JobId, attributes: &Attributes) -> Self {
         let user =
             [attributes.get("euser"), attributes.get("Job_Owner")].into_iter().find(|name| !name.is_empty());
-        let size =
-            |name| attributes.has(name).then(|| parse_size(attributes.get(name)).ok()).flatten().unwrap_or(0);
         let placed_alone = exec_vnode::takes_whole_host(
             attributes.get("Resource_List.place"),
+            "",
             attributes.get("exec_vnode").contains('['),
         );
         Self {
@@ -125,8 +121,7 @@ impl Job {
             layout_is_cut: false,
             torques_choice: Vec::new(),
             asked: Asked::of(attributes),
-            mem: size("Resource_List.mem"),
-            pmem: size("Resource_List.pmem"),
+            memory: Memory::of(attributes),
             start_time: attributes.get("start_time").parse().ok(),
             session: attributes.get("session_id").parse().ok().filter(|&session| session > 0),
             // Without a state, the record has been through grep, and a comment may have been lost.
@@ -192,11 +187,9 @@ impl Job {
         hosts.find(|(other, _)| other.name == host.name).map_or(Shown::Nothing, |(_, shown)| shown)
     }
 
-    /// In bytes. A host's part of `mem` goes by its share of the slots.
+    /// In bytes.
     pub fn memory_on(&self, host: &Host) -> u64 {
-        let (here, everywhere) = (host.count as u64, self.exec_host.total_slots().max(1) as u64);
-        let share = u128::from(self.mem) * u128::from(here) / u128::from(everywhere);
-        (share as u64).max(self.pmem.saturating_mul(here))
+        self.memory.on(host, &self.exec_host)
     }
 
     /// From `exec_gpus = n1-gpu/0+n1-gpu/1`.
@@ -221,15 +214,6 @@ pub mod tests {
     pub fn job(attributes: &[(&str, &str)]) -> Job {
         let pairs = [("Job_Id", "1.srv")].iter().chain(attributes);
         Job::from_attributes(pairs.copied().collect()).unwrap()
-    }
-
-    #[test]
-    fn memory_is_shared_out_by_slots() {
-        let spread =
-            job(&[("exec_host", "a/0+b/0-2"), ("Resource_List.mem", "8gb"), ("Resource_List.pmem", "1gb")]);
-        assert_eq!(spread.memory_on(&spread.exec_host.0[1]), 6 << 30);
-        let each = job(&[("exec_host", "a/0-2"), ("Resource_List.pmem", "1gb")]);
-        assert_eq!(each.memory_on(&each.exec_host.0[0]), 3 << 30);
     }
 
     #[test]

@@ -12,6 +12,11 @@ use crate::{problem::Blame, ticket::is_job_id};
 pub struct JobId(compact_str::CompactString);
 
 impl JobId {
+    /// For a finding about processes that belong to no job.
+    pub fn none() -> Self {
+        Self("-".into())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -5,13 +5,14 @@ pub mod asked;
 mod attributes;
 mod clients;
 pub mod comment;
-mod conf;
+pub mod conf;
 mod exec_host;
 pub mod exec_vnode;
 #[cfg(test)]
 mod fuzz;
 mod job;
 mod job_id;
+mod memory;
 mod mom;
 pub mod mom_config;
 pub mod report;
@@ -28,7 +29,7 @@ pub use exec_host::{ExecHost, Host, find_host, is_host_name, same_host, short_na
 pub use job::tests::job as test_job;
 pub use job::{Detail, Job, Shown};
 pub use job_id::JobId;
-pub use mom::Mom;
+pub use mom::{Mom, MomsJobs};
 pub use server::{Answer, Server};
 pub use server_node::{ServerNode, Status};
 pub use size::parse_size;

@@ -17,7 +17,8 @@ use crate::{
     text,
 };
 
-const USUAL_HOMES: [&str; 2] = ["/var/spool/torque", "/var/spool/pbs"];
+const TORQUES_HOME: &str = "/var/spool/torque";
+const OPENPBS_HOME: &str = "/var/spool/pbs";
 
 #[derive(Clone, Debug)]
 pub struct Mom {
@@ -26,33 +27,54 @@ pub struct Mom {
     daemons: OnceLock<Vec<Pid>>,
 }
 
-/// The jobs that the mom has any file for.
-pub struct JobFiles(HashSet<String>);
+/// The jobs that the mom has any file for, or has listed.
+pub struct MomsJobs(HashSet<String>);
 
 impl Mom {
     pub fn at(home: PathBuf) -> Self {
         Self { home, daemons: OnceLock::new() }
     }
 
+    /// For a command that no mom has called.
     pub fn of(settings: &Settings) -> Self {
-        let has_mom = |home: &PathBuf| home.join("mom_priv").exists();
-        let [torques, openpbs] = USUAL_HOMES.map(PathBuf::from);
-        let home =
-            settings.pbs_home.clone().or_else(|| Some(torques.clone()).filter(has_mom)).or_else(|| {
-                let named = conf::path("PBS_HOME");
-                // The server's own host can have no mom.
-                named.clone().into_iter().chain([openpbs]).find(has_mom).or(named)
-            });
-        Self::at(home.unwrap_or(torques))
+        if let Some(home) = &settings.pbs_home {
+            return Self::at(home.clone());
+        }
+        let (torque, openpbs) = (Self::at(TORQUES_HOME.into()), Self::of_openpbs(settings));
+        let is_named = || conf::path("PBS_HOME").is_some();
+        // A site that has changed over often keeps the old home.
+        let signs_of_use = |mom: &Self| {
+            (mom.running_daemons().next().is_some(), mom.is_wired(), mom.is_openpbs() == is_named())
+        };
+        let is_openpbs = match (torque.private().exists(), openpbs.private().exists()) {
+            (true, true) => signs_of_use(&openpbs) > signs_of_use(&torque),
+            (true, false) => false,
+            // The server's own host can have no mom.
+            (false, has_mom) => has_mom || is_named(),
+        };
+        if is_openpbs { openpbs } else { torque }
+    }
+
+    pub fn of_openpbs(settings: &Settings) -> Self {
+        let named = settings.pbs_home.clone().or_else(|| conf::path("PBS_HOME"));
+        Self::at(named.unwrap_or_else(|| OPENPBS_HOME.into()))
     }
 
     /// The mom that called a hook with this path, `HOME/mom_priv/jobs/NAME.SC`.
-    pub fn of_script(script: Option<&Path>, settings: &Settings) -> Self {
-        let jobs = script
-            .and_then(Path::parent)
-            .filter(|jobs| jobs.is_absolute() && jobs.ends_with("mom_priv/jobs"));
-        jobs.and_then(|jobs| jobs.ancestors().nth(2))
-            .map_or_else(|| Self::of(settings), |home| Self::at(home.to_owned()))
+    pub fn of_script(script: Option<&Path>) -> Option<Self> {
+        let jobs = script?.parent().filter(|jobs| jobs.is_absolute() && jobs.ends_with("mom_priv/jobs"))?;
+        Some(Self::at(jobs.ancestors().nth(2)?.to_owned()))
+    }
+
+    /// Another usual home that has a mom's files, and could be taken for this one.
+    pub fn other_home(&self) -> Option<PathBuf> {
+        let homes = [TORQUES_HOME.into(), Self::of_openpbs(&Settings::default()).home];
+        homes.into_iter().find(|home| *home != self.home && home.join("mom_priv").exists())
+    }
+
+    /// Whether `setup` has given it our hooks.
+    pub fn is_wired(&self) -> bool {
+        ["cpusetctl-health", "hooks/cpusetctl.HK"].iter().any(|name| self.private().join(name).exists())
     }
 
     pub fn is_openpbs(&self) -> bool {
@@ -105,10 +127,19 @@ impl Mom {
     }
 
     /// `None` if there is no telling.
-    pub fn job_files(&self) -> Option<JobFiles> {
+    pub fn job_files(&self) -> Option<MomsJobs> {
         let directory = self.jobs_directory();
         let names = files::names(&directory).ok().filter(|_| directory.is_dir())?;
-        Some(JobFiles(names.iter().map(|name| file_key(name)).collect()))
+        Some(MomsJobs(names.iter().map(|name| file_key(name)).collect()))
+    }
+
+    /// From its file, which takes root and a Torque from 4.5 on.
+    pub fn job(&self, id: &JobId) -> Option<Job> {
+        let directory = self.jobs_directory();
+        let names = files::names(&directory).ok()?;
+        let own =
+            names.iter().filter(|name| name.ends_with(".JB") && file_key(name) == file_key(id.sequence()));
+        own.filter_map(|name| Self::read_job_file(&directory.join(name))).find(|job| job.id == *id)
     }
 
     /// `None` for a file that is missing, half written, or binary as before Torque 4.5.
@@ -117,7 +148,11 @@ impl Mom {
     }
 }
 
-impl JobFiles {
+impl MomsJobs {
+    pub fn listed(ids: &[JobId]) -> Self {
+        Self(ids.iter().map(|id| file_key(id.sequence())).collect())
+    }
+
     pub fn include(&self, id: &JobId) -> bool {
         self.0.contains(&file_key(id.sequence()))
     }
@@ -136,7 +171,7 @@ mod tests {
     #[test]
     fn a_jobs_files_are_found_under_each_of_their_spellings() {
         let names = ["0.tg03630003.JB", "6-1.tg036.SC", "7[2].tg036.JB"];
-        let files = JobFiles(names.map(file_key).into());
+        let files = MomsJobs(names.map(file_key).into());
         for (id, expected) in [
             ("0.tg036", true),
             ("6[1].tg036", true),

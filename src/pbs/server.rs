@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::{
     Attributes, Job, JobId, Mom, ServerNode, access::not_an_operator, clients::Clients, find_host,
@@ -15,6 +15,7 @@ use crate::{
         Deadline,
         child::{self, Finished},
     },
+    text,
 };
 
 const UNKNOWN_JOB: i32 = 153;
@@ -23,6 +24,9 @@ const UNAUTHORIZED: i32 = 159;
 /// OpenPBS's, for a job that is only in its history.
 const FINISHED: i32 = 35;
 const NO_TRQAUTHD: i32 = 33;
+const NO_SERVER: i32 = 111;
+/// A mom's answer about a name that its config lacks.
+pub const NO_SUCH_RESOURCE: &str = "? 15201";
 
 pub enum Answer<T> {
     Found(T),
@@ -58,21 +62,45 @@ impl Server {
         self.clients.are_installed()
     }
 
+    pub fn client_path(&self, client: &str) -> Option<std::path::PathBuf> {
+        self.clients.path(client)
+    }
+
     pub fn job(&self, id: &JobId) -> Result<Answer<Job>> {
-        let finished = self.read("qstat", &[id.as_str()])?;
+        let finished = self.with_id(id, |id| self.read("qstat", &[id]))?;
         match finished.status {
             Some(0) => {
-                let jobs = finished.output.context("can't read the output of qstat")?.jobs;
+                let jobs = finished.output.map_err(|cause| unreadable("qstat", cause))?.jobs;
                 let job = jobs.into_iter().find(|job| job.id.matches(id));
                 job.map(Answer::Found).ok_or_else(|| {
-                    Blame::Passing.error(format!("qstat {id} printed no such job"), "check the server")
+                    Lasting::Clients.mark(
+                        Blame::Passing.error(format!("qstat {id} printed no such job"), "check the server"),
+                    )
                 })
             }
-            Some(UNKNOWN_JOB) => Ok(Answer::Unknown),
-            Some(FINISHED) if self.is_openpbs => Ok(Answer::Unknown),
+            // A wrapper or a broken client can end with any status, so the words have to be there too.
+            Some(UNKNOWN_JOB) if finished.message.contains("Unknown Job") => Ok(Answer::Unknown),
+            Some(FINISHED) if self.is_openpbs && finished.message.contains("has finished") => {
+                Ok(Answer::Unknown)
+            }
             Some(UNAUTHORIZED) => Ok(Answer::Refused),
             _ => Err(failure("qstat", &finished)),
         }
+    }
+
+    /// Before 6.0.2, Torque's clients turn `12.head` into `12.head.cluster` where the node resolves
+    /// `head` that way, and the server then knows no such job. They leave `12.head@head` as it is.
+    fn with_id<T>(&self, id: &JobId, call: impl Fn(&str) -> Result<Finished<T>>) -> Result<Finished<T>> {
+        let first = call(id.as_str())?;
+        if first.status != Some(UNKNOWN_JOB)
+            || self.is_openpbs
+            || id.server().is_empty()
+            || id.as_str().contains('@')
+        {
+            return Ok(first);
+        }
+        let second = call(&format!("{id}@{}", id.server()))?;
+        Ok(if matches!(second.status, Some(0 | UNAUTHORIZED)) { second } else { first })
     }
 
     /// What the server says about each of `ids`, in one call where it knows and shows them all.
@@ -128,7 +156,7 @@ impl Server {
     pub fn node(&self, name: &str) -> Result<ServerNode> {
         let finished = self.read("pbsnodes", &[name])?;
         let nodes = match finished.status {
-            Some(0) => finished.output.context("can't read the output of pbsnodes")?.nodes,
+            Some(0) => finished.output.map_err(|cause| unreadable("pbsnodes", cause))?.nodes,
             // The server may spell the name with more or less of its domain.
             _ if finished.message.contains("Unknown node") || self.is_openpbs => self.nodes()?,
             _ => return Err(failure("pbsnodes", &finished)),
@@ -142,15 +170,29 @@ impl Server {
     }
 
     pub fn nodes(&self) -> Result<Vec<ServerNode>> {
-        let finished = self.read("pbsnodes", self.all_nodes())?;
+        self.pbsnodes(self.all_nodes())
+    }
+
+    /// OpenPBS's vnode of exactly that name.
+    pub fn vnode(&self, name: &str) -> Result<Option<ServerNode>> {
+        let listed = self.pbsnodes(&["-v", name]).or_else(|_| self.vnodes())?;
+        Ok(listed.into_iter().find(|vnode| vnode.vnode.eq_ignore_ascii_case(name)))
+    }
+
+    pub fn vnodes(&self) -> Result<Vec<ServerNode>> {
+        self.pbsnodes(&["-a", "-v"])
+    }
+
+    fn pbsnodes(&self, arguments: &[&str]) -> Result<Vec<ServerNode>> {
+        let finished = self.read("pbsnodes", arguments)?;
         if finished.status != Some(0) {
             return Err(failure("pbsnodes", &finished));
         }
-        Ok(finished.output.context("can't read the output of pbsnodes")?.nodes)
+        Ok(finished.output.map_err(|cause| unreadable("pbsnodes", cause))?.nodes)
     }
 
     pub fn set_comment(&self, id: &JobId, comment: &str, node: &str) -> Result<()> {
-        let finished = self.run("qalter", &["-W", &comment_argument(comment), id.as_str()])?;
+        let finished = self.with_id(id, |id| self.run("qalter", &["-W", &comment_argument(comment), id]))?;
         match finished.status {
             Some(0) => Ok(()),
             Some(UNAUTHORIZED | READ_ONLY) => Err(not_an_operator(node)),
@@ -159,20 +201,32 @@ impl Server {
         }
     }
 
-    /// What another node's mom gets from `cpusetctl report`.
-    pub fn report_of(&self, host: &str, port: Option<u16>) -> Result<Report> {
-        let port = port.map(|port| port.to_string());
-        let mut arguments = vec!["-h", host];
-        arguments.extend(port.iter().flat_map(|port| ["-p", port]));
-        let finished = self.run("momctl", &[&arguments[..], &["-q", "cpusets"]].concat())?;
-        let line = finished.output.find("v1;").map(|start| &finished.output[start..]);
-        line.context("no report").and_then(str::parse).map_err(|cause| {
-            let said = format!("{} {}", finished.output.trim(), finished.message);
-            Blame::Passing.error(
-                format!("momctl -q cpusets on {host} gave {cause}: {:.200}", said.trim()),
-                format!("run cpusetctl setup on {host}, and see that its mom is up"),
+    /// What another node's mom gets from `cpusetctl report`; `None` if it isn't set up to run that.
+    pub fn report_of(&self, host: &str, port: Option<u16>) -> Result<Option<Report>> {
+        let refuse = |cause: String| {
+            let cure = format!("see that the mom on {host} is up, and run cpusetctl doctor there");
+            Lasting::No.mark(
+                Blame::Passing
+                    .error(format!("momctl -q cpusets on {host} gave no report: {cause:.200}"), cure),
             )
-        })
+        };
+        let is_local = |error: &_| Blame::of(error) != Blame::Passing;
+        let said = self.momctl(host, port, &["-q", "cpusets"]);
+        let said =
+            said.map_err(|error| if is_local(&error) { error } else { refuse(text::cause(&error)) })?;
+        match said.find("v1;") {
+            Some(start) => said[start..].parse().map(Some).map_err(|cause| refuse(format!("{cause}"))),
+            None if said.contains(NO_SUCH_RESOURCE) => Ok(None),
+            None => Err(refuse(said.trim().to_owned())),
+        }
+    }
+
+    /// All that it prints. Its status doesn't tell whether the mom has answered.
+    pub fn momctl(&self, host: &str, port: Option<u16>, arguments: &[&str]) -> Result<String> {
+        let port = port.map(|port| port.to_string());
+        let port: Vec<_> = port.iter().flat_map(|port| ["-p", port]).collect();
+        let finished = self.run("momctl", &[&["-h", host], &port[..], arguments].concat())?;
+        Ok(finished.output + &finished.message)
     }
 
     /// Runs one command, and returns its output.
@@ -228,11 +282,22 @@ impl Server {
                 Ok(xml::Records { jobs: saved.jobs, nodes: saved.nodes })
             },
         )
+        .map_err(unfinished)
     }
 
     fn run(&self, client: &str, arguments: &[&str]) -> Result<Finished<String>> {
         child::run(self.clients.command(client)?.args(arguments), self.deadline.at_most(self.timeout))
+            .map_err(unfinished)
     }
+}
+
+/// A client that hangs, or can't be run at all.
+fn unfinished(error: anyhow::Error) -> anyhow::Error {
+    if Blame::of(&error) == Blame::Passing {
+        return Lasting::Server.mark(error);
+    }
+    Lasting::Clients
+        .mark(Blame::Node.error(text::cause(&error), "mend or reinstall PBS's clients on this node"))
 }
 
 fn attributes_in(listing: &str) -> Attributes {
@@ -242,26 +307,51 @@ fn attributes_in(listing: &str) -> Attributes {
 }
 
 pub fn unknown_job() -> anyhow::Error {
-    Blame::Input.error(
+    Lasting::No.mark(Blame::Input.error(
         "the server doesn't know this job",
         "check the id with qstat; a job that was just deleted needs nothing",
-    )
+    ))
 }
 
 fn failure<T>(client: &str, finished: &Finished<T>) -> anyhow::Error {
-    let status = finished.status.map_or("a signal".to_owned(), |status| format!("status {status}"));
-    let cure = match finished.status {
-        Some(NO_TRQAUTHD) => "start trqauthd on this node",
-        _ => "see that pbs_server is up and can be reached from this node",
+    let status = match finished.status {
+        Some(UNKNOWN_JOB) => {
+            "status 153 but no message, so it is unproven that the server doesn't know this job".to_owned()
+        }
+        Some(status) => format!("status {status}: {}", finished.message),
+        None => format!("a signal: {}", finished.message),
     };
-    let error = Blame::Passing.error(format!("{client} ended with {status}: {}", finished.message), cure);
-    if finished.status == Some(NO_TRQAUTHD) { Lasting::Clients.mark(error) } else { error }
+    let by_hand = format!("run {client} as root on this node, and mend or reinstall it");
+    let (blame, lasting, cure) = match finished.status {
+        Some(NO_TRQAUTHD) => (Blame::Passing, Lasting::Clients, "start trqauthd on this node".to_owned()),
+        Some(NO_SERVER) => (
+            Blame::Passing,
+            Lasting::Server,
+            "see that pbs_server is up and can be reached from this node".to_owned(),
+        ),
+        None | Some(126 | 127 | UNKNOWN_JOB) => (Blame::Node, Lasting::Clients, by_hand),
+        Some(_) => {
+            (Blame::Passing, Lasting::Server, format!("see that pbs_server is up; if it is, {by_hand}"))
+        }
+    };
+    lasting.mark(blame.error(format!("{client} ended with {status}"), cure))
+}
+
+fn unreadable(client: &str, cause: anyhow::Error) -> anyhow::Error {
+    Lasting::Clients.mark(Blame::Node.error(
+        format!("can't read the output of {client}: {}", text::cause(&cause)),
+        format!(
+            "set pbs_bin to the directory of PBS's own {client}, where a wrapper adds nothing to its output"
+        ),
+    ))
 }
 
 /// qalter takes `=` for the start of another attribute unless the value is quoted, refuses a comma
 /// at the end, and has no way to escape a quote.
 fn comment_argument(comment: &str) -> String {
-    if !comment.contains('=') && !comment.ends_with(',') {
+    if comment.is_empty() {
+        "comment=\"\"".to_owned()
+    } else if !comment.contains('=') && !comment.ends_with(',') {
         format!("comment={comment}")
     } else if comment.contains('"') && !comment.contains('\'') {
         format!("comment='{comment}'")

@@ -11,7 +11,12 @@ use crate::sets::Slots;
 pub struct ServerNode {
     /// For an OpenPBS vnode, its host's.
     pub name: String,
+    /// Its own name, which differs for an OpenPBS vnode.
+    pub vnode: String,
     pub state: String,
+    /// OpenPBS's.
+    pub comment: String,
+    pub sharing: String,
     pub np: Option<usize>,
     /// Suspended jobs are missing here.
     pub jobs: Vec<(JobId, Slots)>,
@@ -39,6 +44,8 @@ impl ServerNode {
             attribute,
             "name"
                 | "state"
+                | "comment"
+                | "sharing"
                 | "np"
                 | "jobs"
                 | "mom_manager_port"
@@ -79,10 +86,17 @@ impl ServerNode {
                 parse_status(attributes.get("status"))
             },
             is_numa_vnode: attributes.get("name").contains('['),
+            vnode: attributes.get("name").into(),
             state: attributes.get("state").into(),
+            comment: attributes.get("comment").into(),
+            sharing: attributes.get("sharing").into(),
             is_openpbs,
             name,
         })
+    }
+
+    pub fn lists(&self, id: &JobId) -> bool {
+        self.jobs.iter().any(|(listed, _)| listed.matches(id))
     }
 
     /// `pbsnodes` has no flag for an exclusive job: it shows a full node with slots to spare.

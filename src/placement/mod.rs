@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+pub use memory::oom_score_adj;
 pub use refusal::Refusal;
 
 use crate::{
@@ -35,7 +36,15 @@ pub struct Policy {
     pub mode: Mode,
     /// The layout will be published, so a free unit can stand in for one that is held.
     pub may_deviate: bool,
-    pub all_mems: bool,
+    pub mems: MemoryNodes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum MemoryNodes {
+    Local,
+    All,
+    /// `Local` for a job that states its memory, and `All` for any other.
+    Auto,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -56,6 +65,13 @@ pub struct Layout {
     pub units: BTreeMap<u32, Cpus>,
     /// The bytes of the job's memory request that are expected on each memory node.
     pub memory: BTreeMap<u32, u64>,
+}
+
+impl Layout {
+    /// The job's whole request on this host, in bytes.
+    pub fn promised(&self) -> u64 {
+        self.memory.values().fold(0, |sum, bytes| sum.saturating_add(*bytes))
+    }
 }
 
 /// A job that is on the node already.
@@ -90,6 +106,8 @@ pub struct Placed {
     pub layout: Layout,
     /// The reason for the choice, in a line.
     pub why: String,
+    /// The holders, by their index, that need more memory nodes beside this job.
+    pub widened: Vec<(usize, Mems)>,
 }
 
 pub fn place(
@@ -115,12 +133,24 @@ pub fn place(
         let cpus = Cpus::union_of(units.values());
         (units, cpus, why)
     };
-    let all_mems = policy.all_mems || request.exclusive;
+    let all_mems = request.exclusive
+        || policy.mems == MemoryNodes::All
+        || policy.mems == MemoryNodes::Auto && request.memory == 0;
     let chosen = memory::choose(machine, &cpus, request.memory, &room, all_mems)?;
     if let Some(note) = chosen.note {
         why = format!("{why}; {note}");
     }
-    Ok(Placed { layout: Layout { cpus, mems: chosen.mems, units, memory: chosen.shares }, why })
+    let mut layout = Layout { cpus, mems: chosen.mems, units, memory: chosen.shares };
+    let layouts: Vec<_> = holders.iter().map(|holder| &holder.layout).chain([&layout]).collect();
+    let mut widened = memory::widen(machine, &layouts);
+    if let Some((_, mems)) = widened.pop_if(|(index, _)| *index == holders.len()) {
+        why = format!(
+            "{why}; memory nodes {} added, as other jobs can fill its own",
+            mems.without(&layout.mems)
+        );
+        layout.mems = mems;
+    }
+    Ok(Placed { layout, why, widened })
 }
 
 fn whole_node(machine: &Machine, map: &SlotMap, holders: &[Holder]) -> Result<Cpus, Refusal> {

@@ -16,7 +16,7 @@ use toml::{Table, Value};
 use self::values::{absolute_path, addresses, cgroup_path, choice, cpus, host_name, seconds};
 use crate::{
     machine::SlotKind,
-    placement::{Mode, Policy},
+    placement::{MemoryNodes, Mode, Policy},
     problem::Blame,
     sets::Cpus,
     text,
@@ -31,12 +31,6 @@ const KEYS: &str = "mode, slots, mems, reserved, publish, node_name, node_access
 pub enum NodeAccess {
     Shared,
     SingleJob,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum MemoryNodes {
-    Local,
-    All,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -103,6 +97,16 @@ impl Settings {
             };
         let settings = settings.with_context(|| path.display().to_string())?;
         Ok(Self { path: path.to_owned(), ..settings })
+    }
+
+    /// Whether a file that is invalid as a whole has a line that asks for observe mode.
+    pub fn asks_to_observe(path: &Path) -> bool {
+        let mut content = String::new();
+        let _ =
+            File::open(path).and_then(|file| text::decode(file).take(MAX_BYTES).read_to_string(&mut content));
+        let lines = content.lines().filter(|line| line.trim_start().to_ascii_lowercase().starts_with("mode"));
+        let modes: Vec<_> = lines.map(|line| Self::parse(line).ok().map(|settings| settings.mode)).collect();
+        modes == [Some(Mode::Observe)]
     }
 
     pub fn parse(content: &str) -> Result<Self> {
@@ -194,7 +198,7 @@ impl Settings {
     }
 
     pub fn policy(&self) -> Policy {
-        Policy { mode: self.mode, may_deviate: self.publishes(), all_mems: self.mems == MemoryNodes::All }
+        Policy { mode: self.mode, may_deviate: self.publishes(), mems: self.mems }
     }
 
     /// The server's name for this node.

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::Programs;
 use crate::{
+    node::service,
     pbs::{Mom, Server},
     problem::Blame,
     settings::{self, Settings},
@@ -87,15 +88,25 @@ pub fn wire(server: &Server, programs: &Programs, settings: &Settings) -> Result
 }
 
 pub fn unwire(server: &Server) -> Result<Vec<Step>> {
-    let mut steps = Vec::new();
+    let mut commands = Vec::new();
     for object in
         [format!("hook {HOOK}")].into_iter().chain(RESOURCES.map(|(name, _)| format!("resource {name}")))
     {
         if server.describe(&format!("list {object}"))?.is_some() {
-            steps.push(Step { command: format!("delete {object}"), input: None });
+            commands.push(format!("delete {object}"));
         }
     }
-    Ok(steps)
+    // With the hook gone, nothing would bring back the vnodes that it has taken offline.
+    for change in server.vnodes().unwrap_or_default().iter().filter_map(|vnode| service::change(vnode, None))
+    {
+        let vnode = &change.vnode;
+        commands.extend(change.is_offline.map(|_| format!("set node {vnode} state -= offline")));
+        commands.push(match change.comment.as_str() {
+            "" => format!("unset node {vnode} comment"),
+            comment => format!("set node {vnode} comment = \"{}\"", comment.replace('"', "'")),
+        });
+    }
+    Ok(commands.into_iter().map(|command| Step { command, input: None }).collect())
 }
 
 /// Refuses an enabled hook whose config, like that of the stock `pbs_cgroups`, has it manage cpusets.

@@ -3,13 +3,18 @@
 
 use nix::{errno::Errno, libc};
 
+/// Room for the 8,192 CPUs that Linux can be built for; a `cpu_set_t` ends at 1,024.
+pub type Mask = [u64; 128];
+
 /// Lets a thread (0 for the caller) use all of its cpuset.
-#[allow(unsafe_code)]
 pub fn reset(thread: i32) -> nix::Result<()> {
-    // Room for the 8,192 CPUs that Linux can be built for; a `cpu_set_t` ends at 1,024.
-    let all = [u64::MAX; 128];
+    set(thread, &[u64::MAX; 128])
+}
+
+#[allow(unsafe_code)]
+pub fn set(thread: i32, mask: &Mask) -> nix::Result<()> {
     // SAFETY: the kernel reads at most the given size from the array.
     let result =
-        unsafe { libc::syscall(libc::SYS_sched_setaffinity, thread, size_of_val(&all), all.as_ptr()) };
+        unsafe { libc::syscall(libc::SYS_sched_setaffinity, thread, size_of_val(mask), mask.as_ptr()) };
     Errno::result(result).map(drop)
 }

@@ -3,7 +3,7 @@
 use std::{
     io::{self, BufRead, BufReader, ErrorKind, Read},
     os::fd::AsFd,
-    process::{Child, Command, Stdio},
+    process::{Child, ChildStderr, ChildStdout, Command, ExitStatus, Stdio},
     time::Duration,
 };
 
@@ -14,7 +14,7 @@ use super::Deadline;
 use crate::{problem::Blame, text};
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
-const MAX_MESSAGE_BYTES: u64 = 4096;
+const MAX_MESSAGE_BYTES: usize = 4096;
 
 pub struct Finished<T> {
     /// `None` if a signal ended it.
@@ -44,47 +44,75 @@ pub fn stream<T>(
     let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = spawned.with_context(|| format!("can't run {name}"))?;
     let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("no pipes")?;
-    let mut stdout = BufReader::new(text::decode(Timed(stdout, deadline)));
+    let mut pipes = Pipes { stdout, stderr: Some(stderr), message: Vec::new(), deadline };
+    let mut stdout = BufReader::new(text::decode(&mut pipes));
     let output = consume(&mut stdout);
     let drained = io::copy(&mut stdout, &mut io::sink());
-    let Some(status) = drained.ok().and_then(|_| wait(&mut child, deadline)) else {
+    drop(stdout);
+    let Some(status) = drained.ok().and_then(|_| wait(&mut child, deadline, &mut pipes)) else {
         // It may be unkillable, so it is not waited for long.
         let _ = child.kill();
-        wait(&mut child, Deadline::after(Duration::from_millis(100)));
+        wait(&mut child, Deadline::after(Duration::from_millis(100)), &mut pipes);
         let cause = format!("{name} didn't finish within {:.1} s", allowed.as_secs_f64());
         return Err(Blame::Passing
             .error(cause, "see that the service that it talks to is up, or raise client_timeout"));
     };
-    let mut message = Vec::new();
-    // The pipe can outlive the program, in a child of its own.
-    let _ = Timed(stderr, Deadline::after(Duration::from_millis(10)))
-        .take(MAX_MESSAGE_BYTES)
-        .read_to_end(&mut message);
-    let message = String::from_utf8_lossy(&message);
+    let message = String::from_utf8_lossy(&pipes.message);
     let lines: Vec<_> = message.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     let message = lines[lines.len().saturating_sub(2)..].join("; ");
     Ok(Finished { status: status.code(), output, message })
 }
 
-fn wait(child: &mut Child, deadline: Deadline) -> Option<std::process::ExitStatus> {
+fn wait(child: &mut Child, deadline: Deadline, pipes: &mut Pipes) -> Option<ExitStatus> {
     let deadline = Deadline::after(deadline.left());
     loop {
-        match child.try_wait().ok()? {
-            None if deadline.pause() => {}
-            status => return status,
+        let status = child.try_wait().ok()?;
+        // The pipe can outlive the program, in a child of its own, so its end is not waited for.
+        while pipes.take_message() && !deadline.has_passed() {}
+        if status.is_some() || !deadline.pause() {
+            return status;
         }
     }
 }
 
-struct Timed<R>(R, Deadline);
+/// Reads standard output until a deadline. It empties standard error meanwhile, which would otherwise
+/// fill up and block the program.
+struct Pipes {
+    stdout: ChildStdout,
+    /// `None` once it has ended.
+    stderr: Option<ChildStderr>,
+    /// The end of what came through it.
+    message: Vec<u8>,
+    deadline: Deadline,
+}
 
-impl<R: Read + AsFd> Read for Timed<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let left = PollTimeout::try_from(self.1.left()).unwrap_or(PollTimeout::MAX);
-        if self.1.has_passed() || poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], left)? == 0 {
-            return Err(ErrorKind::TimedOut.into());
+impl Pipes {
+    /// Never waits. Whether there was any.
+    fn take_message(&mut self) -> bool {
+        let Some(stderr) = &mut self.stderr else { return false };
+        if poll(&mut [PollFd::new(stderr.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(1) {
+            return false;
         }
-        self.0.read(buffer)
+        let mut buffer = [0; MAX_MESSAGE_BYTES];
+        let size = stderr.read(&mut buffer).unwrap_or(0);
+        self.message.extend(&buffer[..size]);
+        self.message.drain(..self.message.len().saturating_sub(MAX_MESSAGE_BYTES));
+        self.stderr.take_if(|_| size == 0).is_none()
+    }
+}
+
+impl Read for Pipes {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while !self.deadline.has_passed() {
+            let open = [self.stdout.as_fd()].into_iter().chain(self.stderr.as_ref().map(AsFd::as_fd));
+            let mut pipes: Vec<_> = open.map(|pipe| PollFd::new(pipe, PollFlags::POLLIN)).collect();
+            poll(&mut pipes, PollTimeout::try_from(self.deadline.left()).unwrap_or(PollTimeout::MAX))?;
+            if pipes[0].any() == Some(true) {
+                return self.stdout.read(buffer);
+            }
+            self.take_message();
+        }
+        Err(ErrorKind::TimedOut.into())
     }
 }
 
@@ -107,8 +135,16 @@ mod tests {
     }
 
     #[test]
+    fn a_flood_on_standard_error_blocks_nothing() {
+        for script in ["seq 50000 >&2; echo out", "echo out; exec >&-; seq 50000 >&2"] {
+            let finished = shell(script, 60_000).unwrap();
+            assert_eq!((finished.output.as_str(), finished.message.as_str()), ("out\n", "49999; 50000"));
+        }
+    }
+
+    #[test]
     fn a_program_that_hangs_or_never_stops_talking_is_a_passing_fault() {
-        for script in ["exec sleep 600", "exec sleep 600 >&-", "exec yes"] {
+        for script in ["exec sleep 600", "exec sleep 600 >&-", "exec yes", "exec yes >&2"] {
             assert_eq!(Blame::of(&shell(script, 50).err().unwrap()), Blame::Passing, "{script}");
         }
     }

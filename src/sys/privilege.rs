@@ -37,6 +37,12 @@ pub struct Inherited {
     pub node_number: Option<String>,
     pub pam_user: Option<String>,
     pub pam_type: Option<String>,
+    /// Where a login comes from.
+    pub pam_rhost: Option<String>,
+    /// Only for the log.
+    pub sudo_user: Option<String>,
+    /// OpenPBS's hook understands lines about vnodes. One that an earlier release imported doesn't.
+    pub hook_sets_state: bool,
 }
 
 /// For every command. No file of ours may take the number of a standard stream that the caller has
@@ -60,9 +66,15 @@ pub fn secure_standard_streams() {
 /// gives a prologue umask 077, under which no user could read a cpuset.
 #[allow(unsafe_code)]
 pub fn start_clean() -> Inherited {
-    let [node_number, pam_user, pam_type] = ["PBS_NODENUM", "PAM_USER", "PAM_TYPE"]
-        .map(|name| env::var_os(name).map(|value| value.to_string_lossy().into_owned()));
-    let inherited = Inherited { node_number, pam_user, pam_type };
+    let variable = |name| env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+    let inherited = Inherited {
+        node_number: variable("PBS_NODENUM"),
+        pam_user: variable("PAM_USER"),
+        pam_type: variable("PAM_TYPE"),
+        pam_rhost: variable("PAM_RHOST"),
+        sudo_user: variable("SUDO_USER"),
+        hook_sets_state: variable("CPUSETCTL_HOOK_SETS_STATE").is_some(),
+    };
     // SAFETY: called first in `main`, with one thread and nothing of ours open.
     unsafe {
         libc::clearenv();
@@ -119,6 +131,16 @@ pub fn drop_capabilities() -> Result<()> {
 /// When root is to read or run `path`, no one else may be able to change it or the way to it.
 pub fn check_trusted(path: &Path) -> Result<()> {
     if is_root() { check_roots_alone(path) } else { Ok(()) }
+}
+
+/// For a site's script, which pbs_mom no longer checks once ours calls it.
+pub fn check_sites_script(path: &Path) -> Result<()> {
+    check_roots_alone(path)?;
+    if path.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o500 == 0o500) {
+        return Ok(());
+    }
+    let cure = format!("chmod u+rx {}, or remove it", shell_word(&path.to_string_lossy()));
+    Err(Blame::Input.error(format!("{} is no file that root can read and run", path.display()), cure))
 }
 
 pub fn check_roots_alone(path: &Path) -> Result<()> {

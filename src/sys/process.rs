@@ -2,6 +2,10 @@
 
 use std::{fs, path::PathBuf};
 
+use nix::{
+    errno::Errno,
+    sys::signal::{self, Signal},
+};
 use serde::{Deserialize, Serialize};
 
 pub type Pid = i32;
@@ -17,6 +21,8 @@ pub struct Process {
     /// In clock ticks since boot.
     pub started: u64,
     pub is_zombie: bool,
+    /// It is on a CPU, or waits for one.
+    pub is_runnable: bool,
 }
 
 /// Names one process for good, where a pid alone can be used again.
@@ -49,6 +55,7 @@ fn parse_stat(pid: Pid, stat: &str) -> Option<Process> {
         pid,
         // A process whose first thread has exited shows as a zombie while its others run.
         is_zombie: matches!(*fields.first()?, "Z" | "X") && matches!(*fields.get(17)?, "0" | "1"),
+        is_runnable: *fields.first()? == "R",
         parent: fields.get(1)?.parse().ok()?,
         session: fields.get(3)?.parse().ok()?,
         started: fields.get(19)?.parse().ok()?,
@@ -71,6 +78,11 @@ pub fn own_lineage() -> Vec<Pid> {
 
 pub fn own_pid() -> Pid {
     std::process::id() as Pid
+}
+
+/// Who logged in to start this process. sudo and su don't change it.
+pub fn login_uid() -> Option<u32> {
+    read(own_pid(), "loginuid")?.trim().parse().ok().filter(|&uid| uid != u32::MAX)
 }
 
 pub fn executable(pid: Pid) -> Option<PathBuf> {
@@ -106,6 +118,46 @@ pub fn variable(pid: Pid, name: &str) -> Option<String> {
         .map(str::to_owned)
 }
 
+pub fn arguments(pid: Pid) -> Vec<String> {
+    read(pid, "cmdline").unwrap_or_default().split_terminator('\0').map(str::to_owned).collect()
+}
+
+/// The systemd service that it runs in.
+pub fn service(pid: Pid) -> Option<String> {
+    let membership = read(pid, "cgroup")?;
+    let systemds =
+        membership.lines().filter(|line| line.contains(":name=systemd:") || line.starts_with("0::"));
+    systemds.flat_map(|line| line.rsplit('/')).find(|name| name.ends_with(".service")).map(str::to_owned)
+}
+
+/// Puts this process, but not its children, ahead of all ordinary ones: a job that keeps forking
+/// would otherwise leave it too little time to kill them. Real time can be closed to our cgroup.
+#[allow(unsafe_code)]
+pub fn hurry() {
+    use nix::libc::{
+        PRIO_PROCESS, SCHED_FIFO, SCHED_RESET_ON_FORK, sched_param, sched_setscheduler, setpriority,
+    };
+    // SAFETY: the kernel only reads the parameter.
+    unsafe {
+        if sched_setscheduler(0, SCHED_FIFO | SCHED_RESET_ON_FORK, &sched_param { sched_priority: 1 }) != 0 {
+            sched_setscheduler(
+                0,
+                nix::libc::SCHED_OTHER | SCHED_RESET_ON_FORK,
+                &sched_param { sched_priority: 0 },
+            );
+            setpriority(PRIO_PROCESS, 0, -20);
+        }
+    }
+}
+
+/// One that has gone meanwhile is no error.
+pub fn kill(pid: Pid) -> anyhow::Result<()> {
+    match signal::kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL) {
+        Ok(()) | Err(Errno::ESRCH) => Ok(()),
+        Err(error) => Err(anyhow::Error::from(error).context(format!("can't kill process {pid}"))),
+    }
+}
+
 fn numbers_in(directory: &str) -> Vec<Pid> {
     let names = super::files::names(directory.as_ref()).unwrap_or_default();
     names.iter().filter_map(|name| name.parse().ok()).collect()
@@ -138,7 +190,8 @@ mod tests {
     #[test]
     fn a_name_with_blanks_and_brackets_does_not_shift_the_fields() {
         let stat = "7 (a b) c) S 3 7 5 0 -1 4194560 1 0 0 0 0 0 0 0 20 0 1 0 1234 0 0";
-        let expected = Process { pid: 7, parent: 3, session: 5, started: 1234, is_zombie: false };
+        let expected =
+            Process { pid: 7, parent: 3, session: 5, started: 1234, is_zombie: false, is_runnable: false };
         assert_eq!(parse_stat(7, stat), Some(expected));
         assert!(parse_stat(7, &stat.replace(") S", ") Z")).unwrap().is_zombie);
     }

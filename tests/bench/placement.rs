@@ -61,7 +61,7 @@ impl Node {
     fn place(&self, held: &Cpus, request: &Request) -> Cpus {
         let holder =
             Holder { layout: Layout { cpus: held.clone(), ..Layout::default() }, ..Holder::default() };
-        let policy = Policy { mode: Mode::Align, may_deviate: true, all_mems: false };
+        let policy = Policy { mode: Mode::Align, may_deviate: true, mems: placement::MemoryNodes::Local };
         placement::place(&self.machine, &self.map, policy, request, &[holder]).unwrap().layout.cpus
     }
 }

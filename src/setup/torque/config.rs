@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::STARTER_LINK;
+use super::{KEPT_CONFIG, STARTER_LINK};
 use crate::{
     pbs::{Mom, mom_config},
     problem::Blame,
@@ -15,14 +15,14 @@ use crate::{
 };
 
 /// What the starter has to do in the mom's stead; see `Site` in `hooks/starter.rs`.
-pub fn starter_options(config: &str) -> Result<String> {
+pub fn starter_options(config: &str, settings: Option<&Path>) -> Result<String> {
     if mom_config::switch(config, "$job_starter_run_privileged") == Some(true) {
         return Err(Blame::Input.error(
             "the mom's config sets $job_starter_run_privileged, which would run every job as root",
             "remove that line, and move what the site's starter does as root into a prologue",
         ));
     }
-    let mut options = String::new();
+    let mut options = settings.map(|path| format!("config {}\n", path.display())).unwrap_or_default();
     // The mom ignores a starter that isn't there.
     if let Some(starter) = mom_config::directive(config, "$job_starter")
         .filter(|path| Path::new(path).exists() && !path.ends_with(STARTER_LINK))
@@ -39,7 +39,7 @@ pub fn starter_options(config: &str) -> Result<String> {
 
 pub struct Config {
     /// Where a link leads, so that a shared config stays shared.
-    path: PathBuf,
+    pub path: PathBuf,
     entry: Entry,
     /// Without our lines. One character for each byte, so that any encoding comes through unchanged.
     pub site: Option<String>,
@@ -47,8 +47,16 @@ pub struct Config {
 
 impl Config {
     pub fn read(mom: &Mom) -> Result<Self> {
-        let path = mom.private().join("config");
-        let path = fs::canonicalize(&path).unwrap_or(path);
+        // During a reload, and after one that was killed, the site's file has another name.
+        let (usual, kept) = (mom.private().join("config"), mom.private().join(KEPT_CONFIG));
+        let current = if kept.symlink_metadata().is_ok() { &kept } else { &usual };
+        let path = match current.is_symlink() {
+            true => fs::canonicalize(current).map_err(|error| {
+                let cause = format!("{} is a link that leads nowhere ({error})", usual.display());
+                Blame::Node.error(cause, "mount or restore the file that it points to")
+            })?,
+            false => current.clone(),
+        };
         let entry = Entry::at(&path)?;
         let text = entry.content().map(|bytes| bytes.iter().copied().map(char::from).collect::<String>());
         Ok(Self { site: text.as_deref().and_then(mom_config::unwire), path, entry })

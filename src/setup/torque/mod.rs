@@ -1,7 +1,9 @@
 //! The changes that wire a Torque mom, and those that take them back.
 
 mod config;
+mod daemon;
 mod site;
+mod steps;
 
 use std::{
     collections::BTreeSet,
@@ -10,17 +12,24 @@ use std::{
 
 use anyhow::Result;
 
-pub use self::site::sites_hooks;
 use self::{
     config::{Config, starter_options},
-    site::{hook_names, is_hook, is_ours, keep_sites_hook, links_to_neighbours, neighbour_link, unused_name},
+    site::{
+        hook_names, is_draft, is_hook, is_ours, keep_sites_hook, links_to_neighbours, neighbour_link,
+        unused_name,
+    },
+};
+pub use self::{
+    daemon::Daemon,
+    site::sites_hooks,
+    steps::{Done, set_up, undo},
 };
 use super::{Change, Programs, change::Entry, programs::word};
 use crate::{
     pbs::{Mom, mom_config},
     problem::Blame,
     settings,
-    sys::files,
+    sys::{files, privilege},
 };
 
 pub const HOOKS: [&str; 4] = ["epilogue", "epilogue.parallel", "prologue", "prologue.parallel"];
@@ -32,6 +41,10 @@ const SIGNATURE: &[u8] = b"#!/bin/sh\n# Written by cpusetctl setup.";
 const SITE: &str = "cpusetctl-site";
 /// A link to each wired mom's home, so that removing the package can unwire them all.
 const WIRED: &str = "/var/lib/cpusetctl";
+/// The site's config, while the mom is being reloaded from a copy.
+const KEPT_CONFIG: &str = ".config.kept";
+/// In scripts that earlier releases wrote. It is no edit of the site's.
+const RETIRED_LINE: &str = "if [ -x \"$site\" ]; then";
 const STARTER_LINK: &str = "cpusetctl-starter";
 const STARTER_OPTIONS: &str = "cpusetctl-starter.conf";
 
@@ -46,9 +59,9 @@ pub struct Plan {
 pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan> {
     let (private, site) = (mom.private(), mom.home.join(SITE));
     let mut command = word(&programs.main);
-    if settings_path != Path::new(settings::DEFAULT_PATH) {
-        command += &format!(" --config {}", word(&std::path::absolute(settings_path)?));
-    }
+    let is_default = settings_path == Path::new(settings::DEFAULT_PATH);
+    let settings_path = (!is_default).then(|| std::path::absolute(settings_path)).transpose()?;
+    command.extend(settings_path.iter().map(|path| format!(" --config {}", word(path))));
     let config = Config::read(mom)?;
     let (mut kept, mut wrappers) = (Vec::new(), Vec::new());
     let hooks = hook_names(&private)?;
@@ -67,7 +80,7 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
         kept.extend(links_to_neighbours(&private, &site, &hooks)?);
     }
 
-    let options = starter_options(config.site.as_deref().unwrap_or(""))?;
+    let options = starter_options(config.site.as_deref().unwrap_or(""), settings_path.as_deref())?;
     let starter = if options.is_empty() { programs.starter.clone() } else { site.join(STARTER_LINK) };
     if !options.is_empty() {
         kept.extend(Change::to(site.join(STARTER_OPTIONS), Entry::file(options, 0o644))?);
@@ -77,6 +90,11 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
     let health = private.join(HEALTH_NAME);
     let sites_check =
         mom_config::directive(site_config, "$node_check_script").filter(|path| !path.ends_with(HEALTH_NAME));
+    sites_check
+        .map(Path::new)
+        .iter()
+        .filter(|path| path.exists())
+        .try_for_each(|path| privilege::check_trusted(path))?;
     let script = HEALTH
         .replace("@CPUSETCTL@", &command)
         .replace("@SITE@", &word(Path::new(sites_check.unwrap_or(""))));
@@ -114,8 +132,9 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
 
 pub fn unwire(mom: &Mom) -> Result<Plan> {
     let (private, site) = (mom.private(), mom.home.join(SITE));
+    let config = Config::read(mom)?;
     let (mut hooks, mut spent) =
-        (Vec::new(), BTreeSet::from([STARTER_LINK.to_owned(), STARTER_OPTIONS.to_owned()]));
+        (drafts(mom, &config)?, BTreeSet::from([STARTER_LINK.to_owned(), STARTER_OPTIONS.to_owned()]));
     // Prologues first, so that no job is started whose epilogue is gone.
     for name in files::names(&private)?
         .into_iter()
@@ -134,7 +153,7 @@ pub fn unwire(mom: &Mom) -> Result<Plan> {
     }
     hooks.extend(Change::to(private.join(HEALTH_NAME), Entry::Absent)?);
     let mut emptied = true;
-    for name in files::names(&site)? {
+    for name in files::names(&site)?.into_iter().filter(|name| !is_draft(name)) {
         if spent.contains(&name) || Entry::at(&site.join(&name))? == neighbour_link(&name) {
             hooks.extend(Change::to(site.join(name), Entry::Absent)?);
         } else {
@@ -145,24 +164,59 @@ pub fn unwire(mom: &Mom) -> Result<Plan> {
         hooks.extend(Change::to(site, Entry::Absent)?);
     }
     hooks.extend(Change::to(registered(mom), Entry::Absent)?);
-    if files::names(Path::new(WIRED))?.iter().all(|name| registered(mom).ends_with(name)) {
+    if files::names(Path::new(WIRED))?
+        .iter()
+        .all(|name| registered(mom).ends_with(name) || files::draft_of(&registered(mom)).ends_with(name))
+    {
         hooks.extend(Change::to(WIRED.into(), Entry::Absent)?);
     }
-    let config = Config::read(mom)?;
     Ok(Plan { hooks, config: config.change_to(config.site.clone())?, lines: Vec::new() })
 }
 
-/// Whether a mom that was wired still has our starter, but has lost a prologue of ours. The starter
-/// would then refuse every job, and Torque takes that for the job's own end.
-pub fn has_lost_a_prologue() -> bool {
-    let lacks = |path: PathBuf, word: &str| {
-        files::read(&path).is_ok_and(|text| !text.unwrap_or_default().contains(word))
+/// What a killed `setup` was in the middle of writing.
+fn drafts(mom: &Mom, config: &Config) -> Result<Vec<Change>> {
+    let mut paths = BTreeSet::from([files::draft_of(&config.path), files::draft_of(&registered(mom))]);
+    for directory in [mom.private(), mom.home.join(SITE), mom.home.clone()] {
+        let is_ours = |name: &str| {
+            directory.ends_with(SITE) || is_hook(name) || [HEALTH_NAME, "config"].contains(&name)
+        };
+        let mut names = files::names(&directory)?;
+        names.retain(|name| {
+            name.strip_prefix('.').and_then(|name| name.strip_suffix(".new")).is_some_and(is_ours)
+        });
+        paths.extend(names.iter().map(|name| directory.join(name)));
+    }
+    paths.into_iter().filter_map(|path| Change::to(path, Entry::Absent).transpose()).collect()
+}
+
+/// What keeps a wired mom from starting jobs, in a few words. A caller that doesn't know which mom
+/// it is about gets the answer for all.
+pub fn broken_wiring(mom: &Mom, confines: bool) -> Option<&'static str> {
+    let registry = || {
+        files::names(Path::new(WIRED))
+            .unwrap_or_default()
+            .into_iter()
+            .map(|name| Mom::at(Path::new(WIRED).join(name)))
     };
-    files::names(Path::new(WIRED)).unwrap_or_default().iter().any(|name| {
-        let private = Path::new(WIRED).join(name).join("mom_priv");
-        let config = files::read(&private.join("config")).unwrap_or_default().unwrap_or_default();
-        mom_config::directive(&config, "$job_starter").is_some_and(|starter| starter.ends_with(STARTER_LINK))
-            && ["prologue", "prologue.parallel"].iter().any(|hook| lacks(private.join(hook), "cpusetctl"))
+    let moms = if mom.is_wired() { vec![mom.clone()] } else { registry().collect() };
+    moms.iter().find_map(|mom| {
+        let read = |name| files::read(&mom.private().join(name)).map(Option::unwrap_or_default);
+        let lacks_us = |hook| read(hook).is_ok_and(|text| !text.contains("cpusetctl"));
+        let config = read("config").unwrap_or_default();
+        mom_config::directive(&config, "$job_starter").filter(|starter| starter.ends_with(STARTER_LINK))?;
+        // The starter would refuse every job, and Torque takes that for the job's own end.
+        if confines && ["prologue", "prologue.parallel"].into_iter().any(lacks_us) {
+            return Some("a prologue that setup wrote has been replaced");
+        }
+        if confines && Programs::find().and_then(|programs| programs.check()).is_err() {
+            return Some("the starter or its helper is missing or has the wrong owner or mode");
+        }
+        let is_refused = |hook: &PathBuf| privilege::check_sites_script(hook).is_err();
+        sites_hooks(mom)
+            .unwrap_or_default()
+            .iter()
+            .any(is_refused)
+            .then_some("a hook of the site has the wrong owner or mode")
     })
 }
 
@@ -170,12 +224,12 @@ pub fn has_lost_a_prologue() -> bool {
 fn keep_edits(mom: &Mom, name: &str) -> Result<Option<Change>> {
     let current = Entry::at(&mom.private().join(name))?;
     let text = String::from_utf8_lossy(current.content().unwrap_or_default()).into_owned();
-    let is_as_written = |(ours, theirs): (&str, &str)| ours == theirs || ours.contains('@');
-    let template = template_of(name);
-    if !is_ours(&current)
-        || template.lines().count() == text.lines().count()
-            && template.lines().zip(text.lines()).all(is_as_written)
-    {
+    let fits = |ours: &str, line: &str| match ours.split_once("@CPUSETCTL@").or(ours.split_once("@SITE@")) {
+        Some((before, after)) => line.starts_with(before) && line.ends_with(after),
+        None => ours == line,
+    };
+    let is_as_written = |line| line == RETIRED_LINE || template_of(name).lines().any(|ours| fits(ours, line));
+    if !is_ours(&current) || text.lines().all(is_as_written) {
         return Ok(None);
     }
     let note = format!(

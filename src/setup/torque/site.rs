@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{HEALTH_NAME, HOOKS, SIGNATURE, SITE};
+use super::{HEALTH_NAME, HOOKS, KEPT_CONFIG, SIGNATURE, SITE};
 use crate::{
     pbs::Mom,
     problem::Blame,
@@ -47,6 +47,11 @@ pub fn is_hook(name: &str) -> bool {
         && !matches!(parts.next(), Some("user" | "precancel"))
 }
 
+/// What `files::replace_with` leaves if it is killed.
+pub fn is_draft(name: &str) -> bool {
+    name.starts_with('.') && name.ends_with(".new")
+}
+
 pub fn is_ours(entry: &Entry) -> bool {
     entry.content().is_some_and(|content| content.starts_with(SIGNATURE))
 }
@@ -58,7 +63,7 @@ pub fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
     }
     // pbs_mom checks who can change a hook, but won't see this one any more.
     if path.exists() {
-        privilege::check_trusted(path)?;
+        privilege::check_sites_script(path)?;
     }
     let kept = match &current {
         // Followed as it is, such a link would lead back to one of our hooks.
@@ -92,7 +97,12 @@ pub fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
 }
 
 pub fn links_to_neighbours(private: &Path, site: &Path, hooks: &BTreeSet<String>) -> Result<Vec<Change>> {
-    let is_moms = |name: &str| matches!(name, "jobs" | "config" | HEALTH_NAME) || name.ends_with(".lock");
+    let is_moms = |name: &str| {
+        matches!(name, "jobs" | "config" | HEALTH_NAME)
+            || name.ends_with(".lock")
+            || is_draft(name)
+            || name == KEPT_CONFIG
+    };
     let mut names = files::names(private)?;
     names.retain(|name| {
         !is_moms(name) && !hooks.contains(name) && site.join(name).symlink_metadata().is_err()

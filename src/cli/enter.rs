@@ -1,0 +1,39 @@
+//! `cpusetctl enter`. It needs no privilege: the starter and its helper make every check that matters.
+
+use std::{ffi::OsString, os::unix::process::CommandExt, process::Command};
+
+use anyhow::{Context, Result};
+
+use super::{Call, Outcome};
+use crate::{
+    node::{Node, login},
+    pbs::JobId,
+    problem::Blame,
+    setup::Programs,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// 113051 finds 113051.server
+    #[arg(value_name = "JOBID")]
+    job: String,
+    /// A program and its arguments; it gets PBS_JOBID
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    let id: JobId = args.job.parse()?;
+    let node = Node::open(call.settings()?).within(login::TIME_LIMIT);
+    let uid = nix::unistd::getuid().as_raw();
+    let Some(job) = node.find(&id)?.filter(|job| job.is_ready() && job.uid() == Some(uid)) else {
+        return Err(Blame::Input.error(format!("you have no job {id} on this node"), "see cpusetctl show"));
+    };
+    if login::jobs_of(&node, uid)?.iter().any(|own| own.resident.id == job.id && own.is_suspended) {
+        let cause = format!("job {} is suspended, and other jobs can have its CPUs", job.id);
+        return Err(Blame::Input.error(cause, "wait until it runs again"));
+    }
+    let starter = Programs::find()?.starter;
+    let error = Command::new(&starter).args(args.command).env("PBS_JOBID", job.id.as_str()).exec();
+    Err(error).with_context(|| format!("can't run {}", starter.display()))
+}

@@ -1,0 +1,23 @@
+//! `cpusetctl vet-hook`, which our scripts call each time before they run one of the site's as root.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::Outcome;
+use crate::{
+    sys::{privilege, syslog},
+    text,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    script: PathBuf,
+}
+
+pub fn run(args: Args) -> Result<Outcome> {
+    privilege::check_sites_script(&args.script)
+        .context("the site's script was not run")
+        .inspect_err(|error| syslog::error(&text::message(error)))?;
+    Ok(Outcome::Fine)
+}

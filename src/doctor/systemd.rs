@@ -1,0 +1,104 @@
+//! What systemd does to jobs through the mom's unit, or no longer does once they have left it.
+
+use std::{collections::BTreeMap, path::Path, process::Command};
+
+use anyhow::Result;
+
+use super::{Verdict, advice, fault, fine, skipped};
+use crate::{
+    node::Node,
+    placement::Mode,
+    sys::{child, process},
+};
+
+const SLICE: &str = "cpusetctl.slice";
+const SCOPE: &str = "cpusetctl.scope";
+/// The same property on our slice limits all jobs together.
+const LIMITS: [&str; 9] = [
+    "MemoryMax",
+    "MemoryHigh",
+    "MemorySwapMax",
+    "TasksMax",
+    "CPUQuotaPerSecUSec",
+    "AllowedMemoryNodes",
+    "IOReadBandwidthMax",
+    "IOWriteBandwidthMax",
+    "DevicePolicy",
+];
+const CPU_LISTS: [&str; 2] = ["AllowedCPUs", "CPUAffinity"];
+
+pub fn unit(node: &Node) -> Result<Verdict> {
+    if !Path::new("/run/systemd/system").is_dir() {
+        return fine("no systemd");
+    }
+    let has_scope = node.hierarchy.as_ref().is_some_and(|hierarchy| hierarchy.under_systemd);
+    let Some(pid) = node.mom.running_daemons().next() else { return skipped("pbs_mom is not running") };
+    let Some(unit) = process::service(pid) else { return fine("pbs_mom is no systemd service") };
+    let moms = show(node, &[&unit])?;
+    if has_scope && node.settings.mode != Mode::Observe {
+        return left_behind(node, &unit, &moms);
+    }
+    // Here jobs stay in the mom's unit as far as systemd is concerned.
+    match moms.get("KillMode").map(String::as_str) {
+        Some(mode @ ("process" | "none")) => fine(format!("{unit} has KillMode={mode}")),
+        Some(mode) => fault(
+            format!(
+                "{unit} has KillMode={mode}, so restarting pbs_mom kills every job{}",
+                if has_scope { " for as long as the mode is observe" } else { "" }
+            ),
+            drop_in(&unit, "[Service]\\nKillMode=process"),
+        ),
+        None => skipped(format!("systemctl didn't describe {unit}")),
+    }
+}
+
+fn left_behind(node: &Node, unit: &str, moms: &BTreeMap<String, String>) -> Result<Verdict> {
+    let (slice, scope, manager) = (show(node, &[SLICE])?, show(node, &[SCOPE])?, show(node, &[])?);
+    let (mut lost, mut cures) = (Vec::new(), Vec::new());
+    for (name, value) in LIMITS.iter().chain(&CPU_LISTS).filter_map(|name| moms.get_key_value(*name)) {
+        let is_default = matches!(value.as_str(), "" | "infinity" | "auto")
+            || manager.get(&format!("Default{name}")) == Some(value);
+        let cure = match name.as_str() {
+            _ if is_default || slice.get(name) == Some(value) => continue,
+            "AllowedCPUs" | "CPUAffinity" if !node.settings.reserved.is_empty() => continue,
+            "AllowedCPUs" | "CPUAffinity" => "put the CPUs that jobs must stay off in reserved".to_owned(),
+            "CPUQuotaPerSecUSec" => format!("give {SLICE} the same CPUQuota, with systemctl set-property"),
+            "DevicePolicy" => {
+                format!("give {SLICE} the same DevicePolicy and DeviceAllow, with systemctl set-property")
+            }
+            _ => format!("systemctl set-property {SLICE} '{name}={value}'"),
+        };
+        lost.push(format!("{name}={value}"));
+        cures.push(cure);
+    }
+    if !lost.is_empty() {
+        return advice(
+            format!("jobs run outside {unit}, so this doesn't reach them: {}", lost.join(" ")),
+            cures.join("; "),
+        );
+    }
+    let is_active = scope.get("ActiveState").is_some_and(|state| state == "active");
+    if is_active && !scope.get("Before").is_some_and(|units| units.split(' ').any(|other| other == unit)) {
+        return advice(
+            format!("at a shutdown, jobs are killed before {unit} has stopped"),
+            drop_in(unit, &format!("[Unit]\\nAfter={SCOPE}")),
+        );
+    }
+    fine(format!("jobs run in {SCOPE}, outside the mom's unit"))
+}
+
+/// Without a unit, systemd's own.
+fn show(node: &Node, unit: &[&str]) -> Result<BTreeMap<String, String>> {
+    let asked = child::run(
+        Command::new("systemctl").arg("show").args(unit),
+        node.deadline.at_most(node.settings.client_timeout),
+    )?;
+    let pairs = asked.output.lines().filter_map(|line| line.split_once('='));
+    Ok(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
+}
+
+fn drop_in(unit: &str, text: &str) -> String {
+    format!(
+        "mkdir -p /etc/systemd/system/{unit}.d && printf '{text}\\n' >>/etc/systemd/system/{unit}.d/jobs.conf && systemctl daemon-reload"
+    )
+}

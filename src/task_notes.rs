@@ -1,0 +1,32 @@
+//! What a job's tasks need besides their cpuset. The starter shares this file.
+//!
+//! It is a link like the ticket, which has no room for more fields. It comes before the ticket and goes
+//! before it, so notes without a ticket show that the ticket was lost.
+
+use std::fs;
+
+pub const TASK_NOTES: &str = "/run/cpusetctl/tasks";
+
+/// `OOM_SCORE_ADJ SHELL`, with `-` for one that is absent.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TaskNotes {
+    pub oom_score_adj: Option<u16>,
+    /// The mom's fork that becomes the job's shell, or 0 if that isn't here. `None` if there was no telling.
+    pub shell: Option<i32>,
+}
+
+impl TaskNotes {
+    /// `job` must be a checked id.
+    pub fn read(job: &str) -> Option<Self> {
+        let target = fs::read_link(format!("{TASK_NOTES}/{job}")).ok()?;
+        let mut fields = target.to_str()?.split(' ');
+        Some(Self { oom_score_adj: fields.next()?.parse().ok(), shell: fields.next()?.parse().ok() })
+    }
+
+    /// `process` is a pid or `self`. The kernel refuses a score below one that the mom has set, which then stays.
+    pub fn rank_for_oom(self, process: &str) {
+        if let Some(score) = self.oom_score_adj {
+            let _ = fs::write(format!("/proc/{process}/oom_score_adj"), score.to_string());
+        }
+    }
+}
