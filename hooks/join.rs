@@ -51,8 +51,11 @@ fn join() -> Result<()> {
     let address = address_of(job, caller)?;
     let movers = movers(caller, &address)?;
 
-    // Root's uid is enough to write the file.
-    caps::clear(None, caps::CapSet::Permitted)?;
+    // Root's uid is enough to write the file. Without this capability the kernel moves no process that
+    // has any, such as root's, so it is kept only for a login's sshd.
+    let kept = (movers.len() > 1).then_some(caps::Capability::CAP_SYS_NICE).into_iter().collect();
+    caps::set(None, caps::CapSet::Effective, &kept)?;
+    caps::set(None, caps::CapSet::Permitted, &kept)?;
     movers.into_iter().try_for_each(|pid| move_in(pid, caller, job, &address))
 }
 

@@ -38,13 +38,49 @@ def test_a_login_lands_in_the_users_newest_job_and_ends_with_it(cluster, guest, 
     assert sshd.placement() == cluster.sister.cpuset(older.id)
 
 
+def test_a_login_stays_off_the_cpus_that_a_suspended_job_has_lent(cluster, guest, sshd):
+    running, suspended = cluster.start("tg037:ppn=1"), cluster.start("tg037:ppn=1")
+    cluster.suspend(suspended)
+    lent = cluster.start("tg037:ppn=1", user=OTHER_USER).placement().cpus
+    assert lent == suspended.placement().cpus == "1"
+
+    assert sshd.placement() == running.placement()
+    [shown] = cluster.sister.cpusetctl(f"show --json {suspended.id}").json()["jobs"]
+    assert (shown["state"], shown["suspended"]) == ("S", True)
+    assert "suspended" in sshd.run(f"cpusetctl enter {suspended.id} true", check=False).stderr
+    cluster.finish(running)
+    assert sshd.placement().cpus == f"0,2-{guest.machine.cpus - 1}"
+    sshd.configure(refuse=True)
+    assert sshd.run("true", check=False).status == 255
+
+
+def test_a_login_lands_in_the_job_that_it_comes_from_or_in_the_one_that_it_names(cluster, guest, sshd):
+    wide, newer = cluster.start("tg036:ppn=1+tg037:ppn=1"), cluster.start("tg037:ppn=1")
+    assert sshd.placement() == cluster.sister.cpuset(wide.id)
+
+    newest = cluster.start("tg036:ppn=1+tg037:ppn=1")
+    script = "echo $$ >login; until test -e go; do sleep 0.3; done; echo lived >login"
+    client = sshd.spawn(f"cpusetctl enter {wide.id.split('.')[0]} sh -c '{script}'")
+    pid = int(wait_for("the login", lambda: guest.read(f"/vm/home/{USER}/login")))
+    assert cluster.sister.placement(pid) == cluster.sister.cpuset(wide.id)
+    assert not guest.read(f"{cluster.sister.parent_cpuset}/{newest.id}/cgroup.procs")
+    assert f"job {newest.id}: adopted a login of {USER}, which could also belong to {wide.id}" in guest.syslog()
+    cluster.delete(newer, newest)
+    wait_for("the epilogues", lambda: cluster.sister.cpusets() == [wide.id])
+
+    assert guest.read(f"/proc/{client}/cmdline")
+    guest.write(f"/vm/home/{USER}/go", "")
+    wait_for("the command to go on", lambda: guest.read(f"/vm/home/{USER}/login") == "lived\n")
+    assert "you have no job" in sshd.run(f"cpusetctl enter {wide.id} true", OTHER_USER, check=False).stderr
+
+
 def test_a_site_can_refuse_users_without_a_job_and_no_fault_locks_root_out(cluster, guest, sshd):
     sshd.configure(refuse=True)
     job = cluster.start("tg037:ppn=1")
 
     refused = sshd.run("true", OTHER_USER, check=False)
     assert refused.status == 255
-    assert "You have no job on this node." in refused.stderr
+    assert "You have no job on this node" in refused.stderr
     assert sshd.placement() == cluster.sister.cpuset(job.id)
     assert sshd.placement("root") == whole_node(guest)
 

@@ -2,14 +2,32 @@
 
 import pytest
 
-from harness.guest import USER, wait_for
+from harness.guest import SISTER, USER, wait_for
 from harness.testbed import ANY_KIND, HIERARCHIES
-from marks import REAL, WITHOUT_TORQUES_CGROUPS
+from marks import REAL, SLOW, WITHOUT_TORQUES_CGROUPS
 
 pytestmark = pytest.mark.guests(*HIERARCHIES)
 
 JOB = "7.tg036"
 STARTER = "/usr/libexec/cpusetctl/cpusetctl-starter"
+# 400 processes, of which each does the work for ever. The first says when they are all there.
+CHURN = """import os, resource
+resource.setrlimit(resource.RLIMIT_NPROC, (400, 400))
+gate, opener = os.pipe()
+try:
+    while os.fork():
+        pass
+    os.close(opener)
+    os.read(gate, 1)
+except OSError:
+    os.write(os.open("/tmp/go", os.O_WRONLY), b"\\n")
+    os.close(opener)
+while True:
+    try:
+        {}
+    except OSError:
+        pass
+"""
 
 
 def create(node, job=JOB, slots="2-3", check=True):
@@ -199,16 +217,11 @@ def test_a_broken_node_is_taken_out_after_one_start_and_taken_back_once_mended(c
 
 
 @REAL
-def test_running_and_suspended_jobs_outlive_a_restart_of_the_mom(cluster, guest):
+def test_running_and_suspended_jobs_outlive_a_restart_of_the_mom(cluster):
     node = cluster.first
     running, suspended = cluster.start("tg036:ppn=2"), cluster.start("tg036:ppn=3")
     cluster.suspend(suspended)
-    old = node.mom_pid
-    guest.run(f"kill -KILL {old}")
-    wait_for("the mom to end", lambda: not guest.read(f"/proc/{old}/cmdline"))
-    cluster.client("pbs_mom -p")
-    wait_for("the new mom", lambda: node.mom_pid not in (old, None))
-    cluster.refresh(node)
+    cluster.restart_mom(node)
 
     assert node.cpusetctl("reconcile").stdout == "Nothing to repair.\n"
     cluster.resume(suspended)
@@ -227,3 +240,92 @@ def test_a_purged_job_does_not_disturb_the_one_that_gets_its_slots(cluster):
 
     assert job.placement().cpus == job.task_placement("tg037").cpus == "0-1"
     assert cluster.first.cpusets() == cluster.sister.cpusets() == [job.id]
+
+
+@pytest.mark.guests("v1", "legacy")
+def test_a_job_whose_cpus_were_all_offline_is_found_and_ends(node, guest):
+    create(node, slots="3")
+    create(node, "8.tg036", "4")
+    pids = [task(node, "setsid sleep 1000"), task(node, "setsid env -i sleep 1000")]
+    neighbour = task(node, job="8.tg036")
+    guest.write("/sys/devices/system/cpu/cpu3/online", "0")
+    wait_for("the kernel's move", lambda: all(node.cpuset_path(pid) == "/torque" for pid in pids))
+    guest.write("/sys/devices/system/cpu/cpu3/online", "1")
+
+    node.cpusetctl(f"epilogue {JOB}")
+
+    assert list(guest.processes()) == [neighbour]
+    create(node, slots="3")
+    node.run("cpusetctl destroy 7; cpusetctl destroy 8")
+
+
+@pytest.mark.guests("v1")
+def test_a_process_in_the_jobs_parent_is_a_finding(cluster, guest):
+    node = cluster.first
+    cluster.start("tg036:ppn=1")
+    pid = guest.spawn("exec sleep 1000")
+    guest.write(f"{node.parent_cpuset}/cgroup.procs", str(pid))
+
+    found = node.cpusetctl("reconcile --json", check=False).json()["findings"]
+
+    guest.run(f"kill {pid}")
+    assert [(one["kind"], one["pids"]) for one in found] == [("escaped", [pid])]
+
+
+@SLOW
+@pytest.mark.guests("v1", "v2")
+@pytest.mark.parametrize("work", ["os.fork()", "pass"])
+def test_a_job_that_keeps_forking_or_spinning_on_every_cpu_ends(node, guest, work):
+    create(node, slots="0-15")
+    guest.write("/vm/churn.py", CHURN.format(work))
+    end = f"read -r _ </tmp/go; exec cpusetctl epilogue {JOB}"
+    guest.run("rm -f /tmp/go; mkfifo -m 666 /tmp/go")
+    start = f"setpriv --reuid {USER} env PBS_JOBID={JOB} {STARTER} python3 -IS /vm/churn.py"
+
+    ended = guest.run(f"{start} >/dev/null 2>&1 & {end}", check=False, limit=300)
+
+    assert (ended.status, ended.stderr, guest.processes()) == (0, "", {})
+
+
+def test_an_epilogue_kills_without_the_lock(node, guest):
+    node.configure(start_timeout=3)
+    create(node)
+    task(node, "setsid sleep 1000")
+
+    node.run(f"flock /run/cpusetctl/lock cpusetctl epilogue {JOB}", check=False)
+
+    survivors = guest.processes()
+    node.cpusetctl("destroy 7")
+    assert survivors == {}
+
+
+@pytest.mark.parametrize("lost, permission", [("ready/*", "operator"), ("", "operator"), ("", "none")])
+def test_a_lost_ticket_is_a_finding_and_reconcile_mends_it(cluster, guest, lost, permission):
+    node = cluster.sister
+    job = cluster.start("tg036:ppn=1+tg037:ppn=1")
+    cluster.permit(permission)
+    node.run(f"rm -r /run/cpusetctl/{lost}")
+    assert job.pbsdsh(["/bin/true"], SISTER, check=False) == 254
+    assert f"job {job.id}: a task was refused" in guest.syslog()
+
+    found = node.cpusetctl("audit --json", check=False).json()["findings"]
+    node.cpusetctl("reconcile", check=False)
+
+    assert "unready" in [one["kind"] for one in found]
+    assert job.task_placement(SISTER).cpus == "0"
+
+
+@pytest.mark.guests("v2-systemd")
+@pytest.mark.parametrize("command", ["health", "reconcile"])
+def test_an_idle_job_keeps_its_cpuset_since_the_holder_is_revived(node, guest, command):
+    create(node)
+    pid = task(node)
+    holder = f"{guest.kind.root}/holder/cgroup.procs"
+    guest.run(f"kill $(cat {holder})")
+    wait_for("the holder to die", lambda: not guest.read(holder))
+
+    node.cpusetctl(command, check=False)
+
+    guest.run(f"kill {pid}; sleep 1")
+    assert node.placement(task(node)).cpus == "2-3"
+    node.cpusetctl("destroy 7")

@@ -71,3 +71,16 @@ def test_a_command_in_the_moms_config_answers_momctl_and_shows_in_pbsnodes(bare_
     wait_for(
         "the line in pbsnodes", lambda: "gres=cpusets:a:0-1/0," in bare_cluster.pbsnodes(sister)["status"]
     )
+
+
+def test_a_plain_sighup_empties_the_copy_command_and_the_job_file_has_no_comment(bare_cluster, guest):
+    node = bare_cluster.first
+    job = bare_cluster.submit("tg036:ppn=1+tg037:ppn=1")
+    bare_cluster.client(f"qalter -W comment=remark {job.id}")
+    bare_cluster.run(job)
+    assert "remark" not in guest.run(f"cat {node.mom_priv}/jobs/*.JB").stdout
+    bare_cluster.finish(job)
+
+    assert bare_cluster.momctl(node, "rcpcmd") == "rcpcmd=/usr/bin/scp -rpB"
+    guest.run(f"kill -HUP {node.mom_pid}")
+    wait_for("the reset", lambda: bare_cluster.momctl(node, "rcpcmd").strip() == "rcpcmd=")

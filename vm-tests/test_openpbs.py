@@ -133,6 +133,7 @@ def test_a_failed_begin_leaves_nothing_and_requeues_with_its_reason(cluster, gue
     assert host == SISTER or reason in cluster.log("server_logs")
     wait_for("empty nodes", lambda: not any(node.cpusets() or node.records() for node in cluster.nodes))
     node.configure()
+    cluster.client(f"pbsnodes -r {host}")
     assert cluster.run(job).task_placement(SISTER) == ("0-1", "0")
 
 

@@ -31,7 +31,8 @@ def test_setup_can_be_repeated_previewed_and_undone(cluster):
     assert configuration() == wired
 
     # The server keeps a resource that a job has, even one that is only in its history.
-    assert "Run setup --undo again" in first.cpusetctl("setup --undo").stdout
+    unfinished = first.cpusetctl("setup --undo", check=False)
+    assert (unfinished.status, "run setup --undo again" in unfinished.stderr) == (3, True)
     cluster.client("qdel -x $(qselect -x)")
     first.cpusetctl("setup --undo")
 

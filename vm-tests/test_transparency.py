@@ -85,3 +85,11 @@ def test_observe_logs_the_layout_and_confines_nothing(cluster, guest):
     assert cluster.first.cpusets() == cluster.sister.cpusets() == []
     assert re.search(rf"cpusetctl.*{job.id}.*\b0-3\b", guest.syslog())
     assert re.search(rf"cpusetctl.*{job.id}.*\b0-2\b", guest.syslog())
+
+
+def test_a_task_that_is_given_the_scripts_environment_is_no_login_shell(cluster, guest):
+    job = cluster.start("tg036:ppn=1+tg037:ppn=1")
+
+    for vnode in 0, 1:
+        job.run(f"{job.pbsdsh_path} -E -n {vnode} /bin/bash -c 'echo $0 >name'")
+        assert guest.read(f"/vm/home/{USER}/name") == "/bin/bash\n"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.guest import OTHER_USER, USER
+from harness.guest import OTHER_USER, USER, wait_for
 from harness.testbed import ANY_KIND, HIERARCHIES
 
 pytestmark = pytest.mark.guests(*HIERARCHIES)
@@ -73,3 +73,22 @@ def test_a_name_and_an_account_full_of_special_characters_stay_text(cluster, gue
     printed = cluster.first.run("cpusetctl show; cpusetctl audit; cpusetctl usage; cpusetctl metrics").stdout
     assert "jobs checked: 1" in printed and "\x1b" not in printed + guest.syslog()
     assert guest.glob("/ran") == guest.glob("/root/ran") == guest.glob("/vm/home/*/ran") == []
+
+
+def test_a_process_that_takes_the_pid_of_the_helpers_parent_does_not_stay_in_the_job(node, guest, jobs):
+    members = f"{node.parent_cpuset}/1.tg036/cgroup.procs"
+    held = f"strace -f -o /tmp/held -u {USER} -P {members} -e trace=write -e inject=write:delay_enter=4s"
+    guest.spawn(f"rm -f /tmp/held; {held} sh -c '{JOIN} 1.tg036 & echo $$ >/dev/shm/parent; wait'")
+    wait_for("the helper's write", lambda: "write(" in (guest.read("/tmp/held") or ""))
+    pid = int(guest.read("/dev/shm/parent"))
+    guest.run(f"kill -KILL {pid}; rm /dev/shm/parent")
+    wait_for("the pid to be free", lambda: not guest.glob(f"/proc/{pid}"))
+
+    other = f"setpriv --reuid {OTHER_USER} sleep 1000"
+    taker = guest.run(f"echo {pid - 1} >/proc/sys/kernel/ns_last_pid; {other} & echo $!").stdout
+
+    wait_for("the helper to end", lambda: "exited with" in guest.read("/tmp/held"))
+    cpuset = node.cpuset_path(pid)
+    guest.run(f"kill {pid}")
+    assert (int(taker), "torque" in cpuset) == (pid, False)
+    assert f"process {pid} took the pid" in guest.syslog()

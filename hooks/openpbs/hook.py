@@ -14,7 +14,6 @@ if MYPY:
 
 # `cpusetctl setup` fills this in.
 COMMAND = ["@CPUSETCTL@"]
-ENVIRONMENT = {"PATH": "/usr/bin:/bin", "CPUSETCTL_HOOK_SETS_STATE": "1"}
 
 EVENTS = {
     pbs.EXECJOB_BEGIN: "begin",
@@ -29,15 +28,17 @@ EVENTS = {
 }
 
 
-def run(arguments: "List[str]") -> "Tuple[bool, str]":
+def run(arguments: "List[str]", select: str) -> "Tuple[bool, str]":
     """Whether it succeeded, and all that it printed."""
+    # A node of an earlier release would refuse a new flag, and ignores a variable.
+    environment = {"PATH": "/usr/bin:/bin", "CPUSETCTL_HOOK_SETS_STATE": "1", "CPUSETCTL_SELECT": select}
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
         try:
             os.dup2(writer, 1)
             os.dup2(writer, 2)
-            os.execve(COMMAND[0], COMMAND + arguments, ENVIRONMENT)
+            os.execve(COMMAND[0], COMMAND + arguments, environment)
         finally:
             os._exit(127)
     os.close(writer)
@@ -81,7 +82,8 @@ def main() -> None:
     if not os.path.exists(COMMAND[0]):
         pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: there is no {COMMAND[0]}, so jobs are not confined here")
         return
-    succeeded, output = run(["hook", name, f"--node={node}", *describe(event, name)])
+    select = str(event.job.schedselect) if name in ("begin", "resume", "resize") else ""
+    succeeded, output = run(["hook", name, f"--node={node}", *describe(event, name)], select)
     lines = []
     for line in output.splitlines():
         if line.startswith(("offline ", "online ", "comment ")):

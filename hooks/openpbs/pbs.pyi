@@ -20,6 +20,7 @@ class Job:
     id: str
     euser: object
     exec_vnode: object
+    schedselect: object
     run_count: object
     Resource_List: dict[str, object]
     resources_used: dict[str, str]

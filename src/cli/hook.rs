@@ -75,20 +75,27 @@ fn answer(call: &Call, args: Args) -> Result<()> {
             periodic(call, &node, &listed, &args.node, is_valid)
         }
         (Kind::Begin, invalid) => {
-            let begun = invalid.map_or_else(|| job_event(&mut node, args, host), Err);
+            let begun = invalid.map_or_else(|| job_event(call, &mut node, args, host), Err);
             if begun.is_err() {
                 print_service_state(call, &node, None, is_valid)?;
             }
             begun
         }
-        _ => job_event(&mut node, args, host),
+        _ => job_event(call, &mut node, args, host),
     }
 }
 
-fn job_event(node: &mut Node, args: Args, host: String) -> Result<()> {
+fn job_event(call: &Call, node: &mut Node, args: Args, host: String) -> Result<()> {
     let id: JobId = args.jobs.first().map_or("", String::as_str).parse()?;
-    let event =
-        Event { id, user: args.user, host, exec_vnode: args.exec_vnode, place: args.place, run: args.run };
+    let event = Event {
+        id,
+        user: args.user,
+        host,
+        exec_vnode: args.exec_vnode,
+        place: args.place,
+        select: call.inherited.select.clone().unwrap_or_default(),
+        run: args.run,
+    };
     let record = match args.event {
         Kind::Begin => openpbs::begin(node, &event),
         Kind::Launch | Kind::Attach => openpbs::attach(node, &event.id, args.pid, args.event == Kind::Attach),
@@ -124,11 +131,12 @@ fn settings(call: &Call, event: Kind) -> (Settings, Option<anyhow::Error>) {
 
 /// `moms_name` is the vnode that the hook would put the report on.
 fn periodic(call: &Call, node: &Node, listed: &[JobId], moms_name: &str, is_valid: bool) -> Result<()> {
-    let own = openpbs::own_vnode(node, moms_name).unwrap_or_default();
+    let host = node.settings.node_name()?;
+    let own = openpbs::natural_vnode(node, &host).unwrap_or_default();
     // A node whose clean-up fails has to leave service all the more.
     let report = openpbs::clean_up(node, listed).and_then(|()| openpbs::report(node, listed));
     print_service_state(call, node, own.as_ref(), is_valid)?;
-    let (report, host) = (report?, node.settings.node_name()?);
+    let report = report?;
     let shown = report
         .jobs
         .iter()
@@ -136,7 +144,7 @@ fn periodic(call: &Call, node: &Node, listed: &[JobId], moms_name: &str, is_vali
     let mut lines: String =
         shown.map(|Reported { id, cpus, mems, .. }| layout(id, &host, cpus, mems)).collect();
     // The server creates any vnode that a hook sets something on.
-    if own.is_some() {
+    if own.is_some_and(|own| own.vnode.eq_ignore_ascii_case(moms_name)) {
         lines += &format!("node cpusets {report}\n");
     }
     output::print(&lines)

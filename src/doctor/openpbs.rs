@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{Verdict, advice, fault, fine, skipped};
 use crate::{
-    node::Node,
+    node::{Node, openpbs::natural_vnode},
     pbs::{conf, short_name},
     setup::{
         Programs,
@@ -52,14 +52,21 @@ pub fn vnode(node: &Node) -> Result<Verdict> {
         Some(name) => name.display().to_string(),
         None => short_name(&nix::unistd::gethostname()?.to_string_lossy()).to_string(),
     };
-    match node.server().vnode(&name) {
-        Ok(Some(_)) => fine(format!("the node's report goes on {name}")),
-        Ok(None) => advice(
+    match natural_vnode(node, &node.settings.node_name()?) {
+        Ok(Some(natural)) if natural.vnode.eq_ignore_ascii_case(&name) => {
+            fine(format!("the node's report goes on {name}"))
+        }
+        Ok(Some(natural)) => advice(
             format!(
-                "the mom calls itself {name}, and the server has no such vnode, so audit --cluster gets no report"
+                "the mom calls itself {name} and the server calls it {}, so audit --cluster gets no report",
+                natural.vnode
             ),
-            "set PBS_MOM_NODE_NAME in /etc/pbs.conf to the name that pbsnodes shows, and restart pbs_mom with -p",
+            format!(
+                "put PBS_MOM_NODE_NAME={} into /etc/pbs.conf and restart pbs_mom with -p; if pbsnodes -v {name} shows a vnode, qmgr -c 'delete node {name}'",
+                natural.vnode
+            ),
         ),
+        Ok(None) => skipped("the server has no vnode for this host"),
         Err(_) => skipped("the server can't be asked"),
     }
 }

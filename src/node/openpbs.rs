@@ -28,8 +28,8 @@ use crate::{
     ticket::Ticket,
 };
 
-/// The `sharing` of this host's own vnode, as the server last told it.
-const SHARING: &str = "sharing.json";
+/// Its name and its `sharing`, as the server last told them.
+const NATURAL_VNODE: &str = "vnode.json";
 
 /// The job as the hook sees it.
 pub struct Event {
@@ -39,6 +39,8 @@ pub struct Event {
     pub host: String,
     pub exec_vnode: String,
     pub place: String,
+    /// `schedselect`; empty if the hook is of an earlier release.
+    pub select: String,
     /// Counts the job's runs.
     pub run: u32,
 }
@@ -58,28 +60,35 @@ pub fn request(chunks: &[&Chunk], place: &str, sharing: &str, machine: Option<&M
     }
 }
 
-/// The vnode with exactly this host's name.
-pub fn own_vnode(node: &Node, host: &str) -> Result<Option<ServerNode>> {
-    let own = node.server().vnode(host)?;
-    let sharing = match &own {
-        Some(own) => own.sharing.clone(),
-        None => node.server().node(host).map(|here| here.sharing).unwrap_or_default(),
+/// The vnode that stands for the whole host. Its name is remembered, since finding it takes a listing of the cluster.
+pub fn natural_vnode(node: &Node, host: &str) -> Result<Option<ServerNode>> {
+    let server = node.server();
+    let name = state::recall(NATURAL_VNODE).map_or(host.to_owned(), |(name, _): (String, String)| name);
+    // One without CPUs is what OpenPBS makes of a hook's update under the wrong name.
+    let is_natural =
+        |vnode: &ServerNode| same_host(&vnode.vnode, host) && !vnode.is_numa_vnode && vnode.np.is_some();
+    let natural = match server.vnode(&name)?.filter(is_natural) {
+        None => server.vnodes()?.into_iter().find(is_natural),
+        found => found,
     };
-    state::remember(SHARING, &sharing);
-    Ok(own)
+    let seen = natural.as_ref().map_or((host, ""), |natural| (&natural.vnode, &natural.sharing));
+    state::remember(NATURAL_VNODE, &seen);
+    Ok(natural)
 }
 
-/// No event tells it. An answer that is out of date could put a job that `asks_for_all` on top of others.
+/// No event tells it. The last answer will do, unless it could give a job all CPUs on top of other jobs.
 pub fn sharing(node: &Node, host: &str, asks_for_all: bool) -> String {
-    if asks_for_all || state::recall::<String>(SHARING).is_none() {
+    let last = || state::recall(NATURAL_VNODE).map(|(_, sharing): (String, String)| sharing);
+    if asks_for_all || last().is_none_or(|sharing| sharing.contains("excl")) {
         // Without an answer, the job's own word counts.
-        let _ = own_vnode(node, host);
+        let _ = natural_vnode(node, host);
     }
-    state::recall(SHARING).unwrap_or_default()
+    last().unwrap_or_default()
 }
 
 fn order(node: &Node, event: &Event, caller: Caller) -> Result<Order> {
-    let chunks = exec_vnode::parse(&event.exec_vnode)?;
+    let mut chunks = exec_vnode::parse(&event.exec_vnode)?;
+    exec_vnode::add_unscheduled_memory(&mut chunks, &event.select);
     let here: Vec<_> = chunks.iter().filter(|chunk| same_host(&chunk.host, &event.host)).collect();
     if here.is_empty() {
         let cause = format!("this node is {}, but exec_vnode is {:.200}", event.host, event.exec_vnode);

@@ -20,7 +20,7 @@ pub struct Change {
     pub comment: String,
 }
 
-/// `own` is the vnode that has the host's name, if it is known.
+/// `own` is the vnode that stands for the whole host, if it is known.
 pub fn changes(
     node: &Node,
     host: &str,

@@ -14,6 +14,8 @@ pub struct Chunk {
     pub ncpus: usize,
     /// In bytes: `mem`, or else `vmem`.
     pub memory: u64,
+    /// It is the first vnode in its brackets, which hold one chunk of the request.
+    is_first: bool,
 }
 
 pub fn parse(text: &str) -> Result<Vec<Chunk>> {
@@ -21,7 +23,13 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
         let mut fields = part.trim().trim_matches(['(', ')']).split(':');
         let vnode = fields.next().filter(|vnode| !vnode.is_empty()).context("no vnode")?;
         let (host, index) = vnode.trim_end_matches(']').split_once('[').unwrap_or((vnode, ""));
-        let mut chunk = Chunk { host: host.to_owned(), index: index.parse().ok(), ncpus: 0, memory: 0 };
+        let mut chunk = Chunk {
+            host: host.to_owned(),
+            index: index.parse().ok(),
+            ncpus: 0,
+            memory: 0,
+            is_first: part.trim().starts_with('('),
+        };
         for field in fields {
             match field.split_once('=') {
                 Some(("ncpus", count)) => {
@@ -41,6 +49,21 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
         )
     };
     parts(text).map(|part| chunk(part).map_err(|cause| refuse(part, cause))).collect()
+}
+
+/// `exec_vnode` has only the resources that the scheduler is set to count, and by default `vmem` is none.
+/// Its brackets are in the order of `select`: `2:ncpus=1:vmem=1gb+1:ncpus=4`.
+pub fn add_unscheduled_memory(chunks: &mut [Chunk], select: &str) {
+    let requests = parts(select).flat_map(|part| {
+        let size = |name| part.split(':').find_map(|field| parse_size(field.strip_prefix(name)?).ok());
+        let count = part.split(':').next().and_then(|count| count.parse().ok()).unwrap_or(1);
+        std::iter::repeat_n(size("mem=").or(size("vmem=")).unwrap_or(0), count)
+    });
+    for (vnodes, bytes) in chunks.chunk_by_mut(|_, next| !next.is_first).zip(requests) {
+        if vnodes.iter().all(|vnode| vnode.memory == 0) {
+            vnodes[0].memory = bytes;
+        }
+    }
 }
 
 /// As the scheduler decides it, from the job's `place` and the vnode's `sharing`, which is empty if unknown.
@@ -68,6 +91,13 @@ fn parts(text: &str) -> impl Iterator<Item = &str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn memory_that_only_the_request_shows_goes_to_its_chunks() {
+        let mut chunks = parse("(a:ncpus=1)+(b[0]:ncpus=1+b[1]:ncpus=1)+(c:mem=1kb)+(d:ncpus=1)").unwrap();
+        add_unscheduled_memory(&mut chunks, "2:ncpus=1:vmem=2kb+1:mem=1kb:vmem=9kb+ncpus=1");
+        assert_eq!(chunks.iter().map(|chunk| chunk.memory).collect::<Vec<_>>(), [2048, 2048, 0, 1024, 0]);
+    }
 
     #[test]
     fn chunks_and_numa_vnodes_give_their_hosts_amounts() {

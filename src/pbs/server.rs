@@ -175,7 +175,7 @@ impl Server {
 
     /// OpenPBS's vnode of exactly that name.
     pub fn vnode(&self, name: &str) -> Result<Option<ServerNode>> {
-        let listed = self.pbsnodes(&["-v", name]).or_else(|_| self.vnodes())?;
+        let listed = self.pbsnodes(&["-v", name])?;
         Ok(listed.into_iter().find(|vnode| vnode.vnode.eq_ignore_ascii_case(name)))
     }
 
@@ -279,6 +279,8 @@ impl Server {
                 let mut saved = Saved::default();
                 saved.read(client, output)?;
                 anyhow::ensure!(saved.damage.is_empty(), "{}", saved.damage.join("; "));
+                // pbsnodes prints a record for a name that the server doesn't know, too, and exits with 0.
+                saved.nodes.retain(|node| node.is_openpbs);
                 Ok(xml::Records { jobs: saved.jobs, nodes: saved.nodes })
             },
         )

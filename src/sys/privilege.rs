@@ -43,6 +43,8 @@ pub struct Inherited {
     pub sudo_user: Option<String>,
     /// OpenPBS's hook understands lines about vnodes. One that an earlier release imported doesn't.
     pub hook_sets_state: bool,
+    /// The job's request. It is no flag, since the server sends the hook to nodes of earlier releases too.
+    pub select: Option<String>,
 }
 
 /// For every command. No file of ours may take the number of a standard stream that the caller has
@@ -73,6 +75,7 @@ pub fn start_clean() -> Inherited {
         pam_type: variable("PAM_TYPE"),
         pam_rhost: variable("PAM_RHOST"),
         sudo_user: variable("SUDO_USER"),
+        select: variable("CPUSETCTL_SELECT"),
         hook_sets_state: variable("CPUSETCTL_HOOK_SETS_STATE").is_some(),
     };
     // SAFETY: called first in `main`, with one thread and nothing of ours open.

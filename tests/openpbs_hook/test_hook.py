@@ -30,9 +30,13 @@ def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
         id=job_id,
         euser="ann",
         exec_vnode="(n1:ncpus=2)+(n2[0]:ncpus=1)",
+        schedselect="1:ncpus=2:vmem=1gb",
         run_count=3,
         Resource_List={"place": place},
         resources_used={},
+        substate=41,
+        in_ms_mom=lambda: True,
+        rerun=mock.Mock(),
     )
 
 
@@ -44,6 +48,7 @@ class Hook(unittest.TestCase):
         self.job = make_job("7.s", "scatter:excl")
         self.others = {job_id: make_job(job_id) for job_id in ("8.s", "9[1].s")}
         self.vnode = SimpleNamespace(resources_available={})
+        self.vnodes = {"n1": self.vnode}
         self.log: List[str] = []
 
     def install(self, script: str = "") -> None:
@@ -54,9 +59,9 @@ class Hook(unittest.TestCase):
         return self.program.with_suffix(".arguments").read_text().splitlines()
 
     def fire(self, name: str) -> None:
-        event = SimpleNamespace(type=name, reject=reject)
+        event = SimpleNamespace(type=name, reject=reject, vnode_list=self.vnodes)
         if name == "EXECHOST_PERIODIC":
-            event.job_list, event.vnode_list = self.others, {"n1": self.vnode}
+            event.job_list = self.others
         else:
             event.job = self.job
         if name == "EXECJOB_ATTACH":
@@ -65,7 +70,11 @@ class Hook(unittest.TestCase):
             event=lambda: event,
             get_local_nodename=lambda: "n1",
             logmsg=lambda _level, message: self.log.append(message),
+            vnode=lambda _name: SimpleNamespace(),
             LOG_WARNING=0,
+            JOB_SUBSTATE_RUNNING=42,
+            ND_FREE="free",
+            ND_OFFLINE="offline",
             **{each: each for each in EVENTS},
         )
         with mock.patch.dict(sys.modules, pbs=pbs):
@@ -114,6 +123,26 @@ class Hook(unittest.TestCase):
         with self.assertRaisesRegex(Rejected, "^no CPUs mend it$"):
             self.fire("EXECJOB_BEGIN")
 
+    def test_a_failed_begin_can_take_vnodes_offline_and_the_periodic_event_bring_them_back(self) -> None:
+        self.install("echo 'offline n1 a b'; echo 'offline n1[0] a'; echo cause >&2; exit 3")
+        with self.assertRaisesRegex(Rejected, "^cause$"):
+            self.fire("EXECJOB_BEGIN")
+        states = [(vnode.state, vnode.comment) for vnode in self.vnodes.values()]
+        self.assertEqual(states, [("offline", "a b"), ("offline", "a")])
+        self.install("echo 'online n1 '; echo 'comment n1[0] b'")
+        self.fire("EXECHOST_PERIODIC")
+        states = [(vnode.state, vnode.comment) for vnode in self.vnodes.values()]
+        self.assertEqual(states, [("free", None), ("offline", "b")])
+
+    def test_only_the_failed_launch_of_the_script_requeues_the_job(self) -> None:
+        self.install("exit 3")
+        for substate, is_first_node, reruns in (41, True, 1), (42, True, 0), (41, False, 0):
+            self.job = make_job("7.s")
+            self.job.substate, self.job.in_ms_mom = substate, mock.Mock(return_value=is_first_node)
+            with self.assertRaises(Rejected):
+                self.fire("EXECJOB_LAUNCH")
+            self.assertEqual(self.job.rerun.call_count, reruns)
+
     def test_a_program_that_is_killed_or_cannot_be_run_rejects(self) -> None:
         self.install("kill -KILL $$")
         for mode in 0o755, 0o644:
@@ -129,11 +158,11 @@ class Hook(unittest.TestCase):
         self.install("exit 1")
         self.fire("PERIODIC")
 
-    def test_the_moms_environment_is_not_passed_on(self) -> None:
-        self.install('echo "7.s seen [$LD_PRELOAD]"')
+    def test_the_environment_has_the_request_and_nothing_of_the_moms(self) -> None:
+        self.install('echo "7.s seen [$LD_PRELOAD] $CPUSETCTL_SELECT"')
         with mock.patch.dict(os.environ, LD_PRELOAD="x"):
             self.fire("EXECJOB_BEGIN")
-        self.assertEqual(self.job.resources_used, {"seen": "[]"})
+        self.assertEqual(self.job.resources_used, {"seen": "[] 1:ncpus=2:vmem=1gb"})
 
     def test_the_script_has_only_the_syntax_of_python_3_6(self) -> None:
         version = {"feature_version": (3, 6)} if sys.hexversion >= 0x03080000 else {}

@@ -16,13 +16,16 @@ from .job import Job
 from .node import Node
 
 Permission = Literal["none", "query", "operator"]
-# The hosts share their homes, so output needs no scp.
-MOM_CONFIG = f"$pbsserver {FIRST}\n$usecp *:/vm /vm\n"
+MOM_CONFIG = f"$pbsserver {FIRST}\n"
+# A mom has these from its start, and loses them at a SIGHUP.
+STARTUP_VALUES = "$rcpcmd /usr/bin/scp -rpB\n$thread_unlink_calls true\n$mom_host {}\n"
 
 
 class Cluster(ABC):
     # False once the daemons are in a state that `reset` can't undo.
     reusable = True
+    # The first answer after a SIGHUP can come from the round of the mom's main loop before the reload.
+    answers_until_reloaded = 2
 
     def __init__(self, guest: Guest, prefix: str) -> None:
         self.guest = guest
@@ -51,6 +54,10 @@ class Cluster(ABC):
     @abstractmethod
     def _start_daemons(self) -> None:
         """Returns when the server answers, and knows the queue `batch` and both nodes."""
+
+    @abstractmethod
+    def _start_mom(self, node: Node, options: str = "") -> None:
+        """`options` are pbs_mom's."""
 
     @abstractmethod
     def logs(self) -> str:
@@ -183,7 +190,25 @@ class Cluster(ABC):
             self.refresh(node)
 
     def reload_mom(self, node: Node) -> None:
-        self.guest.run(f"kill -HUP {node.mom_pid}")
+        """Leaves the mom as if it had been started with its present config."""
+        path = f"{node.mom_priv}/config"
+        config = self.guest.read(path) or ""
+        self.guest.write(path, STARTUP_VALUES.format(node.name) + config)
+        answered = f"momctl -h {node.name} -p {node.mom_port} -q version"
+        self.client(" && ".join([f"kill -HUP {node.mom_pid}", *[answered] * self.answers_until_reloaded]))
+        self.guest.write(path, config)
+
+    def restart_mom(self, node: Node, options: str = "") -> None:
+        old = node.mom_pid
+        self.guest.run(f"kill -KILL {old}")
+        wait_for("the mom to end", lambda: not self.guest.read(f"/proc/{old}/cmdline"))
+        self._start_mom(node, f"-p {options}")
+        wait_for("the new mom", lambda: node.mom_pid not in (old, None))
+        self.refresh(node)
+
+    def momctl(self, node: Node, query: str) -> str:
+        answer = self.client(f"momctl -h {node.name} -p {node.mom_port} -q {quote(query)}").stdout
+        return answer.partition("'")[2].rpartition("'")[0]
 
     def refresh(self, node: Node) -> None:
         """Has the mom send its status now, which also brings back a node that was marked down."""
@@ -210,12 +235,13 @@ class Cluster(ABC):
             for node in self.nodes:
                 self.refresh(node)
         for node in self.nodes:
-            self.guest.write(f"{node.mom_priv}/config", MOM_CONFIG)
             self.guest.run(
                 f"cd {node.mom_priv}; rm -rf ../cpusetctl*; find . -mindepth 1 -maxdepth 1"
-                " ! -name jobs ! -name config ! -name 'mom*.lock' -exec rm -r {} +;"
-                f"taskset -apc 0-{self.guest.machine.cpus - 1} {node.mom_pid}; kill -HUP {node.mom_pid}"
+                " ! -name jobs ! -name 'mom*.lock' -exec rm -r {} +;"
+                f"taskset -apc 0-{self.guest.machine.cpus - 1} {node.mom_pid}"
             )
+            self.guest.write(f"{node.mom_priv}/config", MOM_CONFIG)
+            self.reload_mom(node)
         if self._server_is_changed:
             sizes = [f"set node {node.name} np={self.guest.machine.cpus}" for node in self.nodes]
             self.qmgr(*sizes, *_permission_commands("operator"))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from shlex import join, quote
 
-from .guest import Guest, Result
+from .guest import Guest, Result, wait_for
 from .node import Placement
 
 STATUS = "cat /proc/self/status"
@@ -66,6 +66,22 @@ class Job:
         output = f"{self.directory}/task"
         self.pbsdsh(["/bin/sh", "-c", f"exec >{quote(output)} 2>&1; {command}"], host)
         return self.guest.read(output) or ""
+
+    def use_memory(self, megabytes: int) -> int:
+        """Starts a process that touches so much and keeps it. Returns its pid once it has, or has died."""
+        # dd reads all of a block before it writes any, and nobody takes what it writes.
+        hold = f"dd if=/dev/zero bs={megabytes}M count=1 iflag=fullblock 1<>pipe"
+        start = f"test -p pipe || mkfifo pipe; {hold} 2>/dev/null & echo $!"
+        pid = int(self.run(f"cd {quote(self.directory)}; {start}").stdout)
+
+        def is_settled() -> bool:
+            status = self.guest.read(f"/proc/{pid}/status") or ""
+            touched = re.search(r"RssAnon:\s*(\d+)", status)
+            # The kernel's count lags by a few pages.
+            return not touched or int(touched[1]) >= (megabytes - 2) << 10 and "State:\tS" in status
+
+        wait_for(f"{megabytes} MB to be touched", is_settled)
+        return pid
 
     def tell_to_exit(self, status: int = 0) -> None:
         self.guest.run(self._send(f"exit {status}"))

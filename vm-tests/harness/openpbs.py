@@ -14,7 +14,7 @@ from .job import Job
 from .node import Node, Placement
 
 # A sister's resources_used reach the server only with a poll.
-MOM_CONFIG = f"$clienthost {FIRST}\n$usecp *:/vm /vm\n$min_check_poll 2\n$max_check_poll 4\n"
+MOM_CONFIG = f"$clienthost {FIRST}\n$min_check_poll 2\n$max_check_poll 4\n"
 # Seconds. Making the database takes a minute under emulation.
 INSTALL_LIMIT = 600
 UNKNOWN_JOB = 153
@@ -41,7 +41,7 @@ class OpenPbs(Cluster):
         node.base_settings.pop("pbs_home", None)
         conf = {"EXEC": self.prefix, "HOME": node.pbs_home, "SERVER": FIRST, "START_MOM": 1}
         conf |= {f"START_{daemon}": int(is_first) for daemon in ("SERVER", "SCHED", "COMM")}
-        conf["LOG_HIGHRES_TIMESTAMP"] = 1
+        conf |= {"LOG_HIGHRES_TIMESTAMP": 1, "SCP": "/usr/bin/scp"}
         lines = "".join(f"PBS_{name}={value}\n" for name, value in conf.items())
         self.guest.write("/etc/pbs.conf", lines, host=node.name)
         node.run(f"{self.prefix}/libexec/pbs_postinstall")
@@ -62,9 +62,12 @@ class OpenPbs(Cluster):
         self.client("pbs_comm && pbs_sched && pbs_server")
         wait_for("the server", self._server_answers)
         for node in self.nodes:
-            self.client("pbs_mom", host=node.name)
+            self._start_mom(node)
         self.qmgr("set server scheduling=false,job_history_enable=true,flatuid=true", f"create node {SISTER}")
         self._wait_for_free_nodes()
+
+    def _start_mom(self, node: Node, options: str = "") -> None:
+        self.client(f"pbs_mom {options}", host=node.name)
 
     def logs(self) -> str:
         return self.guest.run(
@@ -169,13 +172,19 @@ class OpenPbs(Cluster):
         """Splits a host that has no jobs into a vnode for each socket."""
         machine = self.guest.machine
         vnodes = [f"{node.name}[{socket}]" for socket in range(machine.sockets)]
-        lines = ["$configversion 2", f"{node.name}: resources_available.ncpus = 0"]
+        lines = [f"{node.name}: resources_available.ncpus = 0"]
         lines += [f"{vnode}: resources_available.ncpus = {machine.cores}" for vnode in vnodes]
-        self.guest.write("/vm/vnodes", "\n".join(lines) + "\n")
+        with self.vnode_definitions(node, lines, vnodes):
+            wait_for("the vnodes", lambda: vnodes[-1] in self.client("pbsnodes -av").stdout)
+            yield
+
+    @contextmanager
+    def vnode_definitions(self, node: Node, lines: list[str], vnodes: Sequence[str] = ()) -> Iterator[None]:
+        """`vnodes` are those that the lines add."""
+        self.guest.write("/vm/vnodes", "\n".join(["$configversion 2", *lines, ""]))
         self.client("pbs_mom -s insert numa /vm/vnodes", host=node.name)
         self._restart_mom(node)
         try:
-            wait_for("the vnodes", lambda: vnodes[-1] in self.client("pbsnodes -av").stdout)
             yield
         finally:
             self.drain()
@@ -183,11 +192,30 @@ class OpenPbs(Cluster):
             self.qmgr(*(f"delete node {vnode}" for vnode in [*vnodes, node.name]))
             self._restart_mom(node, f"create node {node.name}")
 
+    def give_full_name(self, node: Node) -> str:
+        """Has the server know a host that has no jobs by its full name, for the rest of the guest's life."""
+        self.reusable = False
+        name = f"{node.name}.example.org"
+        hosts = self.guest.read("/etc/hosts") or ""
+        self.qmgr(f"delete node {node.name}")
+        for each in self.nodes:
+            self.guest.write("/etc/hosts", hosts.replace(node.name, f"{name} {node.name}"), host=each.name)
+        self._restart_mom(node, f"create node {name}")
+        return name
+
+    def vnodes(self) -> dict[str, str]:
+        """The state of each."""
+        listing = self.client("pbsnodes -av -F json").json()["nodes"]
+        return {name: attributes["state"] for name, attributes in listing.items()}
+
+    def restart_mom(self, node: Node, options: str = "") -> None:
+        self._restart_mom(node)
+
     def _restart_mom(self, node: Node, *commands: str) -> None:
         pid = node.mom_pid
         self.guest.run(f"kill {pid}")
         wait_for("the mom to stop", lambda: not self.guest.read(f"/proc/{pid}/cmdline"))
-        self.client("pbs_mom", host=node.name)
+        self._start_mom(node)
         if commands:
             self.qmgr(*commands)
         self._wait_for_free_nodes()
@@ -198,9 +226,11 @@ class OpenPbs(Cluster):
     def reset(self) -> None:
         while self._undo:
             self.qmgr(self._undo.pop())
+        if self.reusable and "offline" in self.client("pbsnodes -l").stdout:
+            self.client(f"pbsnodes -r -C '' {FIRST} {SISTER}")
 
     def _wait_for_free_nodes(self) -> None:
-        wait_for("the nodes", lambda: all(self.pbsnodes(node)["state"] == "free" for node in self.nodes))
+        wait_for("the nodes", lambda: set(self.vnodes().values()) == {"free"})
 
     def _server_answers(self) -> bool:
         return self.client("qstat -B", check=False).status == 0

@@ -11,12 +11,13 @@ from .stand_in import StandIn
 from .torque import Torque, has_cgroups
 
 TORQUE_PREFIX = os.environ.get("TORQUE_PREFIX", "")
+FULL = bool(os.environ.get("FULL"))
 PBS_EXEC = os.environ.get("PBS_EXEC", "")
 TORQUE_HAS_CGROUPS = bool(TORQUE_PREFIX) and has_cgroups(TORQUE_PREFIX)
 # For tests to which the hierarchy makes no difference. Runs against real Torque are rare, so can take longer.
 ANY_KIND = ("v1", "v2-systemd") if TORQUE_PREFIX else ("v2",)
 # For tests that need each hierarchy, but take too long for every change.
-HIERARCHIES = ("v1", "v2", "v2-systemd") if os.environ.get("FULL") else ("v2",)
+HIERARCHIES = ("v1", "v2", "v2-systemd") if FULL else ("v2",)
 
 
 class Testbed:

@@ -38,15 +38,21 @@ class Torque(Cluster):
             f"create node {self.first.name}",
             f"create node {self.sister.name} mom_service_port={port - 1},mom_manager_port={port}",
         )
-        self.client("pbs_mom")
-        self.client(
-            f"pbs_mom -m -M {port - 1} -R {port} -A {self.sister.name} -d {self.sister.pbs_home}",
-            host=self.sister.name,
-        )
+        for node in self.nodes:
+            self._start_mom(node)
         wait_for("the moms", lambda: all(node.mom_pid for node in self.nodes))
         for node in self.nodes:
             self.refresh(node)
         wait_for("the moms to trust each other", lambda: all(map(self._trusts_both_hosts, self.nodes)))
+
+    def _start_mom(self, node: Node, options: str = "") -> None:
+        if node is self.sister:
+            options += f" -m -M {node.mom_port - 1} -R {node.mom_port} -A {node.name} -d {node.pbs_home}"
+        self.client(f"pbs_mom {options}", host=node.name)
+
+    def restart_mom(self, node: Node, options: str = "") -> None:
+        super().restart_mom(node, options)
+        wait_for("the mom to trust the other", lambda: self._trusts_both_hosts(node))
 
     def _trusts_both_hosts(self, node: Node) -> bool:
         """Until the server has sent its list of nodes, a mom drops the other's messages and jobs hang."""

@@ -45,11 +45,12 @@ def qstat(jobs: list[Job]) -> str:
 def job_file(job: Job, prefix: str, uid: int) -> str:
     ports = "+".join(str(MOM_PORTS[host]) for host, _ in job.slots)
     head = {"version": 131842, "jobid": job.id, "fileprefix": prefix, "execution_uid": uid}
+    attributes = job_attributes(job, ' flags="3"', exec_port=ports, start_count=None, comment=None)
     lines = [
         *('<?xml version="1.0"?>', "<job>"),
         *(f"  {element(name, value)}" for name, value in head.items()),
         "  <attributes>",
-        *(f"    {line}" for line in job_attributes(job, ' flags="3"', exec_port=ports, start_count=None)),
+        *(f"    {line}" for line in attributes),
         *("  </attributes>", "</job>\n"),
     ]
     return "\n".join(lines)

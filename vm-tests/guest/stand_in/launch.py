@@ -105,8 +105,10 @@ def run_hook(name: str, files: Files, session: int = 0) -> int:
     return max(0, os.waitstatus_to_exitcode(os.waitpid(fork(child), 0)[1]))
 
 
-def exec_task(files: Files, starter: str | None, task: int, vnode: int, argv: list[str]) -> NoReturn:
-    """Task 1 is the job's shell."""
+def exec_task(
+    files: Files, starter: str | None, task: int, vnode: int, argv: list[str], inherits: bool = False
+) -> NoReturn:
+    """Task 1 is the job's shell. One that `inherits` has the script's variables in place of its own."""
     job, user = files.job, pwd.getpwnam(files.job.user)
     environment = shared_environment(job) | job.variables
     environment |= {"HOME": user.pw_dir, "USER": job.user, "LOGNAME": job.user, "SHELL": SHELL}
@@ -117,7 +119,7 @@ def exec_task(files: Files, starter: str | None, task: int, vnode: int, argv: li
         "PBS_QUEUE": "batch",
         "PBS_NODEFILE": files.nodefile,
         "PBS_MOMPORT": str(MOM_PORTS[HOST]),
-        "PBS_TASKNUM": str(task),
+        "PBS_TASKNUM": "1" if inherits else str(task),
         "PBS_VNODENUM": str(vnode),
     }
     os.initgroups(job.user, user.pw_gid)

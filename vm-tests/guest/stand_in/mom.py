@@ -1,4 +1,4 @@
-"""Stands in for pbs_mom: `mom.py HOME`. Like the real one it has one thread, and forks each job."""
+"""Stands in for pbs_mom: `mom.py HOME [-p] [-c FILE]`. It has one thread, and forks each job."""
 
 import contextlib
 import fcntl
@@ -9,10 +9,16 @@ import signal
 import socket
 import sys
 import termios
+from getopt import getopt
 
 import formats
 from launch import BASE_ENVIRONMENT, HOST, SHELL, Files, exec_task, fork, redirect_output, run_hook
 from model import MOM_PORTS, SERVER, Job, receive, send
+
+# What a SIGHUP resets the settings to. Only start-up gives the copy command and the host's name a value.
+DEFAULTS = {"rcpcmd": "", "mom_host": "", "status_update_time": "45", "loglevel": "0"}
+# If this file exists, the mom is of a version whose SIGHUP resets nothing.
+OLD_VERSION = "/vm/stand_in/old-version"
 
 
 class Mom:
@@ -22,25 +28,34 @@ class Mom:
         self.home = home
         self.starter: str | None = None
         self.commands: dict[str, str] = {}
+        self.version = "4.2.10" if os.path.exists(OLD_VERSION) else "6.1.3"
+        self.settings = DEFAULTS | {"rcpcmd": "/usr/bin/scp -rpB", "mom_host": HOST}
         self.sessions: dict[str, list[int]] = {}
         # By pidfd: a child, and who waits for its exit status.
         self.children: dict[int, tuple[int, socket.socket]] = {}
         self.caller: socket.socket
 
-    def read_config(self) -> None:
-        self.starter, self.commands = None, {}
-        with open("config") as config:
+    def reload(self) -> None:
+        if self.version == "6.1.3":
+            self.starter, self.settings = None, dict(DEFAULTS)
+        self.read_config("config")
+
+    def read_config(self, path: str) -> None:
+        self.commands = {}
+        with contextlib.suppress(FileNotFoundError), open(path) as config:
             for line in config:
                 name, value = [*line.strip().split(maxsplit=1), "", ""][:2]
                 # A starter that doesn't exist is dropped silently.
                 if name == "$job_starter" and os.path.exists(value):
                     self.starter = value
+                elif name.startswith("$") and name[1:] in DEFAULTS:
+                    self.settings[name[1:]] = value
                 elif value.startswith("!") and not name.startswith("#"):
                     self.commands[name] = value[1:]
 
-    def serve(self) -> None:
-        self.read_config()
-        signal.signal(signal.SIGHUP, lambda *_: self.read_config())
+    def serve(self, config: str) -> None:
+        self.read_config(config)
+        signal.signal(signal.SIGHUP, lambda *_: self.reload())
         listener = socket.create_server(("", MOM_PORTS[HOST]))
         with open("mom.lock" if HOST == SERVER else f"mom{MOM_PORTS[HOST] - 1}.lock", "w") as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)
@@ -104,13 +119,13 @@ class Mom:
 
         self.sessions[job.id] = [self.watch(fork(child))]
 
-    def spawn(self, job: Job, vnode: int, argv: list[str]) -> None:
+    def spawn(self, job: Job, vnode: int, argv: list[str], inherits: bool) -> None:
         files, sessions = Files(self.home, job), self.sessions.setdefault(job.id, [])
 
         def child() -> None:
             os.setsid()
             redirect_output(files.output)
-            exec_task(files, self.starter, len(sessions) + 2, vnode, argv)
+            exec_task(files, self.starter, len(sessions) + 2, vnode, argv, inherits)
 
         sessions.append(self.watch(fork(child)))
 
@@ -133,7 +148,8 @@ class Mom:
         def child() -> None:
             redirect_output(files.output)
             run_hook("epilogue", files, self.sessions[job.id][0])
-            if job.output_directory:
+            # Output for another host than its own needs the copy command.
+            if job.output_directory and (self.settings["mom_host"] == SERVER or self.settings["rcpcmd"]):
                 with open(files.output) as output:
                     write(f"{job.output_directory}/{files.prefix}.OU", output.read(), 0o644)
             os.unlink(files.output)
@@ -149,12 +165,16 @@ class Mom:
         return 0
 
     def resources(self) -> dict[str, str]:
-        """The first line of each `NAME !COMMAND` in the config."""
-        lines = {}
-        for name, command in self.commands.items():
-            with os.popen(command) as output:
-                lines[name] = output.readline().rstrip("\n")
-        return lines
+        return {name: self.query(name) for name in self.commands}
+
+    def query(self, name: str, value: str = "") -> str:
+        """A setting, or the first line of a `NAME !COMMAND` in the config. An unknown name is no error."""
+        if name in self.commands:
+            with os.popen(self.commands[name]) as output:
+                return output.readline().rstrip("\n")
+        if value:
+            self.settings[name] = value
+        return self.version if name == "version" else self.settings.get(name, "? 15201")
 
 
 def write(path: str, text: str, mode: int) -> None:
@@ -182,4 +202,4 @@ if __name__ == "__main__":
     write("/proc/self/comm", "pbs_mom", 0)
     os.environ.update(BASE_ENVIRONMENT)
     os.chdir(f"{sys.argv[1]}/mom_priv")
-    Mom(sys.argv[1]).serve()
+    Mom(sys.argv[1]).serve(dict(getopt(sys.argv[2:], "pc:")[0]).get("-c", "config"))

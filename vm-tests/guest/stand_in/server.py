@@ -44,7 +44,7 @@ def may_see(call: Call, job: Job) -> bool:
 
 
 def named_job(call: Call) -> Job:
-    name = call.operands[0]
+    name = call.operands[0].partition("@")[0]
     name = name if "." in name else f"{name}.{SERVER}"
     if name not in batch.jobs:
         raise Refusal(153, f"Unknown Job Id Error {name}")
@@ -174,12 +174,13 @@ def momctl(call: Call) -> str:
         lines = ask_mom(host, "resources")
         gres[host] = "+".join(f"{name}:{line}" for name, line in lines.items())[:1023]
         return f"mom {host} successfully cycled cycle forced\n"
-    name = call.options["-q"]
+    if "-d" in call.options:
+        return f"\nHost: {host}/{ask_mom(host, 'query', 'mom_host')}   Version: 6.1.3   PID: 1\n"
+    name, _, value = call.options["-q"].partition("=")
     if name == "clearmsg":
         batch.nodes[host].down = False
         return f"{host:>12}: {name:>12} = 'messages cleared'\n"
-    # A name that the mom doesn't know is no error.
-    line = ask_mom(host, "resources").get(name, "? 15201")
+    line = ask_mom(host, "query", name, value)
     return f"{host:>12}: {name:>12} = '{name}={line}'\n"
 
 
@@ -187,7 +188,7 @@ def pbsdsh(call: Call) -> None:
     job = batch.jobs[call.inside_job]
     vnodes = [int(call.options["-n"])] if "-n" in call.options else range(len(job.vnodes))
     for vnode in vnodes:
-        if status := ask_mom(job.vnodes[vnode], "spawn", job, vnode, call.operands):
+        if status := ask_mom(job.vnodes[vnode], "spawn", job, vnode, call.operands, "-E" in call.options):
             # A task's failure isn't pbsdsh's.
             raise Refusal(0, f"task {vnode} exit status {status}")
 
@@ -205,8 +206,8 @@ CLIENTS: dict[str, tuple[Callable[[Call], str | None], str]] = {
     "qterm": (qterm, "t:"),
     "pbs_server": (pbs_server, ""),
     "pbsnodes": (pbsnodes, "x"),
-    "momctl": (momctl, "Ch:p:q:"),
-    "pbsdsh": (pbsdsh, "n:"),
+    "momctl": (momctl, "Cd:h:p:q:"),
+    "pbsdsh": (pbsdsh, "En:"),
 }
 
 
@@ -216,7 +217,9 @@ def answer(name: str, uid: str, host: str, inside_job: str, *argv: str) -> tuple
     function, spelling = CLIENTS[name]
     try:
         options, operands = getopt(list(argv), spelling)
-        call = Call(pwd.getpwuid(int(uid)).pw_name, host, inside_job, dict(options), operands)
+        # Only -l can be given more than once.
+        merged = dict(options) | {"-l": ",".join(value for option, value in options if option == "-l")}
+        call = Call(pwd.getpwuid(int(uid)).pw_name, host, inside_job, merged, operands)
         return 0, function(call) or "", ""
     except Refusal as refusal:
         return refusal.status, "", f"{name}: {refusal.message}\n"

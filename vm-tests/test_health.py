@@ -1,0 +1,130 @@
+"""`health` is bad while starts fail for the node's own reasons, and good again once that is mended."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from harness.guest import SISTER, USER, wait_for
+from harness.node import SETTINGS
+from harness.testbed import ANY_KIND
+from marks import REAL, SLOW
+from test_bad_endings import health
+from test_doubt import clients
+
+pytestmark = pytest.mark.guests(*ANY_KIND)
+
+
+@contextmanager
+def no_inodes(node):
+    node.run("mkdir -p /run/cpusetctl; mount -t tmpfs -o nr_inodes=1,mode=755 none /run/cpusetctl")
+    try:
+        yield
+    finally:
+        node.run("umount /run/cpusetctl")
+
+
+@contextmanager
+def held_lock(node):
+    node.run("mkdir -p /run/cpusetctl")
+    pid = node.guest.spawn("exec flock -F /run/cpusetctl/lock sleep 1000", host=node.name)
+    wait_for("the lock", lambda: "sleep" in (node.guest.read(f"/proc/{pid}/comm") or ""))
+    try:
+        yield
+    finally:
+        node.run(f"kill {pid}")
+
+
+QUICK = {"start_timeout": 6, "kill_timeout": 2}
+FAULTS = {
+    "qstat is broken": lambda cluster, node: clients(cluster, node, QUICK, qstat="exit 127"),
+    "qstat crashes": lambda cluster, node: clients(cluster, node, QUICK, qstat="kill -SEGV $$"),
+    "qstat has a banner": lambda cluster, node: clients(cluster, node, QUICK, qstat="echo '<Welcome>'"),
+    "no inodes": lambda _, node: no_inodes(node),
+    "a held lock": lambda _, node: held_lock(node),
+    # No probe sees this one.
+    "qalter pretends": lambda cluster, node: clients(cluster, node, {"mode": "align"}, qalter="exit 0"),
+}
+
+
+def fail_until_unhealthy(cluster, node, job):
+    for _ in range(2):
+        if health(node) == "OK\n":
+            assert not cluster.try_run(job)
+    assert health(node).startswith("ERROR cpusetctl: ")
+
+
+@pytest.mark.parametrize(
+    "fault", [pytest.param(name, marks=[SLOW] if "crash" in name or "banner" in name else []) for name in FAULTS]
+)
+def test_health_is_bad_within_two_failed_starts_and_good_once_the_node_is_mended(cluster, guest, fault):
+    node = cluster.first
+    node.configure(**QUICK)
+    job = cluster.submit("tg036:ppn=2")
+
+    with FAULTS[fault](cluster, node):
+        fail_until_unhealthy(cluster, node, job)
+
+    assert "pbs_server is up" not in guest.syslog()
+    wait_for("health", lambda: health(node) == "OK\n", limit=10)
+    cluster.refresh(node)
+    assert cluster.run(job).placement().cpus == "0-1"
+
+
+@REAL
+def test_torque_takes_such_a_node_out_and_back_by_itself(cluster):
+    node, job = cluster.first, cluster.submit("tg036:ppn=2")
+    cluster.momctl(node, "status_update_time=5")
+
+    with FAULTS["qstat is broken"](cluster, node):
+        assert not cluster.try_run(job)
+        wait_for("the node to be down", lambda: "down" in cluster.pbsnodes(node)["state"])
+
+    wait_for("the node to be up", lambda: "down" not in cluster.pbsnodes(node)["state"])
+    assert cluster.run(job).placement().cpus == "0-1"
+
+
+@pytest.mark.parametrize("fault", ["no inodes", "a held lock", "a slip"])
+def test_observe_mode_refuses_no_job(cluster, guest, fault):
+    node = cluster.first
+    node.configure(mode="observe", **QUICK)
+    if fault == "a slip":
+        guest.write(SETTINGS, f"{guest.read(SETTINGS)}mdoe = 1\n")
+
+    with FAULTS.get(fault, FAULTS["no inodes"])(cluster, node):
+        job = cluster.start("tg036:ppn=1")
+        assert job.task("echo ran") == "ran\n"
+        assert health(node) == "OK\n"
+        cluster.finish(job)
+
+
+@pytest.mark.parametrize("damage", [f"chown {USER}", "chmod g+w", "chmod a-x"])
+def test_a_sites_hook_is_checked_at_every_run(bare_cluster, guest, damage):
+    cluster, node, calls = bare_cluster, bare_cluster.first, f"/vm/home/{USER}/calls"
+    hooks = ["prologue", "epilogue", "prologue.parallel", "epilogue.parallel"]
+    for hook in hooks:
+        guest.write(f"{node.mom_priv}/{hook}", f"#!/bin/sh\necho {hook} >>{calls}\n", mode=0o755)
+    node.setup()
+    site = f"cd {node.pbs_home}/cpusetctl-site"
+    guest.run(f"{site}; {damage} {' '.join(hooks)}")
+
+    statuses = [node.run(f"{node.mom_priv}/{hook} 7.tg036 {USER}", check=False).status for hook in hooks]
+
+    assert (guest.read(calls), statuses) == (None, [2, 0, 2, 0])
+    assert "the site's script was not run" in guest.syslog() and "mend it with: ch" in guest.syslog()
+    assert health(node).startswith("ERROR")
+    guest.run(f"{site}; chown root {' '.join(hooks)}; chmod 755 {' '.join(hooks)}")
+    assert health(node) == "OK\n"
+    cluster.refresh(node)
+    cluster.finish(cluster.start("tg036:ppn=1"))
+    assert guest.read(calls) == "prologue\nepilogue\n"
+
+
+def test_a_sites_health_check_is_checked_at_every_run(bare_cluster, guest):
+    node, check = bare_cluster.sister, "/vm/site-check"
+    guest.run(f"rm -f {check}; echo '$node_check_script {check}' >>{node.mom_priv}/config")
+    guest.write(check, "#!/bin/sh\necho fine\n", mode=0o755)
+    node.setup()
+    ours = f"{node.mom_priv}/cpusetctl-health"
+    assert guest.run(ours, host=SISTER).stdout == "fine\n"
+
+    assert guest.run(f"chown {USER} {check}; {ours}; chown root {check}", host=SISTER).stdout.startswith("ERROR")
