@@ -64,7 +64,9 @@ def test_a_login_lands_in_the_job_that_it_comes_from_or_in_the_one_that_it_names
     pid = int(wait_for("the login", lambda: guest.read(f"/vm/home/{USER}/login")))
     assert cluster.sister.placement(pid) == cluster.sister.cpuset(wide.id)
     assert not guest.read(f"{cluster.sister.parent_cpuset}/{newest.id}/cgroup.procs")
-    assert f"job {newest.id}: adopted a login of {USER}, which could also belong to {wide.id}" in guest.syslog()
+    assert (
+        f"job {newest.id}: adopted a login of {USER}, which could also belong to {wide.id}" in guest.syslog()
+    )
     cluster.delete(newer, newest)
     wait_for("the epilogues", lambda: cluster.sister.cpusets() == [wide.id])
 

@@ -54,7 +54,8 @@ def fail_until_unhealthy(cluster, node, job):
 
 
 @pytest.mark.parametrize(
-    "fault", [pytest.param(name, marks=[SLOW] if "crash" in name or "banner" in name else []) for name in FAULTS]
+    "fault",
+    [pytest.param(name, marks=[SLOW] if "crash" in name or "banner" in name else []) for name in FAULTS],
 )
 def test_health_is_bad_within_two_failed_starts_and_good_once_the_node_is_mended(cluster, guest, fault):
     node = cluster.first
@@ -127,4 +128,6 @@ def test_a_sites_health_check_is_checked_at_every_run(bare_cluster, guest):
     ours = f"{node.mom_priv}/cpusetctl-health"
     assert guest.run(ours, host=SISTER).stdout == "fine\n"
 
-    assert guest.run(f"chown {USER} {check}; {ours}; chown root {check}", host=SISTER).stdout.startswith("ERROR")
+    assert guest.run(f"chown {USER} {check}; {ours}; chown root {check}", host=SISTER).stdout.startswith(
+        "ERROR"
+    )

@@ -128,9 +128,10 @@ fn memory_widens_by_distance_until_it_fits_beside_the_others() {
     assert_eq!(spelled(&first), "0 / 0");
     let second = job(&machine, EXACT, &wanting("1", GIB / 2), std::slice::from_ref(&first));
     assert_eq!((spelled(&second), &second.layout.memory), ("1 / 0,3".into(), &[(3, GIB / 2)].into()));
+    // The first job has had to spread to node 3 too, and can fill that.
     assert_eq!(
         spelled(&job(&machine, EXACT, &wanting("6", GIB / 2), &[first.clone(), second.clone()])),
-        "6 / 3"
+        "6 / 0,3"
     );
     assert_eq!(spelled(&job(&machine, EXACT, &wanting("6", GIB), &[first, second])), "6 / 0-1,3");
     let full = job(&machine, EXACT, &wanting("2", GIB), &[]);
