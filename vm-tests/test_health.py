@@ -131,3 +131,12 @@ def test_a_sites_health_check_is_checked_at_every_run(bare_cluster, guest):
     assert guest.run(f"chown {USER} {check}; {ours}; chown root {check}", host=SISTER).stdout.startswith(
         "ERROR"
     )
+
+
+def test_a_replaced_starter_and_a_prologue_that_the_mom_refuses_are_unhealthy(cluster, guest):
+    node = cluster.first
+    for damage in "echo '$job_starter /usr/bin/env' >>config", "chmod 644 prologue":
+        guest.run(f"cd {node.mom_priv}; {damage}")
+        assert health(node).startswith("ERROR"), damage
+        node.setup()
+        assert health(node) == "OK\n", damage

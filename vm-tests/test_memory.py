@@ -76,3 +76,16 @@ def test_auto_gives_all_memory_only_to_a_job_that_states_none_and_is_advised(bar
 
     assert [job.placement().mems for job in jobs] == ["0-1", "0"]
     assert "auto" not in node.cpusetctl("doctor").stdout
+
+
+@SLOW
+@WITHOUT_TORQUES_CGROUPS
+def test_a_running_job_that_holds_more_than_one_numa_node_outlives_being_moved_in(bare_cluster, guest):
+    job = bare_cluster.start("tg036:ppn=1")
+    pids = [job.use_memory(1000)]
+    bare_cluster.first.run("cpusetctl setup && cpusetctl reconcile --move")
+
+    pids.append(job.use_memory(200))
+
+    assert set(pids) <= set(guest.processes())
+    assert bare_cluster.first.placement(pids[0]) == ("0", "0-1")

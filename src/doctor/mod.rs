@@ -244,6 +244,14 @@ fn running_jobs(node: &Node) -> Result<Verdict> {
     }
     // "node name" says if the server can't be asked.
     let findings = inspect::inspect(node, &residents, true).unwrap_or_default().audit.findings;
+    let unready: Vec<_> = findings
+        .iter()
+        .filter(|finding| finding.kind == Kind::Unready)
+        .map(|finding| finding.job.as_str())
+        .collect();
+    if !unready.is_empty() {
+        return fault(format!("{}: {}", unready.join(" "), Kind::Unready.meaning()), "cpusetctl reconcile");
+    }
     let unconfined =
         findings.iter().filter(|finding| finding.kind == Kind::Unconfined).map(|finding| &finding.job);
     let passing =
@@ -256,7 +264,7 @@ fn running_jobs(node: &Node) -> Result<Verdict> {
         None if unconfined.is_empty() => fine(format!("{} here", residents.len())),
         None if node.settings.mode == Mode::Observe => fine(format!("{} observed", unconfined.len())),
         None => advice(
-            format!("jobs that started before cpusetctl confined any: {}", unconfined.len()),
+            format!("jobs without a cpuset, as from before setup: {}", unconfined.len()),
             "cpusetctl reconcile --move",
         ),
     }

@@ -1,6 +1,6 @@
 //! Whether a Torque mom is wired, and will keep to that.
 
-use std::{os::unix::fs::MetadataExt, path::Path};
+use std::path::Path;
 
 use anyhow::Result;
 
@@ -38,18 +38,7 @@ fn plan(node: &Node) -> Result<Option<torque::Plan>> {
 }
 
 pub fn hooks(node: &Node) -> Result<Verdict> {
-    for path in torque::HOOKS.map(|name| node.mom.private().join(name)) {
-        let Ok(found) = path.metadata() else { continue };
-        if found.uid() != 0 || found.mode() & 0o522 != 0o500 {
-            let cause = format!(
-                "pbs_mom refuses {}, which has owner {} and mode {:o}",
-                path.display(),
-                found.uid(),
-                found.mode() & 0o7777
-            );
-            return fault(cause, format!("chown root {0} && chmod 755 {0}", word(&path)));
-        }
-    }
+    torque::HOOKS.iter().try_for_each(|name| torque::check_moms_hook(&node.mom.private().join(name)))?;
     let Some(plan) = plan(node)? else { return skipped("only root can read the mom's hooks") };
     // A site may well keep its hooks at mode 500.
     if let Some(change) = plan.hooks.iter().rfind(|change| !change.is_of_mode_alone()) {

@@ -10,6 +10,7 @@ use crate::{
     cgroup::Cpuset,
     pbs::short_name,
     problem::{Blame, Lasting},
+    text::shell_word,
 };
 
 /// The start of the name of any mom's mark, and this mom's mark.
@@ -27,25 +28,30 @@ fn others_marks(node: &Node) -> Vec<Cpuset> {
     names.iter().filter(|name| name.starts_with(&prefix)).map(|name| own.above().child(name)).collect()
 }
 
-/// Which other mom's job it is, if any's.
-pub fn other_mom(node: &Node, resident: &Resident) -> Option<String> {
+/// Which other mom's job it is, if any's, and the command that disowns it.
+pub fn other_mom(node: &Node, resident: &Resident) -> Option<(String, String)> {
     match &resident.record {
         // Without `pbs_home`, a command that no mom has called can have guessed a home that isn't there.
         Some(record) => (record.mom.as_ref())
             .filter(|home| **home != node.mom.home && node.mom.private().is_dir())
-            .map(|home| format!("the mom in {}, which keeps its records in this /run", home.display())),
+            .map(|home| {
+                let mom = format!("the mom in {}, which keeps its records in this /run", home.display());
+                (mom, format!("cpusetctl destroy {}", resident.id))
+            }),
         None if resident.cpuset.is_none() || resident.is_ready() => None,
-        None => (others_marks(node).first())
-            .map(|mark| format!("the mom that {} names", mark.address.cgroup.display())),
+        None => (others_marks(node).first()).map(|mark| {
+            let path = format!("{}{}", mark.address.mount.display(), mark.address.cgroup.display());
+            (format!("the one that {path} names"), format!("rmdir {}", shell_word(&path)))
+        }),
     }
 }
 
 pub fn check_sole_mom<'a>(node: &Node, residents: impl IntoIterator<Item = &'a Resident>) -> Result<()> {
     match residents.into_iter().find_map(|job| Some((&job.id, other_mom(node, job)?))) {
-        Some((id, other)) => Err(Lasting::SecondMom.mark(Blame::Node.error(
+        Some((id, (other, disown))) => Err(Lasting::SecondMom.mark(Blame::Node.error(
             format!("job {id} here belongs to another mom: {other}"),
             format!(
-                "give each mom its own cgroup_parent, and its own /run/cpusetctl in a mount namespace; if that mom is gone for good, cpusetctl destroy {id}"
+                "give each mom its own cgroup_parent, and its own /run/cpusetctl in a mount namespace; if that mom is gone for good, {disown}"
             ),
         ))),
         None => Ok(()),

@@ -102,11 +102,10 @@ impl Reconciler {
         job: &JobId,
         action: &'static str,
         detail: impl ToString,
-        work: impl FnOnce(&mut Node) -> Result<()>,
+        work: impl FnOnce(&Node) -> Result<()>,
     ) {
         self.node.deadline = Deadline::after(self.node.settings.start_timeout);
-        let (detail, error) =
-            (detail.to_string(), if self.dry_run { None } else { work(&mut self.node).err() });
+        let (detail, error) = (detail.to_string(), if self.dry_run { None } else { work(&self.node).err() });
         match &error {
             Some(error) => {
                 syslog::error(&format!("job {job}: reconcile can't {action}: {}", text::message(error)))

@@ -14,6 +14,7 @@ use crate::{
     cgroup::{Extent, Version},
     machine,
     pbs::{Host, Job, JobId},
+    placement::MemoryNodes,
     problem::Blame,
     sys::process,
 };
@@ -103,7 +104,13 @@ pub fn recover(node: &Node, resident: &Resident, job: &Job, host: &Host) -> Resu
     Ok(())
 }
 
-pub fn relocate(node: &mut Node, job: &Job, host: &Host, waiting: &[JobId]) -> Result<()> {
+pub fn relocate(node: &Node, job: &Job, host: &Host, waiting: &[JobId]) -> Result<()> {
+    // It can already hold more than its new CPUs' nodes have, and would be killed for that.
+    let node = &mut node.clone();
+    node.settings.mems = match (node.resident(&job.id)?.cpuset, node.settings.mems) {
+        (Some(_), MemoryNodes::Local | MemoryNodes::Auto) => MemoryNodes::Auto,
+        _ => MemoryNodes::All,
+    };
     let exclusive =
         job.exclusive && !(job.is_openpbs && openpbs::sharing(node, &host.name, true) == "ignore_excl");
     let order = Order {

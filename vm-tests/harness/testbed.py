@@ -90,4 +90,6 @@ class Testbed:
         # A mom with cgroups makes the parent only when it starts.
         depth = 1 if self._cluster and TORQUE_HAS_CGROUPS else 0
         command = f"find {' '.join(parents)} -mindepth {depth} -depth -type d -delete"
-        return not parents or self.guest.run(command, check=False).status == 0
+        # Each parent has an empty cpuset beside it that names its mom.
+        parents_marks = f"rmdir {self.guest.kind.root}/.torque*@*"
+        return not parents or self.guest.run(f"{parents_marks}; {command}", check=False).status == 0

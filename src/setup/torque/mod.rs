@@ -7,6 +7,7 @@ mod steps;
 
 use std::{
     collections::BTreeSet,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -33,6 +34,7 @@ use crate::{
 };
 
 pub const HOOKS: [&str; 4] = ["epilogue", "epilogue.parallel", "prologue", "prologue.parallel"];
+const PROLOGUES: [&str; 2] = ["prologue", "prologue.parallel"];
 const PROLOGUE: &str = include_str!("../../../hooks/torque/prologue");
 const EPILOGUE: &str = include_str!("../../../hooks/torque/epilogue");
 const HEALTH: &str = include_str!("../../../hooks/torque/health");
@@ -189,6 +191,22 @@ fn drafts(mom: &Mom, config: &Config) -> Result<Vec<Change>> {
     paths.into_iter().filter_map(|path| Change::to(path, Entry::Absent).transpose()).collect()
 }
 
+/// As pbs_mom does before it runs one. One that is missing passes.
+pub fn check_moms_hook(path: &Path) -> Result<()> {
+    match path.metadata() {
+        Ok(found) if found.uid() != 0 || found.mode() & 0o522 != 0o500 => Err(Blame::Node.error(
+            format!(
+                "pbs_mom refuses {}, which has owner {} and mode {:o}",
+                path.display(),
+                found.uid(),
+                found.mode() & 0o7777
+            ),
+            format!("chown root {0} && chmod 755 {0}", word(path)),
+        )),
+        _ => Ok(()),
+    }
+}
+
 /// What keeps a wired mom from starting jobs, in a few words. A caller that doesn't know which mom
 /// it is about gets the answer for all.
 pub fn broken_wiring(mom: &Mom, confines: bool) -> Option<&'static str> {
@@ -203,9 +221,18 @@ pub fn broken_wiring(mom: &Mom, confines: bool) -> Option<&'static str> {
         let read = |name| files::read(&mom.private().join(name)).map(Option::unwrap_or_default);
         let lacks_us = |hook| read(hook).is_ok_and(|text| !text.contains("cpusetctl"));
         let config = read("config").unwrap_or_default();
-        mom_config::directive(&config, "$job_starter").filter(|starter| starter.ends_with(STARTER_LINK))?;
+        let directive = |name| mom_config::directive(&config, name).unwrap_or("");
+        if !directive("$job_starter").ends_with(STARTER_LINK) {
+            // Without any line of ours it is being set up, or undone.
+            let is_wired = directive("cpusets").contains("cpusetctl");
+            return (confines && is_wired).then_some("the job starter that setup wrote has been replaced");
+        }
+        let is_refused = |hook| check_moms_hook(&mom.private().join(hook)).is_err();
+        if PROLOGUES.into_iter().any(is_refused) {
+            return Some("a prologue has an owner or mode that pbs_mom refuses");
+        }
         // The starter would refuse every job, and Torque takes that for the job's own end.
-        if confines && ["prologue", "prologue.parallel"].into_iter().any(lacks_us) {
+        if confines && PROLOGUES.into_iter().any(lacks_us) {
             return Some("a prologue that setup wrote has been replaced");
         }
         if confines && Programs::find().and_then(|programs| programs.check()).is_err() {
