@@ -10,9 +10,9 @@ pytestmark = pytest.mark.guests(*HIERARCHIES)
 
 JOB = "7.tg036"
 STARTER = "/usr/libexec/cpusetctl/cpusetctl-starter"
-# 400 processes, of which each does the work for ever. The first says when they are all there.
+# 800 processes, of which each does the work for ever. The first says when they are all there.
 CHURN = """import os, resource
-resource.setrlimit(resource.RLIMIT_NPROC, (400, 400))
+resource.setrlimit(resource.RLIMIT_NPROC, (800, 800))
 gate, opener = os.pipe()
 try:
     while os.fork():
@@ -276,6 +276,7 @@ def test_a_process_in_the_jobs_parent_is_a_finding(cluster, guest):
 @pytest.mark.guests("v1", "v2")
 @pytest.mark.parametrize("work", ["os.fork()", "pass"])
 def test_a_job_that_keeps_forking_or_spinning_on_every_cpu_ends(node, guest, work):
+    node.configure(kill_timeout=1)
     create(node, slots="0-15")
     guest.write("/vm/churn.py", CHURN.format(work))
     end = f"read -r _ </tmp/go; exec cpusetctl epilogue {JOB}"

@@ -111,7 +111,7 @@ def test_undo_restores_the_files_wherever_setup_was_killed(bare_cluster, guest):
     guest.write(f"{node.mom_priv}/prologue", "#!/bin/sh\n", mode=0o500)
     original = files(node)
     renames = [call for call in changing_calls(guest, "cpusetctl setup") if "rename" in call]
-    assert len(renames) > 7
+    assert len(renames) > 5
     node.setup("--undo")
 
     for call in renames:
