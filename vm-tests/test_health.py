@@ -6,7 +6,7 @@ import pytest
 
 from harness.guest import SISTER, USER, wait_for
 from harness.node import SETTINGS
-from harness.testbed import ANY_KIND
+from harness.testbed import ANY_KIND, TORQUE_HAS_CGROUPS
 from marks import REAL, SLOW
 from test_bad_endings import health
 from test_doubt import clients
@@ -35,10 +35,12 @@ def held_lock(node):
 
 
 QUICK = {"start_timeout": 6, "kill_timeout": 2}
+# The prologue of a Torque with cgroups finds the job's file, and needs qstat only to publish.
+NEEDS_QSTAT = QUICK | {"publish": TORQUE_HAS_CGROUPS}
 FAULTS = {
-    "qstat is broken": lambda cluster, node: clients(cluster, node, QUICK, qstat="exit 127"),
-    "qstat crashes": lambda cluster, node: clients(cluster, node, QUICK, qstat="kill -SEGV $$"),
-    "qstat has a banner": lambda cluster, node: clients(cluster, node, QUICK, qstat="echo '<Welcome>'"),
+    "qstat is broken": lambda cluster, node: clients(cluster, node, NEEDS_QSTAT, qstat="exit 127"),
+    "qstat crashes": lambda cluster, node: clients(cluster, node, NEEDS_QSTAT, qstat="kill -SEGV $$"),
+    "qstat has a banner": lambda cluster, node: clients(cluster, node, NEEDS_QSTAT, qstat="echo '<Welcome>'"),
     "no inodes": lambda _, node: no_inodes(node),
     "a held lock": lambda _, node: held_lock(node),
     # No probe sees this one.

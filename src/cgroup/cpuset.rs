@@ -61,6 +61,10 @@ impl Cpuset {
         above
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn exists(&self) -> bool {
         self.inode().is_some()
     }

@@ -40,7 +40,7 @@ pub fn other_mom(node: &Node, resident: &Resident) -> Option<(String, String)> {
             }),
         None if resident.cpuset.is_none() || resident.is_ready() => None,
         None => (others_marks(node).first()).map(|mark| {
-            let path = format!("{}{}", mark.address.mount.display(), mark.address.cgroup.display());
+            let path = mark.path().to_string_lossy();
             (format!("the one that {path} names"), format!("rmdir {}", shell_word(&path)))
         }),
     }

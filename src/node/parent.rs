@@ -70,10 +70,15 @@ pub fn check_against_reserved(node: &Node) -> Result<()> {
     if map.units.iter().take(np.unwrap_or(usize::MAX)).all(|unit| !unit.intersects(&withheld)) {
         return Ok(());
     }
-    Err(Blame::Node.error(
-        format!("the site keeps CPUs {withheld} from the jobs' parent cpuset, so a job whose slots stand for them can't start"),
-        format!("set reserved = \"{}\" in {}, and lower np to match", withheld.union(&node.settings.reserved), node.settings.path.display()),
-    ))
+    let (reserved, settings) = (withheld.union(&node.settings.reserved), node.settings.path.display());
+    let parent = node.hierarchy()?.parent(&node.settings.cgroup_parent);
+    let cause = format!("the jobs' parent cpuset lacks CPUs {withheld}, so jobs on their slots can't start");
+    let cure = format!(
+        "set reserved = \"{reserved}\" in {settings}, and lower np to match; \
+         or, if it lost them by their going offline, add them to the CPUs of {}",
+        parent.path().display()
+    );
+    Err(Blame::Node.error(cause, cure))
 }
 
 /// The CPUs that are online and not reserved, and that `prepare` wouldn't give.

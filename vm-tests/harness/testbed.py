@@ -90,6 +90,9 @@ class Testbed:
         # A mom with cgroups makes the parent only when it starts.
         depth = 1 if self._cluster and TORQUE_HAS_CGROUPS else 0
         command = f"find {' '.join(parents)} -mindepth {depth} -depth -type d -delete"
+        for parent in parents if depth else []:
+            # v1 has taken any CPU from it that a test took offline.
+            self.guest.write(f"{parent}/cpuset.cpus", f"0-{self.guest.machine.cpus - 1}")
         # Each parent has an empty cpuset beside it that names its mom.
         parents_marks = f"rmdir {self.guest.kind.root}/.torque*@*"
         return not parents or self.guest.run(f"{parents_marks}; {command}", check=False).status == 0

@@ -48,7 +48,10 @@ class Torque(Cluster):
     def _start_mom(self, node: Node, options: str = "") -> None:
         if node is self.sister:
             options += f" -m -M {node.mom_port - 1} -R {node.mom_port} -A {node.name} -d {node.pbs_home}"
-        self.client(f"pbs_mom {options}", host=node.name)
+        # A mom that was killed can keep its ports for a moment.
+        wait_for(
+            "the mom", lambda: self.client(f"pbs_mom {options}", host=node.name, check=False).status == 0
+        )
 
     def restart_mom(self, node: Node, options: str = "") -> None:
         super().restart_mom(node, options)

@@ -6,12 +6,14 @@
 //! shared by nodes or go into an image.
 
 use std::{
-    fs,
+    fs::{self, File},
     path::{Path, PathBuf},
+    thread,
 };
 
 use anyhow::{Context, Result};
 use nix::{
+    sched::{CloneFlags, setns},
     sys::signal::{Signal, kill},
     unistd::{Pid, gethostname},
 };
@@ -80,7 +82,7 @@ impl<'a> Daemon<'a> {
         let port = option(&arguments, 'R').and_then(|port| port.parse().ok()).or_else(from_lock);
         let mut daemon = Self { node, identity, host: String::new(), port, version: String::new() };
         let mut cause = String::new();
-        for host in [gethostname()?.to_string_lossy().into_owned(), "localhost".to_owned()] {
+        for host in [host_name_of(identity.pid)?, "localhost".to_owned()] {
             daemon.host = host;
             match daemon.setting("version") {
                 Ok(version) => return Ok(Self { version: version.unwrap_or_default(), ..daemon }),
@@ -195,6 +197,15 @@ pub fn finish_reload(mom: &Mom) -> Result<()> {
     files::optional(fs::rename(&kept, &config), "restore", &config)?;
     // `rename` does nothing if both are names of one file.
     files::remove(&kept)
+}
+
+/// A second mom on a kernel can have a host name of its own. Only the thread that asks takes that on.
+fn host_name_of(pid: process::Pid) -> Result<String> {
+    let ask = move || {
+        let _ = File::open(format!("/proc/{pid}/ns/uts")).map(|names| setns(names, CloneFlags::CLONE_NEWUTS));
+        gethostname()
+    };
+    Ok(thread::spawn(ask).join().ok().context("a thread has panicked")??.to_string_lossy().into_owned())
 }
 
 fn paths(mom: &Mom) -> (PathBuf, PathBuf) {
