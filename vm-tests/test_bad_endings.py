@@ -239,7 +239,17 @@ def test_a_purged_job_does_not_disturb_the_one_that_gets_its_slots(cluster):
     job = cluster.start("tg036:ppn=2+tg037:ppn=2")
 
     assert job.placement().cpus == job.task_placement("tg037").cpus == "0-1"
-    assert cluster.first.cpusets() == cluster.sister.cpusets() == [job.id]
+
+    # It lives for as long as its moms have it. The server has them drop it when it sees it in their status.
+    def is_gone():
+        for node in cluster.nodes:
+            cluster.refresh(node)
+        if cluster.first.cpusets() == [job.id] and cluster.sister.cpusets() != [job.id]:
+            cluster.finish(cluster.start("tg037:ppn=1"))
+        return cluster.first.cpusets() == cluster.sister.cpusets() == [job.id]
+
+    wait_for("the purged job to go", is_gone, limit=180)
+    assert job.task_placement("tg037").cpus == "0-1"
 
 
 @pytest.mark.guests("v1", "legacy")

@@ -11,12 +11,12 @@ pytestmark = pytest.mark.guests(*HIERARCHIES)
 
 def test_two_jobs_that_together_need_more_than_their_numa_node_both_live(cluster, guest):
     cluster.first.configure(publish=True)
-    first = cluster.start("tg036:ppn=1", "-l", "mem=650mb")
+    first = cluster.start("tg036:ppn=1", "-l", "mem=350mb")
     assert first.placement().mems == "0"
-    second = cluster.start("tg036:ppn=1", "-l", "mem=650mb", user=OTHER_USER)
+    second = cluster.start("tg036:ppn=1", "-l", "mem=850mb", user=OTHER_USER)
 
     # The later job comes first, and fills the node that the earlier one had alone.
-    pids = [second.use_memory(580), first.use_memory(580)]
+    pids = [second.use_memory(780), first.use_memory(320)]
 
     assert set(pids) <= set(guest.processes())
     assert cluster.qstat(first)["comment"].strip() == "cpuset tg036:0 memset tg036:0-1"

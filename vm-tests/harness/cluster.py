@@ -227,13 +227,11 @@ class Cluster(ABC):
 
     def reset(self) -> None:
         """Back to two free nodes whose moms have never heard of cpusetctl."""
-        # A sister whose prologue has failed goes down only with its next status, maybe in a later test.
-        if self._a_start_failed:
-            self.client(f"momctl -h {SISTER} -p {self.sister.mom_port} -q clearmsg")
-            self._a_start_failed = False
-        if "down" in self.client("pbsnodes -x").stdout:
+        # A node whose prologue has failed goes down only with its next status, maybe in a later test.
+        if self._a_start_failed or "down" in self.client("pbsnodes -x").stdout:
             for node in self.nodes:
                 self.refresh(node)
+            self._a_start_failed = False
         for node in self.nodes:
             self.guest.run(
                 f"cd {node.mom_priv}; rm -rf ../cpusetctl*; find . -mindepth 1 -maxdepth 1"
