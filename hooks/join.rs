@@ -29,7 +29,9 @@ use ticket::{Address, TICKETS, Ticket};
 const MAX_ANCESTORS: usize = 64;
 
 fn main() -> ExitCode {
-    let Err(error) = join() else { return ExitCode::SUCCESS };
+    let Err(error) = join() else {
+        return ExitCode::SUCCESS;
+    };
     // Nothing is left to do if the caller has closed this descriptor.
     let _ = writeln!(std::io::stderr(), "cpusetctl-join: {error:#}");
     ExitCode::FAILURE
@@ -46,26 +48,41 @@ fn join() -> Result<()> {
         .context("not setuid root, or on a nosuid mount; ask an admin to run cpusetctl doctor")?;
 
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-    let [job] = &arguments[..] else { bail!("takes a job id and nothing else") };
+    let [job] = &arguments[..] else {
+        bail!("takes a job id and nothing else")
+    };
     let job = job.to_str().unwrap_or("");
     let address = address_of(job, caller)?;
     let movers = movers(caller, &address)?;
 
     // Root's uid is enough to write the file. Without this capability the kernel moves no process that
     // has any, such as root's, so it is kept only for a login's sshd.
-    let kept = (movers.len() > 1).then_some(caps::Capability::CAP_SYS_NICE).into_iter().collect();
+    let kept = (movers.len() > 1)
+        .then_some(caps::Capability::CAP_SYS_NICE)
+        .into_iter()
+        .collect();
     caps::set(None, caps::CapSet::Effective, &kept)?;
     caps::set(None, caps::CapSet::Permitted, &kept)?;
-    movers.into_iter().try_for_each(|pid| move_in(pid, caller, job, &address))
+    movers
+        .into_iter()
+        .try_for_each(|pid| move_in(pid, caller, job, &address))
 }
 
 /// The kernel takes only a pid. One that is our ancestor before and after is the process that was checked.
 fn move_in(pid: Pid, caller: Uid, job: &str, address: &Address) -> Result<()> {
-    let path = address.mount.join(address.cgroup.strip_prefix("/")?).join("cgroup.procs");
-    let mut members = OpenOptions::new().write(true).open(&path).context("the job's cpuset is gone")?;
+    let path = address
+        .mount
+        .join(address.cgroup.strip_prefix("/")?)
+        .join("cgroup.procs");
+    let mut members = OpenOptions::new()
+        .write(true)
+        .open(&path)
+        .context("the job's cpuset is gone")?;
     let is_ancestor = || ancestors().any(|ancestor| ancestor == pid);
     ensure!(is_ancestor(), "the caller has exited");
-    members.write_all(pid.to_string().as_bytes()).context("the kernel refused the move")?;
+    members
+        .write_all(pid.to_string().as_bytes())
+        .context("the kernel refused the move")?;
     if is_ancestor() {
         return Ok(());
     }
@@ -73,7 +90,9 @@ fn move_in(pid: Pid, caller: Uid, job: &str, address: &Address) -> Result<()> {
     if !is_owned_by(pid, caller) && cpuset_of(pid).is_ok_and(|cpuset| cpuset == address.cgroup) {
         log::error(
             job,
-            &format!("process {pid} took the pid of a task that had exited, and is taken out again"),
+            &format!(
+                "process {pid} took the pid of a task that had exited, and is taken out again"
+            ),
         );
         fs::write(address.mount.join("cgroup.procs"), pid.to_string())?;
     }
@@ -106,7 +125,10 @@ fn address_of(job: &str, caller: Uid) -> Result<Address> {
 fn movers(caller: Uid, job: &Address) -> Result<Vec<Pid>> {
     // A task can exec this program, which makes pbs_mom the parent; an orphan's parent is init.
     let parent = getppid();
-    ensure!(is_owned_by(parent, caller) && parent.as_raw() > 1, "the parent process is not yours");
+    ensure!(
+        is_owned_by(parent, caller) && parent.as_raw() > 1,
+        "the parent process is not yours"
+    );
     let current = cpuset_of(parent)?;
     let jobs = job.cgroup.parent().context("the job's ticket is damaged")?;
     if current == jobs || !current.starts_with(jobs) || current.starts_with(&job.cgroup) {
@@ -114,16 +136,19 @@ fn movers(caller: Uid, job: &Address) -> Result<Vec<Pid>> {
     }
 
     // The login's sshd has to come along, or it would die with the job that it was adopted into.
-    let other = current.file_name().and_then(|name| Ticket::read(name.to_str()?));
-    let login: Vec<_> =
-        ancestors().take_while(|&pid| cpuset_of(pid).is_ok_and(|cpuset| cpuset == current)).collect();
+    let other = current
+        .file_name()
+        .and_then(|name| Ticket::read(name.to_str()?));
+    let login: Vec<_> = ancestors()
+        .take_while(|&pid| cpuset_of(pid).is_ok_and(|cpuset| cpuset == current))
+        .collect();
     let is_sshd = |pid| {
         is_owned_by(pid, Uid::from_raw(0))
             && status(pid, "Name:").is_some_and(|name| name.starts_with("sshd"))
     };
-    let is_login = login
-        .split_last()
-        .is_some_and(|(&top, rest)| is_sshd(top) && rest.iter().all(|&pid| is_owned_by(pid, caller)));
+    let is_login = login.split_last().is_some_and(|(&top, rest)| {
+        is_sshd(top) && rest.iter().all(|&pid| is_owned_by(pid, caller))
+    });
     ensure!(
         is_login && other.is_some_and(|ticket| ticket.uid == Some(caller.as_raw())),
         "the parent process is in another job"
@@ -132,24 +157,38 @@ fn movers(caller: Uid, job: &Address) -> Result<Vec<Pid>> {
 }
 
 fn ancestors() -> impl Iterator<Item = Pid> {
-    let parent_of = |&pid: &Pid| status(pid, "PPid:")?.parse().ok().filter(|&pid| pid > 1).map(Pid::from_raw);
+    let parent_of = |&pid: &Pid| {
+        status(pid, "PPid:")?
+            .parse()
+            .ok()
+            .filter(|&pid| pid > 1)
+            .map(Pid::from_raw)
+    };
     std::iter::successors(Some(getppid()), parent_of).take(MAX_ANCESTORS)
 }
 
 fn is_owned_by(pid: Pid, user: Uid) -> bool {
-    status(pid, "Uid:")
-        .is_some_and(|uids| uids.split_whitespace().all(|uid| uid.parse() == Ok(user.as_raw())))
+    status(pid, "Uid:").is_some_and(|uids| {
+        uids.split_whitespace()
+            .all(|uid| uid.parse() == Ok(user.as_raw()))
+    })
 }
 
 fn status(pid: Pid, field: &str) -> Option<String> {
     // The first line is the process's name, in which the kernel escapes newlines.
     let status = fs::read(format!("/proc/{pid}/status")).ok()?;
     Some(
-        String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(field))?.trim().to_owned(),
+        String::from_utf8_lossy(&status)
+            .lines()
+            .find_map(|line| line.strip_prefix(field))?
+            .trim()
+            .to_owned(),
     )
 }
 
 fn cpuset_of(pid: Pid) -> Result<PathBuf> {
     let membership = fs::read_to_string(format!("/proc/{pid}/cgroup"))?;
-    Ok(ticket::cpuset_cgroup(&membership).context("no cpuset in /proc")?.into())
+    Ok(ticket::cpuset_cgroup(&membership)
+        .context("no cpuset in /proc")?
+        .into())
 }

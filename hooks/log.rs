@@ -4,7 +4,10 @@
 use std::os::unix::net::UnixDatagram;
 
 pub fn error(job: &str, message: &str) {
-    let line = format!("<27>cpusetctl: job {:.240}: {message}", job.escape_debug().to_string());
+    let line = format!(
+        "<27>cpusetctl: job {:.240}: {message}",
+        job.escape_debug().to_string()
+    );
     let _ = UnixDatagram::unbound().and_then(|socket| {
         socket.set_nonblocking(true)?;
         socket.send_to(line.as_bytes(), "/dev/log")

@@ -40,10 +40,15 @@ extern "C" fn main() -> c_int {
     let log = |refusal: &anyhow::Error| {
         log::error(
             &job,
-            &format!("a task was refused: {}", refusal.to_string().lines().next().unwrap_or("")),
+            &format!(
+                "a task was refused: {}",
+                refusal.to_string().lines().next().unwrap_or("")
+            ),
         );
     };
-    let Err(error) = confine(&job, &site).inspect_err(log).and_then(|notes| become_the_task(&site, notes));
+    let Err(error) = confine(&job, &site)
+        .inspect_err(log)
+        .and_then(|notes| become_the_task(&site, notes));
     eprintln!("cpusetctl: job {}: {error:#}", job.escape_debug());
     NOT_STARTED
 }
@@ -59,11 +64,15 @@ fn confine(job: &str, site: &Site) -> Result<TaskNotes> {
         return Ok(TaskNotes::default());
     };
     ensure!(
-        ticket.uid.is_none_or(|uid| uid == unistd::getuid().as_raw()),
+        ticket
+            .uid
+            .is_none_or(|uid| uid == unistd::getuid().as_raw()),
         "not started: that job is not yours"
     );
     let notes = TaskNotes::read(job).unwrap_or_default();
-    let Some(address) = ticket.cpuset else { return Ok(notes) };
+    let Some(address) = ticket.cpuset else {
+        return Ok(notes);
+    };
     // The prologue has already moved the job's script.
     if !is_inside(&address)? {
         let helper = env::current_exe()?.with_file_name("cpusetctl-join");
@@ -75,7 +84,10 @@ fn confine(job: &str, site: &Site) -> Result<TaskNotes> {
             .with_context(|| format!("can't run {}", helper.display()))?;
         // The kernel is asked instead of the exit status, which is lost if SIGCHLD is ignored.
         let _ = child.wait();
-        ensure!(is_inside(&address)?, "not started, because it could not enter its cpuset");
+        ensure!(
+            is_inside(&address)?,
+            "not started, because it could not enter its cpuset"
+        );
     }
     reset_memory_policy();
     notes.rank_for_oom("self");
@@ -86,37 +98,52 @@ fn confine(job: &str, site: &Site) -> Result<TaskNotes> {
 /// Observe mode refuses no job, even where no ticket can be written.
 fn is_observing(site: &Site) -> bool {
     let here = env::current_exe().unwrap_or_default();
-    let places = [here.with_file_name("../../bin/cpusetctl"), here.with_file_name("cpusetctl")];
-    places.iter().find(|program| program.exists()).is_some_and(|program| {
-        let config = site.settings.iter().flat_map(|path| [OsStr::new("--config"), path]);
-        let Ok(mut child) = Command::new(program)
-            .args(config)
-            .arg("mode")
-            .env_clear()
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-        else {
-            return false;
-        };
-        let answer = child.stdout.take().and_then(|output| io::read_to_string(output).ok());
-        let _ = child.wait();
-        answer.is_some_and(|mode| mode == "observe\n")
-    })
+    let places = [
+        here.with_file_name("../../bin/cpusetctl"),
+        here.with_file_name("cpusetctl"),
+    ];
+    places
+        .iter()
+        .find(|program| program.exists())
+        .is_some_and(|program| {
+            let config = site
+                .settings
+                .iter()
+                .flat_map(|path| [OsStr::new("--config"), path]);
+            let Ok(mut child) = Command::new(program)
+                .args(config)
+                .arg("mode")
+                .env_clear()
+                .stdin(Stdio::null())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null())
+                .spawn()
+            else {
+                return false;
+            };
+            let answer = child
+                .stdout
+                .take()
+                .and_then(|output| io::read_to_string(output).ok());
+            let _ = child.wait();
+            answer.is_some_and(|mode| mode == "observe\n")
+        })
 }
 
 /// A task can be given the script's environment, `PBS_TASKNUM` and all, but not its pid. The mom forks
 /// once more for an interactive job.
 fn is_jobs_shell(notes: TaskNotes, is_interactive: bool) -> bool {
-    let is_noted =
-        |shell| shell == unistd::getpid().as_raw() || is_interactive && shell == unistd::getppid().as_raw();
-    env::var_os("PBS_TASKNUM").is_some_and(|number| number == "1") && notes.shell.is_none_or(is_noted)
+    let is_noted = |shell| {
+        shell == unistd::getpid().as_raw() || is_interactive && shell == unistd::getppid().as_raw()
+    };
+    env::var_os("PBS_TASKNUM").is_some_and(|number| number == "1")
+        && notes.shell.is_none_or(is_noted)
 }
 
 fn is_inside(job: &Address) -> Result<bool> {
     let membership = fs::read_to_string("/proc/self/cgroup")?;
-    Ok(ticket::cpuset_cgroup(&membership).is_some_and(|cgroup| Path::new(cgroup).starts_with(&job.cgroup)))
+    Ok(ticket::cpuset_cgroup(&membership)
+        .is_some_and(|cgroup| Path::new(cgroup).starts_with(&job.cgroup)))
 }
 
 /// A mom that is bound to one memory node would pass that on.
@@ -127,18 +154,31 @@ fn reset_memory_policy() {
 }
 
 fn become_the_task(site: &Site, notes: TaskNotes) -> Result<Infallible> {
-    let mut arguments: Vec<OsString> = site.starter.iter().cloned().chain(env::args_os().skip(1)).collect();
-    let Some(program) = arguments.first().cloned() else { bail!("no command to start") };
+    let mut arguments: Vec<OsString> = site
+        .starter
+        .iter()
+        .cloned()
+        .chain(env::args_os().skip(1))
+        .collect();
+    let Some(program) = arguments.first().cloned() else {
+        bail!("no command to start")
+    };
 
     // Without a starter, pbs_mom runs the job's shell as `-bash`; with one, it passes the path.
     let interactive = env::var_os("PBS_ENVIRONMENT").is_some_and(|kind| kind == "PBS_INTERACTIVE");
     if site.starter.is_none() && is_jobs_shell(notes, interactive) {
-        let plain = if interactive { site.no_interactive_login } else { site.no_batch_login };
+        let plain = if interactive {
+            site.no_interactive_login
+        } else {
+            site.no_batch_login
+        };
         arguments[0] = OsString::from(if plain { "" } else { "-" });
         arguments[0].push(Path::new(&program).file_name().unwrap_or_default());
     }
-    let arguments: Result<Vec<_>, _> =
-        arguments.into_iter().map(|word| CString::new(word.into_vec())).collect();
+    let arguments: Result<Vec<_>, _> = arguments
+        .into_iter()
+        .map(|word| CString::new(word.into_vec()))
+        .collect();
     unistd::execvp(&CString::new(program.as_bytes())?, &arguments?)
         .with_context(|| PathBuf::from(program).display().to_string())
 }
@@ -157,7 +197,10 @@ struct Site {
 impl Site {
     fn beside(link: &Path) -> Self {
         let mut site = Self::default();
-        for line in fs::read(link.with_extension("conf")).unwrap_or_default().split(|&byte| byte == b'\n') {
+        for line in fs::read(link.with_extension("conf"))
+            .unwrap_or_default()
+            .split(|&byte| byte == b'\n')
+        {
             if let Some(path) = line.strip_prefix(b"job_starter ") {
                 site.starter = Some(OsStr::from_bytes(path).to_owned());
             }

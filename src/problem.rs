@@ -30,12 +30,20 @@ impl std::error::Error for Problem {}
 
 impl Blame {
     pub fn error(self, cause: impl fmt::Display, cure: impl fmt::Display) -> anyhow::Error {
-        Problem { blame: self, cause: cause.to_string(), cure: cure.to_string(), lasting: None }.into()
+        Problem {
+            blame: self,
+            cause: cause.to_string(),
+            cure: cure.to_string(),
+            lasting: None,
+        }
+        .into()
     }
 
     /// An error that doesn't say otherwise is a failed system call, and so the node's.
     pub fn of(error: &anyhow::Error) -> Self {
-        error.downcast_ref::<Problem>().map_or(Self::Node, |problem| problem.blame)
+        error
+            .downcast_ref::<Problem>()
+            .map_or(Self::Node, |problem| problem.blame)
     }
 
     /// For a command that only works on what it was given, where no node can be at fault.

@@ -45,7 +45,10 @@ impl<K> Set<K> {
             }
             touches
         });
-        Self { ranges, kind: PhantomData }
+        Self {
+            ranges,
+            kind: PhantomData,
+        }
     }
 
     pub fn single(number: u32) -> Self {
@@ -57,7 +60,10 @@ impl<K> Set<K> {
     }
 
     pub fn len(&self) -> usize {
-        self.ranges.iter().map(|(first, last)| (last - first) as usize + 1).sum()
+        self.ranges
+            .iter()
+            .map(|(first, last)| (last - first) as usize + 1)
+            .sum()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
@@ -91,11 +97,15 @@ impl<K> Set<K> {
     }
 
     pub fn intersects(&self, other: &Self) -> bool {
-        self.ranges.iter().any(|&(first, last)| other.within(first, last).next().is_some())
+        self.ranges
+            .iter()
+            .any(|&(first, last)| other.within(first, last).next().is_some())
     }
 
     pub fn is_subset(&self, other: &Self) -> bool {
-        self.ranges.iter().all(|&range| other.within(range.0, range.1).next() == Some(range))
+        self.ranges
+            .iter()
+            .all(|&range| other.within(range.0, range.1).next() == Some(range))
     }
 
     pub fn union(&self, other: &Self) -> Self {
@@ -106,11 +116,19 @@ impl<K> Set<K> {
     where
         K: 'a,
     {
-        Self::from_ranges(sets.into_iter().flat_map(|set| &set.ranges).copied().collect())
+        Self::from_ranges(
+            sets.into_iter()
+                .flat_map(|set| &set.ranges)
+                .copied()
+                .collect(),
+        )
     }
 
     pub fn intersection(&self, other: &Self) -> Self {
-        let parts = self.ranges.iter().flat_map(|&(first, last)| other.within(first, last));
+        let parts = self
+            .ranges
+            .iter()
+            .flat_map(|&(first, last)| other.within(first, last));
         Self::from_ranges(parts.collect())
     }
 
@@ -135,7 +153,10 @@ impl<K> Set<K> {
 impl Slots {
     /// The slots read as kernel CPU numbers, which is how users read `exec_host`.
     pub fn literally(&self) -> Cpus {
-        Set { ranges: self.ranges.clone(), kind: PhantomData }
+        Set {
+            ranges: self.ranges.clone(),
+            kind: PhantomData,
+        }
     }
 }
 
@@ -180,7 +201,10 @@ impl<K> FromStr for Set<K> {
         if list.trim().is_empty() {
             return Ok(Self::from_ranges(Ranges::new()));
         }
-        list.split(',').map(range).collect::<Result<_, _>>().map(Self::from_ranges)
+        list.split(',')
+            .map(range)
+            .collect::<Result<_, _>>()
+            .map(Self::from_ranges)
     }
 }
 
@@ -212,7 +236,9 @@ impl<K> Serialize for Set<K> {
 
 impl<'de, K> Deserialize<'de> for Set<K> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
     }
 }
 
@@ -224,7 +250,10 @@ mod tests {
 
     #[test]
     fn a_list_is_put_in_order_and_merged() {
-        assert_eq!(" 8, 2 - 3,0-1,9,3\n".parse::<Cpus>().unwrap().to_string(), "0-3,8-9");
+        assert_eq!(
+            " 8, 2 - 3,0-1,9,3\n".parse::<Cpus>().unwrap().to_string(),
+            "0-3,8-9"
+        );
     }
 
     #[test]
@@ -258,7 +287,10 @@ mod tests {
             assert_eq!(x.intersects(&y), !a.is_disjoint(&b));
             assert_eq!(x.is_subset(&y), a.is_subset(&b));
             assert_eq!((x.len(), x.contains(7)), (a.len(), a.contains(&7)));
-            assert_eq!((x.first(), x.last()), (a.first().copied(), a.last().copied()));
+            assert_eq!(
+                (x.first(), x.last()),
+                (a.first().copied(), a.last().copied())
+            );
             assert_eq!(x.to_string().parse(), Ok(x));
         }
     }

@@ -20,7 +20,10 @@ impl TaskNotes {
     pub fn read(job: &str) -> Option<Self> {
         let target = fs::read_link(format!("{TASK_NOTES}/{job}")).ok()?;
         let mut fields = target.to_str()?.split(' ');
-        Some(Self { oom_score_adj: fields.next()?.parse().ok(), shell: fields.next()?.parse().ok() })
+        Some(Self {
+            oom_score_adj: fields.next()?.parse().ok(),
+            shell: fields.next()?.parse().ok(),
+        })
     }
 
     /// `process` is a pid or `self`. The kernel refuses a score below one that the mom has set, which then stays.

@@ -28,7 +28,10 @@ const CURE: &str = "\n  mend it with: ";
 
 /// An error as it is printed: only the cure gets a line of its own.
 pub fn message(error: &anyhow::Error) -> String {
-    cure(error).map_or_else(|| cause(error), |cure| format!("{}{CURE}{cure}", cause(error)))
+    cure(error).map_or_else(
+        || cause(error),
+        |cure| format!("{}{CURE}{cure}", cause(error)),
+    )
 }
 
 pub fn cause(error: &anyhow::Error) -> String {
@@ -37,7 +40,9 @@ pub fn cause(error: &anyhow::Error) -> String {
 }
 
 pub fn cure(error: &anyhow::Error) -> Option<String> {
-    format!("{error:#}").rsplit_once(CURE).map(|(_, cure)| printable(cure))
+    format!("{error:#}")
+        .rsplit_once(CURE)
+        .map(|(_, cure)| printable(cure))
 }
 
 /// One word for `sh`.
@@ -55,7 +60,10 @@ mod tests {
 
     #[test]
     fn control_characters_are_spelled_out() {
-        assert_eq!(printable("é\x1b[2J\n\u{9b}\u{202e}"), r"é\u{1b}[2J\n\u{9b}\u{202e}");
+        assert_eq!(
+            printable("é\x1b[2J\n\u{9b}\u{202e}"),
+            r"é\u{1b}[2J\n\u{9b}\u{202e}"
+        );
     }
 
     #[test]

@@ -30,7 +30,10 @@ impl Ticket {
         let address = fields.next().zip(fields.next());
         Some(Self {
             uid,
-            cpuset: address.map(|(cgroup, mount)| Address { cgroup: cgroup.into(), mount: mount.into() }),
+            cpuset: address.map(|(cgroup, mount)| Address {
+                cgroup: cgroup.into(),
+                mount: mount.into(),
+            }),
         })
     }
 }
@@ -39,14 +42,21 @@ impl Ticket {
 pub fn is_job_id(text: &str) -> bool {
     text.len() <= 240
         && text.starts_with(|first: char| first.is_ascii_digit())
-        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-[]:@".contains(&byte))
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"._-[]:@".contains(&byte))
 }
 
 /// A process's cpuset, from the text of `/proc/PID/cgroup`: v1's if there is one, else v2's.
 pub fn cpuset_cgroup(membership: &str) -> Option<&str> {
-    let is_v1_cpuset =
-        |line: &&str| line.split(':').nth(1).is_some_and(|list| list.split(',').any(|name| name == "cpuset"));
-    let line =
-        membership.lines().find(is_v1_cpuset).or(membership.lines().find(|line| line.starts_with("0::")))?;
+    let is_v1_cpuset = |line: &&str| {
+        line.split(':')
+            .nth(1)
+            .is_some_and(|list| list.split(',').any(|name| name == "cpuset"))
+    };
+    let line = membership
+        .lines()
+        .find(is_v1_cpuset)
+        .or(membership.lines().find(|line| line.starts_with("0::")))?;
     line.splitn(3, ':').nth(2)
 }

@@ -38,16 +38,25 @@ fn cpuset(id: &str, cpus: &str) -> String {
 }
 
 fn node(name: &str, jobs: &str, status: &str) -> String {
-    format!("{name}\n     state = free\n     np = 16\n     jobs = {jobs}\n     status = {status}\n\n")
+    format!(
+        "{name}\n     state = free\n     np = 16\n     jobs = {jobs}\n     status = {status}\n\n"
+    )
 }
 
 #[test]
 fn the_pasted_report_has_two_mismatches_however_it_was_mailed() {
     let report = capture("torque/pasted-report.txt");
     let each_line = |prefix: &str, end: &str| {
-        report.lines().map(|line| format!("{prefix}{line}{end}")).collect::<String>().into_bytes()
+        report
+            .lines()
+            .map(|line| format!("{prefix}{line}{end}"))
+            .collect::<String>()
+            .into_bytes()
     };
-    let utf16 = format!("\u{feff}{report}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16 = format!("\u{feff}{report}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     let in_prose = format!(
         "Hi all,\n\nOn Tue, Ann wrote:\n{}\nAny idea? 2 of 3 = bad\n-- \nAnn\n",
         report.replace("pbsnodes", "\nand then\n$ pbsnodes")
@@ -61,19 +70,37 @@ fn the_pasted_report_has_two_mismatches_however_it_was_mailed() {
         each_line("", "\r"),
         format!("\u{feff}{}", report.replace(' ', "\u{a0}")).into_bytes(),
         in_prose.into_bytes(),
-        report.replace("cpus:", "cpus\x1b[m\x1b[K\x1b[36m:\x1b[m").into_bytes(),
+        report
+            .replace("cpus:", "cpus\x1b[m\x1b[K\x1b[36m:\x1b[m")
+            .into_bytes(),
         utf16,
     ] {
         let ran = audit(&input);
-        let expected = ["mismatch 113051.tgadm1 tg036 4-11 8-15", "mismatch 113072.tgadm1 tg036 12-15 4-7"];
-        assert_eq!(findings(&ran), expected, "{}", String::from_utf8_lossy(&input));
-        assert_eq!((ran.status, &ran.json()["checked"], &ran.json()["version"]), (1, &3.into(), &1.into()));
+        let expected = [
+            "mismatch 113051.tgadm1 tg036 4-11 8-15",
+            "mismatch 113072.tgadm1 tg036 12-15 4-7",
+        ];
+        assert_eq!(
+            findings(&ran),
+            expected,
+            "{}",
+            String::from_utf8_lossy(&input)
+        );
+        assert_eq!(
+            (ran.status, &ran.json()["checked"], &ran.json()["version"]),
+            (1, &3.into(), &1.into())
+        );
     }
 }
 
 #[test]
 fn the_text_names_the_cure_and_says_that_it_read_the_slots_as_literal() {
-    let text = run_with("", &["audit", "-"], capture("torque/pasted-report.txt").as_bytes()).stdout;
+    let text = run_with(
+        "",
+        &["audit", "-"],
+        capture("torque/pasted-report.txt").as_bytes(),
+    )
+    .stdout;
     for part in [
         "mismatch  113051.tgadm1  tg036  4-11    8-15",
         "mend it with:",
@@ -87,18 +114,34 @@ fn the_text_names_the_cure_and_says_that_it_read_the_slots_as_literal() {
 #[test]
 fn every_format_of_one_moment_gives_the_same_findings_alone_and_mixed() {
     let part = |name: &str| capture(&format!("torque/mismatch/{name}"));
-    let expected = ["mismatch 1.tg036 tg036 4-11 8-15", "mismatch 2.tg036 tg036 12-15 4-7"];
-    let formats = ["qstat-f.txt", "qstat-x.xml", "qstat-an.txt", "pbsnodes.txt", "pbsnodes-x.xml"];
+    let expected = [
+        "mismatch 1.tg036 tg036 4-11 8-15",
+        "mismatch 2.tg036 tg036 12-15 4-7",
+    ];
+    let formats = [
+        "qstat-f.txt",
+        "qstat-x.xml",
+        "qstat-an.txt",
+        "pbsnodes.txt",
+        "pbsnodes-x.xml",
+    ];
     for first in formats {
         assert_audit(&(part(first) + &part("cpusets.txt")), 3, &expected);
         for second in formats {
-            assert_audit(&(part("cpusets.txt") + &part(first) + &part(second)), 3, &expected);
+            assert_audit(
+                &(part("cpusets.txt") + &part(first) + &part(second)),
+                3,
+                &expected,
+            );
         }
     }
     // These have Torque's own cpuset_string.
     assert_audit(&part("qstat-f.txt"), 3, &expected);
     assert_audit(&part("qstat-x.xml"), 3, &expected);
-    let unindented: Vec<_> = part("qstat-f.txt").lines().map(|line| format!("> {}", line.trim())).collect();
+    let unindented: Vec<_> = part("qstat-f.txt")
+        .lines()
+        .map(|line| format!("> {}", line.trim()))
+        .collect();
     assert_audit(&unindented.join("\n\n"), 3, &expected);
 }
 
@@ -120,7 +163,11 @@ fn openpbs_is_compared_by_what_is_published_and_never_by_exec_host() {
     for name in ["qstat-f.txt", "qstat-f.json"] {
         let server = capture(&format!("openpbs/{name}"));
         assert_audit(&(server.clone() + &kernel), 2, &[]);
-        assert_audit(&(server + &kernel.replace("2-3", "2")), 2, &["mismatch 1.tg036 tg037 2-3 2"]);
+        assert_audit(
+            &(server + &kernel.replace("2-3", "2")),
+            2,
+            &["mismatch 1.tg036 tg037 2-3 2"],
+        );
     }
     for name in ["qstat-n1.txt", "pbsnodes-av.txt", "pbsnodes-av.json"] {
         assert_audit(&(capture(&format!("openpbs/{name}")) + &kernel), 0, &[]);
@@ -134,10 +181,17 @@ fn a_published_layout_outranks_the_slots_and_torques_own_string() {
         "job_state=R exec_host=n/4-11 comment=cpuset_n:8-15_memset_n:1_|_ok cpuset_string=n:0-7",
     );
     assert_audit(&(job.clone() + &cpuset("1.s", "8-15")), 1, &[]);
-    assert_audit(&(job.clone() + &cpuset("1.s", "4-11")), 1, &["mismatch 1.s n 8-15 4-11"]);
+    assert_audit(
+        &(job.clone() + &cpuset("1.s", "4-11")),
+        1,
+        &["mismatch 1.s n 8-15 4-11"],
+    );
     assert_audit(&job, 0, &[]);
     let moved = audit(job + &node("n", "4-11/1.s", "gres=cpusets:v1;5;0-15;@s;1:8-15/0/p;end"));
-    assert_eq!(moved.rows("findings", &["kind", "mems"]), ["mismatch [\"1\",\"0\"]"]);
+    assert_eq!(
+        moved.rows("findings", &["kind", "mems"]),
+        ["mismatch [\"1\",\"0\"]"]
+    );
 }
 
 #[test]
@@ -149,7 +203,12 @@ fn a_report_gives_the_kinds_that_only_a_node_knows() {
     assert_audit(
         &(jobs.concat() + &node),
         3,
-        &["unpublished 2.s n 1 9", "unconfined 3.s n 2 ", "stuck 5.s n  4", "orphan 6.s n  5"],
+        &[
+            "unpublished 2.s n 1 9",
+            "unconfined 3.s n 2 ",
+            "stuck 5.s n  4",
+            "orphan 6.s n  5",
+        ],
     );
     // Without qstat, 2 may well be published, and 6 suspended.
     assert_audit(&node, 2, &["unconfined 3.s n 2 ", "stuck 5.s n  4"]);
@@ -165,14 +224,25 @@ fn only_running_jobs_overlap() {
     assert_audit(&two("C"), 1, &[]);
     assert_audit(&(two("S") + &cpuset("1.s", "0-1")), 2, &[]);
     let ran = audit(two("R") + &cpuset("1.s", "0-1"));
-    assert_eq!(ran.rows("findings", &["kind", "job", "other", "shared"]), ["overlap 2.s 1.s 1"]);
-    assert_audit(&(two("C") + &cpuset("1.s", "0-1")), 1, &["orphan 1.s n  0-1"]);
+    assert_eq!(
+        ran.rows("findings", &["kind", "job", "other", "shared"]),
+        ["overlap 2.s 1.s 1"]
+    );
+    assert_audit(
+        &(two("C") + &cpuset("1.s", "0-1")),
+        1,
+        &["orphan 1.s n  0-1"],
+    );
 }
 
 #[test]
 fn an_exclusive_job_is_held_against_the_whole_node() {
     let job = qstat_f("1.s", "job_state=R exec_host=n/0 node_exclusive=True");
-    assert_audit(&(job.clone() + &node("n", "0/1.s", "") + &cpuset("1.s", "0-15")), 1, &[]);
+    assert_audit(
+        &(job.clone() + &node("n", "0/1.s", "") + &cpuset("1.s", "0-15")),
+        1,
+        &[],
+    );
     assert_audit(
         &(job.clone() + &node("n", "0/1.s", "") + &cpuset("1.s", "0")),
         1,
@@ -184,9 +254,11 @@ fn an_exclusive_job_is_held_against_the_whole_node() {
 #[test]
 fn ids_that_qstat_has_cut_short_and_array_parents_are_understood() {
     let row = |id: &str, hosts: &str| format!("{id} u q name 1 1 1 -- -- R 00:00:01\n   {hosts}\n");
-    let table =
-        row("12[3].server.exam", "n/0") + &row("12[30].serv*", "n/1") + &row("12[].server.exam", "--");
-    let kernel = cpuset("12[3].server.example.org", "0") + &cpuset("12[30].server.example.org", "2");
+    let table = row("12[3].server.exam", "n/0")
+        + &row("12[30].serv*", "n/1")
+        + &row("12[].server.exam", "--");
+    let kernel =
+        cpuset("12[3].server.example.org", "0") + &cpuset("12[30].server.example.org", "2");
     assert_audit(&(table + &kernel), 2, &["mismatch 12[30].serv n 1 2"]);
 }
 
@@ -194,11 +266,19 @@ fn ids_that_qstat_has_cut_short_and_array_parents_are_understood() {
 fn the_lines_of_a_job_on_several_hosts_go_to_the_right_ones() {
     let job = qstat_f("1.s", "job_state=R exec_host=a/0-3+b/8-11");
     assert_audit(
-        &format!("{job}a: {}b: {}", cpuset("1.s", "0-3"), cpuset("1.s", "0-3")),
+        &format!(
+            "{job}a: {}b: {}",
+            cpuset("1.s", "0-3"),
+            cpuset("1.s", "0-3")
+        ),
         1,
         &["mismatch 1.s b 8-11 0-3"],
     );
-    assert_audit(&(job.clone() + &cpuset("1.s", "8-11") + &cpuset("1.s", "0-3")), 1, &[]);
+    assert_audit(
+        &(job.clone() + &cpuset("1.s", "8-11") + &cpuset("1.s", "0-3")),
+        1,
+        &[],
+    );
     let neighbour = qstat_f("2.s", "job_state=R exec_host=a/4");
     assert_audit(
         &(job + &neighbour + &cpuset("1.s", "8-11") + &cpuset("2.s", "4")),
@@ -210,26 +290,43 @@ fn the_lines_of_a_job_on_several_hosts_go_to_the_right_ones() {
 #[test]
 fn a_forged_record_does_not_hide_another_users_mismatch() {
     let victim = qstat_f("2.s", "job_state=R exec_host=n/4-11");
-    let forged =
-        ["job_state=C", "job_state=R exec_host=n/8-15"].map(|attributes| qstat_f("2.s", attributes)).concat();
-    let flood: String =
-        (20..60).map(|slot| qstat_f("2.s", &format!("job_state=C exec_host=n/{slot}"))).collect();
+    let forged = ["job_state=C", "job_state=R exec_host=n/8-15"]
+        .map(|attributes| qstat_f("2.s", attributes))
+        .concat();
+    let flood: String = (20..60)
+        .map(|slot| qstat_f("2.s", &format!("job_state=C exec_host=n/{slot}")))
+        .collect();
     let forger = format!(
         "Job Id: 1.s\n    job_state = Q\n    Variable_List = A=\n{forged}{flood}{}",
         cpuset("2.s", "4-11")
     );
     let found = findings(&audit(forger + &victim + &cpuset("2.s", "8-15")));
-    assert!(found.contains(&"mismatch 2.s n 4-11 8-15".to_owned()), "{found:?}");
+    assert!(
+        found.contains(&"mismatch 2.s n 4-11 8-15".to_owned()),
+        "{found:?}"
+    );
 }
 
 #[test]
 fn a_damaged_record_is_reported_and_the_rest_are_checked() {
     let good = qstat_f("2.s", "job_state=R exec_host=n/1") + &cpuset("2.s", "1");
     for (damaged, cause) in [
-        (qstat_f("1.s", "job_state=R exec_host=n/0-4000000000"), "limit of 65535"),
-        (format!("<Job><Job_Id>1.s</Job_Id>{}</Job>\n", "<a>".repeat(50)), "deeper than 32"),
-        ("<Data><Job><Job_Id>1.s</Job_Id><exec_h\n".to_owned(), "1.s is cut short"),
-        (format!("{{\"Jobs\":{}\n", "[".repeat(100_000)), "limit of 32"),
+        (
+            qstat_f("1.s", "job_state=R exec_host=n/0-4000000000"),
+            "limit of 65535",
+        ),
+        (
+            format!("<Job><Job_Id>1.s</Job_Id>{}</Job>\n", "<a>".repeat(50)),
+            "deeper than 32",
+        ),
+        (
+            "<Data><Job><Job_Id>1.s</Job_Id><exec_h\n".to_owned(),
+            "1.s is cut short",
+        ),
+        (
+            format!("{{\"Jobs\":{}\n", "[".repeat(100_000)),
+            "limit of 32",
+        ),
         (cpuset("1.s", "0-x"), "no number"),
     ] {
         let ran = audit(damaged + &good);
@@ -253,9 +350,12 @@ fn input_with_nothing_to_check_says_what_is_missing() {
 fn control_characters_never_reach_the_terminal() {
     let input = qstat_f("1.s", "job_state=R euser=\x1b[2J\u{9b} exec_host=n/0")
         + &qstat_f("2.\x1b]0;x\x07", "job_state=R");
-    for command in
-        [&["audit", "-"][..], &["audit", "--json", "-"], &["usage", "-"], &["usage", "--json", "-"]]
-    {
+    for command in [
+        &["audit", "-"][..],
+        &["audit", "--json", "-"],
+        &["usage", "-"],
+        &["usage", "--json", "-"],
+    ] {
         let ran = run_with("", command, input.as_bytes());
         assert!(
             ran.stdout.contains("\\u")
@@ -305,17 +405,32 @@ fn a_cluster_takes_two_calls_and_a_node_without_a_good_report_is_unchecked() {
         fs::set_permissions(bin.path().join(client), fs::Permissions::from_mode(0o755)).unwrap();
     }
 
-    let ran = run_with(&format!("pbs_bin = {:?}", bin.path()), &["audit", "--cluster", "--json"], b"");
+    let ran = run_with(
+        &format!("pbs_bin = {:?}", bin.path()),
+        &["audit", "--cluster", "--json"],
+        b"",
+    );
     ran.assert_refused(3, &["unknown on 3 of the nodes"]);
     assert_eq!(
-        (&ran.json()["checked"], &ran.json()["unchecked"], findings(&ran).len()),
+        (
+            &ran.json()["checked"],
+            &ran.json()["unchecked"],
+            findings(&ran).len()
+        ),
         (&1.into(), &4.into(), 0)
     );
     assert_eq!(
         ran.rows("unchecked_nodes", &["host", "reason"]),
-        ["n1 it sends no report", "n2 the report is cut short", "n3 the report is stale"]
+        [
+            "n1 it sends no report",
+            "n2 the report is cut short",
+            "n3 the report is stale"
+        ]
     );
-    assert_eq!(fs::read_to_string(bin.path().join("calls")).unwrap(), "pbsnodes\nqstat\n");
+    assert_eq!(
+        fs::read_to_string(bin.path().join("calls")).unwrap(),
+        "pbsnodes\nqstat\n"
+    );
 }
 
 #[test]
@@ -332,7 +447,11 @@ fn other_sites_output_is_read_without_damage() {
         1,
         &["mismatch 3069.generic.edu node100 16-23 0-7"],
     );
-    assert_audit(&(read("torque6-qstat-x.xml") + &cpuset("149.ip-10-0-0-196", "0-1")), 1, &[]);
+    assert_audit(
+        &(read("torque6-qstat-x.xml") + &cpuset("149.ip-10-0-0-196", "0-1")),
+        1,
+        &[],
+    );
     for name in [
         "torque6-pbsnodes-x.xml",
         "torque6-pbsnodes-x-error.txt",
@@ -346,7 +465,11 @@ fn other_sites_output_is_read_without_damage() {
 #[test]
 fn a_running_job_is_no_orphan_because_pdsh_has_another_name_for_its_host() {
     assert_audit(
-        &format!("{}n-ib: {}", qstat_f("1.s", "job_state=R exec_host=n/0"), cpuset("1.s", "0")),
+        &format!(
+            "{}n-ib: {}",
+            qstat_f("1.s", "job_state=R exec_host=n/0"),
+            cpuset("1.s", "0")
+        ),
         0,
         &[],
     );

@@ -19,8 +19,9 @@ fn layouts(topology: &str, arguments: &[&str]) -> Vec<String> {
 
 /// hwloc's own XML for a synthetic machine, with an edit that no description can express.
 fn edited(description: &str, edit: impl Fn(String) -> String) -> tempfile::NamedTempFile {
-    let lstopo =
-        std::process::Command::new("lstopo-no-graphics").args(["-i", description, "--of", "xml"]).output();
+    let lstopo = std::process::Command::new("lstopo-no-graphics")
+        .args(["-i", description, "--of", "xml"])
+        .output();
     let file = tempfile::NamedTempFile::new().unwrap();
     let xml = String::from_utf8(lstopo.expect("install hwloc's tools").stdout).unwrap();
     assert_ne!(edit(xml.clone()), xml);
@@ -34,46 +35,96 @@ fn exact_gives_each_job_the_cpus_of_its_slots() {
     assert_eq!(ran.json()["version"], 1);
     assert_eq!(
         ran.rows("jobs", &["host", "slots", "cpus", "mems"]),
-        ["tg036 0-3 0-3 0", "tg036 4-11 4-11 0-1", "tg036 12-15 12-15 1"]
+        [
+            "tg036 0-3 0-3 0",
+            "tg036 4-11 4-11 0-1",
+            "tg036 12-15 12-15 1"
+        ]
     );
 }
 
 #[test]
 fn align_keeps_each_job_on_one_numa_node() {
     assert_eq!(
-        layouts(TWO_BY_EIGHT, &[&["--mode", "align"], &THREE_JOBS[..]].concat()),
+        layouts(
+            TWO_BY_EIGHT,
+            &[&["--mode", "align"], &THREE_JOBS[..]].concat()
+        ),
         ["0-3 0", "8-15 1", "4-7 0"]
     );
-    assert_eq!(layouts(TWO_BY_EIGHT, &["--mode", "align", "--busy", "0-5", "n/0-3"]), ["8-11 1"]);
-    assert_eq!(layouts(TWO_BY_EIGHT, &["--mode", "align", "--gpu-nodes", "1", "n/0-3"]), ["8-11 1"]);
+    assert_eq!(
+        layouts(TWO_BY_EIGHT, &["--mode", "align", "--busy", "0-5", "n/0-3"]),
+        ["8-11 1"]
+    );
+    assert_eq!(
+        layouts(
+            TWO_BY_EIGHT,
+            &["--mode", "align", "--gpu-nodes", "1", "n/0-3"]
+        ),
+        ["8-11 1"]
+    );
     plan(TWO_BY_EIGHT, &["--gpu-nodes", "1-2", "n/0-3"]).assert_refused(2, &["has 2", "are 0-1"]);
 }
 
 #[test]
 fn the_picture_is_plain_in_a_pipe_and_each_job_has_its_reason() {
-    let text =
-        run(&["plan", "--topology", TWO_BY_EIGHT, "--mode", "align", "--busy", "7", "n/0-3", "n/4-11"])
-            .stdout;
-    assert!(text.starts_with("NUMA 0  AAAA...-  CPUs 0-7\nNUMA 1  BBBBBBBB  CPUs 8-15\n"), "{text}");
-    assert!(text.contains("fits NUMA node 0: the tightest fit") && !text.contains('\x1b'), "{text}");
+    let text = run(&[
+        "plan",
+        "--topology",
+        TWO_BY_EIGHT,
+        "--mode",
+        "align",
+        "--busy",
+        "7",
+        "n/0-3",
+        "n/4-11",
+    ])
+    .stdout;
+    assert!(
+        text.starts_with("NUMA 0  AAAA...-  CPUs 0-7\nNUMA 1  BBBBBBBB  CPUs 8-15\n"),
+        "{text}"
+    );
+    assert!(
+        text.contains("fits NUMA node 0: the tightest fit") && !text.contains('\x1b'),
+        "{text}"
+    );
 }
 
 #[test]
 fn slots_can_be_kernel_numbers_threads_in_order_or_cores() {
     assert_eq!(layouts(ROUND_ROBIN, &["n/0-3"]), ["0-3 0-3"]);
-    assert_eq!(layouts(ROUND_ROBIN, &["--slots", "logical", "n/0-3"]), ["0,4,8,12 0"]);
+    assert_eq!(
+        layouts(ROUND_ROBIN, &["--slots", "logical", "n/0-3"]),
+        ["0,4,8,12 0"]
+    );
     assert_eq!(layouts(SMT, &["--slots", "core", "n/0-3"]), ["0-3,16-19 0"]);
     assert_eq!(layouts(SMT, &["--mode", "align", "n/0-3"]), ["0-1,16-17 0"]);
 }
 
 #[test]
 fn reserved_cpus_are_left_out_of_the_numbering() {
-    let reserving =
-        |settings, topology, job| run_with(settings, &["plan", "--json", "--topology", topology, job], b"");
-    assert_eq!(reserving("reserved = '0,8'", TWO_BY_EIGHT, "n/0-7").rows("jobs", &["cpus"]), ["1-7,9"]);
-    assert_eq!(reserving("reserved = '0,16'\nslots = 'core'", SMT, "n/0").rows("jobs", &["cpus"]), ["1,17"]);
+    let reserving = |settings, topology, job| {
+        run_with(
+            settings,
+            &["plan", "--json", "--topology", topology, job],
+            b"",
+        )
+    };
     assert_eq!(
-        reserving("reserved = '0'\nnode_access = 'single-job'", TWO_BY_EIGHT, "n/0").rows("jobs", &["cpus"]),
+        reserving("reserved = '0,8'", TWO_BY_EIGHT, "n/0-7").rows("jobs", &["cpus"]),
+        ["1-7,9"]
+    );
+    assert_eq!(
+        reserving("reserved = '0,16'\nslots = 'core'", SMT, "n/0").rows("jobs", &["cpus"]),
+        ["1,17"]
+    );
+    assert_eq!(
+        reserving(
+            "reserved = '0'\nnode_access = 'single-job'",
+            TWO_BY_EIGHT,
+            "n/0"
+        )
+        .rows("jobs", &["cpus"]),
         ["1-15"]
     );
     reserving("reserved = '0,8'", TWO_BY_EIGHT, "n/14").assert_refused(2, &["np=14"]);
@@ -82,14 +133,26 @@ fn reserved_cpus_are_left_out_of_the_numbering() {
 #[test]
 fn memory_nodes_go_by_the_kernels_numbers_and_widen_for_a_large_request() {
     assert_eq!(layouts(SPARSE_NUMA, &["n/18-23"]), ["18-23 33"]);
-    assert_eq!(layouts(TWO_BY_EIGHT, &["--mem", "40gb", "n/0-3"]), ["0-3 0-1"]);
-    assert_eq!(layouts(TWO_BY_EIGHT, &["--mem", "20gb", "n/0-3", "n/4-7"]), ["0-3 0-1", "4-7 0-1"]);
-    assert_eq!(layouts(TWO_BY_EIGHT, &["--mem", "10gb", "n/0-3", "n/4-7"]), ["0-3 0", "4-7 0"]);
+    assert_eq!(
+        layouts(TWO_BY_EIGHT, &["--mem", "40gb", "n/0-3"]),
+        ["0-3 0-1"]
+    );
+    assert_eq!(
+        layouts(TWO_BY_EIGHT, &["--mem", "20gb", "n/0-3", "n/4-7"]),
+        ["0-3 0-1", "4-7 0-1"]
+    );
+    assert_eq!(
+        layouts(TWO_BY_EIGHT, &["--mem", "10gb", "n/0-3", "n/4-7"]),
+        ["0-3 0", "4-7 0"]
+    );
 }
 
 #[test]
 fn high_bandwidth_memory_comes_along_and_a_node_without_cpus_only_when_needed() {
-    assert_eq!(layouts("pack:2 [numa] [numa] core:4 pu:1", &["n/4"]), ["4 2-3"]);
+    assert_eq!(
+        layouts("pack:2 [numa] [numa] core:4 pu:1", &["n/4"]),
+        ["4 2-3"]
+    );
     let expander = "[numa(memory=8GB)] pack:2 [numa(memory=1GB)] core:4 pu:1";
     assert_eq!(layouts(expander, &["--mode", "align", "n/2-5"]), ["0-3 0"]);
     assert_eq!(layouts(expander, &["--mem", "4gb", "n/0"]), ["0 0-2"]);
@@ -100,24 +163,40 @@ fn cpus_on_a_node_without_memory_get_anothers() {
     let file = edited("pack:2 [numa(memory=1000000)] core:2 pu:1", |xml| {
         xml.replacen(" local_memory=\"1000000\"", "", 1)
     });
-    assert_eq!(layouts(file.path().to_str().unwrap(), &["n/0-1"]), ["0-1 1"]);
+    assert_eq!(
+        layouts(file.path().to_str().unwrap(), &["n/0-1"]),
+        ["0-1 1"]
+    );
 }
 
 #[test]
 fn an_offline_cpu_is_refused_and_those_past_it_keep_their_numbers() {
     let file = edited("pack:1 core:3 pu:1(indexes=0,1,3)", |xml| {
-        xml.replacen("complete_cpuset=\"0x0000000b\"", "complete_cpuset=\"0x0000000f\"", 1)
+        xml.replacen(
+            "complete_cpuset=\"0x0000000b\"",
+            "complete_cpuset=\"0x0000000f\"",
+            1,
+        )
     });
     let topology = file.path().to_str().unwrap();
     plan(topology, &["n/2"]).assert_refused(2, &["offline", "chcpu --enable 2"]);
     assert_eq!(layouts(topology, &["n/3"]), ["3 0"]);
-    assert_eq!(layouts(topology, &["--mode", "align", "n/1-3"]), ["0-1,3 0"]);
+    assert_eq!(
+        layouts(topology, &["--mode", "align", "n/1-3"]),
+        ["0-1,3 0"]
+    );
 }
 
 #[test]
 fn a_job_is_placed_by_this_hosts_entries_only() {
-    assert_eq!(layouts(TWO_BY_EIGHT, &["--host", "n2", "n1/0-3+n2/8-11"]), ["8-11 1"]);
-    assert_eq!(layouts(TWO_BY_EIGHT, &["--host", "n1", "n1.example.org/0-3"]), ["0-3 0"]);
+    assert_eq!(
+        layouts(TWO_BY_EIGHT, &["--host", "n2", "n1/0-3+n2/8-11"]),
+        ["8-11 1"]
+    );
+    assert_eq!(
+        layouts(TWO_BY_EIGHT, &["--host", "n1", "n1.example.org/0-3"]),
+        ["0-3 0"]
+    );
     plan(TWO_BY_EIGHT, &["--host", "n10", "n1.example.org/0-3"])
         .assert_refused(2, &["n10", "n1.example.org", "node_name"]);
 }
@@ -131,10 +210,15 @@ fn bad_input_gets_status_2_a_cause_and_a_cure() {
     plan(TWO_BY_EIGHT, &["n"]).assert_refused(2, &["no slot", "n1/0-3"]);
     plan(TWO_BY_EIGHT, &["n/0-4000000000"]).assert_refused(2, &["limit"]);
     plan(TWO_BY_EIGHT, &["--mem", "lots", "n/0"]).assert_refused(2, &["lots", "4gb"]);
-    plan(TWO_BY_EIGHT, &["--mode", "align", "--busy", "0-14", "n/0-1"]).assert_refused(2, &["only 1"]);
+    plan(
+        TWO_BY_EIGHT,
+        &["--mode", "align", "--busy", "0-14", "n/0-1"],
+    )
+    .assert_refused(2, &["only 1"]);
     plan("/no/such.xml", &["n/0"]).assert_refused(2, &["/no/such.xml", "lstopo"]);
     plan("pack:60000 core:60000 pu:1", &["n/0"]).assert_refused(2, &["8192"]);
-    run_with("mood = 'exact'", &["plan", "n/0"], b"").assert_refused(2, &["settings.toml", "mood", "mode"]);
+    run_with("mood = 'exact'", &["plan", "n/0"], b"")
+        .assert_refused(2, &["settings.toml", "mood", "mode"]);
 }
 
 #[test]
@@ -148,9 +232,14 @@ fn without_a_topology_it_plans_for_this_machine() {
 
 #[test]
 fn an_id_that_is_a_path_is_refused_before_anything_is_touched() {
-    for command in [&["show"][..], &["destroy"], &["create", "--exec-host", "n/0", "--user", "root"]] {
+    for command in [
+        &["show"][..],
+        &["destroy"],
+        &["create", "--exec-host", "n/0", "--user", "root"],
+    ] {
         run(&[command, &["../../x"]].concat()).assert_refused(2, &["../../x", "not a job id"]);
     }
-    run(&["create", "12[].srv", "--exec-host", "n/0", "--user", "root"]).assert_refused(2, &["whole array"]);
+    run(&["create", "12[].srv", "--exec-host", "n/0", "--user", "root"])
+        .assert_refused(2, &["whole array"]);
     run(&["show", "12[]"]).assert_refused(2, &["whole array", "12[3]"]);
 }

@@ -7,7 +7,11 @@ use std::{collections::BTreeSet, process::Command};
 use common::{Ran, corpus, run};
 
 fn path(machine: &str) -> String {
-    corpus("topologies").join(format!("{machine}.xml")).to_str().unwrap().to_owned()
+    corpus("topologies")
+        .join(format!("{machine}.xml"))
+        .to_str()
+        .unwrap()
+        .to_owned()
 }
 
 fn plan(topology: &str, arguments: &[&str]) -> Ran {
@@ -19,23 +23,37 @@ fn numbers(list: &str) -> BTreeSet<u32> {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         first.parse().unwrap()..=last.parse().unwrap()
     };
-    list.trim().split(',').filter(|item| !item.is_empty()).flat_map(range).collect()
+    list.trim()
+        .split(',')
+        .filter(|item| !item.is_empty())
+        .flat_map(range)
+        .collect()
 }
 
 /// The kernel's numbers of the objects of one type that a location touches.
 fn oracle(topology: &str, options: &[&str], kind: &str, location: &[String]) -> BTreeSet<u32> {
     let mut command = Command::new("hwloc-calc");
-    command.args(["-i", topology]).args(options).args(["--intersect", kind]).args(location);
+    command
+        .args(["-i", topology])
+        .args(options)
+        .args(["--intersect", kind])
+        .args(location);
     let output = command.output().expect("install hwloc's tools");
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     numbers(&String::from_utf8_lossy(&output.stdout))
 }
 
 /// Fills the machine with jobs of three cores, in hwloc's order and aligned.
 fn agrees_with_hwloc_calc(topology: &str) {
     let all = ["all".to_owned()];
-    let (usable, allowed_mems) =
-        (oracle(topology, &["--po"], "pu", &all), oracle(topology, &["--po"], "numa", &all));
+    let (usable, allowed_mems) = (
+        oracle(topology, &["--po"], "pu", &all),
+        oracle(topology, &["--po"], "numa", &all),
+    );
     let in_hwlocs_order = [("logical", "pu"), ("core", "core")];
     for (slots, kind) in in_hwlocs_order {
         let count = oracle(topology, &["--disallowed"], kind, &all).len() as u32;
@@ -48,8 +66,10 @@ fn agrees_with_hwloc_calc(topology: &str) {
                 ran.assert_refused(2, &["not allowed"]);
                 continue;
             }
-            let (placed, mems) =
-                (numbers(&ran.rows("jobs", &["cpus"])[0]), numbers(&ran.rows("jobs", &["mems"])[0]));
+            let (placed, mems) = (
+                numbers(&ran.rows("jobs", &["cpus"])[0]),
+                numbers(&ran.rows("jobs", &["mems"])[0]),
+            );
             let local = oracle(topology, &["--disallowed", "--po"], "numa", &location);
             assert_eq!(placed, cpus, "{topology} {slots} {range}");
             assert!(
@@ -62,16 +82,30 @@ fn agrees_with_hwloc_calc(topology: &str) {
         }
     }
 
-    let jobs: Vec<_> = (0..usable.len() / 2).map(|job| format!("n/{}-{}", 2 * job, 2 * job + 1)).collect();
+    let jobs: Vec<_> = (0..usable.len() / 2)
+        .map(|job| format!("n/{}-{}", 2 * job, 2 * job + 1))
+        .collect();
     let jobs: Vec<_> = jobs.iter().map(String::as_str).collect();
     let mut free = usable;
-    for cpus in plan(topology, &[&["--mode", "align", "--slots", "logical"], &jobs[..]].concat())
-        .rows("jobs", &["cpus"])
+    for cpus in plan(
+        topology,
+        &[&["--mode", "align", "--slots", "logical"], &jobs[..]].concat(),
+    )
+    .rows("jobs", &["cpus"])
     {
         let cpus = numbers(&cpus);
-        assert!(cpus.len() == 2 && cpus.is_subset(&free), "{topology}: {cpus:?}");
-        let nodes_of =
-            |cpu: &u32| oracle(topology, &["--disallowed", "--pi", "--po"], "numa", &[format!("pu:{cpu}")]);
+        assert!(
+            cpus.len() == 2 && cpus.is_subset(&free),
+            "{topology}: {cpus:?}"
+        );
+        let nodes_of = |cpu: &u32| {
+            oracle(
+                topology,
+                &["--disallowed", "--pi", "--po"],
+                "numa",
+                &[format!("pu:{cpu}")],
+            )
+        };
         if cpus.iter().map(nodes_of).collect::<BTreeSet<_>>().len() > 1 {
             assert_eq!(
                 free.iter().map(nodes_of).collect::<BTreeSet<_>>().len(),
@@ -91,8 +125,12 @@ fn synthetic_machines_agree_with_hwloc_calc() {
 #[test]
 #[ignore = "needs CPUSETCTL_CORPUS"]
 fn every_real_machine_agrees_with_hwloc_calc() {
-    let files = std::fs::read_dir(corpus("topologies")).unwrap().map(|file| file.unwrap().path());
-    let machines: Vec<_> = files.filter(|path| path.extension().is_some_and(|kind| kind == "xml")).collect();
+    let files = std::fs::read_dir(corpus("topologies"))
+        .unwrap()
+        .map(|file| file.unwrap().path());
+    let machines: Vec<_> = files
+        .filter(|path| path.extension().is_some_and(|kind| kind == "xml"))
+        .collect();
     assert!(!machines.is_empty());
     for machine in machines {
         agrees_with_hwloc_calc(machine.to_str().unwrap());
@@ -103,8 +141,16 @@ fn every_real_machine_agrees_with_hwloc_calc() {
 #[ignore = "needs CPUSETCTL_CORPUS"]
 fn real_machines_get_the_layouts_that_sites_expect() {
     for (machine, arguments, expected) in [
-        ("2s16c-plain", "n/0-3 n/4-11 n/12-15", "0-3 0; 4-11 0-1; 12-15 1"),
-        ("2s16c-plain", "--mode align n/0-3 n/4-11 n/12-15", "0-3 0; 8-15 1; 4-7 0"),
+        (
+            "2s16c-plain",
+            "n/0-3 n/4-11 n/12-15",
+            "0-3 0; 4-11 0-1; 12-15 1",
+        ),
+        (
+            "2s16c-plain",
+            "--mode align n/0-3 n/4-11 n/12-15",
+            "0-3 0; 8-15 1; 4-7 0",
+        ),
         ("2s16c-plain", "--mem 10tb n/0-3", "0-3 0-1"),
         ("4s40c-roundrobin", "n/0-3", "0-3 0-3"),
         ("4s40c-roundrobin", "--slots logical n/0-3", "0,4,8,12 0"),
@@ -112,13 +158,25 @@ fn real_machines_get_the_layouts_that_sites_expect() {
         ("4s48c-sparse-numa", "n/18-23", "18-23 33"),
         ("8s15c-disallowed", "n/0-1", "0-1 1"),
         ("4s7c-offline-smt", "n/15", "15 0"),
-        ("knl-snc4", "--slots core n/0-3", "0-3,16-19,32-35,48-51 0,7"),
+        (
+            "knl-snc4",
+            "--slots core n/0-3",
+            "0-3,16-19,32-35,48-51 0,7",
+        ),
         ("power9-gpu-numa", "n/88", "88 8,250-255"),
-        ("epyc7451-ccx", "--mode align --slots core n/0-1 n/2-4 n/5", "0-1,48-49 0; 3-5,51-53 0; 2,50 0"),
+        (
+            "epyc7451-ccx",
+            "--mode align --slots core n/0-1 n/2-4 n/5",
+            "0-1,48-49 0; 3-5,51-53 0; 2,50 0",
+        ),
         ("hybrid-6p8e", "--mode align n/0-1 n/2", "0-1 0; 12 0"),
     ] {
         let ran = plan(&path(machine), &arguments.split(' ').collect::<Vec<_>>());
-        assert_eq!(ran.rows("jobs", &["cpus", "mems"]).join("; "), expected, "{machine} {arguments}");
+        assert_eq!(
+            ran.rows("jobs", &["cpus", "mems"]).join("; "),
+            expected,
+            "{machine} {arguments}"
+        );
     }
     plan(&path("4s7c-offline-smt"), &["n/2"]).assert_refused(2, &["offline"]);
     plan(&path("2s16c-plain"), &["n/16-19"]).assert_refused(2, &["16 CPUs"]);

@@ -59,18 +59,32 @@ impl Audit {
     }
 
     pub fn unchecked_jobs(&self) -> usize {
-        self.unchecked.values().flatten().collect::<HashSet<_>>().len()
+        self.unchecked
+            .values()
+            .flatten()
+            .collect::<HashSet<_>>()
+            .len()
     }
 }
 
 pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
-    let mut audit = Audit { notes: saved.notes.clone(), ..Audit::default() };
-    let (roster, mut hosts, mut kernel) =
-        (Roster::new(&mut saved.jobs, &saved.nodes), Hosts::default(), Kernel::default());
+    let mut audit = Audit {
+        notes: saved.notes.clone(),
+        ..Audit::default()
+    };
+    let (roster, mut hosts, mut kernel) = (
+        Roster::new(&mut saved.jobs, &saved.nodes),
+        Hosts::default(),
+        Kernel::default(),
+    );
     kernel.claims.reserve(roster.len());
     kernel.add_reports(&saved.nodes, &roster, &mut hosts, scope, &mut audit);
     kernel.add_listed(&saved.cpusets, &roster, &mut hosts, &mut audit);
-    let only = if let Scope::Node(name) = scope { Some(hosts.number(name)) } else { None };
+    let only = if let Scope::Node(name) = scope {
+        Some(hosts.number(name))
+    } else {
+        None
+    };
 
     let mut tenants = Vec::new();
     // The hosts on which some job's kernel side is known, and those on which some job's isn't.
@@ -85,18 +99,33 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
         let mut is_checked = false;
         for job in versions.filter(|job| job.is_on_nodes()) {
             if job.exec_host.0.is_empty() && job.is_running() {
-                audit.skip(&job.id, "the input doesn't show its hosts: use qstat -f or -n");
+                audit.skip(
+                    &job.id,
+                    "the input doesn't show its hosts: use qstat -f or -n",
+                );
             }
-            let torques: HashMap<_, _> =
-                job.torques_choice.iter().map(|(name, cpus)| (short_name(name), cpus)).collect();
+            let torques: HashMap<_, _> = job
+                .torques_choice
+                .iter()
+                .map(|(name, cpus)| (short_name(name), cpus))
+                .collect();
             for (host, shown) in job.exec_host.0.iter().zip(job.shown()) {
                 let number = hosts.number(&host.name);
                 if only.is_some_and(|only| only != number) {
                     continue;
                 }
-                let torques =
-                    if torques.is_empty() { None } else { torques.get(&short_name(&host.name)).copied() };
-                let place = Place { job, host, shown: &shown, number, kernel: &kernel };
+                let torques = if torques.is_empty() {
+                    None
+                } else {
+                    torques.get(&short_name(&host.name)).copied()
+                };
+                let place = Place {
+                    job,
+                    host,
+                    shown: &shown,
+                    number,
+                    kernel: &kernel,
+                };
                 let claims = place.claims(index, torques, scope, &mut audit);
                 if claims.is_ok() {
                     seen.insert(number)
@@ -116,7 +145,8 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
                 if is_checked && job.comment.is_none() && !job.is_openpbs {
                     audit.note("The input has no job comments, so exec_host is read as literal CPU numbers. Where layouts are published, use qstat -f or -ns.");
                 }
-                let is_mismatch = |finding: &Finding| finding.kind == Kind::Mismatch && finding.job == job.id;
+                let is_mismatch =
+                    |finding: &Finding| finding.kind == Kind::Mismatch && finding.job == job.id;
                 if job.is_openpbs
                     && only.is_none()
                     && kernel.reports.contains_key(&number)
@@ -126,8 +156,10 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
                 }
                 // An OpenPBS job without CPUs may use anyone's.
                 if job.is_running() && !(job.is_openpbs && host.count == 0) {
-                    let in_kernel =
-                        claims.ok().and_then(|claims| claims.into_iter().next()).map(|claim| claim.cpus);
+                    let in_kernel = claims
+                        .ok()
+                        .and_then(|claims| claims.into_iter().next())
+                        .map(|claim| claim.cpus);
                     tenants.push(Tenant::new(index, job, host, number, shown, in_kernel));
                 }
             }
@@ -135,7 +167,9 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
         audit.checked.extend(is_checked.then(|| id.clone()));
     }
     audit.findings.extend(overlap::find(tenants));
-    audit.findings.sort_by_cached_key(|finding| (finding.job.sort_key(), finding.host.clone(), finding.kind));
+    audit
+        .findings
+        .sort_by_cached_key(|finding| (finding.job.sort_key(), finding.host.clone(), finding.kind));
     audit.findings.dedup();
 
     for (&number, node) in &kernel.nodes {
@@ -186,20 +220,35 @@ impl Place<'_> {
         match (report, torques) {
             (Some(Ok(report)), _) => {
                 let is_starting = job.session.is_none()
-                    && job.start_time.is_some_and(|start| start.saturating_add(START_SECONDS) > report.time);
-                let moms_jobs = self.kernel.nodes.get(&self.number).map_or(&[][..], |node| &node.status.jobs);
-                let was_there =
-                    is_live || job.start_time.is_some() || moms_jobs.iter().any(|id| id.matches(&job.id));
-                let is_settled = matches!(job.state.as_str(), "R" | "S" | "") && was_there && !is_starting;
-                if is_settled { Ok(smallvec::smallvec![Claim::default()]) } else { Err(UNDER_WAY) }
+                    && job
+                        .start_time
+                        .is_some_and(|start| start.saturating_add(START_SECONDS) > report.time);
+                let moms_jobs = self
+                    .kernel
+                    .nodes
+                    .get(&self.number)
+                    .map_or(&[][..], |node| &node.status.jobs);
+                let was_there = is_live
+                    || job.start_time.is_some()
+                    || moms_jobs.iter().any(|id| id.matches(&job.id));
+                let is_settled =
+                    matches!(job.state.as_str(), "R" | "S" | "") && was_there && !is_starting;
+                if is_settled {
+                    Ok(smallvec::smallvec![Claim::default()])
+                } else {
+                    Err(UNDER_WAY)
+                }
             }
             (Some(Err(_)), _) => Err("its node's report is cut short or stale"),
-            (None, Some(_)) if !job.published.is_empty() => {
-                Err("its layout is published, so cpuset_string is stale; add pbsnodes for the node's report")
-            }
+            (None, Some(_)) if !job.published.is_empty() => Err(
+                "its layout is published, so cpuset_string is stale; add pbsnodes for the node's report",
+            ),
             (None, Some(cpus)) => {
                 audit.note("The kernel's side is Torque's cpuset_string. On a node that runs cpusetctl that is stale: add pbsnodes, which has its report.");
-                Ok(smallvec::smallvec![Claim { cpus: cpus.clone(), ..Claim::default() }])
+                Ok(smallvec::smallvec![Claim {
+                    cpus: cpus.clone(),
+                    ..Claim::default()
+                }])
             }
             (None, None) => Err("the kernel's side is missing"),
         }
@@ -222,17 +271,23 @@ impl Place<'_> {
                     .filter(|mems| !claim.mems.is_empty() && *mems != claim.mems)
                     .map(|mems| (mems, claim.mems.clone()));
                 Ok(if mems.is_some() {
-                    Some(Finding { mems, ..finding(Kind::Mismatch, Some(cpus)) })
+                    Some(Finding {
+                        mems,
+                        ..finding(Kind::Mismatch, Some(cpus))
+                    })
                 } else {
                     mismatch_with(cpus)
                 })
             }
             _ if job.layout_is_cut => Err("qstat -s has cut its layout short: use qstat -f"),
-            _ if job.comment.is_none() && (flags.published || flags.exclusive) => {
-                Err("its layout is published or it is exclusive, which this input doesn't show: use qstat -f")
-            }
+            _ if job.comment.is_none() && (flags.published || flags.exclusive) => Err(
+                "its layout is published or it is exclusive, which this input doesn't show: use qstat -f",
+            ),
             // The first node's entry comes with the job's session, and a sister's with its next poll.
-            _ if flags.published && job.is_openpbs && (self.host.entry > 0 || job.session.is_none()) => {
+            _ if flags.published
+                && job.is_openpbs
+                && (self.host.entry > 0 || job.session.is_none()) =>
+            {
                 Err(UNDER_WAY)
             }
             shown if flags.published => Ok(Some(finding(Kind::Unpublished, shown.cpus()))),
@@ -243,8 +298,12 @@ impl Place<'_> {
             ) {
                 (Some(Ok(report)), _) => Ok(mismatch_with(&report.cpus)),
                 (_, Some(np)) if claim.cpus.len() >= np => Ok(None),
-                (_, Some(np)) => Ok(mismatch_with(&(0..np.min(MAX_NUMBER as usize) as u32).collect())),
-                (_, None) => Err("it is exclusive, and the size of its node is unknown: add pbsnodes"),
+                (_, Some(np)) => Ok(mismatch_with(
+                    &(0..np.min(MAX_NUMBER as usize) as u32).collect(),
+                )),
+                (_, None) => {
+                    Err("it is exclusive, and the size of its node is unknown: add pbsnodes")
+                }
             },
             Shown::Nothing if job.is_openpbs => {
                 Err("OpenPBS shows no CPUs for it: qstat -f has them once cpusetctl is set up")

@@ -33,8 +33,16 @@ impl Kind {
     ];
 
     pub fn name(self) -> &'static str {
-        ["mismatch", "overlap", "orphan", "unconfined", "escaped", "stuck", "unpublished", "unready"]
-            [self as usize]
+        [
+            "mismatch",
+            "overlap",
+            "orphan",
+            "unconfined",
+            "escaped",
+            "stuck",
+            "unpublished",
+            "unready",
+        ][self as usize]
     }
 
     pub fn meaning(self) -> &'static str {
@@ -44,9 +52,13 @@ impl Kind {
             Self::Orphan => "the job is over, but its cpuset is still there",
             Self::Unconfined => "the job has no cpuset, and can run on any CPU",
             Self::Escaped => "processes of the job are outside its cpuset",
-            Self::Stuck => "the job is over, but its processes can't be killed, so its CPUs stay held",
+            Self::Stuck => {
+                "the job is over, but its processes can't be killed, so its CPUs stay held"
+            }
             Self::Unpublished => "the job's layout is missing from what the server shows",
-            Self::Unready => "the job has lost its ticket on this node, so its new tasks are refused",
+            Self::Unready => {
+                "the job has lost its ticket on this node, so its new tasks are refused"
+            }
         }
     }
 
@@ -98,7 +110,13 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn new(kind: Kind, job: &JobId, host: &str, server: Option<&Cpus>, kernel: Option<&Cpus>) -> Self {
+    pub fn new(
+        kind: Kind,
+        job: &JobId,
+        host: &str,
+        server: Option<&Cpus>,
+        kernel: Option<&Cpus>,
+    ) -> Self {
         Self {
             kind,
             job: job.clone(),
@@ -116,12 +134,19 @@ impl Finding {
     /// What the columns for the two sides leave unsaid.
     pub fn detail(&self) -> String {
         match (&self.mems, self.other.as_ref().zip(self.shared.as_ref())) {
-            (Some((server, kernel)), _) => format!("memory nodes: server {server}, kernel {kernel}"),
+            (Some((server, kernel)), _) => {
+                format!("memory nodes: server {server}, kernel {kernel}")
+            }
             (_, Some((other, shared))) => format!("shares {shared} with {other}"),
             _ if self.pids.is_empty() => String::new(),
             _ => format!(
                 "pids {}",
-                self.pids.iter().take(10).map(i32::to_string).collect::<Vec<_>>().join(" ")
+                self.pids
+                    .iter()
+                    .take(10)
+                    .map(i32::to_string)
+                    .collect::<Vec<_>>()
+                    .join(" ")
             ),
         }
     }

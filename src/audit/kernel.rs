@@ -49,7 +49,9 @@ impl<'a> Kernel<'a> {
         for node in nodes {
             let host = hosts.number(&node.name);
             self.nodes.insert(host, node);
-            let Some(report) = trusted_report(node, scope) else { continue };
+            let Some(report) = trusted_report(node, scope) else {
+                continue;
+            };
             self.reports.insert(host, report.clone());
             let Ok(report) = report else { continue };
             let moms_jobs: HashSet<_> = node.status.jobs.iter().map(JobId::sequence).collect();
@@ -58,11 +60,14 @@ impl<'a> Kernel<'a> {
                 let versions = index.into_iter().flat_map(|index| roster.versions(index));
                 let is_here = |known: &Job| {
                     known.is_on_nodes()
-                        && (known.exec_host.0.is_empty() || known.exec_host.host(&node.name).is_ok())
+                        && (known.exec_host.0.is_empty()
+                            || known.exec_host.host(&node.name).is_ok())
                 };
                 // The job may have ended or moved since the report, in which case the mom still had it then.
                 let was_here = moms_jobs.contains(job.id.sequence())
-                    || versions.clone().any(|known| known.start_time > Some(report.time));
+                    || versions
+                        .clone()
+                        .any(|known| known.start_time > Some(report.time));
                 let is_gone = match index {
                     Some(index) => roster.first(index).detail > Detail::NodeList,
                     None => roster.has_qstat && !matches!(scope, Scope::Node(_)),
@@ -79,7 +84,11 @@ impl<'a> Kernel<'a> {
                     self.claim(
                         index,
                         host,
-                        Claim { cpus: job.cpus.clone(), mems: job.mems.clone(), flags: job.flags },
+                        Claim {
+                            cpus: job.cpus.clone(),
+                            mems: job.mems.clone(),
+                            flags: job.flags,
+                        },
                     );
                 } else if is_gone && !was_here {
                     audit.findings.push(Finding::new(
@@ -110,7 +119,11 @@ impl<'a> Kernel<'a> {
             .collect();
         for listing in listed.chunk_by(|a, b| a.listing == b.listing) {
             let origin = origin(listing, roster).or_else(|| {
-                self.nodes.values().next().filter(|_| self.nodes.len() == 1).map(|node| node.name.as_str())
+                self.nodes
+                    .values()
+                    .next()
+                    .filter(|_| self.nodes.len() == 1)
+                    .map(|node| node.name.as_str())
             });
             for line in listing.iter().filter(|line| {
                 line.is_effective || !has_effective.contains(&(&line.job, &line.host, line.listing))
@@ -136,7 +149,9 @@ impl<'a> Kernel<'a> {
                 }
                 let is_over = alive.peek().is_none();
                 for job in alive {
-                    let Some(host) = self.host_of(line, origin, job, index.unwrap_or(0), hosts, audit) else {
+                    let Some(host) =
+                        self.host_of(line, origin, job, index.unwrap_or(0), hosts, audit)
+                    else {
                         // pdsh may know the node by the name of another interface, so this proves no orphan.
                         if !job.exec_host.0.is_empty() {
                             audit.skip(&job.id, "it has a cpuset on a host that its exec_host doesn't name: an orphan, or another name for one of its hosts");
@@ -146,7 +161,10 @@ impl<'a> Kernel<'a> {
                     self.claim(
                         index.unwrap_or(0),
                         host,
-                        Claim { cpus: line.cpus.clone(), ..Claim::default() },
+                        Claim {
+                            cpus: line.cpus.clone(),
+                            ..Claim::default()
+                        },
                     );
                 }
                 if is_over {
@@ -174,7 +192,11 @@ impl<'a> Kernel<'a> {
         audit: &mut Audit,
     ) -> Option<usize> {
         if let Some(name) = &line.host {
-            return job.exec_host.host(name).ok().map(|host| hosts.number(&host.name));
+            return job
+                .exec_host
+                .host(name)
+                .ok()
+                .map(|host| hosts.number(&host.name));
         }
         let all = &job.exec_host.0;
         let in_path = all.iter().find(|host| {
@@ -188,10 +210,17 @@ impl<'a> Kernel<'a> {
         if let Some(name) = known {
             return Some(hosts.number(name));
         }
-        let numbered: Vec<_> = all.iter().map(|host| hosts.number(&host.name)).zip(job.shown()).collect();
+        let numbered: Vec<_> = all
+            .iter()
+            .map(|host| hosts.number(&host.name))
+            .zip(job.shown())
+            .collect();
         // One that fits and has no line yet is the best guess, and one that doesn't fit the worst.
         let guess = numbered.iter().min_by_key(|(host, shown)| {
-            (shown.cpus() != Some(&line.cpus), self.claims.contains_key(&(index, *host)))
+            (
+                shown.cpus() != Some(&line.cpus),
+                self.claims.contains_key(&(index, *host)),
+            )
         })?;
         audit.note("The cpuset lines of a job on several hosts name no host, and were matched to the hosts that they fit. Put HOST: in front of them, as pdsh does, to be sure.");
         Some(guess.0)
@@ -210,7 +239,12 @@ const NOT_LISTED: &str = "it has a cpuset, but is not among the jobs that the se
 
 /// `None` if the node sends none.
 fn trusted_report<'a>(node: &'a ServerNode, scope: &Scope) -> Option<Result<&'a Report, String>> {
-    let now = if let Scope::Cluster { now } = scope { Some(*now) } else { None }.max(node.status.time);
+    let now = if let Scope::Cluster { now } = scope {
+        Some(*now)
+    } else {
+        None
+    }
+    .max(node.status.time);
     Some(match node.status.report.as_ref()? {
         Err(cause) => Err(cause.clone()),
         Ok(report) if now.is_some_and(|now| now.saturating_sub(report.time) > MAX_REPORT_AGE) => {
@@ -224,16 +258,26 @@ fn trusted_report<'a>(node: &'a ServerNode, scope: &Scope) -> Option<Result<&'a 
 }
 
 fn only_host(job: &Job) -> Option<&str> {
-    if let [host] = &job.exec_host.0[..] { Some(&host.name) } else { None }
+    if let [host] = &job.exec_host.0[..] {
+        Some(&host.name)
+    } else {
+        None
+    }
 }
 
 /// The node that a listing was made on, if all its one-node jobs agree on that.
 fn origin<'a>(listing: &[ListedCpuset], roster: &'a Roster) -> Option<&'a str> {
-    let jobs = listing.iter().filter_map(|line| Some(roster.first(roster.find(&line.job)?)));
+    let jobs = listing
+        .iter()
+        .filter_map(|line| Some(roster.first(roster.find(&line.job)?)));
     let mut hosts = jobs.filter(|job| job.is_on_nodes()).filter_map(only_host);
     let first = hosts.next()?;
     // A job that is listed twice shows that the lines come from several nodes.
-    let is_one_node = listing.iter().map(|line| (&line.job, line.is_effective)).collect::<HashSet<_>>().len()
+    let is_one_node = listing
+        .iter()
+        .map(|line| (&line.job, line.is_effective))
+        .collect::<HashSet<_>>()
+        .len()
         == listing.len();
     (is_one_node && hosts.all(|host| host == first)).then_some(first)
 }

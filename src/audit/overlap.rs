@@ -30,7 +30,11 @@ impl<'a> Tenant<'a> {
         in_kernel: Option<Cpus>,
     ) -> Self {
         let shown = shown.cpus().cloned();
-        let given = if job.is_openpbs { shown.clone().unwrap_or_default() } else { host.slots.literally() };
+        let given = if job.is_openpbs {
+            shown.clone().unwrap_or_default()
+        } else {
+            host.slots.literally()
+        };
         Self {
             job: index,
             id: &job.id,
@@ -81,7 +85,12 @@ fn pairs<'t, 'a>(
     let mut ranges: Vec<_> = tenants
         .iter()
         .enumerate()
-        .flat_map(|(index, tenant)| side(tenant).ranges().iter().map(move |&range| (range, index)))
+        .flat_map(|(index, tenant)| {
+            side(tenant)
+                .ranges()
+                .iter()
+                .map(move |&range| (range, index))
+        })
         .collect();
     ranges.sort_unstable();
     let mut pairs = Vec::new();

@@ -25,7 +25,12 @@ impl<'a> Roster<'a> {
         let mut order: Vec<_> = (0..records.len()).collect();
         order.sort_by_key(|&record| std::cmp::Reverse(fullness(&records[record])));
         let by_sequence = HashMap::with_capacity(records.len());
-        let mut roster = Self { has_qstat: !records.is_empty(), jobs: Vec::new(), by_sequence, records };
+        let mut roster = Self {
+            has_qstat: !records.is_empty(),
+            jobs: Vec::new(),
+            by_sequence,
+            records,
+        };
         order.into_iter().for_each(|record| roster.add(record));
         roster.add_from_nodes(nodes);
         roster
@@ -46,12 +51,18 @@ impl<'a> Roster<'a> {
 
     /// `qstat -a` cuts the server's name short, with or without saying so.
     pub fn find(&self, id: &JobId) -> Option<usize> {
-        let is_cut = |job: &Job| job.detail == Detail::Table && id.server().starts_with(job.id.server());
-        self.alike(id).find(|&job| self.first(job).id.matches(id) || is_cut(self.first(job)))
+        let is_cut =
+            |job: &Job| job.detail == Detail::Table && id.server().starts_with(job.id.server());
+        self.alike(id)
+            .find(|&job| self.first(job).id.matches(id) || is_cut(self.first(job)))
     }
 
     fn alike(&self, id: &JobId) -> impl Iterator<Item = usize> {
-        self.by_sequence.get(id.sequence()).into_iter().flatten().copied()
+        self.by_sequence
+            .get(id.sequence())
+            .into_iter()
+            .flatten()
+            .copied()
     }
 
     fn add(&mut self, record: usize) {
@@ -59,8 +70,14 @@ impl<'a> Roster<'a> {
         let is_cut_from = |&job: &usize| {
             new.detail == Detail::Table && self.first(job).id.server().starts_with(new.id.server())
         };
-        let Some(job) = self.find(&new.id).or_else(|| self.alike(&new.id).find(is_cut_from)) else {
-            self.by_sequence.entry(new.id.sequence().into()).or_default().push(self.jobs.len());
+        let Some(job) = self
+            .find(&new.id)
+            .or_else(|| self.alike(&new.id).find(is_cut_from))
+        else {
+            self.by_sequence
+                .entry(new.id.sequence().into())
+                .or_default()
+                .push(self.jobs.len());
             return self.jobs.push(smallvec![record]);
         };
         if fullness(new) != fullness(self.first(job)) {
@@ -82,10 +99,16 @@ impl<'a> Roster<'a> {
     fn add_from_nodes(&mut self, nodes: &[ServerNode]) {
         let mut listed: Vec<Job> = Vec::new();
         let mut positions = HashMap::new();
-        for (node, (id, slots)) in nodes.iter().flat_map(|node| node.jobs.iter().map(move |job| (node, job)))
+        for (node, (id, slots)) in nodes
+            .iter()
+            .flat_map(|node| node.jobs.iter().map(move |job| (node, job)))
         {
-            let is_whole = |job: &Job| job.detail == Detail::Full && job.comment.is_some() && has_slots(job);
-            if self.find(id).is_some_and(|index| is_whole(self.first(index))) {
+            let is_whole =
+                |job: &Job| job.detail == Detail::Full && job.comment.is_some() && has_slots(job);
+            if self
+                .find(id)
+                .is_some_and(|index| is_whole(self.first(index)))
+            {
                 continue;
             }
             let position = *positions.entry(id).or_insert_with(|| {
@@ -111,7 +134,11 @@ impl<'a> Roster<'a> {
             // A node can be pasted twice; OpenPBS lists each vnode of a host.
             job.exec_host.0.sort_by(|a, b| a.name.cmp(&b.name));
             job.exec_host.0.dedup_by(|next, kept| {
-                kept.count += if job.is_openpbs && next.name == kept.name { next.count } else { 0 };
+                kept.count += if job.is_openpbs && next.name == kept.name {
+                    next.count
+                } else {
+                    0
+                };
                 next.name == kept.name
             });
             self.records.push(job);
@@ -125,7 +152,10 @@ fn fullness(job: &Job) -> (Detail, bool) {
 }
 
 fn has_slots(job: &Job) -> bool {
-    job.exec_host.0.first().is_some_and(|host| !host.slots.is_empty())
+    job.exec_host
+        .0
+        .first()
+        .is_some_and(|host| !host.slots.is_empty())
 }
 
 /// Takes from a poorer source what the fuller one lacks.
@@ -164,8 +194,11 @@ impl Hosts {
             return number;
         }
         let alike = self.by_short_name.entry(short_name(name)).or_default();
-        let number =
-            alike.iter().copied().find(|&number| same_host(&self.names[number], name)).unwrap_or_else(|| {
+        let number = alike
+            .iter()
+            .copied()
+            .find(|&number| same_host(&self.names[number], name))
+            .unwrap_or_else(|| {
                 alike.push(self.names.len());
                 self.names.push(name.to_owned());
                 self.names.len() - 1

@@ -37,7 +37,12 @@ pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
     // Of a job's versions the largest counts, so that a forged one hides nothing.
     let holds_cpus = |job: &&Job| job.is_running() || job.state == "E" && !job.id.is_array_parent();
     let jobs: Vec<_> = (0..roster.len())
-        .filter_map(|job| roster.versions(job).filter(holds_cpus).max_by_key(|job| granted(job)))
+        .filter_map(|job| {
+            roster
+                .versions(job)
+                .filter(holds_cpus)
+                .max_by_key(|job| granted(job))
+        })
         .collect();
 
     // What no job was granted on each host whose size is known.
@@ -46,11 +51,17 @@ pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
         if let Some(np) = node.np {
             let size = spare.entry(hosts.number(&node.name)).or_default();
             // OpenPBS lists a host's vnodes one by one.
-            *size = if node.is_numa_vnode { *size + np } else { np.max(*size) };
+            *size = if node.is_numa_vnode {
+                *size + np
+            } else {
+                np.max(*size)
+            };
         }
     }
     for host in jobs.iter().flat_map(|job| &job.exec_host.0) {
-        spare.entry(hosts.number(&host.name)).and_modify(|left| *left = left.saturating_sub(host.count));
+        spare
+            .entry(hosts.number(&host.name))
+            .and_modify(|left| *left = left.saturating_sub(host.count));
     }
 
     let mut rows: BTreeMap<&str, Row> = BTreeMap::new();
@@ -61,13 +72,23 @@ pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
             By::Job => job.id.as_str(),
         };
         let name = if name.is_empty() { UNKNOWN } else { name };
-        let row = rows.entry(name).or_insert_with(|| Row { name: name.to_owned(), ..Row::default() });
+        let row = rows.entry(name).or_insert_with(|| Row {
+            name: name.to_owned(),
+            ..Row::default()
+        });
         let mut reasons = Vec::new();
         let counted = granted(job);
-        let requested = job.asked.as_ref().map(|asked| asked.cpus).or(counted).unwrap_or(0);
+        let requested = job
+            .asked
+            .as_ref()
+            .map(|asked| asked.cpus)
+            .or(counted)
+            .unwrap_or(0);
         let granted = counted.unwrap_or(requested);
         if counted.is_none() {
-            reasons.push("the input doesn't show the allocation, so the request stands in: use qstat -f");
+            reasons.push(
+                "the input doesn't show the allocation, so the request stands in: use qstat -f",
+            );
         }
         reasons.extend(why_not_as_asked(job, requested, granted));
 
@@ -81,7 +102,11 @@ pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
                 .collect();
             let idle: usize = spares.iter().flatten().sum();
             // Hosts without slots were not charged above, so their spare is the whole node.
-            held = if counted.is_some() { granted + idle } else { granted.max(idle) };
+            held = if counted.is_some() {
+                granted + idle
+            } else {
+                granted.max(idle)
+            };
             if held > granted {
                 reasons.push(if job.exclusive {
                     "an exclusive job holds whole nodes"
@@ -108,8 +133,13 @@ pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
 
 /// Counted from the allocation; `None` if the input doesn't show that.
 fn granted(job: &Job) -> Option<usize> {
-    let has_slots = job.exec_host.0.first().is_some_and(|host| !host.slots.is_empty());
-    job.vnode_cpus.or(has_slots.then(|| job.exec_host.total_slots()))
+    let has_slots = job
+        .exec_host
+        .0
+        .first()
+        .is_some_and(|host| !host.slots.is_empty());
+    job.vnode_cpus
+        .or(has_slots.then(|| job.exec_host.total_slots()))
 }
 
 fn why_not_as_asked(job: &Job, requested: usize, granted: usize) -> Option<&'static str> {

@@ -30,7 +30,10 @@ impl Extent {
     }
 
     fn union(&self, other: &Self) -> Self {
-        Self { cpus: self.cpus.union(&other.cpus), mems: self.mems.union(&other.mems) }
+        Self {
+            cpus: self.cpus.union(&other.cpus),
+            mems: self.mems.union(&other.mems),
+        }
     }
 }
 
@@ -43,13 +46,29 @@ pub struct Cpuset {
 
 impl Cpuset {
     pub(super) fn new(hierarchy: &Hierarchy, cgroup: PathBuf) -> Self {
-        let path = hierarchy.mount.join(cgroup.strip_prefix("/").unwrap_or(&cgroup));
-        Self { address: Address { cgroup, mount: hierarchy.mount.clone() }, version: hierarchy.version, path }
+        let path = hierarchy
+            .mount
+            .join(cgroup.strip_prefix("/").unwrap_or(&cgroup));
+        Self {
+            address: Address {
+                cgroup,
+                mount: hierarchy.mount.clone(),
+            },
+            version: hierarchy.version,
+            path,
+        }
     }
 
     pub fn child(&self, name: impl AsRef<Path>) -> Self {
-        let address = Address { cgroup: self.address.cgroup.join(&name), mount: self.address.mount.clone() };
-        Self { address, version: self.version, path: self.path.join(name) }
+        let address = Address {
+            cgroup: self.address.cgroup.join(&name),
+            mount: self.address.mount.clone(),
+        };
+        Self {
+            address,
+            version: self.version,
+            path: self.path.join(name),
+        }
     }
 
     /// The cpuset that this one is in.
@@ -90,7 +109,9 @@ impl Cpuset {
             .flatten()
             .flatten()
             .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        Ok(directories.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
+        Ok(directories
+            .map(|entry| entry.file_name().to_string_lossy().into_owned())
+            .collect())
     }
 
     /// This cpuset and all below it, each parent before its children.
@@ -110,7 +131,10 @@ impl Cpuset {
     }
 
     fn requested(&self) -> Result<Extent> {
-        Ok(Extent { cpus: self.requested_cpus()?, mems: self.read_list(&self.file("mems"))? })
+        Ok(Extent {
+            cpus: self.requested_cpus()?,
+            mems: self.read_list(&self.file("mems"))?,
+        })
     }
 
     /// What its processes really get. Empty if the cpuset is gone.
@@ -137,7 +161,11 @@ impl Cpuset {
 
     /// Makes it, or rewrites the one that is there.
     pub fn establish(&self, wanted: &Extent) -> Result<()> {
-        if self.make()? { self.change(&Extent::default(), wanted) } else { self.rewrite(wanted) }
+        if self.make()? {
+            self.change(&Extent::default(), wanted)
+        } else {
+            self.rewrite(wanted)
+        }
     }
 
     fn change(&self, current: &Extent, wanted: &Extent) -> Result<()> {
@@ -187,9 +215,17 @@ impl Cpuset {
     /// Leaves the CPUs as they are. No page moves, since no node is taken away.
     pub fn add_mems(&self, mems: &Mems) -> Result<()> {
         // On v2 a child has its parent's nodes, unless it has chosen its own.
-        let tree = if self.version == Version::V2 { vec![self.clone()] } else { self.tree()? };
+        let tree = if self.version == Version::V2 {
+            vec![self.clone()]
+        } else {
+            self.tree()?
+        };
         for cpuset in tree {
-            cpuset.write_list("mems", &cpuset.requested()?.mems.union(mems), CpuSetController::set_mems)?;
+            cpuset.write_list(
+                "mems",
+                &cpuset.requested()?.mems.union(mems),
+                CpuSetController::set_mems,
+            )?;
         }
         let given = self.effective()?.mems;
         anyhow::ensure!(
@@ -205,7 +241,11 @@ impl Cpuset {
         let mut left = self.effective()?;
         for name in self.child_names()? {
             let child = self.child(&name);
-            let is_set = |flag| child.read(&child.file(flag)).map(|value| value.trim() == "1");
+            let is_set = |flag| {
+                child
+                    .read(&child.file(flag))
+                    .map(|value| value.trim() == "1")
+            };
             if name == "boot" || is_set("cpu_exclusive")? {
                 left.cpus = left.cpus.without(&child.effective()?.cpus);
             }
@@ -223,7 +263,11 @@ impl Cpuset {
             return Ok(true);
         }
         let tree = self.tree()?;
-        Ok(tree.len() > 1 && tree.iter().rev().try_fold(false, |_, cpuset| cpuset.remove_alone())?)
+        Ok(tree.len() > 1
+            && tree
+                .iter()
+                .rev()
+                .try_fold(false, |_, cpuset| cpuset.remove_alone())?)
     }
 
     fn remove_alone(&self) -> Result<bool> {
@@ -236,7 +280,13 @@ impl Cpuset {
     /// On v2, a cgroup has cpuset files only if its parent says so.
     pub(super) fn enable_for_children(&self) -> Result<()> {
         const CONTROL: &str = "cgroup.subtree_control";
-        let is_enabled = || anyhow::Ok(self.read(CONTROL)?.split_whitespace().any(|name| name == "cpuset"));
+        let is_enabled = || {
+            anyhow::Ok(
+                self.read(CONTROL)?
+                    .split_whitespace()
+                    .any(|name| name == "cpuset"),
+            )
+        };
         if self.version == Version::V2 && !is_enabled()? {
             self.write(CONTROL, "+cpuset")?;
             anyhow::ensure!(
@@ -267,11 +317,19 @@ impl Cpuset {
     /// Made from a path that we have checked: the crate's own discovery takes a missing mount for
     /// success, and enables every controller.
     pub(super) fn controller(&self) -> CpuSetController {
-        CpuSetController::new(self.path.clone(), self.address.mount.clone(), self.version == Version::V2)
+        CpuSetController::new(
+            self.path.clone(),
+            self.address.mount.clone(),
+            self.version == Version::V2,
+        )
     }
 
     fn file(&self, name: &str) -> String {
-        if self.version == Version::Legacy { name.to_owned() } else { format!("cpuset.{name}") }
+        if self.version == Version::Legacy {
+            name.to_owned()
+        } else {
+            format!("cpuset.{name}")
+        }
     }
 
     pub(super) fn read(&self, file: &str) -> Result<String> {
@@ -279,18 +337,24 @@ impl Cpuset {
     }
 
     fn read_list<K>(&self, file: &str) -> Result<Set<K>> {
-        self.read(file)?.parse().with_context(|| format!("can't read {}", self.path.join(file).display()))
+        self.read(file)?
+            .parse()
+            .with_context(|| format!("can't read {}", self.path.join(file).display()))
     }
 
     pub(super) fn write(&self, file: &str, value: &str) -> Result<()> {
         let path = self.path.join(file);
-        let written =
-            OpenOptions::new().write(true).open(&path).and_then(|mut file| file.write_all(value.as_bytes()));
+        let written = OpenOptions::new()
+            .write(true)
+            .open(&path)
+            .and_then(|mut file| file.write_all(value.as_bytes()));
         written.with_context(|| format!("can't write {value} to {}", path.display()))
     }
 }
 
 /// The errno alone, where the crate's message would repeat ours.
 pub(super) fn kernels_answer(error: cgroups_rs::fs::error::Error) -> anyhow::Error {
-    anyhow::anyhow!(std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string))
+    anyhow::anyhow!(
+        std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
+    )
 }

@@ -39,7 +39,11 @@ pub struct Hierarchy {
 
 impl Hierarchy {
     pub fn find() -> Result<Self> {
-        let usual_v2 = || is_cgroup2_unified_mode().then(|| Self::v2_at(V2_MOUNT)).flatten();
+        let usual_v2 = || {
+            is_cgroup2_unified_mode()
+                .then(|| Self::v2_at(V2_MOUNT))
+                .flatten()
+        };
         usual_v2().or_else(Self::usual_v1).or_else(Self::v1).or_else(Self::v2_elsewhere).ok_or_else(|| {
             Blame::Node.error(
                 "no mounted cgroup hierarchy has the cpuset controller",
@@ -64,32 +68,48 @@ impl Hierarchy {
     fn v1() -> Option<Self> {
         let has = |options: &[String], name: &str| options.iter().any(|option| option == name);
         let rank = |mount: &Path| {
-            V1_MOUNTS.iter().position(|usual| mount == Path::new(usual)).unwrap_or(V1_MOUNTS.len())
+            V1_MOUNTS
+                .iter()
+                .position(|usual| mount == Path::new(usual))
+                .unwrap_or(V1_MOUNTS.len())
         };
         let mount = (mountinfo_self().into_iter())
             .filter(|mount| has(&mount.super_opts, "cpuset") && mount.mount_root == Path::new("/"))
             // Another mount can lie on top of it.
             .filter(|mount| mount.mount_point.join(ROOT_ONLY_FILE).exists())
             .min_by_key(|mount| rank(&mount.mount_point))?;
-        let version = if has(&mount.super_opts, "noprefix") { Version::Legacy } else { Version::V1 };
-        Some(Self { version, mount: mount.mount_point, under_systemd: false })
+        let version = if has(&mount.super_opts, "noprefix") {
+            Version::Legacy
+        } else {
+            Version::V1
+        };
+        Some(Self {
+            version,
+            mount: mount.mount_point,
+            under_systemd: false,
+        })
     }
 
     fn v2_elsewhere() -> Option<Self> {
         let mounts = files::read(Path::new("/proc/self/mounts")).ok()??;
-        mounts.lines().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
-            [_, mount, "cgroup2", ..] => Self::v2_at(mount),
-            _ => None,
-        })
+        mounts
+            .lines()
+            .find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+                [_, mount, "cgroup2", ..] => Self::v2_at(mount),
+                _ => None,
+            })
     }
 
     fn v2_at(mount: &str) -> Option<Self> {
         let controllers = files::read(&Path::new(mount).join("cgroup.controllers")).ok()??;
-        controllers.split_whitespace().any(|name| name == "cpuset").then(|| Self {
-            version: Version::V2,
-            mount: mount.into(),
-            under_systemd: Path::new("/run/systemd/system").is_dir(),
-        })
+        controllers
+            .split_whitespace()
+            .any(|name| name == "cpuset")
+            .then(|| Self {
+                version: Version::V2,
+                mount: mount.into(),
+                under_systemd: Path::new("/run/systemd/system").is_dir(),
+            })
     }
 
     /// `cgroup` is a path as in `/proc/PID/cgroup`.
@@ -99,7 +119,11 @@ impl Hierarchy {
 
     /// The highest cgroup that is ours to arrange.
     fn base(&self) -> Cpuset {
-        self.cpuset(if self.under_systemd { scope::CGROUP } else { "/" })
+        self.cpuset(if self.under_systemd {
+            scope::CGROUP
+        } else {
+            "/"
+        })
     }
 
     /// The jobs' parent, which need not exist.
@@ -109,7 +133,11 @@ impl Hierarchy {
 
     /// Where a process goes that is taken out of a job and must live on.
     pub fn outside(&self) -> Cpuset {
-        if self.under_systemd { self.base().child(scope::HOLDER) } else { self.base() }
+        if self.under_systemd {
+            self.base().child(scope::HOLDER)
+        } else {
+            self.base()
+        }
     }
 
     /// Makes the jobs' parent, and says what it has to give. Needs the node's lock.
@@ -145,7 +173,11 @@ impl Hierarchy {
 
     /// systemd removes the scope, and idle jobs' cpusets with it, as soon as it has no process.
     pub fn has_lost_its_holder(&self) -> Result<bool> {
-        Ok(self.under_systemd && self.base().exists() && self.outside().own_processes()?.is_empty())
+        Ok(
+            self.under_systemd
+                && self.base().exists()
+                && self.outside().own_processes()?.is_empty(),
+        )
     }
 }
 

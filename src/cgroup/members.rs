@@ -49,7 +49,11 @@ impl Cpuset {
     pub fn attach(&self, pid: Pid) -> Result<()> {
         self.move_in(pid)?;
         // The kernel accepts a zombie, and does nothing.
-        ensure!(self.contains(pid), "process {pid} has exited, or didn't arrive in {}", self.path.display());
+        ensure!(
+            self.contains(pid),
+            "process {pid} has exited, or didn't arrive in {}",
+            self.path.display()
+        );
         for thread in process::threads(pid) {
             match affinity::reset(thread) {
                 Ok(()) | Err(Errno::ESRCH) => {}
@@ -63,7 +67,9 @@ impl Cpuset {
     }
 
     pub fn move_in(&self, pid: Pid) -> Result<()> {
-        let moved = self.controller().add_task_by_tgid(&CgroupPid::from(pid as u64));
+        let moved = self
+            .controller()
+            .add_task_by_tgid(&CgroupPid::from(pid as u64));
         moved
             .map_err(kernels_answer)
             .with_context(|| format!("can't move process {pid} into {}", self.path.display()))
@@ -72,10 +78,14 @@ impl Cpuset {
     /// One pass, which a forking tree can outrun. Returns the processes that it spared, and
     /// whether there were any others.
     pub fn kill_except(&self, spare: impl Fn(Pid) -> bool) -> Result<(Vec<Pid>, bool)> {
-        let (spared, doomed): (Vec<_>, Vec<_>) = self.processes()?.into_iter().partition(|&pid| spare(pid));
+        let (spared, doomed): (Vec<_>, Vec<_>) =
+            self.processes()?.into_iter().partition(|&pid| spare(pid));
         doomed.iter().try_for_each(|&pid| process::kill(pid))?;
         // cgroup.kill, since Linux 5.14, also gets those that were forked meanwhile.
-        if self.version == Version::V2 && spared.is_empty() && self.path.join("cgroup.kill").exists() {
+        if self.version == Version::V2
+            && spared.is_empty()
+            && self.path.join("cgroup.kill").exists()
+        {
             self.write("cgroup.kill", "1")?;
         }
         Ok((spared, !doomed.is_empty()))

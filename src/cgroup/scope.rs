@@ -64,9 +64,15 @@ fn start(scope: &Cpuset, deadline: Deadline) -> Result<bool> {
     // Units stop in the reverse of their order, so at a shutdown the mom gets to end its jobs itself.
     let caller = process::service(process::own_pid()).unwrap_or_default();
     let order = format!("--property=Before={MOMS_UNITS} {caller}");
-    let mut holder = detach(Command::new("systemd-run").args(SYSTEMD_RUN).arg(order.trim_end()).args(SLEEP))?;
+    let mut holder = detach(
+        Command::new("systemd-run")
+            .args(SYSTEMD_RUN)
+            .arg(order.trim_end())
+            .args(SLEEP),
+    )?;
     // systemd-run becomes the holder once systemd has finished with the scope.
-    let has_become_holder = |pid| process::status_field(pid, "Name:").is_some_and(|name| name == SLEEP[0]);
+    let has_become_holder =
+        |pid| process::status_field(pid, "Name:").is_some_and(|name| name == SLEEP[0]);
     while holder.try_wait()?.is_none() {
         if scope.own_processes()?.into_iter().any(has_become_holder) {
             return Ok(true);
@@ -84,7 +90,11 @@ fn start(scope: &Cpuset, deadline: Deadline) -> Result<bool> {
 fn detach(command: &mut Command) -> Result<std::process::Child> {
     // SAFETY: setsid may be called between fork and exec.
     unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
-    let spawned =
-        command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    let spawned = command
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn();
     spawned.with_context(|| format!("can't run {}", command.get_program().display()))
 }

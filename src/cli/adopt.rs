@@ -38,15 +38,18 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     }
     match adopt(call, name, stage == "open_session", args.refuse_without_job) {
         Ok(false) if args.refuse_without_job => {
-            syslog::info(&format!("login of {name}: refused, with no running job on this node"));
+            syslog::info(&format!(
+                "login of {name}: refused, with no running job on this node"
+            ));
             output::print("You have no job on this node, or only suspended ones.\n")?;
             return Ok(Outcome::Findings);
         }
         Ok(_) => {}
         // A fault of ours is no reason to keep a user from a job.
-        Err(error) => {
-            syslog::error(&format!("login of {name}: let in unconfined: {}", text::message(&error)))
-        }
+        Err(error) => syslog::error(&format!(
+            "login of {name}: let in unconfined: {}",
+            text::message(&error)
+        )),
     }
     Ok(Outcome::Fine)
 }
@@ -80,15 +83,22 @@ fn place_login(node: &Node, name: &str, jobs: &[OwnJob], from: Option<&str>) -> 
         } else {
             format!("it gets cpus {cpus}")
         };
-        syslog::info(&format!("login of {name}: not adopted, since the user's jobs are suspended; {place}"));
+        syslog::info(&format!(
+            "login of {name}: not adopted, since the user's jobs are suspended; {place}"
+        ));
         return Ok(());
     };
-    let Some(cpuset) = &job.cpuset else { return Ok(()) };
+    let Some(cpuset) = &job.cpuset else {
+        return Ok(());
+    };
     node::enter(&job.id, cpuset, sshd).with_context(|| format!("job {}", job.id))?;
     let others: Vec<_> = others.iter().map(|other| other.id.as_str()).collect();
     let doubt = match others.is_empty() {
         true => String::new(),
-        false => format!(", which could also belong to {}; cpusetctl enter names the job", others.join(" ")),
+        false => format!(
+            ", which could also belong to {}; cpusetctl enter names the job",
+            others.join(" ")
+        ),
     };
     syslog::info(&format!("job {}: adopted a login of {name}{doubt}", job.id));
     Ok(())
@@ -96,12 +106,22 @@ fn place_login(node: &Node, name: &str, jobs: &[OwnJob], from: Option<&str>) -> 
 
 /// One that is observed, or began before `setup`. The mom's files alone don't tell: some outlive their job.
 fn has_unplaced_job(node: &Node, name: &str) -> Result<bool> {
-    let (placed, files) = (node.resident_ids()?, files::names(&node.mom.jobs_directory())?);
-    let ids: Vec<JobId> = files.iter().filter_map(|file| file.strip_suffix(".JB")?.parse().ok()).collect();
+    let (placed, files) = (
+        node.resident_ids()?,
+        files::names(&node.mom.jobs_directory())?,
+    );
+    let ids: Vec<JobId> = files
+        .iter()
+        .filter_map(|file| file.strip_suffix(".JB")?.parse().ok())
+        .collect();
     let unplaced: Vec<_> = ids.iter().filter(|id| !placed.contains(id)).collect();
-    Ok(node.server().answers(&unplaced)?.values().any(|answer| match answer {
-        Answer::Found(job) => job.is_running() && job.user == name,
-        Answer::Refused => true,
-        Answer::Unknown => false,
-    }))
+    Ok(node
+        .server()
+        .answers(&unplaced)?
+        .values()
+        .any(|answer| match answer {
+            Answer::Found(job) => job.is_running() && job.user == name,
+            Answer::Refused => true,
+            Answer::Unknown => false,
+        }))
 }

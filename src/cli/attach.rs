@@ -39,9 +39,10 @@ fn attach(call: &Call, id: &JobId, pids: &[Pid]) -> Result<()> {
     })?;
     for &pid in pids {
         if Process::find(pid).is_none_or(|process| process.is_zombie) {
-            return Err(
-                Blame::Input.error(format!("there is no running process {pid}"), "check the pid with ps")
-            );
+            return Err(Blame::Input.error(
+                format!("there is no running process {pid}"),
+                "check the pid with ps",
+            ));
         }
         if node.mom.is_daemon(pid) {
             return Err(Blame::Input.error(
@@ -50,5 +51,6 @@ fn attach(call: &Call, id: &JobId, pids: &[Pid]) -> Result<()> {
             ));
         }
     }
-    pids.iter().try_for_each(|&pid| node::enter(&id, &cpuset, pid))
+    pids.iter()
+        .try_for_each(|&pid| node::enter(&id, &cpuset, pid))
 }

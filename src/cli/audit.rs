@@ -53,7 +53,16 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         let saved = sources::read(&args.files, &settings)?;
         (damage, failure) = sources::damage(saved);
         lacking = (!args.cluster).then(|| what_is_missing(saved));
-        audit::audit(saved, &if args.cluster { Scope::Cluster { now: process::now() } } else { Scope::Files })
+        audit::audit(
+            saved,
+            &if args.cluster {
+                Scope::Cluster {
+                    now: process::now(),
+                }
+            } else {
+                Scope::Files
+            },
+        )
     } else {
         let node = Node::open(settings);
         let inspected = inspect::inspect(&node, &node.residents()?, true);
@@ -65,7 +74,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     };
 
     if args.json {
-        let Audit { findings, unchecked, unchecked_nodes, notes, .. } = &audit;
+        let Audit {
+            findings,
+            unchecked,
+            unchecked_nodes,
+            notes,
+            ..
+        } = &audit;
         let (checked, count) = (audit.checked.len(), audit.unchecked_jobs());
         output::json(&Json {
             checked,
@@ -82,7 +97,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     if !audit.findings.is_empty() {
         return Ok(Outcome::Findings);
     }
-    let blind = audit.unchecked_nodes.iter().filter(|node| node.has_jobs).count();
+    let blind = audit
+        .unchecked_nodes
+        .iter()
+        .filter(|node| node.has_jobs)
+        .count();
     match (failure, lacking) {
         (Some(failure), _) => Err(failure),
         (_, Some((cause, cure))) if audit.checked.is_empty() => Err(Blame::Input.error(format!("nothing could be checked: {cause}"), cure)),
@@ -108,10 +127,14 @@ fn what_is_missing(saved: &Saved) -> (&'static str, &'static str) {
             "the input has no jobs from qstat or pbsnodes, and no cpusets",
             "give the output of qstat -f, and of grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus from a node",
         ),
-        (false, true) => {
-            ("the server's side is missing: the input has no jobs from qstat or pbsnodes", SERVER)
-        }
-        (true, false) => ("the kernel's side is missing: the input has no cpusets", KERNEL),
+        (false, true) => (
+            "the server's side is missing: the input has no jobs from qstat or pbsnodes",
+            SERVER,
+        ),
+        (true, false) => (
+            "the kernel's side is missing: the input has no cpusets",
+            KERNEL,
+        ),
         (true, true) => (
             "no running job has both its server's side and its kernel's in the input",
             "see the reasons above, and save both sides at the same time",
@@ -134,30 +157,70 @@ fn text(audit: &Audit, damage: &[String]) -> Result<String> {
                 finding.detail(),
             ]
         };
-        text += &output::table("FINDING\tJOB\tHOST\tSERVER\tKERNEL\t", audit.findings.iter().map(row))?;
+        text += &output::table(
+            "FINDING\tJOB\tHOST\tSERVER\tKERNEL\t",
+            audit.findings.iter().map(row),
+        )?;
         text += "\n";
     }
-    let cures: BTreeSet<_> = audit.findings.iter().map(|finding| (finding.kind, finding.cure)).collect();
+    let cures: BTreeSet<_> = audit
+        .findings
+        .iter()
+        .map(|finding| (finding.kind, finding.cure))
+        .collect();
     for (kind, cure) in cures {
-        text += &format!("{}: {}\n  mend it with: {cure}\n", kind.name(), kind.meaning());
+        text += &format!(
+            "{}: {}\n  mend it with: {cure}\n",
+            kind.name(),
+            kind.meaning()
+        );
     }
     for (reason, jobs) in &audit.unchecked {
-        text += &format!("unchecked: {}: {reason}\n", some_of(jobs.iter().map(JobId::as_str)));
+        text += &format!(
+            "unchecked: {}: {reason}\n",
+            some_of(jobs.iter().map(JobId::as_str))
+        );
     }
     let mut nodes: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    audit.unchecked_nodes.iter().for_each(|node| nodes.entry(&node.reason).or_default().push(&node.host));
+    audit
+        .unchecked_nodes
+        .iter()
+        .for_each(|node| nodes.entry(&node.reason).or_default().push(&node.host));
     for (reason, hosts) in nodes {
-        text += &format!("unchecked: node {}: {}\n", some_of(hosts.into_iter()), printable(reason));
+        text += &format!(
+            "unchecked: node {}: {}\n",
+            some_of(hosts.into_iter()),
+            printable(reason)
+        );
     }
-    text.extend(damage.iter().map(|line| format!("damaged: {}\n", printable(line))));
-    text.extend(audit.notes.iter().map(|line| format!("note: {}\n", printable(line))));
-    let (checked, findings, unchecked) = (audit.checked.len(), audit.findings.len(), audit.unchecked_jobs());
-    Ok(format!("{text}jobs checked: {checked}, unchecked: {unchecked}; findings: {findings}\n"))
+    text.extend(
+        damage
+            .iter()
+            .map(|line| format!("damaged: {}\n", printable(line))),
+    );
+    text.extend(
+        audit
+            .notes
+            .iter()
+            .map(|line| format!("note: {}\n", printable(line))),
+    );
+    let (checked, findings, unchecked) = (
+        audit.checked.len(),
+        audit.findings.len(),
+        audit.unchecked_jobs(),
+    );
+    Ok(format!(
+        "{text}jobs checked: {checked}, unchecked: {unchecked}; findings: {findings}\n"
+    ))
 }
 
 fn some_of<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
     const SHOWN: usize = 3;
     let more = names.len().saturating_sub(SHOWN);
     let names = names.take(SHOWN).collect::<Vec<_>>().join(", ");
-    if more == 0 { names } else { format!("{names} and {more} more") }
+    if more == 0 {
+        names
+    } else {
+        format!("{names} and {more} more")
+    }
 }

@@ -62,7 +62,12 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     job.exec_host = args.exec_host.parse()?;
     let host = job.exec_host.host(&settings.node_name()?)?.clone();
     let mut request = allocation::request(&job, &host, &settings);
-    request.memory = args.mem.as_deref().map(parse_size).transpose()?.unwrap_or(0);
+    request.memory = args
+        .mem
+        .as_deref()
+        .map(parse_size)
+        .transpose()?
+        .unwrap_or(0);
     privilege::require_root("create")?;
 
     let mut node = Node::open(settings);
@@ -83,9 +88,16 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
         caller: Caller::Admin,
         openpbs_run: None,
     };
-    let allocation = Allocation { job, source: Source::JobFile };
+    let allocation = Allocation {
+        job,
+        source: Source::JobFile,
+    };
     let record = start::start(&mut node, &order, |node, record| {
-        if publishes { publish::publish(node, &allocation, record) } else { Ok(()) }
+        if publishes {
+            publish::publish(node, &allocation, record)
+        } else {
+            Ok(())
+        }
     })?;
 
     let (slots, cpus, mems) = (&record.slots, &record.layout.cpus, &record.layout.mems);
@@ -94,5 +106,7 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
             &json!({ "jobs": [{ "id": id, "host": record.host, "slots": slots, "cpus": cpus, "mems": mems }] }),
         );
     }
-    output::print(&format!("job {id}: slots {slots}: cpus {cpus} mems {mems}\n"))
+    output::print(&format!(
+        "job {id}: slots {slots}: cpus {cpus} mems {mems}\n"
+    ))
 }

@@ -37,7 +37,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         confirm(&node, &resident)?;
     }
     let (who, count) = (caller(call), resident.processes()?.len());
-    syslog::warning(&format!("job {id}: destroyed by {who}; processes killed: {count}"));
+    syslog::warning(&format!(
+        "job {id}: destroyed by {who}; processes killed: {count}"
+    ));
     // The question has had no time limit.
     let node = node.within(node.settings.start_timeout);
     stop::end(&node, &resident, Goal::Gone).with_context(|| format!("job {id}"))?;
@@ -60,12 +62,23 @@ fn confirm(node: &Node, resident: &Resident) -> Result<()> {
     if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
         return Ok(());
     }
-    Err(Blame::Input.error(format!("job {id} was left as it is"), format!("end it with qdel {id}")))
+    Err(Blame::Input.error(
+        format!("job {id} was left as it is"),
+        format!("end it with qdel {id}"),
+    ))
 }
 
 /// Root, and whoever is behind it as far as sudo and the kernel know.
 fn caller(call: &Call) -> String {
-    let sudo = call.inherited.sudo_user.iter().map(|user| format!(" for {user:.40}"));
+    let sudo = call
+        .inherited
+        .sudo_user
+        .iter()
+        .map(|user| format!(" for {user:.40}"));
     let login = process::login_uid().map(|uid| format!(" (login uid {uid})"));
-    ["root".to_owned()].into_iter().chain(sudo).chain(login).collect()
+    ["root".to_owned()]
+        .into_iter()
+        .chain(sudo)
+        .chain(login)
+        .collect()
 }

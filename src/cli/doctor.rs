@@ -24,7 +24,13 @@ pub struct Args {
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let (settings, loaded) = match call.settings() {
         Ok(settings) => (settings, Ok(())),
-        Err(error) => (Settings { path: call.config.clone(), ..Settings::default() }, Err(error)),
+        Err(error) => (
+            Settings {
+                path: call.config.clone(),
+                ..Settings::default()
+            },
+            Err(error),
+        ),
     };
     let checks = doctor::examine(&Node::open(settings), loaded);
     if args.json {
@@ -38,10 +44,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 Status::Fault => ink.paint(ALARM, "FAULT"),
                 Status::Skipped => "skipped".to_owned(),
             };
-            let cure = verdict
-                .cure
-                .iter()
-                .map(|cure| vec![String::new(), String::new(), format!("mend it with: {}", printable(cure))]);
+            let cure = verdict.cure.iter().map(|cure| {
+                vec![
+                    String::new(),
+                    String::new(),
+                    format!("mend it with: {}", printable(cure)),
+                ]
+            });
             [vec![status, (*name).to_owned(), printable(&verdict.detail)]]
                 .into_iter()
                 .chain(cure)
@@ -49,9 +58,14 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         };
         output::print(&output::table("", checks.iter().flat_map(rows))?)?;
     }
-    Ok(if checks.iter().any(|check| check.verdict.status == Status::Fault) {
-        Outcome::Findings
-    } else {
-        Outcome::Fine
-    })
+    Ok(
+        if checks
+            .iter()
+            .any(|check| check.verdict.status == Status::Fault)
+        {
+            Outcome::Findings
+        } else {
+            Outcome::Fine
+        },
+    )
 }

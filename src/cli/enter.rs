@@ -18,7 +18,12 @@ pub struct Args {
     #[arg(value_name = "JOBID")]
     job: String,
     /// A program and its arguments; it gets PBS_JOBID
-    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    #[arg(
+        value_name = "COMMAND",
+        required = true,
+        trailing_var_arg = true,
+        allow_hyphen_values = true
+    )]
     command: Vec<OsString>,
 }
 
@@ -26,14 +31,29 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let id: JobId = args.job.parse()?;
     let node = Node::open(call.settings()?).within(login::TIME_LIMIT);
     let uid = nix::unistd::getuid().as_raw();
-    let Some(job) = node.find(&id)?.filter(|job| job.is_ready() && job.uid() == Some(uid)) else {
-        return Err(Blame::Input.error(format!("you have no job {id} on this node"), "see cpusetctl show"));
+    let Some(job) = node
+        .find(&id)?
+        .filter(|job| job.is_ready() && job.uid() == Some(uid))
+    else {
+        return Err(Blame::Input.error(
+            format!("you have no job {id} on this node"),
+            "see cpusetctl show",
+        ));
     };
-    if login::jobs_of(&node, uid)?.iter().any(|own| own.resident.id == job.id && own.is_suspended) {
-        let cause = format!("job {} is suspended, and other jobs can have its CPUs", job.id);
+    if login::jobs_of(&node, uid)?
+        .iter()
+        .any(|own| own.resident.id == job.id && own.is_suspended)
+    {
+        let cause = format!(
+            "job {} is suspended, and other jobs can have its CPUs",
+            job.id
+        );
         return Err(Blame::Input.error(cause, "wait until it runs again"));
     }
     let starter = Programs::find()?.starter;
-    let error = Command::new(&starter).args(args.command).env("PBS_JOBID", job.id.as_str()).exec();
+    let error = Command::new(&starter)
+        .args(args.command)
+        .env("PBS_JOBID", job.id.as_str())
+        .exec();
     Err(error).with_context(|| format!("can't run {}", starter.display()))
 }

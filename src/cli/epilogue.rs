@@ -21,7 +21,12 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     /// pbs_mom's own: job id, user, group, name, session, limits, used, queue, account, status and script
-    #[arg(value_name = "ARG", required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    #[arg(
+        value_name = "ARG",
+        required = true,
+        trailing_var_arg = true,
+        allow_hyphen_values = true
+    )]
     arguments: Vec<OsString>,
 }
 
@@ -46,21 +51,40 @@ fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
     let node = Node::new(settings, mom);
     let resident = node.resident(id)?;
     if let Some(record) = &resident.record {
-        if caller.zip(record.mom.as_ref()).is_some_and(|(caller, home)| caller.home != *home) {
-            syslog::info(&format!("job {id}: the epilogue spared another mom's part of it"));
+        if caller
+            .zip(record.mom.as_ref())
+            .is_some_and(|(caller, home)| caller.home != *home)
+        {
+            syslog::info(&format!(
+                "job {id}: the epilogue spared another mom's part of it"
+            ));
             return Ok(());
         }
         // A sister is given session 0.
-        let session =
-            arguments.get(4).and_then(|word| word.to_str()?.parse().ok()).filter(|&session| session > 0);
+        let session = arguments
+            .get(4)
+            .and_then(|word| word.to_str()?.parse().ok())
+            .filter(|&session| session > 0);
         let lineage: Vec<_> = process::lineage(process::own_pid()).collect();
-        let hook = lineage.iter().find(|process| node.mom.is_daemon(process.parent)).or(lineage.first());
+        let hook = lineage
+            .iter()
+            .find(|process| node.mom.is_daemon(process.parent))
+            .or(lineage.first());
         let hook_started = hook.map_or(u64::MAX, |hook| hook.started);
-        let living_leader = record.leader.filter(|leader| leader.is_alive()).map(|leader| leader.pid);
-        let ending =
-            Ending { session, living_leader, hook_started, run_started: process::tick_of(record.created) };
+        let living_leader = record
+            .leader
+            .filter(|leader| leader.is_alive())
+            .map(|leader| leader.pid);
+        let ending = Ending {
+            session,
+            living_leader,
+            hook_started,
+            run_started: process::tick_of(record.created),
+        };
         if ending.is_of_earlier_run() {
-            syslog::info(&format!("job {id}: the epilogue of an earlier run spared the current one"));
+            syslog::info(&format!(
+                "job {id}: the epilogue of an earlier run spared the current one"
+            ));
             return Ok(());
         }
     }

@@ -23,8 +23,14 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     };
     match (&fault, args.json) {
         (_, true) => output::json(&json!({ "healthy": fault.is_none(), "fault": fault }))?,
-        (Some(fault), _) => output::print(&format!("ERROR cpusetctl: {fault}; run cpusetctl doctor\n"))?,
+        (Some(fault), _) => {
+            output::print(&format!("ERROR cpusetctl: {fault}; run cpusetctl doctor\n"))?
+        }
         (None, _) => output::print("OK\n")?,
     }
-    Ok(if fault.is_some() { Outcome::Findings } else { Outcome::Fine })
+    Ok(if fault.is_some() {
+        Outcome::Findings
+    } else {
+        Outcome::Fine
+    })
 }

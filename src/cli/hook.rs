@@ -98,14 +98,23 @@ fn job_event(call: &Call, node: &mut Node, args: Args, host: String) -> Result<(
     };
     let record = match args.event {
         Kind::Begin => openpbs::begin(node, &event),
-        Kind::Launch | Kind::Attach => openpbs::attach(node, &event.id, args.pid, args.event == Kind::Attach),
+        Kind::Launch | Kind::Attach => {
+            openpbs::attach(node, &event.id, args.pid, args.event == Kind::Attach)
+        }
         Kind::Suspend => openpbs::suspend(node, &event.id).map(|()| None),
         Kind::Resume | Kind::Resize => openpbs::place_again(node, &event),
         Kind::End | Kind::Abort | Kind::Periodic => openpbs::end(node, &event).map(|()| None),
     };
-    let record = record.with_context(|| format!("job {}", event.id))?.filter(|_| args.event != Kind::Attach);
+    let record = record
+        .with_context(|| format!("job {}", event.id))?
+        .filter(|_| args.event != Kind::Attach);
     record.map_or(Ok(()), |record| {
-        output::print(&layout(&event.id, &event.host, &record.layout.cpus, &record.layout.mems))
+        output::print(&layout(
+            &event.id,
+            &event.host,
+            &record.layout.cpus,
+            &record.layout.mems,
+        ))
     })
 }
 
@@ -120,9 +129,18 @@ fn settings(call: &Call, event: Kind) -> (Settings, Option<anyhow::Error>) {
             (settings, None)
         }
         Err(error) => {
-            syslog::warning(&format!("running jobs keep the last good settings: {}", text::message(&error)));
+            syslog::warning(&format!(
+                "running jobs keep the last good settings: {}",
+                text::message(&error)
+            ));
             match Settings::asks_to_observe(&call.config) {
-                true => (Settings { mode: Mode::Observe, ..state::kept_settings() }, None),
+                true => (
+                    Settings {
+                        mode: Mode::Observe,
+                        ..state::kept_settings()
+                    },
+                    None,
+                ),
                 false => (state::kept_settings(), Some(error)),
             }
         }
@@ -130,7 +148,13 @@ fn settings(call: &Call, event: Kind) -> (Settings, Option<anyhow::Error>) {
 }
 
 /// `moms_name` is the vnode that the hook would put the report on.
-fn periodic(call: &Call, node: &Node, listed: &[JobId], moms_name: &str, is_valid: bool) -> Result<()> {
+fn periodic(
+    call: &Call,
+    node: &Node,
+    listed: &[JobId],
+    moms_name: &str,
+    is_valid: bool,
+) -> Result<()> {
     let host = node.settings.node_name()?;
     let own = openpbs::natural_vnode(node, &host).unwrap_or_default();
     // A node whose clean-up fails has to leave service all the more.
@@ -141,8 +165,9 @@ fn periodic(call: &Call, node: &Node, listed: &[JobId], moms_name: &str, is_vali
         .jobs
         .iter()
         .filter(|job| listed.contains(&job.id) && !job.cpus.is_empty() && !job.flags.not_ready);
-    let mut lines: String =
-        shown.map(|Reported { id, cpus, mems, .. }| layout(id, &host, cpus, mems)).collect();
+    let mut lines: String = shown
+        .map(|Reported { id, cpus, mems, .. }| layout(id, &host, cpus, mems))
+        .collect();
     // The server creates any vnode that a hook sets something on.
     if own.is_some_and(|own| own.vnode.eq_ignore_ascii_case(moms_name)) {
         lines += &format!("node cpusets {report}\n");
@@ -150,7 +175,12 @@ fn periodic(call: &Call, node: &Node, listed: &[JobId], moms_name: &str, is_vali
     output::print(&lines)
 }
 
-fn print_service_state(call: &Call, node: &Node, own: Option<&ServerNode>, is_valid: bool) -> Result<()> {
+fn print_service_state(
+    call: &Call,
+    node: &Node,
+    own: Option<&ServerNode>,
+    is_valid: bool,
+) -> Result<()> {
     if !call.inherited.hook_sets_state {
         return Ok(());
     }
@@ -159,11 +189,28 @@ fn print_service_state(call: &Call, node: &Node, own: Option<&ServerNode>, is_va
         false => Some(health::INVALID_SETTINGS.to_owned()),
     };
     let host = node.settings.node_name()?;
-    let changes = service::changes(&node.within(health::TIME_LIMIT), &host, own, fault.as_deref());
-    let unchanged =
-        |error: &_| syslog::warning(&format!("the node's state stays as it is: {}", text::message(error)));
-    for Change { vnode, is_offline, comment } in changes.inspect_err(unchanged).unwrap_or_default() {
-        let verb = is_offline.map_or("comment", |is_offline| if is_offline { "offline" } else { "online" });
+    let changes = service::changes(
+        &node.within(health::TIME_LIMIT),
+        &host,
+        own,
+        fault.as_deref(),
+    );
+    let unchanged = |error: &_| {
+        syslog::warning(&format!(
+            "the node's state stays as it is: {}",
+            text::message(error)
+        ))
+    };
+    for Change {
+        vnode,
+        is_offline,
+        comment,
+    } in changes.inspect_err(unchanged).unwrap_or_default()
+    {
+        let verb = is_offline.map_or(
+            "comment",
+            |is_offline| if is_offline { "offline" } else { "online" },
+        );
         syslog::warning(&format!(
             "vnode {vnode}: {verb}: {}",
             fault.as_deref().unwrap_or("it can start jobs again")
@@ -175,5 +222,9 @@ fn print_service_state(call: &Call, node: &Node, own: Option<&ServerNode>, is_va
 
 /// The job's first node merges the JSON objects of all its hosts. A plain string would vanish.
 fn layout(id: &JobId, host: &str, cpus: &Cpus, mems: &Mems) -> String {
-    format!("{id} cpuset {}\n{id} memset {}\n", json!({ host: cpus }), json!({ host: mems }))
+    format!(
+        "{id} cpuset {}\n{id} memset {}\n",
+        json!({ host: cpus }),
+        json!({ host: mems })
+    )
 }

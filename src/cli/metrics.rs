@@ -26,15 +26,24 @@ pub struct Args {
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let node = Node::open(call.settings()?);
     let residents = node.residents()?;
-    let findings = inspect::inspect(&node, &residents, true).ok().map(|inspection| inspection.audit.findings);
+    let findings = inspect::inspect(&node, &residents, true)
+        .ok()
+        .map(|inspection| inspection.audit.findings);
     let (report, held) = (node.report_on(&residents)?, node.held_cpus()?);
-    let text = exposition(&machine::this_machine()?, &report, &held, findings.as_deref());
+    let text = exposition(
+        &machine::this_machine()?,
+        &report,
+        &held,
+        findings.as_deref(),
+    );
     // node_exporter runs as another user.
     umask(Mode::from_bits_truncate(0o022));
     match args.output {
         Some(path) => files::replace(&path, text.as_bytes()).map_err(|error| {
-            Blame::Input
-                .error(format!("{error:#}"), "give --output a file in a directory that you may write to")
+            Blame::Input.error(
+                format!("{error:#}"),
+                "give --output a file in a directory that you may write to",
+            )
         })?,
         None => output::print(&text)?,
     }
@@ -42,13 +51,26 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 }
 
 /// `findings` is `None` if the server couldn't be asked, and then they are left out rather than 0.
-fn exposition(machine: &Machine, report: &Report, held: &Cpus, findings: Option<&[Finding]>) -> String {
+fn exposition(
+    machine: &Machine,
+    report: &Report,
+    held: &Cpus,
+    findings: Option<&[Finding]>,
+) -> String {
     let mut text = String::new();
     let mut gauge = |name: &str, help: &str, samples: Vec<(String, usize)>| {
         text += &format!("# HELP cpusetctl_{name} {help}\n# TYPE cpusetctl_{name} gauge\n");
-        text.extend(samples.iter().map(|(labels, value)| format!("cpusetctl_{name}{labels} {value}\n")));
+        text.extend(
+            samples
+                .iter()
+                .map(|(labels, value)| format!("cpusetctl_{name}{labels} {value}\n")),
+        );
     };
-    let jobs: Vec<_> = report.jobs.iter().filter(|job| !job.cpus.is_empty()).collect();
+    let jobs: Vec<_> = report
+        .jobs
+        .iter()
+        .filter(|job| !job.cpus.is_empty())
+        .collect();
 
     let by_node = |cpus: &Cpus| {
         let sample = |domain: &machine::Domain| {
@@ -59,12 +81,30 @@ fn exposition(machine: &Machine, report: &Report, held: &Cpus, findings: Option<
         };
         machine.domains.iter().map(sample).collect()
     };
-    gauge("free_cpus", "CPUs that a job can be given, by NUMA node.", by_node(&report.cpus.without(held)));
-    gauge("held_cpus", "CPUs that jobs keep from others, by NUMA node.", by_node(held));
+    gauge(
+        "free_cpus",
+        "CPUs that a job can be given, by NUMA node.",
+        by_node(&report.cpus.without(held)),
+    );
+    gauge(
+        "held_cpus",
+        "CPUs that jobs keep from others, by NUMA node.",
+        by_node(held),
+    );
     let job_samples = jobs.iter().map(|job| {
-        (format!("{{jobid=\"{}\",cpus=\"{}\",mems=\"{}\"}}", job.id, job.cpus, job.mems), job.cpus.len())
+        (
+            format!(
+                "{{jobid=\"{}\",cpus=\"{}\",mems=\"{}\"}}",
+                job.id, job.cpus, job.mems
+            ),
+            job.cpus.len(),
+        )
     });
-    gauge("job_cpus", "CPUs in the cpuset of each job.", job_samples.collect());
+    gauge(
+        "job_cpus",
+        "CPUs in the cpuset of each job.",
+        job_samples.collect(),
+    );
     let widest = machine
         .domains
         .iter()
@@ -73,7 +113,8 @@ fn exposition(machine: &Machine, report: &Report, held: &Cpus, findings: Option<
         .unwrap_or(0)
         .max(1);
     let split = jobs.iter().filter(|job| {
-        !job.flags.exclusive && machine.domains_of(&job.cpus).count() > job.cpus.len().div_ceil(widest)
+        !job.flags.exclusive
+            && machine.domains_of(&job.cpus).count() > job.cpus.len().div_ceil(widest)
     });
     gauge(
         "split_jobs",
@@ -89,10 +130,17 @@ fn exposition(machine: &Machine, report: &Report, held: &Cpus, findings: Option<
         let sample = |kind: Kind| {
             (
                 format!("{{kind=\"{}\"}}", kind.name()),
-                findings.iter().filter(|finding| finding.kind == kind).count(),
+                findings
+                    .iter()
+                    .filter(|finding| finding.kind == kind)
+                    .count(),
             )
         };
-        gauge("findings", "What an audit of this node finds, by kind.", Kind::ALL.map(sample).into());
+        gauge(
+            "findings",
+            "What an audit of this node finds, by kind.",
+            Kind::ALL.map(sample).into(),
+        );
     }
     text
 }
@@ -104,13 +152,21 @@ mod tests {
     #[test]
     fn cpus_split_jobs_and_findings_are_counted() {
         let machine = machine::from_description("pack:2 numa:1 core:8 pu:1").unwrap();
-        let report: Report = "v1;1;1-15;@s;1:4-11/0-1/;2[3]:12/1/;3://u;end".parse().unwrap();
+        let report: Report = "v1;1;1-15;@s;1:4-11/0-1/;2[3]:12/1/;3://u;end"
+            .parse()
+            .unwrap();
         let held = "4-12".parse().unwrap();
         let text = exposition(
             &machine,
             &report,
             &held,
-            Some(&[Finding::new(Kind::Unconfined, &report.jobs[2].id, "n", None, None)]),
+            Some(&[Finding::new(
+                Kind::Unconfined,
+                &report.jobs[2].id,
+                "n",
+                None,
+                None,
+            )]),
         );
         for line in [
             "free_cpus{numa=\"0\"} 3",
@@ -120,7 +176,10 @@ mod tests {
             "findings{kind=\"unconfined\"} 1",
             "findings{kind=\"mismatch\"} 0",
         ] {
-            assert!(text.contains(&format!("\ncpusetctl_{line}\n")), "{line}: {text}");
+            assert!(
+                text.contains(&format!("\ncpusetctl_{line}\n")),
+                "{line}: {text}"
+            );
         }
         let blind = exposition(&machine, &report, &held, None);
         assert!(blind.contains("audit_success 0") && !blind.contains("cpusetctl_findings"));

@@ -143,8 +143,15 @@ impl Call {
     fn settings_for_a_start(&self) -> Result<Settings> {
         match self.settings() {
             Err(error) if Settings::asks_to_observe(&self.config) => {
-                syslog::warning(&format!("observing with the default settings: {}", text::message(&error)));
-                Ok(Settings { mode: Mode::Observe, path: self.config.clone(), ..Settings::default() })
+                syslog::warning(&format!(
+                    "observing with the default settings: {}",
+                    text::message(&error)
+                ));
+                Ok(Settings {
+                    mode: Mode::Observe,
+                    path: self.config.clone(),
+                    ..Settings::default()
+                })
             }
             loaded => loaded,
         }
@@ -155,10 +162,14 @@ impl Call {
 /// steps defines only its own. Anything else, a mistake or `--help` too, is left to the whole definition.
 fn parse_hook(words: &[OsString]) -> Option<Cli> {
     fn alone<A: clap::Args>(words: &[OsString], command: fn(A) -> Command) -> Option<Cli> {
-        let definition = A::augment_args(<Global as clap::Args>::augment_args(clap::Command::new("")));
+        let definition =
+            A::augment_args(<Global as clap::Args>::augment_args(clap::Command::new("")));
         let mut matches = definition.try_get_matches_from(words).ok()?;
         let global = Global::from_arg_matches_mut(&mut matches).ok()?;
-        Some(Cli { global, command: command(A::from_arg_matches_mut(&mut matches).ok()?) })
+        Some(Cli {
+            global,
+            command: command(A::from_arg_matches_mut(&mut matches).ok()?),
+        })
     }
     let words = words.get(1..)?;
     match words.first()?.to_str()? {
@@ -186,7 +197,12 @@ pub fn main() -> u8 {
     }
 }
 
-fn run(Cli { global: Global { config }, command }: Cli) -> Result<Outcome> {
+fn run(
+    Cli {
+        global: Global { config },
+        command,
+    }: Cli,
+) -> Result<Outcome> {
     let changes_the_node = !matches!(
         command,
         Command::Show(_)
@@ -200,12 +216,19 @@ fn run(Cli { global: Global { config }, command }: Cli) -> Result<Outcome> {
             | Command::Enter(_)
             | Command::Mode
     );
-    let inherited = if changes_the_node { privilege::start_clean() } else { Inherited::default() };
+    let inherited = if changes_the_node {
+        privilege::start_clean()
+    } else {
+        Inherited::default()
+    };
     // enter passes its environment on.
     if !matches!(command, Command::Enter(_)) {
         privilege::pin_hwloc();
     }
-    if matches!(command, Command::Epilogue(_) | Command::Destroy(_) | Command::Health(_)) {
+    if matches!(
+        command,
+        Command::Epilogue(_) | Command::Destroy(_) | Command::Health(_)
+    ) {
         process::hurry();
     }
     if matches!(
@@ -218,7 +241,11 @@ fn run(Cli { global: Global { config }, command }: Cli) -> Result<Outcome> {
     if changes_the_node && !matches!(command, Command::Setup(_)) {
         privilege::drop_capabilities()?;
     }
-    let call = Call { config, inherited, changes_the_node };
+    let call = Call {
+        config,
+        inherited,
+        changes_the_node,
+    };
     match command {
         Command::Setup(args) => setup::run(&call, args),
         Command::Show(args) => show::run(&call, args),
@@ -268,10 +295,15 @@ mod tests {
             ("prologue 1.s", false),
             ("attach 1.s 1", false),
         ] {
-            let words: Vec<OsString> =
-                ["cpusetctl"].into_iter().chain(line.split(' ')).map(Into::into).collect();
+            let words: Vec<OsString> = ["cpusetctl"]
+                .into_iter()
+                .chain(line.split(' '))
+                .map(Into::into)
+                .collect();
             let alone = parse_hook(&words).map(|cli| cli.global.config);
-            let whole = Cli::try_parse_from(&words).ok().map(|cli| cli.global.config);
+            let whole = Cli::try_parse_from(&words)
+                .ok()
+                .map(|cli| cli.global.config);
             assert_eq!(alone, whole.filter(|_| is_taken), "{line}");
             assert_eq!(alone.is_some(), is_taken, "{line}");
         }

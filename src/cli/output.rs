@@ -50,7 +50,11 @@ impl Ink {
     /// `style` is the inside of an ANSI sequence, such as `1;31`.
     pub fn paint(self, style: &str, text: &str) -> String {
         let text = printable(text);
-        if self.0 && !style.is_empty() { format!("\x1b[{style}m{text}\x1b[0m") } else { text }
+        if self.0 && !style.is_empty() {
+            format!("\x1b[{style}m{text}\x1b[0m")
+        } else {
+            text
+        }
     }
 }
 
@@ -66,10 +70,15 @@ pub fn table(header: &str, rows: impl IntoIterator<Item = Vec<String>>) -> Resul
         writeln!(table, "{}", row.join("\t"))?;
     }
     let text = String::from_utf8(table.into_inner()?)?;
-    Ok(text.lines().flat_map(|line| [line.trim_end(), "\n"]).collect())
+    Ok(text
+        .lines()
+        .flat_map(|line| [line.trim_end(), "\n"])
+        .collect())
 }
 
 /// A cell for something that can be empty.
 pub fn cell(value: &impl ToString) -> String {
-    Some(printable(&value.to_string())).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".to_owned())
+    Some(printable(&value.to_string()))
+        .filter(|text| !text.is_empty())
+        .unwrap_or_else(|| "-".to_owned())
 }

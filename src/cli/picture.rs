@@ -11,7 +11,10 @@ const CPUS_IN_A_ROW: usize = 64;
 
 /// The mark of the job with that index, in the picture and in the table below it.
 pub fn mark(ink: Ink, job: usize) -> String {
-    ink.paint(COLOURS[job % COLOURS.len()], &char::from(LETTERS[job % LETTERS.len()]).to_string())
+    ink.paint(
+        COLOURS[job % COLOURS.len()],
+        &char::from(LETTERS[job % LETTERS.len()]).to_string(),
+    )
 }
 
 /// `kept_back` are CPUs that no job can have, apart from those that the machine says are unusable.
@@ -27,11 +30,24 @@ pub fn draw(ink: Ink, machine: &Machine, jobs: &[&Cpus], kept_back: &Cpus) -> Re
     };
     let mut rows = Vec::new();
     for domain in &machine.domains {
-        for (index, cpus) in domain.cpus.iter().collect::<Vec<_>>().chunks(CPUS_IN_A_ROW).enumerate() {
-            let name =
-                if index == 0 { format!("NUMA {}", output::cell(&domain.nodes)) } else { String::new() };
+        for (index, cpus) in domain
+            .cpus
+            .iter()
+            .collect::<Vec<_>>()
+            .chunks(CPUS_IN_A_ROW)
+            .enumerate()
+        {
+            let name = if index == 0 {
+                format!("NUMA {}", output::cell(&domain.nodes))
+            } else {
+                String::new()
+            };
             let numbers: Cpus = cpus.iter().copied().collect();
-            rows.push(vec![name, cpus.iter().map(|&cpu| sign(cpu)).collect(), format!("CPUs {numbers}")]);
+            rows.push(vec![
+                name,
+                cpus.iter().map(|&cpu| sign(cpu)).collect(),
+                format!("CPUs {numbers}"),
+            ]);
         }
     }
     let mut picture = output::table("", rows)?;

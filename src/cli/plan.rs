@@ -63,27 +63,47 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let mut settings = call.settings()?;
     settings.mode = args.mode.unwrap_or(settings.mode);
     settings.slots = args.slots.unwrap_or(settings.slots);
-    let mut machine =
-        args.topology.as_deref().map_or_else(machine::this_machine, machine::from_description)?;
+    let mut machine = args
+        .topology
+        .as_deref()
+        .map_or_else(machine::this_machine, machine::from_description)?;
     machine.set_aside(&Default::default());
     let map = SlotMap::new(&machine, settings.slots, &settings.reserved);
-    let memory = args.mem.as_deref().map(parse_size).transpose()?.unwrap_or(0);
-    let jobs = args.exec_host.iter().map(|text| text.parse()).collect::<Result<Vec<ExecHost>>>()?;
-    let node_name = args
-        .host
-        .or(settings.node_name.clone())
-        .map_or_else(|| anyhow::Ok(default_host(&jobs[0], &settings.node_name()?)), Ok)?;
+    let memory = args
+        .mem
+        .as_deref()
+        .map(parse_size)
+        .transpose()?
+        .unwrap_or(0);
+    let jobs = args
+        .exec_host
+        .iter()
+        .map(|text| text.parse())
+        .collect::<Result<Vec<ExecHost>>>()?;
+    let node_name = args.host.or(settings.node_name.clone()).map_or_else(
+        || anyhow::Ok(default_host(&jobs[0], &settings.node_name()?)),
+        Ok,
+    )?;
 
     let near = args.gpu_nodes.unwrap_or_default();
     let nodes: Mems = machine.nodes.iter().map(|node| node.id).collect();
     if !near.is_subset(&nodes) {
-        let cause = format!("--gpu-nodes has {}, but the NUMA nodes are {nodes}", near.without(&nodes));
-        return Err(Blame::Input.error(cause, "name the nodes that nvidia-smi topo -m shows for the GPUs"));
+        let cause = format!(
+            "--gpu-nodes has {}, but the NUMA nodes are {nodes}",
+            near.without(&nodes)
+        );
+        return Err(Blame::Input.error(
+            cause,
+            "name the nodes that nvidia-smi topo -m shows for the GPUs",
+        ));
     }
     let busy = args.busy.unwrap_or_default();
     let mut holders = vec![Holder {
         name: "--busy".to_owned(),
-        layout: Layout { cpus: busy.clone(), ..Layout::default() },
+        layout: Layout {
+            cpus: busy.clone(),
+            ..Layout::default()
+        },
         ..Holder::default()
     }];
     let mut rows: Vec<Row> = Vec::new();
@@ -91,7 +111,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         let mut place = || {
             let Host { name, slots, .. } = job.host(&node_name)?;
             let exclusive = settings.node_access == NodeAccess::SingleJob;
-            let request = Request { slots: slots.clone(), exclusive, memory, near: near.clone() };
+            let request = Request {
+                slots: slots.clone(),
+                exclusive,
+                memory,
+                near: near.clone(),
+            };
             let placed = placement::place(&machine, &map, settings.policy(), &request, &holders)
                 .map_err(|refusal| refusal.explain(name, &machine, &map))
                 .map_err(Blame::on_input)?;
@@ -137,10 +162,17 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         ]
     });
     let picture = picture::draw(ink, &machine, &held, &busy.union(&settings.reserved))?;
-    output::print(&format!("{picture}\n{}", output::table("\tSLOTS\tCPUS\tMEMS\tWHY", lines)?))?;
+    output::print(&format!(
+        "{picture}\n{}",
+        output::table("\tSLOTS\tCPUS\tMEMS\tWHY", lines)?
+    ))?;
     Ok(Outcome::Fine)
 }
 
 fn default_host(first_job: &ExecHost, this_node: &str) -> String {
-    first_job.host(this_node).unwrap_or(&first_job.0[0]).name.clone()
+    first_job
+        .host(this_node)
+        .unwrap_or(&first_job.0[0])
+        .name
+        .clone()
 }

@@ -53,29 +53,57 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     });
     let (actions, findings) = (&reconciler.actions, left.as_deref().unwrap_or_default());
     if args.json {
-        output::json(&json!({ "dry_run": args.dry_run, "actions": actions, "findings": findings }))?;
+        output::json(
+            &json!({ "dry_run": args.dry_run, "actions": actions, "findings": findings }),
+        )?;
     } else {
-        let action = |Action { job, action, detail, error }: &Action| match error {
+        let action = |Action {
+                          job,
+                          action,
+                          detail,
+                          error,
+                      }: &Action| match error {
             Some(error) => format!("job {job}: can't {action}: {error}\n"),
-            None => format!("job {job}: {}{action}: {detail}\n", if args.dry_run { "would " } else { "" }),
+            None => format!(
+                "job {job}: {}{action}: {detail}\n",
+                if args.dry_run { "would " } else { "" }
+            ),
         };
-        let is_left =
-            |finding: &&Finding| !args.dry_run || actions.iter().all(|action| action.job != finding.job);
+        let is_left = |finding: &&Finding| {
+            !args.dry_run || actions.iter().all(|action| action.job != finding.job)
+        };
         let finding = |finding: &Finding| {
-            format!("job {}: left {}\n  mend it with: {}\n", finding.job, finding.kind.name(), finding.cure)
+            format!(
+                "job {}: left {}\n  mend it with: {}\n",
+                finding.job,
+                finding.kind.name(),
+                finding.cure
+            )
         };
-        let text: String =
-            actions.iter().map(action).chain(findings.iter().filter(is_left).map(finding)).collect();
-        output::print(if text.is_empty() && left.is_ok() { "Nothing to repair.\n" } else { &text })?;
+        let text: String = actions
+            .iter()
+            .map(action)
+            .chain(findings.iter().filter(is_left).map(finding))
+            .collect();
+        output::print(if text.is_empty() && left.is_ok() {
+            "Nothing to repair.\n"
+        } else {
+            &text
+        })?;
     }
     let findings = left?;
     let is_explained = |action: &Action| findings.iter().any(|finding| finding.job == action.job);
-    if actions.iter().any(|action| action.error.is_some() && !is_explained(action)) {
+    if actions
+        .iter()
+        .any(|action| action.error.is_some() && !is_explained(action))
+    {
         return Err(Blame::Node.error("a repair failed", "see its line above"));
     }
-    Ok(if findings.is_empty() && (actions.is_empty() || !args.dry_run) {
-        Outcome::Fine
-    } else {
-        Outcome::Findings
-    })
+    Ok(
+        if findings.is_empty() && (actions.is_empty() || !args.dry_run) {
+            Outcome::Fine
+        } else {
+            Outcome::Findings
+        },
+    )
 }

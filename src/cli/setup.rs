@@ -38,10 +38,20 @@ pub struct Args {
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     // Backing out has to work whatever state the settings are in.
-    let settings =
-        call.settings().or_else(|error| if args.undo { Ok(Settings::default()) } else { Err(error) })?;
+    let settings = call.settings().or_else(|error| {
+        if args.undo {
+            Ok(Settings::default())
+        } else {
+            Err(error)
+        }
+    })?;
     let usual = Mom::of(&settings);
-    let mom = args.pbs_home.as_ref().map(std::path::absolute).transpose()?.map_or(usual.clone(), Mom::at);
+    let mom = args
+        .pbs_home
+        .as_ref()
+        .map(std::path::absolute)
+        .transpose()?
+        .map_or(usual.clone(), Mom::at);
     if !mom.private().is_dir() && !mom.is_openpbs() {
         return Err(Blame::Input.error(
             format!("there is no {}", mom.private().display()),
@@ -55,17 +65,31 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     if node.mom.is_openpbs() {
         return on_openpbs(&node, &args);
     }
-    if std::fs::read_dir(node.mom.private()).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
-        let cause = format!("only root can read {}, even for --dry-run", node.mom.private().display());
+    if std::fs::read_dir(node.mom.private())
+        .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
+    {
+        let cause = format!(
+            "only root can read {}, even for --dry-run",
+            node.mom.private().display()
+        );
         return Err(Blame::Node.error(cause, "run it as root"));
     }
-    let Done { changes, mut notes, unfinished } =
-        if args.undo { torque::undo(&node, args.dry_run)? } else { torque::set_up(&node, args.dry_run)? };
+    let Done {
+        changes,
+        mut notes,
+        unfinished,
+    } = if args.undo {
+        torque::undo(&node, args.dry_run)?
+    } else {
+        torque::set_up(&node, args.dry_run)?
+    };
     notes.extend(doctor::memory_advice(&node).filter(|_| !args.undo));
     let outcome = unfinished.map_or(Ok(Outcome::Fine), Err);
     if !args.undo && node.mom.home != usual.home {
         let (home, file) = (node.mom.home.display(), node.settings.path.display());
-        notes.push(format!("For the other commands to find this mom, add to {file}: pbs_home = \"{home}\""));
+        notes.push(format!(
+            "For the other commands to find this mom, add to {file}: pbs_home = \"{home}\""
+        ));
     }
 
     if args.json {
@@ -78,8 +102,17 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     }
     let mut lines = Vec::new();
     for change in &changes {
-        lines.push(format!("{}{}", if args.dry_run { "would " } else { "" }, change.summary()));
-        lines.extend(change.differences().iter().map(|line| format!("    {line}")));
+        lines.push(format!(
+            "{}{}",
+            if args.dry_run { "would " } else { "" },
+            change.summary()
+        ));
+        lines.extend(
+            change
+                .differences()
+                .iter()
+                .map(|line| format!("    {line}")),
+        );
     }
     if changes.is_empty() && outcome.is_ok() {
         lines.push("Nothing to change.".to_owned());
@@ -104,11 +137,15 @@ fn on_openpbs(node: &Node, args: &Args) -> Result<Outcome> {
     let (mut notes, mut busy) = (Vec::new(), Vec::new());
     for step in steps.iter().filter(|_| !args.dry_run) {
         let file = node.mom.home.join("cpusetctl-hook.py");
-        step.input.iter().try_for_each(|script| files::replace(&file, script.as_bytes()))?;
+        step.input
+            .iter()
+            .try_for_each(|script| files::replace(&file, script.as_bytes()))?;
         let done = server.qmgr(&step.command, step.input.as_ref().map(|_| file.as_path()));
         files::remove(&file)?;
         match done {
-            Err(error) if step.command.starts_with("delete resource") => busy.push(text::cause(&error)),
+            Err(error) if step.command.starts_with("delete resource") => {
+                busy.push(text::cause(&error))
+            }
             done => drop(done?),
         }
     }
@@ -119,10 +156,15 @@ fn on_openpbs(node: &Node, args: &Args) -> Result<Outcome> {
         ));
         notes.extend(doctor::memory_advice(node));
     }
-    let commands: Vec<_> = steps.iter().map(|step| format!("qmgr -c '{}'", step.command)).collect();
+    let commands: Vec<_> = steps
+        .iter()
+        .map(|step| format!("qmgr -c '{}'", step.command))
+        .collect();
     if args.json {
-        let changes: Vec<_> =
-            commands.iter().map(|command| json!({ "action": "run", "command": command })).collect();
+        let changes: Vec<_> = commands
+            .iter()
+            .map(|command| json!({ "action": "run", "command": command }))
+            .collect();
         output::json(&json!({ "dry_run": args.dry_run, "changes": changes, "notes": notes }))?;
     } else {
         let mut lines: Vec<_> = commands
@@ -136,7 +178,10 @@ fn on_openpbs(node: &Node, args: &Args) -> Result<Outcome> {
         return Ok(Outcome::Fine);
     }
     Err(Blame::Node.error(
-        format!("the hook is gone and jobs run as before, but resources are left: {}", busy.join("; ")),
+        format!(
+            "the hook is gone and jobs run as before, but resources are left: {}",
+            busy.join("; ")
+        ),
         "run setup --undo again once no job has them, even in the history",
     ))
 }

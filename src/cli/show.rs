@@ -65,7 +65,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     // The kernel's side is worth showing without the server's.
     let inspection = inspect::inspect(&node, &residents, only.is_none()).unwrap_or_default();
     // A job that began without us has left no trace here.
-    for finding in inspection.audit.findings.iter().filter(|finding| finding.kind == Kind::Unconfined) {
+    for finding in inspection
+        .audit
+        .findings
+        .iter()
+        .filter(|finding| finding.kind == Kind::Unconfined)
+    {
         if residents.iter().all(|resident| resident.id != finding.job) {
             residents.push(node.resident(&finding.job)?);
         }
@@ -84,57 +89,96 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 
     let ink = Ink::for_stdout();
     let none = Cpus::default();
-    let held: Vec<_> = rows.iter().map(|row| if row.suspended { &none } else { &row.cpus }).collect();
-    let others = if only.is_some() { node.held_cpus()? } else { Cpus::default() };
-    let picture =
-        picture::draw(ink, &machine::this_machine()?, &held, &others.union(&node.settings.reserved))?;
+    let held: Vec<_> = rows
+        .iter()
+        .map(|row| if row.suspended { &none } else { &row.cpus })
+        .collect();
+    let others = if only.is_some() {
+        node.held_cpus()?
+    } else {
+        Cpus::default()
+    };
+    let picture = picture::draw(
+        ink,
+        &machine::this_machine()?,
+        &held,
+        &others.union(&node.settings.reserved),
+    )?;
     let lines = rows.iter().enumerate().map(|(index, row)| {
         let published = cell(&row.published.clone().unwrap_or_default());
-        let verdict =
-            ink.paint(if matches!(row.verdict, "ok" | "unchecked") { "" } else { ALARM }, row.verdict);
+        let verdict = ink.paint(
+            if matches!(row.verdict, "ok" | "unchecked") {
+                ""
+            } else {
+                ALARM
+            },
+            row.verdict,
+        );
         vec![
             picture::mark(ink, index),
             cell(&row.id),
             cell(&row.user),
             // OpenPBS's numbers are no cores.
-            if row.is_openpbs { cell(&"") } else { cell(&row.slots) },
+            if row.is_openpbs {
+                cell(&"")
+            } else {
+                cell(&row.slots)
+            },
             published,
             cell(&row.cpus),
             cell(&row.mems),
             cell(&row.processes),
-            if row.suspended { format!("{verdict}, suspended") } else { verdict },
+            if row.suspended {
+                format!("{verdict}, suspended")
+            } else {
+                verdict
+            },
         ]
     });
     let table = if rows.is_empty() {
         "no jobs\n".to_owned()
     } else {
-        output::table("\tJOB\tUSER\tSLOTS\tPUBLISHED\tCPUS\tMEMS\tPROCS\tVERDICT", lines)?
+        output::table(
+            "\tJOB\tUSER\tSLOTS\tPUBLISHED\tCPUS\tMEMS\tPROCS\tVERDICT",
+            lines,
+        )?
     };
-    let hierarchy = node.hierarchy.as_ref().map_or("no cpuset controller".to_owned(), ToString::to_string);
+    let hierarchy = node
+        .hierarchy
+        .as_ref()
+        .map_or("no cpuset controller".to_owned(), ToString::to_string);
     output::print(&format!("{name}: {hierarchy}\n\n{picture}\n{table}"))?;
     Ok(Outcome::Fine)
 }
 
-fn row(resident: &Resident, all: &[Resident], inspection: &Inspection, node_name: &str) -> Result<Row> {
+fn row(
+    resident: &Resident,
+    all: &[Resident],
+    inspection: &Inspection,
+    node_name: &str,
+) -> Result<Row> {
     let answer = inspection.answers.get(&resident.id);
     let job = answer.and_then(Answer::found);
     let record = resident.record.as_ref();
     let host = record.map_or(node_name, |record| &record.host);
     let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
-    let extent = resident.cpuset.as_ref().map(|cpuset| cpuset.effective()).transpose()?.unwrap_or_default();
+    let extent = resident
+        .cpuset
+        .as_ref()
+        .map(|cpuset| cpuset.effective())
+        .transpose()?
+        .unwrap_or_default();
     let shown = entry.map(|(job, host)| job.shown_on(host));
-    let verdict = match inspection
-        .audit
-        .findings
-        .iter()
-        .find(|finding| finding.job == resident.id || finding.other.as_ref() == Some(&resident.id))
-    {
-        Some(finding) => finding.kind.name(),
-        None if resident.is_stuck() => "stuck",
-        None if resident.cpuset.is_none() => "unconfined",
-        None if inspection.audit.checked.contains(&resident.id) => "ok",
-        None => "unchecked",
-    };
+    let verdict =
+        match inspection.audit.findings.iter().find(|finding| {
+            finding.job == resident.id || finding.other.as_ref() == Some(&resident.id)
+        }) {
+            Some(finding) => finding.kind.name(),
+            None if resident.is_stuck() => "stuck",
+            None if resident.cpuset.is_none() => "unconfined",
+            None if inspection.audit.checked.contains(&resident.id) => "ok",
+            None => "unchecked",
+        };
     Ok(Row {
         id: resident.id.clone(),
         host: host.to_owned(),
@@ -146,7 +190,11 @@ fn row(resident: &Resident, all: &[Resident], inspection: &Inspection, node_name
             .map(|(_, host)| host.slots.clone())
             .or(record.map(|record| record.slots.clone()))
             .unwrap_or_default(),
-        published: if let Some(Shown::Published { cpus, .. }) = shown { Some(cpus) } else { None },
+        published: if let Some(Shown::Published { cpus, .. }) = shown {
+            Some(cpus)
+        } else {
+            None
+        },
         cpus: extent.cpus,
         mems: extent.mems,
         processes: resident.processes()?.len(),

@@ -22,7 +22,11 @@ const CLUSTER_TIMEOUTS: u32 = 12;
 
 /// The files, or else the server. It is never freed, which for a large cluster takes a tenth of the run.
 pub fn read(paths: &[PathBuf], settings: &Settings) -> Result<&'static mut Saved> {
-    Ok(Box::leak(Box::new(if paths.is_empty() { cluster(settings)? } else { files(paths)? })))
+    Ok(Box::leak(Box::new(if paths.is_empty() {
+        cluster(settings)?
+    } else {
+        files(paths)?
+    })))
 }
 
 fn files(paths: &[PathBuf]) -> Result<Saved> {
@@ -37,10 +41,16 @@ fn files(paths: &[PathBuf]) -> Result<Saved> {
                         "give a file of saved output, or - for standard input",
                     )
                 };
-                (path.display().to_string(), Box::new(File::open(path).map_err(refuse)?))
+                (
+                    path.display().to_string(),
+                    Box::new(File::open(path).map_err(refuse)?),
+                )
             }
         };
-        saved.read(&name, BufReader::with_capacity(1 << 16, text::decode(input)))?;
+        saved.read(
+            &name,
+            BufReader::with_capacity(1 << 16, text::decode(input)),
+        )?;
     }
     Ok(saved)
 }
@@ -56,11 +66,17 @@ pub fn damage(saved: &Saved) -> (Vec<String>, Option<anyhow::Error>) {
         let cause = format!(
             "{} damaged {} left out; the first: {}",
             saved.damaged,
-            if saved.damaged == 1 { "record was" } else { "records were" },
+            if saved.damaged == 1 {
+                "record was"
+            } else {
+                "records were"
+            },
             saved.damage[0]
         );
-        Blame::Input
-            .error(cause, "save the output again, straight into a file; qstat -x is the safest on Torque")
+        Blame::Input.error(
+            cause,
+            "save the output again, straight into a file; qstat -x is the safest on Torque",
+        )
     });
     (saved.damage.clone(), error)
 }

@@ -45,45 +45,79 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let (damage, failure) = sources::damage(saved);
     if !args.files.is_empty() && saved.jobs.is_empty() && saved.nodes.is_empty() {
         return Err(failure.unwrap_or_else(|| {
-            Blame::Input.error("the input has no jobs or nodes", "give the output of qstat -f and pbsnodes")
+            Blame::Input.error(
+                "the input has no jobs or nodes",
+                "give the output of qstat -f and pbsnodes",
+            )
         }));
     }
-    let rows = usage::usage(saved, args.by, settings.node_access == NodeAccess::SingleJob);
-    let is_over = |row: &Row| row.name != UNKNOWN && args.limit.is_some_and(|limit| row.held > limit);
+    let rows = usage::usage(
+        saved,
+        args.by,
+        settings.node_access == NodeAccess::SingleJob,
+    );
+    let is_over =
+        |row: &Row| row.name != UNKNOWN && args.limit.is_some_and(|limit| row.held > limit);
 
     if args.json {
-        output::json(&Json { rows: &rows, damaged: &damage })?;
+        output::json(&Json {
+            rows: &rows,
+            damaged: &damage,
+        })?;
     } else {
         let ink = Ink::for_stdout();
         let line = |row: &Row| {
-            let over = is_over(row).then(|| format!("over the limit of {}", args.limit.unwrap_or(0)));
+            let over =
+                is_over(row).then(|| format!("over the limit of {}", args.limit.unwrap_or(0)));
             let reasons = over
                 .into_iter()
                 .chain(row.reasons.iter().map(|&reason| reason.to_owned()))
                 .collect::<Vec<_>>()
                 .join("; ");
-            let held = format!("{}{}", row.held, if row.held_is_at_least { "+" } else { "" });
-            let flagged =
-                if reasons.is_empty() { reasons } else { ink.paint(ALARM, &format!("! {reasons}")) };
-            vec![cell(&row.name), cell(&row.jobs), cell(&row.requested), cell(&row.granted), held, flagged]
+            let held = format!(
+                "{}{}",
+                row.held,
+                if row.held_is_at_least { "+" } else { "" }
+            );
+            let flagged = if reasons.is_empty() {
+                reasons
+            } else {
+                ink.paint(ALARM, &format!("! {reasons}"))
+            };
+            vec![
+                cell(&row.name),
+                cell(&row.jobs),
+                cell(&row.requested),
+                cell(&row.granted),
+                held,
+                flagged,
+            ]
         };
-        let header = format!("{}\tJOBS\tREQUESTED\tGRANTED\tHELD\t", format!("{:?}", args.by).to_uppercase());
-        let damage: String = damage.iter().map(|line| format!("damaged: {}\n", printable(line))).collect();
+        let header = format!(
+            "{}\tJOBS\tREQUESTED\tGRANTED\tHELD\t",
+            format!("{:?}", args.by).to_uppercase()
+        );
+        let damage: String = damage
+            .iter()
+            .map(|line| format!("damaged: {}\n", printable(line)))
+            .collect();
         output::print(&(output::table(&header, rows.iter().map(line))? + &damage))?;
     }
     match failure {
         _ if rows.iter().any(is_over) => Ok(Outcome::Findings),
         Some(failure) => Err(failure),
-        None if args.limit.is_some() && rows.iter().any(|row| row.held_is_at_least) => Err(Blame::Input
-            .error(
+        None if args.limit.is_some() && rows.iter().any(|row| row.held_is_at_least) => {
+            Err(Blame::Input.error(
                 "the limit can't be checked: some jobs hold whole nodes of unknown size",
                 "add the output of pbsnodes",
-            )),
-        None if args.limit.is_some() && rows.iter().any(|row| row.name == UNKNOWN) => Err(Blame::Input
-            .error(
+            ))
+        }
+        None if args.limit.is_some() && rows.iter().any(|row| row.name == UNKNOWN) => {
+            Err(Blame::Input.error(
                 "the limit can't be checked: pbsnodes doesn't say whose its jobs are",
                 "add the output of qstat -f",
-            )),
+            ))
+        }
         None => Ok(Outcome::Fine),
     }
 }

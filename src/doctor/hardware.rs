@@ -14,13 +14,21 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
     let (np, host, noun) = (here.np.unwrap_or(0), &here.name, map.noun());
     let usable: Slots = map.usable_units(machine).map(|(slot, _)| slot).collect();
     let count = usable.len();
-    let attribute = if here.is_openpbs { "resources_available.ncpus" } else { "np" };
+    let attribute = if here.is_openpbs {
+        "resources_available.ncpus"
+    } else {
+        "np"
+    };
     let set_np = format!("qmgr -c 'set node {host} {attribute}={count}'");
-    let unusable = (0..np.min(map.units.len()) as u32).collect::<Slots>().without(&usable);
+    let unusable = (0..np.min(map.units.len()) as u32)
+        .collect::<Slots>()
+        .without(&usable);
     if mode != Mode::Align && !here.is_openpbs && !unusable.is_empty() {
         return Err(Refusal::Unusable(unusable).explain(host, machine, map));
     }
-    let cores = SlotMap::new(machine, SlotKind::Core, &map.reserved).usable_units(machine).count();
+    let cores = SlotMap::new(machine, SlotKind::Core, &map.reserved)
+        .usable_units(machine)
+        .count();
     if np > count {
         let or_threads = if map.kind == SlotKind::Core && np <= machine.usable.len() {
             ", or set slots = \"logical\""
@@ -33,11 +41,16 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
         )
     } else if np < count && np == cores {
         advice(
-            format!("{attribute}={np} is the number of cores, but a slot is one of {count} threads"),
+            format!(
+                "{attribute}={np} is the number of cores, but a slot is one of {count} threads"
+            ),
             "set slots = \"core\"",
         )
     } else if np < count {
-        advice(format!("{attribute}={np}, so only that many of the {count} {noun} are used"), set_np)
+        advice(
+            format!("{attribute}={np}, so only that many of the {count} {noun} are used"),
+            set_np,
+        )
     } else {
         fine(format!("{attribute}={np}, and there are as many {noun}"))
     }
@@ -45,12 +58,25 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
 
 /// Torque hands out neighbouring slots, which should be neighbours in the machine too.
 pub fn numbering(machine: &Machine, map: &SlotMap, mode: Mode) -> Result<Verdict> {
-    let domain = |unit| machine.domains.iter().position(|domain| domain.cpus.intersects(unit));
-    let mut runs: Vec<_> = map.usable_units(machine).map(|(_, unit)| domain(unit)).collect();
+    let domain = |unit| {
+        machine
+            .domains
+            .iter()
+            .position(|domain| domain.cpus.intersects(unit))
+    };
+    let mut runs: Vec<_> = map
+        .usable_units(machine)
+        .map(|(_, unit)| domain(unit))
+        .collect();
     runs.dedup();
-    let has_smt = machine.threads.iter().any(|thread| thread.core != thread.cpu);
-    let splits_cores =
-        machine.threads.windows(2).any(|pair| pair[0].core == pair[1].core && pair[0].cpu + 1 != pair[1].cpu);
+    let has_smt = machine
+        .threads
+        .iter()
+        .any(|thread| thread.core != thread.cpu);
+    let splits_cores = machine
+        .threads
+        .windows(2)
+        .any(|pair| pair[0].core == pair[1].core && pair[0].cpu + 1 != pair[1].cpu);
     match map.kind {
         SlotKind::Os if mode != Mode::Align && has_smt && splits_cores => advice(
             "the threads of a core have numbers far apart, so jobs share cores",
@@ -87,14 +113,37 @@ mod tests {
             (PLAIN, SlotKind::Os, 20, Status::Fault, "set node n np=16"),
             (PLAIN, SlotKind::Os, 12, Status::Advice, "np=16"),
             (SMT, SlotKind::Os, 16, Status::Advice, "slots = \"core\""),
-            (SMT, SlotKind::Core, 32, Status::Fault, "np=16', or set slots = \"logical\""),
-            ("core:4 pu:1(indexes=0,1,8,9)", SlotKind::Os, 4, Status::Fault, "logical"),
+            (
+                SMT,
+                SlotKind::Core,
+                32,
+                Status::Fault,
+                "np=16', or set slots = \"logical\"",
+            ),
+            (
+                "core:4 pu:1(indexes=0,1,8,9)",
+                SlotKind::Os,
+                4,
+                Status::Fault,
+                "logical",
+            ),
         ] {
             let machine = from_description(topology).unwrap();
-            let here = ServerNode { name: "n".into(), np: Some(count), ..ServerNode::default() };
-            let found =
-                summary(np(&here, &machine, &SlotMap::new(&machine, kind, &Cpus::default()), Mode::Exact));
-            assert!(found.0 == status && found.1.contains(cure), "{topology} {count}: {found:?}");
+            let here = ServerNode {
+                name: "n".into(),
+                np: Some(count),
+                ..ServerNode::default()
+            };
+            let found = summary(np(
+                &here,
+                &machine,
+                &SlotMap::new(&machine, kind, &Cpus::default()),
+                Mode::Exact,
+            ));
+            assert!(
+                found.0 == status && found.1.contains(cure),
+                "{topology} {count}: {found:?}"
+            );
         }
     }
 
@@ -108,7 +157,11 @@ mod tests {
             (PLAIN, SlotKind::Os, Mode::Exact, Status::Ok),
         ] {
             let machine = from_description(topology).unwrap();
-            let found = summary(numbering(&machine, &SlotMap::new(&machine, kind, &Cpus::default()), mode));
+            let found = summary(numbering(
+                &machine,
+                &SlotMap::new(&machine, kind, &Cpus::default()),
+                mode,
+            ));
             assert!(
                 found.0 == status && found.1.contains("logical") == (status == Status::Advice),
                 "{topology}: {found:?}"

@@ -51,22 +51,40 @@ pub struct Verdict {
 
 impl Check {
     fn of(name: &'static str, result: Result<Verdict>) -> Self {
-        let as_fault =
-            |error| Verdict { status: Status::Fault, detail: text::cause(&error), cure: text::cure(&error) };
-        Self { name, verdict: result.unwrap_or_else(as_fault) }
+        let as_fault = |error| Verdict {
+            status: Status::Fault,
+            detail: text::cause(&error),
+            cure: text::cure(&error),
+        };
+        Self {
+            name,
+            verdict: result.unwrap_or_else(as_fault),
+        }
     }
 }
 
 fn fine(detail: impl ToString) -> Result<Verdict> {
-    Ok(Verdict { status: Status::Ok, detail: detail.to_string(), cure: None })
+    Ok(Verdict {
+        status: Status::Ok,
+        detail: detail.to_string(),
+        cure: None,
+    })
 }
 
 fn skipped(reason: impl ToString) -> Result<Verdict> {
-    Ok(Verdict { status: Status::Skipped, detail: reason.to_string(), cure: None })
+    Ok(Verdict {
+        status: Status::Skipped,
+        detail: reason.to_string(),
+        cure: None,
+    })
 }
 
 fn advice(detail: impl ToString, cure: impl ToString) -> Result<Verdict> {
-    Ok(Verdict { status: Status::Advice, detail: detail.to_string(), cure: Some(cure.to_string()) })
+    Ok(Verdict {
+        status: Status::Advice,
+        detail: detail.to_string(),
+        cure: Some(cure.to_string()),
+    })
 }
 
 fn fault<T>(detail: impl std::fmt::Display, cure: impl std::fmt::Display) -> Result<T> {
@@ -94,8 +112,11 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
     } else {
         add(
             "programs",
-            Programs::find()
-                .and_then(|programs| programs.check().and_then(|()| fine(programs.starter.display()))),
+            Programs::find().and_then(|programs| {
+                programs
+                    .check()
+                    .and_then(|()| fine(programs.starter.display()))
+            }),
         );
         add("hooks", torque::hooks(node));
         add("mom config", torque::config(node));
@@ -105,36 +126,66 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
     add("systemd unit", systemd::unit(node));
     add("ssh", ssh::check());
 
-    let here = node.settings.node_name().and_then(|name| node.server().node(&name));
-    let here = here.and_then(|here| inspect::check_name(&here.name, &node.residents()?).map(|()| here));
+    let here = node
+        .settings
+        .node_name()
+        .and_then(|name| node.server().node(&name));
+    let here =
+        here.and_then(|here| inspect::check_name(&here.name, &node.residents()?).map(|()| here));
     let (here, named) = match here {
-        Ok(here) => (Some(here.clone()), fine(format!("the server knows this node as {}", here.name))),
+        Ok(here) => (
+            Some(here.clone()),
+            fine(format!("the server knows this node as {}", here.name)),
+        ),
         Err(error) => (None, Err(error)),
     };
     add("node name", named);
-    let machine = machine::this_machine().and_then(|machine| Ok((node.slot_map(&machine, false)?, machine)));
+    let machine =
+        machine::this_machine().and_then(|machine| Ok((node.slot_map(&machine, false)?, machine)));
     // OpenPBS has no core numbers, so it always aligns.
-    let mode = if node.mom.is_openpbs() { Mode::Align } else { node.settings.mode };
+    let mode = if node.mom.is_openpbs() {
+        Mode::Align
+    } else {
+        node.settings.mode
+    };
     let unasked = || skipped("the server gave no description of this node");
     match &machine {
         Ok((map, machine)) => {
-            add("np", here.as_ref().map_or_else(unasked, |here| hardware::np(here, machine, map, mode)));
+            add(
+                "np",
+                here.as_ref()
+                    .map_or_else(unasked, |here| hardware::np(here, machine, map, mode)),
+            );
             add("slots", hardware::numbering(machine, map, mode));
         }
-        Err(error) => add("np", fault(format!("{error:#}"), "see that /sys is mounted")),
+        Err(error) => add(
+            "np",
+            fault(format!("{error:#}"), "see that /sys is mounted"),
+        ),
     }
     if !node.mom.is_openpbs() {
-        add("permission", here.as_ref().map_or_else(unasked, |here| permission::check(node, here)));
+        add(
+            "permission",
+            here.as_ref()
+                .map_or_else(unasked, |here| permission::check(node, here)),
+        );
     }
     add("running jobs", running_jobs(node));
     // It repeats the other checks' faults, in fewer words.
-    let is_explained = checks.iter().any(|check| check.verdict.status == Status::Fault);
+    let is_explained = checks
+        .iter()
+        .any(|check| check.verdict.status == Status::Fault);
     if !is_explained {
         checks.push(Check::of(
             "health",
             health(node).map_or_else(
                 || fine("no start has failed for a fault that is still there"),
-                |cause| fault(cause, "see the checks above, and the failed start in journalctl -t cpusetctl"),
+                |cause| {
+                    fault(
+                        cause,
+                        "see the checks above, and the failed start in journalctl -t cpusetctl",
+                    )
+                },
             ),
         ));
     }
@@ -144,7 +195,10 @@ pub fn examine(node: &Node, settings: Result<()>) -> Vec<Check> {
 /// Why the node can't start jobs, in a few words and within `node`'s deadline.
 pub fn health(node: &Node) -> Option<String> {
     let wiring = setup::torque::broken_wiring(&node.mom, node.settings.mode != Mode::Observe);
-    wiring.filter(|_| !node.mom.is_openpbs()).map(str::to_owned).or_else(|| health::fault(node))
+    wiring
+        .filter(|_| !node.mom.is_openpbs())
+        .map(str::to_owned)
+        .or_else(|| health::fault(node))
 }
 
 fn settings_file(node: &Node) -> Result<Verdict> {
@@ -170,8 +224,11 @@ fn settings_file(node: &Node) -> Result<Verdict> {
     }
     let publishing = if settings.publishes() { "on" } else { "off" };
     fine(
-        format!("mode {:?}, slots {:?}, publishing {publishing}", settings.mode, settings.slots)
-            .to_lowercase(),
+        format!(
+            "mode {:?}, slots {:?}, publishing {publishing}",
+            settings.mode, settings.slots
+        )
+        .to_lowercase(),
     )
 }
 
@@ -188,7 +245,10 @@ fn parent_cpuset(node: &Node) -> Result<Verdict> {
     parent::check_against_reserved(node)?;
     match parent::withheld(node)? {
         cpus if cpus.is_empty() => fine("it has every CPU that isn't reserved"),
-        cpus => advice(format!("it lacks CPUs {cpus}, which no job gets"), format!("add {cpus} to reserved")),
+        cpus => advice(
+            format!("it lacks CPUs {cpus}, which no job gets"),
+            format!("add {cpus} to reserved"),
+        ),
     }
 }
 
@@ -213,9 +273,16 @@ fn memory_nodes(node: &Node) -> Result<Verdict> {
 
 fn home(node: &Node) -> Result<Verdict> {
     let home = node.mom.home.display();
-    match node.mom.other_home().filter(|_| node.settings.pbs_home.is_none()) {
+    match node
+        .mom
+        .other_home()
+        .filter(|_| node.settings.pbs_home.is_none())
+    {
         Some(other) => advice(
-            format!("{} has a mom's files too, and commands go by {home}", other.display()),
+            format!(
+                "{} has a mom's files too, and commands go by {home}",
+                other.display()
+            ),
             "remove the one that is out of use, or set pbs_home",
         ),
         None => fine(home),
@@ -227,7 +294,10 @@ fn running_jobs(node: &Node) -> Result<Verdict> {
     let residents = node.residents()?;
     ownership::check_sole_mom(node, &residents)?;
     if let Some(stuck) = residents.iter().find(|resident| resident.is_stuck()) {
-        return fault(format!("job {} is stuck, and holds its CPUs", stuck.id), Kind::Stuck.cure());
+        return fault(
+            format!("job {} is stuck, and holds its CPUs", stuck.id),
+            Kind::Stuck.cure(),
+        );
     }
     let must_be_literal = !node.mom.is_openpbs() && node.settings.must_be_literal();
     for resident in residents.iter().filter(|_| must_be_literal) {
@@ -243,28 +313,47 @@ fn running_jobs(node: &Node) -> Result<Verdict> {
         }
     }
     // "node name" says if the server can't be asked.
-    let findings = inspect::inspect(node, &residents, true).unwrap_or_default().audit.findings;
+    let findings = inspect::inspect(node, &residents, true)
+        .unwrap_or_default()
+        .audit
+        .findings;
     let unready: Vec<_> = findings
         .iter()
         .filter(|finding| finding.kind == Kind::Unready)
         .map(|finding| finding.job.as_str())
         .collect();
     if !unready.is_empty() {
-        return fault(format!("{}: {}", unready.join(" "), Kind::Unready.meaning()), "cpusetctl reconcile");
+        return fault(
+            format!("{}: {}", unready.join(" "), Kind::Unready.meaning()),
+            "cpusetctl reconcile",
+        );
     }
-    let unconfined =
-        findings.iter().filter(|finding| finding.kind == Kind::Unconfined).map(|finding| &finding.job);
-    let passing =
-        residents.iter().filter(|resident| resident.passes_unconfined()).map(|resident| &resident.id);
+    let unconfined = findings
+        .iter()
+        .filter(|finding| finding.kind == Kind::Unconfined)
+        .map(|finding| &finding.job);
+    let passing = residents
+        .iter()
+        .filter(|resident| resident.passes_unconfined())
+        .map(|resident| &resident.id);
     let unconfined: BTreeSet<_> = unconfined.chain(passing).collect();
-    match findings.iter().find(|finding| finding.kind != Kind::Unconfined) {
-        Some(finding) => {
-            advice(format!("job {}: {}", finding.job, finding.kind.meaning()), "cpusetctl audit")
-        }
+    match findings
+        .iter()
+        .find(|finding| finding.kind != Kind::Unconfined)
+    {
+        Some(finding) => advice(
+            format!("job {}: {}", finding.job, finding.kind.meaning()),
+            "cpusetctl audit",
+        ),
         None if unconfined.is_empty() => fine(format!("{} here", residents.len())),
-        None if node.settings.mode == Mode::Observe => fine(format!("{} observed", unconfined.len())),
+        None if node.settings.mode == Mode::Observe => {
+            fine(format!("{} observed", unconfined.len()))
+        }
         None => advice(
-            format!("jobs without a cpuset, as from before setup: {}", unconfined.len()),
+            format!(
+                "jobs without a cpuset, as from before setup: {}",
+                unconfined.len()
+            ),
             "cpusetctl reconcile --move",
         ),
     }

@@ -24,17 +24,28 @@ pub fn hook(node: &Node) -> Result<Verdict> {
     let Some((definition, script)) = definition.zip(script) else {
         return fault(format!("this mom has no hook called {HOOK}"), CURE);
     };
-    let value = |name: &str| definition.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
+    let value = |name: &str| {
+        definition
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
+    };
     if value("enabled") == Some("false")
-        || !EVENTS.split(',').all(|event| value("event").is_some_and(|events| events.contains(event)))
+        || !EVENTS
+            .split(',')
+            .all(|event| value("event").is_some_and(|events| events.contains(event)))
     {
         return fault("the hook is disabled, or lacks events", CURE);
     }
     if script.trim() != openpbs::script(&Programs::find()?, &node.settings)?.trim() {
-        return fault("the hook is from another release, or calls cpusetctl by another path", CURE);
+        return fault(
+            "the hook is from another release, or calls cpusetctl by another path",
+            CURE,
+        );
     }
     let (alarm, needed) = (
-        value("alarm").and_then(|seconds| seconds.parse().ok()).unwrap_or(30),
+        value("alarm")
+            .and_then(|seconds| seconds.parse().ok())
+            .unwrap_or(30),
         openpbs::alarm(&node.settings),
     );
     if alarm < needed {

@@ -38,6 +38,10 @@ pub fn check(node: &Node, here: &ServerNode) -> Result<Verdict> {
 /// As far as their running jobs show it.
 fn others_publish(node: &Node) -> bool {
     let nodes = node.server().nodes().unwrap_or_default();
-    let reports = nodes.iter().filter_map(|other| other.status.report.as_ref()?.as_ref().ok());
-    reports.flat_map(|report| &report.jobs).any(|job| job.flags.published)
+    let reports = nodes
+        .iter()
+        .filter_map(|other| other.status.report.as_ref()?.as_ref().ok());
+    reports
+        .flat_map(|report| &report.jobs)
+        .any(|job| job.flags.published)
 }

@@ -10,23 +10,34 @@ use crate::{setup::Programs, sys::files};
 const PAM: &str = "/etc/pam.d/sshd";
 
 pub fn check() -> Result<Verdict> {
-    let Ok(text) = files::read(Path::new(PAM)) else { return skipped(format!("only root can read {PAM}")) };
+    let Ok(text) = files::read(Path::new(PAM)) else {
+        return skipped(format!("only root can read {PAM}"));
+    };
     let text = text.unwrap_or_default();
     let programs: Vec<_> = called_programs(&text).collect();
-    match programs.iter().find(|program| !Path::new(program).is_file()) {
+    match programs
+        .iter()
+        .find(|program| !Path::new(program).is_file())
+    {
         Some(missing) => fault(
             format!("{PAM} calls {missing}, which is not there"),
             format!("put {} in its place", Programs::find()?.main.display()),
         ),
-        None if programs.is_empty() => fine(format!("logins are left alone: {PAM} doesn't call adopt")),
+        None if programs.is_empty() => {
+            fine(format!("logins are left alone: {PAM} doesn't call adopt"))
+        }
         None => fine(format!("{PAM} calls adopt")),
     }
 }
 
 fn called_programs(pam: &str) -> impl Iterator<Item = &str> {
-    let lines =
-        pam.lines().filter_map(|line| line.split('#').next()).filter(|line| line.contains("pam_exec"));
-    lines.flat_map(str::split_whitespace).filter(|word| word.starts_with('/') && word.ends_with("/cpusetctl"))
+    let lines = pam
+        .lines()
+        .filter_map(|line| line.split('#').next())
+        .filter(|line| line.contains("pam_exec"));
+    lines
+        .flat_map(str::split_whitespace)
+        .filter(|word| word.starts_with('/') && word.ends_with("/cpusetctl"))
 }
 
 #[cfg(test)]
@@ -36,6 +47,9 @@ mod tests {
         let pam = "#session optional pam_exec.so /old/cpusetctl adopt\r\n\
                    session\toptional  pam_exec.so log=/var/log/cpusetctl /opt/cpusetctl adopt\r\n\
                    session optional pam_exec.so /usr/bin/other\n";
-        assert_eq!(super::called_programs(pam).collect::<Vec<_>>(), ["/opt/cpusetctl"]);
+        assert_eq!(
+            super::called_programs(pam).collect::<Vec<_>>(),
+            ["/opt/cpusetctl"]
+        );
     }
 }

@@ -31,9 +31,16 @@ pub fn unit(node: &Node) -> Result<Verdict> {
     if !Path::new("/run/systemd/system").is_dir() {
         return fine("no systemd");
     }
-    let has_scope = node.hierarchy.as_ref().is_some_and(|hierarchy| hierarchy.under_systemd);
-    let Some(pid) = node.mom.running_daemons().next() else { return skipped("pbs_mom is not running") };
-    let Some(unit) = process::service(pid) else { return fine("pbs_mom is no systemd service") };
+    let has_scope = node
+        .hierarchy
+        .as_ref()
+        .is_some_and(|hierarchy| hierarchy.under_systemd);
+    let Some(pid) = node.mom.running_daemons().next() else {
+        return skipped("pbs_mom is not running");
+    };
+    let Some(unit) = process::service(pid) else {
+        return fine("pbs_mom is no systemd service");
+    };
     let moms = show(node, &[&unit])?;
     if has_scope && node.settings.mode != Mode::Observe {
         return left_behind(node, &unit, &moms);
@@ -44,7 +51,11 @@ pub fn unit(node: &Node) -> Result<Verdict> {
         Some(mode) => fault(
             format!(
                 "{unit} has KillMode={mode}, so restarting pbs_mom kills every job{}",
-                if has_scope { " for as long as the mode is observe" } else { "" }
+                if has_scope {
+                    " for as long as the mode is observe"
+                } else {
+                    ""
+                }
             ),
             drop_in(&unit, "[Service]\\nKillMode=process"),
         ),
@@ -53,18 +64,32 @@ pub fn unit(node: &Node) -> Result<Verdict> {
 }
 
 fn left_behind(node: &Node, unit: &str, moms: &BTreeMap<String, String>) -> Result<Verdict> {
-    let (slice, scope, manager) = (show(node, &[SLICE])?, show(node, &[SCOPE])?, show(node, &[])?);
+    let (slice, scope, manager) = (
+        show(node, &[SLICE])?,
+        show(node, &[SCOPE])?,
+        show(node, &[])?,
+    );
     let (mut lost, mut cures) = (Vec::new(), Vec::new());
-    for (name, value) in LIMITS.iter().chain(&CPU_LISTS).filter_map(|name| moms.get_key_value(*name)) {
+    for (name, value) in LIMITS
+        .iter()
+        .chain(&CPU_LISTS)
+        .filter_map(|name| moms.get_key_value(*name))
+    {
         let is_default = matches!(value.as_str(), "" | "infinity" | "auto")
             || manager.get(&format!("Default{name}")) == Some(value);
         let cure = match name.as_str() {
             _ if is_default || slice.get(name) == Some(value) => continue,
             "AllowedCPUs" | "CPUAffinity" if !node.settings.reserved.is_empty() => continue,
-            "AllowedCPUs" | "CPUAffinity" => "put the CPUs that jobs must stay off in reserved".to_owned(),
-            "CPUQuotaPerSecUSec" => format!("give {SLICE} the same CPUQuota, with systemctl set-property"),
+            "AllowedCPUs" | "CPUAffinity" => {
+                "put the CPUs that jobs must stay off in reserved".to_owned()
+            }
+            "CPUQuotaPerSecUSec" => {
+                format!("give {SLICE} the same CPUQuota, with systemctl set-property")
+            }
             "DevicePolicy" => {
-                format!("give {SLICE} the same DevicePolicy and DeviceAllow, with systemctl set-property")
+                format!(
+                    "give {SLICE} the same DevicePolicy and DeviceAllow, with systemctl set-property"
+                )
             }
             _ => format!("systemctl set-property {SLICE} '{name}={value}'"),
         };
@@ -73,12 +98,21 @@ fn left_behind(node: &Node, unit: &str, moms: &BTreeMap<String, String>) -> Resu
     }
     if !lost.is_empty() {
         return advice(
-            format!("jobs run outside {unit}, so this doesn't reach them: {}", lost.join(" ")),
+            format!(
+                "jobs run outside {unit}, so this doesn't reach them: {}",
+                lost.join(" ")
+            ),
             cures.join("; "),
         );
     }
-    let is_active = scope.get("ActiveState").is_some_and(|state| state == "active");
-    if is_active && !scope.get("Before").is_some_and(|units| units.split(' ').any(|other| other == unit)) {
+    let is_active = scope
+        .get("ActiveState")
+        .is_some_and(|state| state == "active");
+    if is_active
+        && !scope
+            .get("Before")
+            .is_some_and(|units| units.split(' ').any(|other| other == unit))
+    {
         return advice(
             format!("at a shutdown, jobs are killed before {unit} has stopped"),
             drop_in(unit, &format!("[Unit]\\nAfter={SCOPE}")),
@@ -94,7 +128,9 @@ fn show(node: &Node, unit: &[&str]) -> Result<BTreeMap<String, String>> {
         node.deadline.at_most(node.settings.client_timeout),
     )?;
     let pairs = asked.output.lines().filter_map(|line| line.split_once('='));
-    Ok(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
+    Ok(pairs
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .collect())
 }
 
 fn drop_in(unit: &str, text: &str) -> String {

@@ -23,7 +23,10 @@ fn setup_command(node: &Node) -> String {
     } else {
         format!(" --config {}", word(&node.settings.path))
     };
-    format!("cpusetctl{config} setup --pbs-home {}", word(&node.mom.home))
+    format!(
+        "cpusetctl{config} setup --pbs-home {}",
+        word(&node.mom.home)
+    )
 }
 
 fn plan(node: &Node) -> Result<Option<torque::Plan>> {
@@ -34,30 +37,50 @@ fn plan(node: &Node) -> Result<Option<torque::Plan>> {
         );
     }
     let can_list = std::fs::read_dir(node.mom.private()).is_ok();
-    can_list.then(|| torque::wire(&node.mom, &Programs::find()?, &node.settings.path)).transpose()
+    can_list
+        .then(|| torque::wire(&node.mom, &Programs::find()?, &node.settings.path))
+        .transpose()
 }
 
 pub fn hooks(node: &Node) -> Result<Verdict> {
-    torque::HOOKS.iter().try_for_each(|name| torque::check_moms_hook(&node.mom.private().join(name)))?;
-    let Some(plan) = plan(node)? else { return skipped("only root can read the mom's hooks") };
+    torque::HOOKS
+        .iter()
+        .try_for_each(|name| torque::check_moms_hook(&node.mom.private().join(name)))?;
+    let Some(plan) = plan(node)? else {
+        return skipped("only root can read the mom's hooks");
+    };
     // A site may well keep its hooks at mode 500.
     if let Some(change) = plan.hooks.iter().rfind(|change| !change.is_of_mode_alone()) {
         return fault(
-            format!("{} is missing, or is not as setup writes it", change.path.display()),
+            format!(
+                "{} is missing, or is not as setup writes it",
+                change.path.display()
+            ),
             setup_command(node),
         );
     }
-    torque::sites_hooks(&node.mom)?.iter().try_for_each(|hook| privilege::check_sites_script(hook))?;
+    torque::sites_hooks(&node.mom)?
+        .iter()
+        .try_for_each(|hook| privilege::check_sites_script(hook))?;
     fine(format!("in {}", node.mom.private().display()))
 }
 
 pub fn config(node: &Node) -> Result<Verdict> {
-    let Some(plan) = plan(node)? else { return skipped("only root can read the mom's config") };
+    let Some(plan) = plan(node)? else {
+        return skipped("only root can read the mom's config");
+    };
     let path = node.mom.private().join("config");
     let text = files::read(&path)?.unwrap_or_default();
-    if let Some(line) = plan.lines.iter().find(|line| !mom_config::is_in_force(&text, line)) {
+    if let Some(line) = plan
+        .lines
+        .iter()
+        .find(|line| !mom_config::is_in_force(&text, line))
+    {
         return fault(
-            format!("{} lacks this line, or overrules it: {line}", path.display()),
+            format!(
+                "{} lacks this line, or overrules it: {line}",
+                path.display()
+            ),
             setup_command(node),
         );
     }
@@ -71,7 +94,9 @@ pub fn daemon(node: &Node) -> Result<Verdict> {
         return skipped("only root can ask it");
     }
     let daemons = torque::Daemon::running(node)?;
-    daemons.iter().try_for_each(torque::Daemon::check_delivers_output)?;
+    daemons
+        .iter()
+        .try_for_each(torque::Daemon::check_delivers_output)?;
     if daemons.is_empty() {
         skipped("pbs_mom is not running")
     } else {
@@ -86,7 +111,9 @@ pub fn time_limits(node: &Node) -> Result<Verdict> {
     let alarm = mom_config::directive(&config.unwrap_or_default(), "$prologalarm")
         .and_then(|seconds| seconds.parse().ok())
         .unwrap_or(ALARM_SECONDS);
-    let needed = (node.settings.start_timeout + node.settings.kill_timeout).as_secs_f64().ceil() as u64;
+    let needed = (node.settings.start_timeout + node.settings.kill_timeout)
+        .as_secs_f64()
+        .ceil() as u64;
     let allowed = alarm.saturating_sub(MOMS_SECONDS);
     if needed >= allowed {
         return fault(
@@ -99,5 +126,7 @@ pub fn time_limits(node: &Node) -> Result<Verdict> {
             ),
         );
     }
-    fine(format!("a hook takes at most {needed} of the mom's {allowed} s"))
+    fine(format!(
+        "a hook takes at most {needed} of the mom's {allowed} s"
+    ))
 }

@@ -17,17 +17,27 @@ pub fn numa_node(number: u32, addresses: &[String]) -> Result<u32> {
             format!("{DRIVER_GPUS} has no device with that minor; list the PCI addresses in the gpus setting")
         })?
     } else {
-        addresses.get(number as usize).context("the gpus setting has too few addresses")?.clone()
+        addresses
+            .get(number as usize)
+            .context("the gpus setting has too few addresses")?
+            .clone()
     };
     let path = Path::new(PCI_DEVICES).join(&address).join("numa_node");
-    let node = fs::read_to_string(&path).with_context(|| format!("can't read {}", path.display()))?;
-    node.trim().parse().ok().with_context(|| format!("the firmware gives no NUMA node for {address}"))
+    let node =
+        fs::read_to_string(&path).with_context(|| format!("can't read {}", path.display()))?;
+    node.trim()
+        .parse()
+        .ok()
+        .with_context(|| format!("the firmware gives no NUMA node for {address}"))
 }
 
 fn address_of_minor(minor: u32) -> Option<String> {
     fs::read_dir(DRIVER_GPUS).ok()?.flatten().find_map(|gpu| {
         let information = fs::read_to_string(gpu.path().join("information")).ok()?;
-        let found = information.lines().find_map(|line| line.strip_prefix("Device Minor:"))?;
-        (found.trim().parse() == Ok(minor)).then(|| gpu.file_name().to_string_lossy().to_lowercase())
+        let found = information
+            .lines()
+            .find_map(|line| line.strip_prefix("Device Minor:"))?;
+        (found.trim().parse() == Ok(minor))
+            .then(|| gpu.file_name().to_string_lossy().to_lowercase())
     })
 }

@@ -19,12 +19,15 @@ use crate::{sets::Cpus, sys::files};
 /// Without the cost of loading the topology.
 pub fn online_cpus() -> Result<Cpus> {
     const ONLINE: &str = "/sys/devices/system/cpu/online";
-    Ok(files::read(ONLINE.as_ref())?.with_context(|| format!("there is no {ONLINE}"))?.parse()?)
+    Ok(files::read(ONLINE.as_ref())?
+        .with_context(|| format!("there is no {ONLINE}"))?
+        .parse()?)
 }
 
 /// Changes when the CPU goes offline and comes back, since the kernel makes that directory anew.
 pub fn plug_id(cpu: u32) -> u64 {
-    std::fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology")).map_or(0, |found| found.ino())
+    std::fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology"))
+        .map_or(0, |found| found.ino())
 }
 
 /// Changes whenever `this_machine` could: with the CPUs and memory that are online, and with the release.
@@ -32,5 +35,10 @@ pub fn fingerprint() -> Result<String> {
     // A kernel without NUMA has no such file.
     let nodes = files::read("/sys/devices/system/node/has_memory".as_ref())?.unwrap_or_default();
     let bytes = nix::sys::sysinfo::sysinfo()?.ram_total();
-    Ok(format!("{} {} {} {bytes}", env!("CARGO_PKG_VERSION"), online_cpus()?, nodes.trim()))
+    Ok(format!(
+        "{} {} {} {bytes}",
+        env!("CARGO_PKG_VERSION"),
+        online_cpus()?,
+        nodes.trim()
+    ))
 }

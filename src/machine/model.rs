@@ -69,20 +69,28 @@ impl Machine {
     /// A twentieth more goes to the kernel's watermarks, and to the jobs' page tables.
     pub fn set_aside(&mut self, held: &BTreeMap<u32, u64>) {
         for node in &mut self.nodes {
-            node.bytes =
-                (node.bytes - node.bytes / 20).saturating_sub(held.get(&node.id).copied().unwrap_or(0));
+            node.bytes = (node.bytes - node.bytes / 20)
+                .saturating_sub(held.get(&node.id).copied().unwrap_or(0));
         }
     }
 
     pub fn domains_of<'a>(&'a self, cpus: &'a Cpus) -> impl Iterator<Item = &'a Domain> {
-        self.domains.iter().filter(|domain| domain.cpus.intersects(cpus))
+        self.domains
+            .iter()
+            .filter(|domain| domain.cpus.intersects(cpus))
     }
 
     /// The distance between two memory nodes, by their ids.
     pub fn distance(&self, from: u32, to: u32) -> u64 {
         let index = |id| self.nodes.binary_search_by_key(&id, |node| node.id).ok();
-        let cell = index(from).zip(index(to)).map(|(row, column)| row * self.nodes.len() + column);
+        let cell = index(from)
+            .zip(index(to))
+            .map(|(row, column)| row * self.nodes.len() + column);
         let known = cell.and_then(|cell| self.distances.get(cell).copied());
-        known.unwrap_or(if from == to { LOCAL_DISTANCE } else { REMOTE_DISTANCE })
+        known.unwrap_or(if from == to {
+            LOCAL_DISTANCE
+        } else {
+            REMOTE_DISTANCE
+        })
     }
 }

@@ -32,13 +32,24 @@ impl SlotMap {
                 let highest = machine.online().union(&machine.offline).last().unwrap_or(0);
                 (0..=highest).map(Cpus::single).collect()
             }
-            SlotKind::Logical => machine.threads.iter().map(|thread| Cpus::single(thread.cpu)).collect(),
+            SlotKind::Logical => machine
+                .threads
+                .iter()
+                .map(|thread| Cpus::single(thread.cpu))
+                .collect(),
             SlotKind::Core => (machine.threads.chunk_by(|a, b| a.core == b.core))
                 .map(|core| core.iter().map(|thread| thread.cpu).collect())
                 .collect(),
         };
-        let units = units.iter().map(|unit| unit.without(reserved)).filter(|unit| !unit.is_empty());
-        Self { kind, reserved: reserved.clone(), units: units.collect() }
+        let units = units
+            .iter()
+            .map(|unit| unit.without(reserved))
+            .filter(|unit| !unit.is_empty());
+        Self {
+            kind,
+            reserved: reserved.clone(),
+            units: units.collect(),
+        }
     }
 
     pub fn unit(&self, slot: u32) -> Option<&Cpus> {
@@ -46,12 +57,21 @@ impl SlotMap {
     }
 
     /// The units that a job can be given, with their slots.
-    pub fn usable_units<'a>(&'a self, machine: &'a Machine) -> impl Iterator<Item = (u32, &'a Cpus)> {
-        (0..).zip(&self.units).filter(|(_, unit)| unit.is_subset(&machine.usable))
+    pub fn usable_units<'a>(
+        &'a self,
+        machine: &'a Machine,
+    ) -> impl Iterator<Item = (u32, &'a Cpus)> {
+        (0..)
+            .zip(&self.units)
+            .filter(|(_, unit)| unit.is_subset(&machine.usable))
     }
 
     /// What a number of units is called in a message.
     pub fn noun(&self) -> &'static str {
-        if self.kind == SlotKind::Core { "cores" } else { "CPUs" }
+        if self.kind == SlotKind::Core {
+            "cores"
+        } else {
+            "CPUs"
+        }
     }
 }

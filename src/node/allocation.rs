@@ -33,15 +33,22 @@ pub fn find(node: &Node, id: &JobId, script: Option<&Path>, resources: &str) -> 
     // The file is missing on sisters, and for the first seconds of a one-node job.
     let from_file = script.and_then(|script| Mom::read_job_file(&script.with_extension("JB")));
     if let Some(job) = from_file.filter(|job| job.id == *id && !job.exec_host.0.is_empty()) {
-        return Ok(Allocation { job, source: Source::JobFile });
+        return Ok(Allocation {
+            job,
+            source: Source::JobFile,
+        });
     }
     let server = node.server();
-    let not_yet = |cause: &str| Lasting::No.mark(Blame::Passing.error(cause, "check the job with qstat -f"));
+    let not_yet =
+        |cause: &str| Lasting::No.mark(Blame::Passing.error(cause, "check the job with qstat -f"));
     match server.job(id)? {
         Answer::Found(job) if job.exec_host.0.is_empty() => {
             Err(not_yet("the server shows no exec_host for it"))
         }
-        Answer::Found(job) => Ok(Allocation { job, source: Source::Qstat }),
+        Answer::Found(job) => Ok(Allocation {
+            job,
+            source: Source::Qstat,
+        }),
         Answer::Unknown => Err(server::unknown_job()),
         // By default, root on a node may not see users' jobs.
         Answer::Refused => {
@@ -52,19 +59,32 @@ pub fn find(node: &Node, id: &JobId, script: Option<&Path>, resources: &str) -> 
                     here.name
                 ))
             })?;
-            Ok(Allocation { job, source: Source::Pbsnodes })
+            Ok(Allocation {
+                job,
+                source: Source::Pbsnodes,
+            })
         }
     }
 }
 
 /// The job's part on the node that `pbsnodes` has described, if it is listed there.
 pub fn as_listed(here: &ServerNode, id: &JobId, resources: &str) -> Result<Option<Job>> {
-    let Some((_, slots)) = here.jobs.iter().find(|(other, _)| other.matches(id)) else { return Ok(None) };
-    let pairs = resources.split(',').filter_map(|resource| resource.split_once('='));
+    let Some((_, slots)) = here.jobs.iter().find(|(other, _)| other.matches(id)) else {
+        return Ok(None);
+    };
+    let pairs = resources
+        .split(',')
+        .filter_map(|resource| resource.split_once('='));
     let listed = pairs.map(|(name, value)| (format!("Resource_List.{name}"), value));
-    let mut job = Job::from_attributes(listed.chain([("Job_Id".to_owned(), id.as_str())]).collect())?;
-    let host =
-        Host { name: here.name.clone(), slots: slots.clone(), entry: 0, entries: 1, count: slots.len() };
+    let mut job =
+        Job::from_attributes(listed.chain([("Job_Id".to_owned(), id.as_str())]).collect())?;
+    let host = Host {
+        name: here.name.clone(),
+        slots: slots.clone(),
+        entry: 0,
+        entries: 1,
+        count: slots.len(),
+    };
     job.exec_host = ExecHost(vec![host]);
     job.exclusive = here.has_exclusive_job();
     Ok(Some(job))
@@ -74,15 +94,28 @@ pub fn as_listed(here: &ServerNode, id: &JobId, resources: &str) -> Result<Optio
 pub fn request(job: &Job, host: &Host, settings: &Settings) -> Request {
     let locate = |number| {
         let unplaced = |error: &_| {
-            syslog::warning(&format!("job {}: placed without regard to GPU {number}: {error:#}", job.id))
+            syslog::warning(&format!(
+                "job {}: placed without regard to GPU {number}: {error:#}",
+                job.id
+            ))
         };
-        gpu::numa_node(number, &settings.gpus).inspect_err(unplaced).ok()
+        gpu::numa_node(number, &settings.gpus)
+            .inspect_err(unplaced)
+            .ok()
     };
     // In exact mode there is nothing to choose.
-    let gpus = if settings.publishes() { job.gpus_on(host) } else { Vec::new() };
+    let gpus = if settings.publishes() {
+        job.gpus_on(host)
+    } else {
+        Vec::new()
+    };
     Request {
         // OpenPBS's numbers are no cores: see `openpbs::request`.
-        slots: if job.is_openpbs { (0..host.count.max(1) as u32).collect() } else { host.slots.clone() },
+        slots: if job.is_openpbs {
+            (0..host.count.max(1) as u32).collect()
+        } else {
+            host.slots.clone()
+        },
         exclusive: job.exclusive
             || job.is_openpbs && host.count == 0
             || settings.node_access == NodeAccess::SingleJob,
@@ -102,12 +135,19 @@ pub fn shortfall(node: &Node, allocation: &Allocation, record: &Record) -> Optio
             .map_or(0, |text| text.lines().count())
             .max(granted);
     }
-    if asked <= granted || record.exclusive && asked <= record.layout.cpus.len() * job.exec_host.0.len() {
+    if asked <= granted
+        || record.exclusive && asked <= record.layout.cpus.len() * job.exec_host.0.len()
+    {
         return None;
     }
     let machine = super::state::machine().ok()?;
-    let request =
-        asked::request_that_works(asked, node.slot_map(&machine, true).ok()?.usable_units(&machine).count());
+    let request = asked::request_that_works(
+        asked,
+        node.slot_map(&machine, true)
+            .ok()?
+            .usable_units(&machine)
+            .count(),
+    );
     Some(format!(
         "cpusetctl: job {} asked for {asked} CPUs, but was granted {granted} and is confined to that. To get {asked}, submit it with: {request}",
         job.id

@@ -41,9 +41,10 @@ pub fn claim(
 ) -> Result<Claim> {
     let made_by_mom = match order.caller {
         Caller::Mom { leader } => order.openpbs_run.is_none() && is_moms_cpuset(earlier, leader),
-        Caller::Admin | Caller::Again { .. } => {
-            earlier.record.as_ref().is_some_and(|record| record.made_by_mom)
-        }
+        Caller::Admin | Caller::Again { .. } => earlier
+            .record
+            .as_ref()
+            .is_some_and(|record| record.made_by_mom),
     };
     let mut alive = None;
     loop {
@@ -55,7 +56,9 @@ pub fn claim(
             ownership::check_sole_mom(node, &others)?;
             ownership::mark_parent(node)?;
         }
-        others.retain(|other| !(order.ignores(&other.id) || made_by_mom && has_yet_to_start(node, other)));
+        others.retain(|other| {
+            !(order.ignores(&other.id) || made_by_mom && has_yet_to_start(node, other))
+        });
         let map = node.slot_map(&machine, !others.is_empty() || earlier.run() != Run::None)?;
         let holders = holders(&others, alive.as_ref(), &order.host, &map)?;
         let mut for_jobs = machine.clone();
@@ -75,9 +78,19 @@ pub fn claim(
                             && holder.competes_with(&order.request, &map, node.settings.mode)
                 })
                 .collect();
-            let files = if others.is_empty() { None } else { node.mom.job_files() };
-            let suspects =
-                reap::suspects(node, &lock, &others, &in_the_way, files.as_ref(), order.is_moms())?;
+            let files = if others.is_empty() {
+                None
+            } else {
+                node.mom.job_files()
+            };
+            let suspects = reap::suspects(
+                node,
+                &lock,
+                &others,
+                &in_the_way,
+                files.as_ref(),
+                order.is_moms(),
+            )?;
             if !suspects.is_empty() {
                 drop(lock);
                 alive = Some(reap::reap(node, suspects)?);
@@ -86,14 +99,20 @@ pub fn claim(
         }
 
         let current = node.resident(&order.id)?;
-        let Placed { layout, why, widened } = match repeated(order, &current, &map) {
+        let Placed {
+            layout,
+            why,
+            widened,
+        } = match repeated(order, &current, &map) {
             Some(placed) => placed,
             None => placed.map_err(|refusal| explain(order, &refusal, &machine, &map))?,
         };
         if map.kind != SlotKind::Os && state::kept_slot_map()?.as_ref() != Some(&map) {
             lock.keep_slot_map(&map)?;
         }
-        let cpuset = node.cpuset_of(&order.id, current.record.as_ref()).context("no cpuset hierarchy")?;
+        let cpuset = node
+            .cpuset_of(&order.id, current.record.as_ref())
+            .context("no cpuset hierarchy")?;
         let mut record = Record::new(
             &order.user,
             Some(order.uid),
@@ -110,10 +129,16 @@ pub fn claim(
         record.made_by_mom = made_by_mom;
         record.leader = order.leader().map(Process::identity);
         record.mom = order.is_moms().then(|| node.mom.home.clone());
-        let siblings =
-            others.iter().filter_map(|other| other.record.as_ref()).filter(|other| other.uid == record.uid);
+        let siblings = others
+            .iter()
+            .filter_map(|other| other.record.as_ref())
+            .filter(|other| other.uid == record.uid);
         let taken: Vec<_> = siblings.filter_map(|other| other.oom_score_adj).collect();
-        record.oom_score_adj = Some(placement::oom_score_adj(&machine, record.layout.promised(), &taken));
+        record.oom_score_adj = Some(placement::oom_score_adj(
+            &machine,
+            record.layout.promised(),
+            &taken,
+        ));
         record.oom_kills_before = oom::kill_count();
         if let Some(same_run) = current.record.as_ref().filter(|_| !order.is_moms()) {
             (record.leader, record.mom) = (same_run.leader, same_run.mom.clone());
@@ -129,8 +154,16 @@ pub fn claim(
         for (index, mems) in &widened {
             memory::widen(&lock, &others[*index], mems)?;
         }
-        let widened = widened.iter().map(|(index, _)| others[*index].id.clone()).collect();
-        return Ok(Claim { record, cpuset, why, widened });
+        let widened = widened
+            .iter()
+            .map(|(index, _)| others[*index].id.clone())
+            .collect();
+        return Ok(Claim {
+            record,
+            cpuset,
+            why,
+            widened,
+        });
     }
 }
 
@@ -150,7 +183,11 @@ fn place(
         placement::place(
             machine,
             map,
-            Policy { mode: Mode::Align, may_deviate: true, ..policy },
+            Policy {
+                mode: Mode::Align,
+                may_deviate: true,
+                ..policy
+            },
             &order.request,
             holders,
         )
@@ -161,15 +198,26 @@ fn place(
         .as_ref()
         .filter(|_| matches!(order.caller, Caller::Again { .. }) && !order.request.exclusive)
         .and_then(|record| {
-            align(&Machine { usable: machine.usable.intersection(&record.layout.cpus), ..machine.clone() })
-                .ok()
+            align(&Machine {
+                usable: machine.usable.intersection(&record.layout.cpus),
+                ..machine.clone()
+            })
+            .ok()
         });
     stayed.map_or_else(|| align(machine), Ok)
 }
 
 fn explain(order: &Order, refusal: &Refusal, machine: &Machine, map: &SlotMap) -> anyhow::Error {
-    let (count, wanted, host) = (map.usable_units(machine).count(), order.request.slots.len(), &order.host);
-    let free = if let Refusal::TooFew { free, .. } = refusal { *free } else { count };
+    let (count, wanted, host) = (
+        map.usable_units(machine).count(),
+        order.request.slots.len(),
+        &order.host,
+    );
+    let free = if let Refusal::TooFew { free, .. } = refusal {
+        *free
+    } else {
+        count
+    };
     match refusal {
         Refusal::NoSuchCpu(_) | Refusal::TooFew { .. } if order.openpbs_run.is_some() => Lasting::Placement.mark(Blame::Node.error(
             format!("it needs {wanted} {}, but only {free} of {host}'s {count} are free", map.noun()),
@@ -184,10 +232,14 @@ fn explain(order: &Order, refusal: &Refusal, machine: &Machine, map: &SlotMap) -
 
 /// An admin's second `create` leaves a job where it is.
 fn repeated(order: &Order, current: &Resident, map: &SlotMap) -> Option<Placed> {
-    let cpuset = current.cpuset.as_ref().filter(|_| matches!(order.caller, Caller::Admin))?;
+    let cpuset = current
+        .cpuset
+        .as_ref()
+        .filter(|_| matches!(order.caller, Caller::Admin))?;
     let layout = match &current.record {
-        Some(record) => Some(record.layout.clone())
-            .filter(|_| record.slots == order.request.slots && record.cgroup.is_some() && !record.stuck)?,
+        Some(record) => Some(record.layout.clone()).filter(|_| {
+            record.slots == order.request.slots && record.cgroup.is_some() && !record.stuck
+        })?,
         // Its record is lost, but its ticket shows that we placed it.
         None => {
             let extent = cpuset.effective().ok().filter(|_| current.is_ready())?;
@@ -200,7 +252,11 @@ fn repeated(order: &Order, current: &Resident, map: &SlotMap) -> Option<Placed> 
             })?
         }
     };
-    Some(Placed { layout, why: "where it already was".to_owned(), widened: Vec::new() })
+    Some(Placed {
+        layout,
+        why: "where it already was".to_owned(),
+        widened: Vec::new(),
+    })
 }
 
 /// Jobs without a record get their slots from the server's answers.
@@ -211,8 +267,11 @@ fn holders(
     map: &SlotMap,
 ) -> Result<Vec<Holder>> {
     let holder = |other: &Resident| {
-        let job = alive.and_then(|alive| alive.get(&other.id)).filter(|_| other.record.is_none());
-        let Some((job, host)) = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?))) else {
+        let job = alive
+            .and_then(|alive| alive.get(&other.id))
+            .filter(|_| other.record.is_none());
+        let Some((job, host)) = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)))
+        else {
             return other.holder();
         };
         let mut known = other.clone();
@@ -225,21 +284,28 @@ fn holders(
 /// A Torque that is built with cgroups makes the job's cpuset before the prologue, and on the
 /// first node has moved the job into it.
 fn is_moms_cpuset(earlier: &Resident, leader: Option<Process>) -> bool {
-    earlier.cpuset.as_ref().is_some_and(|cpuset| match &earlier.record {
-        Some(record) if record.cgroup.is_some() => record.made_by_mom,
-        _ => leader.map_or(!earlier.is_ready(), |leader| cpuset.contains(leader.pid)),
-    })
+    earlier
+        .cpuset
+        .as_ref()
+        .is_some_and(|cpuset| match &earlier.record {
+            Some(record) if record.cgroup.is_some() => record.made_by_mom,
+            _ => leader.map_or(!earlier.is_ready(), |leader| cpuset.contains(leader.pid)),
+        })
 }
 
 /// Such a mom's cpuset for a job whose prologue is still to come. It will be rewritten, and so holds nothing.
 fn has_yet_to_start(node: &Node, other: &Resident) -> bool {
     let is_unknown = other.cpuset.is_some() && other.record.is_none() && !other.is_ready();
-    is_unknown && (other.processes().is_ok_and(|pids| pids.is_empty()) || has_only_moms_fork(node, other))
+    is_unknown
+        && (other.processes().is_ok_and(|pids| pids.is_empty()) || has_only_moms_fork(node, other))
 }
 
 /// The mom has moved its fork in, which is still root's and so runs the prologue.
 pub fn has_only_moms_fork(node: &Node, job: &Resident) -> bool {
     let (pids, mom) = (job.processes().unwrap_or_default(), node.mom.executable());
-    pids.iter().any(|&pid| mom.is_some() && process::executable(pid) == mom)
-        && pids.iter().all(|&pid| process::real_uid(pid).is_none_or(|uid| uid == 0))
+    pids.iter()
+        .any(|&pid| mom.is_some() && process::executable(pid) == mom)
+        && pids
+            .iter()
+            .all(|&pid| process::real_uid(pid).is_none_or(|uid| uid == 0))
 }

@@ -29,7 +29,13 @@ pub struct Evidence<'a> {
 
 /// `answer` is `None` where the server couldn't be asked.
 pub fn judge(answer: Option<&Answer<Job>>, evidence: Evidence) -> Fate {
-    let Evidence { is_listed, mom_has_it, long_missing, has_processes, .. } = evidence;
+    let Evidence {
+        is_listed,
+        mom_has_it,
+        long_missing,
+        has_processes,
+        ..
+    } = evidence;
     let fate = match answer {
         Some(Answer::Found(job)) => judge_job(job, evidence),
         Some(Answer::Unknown) if is_listed == Some(false) || mom_has_it == Some(false) => {
@@ -45,7 +51,11 @@ pub fn judge(answer: Option<&Answer<Job>>, evidence: Evidence) -> Fate {
     };
     // A mom can keep the files of a start that failed, but such a job has nothing to kill.
     let is_contradicted = is_listed == Some(true) || mom_has_it == Some(true) && has_processes;
-    if matches!(fate, Fate::Dead(_)) && is_contradicted { Fate::InDoubt } else { fate }
+    if matches!(fate, Fate::Dead(_)) && is_contradicted {
+        Fate::InDoubt
+    } else {
+        fate
+    }
 }
 
 fn judge_job(job: &Job, evidence: Evidence) -> Fate {
@@ -79,8 +89,10 @@ pub struct Ending {
 impl Ending {
     /// The epilogue comes too late: the job has been started again.
     pub fn is_of_earlier_run(self) -> bool {
-        let other_session =
-            self.session.zip(self.living_leader).is_some_and(|(session, leader)| session != leader);
+        let other_session = self
+            .session
+            .zip(self.living_leader)
+            .is_some_and(|(session, leader)| session != leader);
         self.run_started > self.hook_started || other_session
     }
 }
@@ -100,14 +112,23 @@ mod tests {
     };
 
     fn fate(state: &str, exec_host: &str, evidence: Evidence) -> Fate {
-        judge(Some(&Answer::Found(test_job(&[("job_state", state), ("exec_host", exec_host)]))), evidence)
+        judge(
+            Some(&Answer::Found(test_job(&[
+                ("job_state", state),
+                ("exec_host", exec_host),
+            ]))),
+            evidence,
+        )
     }
 
     #[test]
     fn a_job_is_dead_when_it_is_unknown_finished_queued_or_elsewhere() {
         assert!(matches!(judge(Some(&Answer::Unknown), HERE), Fate::Dead(_)));
         for (state, exec_host) in [("C", "n1/0"), ("Q", ""), ("H", ""), ("R", "n2/0")] {
-            assert!(matches!(fate(state, exec_host, HERE), Fate::Dead(_)), "{state} {exec_host}");
+            assert!(
+                matches!(fate(state, exec_host, HERE), Fate::Dead(_)),
+                "{state} {exec_host}"
+            );
         }
     }
 
@@ -115,7 +136,14 @@ mod tests {
     fn running_suspended_and_exiting_jobs_live_whatever_the_moms_files_say() {
         for state in ["R", "S", "E", "T"] {
             assert_eq!(
-                fate(state, "n2/0+n1/0", Evidence { long_missing: true, ..HERE }),
+                fate(
+                    state,
+                    "n2/0+n1/0",
+                    Evidence {
+                        long_missing: true,
+                        ..HERE
+                    }
+                ),
                 Fate::Alive,
                 "{state}"
             );
@@ -124,7 +152,17 @@ mod tests {
 
     #[test]
     fn a_wrong_node_name_or_a_partial_answer_kills_nothing() {
-        assert_eq!(fate("R", "n2/0", Evidence { host_is_certain: false, ..HERE }), Fate::InDoubt);
+        assert_eq!(
+            fate(
+                "R",
+                "n2/0",
+                Evidence {
+                    host_is_certain: false,
+                    ..HERE
+                }
+            ),
+            Fate::InDoubt
+        );
         assert_eq!(fate("R", "", HERE), Fate::InDoubt);
         assert_eq!(fate("", "n2/0", HERE), Fate::InDoubt);
     }
@@ -139,8 +177,17 @@ mod tests {
             (Some(30), Some(40), 900, true),
             (None, None, 499, true),
         ] {
-            let ending = Ending { session, living_leader, hook_started, run_started: 500 };
-            assert_eq!(ending.is_of_earlier_run(), spared, "{session:?} {living_leader:?} {hook_started}");
+            let ending = Ending {
+                session,
+                living_leader,
+                hook_started,
+                run_started: 500,
+            };
+            assert_eq!(
+                ending.is_of_earlier_run(),
+                spared,
+                "{session:?} {living_leader:?} {hook_started}"
+            );
         }
     }
 
@@ -148,27 +195,84 @@ mod tests {
     fn sources_that_disagree_kill_nothing() {
         let finished = Answer::Found(test_job(&[("job_state", "C")]));
         for answer in [&Answer::Unknown, &Answer::Refused, &finished] {
-            let long = Evidence { long_missing: true, ..HERE };
+            let long = Evidence {
+                long_missing: true,
+                ..HERE
+            };
             assert!(matches!(judge(Some(answer), long), Fate::Dead(_)));
-            assert_eq!(judge(Some(answer), Evidence { is_listed: Some(true), ..long }), Fate::InDoubt);
-            assert_eq!(judge(Some(answer), Evidence { mom_has_it: Some(true), ..HERE }), Fate::InDoubt);
+            assert_eq!(
+                judge(
+                    Some(answer),
+                    Evidence {
+                        is_listed: Some(true),
+                        ..long
+                    }
+                ),
+                Fate::InDoubt
+            );
+            assert_eq!(
+                judge(
+                    Some(answer),
+                    Evidence {
+                        mom_has_it: Some(true),
+                        ..HERE
+                    }
+                ),
+                Fate::InDoubt
+            );
         }
-        let alone = Evidence { is_listed: None, mom_has_it: None, ..HERE };
+        let alone = Evidence {
+            is_listed: None,
+            mom_has_it: None,
+            ..HERE
+        };
         assert_eq!(judge(Some(&Answer::Unknown), alone), Fate::InDoubt);
-        let failed_start = Evidence { mom_has_it: Some(true), has_processes: false, ..HERE };
-        assert!(matches!(judge(Some(&finished), failed_start), Fate::Dead(_)));
+        let failed_start = Evidence {
+            mom_has_it: Some(true),
+            has_processes: false,
+            ..HERE
+        };
+        assert!(matches!(
+            judge(Some(&finished), failed_start),
+            Fate::Dead(_)
+        ));
     }
 
     #[test]
     fn a_silent_server_lets_only_an_empty_cpuset_go_and_only_after_the_grace_period() {
-        let silent = Evidence { is_listed: None, long_missing: true, ..HERE };
+        let silent = Evidence {
+            is_listed: None,
+            long_missing: true,
+            ..HERE
+        };
         for answer in [None, Some(&Answer::Refused)] {
-            assert_eq!(judge(answer, Evidence { has_processes: false, ..HERE }), Fate::InDoubt);
+            assert_eq!(
+                judge(
+                    answer,
+                    Evidence {
+                        has_processes: false,
+                        ..HERE
+                    }
+                ),
+                Fate::InDoubt
+            );
             assert_eq!(judge(answer, silent), Fate::InDoubt);
-            assert!(matches!(judge(answer, Evidence { has_processes: false, ..silent }), Fate::Dead(_)));
+            assert!(matches!(
+                judge(
+                    answer,
+                    Evidence {
+                        has_processes: false,
+                        ..silent
+                    }
+                ),
+                Fate::Dead(_)
+            ));
         }
         let seconds = Duration::from_secs;
         assert!(is_long_missing(Some(seconds(600)), seconds(600)));
-        assert!(!is_long_missing(Some(seconds(599)), seconds(600)) && !is_long_missing(None, seconds(0)));
+        assert!(
+            !is_long_missing(Some(seconds(599)), seconds(600))
+                && !is_long_missing(None, seconds(0))
+        );
     }
 }

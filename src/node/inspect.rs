@@ -31,18 +31,30 @@ pub fn inspect(node: &Node, residents: &[Resident], whole_node: bool) -> Result<
     let mut here = server.node(&node.settings.node_name()?)?;
     check_name(&here.name, residents)?;
     if !whole_node {
-        here.jobs.retain(|(id, _)| residents.iter().any(|resident| resident.id == *id));
+        here.jobs
+            .retain(|(id, _)| residents.iter().any(|resident| resident.id == *id));
     }
-    let ids: BTreeSet<_> =
-        residents.iter().map(|resident| &resident.id).chain(here.jobs.iter().map(|(id, _)| id)).collect();
+    let ids: BTreeSet<_> = residents
+        .iter()
+        .map(|resident| &resident.id)
+        .chain(here.jobs.iter().map(|(id, _)| id))
+        .collect();
     let mut answers = server.answers(&ids.into_iter().collect::<Vec<_>>())?;
 
     // The server's answer can be older than a job that has started or ended meanwhile.
     let mut settled = Vec::new();
-    let before: BTreeMap<_, _> = residents.iter().map(|resident| (&resident.id, resident.run())).collect();
+    let before: BTreeMap<_, _> = residents
+        .iter()
+        .map(|resident| (&resident.id, resident.run()))
+        .collect();
     for id in answers.keys().cloned().collect::<Vec<_>>() {
         let now = node.resident(&id)?;
-        if now.run() != before.get(&id).copied().unwrap_or(super::resident::Run::None) {
+        if now.run()
+            != before
+                .get(&id)
+                .copied()
+                .unwrap_or(super::resident::Run::None)
+        {
             answers.remove(&id);
         } else if before.contains_key(&id) {
             settled.push(now);
@@ -52,19 +64,37 @@ pub fn inspect(node: &Node, residents: &[Resident], whole_node: bool) -> Result<
 
     let as_job = |(id, answer): (&JobId, &Answer<Job>)| match answer {
         Answer::Found(job) => Some(job.clone()),
-        Answer::Unknown if !here.lists(id) => Some(Job { state: "C".into(), ..Job::new(id.clone()) }),
+        Answer::Unknown if !here.lists(id) => Some(Job {
+            state: "C".into(),
+            ..Job::new(id.clone())
+        }),
         Answer::Unknown | Answer::Refused => None,
     };
     let host = here.name.clone();
-    let status = Status { report: Some(Ok(node.report_on(&settled)?)), ..Status::default() };
-    let mut saved =
-        Saved::of(answers.iter().filter_map(as_job).collect(), vec![ServerNode { status, ..here.clone() }]);
+    let status = Status {
+        report: Some(Ok(node.report_on(&settled)?)),
+        ..Status::default()
+    };
+    let mut saved = Saved::of(
+        answers.iter().filter_map(as_job).collect(),
+        vec![ServerNode {
+            status,
+            ..here.clone()
+        }],
+    );
     let mut audit = audit::audit(&mut saved, &Scope::Node(host.clone()));
 
     let mut outside = escaped::find(node, &settled, &answers)?;
     let mut unowned = strays::all(node)?;
-    for resident in settled.iter().filter(|_| !unowned.is_empty()).collect::<Vec<_>>() {
-        match outside.iter_mut().find(|(other, _)| other.id == resident.id) {
+    for resident in settled
+        .iter()
+        .filter(|_| !unowned.is_empty())
+        .collect::<Vec<_>>()
+    {
+        match outside
+            .iter_mut()
+            .find(|(other, _)| other.id == resident.id)
+        {
             Some((_, pids)) => pids.extend(strays::of(node, resident)?),
             None => outside.push((resident, strays::of(node, resident)?)),
         }
@@ -73,15 +103,24 @@ pub fn inspect(node: &Node, residents: &[Resident], whole_node: bool) -> Result<
         pids.sort_unstable();
         pids.dedup();
         unowned.retain(|pid| pids.binary_search(pid).is_err());
-        let cpus =
-            resident.cpuset.as_ref().map(|cpuset| cpuset.effective()).transpose()?.map(|extent| extent.cpus);
-        audit
-            .findings
-            .push(Finding { pids, ..Finding::new(Kind::Escaped, &resident.id, &host, None, cpus.as_ref()) });
+        let cpus = resident
+            .cpuset
+            .as_ref()
+            .map(|cpuset| cpuset.effective())
+            .transpose()?
+            .map(|extent| extent.cpus);
+        audit.findings.push(Finding {
+            pids,
+            ..Finding::new(Kind::Escaped, &resident.id, &host, None, cpus.as_ref())
+        });
     }
     if whole_node && !unowned.is_empty() {
         let finding = Finding::new(Kind::Escaped, &JobId::none(), &host, None, None);
-        audit.findings.push(Finding { pids: unowned, cure: STRAYS_CURE, ..finding });
+        audit.findings.push(Finding {
+            pids: unowned,
+            cure: STRAYS_CURE,
+            ..finding
+        });
     }
     for resident in &settled {
         let runs_here = match &answers[&resident.id] {
@@ -91,10 +130,17 @@ pub fn inspect(node: &Node, residents: &[Resident], whole_node: bool) -> Result<
             Answer::Unknown | Answer::Refused => here.lists(&resident.id),
         };
         if runs_here && has_lost_its_ticket(node, resident) {
-            audit.findings.push(Finding::new(Kind::Unready, &resident.id, &host, None, None));
+            audit
+                .findings
+                .push(Finding::new(Kind::Unready, &resident.id, &host, None, None));
         }
     }
-    Ok(Inspection { audit, answers, host, here: Some(here) })
+    Ok(Inspection {
+        audit,
+        answers,
+        host,
+        here: Some(here),
+    })
 }
 
 /// For a job that the server runs here. One whose start is under way has no ticket yet.
@@ -102,10 +148,12 @@ fn has_lost_its_ticket(node: &Node, job: &Resident) -> bool {
     if job.is_ready() || job.is_stuck() || ownership::other_mom(node, job).is_some() {
         return false;
     }
-    let longest_start = (node.settings.start_timeout + node.settings.kill_timeout).as_nanos() as u64;
+    let longest_start =
+        (node.settings.start_timeout + node.settings.kill_timeout).as_nanos() as u64;
     match &job.record {
         Some(record) => {
-            TaskNotes::read(job.id.as_str()).is_some() || process::uptime() > record.created + longest_start
+            TaskNotes::read(job.id.as_str()).is_some()
+                || process::uptime() > record.created + longest_start
         }
         None => {
             node.mom.is_wired()
@@ -124,10 +172,11 @@ pub fn check_name(name: &str, residents: &[Resident]) -> Result<()> {
         .map(|record| &record.host)
         .collect();
     match started_as.first() {
-        Some(other) if !started_as.iter().any(|host| same_host(host, name)) => Err(Blame::Input.error(
-            format!("this node goes by {name}, but its jobs were started on {other}"),
-            "set node_name in the settings to this node's own name, or remove it",
-        )),
+        Some(other) if !started_as.iter().any(|host| same_host(host, name)) => Err(Blame::Input
+            .error(
+                format!("this node goes by {name}, but its jobs were started on {other}"),
+                "set node_name in the settings to this node's own name, or remove it",
+            )),
         _ => Ok(()),
     }
 }

@@ -24,12 +24,25 @@ const IDLE_USE: &str = "memory.json";
 pub fn held_by_others(machine: &Machine, holders: &[Holder]) -> Result<BTreeMap<u32, u64>> {
     let mut idle: BTreeMap<u32, u64> = state::recall(IDLE_USE).unwrap_or_default();
     let mut held = BTreeMap::new();
-    for node in machine.nodes.iter().filter(|node| node.usable).map(|node| node.id) {
+    for node in machine
+        .nodes
+        .iter()
+        .filter(|node| node.usable)
+        .map(|node| node.id)
+    {
         let used = meminfo::unreclaimable(node)?;
-        let here = holders.iter().filter(|holder| holder.layout.mems.contains(node));
-        let promised = here.map(|holder| holder.layout.promised()).reduce(u64::saturating_add);
+        let here = holders
+            .iter()
+            .filter(|holder| holder.layout.mems.contains(node));
+        let promised = here
+            .map(|holder| holder.layout.promised())
+            .reduce(u64::saturating_add);
         let least = idle.entry(node).or_default();
-        *least = if promised.is_none() { used } else { used.min(*least) };
+        *least = if promised.is_none() {
+            used
+        } else {
+            used.min(*least)
+        };
         held.insert(node, used.saturating_sub(promised.unwrap_or(0)).max(*least));
     }
     state::remember(IDLE_USE, &idle);
@@ -38,11 +51,16 @@ pub fn held_by_others(machine: &Machine, holders: &[Holder]) -> Result<BTreeMap<
 
 /// Gives a running job more memory nodes, because of one that is starting.
 pub fn widen(lock: &Lock, job: &Resident, mems: &Mems) -> Result<()> {
-    let (Some(cpuset), Some(mut record)) = (&job.cpuset, job.record.clone()) else { return Ok(()) };
+    let (Some(cpuset), Some(mut record)) = (&job.cpuset, job.record.clone()) else {
+        return Ok(());
+    };
     record.layout.mems = mems.clone();
     lock.write_record(&job.id, &record)?;
     cpuset.add_mems(mems)?;
-    syslog::info(&format!("job {}: widened to mems {mems}, since other jobs can fill its own", job.id));
+    syslog::info(&format!(
+        "job {}: widened to mems {mems}, since other jobs can fill its own",
+        job.id
+    ));
     Ok(())
 }
 
@@ -54,7 +72,11 @@ pub fn report_kills(node: &Node, job: &Resident) -> Option<String> {
         Some(victim.uid) == record.uid && Some(victim.oom_score_adj) == record.oom_score_adj
     });
     let first = victims.pop()?;
-    let others = if victims.is_empty() { String::new() } else { format!(" and {} more", victims.len()) };
+    let others = if victims.is_empty() {
+        String::new()
+    } else {
+        format!(" and {} more", victims.len())
+    };
     let line = format!(
         "job {}: the kernel killed its process {} ({}){others} on {} for lack of memory. {}",
         job.id,
@@ -72,7 +94,11 @@ fn advice(node: &Node, record: &Record) -> String {
         0 => "no memory".to_owned(),
         megabytes => format!("{megabytes}mb"),
     };
-    let request = if node.mom.is_openpbs() { "mem=SIZE in select" } else { "-l mem=SIZE" };
+    let request = if node.mom.is_openpbs() {
+        "mem=SIZE in select"
+    } else {
+        "-l mem=SIZE"
+    };
     format!(
         "It asked for {asked} there, and had memory nodes {}. Ask for all that it needs with {request}",
         record.layout.mems

@@ -69,7 +69,10 @@ impl Node {
 
     /// For one step that has a time limit of its own.
     pub fn within(&self, limit: Duration) -> Self {
-        Self { deadline: Deadline::after(limit), ..self.clone() }
+        Self {
+            deadline: Deadline::after(limit),
+            ..self.clone()
+        }
     }
 
     pub fn hierarchy(&self) -> Result<Hierarchy> {
@@ -85,7 +88,11 @@ impl Node {
     }
 
     pub fn parent(&self) -> Option<Cpuset> {
-        Some(self.hierarchy.as_ref()?.parent(&self.settings.cgroup_parent))
+        Some(
+            self.hierarchy
+                .as_ref()?
+                .parent(&self.settings.cgroup_parent),
+        )
     }
 
     /// Where the job's cpuset is or would be. Its record knows, should `cgroup_parent` have changed.

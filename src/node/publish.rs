@@ -14,7 +14,10 @@ use super::{
     state,
 };
 use crate::{
-    pbs::{Answer, Host, Job, JobId, Server, access, comment, comment::Entry, find_host, same_host, server},
+    pbs::{
+        Answer, Host, Job, JobId, Server, access, comment, comment::Entry, find_host, same_host,
+        server,
+    },
     problem::{Blame, Lasting},
     sys::syslog,
     text,
@@ -63,8 +66,16 @@ pub fn publish(node: &Node, allocation: &Allocation, record: &Record) -> Result<
         }
         return Ok(());
     }
-    let layout = parts.into_iter().filter_map(|part| part.map(|part| part.entry).transpose());
-    write(node, &server, &shown, &layout.collect::<Result<Vec<_>>>()?, &record.host)
+    let layout = parts
+        .into_iter()
+        .filter_map(|part| part.map(|part| part.entry).transpose());
+    write(
+        node,
+        &server,
+        &shown,
+        &layout.collect::<Result<Vec<_>>>()?,
+        &record.host,
+    )
 }
 
 /// For jobs that got more memory nodes here. They run on whether or not it works, and `reconcile` tries again.
@@ -75,16 +86,32 @@ pub fn follow_memory_nodes(node: &Node, ids: &[JobId]) {
             return Ok(());
         };
         let server = node.server();
-        let Answer::Found(job) = server.job(id)? else { return Ok(()) };
+        let Answer::Found(job) = server.job(id)? else {
+            return Ok(());
+        };
         let mut layout = job.published.clone();
-        for entry in layout.iter_mut().filter(|entry| same_host(&entry.host, &record.host)) {
+        for entry in layout
+            .iter_mut()
+            .filter(|entry| same_host(&entry.host, &record.host))
+        {
             entry.mems = Some(record.layout.mems.clone());
         }
-        if layout == job.published { Ok(()) } else { write(node, &server, &job, &layout, &record.host) }
+        if layout == job.published {
+            Ok(())
+        } else {
+            write(node, &server, &job, &layout, &record.host)
+        }
     };
     // A server that hangs is waited for once.
-    if let Err(error) = ids.iter().filter(|_| node.server().is_installed()).try_for_each(follow) {
-        syslog::warning(&format!("published memory nodes may be out of date: {}", text::message(&error)));
+    if let Err(error) = ids
+        .iter()
+        .filter(|_| node.server().is_installed())
+        .try_for_each(follow)
+    {
+        syslog::warning(&format!(
+            "published memory nodes may be out of date: {}",
+            text::message(&error)
+        ));
     }
 }
 
@@ -101,7 +128,10 @@ fn write(node: &Node, server: &Server, job: &Job, layout: &[Entry], host: &str) 
     node.retry(|| server.set_comment(&job.id, &text, host))?;
     // Another node can have added memory nodes by now.
     let cpus = |layout: &[Entry]| {
-        layout.iter().map(|entry| (entry.host.clone(), entry.cpus.clone())).collect::<Vec<_>>()
+        layout
+            .iter()
+            .map(|entry| (entry.host.clone(), entry.cpus.clone()))
+            .collect::<Vec<_>>()
     };
     match node.retry(|| server.job(&job.id))? {
         Answer::Found(shown) if cpus(&shown.published) == cpus(layout) => Ok(()),
@@ -124,21 +154,48 @@ fn parts(node: &Node, server: &Server, job: &Job, record: &Record) -> Result<Vec
     let part = |host: &Host| {
         if host.name == record.host {
             let (cpus, mems) = (record.layout.cpus.clone(), Some(record.layout.mems.clone()));
-            let entry = record.cgroup.as_ref().map(|_| Entry { host: host.name.clone(), cpus, mems });
-            return Ok(Part { entry, must_be_published: record.published });
+            let entry = record.cgroup.as_ref().map(|_| Entry {
+                host: host.name.clone(),
+                cpus,
+                mems,
+            });
+            return Ok(Part {
+                entry,
+                must_be_published: record.published,
+            });
         }
-        let port = job.port_of(host).or_else(|| find_host(&nodes, |node| &node.name, &host.name)?.port);
+        let port = job
+            .port_of(host)
+            .or_else(|| find_host(&nodes, |node| &node.name, &host.name)?.port);
         let ask = || ask_sister(server, job, host, port);
-        if record.published { node.retry(ask) } else { ask() }
+        if record.published {
+            node.retry(ask)
+        } else {
+            ask()
+        }
     };
-    if let [only] = &hosts[..] { Ok(vec![part(only)]) } else { all_at_once(hosts, part) }
+    if let [only] = &hosts[..] {
+        Ok(vec![part(only)])
+    } else {
+        all_at_once(hosts, part)
+    }
 }
 
 fn ask_sister(server: &Server, job: &Job, host: &Host, port: Option<u16>) -> Result<Part> {
-    let Some(report) = server.report_of(&host.name, port)? else { return Ok(Part::default()) };
-    match report.jobs.into_iter().find(|reported| reported.id == job.id) {
+    let Some(report) = server.report_of(&host.name, port)? else {
+        return Ok(Part::default());
+    };
+    match report
+        .jobs
+        .into_iter()
+        .find(|reported| reported.id == job.id)
+    {
         Some(reported) if !reported.cpus.is_empty() && !reported.flags.stuck => Ok(Part {
-            entry: Some(Entry { host: host.name.clone(), cpus: reported.cpus, mems: Some(reported.mems) }),
+            entry: Some(Entry {
+                host: host.name.clone(),
+                cpus: reported.cpus,
+                mems: Some(reported.mems),
+            }),
             must_be_published: reported.flags.published,
         }),
         // Its prologue has passed, and in observe mode that needn't have left a record.
@@ -156,7 +213,9 @@ fn all_at_once<T: Send>(hosts: &[Host], ask: impl Fn(&Host) -> T + Sync) -> Resu
     let next = AtomicUsize::new(0);
     let work = || {
         let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        indices.map_while(|index| Some((index, ask(hosts.get(index)?)))).collect::<Vec<_>>()
+        indices
+            .map_while(|index| Some((index, ask(hosts.get(index)?))))
+            .collect::<Vec<_>>()
     };
     thread::scope(|scope| {
         let workers: Vec<_> = (0..hosts.len().min(MAX_AT_ONCE))

@@ -27,10 +27,10 @@ pub struct Suspect {
 impl Suspect {
     /// Its name for this node.
     fn host(&self, node: &Node) -> Result<String> {
-        self.resident
-            .record
-            .as_ref()
-            .map_or_else(|| node.settings.node_name(), |record| Ok(record.host.clone()))
+        self.resident.record.as_ref().map_or_else(
+            || node.settings.node_name(),
+            |record| Ok(record.host.clone()),
+        )
     }
 
     /// `here` is what `pbsnodes` says about the node.
@@ -50,7 +50,8 @@ impl Suspect {
             is_listed: here.map(|here| here.lists(&resident.id)),
             mom_has_it: self.mom_has_it,
             long_missing: fate::is_long_missing(self.missing_for, node.settings.orphan_grace),
-            has_processes: !resident.processes()?.is_empty() || !strays::of(node, resident)?.is_empty(),
+            has_processes: !resident.processes()?.is_empty()
+                || !strays::of(node, resident)?.is_empty(),
         };
         Ok(fate::judge(answer, evidence))
     }
@@ -74,9 +75,16 @@ pub fn suspects(
     let mut suspects = Vec::new();
     for (resident, &in_the_way) in residents.iter().zip(in_the_way) {
         let mom_has_it = moms_jobs.map(|moms_jobs| moms_jobs.include(&resident.id));
-        let is_missing = sweep && mom_has_it == Some(false) && ownership::other_mom(node, resident).is_none();
-        let missing_for = is_missing.then(|| lock.note_missing(&resident.id)).transpose()?;
-        let suspect = || Suspect { resident: resident.clone(), mom_has_it, missing_for };
+        let is_missing =
+            sweep && mom_has_it == Some(false) && ownership::other_mom(node, resident).is_none();
+        let missing_for = is_missing
+            .then(|| lock.note_missing(&resident.id))
+            .transpose()?;
+        let suspect = || Suspect {
+            resident: resident.clone(),
+            mom_has_it,
+            missing_for,
+        };
         if in_the_way {
             suspects.insert(0, suspect());
         } else if is_missing && !resident.is_stuck() {
@@ -95,13 +103,17 @@ pub fn reap(node: &Node, suspects: Vec<Suspect>) -> Result<BTreeMap<JobId, Job>>
         let (resident, id) = (&suspect.resident, &suspect.resident.id);
         // A server that hangs is waited for once.
         let asks = server_answers && !resident.is_stuck() && !node.time_is_short();
-        let answer = asks.then(|| server.job(id).inspect_err(|_| server_answers = false).ok()).flatten();
+        let answer = asks
+            .then(|| server.job(id).inspect_err(|_| server_answers = false).ok())
+            .flatten();
         // pbsnodes has the last word, since a job that it lists is never reaped.
-        let needs_listing = answer.is_some() && suspect.judge(node, answer.as_ref(), None)? != Fate::Alive;
+        let needs_listing =
+            answer.is_some() && suspect.judge(node, answer.as_ref(), None)? != Fate::Alive;
         let here = match needs_listing {
-            true => {
-                by_name.entry(suspect.host(node)?).or_insert_with_key(|name| server.node(name).ok()).as_ref()
-            }
+            true => by_name
+                .entry(suspect.host(node)?)
+                .or_insert_with_key(|name| server.node(name).ok())
+                .as_ref(),
             false => None,
         };
         let fate = match resident.is_stuck() {

@@ -46,10 +46,18 @@ pub struct Reconciler {
 impl Reconciler {
     /// Returns what an audit finds afterwards.
     pub fn run(&mut self) -> Result<Vec<Finding>> {
-        if self.node.hierarchy.as_ref().map_or(Ok(false), |hierarchy| hierarchy.has_lost_its_holder())? {
-            self.act(&JobId::none(), "revive", "the process that keeps cpusetctl.scope", |node| {
-                health::revive_holder(node).map(drop)
-            });
+        if self
+            .node
+            .hierarchy
+            .as_ref()
+            .map_or(Ok(false), |hierarchy| hierarchy.has_lost_its_holder())?
+        {
+            self.act(
+                &JobId::none(),
+                "revive",
+                "the process that keeps cpusetctl.scope",
+                |node| health::revive_holder(node).map(drop),
+            );
         }
         let residents = self.node.residents()?;
         for resident in &residents {
@@ -59,7 +67,9 @@ impl Reconciler {
                 });
             } else if let Some(wanted) = drift(&self.node, resident, &residents)? {
                 let detail = format!("cpus {} mems {}", wanted.cpus, wanted.mems);
-                self.act(&resident.id, "restore", detail, |node| restore(node, resident, &wanted));
+                self.act(&resident.id, "restore", detail, |node| {
+                    restore(node, resident, &wanted)
+                });
             }
         }
 
@@ -81,7 +91,11 @@ impl Reconciler {
             for finding in &inspection.audit.findings {
                 self.repair(finding, &inspection, pass == 0)?;
             }
-            if self.dry_run || self.actions[done..].iter().all(|action| action.error.is_some()) {
+            if self.dry_run
+                || self.actions[done..]
+                    .iter()
+                    .all(|action| action.error.is_some())
+            {
                 return Ok(inspection.audit.findings);
             }
         }
@@ -105,12 +119,22 @@ impl Reconciler {
         work: impl FnOnce(&Node) -> Result<()>,
     ) {
         self.node.deadline = Deadline::after(self.node.settings.start_timeout);
-        let (detail, error) = (detail.to_string(), if self.dry_run { None } else { work(&self.node).err() });
+        let (detail, error) = (
+            detail.to_string(),
+            if self.dry_run {
+                None
+            } else {
+                work(&self.node).err()
+            },
+        );
         match &error {
-            Some(error) => {
-                syslog::error(&format!("job {job}: reconcile can't {action}: {}", text::message(error)))
+            Some(error) => syslog::error(&format!(
+                "job {job}: reconcile can't {action}: {}",
+                text::message(error)
+            )),
+            None if !self.dry_run => {
+                syslog::info(&format!("job {job}: reconcile: {action}: {detail}"))
             }
-            None if !self.dry_run => syslog::info(&format!("job {job}: reconcile: {action}: {detail}")),
             None => {}
         }
         self.actions.push(Action {
@@ -133,11 +157,15 @@ impl Reconciler {
             mom_has_it: moms_jobs.map(|jobs| jobs.include(id)),
             missing_for: None,
         };
-        let fate = suspect.judge(&self.node, inspection.answers.get(id), inspection.here.as_ref())?;
+        let fate = suspect.judge(
+            &self.node,
+            inspection.answers.get(id),
+            inspection.here.as_ref(),
+        )?;
         match (fate, &resident.record) {
-            (Fate::Dead(reason), _) => {
-                self.act(id, "reap", reason, |node| stop::reap(node, resident, reason))
-            }
+            (Fate::Dead(reason), _) => self.act(id, "reap", reason, |node| {
+                stop::reap(node, resident, reason)
+            }),
             (_, Some(record)) if is_found(inspection, id, &[Kind::Unready]) => {
                 self.act(id, "readmit", "its ticket, from its record", |node| {
                     renew_ticket(node, resident, record)
@@ -148,9 +176,12 @@ impl Reconciler {
             _ if !resident.is_ready() && claim::has_only_moms_fork(&self.node, resident) => {}
             (_, None) => {
                 if let Some(job) = self.description(inspection, id)? {
-                    self.act(id, "rebuild", "its record, from the kernel and the server", |node| {
-                        recover(node, resident, &job, job.exec_host.host(&inspection.host)?)
-                    });
+                    self.act(
+                        id,
+                        "rebuild",
+                        "its record, from the kernel and the server",
+                        |node| recover(node, resident, &job, job.exec_host.host(&inspection.host)?),
+                    );
                 }
             }
         }
@@ -160,9 +191,8 @@ impl Reconciler {
     /// The fullest that there is of a job that the server has on this node.
     fn description(&self, inspection: &Inspection, id: &JobId) -> Result<Option<Job>> {
         match (inspection.answers.get(id), &inspection.here) {
-            (Some(Answer::Refused), Some(here)) => {
-                Ok(allocation::as_listed(here, id, "")?.map(|listed| self.node.mom.job(id).unwrap_or(listed)))
-            }
+            (Some(Answer::Refused), Some(here)) => Ok(allocation::as_listed(here, id, "")?
+                .map(|listed| self.node.mom.job(id).unwrap_or(listed))),
             _ => Ok(on_this_node(inspection, id).map(|(job, _)| job.clone())),
         }
     }
@@ -173,16 +203,23 @@ impl Reconciler {
             && !self.node.mom.is_openpbs()
             && self.node.settings.mode != Mode::Observe;
         if !asks_for_tickets
-            || inspection.audit.findings.iter().all(|finding| finding.kind != Kind::Unconfined)
+            || inspection
+                .audit
+                .findings
+                .iter()
+                .all(|finding| finding.kind != Kind::Unconfined)
         {
             return Ok(());
         }
         // Only root can list the mom's jobs, and a dry run needn't be root's.
         for job in unconfined::running_before_setup(&self.node).unwrap_or_default() {
             if is_found(inspection, &job.id, &[Kind::Unconfined]) {
-                self.act(&job.id, "readmit", "its tasks, which stay unconfined", |node| {
-                    unconfined::admit_running(node, std::slice::from_ref(&job))
-                });
+                self.act(
+                    &job.id,
+                    "readmit",
+                    "its tasks, which stay unconfined",
+                    |node| unconfined::admit_running(node, std::slice::from_ref(&job)),
+                );
             }
         }
         Ok(())
@@ -191,7 +228,11 @@ impl Reconciler {
     /// Those that are still to be moved hold nothing, or no two could change places.
     fn move_jobs(&mut self, inspection: &Inspection) -> Result<()> {
         let mut movers = Vec::new();
-        for (job, host) in inspection.answers.keys().filter_map(|id| on_this_node(inspection, id)) {
+        for (job, host) in inspection
+            .answers
+            .keys()
+            .filter_map(|id| on_this_node(inspection, id))
+        {
             let resident = self.node.resident(&job.id)?;
             let record = resident.record.as_ref();
             let is_found = |kinds: &[Kind]| is_found(inspection, &job.id, kinds);
@@ -204,33 +245,55 @@ impl Reconciler {
                         !record.exclusive && record.layout.cpus != host.slots.literally()
                     });
             let is_under_way = record.is_some() && !resident.is_ready();
-            if is_out_of_line && !is_under_way && (job.is_running() || job.state == "S" && !job.is_openpbs) {
+            if is_out_of_line
+                && !is_under_way
+                && (job.is_running() || job.state == "S" && !job.is_openpbs)
+            {
                 movers.push((job, host));
             }
         }
         movers.sort_by_key(|(_, host)| std::cmp::Reverse(host.count));
         for (index, &(job, host)) in movers.iter().enumerate() {
-            let waiting: Vec<_> = movers[index + 1..].iter().map(|(job, _)| job.id.clone()).collect();
-            self.act(&job.id, "move", "to the layout that the settings give it", |node| {
-                relocate(node, job, host, &waiting)
-            });
+            let waiting: Vec<_> = movers[index + 1..]
+                .iter()
+                .map(|(job, _)| job.id.clone())
+                .collect();
+            self.act(
+                &job.id,
+                "move",
+                "to the layout that the settings give it",
+                |node| relocate(node, job, host, &waiting),
+            );
         }
         Ok(())
     }
 
-    fn repair(&mut self, finding: &Finding, inspection: &Inspection, may_publish: bool) -> Result<()> {
+    fn repair(
+        &mut self,
+        finding: &Finding,
+        inspection: &Inspection,
+        may_publish: bool,
+    ) -> Result<()> {
         if finding.job == JobId::none() {
             return Ok(());
         }
         let resident = self.node.resident(&finding.job)?;
-        match (finding.kind, &resident.cpuset, &resident.record, on_this_node(inspection, &finding.job)) {
-            (Kind::Escaped, Some(cpuset), ..) => self.act(&finding.job, "attach", finding.detail(), |_| {
-                let has_exited = |&pid: &_| Process::find(pid).is_none_or(|process| process.is_zombie);
-                finding.pids.iter().try_for_each(|pid| {
-                    enter(&finding.job, cpuset, *pid)
-                        .or_else(|error| if has_exited(pid) { Ok(()) } else { Err(error) })
+        match (
+            finding.kind,
+            &resident.cpuset,
+            &resident.record,
+            on_this_node(inspection, &finding.job),
+        ) {
+            (Kind::Escaped, Some(cpuset), ..) => {
+                self.act(&finding.job, "attach", finding.detail(), |_| {
+                    let has_exited =
+                        |&pid: &_| Process::find(pid).is_none_or(|process| process.is_zombie);
+                    finding.pids.iter().try_for_each(|pid| {
+                        enter(&finding.job, cpuset, *pid)
+                            .or_else(|error| if has_exited(pid) { Ok(()) } else { Err(error) })
+                    })
                 })
-            }),
+            }
             // OpenPBS's layouts come back with the periodic hook.
             (kind, _, Some(record), Some((job, host))) if may_publish && !job.is_openpbs => {
                 let shows_a_layout = matches!(job.shown_on(host), Shown::Published { .. });
@@ -246,7 +309,9 @@ impl Reconciler {
                     }
                     _ => return Ok(()),
                 };
-                self.act(&job.id, "publish", detail, |node| republish(node, job, record));
+                self.act(&job.id, "publish", detail, |node| {
+                    republish(node, job, record)
+                });
             }
             _ => {}
         }
@@ -255,10 +320,18 @@ impl Reconciler {
 }
 
 fn on_this_node<'a>(inspection: &'a Inspection, id: &JobId) -> Option<(&'a Job, &'a Host)> {
-    let job = inspection.answers.get(id).and_then(Answer::found).filter(|job| job.is_on_nodes())?;
+    let job = inspection
+        .answers
+        .get(id)
+        .and_then(Answer::found)
+        .filter(|job| job.is_on_nodes())?;
     Some((job, job.exec_host.host(&inspection.host).ok()?))
 }
 
 fn is_found(inspection: &Inspection, id: &JobId, kinds: &[Kind]) -> bool {
-    inspection.audit.findings.iter().any(|finding| finding.job == *id && kinds.contains(&finding.kind))
+    inspection
+        .audit
+        .findings
+        .iter()
+        .any(|finding| finding.job == *id && kinds.contains(&finding.kind))
 }

@@ -79,19 +79,33 @@ impl Record {
 
     /// `None` for one that is torn, or of a version that this release doesn't know.
     pub fn parse(text: &str) -> Option<Self> {
-        serde_json::from_str(text).ok().filter(|record: &Self| record.version == VERSION)
+        serde_json::from_str(text)
+            .ok()
+            .filter(|record: &Self| record.version == VERSION)
     }
 
     pub fn extent(&self) -> Extent {
-        Extent { cpus: self.layout.cpus.clone(), mems: self.layout.mems.clone() }
+        Extent {
+            cpus: self.layout.cpus.clone(),
+            mems: self.layout.mems.clone(),
+        }
     }
 }
 
 /// Which slot has which unit, for a job that we didn't place. Any pairing will do, as long as every
 /// caller arrives at the same; none does if the CPUs are not one unit for each slot.
 pub fn pair_up(slots: &Slots, cpus: &Cpus, map: &SlotMap) -> BTreeMap<u32, Cpus> {
-    let units: Vec<_> = map.units.iter().filter(|unit| unit.is_subset(cpus)).cloned().collect();
-    if units.len() == slots.len() { slots.iter().zip(units).collect() } else { BTreeMap::new() }
+    let units: Vec<_> = map
+        .units
+        .iter()
+        .filter(|unit| unit.is_subset(cpus))
+        .cloned()
+        .collect();
+    if units.len() == slots.len() {
+        slots.iter().zip(units).collect()
+    } else {
+        BTreeMap::new()
+    }
 }
 
 #[cfg(test)]
@@ -103,9 +117,14 @@ mod tests {
     #[test]
     fn a_record_of_version_1_opens_whole() {
         let record = Record::parse(VERSION_1).unwrap();
-        assert_eq!((record.slots.to_string(), record.layout.cpus.to_string()), ("4-5".into(), "8-9".into()));
-        let (stored, kept): (serde_json::Value, _) =
-            (VERSION_1.parse().unwrap(), serde_json::to_value(record).unwrap());
+        assert_eq!(
+            (record.slots.to_string(), record.layout.cpus.to_string()),
+            ("4-5".into(), "8-9".into())
+        );
+        let (stored, kept): (serde_json::Value, _) = (
+            VERSION_1.parse().unwrap(),
+            serde_json::to_value(record).unwrap(),
+        );
         for (field, value) in stored.as_object().unwrap() {
             assert_eq!(&kept[field], value, "{field}");
         }
@@ -114,6 +133,9 @@ mod tests {
     #[test]
     fn a_torn_or_newer_record_counts_as_missing() {
         assert_eq!(Record::parse(&VERSION_1[..VERSION_1.len() / 2]), None);
-        assert_eq!(Record::parse(&VERSION_1.replace("\"version\": 1", "\"version\": 2")), None);
+        assert_eq!(
+            Record::parse(&VERSION_1.replace("\"version\": 1", "\"version\": 2")),
+            None
+        );
     }
 }

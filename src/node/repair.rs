@@ -22,8 +22,10 @@ use crate::{
 /// What the job's cpuset should be set to, if it isn't. CPUs that are offline are left out, and CPUs
 /// that have since been given to another job are left to `--move`.
 pub fn drift(node: &Node, resident: &Resident, all: &[Resident]) -> Result<Option<Extent>> {
-    let Some(record) =
-        resident.record.as_ref().filter(|record| record.cgroup.is_some() && resident.is_ready())
+    let Some(record) = resident
+        .record
+        .as_ref()
+        .filter(|record| record.cgroup.is_some() && resident.is_ready())
     else {
         return Ok(None);
     };
@@ -31,7 +33,11 @@ pub fn drift(node: &Node, resident: &Resident, all: &[Resident]) -> Result<Optio
         cpus: record.layout.cpus.intersection(&machine::online_cpus()?),
         mems: record.layout.mems.clone(),
     };
-    let actual = resident.cpuset.as_ref().map(|cpuset| cpuset.effective()).transpose()?;
+    let actual = resident
+        .cpuset
+        .as_ref()
+        .map(|cpuset| cpuset.effective())
+        .transpose()?;
     let is_rival = |other: &Record| {
         let may_share = other.exclusive
             || record.exclusive
@@ -40,8 +46,14 @@ pub fn drift(node: &Node, resident: &Resident, all: &[Resident]) -> Result<Optio
             || record.suspended;
         other.created > record.created && other.layout.cpus.intersects(&wanted.cpus) && !may_share
     };
-    let is_taken = all.iter().filter_map(|other| other.record.as_ref()).any(is_rival);
-    Ok((node.hierarchy.is_some() && !wanted.is_unset() && actual.as_ref() != Some(&wanted) && !is_taken)
+    let is_taken = all
+        .iter()
+        .filter_map(|other| other.record.as_ref())
+        .any(is_rival);
+    Ok((node.hierarchy.is_some()
+        && !wanted.is_unset()
+        && actual.as_ref() != Some(&wanted)
+        && !is_taken)
         .then_some(wanted))
 }
 
@@ -52,16 +64,23 @@ pub fn restore(node: &Node, resident: &Resident, wanted: &Extent) -> Result<()> 
         return Ok(());
     }
     let available = parent::prepare(node, &lock)?;
-    let cpuset = node.cpuset_of(&resident.id, resident.record.as_ref()).context("no cpuset hierarchy")?;
+    let cpuset = node
+        .cpuset_of(&resident.id, resident.record.as_ref())
+        .context("no cpuset hierarchy")?;
     // v1 has taken them from the parent too, and they were the job's whatever the site keeps from others.
     if node.hierarchy()?.version != Version::V2 && !wanted.cpus.is_subset(&available.cpus) {
-        cpuset.above().set(&Extent { cpus: available.cpus.union(&wanted.cpus), ..available })?;
+        cpuset.above().set(&Extent {
+            cpus: available.cpus.union(&wanted.cpus),
+            ..available
+        })?;
     }
     // Only its empty cpuset shows whose some of them are.
     let strays = strays::of(node, &current)?;
     cpuset.establish(wanted)?;
     // The audit that follows finds any that didn't go.
-    strays.into_iter().for_each(|pid| drop(enter(&resident.id, &cpuset, pid)));
+    strays
+        .into_iter()
+        .for_each(|pid| drop(enter(&resident.id, &cpuset, pid)));
     Ok(())
 }
 
@@ -72,7 +91,11 @@ pub fn renew_ticket(node: &Node, resident: &Resident, record: &Record) -> Result
         return Ok(());
     }
     // A start that was killed can have left it half made.
-    if let Some(cpuset) = record.cgroup.as_ref().and(node.cpuset_of(&resident.id, Some(record))) {
+    if let Some(cpuset) = record
+        .cgroup
+        .as_ref()
+        .and(node.cpuset_of(&resident.id, Some(record)))
+    {
         parent::prepare(node, &lock)?;
         cpuset.establish(&record.extent())?;
     }
@@ -82,8 +105,14 @@ pub fn renew_ticket(node: &Node, resident: &Resident, record: &Record) -> Result
 pub fn recover(node: &Node, resident: &Resident, job: &Job, host: &Host) -> Result<()> {
     let map = node.slot_map(&machine::this_machine()?, true)?;
     let mut record = resident.rebuilt_record(job, host, &map)?;
-    let of_a_process =
-        || resident.processes().ok()?.into_iter().filter_map(process::real_uid).find(|&uid| uid != 0);
+    let of_a_process = || {
+        resident
+            .processes()
+            .ok()?
+            .into_iter()
+            .filter_map(process::real_uid)
+            .find(|&uid| uid != 0)
+    };
     record.uid = match resident.uid().or(job.uid) {
         None if job.user.is_empty() => Some(of_a_process().ok_or_else(|| {
             Blame::Node.error(
@@ -94,7 +123,10 @@ pub fn recover(node: &Node, resident: &Resident, job: &Job, host: &Host) -> Resu
         None => Some(node.uid_of(&job.user)?),
         known => known,
     };
-    record.cgroup = resident.cpuset.as_ref().map(|cpuset| cpuset.address.cgroup.clone());
+    record.cgroup = resident
+        .cpuset
+        .as_ref()
+        .map(|cpuset| cpuset.address.cgroup.clone());
     record.published |= resident.is_ready() && node.settings.publishes();
     let lock = Lock::take(node.deadline)?;
     if node.resident(&job.id)?.run() == resident.run() {
@@ -111,23 +143,43 @@ pub fn relocate(node: &Node, job: &Job, host: &Host, waiting: &[JobId]) -> Resul
         (Some(_), MemoryNodes::Local | MemoryNodes::Auto) => MemoryNodes::Auto,
         _ => MemoryNodes::All,
     };
-    let exclusive =
-        job.exclusive && !(job.is_openpbs && openpbs::sharing(node, &host.name, true) == "ignore_excl");
+    let exclusive = job.exclusive
+        && !(job.is_openpbs && openpbs::sharing(node, &host.name, true) == "ignore_excl");
     let order = Order {
         id: job.id.clone(),
         user: job.user.to_string(),
         uid: node.uid_of(&job.user)?,
         host: host.name.clone(),
-        request: allocation::request(&Job { exclusive, ..job.clone() }, host, &node.settings),
-        caller: Caller::Again { ignoring: waiting.to_vec() },
+        request: allocation::request(
+            &Job {
+                exclusive,
+                ..job.clone()
+            },
+            host,
+            &node.settings,
+        ),
+        caller: Caller::Again {
+            ignoring: waiting.to_vec(),
+        },
         openpbs_run: job.is_openpbs.then_some(0),
     };
     // Publishing comes after the job is let in: a move can't be taken back, and the next call publishes.
     let record = start::start(node, &order, |_, _| Ok(()))?;
     let publishes = !job.is_openpbs && (record.published || !job.published.is_empty());
-    if publishes { republish(node, job, &record) } else { Ok(()) }
+    if publishes {
+        republish(node, job, &record)
+    } else {
+        Ok(())
+    }
 }
 
 pub fn republish(node: &Node, job: &Job, record: &Record) -> Result<()> {
-    publish::publish(node, &Allocation { job: job.clone(), source: Source::Qstat }, record)
+    publish::publish(
+        node,
+        &Allocation {
+            job: job.clone(),
+            source: Source::Qstat,
+        },
+        record,
+    )
 }

@@ -20,19 +20,33 @@ impl Node {
         let mut jobs = residents.iter().map(reported).collect::<Result<Vec<_>>>()?;
         jobs.sort_by_cached_key(|job| job.id.sort_key());
 
-        Ok(Report { time: process::now(), cpus: self.cpus_for_jobs()?, jobs })
+        Ok(Report {
+            time: process::now(),
+            cpus: self.cpus_for_jobs()?,
+            jobs,
+        })
     }
 
     /// What an exclusive job gets.
     fn cpus_for_jobs(&self) -> Result<Cpus> {
         let online = machine::online_cpus()?;
-        let parent = self.parent().map(|parent| parent.effective()).transpose()?.unwrap_or_default().cpus;
+        let parent = self
+            .parent()
+            .map(|parent| parent.effective())
+            .transpose()?
+            .unwrap_or_default()
+            .cpus;
         Ok(if parent.is_empty() { online } else { parent }.without(&self.settings.reserved))
     }
 }
 
 fn reported(resident: &Resident) -> Result<Reported> {
-    let extent = resident.cpuset.as_ref().map(Cpuset::effective).transpose()?.unwrap_or_default();
+    let extent = resident
+        .cpuset
+        .as_ref()
+        .map(Cpuset::effective)
+        .transpose()?
+        .unwrap_or_default();
     let record = resident.record.as_ref();
     let flags = Flags {
         published: record.is_some_and(|record| record.published),
@@ -41,5 +55,10 @@ fn reported(resident: &Resident) -> Result<Reported> {
         stuck: resident.is_stuck(),
         not_ready: record.is_some() && !resident.is_ready(),
     };
-    Ok(Reported { id: resident.id.clone(), cpus: extent.cpus, mems: extent.mems, flags })
+    Ok(Reported {
+        id: resident.id.clone(),
+        cpus: extent.cpus,
+        mems: extent.mems,
+        flags,
+    })
 }

@@ -43,21 +43,43 @@ impl Node {
         let record = state::record(id)?;
         let cpuset = self.cpuset_of(id, record.as_ref());
         let inode = cpuset.as_ref().and_then(Cpuset::inode);
-        Ok(Resident { id: id.clone(), record, cpuset: cpuset.filter(|_| inode.is_some()), inode })
+        Ok(Resident {
+            id: id.clone(),
+            record,
+            cpuset: cpuset.filter(|_| inode.is_some()),
+            inode,
+        })
     }
 
     pub fn resident_ids(&self) -> Result<BTreeSet<JobId>> {
-        let names = self.parent().map(|parent| parent.child_names()).transpose()?.unwrap_or_default();
-        Ok(names.iter().filter_map(|name| name.parse().ok()).chain(state::recorded_ids()?).collect())
+        let names = self
+            .parent()
+            .map(|parent| parent.child_names())
+            .transpose()?
+            .unwrap_or_default();
+        Ok(names
+            .iter()
+            .filter_map(|name| name.parse().ok())
+            .chain(state::recorded_ids()?)
+            .collect())
     }
 
     pub fn residents(&self) -> Result<Vec<Resident>> {
-        self.resident_ids()?.iter().map(|id| self.resident(id)).collect()
+        self.resident_ids()?
+            .iter()
+            .map(|id| self.resident(id))
+            .collect()
     }
 
     pub fn held_cpus(&self) -> Result<Cpus> {
-        let holders = self.residents()?.iter().map(Resident::holder).collect::<Result<Vec<_>>>()?;
-        Ok(Cpus::union_of(holders.iter().map(|holder| &holder.layout.cpus)))
+        let holders = self
+            .residents()?
+            .iter()
+            .map(Resident::holder)
+            .collect::<Result<Vec<_>>>()?;
+        Ok(Cpus::union_of(
+            holders.iter().map(|holder| &holder.layout.cpus),
+        ))
     }
 
     /// The job that someone means by `113051`, if it is here.
@@ -66,13 +88,18 @@ impl Node {
         if exact.run() != Run::None {
             return Ok(Some(exact));
         }
-        let alike: Vec<_> = self.resident_ids()?.into_iter().filter(|other| other.matches(id)).collect();
+        let alike: Vec<_> = self
+            .resident_ids()?
+            .into_iter()
+            .filter(|other| other.matches(id))
+            .collect();
         match &alike[..] {
             [] => Ok(None),
             [only] => self.resident(only).map(Some),
-            [first, second, ..] => {
-                Err(Blame::Input.error(format!("{id} can be {first} or {second}"), "give the whole id"))
-            }
+            [first, second, ..] => Err(Blame::Input.error(
+                format!("{id} can be {first} or {second}"),
+                "give the whole id",
+            )),
         }
     }
 
@@ -84,25 +111,44 @@ impl Node {
             Some(address) => Ok(Some(hierarchy.cpuset(address.cgroup))
                 .filter(Cpuset::exists)
                 .map(|cpuset| (id.clone(), cpuset))),
-            None => Ok(self.find(id)?.filter(Resident::is_ready).and_then(|job| Some((job.id, job.cpuset?)))),
+            None => Ok(self
+                .find(id)?
+                .filter(Resident::is_ready)
+                .and_then(|job| Some((job.id, job.cpuset?)))),
         }
     }
 
     /// Lets the job's tasks start.
     pub fn mark_ready(&self, lock: &Lock, id: &JobId, record: &Record) -> Result<()> {
-        let cpuset =
-            record.cgroup.as_ref().map(|cgroup| anyhow::Ok(self.hierarchy()?.cpuset(cgroup).address));
+        let cpuset = record
+            .cgroup
+            .as_ref()
+            .map(|cgroup| anyhow::Ok(self.hierarchy()?.cpuset(cgroup).address));
         // Had the shell been here, a hook would have found it below a daemon that we know of.
         let has_no_shell = || self.mom.running_daemons().next().map(|_| 0);
         let shell = record.leader.map(|leader| leader.pid).or_else(has_no_shell);
-        let ticket = Ticket { uid: record.uid, cpuset: cpuset.transpose()? };
-        lock.mark_ready(id, &ticket, TaskNotes { oom_score_adj: record.oom_score_adj, shell })
+        let ticket = Ticket {
+            uid: record.uid,
+            cpuset: cpuset.transpose()?,
+        };
+        lock.mark_ready(
+            id,
+            &ticket,
+            TaskNotes {
+                oom_score_adj: record.oom_score_adj,
+                shell,
+            },
+        )
     }
 
     /// An offline CPU shifts hwloc's numbering, so a map is kept for as long as any job lives.
     pub fn slot_map(&self, machine: &Machine, jobs_live: bool) -> Result<SlotMap> {
         let (kind, reserved) = (self.settings.slots, &self.settings.reserved);
-        let kept = if jobs_live && kind != SlotKind::Os { state::kept_slot_map()? } else { None };
+        let kept = if jobs_live && kind != SlotKind::Os {
+            state::kept_slot_map()?
+        } else {
+            None
+        };
         let kept = kept.filter(|map| map.kind == kind && map.reserved == *reserved);
         Ok(kept.unwrap_or_else(|| SlotMap::new(machine, kind, reserved)))
     }
@@ -111,7 +157,9 @@ impl Node {
 /// Makes a process one of the job's.
 pub fn enter(id: &JobId, cpuset: &Cpuset, pid: Pid) -> Result<()> {
     cpuset.attach(pid)?;
-    TaskNotes::read(id.as_str()).unwrap_or_default().rank_for_oom(&pid.to_string());
+    TaskNotes::read(id.as_str())
+        .unwrap_or_default()
+        .rank_for_oom(&pid.to_string());
     Ok(())
 }
 
@@ -129,11 +177,19 @@ impl Resident {
     }
 
     pub fn uid(&self) -> Option<u32> {
-        self.record.as_ref().and_then(|record| record.uid).or_else(|| Ticket::read(self.id.as_str())?.uid)
+        self.record
+            .as_ref()
+            .and_then(|record| record.uid)
+            .or_else(|| Ticket::read(self.id.as_str())?.uid)
     }
 
     pub fn processes(&self) -> Result<Vec<Pid>> {
-        Ok(self.cpuset.as_ref().map(Cpuset::processes).transpose()?.unwrap_or_default())
+        Ok(self
+            .cpuset
+            .as_ref()
+            .map(Cpuset::processes)
+            .transpose()?
+            .unwrap_or_default())
     }
 
     /// Torque tells a node nothing of a suspension, but drops such a job from `pbsnodes`, which `here` is from.
@@ -144,7 +200,9 @@ impl Resident {
         here: Option<&ServerNode>,
         all: &[Self],
     ) -> bool {
-        let Some(record) = &self.record else { return false };
+        let Some(record) = &self.record else {
+            return false;
+        };
         let has_taken_over = |other: &Record| {
             other.created > record.created && other.layout.cpus.intersects(&record.layout.cpus)
         };
@@ -153,7 +211,10 @@ impl Resident {
             (Some(Answer::Found(job)), _) => job.state == "S",
             (Some(Answer::Unknown), _) => false,
             (_, Some(here)) => !here.lists(&self.id) && !record.stuck,
-            (_, None) => all.iter().filter_map(|other| other.record.as_ref()).any(has_taken_over),
+            (_, None) => all
+                .iter()
+                .filter_map(|other| other.record.as_ref())
+                .any(has_taken_over),
         }
     }
 
@@ -163,23 +224,38 @@ impl Resident {
 
     /// Its tasks pass without a cpuset of ours: it is observed, or was running at `setup`.
     pub fn passes_unconfined(&self) -> bool {
-        self.record.as_ref().is_some_and(|record| record.cgroup.is_none())
+        self.record
+            .as_ref()
+            .is_some_and(|record| record.cgroup.is_none())
     }
 
     /// What it keeps from other jobs. That is what the kernel says, and what was promised to it
     /// besides, which `reconcile` would give back.
     pub fn holder(&self) -> Result<Holder> {
-        let in_kernel = self.cpuset.as_ref().map(Cpuset::requested_cpus).transpose()?;
+        let in_kernel = self
+            .cpuset
+            .as_ref()
+            .map(Cpuset::requested_cpus)
+            .transpose()?;
         let mut layout = match &self.record {
-            Some(record) if in_kernel.is_some() || self.passes_unconfined() => record.layout.clone(),
+            Some(record) if in_kernel.is_some() || self.passes_unconfined() => {
+                record.layout.clone()
+            }
             _ => Layout::default(),
         };
         layout.cpus = layout.cpus.union(&in_kernel.unwrap_or_default());
-        let is_openpbs = self.record.as_ref().is_some_and(|record| record.openpbs_run.is_some());
+        let is_openpbs = self
+            .record
+            .as_ref()
+            .is_some_and(|record| record.openpbs_run.is_some());
         if is_openpbs {
             layout.units.clear();
         }
-        if self.record.as_ref().is_some_and(|record| record.suspended && !record.stuck) {
+        if self
+            .record
+            .as_ref()
+            .is_some_and(|record| record.suspended && !record.stuck)
+        {
             layout.cpus = Cpus::default();
         }
         Ok(Holder {
@@ -193,9 +269,18 @@ impl Resident {
     /// A record for a job that has none, from the kernel and the server. It has no cgroup: whether
     /// the job's tasks are to be confined is the caller's to say.
     pub fn rebuilt_record(&self, job: &Job, host: &Host, map: &SlotMap) -> Result<Record> {
-        let extent = self.cpuset.as_ref().map(Cpuset::effective).transpose()?.unwrap_or_default();
+        let extent = self
+            .cpuset
+            .as_ref()
+            .map(Cpuset::effective)
+            .transpose()?
+            .unwrap_or_default();
         let shown = job.shown_on(host);
-        let cpus: Cpus = if extent.cpus.is_empty() { host.slots.literally() } else { extent.cpus };
+        let cpus: Cpus = if extent.cpus.is_empty() {
+            host.slots.literally()
+        } else {
+            extent.cpus
+        };
         let mut record = Record::new(&job.user, job.uid, &host.name, &host.slots, job.exclusive);
         if job.is_openpbs {
             (record.slots, record.openpbs_run, record.suspended) =
@@ -203,10 +288,18 @@ impl Resident {
             record.exclusive |= host.count == 0;
         }
         record.published = matches!(shown, Shown::Published { .. });
-        let memory =
-            extent.mems.first().map(|node| (node, job.memory_on(host))).filter(|(_, bytes)| *bytes > 0);
+        let memory = extent
+            .mems
+            .first()
+            .map(|node| (node, job.memory_on(host)))
+            .filter(|(_, bytes)| *bytes > 0);
         let units = pair_up(&host.slots, &cpus, map);
-        record.layout = Layout { units, cpus, mems: extent.mems, memory: memory.into_iter().collect() };
+        record.layout = Layout {
+            units,
+            cpus,
+            mems: extent.mems,
+            memory: memory.into_iter().collect(),
+        };
         Ok(record)
     }
 }

@@ -43,8 +43,9 @@ pub fn changes(
 
 pub fn change(vnode: &ServerNode, fault: Option<&str>) -> Option<Change> {
     let ours = vnode.comment.strip_prefix(OURS);
-    let admins =
-        ours.map_or(vnode.comment.as_str(), |ours| ours.split_once(SEPARATOR).map_or("", |(_, rest)| rest));
+    let admins = ours.map_or(vnode.comment.as_str(), |ours| {
+        ours.split_once(SEPARATOR).map_or("", |(_, rest)| rest)
+    });
     let was_offline = vnode.state.contains("offline");
     let (is_offline, comment) = match (fault, ours) {
         (Some(_), None) if was_offline => return None,
@@ -67,8 +68,18 @@ mod tests {
     #[test]
     fn only_a_vnode_that_we_took_offline_comes_back_and_it_keeps_the_admins_comment() {
         for (state, comment, fault, expected) in [
-            ("free", "", Some("bad"), Some((Some(true), "cpusetctl: bad"))),
-            ("job-busy", "rack 4", Some("bad"), Some((Some(true), "cpusetctl: bad | rack 4"))),
+            (
+                "free",
+                "",
+                Some("bad"),
+                Some((Some(true), "cpusetctl: bad")),
+            ),
+            (
+                "job-busy",
+                "rack 4",
+                Some("bad"),
+                Some((Some(true), "cpusetctl: bad | rack 4")),
+            ),
             ("offline", "cpusetctl: bad | rack 4", Some("bad"), None),
             (
                 "offline",
@@ -76,15 +87,31 @@ mod tests {
                 Some("worse"),
                 Some((Some(true), "cpusetctl: worse | a | b")),
             ),
-            ("offline", "cpusetctl: bad | rack 4", None, Some((Some(false), "rack 4"))),
-            ("free", "cpusetctl: bad", Some("bad"), Some((Some(true), "cpusetctl: bad"))),
+            (
+                "offline",
+                "cpusetctl: bad | rack 4",
+                None,
+                Some((Some(false), "rack 4")),
+            ),
+            (
+                "free",
+                "cpusetctl: bad",
+                Some("bad"),
+                Some((Some(true), "cpusetctl: bad")),
+            ),
             ("free", "cpusetctl: bad", None, Some((None, ""))),
             ("offline", "new disk", Some("bad"), None),
             ("offline", "", None, None),
         ] {
-            let vnode = ServerNode { state: state.into(), comment: comment.into(), ..ServerNode::default() };
+            let vnode = ServerNode {
+                state: state.into(),
+                comment: comment.into(),
+                ..ServerNode::default()
+            };
             let change = change(&vnode, fault);
-            let found = change.as_ref().map(|change| (change.is_offline, change.comment.as_str()));
+            let found = change
+                .as_ref()
+                .map(|change| (change.is_offline, change.comment.as_str()));
             assert_eq!(found, expected, "{state} {comment} {fault:?}");
         }
     }

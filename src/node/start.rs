@@ -52,7 +52,8 @@ impl Order {
     }
 
     pub(super) fn ignores(&self, id: &JobId) -> bool {
-        *id == self.id || matches!(&self.caller, Caller::Again { ignoring } if ignoring.contains(id))
+        *id == self.id
+            || matches!(&self.caller, Caller::Again { ignoring } if ignoring.contains(id))
     }
 }
 
@@ -69,7 +70,12 @@ pub fn start(
 
     let mut claimed = earlier.run();
     let started = claim(node, order, machine, &earlier, &mut claimed).and_then(|claim| {
-        let Claim { record: claimed, cpuset, why, mut widened } = claim;
+        let Claim {
+            record: claimed,
+            cpuset,
+            why,
+            mut widened,
+        } = claim;
         let admitted = publish(node, &claimed).and_then(|()| admit(node, order, &claimed, &cpuset));
         // Another start can have widened this job before its layout was there to be corrected.
         widened.extend(
@@ -80,9 +86,15 @@ pub fn start(
         );
         publish::follow_memory_nodes(node, &widened);
         let record = admitted?;
-        let (layout, verb) = (&record.layout, if in_use { "placed again" } else { "started" });
-        let slots =
-            if record.slots.is_empty() { String::new() } else { format!(" on slots {}", record.slots) };
+        let (layout, verb) = (
+            &record.layout,
+            if in_use { "placed again" } else { "started" },
+        );
+        let slots = if record.slots.is_empty() {
+            String::new()
+        } else {
+            format!(" on slots {}", record.slots)
+        };
         syslog::info(&format!(
             "job {}: {verb} for {}{slots}: cpus {} mems {} ({why})",
             order.id, order.user, layout.cpus, layout.mems
@@ -95,7 +107,10 @@ pub fn start(
     if started.is_err() && !in_use {
         node.deadline = Deadline::after(node.settings.kill_timeout);
         if let Err(error) = take_back(node, order, claimed) {
-            syslog::error(&format!("job {}: can't take back its failed start: {error:#}", order.id));
+            syslog::error(&format!(
+                "job {}: can't take back its failed start: {error:#}",
+                order.id
+            ));
         }
     }
     started
@@ -107,7 +122,8 @@ fn deal_with_earlier_run(node: &Node, order: &Order, earlier: &Resident) -> Resu
         Caller::Mom { .. } if earlier.run() == Run::None => Ok(false),
         Caller::Mom { leader } => {
             ownership::check_sole_mom(node, [earlier])?;
-            stop::stop(node, earlier, Goal::Empty, &Family::new(node, leader)).context("its earlier run")?;
+            stop::stop(node, earlier, Goal::Empty, &Family::new(node, leader))
+                .context("its earlier run")?;
             Ok(false)
         }
         Caller::Again { .. } => Ok(true),
@@ -136,11 +152,13 @@ fn admit(node: &Node, order: &Order, record: &Record, cpuset: &Cpuset) -> Result
     let is_same = |current: &Record| {
         (&current.layout.cpus, &current.layout.units) == (&record.layout.cpus, &record.layout.units)
     };
-    let current =
-        state::record(&order.id)?.filter(|current| is_same(current) && cpuset.exists()).ok_or_else(|| {
-            Lasting::No.mark(
-                Blame::Node.error("it was ended or started anew meanwhile", "check the job with qstat -f"),
-            )
+    let current = state::record(&order.id)?
+        .filter(|current| is_same(current) && cpuset.exists())
+        .ok_or_else(|| {
+            Lasting::No.mark(Blame::Node.error(
+                "it was ended or started anew meanwhile",
+                "check the job with qstat -f",
+            ))
         })?;
     node.mark_ready(&lock, &order.id, &current)?;
     Ok(current)
@@ -150,7 +168,12 @@ fn take_back(node: &Node, order: &Order, claimed: Run) -> Result<()> {
     let current = node.resident(&order.id)?;
     // A cpuset without a record is the mom's.
     if current.record.is_some() && current.run() == claimed {
-        stop::stop(node, &current, Goal::HandedBack, &Family::new(node, order.leader()))?;
+        stop::stop(
+            node,
+            &current,
+            Goal::HandedBack,
+            &Family::new(node, order.leader()),
+        )?;
     }
     Ok(())
 }

@@ -39,12 +39,17 @@ const SETTINGS: &str = "/run/cpusetctl/settings.toml";
 const LOCK: &str = "/run/cpusetctl/lock";
 
 pub fn record(id: &JobId) -> Result<Option<Record>> {
-    Ok(files::read(&record_path(id))?.as_deref().and_then(Record::parse))
+    Ok(files::read(&record_path(id))?
+        .as_deref()
+        .and_then(Record::parse))
 }
 
 pub fn recorded_ids() -> Result<Vec<JobId>> {
     let names = files::names(Path::new(RECORDS))?;
-    Ok(names.iter().filter_map(|name| name.strip_suffix(".json")?.parse().ok()).collect())
+    Ok(names
+        .iter()
+        .filter_map(|name| name.strip_suffix(".json")?.parse().ok())
+        .collect())
 }
 
 pub fn kept_slot_map() -> Result<Option<SlotMap>> {
@@ -92,7 +97,10 @@ pub fn kept_settings() -> Settings {
 }
 
 pub fn ids_found_missing() -> Result<Vec<JobId>> {
-    Ok(files::names(Path::new(MISSING))?.iter().filter_map(|name| name.parse().ok()).collect())
+    Ok(files::names(Path::new(MISSING))?
+        .iter()
+        .filter_map(|name| name.parse().ok())
+        .collect())
 }
 
 /// Without the lock, which can be the very thing that failed.
@@ -123,18 +131,29 @@ impl Failures {
         let text = read_link(Path::new(FAILURES)).unwrap_or_default();
         let mut fields = text.split(' ').map(|field| field.parse().unwrap_or(0));
         let mut next = || fields.next().unwrap_or(0);
-        Self { count: next() as u32, last: next(), is_understood: next() == 1 }
+        Self {
+            count: next() as u32,
+            last: next(),
+            is_understood: next() == 1,
+        }
     }
 
     pub fn write(self) -> Result<()> {
         write_link(
             Path::new(FAILURES),
-            &format!("{} {} {}", self.count, self.last, u8::from(self.is_understood)),
+            &format!(
+                "{} {} {}",
+                self.count,
+                self.last,
+                u8::from(self.is_understood)
+            ),
         )
     }
 
     pub fn written_at() -> Option<SystemTime> {
-        fs::symlink_metadata(FAILURES).and_then(|found| found.modified()).ok()
+        fs::symlink_metadata(FAILURES)
+            .and_then(|found| found.modified())
+            .ok()
     }
 
     pub fn clear() -> Result<()> {
@@ -171,11 +190,13 @@ fn write_link(path: &Path, text: &str) -> Result<()> {
 
 pub fn has_room() -> bool {
     // A file system without a limit counts no blocks or inodes at all.
-    statvfs(ROOT).or_else(|_| statvfs("/run")).is_ok_and(|found| {
-        (found.blocks() == 0 || found.blocks_free() > 0)
-            && (found.files() == 0 || found.files_free() >= INODES_FOR_A_START)
-            && !found.flags().contains(FsFlags::ST_RDONLY)
-    })
+    statvfs(ROOT)
+        .or_else(|_| statvfs("/run"))
+        .is_ok_and(|found| {
+            (found.blocks() == 0 || found.blocks_free() > 0)
+                && (found.files() == 0 || found.files_free() >= INODES_FOR_A_START)
+                && !found.flags().contains(FsFlags::ST_RDONLY)
+        })
 }
 
 fn record_path(id: &JobId) -> PathBuf {
@@ -190,7 +211,14 @@ pub struct Lock {
 impl Lock {
     pub fn take(deadline: Deadline) -> Result<Self> {
         // A user who could open it could hold it.
-        let open = || OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(LOCK);
+        let open = || {
+            OpenOptions::new()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .mode(0o600)
+                .open(LOCK)
+        };
         let file = match open() {
             Ok(file) => file,
             Err(_) => {
@@ -204,10 +232,12 @@ impl Lock {
                 Ok(()) => return Ok(Self { _file: file }),
                 Err(TryLockError::WouldBlock) if deadline.pause() => {}
                 Err(TryLockError::WouldBlock) => {
-                    let cure = format!("find the call that hangs with fuser -v {LOCK}, and kill it");
-                    return Err(
-                        Blame::Passing.error("another cpusetctl has held the node's lock for too long", cure)
-                    );
+                    let cure =
+                        format!("find the call that hangs with fuser -v {LOCK}, and kill it");
+                    return Err(Blame::Passing.error(
+                        "another cpusetctl has held the node's lock for too long",
+                        cure,
+                    ));
                 }
                 Err(TryLockError::Error(error)) => {
                     return Err(error).with_context(|| format!("can't lock {LOCK}"));
@@ -222,11 +252,13 @@ impl Lock {
     }
 
     pub fn check_writable(&self) -> Result<()> {
-        [RECORDS, TASK_NOTES, TICKETS].into_iter().try_for_each(|directory| {
-            let probe = Path::new(directory).join("probe");
-            files::make_directory(Path::new(directory))?;
-            files::replace(&probe, b"probe").and_then(|()| files::remove(&probe))
-        })
+        [RECORDS, TASK_NOTES, TICKETS]
+            .into_iter()
+            .try_for_each(|directory| {
+                let probe = Path::new(directory).join("probe");
+                files::make_directory(Path::new(directory))?;
+                files::replace(&probe, b"probe").and_then(|()| files::remove(&probe))
+            })
     }
 
     pub fn keep_slot_map(&self, map: &SlotMap) -> Result<()> {
@@ -234,15 +266,22 @@ impl Lock {
     }
 
     pub fn mark_ready(&self, id: &JobId, ticket: &Ticket, notes: TaskNotes) -> Result<()> {
-        let field = |number: Option<i32>| number.map_or("-".to_owned(), |number| number.to_string());
-        let notes = format!("{} {}", field(notes.oom_score_adj.map(i32::from)), field(notes.shell));
+        let field =
+            |number: Option<i32>| number.map_or("-".to_owned(), |number| number.to_string());
+        let notes = format!(
+            "{} {}",
+            field(notes.oom_score_adj.map(i32::from)),
+            field(notes.shell)
+        );
         let mut text = ticket.uid.map_or("*".to_owned(), |uid| uid.to_string());
         if let Some(address) = &ticket.cpuset {
             text += &format!(" {} {}", address.cgroup.display(), address.mount.display());
         }
         [(TASK_NOTES, notes), (TICKETS, text)]
             .iter()
-            .try_for_each(|(directory, text)| write_link(&Path::new(directory).join(id.as_str()), text))
+            .try_for_each(|(directory, text)| {
+                write_link(&Path::new(directory).join(id.as_str()), text)
+            })
             .map_err(suggest_room)
     }
 
@@ -267,5 +306,8 @@ impl Lock {
 }
 
 fn suggest_room(error: anyhow::Error) -> anyhow::Error {
-    Blame::Node.error(format!("{error:#}"), "see that /run is writable and has room (df /run; df -i /run)")
+    Blame::Node.error(
+        format!("{error:#}"),
+        "see that /run is writable and has room (df /run; df -i /run)",
+    )
 }

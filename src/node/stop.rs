@@ -37,16 +37,21 @@ pub struct Family<'a> {
 
 impl<'a> Family<'a> {
     pub fn new(node: &'a Node, leader: Option<Process>) -> Self {
-        Self { node, leader, ancestors: OnceCell::new() }
+        Self {
+            node,
+            leader,
+            ancestors: OnceCell::new(),
+        }
     }
 
     fn includes(&self, pid: Pid) -> bool {
         let ancestors = self.ancestors.get_or_init(process::own_lineage);
         ancestors.contains(&pid)
-            || self.node.mom.is_daemon(pid) && self.node.mom.running_daemons().any(|daemon| daemon == pid)
-            || self
-                .leader
-                .is_some_and(|leader| process::lineage(pid).any(|process| process.pid == leader.pid))
+            || self.node.mom.is_daemon(pid)
+                && self.node.mom.running_daemons().any(|daemon| daemon == pid)
+            || self.leader.is_some_and(|leader| {
+                process::lineage(pid).any(|process| process.pid == leader.pid)
+            })
     }
 }
 
@@ -73,15 +78,30 @@ pub fn withdraw_earlier_ticket(node: &Node, id: &JobId) -> Result<()> {
 pub fn end_earlier_run(node: &Node, id: &JobId) -> Result<()> {
     let earlier = node.resident(id)?;
     ownership::check_sole_mom(node, [&earlier])?;
-    if earlier.record.is_some() { end(node, &earlier, Goal::HandedBack) } else { Ok(()) }
+    if earlier.record.is_some() {
+        end(node, &earlier, Goal::HandedBack)
+    } else {
+        Ok(())
+    }
 }
 
 pub fn end(node: &Node, resident: &Resident, goal: Goal) -> Result<()> {
     if stop(node, resident, goal, &Family::new(node, None))? && resident.run() != Run::None {
-        let freed = resident.record.as_ref().filter(|record| record.cgroup.is_some());
-        let freed =
-            freed.map(|record| format!(": cpus {} mems {} are free", record.layout.cpus, record.layout.mems));
-        syslog::info(&format!("job {}: ended{}", resident.id, freed.unwrap_or_default()));
+        let freed = resident
+            .record
+            .as_ref()
+            .filter(|record| record.cgroup.is_some());
+        let freed = freed.map(|record| {
+            format!(
+                ": cpus {} mems {} are free",
+                record.layout.cpus, record.layout.mems
+            )
+        });
+        syslog::info(&format!(
+            "job {}: ended{}",
+            resident.id,
+            freed.unwrap_or_default()
+        ));
     }
     Ok(())
 }
@@ -106,13 +126,24 @@ pub fn stop(node: &Node, resident: &Resident, goal: Goal, family: &Family) -> Re
             return Ok(false);
         }
         let withdrawn = state::withdraw_ready(&resident.id);
-        let made_by_mom = current.record.as_ref().is_some_and(|record| record.made_by_mom);
+        let made_by_mom = current
+            .record
+            .as_ref()
+            .is_some_and(|record| record.made_by_mom);
         let keeps_cpuset = goal == Goal::Empty || goal == Goal::HandedBack && made_by_mom;
         // A cpuset that such a job has is the mom's alone, with all that is in it.
         let is_not_ours = goal == Goal::HandedBack && current.passes_unconfined();
         let cpuset = current.cpuset.as_ref().filter(|_| !is_not_ours);
         let lock = withdrawn.and(lock);
-        let clear = |cpuset| clear(node, &current, cpuset, keeps_cpuset || lock.is_err(), family);
+        let clear = |cpuset| {
+            clear(
+                node,
+                &current,
+                cpuset,
+                keeps_cpuset || lock.is_err(),
+                family,
+            )
+        };
         let is_clear = cpuset.map_or(Ok(true), clear)?;
         match (lock, cpuset.filter(|_| !is_clear)) {
             (Ok(lock), None) => return finish(&lock, &current, goal),
@@ -125,8 +156,11 @@ pub fn stop(node: &Node, resident: &Resident, goal: Goal, family: &Family) -> Re
             (Ok(lock), Some(cpuset)) if deadline.has_passed() || survivors.is_none() => {
                 // Hundreds of processes on a few CPUs take their time to die, and that is not being stuck.
                 let pids = cpuset.processes()?;
-                let is_dying = |&pid: &Pid| Process::find(pid).is_some_and(|process| process.is_runnable);
-                let has_shrunk = survivors.replace(pids.len()).is_none_or(|before| pids.len() < before);
+                let is_dying =
+                    |&pid: &Pid| Process::find(pid).is_some_and(|process| process.is_runnable);
+                let has_shrunk = survivors
+                    .replace(pids.len())
+                    .is_none_or(|before| pids.len() < before);
                 if node.deadline.has_passed() || !has_shrunk && !pids.iter().any(is_dying) {
                     return Err(mark_stuck(node, &lock, &current, cpuset));
                 }
@@ -139,7 +173,13 @@ pub fn stop(node: &Node, resident: &Resident, goal: Goal, family: &Family) -> Re
 }
 
 /// One pass. Whether it is done.
-fn clear(node: &Node, job: &Resident, cpuset: &Cpuset, keeps_cpuset: bool, family: &Family) -> Result<bool> {
+fn clear(
+    node: &Node,
+    job: &Resident,
+    cpuset: &Cpuset,
+    keeps_cpuset: bool,
+    family: &Family,
+) -> Result<bool> {
     // They come first, since only the cpuset shows whose some of them are.
     let mut strays = strays::of(node, job)?;
     strays.retain(|&pid| !family.includes(pid));
@@ -176,8 +216,15 @@ fn finish(lock: &Lock, resident: &Resident, goal: Goal) -> Result<bool> {
 }
 
 fn mark_stuck(node: &Node, lock: &Lock, resident: &Resident, cpuset: &Cpuset) -> anyhow::Error {
-    let blank =
-        || Record::new("", None, &node.settings.node_name().unwrap_or_default(), &Slots::default(), false);
+    let blank = || {
+        Record::new(
+            "",
+            None,
+            &node.settings.node_name().unwrap_or_default(),
+            &Slots::default(),
+            false,
+        )
+    };
     let record = Record {
         stuck: true,
         cgroup: Some(cpuset.address.cgroup.clone()),
@@ -186,7 +233,13 @@ fn mark_stuck(node: &Node, lock: &Lock, resident: &Resident, cpuset: &Cpuset) ->
     if let Err(error) = lock.write_record(&resident.id, &record) {
         syslog::error(&format!("job {}: {error:#}", resident.id));
     }
-    let pids: Vec<_> = cpuset.processes().unwrap_or_default().iter().take(10).map(Pid::to_string).collect();
+    let pids: Vec<_> = cpuset
+        .processes()
+        .unwrap_or_default()
+        .iter()
+        .take(10)
+        .map(Pid::to_string)
+        .collect();
     Blame::Node.error(
         format!(
             "stuck: processes {} survive SIGKILL, so CPUs {} stay held",

@@ -16,17 +16,23 @@ pub enum Access {
 impl Access {
     /// `server` has the server's attributes, and `node` is its name for this node.
     pub fn of(server: &Attributes, node: &str) -> Result<Self> {
-        let names = [node.to_owned(), nix::unistd::gethostname()?.to_string_lossy().into_owned()];
+        let names = [
+            node.to_owned(),
+            nix::unistd::gethostname()?.to_string_lossy().into_owned(),
+        ];
         let is_listed = |list: &str| names.iter().any(|name| admits_root(server.get(list), name));
-        let is_server =
-            names.iter().any(|name| same_host(server.get("Server").split(':').next().unwrap_or(""), name));
-        Ok(if is_server || is_listed("operators") || is_listed("managers") {
-            Self::Operator
-        } else if server.get("query_other_jobs").eq_ignore_ascii_case("true") {
-            Self::Reader
-        } else {
-            Self::Neither
-        })
+        let is_server = names
+            .iter()
+            .any(|name| same_host(server.get("Server").split(':').next().unwrap_or(""), name));
+        Ok(
+            if is_server || is_listed("operators") || is_listed("managers") {
+                Self::Operator
+            } else if server.get("query_other_jobs").eq_ignore_ascii_case("true") {
+                Self::Reader
+            } else {
+                Self::Neither
+            },
+        )
     }
 }
 
@@ -35,21 +41,23 @@ pub fn operator_command(node: &str) -> String {
 }
 
 pub fn not_an_operator(node: &str) -> anyhow::Error {
-    Lasting::Permission.mark(
-        Blame::Node
-            .error(format!("the server refuses to let root@{node} publish layouts"), operator_command(node)),
-    )
+    Lasting::Permission.mark(Blame::Node.error(
+        format!("the server refuses to let root@{node} publish layouts"),
+        operator_command(node),
+    ))
 }
 
 /// An access list such as `root@n1,admin@*,root@*.example.org`.
 fn admits_root(list: &str, host: &str) -> bool {
-    list.split(',').filter_map(|entry| entry.trim().trim_start_matches('+').strip_prefix("root@")).any(
-        |pattern| match pattern.strip_prefix('*') {
+    list.split(',')
+        .filter_map(|entry| entry.trim().trim_start_matches('+').strip_prefix("root@"))
+        .any(|pattern| match pattern.strip_prefix('*') {
             // A short name may well be in that domain.
-            Some(domain) => host.ends_with(domain) || domain.starts_with('.') && !host.contains('.'),
+            Some(domain) => {
+                host.ends_with(domain) || domain.starts_with('.') && !host.contains('.')
+            }
             None => same_host(pattern, host),
-        },
-    )
+        })
 }
 
 #[cfg(test)]
@@ -58,7 +66,12 @@ mod tests {
 
     #[test]
     fn an_access_list_admits_root_by_name_or_by_domain() {
-        for list in ["ops@head, root@n1", "root@*", "root@*.a.org", "root@n1.a.org"] {
+        for list in [
+            "ops@head, root@n1",
+            "root@*",
+            "root@*.a.org",
+            "root@n1.a.org",
+        ] {
             assert!(admits_root(list, "n1.a.org"), "{list}");
         }
         for list in ["", "ops@n1", "root@n10", "root@*.b.org", "-root@n1"] {

@@ -36,18 +36,34 @@ impl Asked {
     /// Torque counts `nodes` plus `procs`, and `ncpus` only without either: beside them it is a
     /// queue's default. `None` if the job names no count.
     pub fn of(attributes: &Attributes) -> Option<Self> {
-        let number = |name| attributes.get(name).parse::<u32>().ok().map(|number| number as usize);
-        let nodes =
-            sum_of_parts(attributes.get("Resource_List.nodes").split('#').next().unwrap_or(""), "ppn=");
+        let number = |name| {
+            attributes
+                .get(name)
+                .parse::<u32>()
+                .ok()
+                .map(|number| number as usize)
+        };
+        let nodes = sum_of_parts(
+            attributes
+                .get("Resource_List.nodes")
+                .split('#')
+                .next()
+                .unwrap_or(""),
+            "ppn=",
+        );
         let select = sum_of_parts(attributes.get("Resource_List.select"), "ncpus=");
-        let (cpus, way) = match (select, nodes, number("Resource_List.procs"), number("Resource_List.ncpus"))
-        {
+        let (cpus, way) = match (
+            select,
+            nodes,
+            number("Resource_List.procs"),
+            number("Resource_List.ncpus"),
+        ) {
             (Some(cpus), ..) => (cpus, Way::Other),
             (_, nodes, Some(procs), _) => (nodes.unwrap_or(0).saturating_add(procs), Way::Procs),
             (_, Some(cpus), ..) => (cpus, Way::Nodes),
-            (.., ncpus) => {
-                tasks(attributes).map(|cpus| (cpus, Way::Other)).or(ncpus.map(|cpus| (cpus, Way::Ncpus)))?
-            }
+            (.., ncpus) => tasks(attributes)
+                .map(|cpus| (cpus, Way::Other))
+                .or(ncpus.map(|cpus| (cpus, Way::Ncpus)))?,
         };
         Some(Self { cpus, way })
     }
@@ -59,23 +75,34 @@ fn sum_of_parts(request: &str, size: &str) -> Option<usize> {
         let count = part.split(':').next()?.trim().parse::<u32>().unwrap_or(1);
         Some((count as usize).saturating_mul(field(part, size).unwrap_or(Some(1))?))
     };
-    let mut parts = request.split('+').filter(|_| !request.is_empty()).map(part).peekable();
+    let mut parts = request
+        .split('+')
+        .filter(|_| !request.is_empty())
+        .map(part)
+        .peekable();
     parts.peek()?;
     parts.try_fold(0, |sum: usize, cpus| Some(sum.saturating_add(cpus?)))
 }
 
 /// The outer `None` is for a field that is absent, the inner for one that is no number.
 fn field(part: &str, name: &str) -> Option<Option<usize>> {
-    let value = part.split(':').find_map(|field| field.trim().strip_prefix(name))?;
+    let value = part
+        .split(':')
+        .find_map(|field| field.trim().strip_prefix(name))?;
     Some(value.parse::<u32>().ok().map(|number| number as usize))
 }
 
 /// `-L tasks=2:lprocs=14`, as the server has taken it apart, or else as it was typed.
 fn tasks(attributes: &Attributes) -> Option<usize> {
-    let parsed = attributes.under("req_information.task_count.").map(|(index, count)| {
-        let each = attributes.get(&format!("req_information.lprocs.{index}"));
-        format!("tasks={count}:lprocs={}", if each.is_empty() { "1" } else { each })
-    });
+    let parsed = attributes
+        .under("req_information.task_count.")
+        .map(|(index, count)| {
+            let each = attributes.get(&format!("req_information.lprocs.{index}"));
+            format!(
+                "tasks={count}:lprocs={}",
+                if each.is_empty() { "1" } else { each }
+            )
+        });
     let mut requests: Vec<_> = parsed.collect();
     // A build with cgroups describes every job in this way, and one of `ncpus=4` as a single CPU.
     if requests.is_empty()
@@ -84,23 +111,34 @@ fn tasks(attributes: &Attributes) -> Option<usize> {
         requests = typed_tasks(attributes).map(str::to_owned).collect();
     }
     let cpus = |request: &String| {
-        Some(field(request, "tasks=")??.saturating_mul(field(request, "lprocs=").unwrap_or(Some(1))?))
+        Some(
+            field(request, "tasks=")??
+                .saturating_mul(field(request, "lprocs=").unwrap_or(Some(1))?),
+        )
     };
     requests.first()?;
-    requests.iter().try_fold(0, |sum: usize, request| Some(sum.saturating_add(cpus(request)?)))
+    requests.iter().try_fold(0, |sum: usize, request| {
+        Some(sum.saturating_add(cpus(request)?))
+    })
 }
 
 /// The values of `-L` on qsub's command line.
 pub fn typed_tasks(attributes: &Attributes) -> impl Iterator<Item = &str> {
-    let values =
-        attributes.get("submit_args").split("-L").skip(1).filter_map(|rest| rest.split_whitespace().next());
+    let values = attributes
+        .get("submit_args")
+        .split("-L")
+        .skip(1)
+        .filter_map(|rest| rest.split_whitespace().next());
     values.filter(|request| request.starts_with("tasks="))
 }
 
 /// A request for that many CPUs that every scheduler honours, on nodes that have `per_node` each.
 pub fn request_that_works(cpus: usize, per_node: usize) -> String {
     let nodes = cpus.div_ceil(per_node.max(1)).max(1);
-    let parts = [(cpus % nodes, cpus / nodes + 1), (nodes - cpus % nodes, cpus / nodes)];
+    let parts = [
+        (cpus % nodes, cpus / nodes + 1),
+        (nodes - cpus % nodes, cpus / nodes),
+    ];
     let parts: Vec<_> = parts
         .iter()
         .filter(|(count, _)| *count > 0)
@@ -115,8 +153,12 @@ mod tests {
 
     fn asked(resources: &str) -> Option<usize> {
         let pairs = resources.split(',').filter_map(|pair| pair.split_once('='));
-        Asked::of(&pairs.map(|(name, value)| (format!("Resource_List.{name}"), value)).collect())
-            .map(|asked| asked.cpus)
+        Asked::of(
+            &pairs
+                .map(|(name, value)| (format!("Resource_List.{name}"), value))
+                .collect(),
+        )
+        .map(|asked| asked.cpus)
     }
 
     #[test]
@@ -140,15 +182,19 @@ mod tests {
 
     #[test]
     fn tasks_are_counted_from_either_source() {
-        let cpus =
-            |pairs: &[(&str, &str)]| Asked::of(&pairs.iter().copied().collect()).map(|asked| asked.cpus);
+        let cpus = |pairs: &[(&str, &str)]| {
+            Asked::of(&pairs.iter().copied().collect()).map(|asked| asked.cpus)
+        };
         let parsed = [
             ("req_information.task_count.0", "2"),
             ("req_information.lprocs.0", "14"),
             ("req_information.task_count.1", "1"),
         ];
         assert_eq!(cpus(&parsed), Some(29));
-        assert_eq!(cpus(&[("submit_args", "-N x -L tasks=1:lprocs=14 -Ltasks=2 job.sh")]), Some(16));
+        assert_eq!(
+            cpus(&[("submit_args", "-N x -L tasks=1:lprocs=14 -Ltasks=2 job.sh")]),
+            Some(16)
+        );
         assert_eq!(cpus(&[("submit_args", "-L tasks=1:lprocs=all")]), None);
         assert_eq!(cpus(&[parsed[2], ("Resource_List.ncpus", "4")]), Some(4));
     }

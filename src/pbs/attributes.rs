@@ -19,7 +19,10 @@ pub struct Attributes {
 
 impl Default for Attributes {
     fn default() -> Self {
-        Self { text: String::with_capacity(512), entries: Vec::with_capacity(24) }
+        Self {
+            text: String::with_capacity(512),
+            entries: Vec::with_capacity(24),
+        }
     }
 }
 
@@ -31,10 +34,14 @@ impl Attributes {
             ensure!(kept == value, "{name} is given twice");
             return Ok(());
         }
-        ensure!(self.entries.len() < MAX_ATTRIBUTES, "it has more than {MAX_ATTRIBUTES} attributes");
+        ensure!(
+            self.entries.len() < MAX_ATTRIBUTES,
+            "it has more than {MAX_ATTRIBUTES} attributes"
+        );
         let start = self.text.len();
         self.text.extend([name, value]);
-        self.entries.push((start..start + name.len(), self.text.len()));
+        self.entries
+            .push((start..start + name.len(), self.text.len()));
         Ok(())
     }
 
@@ -42,7 +49,10 @@ impl Attributes {
         let is_it = |(range, _): &&(Range<usize>, usize)| {
             range.len() == name.len() && self.text[range.clone()] == *name
         };
-        self.entries.iter().find(is_it).map(|(range, end)| &self.text[range.end..*end])
+        self.entries
+            .iter()
+            .find(is_it)
+            .map(|(range, end)| &self.text[range.end..*end])
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -61,7 +71,10 @@ impl Attributes {
     /// The rest of the name, and the value, of each attribute whose name starts with `prefix`, oldest first.
     pub fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
         self.entries.iter().filter_map(move |(name, end)| {
-            Some((self.text[name.clone()].strip_prefix(prefix)?, &self.text[name.end..*end]))
+            Some((
+                self.text[name.clone()].strip_prefix(prefix)?,
+                &self.text[name.end..*end],
+            ))
         })
     }
 }
@@ -70,7 +83,9 @@ impl Attributes {
 impl<N: AsRef<str>, V: AsRef<str>> FromIterator<(N, V)> for Attributes {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
         let mut attributes = Self::default();
-        pairs.into_iter().for_each(|(name, value)| drop(attributes.insert(name.as_ref(), value.as_ref())));
+        pairs
+            .into_iter()
+            .for_each(|(name, value)| drop(attributes.insert(name.as_ref(), value.as_ref())));
         attributes
     }
 }

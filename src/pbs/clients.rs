@@ -27,7 +27,9 @@ pub struct Clients {
 impl Clients {
     pub fn find(settings: &Settings, mom: &Mom) -> Self {
         let search = || {
-            let beside_mom = mom.executable().and_then(|path| Some(path.parent()?.with_file_name("bin")));
+            let beside_mom = mom
+                .executable()
+                .and_then(|path| Some(path.parent()?.with_file_name("bin")));
             let path = env::var_os("PATH").unwrap_or_default();
             let openpbs = conf::path("PBS_EXEC").map(|exec| exec.join("bin"));
             // A site that has moved to OpenPBS can still have Torque's clients in its PATH.
@@ -36,9 +38,14 @@ impl Clients {
                 .chain(beside_mom)
                 .chain(openpbs)
                 .chain(USUAL_PLACES.map(PathBuf::from));
-            places.filter(|place| place.is_absolute()).find(|place| place.join("qstat").is_file())
+            places
+                .filter(|place| place.is_absolute())
+                .find(|place| place.join("qstat").is_file())
         };
-        Self { bin: settings.pbs_bin.clone().or_else(search), mom: mom.clone() }
+        Self {
+            bin: settings.pbs_bin.clone().or_else(search),
+            mom: mom.clone(),
+        }
     }
 
     pub fn are_installed(&self) -> bool {
@@ -46,20 +53,30 @@ impl Clients {
     }
 
     pub fn include(&self, client: &str) -> bool {
-        self.bin.as_ref().is_some_and(|bin| bin.join(client).exists())
+        self.bin
+            .as_ref()
+            .is_some_and(|bin| bin.join(client).exists())
     }
 
     /// momctl is in sbin, and comes with the mom even where the other clients are missing.
     pub fn path(&self, client: &str) -> Option<PathBuf> {
-        let places =
-            self.bin.iter().flat_map(|bin| [bin.join(client), bin.with_file_name("sbin").join(client)]);
-        let beside_mom = std::iter::once_with(|| Some(self.mom.executable()?.with_file_name(client)));
-        places.chain(beside_mom.flatten()).find(|path| path.is_file())
+        let places = self
+            .bin
+            .iter()
+            .flat_map(|bin| [bin.join(client), bin.with_file_name("sbin").join(client)]);
+        let beside_mom =
+            std::iter::once_with(|| Some(self.mom.executable()?.with_file_name(client)));
+        places
+            .chain(beside_mom.flatten())
+            .find(|path| path.is_file())
     }
 
     pub fn command(&self, client: &str) -> Result<Command> {
         let path = self.path(client).ok_or_else(|| {
-            let place = self.bin.as_deref().unwrap_or(Path::new("any of the usual places"));
+            let place = self
+                .bin
+                .as_deref()
+                .unwrap_or(Path::new("any of the usual places"));
             Lasting::Clients.mark(Blame::Node.error(
                 format!("there is no {client} in {}", place.display()),
                 "install PBS's clients on this node, and set pbs_bin to their directory",

@@ -23,9 +23,14 @@ pub fn read(comment: &str) -> Vec<Entry> {
 /// The comment with `layout` in place of an earlier run's, and others' text kept.
 /// An empty layout leaves only their text.
 pub fn write(layout: &[Entry], old: &str) -> String {
-    let cpus: Vec<_> = layout.iter().map(|entry| format!("{}:{}", entry.host, entry.cpus)).collect();
-    let mems: Vec<_> =
-        layout.iter().filter_map(|entry| Some(format!("{}:{}", entry.host, entry.mems.as_ref()?))).collect();
+    let cpus: Vec<_> = layout
+        .iter()
+        .map(|entry| format!("{}:{}", entry.host, entry.cpus))
+        .collect();
+    let mems: Vec<_> = layout
+        .iter()
+        .filter_map(|entry| Some(format!("{}:{}", entry.host, entry.mems.as_ref()?)))
+        .collect();
     let ours = format!("cpuset {} memset {}", cpus.join("+"), mems.join("+"));
     match split(old).1.trim() {
         others if layout.is_empty() => others.to_owned(),
@@ -41,8 +46,13 @@ fn split(comment: &str) -> (Vec<Entry>, &str) {
 
 /// Blanks are ignored, since folding and pasting `qstat -f` adds some and loses others.
 fn parse(text: &str) -> Option<Vec<Entry>> {
-    let packed: String = text.trim_start().strip_prefix("cpuset")?.split_whitespace().collect();
-    let starts_mems = |&(at, _): &(usize, &str)| packed[..at].ends_with(|last: char| last.is_ascii_digit());
+    let packed: String = text
+        .trim_start()
+        .strip_prefix("cpuset")?
+        .split_whitespace()
+        .collect();
+    let starts_mems =
+        |&(at, _): &(usize, &str)| packed[..at].ends_with(|last: char| last.is_ascii_digit());
     let (cpus, mems) = match packed.match_indices("memset").find(starts_mems) {
         Some((at, word)) => (&packed[..at], by_host(&packed[at + word.len()..])?),
         None => (packed.as_str(), Vec::new()),
@@ -65,7 +75,13 @@ pub fn read_resources(cpus: &str, mems: &str) -> Option<Vec<Entry>> {
 
 fn entries(cpus: Vec<(String, Cpus)>, mems: Vec<(String, Mems)>) -> Vec<Entry> {
     let mut mems: BTreeMap<_, _> = mems.into_iter().collect();
-    cpus.into_iter().map(|(host, cpus)| Entry { mems: mems.remove(&host), host, cpus }).collect()
+    cpus.into_iter()
+        .map(|(host, cpus)| Entry {
+            mems: mems.remove(&host),
+            host,
+            cpus,
+        })
+        .collect()
 }
 
 /// `tg036:8-15+tg037:0-3`, which is also how Torque spells `cpuset_string`.
@@ -91,7 +107,11 @@ mod tests {
         let layout = read(TWO_HOSTS);
         assert_eq!(
             layout[1],
-            Entry { host: "tg037".into(), cpus: "0-3,6".parse().unwrap(), mems: "0".parse().ok() }
+            Entry {
+                host: "tg037".into(),
+                cpus: "0-3,6".parse().unwrap(),
+                mems: "0".parse().ok()
+            }
         );
         assert_eq!(write(&layout, ""), TWO_HOSTS);
         assert_eq!(read(&TWO_HOSTS.replace(' ', "")), layout);
@@ -100,21 +120,36 @@ mod tests {
     #[test]
     fn an_earlier_layout_is_replaced_and_others_text_is_kept() {
         let layout = read(TWO_HOSTS);
-        for old in ["cpuset old:0 memset old:0 | held by ops | call", "held by ops | call"] {
-            assert_eq!(write(&layout, old), format!("{TWO_HOSTS} | held by ops | call"));
+        for old in [
+            "cpuset old:0 memset old:0 | held by ops | call",
+            "held by ops | call",
+        ] {
+            assert_eq!(
+                write(&layout, old),
+                format!("{TWO_HOSTS} | held by ops | call")
+            );
         }
     }
 
     #[test]
     fn an_empty_layout_removes_the_earlier_one() {
-        assert_eq!([write(&[], TWO_HOSTS), write(&[], "cpuset a:0 memset a:0 | ops")], ["", "ops"]);
+        assert_eq!(
+            [
+                write(&[], TWO_HOSTS),
+                write(&[], "cpuset a:0 memset a:0 | ops")
+            ],
+            ["", "ops"]
+        );
     }
 
     #[test]
     fn prose_that_starts_with_cpuset_is_no_layout() {
-        for comment in
-            ["cpuset trouble: ask ops", "cpuset", "cpuset a:", "Job started on Wed Jul 03 at 12:16"]
-        {
+        for comment in [
+            "cpuset trouble: ask ops",
+            "cpuset",
+            "cpuset a:",
+            "Job started on Wed Jul 03 at 12:16",
+        ] {
             assert_eq!(read(comment), [], "{comment}");
         }
     }

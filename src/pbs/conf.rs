@@ -7,6 +7,9 @@ use crate::sys::files;
 /// `PBS_HOME` or `PBS_EXEC`.
 pub fn path(name: &str) -> Option<PathBuf> {
     let conf = files::read(Path::new("/etc/pbs.conf")).ok()??;
-    let value = conf.lines().rev().find_map(|line| line.trim().strip_prefix(name)?.strip_prefix('='))?;
+    let value = conf
+        .lines()
+        .rev()
+        .find_map(|line| line.trim().strip_prefix(name)?.strip_prefix('='))?;
     Some(value.trim().into())
 }

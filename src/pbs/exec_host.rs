@@ -31,9 +31,17 @@ impl ExecHost {
     /// The entry of the node called `name`.
     pub fn host(&self, name: &str) -> Result<&Host> {
         find_host(&self.0, |host| &host.name, name).ok_or_else(|| {
-            let names: Vec<_> = self.0.iter().take(8).map(|host| host.name.as_str()).collect();
+            let names: Vec<_> = self
+                .0
+                .iter()
+                .take(8)
+                .map(|host| host.name.as_str())
+                .collect();
             Lasting::Name.mark(Blame::Input.error(
-                format!("this node is {name}, but exec_host names {}", names.join(", ")),
+                format!(
+                    "this node is {name}, but exec_host names {}",
+                    names.join(", ")
+                ),
                 "set node_name in the settings to the server's name for this node",
             ))
         })
@@ -59,7 +67,13 @@ impl FromStr for ExecHost {
             })?;
             let position = *positions.entry(name).or_insert_with(|| {
                 hosts.push((
-                    Host { name: name.to_owned(), slots: Slots::default(), entry, entries: 0, count: 0 },
+                    Host {
+                        name: name.to_owned(),
+                        slots: Slots::default(),
+                        entry,
+                        entries: 0,
+                        count: 0,
+                    },
                     Default::default(),
                 ));
                 hosts.len() - 1
@@ -68,7 +82,10 @@ impl FromStr for ExecHost {
             hosts[position].0.entries += 1;
             hosts[position].1.push(slots);
         }
-        let merged = hosts.into_iter().map(|(host, slots)| Host { slots: Slots::union_of(&slots), ..host });
+        let merged = hosts.into_iter().map(|(host, slots)| Host {
+            slots: Slots::union_of(&slots),
+            ..host
+        });
         Ok(Self(merged.collect()))
     }
 }
@@ -77,10 +94,18 @@ fn parse_entry(entry: &str) -> Result<(&str, Slots, usize)> {
     let (host, numbers) = entry.split_once('/').unwrap_or((entry, ""));
     let name = host.split(':').next().unwrap_or("").trim();
     ensure!(is_host_name(name), "it doesn't start with a host name");
-    let (list, count) = numbers.split_once('*').map_or((numbers, None), |(list, count)| (list, Some(count)));
+    let (list, count) = numbers
+        .split_once('*')
+        .map_or((numbers, None), |(list, count)| (list, Some(count)));
     let slots: Slots = list.parse()?;
     let count = match count {
-        Some(count) => usize::from(count.trim().parse::<u16>().ok().context("no count after *")?),
+        Some(count) => usize::from(
+            count
+                .trim()
+                .parse::<u16>()
+                .ok()
+                .context("no count after *")?,
+        ),
         None => slots.len(),
     };
     Ok((name, slots, count))
@@ -89,30 +114,46 @@ fn parse_entry(entry: &str) -> Result<(&str, Slots, usize)> {
 pub fn is_host_name(name: &str) -> bool {
     name.len() <= 255
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
 /// `n1` is `n1.example.org`, but neither `n10` nor, in full, `n1.example.com`.
 pub fn same_host(a: &str, b: &str) -> bool {
     let (short, long) = if a.len() <= b.len() { (a, b) } else { (b, a) };
-    long.split_at_checked(short.len()).is_some_and(|(start, rest)| {
-        start.eq_ignore_ascii_case(short) && (rest.is_empty() || rest.starts_with('.'))
-    })
+    long.split_at_checked(short.len())
+        .is_some_and(|(start, rest)| {
+            start.eq_ignore_ascii_case(short) && (rest.is_empty() || rest.starts_with('.'))
+        })
 }
 
 /// What all spellings of one host have in common, for use as a key. An address is its own.
 pub fn short_name(name: &str) -> compact_str::CompactString {
-    let is_address = name.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
-    compact_str::CompactString::from(if is_address { name } else { name.split('.').next().unwrap_or("") })
-        .to_ascii_lowercase()
+    let is_address = name
+        .bytes()
+        .all(|byte| byte.is_ascii_digit() || byte == b'.');
+    compact_str::CompactString::from(if is_address {
+        name
+    } else {
+        name.split('.').next().unwrap_or("")
+    })
+    .to_ascii_lowercase()
 }
 
 /// The item with exactly that name, else the only one that can be the same host.
-pub fn find_host<'a, T>(items: &'a [T], name_of: impl Fn(&T) -> &String, name: &str) -> Option<&'a T> {
-    items.iter().find(|item| name_of(item).eq_ignore_ascii_case(name)).or_else(|| {
-        let mut alike = items.iter().filter(|item| same_host(name_of(item), name));
-        alike.next().filter(|_| alike.next().is_none())
-    })
+pub fn find_host<'a, T>(
+    items: &'a [T],
+    name_of: impl Fn(&T) -> &String,
+    name: &str,
+) -> Option<&'a T> {
+    items
+        .iter()
+        .find(|item| name_of(item).eq_ignore_ascii_case(name))
+        .or_else(|| {
+            let mut alike = items.iter().filter(|item| same_host(name_of(item), name));
+            alike.next().filter(|_| alike.next().is_none())
+        })
 }
 
 #[cfg(test)]
@@ -142,7 +183,12 @@ mod tests {
     #[test]
     fn a_missing_host_gets_an_error_that_names_both_and_the_setting() {
         let error = slots("n1.example.org/0-3", "n10").unwrap_err().to_string();
-        assert!(["n10", "n1.example.org", "node_name"].iter().all(|word| error.contains(word)), "{error}");
+        assert!(
+            ["n10", "n1.example.org", "node_name"]
+                .iter()
+                .all(|word| error.contains(word)),
+            "{error}"
+        );
     }
 
     #[test]
@@ -152,7 +198,16 @@ mod tests {
 
     #[test]
     fn bad_entries_are_refused() {
-        for text in ["", "/0", "n/x", "n/0+", "n/0*", "n/0-4000000000", "-n/0", "a b/0"] {
+        for text in [
+            "",
+            "/0",
+            "n/x",
+            "n/0+",
+            "n/0*",
+            "n/0-4000000000",
+            "-n/0",
+            "a b/0",
+        ] {
             assert!(text.parse::<ExecHost>().is_err(), "{text}");
         }
     }

@@ -21,8 +21,14 @@ pub struct Chunk {
 pub fn parse(text: &str) -> Result<Vec<Chunk>> {
     let chunk = |part: &str| {
         let mut fields = part.trim().trim_matches(['(', ')']).split(':');
-        let vnode = fields.next().filter(|vnode| !vnode.is_empty()).context("no vnode")?;
-        let (host, index) = vnode.trim_end_matches(']').split_once('[').unwrap_or((vnode, ""));
+        let vnode = fields
+            .next()
+            .filter(|vnode| !vnode.is_empty())
+            .context("no vnode")?;
+        let (host, index) = vnode
+            .trim_end_matches(']')
+            .split_once('[')
+            .unwrap_or((vnode, ""));
         let mut chunk = Chunk {
             host: host.to_owned(),
             index: index.parse().ok(),
@@ -36,7 +42,9 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
                     chunk.ncpus = usize::from(count.parse::<u16>().context("bad ncpus")?)
                 }
                 Some(("mem", size)) => chunk.memory = parse_size(size).ok().context("bad mem")?,
-                Some(("vmem", size)) if chunk.memory == 0 => chunk.memory = parse_size(size).unwrap_or(0),
+                Some(("vmem", size)) if chunk.memory == 0 => {
+                    chunk.memory = parse_size(size).unwrap_or(0)
+                }
                 _ => {}
             }
         }
@@ -48,15 +56,24 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
             "write it as qstat -f does, such as (n1:ncpus=2)",
         )
     };
-    parts(text).map(|part| chunk(part).map_err(|cause| refuse(part, cause))).collect()
+    parts(text)
+        .map(|part| chunk(part).map_err(|cause| refuse(part, cause)))
+        .collect()
 }
 
 /// `exec_vnode` has only the resources that the scheduler is set to count, and by default `vmem` is none.
 /// Its brackets are in the order of `select`: `2:ncpus=1:vmem=1gb+1:ncpus=4`.
 pub fn add_unscheduled_memory(chunks: &mut [Chunk], select: &str) {
     let requests = parts(select).flat_map(|part| {
-        let size = |name| part.split(':').find_map(|field| parse_size(field.strip_prefix(name)?).ok());
-        let count = part.split(':').next().and_then(|count| count.parse().ok()).unwrap_or(1);
+        let size = |name| {
+            part.split(':')
+                .find_map(|field| parse_size(field.strip_prefix(name)?).ok())
+        };
+        let count = part
+            .split(':')
+            .next()
+            .and_then(|count| count.parse().ok())
+            .unwrap_or(1);
         std::iter::repeat_n(size("mem=").or(size("vmem=")).unwrap_or(0), count)
     });
     for (vnodes, bytes) in chunks.chunk_by_mut(|_, next| !next.is_first).zip(requests) {
@@ -69,14 +86,18 @@ pub fn add_unscheduled_memory(chunks: &mut [Chunk], select: &str) {
 /// As the scheduler decides it, from the job's `place` and the vnode's `sharing`, which is empty if unknown.
 /// `excl` is about vnodes, and other jobs can have a host's other NUMA vnodes.
 pub fn takes_whole_host(place: &str, sharing: &str, has_numa_vnodes: bool) -> bool {
-    let asked = place.split(':').find(|word| matches!(*word, "excl" | "exclhost" | "shared"));
+    let asked = place
+        .split(':')
+        .find(|word| matches!(*word, "excl" | "exclhost" | "shared"));
     let (rule, of_vnode) = sharing.split_once('_').unwrap_or_default();
     let heeded = match (rule, asked) {
         ("ignore", _) => ["", ""],
         ("default", Some("shared")) => ["", ""],
         _ => [asked.unwrap_or(""), of_vnode],
     };
-    heeded.iter().any(|&word| word == "exclhost" || word == "excl" && !has_numa_vnodes)
+    heeded
+        .iter()
+        .any(|&word| word == "exclhost" || word == "excl" && !has_numa_vnodes)
 }
 
 /// A string resource's value can hold a `+` inside quotes.
@@ -94,20 +115,36 @@ mod tests {
 
     #[test]
     fn memory_that_only_the_request_shows_goes_to_its_chunks() {
-        let mut chunks = parse("(a:ncpus=1)+(b[0]:ncpus=1+b[1]:ncpus=1)+(c:mem=1kb)+(d:ncpus=1)").unwrap();
+        let mut chunks =
+            parse("(a:ncpus=1)+(b[0]:ncpus=1+b[1]:ncpus=1)+(c:mem=1kb)+(d:ncpus=1)").unwrap();
         add_unscheduled_memory(&mut chunks, "2:ncpus=1:vmem=2kb+1:mem=1kb:vmem=9kb+ncpus=1");
-        assert_eq!(chunks.iter().map(|chunk| chunk.memory).collect::<Vec<_>>(), [2048, 2048, 0, 1024, 0]);
+        assert_eq!(
+            chunks.iter().map(|chunk| chunk.memory).collect::<Vec<_>>(),
+            [2048, 2048, 0, 1024, 0]
+        );
     }
 
     #[test]
     fn chunks_and_numa_vnodes_give_their_hosts_amounts() {
-        let chunks = parse("(n1:ncpus=1:mem=100kb:tag=\"a+b\")+(h[0]:ncpus=24+h[1]:mem=1kb)").unwrap();
-        let amounts: Vec<_> =
-            chunks.iter().map(|chunk| (chunk.host.as_str(), chunk.ncpus, chunk.memory)).collect();
+        let chunks =
+            parse("(n1:ncpus=1:mem=100kb:tag=\"a+b\")+(h[0]:ncpus=24+h[1]:mem=1kb)").unwrap();
+        let amounts: Vec<_> = chunks
+            .iter()
+            .map(|chunk| (chunk.host.as_str(), chunk.ncpus, chunk.memory))
+            .collect();
         assert_eq!(amounts, [("n1", 1, 102_400), ("h", 24, 0), ("h", 0, 1024)]);
         let sizes = parse("(a:vmem=2kb)+(b:vmem=2kb:mem=1kb)+(c:mem=1kb:vmem=2kb)").unwrap();
-        assert_eq!(sizes.iter().map(|chunk| chunk.memory).collect::<Vec<_>>(), [2048, 1024, 1024]);
-        for text in ["", "(n:ncpus=x)", "(n:ncpus=1)+", "(n:ncpus=4000000000)", "(n:mem=lots)"] {
+        assert_eq!(
+            sizes.iter().map(|chunk| chunk.memory).collect::<Vec<_>>(),
+            [2048, 1024, 1024]
+        );
+        for text in [
+            "",
+            "(n:ncpus=x)",
+            "(n:ncpus=1)+",
+            "(n:ncpus=4000000000)",
+            "(n:mem=lots)",
+        ] {
             assert!(parse(text).is_err(), "{text}");
         }
     }

@@ -90,15 +90,26 @@ fn feed(text: &str) {
         );
     }
     if let Ok(exec_host) = text.parse::<ExecHost>() {
-        assert!(exec_host.0.iter().all(|host| exec_host.host(&host.name).is_ok()));
+        assert!(
+            exec_host
+                .0
+                .iter()
+                .all(|host| exec_host.host(&host.name).is_ok())
+        );
     }
     if let Ok(report) = text.parse::<Report>() {
-        assert_eq!(report.to_string().parse::<Report>().unwrap().jobs.len(), report.jobs.len());
+        assert_eq!(
+            report.to_string().parse::<Report>().unwrap().jobs.len(),
+            report.jobs.len()
+        );
     }
     let layout = comment::read("cpuset n:1 memset n:0");
     assert_eq!(comment::read(&comment::write(&layout, text)), layout);
     let ours = ["$job_starter /cpusetctl-starter".to_owned()];
-    assert_eq!(mom_config::unwire(&mom_config::wire(Some(text), &ours)).as_deref(), Some(text));
+    assert_eq!(
+        mom_config::unwire(&mom_config::wire(Some(text), &ours)).as_deref(),
+        Some(text)
+    );
     drop((
         exec_vnode::parse(text),
         parse_size(text),
@@ -109,9 +120,15 @@ fn feed(text: &str) {
 
     let mut saved = Saved::default();
     saved.read("input", text.as_bytes()).unwrap();
-    assert!(saved.jobs.len() + saved.nodes.len() + saved.cpusets.len() + saved.damaged <= text.len());
+    assert!(
+        saved.jobs.len() + saved.nodes.len() + saved.cpusets.len() + saved.damaged <= text.len()
+    );
     audit::audit(&mut saved, &Scope::Files);
-    assert!(usage::usage(&mut saved, usage::By::User, true).iter().all(|row| row.held >= row.granted));
+    assert!(
+        usage::usage(&mut saved, usage::By::User, true)
+            .iter()
+            .all(|row| row.held >= row.granted)
+    );
 }
 
 #[test]

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use compact_str::CompactString;
 
 use super::{
-    Asked, Attributes, ExecHost, Host, JobId, comment, comment::Entry, exec_vnode, memory::Memory, same_host,
-    short_name,
+    Asked, Attributes, ExecHost, Host, JobId, comment, comment::Entry, exec_vnode, memory::Memory,
+    same_host, short_name,
 };
 use crate::sets::{Cpus, Mems};
 
@@ -63,7 +63,11 @@ pub enum Shown {
 
 impl Shown {
     pub fn cpus(&self) -> Option<&Cpus> {
-        if let Self::Published { cpus, .. } | Self::Literal(cpus) = self { Some(cpus) } else { None }
+        if let Self::Published { cpus, .. } | Self::Literal(cpus) = self {
+            Some(cpus)
+        } else {
+            None
+        }
     }
 }
 
@@ -75,30 +79,50 @@ impl Job {
 
     /// Whether `from_attributes` has a use for it. Readers skip the rest, which is most.
     pub fn wants(attribute: &str) -> bool {
-        let is_about_job =
-            matches!(attribute, "Job_Id" | "jobid" | "job_state" | "euser" | "Job_Owner" | "queue");
-        let is_about_run = matches!(attribute, "execution_uid" | "start_time" | "session_id" | "run_count");
-        let is_allocation =
-            matches!(attribute, "exec_host" | "exec_vnode" | "exec_port" | "exec_gpus" | "node_exclusive");
+        let is_about_job = matches!(
+            attribute,
+            "Job_Id" | "jobid" | "job_state" | "euser" | "Job_Owner" | "queue"
+        );
+        let is_about_run = matches!(
+            attribute,
+            "execution_uid" | "start_time" | "session_id" | "run_count"
+        );
+        let is_allocation = matches!(
+            attribute,
+            "exec_host" | "exec_vnode" | "exec_port" | "exec_gpus" | "node_exclusive"
+        );
         let is_layout = matches!(
             attribute,
             "comment" | "cpuset_string" | "resources_used.cpuset" | "resources_used.memset"
         );
         let is_request = attribute == "Resource_List.place" || Memory::wants(attribute);
-        is_about_job || is_about_run || is_allocation || is_layout || is_request || Asked::wants(attribute)
+        is_about_job
+            || is_about_run
+            || is_allocation
+            || is_layout
+            || is_request
+            || Asked::wants(attribute)
     }
 
     pub fn from_attributes(attributes: Attributes) -> Result<Self> {
-        let id = attributes.get(if attributes.has("jobid") { "jobid" } else { "Job_Id" }).parse()?;
+        let id = attributes
+            .get(if attributes.has("jobid") {
+                "jobid"
+            } else {
+                "Job_Id"
+            })
+            .parse()?;
         let mut job = Self::with(id, &attributes);
-        job.read_allocation(&attributes).with_context(|| format!("job {}", job.id))?;
+        job.read_allocation(&attributes)
+            .with_context(|| format!("job {}", job.id))?;
         Ok(job)
     }
 
     /// The attributes that can't be wrong.
     fn with(id: JobId, attributes: &Attributes) -> Self {
-        let user =
-            [attributes.get("euser"), attributes.get("Job_Owner")].into_iter().find(|name| !name.is_empty());
+        let user = [attributes.get("euser"), attributes.get("Job_Owner")]
+            .into_iter()
+            .find(|name| !name.is_empty());
         let placed_alone = exec_vnode::takes_whole_host(
             attributes.get("Resource_List.place"),
             "",
@@ -107,7 +131,10 @@ impl Job {
         Self {
             id,
             detail: Detail::Full,
-            user: user.and_then(|name| name.split('@').next()).unwrap_or("").into(),
+            user: user
+                .and_then(|name| name.split('@').next())
+                .unwrap_or("")
+                .into(),
             uid: attributes.get("execution_uid").parse().ok(),
             exec_host: ExecHost::default(),
             is_openpbs: attributes.has("exec_vnode")
@@ -116,14 +143,21 @@ impl Job {
             vnode_cpus: None,
             // qstat says True, and the job file 1.
             exclusive: placed_alone
-                || matches!(attributes.get("node_exclusive"), "True" | "true" | "TRUE" | "1"),
+                || matches!(
+                    attributes.get("node_exclusive"),
+                    "True" | "true" | "TRUE" | "1"
+                ),
             published: comment::read(attributes.get("comment")),
             layout_is_cut: false,
             torques_choice: Vec::new(),
             asked: Asked::of(attributes),
             memory: Memory::of(attributes),
             start_time: attributes.get("start_time").parse().ok(),
-            session: attributes.get("session_id").parse().ok().filter(|&session| session > 0),
+            session: attributes
+                .get("session_id")
+                .parse()
+                .ok()
+                .filter(|&session| session > 0),
             // Without a state, the record has been through grep, and a comment may have been lost.
             comment: (attributes.has("comment") || attributes.has("job_state"))
                 .then(|| attributes.get("comment").into()),
@@ -136,16 +170,20 @@ impl Job {
 
     fn read_allocation(&mut self, attributes: &Attributes) -> Result<()> {
         let given = |name| Some(attributes.get(name)).filter(|text| !text.is_empty());
-        self.exec_host = given("exec_host").map(str::parse).transpose()?.unwrap_or_default();
+        self.exec_host = given("exec_host")
+            .map(str::parse)
+            .transpose()?
+            .unwrap_or_default();
         let chunks = given("exec_vnode").map(exec_vnode::parse).transpose()?;
         self.vnode_cpus = chunks.map(|chunks| chunks.iter().map(|chunk| chunk.ncpus).sum());
         if let Some(text) = given("cpuset_string") {
-            self.torques_choice =
-                comment::by_host(text).with_context(|| format!("bad cpuset_string \"{text:.80}\""))?;
+            self.torques_choice = comment::by_host(text)
+                .with_context(|| format!("bad cpuset_string \"{text:.80}\""))?;
         }
         if let Some(text) = given("resources_used.cpuset") {
             let layout = comment::read_resources(text, attributes.get("resources_used.memset"));
-            self.published = layout.with_context(|| format!("bad resources_used.cpuset \"{text:.80}\""))?;
+            self.published =
+                layout.with_context(|| format!("bad resources_used.cpuset \"{text:.80}\""))?;
             self.is_openpbs = true;
         }
         Ok(())
@@ -166,13 +204,21 @@ impl Job {
     /// In the order of `exec_host`.
     pub fn shown(&self) -> Vec<Shown> {
         let mut by_name = HashMap::<_, Vec<_>>::new();
-        self.published
-            .iter()
-            .for_each(|entry| by_name.entry(short_name(&entry.host)).or_default().push(entry));
+        self.published.iter().for_each(|entry| {
+            by_name
+                .entry(short_name(&entry.host))
+                .or_default()
+                .push(entry)
+        });
         let shown = |host: &Host| {
-            let alike = by_name.get(&short_name(&host.name)).map_or(&[][..], Vec::as_slice);
+            let alike = by_name
+                .get(&short_name(&host.name))
+                .map_or(&[][..], Vec::as_slice);
             match super::find_host(alike, |entry| &entry.host, &host.name) {
-                Some(entry) => Shown::Published { cpus: entry.cpus.clone(), mems: entry.mems.clone() },
+                Some(entry) => Shown::Published {
+                    cpus: entry.cpus.clone(),
+                    mems: entry.mems.clone(),
+                },
                 None if self.is_openpbs => Shown::Nothing,
                 None if self.exclusive => Shown::WholeNode,
                 None if host.slots.is_empty() => Shown::Nothing,
@@ -184,7 +230,9 @@ impl Job {
 
     pub fn shown_on(&self, host: &Host) -> Shown {
         let mut hosts = self.exec_host.0.iter().zip(self.shown());
-        hosts.find(|(other, _)| other.name == host.name).map_or(Shown::Nothing, |(_, shown)| shown)
+        hosts
+            .find(|(other, _)| other.name == host.name)
+            .map_or(Shown::Nothing, |(_, shown)| shown)
     }
 
     /// In bytes.
@@ -196,14 +244,23 @@ impl Job {
     pub fn gpus_on(&self, host: &Host) -> Vec<u32> {
         let ours = self.exec_gpus.split('+').filter_map(|entry| {
             let (name, numbers) = entry.trim().split_once("-gpu/")?;
-            numbers.parse::<Cpus>().ok().filter(|_| same_host(name, &host.name))
+            numbers
+                .parse::<Cpus>()
+                .ok()
+                .filter(|_| same_host(name, &host.name))
         });
-        ours.flat_map(|numbers| numbers.iter().collect::<Vec<_>>()).collect()
+        ours.flat_map(|numbers| numbers.iter().collect::<Vec<_>>())
+            .collect()
     }
 
     /// The mom's resource-manager port, if `exec_port` lines up with `exec_host`.
     pub fn port_of(&self, host: &Host) -> Option<u16> {
-        self.exec_port.split('+').nth(host.entry)?.trim().parse().ok()
+        self.exec_port
+            .split('+')
+            .nth(host.entry)?
+            .trim()
+            .parse()
+            .ok()
     }
 }
 
@@ -236,8 +293,14 @@ pub mod tests {
         assert_eq!(shown(&[]), Shown::Literal("4-5".parse().unwrap()));
         assert_eq!(shown(&[("node_exclusive", "True")]), Shown::WholeNode);
         assert_eq!(
-            shown(&[("node_exclusive", "1"), ("comment", "cpuset a:8-9 memset a:1")]),
-            Shown::Published { cpus: "8-9".parse().unwrap(), mems: "1".parse().ok() }
+            shown(&[
+                ("node_exclusive", "1"),
+                ("comment", "cpuset a:8-9 memset a:1")
+            ]),
+            Shown::Published {
+                cpus: "8-9".parse().unwrap(),
+                mems: "1".parse().ok()
+            }
         );
     }
 }

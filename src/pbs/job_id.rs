@@ -23,12 +23,18 @@ impl JobId {
 
     /// The number and array index: `166[1]`.
     pub fn sequence(&self) -> &str {
-        &self.0[..self.0.bytes().position(|byte| matches!(byte, b'.' | b'@' | b':')).unwrap_or(self.0.len())]
+        &self.0[..self
+            .0
+            .bytes()
+            .position(|byte| matches!(byte, b'.' | b'@' | b':'))
+            .unwrap_or(self.0.len())]
     }
 
     /// The server's host name, which may be left out.
     pub fn server(&self) -> &str {
-        let rest = self.0[self.sequence().len()..].strip_prefix('.').unwrap_or("");
+        let rest = self.0[self.sequence().len()..]
+            .strip_prefix('.')
+            .unwrap_or("");
         rest.split(['@', ':']).next().unwrap_or("")
     }
 
@@ -59,7 +65,10 @@ impl JobId {
 
     /// For listing 9 before 10.
     pub fn sort_key(&self) -> (Vec<u64>, String) {
-        let numbers = self.sequence().split(['[', ']']).filter_map(|part| part.parse().ok());
+        let numbers = self
+            .sequence()
+            .split(['[', ']'])
+            .filter_map(|part| part.parse().ok());
         (numbers.collect(), self.0.to_string())
     }
 }
@@ -98,7 +107,13 @@ mod tests {
 
     #[test]
     fn spellings_of_one_job_match() {
-        for other in ["12", "12.srv", "12.SRV.example.org", "12.srv:15001", "12.srv@other"] {
+        for other in [
+            "12",
+            "12.srv",
+            "12.SRV.example.org",
+            "12.srv:15001",
+            "12.srv@other",
+        ] {
             assert!(id("12.srv").matches(&id(other)), "{other}");
         }
         for other in ["120.srv", "12.srv2", "12[1].srv"] {
@@ -116,9 +131,10 @@ mod tests {
     #[test]
     fn what_could_be_a_path_an_option_or_a_control_file_is_refused() {
         let long = format!("1.{}", "a".repeat(300));
-        for text in
-            ["", "..", "../1", "1/2", "1.a/..", "/1", "-1", "tasks", "1 2", "1.a\nb", "1[", "1[x]", &long]
-        {
+        for text in [
+            "", "..", "../1", "1/2", "1.a/..", "/1", "-1", "tasks", "1 2", "1.a\nb", "1[", "1[x]",
+            &long,
+        ] {
             assert!(text.parse::<JobId>().is_err(), "{text}");
         }
     }

@@ -32,7 +32,10 @@ pub struct MomsJobs(HashSet<String>);
 
 impl Mom {
     pub fn at(home: PathBuf) -> Self {
-        Self { home, daemons: OnceLock::new() }
+        Self {
+            home,
+            daemons: OnceLock::new(),
+        }
     }
 
     /// For a command that no mom has called.
@@ -44,7 +47,11 @@ impl Mom {
         let is_named = || conf::path("PBS_HOME").is_some();
         // A site that has changed over often keeps the old home.
         let signs_of_use = |mom: &Self| {
-            (mom.running_daemons().next().is_some(), mom.is_wired(), mom.is_openpbs() == is_named())
+            (
+                mom.running_daemons().next().is_some(),
+                mom.is_wired(),
+                mom.is_openpbs() == is_named(),
+            )
         };
         let is_openpbs = match (torque.private().exists(), openpbs.private().exists()) {
             (true, true) => signs_of_use(&openpbs) > signs_of_use(&torque),
@@ -62,19 +69,28 @@ impl Mom {
 
     /// The mom that called a hook with this path, `HOME/mom_priv/jobs/NAME.SC`.
     pub fn of_script(script: Option<&Path>) -> Option<Self> {
-        let jobs = script?.parent().filter(|jobs| jobs.is_absolute() && jobs.ends_with("mom_priv/jobs"))?;
+        let jobs = script?
+            .parent()
+            .filter(|jobs| jobs.is_absolute() && jobs.ends_with("mom_priv/jobs"))?;
         Some(Self::at(jobs.ancestors().nth(2)?.to_owned()))
     }
 
     /// Another usual home that has a mom's files, and could be taken for this one.
     pub fn other_home(&self) -> Option<PathBuf> {
-        let homes = [TORQUES_HOME.into(), Self::of_openpbs(&Settings::default()).home];
-        homes.into_iter().find(|home| *home != self.home && home.join("mom_priv").exists())
+        let homes = [
+            TORQUES_HOME.into(),
+            Self::of_openpbs(&Settings::default()).home,
+        ];
+        homes
+            .into_iter()
+            .find(|home| *home != self.home && home.join("mom_priv").exists())
     }
 
     /// Whether `setup` has given it our hooks.
     pub fn is_wired(&self) -> bool {
-        ["cpusetctl-health", "hooks/cpusetctl.HK"].iter().any(|name| self.private().join(name).exists())
+        ["cpusetctl-health", "hooks/cpusetctl.HK"]
+            .iter()
+            .any(|name| self.private().join(name).exists())
     }
 
     pub fn is_openpbs(&self) -> bool {
@@ -96,10 +112,19 @@ impl Mom {
             let private = self.private();
             let is_lock = |name: &&String| name.starts_with("mom") && name.ends_with(".lock");
             let pid_in = |name: &String| {
-                files::read(&private.join(name)).ok()??.trim_matches(['\0', '\n', ' ']).parse().ok()
+                files::read(&private.join(name))
+                    .ok()??
+                    .trim_matches(['\0', '\n', ' '])
+                    .parse()
+                    .ok()
             };
             let names = files::names(&private).unwrap_or_default();
-            names.iter().filter(is_lock).filter_map(pid_in).filter(|&pid| pid > 0).collect()
+            names
+                .iter()
+                .filter(is_lock)
+                .filter_map(pid_in)
+                .filter(|&pid| pid > 0)
+                .collect()
         })
     }
 
@@ -109,8 +134,9 @@ impl Mom {
 
     /// A lock file outlives its daemon, and its pid can have passed to another program.
     pub fn running_daemons(&self) -> impl Iterator<Item = Pid> + '_ {
-        let is_mom =
-            |&pid: &Pid| process::status_field(pid, "Name:").is_some_and(|name| name.contains("pbs_mom"));
+        let is_mom = |&pid: &Pid| {
+            process::status_field(pid, "Name:").is_some_and(|name| name.contains("pbs_mom"))
+        };
         self.daemons().iter().copied().filter(is_mom)
     }
 
@@ -121,7 +147,9 @@ impl Mom {
     /// The fork of the daemon that this hook descends from. A first node's prologue is run by the
     /// fork that becomes the job; a sister's hooks are run by the daemon itself, and have none.
     pub fn calling_fork(&self, lineage: &[Process]) -> Option<Process> {
-        let child = lineage.iter().find(|process| self.is_daemon(process.parent))?;
+        let child = lineage
+            .iter()
+            .find(|process| self.is_daemon(process.parent))?;
         let program = process::executable(child.pid)?;
         (Some(program) == process::executable(child.parent)).then_some(*child)
     }
@@ -129,7 +157,9 @@ impl Mom {
     /// `None` if there is no telling.
     pub fn job_files(&self) -> Option<MomsJobs> {
         let directory = self.jobs_directory();
-        let names = files::names(&directory).ok().filter(|_| directory.is_dir())?;
+        let names = files::names(&directory)
+            .ok()
+            .filter(|_| directory.is_dir())?;
         Some(MomsJobs(names.iter().map(|name| file_key(name)).collect()))
     }
 
@@ -137,14 +167,19 @@ impl Mom {
     pub fn job(&self, id: &JobId) -> Option<Job> {
         let directory = self.jobs_directory();
         let names = files::names(&directory).ok()?;
-        let own =
-            names.iter().filter(|name| name.ends_with(".JB") && file_key(name) == file_key(id.sequence()));
-        own.filter_map(|name| Self::read_job_file(&directory.join(name))).find(|job| job.id == *id)
+        let own = names
+            .iter()
+            .filter(|name| name.ends_with(".JB") && file_key(name) == file_key(id.sequence()));
+        own.filter_map(|name| Self::read_job_file(&directory.join(name)))
+            .find(|job| job.id == *id)
     }
 
     /// `None` for a file that is missing, half written, or binary as before Torque 4.5.
     pub fn read_job_file(path: &Path) -> Option<Job> {
-        xml::read(text::decode(File::open(path).ok()?)).ok()?.jobs.pop()
+        xml::read(text::decode(File::open(path).ok()?))
+            .ok()?
+            .jobs
+            .pop()
     }
 }
 
@@ -161,7 +196,11 @@ impl MomsJobs {
 /// Only the number is reliable: a file's name can be cut short or have the mom's port added, and
 /// Torque spells `6[1]` as `6-1` there.
 fn file_key(name: &str) -> String {
-    name.split('.').next().unwrap_or("").replace('[', "-").replace(']', "")
+    name.split('.')
+        .next()
+        .unwrap_or("")
+        .replace('[', "-")
+        .replace(']', "")
 }
 
 #[cfg(test)]

@@ -3,7 +3,8 @@
 /// pbs_mom reads a longer line as two.
 pub const MAX_LINE: usize = 117;
 
-const HEADER: &str = "# The lines from here on that name cpusetctl are removed by: cpusetctl setup --undo";
+const HEADER: &str =
+    "# The lines from here on that name cpusetctl are removed by: cpusetctl setup --undo";
 /// What `unwire` has to know to restore the file to the byte.
 const WAS_ABSENT: &str = " (new file)";
 const WAS_UNENDED: &str = " (newline added)";
@@ -12,7 +13,11 @@ const DISABLED: &str = "#cpusetctl# ";
 
 /// The value of `$name`, as pbs_mom reads it: in any letter case, and the last one wins.
 pub fn directive<'a>(config: &'a str, name: &str) -> Option<&'a str> {
-    config.lines().map(split).rfind(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    config
+        .lines()
+        .map(split)
+        .rfind(|(key, _)| key.eq_ignore_ascii_case(name))
+        .map(|(_, value)| value)
 }
 
 /// Whether the mom will go by that line.
@@ -28,7 +33,10 @@ pub fn check_interval(config: &str) -> String {
         .unwrap_or("")
         .split(|character: char| !character.is_ascii_digit())
         .next();
-    let reports = digits.and_then(|digits| digits.parse().ok()).unwrap_or(1u32).max(1);
+    let reports = digits
+        .and_then(|digits| digits.parse().ok())
+        .unwrap_or(1u32)
+        .max(1);
     format!("$node_check_interval {reports},jobstart,jobend # cpusetctl")
 }
 
@@ -38,20 +46,25 @@ pub fn switch(config: &str, name: &str) -> Option<bool> {
     match value.chars().next()? {
         't' | 'y' | '1' => Some(true),
         'f' | 'n' | '0' => Some(false),
-        _ => [("on", true), ("off", false)].into_iter().find_map(|(word, on)| (value == word).then_some(on)),
+        _ => [("on", true), ("off", false)]
+            .into_iter()
+            .find_map(|(word, on)| (value == word).then_some(on)),
     }
 }
 
 fn split(line: &str) -> (&str, &str) {
     let line = line.split('#').next().unwrap_or("").trim();
-    line.split_once(char::is_whitespace).map_or((line, ""), |(key, value)| (key, value.trim()))
+    line.split_once(char::is_whitespace)
+        .map_or((line, ""), |(key, value)| (key, value.trim()))
 }
 
 /// `site` with `ours` at its end, and its own lines for the same directives turned into comments.
 pub fn wire(site: Option<&str>, ours: &[String]) -> String {
     let mut config = String::new();
     for line in site.unwrap_or("").split_inclusive('\n') {
-        let replaced = ours.iter().any(|our| split(our).0.eq_ignore_ascii_case(split(line).0));
+        let replaced = ours
+            .iter()
+            .any(|our| split(our).0.eq_ignore_ascii_case(split(line).0));
         // A line that is too long to be a comment stays, and is overruled by ours.
         if replaced && line.len() + DISABLED.len() <= MAX_LINE {
             config.push_str(DISABLED);
@@ -72,7 +85,8 @@ pub fn unwire(config: &str) -> Option<String> {
     for line in config.split_inclusive('\n') {
         let is_ours = || {
             let (key, value) = split(line);
-            value.contains("cpusetctl") || key == "$node_check_interval" && line.contains("# cpusetctl")
+            value.contains("cpusetctl")
+                || key == "$node_check_interval" && line.contains("# cpusetctl")
         };
         if let Some(rest) = line.strip_prefix(HEADER) {
             note = Some(rest.trim_end());
@@ -93,14 +107,20 @@ mod tests {
     use super::*;
 
     fn ours() -> Vec<String> {
-        vec!["$job_starter /lib/cpusetctl-starter".into(), "cpusets !/bin/cpusetctl report".into()]
+        vec![
+            "$job_starter /lib/cpusetctl-starter".into(),
+            "cpusets !/bin/cpusetctl report".into(),
+        ]
     }
 
     #[test]
     fn undoing_restores_any_file_to_the_byte() {
-        for site in
-            [None, Some(""), Some("$logevent 255"), Some("# ours\r\n  $JOB_STARTER\t/site # why\r\n\r\n")]
-        {
+        for site in [
+            None,
+            Some(""),
+            Some("$logevent 255"),
+            Some("# ours\r\n  $JOB_STARTER\t/site # why\r\n\r\n"),
+        ] {
             assert_eq!(unwire(&wire(site, &ours())).as_deref(), site);
         }
     }
@@ -108,8 +128,13 @@ mod tests {
     #[test]
     fn our_starter_replaces_the_sites_and_our_resource_is_the_last_line() {
         let config = wire(Some("$Job_Starter /site\n"), &ours());
-        assert!(config.starts_with("#cpusetctl# $Job_Starter /site\n") && config.ends_with("report\n"));
-        assert_eq!(directive(&config, "$job_starter"), Some("/lib/cpusetctl-starter"));
+        assert!(
+            config.starts_with("#cpusetctl# $Job_Starter /site\n") && config.ends_with("report\n")
+        );
+        assert_eq!(
+            directive(&config, "$job_starter"),
+            Some("/lib/cpusetctl-starter")
+        );
     }
 
     #[test]
@@ -127,7 +152,11 @@ mod tests {
             ("yes # no", Some(true)),
             ("maybe", None),
         ] {
-            assert_eq!(switch(&format!("$x true\n$x {value}\n"), "$x"), expected, "{value}");
+            assert_eq!(
+                switch(&format!("$x true\n$x {value}\n"), "$x"),
+                expected,
+                "{value}"
+            );
         }
     }
 }

@@ -47,7 +47,13 @@ impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "v1;{};{};", self.time, list(&self.cpus))?;
         let mut current = "";
-        for Reported { id, cpus, mems, flags } in &self.jobs {
+        for Reported {
+            id,
+            cpus,
+            mems,
+            flags,
+        } in &self.jobs
+        {
             let (sequence, server) = id.as_str().split_once('.').unwrap_or((id.as_str(), ""));
             if server != current {
                 write!(out, "@{server};")?;
@@ -60,7 +66,10 @@ impl fmt::Display for Report {
                 (flags.stuck, 's'),
                 (flags.not_ready, 'n'),
             ];
-            let letters: String = letters.iter().filter_map(|&(set, letter)| set.then_some(letter)).collect();
+            let letters: String = letters
+                .iter()
+                .filter_map(|&(set, letter)| set.then_some(letter))
+                .collect();
             write!(out, "{sequence}:{}/{}/{letters};", list(cpus), list(mems))?;
         }
         out.write_str("end")
@@ -76,7 +85,10 @@ impl std::str::FromStr for Report {
         };
         let (body, _) = body.split_once(";end").context("the report is cut short")?;
         let mut fields = body.split(';');
-        let time = fields.next().and_then(|time| time.parse().ok()).context("the report has no time")?;
+        let time = fields
+            .next()
+            .and_then(|time| time.parse().ok())
+            .context("the report has no time")?;
         let cpus = parse_list(fields.next())?;
         let (mut jobs, mut server) = (Vec::new(), "");
         for field in fields {
@@ -85,8 +97,11 @@ impl std::str::FromStr for Report {
                 continue;
             }
             let (sequence, layout) = field.rsplit_once(':').context("the report is damaged")?;
-            let id =
-                if server.is_empty() { sequence.parse()? } else { format!("{sequence}.{server}").parse()? };
+            let id = if server.is_empty() {
+                sequence.parse()?
+            } else {
+                format!("{sequence}.{server}").parse()?
+            };
             let mut parts = layout.split('/');
             let (cpus, mems) = (parse_list(parts.next())?, parse_list(parts.next())?);
             // Letters and parts that a later release adds are passed over.
@@ -98,7 +113,12 @@ impl std::str::FromStr for Report {
                 stuck: letters.contains('s'),
                 not_ready: letters.contains('n'),
             };
-            jobs.push(Reported { id, cpus, mems, flags });
+            jobs.push(Reported {
+                id,
+                cpus,
+                mems,
+                flags,
+            });
         }
         Ok(Self { time, cpus, jobs })
     }
@@ -109,14 +129,18 @@ fn list<K>(set: &Set<K>) -> String {
 }
 
 fn parse_list<K>(field: Option<&str>) -> Result<Set<K>> {
-    Ok(field.context("the report is damaged")?.replace('_', ",").parse()?)
+    Ok(field
+        .context("the report is damaged")?
+        .replace('_', ",")
+        .parse()?)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const LINE: &str = "v1;1798199124;0-15;@adm.example.org;51:8-15/1/p;72[3]:4-5_7/0/xsn;@;6://u;end";
+    const LINE: &str =
+        "v1;1798199124;0-15;@adm.example.org;51:8-15/1/p;72[3]:4-5_7/0/xsn;@;6://u;end";
 
     #[test]
     fn a_report_reads_back_as_it_was_written() {

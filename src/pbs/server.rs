@@ -38,7 +38,11 @@ pub enum Answer<T> {
 
 impl<T> Answer<T> {
     pub fn found(&self) -> Option<&T> {
-        if let Self::Found(found) = self { Some(found) } else { None }
+        if let Self::Found(found) = self {
+            Some(found)
+        } else {
+            None
+        }
     }
 }
 
@@ -55,7 +59,12 @@ impl Server {
         let clients = Clients::find(settings, mom);
         // Only OpenPBS has reservations.
         let is_openpbs = clients.include("pbs_rsub") || mom.is_openpbs();
-        Self { clients, is_openpbs, timeout: settings.client_timeout, deadline }
+        Self {
+            clients,
+            is_openpbs,
+            timeout: settings.client_timeout,
+            deadline,
+        }
     }
 
     pub fn is_installed(&self) -> bool {
@@ -70,12 +79,16 @@ impl Server {
         let finished = self.with_id(id, |id| self.read("qstat", &[id]))?;
         match finished.status {
             Some(0) => {
-                let jobs = finished.output.map_err(|cause| unreadable("qstat", cause))?.jobs;
+                let jobs = finished
+                    .output
+                    .map_err(|cause| unreadable("qstat", cause))?
+                    .jobs;
                 let job = jobs.into_iter().find(|job| job.id.matches(id));
                 job.map(Answer::Found).ok_or_else(|| {
-                    Lasting::Clients.mark(
-                        Blame::Passing.error(format!("qstat {id} printed no such job"), "check the server"),
-                    )
+                    Lasting::Clients.mark(Blame::Passing.error(
+                        format!("qstat {id} printed no such job"),
+                        "check the server",
+                    ))
                 })
             }
             // A wrapper or a broken client can end with any status, so the words have to be there too.
@@ -90,7 +103,11 @@ impl Server {
 
     /// Before 6.0.2, Torque's clients turn `12.head` into `12.head.cluster` where the node resolves
     /// `head` that way, and the server then knows no such job. They leave `12.head@head` as it is.
-    fn with_id<T>(&self, id: &JobId, call: impl Fn(&str) -> Result<Finished<T>>) -> Result<Finished<T>> {
+    fn with_id<T>(
+        &self,
+        id: &JobId,
+        call: impl Fn(&str) -> Result<Finished<T>>,
+    ) -> Result<Finished<T>> {
         let first = call(id.as_str())?;
         if first.status != Some(UNKNOWN_JOB)
             || self.is_openpbs
@@ -100,7 +117,11 @@ impl Server {
             return Ok(first);
         }
         let second = call(&format!("{id}@{}", id.server()))?;
-        Ok(if matches!(second.status, Some(0 | UNAUTHORIZED)) { second } else { first })
+        Ok(if matches!(second.status, Some(0 | UNAUTHORIZED)) {
+            second
+        } else {
+            first
+        })
     }
 
     /// What the server says about each of `ids`, in one call where it knows and shows them all.
@@ -109,17 +130,27 @@ impl Server {
         if ids.len() > 1 {
             let arguments: Vec<_> = ids.iter().map(|id| id.as_str()).collect();
             // The status tells of only one of the jobs, so any that is missing is asked for alone.
-            let jobs = self.read("qstat", &arguments)?.output.unwrap_or_default().jobs;
+            let jobs = self
+                .read("qstat", &arguments)?
+                .output
+                .unwrap_or_default()
+                .jobs;
             for job in jobs {
                 // So is one that comes twice: OpenPBS's JSON lets one job's text pass for another's record.
-                found.entry(job.id.clone()).and_modify(|first| *first = None).or_insert(Some(job));
+                found
+                    .entry(job.id.clone())
+                    .and_modify(|first| *first = None)
+                    .or_insert(Some(job));
             }
         }
         ids.iter()
             .map(|&id| {
                 Ok((
                     id.clone(),
-                    found.remove(id).flatten().map_or_else(|| self.job(id), |job| Ok(Answer::Found(job)))?,
+                    found
+                        .remove(id)
+                        .flatten()
+                        .map_or_else(|| self.job(id), |job| Ok(Answer::Found(job)))?,
                 ))
             })
             .collect()
@@ -131,10 +162,11 @@ impl Server {
         for (client, arguments) in [("pbsnodes", self.all_nodes()), ("qstat", &["-t"][..])] {
             let arguments = [self.format(client), arguments].concat();
             let name = format!("{client} {}", arguments.join(" "));
-            let finished =
-                child::stream(self.clients.command(client)?.args(arguments), self.deadline, |output| {
-                    saved.read(&name, output)
-                })?;
+            let finished = child::stream(
+                self.clients.command(client)?.args(arguments),
+                self.deadline,
+                |output| saved.read(&name, output),
+            )?;
             if finished.status != Some(0) {
                 return Err(failure(client, &finished));
             }
@@ -156,17 +188,24 @@ impl Server {
     pub fn node(&self, name: &str) -> Result<ServerNode> {
         let finished = self.read("pbsnodes", &[name])?;
         let nodes = match finished.status {
-            Some(0) => finished.output.map_err(|cause| unreadable("pbsnodes", cause))?.nodes,
+            Some(0) => {
+                finished
+                    .output
+                    .map_err(|cause| unreadable("pbsnodes", cause))?
+                    .nodes
+            }
             // The server may spell the name with more or less of its domain.
             _ if finished.message.contains("Unknown node") || self.is_openpbs => self.nodes()?,
             _ => return Err(failure("pbsnodes", &finished)),
         };
-        find_host(&nodes, |node| &node.name, name).cloned().ok_or_else(|| {
-            Lasting::Name.mark(Blame::Input.error(
-                format!("this node is {name}, but the server has no such node"),
-                "set node_name in the settings to the name that pbsnodes shows",
-            ))
-        })
+        find_host(&nodes, |node| &node.name, name)
+            .cloned()
+            .ok_or_else(|| {
+                Lasting::Name.mark(Blame::Input.error(
+                    format!("this node is {name}, but the server has no such node"),
+                    "set node_name in the settings to the name that pbsnodes shows",
+                ))
+            })
     }
 
     pub fn nodes(&self) -> Result<Vec<ServerNode>> {
@@ -176,7 +215,9 @@ impl Server {
     /// OpenPBS's vnode of exactly that name.
     pub fn vnode(&self, name: &str) -> Result<Option<ServerNode>> {
         let listed = self.pbsnodes(&["-v", name])?;
-        Ok(listed.into_iter().find(|vnode| vnode.vnode.eq_ignore_ascii_case(name)))
+        Ok(listed
+            .into_iter()
+            .find(|vnode| vnode.vnode.eq_ignore_ascii_case(name)))
     }
 
     pub fn vnodes(&self) -> Result<Vec<ServerNode>> {
@@ -188,11 +229,16 @@ impl Server {
         if finished.status != Some(0) {
             return Err(failure("pbsnodes", &finished));
         }
-        Ok(finished.output.map_err(|cause| unreadable("pbsnodes", cause))?.nodes)
+        Ok(finished
+            .output
+            .map_err(|cause| unreadable("pbsnodes", cause))?
+            .nodes)
     }
 
     pub fn set_comment(&self, id: &JobId, comment: &str, node: &str) -> Result<()> {
-        let finished = self.with_id(id, |id| self.run("qalter", &["-W", &comment_argument(comment), id]))?;
+        let finished = self.with_id(id, |id| {
+            self.run("qalter", &["-W", &comment_argument(comment), id])
+        })?;
         match finished.status {
             Some(0) => Ok(()),
             Some(UNAUTHORIZED | READ_ONLY) => Err(not_an_operator(node)),
@@ -205,17 +251,25 @@ impl Server {
     pub fn report_of(&self, host: &str, port: Option<u16>) -> Result<Option<Report>> {
         let refuse = |cause: String| {
             let cure = format!("see that the mom on {host} is up, and run cpusetctl doctor there");
-            Lasting::No.mark(
-                Blame::Passing
-                    .error(format!("momctl -q cpusets on {host} gave no report: {cause:.200}"), cure),
-            )
+            Lasting::No.mark(Blame::Passing.error(
+                format!("momctl -q cpusets on {host} gave no report: {cause:.200}"),
+                cure,
+            ))
         };
         let is_local = |error: &_| Blame::of(error) != Blame::Passing;
         let said = self.momctl(host, port, &["-q", "cpusets"]);
-        let said =
-            said.map_err(|error| if is_local(&error) { error } else { refuse(text::cause(&error)) })?;
+        let said = said.map_err(|error| {
+            if is_local(&error) {
+                error
+            } else {
+                refuse(text::cause(&error))
+            }
+        })?;
         match said.find("v1;") {
-            Some(start) => said[start..].parse().map(Some).map_err(|cause| refuse(format!("{cause}"))),
+            Some(start) => said[start..]
+                .parse()
+                .map(Some)
+                .map_err(|cause| refuse(format!("{cause}"))),
             None if said.contains(NO_SUCH_RESOURCE) => Ok(None),
             None => Err(refuse(said.trim().to_owned())),
         }
@@ -231,13 +285,18 @@ impl Server {
 
     /// Runs one command, and returns its output.
     pub fn qmgr(&self, command: &str, file: Option<&Path>) -> Result<String> {
-        let command = file.map_or(command.to_owned(), |file| format!("{command} {}", file.display()));
+        let command = file.map_or(command.to_owned(), |file| {
+            format!("{command} {}", file.display())
+        });
         let finished = self.run("qmgr", &["-c", &command])?;
         if finished.status == Some(0) {
             return Ok(finished.output);
         }
         let cure = "run this as root on the server's host, with the server up";
-        Err(Blame::Node.error(format!("qmgr -c '{command}' failed: {}", finished.message), cure))
+        Err(Blame::Node.error(
+            format!("qmgr -c '{command}' failed: {}", finished.message),
+            cure,
+        ))
     }
 
     /// The attributes that a `list` command of qmgr prints; `None` if there is no such object.
@@ -270,7 +329,10 @@ impl Server {
     fn read(&self, client: &str, arguments: &[&str]) -> Result<Finished<Result<xml::Records>>> {
         let deadline = self.deadline.at_most(self.timeout);
         child::stream(
-            self.clients.command(client)?.args(self.format(client)).args(arguments),
+            self.clients
+                .command(client)?
+                .args(self.format(client))
+                .args(arguments),
             deadline,
             |output| {
                 if !self.is_openpbs {
@@ -281,15 +343,21 @@ impl Server {
                 anyhow::ensure!(saved.damage.is_empty(), "{}", saved.damage.join("; "));
                 // pbsnodes prints a record for a name that the server doesn't know, too, and exits with 0.
                 saved.nodes.retain(|node| node.is_openpbs);
-                Ok(xml::Records { jobs: saved.jobs, nodes: saved.nodes })
+                Ok(xml::Records {
+                    jobs: saved.jobs,
+                    nodes: saved.nodes,
+                })
             },
         )
         .map_err(unfinished)
     }
 
     fn run(&self, client: &str, arguments: &[&str]) -> Result<Finished<String>> {
-        child::run(self.clients.command(client)?.args(arguments), self.deadline.at_most(self.timeout))
-            .map_err(unfinished)
+        child::run(
+            self.clients.command(client)?.args(arguments),
+            self.deadline.at_most(self.timeout),
+        )
+        .map_err(unfinished)
     }
 }
 
@@ -298,14 +366,20 @@ fn unfinished(error: anyhow::Error) -> anyhow::Error {
     if Blame::of(&error) == Blame::Passing {
         return Lasting::Server.mark(error);
     }
-    Lasting::Clients
-        .mark(Blame::Node.error(text::cause(&error), "mend or reinstall PBS's clients on this node"))
+    Lasting::Clients.mark(Blame::Node.error(
+        text::cause(&error),
+        "mend or reinstall PBS's clients on this node",
+    ))
 }
 
 fn attributes_in(listing: &str) -> Attributes {
     let text = listing.replace("\n\t", "");
-    let pairs = text.lines().filter_map(|line| line.split_once(" = ").or(line.split_once(": ")));
-    pairs.map(|(name, value)| (name.trim(), value.trim())).collect()
+    let pairs = text
+        .lines()
+        .filter_map(|line| line.split_once(" = ").or(line.split_once(": ")));
+    pairs
+        .map(|(name, value)| (name.trim(), value.trim()))
+        .collect()
 }
 
 pub fn unknown_job() -> anyhow::Error {
@@ -318,23 +392,30 @@ pub fn unknown_job() -> anyhow::Error {
 fn failure<T>(client: &str, finished: &Finished<T>) -> anyhow::Error {
     let status = match finished.status {
         Some(UNKNOWN_JOB) => {
-            "status 153 but no message, so it is unproven that the server doesn't know this job".to_owned()
+            "status 153 but no message, so it is unproven that the server doesn't know this job"
+                .to_owned()
         }
         Some(status) => format!("status {status}: {}", finished.message),
         None => format!("a signal: {}", finished.message),
     };
     let by_hand = format!("run {client} as root on this node, and mend or reinstall it");
     let (blame, lasting, cure) = match finished.status {
-        Some(NO_TRQAUTHD) => (Blame::Passing, Lasting::Clients, "start trqauthd on this node".to_owned()),
+        Some(NO_TRQAUTHD) => (
+            Blame::Passing,
+            Lasting::Clients,
+            "start trqauthd on this node".to_owned(),
+        ),
         Some(NO_SERVER) => (
             Blame::Passing,
             Lasting::Server,
             "see that pbs_server is up and can be reached from this node".to_owned(),
         ),
         None | Some(126 | 127 | UNKNOWN_JOB) => (Blame::Node, Lasting::Clients, by_hand),
-        Some(_) => {
-            (Blame::Passing, Lasting::Server, format!("see that pbs_server is up; if it is, {by_hand}"))
-        }
+        Some(_) => (
+            Blame::Passing,
+            Lasting::Server,
+            format!("see that pbs_server is up; if it is, {by_hand}"),
+        ),
     };
     lasting.mark(blame.error(format!("{client} ended with {status}"), cure))
 }
@@ -371,6 +452,9 @@ mod tests {
         assert_eq!(comment_argument("a:0,2 | ok"), "comment=a:0,2 | ok");
         assert_eq!(comment_argument("x,depend=y"), "comment=\"x,depend=y\"");
         assert_eq!(comment_argument("x\",depend=y"), "comment='x\",depend=y'");
-        assert_eq!(comment_argument("x\"',depend=y"), "comment=\"x'',depend=y\"");
+        assert_eq!(
+            comment_argument("x\"',depend=y"),
+            "comment=\"x'',depend=y\""
+        );
     }
 }

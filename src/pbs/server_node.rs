@@ -67,10 +67,17 @@ impl ServerNode {
             .with_context(|| format!("\"{:.80}\" is not a node's name", attributes.get("name")))?
             .to_owned();
         let listed = attributes.get("jobs");
-        let id_comes_first = listed.split('/').next().is_some_and(|first| first.contains('.'));
+        let id_comes_first = listed
+            .split('/')
+            .next()
+            .is_some_and(|first| first.contains('.'));
         let is_openpbs =
             attributes.has("Mom") || attributes.has("resources_available.ncpus") || id_comes_first;
-        let jobs = if is_openpbs { parse_openpbs_jobs(listed) } else { parse_jobs(listed) };
+        let jobs = if is_openpbs {
+            parse_openpbs_jobs(listed)
+        } else {
+            parse_jobs(listed)
+        };
         Ok(Self {
             np: attributes
                 .get("np")
@@ -102,7 +109,8 @@ impl ServerNode {
     /// `pbsnodes` has no flag for an exclusive job: it shows a full node with slots to spare.
     pub fn has_exclusive_job(&self) -> bool {
         let spare = |slots: &Slots| self.np.is_some_and(|np| slots.len() < np);
-        self.state.contains("job-exclusive") && matches!(&self.jobs[..], [(_, slots)] if spare(slots))
+        self.state.contains("job-exclusive")
+            && matches!(&self.jobs[..], [(_, slots)] if spare(slots))
     }
 }
 
@@ -111,7 +119,9 @@ fn parse_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
     let mut jobs = BTreeMap::<JobId, Vec<Slots>>::new();
     let mut pending = Vec::new();
     for item in items(text) {
-        let (slots, id) = item.split_once('/').map_or((item, None), |(slots, id)| (slots, Some(id)));
+        let (slots, id) = item
+            .split_once('/')
+            .map_or((item, None), |(slots, id)| (slots, Some(id)));
         pending.push(slots.parse()?);
         if let Some(id) = id {
             jobs.entry(id.parse()?).or_default().append(&mut pending);
@@ -133,18 +143,32 @@ fn parse_openpbs_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
 
 /// PBS Pro says `<various>` for a host whose vnodes differ.
 fn items(text: &str) -> impl Iterator<Item = &str> {
-    text.split([',', '+']).map(str::trim).filter(|item| !item.is_empty() && *item != "<various>")
+    text.split([',', '+'])
+        .map(str::trim)
+        .filter(|item| !item.is_empty() && *item != "<various>")
 }
 
 fn merged(jobs: BTreeMap<JobId, Vec<Slots>>) -> Vec<(JobId, Slots)> {
-    jobs.into_iter().map(|(id, slots)| (id, Slots::union_of(&slots))).collect()
+    jobs.into_iter()
+        .map(|(id, slots)| (id, Slots::union_of(&slots)))
+        .collect()
 }
 
 /// The hook has reaped the dead just before it reports, so the mom had all the report's jobs.
 fn openpbs_status(line: &str) -> Status {
-    let report = (!line.is_empty()).then(|| line.parse::<Report>().map_err(|error| format!("{error:#}")));
-    let jobs = report.iter().flatten().flat_map(|report| &report.jobs).map(|job| job.id.clone()).collect();
-    Status { time: None, jobs, report }
+    let report =
+        (!line.is_empty()).then(|| line.parse::<Report>().map_err(|error| format!("{error:#}")));
+    let jobs = report
+        .iter()
+        .flatten()
+        .flat_map(|report| &report.jobs)
+        .map(|job| job.id.clone())
+        .collect();
+    Status {
+        time: None,
+        jobs,
+        report,
+    }
 }
 
 /// Fields are separated by commas, which also occur in the brackets after each of the mom's jobs.
@@ -152,8 +176,11 @@ fn parse_status(text: &str) -> Status {
     let mut depth = 0usize;
     let mut is_outside = |character: &char| {
         let was_outside = depth == 0;
-        depth =
-            if *character == '(' { depth + 1 } else { depth.saturating_sub(usize::from(*character == ')')) };
+        depth = if *character == '(' {
+            depth + 1
+        } else {
+            depth.saturating_sub(usize::from(*character == ')'))
+        };
         was_outside && depth == 0
     };
     let field = |name: &str| {
@@ -169,11 +196,15 @@ fn parse_status(text: &str) -> Status {
         .take_while(|&character| character != ',')
         .collect();
     // It comes after any gres of the site's own.
-    let report =
-        field("gres=").and_then(|gres| gres.split_once("cpusets:")).map(|(_, line)| until_comma(line));
+    let report = field("gres=")
+        .and_then(|gres| gres.split_once("cpusets:"))
+        .map(|(_, line)| until_comma(line));
     Status {
         time: field("rectime=").and_then(|time| until_comma(time).trim().parse().ok()),
-        jobs: jobs.split_whitespace().filter_map(|id| id.parse().ok()).collect(),
+        jobs: jobs
+            .split_whitespace()
+            .filter_map(|id| id.parse().ok())
+            .collect(),
         report: report.map(|line| line.parse().map_err(|error| format!("{error:#}"))),
     }
 }
@@ -210,17 +241,28 @@ mod tests {
     fn the_status_gives_the_moms_jobs_and_its_report() {
         let text = "rectime=17,jobs=1.s(cput=1,mem=2kb) 2.s(a=b),state=free,gres=scratch:5+cpusets:v1;9;0-3;end,netload=0";
         let status = node(&[("status", text)]).unwrap().status;
-        assert_eq!((status.time, status.jobs.len(), status.jobs[1].as_str()), (Some(17), 2, "2.s"));
+        assert_eq!(
+            (status.time, status.jobs.len(), status.jobs[1].as_str()),
+            (Some(17), 2, "2.s")
+        );
         assert_eq!(status.report.unwrap().unwrap().time, 9);
         assert!(
-            node(&[("status", "gres=cpusets:v1;9;0-3;e,netload=0")]).unwrap().status.report.unwrap().is_err()
+            node(&[("status", "gres=cpusets:v1;9;0-3;e,netload=0")])
+                .unwrap()
+                .status
+                .report
+                .unwrap()
+                .is_err()
         );
     }
 
     #[test]
     fn a_full_node_with_slots_to_spare_has_an_exclusive_job() {
-        let exclusive =
-            |state, jobs| node(&[("state", state), ("np", "4"), ("jobs", jobs)]).unwrap().has_exclusive_job();
+        let exclusive = |state, jobs| {
+            node(&[("state", state), ("np", "4"), ("jobs", jobs)])
+                .unwrap()
+                .has_exclusive_job()
+        };
         assert!(exclusive("job-exclusive", "0/1.s"));
         assert!(
             !exclusive("job-exclusive", "0-3/1.s")

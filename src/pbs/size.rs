@@ -12,7 +12,11 @@ pub fn parse_size(text: &str) -> Result<u64> {
     let digits = lower.find(|character: char| !character.is_ascii_digit() && character != '.');
     let (number, unit) = lower.split_at(digits.unwrap_or(lower.len()));
     let unit = unit.trim_start();
-    let power = unit.chars().next().and_then(|prefix| "kmgtp".find(prefix)).map_or(0, |index| index + 1);
+    let power = unit
+        .chars()
+        .next()
+        .and_then(|prefix| "kmgtp".find(prefix))
+        .map_or(0, |index| index + 1);
     let factor = match &unit[power.min(1)..] {
         "" | "b" | "ib" => Some(1.0),
         "w" => Some(WORD_BYTES),
@@ -20,7 +24,10 @@ pub fn parse_size(text: &str) -> Result<u64> {
     };
     match number.parse::<f64>().ok().zip(factor) {
         Some((number, factor)) => Ok((number * factor * 1024f64.powi(power as i32)) as u64),
-        None => Err(Blame::Input.error(format!("\"{text:.40}\" is not a size"), "write it as 512mb or 4gb")),
+        None => Err(Blame::Input.error(
+            format!("\"{text:.40}\" is not a size"),
+            "write it as 512mb or 4gb",
+        )),
     }
 }
 

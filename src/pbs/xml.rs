@@ -34,11 +34,17 @@ pub fn parse(text: &str) -> Result<Records> {
         match reader.read_event()? {
             Event::Start(tag) => match tag.name().as_ref() {
                 "Data" => inside_data = true,
-                "job" => records.jobs.push(Job::from_attributes(attributes(&mut reader, job_file_wants)?)?),
-                "Job" => records.jobs.push(Job::from_attributes(attributes(&mut reader, Job::wants)?)?),
-                "Node" => records
-                    .nodes
-                    .push(ServerNode::from_attributes(attributes(&mut reader, ServerNode::wants)?)?),
+                "job" => records.jobs.push(Job::from_attributes(attributes(
+                    &mut reader,
+                    job_file_wants,
+                )?)?),
+                "Job" => records
+                    .jobs
+                    .push(Job::from_attributes(attributes(&mut reader, Job::wants)?)?),
+                "Node" => records.nodes.push(ServerNode::from_attributes(attributes(
+                    &mut reader,
+                    ServerNode::wants,
+                )?)?),
                 other => bail!("<{other:.40}> is no job or node"),
             },
             Event::End(_) => inside_data = false,
@@ -58,12 +64,16 @@ fn job_file_wants(attribute: &str) -> bool {
 /// Reads to the end of the record whose start tag was just read.
 fn attributes(reader: &mut Reader<&[u8]>, wanted: fn(&str) -> bool) -> Result<Attributes> {
     let mut attributes = Attributes::default();
-    let (mut name, mut value, mut is_wanted) = (String::with_capacity(64), String::with_capacity(128), false);
+    let (mut name, mut value, mut is_wanted) =
+        (String::with_capacity(64), String::with_capacity(128), false);
     let mut name_lengths = Vec::new();
     loop {
         match reader.read_event()? {
             Event::Start(tag) => {
-                ensure!(name_lengths.len() < MAX_DEPTH, "the XML nests deeper than {MAX_DEPTH}");
+                ensure!(
+                    name_lengths.len() < MAX_DEPTH,
+                    "the XML nests deeper than {MAX_DEPTH}"
+                );
                 name_lengths.push(name.len());
                 // Only a job file has this wrapper.
                 if tag.name().as_ref() != "attributes" {
@@ -80,7 +90,9 @@ fn attributes(reader: &mut Reader<&[u8]>, wanted: fn(&str) -> bool) -> Result<At
                 _ => value.push_str(resolve_xml_entity(&entity).unwrap_or("\u{fffd}")),
             },
             Event::End(_) => {
-                let Some(length) = name_lengths.pop() else { return Ok(attributes) };
+                let Some(length) = name_lengths.pop() else {
+                    return Ok(attributes);
+                };
                 if std::mem::take(&mut is_wanted) {
                     attributes.insert(&name, &value)?;
                 }
@@ -99,9 +111,13 @@ mod tests {
 
     #[test]
     fn a_job_file_gives_slots_ports_and_owner() {
-        let records = read(&include_bytes!("../../tests/captures/torque/two-nodes.JB")[..]).unwrap();
+        let records =
+            read(&include_bytes!("../../tests/captures/torque/two-nodes.JB")[..]).unwrap();
         let job = &records.jobs[0];
-        assert_eq!((job.id.as_str(), job.uid, job.user.as_str()), ("0.tg036", Some(2001), "user1"));
+        assert_eq!(
+            (job.id.as_str(), job.uid, job.user.as_str()),
+            ("0.tg036", Some(2001), "user1")
+        );
         assert_eq!(job.exec_host, "tg036/0-1+tg037/0-1".parse().unwrap());
         assert_eq!(job.port_of(&job.exec_host.0[1]), Some(30003));
         assert_eq!(job.asked.as_ref().unwrap().cpus, 4);
@@ -109,16 +125,23 @@ mod tests {
 
     #[test]
     fn no_output_and_an_empty_list_are_no_jobs() {
-        for text in ["", "\n", "<Data></Data>", "<?xml version=\"1.0\"?>\n<Data/>"] {
+        for text in [
+            "",
+            "\n",
+            "<Data></Data>",
+            "<?xml version=\"1.0\"?>\n<Data/>",
+        ] {
             assert!(read(text.as_bytes()).unwrap().jobs.is_empty(), "{text}");
         }
     }
 
     #[test]
     fn escaped_text_stays_text() {
-        let text =
-            "<Data><Job><Job_Id> 1.s </Job_Id><comment>&lt;exec_host&gt; &#65; & b</comment></Job></Data>";
-        assert_eq!(read(text.as_bytes()).unwrap().jobs[0].comment.as_deref(), Some("<exec_host> A & b"));
+        let text = "<Data><Job><Job_Id> 1.s </Job_Id><comment>&lt;exec_host&gt; &#65; & b</comment></Job></Data>";
+        assert_eq!(
+            read(text.as_bytes()).unwrap().jobs[0].comment.as_deref(),
+            Some("<exec_host> A & b")
+        );
     }
 
     #[test]
@@ -128,7 +151,10 @@ mod tests {
             ("qstat: Unknown Job Id", "not XML"),
             ("<Data><Job><Job_Id>1.s</Job_Id></Job>", "cut short"),
             ("<Data><Job><Job_Id>1.s</Job_Id>", "cut short"),
-            ("<Job><Job_Id>1</Job_Id><exec_host>a/0</exec_host><exec_host>a/1</exec_host></Job>", "twice"),
+            (
+                "<Job><Job_Id>1</Job_Id><exec_host>a/0</exec_host><exec_host>a/1</exec_host></Job>",
+                "twice",
+            ),
             (&deep, "deeper"),
         ] {
             let error = read(text.as_bytes()).unwrap_err().to_string();

@@ -46,7 +46,12 @@ pub fn choose<'a>(machine: &Machine, free: &[&'a Cpus], wish: &Wish) -> Choice<'
     let candidates = candidates(machine, &by_domain, wish);
     let rank = |(domains, cost): (Vec<usize>, Cost)| {
         let packing = fill(&by_domain, &domains, wish.count);
-        let Cost { gpu_distance, missing_memory, distance, free } = cost;
+        let Cost {
+            gpu_distance,
+            missing_memory,
+            distance,
+            free,
+        } = cost;
         (
             Rank {
                 gpu_distance,
@@ -60,8 +65,10 @@ pub fn choose<'a>(machine: &Machine, free: &[&'a Cpus], wish: &Wish) -> Choice<'
             packing,
         )
     };
-    let mut ranked: Vec<_> =
-        node_search::best_sets(&candidates, wish.count, wish.request.memory).into_iter().map(rank).collect();
+    let mut ranked: Vec<_> = node_search::best_sets(&candidates, wish.count, wish.request.memory)
+        .into_iter()
+        .map(rank)
+        .collect();
     ranked.sort_by(|a, b| a.0.cmp(&b.0));
     let why = explain(machine, &ranked[0].0, ranked.get(1).map(|(rank, _)| rank));
     let mut units = ranked.swap_remove(0).1.units;
@@ -71,8 +78,11 @@ pub fn choose<'a>(machine: &Machine, free: &[&'a Cpus], wish: &Wish) -> Choice<'
 
 fn candidates(machine: &Machine, by_domain: &[Vec<Unit>], wish: &Wish) -> Vec<Candidate> {
     // The first of a domain's nodes is the one with its CPUs; any others are memory alone.
-    let homes: Vec<_> =
-        machine.domains.iter().map(|domain| domain.nodes.first().unwrap_or(u32::MAX)).collect();
+    let homes: Vec<_> = machine
+        .domains
+        .iter()
+        .map(|domain| domain.nodes.first().unwrap_or(u32::MAX))
+        .collect();
     let candidate = |(index, units): (usize, &Vec<Unit>)| Candidate {
         free: units.len(),
         settled: machine.domains[index].cpus.intersects(wish.settled),
@@ -81,8 +91,16 @@ fn candidates(machine: &Machine, by_domain: &[Vec<Unit>], wish: &Wish) -> Vec<Ca
             .iter()
             .filter_map(|node| wish.room.get(&node))
             .fold(0, |sum: u64, room| sum.saturating_add(*room)),
-        to_gpus: wish.request.near.iter().map(|node| machine.distance(homes[index], node)).collect(),
-        to_others: homes.iter().map(|&other| machine.distance(homes[index], other)).collect(),
+        to_gpus: wish
+            .request
+            .near
+            .iter()
+            .map(|node| machine.distance(homes[index], node))
+            .collect(),
+        to_others: homes
+            .iter()
+            .map(|&other| machine.distance(homes[index], other))
+            .collect(),
     };
     by_domain.iter().enumerate().map(candidate).collect()
 }
@@ -101,8 +119,11 @@ fn fill<'a>(by_domain: &[Vec<Unit<'a>>], domains: &[usize], count: usize) -> Pac
 
 /// Names the first point of the ranking on which the runner-up lost.
 fn explain(machine: &Machine, best: &Rank, second: Option<&Rank>) -> String {
-    let nodes: Mems =
-        best.domains.iter().filter_map(|&domain| machine.domains[domain].nodes.first()).collect();
+    let nodes: Mems = best
+        .domains
+        .iter()
+        .filter_map(|&domain| machine.domains[domain].nodes.first())
+        .collect();
     let reason = match second {
         None => "no other has room",
         Some(other) if best.gpu_distance != other.gpu_distance => "nearest to its GPUs or vnodes",

@@ -18,10 +18,14 @@ pub struct Chosen {
 }
 
 pub fn room(machine: &Machine, holders: &[Holder]) -> Room {
-    let ordinary = machine.nodes.iter().filter(|node| node.usable && !node.is_gpu);
+    let ordinary = machine
+        .nodes
+        .iter()
+        .filter(|node| node.usable && !node.is_gpu);
     let mut room: Room = ordinary.map(|node| (node.id, node.bytes)).collect();
     for (node, bytes) in holders.iter().flat_map(|holder| &holder.layout.memory) {
-        room.entry(*node).and_modify(|left| *left = left.saturating_sub(*bytes));
+        room.entry(*node)
+            .and_modify(|left| *left = left.saturating_sub(*bytes));
     }
     room
 }
@@ -38,20 +42,32 @@ pub fn choose(
     let distance = |from: &Mems, to: u32| from.iter().map(|node| machine.distance(node, to)).min();
     let mut near = Mems::default();
     for domain in machine.domains_of(cpus) {
-        let mut local: Mems = domain.nodes.iter().filter(|node| room.contains_key(node)).collect();
+        let mut local: Mems = domain
+            .nodes
+            .iter()
+            .filter(|node| room.contains_key(node))
+            .collect();
         if local.is_empty() {
-            let nearest = room.keys().min_by_key(|&&node| distance(&domain.nodes, node));
+            let nearest = room
+                .keys()
+                .min_by_key(|&&node| distance(&domain.nodes, node));
             local = Mems::single(*nearest.ok_or(Refusal::NoMemory)?);
         }
         near = near.union(&local);
     }
 
     // First touch fills the near nodes together, and only then spills to the others.
-    let near_room = near.iter().fold(0, |sum: u64, node| sum.saturating_add(room[&node]));
+    let near_room = near
+        .iter()
+        .fold(0, |sum: u64, node| sum.saturating_add(room[&node]));
     let near_part = u128::from(wanted.min(near_room));
     let share = |node| (near_part * u128::from(room[&node]) / u128::from(near_room.max(1))) as u64;
     let mut shares: BTreeMap<u32, u64> = near.iter().map(|node| (node, share(node))).collect();
-    let mut far: Vec<u32> = room.keys().copied().filter(|&node| !near.contains(node)).collect();
+    let mut far: Vec<u32> = room
+        .keys()
+        .copied()
+        .filter(|&node| !near.contains(node))
+        .collect();
     far.sort_by_cached_key(|&node| (distance(&home, node), room[&node] == 0));
     let mut missing = wanted.saturating_sub(near_room);
     for node in far {
@@ -64,20 +80,33 @@ pub fn choose(
 
     // What fits nowhere is still promised, and later jobs have to reckon with it.
     let unplaced = wanted.saturating_sub(shares.values().sum());
-    shares.values_mut().take(1).for_each(|bytes| *bytes += unplaced);
+    shares
+        .values_mut()
+        .take(1)
+        .for_each(|bytes| *bytes += unplaced);
     let used: Mems = shares.keys().copied().collect();
     shares.retain(|_, bytes| *bytes > 0);
     let note = if all {
         None
     } else if used != near {
-        Some(format!("memory nodes {} added to fit its memory", used.without(&near)))
+        Some(format!(
+            "memory nodes {} added to fit its memory",
+            used.without(&near)
+        ))
     } else {
-        (!near.is_subset(&home)).then(|| format!("no local memory, so the nearest: {}", near.without(&home)))
+        (!near.is_subset(&home))
+            .then(|| format!("no local memory, so the nearest: {}", near.without(&home)))
     };
     // Any of the GPUs can be the job's, and CUDA fails to start without its GPU's memory node.
-    let given =
-        machine.nodes.iter().filter(|node| node.usable && (all || node.is_gpu || used.contains(node.id)));
-    Ok(Chosen { mems: given.map(|node| node.id).collect(), shares, note })
+    let given = machine
+        .nodes
+        .iter()
+        .filter(|node| node.usable && (all || node.is_gpu || used.contains(node.id)));
+    Ok(Chosen {
+        mems: given.map(|node| node.id).collect(),
+        shares,
+        note,
+    })
 }
 
 /// The layouts, by their index, whose memory nodes are promised twice over, each with the nodes that it needs.
@@ -90,18 +119,31 @@ pub fn widen(machine: &Machine, layouts: &[&Layout]) -> Vec<(usize, Mems)> {
     let nodes_of = |layout: &Layout| layout.mems.intersection(&ordinary);
     // Jobs with the same nodes fare alike: by those, the nodes that they get and the sum of their requests.
     let mut groups = BTreeMap::<Mems, (Mems, u128)>::new();
-    for layout in layouts.iter().filter(|layout| layout.mems.intersects(&ordinary)) {
-        groups.entry(nodes_of(layout)).or_insert((nodes_of(layout), 0)).1 += u128::from(layout.promised());
+    for layout in layouts
+        .iter()
+        .filter(|layout| layout.mems.intersects(&ordinary))
+    {
+        groups
+            .entry(nodes_of(layout))
+            .or_insert((nodes_of(layout), 0))
+            .1 += u128::from(layout.promised());
     }
     let is_short = |groups: &BTreeMap<Mems, (Mems, u128)>, nodes: &Mems| {
-        let rivals = groups.values().filter(|(others, _)| others.intersects(nodes));
+        let rivals = groups
+            .values()
+            .filter(|(others, _)| others.intersects(nodes));
         let bytes = nodes.iter().map(|node| u128::from(capacity[&node]));
         *nodes != ordinary && rivals.map(|(_, promised)| promised).sum::<u128>() > bytes.sum()
     };
-    while let Some((home, (nodes, promised))) = groups.iter().find(|(_, (nodes, _))| is_short(&groups, nodes))
+    while let Some((home, (nodes, promised))) = groups
+        .iter()
+        .find(|(_, (nodes, _))| is_short(&groups, nodes))
     {
         let distance = |&to: &u32| home.iter().map(|from| machine.distance(from, to)).min();
-        let wider = nodes.iter().chain(ordinary.without(nodes).iter().min_by_key(distance)).collect();
+        let wider = nodes
+            .iter()
+            .chain(ordinary.without(nodes).iter().min_by_key(distance))
+            .collect();
         groups.insert(home.clone(), (wider, *promised));
     }
     let wider = |(index, layout): (usize, &&Layout)| {
@@ -123,6 +165,13 @@ pub fn oom_score_adj(machine: &Machine, promised: u64, taken: &[u16]) -> u16 {
     const LOWEST: u16 = 50;
     let smallest_node = room(machine, &[]).into_values().min().unwrap_or(0).max(1);
     let request = (u128::from(promised) * 1000 / u128::from(smallest_node)).min(1000) as u16;
-    let wanted = if promised == 0 { HIGHEST } else { (HIGHEST - STEPS).saturating_sub(request).max(LOWEST) };
-    (0..STEPS).map(|step| wanted - step).find(|score| !taken.contains(score)).unwrap_or(wanted)
+    let wanted = if promised == 0 {
+        HIGHEST
+    } else {
+        (HIGHEST - STEPS).saturating_sub(request).max(LOWEST)
+    };
+    (0..STEPS)
+        .map(|step| wanted - step)
+        .find(|score| !taken.contains(score))
+        .unwrap_or(wanted)
 }

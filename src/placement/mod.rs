@@ -70,7 +70,9 @@ pub struct Layout {
 impl Layout {
     /// The job's whole request on this host, in bytes.
     pub fn promised(&self) -> u64 {
-        self.memory.values().fold(0, |sum, bytes| sum.saturating_add(*bytes))
+        self.memory
+            .values()
+            .fold(0, |sum, bytes| sum.saturating_add(*bytes))
     }
 }
 
@@ -89,15 +91,17 @@ impl Holder {
     /// Whether the server has given the new job something that this one holds, which it does only
     /// if this one is suspended or dead.
     pub fn competes_with(&self, request: &Request, map: &SlotMap, mode: Mode) -> bool {
-        let has_its_unit = |slot| map.unit(slot).is_some_and(|unit| unit.intersects(&self.layout.cpus));
+        let has_its_unit = |slot| {
+            map.unit(slot)
+                .is_some_and(|unit| unit.intersects(&self.layout.cpus))
+        };
         // In align mode units and slots part ways, but a holder without units has only its CPUs to go by.
         let goes_by_cpus = mode != Mode::Align || self.layout.units.is_empty();
         self.exclusive
             || request.exclusive
-            || request
-                .slots
-                .iter()
-                .any(|slot| self.layout.units.contains_key(&slot) || goes_by_cpus && has_its_unit(slot))
+            || request.slots.iter().any(|slot| {
+                self.layout.units.contains_key(&slot) || goes_by_cpus && has_its_unit(slot)
+            })
     }
 }
 
@@ -120,14 +124,22 @@ pub fn place(
     if request.slots.is_empty() {
         return Err(Refusal::NoSlots);
     }
-    let beyond: Slots = request.slots.iter().filter(|&slot| map.unit(slot).is_none()).collect();
+    let beyond: Slots = request
+        .slots
+        .iter()
+        .filter(|&slot| map.unit(slot).is_none())
+        .collect();
     if !beyond.is_empty() {
         return Err(Refusal::NoSuchCpu(beyond));
     }
     let room = memory::room(machine, holders);
     let (units, cpus, mut why) = if request.exclusive {
         let cpus = whole_node(machine, map, holders)?;
-        (BTreeMap::new(), cpus, "the job has the node to itself".to_owned())
+        (
+            BTreeMap::new(),
+            cpus,
+            "the job has the node to itself".to_owned(),
+        )
     } else {
         let (units, why) = choose_units(machine, map, policy, request, holders, &room)?;
         let cpus = Cpus::union_of(units.values());
@@ -140,8 +152,17 @@ pub fn place(
     if let Some(note) = chosen.note {
         why = format!("{why}; {note}");
     }
-    let mut layout = Layout { cpus, mems: chosen.mems, units, memory: chosen.shares };
-    let layouts: Vec<_> = holders.iter().map(|holder| &holder.layout).chain([&layout]).collect();
+    let mut layout = Layout {
+        cpus,
+        mems: chosen.mems,
+        units,
+        memory: chosen.shares,
+    };
+    let layouts: Vec<_> = holders
+        .iter()
+        .map(|holder| &holder.layout)
+        .chain([&layout])
+        .collect();
     let mut widened = memory::widen(machine, &layouts);
     if let Some((_, mems)) = widened.pop_if(|(index, _)| *index == holders.len()) {
         why = format!(
@@ -150,7 +171,11 @@ pub fn place(
         );
         layout.mems = mems;
     }
-    Ok(Placed { layout, why, widened })
+    Ok(Placed {
+        layout,
+        why,
+        widened,
+    })
 }
 
 fn whole_node(machine: &Machine, map: &SlotMap, holders: &[Holder]) -> Result<Cpus, Refusal> {
@@ -158,7 +183,10 @@ fn whole_node(machine: &Machine, map: &SlotMap, holders: &[Holder]) -> Result<Cp
     if cpus.is_empty() {
         return Err(Refusal::TooFew { wanted: 1, free: 0 });
     }
-    match holders.iter().find(|holder| holder.stuck && holder.layout.cpus.intersects(&cpus)) {
+    match holders
+        .iter()
+        .find(|holder| holder.stuck && holder.layout.cpus.intersects(&cpus))
+    {
         Some(holder) => Err(Refusal::held(holder, &cpus)),
         None => Ok(cpus),
     }
@@ -172,7 +200,10 @@ fn choose_units(
     holders: &[Holder],
     room: &memory::Room,
 ) -> Result<(BTreeMap<u32, Cpus>, String), Refusal> {
-    let blocking: Vec<_> = holders.iter().filter(|holder| holder.stuck || !holder.exclusive).collect();
+    let blocking: Vec<_> = holders
+        .iter()
+        .filter(|holder| holder.stuck || !holder.exclusive)
+        .collect();
     let held = Cpus::union_of(blocking.iter().map(|holder| &holder.layout.cpus));
     let mut units = shared_units(machine, map, policy, &request.slots, &blocking);
     let shared: Slots = units.keys().copied().collect();
@@ -181,17 +212,26 @@ fn choose_units(
 
     if policy.mode != Mode::Align {
         let own = |slot: &u32| &map.units[*slot as usize];
-        let unusable: Slots =
-            open.iter().copied().filter(|slot| !own(slot).is_subset(&machine.usable)).collect();
+        let unusable: Slots = open
+            .iter()
+            .copied()
+            .filter(|slot| !own(slot).is_subset(&machine.usable))
+            .collect();
         if !unusable.is_empty() {
             return Err(Refusal::Unusable(unusable));
         }
         let wanted = Cpus::union_of(open.iter().map(own));
-        if let Some(holder) = blocking.iter().find(|holder| holder.layout.cpus.intersects(&wanted)) {
+        if let Some(holder) = blocking
+            .iter()
+            .find(|holder| holder.layout.cpus.intersects(&wanted))
+        {
             if !policy.may_deviate {
                 return Err(Refusal::held(holder, &wanted));
             }
-            reasons.push(format!("CPUs {} are held, so others stand in", wanted.intersection(&held)));
+            reasons.push(format!(
+                "CPUs {} are held, so others stand in",
+                wanted.intersection(&held)
+            ));
         } else {
             reasons.push(format!("the {} of its slots", map.noun()));
         }
@@ -202,18 +242,31 @@ fn choose_units(
     if !open.is_empty() {
         let settled = Cpus::union_of(units.values());
         let taken = held.union(&settled);
-        let free: Vec<&Cpus> =
-            map.usable_units(machine).map(|(_, unit)| unit).filter(|unit| !unit.intersects(&taken)).collect();
+        let free: Vec<&Cpus> = map
+            .usable_units(machine)
+            .map(|(_, unit)| unit)
+            .filter(|unit| !unit.intersects(&taken))
+            .collect();
         if free.len() < open.len() {
-            return Err(Refusal::TooFew { wanted: open.len(), free: free.len() });
+            return Err(Refusal::TooFew {
+                wanted: open.len(),
+                free: free.len(),
+            });
         }
-        let wish = align::Wish { count: open.len(), settled: &settled, request, room };
+        let wish = align::Wish {
+            count: open.len(),
+            settled: &settled,
+            request,
+            room,
+        };
         let choice = align::choose(machine, &free, &wish);
         units.extend(open.into_iter().zip(choice.units.into_iter().cloned()));
         reasons.push(choice.why);
     }
     if !shared.is_empty() {
-        reasons.push(format!("slots {shared} keep the CPUs of the job that also holds them"));
+        reasons.push(format!(
+            "slots {shared} keep the CPUs of the job that also holds them"
+        ));
     }
     Ok((units, reasons.join("; ")))
 }
@@ -228,14 +281,19 @@ fn shared_units(
     holders: &[&Holder],
 ) -> BTreeMap<u32, Cpus> {
     let mut units = BTreeMap::new();
-    let mut taken =
-        Cpus::union_of(holders.iter().filter(|holder| holder.stuck).map(|holder| &holder.layout.cpus));
+    let mut taken = Cpus::union_of(
+        holders
+            .iter()
+            .filter(|holder| holder.stuck)
+            .map(|holder| &holder.layout.cpus),
+    );
     for (&slot, unit) in holders.iter().flat_map(|holder| &holder.layout.units) {
         if !slots.contains(slot) || units.contains_key(&slot) || unit.intersects(&taken) {
             continue;
         }
         // A unit from before `slots` or `reserved` was changed is no unit now.
-        let is_unit = map.unit(slot) == Some(unit) || policy.may_deviate && map.units.contains(unit);
+        let is_unit =
+            map.unit(slot) == Some(unit) || policy.may_deviate && map.units.contains(unit);
         if is_unit && unit.is_subset(&machine.usable) {
             taken = taken.union(unit);
             units.insert(slot, unit.clone());

@@ -55,7 +55,9 @@ pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usi
     for index in (0..nodes.len()).filter(|&index| nodes[index].settled) {
         start = start.with(nodes, index, memory);
     }
-    let mut largest_first: Vec<_> = (0..nodes.len()).filter(|&index| nodes[index].free > 0).collect();
+    let mut largest_first: Vec<_> = (0..nodes.len())
+        .filter(|&index| nodes[index].free > 0)
+        .collect();
     largest_first.sort_by_key(|&index| Reverse(nodes[index].free));
     let mut reached = start.cost.free;
     let is_still_needed = |&index: &usize| {
@@ -63,9 +65,15 @@ pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usi
         reached += nodes[index].free;
         before < count
     };
-    let rounds = start.others(&largest_first).take_while(is_still_needed).count();
-    let width =
-        if nodes.len() <= EXACT_UP_TO { usize::MAX } else { (BUDGET / (rounds * nodes.len()).max(1)).max(2) };
+    let rounds = start
+        .others(&largest_first)
+        .take_while(is_still_needed)
+        .count();
+    let width = if nodes.len() <= EXACT_UP_TO {
+        usize::MAX
+    } else {
+        (BUDGET / (rounds * nodes.len()).max(1)).max(2)
+    };
 
     let mut sets = vec![start];
     for round in 1..=rounds {
@@ -74,9 +82,16 @@ pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usi
         let mut steps = Vec::new();
         for (position, set) in sets.iter().enumerate() {
             let least = set.least_useful_size(nodes, &largest_first, rounds - round, count);
-            let useful = set.others(&largest_first).take_while(|&index| nodes[index].free >= least);
+            let useful = set
+                .others(&largest_first)
+                .take_while(|&index| nodes[index].free >= least);
             steps.extend(useful.map(|index| {
-                (set.cost_with(nodes, index, memory), name_with(set.name, index), position, index)
+                (
+                    set.cost_with(nodes, index, memory),
+                    name_with(set.name, index),
+                    position,
+                    index,
+                )
             }));
         }
         // A set is reached once from each of its subsets, so this many hold `width` different ones.
@@ -94,7 +109,14 @@ pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usi
             .collect();
     }
     sets.iter()
-        .map(|set| ((0..nodes.len()).filter(|&index| set.is_member[index]).collect(), set.cost))
+        .map(|set| {
+            (
+                (0..nodes.len())
+                    .filter(|&index| set.is_member[index])
+                    .collect(),
+                set.cost,
+            )
+        })
         .collect()
 }
 
@@ -102,7 +124,10 @@ impl Partial {
     fn empty(nodes: &[Candidate], memory: u64) -> Self {
         Self {
             is_member: vec![false; nodes.len()],
-            cost: Cost { missing_memory: memory, ..Cost::default() },
+            cost: Cost {
+                missing_memory: memory,
+                ..Cost::default()
+            },
             room: 0,
             to_gpus: vec![u64::MAX; nodes.first().map_or(0, |node| node.to_gpus.len())],
             to_members: vec![0; nodes.len()],
@@ -111,7 +136,10 @@ impl Partial {
     }
 
     fn others<'a>(&'a self, indices: &'a [usize]) -> impl Iterator<Item = usize> + 'a {
-        indices.iter().copied().filter(|&index| !self.is_member[index])
+        indices
+            .iter()
+            .copied()
+            .filter(|&index| !self.is_member[index])
     }
 
     /// How much the next node has to have free, if the largest `later` ones are to complete the set.
@@ -122,14 +150,23 @@ impl Partial {
         later: usize,
         count: usize,
     ) -> usize {
-        let from_later: usize = self.others(largest_first).take(later).map(|index| nodes[index].free).sum();
+        let from_later: usize = self
+            .others(largest_first)
+            .take(later)
+            .map(|index| nodes[index].free)
+            .sum();
         count.saturating_sub(self.cost.free + from_later)
     }
 
     fn cost_with(&self, nodes: &[Candidate], index: usize, memory: u64) -> Cost {
         let node = &nodes[index];
         Cost {
-            gpu_distance: self.to_gpus.iter().zip(&node.to_gpus).map(|(old, new)| old.min(new)).sum(),
+            gpu_distance: self
+                .to_gpus
+                .iter()
+                .zip(&node.to_gpus)
+                .map(|(old, new)| old.min(new))
+                .sum(),
             missing_memory: memory.saturating_sub(self.room.saturating_add(node.room)),
             distance: self.cost.distance + self.to_members[index],
             free: self.cost.free + node.free,
@@ -145,7 +182,12 @@ impl Partial {
             is_member,
             cost: self.cost_with(nodes, index, memory),
             room: self.room.saturating_add(node.room),
-            to_gpus: self.to_gpus.iter().zip(&node.to_gpus).map(|(old, new)| *old.min(new)).collect(),
+            to_gpus: self
+                .to_gpus
+                .iter()
+                .zip(&node.to_gpus)
+                .map(|(old, new)| *old.min(new))
+                .collect(),
             to_members: (0..nodes.len())
                 .map(|other| self.to_members[other] + there_and_back(other))
                 .collect(),
@@ -157,5 +199,8 @@ impl Partial {
 fn name_with((sum, hash): Name, index: usize) -> Name {
     // Any odd constant with well-mixed bits will do; squaring keeps sums of different indices apart.
     let mixed = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (sum + index, hash.wrapping_add((mixed ^ (mixed >> 29)).wrapping_mul(mixed | 1)))
+    (
+        sum + index,
+        hash.wrapping_add((mixed ^ (mixed >> 29)).wrapping_mul(mixed | 1)),
+    )
 }

@@ -28,7 +28,11 @@ pub fn by_domain<'a>(machine: &Machine, free: &[&'a Cpus]) -> Vec<Vec<Unit<'a>>>
     for &cpus in free {
         if let Ok(found) = threads.binary_search_by_key(&cpus.first(), |thread| Some(thread.cpu)) {
             let thread = threads[found];
-            domains[thread.domain].push(Unit { cpus, cache: thread.cache, core: thread.core });
+            domains[thread.domain].push(Unit {
+                cpus,
+                cache: thread.cache,
+                core: thread.core,
+            });
         }
     }
     for units in &mut domains {
@@ -41,11 +45,16 @@ impl<'a> Packing<'a> {
     /// Adds the best `count` of one domain's free units.
     pub fn add(&mut self, free: &[Unit<'a>], count: usize) {
         let cores_touched = |cache: &[Unit], count| best_cores(cache, count).len();
-        for (cache, count) in fewest_groups(free.chunk_by(|a, b| a.cache == b.cache), count, cores_touched) {
+        for (cache, count) in fewest_groups(
+            free.chunk_by(|a, b| a.cache == b.cache),
+            count,
+            cores_touched,
+        ) {
             self.caches += 1;
             for (core, count) in best_cores(cache, count) {
                 self.cores += 1;
-                self.units.extend(core[..count].iter().map(|unit| unit.cpus));
+                self.units
+                    .extend(core[..count].iter().map(|unit| unit.cpus));
             }
         }
     }
@@ -66,11 +75,16 @@ fn fewest_groups<'s, 'a>(
     let mut groups: Vec<_> = groups.collect();
     groups.sort_by_key(|group| Reverse(group.len()));
     let mut taken = Vec::new();
-    while let Some(&largest) = groups.get(taken.len()).filter(|largest| largest.len() < count) {
+    while let Some(&largest) = groups
+        .get(taken.len())
+        .filter(|largest| largest.len() < count)
+    {
         taken.push((largest, largest.len()));
         count -= largest.len();
     }
-    let large_enough = groups[taken.len()..].iter().filter(|group| count > 0 && group.len() >= count);
+    let large_enough = groups[taken.len()..]
+        .iter()
+        .filter(|group| count > 0 && group.len() >= count);
     let last = large_enough.min_by_key(|group| (cost(group, count), group.len()));
     taken.extend(last.map(|&group| (group, count)));
     taken

@@ -6,9 +6,19 @@ use super::*;
 use crate::machine::{Domain, MemoryNode, SlotKind, Thread};
 
 const GIB: u64 = 1 << 30;
-const EXACT: Policy = Policy { mode: Mode::Exact, may_deviate: false, mems: MemoryNodes::Local };
-const PUBLISHED: Policy = Policy { may_deviate: true, ..EXACT };
-const ALIGN: Policy = Policy { mode: Mode::Align, ..PUBLISHED };
+const EXACT: Policy = Policy {
+    mode: Mode::Exact,
+    may_deviate: false,
+    mems: MemoryNodes::Local,
+};
+const PUBLISHED: Policy = Policy {
+    may_deviate: true,
+    ..EXACT
+};
+const ALIGN: Policy = Policy {
+    mode: Mode::Align,
+    ..PUBLISHED
+};
 
 /// CPUs are numbered along the tree, and each node has 1 GiB.
 fn machine(nodes: u32, caches: u32, cores: u32, threads: u32) -> Machine {
@@ -19,32 +29,51 @@ fn machine(nodes: u32, caches: u32, cores: u32, threads: u32) -> Machine {
         cache: cpu - cpu % per_cache,
         domain: (cpu / per_node) as usize,
     };
-    let domain =
-        |node| Domain { cpus: (node * per_node..(node + 1) * per_node).collect(), nodes: Mems::single(node) };
+    let domain = |node| Domain {
+        cpus: (node * per_node..(node + 1) * per_node).collect(),
+        nodes: Mems::single(node),
+    };
     Machine {
         threads: (0..nodes * per_node).map(thread).collect(),
         usable: (0..nodes * per_node).collect(),
         domains: (0..nodes).map(domain).collect(),
-        nodes: (0..nodes).map(|id| MemoryNode { id, bytes: GIB, usable: true, is_gpu: false }).collect(),
+        nodes: (0..nodes)
+            .map(|id| MemoryNode {
+                id,
+                bytes: GIB,
+                usable: true,
+                is_gpu: false,
+            })
+            .collect(),
         ..Machine::default()
     }
 }
 
 fn with_distances(mut machine: Machine, distance: impl Fn(u32, u32) -> u64) -> Machine {
     let ids = 0..machine.nodes.len() as u32;
-    let cells = ids.clone().flat_map(|from| ids.clone().map(move |to| (from, to)));
-    machine.distances = cells.map(|(from, to)| if from == to { 10 } else { distance(from, to) }).collect();
+    let cells = ids
+        .clone()
+        .flat_map(|from| ids.clone().map(move |to| (from, to)));
+    machine.distances = cells
+        .map(|(from, to)| if from == to { 10 } else { distance(from, to) })
+        .collect();
     machine
 }
 
 fn slots(list: &str) -> Request {
-    Request { slots: list.parse().unwrap(), ..Request::default() }
+    Request {
+        slots: list.parse().unwrap(),
+        ..Request::default()
+    }
 }
 
 fn busy(list: &str) -> Holder {
     Holder {
         name: "busy".into(),
-        layout: Layout { cpus: list.parse().unwrap(), ..Layout::default() },
+        layout: Layout {
+            cpus: list.parse().unwrap(),
+            ..Layout::default()
+        },
         ..Holder::default()
     }
 }
@@ -55,12 +84,23 @@ fn try_place(
     request: &Request,
     holders: &[Holder],
 ) -> Result<Placed, Refusal> {
-    place(machine, &SlotMap::new(machine, SlotKind::Os, &Cpus::default()), policy, request, holders)
+    place(
+        machine,
+        &SlotMap::new(machine, SlotKind::Os, &Cpus::default()),
+        policy,
+        request,
+        holders,
+    )
 }
 
 fn job(machine: &Machine, policy: Policy, request: &Request, holders: &[Holder]) -> Holder {
     let layout = try_place(machine, policy, request, holders).unwrap().layout;
-    Holder { name: "job".into(), layout, exclusive: request.exclusive, stuck: false }
+    Holder {
+        name: "job".into(),
+        layout,
+        exclusive: request.exclusive,
+        stuck: false,
+    }
 }
 
 fn spelled(holder: &Holder) -> String {
@@ -77,35 +117,115 @@ fn assert_aligned(machine: &Machine, request: &Request, holders: &[Holder], cpus
 #[test]
 fn each_point_of_the_ranking_decides_and_outranks_the_next() {
     let two = machine(2, 1, 8, 1);
-    let near_gpu = |list| Request { near: Mems::single(1), ..slots(list) };
-    assert_aligned(&two, &near_gpu("0-3"), &[busy("8-13")], "0-3", "no other has room");
+    let near_gpu = |list| Request {
+        near: Mems::single(1),
+        ..slots(list)
+    };
+    assert_aligned(
+        &two,
+        &near_gpu("0-3"),
+        &[busy("8-13")],
+        "0-3",
+        "no other has room",
+    );
     let mut hungry = busy("8");
     hungry.layout.memory = [(1, GIB)].into();
-    assert_aligned(&two, &Request { memory: GIB, ..near_gpu("0-3") }, &[hungry.clone()], "9-12", "GPUs");
-    assert_aligned(&two, &Request { memory: GIB, ..slots("0-3") }, &[hungry], "0-3", "memory");
+    assert_aligned(
+        &two,
+        &Request {
+            memory: GIB,
+            ..near_gpu("0-3")
+        },
+        &[hungry.clone()],
+        "9-12",
+        "GPUs",
+    );
+    assert_aligned(
+        &two,
+        &Request {
+            memory: GIB,
+            ..slots("0-3")
+        },
+        &[hungry],
+        "0-3",
+        "memory",
+    );
 
-    let paired = with_distances(machine(4, 1, 4, 1), |from, to| if from / 2 == to / 2 { 12 } else { 32 });
-    assert_aligned(&paired, &slots("0-5"), &[busy("0-1,4-5")], "8-13", "nearest to each other");
-    assert_aligned(&machine(2, 2, 4, 1), &slots("0-3"), &[busy("0-1,4-5")], "8-11", "L3");
-    assert_aligned(&machine(2, 1, 4, 2), &slots("0-1"), &[busy("0,2,4,6")], "8-9", "whole cores");
+    let paired = with_distances(machine(4, 1, 4, 1), |from, to| {
+        if from / 2 == to / 2 { 12 } else { 32 }
+    });
+    assert_aligned(
+        &paired,
+        &slots("0-5"),
+        &[busy("0-1,4-5")],
+        "8-13",
+        "nearest to each other",
+    );
+    assert_aligned(
+        &machine(2, 2, 4, 1),
+        &slots("0-3"),
+        &[busy("0-1,4-5")],
+        "8-11",
+        "L3",
+    );
+    assert_aligned(
+        &machine(2, 1, 4, 2),
+        &slots("0-1"),
+        &[busy("0,2,4,6")],
+        "8-9",
+        "whole cores",
+    );
     assert_aligned(&two, &slots("0-1"), &[busy("8-12")], "13-14", "tightest");
     assert_aligned(&two, &slots("8-9"), &[], "0-1", "lowest");
 }
 
 #[test]
 fn within_a_node_a_job_takes_the_tightest_cache_and_a_shared_core_for_its_odd_thread() {
-    assert_aligned(&machine(1, 3, 4, 1), &slots("0-1"), &[busy("4,8-9")], "10-11", "");
-    assert_aligned(&machine(1, 3, 4, 1), &slots("0-5"), &[busy("0,4-5")], "6-11", "");
-    assert_aligned(&machine(1, 1, 4, 2), &slots("0-2"), &[busy("6")], "0-1,7", "");
-    assert_aligned(&machine(1, 2, 3, 2), &slots("0-1"), &[busy("0,2,4")], "6-7", "");
-    assert_aligned(&machine(1, 2, 2, 2), &slots("0-1"), &[busy("1,3,6-7")], "4-5", "");
+    assert_aligned(
+        &machine(1, 3, 4, 1),
+        &slots("0-1"),
+        &[busy("4,8-9")],
+        "10-11",
+        "",
+    );
+    assert_aligned(
+        &machine(1, 3, 4, 1),
+        &slots("0-5"),
+        &[busy("0,4-5")],
+        "6-11",
+        "",
+    );
+    assert_aligned(
+        &machine(1, 1, 4, 2),
+        &slots("0-2"),
+        &[busy("6")],
+        "0-1,7",
+        "",
+    );
+    assert_aligned(
+        &machine(1, 2, 3, 2),
+        &slots("0-1"),
+        &[busy("0,2,4")],
+        "6-7",
+        "",
+    );
+    assert_aligned(
+        &machine(1, 2, 2, 2),
+        &slots("0-1"),
+        &[busy("1,3,6-7")],
+        "4-5",
+        "",
+    );
 }
 
 #[test]
 fn a_split_job_takes_the_nodes_that_together_have_room_for_its_memory() {
     let mut hungry = busy("0");
     hungry.layout.memory = [(0, GIB / 2), (1, GIB / 2), (2, GIB / 4)].into();
-    let request = Request { memory: GIB + GIB * 3 / 4, ..slots("0-5") };
+    let request = Request {
+        memory: GIB + GIB * 3 / 4,
+        ..slots("0-5")
+    };
     assert_aligned(&machine(4, 1, 4, 1), &request, &[hungry], "8-13", "memory");
 }
 
@@ -122,40 +242,87 @@ fn a_split_job_uses_up_the_node_with_most_free() {
 
 #[test]
 fn memory_widens_by_distance_until_it_fits_beside_the_others() {
-    let machine = with_distances(machine(4, 1, 2, 1), |from, to| if from + to == 3 { 12 } else { 32 });
-    let wanting = |list, memory| Request { memory, ..slots(list) };
+    let machine = with_distances(
+        machine(4, 1, 2, 1),
+        |from, to| if from + to == 3 { 12 } else { 32 },
+    );
+    let wanting = |list, memory| Request {
+        memory,
+        ..slots(list)
+    };
     let first = job(&machine, EXACT, &wanting("0", GIB), &[]);
     assert_eq!(spelled(&first), "0 / 0");
-    let second = job(&machine, EXACT, &wanting("1", GIB / 2), std::slice::from_ref(&first));
-    assert_eq!((spelled(&second), &second.layout.memory), ("1 / 0,3".into(), &[(3, GIB / 2)].into()));
+    let second = job(
+        &machine,
+        EXACT,
+        &wanting("1", GIB / 2),
+        std::slice::from_ref(&first),
+    );
+    assert_eq!(
+        (spelled(&second), &second.layout.memory),
+        ("1 / 0,3".into(), &[(3, GIB / 2)].into())
+    );
     // The first job has had to spread to node 3 too, and can fill that.
     assert_eq!(
-        spelled(&job(&machine, EXACT, &wanting("6", GIB / 2), &[first.clone(), second.clone()])),
+        spelled(&job(
+            &machine,
+            EXACT,
+            &wanting("6", GIB / 2),
+            &[first.clone(), second.clone()]
+        )),
         "6 / 0,3"
     );
-    assert_eq!(spelled(&job(&machine, EXACT, &wanting("6", GIB), &[first, second])), "6 / 0-1,3");
-    let full = job(&machine, EXACT, &wanting("2", GIB), &[]);
-    assert_eq!(spelled(&job(&machine, EXACT, &wanting("0", 3 * GIB), &[full])), "0 / 0,2-3");
-    assert_eq!(spelled(&job(&machine, EXACT, &wanting("0", 9 * GIB), &[])), "0 / 0-3");
     assert_eq!(
-        spelled(&job(&machine, Policy { mems: MemoryNodes::All, ..EXACT }, &slots("0"), &[])),
+        spelled(&job(&machine, EXACT, &wanting("6", GIB), &[first, second])),
+        "6 / 0-1,3"
+    );
+    let full = job(&machine, EXACT, &wanting("2", GIB), &[]);
+    assert_eq!(
+        spelled(&job(&machine, EXACT, &wanting("0", 3 * GIB), &[full])),
+        "0 / 0,2-3"
+    );
+    assert_eq!(
+        spelled(&job(&machine, EXACT, &wanting("0", 9 * GIB), &[])),
         "0 / 0-3"
     );
     assert_eq!(
-        job(&machine, EXACT, &wanting("1-2", GIB), &[]).layout.memory,
+        spelled(&job(
+            &machine,
+            Policy {
+                mems: MemoryNodes::All,
+                ..EXACT
+            },
+            &slots("0"),
+            &[]
+        )),
+        "0 / 0-3"
+    );
+    assert_eq!(
+        job(&machine, EXACT, &wanting("1-2", GIB), &[])
+            .layout
+            .memory,
         [(0, GIB / 2), (1, GIB / 2)].into()
     );
 }
 
 #[test]
 fn jobs_on_a_node_that_is_promised_twice_over_are_widened_and_the_others_are_not() {
-    let machine = with_distances(machine(4, 1, 4, 1), |from, to| if from + to == 3 { 12 } else { 32 });
-    let wanting = |list, memory| Request { memory, ..slots(list) };
+    let machine = with_distances(
+        machine(4, 1, 4, 1),
+        |from, to| if from + to == 3 { 12 } else { 32 },
+    );
+    let wanting = |list, memory| Request {
+        memory,
+        ..slots(list)
+    };
     let holders = [("0", GIB * 2 / 3), ("1", 0), ("4", GIB / 2)]
         .map(|(list, memory)| job(&machine, EXACT, &wanting(list, memory), &[]));
     let widened = |memory| {
         let placed = try_place(&machine, EXACT, &wanting("2", memory), &holders).unwrap();
-        let others = placed.widened.iter().map(|(index, mems)| format!(", {index}: {mems}"));
+        let others = placed
+            .widened
+            .iter()
+            .map(|(index, mems)| format!(", {index}: {mems}"));
         placed.layout.mems.to_string() + &others.collect::<String>()
     };
     assert_eq!(widened(GIB / 3), "0");
@@ -170,84 +337,199 @@ fn whoever_touches_memory_first_every_job_has_room_for_its_request() {
         let (mut holders, mut requests) = (Vec::<Holder>::new(), Vec::new());
         for slot in (0..16).filter(|_| random.bool()).collect::<Vec<u32>>() {
             let memory = random.u64(..GIB) * random.u64(..3) / 2;
-            let request = Request { slots: Slots::single(slot), memory, ..Request::default() };
+            let request = Request {
+                slots: Slots::single(slot),
+                memory,
+                ..Request::default()
+            };
             let placed = try_place(&machine, EXACT, &request, &holders).unwrap();
-            placed.widened.into_iter().for_each(|(index, mems)| holders[index].layout.mems = mems);
-            holders.push(Holder { layout: placed.layout, ..Holder::default() });
+            placed
+                .widened
+                .into_iter()
+                .for_each(|(index, mems)| holders[index].layout.mems = mems);
+            holders.push(Holder {
+                layout: placed.layout,
+                ..Holder::default()
+            });
             requests.push(memory);
         }
-        for mems in holders.iter().map(|holder| &holder.layout.mems).filter(|mems| mems.len() < 4) {
-            let rivals =
-                holders.iter().zip(&requests).filter(|(other, _)| other.layout.mems.intersects(mems));
-            assert!(rivals.map(|(_, bytes)| bytes).sum::<u64>() <= mems.len() as u64 * GIB, "seed {seed}");
+        for mems in holders
+            .iter()
+            .map(|holder| &holder.layout.mems)
+            .filter(|mems| mems.len() < 4)
+        {
+            let rivals = holders
+                .iter()
+                .zip(&requests)
+                .filter(|(other, _)| other.layout.mems.intersects(mems));
+            assert!(
+                rivals.map(|(_, bytes)| bytes).sum::<u64>() <= mems.len() as u64 * GIB,
+                "seed {seed}"
+            );
         }
     }
 }
 
 #[test]
 fn auto_keeps_local_only_a_job_that_states_its_memory() {
-    let (machine, auto) = (machine(2, 1, 2, 1), Policy { mems: MemoryNodes::Auto, ..EXACT });
+    let (machine, auto) = (
+        machine(2, 1, 2, 1),
+        Policy {
+            mems: MemoryNodes::Auto,
+            ..EXACT
+        },
+    );
     assert_eq!(spelled(&job(&machine, auto, &slots("0"), &[])), "0 / 0-1");
-    assert_eq!(spelled(&job(&machine, auto, &Request { memory: 1, ..slots("0") }, &[])), "0 / 0");
+    assert_eq!(
+        spelled(&job(
+            &machine,
+            auto,
+            &Request {
+                memory: 1,
+                ..slots("0")
+            },
+            &[]
+        )),
+        "0 / 0"
+    );
 }
 
 #[test]
 fn the_less_a_job_has_asked_for_the_sooner_it_is_killed_and_a_users_jobs_differ() {
     let score = |promised, taken: &[u16]| oom_score_adj(&machine(2, 1, 2, 1), promised, taken);
-    assert_eq!([0, 1, GIB / 2, GIB, u64::MAX].map(|promised| score(promised, &[])), [1000, 984, 484, 50, 50]);
+    assert_eq!(
+        [0, 1, GIB / 2, GIB, u64::MAX].map(|promised| score(promised, &[])),
+        [1000, 984, 484, 50, 50]
+    );
     assert_eq!(score(0, &[1000, 999, 997]), 998);
     assert_eq!(score(0, &(0..=1000).collect::<Vec<_>>()), 1000);
 }
 
 #[test]
 fn cpus_without_memory_get_the_nearest_and_gpu_memory_is_usable_but_no_room() {
-    let mut machine = with_distances(machine(4, 1, 2, 1), |from, to| if from + to == 2 { 12 } else { 32 });
+    let mut machine = with_distances(
+        machine(4, 1, 2, 1),
+        |from, to| if from + to == 2 { 12 } else { 32 },
+    );
     machine.nodes[0].usable = false;
     let placed = try_place(&machine, EXACT, &slots("0"), &[]).unwrap();
-    assert_eq!((placed.layout.mems.to_string(), placed.why.ends_with("the nearest: 2")), ("2".into(), true));
+    assert_eq!(
+        (
+            placed.layout.mems.to_string(),
+            placed.why.ends_with("the nearest: 2")
+        ),
+        ("2".into(), true)
+    );
     machine.nodes[1].is_gpu = true;
     assert_eq!(spelled(&job(&machine, EXACT, &slots("6"), &[])), "6 / 1,3");
-    let placed = try_place(&machine, EXACT, &Request { memory: 2 * GIB, ..slots("6") }, &[]).unwrap();
+    let placed = try_place(
+        &machine,
+        EXACT,
+        &Request {
+            memory: 2 * GIB,
+            ..slots("6")
+        },
+        &[],
+    )
+    .unwrap();
     assert_eq!(placed.layout.mems.to_string(), "1-3");
-    assert!(placed.why.ends_with("memory nodes 2 added to fit its memory"), "{}", placed.why);
+    assert!(
+        placed
+            .why
+            .ends_with("memory nodes 2 added to fit its memory"),
+        "{}",
+        placed.why
+    );
     machine.restrict(&machine.usable.clone(), &Mems::default());
-    assert_eq!(try_place(&machine, EXACT, &slots("0"), &[]), Err(Refusal::NoMemory));
+    assert_eq!(
+        try_place(&machine, EXACT, &slots("0"), &[]),
+        Err(Refusal::NoMemory)
+    );
 }
 
 #[test]
 fn a_slot_that_a_suspended_job_holds_keeps_its_unit_and_the_rest_join_it() {
     let machine = machine(2, 1, 8, 1);
     let suspended = job(&machine, ALIGN, &slots("0-3"), &[busy("0-7")]);
-    assert_eq!(spelled(&job(&machine, ALIGN, &slots("2-5"), &[suspended.clone(), busy("0-5")])), "10-13 / 1");
     assert_eq!(
-        spelled(&job(&machine, PUBLISHED, &slots("3-4"), std::slice::from_ref(&suspended))),
+        spelled(&job(
+            &machine,
+            ALIGN,
+            &slots("2-5"),
+            &[suspended.clone(), busy("0-5")]
+        )),
+        "10-13 / 1"
+    );
+    assert_eq!(
+        spelled(&job(
+            &machine,
+            PUBLISHED,
+            &slots("3-4"),
+            std::slice::from_ref(&suspended)
+        )),
         "4,11 / 0-1"
     );
     // Without publishing, the server would show 3-4.
-    assert_eq!(spelled(&job(&machine, EXACT, &slots("3-4"), &[suspended])), "3-4 / 0");
+    assert_eq!(
+        spelled(&job(&machine, EXACT, &slots("3-4"), &[suspended])),
+        "3-4 / 0"
+    );
     let literal = job(&machine, EXACT, &slots("0-3"), &[]);
-    assert_eq!(spelled(&job(&machine, EXACT, &slots("3-4"), &[literal])), "3-4 / 0");
+    assert_eq!(
+        spelled(&job(&machine, EXACT, &slots("3-4"), &[literal])),
+        "3-4 / 0"
+    );
 }
 
 #[test]
 fn an_exact_unit_that_is_held_under_another_slot_is_replaced_only_if_that_is_published() {
     let machine = machine(2, 1, 8, 1);
-    let aligned = [job(&machine, ALIGN, &slots("4-11"), &[busy("0-3")]), busy("0-3")];
-    assert_eq!(spelled(&job(&machine, PUBLISHED, &slots("12-15"), &aligned)), "4-7 / 0");
-    let refusal = Refusal::Held { cpus: "12-15".parse().unwrap(), by: "job".into(), stuck: false };
-    assert_eq!(try_place(&machine, EXACT, &slots("12-15"), &aligned), Err(refusal));
+    let aligned = [
+        job(&machine, ALIGN, &slots("4-11"), &[busy("0-3")]),
+        busy("0-3"),
+    ];
+    assert_eq!(
+        spelled(&job(&machine, PUBLISHED, &slots("12-15"), &aligned)),
+        "4-7 / 0"
+    );
+    let refusal = Refusal::Held {
+        cpus: "12-15".parse().unwrap(),
+        by: "job".into(),
+        stuck: false,
+    };
+    assert_eq!(
+        try_place(&machine, EXACT, &slots("12-15"), &aligned),
+        Err(refusal)
+    );
 }
 
 #[test]
 fn a_stuck_jobs_cpus_go_to_no_one() {
     let machine = machine(1, 1, 4, 1);
-    let stuck = [Holder { stuck: true, ..job(&machine, EXACT, &slots("0-1"), &[]) }];
+    let stuck = [Holder {
+        stuck: true,
+        ..job(&machine, EXACT, &slots("0-1"), &[])
+    }];
     assert!(matches!(
         try_place(&machine, EXACT, &slots("0"), &stuck),
         Err(Refusal::Held { stuck: true, .. })
     ));
-    assert!(try_place(&machine, EXACT, &Request { exclusive: true, ..slots("3") }, &stuck).is_err());
-    assert_eq!(spelled(&job(&machine, PUBLISHED, &slots("0-1"), &stuck)), "2-3 / 0");
+    assert!(
+        try_place(
+            &machine,
+            EXACT,
+            &Request {
+                exclusive: true,
+                ..slots("3")
+            },
+            &stuck
+        )
+        .is_err()
+    );
+    assert_eq!(
+        spelled(&job(&machine, PUBLISHED, &slots("0-1"), &stuck)),
+        "2-3 / 0"
+    );
     assert_eq!(
         try_place(&machine, ALIGN, &slots("0-2"), &stuck),
         Err(Refusal::TooFew { wanted: 3, free: 2 })
@@ -257,9 +539,20 @@ fn a_stuck_jobs_cpus_go_to_no_one() {
 #[test]
 fn an_exclusive_job_gets_the_node_and_shares_it_when_suspended() {
     let machine = machine(2, 1, 2, 1);
-    let whole = job(&machine, EXACT, &Request { exclusive: true, ..slots("0") }, &[busy("1")]);
+    let whole = job(
+        &machine,
+        EXACT,
+        &Request {
+            exclusive: true,
+            ..slots("0")
+        },
+        &[busy("1")],
+    );
     assert_eq!(spelled(&whole), "0-3 / 0-1");
-    assert_eq!(spelled(&job(&machine, EXACT, &slots("2"), &[whole])), "2 / 1");
+    assert_eq!(
+        spelled(&job(&machine, EXACT, &slots("2"), &[whole])),
+        "2 / 1"
+    );
 }
 
 #[test]
@@ -272,11 +565,31 @@ fn only_a_holder_of_the_new_jobs_slots_or_cpus_competes_with_it() {
         (&on_8_to_11, slots("8"), Mode::Align, false),
         (&on_8_to_11, slots("8"), Mode::Exact, true),
         (&on_8_to_11, slots("4"), Mode::Exact, false),
-        (&on_8_to_11, Request { exclusive: true, ..slots("4") }, Mode::Exact, true),
+        (
+            &on_8_to_11,
+            Request {
+                exclusive: true,
+                ..slots("4")
+            },
+            Mode::Exact,
+            true,
+        ),
         (&busy("8"), slots("8"), Mode::Align, true),
-        (&Holder { exclusive: true, ..busy("8") }, slots("4"), Mode::Align, true),
+        (
+            &Holder {
+                exclusive: true,
+                ..busy("8")
+            },
+            slots("4"),
+            Mode::Align,
+            true,
+        ),
     ] {
-        assert_eq!(holder.competes_with(&request, &map, mode), competes, "{request:?} {mode:?}");
+        assert_eq!(
+            holder.competes_with(&request, &map, mode),
+            competes,
+            "{request:?} {mode:?}"
+        );
     }
 }
 
@@ -284,9 +597,15 @@ fn only_a_holder_of_the_new_jobs_slots_or_cpus_competes_with_it() {
 fn the_reason_names_the_units_and_any_slots_that_are_shared() {
     let machine = machine(1, 1, 2, 2);
     let why = |kind, holders: &[Holder]| {
-        place(&machine, &SlotMap::new(&machine, kind, &Cpus::default()), EXACT, &slots("0-1"), holders)
-            .unwrap()
-            .why
+        place(
+            &machine,
+            &SlotMap::new(&machine, kind, &Cpus::default()),
+            EXACT,
+            &slots("0-1"),
+            holders,
+        )
+        .unwrap()
+        .why
     };
     assert_eq!(why(SlotKind::Core, &[]), "the cores of its slots");
     let suspended = job(&machine, EXACT, &slots("1"), &[]);
@@ -300,10 +619,16 @@ fn fewest_domains(machine: &Machine, free: &[&Cpus], count: usize) -> usize {
     let mut sizes: Vec<_> = machine
         .domains
         .iter()
-        .map(|domain| free.iter().filter(|unit| unit.is_subset(&domain.cpus)).count())
+        .map(|domain| {
+            free.iter()
+                .filter(|unit| unit.is_subset(&domain.cpus))
+                .count()
+        })
         .collect();
     sizes.sort_by(|a, b| b.cmp(a));
-    (1..=sizes.len()).find(|&taken| sizes[..taken].iter().sum::<usize>() >= count).unwrap()
+    (1..=sizes.len())
+        .find(|&taken| sizes[..taken].iter().sum::<usize>() >= count)
+        .unwrap()
 }
 
 #[test]
@@ -312,14 +637,24 @@ fn streams_of_jobs_get_the_right_size_on_usable_cpus_without_overlap_and_on_the_
         let mut random = Rng::with_seed(seed);
         let nodes = [1, 2, 3, 8, 20][random.usize(..5)];
         let mut machine = machine(nodes, random.u32(1..3), random.u32(1..4), random.u32(1..3));
-        machine.usable = machine.usable.iter().filter(|&cpu| cpu < 2 || random.u8(..20) > 0).collect();
+        machine.usable = machine
+            .usable
+            .iter()
+            .filter(|&cpu| cpu < 2 || random.u8(..20) > 0)
+            .collect();
         let kind = [SlotKind::Os, SlotKind::Logical, SlotKind::Core][random.usize(..3)];
         let map = SlotMap::new(&machine, kind, &(2..random.u32(2..5)).collect());
         let mut unused: Vec<u32> = map.usable_units(&machine).map(|(slot, _)| slot).collect();
         let mut holders: Vec<Holder> = Vec::new();
         for _ in 0..40 {
             if unused.is_empty() || !holders.is_empty() && random.u8(..3) == 0 {
-                unused.extend(holders.swap_remove(random.usize(..holders.len())).layout.units.keys());
+                unused.extend(
+                    holders
+                        .swap_remove(random.usize(..holders.len()))
+                        .layout
+                        .units
+                        .keys(),
+                );
                 continue;
             }
             random.shuffle(&mut unused);
@@ -330,7 +665,11 @@ fn streams_of_jobs_get_the_right_size_on_usable_cpus_without_overlap_and_on_the_
                 ..Request::default()
             };
             // The mode changes under the running jobs.
-            let policy = if random.u8(..4) == 0 { PUBLISHED } else { ALIGN };
+            let policy = if random.u8(..4) == 0 {
+                PUBLISHED
+            } else {
+                ALIGN
+            };
             let placed = place(&machine, &map, policy, &request, &holders).unwrap();
             assert_eq!(
                 place(&machine, &map, policy, &request, &holders).as_ref(),
@@ -338,18 +677,33 @@ fn streams_of_jobs_get_the_right_size_on_usable_cpus_without_overlap_and_on_the_
                 "seed {seed}"
             );
 
-            let (layout, held) =
-                (placed.layout, Cpus::union_of(holders.iter().map(|holder| &holder.layout.cpus)));
+            let (layout, held) = (
+                placed.layout,
+                Cpus::union_of(holders.iter().map(|holder| &holder.layout.cpus)),
+            );
             let free: Vec<_> = map
                 .usable_units(&machine)
                 .map(|(_, unit)| unit)
                 .filter(|unit| !unit.intersects(&held))
                 .collect();
-            assert_eq!(layout.units.keys().copied().collect::<Slots>(), request.slots, "seed {seed}");
-            assert!(layout.units.values().all(|unit| free.contains(&unit)), "seed {seed}");
-            assert_eq!(layout.units.values().map(Cpus::len).sum::<usize>(), layout.cpus.len(), "seed {seed}");
+            assert_eq!(
+                layout.units.keys().copied().collect::<Slots>(),
+                request.slots,
+                "seed {seed}"
+            );
             assert!(
-                machine.domains_of(&layout.cpus).all(|domain| domain.nodes.is_subset(&layout.mems)),
+                layout.units.values().all(|unit| free.contains(&unit)),
+                "seed {seed}"
+            );
+            assert_eq!(
+                layout.units.values().map(Cpus::len).sum::<usize>(),
+                layout.cpus.len(),
+                "seed {seed}"
+            );
+            assert!(
+                machine
+                    .domains_of(&layout.cpus)
+                    .all(|domain| domain.nodes.is_subset(&layout.mems)),
                 "seed {seed}"
             );
             if policy.mode == Mode::Align {
@@ -359,7 +713,10 @@ fn streams_of_jobs_get_the_right_size_on_usable_cpus_without_overlap_and_on_the_
                     "seed {seed}"
                 );
             }
-            holders.push(Holder { layout, ..Holder::default() });
+            holders.push(Holder {
+                layout,
+                ..Holder::default()
+            });
         }
     }
 }
@@ -374,25 +731,56 @@ fn the_chosen_nodes_are_those_that_trying_every_subset_finds() {
         let held: Cpus = (1..48).filter(|_| random.bool()).collect();
         let count = random.u32(1..=48 - held.len() as u32);
         let free = |node: u32| machine.domains[node as usize].cpus.without(&held).len() as u32;
-        let subsets =
-            (1..256u32).map(|bits| (0..8).filter(|node| bits >> node & 1 == 1).collect::<Vec<u32>>());
+        let subsets = (1..256u32).map(|bits| {
+            (0..8)
+                .filter(|node| bits >> node & 1 == 1)
+                .collect::<Vec<u32>>()
+        });
         let rank = |set: &Vec<u32>| {
             let pairs = set.iter().flat_map(|&from| {
-                set.iter().filter(move |&&to| to > from).map(move |&to| distance(from, to))
+                set.iter()
+                    .filter(move |&&to| to > from)
+                    .map(move |&to| distance(from, to))
             });
-            (set.len(), pairs.sum::<u64>(), set.iter().map(|&node| free(node)).sum::<u32>(), set.clone())
+            (
+                set.len(),
+                pairs.sum::<u64>(),
+                set.iter().map(|&node| free(node)).sum::<u32>(),
+                set.clone(),
+            )
         };
-        let best = subsets.filter(|set| rank(set).2 >= count).min_by_key(rank).unwrap();
-        let request = Request { slots: (0..count).collect(), ..Request::default() };
+        let best = subsets
+            .filter(|set| rank(set).2 >= count)
+            .min_by_key(rank)
+            .unwrap();
+        let request = Request {
+            slots: (0..count).collect(),
+            ..Request::default()
+        };
         let placed = job(&machine, ALIGN, &request, &[busy(&held.to_string())]);
-        assert_eq!(placed.layout.mems, best.into_iter().collect(), "seed {seed}");
+        assert_eq!(
+            placed.layout.mems,
+            best.into_iter().collect(),
+            "seed {seed}"
+        );
     }
 }
 
 #[test]
 fn on_64_nodes_a_large_job_stays_within_one_group_of_near_nodes() {
-    let machine = with_distances(machine(64, 1, 16, 1), |from, to| if from / 4 == to / 4 { 12 } else { 32 });
-    let gpus = Request { near: Mems::single(42), ..slots("0-63") };
-    assert_eq!(spelled(&job(&machine, ALIGN, &slots("0-63"), &[busy("0,64")])), "128-191 / 8-11");
-    assert_eq!(spelled(&job(&machine, ALIGN, &gpus, &[])), "640-703 / 40-43");
+    let machine = with_distances(machine(64, 1, 16, 1), |from, to| {
+        if from / 4 == to / 4 { 12 } else { 32 }
+    });
+    let gpus = Request {
+        near: Mems::single(42),
+        ..slots("0-63")
+    };
+    assert_eq!(
+        spelled(&job(&machine, ALIGN, &slots("0-63"), &[busy("0,64")])),
+        "128-191 / 8-11"
+    );
+    assert_eq!(
+        spelled(&job(&machine, ALIGN, &gpus, &[])),
+        "640-703 / 40-43"
+    );
 }

@@ -81,41 +81,64 @@ impl Settings {
     /// Only the default file may be absent: a mistyped `--config` must not mean "all defaults".
     pub fn load(path: &Path) -> Result<Self> {
         let mut content = String::new();
-        let read = File::open(path)
-            .and_then(|file| text::decode(file).take(MAX_BYTES + 1).read_to_string(&mut content));
-        let settings =
-            match read {
-                Err(error) if error.kind() == ErrorKind::NotFound && path == Path::new(DEFAULT_PATH) => {
-                    Ok(Self::default())
-                }
-                Err(error) => Err(Blame::Input
-                    .error(error, "see that the file exists and that all may read it (chmod a+r)")),
-                Ok(size) if size as u64 > MAX_BYTES => {
-                    Err(Blame::Input.error("larger than 1 MiB", "give --config the settings file"))
-                }
-                Ok(_) => Self::parse(&content),
-            };
+        let read = File::open(path).and_then(|file| {
+            text::decode(file)
+                .take(MAX_BYTES + 1)
+                .read_to_string(&mut content)
+        });
+        let settings = match read {
+            Err(error)
+                if error.kind() == ErrorKind::NotFound && path == Path::new(DEFAULT_PATH) =>
+            {
+                Ok(Self::default())
+            }
+            Err(error) => Err(Blame::Input.error(
+                error,
+                "see that the file exists and that all may read it (chmod a+r)",
+            )),
+            Ok(size) if size as u64 > MAX_BYTES => {
+                Err(Blame::Input.error("larger than 1 MiB", "give --config the settings file"))
+            }
+            Ok(_) => Self::parse(&content),
+        };
         let settings = settings.with_context(|| path.display().to_string())?;
-        Ok(Self { path: path.to_owned(), ..settings })
+        Ok(Self {
+            path: path.to_owned(),
+            ..settings
+        })
     }
 
     /// Whether a file that is invalid as a whole has a line that asks for observe mode.
     pub fn asks_to_observe(path: &Path) -> bool {
         let mut content = String::new();
-        let _ =
-            File::open(path).and_then(|file| text::decode(file).take(MAX_BYTES).read_to_string(&mut content));
-        let lines = content.lines().filter(|line| line.trim_start().to_ascii_lowercase().starts_with("mode"));
-        let modes: Vec<_> = lines.map(|line| Self::parse(line).ok().map(|settings| settings.mode)).collect();
+        let _ = File::open(path).and_then(|file| {
+            text::decode(file)
+                .take(MAX_BYTES)
+                .read_to_string(&mut content)
+        });
+        let lines = content
+            .lines()
+            .filter(|line| line.trim_start().to_ascii_lowercase().starts_with("mode"));
+        let modes: Vec<_> = lines
+            .map(|line| Self::parse(line).ok().map(|settings| settings.mode))
+            .collect();
         modes == [Some(Mode::Observe)]
     }
 
     pub fn parse(content: &str) -> Result<Self> {
         let table: Table = content.parse().map_err(|error: toml::de::Error| {
-            let before = content.get(..error.span().map_or(0, |span| span.start)).unwrap_or("");
+            let before = content
+                .get(..error.span().map_or(0, |span| span.start))
+                .unwrap_or("");
             let index = before.matches('\n').count();
             let line = content.lines().nth(index).unwrap_or("");
             Blame::Input.error(
-                format!("line {} ({:.60}): {}", index + 1, line.trim(), error.message()),
+                format!(
+                    "line {} ({:.60}): {}",
+                    index + 1,
+                    line.trim(),
+                    error.message()
+                ),
                 "write each setting once, as key = \"value\", and start other lines with #",
             )
         })?;
@@ -127,7 +150,10 @@ impl Settings {
                 return Err(Blame::Input.error(format!("{name} is set twice"), "remove one"));
             }
             let known = settings.set(&name, value).map_err(|wanted| {
-                Blame::Input.error(format!("bad value for {name}"), format!("give it {wanted:#}"))
+                Blame::Input.error(
+                    format!("bad value for {name}"),
+                    format!("give it {wanted:#}"),
+                )
             })?;
             if !known {
                 let cure = format!("remove it, or spell it as one of {KEYS}");
@@ -181,7 +207,10 @@ impl Settings {
         [
             (self.mode == Mode::Align, "mode = \"align\""),
             (self.slots != SlotKind::Os, "slots other than \"os\""),
-            (self.node_access == NodeAccess::SingleJob, "node_access = \"single-job\""),
+            (
+                self.node_access == NodeAccess::SingleJob,
+                "node_access = \"single-job\"",
+            ),
             (!self.reserved.is_empty(), "reserved CPUs"),
         ]
         .into_iter()
@@ -198,7 +227,11 @@ impl Settings {
     }
 
     pub fn policy(&self) -> Policy {
-        Policy { mode: self.mode, may_deviate: self.publishes(), mems: self.mems }
+        Policy {
+            mode: self.mode,
+            may_deviate: self.publishes(),
+            mems: self.mems,
+        }
     }
 
     /// The server's name for this node.
@@ -219,7 +252,10 @@ mod tests {
         let clean = Settings::parse("mode = \"align\"\nreserved = \"0-1\"\n").unwrap();
         let typed = Settings::parse("# ours\r\n\r\n  Mode='ALIGN '\r\nRESERVED = [0, 1]").unwrap();
         assert_eq!(clean, typed);
-        assert_eq!((clean.mode, clean.reserved.to_string()), (Mode::Align, "0-1".into()));
+        assert_eq!(
+            (clean.mode, clean.reserved.to_string()),
+            (Mode::Align, "0-1".into())
+        );
     }
 
     #[test]
@@ -234,7 +270,11 @@ mod tests {
             ("node_access = 'single-job'", true),
             ("mode = 'observe'\nslots = 'core'", false),
         ] {
-            assert_eq!(Settings::parse(content).unwrap().publishes(), publishes, "{content}");
+            assert_eq!(
+                Settings::parse(content).unwrap().publishes(),
+                publishes,
+                "{content}"
+            );
         }
     }
 

@@ -17,7 +17,9 @@ pub fn choice<T: ValueEnum>(value: &Value) -> Result<T> {
     let given = value.as_str().unwrap_or("").trim();
     T::from_str(given, true).or_else(|_| {
         let names = T::value_variants().iter().filter_map(T::to_possible_value);
-        let names: Vec<_> = names.map(|name| format!("\"{}\"", name.get_name())).collect();
+        let names: Vec<_> = names
+            .map(|name| format!("\"{}\"", name.get_name()))
+            .collect();
         bail!("one of {}, not \"{given:.40}\"", names.join(", "))
     })
 }
@@ -26,41 +28,60 @@ pub fn cpus(value: &Value) -> Result<Cpus> {
     match value {
         Value::String(list) => Ok(list.parse()?),
         Value::Integer(number) => Ok(number.to_string().parse()?),
-        Value::Array(items) => Ok(Cpus::union_of(&items.iter().map(cpus).collect::<Result<Vec<_>>>()?)),
+        Value::Array(items) => Ok(Cpus::union_of(
+            &items.iter().map(cpus).collect::<Result<Vec<_>>>()?,
+        )),
         other => bail!("not a {}", other.type_str()),
     }
 }
 
 pub fn host_name(value: &Value) -> Result<String> {
-    let name = value.as_str().map(str::trim).filter(|name| is_host_name(name));
-    Ok(name.context("this node's name as pbsnodes shows it")?.to_owned())
+    let name = value
+        .as_str()
+        .map(str::trim)
+        .filter(|name| is_host_name(name));
+    Ok(name
+        .context("this node's name as pbsnodes shows it")?
+        .to_owned())
 }
 
 pub fn absolute_path(value: &Value) -> Result<PathBuf> {
     let path = value.as_str().map(|path| PathBuf::from(path.trim()));
-    path.filter(|path| path.is_absolute()).context("an absolute path")
+    path.filter(|path| path.is_absolute())
+        .context("an absolute path")
 }
 
 pub fn cgroup_path(value: &Value) -> Result<PathBuf> {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte);
     let name = value.as_str().map(str::trim);
-    let path = name.filter(|name| !name.is_empty() && name.bytes().all(plain)).map(Path::new);
-    path.filter(|path| path.components().all(|part| matches!(part, Component::Normal(_))))
-        .map(|path| path.components().collect())
-        .context("a name below the cpuset mount, such as \"torque\", with no leading / and no ..")
+    let path = name
+        .filter(|name| !name.is_empty() && name.bytes().all(plain))
+        .map(Path::new);
+    path.filter(|path| {
+        path.components()
+            .all(|part| matches!(part, Component::Normal(_)))
+    })
+    .map(|path| path.components().collect())
+    .context("a name below the cpuset mount, such as \"torque\", with no leading / and no ..")
 }
 
 pub fn addresses(value: &Value) -> Option<Vec<String>> {
     let address = |item: &Value| {
         let text = item.as_str()?.trim().to_ascii_lowercase();
-        let valid = text.bytes().all(|byte| byte.is_ascii_hexdigit() || b":.".contains(&byte));
+        let valid = text
+            .bytes()
+            .all(|byte| byte.is_ascii_hexdigit() || b":.".contains(&byte));
         (valid && text.matches(':').count() == 2).then_some(text)
     };
     value.as_array()?.iter().map(address).collect()
 }
 
 pub fn seconds(value: &Value) -> Result<Duration> {
-    let number = value.as_float().or(value.as_integer().map(|whole| whole as f64));
+    let number = value
+        .as_float()
+        .or(value.as_integer().map(|whole| whole as f64));
     let number = number.filter(|&number| number > 0.0 && number <= MAX_SECONDS);
-    Ok(Duration::from_secs_f64(number.context("a number of seconds, above 0 and up to 3600")?))
+    Ok(Duration::from_secs_f64(
+        number.context("a number of seconds, above 0 and up to 3600")?,
+    ))
 }

@@ -16,7 +16,11 @@ pub enum Entry {
     Absent,
     Directory,
     Link(PathBuf),
-    File { content: Vec<u8>, mode: u32, owner: (u32, u32) },
+    File {
+        content: Vec<u8>,
+        mode: u32,
+        owner: (u32, u32),
+    },
 }
 
 impl Entry {
@@ -40,12 +44,23 @@ impl Entry {
 
     /// A file of the caller's.
     pub fn file(content: impl Into<Vec<u8>>, mode: u32) -> Self {
-        let owner = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
-        Self::File { content: content.into(), mode, owner }
+        let owner = (
+            nix::unistd::geteuid().as_raw(),
+            nix::unistd::getegid().as_raw(),
+        );
+        Self::File {
+            content: content.into(),
+            mode,
+            owner,
+        }
     }
 
     pub fn content(&self) -> Option<&[u8]> {
-        if let Self::File { content, .. } = self { Some(content) } else { None }
+        if let Self::File { content, .. } = self {
+            Some(content)
+        } else {
+            None
+        }
     }
 }
 
@@ -62,11 +77,19 @@ impl Change {
     /// `None` if it is that way already.
     pub fn to(path: PathBuf, after: Entry) -> Result<Option<Self>> {
         let before = Entry::at(&path)?;
-        Ok((before != after).then_some(Self { path, before, after, note: None }))
+        Ok((before != after).then_some(Self {
+            path,
+            before,
+            after,
+            note: None,
+        }))
     }
 
     pub fn noted(self, note: impl Into<String>) -> Self {
-        Self { note: Some(note.into()), ..self }
+        Self {
+            note: Some(note.into()),
+            ..self
+        }
     }
 
     pub fn is_of_mode_alone(&self) -> bool {
@@ -87,34 +110,60 @@ impl Change {
             (None, Entry::Link(target)) => format!(" -> {}", target.display()),
             _ => String::new(),
         };
-        printable(&format!("{} {}{detail}", self.action(), self.path.display()))
+        printable(&format!(
+            "{} {}{detail}",
+            self.action(),
+            self.path.display()
+        ))
     }
 
     /// The lines that go and come.
     pub fn differences(&self) -> Vec<String> {
-        let (None, Some(after)) = (&self.note, self.after.content()) else { return Vec::new() };
+        let (None, Some(after)) = (&self.note, self.after.content()) else {
+            return Vec::new();
+        };
         let (before, after) = (
             String::from_utf8_lossy(self.before.content().unwrap_or_default()),
             String::from_utf8_lossy(after),
         );
         let differences = similar::TextDiff::from_lines(&before, &after);
-        let changed = differences.iter_all_changes().filter(|line| line.tag() != similar::ChangeTag::Equal);
+        let changed = differences
+            .iter_all_changes()
+            .filter(|line| line.tag() != similar::ChangeTag::Equal);
         changed
-            .map(|line| format!("{} {}", line.tag(), printable(&line.value().trim_end().replace('\t', " "))))
+            .map(|line| {
+                format!(
+                    "{} {}",
+                    line.tag(),
+                    printable(&line.value().trim_end().replace('\t', " "))
+                )
+            })
             .collect()
     }
 
     /// pbs_mom can run a hook at any moment, and finds the old one or the new.
     pub fn apply(&self) -> Result<()> {
         match (&self.before, &self.after) {
-            (Entry::Directory, Entry::Absent) => {
-                fs::remove_dir(&self.path).with_context(|| format!("can't remove {}", self.path.display()))
-            }
+            (Entry::Directory, Entry::Absent) => fs::remove_dir(&self.path)
+                .with_context(|| format!("can't remove {}", self.path.display())),
             (_, Entry::Absent) => files::remove(&self.path),
             (_, Entry::Directory) => files::make_directory(&self.path).map(drop),
-            (_, Entry::Link(target)) => files::replace_with(&self.path, |draft| symlink(target, draft)),
-            (_, Entry::File { content, mode, owner }) => files::replace_with(&self.path, |draft| {
-                let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(draft)?;
+            (_, Entry::Link(target)) => {
+                files::replace_with(&self.path, |draft| symlink(target, draft))
+            }
+            (
+                _,
+                Entry::File {
+                    content,
+                    mode,
+                    owner,
+                },
+            ) => files::replace_with(&self.path, |draft| {
+                let mut file = OpenOptions::new()
+                    .write(true)
+                    .create_new(true)
+                    .mode(0o600)
+                    .open(draft)?;
                 file.write_all(content)?;
                 fchown(&file, Some(owner.0), Some(owner.1))?;
                 file.set_permissions(Permissions::from_mode(*mode))?;

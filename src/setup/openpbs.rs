@@ -43,20 +43,33 @@ pub fn alarm(settings: &Settings) -> u64 {
 }
 
 pub fn wire(server: &Server, programs: &Programs, settings: &Settings) -> Result<Vec<Step>> {
-    let step = |command| Step { command, input: None };
+    let step = |command| Step {
+        command,
+        input: None,
+    };
     let mut steps = Vec::new();
     for (name, flags) in RESOURCES {
         if server.describe(&format!("list resource {name}"))?.is_none() {
-            steps.push(step(format!("create resource {name} type=string,flag={flags}")));
+            steps.push(step(format!(
+                "create resource {name} type=string,flag={flags}"
+            )));
         }
     }
-    let (current, script) = (server.describe(&format!("list hook {HOOK}"))?, script(programs, settings)?);
+    let (current, script) = (
+        server.describe(&format!("list hook {HOOK}"))?,
+        script(programs, settings)?,
+    );
     if current.is_none() {
         steps.push(step(format!("create hook {HOOK}")));
     }
     let exported = current
         .as_ref()
-        .map(|_| server.qmgr(&format!("export hook {HOOK} application/x-python default"), None))
+        .map(|_| {
+            server.qmgr(
+                &format!("export hook {HOOK} application/x-python default"),
+                None,
+            )
+        })
         .and_then(Result::ok);
     if exported.as_deref().map(str::trim) != Some(script.trim()) {
         steps.push(Step {
@@ -77,10 +90,17 @@ pub fn wire(server: &Server, programs: &Programs, settings: &Settings) -> Result
                 .map(|item| item.trim_matches(['"', ' ']).to_owned())
                 .collect::<std::collections::BTreeSet<_>>()
         };
-        if current.as_ref().is_none_or(|current| sorted(current.get(name)) != sorted(&value)) {
+        if current
+            .as_ref()
+            .is_none_or(|current| sorted(current.get(name)) != sorted(&value))
+        {
             steps.push(step(format!(
                 "set hook {HOOK} {name} = {}",
-                if value.contains(',') { format!("\"{value}\"") } else { value }
+                if value.contains(',') {
+                    format!("\"{value}\"")
+                } else {
+                    value
+                }
             )));
         }
     }
@@ -89,37 +109,60 @@ pub fn wire(server: &Server, programs: &Programs, settings: &Settings) -> Result
 
 pub fn unwire(server: &Server) -> Result<Vec<Step>> {
     let mut commands = Vec::new();
-    for object in
-        [format!("hook {HOOK}")].into_iter().chain(RESOURCES.map(|(name, _)| format!("resource {name}")))
+    for object in [format!("hook {HOOK}")]
+        .into_iter()
+        .chain(RESOURCES.map(|(name, _)| format!("resource {name}")))
     {
         if server.describe(&format!("list {object}"))?.is_some() {
             commands.push(format!("delete {object}"));
         }
     }
     // With the hook gone, nothing would bring back the vnodes that it has taken offline.
-    for change in server.vnodes().unwrap_or_default().iter().filter_map(|vnode| service::change(vnode, None))
+    for change in server
+        .vnodes()
+        .unwrap_or_default()
+        .iter()
+        .filter_map(|vnode| service::change(vnode, None))
     {
         let vnode = &change.vnode;
-        commands.extend(change.is_offline.map(|_| format!("set node {vnode} state -= offline")));
+        commands.extend(
+            change
+                .is_offline
+                .map(|_| format!("set node {vnode} state -= offline")),
+        );
         commands.push(match change.comment.as_str() {
             "" => format!("unset node {vnode} comment"),
-            comment => format!("set node {vnode} comment = \"{}\"", comment.replace('"', "'")),
+            comment => format!(
+                "set node {vnode} comment = \"{}\"",
+                comment.replace('"', "'")
+            ),
         });
     }
-    Ok(commands.into_iter().map(|command| Step { command, input: None }).collect())
+    Ok(commands
+        .into_iter()
+        .map(|command| Step {
+            command,
+            input: None,
+        })
+        .collect())
 }
 
 /// Refuses an enabled hook whose config, like that of the stock `pbs_cgroups`, has it manage cpusets.
 pub fn check_no_other_manager(mom: &Mom) -> Result<()> {
     // The server's copy is the newer, where there is one.
-    let places = [mom.home.join("server_priv/hooks"), mom.private().join("hooks")];
-    let Some(hooks) = places
-        .iter()
-        .find(|hooks| files::names(hooks).is_ok_and(|names| names.iter().any(|name| name.ends_with(".HK"))))
-    else {
+    let places = [
+        mom.home.join("server_priv/hooks"),
+        mom.private().join("hooks"),
+    ];
+    let Some(hooks) = places.iter().find(|hooks| {
+        files::names(hooks).is_ok_and(|names| names.iter().any(|name| name.ends_with(".HK")))
+    }) else {
         return Ok(());
     };
-    for name in files::names(hooks)?.iter().filter_map(|file| file.strip_suffix(".CF")) {
+    for name in files::names(hooks)?
+        .iter()
+        .filter_map(|file| file.strip_suffix(".CF"))
+    {
         let read = |kind: &str| files::read(&hooks.join(format!("{name}.{kind}")));
         let config: serde_json::Value =
             serde_json::from_str(&read("CF")?.unwrap_or_default()).unwrap_or_default();

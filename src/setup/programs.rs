@@ -26,9 +26,16 @@ impl Programs {
         let main = env::current_exe().context("can't find this program")?;
         let bin = main.parent().unwrap_or(Path::new("/"));
         let libexec = bin.with_file_name("libexec").join("cpusetctl");
-        let directory =
-            if !libexec.join(STARTER).exists() && bin.join(STARTER).exists() { bin } else { &libexec };
-        Ok(Self { starter: directory.join(STARTER), helper: directory.join(HELPER), main })
+        let directory = if !libexec.join(STARTER).exists() && bin.join(STARTER).exists() {
+            bin
+        } else {
+            &libexec
+        };
+        Ok(Self {
+            starter: directory.join(STARTER),
+            helper: directory.join(HELPER),
+            main,
+        })
     }
 
     pub fn check(&self) -> Result<()> {
@@ -40,7 +47,8 @@ impl Programs {
                 ));
             }
             // The starter runs as each job's user.
-            let is_closed = |step: &&Path| step.metadata().is_ok_and(|found| found.mode() & 0o001 == 0);
+            let is_closed =
+                |step: &&Path| step.metadata().is_ok_and(|found| found.mode() & 0o001 == 0);
             if let Some(closed) = program.ancestors().find(is_closed) {
                 let cure = if closed == program {
                     format!("chmod a+rx {}", word(closed))
@@ -68,9 +76,12 @@ impl Programs {
             ));
         }
         if statvfs(&self.helper)?.flags().contains(FsFlags::ST_NOSUID) {
-            let cure = "remount that file system with suid, or install cpusetctl on one that allows it";
-            return Err(Blame::Node
-                .error(format!("{helper} is on a nosuid mount, so tasks can't enter their cpusets"), cure));
+            let cure =
+                "remount that file system with suid, or install cpusetctl on one that allows it";
+            return Err(Blame::Node.error(
+                format!("{helper} is on a nosuid mount, so tasks can't enter their cpusets"),
+                cure,
+            ));
         }
         Ok(())
     }

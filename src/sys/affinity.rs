@@ -14,7 +14,13 @@ pub fn reset(thread: i32) -> nix::Result<()> {
 #[allow(unsafe_code)]
 pub fn set(thread: i32, mask: &Mask) -> nix::Result<()> {
     // SAFETY: the kernel reads at most the given size from the array.
-    let result =
-        unsafe { libc::syscall(libc::SYS_sched_setaffinity, thread, size_of_val(mask), mask.as_ptr()) };
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_sched_setaffinity,
+            thread,
+            size_of_val(mask),
+            mask.as_ptr(),
+        )
+    };
     Errno::result(result).map(drop)
 }

@@ -41,26 +41,56 @@ pub fn stream<T>(
 ) -> Result<Finished<T>> {
     let name = command.get_program().to_string_lossy().into_owned();
     let allowed = deadline.left();
-    let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let spawned = command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
     let mut child = spawned.with_context(|| format!("can't run {name}"))?;
-    let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("no pipes")?;
-    let mut pipes = Pipes { stdout, stderr: Some(stderr), message: Vec::new(), deadline };
+    let (stdout, stderr) = child
+        .stdout
+        .take()
+        .zip(child.stderr.take())
+        .context("no pipes")?;
+    let mut pipes = Pipes {
+        stdout,
+        stderr: Some(stderr),
+        message: Vec::new(),
+        deadline,
+    };
     let mut stdout = BufReader::new(text::decode(&mut pipes));
     let output = consume(&mut stdout);
     let drained = io::copy(&mut stdout, &mut io::sink());
     drop(stdout);
-    let Some(status) = drained.ok().and_then(|_| wait(&mut child, deadline, &mut pipes)) else {
+    let Some(status) = drained
+        .ok()
+        .and_then(|_| wait(&mut child, deadline, &mut pipes))
+    else {
         // It may be unkillable, so it is not waited for long.
         let _ = child.kill();
-        wait(&mut child, Deadline::after(Duration::from_millis(100)), &mut pipes);
+        wait(
+            &mut child,
+            Deadline::after(Duration::from_millis(100)),
+            &mut pipes,
+        );
         let cause = format!("{name} didn't finish within {:.1} s", allowed.as_secs_f64());
-        return Err(Blame::Passing
-            .error(cause, "see that the service that it talks to is up, or raise client_timeout"));
+        return Err(Blame::Passing.error(
+            cause,
+            "see that the service that it talks to is up, or raise client_timeout",
+        ));
     };
     let message = String::from_utf8_lossy(&pipes.message);
-    let lines: Vec<_> = message.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    let lines: Vec<_> = message
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty())
+        .collect();
     let message = lines[lines.len().saturating_sub(2)..].join("; ");
-    Ok(Finished { status: status.code(), output, message })
+    Ok(Finished {
+        status: status.code(),
+        output,
+        message,
+    })
 }
 
 fn wait(child: &mut Child, deadline: Deadline, pipes: &mut Pipes) -> Option<ExitStatus> {
@@ -89,14 +119,21 @@ struct Pipes {
 impl Pipes {
     /// Never waits. Whether there was any.
     fn take_message(&mut self) -> bool {
-        let Some(stderr) = &mut self.stderr else { return false };
-        if poll(&mut [PollFd::new(stderr.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(1) {
+        let Some(stderr) = &mut self.stderr else {
+            return false;
+        };
+        if poll(
+            &mut [PollFd::new(stderr.as_fd(), PollFlags::POLLIN)],
+            PollTimeout::ZERO,
+        ) != Ok(1)
+        {
             return false;
         }
         let mut buffer = [0; MAX_MESSAGE_BYTES];
         let size = stderr.read(&mut buffer).unwrap_or(0);
         self.message.extend(&buffer[..size]);
-        self.message.drain(..self.message.len().saturating_sub(MAX_MESSAGE_BYTES));
+        self.message
+            .drain(..self.message.len().saturating_sub(MAX_MESSAGE_BYTES));
         self.stderr.take_if(|_| size == 0).is_none()
     }
 }
@@ -104,9 +141,16 @@ impl Pipes {
 impl Read for Pipes {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while !self.deadline.has_passed() {
-            let open = [self.stdout.as_fd()].into_iter().chain(self.stderr.as_ref().map(AsFd::as_fd));
-            let mut pipes: Vec<_> = open.map(|pipe| PollFd::new(pipe, PollFlags::POLLIN)).collect();
-            poll(&mut pipes, PollTimeout::try_from(self.deadline.left()).unwrap_or(PollTimeout::MAX))?;
+            let open = [self.stdout.as_fd()]
+                .into_iter()
+                .chain(self.stderr.as_ref().map(AsFd::as_fd));
+            let mut pipes: Vec<_> = open
+                .map(|pipe| PollFd::new(pipe, PollFlags::POLLIN))
+                .collect();
+            poll(
+                &mut pipes,
+                PollTimeout::try_from(self.deadline.left()).unwrap_or(PollTimeout::MAX),
+            )?;
             if pipes[0].any() == Some(true) {
                 return self.stdout.read(buffer);
             }
@@ -121,31 +165,56 @@ mod tests {
     use super::*;
 
     fn shell(script: &str, milliseconds: u64) -> Result<Finished<String>> {
-        run(Command::new("sh").args(["-c", script]), Deadline::after(Duration::from_millis(milliseconds)))
+        run(
+            Command::new("sh").args(["-c", script]),
+            Deadline::after(Duration::from_millis(milliseconds)),
+        )
     }
 
     #[test]
     fn status_output_and_message_come_back() {
-        let finished =
-            shell("echo out; echo first >&2; echo cause >&2; echo last >&2; exit 153", 60_000).unwrap();
+        let finished = shell(
+            "echo out; echo first >&2; echo cause >&2; echo last >&2; exit 153",
+            60_000,
+        )
+        .unwrap();
         assert_eq!(
-            (finished.status, finished.output.as_str(), finished.message.as_str()),
+            (
+                finished.status,
+                finished.output.as_str(),
+                finished.message.as_str()
+            ),
             (Some(153), "out\n", "cause; last")
         );
     }
 
     #[test]
     fn a_flood_on_standard_error_blocks_nothing() {
-        for script in ["seq 50000 >&2; echo out", "echo out; exec >&-; seq 50000 >&2"] {
+        for script in [
+            "seq 50000 >&2; echo out",
+            "echo out; exec >&-; seq 50000 >&2",
+        ] {
             let finished = shell(script, 60_000).unwrap();
-            assert_eq!((finished.output.as_str(), finished.message.as_str()), ("out\n", "49999; 50000"));
+            assert_eq!(
+                (finished.output.as_str(), finished.message.as_str()),
+                ("out\n", "49999; 50000")
+            );
         }
     }
 
     #[test]
     fn a_program_that_hangs_or_never_stops_talking_is_a_passing_fault() {
-        for script in ["exec sleep 600", "exec sleep 600 >&-", "exec yes", "exec yes >&2"] {
-            assert_eq!(Blame::of(&shell(script, 50).err().unwrap()), Blame::Passing, "{script}");
+        for script in [
+            "exec sleep 600",
+            "exec sleep 600 >&-",
+            "exec yes",
+            "exec yes >&2",
+        ] {
+            assert_eq!(
+                Blame::of(&shell(script, 50).err().unwrap()),
+                Blame::Passing,
+                "{script}"
+            );
         }
     }
 }

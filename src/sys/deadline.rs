@@ -17,7 +17,10 @@ pub struct Deadline {
 impl Deadline {
     pub fn after(limit: Duration) -> Self {
         let start = Instant::now();
-        Self { start, end: start + limit }
+        Self {
+            start,
+            end: start + limit,
+        }
     }
 
     /// A deadline for one step: after `limit`, and no later than this one.
@@ -36,7 +39,11 @@ impl Deadline {
     /// Sleeps between two tries, longer as the wait goes on. False once the time is up.
     pub fn pause(self) -> bool {
         let left = self.left();
-        thread::sleep((self.start.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE).min(left));
+        thread::sleep(
+            (self.start.elapsed() / 4)
+                .clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+                .min(left),
+        );
         !left.is_zero()
     }
 }

@@ -16,8 +16,14 @@ const USUAL_SIZE: usize = 1024;
 /// `None` for what isn't there. A cgroup that is removed while it is being read gives ENODEV.
 pub fn optional<T>(result: io::Result<T>, operation: &str, path: &Path) -> Result<Option<T>> {
     match result {
-        Err(error) if error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(ENODEV) => Ok(None),
-        other => other.map(Some).with_context(|| format!("can't {operation} {}", path.display())),
+        Err(error)
+            if error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(ENODEV) =>
+        {
+            Ok(None)
+        }
+        other => other
+            .map(Some)
+            .with_context(|| format!("can't {operation} {}", path.display())),
     }
 }
 
@@ -31,7 +37,9 @@ pub fn read(path: &Path) -> Result<Option<String>> {
 /// The names in a directory; none if it is missing.
 pub fn names(directory: &Path) -> Result<Vec<String>> {
     let names = fs::read_dir(directory).and_then(|entries| {
-        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+        entries
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
     });
     Ok(optional(names, "list", directory)?.unwrap_or_default())
 }
@@ -44,7 +52,9 @@ pub fn remove(path: &Path) -> Result<()> {
 pub fn make_directory(path: &Path) -> Result<bool> {
     match fs::create_dir(path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
-        other => other.map(|()| true).with_context(|| format!("can't create {}", path.display())),
+        other => other
+            .map(|()| true)
+            .with_context(|| format!("can't create {}", path.display())),
     }
 }
 
@@ -66,7 +76,12 @@ pub fn replace_with(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> Resu
 
 pub fn replace(path: &Path, content: &[u8]) -> Result<()> {
     replace_with(path, |draft| {
-        OpenOptions::new().write(true).create_new(true).mode(0o644).open(draft)?.write_all(content)
+        OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o644)
+            .open(draft)?
+            .write_all(content)
     })
 }
 

@@ -24,27 +24,38 @@ pub struct Victim {
 /// Opening it takes a capability that is dropped afterwards.
 pub fn open_log() {
     LOG.get_or_init(|| {
-        OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open("/dev/kmsg").ok()
+        OpenOptions::new()
+            .read(true)
+            .custom_flags(nix::libc::O_NONBLOCK)
+            .open("/dev/kmsg")
+            .ok()
     });
 }
 
 /// Since boot.
 pub fn kill_count() -> Option<u64> {
     let counters = files::read("/proc/vmstat".as_ref()).ok()??;
-    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    counters
+        .lines()
+        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
 /// Those since `kill_count` was `before`, newest first.
 pub fn victims_since(before: u64) -> Vec<Victim> {
     let count = kill_count().unwrap_or(0).saturating_sub(before) as usize;
-    let Some(mut log) = LOG.get().and_then(Option::as_ref).filter(|_| count > 0) else { return Vec::new() };
+    let Some(mut log) = LOG.get().and_then(Option::as_ref).filter(|_| count > 0) else {
+        return Vec::new();
+    };
     let (mut kills, mut line) = (Vec::new(), [0; LINE_BYTES]);
     let _ = log.rewind();
     loop {
         match log.read(&mut line) {
             Ok(size @ 1..) => {
                 let line = String::from_utf8_lossy(&line[..size]);
-                kills.extend(line.split_once(": Killed process ").map(|(_, victim)| parse(victim)));
+                kills.extend(
+                    line.split_once(": Killed process ")
+                        .map(|(_, victim)| parse(victim)),
+                );
             }
             // Lines that were overwritten meanwhile.
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
@@ -57,7 +68,11 @@ pub fn victims_since(before: u64) -> Vec<Victim> {
 fn parse(text: &str) -> Option<Victim> {
     let (pid, rest) = text.split_once(" (")?;
     let (name, figures) = rest.rsplit_once(") total-vm:")?;
-    let field = |name: &str| figures.split_whitespace().find_map(|field| field.strip_prefix(name));
+    let field = |name: &str| {
+        figures
+            .split_whitespace()
+            .find_map(|field| field.strip_prefix(name))
+    };
     Some(Victim {
         pid: pid.parse().ok()?,
         name: name.to_owned(),
@@ -72,10 +87,16 @@ mod tests {
 
     #[test]
     fn a_name_cannot_pass_for_the_figures() {
-        let line = "7 () UID:0 x) total-vm:9kB, anon-rss:8kB, UID:2001 pgtables:1kB oom_score_adj:999\n";
+        let line =
+            "7 () UID:0 x) total-vm:9kB, anon-rss:8kB, UID:2001 pgtables:1kB oom_score_adj:999\n";
         assert_eq!(
             parse(line),
-            Some(Victim { pid: 7, name: ") UID:0 x".into(), uid: 2001, oom_score_adj: 999 })
+            Some(Victim {
+                pid: 7,
+                name: ") UID:0 x".into(),
+                uid: 2001,
+                oom_score_adj: 999
+            })
         );
     }
 }

@@ -84,7 +84,11 @@ pub fn start_clean() -> Inherited {
         env::set_var("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
         if libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) != 0 {
             let open = super::files::names(Path::new("/proc/self/fd")).unwrap_or_default();
-            for descriptor in open.iter().filter_map(|name| name.parse().ok()).filter(|&number| number > 2) {
+            for descriptor in open
+                .iter()
+                .filter_map(|name| name.parse().ok())
+                .filter(|&number| number > 2)
+            {
                 libc::close(descriptor);
             }
         }
@@ -118,14 +122,20 @@ pub fn require_root(command: &str) -> Result<()> {
     if is_root() {
         return Ok(());
     }
-    Err(Blame::Input.error(format!("{command} changes the node, which needs root"), "run it as root"))
+    Err(Blame::Input.error(
+        format!("{command} changes the node, which needs root"),
+        "run it as root",
+    ))
 }
 
 pub fn drop_capabilities() -> Result<()> {
     // Or root would get everything back in each program that it starts.
     nix::sys::prctl::set_no_new_privs()?;
     let permitted = caps::read(None, CapSet::Permitted)?;
-    let kept: HashSet<_> = NEEDED.into_iter().filter(|capability| permitted.contains(capability)).collect();
+    let kept: HashSet<_> = NEEDED
+        .into_iter()
+        .filter(|capability| permitted.contains(capability))
+        .collect();
     caps::clear(None, CapSet::Inheritable)?;
     caps::set(None, CapSet::Effective, &kept)?;
     caps::set(None, CapSet::Permitted, &kept).context("can't drop capabilities")
@@ -133,17 +143,30 @@ pub fn drop_capabilities() -> Result<()> {
 
 /// When root is to read or run `path`, no one else may be able to change it or the way to it.
 pub fn check_trusted(path: &Path) -> Result<()> {
-    if is_root() { check_roots_alone(path) } else { Ok(()) }
+    if is_root() {
+        check_roots_alone(path)
+    } else {
+        Ok(())
+    }
 }
 
 /// For a site's script, which pbs_mom no longer checks once ours calls it.
 pub fn check_sites_script(path: &Path) -> Result<()> {
     check_roots_alone(path)?;
-    if path.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o500 == 0o500) {
+    if path
+        .metadata()
+        .is_ok_and(|found| found.is_file() && found.mode() & 0o500 == 0o500)
+    {
         return Ok(());
     }
-    let cure = format!("chmod u+rx {}, or remove it", shell_word(&path.to_string_lossy()));
-    Err(Blame::Input.error(format!("{} is no file that root can read and run", path.display()), cure))
+    let cure = format!(
+        "chmod u+rx {}, or remove it",
+        shell_word(&path.to_string_lossy())
+    );
+    Err(Blame::Input.error(
+        format!("{} is no file that root can read and run", path.display()),
+        cure,
+    ))
 }
 
 pub fn check_roots_alone(path: &Path) -> Result<()> {
@@ -151,20 +174,29 @@ pub fn check_roots_alone(path: &Path) -> Result<()> {
     let mut links = 0;
     while let Some(next) = pending.pop() {
         for step in next.ancestors() {
-            let found =
-                fs::symlink_metadata(step).with_context(|| format!("can't examine {}", step.display()))?;
+            let found = fs::symlink_metadata(step)
+                .with_context(|| format!("can't examine {}", step.display()))?;
             // In a sticky directory such as /tmp, only its owner can replace an entry.
-            let shielded = found.is_symlink() || found.is_dir() && found.mode() & libc::S_ISVTX != 0;
+            let shielded =
+                found.is_symlink() || found.is_dir() && found.mode() & libc::S_ISVTX != 0;
             if found.uid() != 0 || found.mode() & 0o022 != 0 && !shielded {
                 let word = shell_word(&step.to_string_lossy());
-                let cause =
-                    format!("{} is not root's alone: others can change {}", path.display(), step.display());
-                return Err(Blame::Input.error(cause, format!("chown -h root {word} && chmod go-w {word}")));
+                let cause = format!(
+                    "{} is not root's alone: others can change {}",
+                    path.display(),
+                    step.display()
+                );
+                return Err(
+                    Blame::Input.error(cause, format!("chown -h root {word} && chmod go-w {word}"))
+                );
             }
             if found.is_symlink() && links < MAX_LINKS {
                 links += 1;
-                pending
-                    .push(step.parent().map_or_else(PathBuf::new, Path::to_owned).join(fs::read_link(step)?));
+                pending.push(
+                    step.parent()
+                        .map_or_else(PathBuf::new, Path::to_owned)
+                        .join(fs::read_link(step)?),
+                );
             }
         }
     }

@@ -38,19 +38,28 @@ impl Process {
     }
 
     pub fn identity(self) -> Identity {
-        Identity { pid: self.pid, started: self.started }
+        Identity {
+            pid: self.pid,
+            started: self.started,
+        }
     }
 }
 
 impl Identity {
     pub fn is_alive(self) -> bool {
-        Process::find(self.pid).is_some_and(|process| process.started == self.started && !process.is_zombie)
+        Process::find(self.pid)
+            .is_some_and(|process| process.started == self.started && !process.is_zombie)
     }
 }
 
 /// The name in the second field is the user's, and can hold blanks and brackets.
 fn parse_stat(pid: Pid, stat: &str) -> Option<Process> {
-    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_ascii_whitespace().take(20).collect();
+    let fields: Vec<_> = stat
+        .rsplit_once(')')?
+        .1
+        .split_ascii_whitespace()
+        .take(20)
+        .collect();
     Some(Process {
         pid,
         // A process whose first thread has exited shows as a zombie while its others run.
@@ -64,14 +73,22 @@ fn parse_stat(pid: Pid, stat: &str) -> Option<Process> {
 
 /// The process itself, its parent, and so on up to init.
 pub fn lineage(pid: Pid) -> impl Iterator<Item = Process> {
-    let parent_of = |process: &Process| Some(process.parent).filter(|&pid| pid > 0).and_then(Process::find);
+    let parent_of = |process: &Process| {
+        Some(process.parent)
+            .filter(|&pid| pid > 0)
+            .and_then(Process::find)
+    };
     std::iter::successors(Process::find(pid), parent_of).take(MAX_ANCESTORS)
 }
 
 /// This process and its ancestors.
 pub fn own_lineage() -> Vec<Pid> {
-    let parent_of =
-        |&pid: &Pid| Some(pid).filter(|&pid| pid > 1).and_then(Process::find).map(|found| found.parent);
+    let parent_of = |&pid: &Pid| {
+        Some(pid)
+            .filter(|&pid| pid > 1)
+            .and_then(Process::find)
+            .map(|found| found.parent)
+    };
     let ancestors = std::iter::successors(Some(nix::unistd::getppid().as_raw()), parent_of);
     ancestors.take(MAX_ANCESTORS).chain([own_pid()]).collect()
 }
@@ -82,7 +99,11 @@ pub fn own_pid() -> Pid {
 
 /// Who logged in to start this process. sudo and su don't change it.
 pub fn login_uid() -> Option<u32> {
-    read(own_pid(), "loginuid")?.trim().parse().ok().filter(|&uid| uid != u32::MAX)
+    read(own_pid(), "loginuid")?
+        .trim()
+        .parse()
+        .ok()
+        .filter(|&uid| uid != u32::MAX)
 }
 
 pub fn executable(pid: Pid) -> Option<PathBuf> {
@@ -90,11 +111,21 @@ pub fn executable(pid: Pid) -> Option<PathBuf> {
 }
 
 pub fn real_uid(pid: Pid) -> Option<u32> {
-    status_field(pid, "Uid:")?.split_whitespace().next()?.parse().ok()
+    status_field(pid, "Uid:")?
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
 }
 
 pub fn status_field(pid: Pid, name: &str) -> Option<String> {
-    Some(read(pid, "status")?.lines().find_map(|line| line.strip_prefix(name))?.trim().to_owned())
+    Some(
+        read(pid, "status")?
+            .lines()
+            .find_map(|line| line.strip_prefix(name))?
+            .trim()
+            .to_owned(),
+    )
 }
 
 /// As in `/proc/PID/cgroup`: `/torque/113051.server`.
@@ -119,15 +150,23 @@ pub fn variable(pid: Pid, name: &str) -> Option<String> {
 }
 
 pub fn arguments(pid: Pid) -> Vec<String> {
-    read(pid, "cmdline").unwrap_or_default().split_terminator('\0').map(str::to_owned).collect()
+    read(pid, "cmdline")
+        .unwrap_or_default()
+        .split_terminator('\0')
+        .map(str::to_owned)
+        .collect()
 }
 
 /// The systemd service that it runs in.
 pub fn service(pid: Pid) -> Option<String> {
     let membership = read(pid, "cgroup")?;
-    let systemds =
-        membership.lines().filter(|line| line.contains(":name=systemd:") || line.starts_with("0::"));
-    systemds.flat_map(|line| line.rsplit('/')).find(|name| name.ends_with(".service")).map(str::to_owned)
+    let systemds = membership
+        .lines()
+        .filter(|line| line.contains(":name=systemd:") || line.starts_with("0::"));
+    systemds
+        .flat_map(|line| line.rsplit('/'))
+        .find(|name| name.ends_with(".service"))
+        .map(str::to_owned)
 }
 
 /// Puts this process, but not its children, ahead of all ordinary ones: a job that keeps forking
@@ -139,7 +178,12 @@ pub fn hurry() {
     };
     // SAFETY: the kernel only reads the parameter.
     unsafe {
-        if sched_setscheduler(0, SCHED_FIFO | SCHED_RESET_ON_FORK, &sched_param { sched_priority: 1 }) != 0 {
+        if sched_setscheduler(
+            0,
+            SCHED_FIFO | SCHED_RESET_ON_FORK,
+            &sched_param { sched_priority: 1 },
+        ) != 0
+        {
             sched_setscheduler(
                 0,
                 nix::libc::SCHED_OTHER | SCHED_RESET_ON_FORK,
@@ -169,7 +213,10 @@ fn read(pid: Pid, file: &str) -> Option<String> {
 
 /// Seconds since 1970.
 pub fn now() -> u64 {
-    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+    std::time::SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs()
 }
 
 /// Nanoseconds since boot, a clock that nobody can set.
@@ -190,16 +237,32 @@ mod tests {
     #[test]
     fn a_name_with_blanks_and_brackets_does_not_shift_the_fields() {
         let stat = "7 (a b) c) S 3 7 5 0 -1 4194560 1 0 0 0 0 0 0 0 20 0 1 0 1234 0 0";
-        let expected =
-            Process { pid: 7, parent: 3, session: 5, started: 1234, is_zombie: false, is_runnable: false };
+        let expected = Process {
+            pid: 7,
+            parent: 3,
+            session: 5,
+            started: 1234,
+            is_zombie: false,
+            is_runnable: false,
+        };
         assert_eq!(parse_stat(7, stat), Some(expected));
-        assert!(parse_stat(7, &stat.replace(") S", ") Z")).unwrap().is_zombie);
+        assert!(
+            parse_stat(7, &stat.replace(") S", ") Z"))
+                .unwrap()
+                .is_zombie
+        );
     }
 
     #[test]
     fn this_process_is_alive_and_started_before_now() {
         let this = lineage(own_pid()).next().unwrap();
         assert!(this.identity().is_alive() && this.started <= tick_of(uptime()));
-        assert!(!Identity { started: this.started + 1, ..this.identity() }.is_alive());
+        assert!(
+            !Identity {
+                started: this.started + 1,
+                ..this.identity()
+            }
+            .is_alive()
+        );
     }
 }

@@ -23,7 +23,11 @@ pub fn info(message: &str) {
 /// A node without a log still runs jobs.
 fn send(severity: u8, message: &str) {
     let message = printable(&message.replace("\n  ", "; "));
-    let line = format!("<{}>cpusetctl[{}]: {message}", DAEMON | severity, std::process::id());
+    let line = format!(
+        "<{}>cpusetctl[{}]: {message}",
+        DAEMON | severity,
+        std::process::id()
+    );
     let _ = UnixDatagram::unbound().and_then(|socket| {
         socket.set_write_timeout(Some(PATIENCE))?;
         socket.send_to(line.as_bytes(), "/dev/log")

@@ -12,12 +12,17 @@ use crate::problem::Blame;
 
 pub fn uid_of(name: &str, deadline: Deadline) -> Result<u32> {
     let local = files::read(Path::new("/etc/passwd"))?.unwrap_or_default();
-    if let Some(entry) = local.lines().find(|entry| entry.split(':').next() == Some(name))
+    if let Some(entry) = local
+        .lines()
+        .find(|entry| entry.split(':').next() == Some(name))
         && let Some(uid) = uid_in(entry)
     {
         return Ok(uid);
     }
-    let answer = child::run(Command::new("getent").args(["passwd", "--", name]), deadline)?;
+    let answer = child::run(
+        Command::new("getent").args(["passwd", "--", name]),
+        deadline,
+    )?;
     uid_in(&answer.output).ok_or_else(|| {
         Blame::Input.error(
             format!("this node doesn't know the user \"{name:.80}\""),

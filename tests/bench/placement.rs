@@ -45,29 +45,54 @@ type Allocator = fn(&Node, &Cpus, usize) -> Cpus;
 
 impl Node {
     fn new(nodes: usize, width: usize) -> Self {
-        let machine =
-            machine::from_description(&format!("pack:{nodes} [numa(memory=64GB)] l3:1 core:{width} pu:1"))
-                .unwrap();
-        Self { map: SlotMap::new(&machine, SlotKind::Os, &Cpus::default()), machine, width }
+        let machine = machine::from_description(&format!(
+            "pack:{nodes} [numa(memory=64GB)] l3:1 core:{width} pu:1"
+        ))
+        .unwrap();
+        Self {
+            map: SlotMap::new(&machine, SlotKind::Os, &Cpus::default()),
+            machine,
+            width,
+        }
     }
 
     /// The free CPUs of each NUMA node, the emptiest first.
     fn holes(&self, held: &Cpus) -> Vec<Cpus> {
-        let mut holes: Vec<_> = self.machine.domains.iter().map(|domain| domain.cpus.without(held)).collect();
+        let mut holes: Vec<_> = self
+            .machine
+            .domains
+            .iter()
+            .map(|domain| domain.cpus.without(held))
+            .collect();
         holes.sort_by_key(|hole| Reverse(hole.len()));
         holes
     }
 
     fn place(&self, held: &Cpus, request: &Request) -> Cpus {
-        let holder =
-            Holder { layout: Layout { cpus: held.clone(), ..Layout::default() }, ..Holder::default() };
-        let policy = Policy { mode: Mode::Align, may_deviate: true, mems: placement::MemoryNodes::Local };
-        placement::place(&self.machine, &self.map, policy, request, &[holder]).unwrap().layout.cpus
+        let holder = Holder {
+            layout: Layout {
+                cpus: held.clone(),
+                ..Layout::default()
+            },
+            ..Holder::default()
+        };
+        let policy = Policy {
+            mode: Mode::Align,
+            may_deviate: true,
+            mems: placement::MemoryNodes::Local,
+        };
+        placement::place(&self.machine, &self.map, policy, request, &[holder])
+            .unwrap()
+            .layout
+            .cpus
     }
 }
 
 fn of_size(size: usize) -> Request {
-    Request { slots: (0..size as u32).collect(), ..Request::default() }
+    Request {
+        slots: (0..size as u32).collect(),
+        ..Request::default()
+    }
 }
 
 fn align(node: &Node, held: &Cpus, size: usize) -> Cpus {
@@ -76,13 +101,22 @@ fn align(node: &Node, held: &Cpus, size: usize) -> Cpus {
 
 /// A model of how Torque's server picks `exec_host`.
 fn lowest_free(node: &Node, held: &Cpus, size: usize) -> Cpus {
-    node.machine.usable.without(held).iter().take(size).collect()
+    node.machine
+        .usable
+        .without(held)
+        .iter()
+        .take(size)
+        .collect()
 }
 
 /// A model of Slurm's block rule: the fullest node that fits, else the emptiest first.
 fn block(node: &Node, held: &Cpus, size: usize) -> Cpus {
     let holes = node.holes(held);
-    match holes.iter().filter(|hole| hole.len() >= size).min_by_key(|hole| hole.len()) {
+    match holes
+        .iter()
+        .filter(|hole| hole.len() >= size)
+        .min_by_key(|hole| hole.len())
+    {
         Some(hole) => hole.iter().take(size).collect(),
         None => holes.iter().flat_map(Cpus::iter).take(size).collect(),
     }
@@ -93,7 +127,8 @@ fn block(node: &Node, held: &Cpus, size: usize) -> Cpus {
 fn splits(node: &Node, sizes: &[usize], limit: usize, allocate: Allocator) -> (usize, usize) {
     let (mut split, mut avoidable) = (0, 0);
     for seed in 0..SEEDS {
-        let (mut random, mut jobs, mut held) = (Rng::with_seed(seed), Vec::<Cpus>::new(), Cpus::default());
+        let (mut random, mut jobs, mut held) =
+            (Rng::with_seed(seed), Vec::<Cpus>::new(), Cpus::default());
         for _ in 0..STARTS {
             let size = sizes[random.usize(..sizes.len())];
             while held.len() + size > limit {
@@ -103,8 +138,13 @@ fn splits(node: &Node, sizes: &[usize], limit: usize, allocate: Allocator) -> (u
             assert!(cpus.len() == size && !cpus.intersects(&held));
             let spanned = node.machine.domains_of(&cpus).count();
             split += usize::from(spanned > size.div_ceil(node.width));
-            avoidable +=
-                usize::from(node.holes(&held)[..spanned - 1].iter().map(Cpus::len).sum::<usize>() >= size);
+            avoidable += usize::from(
+                node.holes(&held)[..spanned - 1]
+                    .iter()
+                    .map(Cpus::len)
+                    .sum::<usize>()
+                    >= size,
+            );
             held = held.union(&cpus);
             jobs.push(cpus);
         }
@@ -116,14 +156,19 @@ fn splits(node: &Node, sizes: &[usize], limit: usize, allocate: Allocator) -> (u
 fn slowest_decision() -> Duration {
     let mut node = Node::new(64, 16);
     let mut random = Rng::with_seed(0);
-    node.machine.distances =
-        (0..64 * 64).map(|cell: u64| 10 + (cell / 64).abs_diff(cell % 64).min(22)).collect();
+    node.machine.distances = (0..64 * 64)
+        .map(|cell: u64| 10 + (cell / 64).abs_diff(cell % 64).min(22))
+        .collect();
     let mut decision = |case: u32| {
         let share = random.f32();
         let held: Cpus = (1..1024).filter(|_| random.f32() < share).collect();
         let most = (1024 - held.len()).min(if case.is_multiple_of(2) { 64 } else { 1024 });
         let near = (0..case % 9).map(|_| random.u32(..64)).collect();
-        let request = Request { memory: random.u64(..1 << 40), near, ..of_size(random.usize(1..=most)) };
+        let request = Request {
+            memory: random.u64(..1 << 40),
+            near,
+            ..of_size(random.usize(1..=most))
+        };
         let timed = |_| {
             let start = Instant::now();
             std::hint::black_box(node.place(&held, &request));
@@ -135,7 +180,10 @@ fn slowest_decision() -> Duration {
 }
 
 fn main() {
-    println!("Split jobs among {} starts. lowest-free and block are models.\n", STARTS as u64 * SEEDS);
+    println!(
+        "Split jobs among {} starts. lowest-free and block are models.\n",
+        STARTS as u64 * SEEDS
+    );
     println!("node  full to  lowest-free  block  align  align/block  avoidable by align");
     let shapes: [(usize, usize, &[usize]); 3] = [
         (2, 8, &[1, 2, 4, 6, 8, 12]),
@@ -155,5 +203,8 @@ fn main() {
             assert_eq!(avoidable, 0);
         }
     }
-    println!("\nThe slowest of 1,000 decisions on 1,024 CPUs in 64 NUMA nodes: {:.2?}", slowest_decision());
+    println!(
+        "\nThe slowest of 1,000 decisions on 1,024 CPUs in 64 NUMA nodes: {:.2?}",
+        slowest_decision()
+    );
 }

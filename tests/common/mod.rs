@@ -31,15 +31,30 @@ impl Ran {
     #[track_caller]
     pub fn rows(&self, list: &str, fields: &[&str]) -> Vec<String> {
         let text = |value: &Value| value.as_str().map_or(value.to_string(), str::to_owned);
-        let row = |row: &Value| fields.iter().map(|field| text(&row[field])).collect::<Vec<_>>().join(" ");
-        self.json()[list].as_array().unwrap().iter().map(row).collect()
+        let row = |row: &Value| {
+            fields
+                .iter()
+                .map(|field| text(&row[field]))
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
+        self.json()[list]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(row)
+            .collect()
     }
 
     #[track_caller]
     pub fn assert_refused(&self, status: i32, words: &[&str]) {
         assert_eq!(self.status, status, "{}{}", self.stdout, self.stderr);
         for word in words {
-            assert!(self.stderr.contains(word), "no {word:?} in: {}", self.stderr);
+            assert!(
+                self.stderr.contains(word),
+                "no {word:?} in: {}",
+                self.stderr
+            );
         }
     }
 }
@@ -54,9 +69,17 @@ pub fn run_with(settings: &str, arguments: &[&str], input: &[u8]) -> Ran {
     fs::write(&config, settings).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_cpusetctl"));
     // The hwloc variable has to be ignored.
-    command.arg("--config").arg(config).args(arguments).env("HWLOC_SYNTHETIC", "core:1 pu:1");
-    let mut child =
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    command
+        .arg("--config")
+        .arg(config)
+        .args(arguments)
+        .env("HWLOC_SYNTHETIC", "core:1 pu:1");
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     // A command that refuses its input stops reading it.
     let _ = child.stdin.take().unwrap().write_all(input);
     let output = child.wait_with_output().unwrap();
@@ -70,11 +93,17 @@ pub fn run_with(settings: &str, arguments: &[&str], input: &[u8]) -> Ran {
 
 /// A directory of the corpus of real machines and scheduler output, for tests that are run with `--ignored`.
 pub fn corpus(part: &str) -> PathBuf {
-    Path::new(&std::env::var_os("CPUSETCTL_CORPUS").expect("CPUSETCTL_CORPUS is not set")).join(part)
+    Path::new(&std::env::var_os("CPUSETCTL_CORPUS").expect("CPUSETCTL_CORPUS is not set"))
+        .join(part)
 }
 
 pub fn capture(name: &str) -> String {
-    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/captures").join(name)).unwrap()
+    fs::read_to_string(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("tests/captures")
+            .join(name),
+    )
+    .unwrap()
 }
 
 /// One job of `qstat -f`. Attributes are `name=value`, with blanks between them and `_` for a blank in a comment.
@@ -82,11 +111,19 @@ pub fn qstat_f(id: &str, attributes: &str) -> String {
     let line = |(name, value): (&str, &str)| {
         format!(
             "    {name} = {}\n",
-            if name == "comment" { value.replace('_', " ") } else { value.to_owned() }
+            if name == "comment" {
+                value.replace('_', " ")
+            } else {
+                value.to_owned()
+            }
         )
     };
     format!(
         "Job Id: {id}\n{}\n",
-        attributes.split_whitespace().filter_map(|pair| pair.split_once('=')).map(line).collect::<String>()
+        attributes
+            .split_whitespace()
+            .filter_map(|pair| pair.split_once('='))
+            .map(line)
+            .collect::<String>()
     )
 }

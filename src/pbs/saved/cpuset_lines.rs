@@ -35,8 +35,9 @@ impl Reader {
         let awaited = self.awaited.take();
         // Every other line of the input comes through here too.
         let may_name_file = line.text.len() < 4096
-            && memchr::memrchr(b'/', line.text.as_bytes())
-                .is_some_and(|at| matches!(line.text.as_bytes().get(at + 1), Some(b'c' | b'm' | b'e')));
+            && memchr::memrchr(b'/', line.text.as_bytes()).is_some_and(|at| {
+                matches!(line.text.as_bytes().get(at + 1), Some(b'c' | b'm' | b'e'))
+            });
         if !may_name_file && awaited.is_none() {
             self.is_listing = false;
             return false;
@@ -52,7 +53,9 @@ impl Reader {
                 (cpuset(directory, file, host, saved.listings), list)
             }
             (None, Some(cpuset))
-                if text.bytes().all(|byte| byte.is_ascii_digit() || b",-".contains(&byte)) =>
+                if text
+                    .bytes()
+                    .all(|byte| byte.is_ascii_digit() || b",-".contains(&byte)) =>
             {
                 (Some(cpuset), Some(text))
             }
@@ -63,7 +66,10 @@ impl Reader {
         };
         match (cpuset, list) {
             (Some(cpuset), Some(list)) => {
-                match list.parse::<Cpus>().with_context(|| format!("the cpuset of job {}", cpuset.job)) {
+                match list
+                    .parse::<Cpus>()
+                    .with_context(|| format!("the cpuset of job {}", cpuset.job))
+                {
                     // On v2 an empty file means the parent's CPUs, which this doesn't tell.
                     Ok(cpus) if cpus.is_empty() => {}
                     Ok(cpus) => saved.cpusets.push(ListedCpuset { cpus, ..cpuset }),
@@ -81,17 +87,31 @@ fn named_file(text: &str) -> Option<(&str, &str, Option<&str>)> {
     let (directory, rest) = text.trim_end_matches(" <==").rsplit_once('/')?;
     let (file, list) = rest
         .split_once([':', ' ', '\t'])
-        .map_or((rest, None), |(file, list)| (file, Some(list.trim_start_matches([':', ' ']))));
-    let kind =
-        file.trim_start_matches("cpuset.").trim_start_matches("effective_").trim_end_matches(".effective");
+        .map_or((rest, None), |(file, list)| {
+            (file, Some(list.trim_start_matches([':', ' '])))
+        });
+    let kind = file
+        .trim_start_matches("cpuset.")
+        .trim_start_matches("effective_")
+        .trim_end_matches(".effective");
     // A variable in `qstat -f` can hold such a path too.
-    (matches!(kind, "cpus" | "mems") && !directory.contains(" = ")).then_some((directory, file, list))
+    (matches!(kind, "cpus" | "mems") && !directory.contains(" = "))
+        .then_some((directory, file, list))
 }
 
 /// `None` for memory nodes, and for a directory that is no job's.
 fn cpuset(directory: &str, file: &str, host: Option<&str>, listing: usize) -> Option<ListedCpuset> {
-    let mut names = directory.rsplit([' ', '\t']).next()?.trim_matches(['\'', '"']).rsplit('/');
-    let job = names.next()?.replace('\\', "").parse().ok().filter(|_| !file.contains("mems"))?;
+    let mut names = directory
+        .rsplit([' ', '\t'])
+        .next()?
+        .trim_matches(['\'', '"'])
+        .rsplit('/');
+    let job = names
+        .next()?
+        .replace('\\', "")
+        .parse()
+        .ok()
+        .filter(|_| !file.contains("mems"))?;
     let parent = names.next().unwrap_or("").to_owned();
     Some(ListedCpuset {
         job,

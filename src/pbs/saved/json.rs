@@ -28,11 +28,13 @@ impl Reader {
     pub fn feed(&mut self, line: &Line, is_fold: bool, saved: &mut Saved) -> bool {
         let text = line.text;
         let is_open = !self.path.is_empty();
-        let opens =
-            text.strip_prefix('{').is_some_and(|rest| rest.is_empty() || rest.trim_start().starts_with('"'))
-                || text.starts_with("\"Jobs\"")
-                || text.starts_with("\"nodes\"");
-        let is_bracket = text.starts_with(['}', ']']) && text.bytes().all(|byte| b"}], ".contains(&byte));
+        let opens = text
+            .strip_prefix('{')
+            .is_some_and(|rest| rest.is_empty() || rest.trim_start().starts_with('"'))
+            || text.starts_with("\"Jobs\"")
+            || text.starts_with("\"nodes\"");
+        let is_bracket =
+            text.starts_with(['}', ']']) && text.bytes().all(|byte| b"}], ".contains(&byte));
         // A job's first line opens it even after a user's text has closed everything.
         let names_job = text.starts_with('"') && text.ends_with('{');
         if !(is_open && (line.is_continued || is_bracket || text.starts_with('"'))
@@ -50,7 +52,9 @@ impl Reader {
             match first {
                 '{' | '[' if self.path.len() >= MAX_DEPTH => {
                     *self = Self::default();
-                    saved.reject(&anyhow!("the JSON nests deeper than the limit of {MAX_DEPTH}"));
+                    saved.reject(&anyhow!(
+                        "the JSON nests deeper than the limit of {MAX_DEPTH}"
+                    ));
                     break;
                 }
                 '{' | '[' => self.open(saved),
@@ -59,7 +63,11 @@ impl Reader {
                 '"' => {
                     // The value of a line's first key goes to the line's last quote, whatever is in it.
                     let is_whole_line = tokens == 1 && self.key.is_some() && !line.is_continued;
-                    let end = if is_whole_line { rest[1..].rfind('"') } else { closing_quote(&rest[1..]) };
+                    let end = if is_whole_line {
+                        rest[1..].rfind('"')
+                    } else {
+                        closing_quote(&rest[1..])
+                    };
                     let content = &rest[1..end.map_or(rest.len(), |end| end + 1)];
                     length = (content.len() + 2).min(rest.len());
                     if self.key.is_none() && rest[length..].trim_start().starts_with(':') {
@@ -81,7 +89,9 @@ impl Reader {
 
     fn open(&mut self, saved: &mut Saved) {
         let key = self.key.take().unwrap_or_default();
-        let is_job = || key.starts_with(|first: char| first.is_ascii_digit()) && key.parse::<JobId>().is_ok();
+        let is_job = || {
+            key.starts_with(|first: char| first.is_ascii_digit()) && key.parse::<JobId>().is_ok()
+        };
         let start = match self.path.last().map(String::as_str) {
             Some("nodes") if self.record.is_none() => Some((Kind::Node, "name")),
             _ if is_job() => Some((Kind::Job, "Job_Id")),
@@ -117,11 +127,20 @@ impl Reader {
 
     fn value(&mut self, value: &str) {
         let key = self.key.take();
-        let Some(record) = &mut self.record else { return };
-        let name =
-            self.path[record.depth..].iter().chain(&key).map(String::as_str).collect::<Vec<_>>().join(".");
+        let Some(record) = &mut self.record else {
+            return;
+        };
+        let name = self.path[record.depth..]
+            .iter()
+            .chain(&key)
+            .map(String::as_str)
+            .collect::<Vec<_>>()
+            .join(".");
         if record.kind.wants(&name) {
-            let value = value.replace("\\\"", "\"").replace("\\/", "/").replace("\\'", "'");
+            let value = value
+                .replace("\\\"", "\"")
+                .replace("\\/", "/")
+                .replace("\\'", "'");
             match key {
                 // Of a repeated key, the first counts.
                 Some(_) => drop(record.attributes.insert(&name, &value)),

@@ -49,21 +49,33 @@ impl<R: BufRead> Lines<R> {
             return Ok(None);
         }
         // No early exit, so that the compiler can check many bytes at once.
-        let is_plain = !self.bytes.iter().fold(false, |odd, &byte| odd | (byte >= 0x80) | (byte == ESCAPE));
+        let is_plain = !self
+            .bytes
+            .iter()
+            .fold(false, |odd, &byte| odd | (byte >= 0x80) | (byte == ESCAPE));
         let text = match str::from_utf8(&self.bytes) {
             Ok(text) if is_plain => text,
             _ => {
                 // Web pages turn blanks into no-break spaces, and files that are joined keep their byte-order marks.
                 self.text = uncoloured(
-                    &String::from_utf8_lossy(&self.bytes).replace('\u{a0}', " ").replace('\u{feff}', ""),
+                    &String::from_utf8_lossy(&self.bytes)
+                        .replace('\u{a0}', " ")
+                        .replace('\u{feff}', ""),
                 );
                 &self.text
             }
         };
         let text = if is_continued { text } else { unquoted(text) };
         let blanks = text.bytes().take_while(|byte| matches!(byte, b' ' | b'\t'));
-        let indent = blanks.map(|byte| if byte == b'\t' { TAB_WIDTH } else { 1 }).sum();
-        Ok(Some(Line { text: text.trim_ascii(), indent, is_continued, number }))
+        let indent = blanks
+            .map(|byte| if byte == b'\t' { TAB_WIDTH } else { 1 })
+            .sum();
+        Ok(Some(Line {
+            text: text.trim_ascii(),
+            indent,
+            is_continued,
+            number,
+        }))
     }
 
     /// Returns the last byte that it read.

@@ -50,7 +50,11 @@ enum Kind {
 
 impl Kind {
     fn wants(self, attribute: &str) -> bool {
-        if self == Self::Job { Job::wants(attribute) } else { ServerNode::wants(attribute) }
+        if self == Self::Job {
+            Job::wants(attribute)
+        } else {
+            ServerNode::wants(attribute)
+        }
     }
 }
 
@@ -65,7 +69,11 @@ struct Readers {
 
 impl Saved {
     pub fn of(jobs: Vec<Job>, nodes: Vec<ServerNode>) -> Self {
-        Self { jobs, nodes, ..Self::default() }
+        Self {
+            jobs,
+            nodes,
+            ..Self::default()
+        }
     }
 
     /// Adds one input, which has to be UTF-8 already.
@@ -79,12 +87,17 @@ impl Saved {
                 (records, record_start) = (self.records(), position);
             }
             let line = lines.next().map_err(|error| {
-                Blame::Input.error(format!("can't read {source}: {error}"), "give a file of saved output")
+                Blame::Input.error(
+                    format!("can't read {source}: {error}"),
+                    "give a file of saved output",
+                )
             })?;
             match line {
                 _ if position - record_start > MAX_RECORD_BYTES => {
-                    let cause =
-                        format!("{source}, line {}: no record ends within the limit of 16 MiB", self.line);
+                    let cause = format!(
+                        "{source}, line {}: no record ends within the limit of 16 MiB",
+                        self.line
+                    );
                     return Err(Blame::Input.error(
                         cause,
                         "give only the output of qstat and pbsnodes, and listings of cpuset.cpus",
@@ -127,7 +140,8 @@ impl Saved {
 
     fn note(&mut self, note: &str) {
         if self.notes.len() < MAX_NOTES {
-            self.notes.push(format!("{}, by line {}: {note}", self.source, self.line));
+            self.notes
+                .push(format!("{}, by line {}: {note}", self.source, self.line));
         }
     }
 }
@@ -142,7 +156,8 @@ impl Readers {
         } else if let Some(id) = text::job_header(line) {
             self.finish(saved);
             self.text.start_job(id, line);
-        } else if self.json.feed(line, self.text.is_fold(line), saved) || self.xml.feed(line, saved) {
+        } else if self.json.feed(line, self.text.is_fold(line), saved) || self.xml.feed(line, saved)
+        {
             // Nothing more to do.
         } else if self.table.feed(line, saved) {
             self.text.finish(saved);

@@ -27,10 +27,12 @@ struct Row {
 impl Reader {
     /// Whether the line was a row, or certainly a part of one.
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
-        let joined = self
-            .wrapped
-            .as_ref()
-            .and_then(|start| parse_row(&Line { text: &format!("{start} {}", line.text), ..*line }));
+        let joined = self.wrapped.as_ref().and_then(|start| {
+            parse_row(&Line {
+                text: &format!("{start} {}", line.text),
+                ..*line
+            })
+        });
         self.wrapped.take_if(|_| joined.is_some());
         if let Some(row) = joined.or_else(|| parse_row(line)) {
             self.finish(saved);
@@ -47,7 +49,11 @@ impl Reader {
         }
         if line.text.starts_with("-----") && line.text.split_whitespace().count() == COLUMNS {
             // Without a `*` in some exec_host, the width of the NDS column is all that tells the two apart.
-            self.is_openpbs = line.text.split_whitespace().nth(5).is_some_and(|dashes| dashes.len() < 5);
+            self.is_openpbs = line
+                .text
+                .split_whitespace()
+                .nth(5)
+                .is_some_and(|dashes| dashes.len() < 5);
         }
         false
     }
@@ -56,7 +62,9 @@ impl Reader {
         if let Some(start) = self.wrapped.take() {
             saved.reject(&anyhow!("the row \"{start:.40}\" is cut short"));
         }
-        let Some(Row { mut job, hosts, .. }) = self.row.take() else { return };
+        let Some(Row { mut job, hosts, .. }) = self.row.take() else {
+            return;
+        };
         let hosts = hosts.filter(|hosts| hosts != NONE).unwrap_or_default();
         self.is_openpbs |= hosts.contains('*');
         job.is_openpbs = self.is_openpbs;
@@ -74,8 +82,17 @@ impl Reader {
 fn starts_row(text: &str) -> bool {
     let is_number = |cell: &&str| *cell == NONE || cell.parse::<u32>().is_ok();
     text.starts_with(|first: char| first.is_ascii_digit())
-        && text.split_whitespace().next().is_some_and(|id| id.contains('.'))
-        && text.split_whitespace().skip(4).take(3).filter(is_number).count() == 3
+        && text
+            .split_whitespace()
+            .next()
+            .is_some_and(|id| id.contains('.'))
+        && text
+            .split_whitespace()
+            .skip(4)
+            .take(3)
+            .filter(is_number)
+            .count()
+            == 3
 }
 
 /// A job's name can hold blanks, so the columns after it are counted from the right.
@@ -84,18 +101,28 @@ fn parse_row(line: &Line) -> Option<Row> {
         return None;
     }
     let cells: Vec<_> = line.text.split_whitespace().collect();
-    let is_state =
-        |cell: &str| cell.len() == 1 && cell.starts_with(|letter: char| letter.is_ascii_uppercase());
-    let is_time = |cell: &str| cell.bytes().all(|byte| byte.is_ascii_digit() || b":-*".contains(&byte));
+    let is_state = |cell: &str| {
+        cell.len() == 1 && cell.starts_with(|letter: char| letter.is_ascii_uppercase())
+    };
+    let is_time = |cell: &str| {
+        cell.bytes()
+            .all(|byte| byte.is_ascii_digit() || b":-*".contains(&byte))
+    };
     let ends_row = |&end: &usize| {
-        end >= COLUMNS && is_state(cells[end - 2]) && is_time(cells[end - 1]) && is_time(cells[end - 3])
+        end >= COLUMNS
+            && is_state(cells[end - 2])
+            && is_time(cells[end - 1])
+            && is_time(cells[end - 3])
     };
     let end = [cells.len(), cells.len() - 1].into_iter().find(ends_row)?;
     let mut job = Job::new(cells[0].trim_end_matches('*').parse().ok()?);
     job.detail = Detail::Table;
     (job.user, job.queue, job.state) = (cells[1].into(), cells[2].into(), cells[end - 2].into());
     job.session = cells[end - 7].parse().ok();
-    job.asked = cells[end - 5].parse().ok().map(|cpus: u32| Asked { cpus: cpus as usize, way: Way::Other });
+    job.asked = cells[end - 5].parse().ok().map(|cpus: u32| Asked {
+        cpus: cpus as usize,
+        way: Way::Other,
+    });
     Some(Row {
         job,
         indent: line.indent,
@@ -130,7 +157,10 @@ impl Row {
             {
                 hosts.push_str(text);
             }
-            _ if text.starts_with("cpuset ") || text == NONE || is_indented && !text.contains(" = ") => {
+            _ if text.starts_with("cpuset ")
+                || text == NONE
+                || is_indented && !text.contains(" = ") =>
+            {
                 self.take_comment(text)
             }
             _ => return false,
@@ -141,8 +171,10 @@ impl Row {
 
     /// The comment is cut at the table's width. A layout's CPUs are whole if its `memset` has begun.
     fn take_comment(&mut self, text: &str) {
-        self.job.published =
-            text.split_once(" memset ").map(|(cpus, _)| comment::read(cpus)).unwrap_or_default();
+        self.job.published = text
+            .split_once(" memset ")
+            .map(|(cpus, _)| comment::read(cpus))
+            .unwrap_or_default();
         self.job.layout_is_cut = self.job.published.is_empty()
             && text.starts_with("cpuset ")
             && text.contains(':')

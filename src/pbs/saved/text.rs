@@ -46,10 +46,16 @@ pub fn job_header<'a>(line: &Line<'a>) -> Option<&'a str> {
 }
 
 fn attribute(text: &str) -> Option<(&str, &str)> {
-    let length = text.bytes().position(|byte| !byte.is_ascii_alphanumeric() && !b"_.".contains(&byte))?;
+    let length = text
+        .bytes()
+        .position(|byte| !byte.is_ascii_alphanumeric() && !b"_.".contains(&byte))?;
     let (name, rest) = text.split_at(length);
-    let value = rest.strip_prefix([' ', '\t'])?.trim_ascii_start().strip_prefix('=')?;
-    name.starts_with(|first: char| first.is_ascii_alphabetic()).then(|| (name, value.trim_ascii_start()))
+    let value = rest
+        .strip_prefix([' ', '\t'])?
+        .trim_ascii_start()
+        .strip_prefix('=')?;
+    name.starts_with(|first: char| first.is_ascii_alphabetic())
+        .then(|| (name, value.trim_ascii_start()))
 }
 
 impl Reader {
@@ -59,7 +65,10 @@ impl Reader {
 
     /// It is indented well beyond the attributes of the record that is open.
     pub fn is_fold(&self, line: &Line) -> bool {
-        self.record.as_ref().and_then(|record| record.indent).is_some_and(|indent| line.indent > indent + 2)
+        self.record
+            .as_ref()
+            .and_then(|record| record.indent)
+            .is_some_and(|indent| line.indent > indent + 2)
     }
 
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) {
@@ -80,10 +89,14 @@ impl Reader {
             && is_host_name(line.text.split('[').next().unwrap_or(""))
             && !line.text.contains(' ')
         {
-            self.last_word =
-                Some((line.text.to_owned(), self.record.as_ref().map_or(0, |record| record.value.len())));
+            self.last_word = Some((
+                line.text.to_owned(),
+                self.record.as_ref().map_or(0, |record| record.value.len()),
+            ));
         }
-        let Some(record) = &mut self.record else { return };
+        let Some(record) = &mut self.record else {
+            return;
+        };
         match found {
             Some((name, value)) if !is_fold => record.begin(name, value, line),
             _ => record.go_on(line, is_fold),
@@ -92,23 +105,33 @@ impl Reader {
 
     /// Torque starts a node with `state` and OpenPBS with `Mom`; grep may have left only the others.
     fn starts_node(&self, name: &str) -> bool {
-        let open_node = self.record.as_ref().filter(|record| record.kind == Kind::Node);
+        let open_node = self
+            .record
+            .as_ref()
+            .filter(|record| record.kind == Kind::Node);
         let is_new = |record: &Record| {
             record.attributes.has(name) || record.name == name || record.last_length < FOLDED_LENGTH
         };
-        matches!(name, "state" | "Mom") || matches!(name, "np" | "jobs") && open_node.is_none_or(is_new)
+        matches!(name, "state" | "Mom")
+            || matches!(name, "np" | "jobs") && open_node.is_none_or(is_new)
     }
 
     pub fn finish(&mut self, saved: &mut Saved) {
-        let Some(mut record) = self.record.take() else { return };
+        let Some(mut record) = self.record.take() else {
+            return;
+        };
         record.value.truncate(record.certain);
         record.store();
-        let id = record.attributes.get(if record.kind == Kind::Job { "Job_Id" } else { "name" });
+        let id = record.attributes.get(if record.kind == Kind::Job {
+            "Job_Id"
+        } else {
+            "name"
+        });
         match record.doubt {
             Some((doubt, false)) => return saved.reject(&doubt.context(id.to_owned())),
-            Some((doubt, true)) => {
-                saved.note(&format!("{id}: {doubt}; the later one is taken for part of a variable"))
-            }
+            Some((doubt, true)) => saved.note(&format!(
+                "{id}: {doubt}; the later one is taken for part of a variable"
+            )),
             None => {}
         }
         saved.add(record.kind, record.attributes);
@@ -153,10 +176,12 @@ impl Record {
                 .text
                 .strip_prefix([',', '+', '-'])
                 .is_some_and(|rest| rest.starts_with(char::is_alphanumeric));
-        let looks_like_data =
-            !line.text.contains(' ') && line.text.contains(|character: char| character.is_ascii_digit());
-        let is_certain =
-            self.certain == self.value.len() && (is_fold || line.is_continued || was_cut && looks_like_data);
+        let looks_like_data = !line.text.contains(' ')
+            && line
+                .text
+                .contains(|character: char| character.is_ascii_digit());
+        let is_certain = self.certain == self.value.len()
+            && (is_fold || line.is_continued || was_cut && looks_like_data);
         // A short line was not folded, so what follows it is a remark, or a piece of the user's text.
         if is_certain || was_cut {
             self.value.push_str(line.text);
@@ -171,8 +196,11 @@ impl Record {
         if !self.name.is_empty()
             && let Err(error) = self.attributes.insert(&self.name, &self.value)
         {
-            let is_settled =
-                self.attributes.under("").take(self.genuine.unwrap_or(0)).any(|(name, _)| name == self.name);
+            let is_settled = self
+                .attributes
+                .under("")
+                .take(self.genuine.unwrap_or(0))
+                .any(|(name, _)| name == self.name);
             if self.doubt.is_none() || !is_settled {
                 self.doubt = Some((error, is_settled));
             }

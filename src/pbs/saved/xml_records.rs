@@ -25,12 +25,16 @@ impl Reader {
         }
         for at in memchr::memchr_iter(b'<', text.as_bytes()) {
             let tag = &text[at + 1..];
-            let (name, is_end) = tag.strip_prefix('/').map_or((tag, false), |name| (name, true));
+            let (name, is_end) = tag
+                .strip_prefix('/')
+                .map_or((tag, false), |name| (name, true));
             if name.starts_with("Data>") {
                 self.interrupt(saved);
                 (self.is_in_list, is_xml) = (!is_end, true);
             }
-            let Some(kind) = RECORDS.iter().find(|kind| name.starts_with(**kind)) else { continue };
+            let Some(kind) = RECORDS.iter().find(|kind| name.starts_with(**kind)) else {
+                continue;
+            };
             is_xml = true;
             if !is_end {
                 self.interrupt(saved);
@@ -75,8 +79,12 @@ impl Reader {
     }
 
     fn name(&self) -> String {
-        let name =
-            ["<Job_Id>", "<name>"].iter().find_map(|tag| self.record.split_once(tag)?.1.split('<').next());
-        format!("the record of {:.80}", name.unwrap_or("an unnamed job or node").trim())
+        let name = ["<Job_Id>", "<name>"]
+            .iter()
+            .find_map(|tag| self.record.split_once(tag)?.1.split('<').next());
+        format!(
+            "the record of {:.80}",
+            name.unwrap_or("an unnamed job or node").trim()
+        )
     }
 }

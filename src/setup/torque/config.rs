@@ -22,7 +22,9 @@ pub fn starter_options(config: &str, settings: Option<&Path>) -> Result<String> 
             "remove that line, and move what the site's starter does as root into a prologue",
         ));
     }
-    let mut options = settings.map(|path| format!("config {}\n", path.display())).unwrap_or_default();
+    let mut options = settings
+        .map(|path| format!("config {}\n", path.display()))
+        .unwrap_or_default();
     // The mom ignores a starter that isn't there.
     if let Some(starter) = mom_config::directive(config, "$job_starter")
         .filter(|path| Path::new(path).exists() && !path.ends_with(STARTER_LINK))
@@ -48,8 +50,15 @@ pub struct Config {
 impl Config {
     pub fn read(mom: &Mom) -> Result<Self> {
         // During a reload, and after one that was killed, the site's file has another name.
-        let (usual, kept) = (mom.private().join("config"), mom.private().join(KEPT_CONFIG));
-        let current = if kept.symlink_metadata().is_ok() { &kept } else { &usual };
+        let (usual, kept) = (
+            mom.private().join("config"),
+            mom.private().join(KEPT_CONFIG),
+        );
+        let current = if kept.symlink_metadata().is_ok() {
+            &kept
+        } else {
+            &usual
+        };
         let path = match current.is_symlink() {
             true => fs::canonicalize(current).map_err(|error| {
                 let cause = format!("{} is a link that leads nowhere ({error})", usual.display());
@@ -58,17 +67,29 @@ impl Config {
             false => current.clone(),
         };
         let entry = Entry::at(&path)?;
-        let text = entry.content().map(|bytes| bytes.iter().copied().map(char::from).collect::<String>());
-        Ok(Self { site: text.as_deref().and_then(mom_config::unwire), path, entry })
+        let text = entry
+            .content()
+            .map(|bytes| bytes.iter().copied().map(char::from).collect::<String>());
+        Ok(Self {
+            site: text.as_deref().and_then(mom_config::unwire),
+            path,
+            entry,
+        })
     }
 
     pub fn change_to(&self, text: Option<String>) -> Result<Option<Change>> {
-        let after =
-            match (text.map(|text| text.chars().map(|byte| byte as u8).collect::<Vec<_>>()), &self.entry) {
-                (None, _) => Entry::Absent,
-                (Some(content), &Entry::File { mode, owner, .. }) => Entry::File { content, mode, owner },
-                (Some(content), _) => Entry::file(content, 0o644),
-            };
+        let after = match (
+            text.map(|text| text.chars().map(|byte| byte as u8).collect::<Vec<_>>()),
+            &self.entry,
+        ) {
+            (None, _) => Entry::Absent,
+            (Some(content), &Entry::File { mode, owner, .. }) => Entry::File {
+                content,
+                mode,
+                owner,
+            },
+            (Some(content), _) => Entry::file(content, 0o644),
+        };
         Change::to(self.path.clone(), after)
     }
 }

@@ -45,7 +45,11 @@ const LIVE_SETTINGS: [&str; 10] = [
     "memory_pressure_duration",
 ];
 /// The mom doesn't tell which it was built with.
-const XAUTH_PATHS: [&str; 3] = ["/usr/bin/xauth", "/usr/X11R6/bin/xauth", "/usr/local/bin/xauth"];
+const XAUTH_PATHS: [&str; 3] = [
+    "/usr/bin/xauth",
+    "/usr/X11R6/bin/xauth",
+    "/usr/local/bin/xauth",
+];
 /// pbs_mom's options that take a value.
 const OPTIONS_WITH_VALUE: &str = "aAcCdHlLMRsS";
 const RESTART: &str = "restart pbs_mom with -p, which keeps its jobs running";
@@ -70,22 +74,40 @@ impl<'a> Daemon<'a> {
 
     fn reach(node: &'a Node, identity: Identity) -> Result<Self> {
         let arguments = process::arguments(identity.pid);
-        option(&arguments, 'c')
-            .map_or(Ok(()), |file| check_is_linked(&node.mom, &node.mom.private().join(file)))?;
+        option(&arguments, 'c').map_or(Ok(()), |file| {
+            check_is_linked(&node.mom, &node.mom.private().join(file))
+        })?;
         // A second mom on a host has its service port in the name of its lock, and the manager's port is the next.
         let from_lock = || {
             let names = files::names(&node.mom.private()).ok()?;
             names.iter().find_map(|name| {
-                name.strip_prefix("mom")?.strip_suffix(".lock")?.parse::<u16>().ok()?.checked_add(1)
+                name.strip_prefix("mom")?
+                    .strip_suffix(".lock")?
+                    .parse::<u16>()
+                    .ok()?
+                    .checked_add(1)
             })
         };
-        let port = option(&arguments, 'R').and_then(|port| port.parse().ok()).or_else(from_lock);
-        let mut daemon = Self { node, identity, host: String::new(), port, version: String::new() };
+        let port = option(&arguments, 'R')
+            .and_then(|port| port.parse().ok())
+            .or_else(from_lock);
+        let mut daemon = Self {
+            node,
+            identity,
+            host: String::new(),
+            port,
+            version: String::new(),
+        };
         let mut cause = String::new();
         for host in [host_name_of(identity.pid)?, "localhost".to_owned()] {
             daemon.host = host;
             match daemon.setting("version") {
-                Ok(version) => return Ok(Self { version: version.unwrap_or_default(), ..daemon }),
+                Ok(version) => {
+                    return Ok(Self {
+                        version: version.unwrap_or_default(),
+                        ..daemon
+                    });
+                }
                 Err(error) => cause = text::cause(&error),
             }
         }
@@ -101,17 +123,26 @@ impl<'a> Daemon<'a> {
         let (_, value) = said
             .split_once(&format!("'{name}="))
             .with_context(|| format!("momctl said: {:.200}", said.trim()))?;
-        let value = value.rsplit_once('\'').map_or(value, |(value, _)| value).trim();
+        let value = value
+            .rsplit_once('\'')
+            .map_or(value, |(value, _)| value)
+            .trim();
         Ok((!value.starts_with(NO_SUCH_RESOURCE)).then(|| value.to_owned()))
     }
 
     fn momctl(&self, arguments: &[&str]) -> Result<String> {
-        self.node.within(self.node.settings.client_timeout).server().momctl(&self.host, self.port, arguments)
+        self.node
+            .within(self.node.settings.client_timeout)
+            .server()
+            .momctl(&self.host, self.port, arguments)
     }
 
     /// A plain SIGHUP does that, whoever sends it.
     pub fn check_delivers_output(&self) -> Result<()> {
-        if self.setting("rcpcmd")?.is_none_or(|command| !command.is_empty()) {
+        if self
+            .setting("rcpcmd")?
+            .is_none_or(|command| !command.is_empty())
+        {
             return Ok(());
         }
         Err(Blame::Node.error(
@@ -139,20 +170,34 @@ impl<'a> Daemon<'a> {
         );
         let diagnosis = self.momctl(&["-d", "0"])?;
         let host = diagnosis.lines().find_map(|line| {
-            Some(line.strip_prefix("Host: ")?.split_once('/')?.1.split(' ').next()?.to_owned())
+            Some(
+                line.strip_prefix("Host: ")?
+                    .split_once('/')?
+                    .1
+                    .split(' ')
+                    .next()?
+                    .to_owned(),
+            )
         });
         let mut live = String::new();
-        for (name, value) in
-            LIVE_SETTINGS.map(|name| (name, self.setting(name))).into_iter().chain([("mom_host", Ok(host))])
+        for (name, value) in LIVE_SETTINGS
+            .map(|name| (name, self.setting(name)))
+            .into_iter()
+            .chain([("mom_host", Ok(host))])
         {
-            let Some(line) = value?.filter(|value| !value.is_empty()).map(|value| format!("${name} {value}"))
+            let Some(line) = value?
+                .filter(|value| !value.is_empty())
+                .map(|value| format!("${name} {value}"))
             else {
                 continue;
             };
             if line.len() > mom_config::MAX_LINE || line.contains(['#', '\n']) {
-                let cure = "stop pbs_mom, run this again, and start it with -p, which keeps its jobs";
-                return Err(Blame::Node
-                    .error(format!("a reload would lose this, which no config can hold: {line}"), cure));
+                let cure =
+                    "stop pbs_mom, run this again, and start it with -p, which keeps its jobs";
+                return Err(Blame::Node.error(
+                    format!("a reload would lose this, which no config can hold: {line}"),
+                    cure,
+                ));
             }
             live += &format!("{line}\n");
         }
@@ -163,28 +208,50 @@ impl<'a> Daemon<'a> {
     pub fn reload(&self, (defaults, live): &(String, String), is_wired: bool) -> Result<()> {
         let (config, kept) = paths(&self.node.mom);
         let own = files::optional(fs::read(&config), "read", &config)?;
-        let copy = [defaults.as_bytes(), own.as_deref().unwrap_or_default(), b"\n", live.as_bytes()].concat();
+        let copy = [
+            defaults.as_bytes(),
+            own.as_deref().unwrap_or_default(),
+            b"\n",
+            live.as_bytes(),
+        ]
+        .concat();
         // A second name keeps the very file, or the link, with its owner and its labels.
         own.iter()
             .try_for_each(|_| fs::hard_link(&config, &kept))
             .with_context(|| format!("can't create {}", kept.display()))?;
         let reloaded = files::replace(&config, &copy).and_then(|()| self.signal_and_wait(is_wired));
-        if own.is_some() { finish_reload(&self.node.mom) } else { files::remove(&config) }.and(reloaded)
+        if own.is_some() {
+            finish_reload(&self.node.mom)
+        } else {
+            files::remove(&config)
+        }
+        .and(reloaded)
     }
 
     fn signal_and_wait(&self, is_wired: bool) -> Result<()> {
         let pid = self.identity.pid;
-        anyhow::ensure!(self.identity.is_alive(), "pbs_mom ({pid}) has exited meanwhile");
+        anyhow::ensure!(
+            self.identity.is_alive(),
+            "pbs_mom ({pid}) has exited meanwhile"
+        );
         kill(Pid::from_raw(pid), Signal::SIGHUP)
             .with_context(|| format!("can't send SIGHUP to pbs_mom ({pid})"))?;
         // The mom reloads at the top of its main loop, and answers further down. So the first answer can come
         // from the round in which the signal arrived.
-        let (deadline, mut answers) = (self.node.within(self.node.settings.start_timeout).deadline, 0);
+        let (deadline, mut answers) = (
+            self.node.within(self.node.settings.start_timeout).deadline,
+            0,
+        );
         while answers < 3 {
-            answers += usize::from(self.setting("cpusets").is_ok_and(|report| report.is_some() == is_wired));
+            answers += usize::from(
+                self.setting("cpusets")
+                    .is_ok_and(|report| report.is_some() == is_wired),
+            );
             if answers == 0 && !deadline.pause() || deadline.has_passed() {
-                return Err(Blame::Node
-                    .error("pbs_mom hasn't taken up its new config", format!("see its log, and {RESTART}")));
+                return Err(Blame::Node.error(
+                    "pbs_mom hasn't taken up its new config",
+                    format!("see its log, and {RESTART}"),
+                ));
             }
         }
         Ok(())
@@ -202,24 +269,40 @@ pub fn finish_reload(mom: &Mom) -> Result<()> {
 /// A second mom on a kernel can have a host name of its own. Only the thread that asks takes that on.
 fn host_name_of(pid: process::Pid) -> Result<String> {
     let ask = move || {
-        let _ = File::open(format!("/proc/{pid}/ns/uts")).map(|names| setns(names, CloneFlags::CLONE_NEWUTS));
+        let _ = File::open(format!("/proc/{pid}/ns/uts"))
+            .map(|names| setns(names, CloneFlags::CLONE_NEWUTS));
         gethostname()
     };
-    Ok(thread::spawn(ask).join().ok().context("a thread has panicked")??.to_string_lossy().into_owned())
+    Ok(thread::spawn(ask)
+        .join()
+        .ok()
+        .context("a thread has panicked")??
+        .to_string_lossy()
+        .into_owned())
 }
 
 fn paths(mom: &Mom) -> (PathBuf, PathBuf) {
-    (mom.private().join("config"), mom.private().join(KEPT_CONFIG))
+    (
+        mom.private().join("config"),
+        mom.private().join(KEPT_CONFIG),
+    )
 }
 
 /// A reload reads `mom_priv/config`, whatever `-c` said, and a restart reads the other.
 fn check_is_linked(mom: &Mom, file: &Path) -> Result<()> {
     let (config, _) = paths(mom);
-    if fs::canonicalize(file).ok().is_some_and(|file| fs::canonicalize(&config).ok() == Some(file)) {
+    if fs::canonicalize(file)
+        .ok()
+        .is_some_and(|file| fs::canonicalize(&config).ok() == Some(file))
+    {
         return Ok(());
     }
     Err(Blame::Node.error(
-        format!("pbs_mom was started with -c {}, but would reload {}", file.display(), config.display()),
+        format!(
+            "pbs_mom was started with -c {}, but would reload {}",
+            file.display(),
+            config.display()
+        ),
         format!("ln -sfb {} {}", word(file), word(&config)),
     ))
 }
@@ -228,9 +311,13 @@ fn check_is_linked(mom: &Mom, file: &Path) -> Result<()> {
 fn option(arguments: &[String], wanted: char) -> Option<&str> {
     let (mut words, mut found) = (arguments.iter().skip(1), None);
     while let Some(word) = words.next() {
-        let letters = word.strip_prefix('-').filter(|letters| !letters.starts_with('-')).unwrap_or("");
-        let Some((at, letter)) =
-            letters.char_indices().find(|(_, letter)| OPTIONS_WITH_VALUE.contains(*letter))
+        let letters = word
+            .strip_prefix('-')
+            .filter(|letters| !letters.starts_with('-'))
+            .unwrap_or("");
+        let Some((at, letter)) = letters
+            .char_indices()
+            .find(|(_, letter)| OPTIONS_WITH_VALUE.contains(*letter))
         else {
             continue;
         };
@@ -243,8 +330,14 @@ fn option(arguments: &[String], wanted: char) -> Option<&str> {
 }
 
 fn keeps_its_starter(version: &str) -> bool {
-    let numbers: Vec<u32> = version.split(['.', '-']).map_while(|number| number.parse().ok()).collect();
-    matches!(numbers[..], [..=4, ..] | [5, 0, ..=2, ..] | [5, 1, ..=1, ..])
+    let numbers: Vec<u32> = version
+        .split(['.', '-'])
+        .map_while(|number| number.parse().ok())
+        .collect();
+    matches!(
+        numbers[..],
+        [..=4, ..] | [5, 0, ..=2, ..] | [5, 1, ..=1, ..]
+    )
 }
 
 #[cfg(test)]
@@ -253,18 +346,32 @@ mod tests {
 
     #[test]
     fn an_option_is_found_however_it_is_spelt() {
-        for (line, expected) in
-            [("-p -c /a", Some("/a")), ("-c/a", Some("/a")), ("-pc /a", Some("/a")), ("-A -c -d/c", None)]
-        {
-            let arguments: Vec<_> =
-                ["pbs_mom"].into_iter().chain(line.split(' ')).map(str::to_owned).collect();
+        for (line, expected) in [
+            ("-p -c /a", Some("/a")),
+            ("-c/a", Some("/a")),
+            ("-pc /a", Some("/a")),
+            ("-A -c -d/c", None),
+        ] {
+            let arguments: Vec<_> = ["pbs_mom"]
+                .into_iter()
+                .chain(line.split(' '))
+                .map(str::to_owned)
+                .collect();
             assert_eq!(option(&arguments, 'c'), expected, "{line}");
         }
     }
 
     #[test]
     fn only_old_versions_keep_their_starter() {
-        assert!(["2.5.13", "4.2.10", "5.0.2", "5.1.1.2"].into_iter().all(keeps_its_starter));
-        assert!(!["5.0.3", "5.1.2", "6.0.2", "6.1.3.h5", "master", ""].into_iter().any(keeps_its_starter));
+        assert!(
+            ["2.5.13", "4.2.10", "5.0.2", "5.1.1.2"]
+                .into_iter()
+                .all(keeps_its_starter)
+        );
+        assert!(
+            !["5.0.3", "5.1.2", "6.0.2", "6.1.3.h5", "master", ""]
+                .into_iter()
+                .any(keeps_its_starter)
+        );
     }
 }

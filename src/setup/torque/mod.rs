@@ -16,8 +16,8 @@ use anyhow::Result;
 use self::{
     config::{Config, starter_options},
     site::{
-        hook_names, is_draft, is_hook, is_ours, keep_sites_hook, links_to_neighbours, neighbour_link,
-        unused_name,
+        hook_names, is_draft, is_hook, is_ours, keep_sites_hook, links_to_neighbours,
+        neighbour_link, unused_name,
     },
 };
 pub use self::{
@@ -33,7 +33,12 @@ use crate::{
     sys::{files, privilege},
 };
 
-pub const HOOKS: [&str; 4] = ["epilogue", "epilogue.parallel", "prologue", "prologue.parallel"];
+pub const HOOKS: [&str; 4] = [
+    "epilogue",
+    "epilogue.parallel",
+    "prologue",
+    "prologue.parallel",
+];
 const PROLOGUES: [&str; 2] = ["prologue", "prologue.parallel"];
 const PROLOGUE: &str = include_str!("../../../hooks/torque/prologue");
 const EPILOGUE: &str = include_str!("../../../hooks/torque/epilogue");
@@ -62,8 +67,14 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
     let (private, site) = (mom.private(), mom.home.join(SITE));
     let mut command = word(&programs.main);
     let is_default = settings_path == Path::new(settings::DEFAULT_PATH);
-    let settings_path = (!is_default).then(|| std::path::absolute(settings_path)).transpose()?;
-    command.extend(settings_path.iter().map(|path| format!(" --config {}", word(path))));
+    let settings_path = (!is_default)
+        .then(|| std::path::absolute(settings_path))
+        .transpose()?;
+    command.extend(
+        settings_path
+            .iter()
+            .map(|path| format!(" --config {}", word(path))),
+    );
     let config = Config::read(mom)?;
     let (mut kept, mut wrappers) = (Vec::new(), Vec::new());
     let hooks = hook_names(&private)?;
@@ -71,8 +82,9 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
         let path = private.join(name);
         kept.extend(keep_sites_hook(&path, &site.join(name))?);
         wrappers.extend(keep_edits(mom, name)?);
-        let script =
-            template_of(name).replace("@CPUSETCTL@", &command).replace("@SITE@", &word(&site.join(name)));
+        let script = template_of(name)
+            .replace("@CPUSETCTL@", &command)
+            .replace("@SITE@", &word(&site.join(name)));
         wrappers.extend(
             Change::to(path, Entry::file(script, 0o755))?
                 .map(|change| change.noted(format!("runs cpusetctl {}", &name[..8]))),
@@ -82,16 +94,29 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
         kept.extend(links_to_neighbours(&private, &site, &hooks)?);
     }
 
-    let options = starter_options(config.site.as_deref().unwrap_or(""), settings_path.as_deref())?;
-    let starter = if options.is_empty() { programs.starter.clone() } else { site.join(STARTER_LINK) };
+    let options = starter_options(
+        config.site.as_deref().unwrap_or(""),
+        settings_path.as_deref(),
+    )?;
+    let starter = if options.is_empty() {
+        programs.starter.clone()
+    } else {
+        site.join(STARTER_LINK)
+    };
     if !options.is_empty() {
-        kept.extend(Change::to(site.join(STARTER_OPTIONS), Entry::file(options, 0o644))?);
-        kept.extend(Change::to(starter.clone(), Entry::Link(programs.starter.clone()))?);
+        kept.extend(Change::to(
+            site.join(STARTER_OPTIONS),
+            Entry::file(options, 0o644),
+        )?);
+        kept.extend(Change::to(
+            starter.clone(),
+            Entry::Link(programs.starter.clone()),
+        )?);
     }
     let site_config = config.site.as_deref().unwrap_or("");
     let health = private.join(HEALTH_NAME);
-    let sites_check =
-        mom_config::directive(site_config, "$node_check_script").filter(|path| !path.ends_with(HEALTH_NAME));
+    let sites_check = mom_config::directive(site_config, "$node_check_script")
+        .filter(|path| !path.ends_with(HEALTH_NAME));
     sites_check
         .map(Path::new)
         .iter()
@@ -109,24 +134,36 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
         format!("$node_check_script {}", health.display()),
         format!("cpusets !{command} report"),
     ];
-    if let Some(line) = lines
-        .iter()
-        .find(|line| line.len() > mom_config::MAX_LINE || line.contains(['#', '%', '\n']) || !line.is_ascii())
-    {
+    if let Some(line) = lines.iter().find(|line| {
+        line.len() > mom_config::MAX_LINE || line.contains(['#', '%', '\n']) || !line.is_ascii()
+    }) {
         let cause = format!(
             "a line of the mom's config has to be ASCII without # or %, and at most {} characters: {line}",
             mom_config::MAX_LINE
         );
-        return Err(Blame::Input.error(cause, "use shorter, plainer paths for cpusetctl and its settings"));
+        return Err(Blame::Input.error(
+            cause,
+            "use shorter, plainer paths for cpusetctl and its settings",
+        ));
     }
     lines.insert(2, mom_config::check_interval(site_config));
     let registry = [
         Change::to(WIRED.into(), Entry::Directory)?,
         Change::to(registered(mom), Entry::Link(mom.home.clone()))?,
     ];
-    let directory = if kept.is_empty() { None } else { Change::to(site, Entry::Directory)? };
+    let directory = if kept.is_empty() {
+        None
+    } else {
+        Change::to(site, Entry::Directory)?
+    };
     Ok(Plan {
-        hooks: registry.into_iter().flatten().chain(directory).chain(kept).chain(wrappers).collect(),
+        hooks: registry
+            .into_iter()
+            .flatten()
+            .chain(directory)
+            .chain(kept)
+            .chain(wrappers)
+            .collect(),
         config: config.change_to(Some(mom_config::wire(config.site.as_deref(), &lines)))?,
         lines,
     })
@@ -135,8 +172,10 @@ pub fn wire(mom: &Mom, programs: &Programs, settings_path: &Path) -> Result<Plan
 pub fn unwire(mom: &Mom) -> Result<Plan> {
     let (private, site) = (mom.private(), mom.home.join(SITE));
     let config = Config::read(mom)?;
-    let (mut hooks, mut spent) =
-        (drafts(mom, &config)?, BTreeSet::from([STARTER_LINK.to_owned(), STARTER_OPTIONS.to_owned()]));
+    let (mut hooks, mut spent) = (
+        drafts(mom, &config)?,
+        BTreeSet::from([STARTER_LINK.to_owned(), STARTER_OPTIONS.to_owned()]),
+    );
     // Prologues first, so that no job is started whose epilogue is gone.
     for name in files::names(&private)?
         .into_iter()
@@ -145,17 +184,29 @@ pub fn unwire(mom: &Mom) -> Result<Plan> {
         .rev()
         .filter(|name| is_hook(name))
     {
-        let (current, original) = (Entry::at(&private.join(&name))?, Entry::at(&site.join(&name))?);
+        let (current, original) = (
+            Entry::at(&private.join(&name))?,
+            Entry::at(&site.join(&name))?,
+        );
         if is_ours(&current) || current == original {
             hooks.extend(keep_edits(mom, &name)?);
-            let note = if original == Entry::Absent { "ours" } else { "with the site's own" };
-            hooks.extend(Change::to(private.join(&name), original)?.map(|change| change.noted(note)));
+            let note = if original == Entry::Absent {
+                "ours"
+            } else {
+                "with the site's own"
+            };
+            hooks.extend(
+                Change::to(private.join(&name), original)?.map(|change| change.noted(note)),
+            );
             spent.insert(name);
         }
     }
     hooks.extend(Change::to(private.join(HEALTH_NAME), Entry::Absent)?);
     let mut emptied = true;
-    for name in files::names(&site)?.into_iter().filter(|name| !is_draft(name)) {
+    for name in files::names(&site)?
+        .into_iter()
+        .filter(|name| !is_draft(name))
+    {
         if spent.contains(&name) || Entry::at(&site.join(&name))? == neighbour_link(&name) {
             hooks.extend(Change::to(site.join(name), Entry::Absent)?);
         } else {
@@ -166,29 +217,40 @@ pub fn unwire(mom: &Mom) -> Result<Plan> {
         hooks.extend(Change::to(site, Entry::Absent)?);
     }
     hooks.extend(Change::to(registered(mom), Entry::Absent)?);
-    if files::names(Path::new(WIRED))?
-        .iter()
-        .all(|name| registered(mom).ends_with(name) || files::draft_of(&registered(mom)).ends_with(name))
-    {
+    if files::names(Path::new(WIRED))?.iter().all(|name| {
+        registered(mom).ends_with(name) || files::draft_of(&registered(mom)).ends_with(name)
+    }) {
         hooks.extend(Change::to(WIRED.into(), Entry::Absent)?);
     }
-    Ok(Plan { hooks, config: config.change_to(config.site.clone())?, lines: Vec::new() })
+    Ok(Plan {
+        hooks,
+        config: config.change_to(config.site.clone())?,
+        lines: Vec::new(),
+    })
 }
 
 /// What a killed `setup` was in the middle of writing.
 fn drafts(mom: &Mom, config: &Config) -> Result<Vec<Change>> {
-    let mut paths = BTreeSet::from([files::draft_of(&config.path), files::draft_of(&registered(mom))]);
+    let mut paths = BTreeSet::from([
+        files::draft_of(&config.path),
+        files::draft_of(&registered(mom)),
+    ]);
     for directory in [mom.private(), mom.home.join(SITE), mom.home.clone()] {
         let is_ours = |name: &str| {
             directory.ends_with(SITE) || is_hook(name) || [HEALTH_NAME, "config"].contains(&name)
         };
         let mut names = files::names(&directory)?;
         names.retain(|name| {
-            name.strip_prefix('.').and_then(|name| name.strip_suffix(".new")).is_some_and(is_ours)
+            name.strip_prefix('.')
+                .and_then(|name| name.strip_suffix(".new"))
+                .is_some_and(is_ours)
         });
         paths.extend(names.iter().map(|name| directory.join(name)));
     }
-    paths.into_iter().filter_map(|path| Change::to(path, Entry::Absent).transpose()).collect()
+    paths
+        .into_iter()
+        .filter_map(|path| Change::to(path, Entry::Absent).transpose())
+        .collect()
 }
 
 /// As pbs_mom does before it runs one. One that is missing passes.
@@ -216,7 +278,11 @@ pub fn broken_wiring(mom: &Mom, confines: bool) -> Option<&'static str> {
             .into_iter()
             .map(|name| Mom::at(Path::new(WIRED).join(name)))
     };
-    let moms = if mom.is_wired() { vec![mom.clone()] } else { registry().collect() };
+    let moms = if mom.is_wired() {
+        vec![mom.clone()]
+    } else {
+        registry().collect()
+    };
     moms.iter().find_map(|mom| {
         let read = |name| files::read(&mom.private().join(name)).map(Option::unwrap_or_default);
         let lacks_us = |hook| read(hook).is_ok_and(|text| !text.contains("cpusetctl"));
@@ -225,7 +291,8 @@ pub fn broken_wiring(mom: &Mom, confines: bool) -> Option<&'static str> {
         if !directive("$job_starter").ends_with(STARTER_LINK) {
             // Without any line of ours it is being set up, or undone.
             let is_wired = directive("cpusets").contains("cpusetctl");
-            return (confines && is_wired).then_some("the job starter that setup wrote has been replaced");
+            return (confines && is_wired)
+                .then_some("the job starter that setup wrote has been replaced");
         }
         let is_refused = |hook| check_moms_hook(&mom.private().join(hook)).is_err();
         if PROLOGUES.into_iter().any(is_refused) {
@@ -235,7 +302,11 @@ pub fn broken_wiring(mom: &Mom, confines: bool) -> Option<&'static str> {
         if confines && PROLOGUES.into_iter().any(lacks_us) {
             return Some("a prologue that setup wrote has been replaced");
         }
-        if confines && Programs::find().and_then(|programs| programs.check()).is_err() {
+        if confines
+            && Programs::find()
+                .and_then(|programs| programs.check())
+                .is_err()
+        {
             return Some("the starter or its helper is missing or has the wrong owner or mode");
         }
         let is_refused = |hook: &PathBuf| privilege::check_sites_script(hook).is_err();
@@ -251,11 +322,14 @@ pub fn broken_wiring(mom: &Mom, confines: bool) -> Option<&'static str> {
 fn keep_edits(mom: &Mom, name: &str) -> Result<Option<Change>> {
     let current = Entry::at(&mom.private().join(name))?;
     let text = String::from_utf8_lossy(current.content().unwrap_or_default()).into_owned();
-    let fits = |ours: &str, line: &str| match ours.split_once("@CPUSETCTL@").or(ours.split_once("@SITE@")) {
-        Some((before, after)) => line.starts_with(before) && line.ends_with(after),
-        None => ours == line,
-    };
-    let is_as_written = |line| line == RETIRED_LINE || template_of(name).lines().any(|ours| fits(ours, line));
+    let fits =
+        |ours: &str, line: &str| match ours.split_once("@CPUSETCTL@").or(ours.split_once("@SITE@"))
+        {
+            Some((before, after)) => line.starts_with(before) && line.ends_with(after),
+            None => ours == line,
+        };
+    let is_as_written =
+        |line| line == RETIRED_LINE || template_of(name).lines().any(|ours| fits(ours, line));
     if !is_ours(&current) || text.lines().all(is_as_written) {
         return Ok(None);
     }
@@ -263,14 +337,26 @@ fn keep_edits(mom: &Mom, name: &str) -> Result<Option<Change>> {
         "it was edited, and the edits no longer run: put them in {}",
         mom.home.join(SITE).join(name).display()
     );
-    Ok(Change::to(unused_name(&mom.home.join(format!("{name}.edited"))), current)?
-        .map(|change| change.noted(note)))
+    Ok(Change::to(
+        unused_name(&mom.home.join(format!("{name}.edited"))),
+        current,
+    )?
+    .map(|change| change.noted(note)))
 }
 
 fn template_of(hook: &str) -> &'static str {
-    if hook.starts_with("prologue") { PROLOGUE } else { EPILOGUE }
+    if hook.starts_with("prologue") {
+        PROLOGUE
+    } else {
+        EPILOGUE
+    }
 }
 
 fn registered(mom: &Mom) -> PathBuf {
-    Path::new(WIRED).join(mom.home.to_string_lossy().trim_matches('/').replace('/', "-"))
+    Path::new(WIRED).join(
+        mom.home
+            .to_string_lossy()
+            .trim_matches('/')
+            .replace('/', "-"),
+    )
 }

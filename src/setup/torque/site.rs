@@ -35,9 +35,14 @@ pub fn sites_hooks(mom: &Mom) -> Result<Vec<PathBuf>> {
 /// `qsub -T TYPE` runs `prologue.TYPE` instead of `prologue`, so those need us too.
 pub fn hook_names(private: &Path) -> Result<BTreeSet<String>> {
     let is_runnable = |name: &String| {
-        private.join(name).metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o100 != 0)
+        private
+            .join(name)
+            .metadata()
+            .is_ok_and(|found| found.is_file() && found.mode() & 0o100 != 0)
     };
-    let typed = files::names(private)?.into_iter().filter(|name| is_hook(name) && is_runnable(name));
+    let typed = files::names(private)?
+        .into_iter()
+        .filter(|name| is_hook(name) && is_runnable(name));
     Ok(typed.chain(HOOKS.map(String::from)).collect())
 }
 
@@ -53,7 +58,9 @@ pub fn is_draft(name: &str) -> bool {
 }
 
 pub fn is_ours(entry: &Entry) -> bool {
-    entry.content().is_some_and(|content| content.starts_with(SIGNATURE))
+    entry
+        .content()
+        .is_some_and(|content| content.starts_with(SIGNATURE))
 }
 
 pub fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
@@ -70,12 +77,20 @@ pub fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
         Entry::Link(target)
             if target.is_absolute()
                 && target.parent() == path.parent()
-                && target.file_name().is_some_and(|name| is_hook(&name.to_string_lossy())) =>
+                && target
+                    .file_name()
+                    .is_some_and(|name| is_hook(&name.to_string_lossy())) =>
         {
-            let cure =
-                format!("ln -sfn {} {}", word(Path::new(target.file_name().unwrap_or_default())), word(path));
+            let cure = format!(
+                "ln -sfn {} {}",
+                word(Path::new(target.file_name().unwrap_or_default())),
+                word(path)
+            );
             return Err(Blame::Input.error(
-                format!("{} is an absolute link to another hook, and would call itself", path.display()),
+                format!(
+                    "{} is an absolute link to another hook, and would call itself",
+                    path.display()
+                ),
                 cure,
             ));
         }
@@ -86,17 +101,24 @@ pub fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
     let mut changes = Vec::new();
     if older != Entry::Absent && older != kept {
         changes.extend(
-            Change::to(unused_name(kept_at), older)?.map(|change| change.noted("the site's older hook")),
+            Change::to(unused_name(kept_at), older)?
+                .map(|change| change.noted("the site's older hook")),
         );
     }
-    changes.extend(
-        Change::to(kept_at.to_owned(), kept)?
-            .map(|change| change.noted(format!("the site's own {}, which keeps running", path.display()))),
-    );
+    changes.extend(Change::to(kept_at.to_owned(), kept)?.map(|change| {
+        change.noted(format!(
+            "the site's own {}, which keeps running",
+            path.display()
+        ))
+    }));
     Ok(changes)
 }
 
-pub fn links_to_neighbours(private: &Path, site: &Path, hooks: &BTreeSet<String>) -> Result<Vec<Change>> {
+pub fn links_to_neighbours(
+    private: &Path,
+    site: &Path,
+    hooks: &BTreeSet<String>,
+) -> Result<Vec<Change>> {
     let is_moms = |name: &str| {
         matches!(name, "jobs" | "config" | HEALTH_NAME)
             || name.ends_with(".lock")
@@ -107,7 +129,10 @@ pub fn links_to_neighbours(private: &Path, site: &Path, hooks: &BTreeSet<String>
     names.retain(|name| {
         !is_moms(name) && !hooks.contains(name) && site.join(name).symlink_metadata().is_err()
     });
-    names.iter().filter_map(|name| Change::to(site.join(name), neighbour_link(name)).transpose()).collect()
+    names
+        .iter()
+        .filter_map(|name| Change::to(site.join(name), neighbour_link(name)).transpose())
+        .collect()
 }
 
 pub fn neighbour_link(name: &str) -> Entry {
@@ -116,5 +141,7 @@ pub fn neighbour_link(name: &str) -> Entry {
 
 pub fn unused_name(path: &Path) -> PathBuf {
     let mut names = (1..).map(|number| PathBuf::from(format!("{}.~{number}~", path.display())));
-    names.find(|path| path.symlink_metadata().is_err()).unwrap_or_default()
+    names
+        .find(|path| path.symlink_metadata().is_err())
+        .unwrap_or_default()
 }

@@ -30,7 +30,10 @@ pub fn set_up(node: &Node, dry_run: bool) -> Result<Done> {
     }
     let programs = Programs::find()?;
     let plan = super::wire(&node.mom, &programs, &node.settings.path)?;
-    let checked = programs.check().and_then(|()| check_node(node)).and_then(|()| reloads(node));
+    let checked = programs
+        .check()
+        .and_then(|()| check_node(node))
+        .and_then(|()| reloads(node));
     let (reloads, mut unfinished) = match checked {
         Err(error) if dry_run => (Vec::new(), Some(error.context("setup would stop"))),
         checked => (checked.context("nothing was changed")?, None),
@@ -51,20 +54,30 @@ pub fn set_up(node: &Node, dry_run: bool) -> Result<Done> {
         plan.config.iter().try_for_each(Change::apply)?;
         unfinished = reload(&reloads, true, &mut notes).err();
     }
-    let damage = reloads.iter().filter_map(|(daemon, _)| daemon.check_delivers_output().err());
-    notes.extend(
-        damage.map(|error| format!("Before this run, {}", text::message(&error).replace("\n  ", "; "))),
-    );
+    let damage = reloads
+        .iter()
+        .filter_map(|(daemon, _)| daemon.check_delivers_output().err());
+    notes.extend(damage.map(|error| {
+        format!(
+            "Before this run, {}",
+            text::message(&error).replace("\n  ", "; ")
+        )
+    }));
     if node.settings.publishes() {
         let command = access::operator_command(&node.settings.node_name()?);
         notes.push(format!(
             "To publish layouts, this node's root has to be a server operator. On the server, run: {command}"
         ));
         notes.push(
-            "So has the root of any node that can be the first of a job that includes this one.".to_owned(),
+            "So has the root of any node that can be the first of a job that includes this one."
+                .to_owned(),
         );
     }
-    Ok(Done { changes: plan.hooks.into_iter().chain(plan.config).collect(), notes, unfinished })
+    Ok(Done {
+        changes: plan.hooks.into_iter().chain(plan.config).collect(),
+        notes,
+        unfinished,
+    })
 }
 
 /// The starter goes first, since it would refuse any job that had missed our prologue.
@@ -74,11 +87,20 @@ pub fn undo(node: &Node, dry_run: bool) -> Result<Done> {
     }
     let plan = super::unwire(&node.mom)?;
     let is_needed = plan.config.is_some() || !plan.hooks.is_empty();
-    let reloads = if is_needed { reloads(node).context("nothing was changed")? } else { Vec::new() };
+    let reloads = if is_needed {
+        reloads(node).context("nothing was changed")?
+    } else {
+        Vec::new()
+    };
     let mut awaited: Vec<Identity> = state::recall(AWAITING_RESTART).unwrap_or_default();
-    let old = reloads.iter().map(|(daemon, _)| daemon).filter(|daemon| daemon.keeps_its_starter());
-    let kept: Vec<_> =
-        old.map(|old| old.identity).filter(|old| plan.config.is_some() || awaited.contains(old)).collect();
+    let old = reloads
+        .iter()
+        .map(|(daemon, _)| daemon)
+        .filter(|daemon| daemon.keeps_its_starter());
+    let kept: Vec<_> = old
+        .map(|old| old.identity)
+        .filter(|old| plan.config.is_some() || awaited.contains(old))
+        .collect();
     let mut unfinished = (!kept.is_empty()).then(|| {
         Blame::Node.error(
             "this version of pbs_mom keeps its job starter until it restarts, so our hooks have to stay until then",
@@ -94,15 +116,31 @@ pub fn undo(node: &Node, dry_run: bool) -> Result<Done> {
         plan.config.iter().try_for_each(Change::apply)?;
         unfinished = unfinished.or_else(|| reload(&reloads, false, &mut notes).err());
     }
-    let hooks = if unfinished.is_none() { plan.hooks } else { Vec::new() };
-    hooks.iter().filter(|_| !dry_run).try_for_each(Change::apply)?;
-    if unfinished.is_none() && node.residents()?.iter().any(|resident| resident.cpuset.is_some()) {
+    let hooks = if unfinished.is_none() {
+        plan.hooks
+    } else {
+        Vec::new()
+    };
+    hooks
+        .iter()
+        .filter(|_| !dry_run)
+        .try_for_each(Change::apply)?;
+    if unfinished.is_none()
+        && node
+            .residents()?
+            .iter()
+            .any(|resident| resident.cpuset.is_some())
+    {
         notes.push(
             "Running jobs keep their cpusets, but their new tasks are not confined. Once they have ended, remove those with cpusetctl reconcile, or by a reboot."
                 .to_owned(),
         );
     }
-    Ok(Done { changes: plan.config.into_iter().chain(hooks).collect(), notes, unfinished })
+    Ok(Done {
+        changes: plan.config.into_iter().chain(hooks).collect(),
+        notes,
+        unfinished,
+    })
 }
 
 /// Refuses a node on which starts would fail.
@@ -119,11 +157,16 @@ fn check_node(node: &Node) -> Result<()> {
 type Reload<'a> = (Daemon<'a>, (String, String));
 
 fn reloads(node: &Node) -> Result<Vec<Reload<'_>>> {
-    Daemon::running(node)?.into_iter().map(|daemon| daemon.pins().map(|pins| (daemon, pins))).collect()
+    Daemon::running(node)?
+        .into_iter()
+        .map(|daemon| daemon.pins().map(|pins| (daemon, pins)))
+        .collect()
 }
 
 fn reload(reloads: &[Reload], is_wired: bool, notes: &mut Vec<String>) -> Result<()> {
-    reloads.iter().try_for_each(|(daemon, pins)| daemon.reload(pins, is_wired))?;
+    reloads
+        .iter()
+        .try_for_each(|(daemon, pins)| daemon.reload(pins, is_wired))?;
     notes.push(match reloads {
         [] => "pbs_mom is not running, and will read its config when it starts.".to_owned(),
         _ => "pbs_mom has read its config again, and has kept its other settings; running jobs go on."
