@@ -15,12 +15,10 @@ LIBEXEC := $(DESTDIR)$(PREFIX)/libexec/cpusetctl
 SHARE := $(DESTDIR)$(PREFIX)/share
 UNITS := $(DESTDIR)$(PREFIX)/lib/systemd/system
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-HOT_CODE := hooks/packaging/hot-code.ld
-STATIC_FLAGS := RUSTFLAGS='-C target-feature=+crt-static -C relocation-model=static -L native=$(CURDIR)/target/stubs \
-    -C link-arg=-T$(CURDIR)/$(HOT_CODE)'
+STATIC_FLAGS := RUSTFLAGS='-C target-feature=+crt-static -L native=$(CURDIR)/target/stubs'
 TREE := $(CURDIR)/target/package
 
-.PHONY: all static dynamic install stage package-tree deb rpm demo test unit-test vm-test bench hot-code \
+.PHONY: all static dynamic install stage package-tree deb rpm demo test unit-test vm-test bench \
         build-tools test-tools clean
 
 all: $(LINK)
@@ -93,13 +91,6 @@ bench: stage test-tools
 	$(PYTHON) tests/bench/scale.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
 	$(PYTHON) vm-tests/bench_start.py target/floor
-
-# cargo doesn't look at the linker script, so the next build has to be forced.
-hot-code: stage test-tools
-	@.ci/debian-packages valgrind
-	$(PYTHON) vm-tests/hot_code.py $(MAIN) > target/hot-code.ld
-	mv target/hot-code.ld $(HOT_CODE)
-	touch src/main.rs
 
 build-tools:
 	@.ci/debian-packages $(BUILD_PACKAGES)

@@ -1,17 +1,17 @@
 //! pbs_mom's `$job_starter`: enters the job's cpuset, then becomes the task.
 //!
 //! It runs as the user, before the job's script and before every task that the daemon forks. It is
-//! not setuid itself, because the loader would then take `LD_LIBRARY_PATH` and `TMPDIR` from the job.
+//! not setuid itself, because the loader would then take `LD_LIBRARY_PATH` and `TMPDIR` from the
+//! job.
 
 // Rust's own start-up would leave SIGPIPE ignored and reopen closed descriptors for the task.
 #![no_main]
 
 #[path = "../src/sys/affinity.rs"]
 mod affinity;
-mod log;
 #[path = "../src/task_notes.rs"]
 mod task_notes;
-#[path = "../src/ticket.rs"]
+#[path = "../src/ticket/mod.rs"]
 mod ticket;
 
 use std::{
@@ -19,7 +19,10 @@ use std::{
     env,
     ffi::{CString, OsStr, OsString, c_int},
     fs, io,
-    os::unix::ffi::{OsStrExt, OsStringExt},
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        net::UnixDatagram,
+    },
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -27,7 +30,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use nix::{libc, unistd};
 use task_notes::TaskNotes;
-use ticket::{Address, Ticket};
+use ticket::{Address, STORE, Ticket};
 
 /// What pbs_mom's own child exits with when it can't start a task.
 const NOT_STARTED: c_int = 254;
@@ -37,25 +40,28 @@ const NOT_STARTED: c_int = 254;
 extern "C" fn main() -> c_int {
     let job = env::var("PBS_JOBID").unwrap_or_default();
     let site = Site::beside(Path::new(&env::args_os().next().unwrap_or_default()));
-    let log = |refusal: &anyhow::Error| {
-        log::error(
-            &job,
-            &format!(
-                "a task was refused: {}",
-                refusal.to_string().lines().next().unwrap_or("")
-            ),
-        );
-    };
+
     let Err(error) = confine(&job, &site)
-        .inspect_err(log)
+        .inspect_err(|refusal| log(&job, refusal))
         .and_then(|notes| become_the_task(&site, notes));
     eprintln!("cpusetctl: job {}: {error:#}", job.escape_debug());
     NOT_STARTED
 }
 
+/// A task's standard error reaches only its user, and on a sister often no one.
+fn log(job: &str, refusal: &anyhow::Error) {
+    let (job, message) = (job.escape_debug().to_string(), refusal.to_string());
+    let cause = message.lines().next().unwrap_or("");
+    let line = format!("<27>cpusetctl: job {job:.240}: a task was refused: {cause}");
+    let _ = UnixDatagram::unbound().and_then(|socket| {
+        socket.set_nonblocking(true)?;
+        socket.send_to(line.as_bytes(), "/dev/log")
+    });
+}
+
 fn confine(job: &str, site: &Site) -> Result<TaskNotes> {
     // pbs_mom takes a prologue that was killed for one that succeeded.
-    let Some(ticket) = Ticket::read(job) else {
+    let Some(ticket) = Ticket::read(STORE, job) else {
         ensure!(
             is_observing(site),
             "not started, because the job is not ready on this node: its prologue didn't finish, it has ended, or its ticket is lost\n  \
@@ -69,7 +75,7 @@ fn confine(job: &str, site: &Site) -> Result<TaskNotes> {
             .is_none_or(|uid| uid == unistd::getuid().as_raw()),
         "not started: that job is not yours"
     );
-    let notes = TaskNotes::read(job).unwrap_or_default();
+    let notes = TaskNotes::read(STORE, job).unwrap_or_default();
     let Some(address) = ticket.cpuset else {
         return Ok(notes);
     };
@@ -130,8 +136,8 @@ fn is_observing(site: &Site) -> bool {
         })
 }
 
-/// A task can be given the script's environment, `PBS_TASKNUM` and all, but not its pid. The mom forks
-/// once more for an interactive job.
+/// A task can be given the script's environment, `PBS_TASKNUM` and all, but not its pid. The mom
+/// forks once more for an interactive job.
 fn is_jobs_shell(notes: TaskNotes, is_interactive: bool) -> bool {
     let is_noted = |shell| {
         shell == unistd::getpid().as_raw() || is_interactive && shell == unistd::getppid().as_raw()

@@ -1,28 +1,29 @@
-//! cpusetctl: a cpuset manager for pbs_mom. See `docs/architecture.md` for the way through the code.
-
-// Rust's own start-up reads /proc/self/maps to guard the stack, which is a tenth of a short call.
-#![cfg_attr(not(test), no_main)]
+//! cpusetctl: a cpuset manager for pbs_mom. See `docs/architecture.md` for the way through the
+//! code.
 
 mod audit;
 mod cgroup;
 mod cli;
 mod doctor;
+mod lifecycle;
 mod machine;
-mod node;
+mod openpbs;
 mod pbs;
 mod placement;
 mod problem;
+mod saved;
 mod sets;
 mod settings;
 mod setup;
+mod store;
 mod sys;
 mod task_notes;
+#[cfg(test)]
+mod tests;
 mod text;
 mod ticket;
+mod torque;
 
-#[allow(unsafe_code)]
-#[cfg_attr(not(test), unsafe(no_mangle))]
-extern "C" fn main() -> std::ffi::c_int {
-    sys::privilege::secure_standard_streams();
+fn main() -> std::process::ExitCode {
     cli::main().into()
 }

@@ -3,21 +3,21 @@
 use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blame {
+pub enum ErrorKind {
     /// A bad call or bad input.
     Input,
     /// The node or the server failed, and will fail again.
     Node,
     /// The node or the server failed in a way that is worth another try.
-    Passing,
+    Transient,
 }
 
 #[derive(Debug)]
 pub struct Problem {
-    pub blame: Blame,
+    pub kind: ErrorKind,
     pub cause: String,
     pub cure: String,
-    pub lasting: Option<Lasting>,
+    pub fault: Option<NodeFault>,
 }
 
 impl fmt::Display for Problem {
@@ -28,13 +28,13 @@ impl fmt::Display for Problem {
 
 impl std::error::Error for Problem {}
 
-impl Blame {
+impl ErrorKind {
     pub fn error(self, cause: impl fmt::Display, cure: impl fmt::Display) -> anyhow::Error {
         Problem {
-            blame: self,
+            kind: self,
             cause: cause.to_string(),
             cure: cure.to_string(),
-            lasting: None,
+            fault: None,
         }
         .into()
     }
@@ -43,13 +43,13 @@ impl Blame {
     pub fn of(error: &anyhow::Error) -> Self {
         error
             .downcast_ref::<Problem>()
-            .map_or(Self::Node, |problem| problem.blame)
+            .map_or(Self::Node, |problem| problem.kind)
     }
 
     /// For a command that only works on what it was given, where no node can be at fault.
     pub fn on_input(mut error: anyhow::Error) -> anyhow::Error {
         if let Some(problem) = error.downcast_mut::<Problem>() {
-            problem.blame = Self::Input;
+            problem.kind = Self::Input;
         }
         error
     }
@@ -57,14 +57,15 @@ impl Blame {
     pub fn exit_status(self) -> u8 {
         match self {
             Self::Input => 2,
-            Self::Node | Self::Passing => 3,
+            Self::Node | Self::Transient => 3,
         }
     }
 }
 
-/// What `health` has to try again after a failed start. Without one of these it tries the kernel.
+/// Which part of the node made a start fail, and so what `health` has to try again. For an error
+/// that is marked with none of these, it tries the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lasting {
+pub enum NodeFault {
     Placement,
     Name,
     Permission,
@@ -73,19 +74,19 @@ pub enum Lasting {
     Server,
     /// Another mom uses this one's state or parent cpuset.
     SecondMom,
-    /// Nothing: the fault is the job's or another host's.
-    No,
+    /// The fault is the job's or another host's.
+    NotThisNode,
 }
 
-impl Lasting {
+impl NodeFault {
     pub fn mark(self, mut error: anyhow::Error) -> anyhow::Error {
         if let Some(problem) = error.downcast_mut::<Problem>() {
-            problem.lasting = Some(self);
+            problem.fault = Some(self);
         }
         error
     }
 
     pub fn of(error: &anyhow::Error) -> Option<Self> {
-        error.downcast_ref::<Problem>()?.lasting
+        error.downcast_ref::<Problem>()?.fault
     }
 }

@@ -1,6 +1,7 @@
 //! Sets of numbers, spelled as the kernel spells them: `0-3,8`.
 //!
-//! Slots, CPUs and memory nodes are three types, so that one can't be taken for another by accident.
+//! Slots, CPUs and memory nodes are three types, so that one can't be taken for another by
+//! accident.
 
 use std::{fmt, marker::PhantomData, str::FromStr};
 

@@ -1,24 +1,26 @@
 //! What a job's tasks need besides their cpuset. The starter shares this file.
 //!
-//! It is a link like the ticket, which has no room for more fields. It comes before the ticket and goes
-//! before it, so notes without a ticket show that the ticket was lost.
+//! It is a link like the ticket, which has no room for more fields. It comes before the ticket and
+//! goes before it, so notes without a ticket show that the ticket was lost.
 
 use std::fs;
 
-pub const TASK_NOTES: &str = "/run/cpusetctl/tasks";
+/// The directory in the store.
+pub const TASK_NOTES: &str = "tasks";
 
 /// `OOM_SCORE_ADJ SHELL`, with `-` for one that is absent.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TaskNotes {
     pub oom_score_adj: Option<u16>,
-    /// The mom's fork that becomes the job's shell, or 0 if that isn't here. `None` if there was no telling.
+    /// The mom's fork that becomes the job's shell, or 0 if that isn't here. `None` if there was no
+    /// telling.
     pub shell: Option<i32>,
 }
 
 impl TaskNotes {
     /// `job` must be a checked id.
-    pub fn read(job: &str) -> Option<Self> {
-        let target = fs::read_link(format!("{TASK_NOTES}/{job}")).ok()?;
+    pub fn read(store: &str, job: &str) -> Option<Self> {
+        let target = fs::read_link(format!("{store}/{TASK_NOTES}/{job}")).ok()?;
         let mut fields = target.to_str()?.split(' ');
         Some(Self {
             oom_score_adj: fields.next()?.parse().ok(),
@@ -26,7 +28,8 @@ impl TaskNotes {
         })
     }
 
-    /// `process` is a pid or `self`. The kernel refuses a score below one that the mom has set, which then stays.
+    /// `process` is a pid or `self`. The kernel refuses a score below one that the mom has set,
+    /// which then stays.
     pub fn rank_for_oom(self, process: &str) {
         if let Some(score) = self.oom_score_adj {
             let _ = fs::write(format!("/proc/{process}/oom_score_adj"), score.to_string());

@@ -2,7 +2,8 @@
 
 use std::io::Read;
 
-/// Reads bytes as UTF-8, or as the UTF-16 that a byte-order mark announces. Bad bytes become U+FFFD.
+/// Reads bytes as UTF-8, or as the UTF-16 that a byte-order mark announces. Bad bytes become
+/// U+FFFD.
 pub fn decode(bytes: impl Read) -> impl Read {
     encoding_rs_io::DecodeReaderBytesBuilder::new()
         .encoding(Some(encoding_rs::UTF_8))

@@ -392,7 +392,8 @@ fn a_cluster_takes_two_calls_and_a_node_without_a_good_report_is_unchecked() {
             "#!/bin/sh\necho {client} >>{}/calls\necho '<Data>{records}</Data>'\n",
             bin.path().display()
         );
-        // Written by a child, since another test's fork could hold our own descriptor open while it runs.
+        // Written by a child, since another test's fork could hold our own descriptor open while it
+        // runs.
         fs::write(bin.path().join("script"), script).unwrap();
         assert!(
             std::process::Command::new("cp")

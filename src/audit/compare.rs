@@ -8,8 +8,9 @@ use super::{
     overlap::{self, Tenant},
     roster::{Hosts, Roster},
 };
+use crate::saved::Saved;
 use crate::{
-    pbs::{Host, Job, JobId, Shown, saved::Saved, short_name},
+    pbs::{Flavor, Host, Job, JobId, Shown, short_name},
     sets::{Cpus, MAX_NUMBER},
 };
 
@@ -142,12 +143,12 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
                         Err(reason) => audit.skip(&job.id, reason),
                     }
                 }
-                if is_checked && job.comment.is_none() && !job.is_openpbs {
+                if is_checked && job.comment.is_none() && job.flavor == Flavor::Torque {
                     audit.note("The input has no job comments, so exec_host is read as literal CPU numbers. Where layouts are published, use qstat -f or -ns.");
                 }
                 let is_mismatch =
                     |finding: &Finding| finding.kind == Kind::Mismatch && finding.job == job.id;
-                if job.is_openpbs
+                if job.flavor == Flavor::OpenPbs
                     && only.is_none()
                     && kernel.reports.contains_key(&number)
                     && audit.findings.last().is_some_and(is_mismatch)
@@ -155,7 +156,7 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
                     audit.note("An OpenPBS node reports every two minutes, so a job that was resumed, resized or rerun since then shows as a mismatch. Confirm it with cpusetctl audit on its node.");
                 }
                 // An OpenPBS job without CPUs may use anyone's.
-                if job.is_running() && !(job.is_openpbs && host.count == 0) {
+                if job.is_running() && !(job.flavor == Flavor::OpenPbs && host.count == 0) {
                     let in_kernel = claims
                         .ok()
                         .and_then(|claims| claims.into_iter().next())
@@ -283,9 +284,10 @@ impl Place<'_> {
             _ if job.comment.is_none() && (flags.published || flags.exclusive) => Err(
                 "its layout is published or it is exclusive, which this input doesn't show: use qstat -f",
             ),
-            // The first node's entry comes with the job's session, and a sister's with its next poll.
+            // The first node's entry comes with the job's session, and a sister's with its next
+            // poll.
             _ if flags.published
-                && job.is_openpbs
+                && job.flavor == Flavor::OpenPbs
                 && (self.host.entry > 0 || job.session.is_none()) =>
             {
                 Err(UNDER_WAY)
@@ -305,7 +307,7 @@ impl Place<'_> {
                     Err("it is exclusive, and the size of its node is unknown: add pbsnodes")
                 }
             },
-            Shown::Nothing if job.is_openpbs => {
+            Shown::Nothing if job.flavor == Flavor::OpenPbs => {
                 Err("OpenPBS shows no CPUs for it: qstat -f has them once cpusetctl is set up")
             }
             Shown::Nothing => {

@@ -6,11 +6,11 @@ use super::{
     Audit, Finding, Kind, Scope,
     roster::{Hosts, Roster},
 };
+use crate::saved::ListedCpuset;
 use crate::{
     pbs::{
         Detail, Job, JobId, ServerNode,
         report::{Flags, Report},
-        saved::ListedCpuset,
     },
     sets::{Cpus, Mems},
 };
@@ -63,7 +63,8 @@ impl<'a> Kernel<'a> {
                         && (known.exec_host.0.is_empty()
                             || known.exec_host.host(&node.name).is_ok())
                 };
-                // The job may have ended or moved since the report, in which case the mom still had it then.
+                // The job may have ended or moved since the report, in which case the mom still had
+                // it then.
                 let was_here = moms_jobs.contains(job.id.sequence())
                     || versions
                         .clone()
@@ -135,7 +136,8 @@ impl<'a> Kernel<'a> {
                     .flat_map(|&index| roster.versions(index))
                     .filter(|job| job.is_on_nodes())
                     .peekable();
-                // A job can be absent because it wasn't asked for. Absent from its node's pbsnodes too, it is gone.
+                // A job can be absent because it wasn't asked for. Absent from its node's pbsnodes
+                // too, it is gone.
                 let is_gone = index.is_some()
                     || roster.has_qstat
                         && named.is_some_and(|name| {
@@ -152,7 +154,8 @@ impl<'a> Kernel<'a> {
                     let Some(host) =
                         self.host_of(line, origin, job, index.unwrap_or(0), hosts, audit)
                     else {
-                        // pdsh may know the node by the name of another interface, so this proves no orphan.
+                        // pdsh may know the node by the name of another interface, so this proves
+                        // no orphan.
                         if !job.exec_host.0.is_empty() {
                             audit.skip(&job.id, "it has a cpuset on a host that its exec_host doesn't name: an orphan, or another name for one of its hosts");
                         }
@@ -215,7 +218,8 @@ impl<'a> Kernel<'a> {
             .map(|host| hosts.number(&host.name))
             .zip(job.shown())
             .collect();
-        // One that fits and has no line yet is the best guess, and one that doesn't fit the worst.
+        // The best guess is a host that fits and has no line yet, and the worst a host that doesn't
+        // fit.
         let guess = numbered.iter().min_by_key(|(host, shown)| {
             (
                 shown.cpus() != Some(&line.cpus),

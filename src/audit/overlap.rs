@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{Finding, Kind};
 use crate::{
-    pbs::{Host, Job, JobId, Shown},
+    pbs::{Flavor, Host, Job, JobId, Shown},
     sets::Cpus,
 };
 
@@ -30,7 +30,7 @@ impl<'a> Tenant<'a> {
         in_kernel: Option<Cpus>,
     ) -> Self {
         let shown = shown.cpus().cloned();
-        let given = if job.is_openpbs {
+        let given = if job.flavor == Flavor::OpenPbs {
             shown.clone().unwrap_or_default()
         } else {
             host.slots.literally()
@@ -77,7 +77,8 @@ pub fn find(mut tenants: Vec<Tenant>) -> Vec<Finding> {
     findings
 }
 
-/// Not every pair, of which n jobs on one CPU would make n², but enough to name each job that shares.
+/// Finds enough overlapping pairs to name each job that shares a CPU. Listing every pair would take
+/// n² for n jobs on one CPU.
 fn pairs<'t, 'a>(
     tenants: &'t [Tenant<'a>],
     side: for<'s> fn(&'s Tenant) -> &'s Cpus,

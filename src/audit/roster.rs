@@ -5,17 +5,17 @@ use std::collections::HashMap;
 use compact_str::CompactString;
 use smallvec::{SmallVec, smallvec};
 
-use crate::pbs::{Detail, ExecHost, Host, Job, JobId, ServerNode, same_host, short_name};
+use crate::pbs::{Detail, ExecHost, Flavor, Host, Job, JobId, ServerNode, same_host, short_name};
 
 /// Looking at no more of a job's records keeps a flood of forged ones from taking quadratic time.
 const COMPARED: usize = 8;
 
 pub struct Roster<'a> {
-    /// They stay where they were read, since a copy would double the memory.
+    /// The jobs stay where they were read, since a copy would double the memory.
     records: &'a mut Vec<Job>,
     /// Each job's records; nearly always one. Where two disagree, either may be forged.
     jobs: Vec<SmallVec<[usize; 2]>>,
-    /// Some came from qstat, which unlike pbsnodes also lists suspended jobs.
+    /// Whether any job came from qstat, which unlike pbsnodes also lists suspended jobs.
     pub has_qstat: bool,
     by_sequence: HashMap<CompactString, SmallVec<[usize; 2]>>,
 }
@@ -115,7 +115,7 @@ impl<'a> Roster<'a> {
                 listed.push(Job {
                     detail: Detail::NodeList,
                     state: "R".into(),
-                    is_openpbs: node.is_openpbs,
+                    flavor: node.flavor,
                     ..Job::new(id.clone())
                 });
                 listed.len() - 1
@@ -134,7 +134,7 @@ impl<'a> Roster<'a> {
             // A node can be pasted twice; OpenPBS lists each vnode of a host.
             job.exec_host.0.sort_by(|a, b| a.name.cmp(&b.name));
             job.exec_host.0.dedup_by(|next, kept| {
-                kept.count += if job.is_openpbs && next.name == kept.name {
+                kept.count += if job.flavor == Flavor::OpenPbs && next.name == kept.name {
                     next.count
                 } else {
                     0
@@ -167,7 +167,9 @@ fn complete(fuller: &mut Job, poorer: &Job) {
         fuller.id = poorer.id.clone();
     }
     fuller.exclusive |= poorer.exclusive && fuller.detail == Detail::Table;
-    fuller.is_openpbs |= poorer.is_openpbs;
+    if poorer.flavor == Flavor::OpenPbs {
+        fuller.flavor = poorer.flavor;
+    }
     fuller.asked = fuller.asked.take().or(poorer.asked.clone());
     for (ours, theirs) in [
         (&mut fuller.state, &poorer.state),

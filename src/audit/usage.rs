@@ -6,7 +6,8 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use super::roster::{Hosts, Roster};
-use crate::pbs::{Job, asked::Way, saved::Saved};
+use crate::pbs::{Job, asked::Way};
+use crate::saved::Saved;
 
 /// The row of all jobs whose user or queue the input doesn't give.
 pub const UNKNOWN: &str = "?";

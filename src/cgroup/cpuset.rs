@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, OpenOptions},
-    io::{ErrorKind, Write},
+    io::{self, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -12,19 +12,19 @@ use cgroups_rs::fs::cpuset::CpuSetController;
 
 use super::{Hierarchy, Version};
 use crate::{
-    problem::Blame,
+    problem::ErrorKind,
     sets::{Cpus, Mems, Set},
     sys::files,
     ticket::Address,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Extent {
+pub struct CpusAndMems {
     pub cpus: Cpus,
     pub mems: Mems,
 }
 
-impl Extent {
+impl CpusAndMems {
     pub fn is_unset(&self) -> bool {
         self.cpus.is_empty() || self.mems.is_empty()
     }
@@ -93,13 +93,14 @@ impl Cpuset {
         fs::metadata(&self.path).ok().map(|found| found.ino())
     }
 
-    /// Whether it had to be made.
+    /// Returns whether the cpuset had to be made.
     pub fn make(&self) -> Result<bool> {
         files::make_directory(&self.path)
     }
 
     pub fn child_names(&self) -> Result<Vec<String>> {
-        // Each child adds a link, and most cpusets have none. That spares listing their control files.
+        // Each child adds a link, and most cpusets have none. That spares listing their control
+        // files.
         if fs::metadata(&self.path).is_ok_and(|found| found.nlink() == 2) {
             return Ok(Vec::new());
         }
@@ -130,28 +131,28 @@ impl Cpuset {
         self.read_list(&self.file("cpus"))
     }
 
-    fn requested(&self) -> Result<Extent> {
-        Ok(Extent {
+    fn requested(&self) -> Result<CpusAndMems> {
+        Ok(CpusAndMems {
             cpus: self.requested_cpus()?,
             mems: self.read_list(&self.file("mems"))?,
         })
     }
 
     /// What its processes really get. Empty if the cpuset is gone.
-    pub fn effective(&self) -> Result<Extent> {
+    pub fn effective(&self) -> Result<CpusAndMems> {
         // v1 refuses what it can't give, so there the files that were written are the truth, on
         // kernels before 3.17 too. v2 accepts anything, and silently gives something else.
         if self.version != Version::V2 {
             return self.requested();
         }
-        Ok(Extent {
+        Ok(CpusAndMems {
             cpus: self.read_list("cpuset.cpus.effective")?,
             mems: self.read_list("cpuset.mems.effective")?,
         })
     }
 
     /// Writes only what differs, since a write wipes the pinning of a job's ranks, and reads back.
-    pub fn set(&self, wanted: &Extent) -> Result<()> {
+    pub fn set(&self, wanted: &CpusAndMems) -> Result<()> {
         let current = self.requested()?;
         if current == *wanted && self.version != Version::V2 {
             return Ok(());
@@ -160,15 +161,15 @@ impl Cpuset {
     }
 
     /// Makes it, or rewrites the one that is there.
-    pub fn establish(&self, wanted: &Extent) -> Result<()> {
+    pub fn establish(&self, wanted: &CpusAndMems) -> Result<()> {
         if self.make()? {
-            self.change(&Extent::default(), wanted)
+            self.change(&CpusAndMems::default(), wanted)
         } else {
             self.rewrite(wanted)
         }
     }
 
-    fn change(&self, current: &Extent, wanted: &Extent) -> Result<()> {
+    fn change(&self, current: &CpusAndMems, wanted: &CpusAndMems) -> Result<()> {
         if current.cpus != wanted.cpus {
             self.write_list("cpus", &wanted.cpus, CpuSetController::set_cpus)?;
         }
@@ -179,7 +180,7 @@ impl Cpuset {
         if given == *wanted {
             return Ok(());
         }
-        Err(Blame::Node.error(
+        Err(ErrorKind::Node.error(
             format!(
                 "{} was set to CPUs {} and memory nodes {}, but the kernel gives it {} and {}",
                 self.path.display(),
@@ -192,9 +193,9 @@ impl Cpuset {
         ))
     }
 
-    /// For a cpuset that is in use. On v1 a child has to fit its parent at every moment, so all
+    /// Changes a cpuset that is in use. On v1 a child has to fit its parent at every moment, so all
     /// are widened from the top, and then narrowed from the bottom.
-    fn rewrite(&self, wanted: &Extent) -> Result<()> {
+    fn rewrite(&self, wanted: &CpusAndMems) -> Result<()> {
         if self.version == Version::V2 {
             return self.set(wanted);
         }
@@ -236,8 +237,9 @@ impl Cpuset {
         Ok(())
     }
 
-    /// What a new child can have on v1: all but what an exclusive child, or a site's `boot`, keeps for itself.
-    pub(super) fn left_for_child(&self) -> Result<Extent> {
+    /// What a new child can have on v1: all but what an exclusive child, or a site's `boot`, keeps
+    /// for itself.
+    pub(super) fn left_for_child(&self) -> Result<CpusAndMems> {
         let mut left = self.effective()?;
         for name in self.child_names()? {
             let child = self.child(&name);
@@ -272,7 +274,7 @@ impl Cpuset {
 
     fn remove_alone(&self) -> Result<bool> {
         match fs::remove_dir(&self.path) {
-            Err(error) if error.kind() == ErrorKind::ResourceBusy => Ok(false),
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(false),
             other => files::optional(other, "remove", &self.path).map(|_| true),
         }
     }

@@ -10,9 +10,9 @@ use cgroups_rs::fs::hierarchies::{is_cgroup2_unified_mode, mountinfo_self};
 
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, statfs};
 
-use super::{Cpuset, Extent, scope};
+use super::{CpusAndMems, Cpuset, scope};
 use crate::{
-    problem::Blame,
+    problem::ErrorKind,
     sys::{Deadline, files},
 };
 
@@ -45,7 +45,7 @@ impl Hierarchy {
                 .flatten()
         };
         usual_v2().or_else(Self::usual_v1).or_else(Self::v1).or_else(Self::v2_elsewhere).ok_or_else(|| {
-            Blame::Node.error(
+            ErrorKind::Node.error(
                 "no mounted cgroup hierarchy has the cpuset controller",
                 "mount -t cgroup2 none /sys/fs/cgroup, or on v1 mount -t cgroup -o cpuset none /sys/fs/cgroup/cpuset; \
                  and see that the kernel wasn't booted with cgroup_disable=cpuset",
@@ -141,7 +141,7 @@ impl Hierarchy {
     }
 
     /// Makes the jobs' parent, and says what it has to give. Needs the node's lock.
-    pub fn prepare(&self, name: &Path, deadline: Deadline) -> Result<Extent> {
+    pub fn prepare(&self, name: &Path, deadline: Deadline) -> Result<CpusAndMems> {
         let mut level = self.base();
         if self.under_systemd {
             scope::ensure(&level, deadline)?;
@@ -151,7 +151,8 @@ impl Hierarchy {
             level = above.child(part);
             above.enable_for_children()?;
             level.make()?;
-            // On v1 a new cpuset is empty. One that is not can be the site's, and narrow on purpose.
+            // On v1 a new cpuset is empty. One that is not can be the site's, and narrow on
+            // purpose.
             if self.version != Version::V2 && level.effective()?.is_unset() {
                 level.set(&above.left_for_child()?)?;
             }
@@ -161,7 +162,7 @@ impl Hierarchy {
     }
 
     /// What `prepare` would say, without making anything. Unset if there is no telling.
-    pub fn available(&self, name: &Path) -> Result<Extent> {
+    pub fn available(&self, name: &Path) -> Result<CpusAndMems> {
         let parent = self.parent(name);
         let given = parent.effective()?;
         if given.is_unset() && self.version != Version::V2 {

@@ -1,17 +1,19 @@
-//! The processes of a cpuset: listing, attaching and killing them.
+//! The processes of a cpuset: listing, moving and killing them.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use cgroups_rs::{CgroupPid, fs::Controller};
-use nix::errno::Errno;
 
 use super::{Cpuset, Version, cpuset::kernels_answer};
 use crate::sys::{
-    affinity,
+    kill::Target,
     process::{self, Pid},
 };
 
+/// Well below the usual limit of 1,024 open files.
+const PIDFDS_AT_ONCE: usize = 256;
+
 impl Cpuset {
-    /// Those of nested cgroups too.
+    /// Sorted, and with those of nested cgroups.
     pub fn processes(&self) -> Result<Vec<Pid>> {
         let mut pids = Vec::new();
         for cpuset in self.tree()? {
@@ -45,28 +47,7 @@ impl Cpuset {
         process::cpuset(pid).is_some_and(|cgroup| cgroup.starts_with(&self.address.cgroup))
     }
 
-    /// Moves a process in with all its threads, and lets each use all the CPUs.
-    pub fn attach(&self, pid: Pid) -> Result<()> {
-        self.move_in(pid)?;
-        // The kernel accepts a zombie, and does nothing.
-        ensure!(
-            self.contains(pid),
-            "process {pid} has exited, or didn't arrive in {}",
-            self.path.display()
-        );
-        for thread in process::threads(pid) {
-            match affinity::reset(thread) {
-                Ok(()) | Err(Errno::ESRCH) => {}
-                Err(error) => {
-                    return Err(error)
-                        .with_context(|| format!("can't reset the affinity of thread {thread}"));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    pub fn move_in(&self, pid: Pid) -> Result<()> {
+    pub(super) fn move_in(&self, pid: Pid) -> Result<()> {
         let moved = self
             .controller()
             .add_task_by_tgid(&CgroupPid::from(pid as u64));
@@ -75,19 +56,29 @@ impl Cpuset {
             .with_context(|| format!("can't move process {pid} into {}", self.path.display()))
     }
 
-    /// One pass, which a forking tree can outrun. Returns the processes that it spared, and
-    /// whether there were any others.
-    pub fn kill_except(&self, spare: impl Fn(Pid) -> bool) -> Result<(Vec<Pid>, bool)> {
-        let (spared, doomed): (Vec<_>, Vec<_>) =
-            self.processes()?.into_iter().partition(|&pid| spare(pid));
-        doomed.iter().try_for_each(|&pid| process::kill(pid))?;
-        // cgroup.kill, since Linux 5.14, also gets those that were forked meanwhile.
-        if self.version == Version::V2
-            && spared.is_empty()
-            && self.path.join("cgroup.kill").exists()
-        {
+    /// Kills those of `pids` that are still in it. `pids` is from an earlier listing, and since
+    /// then any of them can have passed to a process outside.
+    pub(super) fn kill_members(&self, pids: &[Pid]) -> Result<()> {
+        for batch in pids.chunks(PIDFDS_AT_ONCE) {
+            let targets: Vec<_> = batch.iter().map(|&pid| Target::open(pid)).collect();
+            // /proc/PID/cgroup won't do: on v1 it shows the root once a process's first thread has
+            // exited.
+            let members = self.processes()?;
+            for target in targets {
+                if members.binary_search(&target.pid).is_ok() {
+                    target.kill()?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// False where the kernel has no `cgroup.kill`: on v1, and before Linux 5.14.
+    pub(super) fn kill_all_at_once(&self) -> Result<bool> {
+        let is_offered = self.version == Version::V2 && self.path.join("cgroup.kill").exists();
+        if is_offered {
             self.write("cgroup.kill", "1")?;
         }
-        Ok((spared, !doomed.is_empty()))
+        Ok(is_offered)
     }
 }

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 
 use super::Cpuset;
 use crate::{
-    problem::Blame,
+    problem::ErrorKind,
     sys::{Deadline, process},
 };
 
@@ -44,7 +44,7 @@ pub fn ensure(scope: &Cpuset, deadline: Deadline) -> Result<()> {
     // systemd is about to remove a scope that has no process, and refuses its name until then.
     while scope.processes()?.is_empty() && !start(scope, deadline)? {
         if !deadline.pause() {
-            return Err(Blame::Passing.error(
+            return Err(ErrorKind::Transient.error(
                 "systemd didn't start cpusetctl.scope",
                 "see systemctl status cpusetctl.scope; delegating cpuset needs systemd 244 or later",
             ));
@@ -61,7 +61,8 @@ pub fn ensure(scope: &Cpuset, deadline: Deadline) -> Result<()> {
 
 /// Whether the scope came up.
 fn start(scope: &Cpuset, deadline: Deadline) -> Result<bool> {
-    // Units stop in the reverse of their order, so at a shutdown the mom gets to end its jobs itself.
+    // Units stop in the reverse of their order, so at a shutdown the mom gets to end its jobs
+    // itself.
     let caller = process::service(process::own_pid()).unwrap_or_default();
     let order = format!("--property=Before={MOMS_UNITS} {caller}");
     let mut holder = detach(

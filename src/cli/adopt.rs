@@ -2,15 +2,14 @@
 
 use anyhow::{Context, Result};
 
-use super::{Call, Outcome, output};
+use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
-    node::{
-        self, Node,
-        login::{self, OwnJob},
+    lifecycle::{
+        Jobs,
+        adopt::{self, Login},
     },
-    pbs::{Answer, JobId},
-    problem::Blame,
-    sys::{files, privilege, syslog},
+    problem::ErrorKind,
+    sys::{Deadline, privilege, process::Identity, syslog, user},
     text,
 };
 
@@ -23,7 +22,7 @@ pub struct Args {
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let Some(name) = &call.inherited.pam_user else {
-        return Err(Blame::Input.error(
+        return Err(ErrorKind::Input.error(
             "adopt is for pam_exec, and PAM_USER is not set",
             "see man cpusetctl-adopt; by hand, use cpusetctl attach",
         ));
@@ -57,71 +56,26 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 /// Whether the user has business here.
 fn adopt(call: &Call, name: &str, moves: bool, refuses: bool) -> Result<bool> {
     privilege::require_root("adopt")?;
-    let node = Node::open(call.settings()?);
-    let uid = node.uid_of(name)?;
+    let settings = &call.settings()?;
+    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+    let uid = user::uid_of(name, Deadline::after(settings.client_timeout))?;
     if uid == 0 {
         return Ok(true);
     }
-    let node = node.within(login::TIME_LIMIT);
-    let jobs = login::jobs_of(&node, uid)?;
-    if moves && !jobs.is_empty() {
-        place_login(&node, name, &jobs, call.inherited.pam_rhost.as_deref())?;
-    }
-    let has_running_job = jobs.iter().any(|job| !job.is_suspended);
-    Ok(has_running_job || refuses && node.mom.is_openpbs() && has_unplaced_job(&node, name)?)
-}
-
-fn place_login(node: &Node, name: &str, jobs: &[OwnJob], from: Option<&str>) -> Result<()> {
-    let candidates = login::candidates(node, jobs, from);
-    let sshd = nix::unistd::getppid().as_raw();
-    anyhow::ensure!(sshd > 1, "the login has ended");
-    // A launcher logs in just after its job has started, so the newest job is most likely its own.
-    let Some((job, others)) = candidates.split_first() else {
-        let cpus = login::keep_off_lent_cpus(node, jobs, sshd)?;
-        let place = if cpus.is_empty() {
-            "other jobs have every CPU".to_owned()
-        } else {
-            format!("it gets cpus {cpus}")
+    let deadline = Deadline::after(adopt::TIME_LIMIT);
+    let own = adopt::jobs_of(jobs, mom.get(), uid, deadline)?;
+    if moves && !own.is_empty() {
+        let parent = Identity::of(nix::unistd::getppid().as_raw());
+        let sshd = parent
+            .filter(|parent| parent.pid > 1)
+            .context("the login has ended")?;
+        let login = Login {
+            user: name,
+            sshd,
+            origin: call.inherited.pam_rhost.as_deref(),
         };
-        syslog::info(&format!(
-            "login of {name}: not adopted, since the user's jobs are suspended; {place}"
-        ));
-        return Ok(());
-    };
-    let Some(cpuset) = &job.cpuset else {
-        return Ok(());
-    };
-    node::enter(&job.id, cpuset, sshd).with_context(|| format!("job {}", job.id))?;
-    let others: Vec<_> = others.iter().map(|other| other.id.as_str()).collect();
-    let doubt = match others.is_empty() {
-        true => String::new(),
-        false => format!(
-            ", which could also belong to {}; cpusetctl enter names the job",
-            others.join(" ")
-        ),
-    };
-    syslog::info(&format!("job {}: adopted a login of {name}{doubt}", job.id));
-    Ok(())
-}
-
-/// One that is observed, or began before `setup`. The mom's files alone don't tell: some outlive their job.
-fn has_unplaced_job(node: &Node, name: &str) -> Result<bool> {
-    let (placed, files) = (
-        node.resident_ids()?,
-        files::names(&node.mom.jobs_directory())?,
-    );
-    let ids: Vec<JobId> = files
-        .iter()
-        .filter_map(|file| file.strip_suffix(".JB")?.parse().ok())
-        .collect();
-    let unplaced: Vec<_> = ids.iter().filter(|id| !placed.contains(id)).collect();
-    Ok(node
-        .server()
-        .answers(&unplaced)?
-        .values()
-        .any(|answer| match answer {
-            Answer::Found(job) => job.is_running() && job.user == name,
-            Answer::Refused => true,
-            Answer::Unknown => false,
-        }))
+        adopt::adopt(jobs, &own, &login, deadline)?;
+    }
+    let has_running_job = own.iter().any(|job| !job.is_suspended);
+    Ok(has_running_job || refuses && mom.get().has_traceless_job(jobs, name, deadline)?)
 }

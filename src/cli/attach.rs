@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result};
 
-use super::{Call, Outcome};
+use super::{Call, Outcome, moms::AnyMom};
 use crate::{
-    node::{self, Node},
+    lifecycle::{Jobs, LocalJob},
     pbs::JobId,
-    problem::Blame,
+    problem::ErrorKind,
     sys::{
         privilege,
-        process::{Pid, Process},
+        process::{Identity, Pid},
     },
 };
 
@@ -30,27 +30,34 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 
 fn attach(call: &Call, id: &JobId, pids: &[Pid]) -> Result<()> {
     privilege::require_root("attach")?;
-    let node = Node::open(call.settings()?);
-    let (id, cpuset) = node.ready_cpuset(id)?.ok_or_else(|| {
-        Blame::Input.error(
+    let settings = &call.settings()?;
+    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+    jobs.hierarchy()?;
+    // A cpuset that is half made would give all the parent's CPUs on v2.
+    let is_ready = |job: &LocalJob| job.cgroup.is_some() && job.ticket.is_some();
+    let job = jobs.find(id)?.filter(is_ready).ok_or_else(|| {
+        ErrorKind::Input.error(
             "it has no cpuset that is ready on this node",
             "make one with cpusetctl create, or see cpusetctl show",
         )
     })?;
+    let mut processes = Vec::new();
     for &pid in pids {
-        if Process::find(pid).is_none_or(|process| process.is_zombie) {
-            return Err(Blame::Input.error(
+        let Some(process) = Identity::of(pid) else {
+            return Err(ErrorKind::Input.error(
                 format!("there is no running process {pid}"),
                 "check the pid with ps",
             ));
-        }
-        if node.mom.is_daemon(pid) {
-            return Err(Blame::Input.error(
+        };
+        processes.push(process);
+        if mom.get().home().is_daemon(pid) {
+            return Err(ErrorKind::Input.error(
                 format!("process {pid} is pbs_mom, which is never confined"),
                 "name the job's own processes",
             ));
         }
     }
-    pids.iter()
-        .try_for_each(|&pid| node::enter(&id, &cpuset, pid))
+    processes
+        .into_iter()
+        .try_for_each(|process| jobs.attach(&job, process))
 }

@@ -10,14 +10,16 @@ use serde::Serialize;
 
 use super::{
     Call, Outcome,
+    moms::AnyMom,
     output::{self, ALARM, Ink, cell},
     sources,
 };
 use crate::{
     audit::{self, Audit, Finding, Scope, UncheckedNode},
-    node::{Node, inspect},
-    pbs::{JobId, saved::Saved},
-    problem::Blame,
+    lifecycle::{Jobs, reconcile::inspect},
+    pbs::JobId,
+    problem::ErrorKind,
+    saved::Saved,
     sys::process,
     text::printable,
 };
@@ -64,8 +66,15 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             },
         )
     } else {
-        let node = Node::open(settings);
-        let inspected = inspect::inspect(&node, &node.residents()?, true);
+        let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
+        let inspected = inspect::inspect(
+            &jobs,
+            mom.get(),
+            &settings,
+            &jobs.all()?,
+            true,
+            settings.start_deadline(),
+        );
         inspected
             .map_err(|error| {
                 error.context("can't audit this node (for others, use --cluster or give files)")
@@ -104,12 +113,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .count();
     match (failure, lacking) {
         (Some(failure), _) => Err(failure),
-        (_, Some((cause, cure))) if audit.checked.is_empty() => Err(Blame::Input.error(format!("nothing could be checked: {cause}"), cure)),
-        _ if args.cluster && blind > 0 => Err(Blame::Node.error(
+        (_, Some((cause, cure))) if audit.checked.is_empty() => Err(ErrorKind::Input.error(format!("nothing could be checked: {cause}"), cure)),
+        _ if args.cluster && blind > 0 => Err(ErrorKind::Node.error(
             format!("the kernel's side is unknown on {blind} of the nodes that have jobs"),
             "run cpusetctl audit on them, or after setup wait two minutes for their reports; or, for Torque's own cpusets: (qstat -f -t; pdsh -a 'grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus') | cpusetctl audit -",
         )),
-        _ if audit.checked.is_empty() && audit.unchecked_jobs() > 0 => Err(Blame::Node.error("no job could be checked", "run it as a server operator, or again in two minutes")),
+        _ if audit.checked.is_empty() && audit.unchecked_jobs() > 0 => Err(ErrorKind::Node.error("no job could be checked", "run it as a server operator, or again in two minutes")),
         _ => Ok(Outcome::Fine),
     }
 }

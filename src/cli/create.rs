@@ -3,18 +3,20 @@
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{Call, Outcome, output};
+use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
-    node::{
-        Node,
-        allocation::{self, Allocation, Source},
-        publish,
-        start::{self, Caller, Order},
+    lifecycle::{
+        Jobs,
+        start::{self, Reason, StartRequest},
     },
     pbs::{Job, JobId, parse_size},
     placement::Mode,
-    problem::Blame,
-    sys::privilege,
+    problem::ErrorKind,
+    sys::{privilege, user},
+    torque::{
+        allocation::{self, Allocation, Source},
+        publish,
+    },
 };
 
 #[derive(clap::Args)]
@@ -53,7 +55,7 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     settings.mode = args.mode.unwrap_or(settings.mode);
     settings.check()?;
     if settings.mode == Mode::Observe {
-        return Err(Blame::Input.error(
+        return Err(ErrorKind::Input.error(
             "observe mode makes no cpusets",
             "give --mode exact or --mode align, or use cpusetctl plan",
         ));
@@ -61,8 +63,8 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     let mut job = Job::new(id.clone());
     job.exec_host = args.exec_host.parse()?;
     let host = job.exec_host.host(&settings.node_name()?)?.clone();
-    let mut request = allocation::request(&job, &host, &settings);
-    request.memory = args
+    let mut grant = allocation::grant(&job, &host, &settings);
+    grant.request.memory = args
         .mem
         .as_deref()
         .map(parse_size)
@@ -70,35 +72,36 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
         .unwrap_or(0);
     privilege::require_root("create")?;
 
-    let mut node = Node::open(settings);
-    let uid = node.uid_of(&args.user)?;
-    let publishes = node.settings.publishes() && !args.no_publish && host.entry == 0;
-    if publishes && !node.server().is_installed() {
-        return Err(Blame::Node.error(
+    let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
+    let (mom, deadline) = (mom.get(), settings.start_deadline());
+    let uid = user::uid_of(&args.user, deadline.at_most(settings.client_timeout))?;
+    let publishes = settings.publishes() && !args.no_publish && host.entry == 0;
+    if publishes && !mom.server(deadline).is_installed() {
+        return Err(ErrorKind::Node.error(
             "its layout has to be published, but there is no qstat here",
             "set pbs_bin, or give --no-publish",
         ));
     }
-    let order = Order {
+    let request = StartRequest {
         id: id.clone(),
         user: args.user.clone(),
         uid,
         host: host.name,
-        request,
-        caller: Caller::Admin,
-        openpbs_run: None,
+        grant,
+        reason: Reason::ByHand,
     };
     let allocation = Allocation {
         job,
         source: Source::JobFile,
     };
-    let record = start::start(&mut node, &order, |node, record| {
+    let started = start::start(&jobs, mom, &settings, &request, deadline, |record| {
         if publishes {
-            publish::publish(node, &allocation, record)
+            publish::publish(&mom.server(deadline), &allocation, record)
         } else {
             Ok(())
         }
     })?;
+    let record = started.context("it was ended meanwhile")?;
 
     let (slots, cpus, mems) = (&record.slots, &record.layout.cpus, &record.layout.mems);
     if args.json {

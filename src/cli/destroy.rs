@@ -4,20 +4,20 @@ use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result};
 
-use super::{Call, Outcome};
+use super::{Call, Outcome, moms::AnyMom};
 use crate::{
-    node::{
-        Node, Resident,
-        stop::{self, Goal},
+    lifecycle::{
+        Jobs, LocalJob,
+        stop::{self, Cleanup},
     },
-    pbs::{Answer, JobId},
-    problem::Blame,
+    pbs::{Answer, JobId, Server},
+    problem::ErrorKind,
     sys::{privilege, process, syslog},
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// One that is gone already is no error
+    /// A job that is gone already is no error
     #[arg(value_name = "JOBID")]
     job: String,
     /// At a terminal, don't ask about a job that may still be running
@@ -28,26 +28,36 @@ pub struct Args {
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let id: JobId = args.job.parse()?;
     privilege::require_root("destroy")?;
-    let node = Node::open(call.settings()?);
-    let Some(resident) = node.find(&id)? else {
-        return stop::end(&node, &node.resident(&id)?, Goal::Gone).map(|()| Outcome::Fine);
+    let settings = &call.settings()?;
+    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+    let end = |job: &LocalJob| {
+        stop::end(
+            jobs,
+            mom.get(),
+            settings,
+            job,
+            Cleanup::Everything,
+            settings.start_deadline(),
+        )
     };
-    let id = &resident.id;
+    let Some(job) = jobs.find(&id)? else {
+        // A killed call can have left a ticket or a draft.
+        return end(&jobs.get(&id)?).map(|()| Outcome::Fine);
+    };
+    let id = &job.id;
     if !args.yes && io::stdin().is_terminal() && io::stderr().is_terminal() {
-        confirm(&node, &resident)?;
+        confirm(&mom.get().server(settings.start_deadline()), &job)?;
     }
-    let (who, count) = (caller(call), resident.processes()?.len());
+    let (who, count) = (caller(call), job.read_processes()?.len());
     syslog::warning(&format!(
         "job {id}: destroyed by {who}; processes killed: {count}"
     ));
-    // The question has had no time limit.
-    let node = node.within(node.settings.start_timeout);
-    stop::end(&node, &resident, Goal::Gone).with_context(|| format!("job {id}"))?;
+    end(&job).with_context(|| format!("job {id}"))?;
     Ok(Outcome::Fine)
 }
 
-fn confirm(node: &Node, resident: &Resident) -> Result<()> {
-    let (id, count, server) = (&resident.id, resident.processes()?.len(), node.server());
+fn confirm(server: &Server, job: &LocalJob) -> Result<()> {
+    let (id, count) = (&job.id, job.read_processes()?.len());
     let doubt = match server.is_installed().then(|| server.job(id)) {
         Some(Ok(Answer::Found(job))) if job.is_on_nodes() => "The server still runs",
         Some(Ok(Answer::Refused) | Err(_)) => "The server doesn't say whether it still runs",
@@ -62,7 +72,7 @@ fn confirm(node: &Node, resident: &Resident) -> Result<()> {
     if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
         return Ok(());
     }
-    Err(Blame::Input.error(
+    Err(ErrorKind::Input.error(
         format!("job {id} was left as it is"),
         format!("end it with qdel {id}"),
     ))

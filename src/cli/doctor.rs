@@ -5,13 +5,16 @@ use serde_json::json;
 
 use super::{
     Call, Outcome,
+    moms::AnyMom,
     output::{self, ALARM, Ink},
 };
 use crate::{
-    doctor::{self, Check, Status},
-    node::Node,
+    doctor::{Check, Doctor, Status},
+    lifecycle::Jobs,
+    openpbs,
     settings::Settings,
     text::printable,
+    torque,
 };
 
 #[derive(clap::Args)]
@@ -32,7 +35,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             Err(error),
         ),
     };
-    let checks = doctor::examine(&Node::open(settings), loaded);
+    let checks = examine(&settings, loaded)?;
     if args.json {
         output::json(&json!({ "checks": checks }))?;
     } else {
@@ -68,4 +71,28 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             Outcome::Fine
         },
     )
+}
+
+fn examine(settings: &Settings, loaded: Result<()>) -> Result<Vec<Check>> {
+    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+    let (other_home, deadline) = (mom.other_home(), settings.start_deadline());
+    let doctor = Doctor {
+        jobs,
+        mom: mom.get(),
+        settings,
+        other_home: other_home.as_deref(),
+        deadline,
+    };
+    Ok(match &mom {
+        AnyMom::Torque(mom) => doctor.examine(
+            loaded,
+            || torque::checks::of_wiring(mom),
+            |listing| torque::checks::of_server(mom, listing, deadline),
+        ),
+        AnyMom::OpenPbs(mom) => doctor.examine(
+            loaded,
+            || openpbs::checks::of_wiring(mom, deadline),
+            |_| Vec::new(),
+        ),
+    })
 }

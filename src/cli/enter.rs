@@ -1,15 +1,17 @@
-//! `cpusetctl enter`. It needs no privilege: the starter and its helper make every check that matters.
+//! `cpusetctl enter`. It needs no privilege: the starter and its helper make every check that
+//! matters.
 
 use std::{ffi::OsString, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Context, Result};
 
-use super::{Call, Outcome};
+use super::{Call, Outcome, moms::AnyMom};
 use crate::{
-    node::{Node, login},
+    lifecycle::{Jobs, adopt},
     pbs::JobId,
-    problem::Blame,
+    problem::ErrorKind,
     setup::Programs,
+    sys::Deadline,
 };
 
 #[derive(clap::Args)]
@@ -29,26 +31,29 @@ pub struct Args {
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let id: JobId = args.job.parse()?;
-    let node = Node::open(call.settings()?).within(login::TIME_LIMIT);
+    let settings = &call.settings()?;
+    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+
     let uid = nix::unistd::getuid().as_raw();
-    let Some(job) = node
+    let Some(job) = jobs
         .find(&id)?
-        .filter(|job| job.is_ready() && job.uid() == Some(uid))
+        .filter(|job| job.ticket.is_some() && job.uid() == Some(uid))
     else {
-        return Err(Blame::Input.error(
+        return Err(ErrorKind::Input.error(
             format!("you have no job {id} on this node"),
             "see cpusetctl show",
         ));
     };
-    if login::jobs_of(&node, uid)?
+    let own = adopt::jobs_of(jobs, mom.get(), uid, Deadline::after(adopt::TIME_LIMIT))?;
+    if own
         .iter()
-        .any(|own| own.resident.id == job.id && own.is_suspended)
+        .any(|own| own.job.id == job.id && own.is_suspended)
     {
         let cause = format!(
             "job {} is suspended, and other jobs can have its CPUs",
             job.id
         );
-        return Err(Blame::Input.error(cause, "wait until it runs again"));
+        return Err(ErrorKind::Input.error(cause, "wait until it runs again"));
     }
     let starter = Programs::find()?.starter;
     let error = Command::new(&starter)

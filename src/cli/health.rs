@@ -3,10 +3,10 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Call, Outcome, output};
-use crate::{
-    doctor,
-    node::{Node, health},
+use super::{Call, Outcome, moms::AnyMom, output};
+use crate::lifecycle::{
+    Jobs,
+    health::{self, Health},
 };
 
 #[derive(clap::Args)]
@@ -18,7 +18,10 @@ pub struct Args {
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let fault = match call.settings_for_a_start() {
-        Ok(settings) => doctor::health(&Node::open(settings).within(health::TIME_LIMIT)),
+        Ok(settings) => {
+            let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
+            Health::within(health::TIME_LIMIT, &jobs, mom.get(), &settings).fault()
+        }
         Err(_) => Some(health::INVALID_SETTINGS.to_owned()),
     };
     match (&fault, args.json) {

@@ -1,42 +1,25 @@
-//! `cpusetctl hook`, which OpenPBS's hook calls. Each line of the answer is `JOBID RESOURCE VALUE`,
-//! `node RESOURCE VALUE`, or `offline`, `online` or `comment` with `VNODE COMMENT`, for the hook to set.
+//! `cpusetctl hook`, which OpenPBS's hook calls.
 
-use anyhow::{Context, Result};
-use clap::ValueEnum;
-use serde_json::json;
+use anyhow::Result;
 
 use super::{Call, Outcome, output};
 use crate::{
-    node::{
-        Node, health,
-        openpbs::{self, Event},
-        service::{self, Change},
-        state,
+    lifecycle::Jobs,
+    openpbs::{
+        self, OpenPbs,
+        hook::{Event, Hook},
     },
-    pbs::{JobId, Mom, ServerNode, report::Reported},
+    pbs::{MomHome, exec_vnode::Vnodes},
     placement::Mode,
-    sets::{Cpus, Mems},
     settings::Settings,
+    store::Store,
     sys::{privilege, process::Pid, syslog},
     text,
 };
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Kind {
-    Begin,
-    Launch,
-    Attach,
-    Suspend,
-    Resume,
-    Resize,
-    End,
-    Abort,
-    Periodic,
-}
-
 #[derive(clap::Args)]
 pub struct Args {
-    event: Kind,
+    event: Event,
     /// The mom's own name
     #[arg(long)]
     node: String,
@@ -65,66 +48,44 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 fn answer(call: &Call, args: Args) -> Result<()> {
     privilege::require_root("hook")?;
     let (mut settings, invalid) = settings(call, args.event);
-    let host = settings.node_name.get_or_insert(args.node.clone()).clone();
-    let mom = Mom::of_openpbs(&settings);
-    let mut node = Node::new(settings, mom);
-    let is_valid = invalid.is_none();
-    match (args.event, invalid) {
-        (Kind::Periodic, _) => {
-            let listed: Vec<_> = args.jobs.iter().filter_map(|id| id.parse().ok()).collect();
-            periodic(call, &node, &listed, &args.node, is_valid)
-        }
-        (Kind::Begin, invalid) => {
-            let begun = invalid.map_or_else(|| job_event(call, &mut node, args, host), Err);
-            if begun.is_err() {
-                print_service_state(call, &node, None, is_valid)?;
-            }
-            begun
-        }
-        _ => job_event(call, &mut node, args, host),
-    }
+    settings.node_name.get_or_insert(args.node.clone());
+    let home = MomHome::at(
+        settings
+            .pbs_home
+            .clone()
+            .unwrap_or_else(openpbs::usual_home),
+    );
+    let select = call.inherited.select.clone().unwrap_or_default();
+    let hook = Hook {
+        jobs: &Jobs::on_this_node(&settings)?,
+        mom: &OpenPbs::new(home, &settings),
+        event: args.event,
+        ids: &args.jobs,
+        user: &args.user,
+        vnodes: Vnodes {
+            exec_vnode: args.exec_vnode,
+            place: args.place,
+            select,
+            run_count: args.run,
+        },
+        pid: args.pid,
+        moms_name: &args.node,
+        sets_state: call.inherited.hook_sets_state,
+    };
+    let mut lines = String::new();
+    let result = hook.answer(invalid, &mut lines);
+    result.and(output::print(&lines))
 }
 
-fn job_event(call: &Call, node: &mut Node, args: Args, host: String) -> Result<()> {
-    let id: JobId = args.jobs.first().map_or("", String::as_str).parse()?;
-    let event = Event {
-        id,
-        user: args.user,
-        host,
-        exec_vnode: args.exec_vnode,
-        place: args.place,
-        select: call.inherited.select.clone().unwrap_or_default(),
-        run: args.run,
-    };
-    let record = match args.event {
-        Kind::Begin => openpbs::begin(node, &event),
-        Kind::Launch | Kind::Attach => {
-            openpbs::attach(node, &event.id, args.pid, args.event == Kind::Attach)
-        }
-        Kind::Suspend => openpbs::suspend(node, &event.id).map(|()| None),
-        Kind::Resume | Kind::Resize => openpbs::place_again(node, &event),
-        Kind::End | Kind::Abort | Kind::Periodic => openpbs::end(node, &event).map(|()| None),
-    };
-    let record = record
-        .with_context(|| format!("job {}", event.id))?
-        .filter(|_| args.event != Kind::Attach);
-    record.map_or(Ok(()), |record| {
-        output::print(&layout(
-            &event.id,
-            &event.host,
-            &record.layout.cpus,
-            &record.layout.mems,
-        ))
-    })
-}
-
-/// A slip in the settings stops new jobs, but not those that run. A resume that one host refuses
-/// leaves the job running on the others, while the scheduler tries again without a pause.
-fn settings(call: &Call, event: Kind) -> (Settings, Option<anyhow::Error>) {
+/// Falls back to the last valid copy, and then also returns what is wrong with the file. Running
+/// jobs need that: a resume that one host refuses leaves the job running on the others, while the
+/// scheduler tries again without a pause.
+fn settings(call: &Call, event: Event) -> (Settings, Option<anyhow::Error>) {
+    let store = Store::of_this_node();
     match call.settings() {
         Ok(settings) => {
-            if matches!(event, Kind::Begin | Kind::Periodic) {
-                state::keep_settings(&settings.path);
+            if matches!(event, Event::Begin | Event::Periodic) {
+                store.keep_settings(&settings.path);
             }
             (settings, None)
         }
@@ -133,98 +94,18 @@ fn settings(call: &Call, event: Kind) -> (Settings, Option<anyhow::Error>) {
                 "running jobs keep the last good settings: {}",
                 text::message(&error)
             ));
-            match Settings::asks_to_observe(&call.config) {
-                true => (
+            let kept = store.kept_settings();
+            if Settings::asks_to_observe(&call.config) {
+                (
                     Settings {
                         mode: Mode::Observe,
-                        ..state::kept_settings()
+                        ..kept
                     },
                     None,
-                ),
-                false => (state::kept_settings(), Some(error)),
+                )
+            } else {
+                (kept, Some(error))
             }
         }
     }
-}
-
-/// `moms_name` is the vnode that the hook would put the report on.
-fn periodic(
-    call: &Call,
-    node: &Node,
-    listed: &[JobId],
-    moms_name: &str,
-    is_valid: bool,
-) -> Result<()> {
-    let host = node.settings.node_name()?;
-    let own = openpbs::natural_vnode(node, &host).unwrap_or_default();
-    // A node whose clean-up fails has to leave service all the more.
-    let report = openpbs::clean_up(node, listed).and_then(|()| openpbs::report(node, listed));
-    print_service_state(call, node, own.as_ref(), is_valid)?;
-    let report = report?;
-    let shown = report
-        .jobs
-        .iter()
-        .filter(|job| listed.contains(&job.id) && !job.cpus.is_empty() && !job.flags.not_ready);
-    let mut lines: String = shown
-        .map(|Reported { id, cpus, mems, .. }| layout(id, &host, cpus, mems))
-        .collect();
-    // The server creates any vnode that a hook sets something on.
-    if own.is_some_and(|own| own.vnode.eq_ignore_ascii_case(moms_name)) {
-        lines += &format!("node cpusets {report}\n");
-    }
-    output::print(&lines)
-}
-
-fn print_service_state(
-    call: &Call,
-    node: &Node,
-    own: Option<&ServerNode>,
-    is_valid: bool,
-) -> Result<()> {
-    if !call.inherited.hook_sets_state {
-        return Ok(());
-    }
-    let fault = match is_valid {
-        true => health::fault(&node.within(health::TIME_LIMIT)),
-        false => Some(health::INVALID_SETTINGS.to_owned()),
-    };
-    let host = node.settings.node_name()?;
-    let changes = service::changes(
-        &node.within(health::TIME_LIMIT),
-        &host,
-        own,
-        fault.as_deref(),
-    );
-    let unchanged = |error: &_| {
-        syslog::warning(&format!(
-            "the node's state stays as it is: {}",
-            text::message(error)
-        ))
-    };
-    for Change {
-        vnode,
-        is_offline,
-        comment,
-    } in changes.inspect_err(unchanged).unwrap_or_default()
-    {
-        let verb = is_offline.map_or(
-            "comment",
-            |is_offline| if is_offline { "offline" } else { "online" },
-        );
-        syslog::warning(&format!(
-            "vnode {vnode}: {verb}: {}",
-            fault.as_deref().unwrap_or("it can start jobs again")
-        ));
-        output::print(&format!("{verb} {vnode} {}\n", text::printable(&comment)))?;
-    }
-    Ok(())
-}
-
-/// The job's first node merges the JSON objects of all its hosts. A plain string would vanish.
-fn layout(id: &JobId, host: &str, cpus: &Cpus, mems: &Mems) -> String {
-    format!(
-        "{id} cpuset {}\n{id} memset {}\n",
-        json!({ host: cpus }),
-        json!({ host: mems })
-    )
 }

@@ -1,17 +1,18 @@
-//! `cpusetctl metrics`: this node in Prometheus's text format. No label holds anything that a user wrote.
+//! `cpusetctl metrics`: this node in Prometheus's text format. No label holds anything that a user
+//! wrote.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use nix::sys::stat::{Mode, umask};
 
-use super::{Call, Outcome, output};
+use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
     audit::{Finding, Kind},
+    lifecycle::{Jobs, reconcile::inspect},
     machine::{self, Machine},
-    node::{Node, inspect},
     pbs::report::Report,
-    problem::Blame,
+    problem::ErrorKind,
     sets::Cpus,
     sys::files,
 };
@@ -24,12 +25,22 @@ pub struct Args {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let node = Node::open(call.settings()?);
-    let residents = node.residents()?;
-    let findings = inspect::inspect(&node, &residents, true)
-        .ok()
-        .map(|inspection| inspection.audit.findings);
-    let (report, held) = (node.report_on(&residents)?, node.held_cpus()?);
+    let settings = &call.settings()?;
+    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+    let local = jobs.all()?;
+    let inspection = inspect::inspect(
+        jobs,
+        mom.get(),
+        settings,
+        &local,
+        true,
+        settings.start_deadline(),
+    );
+    let findings = inspection.ok().map(|inspection| inspection.audit.findings);
+    let (report, held) = (
+        jobs.report_on(&local, &settings.reserved)?,
+        jobs.held_cpus()?,
+    );
     let text = exposition(
         &machine::this_machine()?,
         &report,
@@ -40,7 +51,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     umask(Mode::from_bits_truncate(0o022));
     match args.output {
         Some(path) => files::replace(&path, text.as_bytes()).map_err(|error| {
-            Blame::Input.error(
+            ErrorKind::Input.error(
                 format!("{error:#}"),
                 "give --output a file in a directory that you may write to",
             )

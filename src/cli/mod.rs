@@ -12,6 +12,7 @@ mod health;
 mod hook;
 mod manuals;
 mod metrics;
+mod moms;
 mod output;
 mod picture;
 mod plan;
@@ -25,23 +26,21 @@ mod usage;
 mod vet_hook;
 
 use std::{
-    env,
-    ffi::OsString,
     io::Write,
     path::{Path, PathBuf},
 };
 
 use anyhow::Result;
-use clap::{FromArgMatches, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
 use crate::{
     placement::Mode,
-    problem::Blame,
+    problem::ErrorKind,
     settings::{self, Settings},
     sys::{
-        oom,
+        kill, oom,
         privilege::{self, Inherited},
-        process, syslog,
+        syslog,
     },
     text,
 };
@@ -158,41 +157,15 @@ impl Call {
     }
 }
 
-/// Defining all the commands takes longer than most hooks do, so a call of a hook or of one of its
-/// steps defines only its own. Anything else, a mistake or `--help` too, is left to the whole definition.
-fn parse_hook(words: &[OsString]) -> Option<Cli> {
-    fn alone<A: clap::Args>(words: &[OsString], command: fn(A) -> Command) -> Option<Cli> {
-        let definition =
-            A::augment_args(<Global as clap::Args>::augment_args(clap::Command::new("")));
-        let mut matches = definition.try_get_matches_from(words).ok()?;
-        let global = Global::from_arg_matches_mut(&mut matches).ok()?;
-        Some(Cli {
-            global,
-            command: command(A::from_arg_matches_mut(&mut matches).ok()?),
-        })
-    }
-    let words = words.get(1..)?;
-    match words.first()?.to_str()? {
-        "prologue" => alone(words, Command::Prologue),
-        "epilogue" => alone(words, Command::Epilogue),
-        "hook" => alone(words, Command::Hook),
-        "create" => alone(words, Command::Create),
-        "attach" => alone(words, Command::Attach),
-        "destroy" => alone(words, Command::Destroy),
-        _ => None,
-    }
-}
-
 /// Returns the exit status.
 pub fn main() -> u8 {
-    let words: Vec<_> = env::args_os().collect();
-    match run(parse_hook(&words).unwrap_or_else(|| Cli::parse_from(&words))) {
+    match run(Cli::parse()) {
         Ok(Outcome::Fine) => 0,
         Ok(Outcome::Findings) => 1,
         Err(error) => {
             // The status still has to get out if nobody listens.
             let _ = writeln!(std::io::stderr(), "cpusetctl: {}", text::message(&error));
-            Blame::of(&error).exit_status()
+            ErrorKind::of(&error).exit_status()
         }
     }
 }
@@ -229,7 +202,7 @@ fn run(
         command,
         Command::Epilogue(_) | Command::Destroy(_) | Command::Health(_)
     ) {
-        process::hurry();
+        kill::outrun_jobs();
     }
     if matches!(
         command,
@@ -281,31 +254,5 @@ mod tests {
     #[test]
     fn the_definition_is_consistent() {
         <Cli as clap::CommandFactory>::command().debug_assert();
-    }
-
-    #[test]
-    fn a_hooks_own_definition_takes_only_what_the_whole_one_takes() {
-        for (line, is_taken) in [
-            ("prologue 1.s user group --config -x", true),
-            ("prologue --config /site.toml 1.s user", true),
-            ("destroy 1.s --config=/site.toml", true),
-            ("attach 1.s 20 21", true),
-            ("--config /site.toml destroy 1.s", false),
-            ("prologue --help", false),
-            ("prologue 1.s", false),
-            ("attach 1.s 1", false),
-        ] {
-            let words: Vec<OsString> = ["cpusetctl"]
-                .into_iter()
-                .chain(line.split(' '))
-                .map(Into::into)
-                .collect();
-            let alone = parse_hook(&words).map(|cli| cli.global.config);
-            let whole = Cli::try_parse_from(&words)
-                .ok()
-                .map(|cli| cli.global.config);
-            assert_eq!(alone, whole.filter(|_| is_taken), "{line}");
-            assert_eq!(alone.is_some(), is_taken, "{line}");
-        }
     }
 }

@@ -17,6 +17,12 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
+/// A hook's standard output is the job's. The job starts or ends whether or not its owner can be
+/// told.
+pub fn tell_owner(line: &str) {
+    let _ = print(&format!("{line}\n"));
+}
+
 /// Prints one object, with the version of the format in it.
 pub fn json(body: &impl Serialize) -> Result<()> {
     #[derive(Serialize)]

@@ -13,7 +13,7 @@ use crate::{
     machine::{self, SlotKind, SlotMap},
     pbs::{ExecHost, Host, parse_size},
     placement::{self, Holder, Layout, Mode, Request},
-    problem::Blame,
+    problem::ErrorKind,
     sets::{Cpus, Mems, Slots},
     settings::NodeAccess,
 };
@@ -92,7 +92,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             "--gpu-nodes has {}, but the NUMA nodes are {nodes}",
             near.without(&nodes)
         );
-        return Err(Blame::Input.error(
+        return Err(ErrorKind::Input.error(
             cause,
             "name the nodes that nvidia-smi topo -m shows for the GPUs",
         ));
@@ -119,7 +119,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             };
             let placed = placement::place(&machine, &map, settings.policy(), &request, &holders)
                 .map_err(|refusal| refusal.explain(name, &machine, &map))
-                .map_err(Blame::on_input)?;
+                .map_err(ErrorKind::on_input)?;
             for (index, mems) in placed.widened {
                 holders[index].layout.mems = mems.clone();
                 // The first holder stands for --busy, and has no row.

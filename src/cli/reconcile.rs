@@ -3,15 +3,15 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Call, Outcome, output};
+use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
-    audit::{Finding, Kind},
-    node::{
-        Node,
+    audit::Finding,
+    lifecycle::{
+        Jobs,
         reconcile::{Action, Reconciler},
     },
     placement::Mode,
-    problem::Blame,
+    problem::ErrorKind,
     sys::privilege,
 };
 
@@ -34,23 +34,21 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     }
     let settings = call.settings()?;
     if args.may_move && settings.mode == Mode::Observe {
-        return Err(Blame::Input.error(
+        return Err(ErrorKind::Input.error(
             "observe mode confines no job, so --move has nowhere to put one",
             "set mode to \"exact\" or \"align\" first",
         ));
     }
+    let mom = AnyMom::detect(&settings);
     let mut reconciler = Reconciler {
-        node: Node::open(settings),
+        jobs: &Jobs::on_this_node(&settings)?,
+        mom: mom.get(),
+        settings: &settings,
         dry_run: args.dry_run,
         may_move: args.may_move,
         actions: Vec::new(),
     };
-    // OpenPBS's periodic hook publishes what is missing there.
-    let is_openpbs = reconciler.node.mom.is_openpbs();
-    let left = reconciler.run().map(|mut findings| {
-        findings.retain(|finding| !(is_openpbs && finding.kind == Kind::Unpublished));
-        findings
-    });
+    let left = reconciler.run();
     let (actions, findings) = (&reconciler.actions, left.as_deref().unwrap_or_default());
     if args.json {
         output::json(
@@ -97,7 +95,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .iter()
         .any(|action| action.error.is_some() && !is_explained(action))
     {
-        return Err(Blame::Node.error("a repair failed", "see its line above"));
+        return Err(ErrorKind::Node.error("a repair failed", "see its line above"));
     }
     Ok(
         if findings.is_empty() && (actions.is_empty() || !args.dry_run) {

@@ -3,9 +3,12 @@
 use anyhow::Result;
 
 use super::{Call, Outcome, output};
-use crate::node::Node;
+use crate::lifecycle::Jobs;
 
 pub fn run(call: &Call) -> Result<Outcome> {
-    output::print(&format!("{}\n", Node::open(call.settings()?).report()?))?;
+    let settings = call.settings()?;
+    let jobs = Jobs::on_this_node(&settings)?;
+    let report = jobs.report_on(&jobs.all()?, &settings.reserved)?;
+    output::print(&format!("{report}\n"))?;
     Ok(Outcome::Fine)
 }

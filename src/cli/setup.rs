@@ -1,23 +1,19 @@
 //! `cpusetctl setup`
 
-use std::{io::ErrorKind, path::PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::json;
 
-use super::{Call, Outcome, output};
+use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
-    doctor,
-    node::Node,
-    pbs::Mom,
-    problem::Blame,
+    lifecycle::Jobs,
+    openpbs::{self, OpenPbs},
+    problem::ErrorKind,
     settings::Settings,
-    setup::{
-        Programs, openpbs,
-        torque::{self, Done},
-    },
-    sys::{files, privilege},
+    sys::privilege,
     text,
+    torque::{self, Torque},
 };
 
 #[derive(clap::Args)]
@@ -45,63 +41,50 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             Err(error)
         }
     })?;
-    let usual = Mom::of(&settings);
-    let mom = args
-        .pbs_home
-        .as_ref()
-        .map(std::path::absolute)
-        .transpose()?
-        .map_or(usual.clone(), Mom::at);
-    if !mom.private().is_dir() && !mom.is_openpbs() {
-        return Err(Blame::Input.error(
-            format!("there is no {}", mom.private().display()),
+    let mom = match &args.pbs_home {
+        Some(path) => AnyMom::at(std::path::absolute(path)?, &settings),
+        None => AnyMom::detect(&settings),
+    };
+    // OpenPBS is set up on the server's host, which need have no mom.
+    if let AnyMom::Torque(Torque { home, .. }) = &mom
+        && !home.private().is_dir()
+    {
+        return Err(ErrorKind::Input.error(
+            format!("there is no {}", home.private().display()),
             "name the mom's home with --pbs-home",
         ));
     }
     if !args.dry_run {
         privilege::require_root("setup")?;
     }
-    let node = Node::new(settings, mom);
-    if node.mom.is_openpbs() {
-        return on_openpbs(&node, &args);
-    }
-    if std::fs::read_dir(node.mom.private())
-        .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
-    {
-        let cause = format!(
-            "only root can read {}, even for --dry-run",
-            node.mom.private().display()
-        );
-        return Err(Blame::Node.error(cause, "run it as root"));
-    }
-    let Done {
+    let unfinished = match &mom {
+        AnyMom::Torque(mom) => on_torque(mom, &args)?,
+        AnyMom::OpenPbs(mom) => on_openpbs(mom, &args)?,
+    };
+    unfinished.map_or(Ok(Outcome::Fine), Err)
+}
+
+/// Returns why not all that was asked is done.
+fn on_torque(mom: &Torque, args: &Args) -> Result<Option<anyhow::Error>> {
+    let run = if args.undo {
+        torque::setup::undo
+    } else {
+        torque::setup::set_up
+    };
+    let torque::setup::Done {
         changes,
         mut notes,
         unfinished,
-    } = if args.undo {
-        torque::undo(&node, args.dry_run)?
-    } else {
-        torque::set_up(&node, args.dry_run)?
-    };
-    notes.extend(doctor::memory_advice(&node).filter(|_| !args.undo));
-    let outcome = unfinished.map_or(Ok(Outcome::Fine), Err);
-    if !args.undo && node.mom.home != usual.home {
-        let (home, file) = (node.mom.home.display(), node.settings.path.display());
+    } = run(&Jobs::on_this_node(mom.settings)?, mom, args.dry_run)?;
+    if !args.undo && mom.home.path != AnyMom::detect(mom.settings).get().home().path {
+        let (home, file) = (mom.home.path.display(), mom.settings.path.display());
         notes.push(format!(
             "For the other commands to find this mom, add to {file}: pbs_home = \"{home}\""
         ));
     }
-
-    if args.json {
-        let changes: Vec<_> = changes
-            .iter()
-            .map(|change| json!({ "action": change.action(), "path": change.path.to_string_lossy() }))
-            .collect();
-        output::json(&json!({ "dry_run": args.dry_run, "changes": changes, "notes": notes }))?;
-        return outcome;
-    }
-    let mut lines = Vec::new();
+    let (mut objects, mut lines) = (Vec::new(), Vec::new());
     for change in &changes {
+        objects.push(json!({ "action": change.action(), "path": change.path.to_string_lossy() }));
         lines.push(format!(
             "{}{}",
             if args.dry_run { "would " } else { "" },
@@ -114,74 +97,49 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 .map(|line| format!("    {line}")),
         );
     }
-    if changes.is_empty() && outcome.is_ok() {
+    print(args, &objects, lines, &notes, unfinished.is_none())?;
+    Ok(unfinished)
+}
+
+fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Option<anyhow::Error>> {
+    let run = if args.undo {
+        openpbs::setup::undo
+    } else {
+        openpbs::setup::set_up
+    };
+    let openpbs::setup::Done {
+        commands,
+        notes,
+        unfinished,
+    } = run(mom, args.dry_run)?;
+    let (mut objects, mut lines) = (Vec::new(), Vec::new());
+    for command in &commands {
+        objects.push(json!({ "action": "run", "command": command }));
+        lines.push(format!(
+            "{}{command}",
+            if args.dry_run { "would run " } else { "" }
+        ));
+    }
+    print(args, &objects, lines, &notes, unfinished.is_none())?;
+    Ok(unfinished)
+}
+
+/// `objects` and `lines` are the same changes, for programs and for people.
+fn print(
+    args: &Args,
+    objects: &[serde_json::Value],
+    mut lines: Vec<String>,
+    notes: &[String],
+    is_finished: bool,
+) -> Result<()> {
+    if args.json {
+        return output::json(
+            &json!({ "dry_run": args.dry_run, "changes": objects, "notes": notes }),
+        );
+    }
+    if lines.is_empty() && is_finished {
         lines.push("Nothing to change.".to_owned());
     }
     lines.extend(notes.iter().map(|note| text::printable(note)));
-    output::print(&(lines.join("\n") + "\n"))?;
-    outcome
-}
-
-fn on_openpbs(node: &Node, args: &Args) -> Result<Outcome> {
-    let (server, programs) = (node.server(), Programs::find()?);
-    if !args.undo {
-        privilege::check_roots_alone(&programs.main)
-            .and_then(|()| openpbs::check_no_other_manager(&node.mom))
-            .context("nothing was changed")?;
-    }
-    let steps = if args.undo {
-        openpbs::unwire(&server)?
-    } else {
-        openpbs::wire(&server, &programs, &node.settings)?
-    };
-    let (mut notes, mut busy) = (Vec::new(), Vec::new());
-    for step in steps.iter().filter(|_| !args.dry_run) {
-        let file = node.mom.home.join("cpusetctl-hook.py");
-        step.input
-            .iter()
-            .try_for_each(|script| files::replace(&file, script.as_bytes()))?;
-        let done = server.qmgr(&step.command, step.input.as_ref().map(|_| file.as_path()));
-        files::remove(&file)?;
-        match done {
-            Err(error) if step.command.starts_with("delete resource") => {
-                busy.push(text::cause(&error))
-            }
-            done => drop(done?),
-        }
-    }
-    if !args.undo {
-        notes.push(format!(
-            "The server sends the hook to every mom. Each needs {}; one without it confines nothing.",
-            programs.main.display()
-        ));
-        notes.extend(doctor::memory_advice(node));
-    }
-    let commands: Vec<_> = steps
-        .iter()
-        .map(|step| format!("qmgr -c '{}'", step.command))
-        .collect();
-    if args.json {
-        let changes: Vec<_> = commands
-            .iter()
-            .map(|command| json!({ "action": "run", "command": command }))
-            .collect();
-        output::json(&json!({ "dry_run": args.dry_run, "changes": changes, "notes": notes }))?;
-    } else {
-        let mut lines: Vec<_> = commands
-            .iter()
-            .map(|command| format!("{}{command}", if args.dry_run { "would run " } else { "" }))
-            .collect();
-        lines.extend(steps.is_empty().then(|| "Nothing to change.".to_owned()));
-        output::print(&([lines, notes].concat().join("\n") + "\n"))?;
-    }
-    if busy.is_empty() {
-        return Ok(Outcome::Fine);
-    }
-    Err(Blame::Node.error(
-        format!(
-            "the hook is gone and jobs run as before, but resources are left: {}",
-            busy.join("; ")
-        ),
-        "run setup --undo again once no job has them, even in the history",
-    ))
+    output::print(&(lines.join("\n") + "\n"))
 }

@@ -6,18 +6,19 @@ use serde_json::json;
 
 use super::{
     Call, Outcome,
+    moms::AnyMom,
     output::{self, ALARM, Ink, cell},
     picture,
 };
 use crate::{
     audit::Kind,
-    machine,
-    node::{
-        Node, Resident,
-        inspect::{self, Inspection},
+    lifecycle::{
+        Habits, Jobs, LocalJob, Phase,
+        reconcile::inspect::{self, Inspection},
     },
-    pbs::{Answer, JobId, Shown},
-    problem::Blame,
+    machine,
+    pbs::{Answer, Flavor, JobId, Shown},
+    problem::ErrorKind,
     sets::{Cpus, Mems, Slots},
 };
 
@@ -45,25 +46,35 @@ struct Row {
     state: Option<String>,
     suspended: bool,
     #[serde(skip)]
-    is_openpbs: bool,
+    flavor: Flavor,
     verdict: &'static str,
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let only: Option<JobId> = args.job.map(|id| id.parse()).transpose()?;
     only.iter().try_for_each(JobId::check_runs)?;
-    let node = Node::open(call.settings()?);
-    let mut residents = match &only {
-        Some(id) => vec![node.find(id)?.ok_or_else(|| {
-            Blame::Input.error(
+    let settings = &call.settings()?;
+    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+
+    let mut shown_jobs = match &only {
+        Some(id) => vec![jobs.find(id)?.ok_or_else(|| {
+            ErrorKind::Input.error(
                 format!("job {id} is not on this node"),
                 "run this on one of the hosts in its exec_host",
             )
         })?],
-        None => node.residents()?,
+        None => jobs.all()?,
     };
     // The kernel's side is worth showing without the server's.
-    let inspection = inspect::inspect(&node, &residents, only.is_none()).unwrap_or_default();
+    let inspection = inspect::inspect(
+        jobs,
+        mom.get(),
+        settings,
+        &shown_jobs,
+        only.is_none(),
+        settings.start_deadline(),
+    )
+    .unwrap_or_default();
     // A job that began without us has left no trace here.
     for finding in inspection
         .audit
@@ -71,16 +82,16 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .iter()
         .filter(|finding| finding.kind == Kind::Unconfined)
     {
-        if residents.iter().all(|resident| resident.id != finding.job) {
-            residents.push(node.resident(&finding.job)?);
+        if shown_jobs.iter().all(|local| local.id != finding.job) {
+            shown_jobs.push(jobs.get(&finding.job)?);
         }
     }
-    residents.sort_by_cached_key(|resident| resident.id.sort_key());
-    let name = node.settings.node_name()?;
-    let all = node.residents()?;
-    let rows = residents
+    shown_jobs.sort_by_cached_key(|local| local.id.sort_key());
+    let name = &jobs.host;
+    let all = jobs.all()?;
+    let rows = shown_jobs
         .iter()
-        .map(|resident| row(resident, &all, &inspection, &name))
+        .map(|local| row(local, &all, &inspection, name, mom.get().habits()))
         .collect::<Result<Vec<_>>>()?;
     if args.json {
         output::json(&json!({ "jobs": rows }))?;
@@ -94,7 +105,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .map(|row| if row.suspended { &none } else { &row.cpus })
         .collect();
     let others = if only.is_some() {
-        node.held_cpus()?
+        jobs.held_cpus()?
     } else {
         Cpus::default()
     };
@@ -102,7 +113,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         ink,
         &machine::this_machine()?,
         &held,
-        &others.union(&node.settings.reserved),
+        &others.union(&settings.reserved),
     )?;
     let lines = rows.iter().enumerate().map(|(index, row)| {
         let published = cell(&row.published.clone().unwrap_or_default());
@@ -119,7 +130,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             cell(&row.id),
             cell(&row.user),
             // OpenPBS's numbers are no cores.
-            if row.is_openpbs {
+            if row.flavor == Flavor::OpenPbs {
                 cell(&"")
             } else {
                 cell(&row.slots)
@@ -143,7 +154,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             lines,
         )?
     };
-    let hierarchy = node
+    let hierarchy = jobs
         .hierarchy
         .as_ref()
         .map_or("no cpuset controller".to_owned(), ToString::to_string);
@@ -152,35 +163,33 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 }
 
 fn row(
-    resident: &Resident,
-    all: &[Resident],
+    local: &LocalJob,
+    all: &[LocalJob],
     inspection: &Inspection,
     node_name: &str,
+    habits: Habits,
 ) -> Result<Row> {
-    let answer = inspection.answers.get(&resident.id);
+    let answer = inspection.answers.get(&local.id);
     let job = answer.and_then(Answer::found);
-    let record = resident.record.as_ref();
+    let record = local.record.as_ref();
     let host = record.map_or(node_name, |record| &record.host);
     let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
-    let extent = resident
-        .cpuset
-        .as_ref()
-        .map(|cpuset| cpuset.effective())
-        .transpose()?
-        .unwrap_or_default();
+    let limits = local.read_limits()?;
     let shown = entry.map(|(job, host)| job.shown_on(host));
-    let verdict =
-        match inspection.audit.findings.iter().find(|finding| {
-            finding.job == resident.id || finding.other.as_ref() == Some(&resident.id)
-        }) {
-            Some(finding) => finding.kind.name(),
-            None if resident.is_stuck() => "stuck",
-            None if resident.cpuset.is_none() => "unconfined",
-            None if inspection.audit.checked.contains(&resident.id) => "ok",
-            None => "unchecked",
-        };
+    let verdict = match inspection
+        .audit
+        .findings
+        .iter()
+        .find(|finding| finding.job == local.id || finding.other.as_ref() == Some(&local.id))
+    {
+        Some(finding) => finding.kind.name(),
+        None if local.phase() == Phase::Stuck => "stuck",
+        None if local.cgroup.is_none() => "unconfined",
+        None if inspection.audit.checked.contains(&local.id) => "ok",
+        None => "unchecked",
+    };
     Ok(Row {
-        id: resident.id.clone(),
+        id: local.id.clone(),
         host: host.to_owned(),
         user: record
             .map(|record| record.user.clone())
@@ -195,12 +204,12 @@ fn row(
         } else {
             None
         },
-        cpus: extent.cpus,
-        mems: extent.mems,
-        processes: resident.processes()?.len(),
+        cpus: limits.cpus,
+        mems: limits.mems,
+        processes: local.read_processes()?.len(),
         state: job.map(|job| job.state.to_string()),
-        suspended: resident.is_suspended(answer, inspection.here.as_ref(), all),
-        is_openpbs: job.is_some_and(|job| job.is_openpbs),
+        suspended: local.is_suspended(habits, answer, inspection.listing.as_ref(), all),
+        flavor: job.map(|job| job.flavor).unwrap_or_default(),
         verdict,
     })
 }

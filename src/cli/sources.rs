@@ -9,18 +9,14 @@ use std::{
 
 use anyhow::Result;
 
-use crate::{
-    pbs::{Mom, Server, saved::Saved},
-    problem::Blame,
-    settings::Settings,
-    sys::Deadline,
-    text,
-};
+use super::moms::AnyMom;
+use crate::{problem::ErrorKind, saved::Saved, settings::Settings, sys::Deadline, text};
 
 /// A large server takes its time over a full listing, and no job waits for this one.
 const CLUSTER_TIMEOUTS: u32 = 12;
 
-/// The files, or else the server. It is never freed, which for a large cluster takes a tenth of the run.
+/// The files, or else the server. It is never freed, which for a large cluster takes a tenth of the
+/// run.
 pub fn read(paths: &[PathBuf], settings: &Settings) -> Result<&'static mut Saved> {
     Ok(Box::leak(Box::new(if paths.is_empty() {
         cluster(settings)?
@@ -36,7 +32,7 @@ fn files(paths: &[PathBuf]) -> Result<Saved> {
             Some("-") => ("standard input".to_owned(), Box::new(io::stdin().lock())),
             _ => {
                 let refuse = |error| {
-                    Blame::Input.error(
+                    ErrorKind::Input.error(
                         format!("can't read {}: {error}", path.display()),
                         "give a file of saved output, or - for standard input",
                     )
@@ -57,7 +53,12 @@ fn files(paths: &[PathBuf]) -> Result<Saved> {
 
 fn cluster(settings: &Settings) -> Result<Saved> {
     let limit: Duration = settings.client_timeout * CLUSTER_TIMEOUTS;
-    Server::new(settings, &Mom::of(settings), Deadline::after(limit)).everything()
+    let server = AnyMom::detect(settings)
+        .get()
+        .server(Deadline::after(limit));
+    let mut saved = Saved::default();
+    server.list_everything(|command, output| saved.read(command, output))?;
+    Ok(saved)
 }
 
 /// The lines that tell of records that were left out, and the error that they amount to.
@@ -73,7 +74,7 @@ pub fn damage(saved: &Saved) -> (Vec<String>, Option<anyhow::Error>) {
             },
             saved.damage[0]
         );
-        Blame::Input.error(
+        ErrorKind::Input.error(
             cause,
             "save the output again, straight into a file; qstat -x is the safest on Torque",
         )

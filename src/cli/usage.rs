@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     audit::usage::{self, By, Row, UNKNOWN},
-    problem::Blame,
+    problem::ErrorKind,
     settings::NodeAccess,
     text::printable,
 };
@@ -45,7 +45,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let (damage, failure) = sources::damage(saved);
     if !args.files.is_empty() && saved.jobs.is_empty() && saved.nodes.is_empty() {
         return Err(failure.unwrap_or_else(|| {
-            Blame::Input.error(
+            ErrorKind::Input.error(
                 "the input has no jobs or nodes",
                 "give the output of qstat -f and pbsnodes",
             )
@@ -107,13 +107,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         _ if rows.iter().any(is_over) => Ok(Outcome::Findings),
         Some(failure) => Err(failure),
         None if args.limit.is_some() && rows.iter().any(|row| row.held_is_at_least) => {
-            Err(Blame::Input.error(
+            Err(ErrorKind::Input.error(
                 "the limit can't be checked: some jobs hold whole nodes of unknown size",
                 "add the output of pbsnodes",
             ))
         }
         None if args.limit.is_some() && rows.iter().any(|row| row.name == UNKNOWN) => {
-            Err(Blame::Input.error(
+            Err(ErrorKind::Input.error(
                 "the limit can't be checked: pbsnodes doesn't say whose its jobs are",
                 "add the output of qstat -f",
             ))

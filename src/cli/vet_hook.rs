@@ -1,4 +1,5 @@
-//! `cpusetctl vet-hook`, which our scripts call each time before they run one of the site's as root.
+//! `cpusetctl vet-hook`, which our scripts call each time before they run one of the site's as
+//! root.
 
 use std::path::PathBuf;
 

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{Verdict, advice, fault, fine};
 use crate::{
     machine::{Machine, SlotKind, SlotMap},
-    pbs::ServerNode,
+    pbs::{Flavor, ServerNode},
     placement::{Mode, Refusal},
     sets::Slots,
 };
@@ -14,7 +14,7 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
     let (np, host, noun) = (here.np.unwrap_or(0), &here.name, map.noun());
     let usable: Slots = map.usable_units(machine).map(|(slot, _)| slot).collect();
     let count = usable.len();
-    let attribute = if here.is_openpbs {
+    let attribute = if here.flavor == Flavor::OpenPbs {
         "resources_available.ncpus"
     } else {
         "np"
@@ -23,7 +23,7 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
     let unusable = (0..np.min(map.units.len()) as u32)
         .collect::<Slots>()
         .without(&usable);
-    if mode != Mode::Align && !here.is_openpbs && !unusable.is_empty() {
+    if mode != Mode::Align && here.flavor == Flavor::Torque && !unusable.is_empty() {
         return Err(Refusal::Unusable(unusable).explain(host, machine, map));
     }
     let cores = SlotMap::new(machine, SlotKind::Core, &map.reserved)

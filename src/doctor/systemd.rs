@@ -4,16 +4,16 @@ use std::{collections::BTreeMap, path::Path, process::Command};
 
 use anyhow::Result;
 
-use super::{Verdict, advice, fault, fine, skipped};
+use super::{Doctor, Verdict, advice, fault, fine, skipped};
 use crate::{
-    node::Node,
     placement::Mode,
     sys::{child, process},
 };
 
 const SLICE: &str = "cpusetctl.slice";
 const SCOPE: &str = "cpusetctl.scope";
-/// The same property on our slice limits all jobs together.
+/// The unit's properties that limit resources. The same property on our slice limits all jobs
+/// together.
 const LIMITS: [&str; 9] = [
     "MemoryMax",
     "MemoryHigh",
@@ -27,23 +27,24 @@ const LIMITS: [&str; 9] = [
 ];
 const CPU_LISTS: [&str; 2] = ["AllowedCPUs", "CPUAffinity"];
 
-pub fn unit(node: &Node) -> Result<Verdict> {
+pub fn unit(doctor: &Doctor) -> Result<Verdict> {
     if !Path::new("/run/systemd/system").is_dir() {
         return fine("no systemd");
     }
-    let has_scope = node
+    let has_scope = doctor
+        .jobs
         .hierarchy
         .as_ref()
         .is_some_and(|hierarchy| hierarchy.under_systemd);
-    let Some(pid) = node.mom.running_daemons().next() else {
+    let Some(pid) = doctor.mom.home().running_daemons().next() else {
         return skipped("pbs_mom is not running");
     };
     let Some(unit) = process::service(pid) else {
         return fine("pbs_mom is no systemd service");
     };
-    let moms = show(node, &[&unit])?;
-    if has_scope && node.settings.mode != Mode::Observe {
-        return left_behind(node, &unit, &moms);
+    let moms = show(doctor, &[&unit])?;
+    if has_scope && doctor.settings.mode != Mode::Observe {
+        return left_behind(doctor, &unit, &moms);
     }
     // Here jobs stay in the mom's unit as far as systemd is concerned.
     match moms.get("KillMode").map(String::as_str) {
@@ -63,11 +64,11 @@ pub fn unit(node: &Node) -> Result<Verdict> {
     }
 }
 
-fn left_behind(node: &Node, unit: &str, moms: &BTreeMap<String, String>) -> Result<Verdict> {
+fn left_behind(doctor: &Doctor, unit: &str, moms: &BTreeMap<String, String>) -> Result<Verdict> {
     let (slice, scope, manager) = (
-        show(node, &[SLICE])?,
-        show(node, &[SCOPE])?,
-        show(node, &[])?,
+        show(doctor, &[SLICE])?,
+        show(doctor, &[SCOPE])?,
+        show(doctor, &[])?,
     );
     let (mut lost, mut cures) = (Vec::new(), Vec::new());
     for (name, value) in LIMITS
@@ -79,7 +80,7 @@ fn left_behind(node: &Node, unit: &str, moms: &BTreeMap<String, String>) -> Resu
             || manager.get(&format!("Default{name}")) == Some(value);
         let cure = match name.as_str() {
             _ if is_default || slice.get(name) == Some(value) => continue,
-            "AllowedCPUs" | "CPUAffinity" if !node.settings.reserved.is_empty() => continue,
+            "AllowedCPUs" | "CPUAffinity" if !doctor.settings.reserved.is_empty() => continue,
             "AllowedCPUs" | "CPUAffinity" => {
                 "put the CPUs that jobs must stay off in reserved".to_owned()
             }
@@ -121,11 +122,11 @@ fn left_behind(node: &Node, unit: &str, moms: &BTreeMap<String, String>) -> Resu
     fine(format!("jobs run in {SCOPE}, outside the mom's unit"))
 }
 
-/// Without a unit, systemd's own.
-fn show(node: &Node, unit: &[&str]) -> Result<BTreeMap<String, String>> {
+/// The properties of `unit`, or of systemd itself if that is empty.
+fn show(doctor: &Doctor, unit: &[&str]) -> Result<BTreeMap<String, String>> {
     let asked = child::run(
         Command::new("systemctl").arg("show").args(unit),
-        node.deadline.at_most(node.settings.client_timeout),
+        doctor.deadline.at_most(doctor.settings.client_timeout),
     )?;
     let pairs = asked.output.lines().filter_map(|line| line.split_once('='));
     Ok(pairs

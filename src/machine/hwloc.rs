@@ -12,7 +12,7 @@ use hwlocality::{
 
 use super::{Domain, Machine, MemoryNode, Thread};
 use crate::{
-    problem::Blame,
+    problem::ErrorKind,
     sets::{Cpus, MAX_NUMBER},
 };
 
@@ -22,8 +22,8 @@ const MAX_XML_BYTES: u64 = 64 << 20;
 
 /// Everything online, whatever cpuset the caller is in.
 pub fn this_machine() -> Result<Machine> {
-    // The x86 component binds to each CPU in turn, and so waits for the busy ones. An hwloc that was
-    // built without it, as on ARM and POWER, refuses its name.
+    // The x86 component binds to each CPU in turn, and so waits for the busy ones. An hwloc that
+    // was built without it, as on ARM and POWER, refuses its name.
     let topology = builder()?
         .without_component("x86")
         .or_else(|_| builder())?
@@ -37,7 +37,7 @@ pub fn this_machine() -> Result<Machine> {
 /// An hwloc XML file, or a synthetic description such as `pack:2 numa:1 core:8 pu:1`.
 pub fn from_description(description: &str) -> Result<Machine> {
     let refuse = |cause: &str| {
-        Blame::Input.error(
+        ErrorKind::Input.error(
             format!("topology \"{description:.200}\" {cause}"),
             "give a file from `lstopo --disallowed FILE.xml`, or a description such as 'pack:2 numa:1 core:8 pu:1'",
         )

@@ -30,7 +30,8 @@ pub fn plug_id(cpu: u32) -> u64 {
         .map_or(0, |found| found.ino())
 }
 
-/// Changes whenever `this_machine` could: with the CPUs and memory that are online, and with the release.
+/// Changes whenever `this_machine` could: with the CPUs and memory that are online, and with the
+/// release.
 pub fn fingerprint() -> Result<String> {
     // A kernel without NUMA has no such file.
     let nodes = files::read("/sys/devices/system/node/has_memory".as_ref())?.unwrap_or_default();

@@ -39,7 +39,7 @@ pub struct Thread {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Domain {
     pub cpus: Cpus,
-    /// Its nodes, with or without memory, GPUs' left out.
+    /// The NUMA nodes of these CPUs, with or without memory. GPUs' nodes are left out.
     pub nodes: Mems,
 }
 
@@ -65,8 +65,8 @@ impl Machine {
         }
     }
 
-    /// Leaves the memory that jobs can be promised. `held` is what the system has taken on each node.
-    /// A twentieth more goes to the kernel's watermarks, and to the jobs' page tables.
+    /// Leaves the memory that jobs can be promised. `held` is what the system has taken on each
+    /// node. A twentieth more goes to the kernel's watermarks, and to the jobs' page tables.
     pub fn set_aside(&mut self, held: &BTreeMap<u32, u64>) {
         for node in &mut self.nodes {
             node.bytes = (node.bytes - node.bytes / 20)

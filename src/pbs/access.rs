@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{Attributes, same_host};
-use crate::problem::{Blame, Lasting};
+use crate::problem::{ErrorKind, NodeFault};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -41,7 +41,7 @@ pub fn operator_command(node: &str) -> String {
 }
 
 pub fn not_an_operator(node: &str) -> anyhow::Error {
-    Lasting::Permission.mark(Blame::Node.error(
+    NodeFault::Permission.mark(ErrorKind::Node.error(
         format!("the server refuses to let root@{node} publish layouts"),
         operator_command(node),
     ))

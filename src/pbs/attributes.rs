@@ -68,7 +68,8 @@ impl Attributes {
         self.entries.len()
     }
 
-    /// The rest of the name, and the value, of each attribute whose name starts with `prefix`, oldest first.
+    /// The rest of the name, and the value, of each attribute whose name starts with `prefix`,
+    /// oldest first.
     pub fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
         self.entries.iter().filter_map(move |(name, end)| {
             Some((

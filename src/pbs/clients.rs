@@ -8,10 +8,9 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Mom, conf};
+use super::{Flavor, MomHome, conf};
 use crate::{
-    problem::{Blame, Lasting},
-    settings::Settings,
+    problem::{ErrorKind, NodeFault},
     sys::privilege,
 };
 
@@ -21,11 +20,13 @@ const USUAL_PLACES: [&str; 3] = ["/usr/local/bin", "/opt/torque/bin", "/opt/pbs/
 pub struct Clients {
     /// Where qstat is, if it is anywhere.
     bin: Option<PathBuf>,
-    mom: Mom,
+    mom: MomHome,
+    pub(super) flavor: Flavor,
 }
 
 impl Clients {
-    pub fn find(settings: &Settings, mom: &Mom) -> Self {
+    /// `named` is the directory that the admin has set. `flavor` is the mom's.
+    pub fn find(named: Option<&Path>, mom: &MomHome, flavor: Flavor) -> Self {
         let search = || {
             let beside_mom = mom
                 .executable()
@@ -33,29 +34,36 @@ impl Clients {
             let path = env::var_os("PATH").unwrap_or_default();
             let openpbs = conf::path("PBS_EXEC").map(|exec| exec.join("bin"));
             // A site that has moved to OpenPBS can still have Torque's clients in its PATH.
-            let places = (openpbs.clone().filter(|_| mom.is_openpbs()).into_iter())
-                .chain(env::split_paths(&path))
-                .chain(beside_mom)
-                .chain(openpbs)
-                .chain(USUAL_PLACES.map(PathBuf::from));
+            let places = (openpbs
+                .clone()
+                .filter(|_| flavor == Flavor::OpenPbs)
+                .into_iter())
+            .chain(env::split_paths(&path))
+            .chain(beside_mom)
+            .chain(openpbs)
+            .chain(USUAL_PLACES.map(PathBuf::from));
             places
                 .filter(|place| place.is_absolute())
                 .find(|place| place.join("qstat").is_file())
         };
+        let bin = named.map(Path::to_owned).or_else(search);
+        // A login node has no mom to go by, but only OpenPBS has a client for reservations.
+        let has_reservations = bin
+            .as_ref()
+            .is_some_and(|bin| bin.join("pbs_rsub").exists());
         Self {
-            bin: settings.pbs_bin.clone().or_else(search),
+            bin,
             mom: mom.clone(),
+            flavor: if has_reservations {
+                Flavor::OpenPbs
+            } else {
+                flavor
+            },
         }
     }
 
     pub fn are_installed(&self) -> bool {
         self.bin.is_some()
-    }
-
-    pub fn include(&self, client: &str) -> bool {
-        self.bin
-            .as_ref()
-            .is_some_and(|bin| bin.join(client).exists())
     }
 
     /// momctl is in sbin, and comes with the mom even where the other clients are missing.
@@ -77,12 +85,12 @@ impl Clients {
                 .bin
                 .as_deref()
                 .unwrap_or(Path::new("any of the usual places"));
-            Lasting::Clients.mark(Blame::Node.error(
+            NodeFault::Clients.mark(ErrorKind::Node.error(
                 format!("there is no {client} in {}", place.display()),
                 "install PBS's clients on this node, and set pbs_bin to their directory",
             ))
         })?;
-        privilege::check_trusted(&path).map_err(|error| Lasting::Clients.mark(error))?;
+        privilege::check_trusted(&path).map_err(|error| NodeFault::Clients.mark(error))?;
         Ok(Command::new(path))
     }
 }

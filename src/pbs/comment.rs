@@ -1,5 +1,6 @@
 //! The published layout, in a Torque job's comment:
-//! `cpuset tg036:8-15+tg037:0-3 memset tg036:1+tg037:0 | others' text`. OpenPBS has it in two resources.
+//! `cpuset tg036:8-15+tg037:0-3 memset tg036:1+tg037:0 | others' text`. OpenPBS has it in two
+//! resources.
 
 use std::collections::BTreeMap;
 

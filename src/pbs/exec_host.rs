@@ -5,7 +5,7 @@ use std::{collections::HashMap, str::FromStr};
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    problem::{Blame, Lasting},
+    problem::{ErrorKind, NodeFault},
     sets::Slots,
 };
 
@@ -37,7 +37,7 @@ impl ExecHost {
                 .take(8)
                 .map(|host| host.name.as_str())
                 .collect();
-            Lasting::Name.mark(Blame::Input.error(
+            NodeFault::Name.mark(ErrorKind::Input.error(
                 format!(
                     "this node is {name}, but exec_host names {}",
                     names.join(", ")
@@ -60,7 +60,7 @@ impl FromStr for ExecHost {
         let mut positions = HashMap::new();
         for (entry, part) in text.split('+').enumerate() {
             let (name, slots, count) = parse_entry(part).map_err(|cause| {
-                Blame::Input.error(
+                ErrorKind::Input.error(
                     format!("bad exec_host entry \"{:.80}\": {cause}", part.trim()),
                     "write it as qstat -f does, such as n1/0-3+n2/8-11",
                 )

@@ -1,9 +1,44 @@
-//! OpenPBS's `exec_vnode`, which holds the amounts: `(n1:ncpus=1:mem=100mb)+(h[0]:ncpus=24+h[1]:ncpus=24)`.
+//! OpenPBS's `exec_vnode`, which holds the amounts:
+//! `(n1:ncpus=1:mem=100mb)+(h[0]:ncpus=24+h[1]:ncpus=24)`.
 
 use anyhow::{Context, Result};
 
-use super::parse_size;
-use crate::problem::Blame;
+use super::{Attributes, parse_size};
+use crate::problem::ErrorKind;
+
+/// What OpenPBS has granted to one run of a job. Its hook and its `qstat` both tell all of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Vnodes {
+    pub exec_vnode: String,
+    pub place: String,
+    /// `schedselect`; empty if the source lacks it.
+    pub select: String,
+    /// 0 if the source lacks it.
+    pub run_count: u32,
+}
+
+impl Vnodes {
+    pub fn of(attributes: &Attributes) -> Option<Self> {
+        // Only managers are shown `schedselect`.
+        let select = if attributes.has("schedselect") {
+            "schedselect"
+        } else {
+            "Resource_List.select"
+        };
+        attributes.has("exec_vnode").then(|| Self {
+            exec_vnode: attributes.get("exec_vnode").to_owned(),
+            place: attributes.get("Resource_List.place").to_owned(),
+            select: attributes.get(select).to_owned(),
+            run_count: attributes.get("run_count").parse().unwrap_or(0),
+        })
+    }
+
+    pub fn chunks(&self) -> Result<Vec<Chunk>> {
+        let mut chunks = parse(&self.exec_vnode)?;
+        add_unscheduled_memory(&mut chunks, &self.select);
+        Ok(chunks)
+    }
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Chunk {
@@ -51,7 +86,7 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
         anyhow::Ok(chunk)
     };
     let refuse = |part: &str, cause| {
-        Blame::Input.error(
+        ErrorKind::Input.error(
             format!("bad exec_vnode chunk \"{part:.80}\": {cause}"),
             "write it as qstat -f does, such as (n1:ncpus=2)",
         )
@@ -61,9 +96,9 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
         .collect()
 }
 
-/// `exec_vnode` has only the resources that the scheduler is set to count, and by default `vmem` is none.
-/// Its brackets are in the order of `select`: `2:ncpus=1:vmem=1gb+1:ncpus=4`.
-pub fn add_unscheduled_memory(chunks: &mut [Chunk], select: &str) {
+/// `exec_vnode` has only the resources that the scheduler is set to count, and by default `vmem` is
+/// none. Its brackets are in the order of `select`: `2:ncpus=1:vmem=1gb+1:ncpus=4`.
+fn add_unscheduled_memory(chunks: &mut [Chunk], select: &str) {
     let requests = parts(select).flat_map(|part| {
         let size = |name| {
             part.split(':')
@@ -83,8 +118,8 @@ pub fn add_unscheduled_memory(chunks: &mut [Chunk], select: &str) {
     }
 }
 
-/// As the scheduler decides it, from the job's `place` and the vnode's `sharing`, which is empty if unknown.
-/// `excl` is about vnodes, and other jobs can have a host's other NUMA vnodes.
+/// As the scheduler decides it, from the job's `place` and the vnode's `sharing`, which is empty if
+/// unknown. `excl` is about vnodes, and other jobs can have a host's other NUMA vnodes.
 pub fn takes_whole_host(place: &str, sharing: &str, has_numa_vnodes: bool) -> bool {
     let asked = place
         .split(':')

@@ -6,7 +6,10 @@ use anyhow::{Context, Result};
 use compact_str::CompactString;
 
 use super::{
-    Asked, Attributes, ExecHost, Host, JobId, comment, comment::Entry, exec_vnode, memory::Memory,
+    Asked, Attributes, ExecHost, Flavor, Host, JobId, comment,
+    comment::Entry,
+    exec_vnode::{self, Vnodes},
+    memory::Memory,
     same_host, short_name,
 };
 use crate::sets::{Cpus, Mems};
@@ -22,8 +25,9 @@ pub struct Job {
     pub uid: Option<u32>,
     pub queue: CompactString,
     pub exec_host: ExecHost,
-    /// OpenPBS's numbers in `exec_host` are no cores.
-    pub is_openpbs: bool,
+    pub flavor: Flavor,
+    /// Set where the server has granted amounts on vnodes, and no slots.
+    pub vnodes: Option<Box<Vnodes>>,
     /// The CPUs of OpenPBS's `exec_vnode`.
     pub vnode_cpus: Option<usize>,
     pub exec_port: String,
@@ -95,7 +99,8 @@ impl Job {
             attribute,
             "comment" | "cpuset_string" | "resources_used.cpuset" | "resources_used.memset"
         );
-        let is_request = attribute == "Resource_List.place" || Memory::wants(attribute);
+        let is_request =
+            matches!(attribute, "Resource_List.place" | "schedselect") || Memory::wants(attribute);
         is_about_job
             || is_about_run
             || is_allocation
@@ -128,6 +133,9 @@ impl Job {
             "",
             attributes.get("exec_vnode").contains('['),
         );
+        let has_openpbs_form = attributes.has("exec_vnode")
+            || attributes.has("run_count")
+            || attributes.get("exec_host").contains('*');
         Self {
             id,
             detail: Detail::Full,
@@ -137,9 +145,12 @@ impl Job {
                 .into(),
             uid: attributes.get("execution_uid").parse().ok(),
             exec_host: ExecHost::default(),
-            is_openpbs: attributes.has("exec_vnode")
-                || attributes.has("run_count")
-                || attributes.get("exec_host").contains('*'),
+            flavor: if has_openpbs_form {
+                Flavor::OpenPbs
+            } else {
+                Flavor::Torque
+            },
+            vnodes: Vnodes::of(attributes).map(Box::new),
             vnode_cpus: None,
             // qstat says True, and the job file 1.
             exclusive: placed_alone
@@ -184,12 +195,13 @@ impl Job {
             let layout = comment::read_resources(text, attributes.get("resources_used.memset"));
             self.published =
                 layout.with_context(|| format!("bad resources_used.cpuset \"{text:.80}\""))?;
-            self.is_openpbs = true;
+            self.flavor = Flavor::OpenPbs;
         }
         Ok(())
     }
 
-    /// It has its CPUs now. An array's parent is shown as running too, but has no hosts.
+    /// Whether the job has its CPUs now. An array's parent is shown as running too, but has no
+    /// hosts.
     pub fn is_running(&self) -> bool {
         !self.id.is_array_parent()
             && (self.state == "R" || self.state.is_empty() && !self.exec_host.0.is_empty())
@@ -219,7 +231,7 @@ impl Job {
                     cpus: entry.cpus.clone(),
                     mems: entry.mems.clone(),
                 },
-                None if self.is_openpbs => Shown::Nothing,
+                None if self.flavor == Flavor::OpenPbs => Shown::Nothing,
                 None if self.exclusive => Shown::WholeNode,
                 None if host.slots.is_empty() => Shown::Nothing,
                 None => Shown::Literal(host.slots.literally()),
@@ -240,8 +252,11 @@ impl Job {
         self.memory.on(host, &self.exec_host)
     }
 
-    /// From `exec_gpus = n1-gpu/0+n1-gpu/1`.
-    pub fn gpus_on(&self, host: &Host) -> Vec<u32> {
+    /// From `exec_gpus = n1-gpu/0+n1-gpu/1`. `None` if the source doesn't show that.
+    pub fn gpus_on(&self, host: &Host) -> Option<Vec<u32>> {
+        if self.detail != Detail::Full {
+            return None;
+        }
         let ours = self.exec_gpus.split('+').filter_map(|entry| {
             let (name, numbers) = entry.trim().split_once("-gpu/")?;
             numbers
@@ -249,8 +264,10 @@ impl Job {
                 .ok()
                 .filter(|_| same_host(name, &host.name))
         });
-        ours.flat_map(|numbers| numbers.iter().collect::<Vec<_>>())
-            .collect()
+        Some(
+            ours.flat_map(|numbers| numbers.iter().collect::<Vec<_>>())
+                .collect(),
+        )
     }
 
     /// The mom's resource-manager port, if `exec_port` lines up with `exec_host`.
@@ -280,7 +297,7 @@ pub mod tests {
             ("exec_port", "15003+15003+30003"),
             ("exec_gpus", "a-gpu/1+b-gpu/3+b-gpu/2"),
         ]);
-        assert_eq!(job.gpus_on(&job.exec_host.0[1]), [3, 2]);
+        assert_eq!(job.gpus_on(&job.exec_host.0[1]), Some(vec![3, 2]));
         assert_eq!(job.port_of(&job.exec_host.0[1]), Some(30003));
     }
 

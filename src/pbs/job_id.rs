@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::{problem::Blame, ticket::is_job_id};
+use crate::{problem::ErrorKind, ticket::is_job_id};
 
 /// `6`, `166[1].server`, `12.server:15001` or `12.server@other`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -45,7 +45,7 @@ impl JobId {
 
     pub fn check_runs(&self) -> Result<()> {
         if self.is_array_parent() {
-            return Err(Blame::Input.error(
+            return Err(ErrorKind::Input.error(
                 "it stands for a whole array, which has no cpuset",
                 "name one member, such as 12[3]",
             ));
@@ -87,7 +87,7 @@ impl FromStr for JobId {
             return Ok(id);
         }
         let cure = "give the id as qstat -f shows it, such as 113051.server or 166[1].server";
-        Err(Blame::Input.error(format!("\"{text:.80}\" is not a job id"), cure))
+        Err(ErrorKind::Input.error(format!("\"{text:.80}\" is not a job id"), cure))
     }
 }
 

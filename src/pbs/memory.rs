@@ -46,20 +46,27 @@ impl Memory {
         }
     }
 
-    /// The most that the job can claim on that host. Torque's cgroups share `mem` out by tasks, which
-    /// are the entries of `exec_host`, and its cpusets by slots.
+    /// For a job whose `exec_host` is known only in part: leaves of `mem` what falls to `known` of
+    /// its `total` slots.
+    pub fn narrow(&mut self, known: usize, total: usize) {
+        self.whole_job = self.share(known, total.max(known));
+    }
+
+    fn share(&self, here: usize, everywhere: usize) -> u64 {
+        (u128::from(self.whole_job) * here as u128 / everywhere.max(1) as u128) as u64
+    }
+
+    /// The most that the job can claim on that host. Torque's cgroups share `mem` out by tasks,
+    /// which are the entries of `exec_host`, and its cpusets by slots.
     pub fn on(&self, host: &Host, all: &ExecHost) -> u64 {
-        let share = |here: usize, everywhere: usize| {
-            (u128::from(self.whole_job) * here as u128 / everywhere.max(1) as u128) as u64
-        };
-        let by_tasks = share(host.entries, all.0.iter().map(|host| host.entries).sum());
+        let by_tasks = self.share(host.entries, all.0.iter().map(|host| host.entries).sum());
         let most_here =
             |tasks: &Tasks| tasks.count.min(host.count.div_ceil(tasks.slots_each)) as u64;
         let of_tasks = self
             .tasks
             .iter()
             .map(|tasks| tasks.bytes_each.saturating_mul(most_here(tasks)));
-        (share(host.count, all.total_slots()).max(by_tasks))
+        (self.share(host.count, all.total_slots()).max(by_tasks))
             .max(self.each_slot.saturating_mul(host.count as u64))
             .max(of_tasks.fold(0, u64::saturating_add))
     }

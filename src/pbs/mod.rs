@@ -1,4 +1,4 @@
-//! Everything that is PBS's: its spellings, its formats, its clients and the mom's files.
+//! What Torque and OpenPBS have in common: their spellings, their live answers and their clients.
 
 pub mod access;
 pub mod asked;
@@ -8,15 +8,14 @@ pub mod comment;
 pub mod conf;
 mod exec_host;
 pub mod exec_vnode;
-#[cfg(test)]
-mod fuzz;
+
 mod job;
 mod job_id;
+pub mod json;
 mod memory;
-mod mom;
-pub mod mom_config;
+mod mom_home;
 pub mod report;
-pub mod saved;
+
 pub mod server;
 mod server_node;
 mod size;
@@ -24,12 +23,21 @@ pub mod xml;
 
 pub use asked::Asked;
 pub use attributes::Attributes;
+pub use clients::Clients;
 pub use exec_host::{ExecHost, Host, find_host, is_host_name, same_host, short_name};
 #[cfg(test)]
 pub use job::tests::job as test_job;
 pub use job::{Detail, Job, Shown};
 pub use job_id::JobId;
-pub use mom::{Mom, MomsJobs};
+pub use mom_home::{MomHome, MomsJobs};
 pub use server::{Answer, Server};
 pub use server_node::{ServerNode, Status};
 pub use size::parse_size;
+
+/// Which PBS a record or a client belongs to. In OpenPBS's `exec_host` the numbers are no cores.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Flavor {
+    #[default]
+    Torque,
+    OpenPbs,
+}

@@ -1,16 +1,15 @@
 //! Asks the server and the moms, through their own clients.
 
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::{collections::BTreeMap, io::BufRead, path::Path, time::Duration};
 
 use anyhow::Result;
 
 use super::{
-    Attributes, Job, JobId, Mom, ServerNode, access::not_an_operator, clients::Clients, find_host,
-    report::Report, saved::Saved, xml,
+    Attributes, Flavor, Job, JobId, ServerNode, access::not_an_operator, clients::Clients,
+    find_host, json, report::Report, xml,
 };
 use crate::{
-    problem::{Blame, Lasting},
-    settings::Settings,
+    problem::{ErrorKind, NodeFault},
     sys::{
         Deadline,
         child::{self, Finished},
@@ -28,6 +27,7 @@ const NO_SERVER: i32 = 111;
 /// A mom's answer about a name that its config lacks.
 pub const NO_SUCH_RESOURCE: &str = "? 15201";
 
+#[derive(Clone, Debug)]
 pub enum Answer<T> {
     Found(T),
     /// The server says that there is no such thing.
@@ -48,23 +48,24 @@ impl<T> Answer<T> {
 
 pub struct Server {
     clients: Clients,
-    is_openpbs: bool,
+
     timeout: Duration,
     deadline: Deadline,
 }
 
 impl Server {
-    /// No call takes longer than `client_timeout`, or lasts past `deadline`.
-    pub fn new(settings: &Settings, mom: &Mom, deadline: Deadline) -> Self {
-        let clients = Clients::find(settings, mom);
-        // Only OpenPBS has reservations.
-        let is_openpbs = clients.include("pbs_rsub") || mom.is_openpbs();
+    /// No call takes longer than `timeout`, or lasts past `deadline`.
+    pub fn new(clients: Clients, timeout: Duration, deadline: Deadline) -> Self {
         Self {
             clients,
-            is_openpbs,
-            timeout: settings.client_timeout,
+            timeout,
             deadline,
         }
+    }
+
+    /// Repeats `attempt` after a transient error, for up to half of this server's time.
+    pub fn retry<T>(&self, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        self.deadline.retry(attempt)
     }
 
     pub fn is_installed(&self) -> bool {
@@ -85,15 +86,19 @@ impl Server {
                     .jobs;
                 let job = jobs.into_iter().find(|job| job.id.matches(id));
                 job.map(Answer::Found).ok_or_else(|| {
-                    Lasting::Clients.mark(Blame::Passing.error(
+                    NodeFault::Clients.mark(ErrorKind::Transient.error(
                         format!("qstat {id} printed no such job"),
                         "check the server",
                     ))
                 })
             }
-            // A wrapper or a broken client can end with any status, so the words have to be there too.
+            // A wrapper or a broken client can end with any status, so the words have to be there
+            // too.
             Some(UNKNOWN_JOB) if finished.message.contains("Unknown Job") => Ok(Answer::Unknown),
-            Some(FINISHED) if self.is_openpbs && finished.message.contains("has finished") => {
+            Some(FINISHED)
+                if self.clients.flavor == Flavor::OpenPbs
+                    && finished.message.contains("has finished") =>
+            {
                 Ok(Answer::Unknown)
             }
             Some(UNAUTHORIZED) => Ok(Answer::Refused),
@@ -110,7 +115,7 @@ impl Server {
     ) -> Result<Finished<T>> {
         let first = call(id.as_str())?;
         if first.status != Some(UNKNOWN_JOB)
-            || self.is_openpbs
+            || self.clients.flavor == Flavor::OpenPbs
             || id.server().is_empty()
             || id.as_str().contains('@')
         {
@@ -136,7 +141,8 @@ impl Server {
                 .unwrap_or_default()
                 .jobs;
             for job in jobs {
-                // So is one that comes twice: OpenPBS's JSON lets one job's text pass for another's record.
+                // A job that comes twice is asked for alone too: OpenPBS's JSON lets one job's text
+                // pass for another's record.
                 found
                     .entry(job.id.clone())
                     .and_modify(|first| *first = None)
@@ -156,23 +162,26 @@ impl Server {
             .collect()
     }
 
-    /// Every node, and every job that this caller may see, in two calls.
-    pub fn everything(&self) -> Result<Saved> {
-        let mut saved = Saved::default();
+    /// Hands `read` a listing of every node, and one of every job that this caller may see, each
+    /// with its command.
+    pub fn list_everything(
+        &self,
+        mut read: impl FnMut(&str, &mut dyn BufRead) -> Result<()>,
+    ) -> Result<()> {
         for (client, arguments) in [("pbsnodes", self.all_nodes()), ("qstat", &["-t"][..])] {
             let arguments = [self.format(client), arguments].concat();
             let name = format!("{client} {}", arguments.join(" "));
             let finished = child::stream(
                 self.clients.command(client)?.args(arguments),
                 self.deadline,
-                |output| saved.read(&name, output),
+                |output| read(&name, output),
             )?;
             if finished.status != Some(0) {
                 return Err(failure(client, &finished));
             }
             finished.output?;
         }
-        Ok(saved)
+        Ok(())
     }
 
     /// The server's own attributes, and its name under `Server`.
@@ -195,13 +204,17 @@ impl Server {
                     .nodes
             }
             // The server may spell the name with more or less of its domain.
-            _ if finished.message.contains("Unknown node") || self.is_openpbs => self.nodes()?,
+            _ if finished.message.contains("Unknown node")
+                || self.clients.flavor == Flavor::OpenPbs =>
+            {
+                self.nodes()?
+            }
             _ => return Err(failure("pbsnodes", &finished)),
         };
         find_host(&nodes, |node| &node.name, name)
             .cloned()
             .ok_or_else(|| {
-                Lasting::Name.mark(Blame::Input.error(
+                NodeFault::Name.mark(ErrorKind::Input.error(
                     format!("this node is {name}, but the server has no such node"),
                     "set node_name in the settings to the name that pbsnodes shows",
                 ))
@@ -251,12 +264,12 @@ impl Server {
     pub fn report_of(&self, host: &str, port: Option<u16>) -> Result<Option<Report>> {
         let refuse = |cause: String| {
             let cure = format!("see that the mom on {host} is up, and run cpusetctl doctor there");
-            Lasting::No.mark(Blame::Passing.error(
+            NodeFault::NotThisNode.mark(ErrorKind::Transient.error(
                 format!("momctl -q cpusets on {host} gave no report: {cause:.200}"),
                 cure,
             ))
         };
-        let is_local = |error: &_| Blame::of(error) != Blame::Passing;
+        let is_local = |error: &_| ErrorKind::of(error) != ErrorKind::Transient;
         let said = self.momctl(host, port, &["-q", "cpusets"]);
         let said = said.map_err(|error| {
             if is_local(&error) {
@@ -293,7 +306,7 @@ impl Server {
             return Ok(finished.output);
         }
         let cure = "run this as root on the server's host, with the server up";
-        Err(Blame::Node.error(
+        Err(ErrorKind::Node.error(
             format!("qmgr -c '{command}' failed: {}", finished.message),
             cure,
         ))
@@ -315,15 +328,19 @@ impl Server {
 
     /// The options for output that is meant for programs. OpenPBS's `-x` is for its history.
     fn format(&self, client: &str) -> &'static [&'static str] {
-        match (self.is_openpbs, client) {
-            (false, _) => &["-x"],
-            (true, "qstat") => &["-f", "-F", "json"],
-            (true, _) => &["-F", "json"],
+        match (self.clients.flavor, client) {
+            (Flavor::Torque, _) => &["-x"],
+            (Flavor::OpenPbs, "qstat") => &["-f", "-F", "json"],
+            (Flavor::OpenPbs, _) => &["-F", "json"],
         }
     }
 
     fn all_nodes(&self) -> &'static [&'static str] {
-        if self.is_openpbs { &["-a"] } else { &[] }
+        if self.clients.flavor == Flavor::OpenPbs {
+            &["-a"]
+        } else {
+            &[]
+        }
     }
 
     fn read(&self, client: &str, arguments: &[&str]) -> Result<Finished<Result<xml::Records>>> {
@@ -334,19 +351,9 @@ impl Server {
                 .args(self.format(client))
                 .args(arguments),
             deadline,
-            |output| {
-                if !self.is_openpbs {
-                    return xml::read(output);
-                }
-                let mut saved = Saved::default();
-                saved.read(client, output)?;
-                anyhow::ensure!(saved.damage.is_empty(), "{}", saved.damage.join("; "));
-                // pbsnodes prints a record for a name that the server doesn't know, too, and exits with 0.
-                saved.nodes.retain(|node| node.is_openpbs);
-                Ok(xml::Records {
-                    jobs: saved.jobs,
-                    nodes: saved.nodes,
-                })
+            |output| match self.clients.flavor {
+                Flavor::Torque => xml::read(output),
+                Flavor::OpenPbs => json::read(output),
             },
         )
         .map_err(unfinished)
@@ -363,10 +370,10 @@ impl Server {
 
 /// A client that hangs, or can't be run at all.
 fn unfinished(error: anyhow::Error) -> anyhow::Error {
-    if Blame::of(&error) == Blame::Passing {
-        return Lasting::Server.mark(error);
+    if ErrorKind::of(&error) == ErrorKind::Transient {
+        return NodeFault::Server.mark(error);
     }
-    Lasting::Clients.mark(Blame::Node.error(
+    NodeFault::Clients.mark(ErrorKind::Node.error(
         text::cause(&error),
         "mend or reinstall PBS's clients on this node",
     ))
@@ -383,7 +390,7 @@ fn attributes_in(listing: &str) -> Attributes {
 }
 
 pub fn unknown_job() -> anyhow::Error {
-    Lasting::No.mark(Blame::Input.error(
+    NodeFault::NotThisNode.mark(ErrorKind::Input.error(
         "the server doesn't know this job",
         "check the id with qstat; a job that was just deleted needs nothing",
     ))
@@ -401,19 +408,19 @@ fn failure<T>(client: &str, finished: &Finished<T>) -> anyhow::Error {
     let by_hand = format!("run {client} as root on this node, and mend or reinstall it");
     let (blame, lasting, cure) = match finished.status {
         Some(NO_TRQAUTHD) => (
-            Blame::Passing,
-            Lasting::Clients,
+            ErrorKind::Transient,
+            NodeFault::Clients,
             "start trqauthd on this node".to_owned(),
         ),
         Some(NO_SERVER) => (
-            Blame::Passing,
-            Lasting::Server,
+            ErrorKind::Transient,
+            NodeFault::Server,
             "see that pbs_server is up and can be reached from this node".to_owned(),
         ),
-        None | Some(126 | 127 | UNKNOWN_JOB) => (Blame::Node, Lasting::Clients, by_hand),
+        None | Some(126 | 127 | UNKNOWN_JOB) => (ErrorKind::Node, NodeFault::Clients, by_hand),
         Some(_) => (
-            Blame::Passing,
-            Lasting::Server,
+            ErrorKind::Transient,
+            NodeFault::Server,
             format!("see that pbs_server is up; if it is, {by_hand}"),
         ),
     };
@@ -421,7 +428,7 @@ fn failure<T>(client: &str, finished: &Finished<T>) -> anyhow::Error {
 }
 
 fn unreadable(client: &str, cause: anyhow::Error) -> anyhow::Error {
-    Lasting::Clients.mark(Blame::Node.error(
+    NodeFault::Clients.mark(ErrorKind::Node.error(
         format!("can't read the output of {client}: {}", text::cause(&cause)),
         format!(
             "set pbs_bin to the directory of PBS's own {client}, where a wrapper adds nothing to its output"

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Attributes, JobId, is_host_name, report::Report};
+use super::{Attributes, Detail, ExecHost, Flavor, Host, Job, JobId, is_host_name, report::Report};
 use crate::sets::Slots;
 
 #[derive(Clone, Debug, Default)]
@@ -14,14 +14,14 @@ pub struct ServerNode {
     /// Its own name, which differs for an OpenPBS vnode.
     pub vnode: String,
     pub state: String,
-    /// OpenPBS's.
+    /// Only OpenPBS has a comment and `sharing`.
     pub comment: String,
     pub sharing: String,
     pub np: Option<usize>,
     /// Suspended jobs are missing here.
     pub jobs: Vec<(JobId, Slots)>,
     pub port: Option<u16>,
-    pub is_openpbs: bool,
+    pub flavor: Flavor,
     /// One of several that make up its host.
     pub is_numa_vnode: bool,
     pub status: Status,
@@ -34,7 +34,7 @@ pub struct Status {
     pub time: Option<u64>,
     /// The jobs that the mom had then, which can differ from the server's.
     pub jobs: Vec<JobId>,
-    /// Or why it can't be read.
+    /// The node's `cpusetctl report`, or why that can't be read.
     pub report: Option<Result<Report, String>>,
 }
 
@@ -71,9 +71,9 @@ impl ServerNode {
             .split('/')
             .next()
             .is_some_and(|first| first.contains('.'));
-        let is_openpbs =
+        let has_openpbs_form =
             attributes.has("Mom") || attributes.has("resources_available.ncpus") || id_comes_first;
-        let jobs = if is_openpbs {
+        let jobs = if has_openpbs_form {
             parse_openpbs_jobs(listed)
         } else {
             parse_jobs(listed)
@@ -87,7 +87,7 @@ impl ServerNode {
                 .map(|np: u32| np as usize),
             jobs: jobs.with_context(|| format!("the jobs of {name}"))?,
             port: attributes.get("mom_manager_port").parse().ok(),
-            status: if is_openpbs {
+            status: if has_openpbs_form {
                 openpbs_status(attributes.get("resources_available.cpusets"))
             } else {
                 parse_status(attributes.get("status"))
@@ -97,13 +97,46 @@ impl ServerNode {
             state: attributes.get("state").into(),
             comment: attributes.get("comment").into(),
             sharing: attributes.get("sharing").into(),
-            is_openpbs,
+            flavor: if has_openpbs_form {
+                Flavor::OpenPbs
+            } else {
+                Flavor::Torque
+            },
             name,
         })
     }
 
     pub fn lists(&self, id: &JobId) -> bool {
         self.jobs.iter().any(|(listed, _)| listed.matches(id))
+    }
+
+    /// The part of a job that is on this node, if it is listed here: all that can be known where
+    /// `qstat` is refused. `resources` is its request as a prologue is given it, such as
+    /// `nodes=2:ppn=4,mem=1gb`.
+    pub fn part_of(&self, id: &JobId, resources: &str) -> Result<Option<Job>> {
+        let Some((_, slots)) = self.jobs.iter().find(|(listed, _)| listed.matches(id)) else {
+            return Ok(None);
+        };
+        let pairs = resources
+            .split(',')
+            .filter_map(|resource| resource.split_once('='));
+        let requested = pairs.map(|(name, value)| (format!("Resource_List.{name}"), value));
+        let mut job = Job::from_attributes(
+            requested
+                .chain([("Job_Id".to_owned(), id.as_str())])
+                .collect(),
+        )?;
+        let host = Host {
+            name: self.name.clone(),
+            slots: slots.clone(),
+            entry: 0,
+            entries: 1,
+            count: slots.len(),
+        };
+        job.detail = Detail::NodeList;
+        job.exec_host = ExecHost(vec![host]);
+        job.exclusive = self.has_exclusive_job();
+        Ok(Some(job))
     }
 
     /// `pbsnodes` has no flag for an exclusive job: it shows a full node with slots to spare.
@@ -195,7 +228,7 @@ fn parse_status(text: &str) -> Status {
         .filter(&mut is_outside)
         .take_while(|&character| character != ',')
         .collect();
-    // It comes after any gres of the site's own.
+    // Our report comes after any gres of the site's own.
     let report = field("gres=")
         .and_then(|gres| gres.split_once("cpusets:"))
         .map(|(_, line)| until_comma(line));

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::problem::Blame;
+use crate::problem::ErrorKind;
 
 const WORD_BYTES: f64 = 8.0;
 
@@ -24,7 +24,7 @@ pub fn parse_size(text: &str) -> Result<u64> {
     };
     match number.parse::<f64>().ok().zip(factor) {
         Some((number, factor)) => Ok((number * factor * 1024f64.powi(power as i32)) as u64),
-        None => Err(Blame::Input.error(
+        None => Err(ErrorKind::Input.error(
             format!("\"{text:.40}\" is not a size"),
             "write it as 512mb or 4gb",
         )),

@@ -28,7 +28,8 @@ pub struct Choice<'a> {
     pub why: String,
 }
 
-/// The ranking among sets of equally many NUMA nodes. Lower is better, and an earlier field decides.
+/// The ranking among sets of equally many NUMA nodes. Lower is better, and an earlier field
+/// decides.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     gpu_distance: u64,
@@ -105,7 +106,8 @@ fn candidates(machine: &Machine, by_domain: &[Vec<Unit>], wish: &Wish) -> Vec<Ca
     by_domain.iter().enumerate().map(candidate).collect()
 }
 
-/// Uses up the nodes with most free first, which leaves the remainder on a node that other jobs share anyway.
+/// Uses up the nodes with most free first, which leaves the remainder on a node that other jobs
+/// share anyway.
 fn fill<'a>(by_domain: &[Vec<Unit<'a>>], domains: &[usize], count: usize) -> Packing<'a> {
     let mut order = domains.to_vec();
     order.sort_by_key(|&domain| Reverse(by_domain[domain].len()));

@@ -109,7 +109,8 @@ pub fn choose(
     })
 }
 
-/// The layouts, by their index, whose memory nodes are promised twice over, each with the nodes that it needs.
+/// The layouts, by their index, whose memory nodes are promised twice over, each with the nodes
+/// that it needs.
 ///
 /// Pages go to whoever touches them first, so any job that may use one of a job's nodes can put its
 /// whole request there. The kernel then kills for memory, however much the other nodes have free.
@@ -117,7 +118,8 @@ pub fn widen(machine: &Machine, layouts: &[&Layout]) -> Vec<(usize, Mems)> {
     let capacity = room(machine, &[]);
     let ordinary: Mems = capacity.keys().copied().collect();
     let nodes_of = |layout: &Layout| layout.mems.intersection(&ordinary);
-    // Jobs with the same nodes fare alike: by those, the nodes that they get and the sum of their requests.
+    // Jobs with the same nodes fare alike: by those, the nodes that they get and the sum of their
+    // requests.
     let mut groups = BTreeMap::<Mems, (Mems, u128)>::new();
     for layout in layouts
         .iter()

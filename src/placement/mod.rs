@@ -39,6 +39,13 @@ pub struct Policy {
     pub mems: MemoryNodes,
 }
 
+impl Policy {
+    /// Whether a job's CPUs have to be its `exec_host` numbers, since nothing else is shown.
+    pub fn must_be_literal(self) -> bool {
+        self.mode == Mode::Exact && !self.may_deviate
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum MemoryNodes {
     Local,
@@ -81,9 +88,9 @@ impl Layout {
 pub struct Holder {
     pub name: String,
     pub layout: Layout,
-    /// It holds every slot, so the server has let the new job share with it.
+    /// The holder has every slot, so the server has let the new job share with it.
     pub exclusive: bool,
-    /// It has ended but can't be killed. Its slots are no longer its own, but its CPUs are.
+    /// The holder has ended but can't be killed. Its slots are no longer its own, but its CPUs are.
     pub stuck: bool,
 }
 
@@ -95,7 +102,8 @@ impl Holder {
             map.unit(slot)
                 .is_some_and(|unit| unit.intersects(&self.layout.cpus))
         };
-        // In align mode units and slots part ways, but a holder without units has only its CPUs to go by.
+        // In align mode units and slots part ways, but a holder without units has only its CPUs to
+        // go by.
         let goes_by_cpus = mode != Mode::Align || self.layout.units.is_empty();
         self.exclusive
             || request.exclusive

@@ -45,11 +45,12 @@ struct Partial {
     name: Name,
 }
 
-/// The same for one set, in whatever order it grew: the sum of its indices, which puts low numbers
-/// first, and a hash of them.
+/// A key that is the same for one set, in whatever order the set grew: the sum of its indices,
+/// which puts low numbers first, and a hash of them.
 type Name = (usize, u64);
 
-/// Each set's indices ascend. There is at least one set, as long as all nodes together hold `count`.
+/// Each set's indices ascend. There is at least one set, as long as all nodes together hold
+/// `count`.
 pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usize>, Cost)> {
     let mut start = Partial::empty(nodes, memory);
     for index in (0..nodes.len()).filter(|&index| nodes[index].settled) {
@@ -142,7 +143,8 @@ impl Partial {
             .filter(|&index| !self.is_member[index])
     }
 
-    /// How much the next node has to have free, if the largest `later` ones are to complete the set.
+    /// How much the next node has to have free, if the largest `later` ones are to complete the
+    /// set.
     fn least_useful_size(
         &self,
         nodes: &[Candidate],
@@ -197,7 +199,8 @@ impl Partial {
 }
 
 fn name_with((sum, hash): Name, index: usize) -> Name {
-    // Any odd constant with well-mixed bits will do; squaring keeps sums of different indices apart.
+    // Any odd constant with well-mixed bits will do; squaring keeps sums of different indices
+    // apart.
     let mixed = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (
         sum + index,

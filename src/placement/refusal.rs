@@ -3,7 +3,7 @@
 use super::Holder;
 use crate::{
     machine::{Machine, SlotMap},
-    problem::Blame,
+    problem::ErrorKind,
     sets::{Cpus, Slots},
 };
 
@@ -45,11 +45,11 @@ impl Refusal {
         };
         let set_np = format!("qmgr -c 'set node {host} np={count}'{or_reserve_fewer}");
         match self {
-            Self::NoSlots => Blame::Input.error(
+            Self::NoSlots => ErrorKind::Input.error(
                 format!("exec_host gives it no slot on {host}, and a cpuset can't be empty"),
                 "name the host and its slots, as in n1/0-3",
             ),
-            Self::NoSuchCpu(slots) => Blame::Input.error(
+            Self::NoSuchCpu(slots) => ErrorKind::Input.error(
                 format!("slots {slots} have no CPU: {host} has {count} {noun} for jobs ({usable}), but the server hands out more"),
                 set_np,
             ),
@@ -65,21 +65,21 @@ impl Refusal {
                     ),
                     None => ("absent", renumber),
                 };
-                Blame::Input.error(format!("slots {slots} stand for CPUs {lacking}, which are {state}: {host} has {usable}"), cure)
+                ErrorKind::Input.error(format!("slots {slots} stand for CPUs {lacking}, which are {state}: {host} has {usable}"), cure)
             }
-            Self::Held { cpus, by, stuck: true } => Blame::Node.error(
+            Self::Held { cpus, by, stuck: true } => ErrorKind::Node.error(
                 format!("CPUs {cpus} are held by job {by}, which has ended but is stuck: its processes can't be killed"),
                 "free them (often a hung mount) and run cpusetctl reconcile, or reboot the node",
             ),
-            Self::Held { cpus, by, stuck: false } => Blame::Node.error(
+            Self::Held { cpus, by, stuck: false } => ErrorKind::Node.error(
                 format!("CPUs {cpus} are held by {by} under other slots, and with publishing off no others can stand in"),
                 "cpusetctl reconcile --move, or set publish = true",
             ),
-            Self::TooFew { wanted, free } => Blame::Node.error(
+            Self::TooFew { wanted, free } => ErrorKind::Node.error(
                 format!("it needs {wanted} more {noun}, but only {free} of {host}'s {count} are free"),
                 format!("cpusetctl reconcile if dead jobs hold the rest, else {set_np}"),
             ),
-            Self::NoMemory => Blame::Node.error(
+            Self::NoMemory => ErrorKind::Node.error(
                 format!("no memory node of {host} is allowed for jobs"),
                 "widen cpuset.mems of the parent cpuset",
             ),

@@ -4,7 +4,7 @@ mod values;
 
 use std::{
     fs::File,
-    io::{ErrorKind, Read},
+    io::{self, Read},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -17,8 +17,9 @@ use self::values::{absolute_path, addresses, cgroup_path, choice, cpus, host_nam
 use crate::{
     machine::SlotKind,
     placement::{MemoryNodes, Mode, Policy},
-    problem::Blame,
+    problem::ErrorKind,
     sets::Cpus,
+    sys::Deadline,
     text,
 };
 
@@ -88,16 +89,16 @@ impl Settings {
         });
         let settings = match read {
             Err(error)
-                if error.kind() == ErrorKind::NotFound && path == Path::new(DEFAULT_PATH) =>
+                if error.kind() == io::ErrorKind::NotFound && path == Path::new(DEFAULT_PATH) =>
             {
                 Ok(Self::default())
             }
-            Err(error) => Err(Blame::Input.error(
+            Err(error) => Err(ErrorKind::Input.error(
                 error,
                 "see that the file exists and that all may read it (chmod a+r)",
             )),
             Ok(size) if size as u64 > MAX_BYTES => {
-                Err(Blame::Input.error("larger than 1 MiB", "give --config the settings file"))
+                Err(ErrorKind::Input.error("larger than 1 MiB", "give --config the settings file"))
             }
             Ok(_) => Self::parse(&content),
         };
@@ -132,7 +133,7 @@ impl Settings {
                 .unwrap_or("");
             let index = before.matches('\n').count();
             let line = content.lines().nth(index).unwrap_or("");
-            Blame::Input.error(
+            ErrorKind::Input.error(
                 format!(
                     "line {} ({:.60}): {}",
                     index + 1,
@@ -147,17 +148,17 @@ impl Settings {
         for (key, value) in &table {
             let name = key.to_ascii_lowercase();
             if seen.contains(&name) {
-                return Err(Blame::Input.error(format!("{name} is set twice"), "remove one"));
+                return Err(ErrorKind::Input.error(format!("{name} is set twice"), "remove one"));
             }
             let known = settings.set(&name, value).map_err(|wanted| {
-                Blame::Input.error(
+                ErrorKind::Input.error(
                     format!("bad value for {name}"),
                     format!("give it {wanted:#}"),
                 )
             })?;
             if !known {
                 let cure = format!("remove it, or spell it as one of {KEYS}");
-                return Err(Blame::Input.error(format!("unknown setting \"{key}\""), cure));
+                return Err(ErrorKind::Input.error(format!("unknown setting \"{key}\""), cure));
             }
             seen.push(name);
         }
@@ -191,13 +192,14 @@ impl Settings {
     /// Refuses settings under which qstat would show other CPUs than the kernel.
     pub fn check(&self) -> Result<()> {
         match self.deviation() {
-            Some(setting) if self.publish == Some(false) && self.mode != Mode::Observe => Err(Blame::Input
-                .error(
+            Some(setting) if self.publish == Some(false) && self.mode != Mode::Observe => {
+                Err(ErrorKind::Input.error(
                     format!(
                         "with {setting}, jobs leave their exec_host numbers, but publish = false hides that"
                     ),
                     "remove publish = false",
-                )),
+                ))
+            }
             _ => Ok(()),
         }
     }
@@ -221,9 +223,9 @@ impl Settings {
         self.mode != Mode::Observe && self.publish.unwrap_or(self.deviation().is_some())
     }
 
-    /// Whether a Torque job's CPUs have to be its `exec_host` numbers, since nothing else is shown.
-    pub fn must_be_literal(&self) -> bool {
-        self.mode == Mode::Exact && !self.publishes()
+    /// The time limit of a start, and of any other step that changes a job.
+    pub fn start_deadline(&self) -> Deadline {
+        Deadline::after(self.start_timeout)
     }
 
     pub fn policy(&self) -> Policy {
@@ -295,7 +297,7 @@ mod tests {
             ("mode = 'align'\npublish = false", "remove publish = false"),
         ] {
             let error = Settings::parse(content).unwrap_err();
-            assert_eq!(Blame::of(&error), Blame::Input);
+            assert_eq!(ErrorKind::of(&error), ErrorKind::Input);
             assert!(error.to_string().contains(cause), "{content}: {error}");
         }
     }

@@ -1,9 +1,8 @@
-//! Wires the hooks into pbs_mom. The changes are worked out first, and then shown or made.
+//! What `setup` needs for any mom: changes to files that can be shown as well as made, and our
+//! programs' places.
 
 mod change;
-pub mod openpbs;
 mod programs;
-pub mod torque;
 
-pub use change::Change;
+pub use change::{Change, Entry};
 pub use programs::{Programs, word};

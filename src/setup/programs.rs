@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
-use crate::{problem::Blame, sys::privilege, text::shell_word};
+use crate::{problem::ErrorKind, sys::privilege, text::shell_word};
 
 const STARTER: &str = "cpusetctl-starter";
 const HELPER: &str = "cpusetctl-join";
@@ -41,7 +41,7 @@ impl Programs {
     pub fn check(&self) -> Result<()> {
         for program in [&self.starter, &self.helper] {
             if !program.is_file() {
-                return Err(Blame::Node.error(
+                return Err(ErrorKind::Node.error(
                     format!("{} is missing", program.display()),
                     "install all of cpusetctl, with its package or make install",
                 ));
@@ -55,7 +55,7 @@ impl Programs {
                 } else {
                     self.install_commands()
                 };
-                return Err(Blame::Node.error(
+                return Err(ErrorKind::Node.error(
                     format!(
                         "users can't run {}, since {} is closed to them",
                         program.display(),
@@ -70,7 +70,7 @@ impl Programs {
         }
         let helper = word(&self.helper);
         if self.helper.metadata()?.mode() & 0o4000 == 0 {
-            return Err(Blame::Node.error(
+            return Err(ErrorKind::Node.error(
                 format!("{helper} is not setuid root, so tasks can't enter their cpusets"),
                 format!("chmod 4755 {helper}"),
             ));
@@ -78,7 +78,7 @@ impl Programs {
         if statvfs(&self.helper)?.flags().contains(FsFlags::ST_NOSUID) {
             let cure =
                 "remount that file system with suid, or install cpusetctl on one that allows it";
-            return Err(Blame::Node.error(
+            return Err(ErrorKind::Node.error(
                 format!("{helper} is on a nosuid mount, so tasks can't enter their cpusets"),
                 cure,
             ));

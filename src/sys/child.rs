@@ -1,7 +1,7 @@
 //! Runs another program, never past a deadline.
 
 use std::{
-    io::{self, BufRead, BufReader, ErrorKind, Read},
+    io::{self, BufRead, BufReader, Read},
     os::fd::AsFd,
     process::{Child, ChildStderr, ChildStdout, Command, ExitStatus, Stdio},
     time::Duration,
@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::Deadline;
-use crate::{problem::Blame, text};
+use crate::{problem::ErrorKind, text};
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 const MAX_MESSAGE_BYTES: usize = 4096;
@@ -66,7 +66,7 @@ pub fn stream<T>(
         .ok()
         .and_then(|_| wait(&mut child, deadline, &mut pipes))
     else {
-        // It may be unkillable, so it is not waited for long.
+        // The child may be unkillable, so it is not waited for long.
         let _ = child.kill();
         wait(
             &mut child,
@@ -74,7 +74,7 @@ pub fn stream<T>(
             &mut pipes,
         );
         let cause = format!("{name} didn't finish within {:.1} s", allowed.as_secs_f64());
-        return Err(Blame::Passing.error(
+        return Err(ErrorKind::Transient.error(
             cause,
             "see that the service that it talks to is up, or raise client_timeout",
         ));
@@ -105,8 +105,8 @@ fn wait(child: &mut Child, deadline: Deadline, pipes: &mut Pipes) -> Option<Exit
     }
 }
 
-/// Reads standard output until a deadline. It empties standard error meanwhile, which would otherwise
-/// fill up and block the program.
+/// Reads standard output until a deadline. It empties standard error meanwhile, which would
+/// otherwise fill up and block the program.
 struct Pipes {
     stdout: ChildStdout,
     /// `None` once it has ended.
@@ -156,7 +156,7 @@ impl Read for Pipes {
             }
             self.take_message();
         }
-        Err(ErrorKind::TimedOut.into())
+        Err(io::ErrorKind::TimedOut.into())
     }
 }
 
@@ -211,8 +211,8 @@ mod tests {
             "exec yes >&2",
         ] {
             assert_eq!(
-                Blame::of(&shell(script, 50).err().unwrap()),
-                Blame::Passing,
+                ErrorKind::of(&shell(script, 50).err().unwrap()),
+                ErrorKind::Transient,
                 "{script}"
             );
         }

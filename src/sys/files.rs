@@ -28,7 +28,8 @@ pub fn optional<T>(result: io::Result<T>, operation: &str, path: &Path) -> Resul
 }
 
 pub fn read(path: &Path) -> Result<Option<String>> {
-    // `fs::read` would ask for the size, which the kernel's files don't tell, and then read in small steps.
+    // `fs::read` would ask for the size, which the kernel's files don't tell, and then read in
+    // small steps.
     let mut bytes = Vec::with_capacity(USUAL_SIZE);
     let read = File::open(path).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
     Ok(optional(read, "read", path)?.map(|_| String::from_utf8_lossy(&bytes).into_owned()))
@@ -48,7 +49,7 @@ pub fn remove(path: &Path) -> Result<()> {
     optional(fs::remove_file(path), "remove", path).map(drop)
 }
 
-/// Whether it had to be made.
+/// Returns whether the directory had to be made.
 pub fn make_directory(path: &Path) -> Result<bool> {
     match fs::create_dir(path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),

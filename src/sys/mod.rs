@@ -4,6 +4,7 @@ pub mod affinity;
 pub mod child;
 mod deadline;
 pub mod files;
+pub mod kill;
 pub mod oom;
 pub mod privilege;
 pub mod process;

@@ -21,7 +21,7 @@ pub struct Victim {
     pub oom_score_adj: u16,
 }
 
-/// Opening it takes a capability that is dropped afterwards.
+/// Opening the kernel's log takes a capability that is dropped afterwards.
 pub fn open_log() {
     LOG.get_or_init(|| {
         OpenOptions::new()
@@ -32,7 +32,7 @@ pub fn open_log() {
     });
 }
 
-/// Since boot.
+/// How many processes the kernel has killed for memory since boot.
 pub fn kill_count() -> Option<u64> {
     let counters = files::read("/proc/vmstat".as_ref()).ok()??;
     counters
@@ -40,7 +40,7 @@ pub fn kill_count() -> Option<u64> {
         .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
-/// Those since `kill_count` was `before`, newest first.
+/// The processes killed since `kill_count` was `before`, newest first.
 pub fn victims_since(before: u64) -> Vec<Victim> {
     let count = kill_count().unwrap_or(0).saturating_sub(before) as usize;
     let Some(mut log) = LOG.get().and_then(Option::as_ref).filter(|_| count > 0) else {

@@ -1,4 +1,5 @@
-//! What root forgets, gives up and checks before it acts. Every trust check of the main program is here.
+//! What root forgets, gives up and checks before it acts. Every trust check of the main program is
+//! here.
 
 use std::{
     collections::HashSet,
@@ -15,7 +16,7 @@ use nix::{
     unistd::geteuid,
 };
 
-use crate::{problem::Blame, text::shell_word};
+use crate::{problem::ErrorKind, text::shell_word};
 
 const NEEDED: [Capability; 5] = [
     // The root of a cgroup hierarchy has mode 0555.
@@ -43,25 +44,9 @@ pub struct Inherited {
     pub sudo_user: Option<String>,
     /// OpenPBS's hook understands lines about vnodes. One that an earlier release imported doesn't.
     pub hook_sets_state: bool,
-    /// The job's request. It is no flag, since the server sends the hook to nodes of earlier releases too.
+    /// The job's request. It is no flag, since the server sends the hook to nodes of earlier
+    /// releases too.
     pub select: Option<String>,
-}
-
-/// For every command. No file of ours may take the number of a standard stream that the caller has
-/// closed, and a reader that has gone must not kill us in the middle of a change.
-#[allow(unsafe_code)]
-pub fn secure_standard_streams() {
-    // SAFETY: called first in `main`, and installs no handler.
-    unsafe {
-        for stream in 0..3 {
-            if libc::fcntl(stream, libc::F_GETFD) == -1
-                && libc::open(c"/dev/null".as_ptr(), libc::O_RDWR) == -1
-            {
-                libc::abort();
-            }
-        }
-        libc::signal(libc::SIGPIPE, libc::SIG_IGN);
-    }
 }
 
 /// For the commands that change the node. pbs_mom leaks its pipes and sockets into a hook, and
@@ -122,14 +107,14 @@ pub fn require_root(command: &str) -> Result<()> {
     if is_root() {
         return Ok(());
     }
-    Err(Blame::Input.error(
+    Err(ErrorKind::Input.error(
         format!("{command} changes the node, which needs root"),
         "run it as root",
     ))
 }
 
 pub fn drop_capabilities() -> Result<()> {
-    // Or root would get everything back in each program that it starts.
+    // Without this, root would get every capability back in each program that it starts.
     nix::sys::prctl::set_no_new_privs()?;
     let permitted = caps::read(None, CapSet::Permitted)?;
     let kept: HashSet<_> = NEEDED
@@ -163,7 +148,7 @@ pub fn check_sites_script(path: &Path) -> Result<()> {
         "chmod u+rx {}, or remove it",
         shell_word(&path.to_string_lossy())
     );
-    Err(Blame::Input.error(
+    Err(ErrorKind::Input.error(
         format!("{} is no file that root can read and run", path.display()),
         cure,
     ))
@@ -186,9 +171,8 @@ pub fn check_roots_alone(path: &Path) -> Result<()> {
                     path.display(),
                     step.display()
                 );
-                return Err(
-                    Blame::Input.error(cause, format!("chown -h root {word} && chmod go-w {word}"))
-                );
+                return Err(ErrorKind::Input
+                    .error(cause, format!("chown -h root {word} && chmod go-w {word}")));
             }
             if found.is_symlink() && links < MAX_LINKS {
                 links += 1;

@@ -2,10 +2,6 @@
 
 use std::{fs, path::PathBuf};
 
-use nix::{
-    errno::Errno,
-    sys::signal::{self, Signal},
-};
 use serde::{Deserialize, Serialize};
 
 pub type Pid = i32;
@@ -46,9 +42,15 @@ impl Process {
 }
 
 impl Identity {
+    /// `None` if no such process runs.
+    pub fn of(pid: Pid) -> Option<Self> {
+        Process::find(pid)
+            .filter(|process| !process.is_zombie)
+            .map(Process::identity)
+    }
+
     pub fn is_alive(self) -> bool {
-        Process::find(self.pid)
-            .is_some_and(|process| process.started == self.started && !process.is_zombie)
+        Self::of(self.pid) == Some(self)
     }
 }
 
@@ -167,39 +169,6 @@ pub fn service(pid: Pid) -> Option<String> {
         .flat_map(|line| line.rsplit('/'))
         .find(|name| name.ends_with(".service"))
         .map(str::to_owned)
-}
-
-/// Puts this process, but not its children, ahead of all ordinary ones: a job that keeps forking
-/// would otherwise leave it too little time to kill them. Real time can be closed to our cgroup.
-#[allow(unsafe_code)]
-pub fn hurry() {
-    use nix::libc::{
-        PRIO_PROCESS, SCHED_FIFO, SCHED_RESET_ON_FORK, sched_param, sched_setscheduler, setpriority,
-    };
-    // SAFETY: the kernel only reads the parameter.
-    unsafe {
-        if sched_setscheduler(
-            0,
-            SCHED_FIFO | SCHED_RESET_ON_FORK,
-            &sched_param { sched_priority: 1 },
-        ) != 0
-        {
-            sched_setscheduler(
-                0,
-                nix::libc::SCHED_OTHER | SCHED_RESET_ON_FORK,
-                &sched_param { sched_priority: 0 },
-            );
-            setpriority(PRIO_PROCESS, 0, -20);
-        }
-    }
-}
-
-/// One that has gone meanwhile is no error.
-pub fn kill(pid: Pid) -> anyhow::Result<()> {
-    match signal::kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL) {
-        Ok(()) | Err(Errno::ESRCH) => Ok(()),
-        Err(error) => Err(anyhow::Error::from(error).context(format!("can't kill process {pid}"))),
-    }
 }
 
 fn numbers_in(directory: &str) -> Vec<Pid> {

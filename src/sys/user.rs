@@ -8,7 +8,7 @@ use std::{path::Path, process::Command};
 use anyhow::Result;
 
 use super::{Deadline, child, files};
-use crate::problem::Blame;
+use crate::problem::ErrorKind;
 
 pub fn uid_of(name: &str, deadline: Deadline) -> Result<u32> {
     let local = files::read(Path::new("/etc/passwd"))?.unwrap_or_default();
@@ -24,7 +24,7 @@ pub fn uid_of(name: &str, deadline: Deadline) -> Result<u32> {
         deadline,
     )?;
     uid_in(&answer.output).ok_or_else(|| {
-        Blame::Input.error(
+        ErrorKind::Input.error(
             format!("this node doesn't know the user \"{name:.80}\""),
             "check the name with getent passwd",
         )

@@ -123,7 +123,8 @@ fn block(node: &Node, held: &Cpus, size: usize) -> Cpus {
 }
 
 /// Jobs on more NUMA nodes than their size needs, and those on more than the free CPUs forced.
-/// Before each start, random jobs end until it fits under `limit`, so every allocator sees the same stream.
+/// Before each start, random jobs end until it fits under `limit`, so every allocator sees the same
+/// stream.
 fn splits(node: &Node, sizes: &[usize], limit: usize, allocate: Allocator) -> (usize, usize) {
     let (mut split, mut avoidable) = (0, 0);
     for seed in 0..SEEDS {

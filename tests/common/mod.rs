@@ -1,4 +1,5 @@
-//! Runs the built program. None of these tests needs root, or changes anything outside its own directory.
+//! Runs the built program. None of these tests needs root, or changes anything outside its own
+//! directory.
 
 // Each test file uses its own part of this.
 #![allow(dead_code)]
@@ -91,7 +92,8 @@ pub fn run_with(settings: &str, arguments: &[&str], input: &[u8]) -> Ran {
     }
 }
 
-/// A directory of the corpus of real machines and scheduler output, for tests that are run with `--ignored`.
+/// A directory of the corpus of real machines and scheduler output, for tests that are run with
+/// `--ignored`.
 pub fn corpus(part: &str) -> PathBuf {
     Path::new(&std::env::var_os("CPUSETCTL_CORPUS").expect("CPUSETCTL_CORPUS is not set"))
         .join(part)
@@ -106,7 +108,8 @@ pub fn capture(name: &str) -> String {
     .unwrap()
 }
 
-/// One job of `qstat -f`. Attributes are `name=value`, with blanks between them and `_` for a blank in a comment.
+/// One job of `qstat -f`. Attributes are `name=value`, with blanks between them and `_` for a blank
+/// in a comment.
 pub fn qstat_f(id: &str, attributes: &str) -> String {
     let line = |(name, value): (&str, &str)| {
         format!(

@@ -1,0 +1,80 @@
+//! What a check comes to.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::{problem::ErrorKind, text};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// It works, but could work better.
+    Advice,
+    Fault,
+    /// It couldn't be checked.
+    Skipped,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Verdict {
+    pub status: Status,
+    pub detail: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cure: Option<String>,
+}
+
+impl Check {
+    /// An error is a fault.
+    pub fn of(name: &'static str, result: Result<Verdict>) -> Self {
+        let as_fault = |error| Verdict {
+            status: Status::Fault,
+            detail: text::cause(&error),
+            cure: text::cure(&error),
+        };
+        Self {
+            name,
+            verdict: result.unwrap_or_else(as_fault),
+        }
+    }
+}
+
+pub fn fine(detail: impl ToString) -> Result<Verdict> {
+    Ok(Verdict {
+        status: Status::Ok,
+        detail: detail.to_string(),
+        cure: None,
+    })
+}
+
+pub fn skipped(reason: impl ToString) -> Result<Verdict> {
+    Ok(Verdict {
+        status: Status::Skipped,
+        detail: reason.to_string(),
+        cure: None,
+    })
+}
+
+pub fn advice(detail: impl ToString, cure: impl ToString) -> Result<Verdict> {
+    Ok(Verdict {
+        status: Status::Advice,
+        detail: detail.to_string(),
+        cure: Some(cure.to_string()),
+    })
+}
+
+pub fn fault<T>(detail: impl std::fmt::Display, cure: impl std::fmt::Display) -> Result<T> {
+    Err(ErrorKind::Node.error(detail, cure))
+}
+
+/// For a check that needs what `pbsnodes` says about this node.
+pub fn unlisted() -> Result<Verdict> {
+    skipped("the server gave no description of this node")
+}

@@ -1,0 +1,153 @@
+//! One job as it was on this node at one moment. These are plain values: `jobs.rs` reads them.
+
+use anyhow::Result;
+
+use crate::{
+    cgroup::{JobCgroup, Limits},
+    pbs::JobId,
+    store::Record,
+    sys::process::Pid,
+    ticket::Ticket,
+};
+
+#[derive(Clone, Debug)]
+pub struct LocalJob {
+    pub id: JobId,
+    pub run: RunId,
+    pub record: Option<Record>,
+    /// Its tasks may start for as long as it has one.
+    pub ticket: Option<Ticket>,
+    /// `None` if the kernel has none.
+    pub cgroup: Option<JobCgroup>,
+}
+
+/// Names one run of a job, so that what was decided about one is never done to the next. A requeued
+/// job keeps its id and gets a new `RunId`; a job that is moved or resumed keeps both.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RunId {
+    /// By the time of its start.
+    Recorded(u64),
+    /// By the inode of its cgroup.
+    CgroupOnly(u64),
+    /// Nothing of the job is here.
+    Absent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    /// It has a record and no ticket yet. A job that has lost its ticket looks the same.
+    Starting,
+    Running,
+    /// Other jobs can have its CPUs. Only for a mom that reports suspensions.
+    Suspended,
+    /// Its processes are being killed.
+    Ending,
+    /// It has ended, but its processes survive SIGKILL, so it keeps its CPUs from other jobs.
+    Stuck,
+    /// Its tasks run without a cgroup of ours: it is observed, or was running at `setup`.
+    Unconfined,
+    /// It has no record: that is lost, or its cgroup is the mom's work, or nothing of it is here.
+    Unrecorded,
+}
+
+impl LocalJob {
+    /// `cgroup` comes with its inode.
+    pub fn new(
+        id: JobId,
+        record: Option<Record>,
+        ticket: Option<Ticket>,
+        cgroup: Option<(JobCgroup, u64)>,
+    ) -> Self {
+        let run = match (&record, &cgroup) {
+            (Some(record), _) => RunId::Recorded(record.run_started()),
+            (None, Some((_, inode))) => RunId::CgroupOnly(*inode),
+            (None, None) => RunId::Absent,
+        };
+        Self {
+            id,
+            run,
+            record,
+            ticket,
+            cgroup: cgroup.map(|(cgroup, _)| cgroup),
+        }
+    }
+
+    pub fn absent(id: &JobId) -> Self {
+        Self::new(id.clone(), None, None, None)
+    }
+
+    pub fn phase(&self) -> Phase {
+        match &self.record {
+            None => Phase::Unrecorded,
+            Some(record) if record.stuck => Phase::Stuck,
+            Some(record) if record.ending => Phase::Ending,
+            Some(_) if self.ticket.is_none() => Phase::Starting,
+            Some(record) if record.cgroup.is_none() => Phase::Unconfined,
+            Some(record) if record.suspended => Phase::Suspended,
+            Some(_) => Phase::Running,
+        }
+    }
+
+    pub fn uid(&self) -> Option<u32> {
+        let recorded = self.record.as_ref().and_then(|record| record.uid);
+        recorded.or_else(|| self.ticket.as_ref()?.uid)
+    }
+
+    /// In any phase: we have given it no cgroup, so one that it has is the mom's alone.
+    pub fn is_recorded_as_unconfined(&self) -> bool {
+        self.record
+            .as_ref()
+            .is_some_and(|record| record.cgroup.is_none())
+    }
+
+    /// Asks the kernel.
+    pub fn read_processes(&self) -> Result<Vec<Pid>> {
+        self.cgroup
+            .as_ref()
+            .map_or(Ok(Vec::new()), JobCgroup::processes)
+    }
+
+    /// Asks the kernel. Empty for a job without a cgroup.
+    pub fn read_limits(&self) -> Result<Limits> {
+        self.cgroup
+            .as_ref()
+            .map_or(Ok(Limits::default()), JobCgroup::limits)
+    }
+}
+
+impl Phase {
+    pub fn is_over(self) -> bool {
+        matches!(self, Self::Ending | Self::Stuck)
+    }
+
+    /// Neither its start nor its end is under way, so a repair gets in nobody's way.
+    pub fn is_settled(self) -> bool {
+        self != Self::Starting && !self.is_over()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lifecycle::testing::{PHASES, job_in};
+
+    #[test]
+    fn each_phase_follows_from_the_record_and_the_ticket() {
+        for phase in PHASES {
+            assert_eq!(job_in(phase, 1, "0").phase(), phase);
+        }
+        let settled = PHASES.into_iter().filter(|phase| phase.is_settled());
+        assert!(settled.eq([
+            Phase::Running,
+            Phase::Suspended,
+            Phase::Unconfined,
+            Phase::Unrecorded
+        ]));
+    }
+
+    #[test]
+    fn a_job_whose_record_is_lost_is_still_its_tickets_owners() {
+        assert_eq!(job_in(Phase::Unrecorded, 1, "0").uid(), Some(1000));
+        assert_eq!(job_in(Phase::Starting, 1, "0").uid(), Some(1000));
+    }
+}

@@ -1,0 +1,154 @@
+//! Reads the jobs that are on this node, from the store and the kernel. `gate.rs` changes them.
+
+use std::{collections::BTreeSet, path::PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{LocalJob, RunId, holding};
+use crate::{
+    cgroup::{Cpuset, Hierarchy, JobCgroup},
+    machine::{Machine, SlotKind, SlotMap},
+    pbs::JobId,
+    placement::Holder,
+    problem::ErrorKind,
+    sets::Cpus,
+    settings::Settings,
+    store::{Record, Store},
+    sys::process::Identity,
+};
+
+pub struct Jobs {
+    pub store: Store,
+    /// `None` where there is no cpuset controller, which is no fault in observe mode.
+    pub hierarchy: Option<Hierarchy>,
+    /// The cgroup that the jobs' own are in, as the settings name it.
+    pub parent_name: PathBuf,
+    /// The server's name for this node.
+    pub host: String,
+}
+
+impl Jobs {
+    pub fn on_this_node(settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            store: Store::of_this_node(),
+            hierarchy: Hierarchy::find().ok(),
+            parent_name: settings.cgroup_parent.clone(),
+            host: settings.node_name()?,
+        })
+    }
+
+    /// Where there is none, the error says how to get one.
+    pub fn hierarchy(&self) -> Result<Hierarchy> {
+        self.hierarchy.clone().map_or_else(Hierarchy::find, Ok)
+    }
+
+    pub fn parent(&self) -> Option<Cpuset> {
+        Some(self.hierarchy.as_ref()?.parent(&self.parent_name))
+    }
+
+    /// Where the job's cgroup is or would be. Its record knows, should `cgroup_parent` have
+    /// changed.
+    pub fn cgroup_for(&self, id: &JobId, record: Option<&Record>) -> Result<JobCgroup> {
+        let hierarchy = self.hierarchy.as_ref().context("no cpuset hierarchy")?;
+        let recorded = record.and_then(|record| record.cgroup.clone());
+        let usual = || {
+            hierarchy
+                .parent(&self.parent_name)
+                .address
+                .cgroup
+                .join(id.as_str())
+        };
+        Ok(JobCgroup::at(hierarchy, recorded.unwrap_or_else(usual)))
+    }
+
+    /// A job that isn't here comes back with `RunId::Absent`.
+    pub fn get(&self, id: &JobId) -> Result<LocalJob> {
+        let record = self.store.record(id)?;
+        let cgroup = self.cgroup_for(id, record.as_ref()).ok();
+        let inode = cgroup.as_ref().and_then(JobCgroup::inode);
+        Ok(LocalJob::new(
+            id.clone(),
+            record,
+            self.store.ticket(id),
+            cgroup.zip(inode),
+        ))
+    }
+
+    pub fn ids(&self) -> Result<BTreeSet<JobId>> {
+        let names = self
+            .parent()
+            .map_or(Ok(Vec::new()), |parent| parent.child_names())?;
+        let in_kernel = names.iter().filter_map(|name| name.parse().ok());
+        Ok(in_kernel.chain(self.store.recorded_ids()?).collect())
+    }
+
+    pub fn all(&self) -> Result<Vec<LocalJob>> {
+        self.ids()?.iter().map(|id| self.get(id)).collect()
+    }
+
+    /// The job that someone means by `113051`, if it is here.
+    pub fn find(&self, id: &JobId) -> Result<Option<LocalJob>> {
+        let exact = self.get(id)?;
+        if exact.run != RunId::Absent {
+            return Ok(Some(exact));
+        }
+        let mut alike = self.ids()?.into_iter().filter(|other| other.matches(id));
+        match (alike.next(), alike.next()) {
+            (None, _) => Ok(None),
+            (Some(only), None) => self.get(&only).map(Some),
+            (Some(first), Some(second)) => Err(ErrorKind::Input.error(
+                format!("{id} can be {first} or {second}"),
+                "give the whole id",
+            )),
+        }
+    }
+
+    /// What the job keeps from others.
+    pub fn holder(&self, job: &LocalJob) -> Result<Holder> {
+        let in_kernel = job
+            .cgroup
+            .as_ref()
+            .map(JobCgroup::requested_cpus)
+            .transpose()?;
+        Ok(holding::holder(job, in_kernel))
+    }
+
+    pub fn holders(&self) -> Result<Vec<Holder>> {
+        self.all()?.iter().map(|job| self.holder(job)).collect()
+    }
+
+    pub fn held_cpus(&self) -> Result<Cpus> {
+        Ok(Cpus::union_of(
+            self.holders()?.iter().map(|holder| &holder.layout.cpus),
+        ))
+    }
+
+    /// An offline CPU shifts hwloc's numbering, so a map is kept for as long as any job lives.
+    pub fn slot_map(
+        &self,
+        settings: &Settings,
+        machine: &Machine,
+        any_job_lives: bool,
+    ) -> Result<SlotMap> {
+        let (kind, reserved) = (settings.slots, &settings.reserved);
+        let kept = if any_job_lives && kind != SlotKind::Os {
+            self.store.kept_slot_map()?
+        } else {
+            None
+        };
+        let kept = kept.filter(|map| map.kind == kind && map.reserved == *reserved);
+        Ok(kept.unwrap_or_else(|| SlotMap::new(machine, kind, reserved)))
+    }
+
+    /// Makes a process one of the job's. Like the starter's helper it takes no lock: a job that is
+    /// ending kills whatever arrives, until its cgroup is gone.
+    pub fn attach(&self, job: &LocalJob, process: Identity) -> Result<()> {
+        job.cgroup
+            .as_ref()
+            .context("its cpuset is gone")?
+            .attach(process)?;
+        let notes = self.store.task_notes(&job.id).unwrap_or_default();
+        notes.rank_for_oom(&process.pid.to_string());
+        Ok(())
+    }
+}

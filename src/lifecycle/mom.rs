@@ -1,0 +1,82 @@
+//! All that the life cycle knows of the mom that it serves. `torque/` and `openpbs/` each implement
+//! it.
+
+use anyhow::Result;
+
+use super::Jobs;
+use crate::{
+    pbs::{Host, Job, JobId, MomHome, Server},
+    placement::{Policy, Request},
+    store::Record,
+    sys::Deadline,
+};
+
+pub trait Mom {
+    /// Its daemons, and the jobs that it has files for.
+    fn home(&self) -> &MomHome;
+
+    fn habits(&self) -> Habits;
+
+    /// Its server. No question to that lasts past `deadline`.
+    fn server(&self, deadline: Deadline) -> Server;
+
+    /// How its jobs are placed under the present settings.
+    fn policy(&self) -> Policy;
+
+    /// What the server has given `job` on `host`.
+    fn grant(&self, job: &Job, host: &Host, deadline: Deadline) -> Result<Grant>;
+
+    /// The mom's own description of a job, if it keeps one that we can read.
+    fn job(&self, id: &JobId) -> Option<Job>;
+
+    /// Makes the server show the layout in `record`.
+    fn publish(&self, job: &Job, record: &Record, deadline: Deadline) -> Result<()>;
+
+    /// For jobs that got more memory nodes. They run on whether or not it works.
+    fn publish_memory_nodes(&self, jobs: &Jobs, ids: &[JobId], deadline: Deadline);
+
+    /// Whether `setup` has given it our hooks.
+    fn is_wired(&self) -> bool;
+
+    /// What is wrong with those hooks, in a few words, if that keeps jobs from starting.
+    fn broken_wiring(&self) -> Option<&'static str>;
+
+    /// Those of its jobs whose tasks, once it is wired, are refused unless the job has a ticket.
+    fn jobs_needing_tickets(&self) -> Result<Vec<Job>>;
+
+    /// Whether it runs a job of that user which has left no trace in `jobs`.
+    fn has_traceless_job(&self, jobs: &Jobs, user: &str, deadline: Deadline) -> Result<bool>;
+}
+
+/// The ways in which moms differ that a decision depends on.
+#[derive(Clone, Copy, Debug)]
+pub struct Habits {
+    /// Its server grants numbered slots, which a job keeps while it is suspended. Otherwise it
+    /// grants a count.
+    pub grants_slots: bool,
+    /// It tells us of a suspension, so the job's record shows that.
+    pub reports_suspension: bool,
+    /// It can have made a job's cgroup before it calls us, and then removes that too.
+    pub may_make_cgroups: bool,
+    /// It publishes every job's layout anew from time to time.
+    pub republishes: bool,
+    /// How a user asks for memory.
+    pub memory_option: &'static str,
+}
+
+/// What the server has given a job on this node, and how that is to be placed.
+#[derive(Clone, Debug)]
+pub struct Grant {
+    pub request: Request,
+    pub policy: Policy,
+    pub basis: Basis,
+}
+
+/// What the numbers in a request's `slots` mean.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Basis {
+    /// The server has granted those very slots.
+    Slots,
+    /// The server has granted that many CPUs, to the job's `run_count`th run.
+    Count { run_count: u32 },
+}

@@ -1,0 +1,242 @@
+//! Audits this node as it is now, whoever made its cgroups. It changes nothing, and needs no root.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+
+use super::escaped;
+use crate::{
+    audit::{self, Audit, Finding, Kind, Scope},
+    lifecycle::{Jobs, LocalJob, Mom, Phase, RunId, ownership, strays},
+    pbs::{Answer, Host, Job, JobId, ServerNode, Status, report::Report, same_host},
+    placement::Mode,
+    problem::ErrorKind,
+    saved::Saved,
+    settings::Settings,
+    sys::{
+        Deadline,
+        process::{self, Identity},
+    },
+};
+
+const STRAYS_CURE: &str = "they are in the jobs' parent cpuset, and nothing shows whose they are: look at them with ps, and kill them or use cpusetctl attach";
+
+#[derive(Default)]
+pub struct Inspection {
+    pub audit: Audit,
+    /// The jobs that were here, in the same run, both before and after the server was asked.
+    pub jobs: Vec<LocalJob>,
+    /// `qstat`'s, about those and about the listed jobs of which nothing is here.
+    pub answers: BTreeMap<JobId, Answer<Job>>,
+    /// The server's name for this node.
+    pub host: String,
+    /// What `pbsnodes` says about this node.
+    pub listing: Option<ServerNode>,
+    /// The processes of each finding of the kind `Escaped`.
+    pub escaped: BTreeMap<JobId, Vec<Identity>>,
+}
+
+impl Inspection {
+    /// The server's side against the kernel's, which is `report`. Pure.
+    pub fn comparing(
+        jobs: Vec<LocalJob>,
+        answers: BTreeMap<JobId, Answer<Job>>,
+        listing: ServerNode,
+        report: Report,
+    ) -> Self {
+        let as_job = |(id, answer): (&JobId, &Answer<Job>)| match answer {
+            Answer::Found(job) => Some(job.clone()),
+            Answer::Unknown if !listing.lists(id) => Some(Job {
+                state: "C".into(),
+                ..Job::new(id.clone())
+            }),
+            Answer::Unknown | Answer::Refused => None,
+        };
+        let status = Status {
+            report: Some(Ok(report)),
+            ..Status::default()
+        };
+        let mut sides = Saved::of(
+            answers.iter().filter_map(as_job).collect(),
+            vec![ServerNode {
+                status,
+                ..listing.clone()
+            }],
+        );
+        let host = listing.name.clone();
+        let audit = audit::audit(&mut sides, &Scope::Node(host.clone()));
+        Self {
+            audit,
+            jobs,
+            answers,
+            host,
+            listing: Some(listing),
+            escaped: BTreeMap::new(),
+        }
+    }
+
+    pub fn has_found(&self, id: &JobId, kind: Kind) -> bool {
+        self.audit
+            .findings
+            .iter()
+            .any(|finding| finding.job == *id && finding.kind == kind)
+    }
+
+    /// For a job that is among the `answers`.
+    pub fn local(&self, id: &JobId) -> LocalJob {
+        let found = self.jobs.iter().find(|job| job.id == *id);
+        found.map_or_else(|| LocalJob::absent(id), LocalJob::clone)
+    }
+
+    /// The server's description of the job and of its part here, if the server has it on this node.
+    pub fn on_this_node(&self, id: &JobId) -> Option<(&Job, &Host)> {
+        let job = self
+            .answers
+            .get(id)?
+            .found()
+            .filter(|job| job.is_on_nodes())?;
+        Some((job, job.exec_host.host(&self.host).ok()?))
+    }
+
+    fn runs_here(&self, id: &JobId) -> bool {
+        match self.answers.get(id).and_then(Answer::found) {
+            Some(job) => matches!(job.state.as_str(), "R" | "S") && self.on_this_node(id).is_some(),
+            None => self
+                .listing
+                .as_ref()
+                .is_some_and(|listing| listing.lists(id)),
+        }
+    }
+}
+
+/// `before` was read before this call. With `whole_node`, jobs that are not among those count too.
+pub fn inspect(
+    jobs: &Jobs,
+    mom: &dyn Mom,
+    settings: &Settings,
+    before: &[LocalJob],
+    whole_node: bool,
+    deadline: Deadline,
+) -> Result<Inspection> {
+    let server = mom.server(deadline);
+    let mut listing = server.node(&jobs.host)?;
+    check_name(&listing.name, before)?;
+    let runs: BTreeMap<_, _> = before.iter().map(|job| (&job.id, job.run)).collect();
+    let listed = listing.jobs.iter().map(|(id, _)| id).filter(|_| whole_node);
+    let ids: BTreeSet<_> = runs.keys().copied().chain(listed).collect();
+    let mut answers = server.answers(&Vec::from_iter(ids.iter().copied()))?;
+
+    // The server's answer can be older than a job that has started or ended meanwhile.
+    let mut unchanged = Vec::new();
+    for id in ids {
+        let now = jobs.get(id)?;
+        if now.run != runs.get(id).copied().unwrap_or(RunId::Absent) {
+            answers.remove(id);
+        } else if runs.contains_key(id) {
+            unchanged.push(now);
+        }
+    }
+    listing.jobs.retain(|(id, _)| answers.contains_key(id));
+
+    let report = jobs.report_on(&unchanged, &settings.reserved)?;
+    let mut inspection = Inspection::comparing(unchanged, answers, listing, report);
+    let lookups = deadline.at_most(settings.client_timeout);
+    inspection.escaped = escaped::find(
+        jobs,
+        mom.home(),
+        &inspection.jobs,
+        &inspection.answers,
+        lookups,
+    )?;
+    add_escapes(jobs, &mut inspection, whole_node)?;
+    for job in &inspection.jobs {
+        if inspection.runs_here(&job.id) && has_lost_its_ticket(jobs, mom, settings, job) {
+            inspection.audit.findings.push(Finding::new(
+                Kind::Unready,
+                &job.id,
+                &inspection.host,
+                None,
+                None,
+            ));
+        }
+    }
+    Ok(inspection)
+}
+
+fn add_escapes(jobs: &Jobs, inspection: &mut Inspection, whole_node: bool) -> Result<()> {
+    let Inspection {
+        audit,
+        host,
+        escaped,
+        ..
+    } = inspection;
+    let mut unowned = strays::all(jobs)?;
+    for job in &inspection.jobs {
+        let mut outside = escaped.remove(&job.id).unwrap_or_default();
+        outside.extend(strays::of(jobs, job)?);
+        outside.sort_by_key(|process| process.pid);
+        outside.dedup();
+        if outside.is_empty() {
+            continue;
+        }
+        let pids: Vec<_> = outside.iter().map(|process| process.pid).collect();
+        unowned.retain(|pid| pids.binary_search(pid).is_err());
+        let finding = Finding::new(
+            Kind::Escaped,
+            &job.id,
+            host,
+            None,
+            Some(&job.read_limits()?.cpus),
+        );
+        audit.findings.push(Finding { pids, ..finding });
+        escaped.insert(job.id.clone(), outside);
+    }
+    if whole_node && !unowned.is_empty() {
+        let finding = Finding::new(Kind::Escaped, &JobId::none(), host, None, None);
+        audit.findings.push(Finding {
+            pids: unowned,
+            cure: STRAYS_CURE,
+            ..finding
+        });
+    }
+    Ok(())
+}
+
+/// For a job that the server runs here. One whose start is under way has no ticket yet, and has
+/// lost none.
+fn has_lost_its_ticket(jobs: &Jobs, mom: &dyn Mom, settings: &Settings, job: &LocalJob) -> bool {
+    if job.ticket.is_some() || ownership::other_mom(jobs, mom.home(), job).is_some() {
+        return false;
+    }
+    match (job.phase(), &job.record) {
+        (Phase::Starting, Some(record)) => {
+            let longest_start = (settings.start_timeout + settings.kill_timeout).as_nanos() as u64;
+            jobs.store.task_notes(&job.id).is_some()
+                || process::uptime() > record.created + longest_start
+        }
+        (Phase::Unrecorded, _) => {
+            mom.is_wired()
+                && settings.mode != Mode::Observe
+                && !ownership::has_only_moms_fork(mom.home(), job)
+        }
+        _ => false,
+    }
+}
+
+/// Under another node's name, every job here would look as if it ran elsewhere.
+pub fn check_name(name: &str, jobs: &[LocalJob]) -> Result<()> {
+    let records = jobs.iter().filter_map(|job| job.record.as_ref());
+    let started_on: Vec<_> = records
+        .filter(|record| record.cgroup.is_some())
+        .map(|record| &record.host)
+        .collect();
+    match started_on.first() {
+        Some(other) if !started_on.iter().any(|host| same_host(host, name)) => {
+            Err(ErrorKind::Input.error(
+                format!("this node goes by {name}, but its jobs were started on {other}"),
+                "set node_name in the settings to this node's own name, or remove it",
+            ))
+        }
+        _ => Ok(()),
+    }
+}

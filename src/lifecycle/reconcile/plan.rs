@@ -1,0 +1,277 @@
+//! Decides the repairs for what an audit of this node has found. Pure.
+
+use std::{cmp::Reverse, time::Duration};
+
+use super::inspect::Inspection;
+use crate::{
+    audit::{Finding, Kind},
+    cgroup::Limits,
+    lifecycle::{
+        Habits, LocalJob, Phase,
+        reap::plan::{Case, Verdict, judge},
+    },
+    pbs::{Answer, Host, Job, JobId, Shown},
+    placement::Policy,
+    sets::Cpus,
+    store::Record,
+    sys::process::Identity,
+};
+
+/// In this order. Each sees the node as the one before has left it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    /// What the records alone show. It is done even when the server is down.
+    Kernel,
+    /// Dead jobs, and lost records and tickets.
+    Store,
+    /// Only with `--move`.
+    Moves,
+    /// Escaped processes, and layouts that the server lacks.
+    AttachAndPublish,
+    /// A process that was attached can have forked meanwhile, and gives away the others of its
+    /// session.
+    AttachAgain,
+}
+
+pub struct Snapshot {
+    pub jobs: Vec<Examined>,
+    /// Empty for `Stage::Kernel`.
+    pub inspection: Inspection,
+    pub online_cpus: Cpus,
+    /// Jobs that the mom runs and whose tasks are being refused, since they have neither record nor
+    /// ticket.
+    pub ticketless: Vec<Job>,
+    pub policy: Policy,
+    pub habits: Habits,
+}
+
+pub struct Examined {
+    pub case: Case,
+    /// Those of its cgroup; empty without one.
+    pub limits: Limits,
+    /// The mom has made its cgroup, and its prologue is still running.
+    pub has_only_moms_fork: bool,
+    /// The mom's own description, for a job without a record.
+    pub moms_copy: Option<Job>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Repair {
+    /// With the reason.
+    Reap(&'static str),
+    /// Set its cgroup back to these.
+    Restore(Limits),
+    RenewTicket,
+    RebuildRecord(Job),
+    /// Let the tasks of a job without a cgroup start again.
+    LetPass(Job),
+    Move {
+        job: Job,
+        awaiting_move: Vec<JobId>,
+    },
+    Attach(Vec<Identity>),
+    Publish(Job),
+}
+
+#[derive(Clone, Debug)]
+pub struct Planned {
+    /// The repair is for this run, and is dropped if that has gone by the time of its turn.
+    pub job: LocalJob,
+    pub repair: Repair,
+    /// For the admin.
+    pub detail: String,
+}
+
+pub fn plan_repairs(stage: Stage, snapshot: &Snapshot) -> Vec<Planned> {
+    let (jobs, findings) = (
+        snapshot.jobs.iter(),
+        snapshot.inspection.audit.findings.iter(),
+    );
+    match stage {
+        Stage::Kernel => jobs.filter_map(|job| mend_kernel(job, snapshot)).collect(),
+        Stage::Store => {
+            let passes = snapshot
+                .ticketless
+                .iter()
+                .filter_map(|job| let_pass(job, snapshot));
+            jobs.filter_map(|job| mend_store(job, snapshot))
+                .chain(passes)
+                .collect()
+        }
+        Stage::Moves => moves(snapshot),
+        Stage::AttachAndPublish => findings
+            .filter_map(|finding| attach(finding, snapshot).or_else(|| publish(finding, snapshot)))
+            .collect(),
+        Stage::AttachAgain => findings
+            .filter_map(|finding| attach(finding, snapshot))
+            .collect(),
+    }
+}
+
+fn planned(job: &LocalJob, repair: Repair, detail: impl Into<String>) -> Option<Planned> {
+    Some(Planned {
+        job: job.clone(),
+        repair,
+        detail: detail.into(),
+    })
+}
+
+/// CPUs that are offline are left out, and a job whose CPUs have since been given away is left to
+/// `--move`.
+fn mend_kernel(examined: &Examined, snapshot: &Snapshot) -> Option<Planned> {
+    let job = &examined.case.job;
+    let record = match job.phase() {
+        Phase::Stuck => return planned(job, Repair::Reap("it has ended"), "it has ended"),
+        Phase::Running | Phase::Suspended => job.record.as_ref()?,
+        _ => return None,
+    };
+    let wanted = Limits {
+        cpus: record.layout.cpus.intersection(&snapshot.online_cpus),
+        ..record.limits()
+    };
+    let mut others = snapshot
+        .jobs
+        .iter()
+        .filter_map(|other| other.case.job.record.as_ref());
+    let is_taken = others.any(|other| {
+        other.created > record.created
+            && other.layout.cpus.intersects(&wanted.cpus)
+            && !may_share(record, other)
+    });
+    if wanted == examined.limits || wanted.cpus.is_empty() || wanted.mems.is_empty() || is_taken {
+        return None;
+    }
+    let detail = format!("cpus {} mems {}", wanted.cpus, wanted.mems);
+    planned(job, Repair::Restore(wanted), detail)
+}
+
+/// Whether the server meant both to have the same CPUs.
+fn may_share(one: &Record, other: &Record) -> bool {
+    let shares_with_any = |record: &Record| record.exclusive || record.suspended;
+    shares_with_any(one) || shares_with_any(other) || one.slots.intersects(&other.slots)
+}
+
+fn mend_store(examined: &Examined, snapshot: &Snapshot) -> Option<Planned> {
+    let (case, job) = (&examined.case, &examined.case.job);
+    // `reconcile` leaves `missing_for` unknown, so no grace period ends and only the server's word
+    // counts.
+    match (job.phase(), judge(case, Duration::MAX)) {
+        // `Stage::Kernel` has just tried.
+        (Phase::Stuck, _) => None,
+        (_, Verdict::Dead(reason)) => planned(job, Repair::Reap(reason), reason),
+        (Phase::Starting, _) if snapshot.inspection.has_found(&job.id, Kind::Unready) => {
+            planned(job, Repair::RenewTicket, "its ticket, from its record")
+        }
+        (Phase::Unrecorded, _) if case.is_another_moms => None,
+        (Phase::Unrecorded, _) if examined.has_only_moms_fork && job.ticket.is_none() => None,
+        (Phase::Unrecorded, _) => {
+            let repair =
+                Repair::RebuildRecord(fullest_description(examined, &snapshot.inspection)?);
+            planned(job, repair, "its record, from the kernel and the server")
+        }
+        _ => None,
+    }
+}
+
+/// `None` unless the server has the job on this node.
+fn fullest_description(examined: &Examined, inspection: &Inspection) -> Option<Job> {
+    let id = &examined.case.job.id;
+    if let Some(Answer::Refused) = examined.case.answer {
+        let listed = inspection.listing.as_ref()?.part_of(id, "").ok()??;
+        return Some(examined.moms_copy.clone().unwrap_or(listed));
+    }
+    inspection.on_this_node(id).map(|(job, _)| job.clone())
+}
+
+fn let_pass(job: &Job, snapshot: &Snapshot) -> Option<Planned> {
+    if !snapshot.inspection.has_found(&job.id, Kind::Unconfined) {
+        return None;
+    }
+    planned(
+        &snapshot.inspection.local(&job.id),
+        Repair::LetPass(job.clone()),
+        "its tasks, which stay unconfined",
+    )
+}
+
+/// The largest first, while there is most room.
+fn moves(snapshot: &Snapshot) -> Vec<Planned> {
+    let inspection = &snapshot.inspection;
+    let here = inspection
+        .answers
+        .keys()
+        .filter_map(|id| inspection.on_this_node(id));
+    let mut movers: Vec<_> = here
+        .filter(|(job, host)| needs_move(job, host, snapshot))
+        .collect();
+    movers.sort_by_key(|(_, host)| Reverse(host.count));
+    let mut moves = Vec::new();
+    for (index, &(job, _)) in movers.iter().enumerate() {
+        let awaiting_move = movers[index + 1..]
+            .iter()
+            .map(|(later, _)| later.id.clone())
+            .collect();
+        let repair = Repair::Move {
+            job: job.clone(),
+            awaiting_move,
+        };
+        moves.extend(planned(
+            &inspection.local(&job.id),
+            repair,
+            "to the layout that the settings give it",
+        ));
+    }
+    moves
+}
+
+fn needs_move(job: &Job, host: &Host, snapshot: &Snapshot) -> bool {
+    let local = snapshot.inspection.local(&job.id);
+    let has_cpus_now = job.is_running() || job.state == "S" && snapshot.habits.grants_slots;
+    if !has_cpus_now || !local.phase().is_settled() {
+        return false;
+    }
+    let has_found = |kind| snapshot.inspection.has_found(&job.id, kind);
+    let record = local.record.as_ref();
+    // A layout that is published is mended by publishing it again.
+    let is_published = record.is_some_and(|record| record.published);
+    let is_off_its_slots = record
+        .is_some_and(|record| !record.exclusive && record.layout.cpus != host.slots.literally());
+    local.phase() == Phase::Unconfined
+        || has_found(Kind::Unconfined)
+        || has_found(Kind::Overlap)
+        || has_found(Kind::Mismatch) && !is_published
+        || snapshot.policy.must_be_literal() && is_off_its_slots
+}
+
+fn attach(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {
+    let inspection = &snapshot.inspection;
+    let processes = inspection
+        .escaped
+        .get(&finding.job)
+        .filter(|_| finding.kind == Kind::Escaped)?;
+    let job = Some(inspection.local(&finding.job)).filter(|job| job.cgroup.is_some())?;
+    planned(&job, Repair::Attach(processes.clone()), finding.detail())
+}
+
+fn publish(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {
+    let (job, host) = snapshot
+        .inspection
+        .on_this_node(&finding.job)
+        .filter(|_| !snapshot.habits.republishes)?;
+    let local = snapshot.inspection.local(&job.id);
+    let record = local.record.as_ref()?;
+    let shows_a_layout = matches!(job.shown_on(host), Shown::Published { .. });
+    let is_as_promised = record.layout.cpus == finding.kernel;
+    let detail = match finding.kind {
+        Kind::Unpublished | Kind::Mismatch
+            if is_as_promised && (record.published || shows_a_layout) =>
+        {
+            format!("cpus {}", record.layout.cpus)
+        }
+        Kind::Unconfined if shows_a_layout && local.is_recorded_as_unconfined() => {
+            "that it has no cpuset here".to_owned()
+        }
+        _ => return None,
+    };
+    planned(&local, Repair::Publish(job.clone()), detail)
+}

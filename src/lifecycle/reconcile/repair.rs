@@ -1,0 +1,242 @@
+//! Makes one repair that `plan.rs` has chosen.
+
+use anyhow::Result;
+
+use super::plan::Repair;
+use crate::{
+    cgroup::{CpusAndMems, Limits, Version},
+    lifecycle::{
+        Jobs, LocalJob, Mom, Phase, RunId, holding, parent, reap,
+        start::{self, Reason, StartRequest},
+        strays, unconfined,
+    },
+    machine,
+    pbs::{Answer, Host, Job, JobId},
+    placement::MemoryNodes,
+    problem::ErrorKind,
+    settings::Settings,
+    sys::{
+        Deadline,
+        process::{self, Identity},
+        user,
+    },
+};
+
+/// False if the run in `seen` is gone or ending, and then nothing is changed. `host` is the
+/// server's name for this node. Each repair has a time limit of its own.
+pub fn apply(
+    jobs: &Jobs,
+    mom: &dyn Mom,
+    settings: &Settings,
+    seen: &LocalJob,
+    repair: &Repair,
+    host: &str,
+) -> Result<bool> {
+    let deadline = settings.start_deadline();
+    let repairer = Repairer {
+        jobs,
+        mom,
+        settings,
+        seen,
+        deadline,
+    };
+    match repair {
+        Repair::Reap(reason) => reap::end_dead_job(jobs, mom, settings, seen, reason, deadline),
+        Repair::Restore(limits) => repairer.restore(limits),
+        Repair::RenewTicket => repairer.renew_ticket(),
+        Repair::RebuildRecord(job) => repairer.rebuild_record(job, job.exec_host.host(host)?),
+        Repair::LetPass(job) => {
+            unconfined::let_running_pass(jobs, mom, settings, std::slice::from_ref(job), deadline)
+                .map(|()| true)
+        }
+        Repair::Move { job, awaiting_move } => {
+            repairer.relocate(job, job.exec_host.host(host)?, awaiting_move)
+        }
+        Repair::Attach(processes) => repairer.attach(processes),
+        Repair::Publish(job) => repairer.publish(job),
+    }
+}
+
+struct Repairer<'a> {
+    jobs: &'a Jobs,
+    mom: &'a dyn Mom,
+    settings: &'a Settings,
+    seen: &'a LocalJob,
+    deadline: Deadline,
+}
+
+impl Repairer<'_> {
+    fn restore(&self, wanted: &Limits) -> Result<bool> {
+        let (jobs, gate) = (self.jobs, self.jobs.lock(self.deadline)?);
+        let Some(locked) = gate.same_run(self.seen)? else {
+            return Ok(false);
+        };
+        // `wanted` is out of date if the job has been moved or widened since.
+        if locked.job.record != self.seen.record || !locked.job.phase().is_settled() {
+            return Ok(false);
+        }
+        let available = parent::prepare(jobs, &gate, self.deadline)?;
+        let hierarchy = jobs.hierarchy()?;
+        // v1 takes CPUs that go offline from the parent too, and they were the job's whatever the
+        // site keeps from others.
+        if hierarchy.version != Version::V2 && !wanted.cpus.is_subset(&available.cpus) {
+            let cgroup = jobs.cgroup_for(&self.seen.id, self.seen.record.as_ref())?;
+            let above = hierarchy.cpuset(&cgroup.address().cgroup).above();
+            above.set(&CpusAndMems {
+                cpus: available.cpus.union(&wanted.cpus),
+                ..available
+            })?;
+        }
+        // They are listed first, since only the job's empty cpuset shows whose some of them are.
+        let strays = strays::of(jobs, &locked.job)?;
+        locked.apply(wanted)?;
+        let restored = jobs.get(&self.seen.id)?;
+        for stray in strays {
+            // The audit that follows finds any that didn't go.
+            let _ = jobs.attach(&restored, stray);
+        }
+        Ok(true)
+    }
+
+    fn renew_ticket(&self) -> Result<bool> {
+        let gate = self.jobs.lock(self.deadline)?;
+        let Some(locked) = gate.same_run(self.seen)? else {
+            return Ok(false);
+        };
+        let (Phase::Starting, Some(record)) = (locked.job.phase(), &locked.job.record) else {
+            return Ok(false);
+        };
+        // A start that was killed can have left the cgroup half made.
+        if record.cgroup.is_some() {
+            parent::prepare(self.jobs, &gate, self.deadline)?;
+            locked.apply(&record.limits())?;
+        }
+        locked.issue_ticket(record, self.mom.home())?;
+        Ok(true)
+    }
+
+    fn rebuild_record(&self, job: &Job, host: &Host) -> Result<bool> {
+        let seen = self.seen;
+        let map = self
+            .jobs
+            .slot_map(self.settings, &machine::this_machine()?, true)?;
+        let mut record =
+            holding::rebuilt_record(job, host, seen.read_limits()?, &map, process::uptime());
+        record.uid = Some(self.owner(job)?);
+        record.cgroup = seen
+            .cgroup
+            .as_ref()
+            .map(|cgroup| cgroup.address().cgroup.clone());
+        record.published |= seen.ticket.is_some() && self.settings.publishes();
+        let changed = self.jobs.change(seen, self.deadline, |locked| {
+            locked.write_record(&record)?;
+            locked.issue_ticket(&record, self.mom.home())
+        })?;
+        Ok(changed.is_some())
+    }
+
+    fn owner(&self, job: &Job) -> Result<u32> {
+        if let Some(uid) = self.seen.uid().or(job.uid) {
+            return Ok(uid);
+        }
+        if !job.user.is_empty() {
+            return self.uid_of(job);
+        }
+        let mut uids = self
+            .seen
+            .read_processes()?
+            .into_iter()
+            .filter_map(process::real_uid);
+        uids.find(|&uid| uid != 0).ok_or_else(|| {
+            ErrorKind::Node.error(
+                "nothing on this node shows whose it is",
+                "qmgr -c 'set server query_other_jobs = true'",
+            )
+        })
+    }
+
+    fn uid_of(&self, job: &Job) -> Result<u32> {
+        user::uid_of(
+            &job.user,
+            self.deadline.at_most(self.settings.client_timeout),
+        )
+    }
+
+    fn relocate(&self, job: &Job, host: &Host, awaiting_move: &[JobId]) -> Result<bool> {
+        let mut grant = self.mom.grant(job, host, self.deadline)?;
+        // The job can already use more memory than its new CPUs' nodes have, and would be killed
+        // for that.
+        let may_stay_local = self.seen.cgroup.is_some() && grant.policy.mems != MemoryNodes::All;
+        grant.policy.mems = if may_stay_local {
+            MemoryNodes::Auto
+        } else {
+            MemoryNodes::All
+        };
+        let request = StartRequest {
+            id: job.id.clone(),
+            user: job.user.to_string(),
+            uid: self.uid_of(job)?,
+            host: host.name.clone(),
+            grant,
+            reason: Reason::Relocate {
+                run: self.seen.run,
+                awaiting_move: awaiting_move.to_vec(),
+            },
+        };
+        // The end of a job that has left no trace here changes no `RunId`, so only the server can
+        // tell of it.
+        if self.seen.run == RunId::Absent && !self.is_still_as(job)? {
+            return Ok(false);
+        }
+        // Publishing comes after the ticket: a move can't be taken back, and the next call would
+        // publish.
+        let moved = start::start(
+            self.jobs,
+            self.mom,
+            self.settings,
+            &request,
+            self.deadline,
+            |_| Ok(()),
+        )?;
+        let Some(record) = moved else {
+            return Ok(false);
+        };
+        if record.published || !job.published.is_empty() {
+            self.mom.publish(job, &record, self.deadline)?;
+        }
+        Ok(true)
+    }
+
+    fn is_still_as(&self, job: &Job) -> Result<bool> {
+        Ok(match self.mom.server(self.deadline).job(&job.id)? {
+            Answer::Found(now) => {
+                now.state == job.state && now.exec_host == job.exec_host && now.vnodes == job.vnodes
+            }
+            Answer::Unknown | Answer::Refused => false,
+        })
+    }
+
+    fn attach(&self, processes: &[Identity]) -> Result<bool> {
+        let attached = self.jobs.change(self.seen, self.deadline, |locked| {
+            for &process in processes {
+                match self.jobs.attach(&locked.job, process) {
+                    Err(error) if process.is_alive() => return Err(error),
+                    _ => {}
+                }
+            }
+            Ok(())
+        })?;
+        Ok(attached.is_some())
+    }
+
+    /// The server is written to without the lock.
+    fn publish(&self, job: &Job) -> Result<bool> {
+        let current = self.jobs.change(self.seen, self.deadline, |locked| {
+            Ok(locked.job.record.clone())
+        })?;
+        let Some(record) = current.flatten() else {
+            return Ok(false);
+        };
+        self.mom.publish(job, &record, self.deadline).map(|()| true)
+    }
+}

@@ -1,0 +1,58 @@
+//! This node's kernel state, in the form that other nodes get it in.
+
+use anyhow::Result;
+
+use super::{Jobs, LocalJob, Phase};
+use crate::{
+    cgroup::Limits,
+    machine,
+    pbs::report::{Flags, Report, Reported},
+    sets::Cpus,
+    sys::process,
+};
+
+impl Jobs {
+    pub fn report_on(&self, local: &[LocalJob], reserved: &Cpus) -> Result<Report> {
+        let mut jobs = Vec::new();
+        for job in local {
+            jobs.push(reported(job, job.read_limits()?));
+        }
+        jobs.sort_by_cached_key(|job| job.id.sort_key());
+        Ok(Report {
+            time: process::now(),
+            cpus: self.parents_cpus()?.without(reserved),
+            jobs,
+        })
+    }
+
+    /// Before the first start there is no parent, and it would get all.
+    fn parents_cpus(&self) -> Result<Cpus> {
+        let given = self
+            .parent()
+            .map(|parent| parent.effective())
+            .transpose()?
+            .unwrap_or_default();
+        if given.cpus.is_empty() {
+            machine::online_cpus()
+        } else {
+            Ok(given.cpus)
+        }
+    }
+}
+
+pub fn reported(job: &LocalJob, limits: Limits) -> Reported {
+    let record = job.record.as_ref();
+    let flags = Flags {
+        published: record.is_some_and(|record| record.published),
+        exclusive: record.is_some_and(|record| record.exclusive),
+        unconfined: job.is_recorded_as_unconfined(),
+        stuck: job.phase() == Phase::Stuck,
+        not_ready: !job.phase().is_settled(),
+    };
+    Reported {
+        id: job.id.clone(),
+        cpus: limits.cpus,
+        mems: limits.mems,
+        flags,
+    }
+}

@@ -1,0 +1,246 @@
+//! The start of a job. It succeeds whole, or leaves the job with no record, cgroup or ticket.
+//!
+//! 1. Kill what an earlier run of the job has left.
+//! 2. Under the lock: read the node, decide, and write the record and the cgroup. If neighbours may
+//!    be dead, let go of the lock, reap them, and do this step again.
+//! 3. Without the lock: publish the layout, unless the mom's hook does that from our answer.
+//! 4. Move the mom's fork in, and under the lock issue the ticket. Only now can a task start.
+//!
+//! A resume or a move is a start too, of a run that is already here, and its failure leaves that
+//! run in place. Nor does a failure narrow a neighbour's memory nodes again, or erase a published
+//! layout.
+
+pub(super) mod plan;
+mod read;
+mod request;
+#[cfg(test)]
+mod tests;
+
+use anyhow::{Context, Result};
+
+pub use self::request::{Reason, StartRequest};
+use self::{
+    plan::{Existing, Placement, Plan},
+    read::Reader,
+};
+use super::{
+    Jobs, LocalJob, Mom,
+    gate::{Gate, LockedJob},
+    memory, ownership, reap,
+    stop::{self, Cleanup, ProtectedProcesses},
+};
+use crate::{
+    machine::{SlotKind, SlotMap},
+    problem::{ErrorKind, NodeFault},
+    settings::Settings,
+    store::Record,
+    sys::{Deadline, syslog},
+};
+
+/// Returns the job's record, or `None` if a resume or a move found its run gone. `publish` is step
+/// 3.
+pub fn start(
+    jobs: &Jobs,
+    mom: &dyn Mom,
+    settings: &Settings,
+    request: &StartRequest,
+    deadline: Deadline,
+    publish: impl FnOnce(&Record) -> Result<()>,
+) -> Result<Option<Record>> {
+    jobs.hierarchy()?;
+    let machine = jobs.store.machine()?;
+    let found = jobs.get(&request.id)?;
+    let existing = plan::plan_for_existing(request, &found, !found.read_processes()?.is_empty())?;
+    let protected = ProtectedProcesses::new(mom.home(), request.leader());
+    if existing == Existing::KillFirst {
+        ownership::check_sole_mom(jobs, mom.home(), [&found])?;
+        stop::stop(
+            jobs,
+            &found,
+            Cleanup::ProcessesOnly,
+            &protected,
+            settings.kill_timeout,
+            deadline,
+        )
+        .context("its earlier run")?;
+    }
+
+    let made_by_mom = read::is_made_by_mom(mom, request, &found);
+    let reader = Reader {
+        jobs,
+        mom,
+        settings,
+        request,
+        machine,
+        made_by_mom,
+    };
+    // Until this start has written its own record, a failure takes away the one that was found.
+    let mut record_to_take_back = found.record;
+    let started = place(&reader, deadline, &mut record_to_take_back).and_then(|placement| {
+        let Some(placement) = placement else {
+            return Ok(None);
+        };
+        let admitted =
+            publish(&placement.record).and_then(|()| admit(&reader, &placement.record, deadline));
+        publish_widened(&reader, &placement, admitted.as_ref().ok(), deadline);
+        let record = admitted?;
+        log(request, existing, &record, &placement.why);
+        Ok(Some(record))
+    });
+
+    if started.is_ok() && request.is_new_run() {
+        let _ = jobs.store.clear_failures();
+    }
+    if started.is_err()
+        && existing != Existing::Keep
+        && let Some(record) = record_to_take_back
+        && let Err(error) = take_back(&reader, &record, &protected)
+    {
+        syslog::error(&format!(
+            "job {}: can't take back its failed start: {error:#}",
+            request.id
+        ));
+    }
+    started
+}
+
+/// Step 2. It sets `written` as soon as it has written a record.
+fn place(
+    reader: &Reader,
+    deadline: Deadline,
+    written: &mut Option<Record>,
+) -> Result<Option<Placement>> {
+    let Reader {
+        jobs,
+        mom,
+        settings,
+        request,
+        ..
+    } = *reader;
+    let mut survivors = None;
+    // This goes round twice at most: once the server has been asked, no plan is `Reap`.
+    loop {
+        let gate = jobs.lock(deadline)?;
+        let locked = gate.read_locked(&request.id)?;
+        let snapshot = reader.snapshot(&gate, &locked.job, survivors.as_ref(), deadline)?;
+        reap::clear_stale_marks(jobs, snapshot.moms_jobs.as_ref())?;
+        match plan::plan_start(&snapshot, request)? {
+            Plan::Abandon => return Ok(None),
+            Plan::Reap(suspects) => {
+                survivors = Some(reap::reap(jobs, mom, settings, gate, suspects, deadline)?)
+            }
+            Plan::Place(placement) => {
+                keep_slot_map(jobs, &gate, &snapshot.map)?;
+                // The record comes first, so that a cgroup without one is never ours and half made.
+                locked.write_record(&placement.record)?;
+                *written = Some(placement.record.clone());
+                apply(jobs, &gate, &locked, &placement)?;
+                return Ok(Some(*placement));
+            }
+        }
+    }
+}
+
+fn keep_slot_map(jobs: &Jobs, gate: &Gate, map: &SlotMap) -> Result<()> {
+    if map.kind != SlotKind::Os && jobs.store.kept_slot_map()?.as_ref() != Some(map) {
+        gate.keep_slot_map(map)?;
+    }
+    Ok(())
+}
+
+fn apply(jobs: &Jobs, gate: &Gate, locked: &LockedJob, placement: &Placement) -> Result<()> {
+    jobs.store.clear_missing(&locked.job.id)?;
+    locked.apply(&placement.record.limits())?;
+    for (id, mems) in &placement.widened {
+        memory::widen(&gate.read_locked(id)?, mems)?;
+    }
+    Ok(())
+}
+
+/// Step 4. The ticket is the last thing written, so its presence proves all the rest.
+fn admit(reader: &Reader, placed: &Record, deadline: Deadline) -> Result<Record> {
+    let Reader {
+        jobs, mom, request, ..
+    } = *reader;
+    if let Some(leader) = request.leader() {
+        jobs.cgroup_for(&request.id, Some(placed))?.attach(leader)?;
+    }
+    let seen = LocalJob::new(request.id.clone(), Some(placed.clone()), None, None);
+    let admitted = jobs.change(&seen, deadline, |locked| {
+        // The record is read again, since a neighbour's start can have given it more memory nodes.
+        let Some(record) = locked
+            .job
+            .record
+            .clone()
+            .filter(|_| plan::may_admit(placed, &locked.job))
+        else {
+            return Ok(None);
+        };
+        locked.issue_ticket(&record, mom.home())?;
+        Ok(Some(record))
+    })?;
+    admitted.flatten().ok_or_else(|| {
+        let error = ErrorKind::Node.error(
+            "it was ended or started anew meanwhile",
+            "check the job with qstat -f",
+        );
+        NodeFault::NotThisNode.mark(error)
+    })
+}
+
+/// The job itself is among them if a neighbour widened it before its layout was there to be
+/// corrected.
+fn publish_widened(
+    reader: &Reader,
+    placement: &Placement,
+    admitted: Option<&Record>,
+    deadline: Deadline,
+) {
+    let mut ids: Vec<_> = placement.widened.iter().map(|(id, _)| id.clone()).collect();
+    if admitted.is_some_and(|record| record.layout.mems != placement.record.layout.mems) {
+        ids.push(reader.request.id.clone());
+    }
+    reader.mom.publish_memory_nodes(reader.jobs, &ids, deadline);
+}
+
+/// Undoes a failed start, unless another call has placed the job since.
+fn take_back(reader: &Reader, written: &Record, protected: &ProtectedProcesses) -> Result<()> {
+    let (job, limit) = (
+        reader.jobs.get(&reader.request.id)?,
+        reader.settings.kill_timeout,
+    );
+    if job
+        .record
+        .as_ref()
+        .is_some_and(|record| record.created == written.created)
+    {
+        // The start's own time can be up.
+        stop::stop(
+            reader.jobs,
+            &job,
+            Cleanup::KeepMomsCgroup,
+            protected,
+            limit,
+            Deadline::after(limit),
+        )?;
+    }
+    Ok(())
+}
+
+fn log(request: &StartRequest, existing: Existing, record: &Record, why: &str) {
+    let verb = if existing == Existing::Keep {
+        "placed again"
+    } else {
+        "started"
+    };
+    let slots = if record.slots.is_empty() {
+        String::new()
+    } else {
+        format!(" on slots {}", record.slots)
+    };
+    let (id, user, layout) = (&request.id, &request.user, &record.layout);
+    syslog::info(&format!(
+        "job {id}: {verb} for {user}{slots}: cpus {} mems {} ({why})",
+        layout.cpus, layout.mems
+    ));
+}

@@ -1,0 +1,306 @@
+//! Decides a start: what becomes of an earlier run, whom to ask the server about, and where the job
+//! goes. Pure.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use anyhow::Result;
+
+use super::request::{Reason, StartRequest};
+use crate::{
+    cgroup::Limits,
+    lifecycle::{
+        Basis, LocalJob, Phase, RunId, holding,
+        reap::plan::{Candidate, Suspect, suspects},
+    },
+    machine::{Machine, SlotMap},
+    pbs::{JobId, MomsJobs},
+    placement::{self, Holder, Layout, Placed, Refusal},
+    problem::{ErrorKind, NodeFault},
+    sets::Mems,
+    store::Record,
+};
+
+/// What a start does about whatever it finds under its job's id.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Existing {
+    /// Nothing uses it, so a start that fails takes it away.
+    Replace,
+    /// It is an earlier run: kill its processes, and then replace it.
+    KillFirst,
+    /// It is in use, and has to outlive a start that fails.
+    Keep,
+}
+
+/// The node, as read under the lock.
+pub struct Snapshot {
+    /// Only the part that jobs may use.
+    pub machine: Machine,
+    /// By NUMA node, the bytes in use that no job was promised. `None` if no job states its memory.
+    pub other_memory: Option<BTreeMap<u32, u64>>,
+    pub map: SlotMap,
+    /// What is here of the job itself.
+    pub job: LocalJob,
+    /// Those of its cgroup; empty without one.
+    pub limits: Limits,
+    /// Where its cgroup is or goes.
+    pub cgroup: PathBuf,
+    pub made_by_mom: bool,
+    /// The other jobs, less those that the request ignores.
+    pub neighbours: Vec<Neighbour>,
+    /// `None` if there is no telling.
+    pub moms_jobs: Option<MomsJobs>,
+    pub mom_home: PathBuf,
+    /// This start has already asked the server about its neighbours, and reaped the dead.
+    pub has_reaped: bool,
+    /// Nanoseconds since boot.
+    pub now: u64,
+    /// How many processes the kernel has killed for memory since boot.
+    pub oom_kills: Option<u64>,
+}
+
+pub struct Neighbour {
+    pub job: LocalJob,
+    pub holder: Holder,
+}
+
+#[derive(Debug)]
+pub enum Plan {
+    /// The run that was to be placed anew is gone or ending. Do nothing.
+    Abandon,
+    /// These jobs may be dead. Let go of the lock, reap those that are, and plan again.
+    Reap(Vec<Suspect>),
+    Place(Box<Placement>),
+}
+
+#[derive(Debug)]
+pub struct Placement {
+    pub record: Record,
+    /// The reason for the layout.
+    pub why: String,
+    /// The neighbours that need more memory nodes beside this job.
+    pub widened: Vec<(JobId, Mems)>,
+}
+
+pub fn plan_for_existing(
+    request: &StartRequest,
+    job: &LocalJob,
+    has_processes: bool,
+) -> Result<Existing> {
+    match (&request.reason, &job.record) {
+        (Reason::NewRun { .. }, _) if job.run == RunId::Absent => Ok(Existing::Replace),
+        (Reason::NewRun { .. }, _) => Ok(Existing::KillFirst),
+        (Reason::Resume { .. } | Reason::Relocate { .. }, _) => Ok(Existing::Keep),
+        (Reason::ByHand, Some(record))
+            if has_processes && (record.slots != request.grant.request.slots || job.phase() == Phase::Stuck) =>
+        {
+            Err(ErrorKind::Input.error(
+                format!("it has processes here already, on slots {}", record.slots),
+                "give those slots, or requeue the job with others; cpusetctl reconcile --move gives it those that the server shows",
+            ))
+        }
+        (Reason::ByHand, _) if has_processes || job.ticket.is_some() => Ok(Existing::Keep),
+        (Reason::ByHand, _) => Ok(Existing::Replace),
+    }
+}
+
+/// An error is why the job can't be placed.
+pub fn plan_start(snapshot: &Snapshot, request: &StartRequest) -> Result<Plan> {
+    if is_its_run_gone(&request.reason, &snapshot.job) {
+        return Ok(Plan::Abandon);
+    }
+    let placed = place(snapshot, request);
+    if !snapshot.has_reaped {
+        let is_crowded = matches!(placed, Err(Refusal::TooFew { .. }));
+        let suspects = neighbours_to_ask_about(snapshot, request, is_crowded);
+        if !suspects.is_empty() {
+            return Ok(Plan::Reap(suspects));
+        }
+    }
+    let Placed {
+        layout,
+        why,
+        widened,
+    } = match layout_to_keep(snapshot, request) {
+        Some(layout) => Placed {
+            layout,
+            why: "where it already was".to_owned(),
+            widened: Vec::new(),
+        },
+        None => placed.map_err(|refusal| explain(&refusal, snapshot, request))?,
+    };
+    let by_id = |(index, mems): (usize, Mems)| (snapshot.neighbours[index].job.id.clone(), mems);
+    Ok(Plan::Place(Box::new(Placement {
+        record: new_record(snapshot, request, layout),
+        why,
+        widened: widened.into_iter().map(by_id).collect(),
+    })))
+}
+
+/// Whether the job that was placed as in `placed` may have its ticket. The lock was let go in
+/// between, so it can have been ended, or placed elsewhere by another call.
+pub fn may_admit(placed: &Record, job: &LocalJob) -> bool {
+    let is_where_placed = job.record.as_ref().is_some_and(|record| {
+        record.layout.cpus == placed.layout.cpus && record.layout.units == placed.layout.units
+    });
+    is_where_placed && job.cgroup.is_some() && !job.phase().is_over()
+}
+
+fn is_its_run_gone(reason: &Reason, job: &LocalJob) -> bool {
+    match reason {
+        Reason::NewRun { .. } | Reason::ByHand => false,
+        Reason::Resume { run } => job.run != *run || job.phase().is_over(),
+        Reason::Relocate { run, .. } => job.run != *run || !job.phase().is_settled(),
+    }
+}
+
+fn place(snapshot: &Snapshot, request: &StartRequest) -> Result<Placed, Refusal> {
+    let mut machine = snapshot.machine.clone();
+    if let Some(bytes) = &snapshot.other_memory {
+        machine.set_aside(bytes);
+    }
+    let holders: Vec<_> = snapshot
+        .neighbours
+        .iter()
+        .map(|other| other.holder.clone())
+        .collect();
+    let grant = &request.grant;
+    let place_on = |machine: &Machine| {
+        placement::place(
+            machine,
+            &snapshot.map,
+            grant.policy,
+            &grant.request,
+            &holders,
+        )
+    };
+    // A running job that may have any CPUs stays on its own if it can, and so by its memory.
+    if let Some(record) = &snapshot.job.record
+        && !request.is_new_run()
+        && grant.basis != Basis::Slots
+        && !grant.request.exclusive
+    {
+        let usable = machine.usable.intersection(&record.layout.cpus);
+        if let Ok(placed) = place_on(&Machine {
+            usable,
+            ..machine.clone()
+        }) {
+            return Ok(placed);
+        }
+    }
+    place_on(&machine)
+}
+
+/// The server gives a new job what a neighbour holds only if that neighbour is suspended or dead.
+fn neighbours_to_ask_about(
+    snapshot: &Snapshot,
+    request: &StartRequest,
+    is_crowded: bool,
+) -> Vec<Suspect> {
+    let grant = &request.grant;
+    let candidates = snapshot.neighbours.iter().map(|other| {
+        let has_our_slots = grant.basis == Basis::Slots
+            && other
+                .holder
+                .competes_with(&grant.request, &snapshot.map, grant.policy.mode);
+        Candidate {
+            job: &other.job,
+            is_in_the_way: is_crowded || has_our_slots,
+        }
+    });
+    suspects(
+        candidates,
+        snapshot.moms_jobs.as_ref(),
+        request.is_new_run(),
+    )
+}
+
+/// An admin's second `create` leaves a job where it is.
+fn layout_to_keep(snapshot: &Snapshot, request: &StartRequest) -> Option<Layout> {
+    let (job, slots) = (&snapshot.job, &request.grant.request.slots);
+    if !matches!(request.reason, Reason::ByHand) || job.cgroup.is_none() {
+        return None;
+    }
+    if let Some(record) = &job.record {
+        let is_reusable = record.cgroup.is_some() && job.phase() != Phase::Stuck;
+        return (is_reusable && record.slots == *slots).then(|| record.layout.clone());
+    }
+    // Its record is lost, but a ticket shows that we placed it.
+    let Limits { cpus, mems } = snapshot.limits.clone();
+    let units = holding::pair_up(slots, &cpus, &snapshot.map);
+    (job.ticket.is_some() && !units.is_empty()).then(|| Layout {
+        cpus,
+        mems,
+        units,
+        memory: BTreeMap::new(),
+    })
+}
+
+fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Record {
+    let grant = &request.grant;
+    let mut record = Record::new(
+        &request.user,
+        Some(request.uid),
+        &request.host,
+        snapshot.now,
+    );
+    match grant.basis {
+        Basis::Slots => record.slots = grant.request.slots.clone(),
+        Basis::Count { run_count } => record.run_count = Some(run_count),
+    }
+    record.exclusive = grant.request.exclusive;
+    record.published = grant.policy.may_deviate;
+    record.cgroup = Some(snapshot.cgroup.clone());
+    record.made_by_mom = snapshot.made_by_mom;
+    record.oom_score_adj = Some(oom_score_adj(snapshot, request.uid, &layout));
+    record.oom_kills_before = snapshot.oom_kills;
+    record.layout = layout;
+    if request.is_new_run() {
+        record.leader = request.leader();
+        record.mom = Some(snapshot.mom_home.clone());
+    } else if let Some(same_run) = &snapshot.job.record {
+        record.first_created = Some(same_run.run_started());
+        record.run_count = record.run_count.max(same_run.run_count);
+        record.leader = same_run.leader;
+        record.mom = same_run.mom.clone();
+        record.oom_score_adj = same_run.oom_score_adj.or(record.oom_score_adj);
+        record.oom_kills_before = same_run.oom_kills_before.or(record.oom_kills_before);
+    }
+    record
+}
+
+/// It differs from those of the user's other jobs, since it is all that tells their victims apart
+/// in the kernel's log.
+fn oom_score_adj(snapshot: &Snapshot, uid: u32, layout: &Layout) -> u16 {
+    let records = snapshot
+        .neighbours
+        .iter()
+        .filter_map(|other| other.job.record.as_ref());
+    let of_user = records.filter(|other| other.uid == Some(uid));
+    let taken: Vec<_> = of_user.filter_map(|other| other.oom_score_adj).collect();
+    placement::oom_score_adj(&snapshot.machine, layout.promised(), &taken)
+}
+
+fn explain(refusal: &Refusal, snapshot: &Snapshot, request: &StartRequest) -> anyhow::Error {
+    let (machine, map, host) = (&snapshot.machine, &snapshot.map, &request.host);
+    let (count, wanted) = (
+        map.usable_units(machine).count(),
+        request.grant.request.slots.len(),
+    );
+    let too_few = |free| {
+        ErrorKind::Node.error(
+            format!("it needs {wanted} {}, but only {free} of {host}'s {count} are free", map.noun()),
+            format!("wait for other jobs to end, or qmgr -c 'set node {host} resources_available.ncpus = {count}'"),
+        )
+    };
+    let error = match (refusal, request.grant.basis) {
+        (Refusal::NoSuchCpu(_), Basis::Count { .. }) => too_few(count),
+        (Refusal::TooFew { free, .. }, Basis::Count { .. }) => too_few(*free),
+        _ => refusal.explain(host, machine, map),
+    };
+    let fault = if *refusal == Refusal::NoSlots {
+        NodeFault::NotThisNode
+    } else {
+        NodeFault::Placement
+    };
+    fault.mark(error)
+}

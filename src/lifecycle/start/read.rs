@@ -1,0 +1,146 @@
+//! Reads all that a start is decided from.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::{
+    plan::{Neighbour, Snapshot},
+    request::StartRequest,
+};
+use crate::{
+    lifecycle::{
+        Jobs, LocalJob, Mom, Phase, RunId, gate::Gate, holding, memory, ownership, parent,
+    },
+    machine::{Machine, SlotMap},
+    pbs::{Job, JobId},
+    placement::Holder,
+    settings::Settings,
+    sys::{Deadline, oom, process},
+};
+
+/// What stays the same when a start reads the node for a second time.
+pub struct Reader<'a> {
+    pub jobs: &'a Jobs,
+    pub mom: &'a dyn Mom,
+    pub settings: &'a Settings,
+    pub request: &'a StartRequest,
+    pub machine: Machine,
+    pub made_by_mom: bool,
+}
+
+impl Reader<'_> {
+    /// It also makes the jobs' parent, since only that shows what jobs may use. `survivors` is
+    /// `None` until the server has been asked about the neighbours, and then has what it said of
+    /// those that live.
+    pub fn snapshot(
+        &self,
+        gate: &Gate,
+        job: &LocalJob,
+        survivors: Option<&BTreeMap<JobId, Job>>,
+        deadline: Deadline,
+    ) -> Result<Snapshot> {
+        let Self { jobs, request, .. } = *self;
+        let home = self.mom.home();
+        let available = parent::prepare(jobs, gate, deadline)?;
+        let mut machine = self.machine.clone();
+        machine.restrict(&available.cpus, &available.mems);
+
+        let mut others = jobs.all()?;
+        if request.is_new_run() {
+            ownership::check_sole_mom(jobs, home, &others)?;
+            ownership::mark_parent(jobs, home)?;
+        }
+        others.retain(|other| !request.ignores(&other.id));
+        // Such a cgroup has whatever the mom chose, and will be rewritten by its own prologue.
+        others.retain(|other| !(self.made_by_mom && self.awaits_its_prologue(other)));
+
+        let map = jobs.slot_map(
+            self.settings,
+            &machine,
+            !others.is_empty() || job.run != RunId::Absent,
+        )?;
+        let mut neighbours = Vec::new();
+        for other in others {
+            let described = survivors.and_then(|survivors| survivors.get(&other.id));
+            neighbours.push(Neighbour {
+                holder: self.holder(&other, described, &map)?,
+                job: other,
+            });
+        }
+        let layouts: Vec<_> = neighbours
+            .iter()
+            .map(|other| &other.holder.layout)
+            .collect();
+        let is_memory_stated =
+            request.grant.request.memory > 0 || layouts.iter().any(|layout| layout.promised() > 0);
+        let other_memory =
+            is_memory_stated.then(|| memory::held_by_others(&jobs.store, &machine, &layouts));
+        Ok(Snapshot {
+            other_memory: other_memory.transpose()?,
+            machine,
+            map,
+            job: job.clone(),
+            limits: job.read_limits()?,
+            cgroup: jobs
+                .cgroup_for(&job.id, job.record.as_ref())?
+                .address()
+                .cgroup
+                .clone(),
+            made_by_mom: self.made_by_mom,
+            moms_jobs: if neighbours.is_empty() {
+                None
+            } else {
+                home.job_files()
+            },
+            neighbours,
+            mom_home: home.path.clone(),
+            has_reaped: survivors.is_some(),
+            now: process::uptime(),
+            oom_kills: oom::kill_count(),
+        })
+    }
+
+    /// A job without a record gets its slots from the server's description.
+    fn holder(&self, other: &LocalJob, described: Option<&Job>, map: &SlotMap) -> Result<Holder> {
+        if let Some(job) = described
+            && let Ok(host) = job.exec_host.host(&self.request.host)
+            && other.phase() == Phase::Unrecorded
+        {
+            let record =
+                holding::rebuilt_record(job, host, other.read_limits()?, map, process::uptime());
+            return self.jobs.holder(&LocalJob {
+                record: Some(record),
+                ..other.clone()
+            });
+        }
+        self.jobs.holder(other)
+    }
+
+    fn awaits_its_prologue(&self, other: &LocalJob) -> bool {
+        let is_new_to_us =
+            other.cgroup.is_some() && other.phase() == Phase::Unrecorded && other.ticket.is_none();
+        let is_empty = || other.read_processes().is_ok_and(|pids| pids.is_empty());
+        is_new_to_us && (is_empty() || ownership::has_only_moms_fork(self.mom.home(), other))
+    }
+}
+
+/// Torque built with cgroups makes a job's cgroup before the prologue, and on the job's first node
+/// has moved its fork in by then.
+pub fn is_made_by_mom(mom: &dyn Mom, request: &StartRequest, job: &LocalJob) -> bool {
+    if !request.is_new_run() {
+        return job.record.as_ref().is_some_and(|record| record.made_by_mom);
+    }
+    let Some(cgroup) = job
+        .cgroup
+        .as_ref()
+        .filter(|_| mom.habits().may_make_cgroups)
+    else {
+        return false;
+    };
+    match (&job.record, request.leader()) {
+        (Some(record), _) if record.cgroup.is_some() => record.made_by_mom,
+        (_, Some(leader)) => cgroup.contains(leader.pid),
+        (_, None) => job.ticket.is_none(),
+    }
+}

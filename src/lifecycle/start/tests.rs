@@ -1,0 +1,418 @@
+use anyhow::Result;
+
+use super::{Reason, StartRequest, plan::*};
+use crate::{
+    cgroup::Limits,
+    lifecycle::{Basis, LocalJob, Phase::*, RunId, holding, testing::*},
+    pbs::MomsJobs,
+    placement::Policy,
+    problem::NodeFault,
+    store::Record,
+    sys::process::Identity,
+    text,
+};
+
+const NEW_RUN: Reason = Reason::NewRun { leader: None };
+const NOW: u64 = 99_000_000_000;
+
+fn absent() -> LocalJob {
+    LocalJob::absent(&id(1))
+}
+
+/// The server has been asked already.
+fn snapshot(job: LocalJob, neighbours: &[LocalJob]) -> Snapshot {
+    let neighbour = |job: &LocalJob| Neighbour {
+        holder: holding::holder(
+            job,
+            job.record.as_ref().map(|record| record.layout.cpus.clone()),
+        ),
+        job: job.clone(),
+    };
+    Snapshot {
+        machine: MACHINE.clone(),
+        other_memory: None,
+        map: slot_map(),
+        limits: Limits::default(),
+        cgroup: cgroup_path(&job.id),
+        job,
+        made_by_mom: false,
+        neighbours: neighbours.iter().map(neighbour).collect(),
+        moms_jobs: None,
+        mom_home: "/mom".into(),
+        has_reaped: true,
+        now: NOW,
+        oom_kills: Some(7),
+    }
+}
+
+fn placement(plan: Result<Plan>) -> Placement {
+    match plan.unwrap() {
+        Plan::Place(placement) => *placement,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn cpus(snapshot: &Snapshot, request: &StartRequest) -> String {
+    placement(plan_start(snapshot, request))
+        .record
+        .layout
+        .cpus
+        .to_string()
+}
+
+fn counted(count: &str, reason: Reason) -> StartRequest {
+    let mut request = request(1, count, ALIGN, reason);
+    request.grant.basis = Basis::Count { run_count: 2 };
+    request
+}
+
+fn relocate(job: &LocalJob) -> Reason {
+    Reason::Relocate {
+        run: job.run,
+        awaiting_move: vec![id(5)],
+    }
+}
+
+#[test]
+fn a_rerun_kills_an_earlier_run_in_any_phase_and_a_move_keeps_it() {
+    let plan = |reason, job: &LocalJob| {
+        plan_for_existing(&request(1, "4", EXACT, reason), job, true).unwrap()
+    };
+    for job in PHASES.map(|phase| job_in(phase, 1, "0")) {
+        assert_eq!(plan(NEW_RUN, &job), Existing::KillFirst);
+        assert_eq!(plan(relocate(&job), &job), Existing::Keep);
+        assert_eq!(plan(Reason::Resume { run: job.run }, &job), Existing::Keep);
+    }
+    assert_eq!(plan(NEW_RUN, &absent()), Existing::Replace);
+}
+
+#[test]
+fn an_admin_cannot_give_other_slots_to_a_job_that_has_processes() {
+    for (phase, slots, has_processes, expected) in [
+        (Running, "0", true, Some(Existing::Keep)),
+        (Running, "4", true, None),
+        (Running, "4", false, Some(Existing::Keep)),
+        (Stuck, "0", true, None),
+        (Stuck, "0", false, Some(Existing::Replace)),
+        (Starting, "0", true, Some(Existing::Keep)),
+        (Starting, "0", false, Some(Existing::Replace)),
+        (Unrecorded, "4", true, Some(Existing::Keep)),
+    ] {
+        let request = request(1, slots, EXACT, Reason::ByHand);
+        let plan = plan_for_existing(&request, &job_in(phase, 1, "0"), has_processes);
+        assert_eq!(plan.ok(), expected, "{phase:?} {slots} {has_processes}");
+    }
+}
+
+#[test]
+fn a_move_or_a_resume_is_abandoned_if_its_run_is_gone_or_ending() {
+    let is_abandoned = |job: &LocalJob, reason| {
+        matches!(
+            plan_start(&snapshot(job.clone(), &[]), &request(1, "0", EXACT, reason)),
+            Ok(Plan::Abandon)
+        )
+    };
+    for phase in PHASES {
+        let (job, earlier) = (job_in(phase, 1, "0"), RunId::Recorded(5));
+        assert_eq!(
+            is_abandoned(&job, relocate(&job)),
+            matches!(phase, Starting | Ending | Stuck),
+            "{phase:?}"
+        );
+        assert_eq!(
+            is_abandoned(&job, Reason::Resume { run: job.run }),
+            matches!(phase, Ending | Stuck),
+            "{phase:?}"
+        );
+        assert!(is_abandoned(
+            &job,
+            Reason::Relocate {
+                run: earlier,
+                awaiting_move: Vec::new()
+            }
+        ));
+        assert!(is_abandoned(&job, Reason::Resume { run: earlier }));
+        assert!(is_abandoned(&absent(), relocate(&job)));
+        assert!(!is_abandoned(&job, NEW_RUN) && !is_abandoned(&job, Reason::ByHand));
+    }
+}
+
+#[test]
+fn a_move_keeps_the_runs_identity_and_a_rerun_gets_a_new_one() {
+    let leader = |pid| Some(Identity { pid, started: 1 });
+    let job = with(job_in(Running, 1, "0"), |record| {
+        (record.leader, record.mom, record.run_count) =
+            (leader(40), Some("/first".into()), Some(3));
+        (record.oom_score_adj, record.oom_kills_before) = (Some(123), Some(2));
+    });
+    let summary = |request: &StartRequest| {
+        let record = placement(plan_start(&snapshot(job.clone(), &[]), request)).record;
+        assert_eq!(
+            (record.created, &record.cgroup),
+            (NOW, &Some(cgroup_path(&job.id)))
+        );
+        let run = RunId::Recorded(record.run_started());
+        (
+            run,
+            record.leader,
+            record.mom.unwrap(),
+            record.run_count,
+            record.oom_score_adj == Some(123),
+            record.oom_kills_before,
+        )
+    };
+    assert_eq!(
+        summary(&counted("0", relocate(&job))),
+        (job.run, leader(40), "/first".into(), Some(3), true, Some(2))
+    );
+    let rerun = counted("0", Reason::NewRun { leader: leader(50) });
+    assert_eq!(
+        summary(&rerun),
+        (
+            RunId::Recorded(NOW),
+            leader(50),
+            "/mom".into(),
+            Some(2),
+            false,
+            Some(7)
+        )
+    );
+}
+
+#[test]
+fn only_a_move_ignores_other_jobs_and_only_those_that_await_one() {
+    let ignored = |reason: Reason| {
+        [1, 5, 6].map(|number| request(1, "0", EXACT, reason.clone()).ignores(&id(number)))
+    };
+    assert_eq!(ignored(relocate(&absent())), [true, true, false]);
+    assert_eq!(ignored(NEW_RUN), [true, false, false]);
+}
+
+#[test]
+fn the_server_is_asked_once_about_jobs_that_are_in_the_way_or_that_the_mom_lacks() {
+    let neighbours = [
+        job_in(Running, 2, "0-1"),
+        job_in(Running, 3, "2-3"),
+        job_in(Running, 4, "4-5"),
+    ];
+    let asked = |request: &StartRequest| {
+        let mut neighbours = neighbours.clone();
+        if request.grant.basis != Basis::Slots {
+            neighbours = neighbours.map(|job| with(job, |record| record.slots = set("")));
+        }
+        let moms_jobs = Some(MomsJobs::listed(&[id(3), id(4)]));
+        match plan_start(
+            &Snapshot {
+                has_reaped: false,
+                moms_jobs,
+                ..snapshot(absent(), &neighbours)
+            },
+            request,
+        ) {
+            Ok(Plan::Reap(suspects)) => suspects
+                .iter()
+                .map(|suspect| suspect.job.id.sequence())
+                .collect(),
+            _ => String::new(),
+        }
+    };
+    assert_eq!(asked(&request(1, "6", EXACT, NEW_RUN)), "2");
+    assert_eq!(asked(&request(1, "4", EXACT, NEW_RUN)), "42");
+    assert_eq!(asked(&request(1, "4", EXACT, Reason::ByHand)), "4");
+    assert_eq!(asked(&request(1, "6", EXACT, Reason::ByHand)), "");
+    assert_eq!(asked(&counted("0-1", Reason::ByHand)), "");
+    assert_eq!(asked(&counted("0-2", Reason::ByHand)), "234");
+}
+
+#[test]
+fn after_a_silent_server_a_neighbour_keeps_cpus_that_it_holds_under_other_slots() {
+    for phase in PHASES
+        .into_iter()
+        .filter(|phase| !matches!(phase, Unrecorded | Suspended))
+    {
+        let neighbour = with(job_in(phase, 2, "0"), |record| {
+            record.layout.units = [(7, set("0"))].into()
+        });
+        let node = snapshot(absent(), &[neighbour]);
+        let refusal = plan_start(&node, &request(1, "0", EXACT, NEW_RUN)).unwrap_err();
+        assert_eq!(
+            NodeFault::of(&refusal),
+            Some(NodeFault::Placement),
+            "{phase:?}"
+        );
+        assert_ne!(
+            cpus(
+                &node,
+                &request(
+                    1,
+                    "0",
+                    Policy {
+                        may_deviate: true,
+                        ..EXACT
+                    },
+                    NEW_RUN
+                )
+            ),
+            "0"
+        );
+    }
+}
+
+#[test]
+fn a_refusal_names_the_cure_for_what_the_server_grants() {
+    let neighbour = with(job_in(Running, 2, "0-5"), |record| record.slots = set(""));
+    let refusal = |request| {
+        plan_start(
+            &snapshot(absent(), std::slice::from_ref(&neighbour)),
+            &request,
+        )
+        .unwrap_err()
+    };
+    assert!(
+        text::message(&refusal(counted("0-2", NEW_RUN)))
+            .contains("needs 3 CPUs, but only 2 of n1's 8")
+    );
+    assert!(
+        text::message(&refusal(counted("0-8", NEW_RUN))).contains("resources_available.ncpus = 8")
+    );
+    assert!(text::message(&refusal(request(1, "0-8", ALIGN, NEW_RUN))).contains("np=8"));
+    assert_eq!(
+        NodeFault::of(&refusal(request(1, "", EXACT, NEW_RUN))),
+        Some(NodeFault::NotThisNode)
+    );
+}
+
+#[test]
+fn a_resumed_job_stays_on_its_cpus_while_those_are_free() {
+    let job = job_in(Suspended, 1, "6-7");
+    let (resume, alone) = (Reason::Resume { run: job.run }, snapshot(job.clone(), &[]));
+    assert_eq!(cpus(&alone, &counted("0-1", resume.clone())), "6-7");
+    assert_eq!(
+        cpus(
+            &snapshot(job.clone(), &[job_in(Running, 2, "7")]),
+            &counted("0-1", resume.clone())
+        ),
+        "4-5"
+    );
+    assert_eq!(cpus(&alone, &counted("0-1", NEW_RUN)), "0-1");
+    assert_eq!(
+        cpus(&alone, &request(1, "0-1", ALIGN, relocate(&job))),
+        "0-1"
+    );
+    let mut exclusive = counted("0", resume);
+    exclusive.grant.request.exclusive = true;
+    assert_eq!(cpus(&alone, &exclusive), "0-7");
+}
+
+#[test]
+fn a_repeated_create_leaves_a_job_where_we_placed_it() {
+    let placed = |phase| {
+        let mut job = job_in(phase, 1, "6-7");
+        job.record
+            .iter_mut()
+            .for_each(|record| record.slots = set("0-1"));
+        job
+    };
+    let mom_made = LocalJob {
+        cgroup: Some(cgroup(&id(1))),
+        ..placed(Unconfined)
+    };
+    for (job, slots, reason, expected) in [
+        (placed(Running), "0-1", Reason::ByHand, "6-7"),
+        (placed(Starting), "0-1", Reason::ByHand, "6-7"),
+        (placed(Unrecorded), "0-1", Reason::ByHand, "6-7"),
+        (placed(Unrecorded), "0", Reason::ByHand, "0"),
+        (
+            LocalJob {
+                ticket: None,
+                ..placed(Unrecorded)
+            },
+            "0-1",
+            Reason::ByHand,
+            "0-1",
+        ),
+        (
+            LocalJob {
+                cgroup: None,
+                ..placed(Running)
+            },
+            "0-1",
+            Reason::ByHand,
+            "0-1",
+        ),
+        (placed(Running), "2-3", Reason::ByHand, "2-3"),
+        (placed(Stuck), "0-1", Reason::ByHand, "0-1"),
+        (mom_made, "0-1", Reason::ByHand, "0-1"),
+        (placed(Running), "0-1", NEW_RUN, "0-1"),
+    ] {
+        let node = Snapshot {
+            limits: limits("6-7"),
+            ..snapshot(job, &[])
+        };
+        assert_eq!(
+            cpus(&node, &request(1, slots, EXACT, reason)),
+            expected,
+            "{:?}",
+            node.job
+        );
+    }
+}
+
+#[test]
+fn a_users_jobs_get_unlike_oom_scores_and_a_neighbour_that_is_crowded_is_widened() {
+    let score = |neighbours: &[LocalJob]| {
+        placement(plan_start(
+            &snapshot(absent(), neighbours),
+            &request(1, "0", EXACT, NEW_RUN),
+        ))
+        .record
+        .oom_score_adj
+    };
+    let alone = score(&[]);
+    let of = |uid| {
+        with(job_in(Running, 2, "1"), |record| {
+            (record.uid, record.oom_score_adj) = (Some(uid), alone)
+        })
+    };
+    assert!(alone > Some(1) && score(&[of(UID)]) != alone && score(&[of(UID + 1)]) == alone);
+
+    let neighbour = with(job_in(Running, 2, "1"), |record| {
+        record.layout.memory = [(0, 3 << 30)].into()
+    });
+    let mut large = request(1, "0", EXACT, NEW_RUN);
+    large.grant.request.memory = 4 << 30;
+    let widened = |other_memory| {
+        let node = Snapshot {
+            other_memory,
+            ..snapshot(absent(), std::slice::from_ref(&neighbour))
+        };
+        placement(plan_start(&node, &large)).widened
+    };
+    assert_eq!(widened(None), []);
+    assert_eq!(widened(Some([(0, 2 << 30)].into())), [(id(2), set("0-1"))]);
+}
+
+#[test]
+fn a_job_gets_its_ticket_only_if_it_is_still_as_it_was_placed() {
+    let starting = job_in(Starting, 1, "0-1");
+    let placed: Record = starting.record.clone().unwrap();
+    for phase in PHASES {
+        assert_eq!(
+            may_admit(&placed, &job_in(phase, 1, "0-1")),
+            matches!(phase, Starting | Running | Suspended),
+            "{phase:?}"
+        );
+    }
+    assert!(may_admit(
+        &placed,
+        &with(starting.clone(), |record| record.layout.mems = set("0-1"))
+    ));
+    assert!(!may_admit(
+        &placed,
+        &with(starting.clone(), |record| record.layout.cpus = set("2-3"))
+    ));
+    assert!(!may_admit(
+        &placed,
+        &with(starting, |record| record.layout.units.clear())
+    ));
+}

@@ -1,0 +1,208 @@
+//! The end of a job: no new tasks, no processes, no cgroup and no record, in that order.
+//!
+//! The first two go on even without the lock, so that a call that hangs can't keep an ended job
+//! running.
+
+mod kill;
+pub(super) mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+pub use self::{
+    kill::ProtectedProcesses,
+    plan::{Cleanup, EndNotice},
+};
+use self::{
+    kill::Watch,
+    plan::{LockState, Remains, Step},
+};
+use super::{Jobs, LocalJob, Mom, RunId, gate::LockedJob, ownership};
+use crate::{
+    pbs::{JobId, MomHome},
+    problem::ErrorKind,
+    settings::Settings,
+    store::Record,
+    sys::{
+        Deadline,
+        process::{self, Pid},
+        syslog,
+    },
+};
+
+/// How long a round waits for the lock before it kills without.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Whether the mom's notice of an end is about an earlier run than `job`, which then has to be
+/// spared.
+pub fn must_spare(notice: EndNotice, job: &LocalJob) -> bool {
+    job.record.as_ref().is_some_and(|record| {
+        let living_leader = record.leader.filter(|leader| leader.is_alive());
+        plan::is_of_earlier_run(notice, record, living_leader.map(|leader| leader.pid))
+    })
+}
+
+/// Ends a job on the word of the mom or an admin, and logs that.
+pub fn end(
+    jobs: &Jobs,
+    mom: &dyn Mom,
+    settings: &Settings,
+    job: &LocalJob,
+    cleanup: Cleanup,
+    deadline: Deadline,
+) -> Result<()> {
+    let protected = ProtectedProcesses::new(mom.home(), None);
+    if stop(
+        jobs,
+        job,
+        cleanup,
+        &protected,
+        settings.kill_timeout,
+        deadline,
+    )? && job.run != RunId::Absent
+    {
+        let freed = match &job.record {
+            Some(Record {
+                cgroup: Some(_),
+                layout,
+                ..
+            }) => format!(": cpus {} mems {} are free", layout.cpus, layout.mems),
+            _ => String::new(),
+        };
+        syslog::info(&format!("job {}: ended{freed}", job.id));
+    }
+    Ok(())
+}
+
+/// Before a run that is only observed.
+pub fn end_earlier_run(
+    jobs: &Jobs,
+    mom: &dyn Mom,
+    settings: &Settings,
+    id: &JobId,
+    deadline: Deadline,
+) -> Result<()> {
+    let earlier = jobs.get(id)?;
+    ownership::check_sole_mom(jobs, mom.home(), [&earlier])?;
+    if earlier.record.is_some() {
+        end(
+            jobs,
+            mom,
+            settings,
+            &earlier,
+            Cleanup::KeepMomsCgroup,
+            deadline,
+        )?;
+    }
+    Ok(())
+}
+
+/// So that a prologue that is killed early doesn't leave the job an earlier run's ticket.
+pub fn withdraw_earlier_ticket(jobs: &Jobs, mom: &MomHome, id: &JobId) -> Result<()> {
+    if jobs.store.ticket(id).is_some() {
+        ownership::check_sole_mom(jobs, mom, [&jobs.get(id)?])?;
+        jobs.store.withdraw_ticket(id)?;
+    }
+    Ok(())
+}
+
+/// False if the run in `seen` has gone by other means. Each round checks the run first, so a later
+/// one is left alone, unless it starts in the very moment of a round that has no lock.
+pub(super) fn stop(
+    jobs: &Jobs,
+    seen: &LocalJob,
+    cleanup: Cleanup,
+    protected: &ProtectedProcesses,
+    kill_timeout: Duration,
+    deadline: Deadline,
+) -> Result<bool> {
+    let mut watch = Watch::new(kill_timeout);
+    loop {
+        let gate = jobs.lock(deadline.at_most(LOCK_PATIENCE));
+        let locked = gate
+            .as_ref()
+            .ok()
+            .map(|gate| gate.read_locked(&seen.id))
+            .transpose()?;
+        let job = match &locked {
+            Some(locked) => locked.job.clone(),
+            None => jobs.get(&seen.id)?,
+        };
+        if job.run != seen.run {
+            return Ok(false);
+        }
+        let withdrawn = jobs.store.withdraw_ticket(&job.id);
+        let lock = match (&withdrawn, &gate) {
+            (Ok(()), Ok(_)) => LockState::Held,
+            (Ok(()), Err(error)) if ErrorKind::of(error) == ErrorKind::Transient => LockState::Busy,
+            _ => LockState::Broken,
+        };
+        let is_complete = kill::round(jobs, &job, plan::treatment(&job, cleanup, lock), protected)?;
+        let remains = if is_complete {
+            Remains::Nothing
+        } else {
+            watch.remains(&job)?
+        };
+        match (
+            plan::next_stop_step(job.phase(), lock, remains, deadline.has_passed()),
+            locked,
+        ) {
+            (Step::Repeat, _) => {}
+            (Step::Fail, _) | (_, None) => {
+                let cause = withdrawn.err().or(gate.err());
+                return Err(cause.expect("a step fails only where the lock or the ticket has"));
+            }
+            (Step::Finish, _) if cleanup == Cleanup::ProcessesOnly => return Ok(true),
+            (Step::Finish, Some(locked)) => return locked.forget().map(|()| true),
+            (Step::MarkEnding, Some(locked)) => mark_ending(&locked),
+            (Step::MarkStuck, Some(locked)) => return Err(mark_stuck(&locked, &jobs.host)),
+        }
+        // Others get the lock between the rounds, so that one stuck job doesn't hold up the node.
+        drop(gate);
+        watch.next_count.pause();
+    }
+}
+
+/// The killing goes on even if `/run` is full.
+fn mark_ending(locked: &LockedJob) {
+    if let Some(record) = locked.job.record.clone() {
+        let _ = locked.write_record(&Record {
+            ending: true,
+            ..record
+        });
+    }
+}
+
+/// Returns the error for the admin.
+fn mark_stuck(locked: &LockedJob, host: &str) -> anyhow::Error {
+    let (job, cgroup) = (&locked.job, locked.job.cgroup.as_ref());
+    let mut record = job
+        .record
+        .clone()
+        .unwrap_or_else(|| Record::new("", None, host, process::uptime()));
+    record.stuck = true;
+    record.cgroup = cgroup.map(|cgroup| cgroup.address().cgroup.clone());
+    if let Err(error) = locked.write_record(&record) {
+        syslog::error(&format!("job {}: {error:#}", job.id));
+    }
+    let pids: Vec<_> = job
+        .read_processes()
+        .unwrap_or_default()
+        .iter()
+        .take(10)
+        .map(Pid::to_string)
+        .collect();
+    let cpus = cgroup
+        .and_then(|cgroup| cgroup.requested_cpus().ok())
+        .unwrap_or_default();
+    ErrorKind::Node.error(
+        format!(
+            "stuck: processes {} survive SIGKILL, so CPUs {cpus} stay held",
+            pids.join(" ")
+        ),
+        "free them (often a hung mount) and run cpusetctl reconcile, or reboot the node",
+    )
+}

@@ -1,0 +1,185 @@
+//! Jobs, answers and a machine for the tests of the life cycle's decisions. None of it touches the
+//! system.
+
+use std::{path::PathBuf, sync::LazyLock};
+
+use super::{
+    Basis, Grant, Habits, LocalJob, Phase,
+    start::{Reason, StartRequest},
+};
+use crate::{
+    cgroup::{Hierarchy, JobCgroup, Limits, Version},
+    machine::{self, Machine, SlotKind, SlotMap},
+    pbs::{Answer, Job, JobId, ServerNode, test_job},
+    placement::{Layout, MemoryNodes, Mode, Policy, Request},
+    sets::{Cpus, Set},
+    store::Record,
+    ticket::Ticket,
+};
+
+pub const HOST: &str = "n1";
+pub const UID: u32 = 1000;
+pub const PHASES: [Phase; 7] = [
+    Phase::Starting,
+    Phase::Running,
+    Phase::Suspended,
+    Phase::Ending,
+    Phase::Stuck,
+    Phase::Unconfined,
+    Phase::Unrecorded,
+];
+pub const EXACT: Policy = Policy {
+    mode: Mode::Exact,
+    may_deviate: false,
+    mems: MemoryNodes::Local,
+};
+pub const ALIGN: Policy = Policy {
+    mode: Mode::Align,
+    may_deviate: true,
+    ..EXACT
+};
+pub const SLOTS: Habits = Habits {
+    grants_slots: true,
+    reports_suspension: false,
+    may_make_cgroups: true,
+    republishes: false,
+    memory_option: "",
+};
+pub const COUNTS: Habits = Habits {
+    grants_slots: false,
+    reports_suspension: true,
+    may_make_cgroups: false,
+    republishes: true,
+    memory_option: "",
+};
+
+/// Two NUMA nodes of four CPUs and 8 GiB.
+pub static MACHINE: LazyLock<Machine> =
+    LazyLock::new(|| machine::from_description("pack:2 [numa(memory=8GiB)] core:4 pu:1").unwrap());
+
+pub fn slot_map() -> SlotMap {
+    SlotMap::new(&MACHINE, SlotKind::Os, &Cpus::default())
+}
+
+pub fn set<K>(list: &str) -> Set<K> {
+    list.parse().unwrap()
+}
+
+pub fn id(number: u32) -> JobId {
+    format!("{number}.srv").parse().unwrap()
+}
+
+pub fn limits(cpus: &str) -> Limits {
+    Limits {
+        cpus: set(cpus),
+        mems: set("0"),
+    }
+}
+
+pub fn cgroup_path(id: &JobId) -> PathBuf {
+    format!("/jobs/{id}").into()
+}
+
+pub fn cgroup(id: &JobId) -> JobCgroup {
+    JobCgroup::at(
+        &Hierarchy {
+            version: Version::V2,
+            mount: "/nowhere".into(),
+            under_systemd: false,
+        },
+        cgroup_path(id),
+    )
+}
+
+/// On the slots and CPUs of `list`. A higher `number` has started later.
+pub fn job_in(phase: Phase, number: u32, list: &str) -> LocalJob {
+    let (id, cpus) = (id(number), set(list));
+    let units = Cpus::iter(&cpus)
+        .map(|cpu| (cpu, set(&cpu.to_string())))
+        .collect();
+    let has_cgroup = phase != Phase::Unconfined;
+    let record = Record {
+        slots: set(list),
+        layout: Layout {
+            cpus,
+            mems: set("0"),
+            units,
+            ..Layout::default()
+        },
+        cgroup: has_cgroup.then(|| cgroup_path(&id)),
+        suspended: phase == Phase::Suspended,
+        ending: phase == Phase::Ending,
+        stuck: phase == Phase::Stuck,
+        ..Record::new("user", Some(UID), HOST, u64::from(number) * 1_000_000_000)
+    };
+    let ticket = phase.is_settled().then_some(Ticket {
+        uid: Some(UID),
+        cpuset: None,
+    });
+    let cgroup = has_cgroup.then(|| (cgroup(&id), u64::from(number)));
+    LocalJob::new(
+        id,
+        Some(record).filter(|_| phase != Phase::Unrecorded),
+        ticket,
+        cgroup,
+    )
+}
+
+pub fn with(mut job: LocalJob, change: impl FnOnce(&mut Record)) -> LocalJob {
+    change(job.record.as_mut().unwrap());
+    job
+}
+
+/// `slots` are on this node, unless they name their host.
+pub fn described(number: u32, state: &str, slots: &str, comment: &str) -> Job {
+    let exec_host = if slots.is_empty() || slots.contains('/') {
+        slots.to_owned()
+    } else {
+        format!("{HOST}/{slots}")
+    };
+    Job {
+        id: id(number),
+        ..test_job(&[
+            ("job_state", state),
+            ("exec_host", &exec_host),
+            ("comment", comment),
+        ])
+    }
+}
+
+pub fn found(number: u32, state: &str, slots: &str) -> Answer<Job> {
+    Answer::Found(described(number, state, slots, ""))
+}
+
+/// What `pbsnodes` says of a node that runs those jobs.
+pub fn listing(numbers: &[u32]) -> ServerNode {
+    let jobs = numbers
+        .iter()
+        .map(|&number| (id(number), set("0")))
+        .collect();
+    ServerNode {
+        name: HOST.into(),
+        jobs,
+        ..ServerNode::default()
+    }
+}
+
+pub fn request(number: u32, slots: &str, policy: Policy, reason: Reason) -> StartRequest {
+    let request = Request {
+        slots: set(slots),
+        ..Request::default()
+    };
+    let grant = Grant {
+        request,
+        policy,
+        basis: Basis::Slots,
+    };
+    StartRequest {
+        id: id(number),
+        user: "user".into(),
+        uid: UID,
+        host: HOST.into(),
+        grant,
+        reason,
+    }
+}

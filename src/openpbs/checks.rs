@@ -1,0 +1,100 @@
+//! `doctor`'s checks of whether this OpenPBS mom has our hook, and no rival to it.
+
+use anyhow::Result;
+
+use super::{
+    OpenPbs,
+    grant::natural_vnode,
+    setup::{self, EVENTS, HOOK},
+};
+use crate::{
+    doctor::{Check, Verdict, advice, fault, fine, skipped},
+    pbs::{conf, short_name},
+    setup::Programs,
+    sys::{Deadline, files},
+};
+
+const CURE: &str = "cpusetctl setup, as root on the server's host";
+
+pub fn of_wiring(mom: &OpenPbs, deadline: Deadline) -> Vec<Check> {
+    vec![
+        Check::of("hook", hook(mom)),
+        Check::of("vnode", vnode(mom, deadline)),
+        Check::of("other hooks", other_hooks(mom)),
+    ]
+}
+
+fn hook(mom: &OpenPbs) -> Result<Verdict> {
+    let hooks = mom.home.private().join("hooks");
+    let read = |kind: &str| files::read(&hooks.join(format!("{HOOK}.{kind}")));
+    let (Ok(definition), Ok(script)) = (read("HK"), read("PY")) else {
+        return skipped("only root can read the mom's hooks");
+    };
+    let Some((definition, script)) = definition.zip(script) else {
+        return fault(format!("this mom has no hook called {HOOK}"), CURE);
+    };
+    let value = |name: &str| {
+        definition
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
+    };
+    if value("enabled") == Some("false")
+        || !EVENTS
+            .split(',')
+            .all(|event| value("event").is_some_and(|events| events.contains(event)))
+    {
+        return fault("the hook is disabled, or lacks events", CURE);
+    }
+    if script.trim() != setup::script(&Programs::find()?, mom.settings)?.trim() {
+        return fault(
+            "the hook is from another release, or calls cpusetctl by another path",
+            CURE,
+        );
+    }
+    let (alarm, needed) = (
+        value("alarm")
+            .and_then(|seconds| seconds.parse().ok())
+            .unwrap_or(30),
+        setup::alarm(mom.settings),
+    );
+    if alarm < needed {
+        return fault(
+            format!("the hook can take {needed} s, but is killed after {alarm} s"),
+            format!("qmgr -c 'set hook {HOOK} alarm = {needed}'"),
+        );
+    }
+    fine(format!("in {}", hooks.display()))
+}
+
+/// The hook can put the node's report only on the vnode that has the mom's own name.
+fn vnode(mom: &OpenPbs, deadline: Deadline) -> Result<Verdict> {
+    let name = match conf::path("PBS_MOM_NODE_NAME") {
+        Some(name) => name.display().to_string(),
+        None => short_name(&nix::unistd::gethostname()?.to_string_lossy()).to_string(),
+    };
+    match natural_vnode(mom, &mom.settings.node_name()?, deadline) {
+        Ok(Some(natural)) if natural.vnode.eq_ignore_ascii_case(&name) => {
+            fine(format!("the node's report goes on {name}"))
+        }
+        Ok(Some(natural)) => advice(
+            format!(
+                "the mom calls itself {name} and the server calls it {}, so audit --cluster gets no report",
+                natural.vnode
+            ),
+            format!(
+                "put PBS_MOM_NODE_NAME={} into /etc/pbs.conf and restart pbs_mom with -p; if pbsnodes -v {name} shows a vnode, qmgr -c 'delete node {name}'",
+                natural.vnode
+            ),
+        ),
+        Ok(None) => skipped("the server has no vnode for this host"),
+        Err(_) => skipped("the server can't be asked"),
+    }
+}
+
+fn other_hooks(mom: &OpenPbs) -> Result<Verdict> {
+    if files::names(&mom.home.private().join("hooks")).is_err() {
+        return skipped("only root can read the mom's hooks");
+    }
+    setup::check_no_other_manager(&mom.home)?;
+    fine("none manages cpusets")
+}

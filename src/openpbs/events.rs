@@ -1,0 +1,172 @@
+//! What each event of a job means.
+
+use anyhow::Result;
+
+use super::{OpenPbs, grant};
+use crate::{
+    lifecycle::{
+        Jobs, Mom, RunId,
+        health::{self, Health},
+        memory,
+        start::{self, Reason, StartRequest},
+        stop::{self, Cleanup, EndNotice},
+    },
+    pbs::{JobId, exec_vnode::Vnodes},
+    placement::{Mode, Request},
+    problem::ErrorKind,
+    store::Record,
+    sys::{
+        Deadline,
+        process::{self, Identity, Pid},
+        syslog, user,
+    },
+    text,
+};
+
+/// One event of one job. A method that returns a record has a layout for the hook to publish.
+pub struct JobEvent<'a> {
+    pub jobs: &'a Jobs,
+    pub mom: &'a OpenPbs<'a>,
+    pub id: &'a JobId,
+    pub user: &'a str,
+    pub vnodes: &'a Vnodes,
+    pub deadline: Deadline,
+}
+
+impl JobEvent<'_> {
+    pub fn begin(&self) -> Result<Option<Record>> {
+        let Self {
+            jobs,
+            mom,
+            id,
+            user,
+            deadline,
+            ..
+        } = *self;
+        if mom.settings.mode == Mode::Observe {
+            if let Err(error) = stop::end_earlier_run(jobs, mom, mom.settings, id, deadline) {
+                syslog::warning(&format!("job {id}: {}", text::message(&error)));
+            }
+            syslog::info(&format!(
+                "job {id}: observed for {user} on {}: not confined",
+                self.vnodes.exec_vnode
+            ));
+            return Ok(None);
+        }
+        let note_failure = |error: &_, request: Option<&Request>| {
+            Health::within(health::TIME_LIMIT, jobs, mom, mom.settings)
+                .note_failure(id, error, request);
+        };
+        let request = self
+            .request(Reason::NewRun { leader: None })
+            .inspect_err(|error| note_failure(error, None))?;
+        self.start(&request)
+            .inspect_err(|error| note_failure(error, Some(&request.grant.request)))
+    }
+
+    /// Also after a resize. A job that began before `setup` stays as it is.
+    pub fn resume(&self) -> Result<Option<Record>> {
+        let job = self.jobs.get(self.id)?;
+        if job.cgroup.is_none() {
+            return Ok(None);
+        }
+        self.start(&self.request(Reason::Resume { run: job.run })?)
+    }
+
+    /// For a task that the mom launches, or with `must_be_users` for one that `pbs_attach` names:
+    /// that lets any user name any pid.
+    pub fn attach(&self, pid: Pid, must_be_users: bool) -> Result<Option<Record>> {
+        let job = self.jobs.get(self.id)?;
+        let is_ready = job.cgroup.is_some() && job.ticket.is_some();
+        // A begin that fails stops the job, so a job that we know nothing of began before `setup`.
+        if job.run == RunId::Absent || self.mom.settings.mode == Mode::Observe && !is_ready {
+            return Ok(None);
+        }
+        let refuse = |cause: &str| Err(ErrorKind::Node.error(cause, "cpusetctl reconcile"));
+        let ticket = match (&job.cgroup, &job.ticket) {
+            (None, _) => return refuse("its cpuset is gone"),
+            (_, None) => return refuse("it has ended on this node, or its start didn't finish"),
+            (_, Some(ticket)) => ticket,
+        };
+        let Some(task) = Identity::of(pid).filter(|_| pid > 1 && !self.mom.home.is_daemon(pid))
+        else {
+            return refuse(&format!("process {pid} is no task"));
+        };
+        if must_be_users && ticket.uid != process::real_uid(pid) {
+            return Err(ErrorKind::Input.error(
+                format!("process {pid} is not its user's"),
+                "attach only the user's own processes",
+            ));
+        }
+        self.jobs.attach(&job, task)?;
+        Ok(job.record)
+    }
+
+    /// The server gives a suspended job's CPUs away.
+    pub fn suspend(&self) -> Result<()> {
+        let seen = self.jobs.get(self.id)?;
+        let changed = self.jobs.change(&seen, self.deadline, |locked| {
+            match locked.job.record.clone() {
+                Some(record) => locked.write_record(&Record {
+                    suspended: true,
+                    ..record
+                }),
+                None => Ok(()),
+            }
+        });
+        changed.map(drop)
+    }
+
+    /// For both end and abort, of which either, both or neither can come.
+    pub fn end(&self) -> Result<()> {
+        let Self {
+            jobs,
+            mom,
+            deadline,
+            ..
+        } = *self;
+        let job = jobs.get(self.id)?;
+        let run_count = Some(self.vnodes.run_count).filter(|&count| count > 0);
+        if stop::must_spare(
+            EndNotice {
+                run_count,
+                ..EndNotice::default()
+            },
+            &job,
+        ) {
+            return Ok(());
+        }
+        memory::report_kills(&job, mom.habits());
+        stop::end(jobs, mom, mom.settings, &job, Cleanup::Everything, deadline)
+    }
+
+    fn request(&self, reason: Reason) -> Result<StartRequest> {
+        let Self {
+            jobs,
+            mom,
+            deadline,
+            ..
+        } = *self;
+        let look_up = || user::uid_of(self.user, deadline.at_most(mom.settings.client_timeout));
+        Ok(StartRequest {
+            id: self.id.clone(),
+            user: self.user.to_owned(),
+            host: jobs.host.clone(),
+            grant: grant::grant(mom, self.vnodes, &jobs.host, deadline)?,
+            uid: deadline.retry(look_up)?,
+            reason,
+        })
+    }
+
+    /// The hook publishes the layout from our answer, before any task starts.
+    fn start(&self, request: &StartRequest) -> Result<Option<Record>> {
+        start::start(
+            self.jobs,
+            self.mom,
+            self.mom.settings,
+            request,
+            self.deadline,
+            |_| Ok(()),
+        )
+    }
+}

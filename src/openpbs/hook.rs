@@ -1,0 +1,228 @@
+//! Answers the Python hook. Each line of the answer is something for the hook to set:
+//! `JOBID RESOURCE VALUE`, `node RESOURCE VALUE`, or `offline`, `online` or `comment` with
+//! `VNODE COMMENT`.
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use serde_json::json;
+
+use super::{
+    OpenPbs,
+    events::JobEvent,
+    grant,
+    service::{self, Change},
+};
+use crate::{
+    lifecycle::{
+        Jobs, Mom,
+        health::{self, Health},
+        reap,
+    },
+    pbs::{
+        Answer, JobId, MomsJobs, ServerNode,
+        exec_vnode::Vnodes,
+        report::{Flags, Report, Reported},
+    },
+    sets::{Cpus, Mems},
+    sys::{Deadline, process::Pid, syslog},
+    text,
+};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Event {
+    Begin,
+    Launch,
+    Attach,
+    Suspend,
+    Resume,
+    Resize,
+    End,
+    Abort,
+    Periodic,
+}
+
+/// What the hook has told us.
+pub struct Hook<'a> {
+    pub jobs: &'a Jobs,
+    pub mom: &'a OpenPbs<'a>,
+    pub event: Event,
+    /// The event's job; for `Periodic`, all of the mom's.
+    pub ids: &'a [String],
+    pub user: &'a str,
+    pub vnodes: Vnodes,
+    /// The process to attach.
+    pub pid: Pid,
+    /// The mom's own name, which is that of the vnode that the hook would put the report on.
+    pub moms_name: &'a str,
+    /// It understands lines about vnodes. One that an earlier release imported doesn't.
+    pub sets_state: bool,
+}
+
+impl Hook<'_> {
+    /// `invalid_settings` is why the settings file can't be used. That fails only `Begin`; the
+    /// other events go by the last valid copy. Lines can be added to `answer` even if the event
+    /// fails.
+    pub fn answer(
+        &self,
+        invalid_settings: Option<anyhow::Error>,
+        answer: &mut String,
+    ) -> Result<()> {
+        let are_settings_valid = invalid_settings.is_none();
+        let result = match (self.event, invalid_settings) {
+            (Event::Periodic, _) => return self.periodic(are_settings_valid, answer),
+            (Event::Begin, Some(error)) => Err(error),
+            _ => self.job_event(answer),
+        };
+        if self.event == Event::Begin && result.is_err() {
+            self.service_state(None, are_settings_valid, answer);
+        }
+        result
+    }
+
+    fn job_event(&self, answer: &mut String) -> Result<()> {
+        let Self {
+            jobs, mom, user, ..
+        } = *self;
+        let id = &self.ids.first().map_or("", String::as_str).parse()?;
+        let event = JobEvent {
+            jobs,
+            mom,
+            id,
+            user,
+            vnodes: &self.vnodes,
+            deadline: mom.settings.start_deadline(),
+        };
+        let record = match self.event {
+            Event::Begin => event.begin(),
+            Event::Launch => event.attach(self.pid, false),
+            Event::Attach => event.attach(self.pid, true).map(|_| None),
+            Event::Suspend => event.suspend().map(|()| None),
+            Event::Resume | Event::Resize => event.resume(),
+            Event::End | Event::Abort => event.end().map(|()| None),
+            Event::Periodic => Ok(None),
+        };
+        if let Some(record) = record.with_context(|| format!("job {id}"))? {
+            *answer += &self.layout(id, &record.layout.cpus, &record.layout.mems);
+        }
+        Ok(())
+    }
+
+    /// Reaps, takes the node out of service or brings it back, and publishes what the kernel has.
+    fn periodic(&self, are_settings_valid: bool, answer: &mut String) -> Result<()> {
+        let Self { jobs, mom, .. } = *self;
+        let deadline = mom.settings.start_deadline();
+        let listed: Vec<_> = self.ids.iter().filter_map(|id| id.parse().ok()).collect();
+        let own_vnode = grant::natural_vnode(mom, &jobs.host, deadline).unwrap_or_default();
+        let swept = reap::sweep(
+            jobs,
+            mom,
+            mom.settings,
+            &MomsJobs::listed(&listed),
+            deadline,
+        );
+        let report = swept.and_then(|()| self.report(&listed, deadline));
+        // A node whose clean-up fails has to leave service all the more.
+        self.service_state(own_vnode.as_ref(), are_settings_valid, answer);
+        let report = report?;
+        for Reported {
+            id,
+            cpus,
+            mems,
+            flags,
+        } in &report.jobs
+        {
+            if listed.contains(id) && !cpus.is_empty() && !flags.not_ready {
+                *answer += &self.layout(id, cpus, mems);
+            }
+        }
+        // The server creates any vnode that a hook sets something on.
+        if own_vnode.is_some_and(|own| own.vnode.eq_ignore_ascii_case(self.moms_name)) {
+            *answer += &format!("node cpusets {report}\n");
+        }
+        Ok(())
+    }
+
+    /// Also names the jobs that run without a cpuset, since OpenPBS tells the head node nothing by
+    /// which it could know them from jobs that began after the report.
+    fn report(&self, listed: &[JobId], deadline: Deadline) -> Result<Report> {
+        let known = self.jobs.ids()?;
+        let traceless: Vec<_> = listed.iter().filter(|id| !known.contains(id)).collect();
+        let answers = self
+            .mom
+            .server(deadline)
+            .answers(&traceless)
+            .unwrap_or_default();
+        let mut report = self
+            .jobs
+            .report_on(&self.jobs.all()?, &self.mom.settings.reserved)?;
+        for job in answers.values().filter_map(Answer::found) {
+            let is_past_begin = job.is_running() && job.session.is_some();
+            if is_past_begin && report.jobs.iter().all(|known| known.id != job.id) {
+                let flags = Flags {
+                    unconfined: true,
+                    ..Flags::default()
+                };
+                report.jobs.push(Reported {
+                    id: job.id.clone(),
+                    cpus: Cpus::default(),
+                    mems: Mems::default(),
+                    flags,
+                });
+            }
+        }
+        Ok(report)
+    }
+
+    fn service_state(
+        &self,
+        own_vnode: Option<&ServerNode>,
+        are_settings_valid: bool,
+        answer: &mut String,
+    ) {
+        let Self { jobs, mom, .. } = *self;
+        if !self.sets_state {
+            return;
+        }
+        let fault = if are_settings_valid {
+            Health::within(health::TIME_LIMIT, jobs, mom, mom.settings).fault()
+        } else {
+            Some(health::INVALID_SETTINGS.to_owned())
+        };
+        let server = mom.server(Deadline::after(health::TIME_LIMIT));
+        let changes = service::changes(&server, &jobs.host, own_vnode, fault.as_deref())
+            .unwrap_or_else(|error| {
+                syslog::warning(&format!(
+                    "the node's state stays as it is: {}",
+                    text::message(&error)
+                ));
+                Vec::new()
+            });
+        for Change {
+            vnode,
+            is_offline,
+            comment,
+        } in changes
+        {
+            let verb = match is_offline {
+                Some(true) => "offline",
+                Some(false) => "online",
+                None => "comment",
+            };
+            syslog::warning(&format!(
+                "vnode {vnode}: {verb}: {}",
+                fault.as_deref().unwrap_or("it can start jobs again")
+            ));
+            *answer += &format!("{verb} {vnode} {}\n", text::printable(&comment));
+        }
+    }
+
+    /// The job's first node merges the JSON objects of all its hosts. A plain string would vanish.
+    fn layout(&self, id: &JobId, cpus: &Cpus, mems: &Mems) -> String {
+        let host = &self.jobs.host;
+        format!(
+            "{id} cpuset {}\n{id} memset {}\n",
+            json!({ host: cpus }),
+            json!({ host: mems })
+        )
+    }
+}

@@ -1,0 +1,143 @@
+//! OpenPBS's pbs_mom. It calls our Python hook at each event, which decides nothing and calls
+//! `hook.rs`.
+
+pub mod checks;
+mod events;
+mod grant;
+pub mod hook;
+mod service;
+pub mod setup;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::{
+    lifecycle::{Grant, Habits, Jobs, Mom},
+    pbs::{Answer, Clients, Flavor, Host, Job, JobId, MomHome, Server, conf},
+    placement::{Mode, Policy},
+    settings::Settings,
+    store::{Record, Store},
+    sys::{Deadline, files},
+};
+
+pub struct OpenPbs<'a> {
+    pub home: MomHome,
+    pub settings: &'a Settings,
+    /// Where the server's last word about this host's vnode is kept.
+    store: Store,
+}
+
+impl<'a> OpenPbs<'a> {
+    pub fn new(home: MomHome, settings: &'a Settings) -> Self {
+        Self {
+            home,
+            settings,
+            store: Store::of_this_node(),
+        }
+    }
+}
+
+/// The one that `/etc/pbs.conf` names.
+pub fn named_home() -> Option<PathBuf> {
+    conf::path("PBS_HOME")
+}
+
+pub fn usual_home() -> PathBuf {
+    named_home().unwrap_or_else(|| "/var/spool/pbs".into())
+}
+
+/// Whether it is an OpenPBS mom's, or its server's.
+pub fn recognizes(home: &MomHome) -> bool {
+    home.path.join("pbs_version").exists()
+        || home.private().join("hooks/tmp").exists()
+        || named_home().as_ref() == Some(&home.path)
+}
+
+impl Mom for OpenPbs<'_> {
+    fn home(&self) -> &MomHome {
+        &self.home
+    }
+
+    fn habits(&self) -> Habits {
+        Habits {
+            grants_slots: false,
+            reports_suspension: true,
+            may_make_cgroups: false,
+            republishes: true,
+            memory_option: "mem=SIZE in select",
+        }
+    }
+
+    fn server(&self, deadline: Deadline) -> Server {
+        let clients = Clients::find(
+            self.settings.pbs_bin.as_deref(),
+            &self.home,
+            Flavor::OpenPbs,
+        );
+        Server::new(clients, self.settings.client_timeout, deadline)
+    }
+
+    /// OpenPBS has no core numbers, so we always choose the CPUs, and always publish them.
+    fn policy(&self) -> Policy {
+        Policy {
+            mode: Mode::Align,
+            may_deviate: true,
+            mems: self.settings.mems,
+        }
+    }
+
+    fn grant(&self, job: &Job, host: &Host, deadline: Deadline) -> Result<Grant> {
+        let vnodes = job
+            .vnodes
+            .as_ref()
+            .context("the server shows no exec_vnode for it")?;
+        grant::grant(self, vnodes, &host.name, deadline)
+    }
+
+    /// Its job files are binary.
+    fn job(&self, _: &JobId) -> Option<Job> {
+        None
+    }
+
+    /// Only a hook can set a job's resources, and the next periodic one does.
+    fn publish(&self, _: &Job, _: &Record, _: Deadline) -> Result<()> {
+        Ok(())
+    }
+
+    fn publish_memory_nodes(&self, _: &Jobs, _: &[JobId], _: Deadline) {}
+
+    fn is_wired(&self) -> bool {
+        self.home
+            .private()
+            .join(format!("hooks/{}.HK", setup::HOOK))
+            .exists()
+    }
+
+    /// A mom whose hook is missing or disabled still starts jobs.
+    fn broken_wiring(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// The hook lets the tasks of a job that we know nothing of pass.
+    fn jobs_needing_tickets(&self) -> Result<Vec<Job>> {
+        Ok(Vec::new())
+    }
+
+    /// One that is observed, or began before `setup`. The mom's files alone don't tell: some
+    /// outlive their job.
+    fn has_traceless_job(&self, jobs: &Jobs, user: &str, deadline: Deadline) -> Result<bool> {
+        let (known, names) = (jobs.ids()?, files::names(&self.home.jobs_directory())?);
+        let ids: Vec<JobId> = names
+            .iter()
+            .filter_map(|name| name.strip_suffix(".JB")?.parse().ok())
+            .collect();
+        let traceless: Vec<_> = ids.iter().filter(|id| !known.contains(id)).collect();
+        let answers = self.server(deadline).answers(&traceless)?;
+        Ok(answers.values().any(|answer| match answer {
+            Answer::Found(job) => job.is_running() && job.user == user,
+            Answer::Refused => true,
+            Answer::Unknown => false,
+        }))
+    }
+}

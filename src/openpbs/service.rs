@@ -1,0 +1,118 @@
+//! Takes an OpenPBS host out of service while it can't start jobs, and brings it back. Torque's mom
+//! does that itself, from `health`.
+//!
+//! A vnode's comment shows who took it offline, so that outlives a reboot: ours starts with
+//! `cpusetctl: `.
+
+use anyhow::Result;
+
+use crate::pbs::{Server, ServerNode, same_host};
+
+const OURS: &str = "cpusetctl: ";
+/// Between our part of a comment and the admin's.
+const SEPARATOR: &str = " | ";
+
+#[derive(Debug, PartialEq)]
+pub struct Change {
+    pub vnode: String,
+    /// `None` leaves the state as it is.
+    pub is_offline: Option<bool>,
+    pub comment: String,
+}
+
+/// `own` is the vnode that stands for the whole host, if it is known.
+pub fn changes(
+    server: &Server,
+    host: &str,
+    own: Option<&ServerNode>,
+    fault: Option<&str>,
+) -> Result<Vec<Change>> {
+    // Listing every vnode of the cluster is too much for each node to do every two minutes.
+    if fault.is_none()
+        && own.is_some_and(|own| !own.state.contains("offline") && !own.comment.starts_with(OURS))
+    {
+        return Ok(Vec::new());
+    }
+    let vnodes = server.vnodes()?;
+    Ok(vnodes
+        .iter()
+        .filter(|vnode| same_host(&vnode.name, host))
+        .filter_map(|vnode| change(vnode, fault))
+        .collect())
+}
+
+pub fn change(vnode: &ServerNode, fault: Option<&str>) -> Option<Change> {
+    let ours = vnode.comment.strip_prefix(OURS);
+    let admins = ours.map_or(vnode.comment.as_str(), |ours| {
+        ours.split_once(SEPARATOR).map_or("", |(_, rest)| rest)
+    });
+    let was_offline = vnode.state.contains("offline");
+    let (is_offline, comment) = match (fault, ours) {
+        (Some(_), None) if was_offline => return None,
+        (Some(fault), _) if admins.is_empty() => (Some(true), format!("{OURS}{fault}")),
+        (Some(fault), _) => (Some(true), format!("{OURS}{fault}{SEPARATOR}{admins}")),
+        (None, Some(_)) => (was_offline.then_some(false), admins.to_owned()),
+        (None, None) => return None,
+    };
+    (!was_offline || comment != vnode.comment).then(|| Change {
+        vnode: vnode.vnode.clone(),
+        is_offline,
+        comment,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_vnode_that_we_took_offline_comes_back_and_it_keeps_the_admins_comment() {
+        for (state, comment, fault, expected) in [
+            (
+                "free",
+                "",
+                Some("bad"),
+                Some((Some(true), "cpusetctl: bad")),
+            ),
+            (
+                "job-busy",
+                "rack 4",
+                Some("bad"),
+                Some((Some(true), "cpusetctl: bad | rack 4")),
+            ),
+            ("offline", "cpusetctl: bad | rack 4", Some("bad"), None),
+            (
+                "offline",
+                "cpusetctl: bad | a | b",
+                Some("worse"),
+                Some((Some(true), "cpusetctl: worse | a | b")),
+            ),
+            (
+                "offline",
+                "cpusetctl: bad | rack 4",
+                None,
+                Some((Some(false), "rack 4")),
+            ),
+            (
+                "free",
+                "cpusetctl: bad",
+                Some("bad"),
+                Some((Some(true), "cpusetctl: bad")),
+            ),
+            ("free", "cpusetctl: bad", None, Some((None, ""))),
+            ("offline", "new disk", Some("bad"), None),
+            ("offline", "", None, None),
+        ] {
+            let vnode = ServerNode {
+                state: state.into(),
+                comment: comment.into(),
+                ..ServerNode::default()
+            };
+            let change = change(&vnode, fault);
+            let found = change
+                .as_ref()
+                .map(|change| (change.is_offline, change.comment.as_str()));
+            assert_eq!(found, expected, "{state} {comment} {fault:?}");
+        }
+    }
+}

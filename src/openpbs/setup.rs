@@ -1,0 +1,251 @@
+//! The `qmgr` commands that wire OpenPBS, and those that take that back. The server sends the hook
+//! to every mom, and lets only root on its own host manage hooks.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::{OpenPbs, service};
+use crate::{
+    doctor,
+    lifecycle::Mom,
+    pbs::{MomHome, Server},
+    problem::ErrorKind,
+    settings::{self, Settings},
+    setup::Programs,
+    sys::{files, privilege},
+    text,
+};
+
+pub const HOOK: &str = "cpusetctl";
+const SCRIPT: &str = include_str!("../../hooks/openpbs/hook.py");
+pub const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
+                          execjob_resize,execjob_end,execjob_abort,exechost_periodic";
+/// The two that jobs show, which only a mom can set, and the one that holds a node's report.
+const RESOURCES: [(&str, &str); 3] = [("cpuset", "r"), ("memset", "r"), ("cpusets", "rh")];
+/// For starting Python.
+const SPARE_SECONDS: u64 = 10;
+
+struct Step {
+    command: String,
+    /// The script, for an import.
+    input: Option<String>,
+}
+
+pub struct Done {
+    /// As an admin would type them.
+    pub commands: Vec<String>,
+    pub notes: Vec<String>,
+    /// Why not all that was asked is done.
+    pub unfinished: Option<anyhow::Error>,
+}
+
+pub fn set_up(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
+    let (server, programs) = (mom.server(mom.settings.start_deadline()), Programs::find()?);
+    privilege::check_roots_alone(&programs.main)
+        .and_then(|()| check_no_other_manager(&mom.home))
+        .context("nothing was changed")?;
+    let mut done = run(
+        &server,
+        &mom.home,
+        &wire(&server, &programs, mom.settings)?,
+        dry_run,
+    )?;
+    done.notes.push(format!(
+        "The server sends the hook to every mom. Each needs {}; one without it confines nothing.",
+        programs.main.display()
+    ));
+    done.notes.extend(doctor::memory_advice(mom.settings));
+    Ok(done)
+}
+
+pub fn undo(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
+    let server = mom.server(mom.settings.start_deadline());
+    run(&server, &mom.home, &unwire(&server)?, dry_run)
+}
+
+fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<Done> {
+    let (file, mut in_use) = (mom.path.join("cpusetctl-hook.py"), Vec::new());
+    for step in steps.iter().filter(|_| !dry_run) {
+        if let Some(script) = &step.input {
+            files::replace(&file, script.as_bytes())?;
+        }
+        let ran = server.qmgr(&step.command, step.input.as_ref().map(|_| file.as_path()));
+        files::remove(&file)?;
+        match ran {
+            Err(error) if step.command.starts_with("delete resource") => {
+                in_use.push(text::cause(&error))
+            }
+            ran => drop(ran?),
+        }
+    }
+    let unfinished = (!in_use.is_empty()).then(|| {
+        ErrorKind::Node.error(
+            format!(
+                "the hook is gone and jobs run as before, but resources are left: {}",
+                in_use.join("; ")
+            ),
+            "run setup --undo again once no job has them, even in the history",
+        )
+    });
+    let commands = steps
+        .iter()
+        .map(|step| format!("qmgr -c '{}'", step.command))
+        .collect();
+    Ok(Done {
+        commands,
+        notes: Vec::new(),
+        unfinished,
+    })
+}
+
+pub fn script(programs: &Programs, settings: &Settings) -> Result<String> {
+    let mut command = vec![programs.main.clone()];
+    if settings.path != Path::new(settings::DEFAULT_PATH) {
+        command.extend(["--config".into(), std::path::absolute(&settings.path)?]);
+    }
+    // A JSON list of strings is a Python one too.
+    Ok(SCRIPT.replace("[\"@CPUSETCTL@\"]", &serde_json::to_string(&command)?))
+}
+
+pub fn alarm(settings: &Settings) -> u64 {
+    (settings.start_timeout + settings.kill_timeout).as_secs() + SPARE_SECONDS
+}
+
+fn wire(server: &Server, programs: &Programs, settings: &Settings) -> Result<Vec<Step>> {
+    let step = |command| Step {
+        command,
+        input: None,
+    };
+    let mut steps = Vec::new();
+    for (name, flags) in RESOURCES {
+        if server.describe(&format!("list resource {name}"))?.is_none() {
+            steps.push(step(format!(
+                "create resource {name} type=string,flag={flags}"
+            )));
+        }
+    }
+    let (current, script) = (
+        server.describe(&format!("list hook {HOOK}"))?,
+        script(programs, settings)?,
+    );
+    if current.is_none() {
+        steps.push(step(format!("create hook {HOOK}")));
+    }
+    let exported = current
+        .as_ref()
+        .map(|_| {
+            server.qmgr(
+                &format!("export hook {HOOK} application/x-python default"),
+                None,
+            )
+        })
+        .and_then(Result::ok);
+    if exported.as_deref().map(str::trim) != Some(script.trim()) {
+        steps.push(Step {
+            command: format!("import hook {HOOK} application/x-python default"),
+            input: Some(script),
+        });
+    }
+    // The events come last: until it has one, the hook does nothing. `freq` keeps its default of
+    // 120 s, since setting it on an enabled hook has the server run that hook too, until it
+    // restarts.
+    let wanted = [
+        ("alarm", alarm(settings).to_string()),
+        ("enabled", "true".to_owned()),
+        ("event", EVENTS.to_owned()),
+    ];
+    for (name, value) in wanted {
+        let sorted = |list: &str| {
+            list.split(',')
+                .map(|item| item.trim_matches(['"', ' ']).to_owned())
+                .collect::<std::collections::BTreeSet<_>>()
+        };
+        if current
+            .as_ref()
+            .is_none_or(|current| sorted(current.get(name)) != sorted(&value))
+        {
+            steps.push(step(format!(
+                "set hook {HOOK} {name} = {}",
+                if value.contains(',') {
+                    format!("\"{value}\"")
+                } else {
+                    value
+                }
+            )));
+        }
+    }
+    Ok(steps)
+}
+
+fn unwire(server: &Server) -> Result<Vec<Step>> {
+    let mut commands = Vec::new();
+    for object in [format!("hook {HOOK}")]
+        .into_iter()
+        .chain(RESOURCES.map(|(name, _)| format!("resource {name}")))
+    {
+        if server.describe(&format!("list {object}"))?.is_some() {
+            commands.push(format!("delete {object}"));
+        }
+    }
+    // With the hook gone, nothing would bring back the vnodes that it has taken offline.
+    for change in server
+        .vnodes()
+        .unwrap_or_default()
+        .iter()
+        .filter_map(|vnode| service::change(vnode, None))
+    {
+        let vnode = &change.vnode;
+        commands.extend(
+            change
+                .is_offline
+                .map(|_| format!("set node {vnode} state -= offline")),
+        );
+        commands.push(match change.comment.as_str() {
+            "" => format!("unset node {vnode} comment"),
+            comment => format!(
+                "set node {vnode} comment = \"{}\"",
+                comment.replace('"', "'")
+            ),
+        });
+    }
+    Ok(commands
+        .into_iter()
+        .map(|command| Step {
+            command,
+            input: None,
+        })
+        .collect())
+}
+
+/// Refuses an enabled hook whose config, like that of the stock `pbs_cgroups`, has it manage
+/// cpusets.
+pub fn check_no_other_manager(mom: &MomHome) -> Result<()> {
+    // The server's copy is the newer, where there is one.
+    let places = [
+        mom.path.join("server_priv/hooks"),
+        mom.private().join("hooks"),
+    ];
+    let Some(hooks) = places.iter().find(|hooks| {
+        files::names(hooks).is_ok_and(|names| names.iter().any(|name| name.ends_with(".HK")))
+    }) else {
+        return Ok(());
+    };
+    for name in files::names(hooks)?
+        .iter()
+        .filter_map(|file| file.strip_suffix(".CF"))
+    {
+        let read = |kind: &str| files::read(&hooks.join(format!("{name}.{kind}")));
+        let config: serde_json::Value =
+            serde_json::from_str(&read("CF")?.unwrap_or_default()).unwrap_or_default();
+        if config["cgroup"]["cpuset"]["enabled"] == true
+            && read("HK")?.is_some_and(|hook| !hook.contains("enabled=false"))
+        {
+            return Err(ErrorKind::Node.error(
+                format!("the hook {name} manages cpusets too, and the two would undo each other's work"),
+                format!("qmgr -c 'set hook {name} enabled = false'; or on cgroup v1, keep it for memory limits with \"enabled\": false under \"cpuset\" in its config"),
+            ));
+        }
+    }
+    Ok(())
+}

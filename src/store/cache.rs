@@ -1,0 +1,60 @@
+//! Copies of what can be found out again. One that is torn or can't be written is as good as none.
+
+use std::{fs, path::Path};
+
+use anyhow::Result;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::Store;
+use crate::{
+    machine::{self, Machine},
+    settings::Settings,
+    sys::files,
+};
+
+const MACHINE: &str = "machine.json";
+const SETTINGS: &str = "settings.toml";
+
+impl Store {
+    pub fn recall<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        serde_json::from_str(&files::read(&self.path(name)).ok()??).ok()
+    }
+
+    pub fn remember(&self, name: &str, value: &impl Serialize) {
+        self.keep(name, &serde_json::to_vec(value).unwrap_or_default());
+    }
+
+    /// hwloc reads hundreds of files, which would be most of a start. So its answer is kept for as
+    /// long as the hardware stays the same.
+    pub fn machine(&self) -> Result<Machine> {
+        let fingerprint = machine::fingerprint()?;
+        let kept = self.recall::<(String, Machine)>(MACHINE);
+        if let Some((_, machine)) = kept.filter(|(kept, _)| *kept == fingerprint) {
+            return Ok(machine);
+        }
+        let machine = machine::this_machine()?;
+        // A CPU can have gone while hwloc was reading.
+        if machine::fingerprint()? == fingerprint {
+            self.remember(MACHINE, &(fingerprint, &machine));
+        }
+        Ok(machine)
+    }
+
+    /// Copies a settings file that has just been found valid, or its absence.
+    pub fn keep_settings(&self, path: &Path) {
+        let content = fs::read(path).unwrap_or_default();
+        if fs::read(self.path(SETTINGS)).unwrap_or_default() != content {
+            self.keep(SETTINGS, &content);
+        }
+    }
+
+    pub fn kept_settings(&self) -> Settings {
+        Settings::load(&self.path(SETTINGS)).unwrap_or_default()
+    }
+
+    fn keep(&self, name: &str, content: &[u8]) {
+        let _ = self
+            .make_root()
+            .and_then(|()| files::replace(&self.path(name), content));
+    }
+}

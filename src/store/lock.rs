@@ -1,0 +1,133 @@
+//! The node's lock, and the writes that need it.
+
+use std::{
+    fs::{File, OpenOptions, TryLockError},
+    os::unix::fs::OpenOptionsExt,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+
+use super::{MISSING, RECORDS, Record, SLOT_MAP, Store, read_link};
+use crate::{
+    machine::SlotMap,
+    pbs::JobId,
+    problem::ErrorKind,
+    sys::{Deadline, files, process},
+    task_notes::{TASK_NOTES, TaskNotes},
+    ticket::{TICKETS, Ticket},
+};
+
+/// The kernel lets go of it if we are killed.
+pub struct Lock<'a> {
+    store: &'a Store,
+    _file: File,
+}
+
+impl<'a> Lock<'a> {
+    /// A lock that stays taken until `deadline` is a transient error.
+    pub fn take(store: &'a Store, deadline: Deadline) -> Result<Self> {
+        let path = store.path("lock");
+        let name = path.display();
+        // A user who could open it could hold it.
+        let open = || {
+            OpenOptions::new()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .mode(0o600)
+                .open(&path)
+        };
+        let file = open().or_else(|_| {
+            store.make_root()?;
+            open().with_context(|| format!("can't open {name}"))
+        })?;
+        // A new deadline starts with short pauses.
+        let deadline = Deadline::after(deadline.left());
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(Self { store, _file: file }),
+                Err(TryLockError::WouldBlock) if deadline.pause() => {}
+                Err(TryLockError::WouldBlock) => {
+                    return Err(ErrorKind::Transient.error(
+                        "another cpusetctl has held the node's lock for too long",
+                        format!("find the call that hangs with fuser -v {name}, and kill it"),
+                    ));
+                }
+                Err(TryLockError::Error(error)) => {
+                    return Err(error).with_context(|| format!("can't lock {name}"));
+                }
+            }
+        }
+    }
+
+    pub fn write_record(&self, id: &JobId, record: &Record) -> Result<()> {
+        files::make_directory(&self.store.path(RECORDS))?;
+        files::replace(&self.store.record_path(id), &serde_json::to_vec(record)?)
+            .map_err(suggest_room)
+    }
+
+    /// Makes and removes a file wherever a start would.
+    pub fn check_writable(&self) -> Result<()> {
+        for name in [RECORDS, TASK_NOTES, TICKETS] {
+            let directory = self.store.path(name);
+            files::make_directory(&directory)?;
+            files::replace(&directory.join("probe"), b"probe")?;
+            files::remove(&directory.join("probe"))?;
+        }
+        Ok(())
+    }
+
+    pub fn keep_slot_map(&self, map: &SlotMap) -> Result<()> {
+        files::replace(&self.store.path(SLOT_MAP), &serde_json::to_vec(map)?).map_err(suggest_room)
+    }
+
+    pub fn write_ticket(&self, id: &JobId, ticket: &Ticket, notes: TaskNotes) -> Result<()> {
+        let field =
+            |number: Option<i32>| number.map_or("-".to_owned(), |number| number.to_string());
+        let notes = format!(
+            "{} {}",
+            field(notes.oom_score_adj.map(i32::from)),
+            field(notes.shell)
+        );
+        let mut text = ticket.uid.map_or("*".to_owned(), |uid| uid.to_string());
+        if let Some(address) = &ticket.cpuset {
+            text += &format!(" {} {}", address.cgroup.display(), address.mount.display());
+        }
+        for (directory, text) in [(TASK_NOTES, notes), (TICKETS, text)] {
+            let path = self.store.path_for(directory, id);
+            self.store.write_link(&path, &text).map_err(suggest_room)?;
+        }
+        Ok(())
+    }
+
+    /// For how long the mom has been known to have no file for the job, counting from the first
+    /// call.
+    pub fn note_missing(&self, id: &JobId) -> Result<Duration> {
+        let (path, now) = (self.store.path_for(MISSING, id), process::uptime());
+        if let Some(since) = read_link(&path).and_then(|since| since.parse().ok()) {
+            return Ok(Duration::from_nanos(now.saturating_sub(since)));
+        }
+        self.store.write_link(&path, &now.to_string())?;
+        Ok(Duration::ZERO)
+    }
+
+    /// The record goes last, so that a call that is killed here leaves a job that can still be
+    /// found.
+    pub fn forget(&self, id: &JobId) -> Result<()> {
+        self.store.clear_missing(id)?;
+        for directory in [TASK_NOTES, TICKETS] {
+            files::remove(&files::draft_of(&self.store.path_for(directory, id)))?;
+        }
+        let record = self.store.record_path(id);
+        files::remove(&files::draft_of(&record))?;
+        files::remove(&record)
+    }
+}
+
+fn suggest_room(error: anyhow::Error) -> anyhow::Error {
+    ErrorKind::Node.error(
+        format!("{error:#}"),
+        "see that /run is writable and has room (df /run; df -i /run)",
+    )
+}

@@ -1,0 +1,135 @@
+//! What the kernel can't hold about a job: `/run/cpusetctl/jobs/JOBID.json`.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{cgroup::Limits, placement::Layout, sets::Slots, sys::process::Identity};
+
+/// Jobs outlive upgrades: a new field needs a default, and anything else a new version.
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub version: u32,
+    pub user: String,
+    pub uid: Option<u32>,
+    /// This node's name in the job's `exec_host`.
+    pub host: String,
+    /// Empty where the server grants only a number of CPUs. The layout's units are then just
+    /// numbered.
+    pub slots: Slots,
+    pub exclusive: bool,
+    pub layout: Layout,
+    /// As in `/proc/PID/cgroup`. `None` for a job whose tasks pass unconfined.
+    pub cgroup: Option<PathBuf>,
+    /// The layout belongs in the job's comment.
+    pub published: bool,
+    /// The mom made the cpuset, and will remove it.
+    pub made_by_mom: bool,
+    /// The job has ended, and its processes can't be killed.
+    pub stuck: bool,
+    /// When the job got this layout, in nanoseconds since boot. A move renews it.
+    pub created: u64,
+    /// The leader of the job's session, on its first node.
+    pub leader: Option<Identity>,
+    /// The server's count of the job's runs, where it keeps one, as OpenPBS does.
+    #[serde(default, rename = "openpbs_run")]
+    pub run_count: Option<u32>,
+    /// OpenPBS has given its CPUs away. Torque doesn't tell.
+    #[serde(default)]
+    pub suspended: bool,
+    /// The home of the mom that started it. `None` for one that was made by hand.
+    #[serde(default)]
+    pub mom: Option<PathBuf>,
+    #[serde(default)]
+    pub oom_score_adj: Option<u16>,
+    /// How many processes the kernel had killed for memory when it started.
+    #[serde(default)]
+    pub oom_kills_before: Option<u64>,
+    /// The `created` of the run's first record, if the job has been placed again since.
+    #[serde(default)]
+    pub first_created: Option<u64>,
+    /// Its processes are being killed.
+    #[serde(default)]
+    pub ending: bool,
+}
+
+impl Record {
+    /// For a job that holds nothing yet.
+    pub fn new(user: &str, uid: Option<u32>, host: &str, now: u64) -> Self {
+        Self {
+            version: VERSION,
+            user: user.to_owned(),
+            uid,
+            host: host.to_owned(),
+            slots: Slots::default(),
+            exclusive: false,
+            layout: Layout::default(),
+            cgroup: None,
+            published: false,
+            made_by_mom: false,
+            stuck: false,
+            created: now,
+            leader: None,
+            run_count: None,
+            suspended: false,
+            mom: None,
+            oom_score_adj: None,
+            oom_kills_before: None,
+            first_created: None,
+            ending: false,
+        }
+    }
+
+    /// `None` for one that is torn, or of a version that this release doesn't know.
+    pub fn parse(text: &str) -> Option<Self> {
+        serde_json::from_str(text)
+            .ok()
+            .filter(|record: &Self| record.version == VERSION)
+    }
+
+    /// In nanoseconds since boot. It tells one run of a job from the next.
+    pub fn run_started(&self) -> u64 {
+        self.first_created.unwrap_or(self.created)
+    }
+
+    pub fn limits(&self) -> Limits {
+        Limits {
+            cpus: self.layout.cpus.clone(),
+            mems: self.layout.mems.clone(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = include_str!("../../tests/formats/record-1.json");
+
+    #[test]
+    fn a_record_of_version_1_opens_whole() {
+        let record = Record::parse(VERSION_1).unwrap();
+        assert_eq!(
+            (record.slots.to_string(), record.layout.cpus.to_string()),
+            ("4-5".into(), "8-9".into())
+        );
+        let (stored, kept): (serde_json::Value, _) = (
+            VERSION_1.parse().unwrap(),
+            serde_json::to_value(record).unwrap(),
+        );
+        for (field, value) in stored.as_object().unwrap() {
+            assert_eq!(&kept[field], value, "{field}");
+        }
+    }
+
+    #[test]
+    fn a_torn_or_newer_record_counts_as_missing() {
+        assert_eq!(Record::parse(&VERSION_1[..VERSION_1.len() / 2]), None);
+        assert_eq!(
+            Record::parse(&VERSION_1.replace("\"version\": 1", "\"version\": 2")),
+            None
+        );
+    }
+}

@@ -1,0 +1,144 @@
+//! Damages real input at random, and feeds it to every parser of ours. None may panic or hang, and
+//! whatever one accepts has to be usable. `FUZZ_ROUNDS` and `FUZZ_SEED` make a longer or another
+//! run.
+
+use fastrand::Rng;
+
+use crate::{
+    audit::{self, Scope, usage},
+    pbs::{ExecHost, JobId, comment, exec_vnode, json, parse_size, report::Report, xml},
+    saved::Saved,
+    sets::Cpus,
+    settings::Settings,
+    store::Record,
+    torque::mom_config,
+};
+
+const SAMPLES: [&str; 18] = [
+    include_str!("../../tests/captures/torque/pasted-report.txt"),
+    include_str!("../../tests/captures/torque/two-nodes.JB"),
+    include_str!("../../tests/captures/torque/mismatch/qstat-f.txt"),
+    include_str!("../../tests/captures/torque/mismatch/qstat-x.xml"),
+    include_str!("../../tests/captures/torque/mismatch/qstat-an.txt"),
+    include_str!("../../tests/captures/torque/mismatch/pbsnodes-x.xml"),
+    include_str!("../../tests/captures/openpbs/qstat-f.json"),
+    include_str!("../../tests/captures/openpbs/qstat-f.txt"),
+    include_str!("../../tests/captures/openpbs/pbsnodes-av.json"),
+    include_str!("../../tests/formats/record-1.json"),
+    include_str!("../../tests/captures/torque/mismatch/cpusets.txt"),
+    "n1.example.org/0-3,8+n2:15002/14*2+n1/9",
+    "(n1:ncpus=1:mem=100kb)+(h[0]:ncpus=24+h[1]:ncpus=24)",
+    "166[1].server:15001@other",
+    "cpuset a:8-15+b:0-3,6 memset a:1+b:0 | note",
+    "v1;1798199124;0-15;@tg036;1:8-15/1/p;2[3]:4-5_7/0/xs;end",
+    "mode = \"align\"\nreserved = [0, \"2-3\"]\nkill_timeout = 1.5\n$job_starter /x # y\n",
+    "0-3,8,10-11",
+];
+const TOKENS: [&str; 24] = [
+    "\n",
+    "\n\t",
+    "\"",
+    "\\",
+    "{",
+    "}",
+    "[",
+    "]",
+    "<",
+    "</Job>",
+    "<Job>",
+    "&",
+    "é",
+    "\u{a0}",
+    "\x1b[",
+    "+",
+    "-",
+    "/",
+    ":",
+    "*",
+    " = ",
+    "65535",
+    "4294967295",
+    "18446744073709551615",
+];
+
+fn damaged(random: &mut Rng) -> String {
+    let sample = |random: &mut Rng| SAMPLES[random.usize(..SAMPLES.len())].as_bytes();
+    let mut bytes = sample(random).to_vec();
+    for _ in 0..random.usize(1..8) {
+        let at = random.usize(..=bytes.len());
+        let end = (at + random.usize(..12) * random.usize(..3)).min(bytes.len());
+        let other = sample(random);
+        match random.u8(..8) {
+            0 => bytes.truncate(at),
+            1 => bytes.insert(at, random.u8(..)),
+            2 => drop(bytes.splice(at..at, other[random.usize(..other.len())..].iter().copied())),
+            3 => drop(bytes.drain(at..end)),
+            _ => drop(bytes.splice(at..end, TOKENS[random.usize(..TOKENS.len())].bytes())),
+        }
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+fn feed(text: &str) {
+    if let Ok(cpus) = text.parse::<Cpus>() {
+        assert_eq!(cpus.to_string().parse(), Ok(cpus));
+    }
+    if let Ok(id) = text.parse::<JobId>() {
+        assert!(
+            id.matches(&id)
+                && !id.as_str().contains(['/', '\n', ' '])
+                && id.server().len() < id.as_str().len()
+        );
+    }
+    if let Ok(exec_host) = text.parse::<ExecHost>() {
+        assert!(
+            exec_host
+                .0
+                .iter()
+                .all(|host| exec_host.host(&host.name).is_ok())
+        );
+    }
+    if let Ok(report) = text.parse::<Report>() {
+        assert_eq!(
+            report.to_string().parse::<Report>().unwrap().jobs.len(),
+            report.jobs.len()
+        );
+    }
+    let layout = comment::read("cpuset n:1 memset n:0");
+    assert_eq!(comment::read(&comment::write(&layout, text)), layout);
+    let ours = ["$job_starter /cpusetctl-starter".to_owned()];
+    assert_eq!(
+        mom_config::unwire(&mom_config::wire(Some(text), &ours)).as_deref(),
+        Some(text)
+    );
+    drop((
+        exec_vnode::parse(text),
+        parse_size(text),
+        xml::parse(text),
+        json::read(text.as_bytes()),
+        Record::parse(text),
+        Settings::parse(text),
+    ));
+
+    let mut saved = Saved::default();
+    saved.read("input", text.as_bytes()).unwrap();
+    assert!(
+        saved.jobs.len() + saved.nodes.len() + saved.cpusets.len() + saved.damaged <= text.len()
+    );
+    audit::audit(&mut saved, &Scope::Files);
+    assert!(
+        usage::usage(&mut saved, usage::By::User, true)
+            .iter()
+            .all(|row| row.held >= row.granted)
+    );
+}
+
+#[test]
+fn no_damaged_input_makes_a_parser_panic() {
+    let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let mut random = Rng::with_seed(number("FUZZ_SEED", 1));
+    for _ in 0..number("FUZZ_ROUNDS", 3000) {
+        let text = damaged(&mut random);
+        assert!(std::panic::catch_unwind(|| feed(&text)).is_ok(), "{text:?}");
+    }
+}

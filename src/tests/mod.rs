@@ -1,0 +1,4 @@
+//! Tests that span the folders.
+
+mod fuzz;
+mod structure;

@@ -1,0 +1,186 @@
+//! Finds out what the server has given a job: no argument or variable of a hook holds that.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::{Torque, job_files};
+use crate::{
+    lifecycle::{Basis, Grant, Jobs, Mom},
+    machine::gpu,
+    pbs::{
+        Answer, Host, Job, JobId, MomHome,
+        asked::{self, Way},
+        server,
+    },
+    placement::Request,
+    problem::{ErrorKind, NodeFault},
+    settings::{NodeAccess, Settings},
+    store::Record,
+    sys::{Deadline, files, syslog},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    /// The mom's copy, which has no comment.
+    JobFile,
+    Qstat,
+    /// Only this node's part of the job.
+    Pbsnodes,
+}
+
+pub struct Allocation {
+    pub job: Job,
+    pub source: Source,
+}
+
+/// From the cheapest source that has it. `script` and `resources` are the prologue's arguments.
+pub fn find(
+    mom: &Torque,
+    id: &JobId,
+    script: Option<&Path>,
+    resources: &str,
+    deadline: Deadline,
+) -> Result<Allocation> {
+    // The file is missing on sisters, and for the first seconds of a one-node job.
+    let from_file = script.and_then(|script| job_files::read(&script.with_extension("JB")));
+    if let Some(job) = from_file.filter(|job| job.id == *id && !job.exec_host.0.is_empty()) {
+        return Ok(Allocation {
+            job,
+            source: Source::JobFile,
+        });
+    }
+    let server = mom.server(deadline);
+    let not_yet = |cause: &str| {
+        NodeFault::NotThisNode
+            .mark(ErrorKind::Transient.error(cause, "check the job with qstat -f"))
+    };
+    match server.job(id)? {
+        Answer::Found(job) if job.exec_host.0.is_empty() => {
+            Err(not_yet("the server shows no exec_host for it"))
+        }
+        Answer::Found(job) => Ok(Allocation {
+            job,
+            source: Source::Qstat,
+        }),
+        Answer::Unknown => Err(server::unknown_job()),
+        // By default, root on a node may not see users' jobs.
+        Answer::Refused => {
+            let listing = server.node(&mom.settings.node_name()?)?;
+            let Some(mut job) = listing.part_of(id, resources)? else {
+                let name = listing.name;
+                return Err(not_yet(&format!(
+                    "qstat won't show it to this node, and pbsnodes doesn't list it on {name}"
+                )));
+            };
+            take_share_of_memory(&mut job, slots_in_node_file(&mom.home, id));
+            Ok(Allocation {
+                job,
+                source: Source::Pbsnodes,
+            })
+        }
+    }
+}
+
+/// `mem` is for the whole job, of which only this node's `part` is known. Where nothing tells how
+/// many slots the job has in all, the node has to reckon with all of it.
+fn take_share_of_memory(part: &mut Job, slots_in_node_file: Option<usize>) {
+    // Torque grants `ncpus=4` a single slot.
+    let asked = part.asked.as_ref().filter(|asked| asked.way != Way::Ncpus);
+    if let Some(total) = slots_in_node_file.or(asked.map(|asked| asked.cpus)) {
+        part.memory.narrow(part.exec_host.total_slots(), total);
+    }
+}
+
+/// `$PBS_NODEFILE` has a line for each slot. Only the job's first node has the file.
+fn slots_in_node_file(mom: &MomHome, id: &JobId) -> Option<usize> {
+    let text = files::read(&mom.path.join("aux").join(id.as_str())).ok()??;
+    Some(text.lines().count()).filter(|&count| count > 0)
+}
+
+/// Size comes from the allocation, never from what was asked for.
+pub fn grant(job: &Job, host: &Host, settings: &Settings) -> Grant {
+    // Where nothing is published, there is no choice of CPUs for a GPU to sway.
+    let gpus = job.gpus_on(host).filter(|_| settings.publishes());
+    let locate = |number| {
+        let warn = |error: &_| {
+            syslog::warning(&format!(
+                "job {}: placed without regard to GPU {number}: {error:#}",
+                job.id
+            ))
+        };
+        gpu::numa_node(number, &settings.gpus)
+            .inspect_err(warn)
+            .ok()
+    };
+    let request = Request {
+        slots: host.slots.clone(),
+        exclusive: job.exclusive || settings.node_access == NodeAccess::SingleJob,
+        memory: job.memory_on(host),
+        near: gpus.into_iter().flatten().filter_map(locate).collect(),
+    };
+    Grant {
+        request,
+        policy: settings.policy(),
+        basis: Basis::Slots,
+    }
+}
+
+/// The line for the output of a job that has fewer CPUs than it asked for. `record` is its first
+/// node's.
+pub fn shortfall(
+    jobs: &Jobs,
+    mom: &Torque,
+    allocation: &Allocation,
+    record: &Record,
+) -> Option<String> {
+    let (job, asked) = (&allocation.job, allocation.job.asked.as_ref()?.cpus);
+    let mut granted = job.exec_host.total_slots();
+    if asked > granted && allocation.source == Source::Pbsnodes {
+        granted = granted.max(slots_in_node_file(&mom.home, &job.id).unwrap_or(0));
+    }
+    let on_whole_nodes = record.layout.cpus.len() * job.exec_host.0.len();
+    if asked <= granted || record.exclusive && asked <= on_whole_nodes {
+        return None;
+    }
+    let machine = jobs.store.machine().ok()?;
+    let map = jobs.slot_map(mom.settings, &machine, true).ok()?;
+    let request = asked::request_that_works(asked, map.usable_units(&machine).count());
+    Some(format!(
+        "cpusetctl: job {} asked for {asked} CPUs, but was granted {granted} and is confined to that. To get {asked}, submit it with: {request}",
+        job.id
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pbs::ServerNode;
+
+    #[test]
+    fn a_node_that_knows_only_its_own_slots_takes_only_their_share_of_the_memory() {
+        let id: JobId = "1.srv".parse().unwrap();
+        let listing = ServerNode {
+            name: "n2".into(),
+            jobs: vec![(id.clone(), "0-1".parse().unwrap())],
+            ..ServerNode::default()
+        };
+        for (resources, in_node_file, gigabytes) in [
+            ("nodes=2:ppn=2,mem=8gb", None, 4),
+            ("nodes=1:ppn=6+n2:ppn=2,mem=8gb", None, 2),
+            ("nodes=4:ppn=2,mem=8gb,pmem=3gb", None, 6),
+            ("procs=8,mem=8gb", Some(2), 8),
+            ("ncpus=8,mem=8gb", None, 8),
+            ("mem=8gb", None, 8),
+        ] {
+            let mut job = listing.part_of(&id, resources).unwrap().unwrap();
+            take_share_of_memory(&mut job, in_node_file);
+            let host = &job.exec_host.0[0];
+            assert_eq!(
+                (job.memory_on(host) >> 30, job.gpus_on(host)),
+                (gigabytes, None),
+                "{resources}"
+            );
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! `doctor`'s checks of whether a Torque mom is wired, and will keep to that.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::{Torque, mom_config, permission, setup};
+use crate::{
+    doctor::{Check, Verdict, fault, fine, skipped, unlisted},
+    pbs::ServerNode,
+    settings,
+    setup::{Programs, word},
+    sys::{Deadline, files, privilege},
+};
+
+/// The mom's default `$prologalarm`, and what it keeps of that for itself.
+const ALARM_SECONDS: u64 = 300;
+const MOMS_SECONDS: u64 = 10;
+
+pub fn of_wiring(mom: &Torque) -> Vec<Check> {
+    vec![
+        Check::of("programs", programs()),
+        Check::of("hooks", hooks(mom)),
+        Check::of("mom config", config(mom)),
+        Check::of("running mom", daemon(mom)),
+        Check::of("time limits", time_limits(mom)),
+    ]
+}
+
+/// `listing` is the server's description of this node.
+pub fn of_server(mom: &Torque, listing: Option<&ServerNode>, deadline: Deadline) -> Vec<Check> {
+    let verdict = listing.map_or_else(unlisted, |listing| {
+        permission::check(mom, listing, deadline)
+    });
+    vec![Check::of("permission", verdict)]
+}
+
+fn programs() -> Result<Verdict> {
+    let programs = Programs::find()?;
+    programs.check()?;
+    fine(programs.starter.display())
+}
+
+fn setup_command(mom: &Torque) -> String {
+    let config = if mom.settings.path == Path::new(settings::DEFAULT_PATH) {
+        String::new()
+    } else {
+        format!(" --config {}", word(&mom.settings.path))
+    };
+    format!(
+        "cpusetctl{config} setup --pbs-home {}",
+        word(&mom.home.path)
+    )
+}
+
+fn plan(mom: &Torque) -> Result<Option<setup::Plan>> {
+    if !mom.home.private().is_dir() {
+        return fault(
+            format!("there is no {}", mom.home.private().display()),
+            "set pbs_home to the mom's home",
+        );
+    }
+    let can_list = std::fs::read_dir(mom.home.private()).is_ok();
+    can_list
+        .then(|| setup::wire(&mom.home, &Programs::find()?, &mom.settings.path))
+        .transpose()
+}
+
+fn hooks(mom: &Torque) -> Result<Verdict> {
+    setup::HOOKS
+        .iter()
+        .try_for_each(|name| setup::check_moms_hook(&mom.home.private().join(name)))?;
+    let Some(plan) = plan(mom)? else {
+        return skipped("only root can read the mom's hooks");
+    };
+    // A site may well keep its hooks at mode 500.
+    if let Some(change) = plan.hooks.iter().rfind(|change| !change.is_of_mode_alone()) {
+        return fault(
+            format!(
+                "{} is missing, or is not as setup writes it",
+                change.path.display()
+            ),
+            setup_command(mom),
+        );
+    }
+    setup::sites_hooks(&mom.home)?
+        .iter()
+        .try_for_each(|hook| privilege::check_sites_script(hook))?;
+    fine(format!("in {}", mom.home.private().display()))
+}
+
+fn config(mom: &Torque) -> Result<Verdict> {
+    let Some(plan) = plan(mom)? else {
+        return skipped("only root can read the mom's config");
+    };
+    let path = mom.home.private().join("config");
+    let text = files::read(&path)?.unwrap_or_default();
+    if let Some(line) = plan
+        .lines
+        .iter()
+        .find(|line| !mom_config::is_in_force(&text, line))
+    {
+        return fault(
+            format!(
+                "{} lacks this line, or overrules it: {line}",
+                path.display()
+            ),
+            setup_command(mom),
+        );
+    }
+    // The mom ignores a config that others can change.
+    privilege::check_roots_alone(&path)?;
+    fine(path.display())
+}
+
+fn daemon(mom: &Torque) -> Result<Verdict> {
+    if !privilege::is_root() {
+        return skipped("only root can ask it");
+    }
+    let daemons = setup::Daemon::running(mom)?;
+    daemons
+        .iter()
+        .try_for_each(setup::Daemon::check_delivers_output)?;
+    if daemons.is_empty() {
+        skipped("pbs_mom is not running")
+    } else {
+        fine("it answers, and has a copy command")
+    }
+}
+
+fn time_limits(mom: &Torque) -> Result<Verdict> {
+    let Ok(config) = files::read(&mom.home.private().join("config")) else {
+        return skipped("only root can read the mom's config");
+    };
+    let alarm = mom_config::directive(&config.unwrap_or_default(), "$prologalarm")
+        .and_then(|seconds| seconds.parse().ok())
+        .unwrap_or(ALARM_SECONDS);
+    let needed = (mom.settings.start_timeout + mom.settings.kill_timeout)
+        .as_secs_f64()
+        .ceil() as u64;
+    let allowed = alarm.saturating_sub(MOMS_SECONDS);
+    if needed >= allowed {
+        return fault(
+            format!(
+                "a hook can take {needed} s, but with $prologalarm {alarm} the mom kills it after {allowed} s"
+            ),
+            format!(
+                "put $prologalarm {} in the mom's config, or lower start_timeout and kill_timeout",
+                needed + 2 * MOMS_SECONDS
+            ),
+        );
+    }
+    fine(format!(
+        "a hook takes at most {needed} of the mom's {allowed} s"
+    ))
+}

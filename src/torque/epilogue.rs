@@ -1,0 +1,68 @@
+//! What the mom runs as root after a job, on each of the job's nodes. It can come late, twice or
+//! never.
+
+use anyhow::Result;
+
+use super::Torque;
+use crate::{
+    lifecycle::{
+        Jobs, Mom, memory,
+        stop::{self, Cleanup, EndNotice},
+    },
+    pbs::{JobId, MomHome},
+    sys::{
+        process::{self, Pid},
+        syslog,
+    },
+};
+
+/// `is_mom_certain` says that the hook's arguments have named the mom. `session` is the job's,
+/// which a sister isn't given. `tell_owner` prints a line into the job's output.
+pub fn run(
+    jobs: &Jobs,
+    mom: &Torque,
+    is_mom_certain: bool,
+    id: &JobId,
+    session: Option<Pid>,
+    tell_owner: impl FnOnce(&str),
+) -> Result<()> {
+    let job = jobs.get(id)?;
+    let started_by = job.record.as_ref().and_then(|record| record.mom.as_ref());
+    if is_mom_certain && started_by.is_some_and(|home| *home != mom.home.path) {
+        syslog::info(&format!(
+            "job {id}: the epilogue spared another mom's part of it"
+        ));
+        return Ok(());
+    }
+    let notice = EndNotice {
+        session,
+        sent: time_of_call(&mom.home),
+        run_count: None,
+    };
+    if stop::must_spare(notice, &job) {
+        syslog::info(&format!(
+            "job {id}: the epilogue of an earlier run spared the current one"
+        ));
+        return Ok(());
+    }
+    if let Some(line) = memory::report_kills(&job, mom.habits()) {
+        tell_owner(&line);
+    }
+    stop::end(
+        jobs,
+        mom,
+        mom.settings,
+        &job,
+        Cleanup::KeepMomsCgroup,
+        mom.settings.start_deadline(),
+    )
+}
+
+/// When the daemon forked to run the epilogue. A site's own script can have taken long since.
+fn time_of_call(mom: &MomHome) -> Option<u64> {
+    let lineage: Vec<_> = process::lineage(process::own_pid()).collect();
+    let daemons_child = lineage.iter().find(|process| mom.is_daemon(process.parent));
+    daemons_child
+        .or(lineage.first())
+        .map(|process| process.started)
+}

@@ -1,0 +1,105 @@
+//! Torque's pbs_mom. It calls `prologue.rs` and `epilogue.rs`, and starts each task through our
+//! starter.
+
+pub mod allocation;
+pub mod checks;
+pub mod epilogue;
+mod job_files;
+pub mod mom_config;
+mod permission;
+pub mod prologue;
+pub mod publish;
+pub mod setup;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use self::allocation::{Allocation, Source};
+use crate::{
+    lifecycle::{Grant, Habits, Jobs, Mom},
+    pbs::{Clients, Flavor, Host, Job, JobId, MomHome, Server},
+    placement::{Mode, Policy},
+    settings::Settings,
+    store::Record,
+    sys::Deadline,
+};
+
+pub const USUAL_HOME: &str = "/var/spool/torque";
+
+pub struct Torque<'a> {
+    pub home: MomHome,
+    pub settings: &'a Settings,
+}
+
+/// The home of the mom that called a hook with this script, `HOME/mom_priv/jobs/NAME.SC`.
+pub fn home_of_script(script: &Path) -> Option<MomHome> {
+    let jobs = script
+        .parent()
+        .filter(|jobs| jobs.is_absolute() && jobs.ends_with("mom_priv/jobs"))?;
+    Some(MomHome::at(jobs.ancestors().nth(2)?.to_owned()))
+}
+
+impl Mom for Torque<'_> {
+    fn home(&self) -> &MomHome {
+        &self.home
+    }
+
+    fn habits(&self) -> Habits {
+        Habits {
+            grants_slots: true,
+            reports_suspension: false,
+            may_make_cgroups: true,
+            republishes: false,
+            memory_option: "-l mem=SIZE",
+        }
+    }
+
+    fn server(&self, deadline: Deadline) -> Server {
+        let clients = Clients::find(self.settings.pbs_bin.as_deref(), &self.home, Flavor::Torque);
+        Server::new(clients, self.settings.client_timeout, deadline)
+    }
+
+    fn policy(&self) -> Policy {
+        self.settings.policy()
+    }
+
+    fn grant(&self, job: &Job, host: &Host, _: Deadline) -> Result<Grant> {
+        Ok(allocation::grant(job, host, self.settings))
+    }
+
+    fn job(&self, id: &JobId) -> Option<Job> {
+        job_files::find(&self.home, id)
+    }
+
+    fn publish(&self, job: &Job, record: &Record, deadline: Deadline) -> Result<()> {
+        let allocation = Allocation {
+            job: job.clone(),
+            source: Source::Qstat,
+        };
+        publish::publish(&self.server(deadline), &allocation, record)
+    }
+
+    fn publish_memory_nodes(&self, jobs: &Jobs, ids: &[JobId], deadline: Deadline) {
+        if !ids.is_empty() {
+            publish::update_memory_nodes(&self.server(deadline), &jobs.store, ids);
+        }
+    }
+
+    fn is_wired(&self) -> bool {
+        setup::is_wired(&self.home)
+    }
+
+    fn broken_wiring(&self) -> Option<&'static str> {
+        setup::broken_wiring(&self.home, self.settings.mode != Mode::Observe)
+    }
+
+    fn jobs_needing_tickets(&self) -> Result<Vec<Job>> {
+        job_files::all(&self.home)
+    }
+
+    /// Every job gets a record, from its prologue or from `setup`.
+    fn has_traceless_job(&self, _: &Jobs, _: &str, _: Deadline) -> Result<bool> {
+        Ok(false)
+    }
+}

@@ -1,0 +1,193 @@
+//! What the mom runs as root before a job, on each of the job's nodes. If it fails, the job is
+//! requeued.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::{
+    Torque,
+    allocation::{self, Allocation},
+    publish,
+};
+use crate::{
+    lifecycle::{
+        Jobs, Mom,
+        health::{self, Health},
+        start::{self, Reason, StartRequest},
+        stop, unconfined,
+    },
+    pbs::{Host, Job, JobId},
+    placement::{Mode, Request},
+    store::Record,
+    sys::{
+        Deadline,
+        process::{self, Identity},
+        syslog, user,
+    },
+    text,
+};
+
+pub struct Prologue<'a> {
+    pub jobs: &'a Jobs,
+    pub mom: &'a Torque<'a>,
+    pub id: &'a JobId,
+    pub user: &'a str,
+    /// What the job has asked for, such as `nodes=2:ppn=4,mem=1gb`.
+    pub resources: &'a str,
+    pub script: Option<&'a Path>,
+    /// `PBS_NODENUM`: 0 on the job's first node.
+    pub node_number: Option<&'a str>,
+    pub deadline: Deadline,
+}
+
+impl Prologue<'_> {
+    /// Returns a line for the job's output, if its owner should know something.
+    pub fn run(&self) -> Result<Option<String>> {
+        let Self { jobs, mom, id, .. } = *self;
+        if mom.settings.mode == Mode::Observe {
+            // Whatever is wrong, the job runs.
+            if let Err(error) = self.observe() {
+                syslog::warning(&format!(
+                    "job {id}: observed: exact mode would refuse it: {}",
+                    text::message(&error)
+                ));
+            }
+            return Ok(None);
+        }
+        let note_failure = |error: &_, request: Option<&Request>| {
+            Health::within(health::TIME_LIMIT, jobs, mom, mom.settings)
+                .note_failure(id, error, request);
+        };
+        let (allocation, request) = self
+            .prepare()
+            .inspect_err(|error| note_failure(error, None))?;
+        self.start(&allocation, &request)
+            .inspect_err(|error| note_failure(error, Some(&request.grant.request)))
+    }
+
+    fn prepare(&self) -> Result<(Allocation, StartRequest)> {
+        let Self {
+            jobs,
+            mom,
+            id,
+            deadline,
+            ..
+        } = *self;
+        jobs.hierarchy()?;
+        stop::withdraw_earlier_ticket(jobs, &mom.home, id)?;
+        let allocation = deadline.retry(|| self.allocation())?;
+        let job = &allocation.job;
+        let host = job.exec_host.host(&jobs.host)?;
+        let request = StartRequest {
+            id: id.clone(),
+            user: self.user.to_owned(),
+            uid: job.uid.map_or_else(|| deadline.retry(|| self.uid()), Ok)?,
+            host: host.name.clone(),
+            grant: mom.grant(job, host, deadline)?,
+            reason: Reason::NewRun {
+                leader: self.calling_fork(),
+            },
+        };
+        Ok((allocation, request))
+    }
+
+    fn start(&self, allocation: &Allocation, request: &StartRequest) -> Result<Option<String>> {
+        let Self {
+            jobs,
+            mom,
+            deadline,
+            ..
+        } = *self;
+        let is_first_node = self.is_first_node(allocation.job.exec_host.host(&request.host)?);
+        let publish = |record: &Record| {
+            if !is_first_node {
+                return Ok(());
+            }
+            publish::publish(&mom.server(deadline), allocation, record)
+                .context("not started, because its layout can't be published")
+        };
+        let record = start::start(jobs, mom, mom.settings, request, deadline, publish)?;
+        Ok(record
+            .filter(|_| is_first_node)
+            .and_then(|record| allocation::shortfall(jobs, mom, allocation, &record)))
+    }
+
+    /// An error is what would have failed the start in exact mode.
+    fn observe(&self) -> Result<()> {
+        let Self {
+            jobs,
+            mom,
+            id,
+            deadline,
+            ..
+        } = *self;
+        let settings = mom.settings;
+        stop::end_earlier_run(
+            jobs,
+            mom,
+            settings,
+            id,
+            Deadline::after(settings.kill_timeout),
+        )?;
+        let mut record = Record::new(self.user, self.uid().ok(), &jobs.host, process::uptime());
+        record.leader = self.calling_fork();
+        let passed = unconfined::let_pass(
+            jobs,
+            mom,
+            id,
+            &record,
+            deadline.at_most(settings.client_timeout),
+        );
+        let seen = jobs.get(id)?;
+
+        let allocation = self.allocation()?;
+        let job = Job {
+            user: self.user.into(),
+            uid: record.uid,
+            ..allocation.job.clone()
+        };
+        let observed =
+            passed.and_then(|()| unconfined::observe(jobs, mom, settings, &seen, &job, deadline));
+        // Its sisters may confine it, and an earlier run can have left a layout.
+        let host = job.exec_host.host(&jobs.host)?;
+        if self.is_first_node(host) {
+            record.host = host.name.clone();
+            publish::publish(&mom.server(deadline), &allocation, &record)?;
+        }
+        observed.and_then(|()| jobs.hierarchy().map(drop))
+    }
+
+    fn allocation(&self) -> Result<Allocation> {
+        allocation::find(
+            self.mom,
+            self.id,
+            self.script,
+            self.resources,
+            self.deadline,
+        )
+    }
+
+    fn uid(&self) -> Result<u32> {
+        user::uid_of(
+            self.user,
+            self.deadline.at_most(self.mom.settings.client_timeout),
+        )
+    }
+
+    /// On the first node, the prologue is run by the mom's fork that then becomes the job. On a
+    /// sister it is run by the daemon itself, and there is no such fork.
+    fn calling_fork(&self) -> Option<Identity> {
+        let mut lineage = process::lineage(process::own_pid());
+        let daemons_child = lineage.find(|process| self.mom.home.is_daemon(process.parent))?;
+        let program = process::executable(daemons_child.pid)?;
+        (Some(program) == process::executable(daemons_child.parent))
+            .then(|| daemons_child.identity())
+    }
+
+    /// The script's name doesn't tell: `qsub -T parallel` makes the first node run
+    /// prologue.parallel.
+    fn is_first_node(&self, host: &Host) -> bool {
+        host.entry == 0 && self.node_number.is_none_or(|number| number == "0")
+    }
+}

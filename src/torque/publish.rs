@@ -1,0 +1,223 @@
+//! Writes a job's layout on all its nodes into its comment. At a start only its first node does,
+//! since the last writer would win.
+
+use std::{
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+};
+
+use anyhow::{Context, Result};
+
+use super::allocation::{Allocation, Source};
+use crate::{
+    pbs::{
+        Answer, Host, Job, JobId, Server, access, comment, comment::Entry, find_host, same_host,
+        server,
+    },
+    problem::{ErrorKind, NodeFault},
+    store::{Record, Store},
+    sys::syslog,
+    text,
+};
+
+/// Each momctl takes one of the few hundred free ports below 1,024.
+const MAX_AT_ONCE: usize = 128;
+
+/// A job's cpuset on one host.
+#[derive(Default)]
+struct Part {
+    /// `None` on a host that confines nothing, such as one in observe mode.
+    entry: Option<Entry>,
+    must_be_published: bool,
+}
+
+/// Makes what the server shows true: it writes the layout if any of the job's nodes needs that, or
+/// if an earlier run has left its own. A job that needs neither starts even if nobody answers.
+pub fn publish(server: &Server, allocation: &Allocation, record: &Record) -> Result<()> {
+    let id = &allocation.job.id;
+    let mut hosts = allocation.job.clone();
+    let mut shown = (allocation.source == Source::Qstat).then(|| allocation.job.clone());
+    if allocation.source == Source::Pbsnodes {
+        if !record.published {
+            return Ok(());
+        }
+        hosts = shown.insert(read_job(server, id, record)?).clone();
+    }
+    let parts = parts(server, &hosts, record)?;
+    let is_needed = parts.iter().flatten().any(|part| part.must_be_published);
+    let shown = match shown {
+        Some(job) => job,
+        None if is_needed => read_job(server, id, record)?,
+        // The mom's copy has no comment, and doesn't tell a rerun from a first run.
+        None => match server.job(id) {
+            Ok(Answer::Found(job)) => job,
+            _ => hosts,
+        },
+    };
+    if !is_needed && shown.published.is_empty() {
+        if let Some(error) = parts.iter().find_map(|part| part.as_ref().err()) {
+            syslog::warning(&format!(
+                "job {id}: taken to run on its exec_host numbers: {}",
+                text::message(error)
+            ));
+        }
+        return Ok(());
+    }
+    let layout = parts
+        .into_iter()
+        .filter_map(|part| part.map(|part| part.entry).transpose());
+    write(
+        server,
+        &shown,
+        &layout.collect::<Result<Vec<_>>>()?,
+        &record.host,
+    )
+}
+
+/// For jobs that got more memory nodes here. If it fails, `reconcile` tries again.
+pub fn update_memory_nodes(server: &Server, store: &Store, ids: &[JobId]) {
+    let update = |id: &JobId| {
+        let Some(record) = store.record(id)? else {
+            return Ok(());
+        };
+        let Answer::Found(job) = server.job(id)? else {
+            return Ok(());
+        };
+        let mut layout = job.published.clone();
+        for entry in layout
+            .iter_mut()
+            .filter(|entry| same_host(&entry.host, &record.host))
+        {
+            entry.mems = Some(record.layout.mems.clone());
+        }
+        if layout == job.published {
+            Ok(())
+        } else {
+            write(server, &job, &layout, &record.host)
+        }
+    };
+    // It stops at the first error, so that a server that hangs is waited for once.
+    if server.is_installed()
+        && let Err(error) = ids.iter().try_for_each(update)
+    {
+        syslog::warning(&format!(
+            "published memory nodes may be out of date: {}",
+            text::message(&error)
+        ));
+    }
+}
+
+fn read_job(server: &Server, id: &JobId, record: &Record) -> Result<Job> {
+    match server.retry(|| server.job(id))? {
+        Answer::Found(job) => Ok(job),
+        Answer::Unknown => Err(server::unknown_job()),
+        Answer::Refused => Err(access::not_an_operator(&record.host)),
+    }
+}
+
+fn write(server: &Server, job: &Job, layout: &[Entry], host: &str) -> Result<()> {
+    let text = comment::write(layout, job.comment.as_deref().unwrap_or(""));
+    server.retry(|| server.set_comment(&job.id, &text, host))?;
+    // Another node can have added memory nodes by now.
+    let cpus = |layout: &[Entry]| {
+        layout
+            .iter()
+            .map(|entry| (entry.host.clone(), entry.cpus.clone()))
+            .collect::<Vec<_>>()
+    };
+    match server.retry(|| server.job(&job.id))? {
+        Answer::Found(shown) if cpus(&shown.published) == cpus(layout) => Ok(()),
+        Answer::Unknown => Err(server::unknown_job()),
+        _ => Err(ErrorKind::Node.error(
+            "qalter succeeded, but qstat doesn't show the layout",
+            "see that qalter in pbs_bin is Torque's own, and that nothing else rewrites comments as jobs start",
+        )),
+    }
+}
+
+/// In the order of `exec_host`. Sisters are asked again only when the layout is known to be needed.
+fn parts(server: &Server, job: &Job, record: &Record) -> Result<Vec<Result<Part>>> {
+    let hosts = &job.exec_host.0;
+    let nodes = match hosts.len() > 1 && job.exec_port.is_empty() {
+        true if record.published => server.retry(|| server.nodes())?,
+        true => server.nodes().unwrap_or_default(),
+        false => Vec::new(),
+    };
+    let part = |host: &Host| {
+        if host.name == record.host {
+            let (cpus, mems) = (record.layout.cpus.clone(), Some(record.layout.mems.clone()));
+            let entry = record.cgroup.as_ref().map(|_| Entry {
+                host: host.name.clone(),
+                cpus,
+                mems,
+            });
+            return Ok(Part {
+                entry,
+                must_be_published: record.published,
+            });
+        }
+        let port = job
+            .port_of(host)
+            .or_else(|| find_host(&nodes, |node| &node.name, &host.name)?.port);
+        let ask = || ask_sister(server, job, host, port);
+        if record.published {
+            server.retry(ask)
+        } else {
+            ask()
+        }
+    };
+    if let [only] = &hosts[..] {
+        Ok(vec![part(only)])
+    } else {
+        all_at_once(hosts, part)
+    }
+}
+
+fn ask_sister(server: &Server, job: &Job, host: &Host, port: Option<u16>) -> Result<Part> {
+    let Some(report) = server.report_of(&host.name, port)? else {
+        return Ok(Part::default());
+    };
+    match report
+        .jobs
+        .into_iter()
+        .find(|reported| reported.id == job.id)
+    {
+        Some(reported) if !reported.cpus.is_empty() && !reported.flags.stuck => Ok(Part {
+            entry: Some(Entry {
+                host: host.name.clone(),
+                cpus: reported.cpus,
+                mems: Some(reported.mems),
+            }),
+            must_be_published: reported.flags.published,
+        }),
+        // The sister's prologue has passed, and in observe mode that needn't have left a record.
+        None => Ok(Part::default()),
+        Some(reported) if reported.flags.unconfined => Ok(Part::default()),
+        Some(_) => Err(NodeFault::NotThisNode.mark(ErrorKind::Transient.error(
+            format!("it has no cpuset on {}", host.name),
+            format!("run cpusetctl doctor on {}", host.name),
+        ))),
+    }
+}
+
+/// Asks about all `hosts` in parallel. The results are in their order.
+fn all_at_once<T: Send>(hosts: &[Host], ask: impl Fn(&Host) -> T + Sync) -> Result<Vec<T>> {
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        indices
+            .map_while(|index| Some((index, ask(hosts.get(index)?))))
+            .collect::<Vec<_>>()
+    };
+    thread::scope(|scope| {
+        let workers: Vec<_> = (0..hosts.len().min(MAX_AT_ONCE))
+            .map(|_| thread::Builder::new().spawn_scoped(scope, work))
+            .collect();
+        let mut results = Vec::new();
+        for worker in workers {
+            results.extend(worker?.join().ok().context("a thread has panicked")?);
+        }
+        results.sort_by_key(|(index, _)| *index);
+        Ok(results.into_iter().map(|(_, result)| result).collect())
+    })
+}

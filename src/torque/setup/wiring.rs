@@ -1,0 +1,89 @@
+//! Whether what `setup` has written is still there, and still acceptable to the mom.
+
+use std::{
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+
+use super::{HEALTH_NAME, STARTER_LINK, WIRED, sites_hooks};
+use crate::{
+    pbs::MomHome,
+    problem::ErrorKind,
+    setup::{Programs, word},
+    sys::{files, privilege},
+    torque::mom_config,
+};
+
+const PROLOGUES: [&str; 2] = ["prologue", "prologue.parallel"];
+
+/// As pbs_mom does before it runs one. One that is missing passes.
+pub fn check_moms_hook(path: &Path) -> Result<()> {
+    match path.metadata() {
+        Ok(found) if found.uid() != 0 || found.mode() & 0o522 != 0o500 => Err(ErrorKind::Node
+            .error(
+                format!(
+                    "pbs_mom refuses {}, which has owner {} and mode {:o}",
+                    path.display(),
+                    found.uid(),
+                    found.mode() & 0o7777
+                ),
+                format!("chown root {0} && chmod 755 {0}", word(path)),
+            )),
+        _ => Ok(()),
+    }
+}
+
+pub fn is_wired(mom: &MomHome) -> bool {
+    mom.private().join(HEALTH_NAME).exists()
+}
+
+/// What keeps a wired mom from starting jobs, in a few words. A caller that doesn't know which mom
+/// it is about gets the answer for all.
+pub fn broken_wiring(mom: &MomHome, confines: bool) -> Option<&'static str> {
+    let registry = || {
+        files::names(Path::new(WIRED))
+            .unwrap_or_default()
+            .into_iter()
+            .map(|name| MomHome::at(Path::new(WIRED).join(name)))
+    };
+    let moms = if is_wired(mom) {
+        vec![mom.clone()]
+    } else {
+        registry().collect()
+    };
+    moms.iter().find_map(|mom| {
+        let read = |name| files::read(&mom.private().join(name)).map(Option::unwrap_or_default);
+        let lacks_us = |hook| read(hook).is_ok_and(|text| !text.contains("cpusetctl"));
+        let config = read("config").unwrap_or_default();
+        let directive = |name| mom_config::directive(&config, name).unwrap_or("");
+        if !directive("$job_starter").ends_with(STARTER_LINK) {
+            // A mom without any line of ours is being set up, or undone.
+            let has_our_lines = directive("cpusets").contains("cpusetctl");
+            return (confines && has_our_lines)
+                .then_some("the job starter that setup wrote has been replaced");
+        }
+        let is_refused = |hook| check_moms_hook(&mom.private().join(hook)).is_err();
+        if PROLOGUES.into_iter().any(is_refused) {
+            return Some("a prologue has an owner or mode that pbs_mom refuses");
+        }
+        // The starter would refuse every job, and Torque takes that for the job's own end.
+        if confines && PROLOGUES.into_iter().any(lacks_us) {
+            return Some("a prologue that setup wrote has been replaced");
+        }
+        if confines
+            && Programs::find()
+                .and_then(|programs| programs.check())
+                .is_err()
+        {
+            return Some("the starter or its helper is missing or has the wrong owner or mode");
+        }
+        let is_refused = |hook: &PathBuf| privilege::check_sites_script(hook).is_err();
+        sites_hooks(mom)
+            .unwrap_or_default()
+            .iter()
+            .any(is_refused)
+            .then_some("a hook of the site has the wrong owner or mode")
+    })
+}
