@@ -17,9 +17,11 @@ UNITS := $(DESTDIR)$(PREFIX)/lib/systemd/system
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 STATIC_FLAGS := RUSTFLAGS='-C target-feature=+crt-static -L native=$(CURDIR)/target/stubs'
 TREE := $(CURDIR)/target/package
+FIRST_RELEASE := a618822
+GUESTS_AT_ONCE ?= 4
 
 .PHONY: all static dynamic install stage package-tree deb rpm demo test unit-test vm-test bench \
-        build-tools test-tools clean
+        kernels first-release build-tools test-tools clean
 
 all: $(LINK)
 
@@ -78,12 +80,22 @@ unit-test: build-tools test-tools
 	$(CARGO) test --locked $(if $(CPUSETCTL_CORPUS),-- --include-ignored)
 	$(PYTHON) -m unittest discover tests/openpbs_hook
 
-# A guest keeps one core busy, so two run at once.
-vm-test: stage deb rpm test-tools
-	$(MAKE) -j2 --output-sync vm-test-half-1 vm-test-half-2
+# A guest uses one core at most, and often waits.
+vm-test: first-release stage deb rpm test-tools
+	$(PYTHON) -m pytest vm-tests -n $(GUESTS_AT_ONCE)
 
-vm-test-half-%:
-	HALF=$* $(PYTHON) -m pytest vm-tests
+kernels: test-tools
+	cd vm-tests && $(PYTHON) -m harness.kernel
+
+# Its packages, for the test of an upgrade. Built unoptimized and along with a test, it shares all its
+# dependencies with the unit tests.
+first-release: build-tools
+	if git cat-file -e $(FIRST_RELEASE) && ! ls target/first-release/target/*.rpm; then \
+	    mkdir -p target/first-release && git archive $(FIRST_RELEASE) | tar -x -C target/first-release && \
+	    cd target/first-release && CARGO_BUILD_BUILD_DIR=$(CURDIR)/target $(CARGO) build --locked --target-dir target \
+	        --bins --test plan && \
+	    $(MAKE) deb rpm CARGO=true STATIC=target/debug; \
+	fi
 
 bench: stage test-tools
 	@.ci/debian-packages cgroup-tools cpuset time

@@ -23,6 +23,8 @@ def medians(guest: Guest, rounds: int, *names: str) -> dict[str, float]:
 
 def wire(guest: Guest) -> None:
     """A mom's home with our hooks, and the file of one job."""
+    # Clients that the host has installed would be called, and their time counted.
+    guest.write("/etc/cpusetctl.toml", 'pbs_bin = "/nowhere"\n')
     guest.run(f"mkdir -p {JOBS}; cpusetctl setup")
     guest.write(f"{JOBS}/8.tg036.JB", "<job><jobid>8.tg036</jobid><exec_host>tg036/12-15</exec_host></job>")
 

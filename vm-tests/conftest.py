@@ -1,6 +1,7 @@
 """Gives each test a guest. Tests are sorted by machine, so that each machine boots once."""
 
 import os
+from collections import Counter
 
 import pytest
 
@@ -27,15 +28,24 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("machine", machines, ids=[machine.kind for machine in machines])
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     def machine(item):
         return item.callspec.params["machine"]
 
     config.hook.pytest_deselected(items=[item for item in items if machine(item).kind not in CHOSEN])
-    items[:] = sorted((item for item in items if machine(item).kind in CHOSEN), key=machine)
-    if half := os.environ.get("HALF"):
-        middle = len(items) // 2
-        items[:] = items[:middle] if half == "1" else items[middle:]
+    items[:] = [item for item in items if machine(item).kind in CHOSEN]
+    counts = Counter(machine(item) for item in items if PBS_EXEC or not machine(item).openpbs)
+    numbers = {each: number for number, each in enumerate(sorted({machine(item) for item in items}))}
+
+    # With -n, a machine that has few tests stays with one worker, and all workers share the others last.
+    def is_shared(item):
+        return counts[machine(item)] > counts.total() / 3
+
+    items.sort(key=lambda item: (is_shared(item), machine(item), "cluster" in item.fixturenames))
+    for item in items:
+        if not is_shared(item):
+            item.add_marker(pytest.mark.xdist_group(f"guest{numbers[machine(item)]}"))
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -69,6 +79,8 @@ def testbed(request, booted, machine):
         except NoKernel as reason:
             pytest.skip(str(reason))
     testbed = request.node.testbed = booted[machine]
+    if "cluster" not in request.fixturenames:
+        testbed.unwire()
     yield testbed
     leftovers = None
     try:
@@ -100,5 +112,5 @@ def bare_cluster(testbed):
 
 @pytest.fixture
 def cluster(bare_cluster):
-    bare_cluster.setup()
+    bare_cluster.ensure_setup()
     return bare_cluster

@@ -241,14 +241,18 @@ def test_a_purged_job_does_not_disturb_the_one_that_gets_its_slots(cluster):
     assert job.placement().cpus == job.task_placement("tg037").cpus == "0-1"
 
     # It lives for as long as its moms have it. The server has them drop it when it sees it in their status.
+    # A mom can do that without an epilogue, and then the next start there reaps what is left.
     def is_gone():
+        left = [node for node in cluster.nodes if purged.id in node.cpusets() + node.records()]
         for node in cluster.nodes:
             cluster.refresh(node)
-        if cluster.first.cpusets() == [job.id] and cluster.sister.cpusets() != [job.id]:
-            cluster.finish(cluster.start("tg037:ppn=1"))
-        return cluster.first.cpusets() == cluster.sister.cpusets() == [job.id]
+        for node in left:
+            if not cluster.guest.glob(f"{node.mom_priv}/jobs/{purged.id.split('.')[0]}.*"):
+                cluster.finish(cluster.start(f"{node.name}:ppn=1"))
+        return not left
 
     wait_for("the purged job to go", is_gone, limit=180)
+    assert job.id in cluster.first.cpusets() and job.id in cluster.sister.cpusets()
     assert job.task_placement("tg037").cpus == "0-1"
 
 

@@ -86,4 +86,6 @@ def test_a_unit_that_would_kill_jobs_is_found(node, guest):
         guest.run(cure)
         assert "systemd unit" not in faults(node)
     finally:
-        guest.run("systemctl stop pbs_mom; rm -r /vm/mom /etc/systemd/system/pbs_mom.*")
+        guest.run(
+            "systemctl stop pbs_mom; rm -r /vm/mom /etc/systemd/system/pbs_mom.*; systemctl daemon-reload"
+        )

@@ -192,5 +192,6 @@ def test_the_scope_stops_after_the_mom_and_doctor_names_the_limits_that_jobs_lea
         at_stop = guest.read("/vm/mom/at-stop")
         guest.run("systemctl stop both-stop.target; systemctl revert cpusetctl.slice")
         guest.run("rm -r /vm/mom /etc/systemd/system/pbs_mom.* /etc/systemd/system/both-stop.target")
+        guest.run("systemctl daemon-reload")
         node.cpusetctl("destroy 7")
     assert at_stop == f"{pid}\n"

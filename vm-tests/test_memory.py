@@ -89,3 +89,11 @@ def test_a_running_job_that_holds_more_than_one_numa_node_outlives_being_moved_i
 
     assert set(pids) <= set(guest.processes())
     assert bare_cluster.first.placement(pids[0]) == ("0", "0-1")
+
+
+def test_a_sister_that_may_not_read_the_job_takes_only_its_share_of_the_memory(cluster):
+    cluster.permit("none")
+
+    job = cluster.start("tg036:ppn=2+tg037:ppn=2", "-l", "mem=1000mb")
+
+    assert job.placement().mems == job.task_placement("tg037").mems == "0"

@@ -148,3 +148,22 @@ def test_an_abort_with_no_end_frees_the_first_node(cluster, guest):
     wait_for("the abort", lambda: f"job {job.id}: ended: cpus 0-1" in guest.syslog())
     assert cluster.first.cpusets() == cluster.first.records() == []
     cluster.wait(job, "Q")
+
+
+def test_a_move_goes_by_the_jobs_vnodes_and_keeps_its_run_count(cluster):
+    node = cluster.sister
+    with cluster.numa_vnodes(node):
+        node.configure(mode="observe")
+        job = cluster.start("tg037[1]:ppn=1")
+        cluster.requeue(job)
+        cluster.run(job)
+        wait_for("the job's session", lambda: "session_id" in cluster.qstat(job))
+        node.configure()
+
+        node.cpusetctl("reconcile --move")
+
+        placed = node.cpuset(job.id).cpus
+        node.cpusetctl(f"hook end --node={SISTER} --run=1 {job.id}")
+        assert (placed, node.cpusets()) == ("2", [job.id])
+        cluster.finish(job)
+        wait_for("its own end to free it", lambda: not node.cpusets())

@@ -11,7 +11,7 @@ from harness.guest import USER, wait_for
 pytestmark = pytest.mark.guests("v2")
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
-EARLIER = Path(os.environ.get("UPGRADE_FROM", TARGET))
+EARLIER = Path(os.environ.get("UPGRADE_FROM", TARGET / "first-release/target"))
 INSTALL = {"deb": "dpkg --root=/ --admindir=/vm/db -i", "rpm": "rpm --dbpath=/vm/db --nodeps -U --force"}
 REMOVE = {"deb": "dpkg --root=/ --admindir=/vm/db -r", "rpm": "rpm --dbpath=/vm/db -e"}
 
@@ -24,8 +24,8 @@ def newest_package(directory, kind):
 def test_an_upgrade_keeps_a_job_and_a_removal_leaves_a_mom_that_starts_jobs(bare_cluster, guest, kind):
     cluster, node = bare_cluster, bare_cluster.first
     earlier, package = (newest_package(directory, kind) for directory in (EARLIER, TARGET))
-    if not package or guest.run(f"test -r {package}", check=False).status != 0:
-        pytest.skip(f"needs `make {kind}`, in a checkout that guests can see")
+    if not (earlier and package) or guest.run(f"test -r {package}", check=False).status != 0:
+        pytest.skip(f"needs `make first-release {kind}`, in a checkout with its history that guests can see")
     guest.run(
         "tar -cf /vm/staged.tar /usr/bin/cpusetctl /usr/libexec/cpusetctl;"
         "mkdir /vm/db; rm /etc/cpusetctl.toml"
@@ -36,10 +36,16 @@ def test_an_upgrade_keeps_a_job_and_a_removal_leaves_a_mom_that_starts_jobs(bare
         node.configure()
         node.setup()
         job = cluster.start("tg036:ppn=2")
+        version = node.cpusetctl("--version").stdout
 
         guest.run(f"{INSTALL[kind]} {package}")
+        assert node.cpusetctl("--version").stdout != version
         assert job.task_placement().cpus == "0-1"
         assert cluster.start("tg036:ppn=1").placement().cpus == "2"
+        assert node.cpusetctl("audit --json").json()["checked"] == 2
+        left = int(job.run("setsid sleep 1000 & echo $!").stdout)
+        cluster.finish(job)
+        assert job.id not in node.cpusets() + node.records() and left not in guest.processes()
         cluster.drain()
 
         guest.run(f"{REMOVE[kind]} cpusetctl")
@@ -52,7 +58,8 @@ def test_an_upgrade_keeps_a_job_and_a_removal_leaves_a_mom_that_starts_jobs(bare
 def test_the_static_programs_find_a_user_whom_only_a_name_service_knows(node, guest):
     for program in (TARGET / "stage").rglob("cpusetctl*"):
         if program.is_file() and program.read_bytes().startswith(b"\x7fELF"):
-            assert b"interpreter" not in subprocess.check_output(["readelf", "--segments", program])
+            segments = subprocess.check_output(["readelf", "--segments", program])
+            assert b"interpreter" not in segments and b"Position-Independent" in segments
     # Like LDAP's, this module is a shared library.
     guest.run("mkdir -p /var/lib/extrausers; sed -i 's/^passwd:.*/& extrausers/' /etc/nsswitch.conf")
     guest.write("/var/lib/extrausers/passwd", "remote:x:3001:3001::/:/bin/sh\n")

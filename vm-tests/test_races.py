@@ -16,7 +16,7 @@ pytestmark = pytest.mark.guests(*HIERARCHIES)
 JOB = "7.tg036"
 CREATE = f"cpusetctl create {JOB} --exec-host tg036/6-9 --user {USER}"
 DESTROY = f"cpusetctl destroy {JOB}"
-CHANGES = "mkdir,rmdir,rename,symlink,unlink,openat,write,flock,kill"
+CHANGES = "mkdir,rmdir,rename,symlink,unlink,openat,write,flock,kill,pidfd_send_signal"
 
 
 def test_sixteen_starts_at_once_with_some_killed_hold_sixteen_cpus(node):
@@ -52,13 +52,19 @@ def leftovers(node):
 
 @pytest.mark.parametrize("fault", ["signal=KILL", "error=EIO"])
 def test_create_is_whole_or_nothing_at_every_system_call(node, guest, fault):
-    cold = f"{DESTROY} && rm -r /run/cpusetctl && rmdir {node.parent_cpuset}"
-    guest.run(f"{CREATE} && {cold}")
+    def cool_down():
+        guest.run(f"{DESTROY} && busybox rmdir {node.parent_cpuset}")
+        guest.remove("/run/cpusetctl")
+
+    guest.run(CREATE)
+    cool_down()
     calls = changing_calls(guest, CREATE)
     assert len(calls) > 15
     for index, call in enumerate(calls):
-        guest.run(cold)
-        result = guest.run(f"strace -o /dev/null {call}:{fault} {CREATE}", check=False)
+        cool_down()
+        # The filter spares a stop at each of the other calls, but signals need those stops.
+        quickly = "-f --seccomp-bpf" if fault == "error=EIO" else ""
+        result = guest.run(f"strace {quickly} -o /dev/null {call}:{fault} {CREATE}", check=False)
         is_ready = bool(guest.glob("/run/cpusetctl/ready/*"))
 
         assert not is_ready or node.cpuset(JOB) == ("6-9", "0-1"), call
@@ -84,16 +90,18 @@ def test_destroy_can_be_run_again_after_any_system_call(node, guest, fault):
     start()
     calls = changing_calls(guest, DESTROY)
     assert len(calls) > 8
-    failures = 0
+    reached = failures = 0
     for call in calls:
         start()
-        result = guest.run(f"strace -o /dev/null {call}:{fault} {DESTROY}", check=False)
+        result = guest.run(f"strace -o /tmp/trace {call}:{fault} {DESTROY}", check=False)
+        reached += bool(re.search("INJECTED|killed by SIGKILL", guest.read("/tmp/trace")))
         failures += result.status != 0
         assert result.status != 0 or leftovers(node) == [], call
         guest.run(DESTROY)
         assert (leftovers(node), guest.processes()) == ([], {}), call
-    # How many passes of killing it takes varies, so a few of the calls never come.
-    assert failures > len(calls) / 2
+    # How many rounds of killing it takes varies, so a few of the calls never come. Nor does
+    # a record that can't be marked as ending fail the end.
+    assert reached > len(calls) / 2 and failures > reached / 2
 
 
 def test_a_storm_keeps_the_promises_after_every_step_and_leaks_nothing(node):

@@ -92,3 +92,9 @@ def test_a_process_that_takes_the_pid_of_the_helpers_parent_does_not_stay_in_the
     guest.run(f"kill {pid}")
     assert (int(taker), "torque" in cpuset) == (pid, False)
     assert f"process {pid} took the pid" in guest.syslog()
+
+
+@pytest.mark.guests(*ANY_KIND)
+def test_a_full_pipe_does_not_keep_the_helper_running_as_root(node):
+    fill = "mkfifo pipe; exec 3<>pipe; head -c 65536 /dev/zero >&3; trap '' ALRM"
+    assert node.run(f"{fill}; (exec {JOIN} 9.tg036 2>&3); echo $?", user=USER).stdout == "142\n"

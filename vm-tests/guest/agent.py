@@ -76,6 +76,21 @@ def processes(uids: list[int]) -> list[tuple[int, str]]:
     return found
 
 
+def remove(patterns: list[str]) -> None:
+    for path in [path for pattern in patterns for path in glob.glob(pattern)]:
+        if os.path.isdir(path) and not os.path.islink(path):
+            remove([f"{glob.escape(path)}/{name}" for name in ("*", ".*")])
+            os.rmdir(path)
+        else:
+            os.unlink(path)
+
+
+def describe(patterns: list[str]) -> list[tuple[str, int, int]]:
+    """It changes when any of the files is added, removed or changed in any way."""
+    found = {path: os.lstat(path) for pattern in patterns for path in glob.glob(pattern, include_hidden=True)}
+    return sorted((path, stat.st_ino, stat.st_ctime_ns) for path, stat in found.items())
+
+
 def syslog(clear: bool) -> str:
     text = "".join(log_lines)
     if clear:
@@ -89,6 +104,8 @@ OPERATIONS: dict[str, Callable[..., object]] = {
     "write": write,
     "glob": glob.glob,
     "processes": processes,
+    "describe": describe,
+    "remove": remove,
     "syslog": syslog,
 }
 

@@ -3,6 +3,7 @@
 The stand-in offers Torque's clients, so only starting the daemons differs between the two.
 """
 
+import glob
 import itertools
 import re
 from abc import ABC, abstractmethod
@@ -100,7 +101,8 @@ class Cluster(ABC):
 
     def try_run(self, job: Job) -> bool:
         """Sends a queued job to its nodes. False if it came back without having run."""
-        self.client(f"rm -rf {quote(job.directory)}; qrun {quote(job.id)}")
+        self.guest.remove(glob.escape(job.directory))
+        self.client(f"qrun {quote(job.id)}")
         polls = itertools.count(1)
 
         def settled() -> bool:
@@ -169,6 +171,10 @@ class Cluster(ABC):
     def setup(self) -> None:
         self.guest.run_on_both(*(f"cpusetctl setup --pbs-home {node.pbs_home}" for node in self.nodes))
 
+    def ensure_setup(self) -> None:
+        """For a test that begins after `setup`."""
+        self.setup()
+
     def qmgr(self, *commands: str) -> None:
         self._server_is_changed = True
         self.client(" && ".join(f"qmgr -c {quote(command)}" for command in commands))
@@ -226,12 +232,22 @@ class Cluster(ABC):
             self.delete(*self.jobs)
 
     def reset(self) -> None:
-        """Back to two free nodes whose moms have never heard of cpusetctl."""
+        """Back to two free nodes. After `unwire` too, their moms have never heard of cpusetctl."""
         # A node whose prologue has failed goes down only with its next status, maybe in a later test.
         if self._a_start_failed or "down" in self.client("pbsnodes -x").stdout:
             for node in self.nodes:
                 self.refresh(node)
             self._a_start_failed = False
+        self._reset_moms()
+        if self._server_is_changed:
+            sizes = [f"set node {node.name} np={self.guest.machine.cpus}" for node in self.nodes]
+            self.qmgr(*sizes, *_permission_commands("operator"))
+            self._server_is_changed = False
+
+    def unwire(self) -> None:  # noqa: B027
+        """Takes back a `setup` that `reset` has left for the next test."""
+
+    def _reset_moms(self) -> None:
         for node in self.nodes:
             self.guest.run(
                 f"cd {node.mom_priv}; rm -rf ../cpusetctl*; find . -mindepth 1 -maxdepth 1"
@@ -240,10 +256,6 @@ class Cluster(ABC):
             )
             self.guest.write(f"{node.mom_priv}/config", MOM_CONFIG)
             self.reload_mom(node)
-        if self._server_is_changed:
-            sizes = [f"set node {node.name} np={self.guest.machine.cpus}" for node in self.nodes]
-            self.qmgr(*sizes, *_permission_commands("operator"))
-            self._server_is_changed = False
 
     def _server_answers(self) -> bool:
         return self.client("qstat -x", check=False).status == 0

@@ -130,6 +130,14 @@ class Guest:
         root = self._root(host)
         return sorted(path.removeprefix(root) for path in self._call("glob", root + pattern))
 
+    def remove(self, *patterns: str, host: str = FIRST) -> None:
+        """With all that is below."""
+        self._call("remove", [self._root(host) + pattern for pattern in patterns])
+
+    def describe(self, *patterns: str) -> list[list[object]]:
+        """It changes when any of the files is added, removed or changed in any way."""
+        return list(self._call("describe", patterns))
+
     def processes(self) -> dict[int, str]:
         """The command lines of the ordinary users' live processes, by pid."""
         return dict(self._call("processes", list(UIDS.values())))

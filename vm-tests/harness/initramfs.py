@@ -18,9 +18,15 @@ def build(kernel: Path, scratch: Path) -> Path:
     shutil.copytree(kernel / "modules", tree / "modules")
     shutil.copy("/bin/busybox", tree)
     shutil.copy(GUEST_FILES / "init", tree)
+    built = scratch / "built"
+    built.mkdir()
+    subprocess.run(
+        ["cc", "-static", "-s", "-o", built / "client", GUEST_FILES / "stand_in/client.c"], check=True
+    )
     with tarfile.open(tree / "files.tar", "w") as archive:
         _add_files(archive, STAGE, Path("."))
         _add_files(archive, GUEST_FILES, Path("vm"), mode=0o755)
+        _add_files(archive, built, Path("vm/stand_in"), mode=0o755)
     names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
     image = scratch / "initramfs.cpio"
     with open(image, "wb") as output:

@@ -1,5 +1,6 @@
 """Debian's kernels, downloaded once and unpacked under target/vm. Nothing is installed."""
 
+import contextlib
 import fcntl
 import lzma
 import re
@@ -8,7 +9,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from .machine import Kind
+from .machine import KINDS, Kind
 from .paths import CACHE
 
 # In the order of loading. A kernel that has one built in, or doesn't need it, has no such file.
@@ -85,3 +86,17 @@ def _unpack(deb: Path, into: Path) -> None:
                 target.write_bytes(lzma.decompress(file.read()) if name.endswith(".xz") else file.read())
     if dpkg.returncode != 0:
         raise RuntimeError(f"dpkg-deb cannot unpack {deb.name}")
+    (into / "vmlinuz").write_bytes(_without_xz((into / "vmlinuz").read_bytes()))
+
+
+def _without_xz(image: bytes) -> bytes:
+    """Unpacking itself from xz is a third of an emulated kernel's boot. QEMU boots the bare kernel too."""
+    setup_sectors, payload_offset = image[0x1F1], int.from_bytes(image[0x248:0x24C], "little")
+    payload = image[(setup_sectors + 1) * 512 + payload_offset :]
+    return lzma.LZMADecompressor().decompress(payload) if payload.startswith(b"\xfd7zXZ") else image
+
+
+if __name__ == "__main__":
+    for each in KINDS.values():
+        with contextlib.suppress(NoKernel):
+            kernel_for(each)

@@ -11,6 +11,9 @@ def command(machine: Machine, kernel: Path, initramfs: Path, console: Path, chan
     # norandmaps lets the emulator reuse its translations from one exec to the next.
     kernel_args = "console=ttyS0 quiet panic=-1 norandmaps nokaslr mitigations=off cryptomgr.notests"
     kernel_args += " init_on_alloc=0 nowatchdog audit=0 tsc=reliable no_timer_check"
+    # Background work and hardening, which cost an emulator a fifth of its time.
+    kernel_args += " numa_balancing=disable transparent_hugepage=never lsm=capability psi=0"
+    kernel_args += " randomize_kstack_offset=off hardened_usercopy=off"
     return [
         # No guest outlives a test run that is killed.
         *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),

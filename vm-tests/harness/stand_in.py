@@ -6,6 +6,7 @@ from .node import Node
 
 PREFIX = "/vm/stand_in"
 LOG = "/vm/stand_in/log"
+WIRED = ["mom_priv", "cpusetctl-site"]
 CLIENTS = {
     "bin": [
         "pbsdsh",
@@ -28,14 +29,36 @@ class StandIn(Cluster):
     answers_until_reloaded = 1
 
     def __init__(self, guest: Guest) -> None:
+        # The moms just after `ensure_setup`, for as long as they may still be so.
+        self._as_set_up: object = None
         super().__init__(guest, PREFIX)
 
+    # Setting up and back takes longer than most tests, so moms that a test has left alone serve the next.
+
+    def ensure_setup(self) -> None:
+        if self._as_set_up is None:
+            self.setup()
+            self._as_set_up = self._describe_moms()
+
+    def unwire(self) -> None:
+        if self._as_set_up is not None:
+            self._as_set_up = None
+            super()._reset_moms()
+
+    def _reset_moms(self) -> None:
+        if self._as_set_up != self._describe_moms():
+            self._as_set_up = None
+            super()._reset_moms()
+
+    def _describe_moms(self) -> object:
+        files = self.guest.describe(*(f"{node.pbs_home}/{name}/*" for node in self.nodes for name in WIRED))
+        daemons = [(node.mom_pid, node.placement(node.mom_pid or 0)) for node in self.nodes]
+        return [file for file in files if not str(file[0]).endswith("/jobs")], daemons
+
     def _start_daemons(self) -> None:
-        client = self.guest.read(f"{PREFIX}/client") or ""
         for directory, names in CLIENTS.items():
-            self.guest.run(f"mkdir {PREFIX}/{directory}")
-            for name in names:
-                self.guest.write(f"{PREFIX}/{directory}/{name}", client, mode=0o755)
+            links = "; ".join(f"ln ../client {name}" for name in names)
+            self.guest.run(f"mkdir {PREFIX}/{directory}; cd {PREFIX}/{directory}; {links}")
         self.guest.spawn(f"exec python3 -S {PREFIX}/server.py >>{LOG} 2>&1")
         for node in self.nodes:
             self._start_mom(node)

@@ -48,6 +48,10 @@ class Testbed:
             return OpenPbs(self.guest, PBS_EXEC)
         return Torque(self.guest, TORQUE_PREFIX) if TORQUE_PREFIX else StandIn(self.guest)
 
+    def unwire(self) -> None:
+        if self._cluster:
+            self._cluster.unwire()
+
     @property
     def reusable(self) -> bool:
         return not self._cluster or self._cluster.reusable
@@ -79,7 +83,8 @@ class Testbed:
             self.guest.run(f"kill -KILL {' '.join(map(str, pids))}", check=False)
         wait_for("the cpusets to go", self._remove_cpusets)
         for node in self.nodes:
-            node.run("rm -rf /run/cpusetctl /etc/cpusetctl* /vm/home/*/* /vm/home/*/.profile")
+            self.guest.remove("/run/cpusetctl", "/etc/cpusetctl*", host=node.name)
+        self.guest.remove("/vm/home/*/*", "/vm/home/*/.profile")
         if cluster:
             cluster.reset()
         self.guest.syslog(clear=True)
