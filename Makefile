@@ -18,7 +18,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 STATIC_FLAGS := RUSTFLAGS='-C target-feature=+crt-static -L native=$(CURDIR)/target/stubs'
 TREE := $(CURDIR)/target/package
 FIRST_RELEASE := a618822
-GUESTS_AT_ONCE ?= 4
+GUESTS_AT_ONCE ?= 3
 
 .PHONY: all static dynamic install stage package-tree deb rpm demo test unit-test vm-test bench \
         kernels first-release build-tools test-tools clean
