@@ -39,7 +39,8 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
     node.cpusetctl(f"attach 9999 {leftover}")
     broken = [
         ("mismatch", drifted.id),
-        ("overlap", escaped.id),
+        # It is reported on the job whose id is the later as text, which of 9 and 10 is 9.
+        ("overlap", max(drifted.id, escaped.id)),
         ("unpublished", erased.id),
         ("orphan", "9999.tg036"),
         ("escaped", escaped.id),

@@ -32,7 +32,8 @@ class Server:
 
 
 server = Server()
-numbers = itertools.count()
+# Which tests share a guest varies. With three digits, ids sort the same as text and as numbers in every run.
+numbers = itertools.count(100)
 
 
 def is_operator(call: Call) -> bool:
