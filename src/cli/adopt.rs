@@ -9,7 +9,7 @@ use crate::{
         adopt::{self, Login},
     },
     problem::ErrorKind,
-    sys::{Deadline, privilege, process::Identity, syslog, user},
+    sys::{Deadline, privilege, process::Identity, syslog},
     text,
 };
 
@@ -58,7 +58,7 @@ fn adopt(call: &Call, name: &str, moves: bool, refuses: bool) -> Result<bool> {
     privilege::require_root("adopt")?;
     let settings = &call.settings()?;
     let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
-    let uid = user::uid_of(name, Deadline::after(settings.client_timeout))?;
+    let uid = settings.uid_of(name, settings.start_deadline())?;
     if uid == 0 {
         return Ok(true);
     }

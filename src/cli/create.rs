@@ -12,7 +12,7 @@ use crate::{
     pbs::{Job, JobId, parse_size},
     placement::Mode,
     problem::ErrorKind,
-    sys::{privilege, user},
+    sys::privilege,
     torque::{
         allocation::{self, Allocation, Source},
         publish,
@@ -74,7 +74,7 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
 
     let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
     let (mom, deadline) = (mom.get(), settings.start_deadline());
-    let uid = user::uid_of(&args.user, deadline.at_most(settings.client_timeout))?;
+    let uid = settings.uid_of(&args.user, deadline)?;
     let publishes = settings.publishes() && !args.no_publish && host.entry == 0;
     if publishes && !mom.server(deadline).is_installed() {
         return Err(ErrorKind::Node.error(

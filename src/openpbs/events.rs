@@ -18,7 +18,7 @@ use crate::{
     sys::{
         Deadline,
         process::{self, Identity, Pid},
-        syslog, user,
+        syslog,
     },
     text,
 };
@@ -147,7 +147,7 @@ impl JobEvent<'_> {
             deadline,
             ..
         } = *self;
-        let look_up = || user::uid_of(self.user, deadline.at_most(mom.settings.client_timeout));
+        let look_up = || mom.settings.uid_of(self.user, deadline);
         Ok(StartRequest {
             id: self.id.clone(),
             user: self.user.to_owned(),

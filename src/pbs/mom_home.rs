@@ -6,7 +6,7 @@ use std::{collections::HashSet, path::PathBuf, sync::OnceLock};
 use super::JobId;
 use crate::sys::{
     files,
-    process::{self, Pid},
+    process::{self, Pid, Process},
 };
 
 #[derive(Clone, Debug)]
@@ -66,6 +66,11 @@ impl MomHome {
             process::status_field(pid, "Name:").is_some_and(|name| name.contains("pbs_mom"))
         };
         self.daemons().iter().copied().filter(is_mom)
+    }
+
+    /// The daemon's child that this call descends from, or is.
+    pub fn calling_child(&self) -> Option<Process> {
+        process::lineage(process::own_pid()).find(|process| self.is_daemon(process.parent))
     }
 
     pub fn executable(&self) -> Option<PathBuf> {

@@ -19,7 +19,7 @@ use crate::{
     placement::{MemoryNodes, Mode, Policy},
     problem::ErrorKind,
     sets::Cpus,
-    sys::Deadline,
+    sys::{Deadline, user},
     text,
 };
 
@@ -234,6 +234,11 @@ impl Settings {
             may_deviate: self.publishes(),
             mems: self.mems,
         }
+    }
+
+    /// The name service gets no more time than a client does.
+    pub fn uid_of(&self, name: &str, deadline: Deadline) -> Result<u32> {
+        user::uid_of(name, deadline.at_most(self.client_timeout))
     }
 
     /// The server's name for this node.

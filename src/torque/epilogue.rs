@@ -11,7 +11,7 @@ use crate::{
     },
     pbs::{JobId, MomHome},
     sys::{
-        process::{self, Pid},
+        process::{self, Pid, Process},
         syslog,
     },
 };
@@ -60,9 +60,8 @@ pub fn run(
 
 /// When the daemon forked to run the epilogue. A site's own script can have taken long since.
 fn time_of_call(mom: &MomHome) -> Option<u64> {
-    let lineage: Vec<_> = process::lineage(process::own_pid()).collect();
-    let daemons_child = lineage.iter().find(|process| mom.is_daemon(process.parent));
-    daemons_child
-        .or(lineage.first())
-        .map(|process| process.started)
+    let caller = mom
+        .calling_child()
+        .or_else(|| Process::find(process::own_pid()));
+    caller.map(|process| process.started)
 }

@@ -23,7 +23,7 @@ use crate::{
     sys::{
         Deadline,
         process::{self, Identity},
-        syslog, user,
+        syslog,
     },
     text,
 };
@@ -169,17 +169,13 @@ impl Prologue<'_> {
     }
 
     fn uid(&self) -> Result<u32> {
-        user::uid_of(
-            self.user,
-            self.deadline.at_most(self.mom.settings.client_timeout),
-        )
+        self.mom.settings.uid_of(self.user, self.deadline)
     }
 
     /// On the first node, the prologue is run by the mom's fork that then becomes the job. On a
     /// sister it is run by the daemon itself, and there is no such fork.
     fn calling_fork(&self) -> Option<Identity> {
-        let mut lineage = process::lineage(process::own_pid());
-        let daemons_child = lineage.find(|process| self.mom.home.is_daemon(process.parent))?;
+        let daemons_child = self.mom.home.calling_child()?;
         let program = process::executable(daemons_child.pid)?;
         (Some(program) == process::executable(daemons_child.parent))
             .then(|| daemons_child.identity())

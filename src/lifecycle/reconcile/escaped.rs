@@ -14,11 +14,7 @@ use anyhow::Result;
 use crate::{
     lifecycle::{Jobs, LocalJob},
     pbs::{Answer, Job, JobId, MomHome},
-    sys::{
-        Deadline,
-        process::{self, Identity, Pid, Process},
-        user,
-    },
+    sys::process::{self, Identity, Pid, Process},
 };
 
 /// The signs by which a process is known as a job's.
@@ -30,17 +26,17 @@ struct Signs<'a> {
     by_id: HashMap<&'a str, (&'a LocalJob, u32)>,
 }
 
-/// `deadline` is for looking up users.
+/// `uid_of` looks a user up by name.
 pub fn find(
     jobs: &Jobs,
     mom: &MomHome,
     local: &[LocalJob],
     answers: &BTreeMap<JobId, Answer<Job>>,
-    deadline: Deadline,
+    uid_of: impl Fn(&str) -> Result<u32>,
 ) -> Result<BTreeMap<JobId, Vec<Identity>>> {
     let mut signs = Signs::default();
     for job in local {
-        signs.add(job, answers.get(&job.id), deadline)?;
+        signs.add(job, answers.get(&job.id), &uid_of)?;
     }
     let mut escaped = BTreeMap::<_, Vec<_>>::new();
     if signs.by_id.is_empty() {
@@ -66,7 +62,7 @@ impl<'a> Signs<'a> {
         &mut self,
         job: &'a LocalJob,
         answer: Option<&Answer<Job>>,
-        deadline: Deadline,
+        uid_of: impl Fn(&str) -> Result<u32>,
     ) -> Result<()> {
         let described = answer.and_then(Answer::found);
         let is_live = described.map_or(matches!(answer, Some(Answer::Refused)), Job::is_on_nodes);
@@ -74,7 +70,7 @@ impl<'a> Signs<'a> {
             return Ok(());
         }
         let record = job.record.as_ref();
-        let looked_up = || user::uid_of(&described?.user, deadline).ok();
+        let looked_up = || uid_of(&described?.user).ok();
         let Some(uid) = record.and_then(|record| record.uid).or_else(looked_up) else {
             return Ok(());
         };

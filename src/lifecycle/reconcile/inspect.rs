@@ -140,13 +140,13 @@ pub fn inspect(
 
     let report = jobs.report_on(&unchanged, &settings.reserved)?;
     let mut inspection = Inspection::comparing(unchanged, answers, listing, report);
-    let lookups = deadline.at_most(settings.client_timeout);
+
     inspection.escaped = escaped::find(
         jobs,
         mom.home(),
         &inspection.jobs,
         &inspection.answers,
-        lookups,
+        |name| settings.uid_of(name, deadline),
     )?;
     add_escapes(jobs, &mut inspection, whole_node)?;
     for job in &inspection.jobs {
@@ -171,9 +171,12 @@ fn add_escapes(jobs: &Jobs, inspection: &mut Inspection, whole_node: bool) -> Re
         ..
     } = inspection;
     let mut unowned = strays::all(jobs)?;
+    let has_strays = !unowned.is_empty();
     for job in &inspection.jobs {
         let mut outside = escaped.remove(&job.id).unwrap_or_default();
-        outside.extend(strays::of(jobs, job)?);
+        if has_strays {
+            outside.extend(strays::of(jobs, job)?);
+        }
         outside.sort_by_key(|process| process.pid);
         outside.dedup();
         if outside.is_empty() {

@@ -18,7 +18,6 @@ use crate::{
     sys::{
         Deadline,
         process::{self, Identity},
-        user,
     },
 };
 
@@ -140,7 +139,7 @@ impl Repairer<'_> {
             return Ok(uid);
         }
         if !job.user.is_empty() {
-            return self.uid_of(job);
+            return self.settings.uid_of(&job.user, self.deadline);
         }
         let mut uids = self
             .seen
@@ -153,13 +152,6 @@ impl Repairer<'_> {
                 "qmgr -c 'set server query_other_jobs = true'",
             )
         })
-    }
-
-    fn uid_of(&self, job: &Job) -> Result<u32> {
-        user::uid_of(
-            &job.user,
-            self.deadline.at_most(self.settings.client_timeout),
-        )
     }
 
     fn relocate(&self, job: &Job, host: &Host, awaiting_move: &[JobId]) -> Result<bool> {
@@ -175,7 +167,7 @@ impl Repairer<'_> {
         let request = StartRequest {
             id: job.id.clone(),
             user: job.user.to_string(),
-            uid: self.uid_of(job)?,
+            uid: self.settings.uid_of(&job.user, self.deadline)?,
             host: host.name.clone(),
             grant,
             reason: Reason::Relocate {
