@@ -146,19 +146,22 @@ impl Hierarchy {
         if self.under_systemd {
             scope::ensure(&level, deadline)?;
         }
+        let mut given = CpusAndMems::default();
         for part in name {
             let above = level;
             level = above.child(part);
             above.enable_for_children()?;
             level.make()?;
+            given = level.effective()?;
             // On v1 a new cpuset is empty. One that is not can be the site's, and narrow on
             // purpose.
-            if self.version != Version::V2 && level.effective()?.is_unset() {
-                level.set(&above.left_for_child()?)?;
+            if self.version != Version::V2 && given.is_unset() {
+                given = above.left_for_child()?;
+                level.set(&given)?;
             }
         }
         level.enable_for_children()?;
-        level.effective()
+        Ok(given)
     }
 
     /// What `prepare` would say, without making anything. Unset if there is no telling.

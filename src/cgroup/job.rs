@@ -6,11 +6,11 @@
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 
-use super::{CpusAndMems, Cpuset, Hierarchy};
+use super::{CpusAndMems, Cpuset, Hierarchy, members::USUAL_EXIT_TIME};
 use crate::{
     sets::{Cpus, Mems},
     sys::{
-        affinity,
+        Deadline, affinity,
         process::{self, Identity, Pid},
     },
     ticket::Address,
@@ -130,5 +130,16 @@ impl JobCgroup {
     /// False while it still has processes.
     pub fn remove(&self) -> Result<bool> {
         self.cpuset.remove()
+    }
+
+    /// Waits a moment for processes that have been killed.
+    pub fn remove_shortly(&self) -> Result<bool> {
+        let moment = Deadline::after(USUAL_EXIT_TIME);
+        while !self.remove()? {
+            if !moment.pause() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }

@@ -1,16 +1,21 @@
 //! The processes of a cpuset: listing, moving and killing them.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use cgroups_rs::{CgroupPid, fs::Controller};
 
 use super::{Cpuset, Version, cpuset::kernels_answer};
 use crate::sys::{
+    Deadline,
     kill::Target,
     process::{self, Pid},
 };
 
 /// Well below the usual limit of 1,024 open files.
 const PIDFDS_AT_ONCE: usize = 256;
+/// Most processes are gone by then, and waiting for that costs less than another round of killing.
+pub(super) const USUAL_EXIT_TIME: Duration = Duration::from_millis(20);
 
 impl Cpuset {
     /// Sorted, and with those of nested cgroups.
@@ -59,16 +64,18 @@ impl Cpuset {
     /// Kills those of `pids` that are still in it. `pids` is from an earlier listing, and since
     /// then any of them can have passed to a process outside.
     pub(super) fn kill_members(&self, pids: &[Pid]) -> Result<()> {
+        let mut targets = Vec::new();
         for batch in pids.chunks(PIDFDS_AT_ONCE) {
-            let targets: Vec<_> = batch.iter().map(|&pid| Target::open(pid)).collect();
+            targets = batch.iter().map(|&pid| Target::open(pid)).collect();
             // /proc/PID/cgroup won't do: on v1 it shows the root once a process's first thread has
             // exited.
             let members = self.processes()?;
-            for target in targets {
-                if members.binary_search(&target.pid).is_ok() {
-                    target.kill()?;
-                }
-            }
+            targets.retain(|target| members.binary_search(&target.pid).is_ok());
+            targets.iter().try_for_each(Target::kill)?;
+        }
+        let moment = Deadline::after(USUAL_EXIT_TIME);
+        for target in targets {
+            target.wait_for_exit(moment);
         }
         Ok(())
     }

@@ -1,11 +1,18 @@
 //! SIGKILL, sent so that it can't hit a process that has only taken over a pid.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use nix::{errno::Errno, libc};
+use nix::{
+    errno::Errno,
+    libc,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+};
 
-use super::process::{Identity, Pid};
+use super::{
+    Deadline,
+    process::{Identity, Pid},
+};
 
 /// The process that had a pid when this was opened. Check that it is the one to kill after opening,
 /// and not before.
@@ -26,6 +33,13 @@ impl Target {
             (number >= 0).then(|| OwnedFd::from_raw_fd(number as i32))
         };
         Self { pid, pidfd }
+    }
+
+    /// Returns at once where there is no pidfd.
+    pub fn wait_for_exit(&self, deadline: Deadline) {
+        if let (Some(pidfd), Ok(limit)) = (&self.pidfd, PollTimeout::try_from(deadline.left())) {
+            let _ = poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], limit);
+        }
     }
 
     /// A process that has gone meanwhile is no error.

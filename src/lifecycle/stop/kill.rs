@@ -6,7 +6,6 @@ use anyhow::Result;
 
 use super::plan::{self, Remains, Treatment};
 use crate::{
-    cgroup::JobCgroup,
     lifecycle::{Jobs, LocalJob, strays},
     pbs::MomHome,
     sys::{
@@ -14,8 +13,6 @@ use crate::{
         process::{self, Identity, Pid, Process},
     },
 };
-
-const USUAL_EXIT_TIME: Duration = Duration::from_millis(5);
 
 /// The processes that no clean-up may kill, though they can be in the job's cgroup: pbs_mom, this
 /// call and its ancestors, and what the run that is now starting has forked so far.
@@ -78,18 +75,7 @@ pub fn round(
         // The next round finds any that didn't go.
         let _ = cgroup.evict(pid);
     }
-    remove_shortly(cgroup)
-}
-
-/// Most processes are gone in a moment, and waiting for that costs less than another round.
-fn remove_shortly(cgroup: &JobCgroup) -> Result<bool> {
-    let moment = Deadline::after(USUAL_EXIT_TIME);
-    while moment.pause() {
-        if cgroup.remove()? {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+    cgroup.remove_shortly()
 }
 
 /// Counts a job's processes once in each `kill_timeout`.
