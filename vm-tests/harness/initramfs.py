@@ -3,6 +3,7 @@
 It carries the staged product and `guest/`, so the guest needn't find the checkout in the host's root.
 """
 
+import py_compile
 import shutil
 import subprocess
 import tarfile
@@ -19,14 +20,14 @@ def build(kernel: Path, scratch: Path) -> Path:
     shutil.copy("/bin/busybox", tree)
     shutil.copy(GUEST_FILES / "init", tree)
     built = scratch / "built"
-    built.mkdir()
-    subprocess.run(
-        ["cc", "-static", "-s", "-o", built / "client", GUEST_FILES / "stand_in/client.c"], check=True
-    )
+    shutil.copytree(GUEST_FILES, built, ignore=shutil.ignore_patterns("*.py"))
+    # Compiling them would take each guest seconds.
+    for module in GUEST_FILES.rglob("*.py"):
+        py_compile.compile(str(module), f"{built / module.relative_to(GUEST_FILES)}c", doraise=True)
+    subprocess.run(["cc", "-static", "-s", "-o", "client", "client.c"], cwd=built / "stand_in", check=True)
     with tarfile.open(tree / "files.tar", "w") as archive:
         _add_files(archive, STAGE, Path("."))
-        _add_files(archive, GUEST_FILES, Path("vm"), mode=0o755)
-        _add_files(archive, built, Path("vm/stand_in"), mode=0o755)
+        _add_files(archive, built, Path("vm"), mode=0o755)
     names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
     image = scratch / "initramfs.cpio"
     with open(image, "wb") as output:

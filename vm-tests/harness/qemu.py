@@ -13,7 +13,9 @@ def command(machine: Machine, kernel: Path, initramfs: Path, console: Path, chan
     kernel_args += " init_on_alloc=0 nowatchdog audit=0 tsc=reliable no_timer_check"
     # Background work and hardening, which cost an emulator a fifth of its time.
     kernel_args += " numa_balancing=disable transparent_hugepage=never lsm=capability psi=0"
-    kernel_args += " randomize_kstack_offset=off hardened_usercopy=off"
+    kernel_args += " randomize_kstack_offset=off hardened_usercopy=off noautogroup rodata=off lpj=8000000"
+    # A process stays on its CPU until it is moved, which spares the emulator many interrupts.
+    kernel_args += f" isolcpus=domain,1-{machine.cpus - 1}"
     return [
         # No guest outlives a test run that is killed.
         *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),

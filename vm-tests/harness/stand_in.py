@@ -59,14 +59,14 @@ class StandIn(Cluster):
         for directory, names in CLIENTS.items():
             links = "; ".join(f"ln ../client {name}" for name in names)
             self.guest.run(f"mkdir {PREFIX}/{directory}; cd {PREFIX}/{directory}; {links}")
-        self.guest.spawn(f"exec python3 -S {PREFIX}/server.py >>{LOG} 2>&1")
+        self.guest.spawn(f"exec python3 -S {PREFIX}/server.pyc >>{LOG} 2>&1")
         for node in self.nodes:
             self._start_mom(node)
         wait_for("the moms", lambda: all(node.mom_pid for node in self.nodes))
         wait_for("the server", self._server_answers)
 
     def _start_mom(self, node: Node, options: str = "") -> None:
-        command = f"exec python3 -S {PREFIX}/mom.py {node.pbs_home} {options} >>{LOG} 2>&1"
+        command = f"exec python3 -S {PREFIX}/mom.pyc {node.pbs_home} {options} >>{LOG} 2>&1"
         self.guest.spawn(command, host=node.name)
 
     def logs(self) -> str:
