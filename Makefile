@@ -2,12 +2,14 @@ PREFIX ?= /usr/local
 DESTDIR ?=
 # `static` needs no hwloc or glibc on the node. `dynamic` is for distributions without libhwloc.a.
 LINK ?= static
+# Cargo's profile for the static programs.
+PROFILE ?= release
 
 CARGO ?= cargo
 PYTHON := /usr/bin/python3
 TRIPLE := $(shell rustc -vV 2>/dev/null | sed -n 's/^host: //p')
 # Naming the target keeps the static flag from cargo's own macros, and the two builds apart.
-STATIC := target/$(TRIPLE)/release
+STATIC := target/$(TRIPLE)/$(subst dev,debug,$(PROFILE))
 MAIN := $(if $(filter static,$(LINK)),$(STATIC),target/release)/cpusetctl
 BUILD_PACKAGES := build-essential pkg-config libhwloc-dev libudev-dev
 TEST_PACKAGES := hwloc-nox $(shell cat vm-tests/packages.txt)
@@ -16,20 +18,25 @@ SHARE := $(DESTDIR)$(PREFIX)/share
 UNITS := $(DESTDIR)$(PREFIX)/lib/systemd/system
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 STATIC_FLAGS := RUSTFLAGS='-C target-feature=+crt-static -L native=$(CURDIR)/target/stubs'
+FOR_STATIC := --locked --target $(TRIPLE) --target-dir target
 TREE := $(CURDIR)/target/package
 FIRST_RELEASE := a618822
 GUESTS_AT_ONCE ?= 3
 
-.PHONY: all static dynamic install stage package-tree deb rpm demo test unit-test vm-test bench \
+.PHONY: all static stubs dynamic install stage package-tree deb rpm demo test unit-test vm-test bench \
         kernels first-release build-tools test-tools clean
 
 all: $(LINK)
 
+# In any profile the helper is built as it is shipped, without the standard library.
+static: stubs
+	$(STATIC_FLAGS) $(CARGO) build --profile $(PROFILE) $(FOR_STATIC) --bin cpusetctl --bin cpusetctl-starter
+	$(STATIC_FLAGS) $(CARGO) rustc --profile $(PROFILE) $(FOR_STATIC) --bin cpusetctl-join -- -C panic=abort
+
 # hwloc asks to be linked with udev, which has no static library: see src/sys/udev_stubs.rs.
-static: build-tools
+stubs: build-tools
 	mkdir -p target/stubs
 	test -e target/stubs/libudev.a || printf '!<arch>\n' > target/stubs/libudev.a
-	$(STATIC_FLAGS) $(CARGO) build --release --locked --target $(TRIPLE) --target-dir target
 
 # The starter and its helper are static even here, so that a job's LD_PRELOAD can't break them.
 dynamic: build-tools
@@ -76,8 +83,8 @@ demo: stage test-tools
 
 test: unit-test vm-test
 
-unit-test: build-tools test-tools
-	$(CARGO) test --locked $(if $(CPUSETCTL_CORPUS),-- --include-ignored)
+unit-test: stubs test-tools
+	$(STATIC_FLAGS) $(CARGO) test $(FOR_STATIC) $(if $(CPUSETCTL_CORPUS),-- --include-ignored)
 	$(PYTHON) -m unittest discover tests/openpbs_hook
 
 # A guest uses one core at most, and often waits.
@@ -87,19 +94,18 @@ vm-test: first-release stage deb rpm test-tools
 kernels: test-tools
 	cd vm-tests && $(PYTHON) -m harness.kernel
 
-# Its packages, for the test of an upgrade. Built unoptimized and along with a test, it shares all its
-# dependencies with the unit tests.
-first-release: build-tools
+# Its packages, for the test of an upgrade. It shares its dependencies with the unit tests.
+first-release: stubs
 	if git cat-file -e $(FIRST_RELEASE) && ! ls target/first-release/target/*.rpm; then \
 	    mkdir -p target/first-release && git archive $(FIRST_RELEASE) | tar -x -C target/first-release && \
-	    cd target/first-release && CARGO_BUILD_BUILD_DIR=$(CURDIR)/target $(CARGO) build --locked --target-dir target \
-	        --bins --test plan && \
-	    $(MAKE) deb rpm CARGO=true STATIC=target/debug; \
+	    cd target/first-release && CARGO_BUILD_BUILD_DIR=$(CURDIR)/target $(STATIC_FLAGS) \
+	        $(CARGO) build $(FOR_STATIC) && \
+	    $(MAKE) deb rpm CARGO=true STATIC=target/$(TRIPLE)/debug; \
 	fi
 
 bench: stage test-tools
 	@.ci/debian-packages cgroup-tools cpuset time
-	$(STATIC_FLAGS) $(CARGO) bench --locked --target $(TRIPLE) --target-dir target --bench placement
+	$(STATIC_FLAGS) $(CARGO) bench $(FOR_STATIC) --bench placement
 	$(PYTHON) tests/bench/scale.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
 	$(PYTHON) vm-tests/bench_start.py target/floor

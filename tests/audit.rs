@@ -386,7 +386,7 @@ fn a_cluster_takes_two_calls_and_a_node_without_a_good_report_is_unchecked() {
             "<Job><Job_Id>{id}.s</Job_Id><job_state>R</job_state><exec_host>n{id}/0</exec_host><start_time>{start}</start_time></Job>"
         );
     }
-    let bin = tempfile::tempdir().unwrap();
+    let bin = temp_dir::TempDir::new().unwrap();
     for (client, records) in [("pbsnodes", nodes), ("qstat", jobs)] {
         let script = format!(
             "#!/bin/sh\necho {client} >>{}/calls\necho '<Data>{records}</Data>'\n",

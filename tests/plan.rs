@@ -18,14 +18,14 @@ fn layouts(topology: &str, arguments: &[&str]) -> Vec<String> {
 }
 
 /// hwloc's own XML for a synthetic machine, with an edit that no description can express.
-fn edited(description: &str, edit: impl Fn(String) -> String) -> tempfile::NamedTempFile {
+fn edited(description: &str, edit: impl Fn(String) -> String) -> temp_file::TempFile {
     let lstopo = std::process::Command::new("lstopo-no-graphics")
         .args(["-i", description, "--of", "xml"])
         .output();
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temp_file::TempFile::new().unwrap();
     let xml = String::from_utf8(lstopo.expect("install hwloc's tools").stdout).unwrap();
     assert_ne!(edit(xml.clone()), xml);
-    std::fs::write(&file, edit(xml)).unwrap();
+    std::fs::write(file.path(), edit(xml)).unwrap();
     file
 }
 

@@ -145,7 +145,7 @@ mod tests {
         store::Store,
     };
 
-    fn jobs_in(directory: &tempfile::TempDir) -> Jobs {
+    fn jobs_in(directory: &temp_dir::TempDir) -> Jobs {
         let store = Store::at(directory.path().join("store").to_str().unwrap());
         Jobs {
             store,
@@ -158,7 +158,7 @@ mod tests {
     #[test]
     fn a_change_reaches_a_job_that_was_moved_but_not_one_that_has_ended_or_been_rerun() {
         let (directory, deadline) = (
-            tempfile::tempdir().unwrap(),
+            temp_dir::TempDir::new().unwrap(),
             Deadline::after(Duration::ZERO),
         );
         let jobs = jobs_in(&directory);
@@ -189,7 +189,7 @@ mod tests {
     #[test]
     fn a_lock_that_is_held_is_a_transient_error_and_nothing_is_changed() {
         let (directory, deadline) = (
-            tempfile::tempdir().unwrap(),
+            temp_dir::TempDir::new().unwrap(),
             Deadline::after(Duration::ZERO),
         );
         let jobs = jobs_in(&directory);

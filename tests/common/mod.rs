@@ -65,7 +65,7 @@ pub fn run(arguments: &[&str]) -> Ran {
 }
 
 pub fn run_with(settings: &str, arguments: &[&str], input: &[u8]) -> Ran {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = temp_dir::TempDir::new().unwrap();
     let config = directory.path().join("settings.toml");
     fs::write(&config, settings).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_cpusetctl"));
