@@ -80,7 +80,7 @@ fn confine(job: &str, site: &Site) -> Result<TaskNotes> {
         return Ok(notes);
     };
     // The prologue has already moved the job's script.
-    if !is_inside(&address)? {
+    if !is_inside(&address, &notes)? {
         let helper = env::current_exe()?.with_file_name("cpusetctl-join");
         let mut child = Command::new(&helper)
             .arg(job)
@@ -91,8 +91,8 @@ fn confine(job: &str, site: &Site) -> Result<TaskNotes> {
         // The kernel is asked instead of the exit status, which is lost if SIGCHLD is ignored.
         let _ = child.wait();
         ensure!(
-            is_inside(&address)?,
-            "not started, because it could not enter its cpuset"
+            is_inside(&address, &notes)?,
+            "not started, because it could not enter its cpuset or another of its cgroups"
         );
     }
     reset_memory_policy();
@@ -138,7 +138,7 @@ fn is_observing(site: &Site) -> bool {
 
 /// A task can be given the script's environment, `PBS_TASKNUM` and all, but not its pid. The mom
 /// forks once more for an interactive job.
-fn is_jobs_shell(notes: TaskNotes, is_interactive: bool) -> bool {
+fn is_jobs_shell(notes: &TaskNotes, is_interactive: bool) -> bool {
     let is_noted = |shell| {
         shell == unistd::getpid().as_raw() || is_interactive && shell == unistd::getppid().as_raw()
     };
@@ -146,10 +146,24 @@ fn is_jobs_shell(notes: TaskNotes, is_interactive: bool) -> bool {
         && notes.shell.is_none_or(is_noted)
 }
 
-fn is_inside(job: &Address) -> Result<bool> {
+/// Each hierarchy is a line of `/proc/self/cgroup`, and the job has the same path in all.
+fn is_inside(job: &Address, notes: &TaskNotes) -> Result<bool> {
     let membership = fs::read_to_string("/proc/self/cgroup")?;
-    Ok(ticket::cpuset_cgroup(&membership)
-        .is_some_and(|cgroup| Path::new(cgroup).starts_with(&job.cgroup)))
+    let is_the_jobs = |cgroup: &str| Path::new(cgroup).starts_with(&job.cgroup);
+    let cgroups = membership
+        .lines()
+        .filter_map(|line| line.splitn(3, ':').nth(2));
+    let joined = cgroups.filter(|cgroup| is_the_jobs(cgroup)).count();
+    // systemd can remove an empty cgroup of v1. An audit finds that, where it has cost a limit.
+    let path = job.cgroup.strip_prefix("/")?;
+    let others = notes
+        .other_mounts
+        .iter()
+        .filter(|mount| mount.join(path).exists());
+    Ok(
+        ticket::cgroup_of(&membership, "cpuset").is_some_and(is_the_jobs)
+            && joined > others.count(),
+    )
 }
 
 /// A mom that is bound to one memory node would pass that on.
@@ -172,7 +186,7 @@ fn become_the_task(site: &Site, notes: TaskNotes) -> Result<Infallible> {
 
     // Without a starter, pbs_mom runs the job's shell as `-bash`; with one, it passes the path.
     let interactive = env::var_os("PBS_ENVIRONMENT").is_some_and(|kind| kind == "PBS_INTERACTIVE");
-    if site.starter.is_none() && is_jobs_shell(notes, interactive) {
+    if site.starter.is_none() && is_jobs_shell(&notes, interactive) {
         let plain = if interactive {
             site.no_interactive_login
         } else {

@@ -3,34 +3,37 @@
 //! It is a link like the ticket, which has no room for more fields. It comes before the ticket and
 //! goes before it, so notes without a ticket show that the ticket was lost.
 
-use std::fs;
+use std::{fs, path::PathBuf};
 
-/// The directory in the store.
-pub const TASK_NOTES: &str = "tasks";
+use crate::ticket::{self, TASK_NOTES};
 
-/// `OOM_SCORE_ADJ SHELL`, with `-` for one that is absent.
-#[derive(Clone, Copy, Debug, Default)]
+/// `OOM_SCORE_ADJ SHELL MOUNT…`, with `-` for a number that is absent.
+#[derive(Clone, Debug, Default)]
 pub struct TaskNotes {
     pub oom_score_adj: Option<u16>,
     /// The mom's fork that becomes the job's shell, or 0 if that isn't here. `None` if there was no
     /// telling.
     pub shell: Option<i32>,
+    /// On v1, the other hierarchies that a task has to join.
+    pub other_mounts: Vec<PathBuf>,
 }
 
 impl TaskNotes {
     /// `job` must be a checked id.
     pub fn read(store: &str, job: &str) -> Option<Self> {
         let target = fs::read_link(format!("{store}/{TASK_NOTES}/{job}")).ok()?;
-        let mut fields = target.to_str()?.split(' ');
+        let text = target.to_str()?;
+        let mut fields = text.split(' ');
         Some(Self {
             oom_score_adj: fields.next()?.parse().ok(),
             shell: fields.next()?.parse().ok(),
+            other_mounts: ticket::other_mounts(text).map(PathBuf::from).collect(),
         })
     }
 
     /// `process` is a pid or `self`. The kernel refuses a score below one that the mom has set,
     /// which then stays.
-    pub fn rank_for_oom(self, process: &str) {
+    pub fn rank_for_oom(&self, process: &str) {
         if let Some(score) = self.oom_score_adj {
             let _ = fs::write(format!("/proc/{process}/oom_score_adj"), score.to_string());
         }

@@ -46,6 +46,23 @@ pub fn cure(error: &anyhow::Error) -> Option<String> {
         .map(|(_, cure)| printable(cure))
 }
 
+/// As PBS spells a size, to the nearest whole unit.
+pub fn size(bytes: u64) -> String {
+    let (shift, unit) = if bytes < 1 << 20 {
+        (10, "kb")
+    } else if bytes < 100 << 30 {
+        (20, "mb")
+    } else {
+        (30, "gb")
+    };
+    match bytes.saturating_add(1 << (shift - 1)) >> shift {
+        megabytes @ 1024.. if unit == "mb" && megabytes % 1024 == 0 => {
+            format!("{}gb", megabytes >> 10)
+        }
+        count => format!("{count}{unit}"),
+    }
+}
+
 /// One word for `sh`.
 pub fn shell_word(text: &str) -> String {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-+:@,=".contains(&byte);
@@ -64,6 +81,15 @@ mod tests {
         assert_eq!(
             printable("é\x1b[2J\n\u{9b}\u{202e}"),
             r"é\u{1b}[2J\n\u{9b}\u{202e}"
+        );
+    }
+
+    #[test]
+    fn a_size_is_one_that_qsub_takes() {
+        let sizes = [0, 5000, (100 << 20) - 4096, 1536 << 20, 8 << 30, 250 << 30];
+        assert_eq!(
+            sizes.map(size),
+            ["0kb", "5kb", "100mb", "1536mb", "8gb", "250gb"]
         );
     }
 

@@ -25,6 +25,7 @@ def wire(guest: Guest) -> None:
     """A mom's home with our hooks, and the file of one job."""
     # Clients that the host has installed would be called, and their time counted.
     guest.write("/etc/cpusetctl.toml", 'pbs_bin = "/nowhere"\n')
+    guest.write("/etc/limits.toml", 'pbs_bin = "/nowhere"\nlimit_memory = true\n')
     guest.run(f"mkdir -p {JOBS}; cpusetctl setup")
     guest.write(f"{JOBS}/8.tg036.JB", "<job><jobid>8.tg036</jobid><exec_host>tg036/12-15</exec_host></job>")
 
@@ -47,6 +48,8 @@ def main() -> None:
         print("create, attach and destroy     ms  against the floor  against cpusetctl")
         for name, time in ways.items():
             print(f"{name:<26}{time:7.1f}{time / ways['floor']:19.2f}{time / ways['cpusetctl']:19.2f}")
+        floor, ours = medians(guest, 60, "floor_with_limit", "cpusetctl_with_limit").values()
+        print(f"With a memory limit, against a floor that sets one too: {ours / floor:.2f} ({ours:.1f} ms)")
         bare = hooks["bare_task"]
         print(f"\nIn starts of a task that does nothing ({bare:.1f} ms):")
         print(f"a prologue {hooks['prologue'] / bare:.1f}, an epilogue {hooks['epilogue'] / bare:.1f},")

@@ -11,6 +11,10 @@ PRIVATE = "/var/spool/torque/mom_priv"
 SETTINGS = "/etc/cpusetctl.toml"
 
 
+def checks(node):
+    return {check["name"]: check for check in node.cpusetctl("doctor --json", check=False).json()["checks"]}
+
+
 def faults(node):
     result = node.cpusetctl("doctor --json", check=False)
     found = {

@@ -34,6 +34,7 @@ def test_a_job_that_states_no_memory_and_outgrows_its_node_dies_alone_and_is_tol
     for job in greedy, modest:
         cluster.finish(job)
     told = f"job {greedy.id}: the kernel killed its process {killed} (dd) on tg036 for lack of memory"
+    told += ": NUMA node 0 was full. It asked for no memory, and its peak was"
     assert f"cpusetctl: {told}" in wait_for("the job's output", greedy.output) and told in guest.syslog()
     assert f"job {modest.id}: the kernel" not in guest.syslog()
 

@@ -92,14 +92,16 @@ def test_the_stock_hook_can_stay_for_memory_limits(cluster):
     cluster.wait_for_hook(STOCK)
 
     cluster.first.cpusetctl("setup")
+    cluster.first.configure(limit_memory=True)
     assert faults(cluster.first) == []
+    assert f"left to the hook {STOCK}" in cluster.first.cpusetctl("doctor").stdout
     job = cluster.start("tg036:ppn=2:mem=200mb")
 
     assert job.placement() == job.task_placement() == ("0-1", "0")
     limit = job.run(
         "cat /sys/fs/cgroup/memory$(sed -n 's/.*:memory://p' /proc/self/cgroup)/memory.limit_in_bytes"
     )
-    assert int(limit.stdout) == 200 << 20
+    assert int(limit.stdout) == 200 << 20 and cluster.first.shown(job.id)["memory_limit"] is None
     cluster.finish(job)
 
 

@@ -47,7 +47,8 @@ def changing_calls(guest, command):
 
 
 def leftovers(node):
-    return node.cpusets() + node.guest.glob("/run/cpusetctl/*/*") + node.guest.glob("/run/cpusetctl/*/.*")
+    stored = node.guest.glob("/run/cpusetctl/*/*") + node.guest.glob("/run/cpusetctl/*/.*")
+    return node.cpusets() + node.other_cgroups() + stored
 
 
 @pytest.mark.parametrize("fault", ["signal=KILL", "error=EIO"])

@@ -27,7 +27,7 @@ use alloc::{
 
 use libc::{pid_t as Pid, uid_t as Uid};
 use sys::File;
-use ticket::{STORE, TICKETS};
+use ticket::{STORE, TASK_NOTES, TICKETS};
 
 type Result<T> = core::result::Result<T, String>;
 
@@ -39,7 +39,8 @@ struct Job<'a> {
     id: &'a str,
     /// As in `/proc/PID/cgroup`.
     cgroup: String,
-    mount: String,
+    /// Each hierarchy that has the cgroup. The cpuset's is last, so that what is in it is in all.
+    mounts: Vec<String>,
 }
 
 /// `sys::main` calls it, with the arguments after the program's name.
@@ -74,24 +75,40 @@ fn join(arguments: &[&str]) -> Result<()> {
 
 /// Only if root has marked the job as ready and as the caller's.
 fn callers_job(id: &str, caller: Uid) -> Result<Job<'_>> {
-    for directory in [&format!("{STORE}/{TICKETS}"), STORE] {
-        let (owner, mode) =
-            sys::owner_and_mode(directory).map_err(because("no job is ready on this node"))?;
-        if mode & libc::S_IFMT != libc::S_IFDIR || owner != ROOT || mode & 0o022 != 0 {
-            return Err(format!("{directory} is not root's alone"));
-        }
-    }
+    check_is_roots(STORE)?;
+    check_is_roots(&format!("{STORE}/{TICKETS}"))?;
     let text = read_ticket(id).ok_or("no such job is ready on this node")?;
     let (owner, address) = ticket::fields(&text);
     if owner != Some(caller) {
         return Err("that job is not yours".into());
     }
     let (cgroup, mount) = address.ok_or("that job has no cpuset")?;
+    let mut mounts = Vec::new();
+    // A job that release 0.2.0 has started has no notes.
+    if let Ok(notes) = sys::read_link(&format!("{STORE}/{TASK_NOTES}/{id}")) {
+        check_is_roots(&format!("{STORE}/{TASK_NOTES}"))?;
+        let has_cgroup = |mount: &&str| sys::owner_and_mode(&format!("{mount}{cgroup}")).is_ok();
+        mounts.extend(
+            ticket::other_mounts(&notes)
+                .filter(has_cgroup)
+                .map(str::to_owned),
+        );
+    }
+    mounts.push(mount.to_owned());
     Ok(Job {
         id,
         cgroup: cgroup.to_owned(),
-        mount: mount.to_owned(),
+        mounts,
     })
+}
+
+fn check_is_roots(directory: &str) -> Result<()> {
+    let (owner, mode) =
+        sys::owner_and_mode(directory).map_err(because("no job is ready on this node"))?;
+    if mode & libc::S_IFMT != libc::S_IFDIR || owner != ROOT || mode & 0o022 != 0 {
+        return Err(format!("{directory} is not root's alone"));
+    }
+    Ok(())
 }
 
 /// The parent, or all of the login that it is part of.
@@ -129,16 +146,22 @@ fn movers(caller: Uid, job: &Job) -> Result<Vec<Pid>> {
 /// The kernel takes only a pid. One that is our ancestor before and after is the process that was
 /// checked.
 fn move_in(pid: Pid, caller: Uid, job: &Job) -> Result<()> {
-    let Job { id, cgroup, mount } = job;
-    let members = File::for_writing(&format!("{mount}{cgroup}/cgroup.procs"))
-        .map_err(because("the job's cpuset is gone"))?;
+    let Job { id, cgroup, mounts } = job;
+    let open = |cgroup: &str| -> Result<Vec<File>> {
+        let members = |mount| File::for_writing(&format!("{mount}{cgroup}/cgroup.procs"));
+        mounts.iter().map(members).collect()
+    };
+    let write = |files: Vec<File>| {
+        files
+            .iter()
+            .try_for_each(|file| file.write(&pid.to_string()))
+    };
+    let members = open(cgroup).map_err(because("the job's cpuset is gone"))?;
     let is_ancestor = || ancestors().any(|ancestor| ancestor == pid);
     if !is_ancestor() {
         return Err("the caller has exited".into());
     }
-    members
-        .write(&pid.to_string())
-        .map_err(because("the kernel refused the move"))?;
+    write(members).map_err(because("the kernel refused the move"))?;
     if is_ancestor() {
         return Ok(());
     }
@@ -147,7 +170,7 @@ fn move_in(pid: Pid, caller: Uid, job: &Job) -> Result<()> {
         sys::log_error(&format!(
             "job {id}: process {pid} took the pid of a task that had exited, and is taken out again"
         ));
-        File::for_writing(&format!("{mount}/cgroup.procs"))?.write(&pid.to_string())?;
+        write(open("")?)?;
     }
     Err("the caller has exited".into())
 }
@@ -190,7 +213,7 @@ fn status(pid: Pid, field: &str) -> Option<String> {
 
 fn cpuset_of(pid: Pid) -> Option<String> {
     let membership = sys::read(&format!("/proc/{pid}/cgroup")).ok()?;
-    ticket::cpuset_cgroup(&membership).map(str::to_owned)
+    ticket::cgroup_of(&membership, "cpuset").map(str::to_owned)
 }
 
 fn is_within(cgroup: &str, outer: &str) -> bool {

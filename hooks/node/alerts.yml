@@ -10,6 +10,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: the server and the kernel disagree ({{ $labels.kind }})"
           description: Run cpusetctl audit on the node for the jobs and the cure.
+      - alert: CpusetctlOomKills
+        expr: increase(cpusetctl_oom_kills_total[1h]) > 0
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.instance }}: the kernel has killed jobs' processes for memory"
+          description: journalctl -t cpusetctl on the node has each job and the cause, once it has ended.
       - alert: CpusetctlBlind
         expr: cpusetctl_audit_success == 0
         for: 1h

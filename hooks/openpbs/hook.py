@@ -31,7 +31,8 @@ EVENTS = {
 def run(arguments: "List[str]", select: str) -> "Tuple[bool, str]":
     """Whether it succeeded, and all that it printed."""
     # A node of an earlier release would refuse a new flag, and ignores a variable.
-    environment = {"PATH": "/usr/bin:/bin", "CPUSETCTL_HOOK_SETS_STATE": "1", "CPUSETCTL_SELECT": select}
+    environment = {"PATH": "/usr/bin:/bin", "CPUSETCTL_SELECT": select}
+    environment.update(CPUSETCTL_HOOK_SETS_STATE="1", CPUSETCTL_HOOK_TELLS_OWNER="1")
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
@@ -72,6 +73,28 @@ def set_state(event: "pbs.Event", verb: str, name: str, comment: str) -> None:
     vnode.comment = comment or None
 
 
+def tell_owner(job: "pbs.Job", text: str) -> None:
+    """The output has been delivered by now. Its path is the user's, so the user opens it."""
+    import pwd
+
+    is_joined = str(job.Join_Path) == "eo"
+    path = str(job.Error_Path if is_joined else job.Output_Path).partition(":")[2]
+    pid = os.fork()
+    if pid == 0:
+        try:
+            user = pwd.getpwnam(str(job.euser))
+            os.initgroups(user.pw_name, user.pw_gid)
+            os.setgid(user.pw_gid)
+            os.setuid(user.pw_uid)
+            if os.path.isdir(path):
+                path = os.path.join(path, job.id + (".ER" if is_joined else ".OU"))
+            if os.path.isfile(path) and os.stat(path).st_uid == user.pw_uid:
+                os.write(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK), text.encode())
+        finally:
+            os._exit(0)
+    os.waitpid(pid, 0)
+
+
 def main() -> None:
     event = pbs.event()
     # Once an admin has set `freq`, the server runs the hook too, with an event that it never asked for.
@@ -84,12 +107,16 @@ def main() -> None:
         return
     select = str(event.job.schedselect) if name in ("begin", "resume", "resize") else ""
     succeeded, output = run(["hook", name, f"--node={node}", *describe(event, name)], select)
-    lines = []
+    lines, for_owner = [], ""
     for line in output.splitlines():
         if line.startswith(("offline ", "online ", "comment ")):
             set_state(event, *line.split(" ", 2))
+        elif line.startswith("tell "):
+            for_owner += line[len("tell ") :] + "\n"
         else:
             lines.append(line)
+    if for_owner:
+        tell_owner(event.job, for_owner)
     if not succeeded:
         # The mom deletes a job whose script's launch is rejected. A later task's failure is that task's.
         if name == "launch" and event.job.in_ms_mom() and event.job.substate != pbs.JOB_SUBSTATE_RUNNING:

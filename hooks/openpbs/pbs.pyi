@@ -22,6 +22,9 @@ class Job:
     exec_vnode: object
     schedselect: object
     run_count: object
+    Join_Path: object
+    Output_Path: object
+    Error_Path: object
     Resource_List: dict[str, object]
     resources_used: dict[str, str]
     substate: int

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::{
+    cgroup::MemoryLimit,
     pbs::JobId,
     sets::{Cpus, Mems},
 };
@@ -18,10 +19,11 @@ pub enum Kind {
     Stuck,
     Unpublished,
     Unready,
+    Limit,
 }
 
 impl Kind {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Mismatch,
         Self::Overlap,
         Self::Orphan,
@@ -30,6 +32,7 @@ impl Kind {
         Self::Stuck,
         Self::Unpublished,
         Self::Unready,
+        Self::Limit,
     ];
 
     pub fn name(self) -> &'static str {
@@ -42,6 +45,7 @@ impl Kind {
             "stuck",
             "unpublished",
             "unready",
+            "limit",
         ][self as usize]
     }
 
@@ -51,7 +55,7 @@ impl Kind {
             Self::Overlap => "two running jobs share CPUs",
             Self::Orphan => "the job is over, but its cpuset is still there",
             Self::Unconfined => "the job has no cpuset, and can run on any CPU",
-            Self::Escaped => "processes of the job are outside its cpuset",
+            Self::Escaped => "processes of the job are outside its cpuset or its memory limit",
             Self::Stuck => {
                 "the job is over, but its processes can't be killed, so its CPUs stay held"
             }
@@ -59,6 +63,7 @@ impl Kind {
             Self::Unready => {
                 "the job has lost its ticket on this node, so its new tasks are refused"
             }
+            Self::Limit => "the job's memory limit is not what it asked for",
         }
     }
 
@@ -77,6 +82,9 @@ impl Kind {
                 "cpusetctl reconcile on that node; that spares a job that the mom still has, and cpusetctl destroy JOBID doesn't"
             }
             Self::Escaped | Self::Unready => "cpusetctl reconcile on that node",
+            Self::Limit => {
+                "cpusetctl reconcile on that node; a job that already uses more keeps its limit until it uses less"
+            }
             Self::Stuck => {
                 "free its processes (often a hung mount) and run cpusetctl reconcile, or reboot the node"
             }
@@ -106,6 +114,9 @@ pub struct Finding {
     pub shared: Option<Cpus>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pids: Vec<i32>,
+    /// For a memory limit, on the job's own node: what it should be, and the kernel's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<(MemoryLimit, Option<MemoryLimit>)>,
     pub cure: &'static str,
 }
 
@@ -127,12 +138,17 @@ impl Finding {
             other: None,
             shared: None,
             pids: Vec::new(),
+            memory: None,
             cure: kind.cure(),
         }
     }
 
     /// What the columns for the two sides leave unsaid.
     pub fn detail(&self) -> String {
+        if let Some((wanted, in_kernel)) = self.memory {
+            let in_kernel = in_kernel.map_or("none".to_owned(), |limit| limit.to_string());
+            return format!("memory limit: request {wanted}, kernel {in_kernel}");
+        }
         match (&self.mems, self.other.as_ref().zip(self.shared.as_ref())) {
             (Some((server, kernel)), _) => {
                 format!("memory nodes: server {server}, kernel {kernel}")

@@ -82,6 +82,19 @@ impl<'a> Kernel<'a> {
                         Some(&job.cpus),
                     ));
                 } else if let Some(index) = index.filter(|_| versions.clone().any(is_here)) {
+                    // The node's own audit has the figures, and compares them with the request.
+                    if job.flags.wrong_limit
+                        && !job.flags.not_ready
+                        && !matches!(scope, Scope::Node(_))
+                    {
+                        audit.findings.push(Finding::new(
+                            Kind::Limit,
+                            &job.id,
+                            &node.name,
+                            None,
+                            None,
+                        ));
+                    }
                     self.claim(
                         index,
                         host,

@@ -1,21 +1,12 @@
-//! One cpuset: its directory, its CPUs and its memory nodes.
-
-use std::{
-    fs::{self, OpenOptions},
-    io::{self, Write},
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-};
+//! The cpuset controller: a cgroup's CPUs and memory nodes.
 
 use anyhow::{Context, Result};
 use cgroups_rs::fs::cpuset::CpuSetController;
 
-use super::{Hierarchy, Version};
+use super::{Cgroup, Version};
 use crate::{
     problem::ErrorKind,
     sets::{Cpus, Mems, Set},
-    sys::files,
-    ticket::Address,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -37,95 +28,7 @@ impl CpusAndMems {
     }
 }
 
-#[derive(Clone, Debug)]
-pub struct Cpuset {
-    pub address: Address,
-    pub(super) version: Version,
-    pub(super) path: PathBuf,
-}
-
-impl Cpuset {
-    pub(super) fn new(hierarchy: &Hierarchy, cgroup: PathBuf) -> Self {
-        let path = hierarchy
-            .mount
-            .join(cgroup.strip_prefix("/").unwrap_or(&cgroup));
-        Self {
-            address: Address {
-                cgroup,
-                mount: hierarchy.mount.clone(),
-            },
-            version: hierarchy.version,
-            path,
-        }
-    }
-
-    pub fn child(&self, name: impl AsRef<Path>) -> Self {
-        let address = Address {
-            cgroup: self.address.cgroup.join(&name),
-            mount: self.address.mount.clone(),
-        };
-        Self {
-            address,
-            version: self.version,
-            path: self.path.join(name),
-        }
-    }
-
-    /// The cpuset that this one is in.
-    pub fn above(&self) -> Self {
-        let mut above = self.clone();
-        if above.address.cgroup.pop() {
-            above.path.pop();
-        }
-        above
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub fn exists(&self) -> bool {
-        self.inode().is_some()
-    }
-
-    /// Tells this cpuset from a later one of the same name.
-    pub fn inode(&self) -> Option<u64> {
-        fs::metadata(&self.path).ok().map(|found| found.ino())
-    }
-
-    /// Returns whether the cpuset had to be made.
-    pub fn make(&self) -> Result<bool> {
-        files::make_directory(&self.path)
-    }
-
-    pub fn child_names(&self) -> Result<Vec<String>> {
-        // Each child adds a link, and most cpusets have none. That spares listing their control
-        // files.
-        if fs::metadata(&self.path).is_ok_and(|found| found.nlink() == 2) {
-            return Ok(Vec::new());
-        }
-        let entries = files::optional(fs::read_dir(&self.path), "list", &self.path)?;
-        let directories = entries
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        Ok(directories
-            .map(|entry| entry.file_name().to_string_lossy().into_owned())
-            .collect())
-    }
-
-    /// This cpuset and all below it, each parent before its children.
-    pub(super) fn tree(&self) -> Result<Vec<Self>> {
-        let mut tree = vec![self.clone()];
-        let mut next = 0;
-        while let Some(parent) = tree.get(next).cloned() {
-            tree.extend(parent.child_names()?.iter().map(|name| parent.child(name)));
-            next += 1;
-        }
-        Ok(tree)
-    }
-
+impl Cgroup {
     /// What was last written, which on v2 includes CPUs that are offline for now.
     pub fn requested_cpus(&self) -> Result<Cpus> {
         self.read_list(&self.file("cpus"))
@@ -160,13 +63,15 @@ impl Cpuset {
         self.change(&current, wanted)
     }
 
-    /// Makes it, or rewrites the one that is there.
-    pub fn establish(&self, wanted: &CpusAndMems) -> Result<()> {
-        if self.make()? {
-            self.change(&CpusAndMems::default(), wanted)
+    /// Makes it, or rewrites the one that is there. Returns whether it is new.
+    pub fn establish(&self, wanted: &CpusAndMems) -> Result<bool> {
+        let is_new = self.make()?;
+        if is_new {
+            self.change(&CpusAndMems::default(), wanted)?;
         } else {
-            self.rewrite(wanted)
+            self.rewrite(wanted)?;
         }
+        Ok(is_new)
     }
 
     fn change(&self, current: &CpusAndMems, wanted: &CpusAndMems) -> Result<()> {
@@ -258,48 +163,6 @@ impl Cpuset {
         Ok(left)
     }
 
-    /// Removes it and all below it. False while it still has processes.
-    pub fn remove(&self) -> Result<bool> {
-        // One call is enough for a job that has left nothing behind.
-        if self.remove_alone()? {
-            return Ok(true);
-        }
-        let tree = self.tree()?;
-        Ok(tree.len() > 1
-            && tree
-                .iter()
-                .rev()
-                .try_fold(false, |_, cpuset| cpuset.remove_alone())?)
-    }
-
-    fn remove_alone(&self) -> Result<bool> {
-        match fs::remove_dir(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(false),
-            other => files::optional(other, "remove", &self.path).map(|_| true),
-        }
-    }
-
-    /// On v2, a cgroup has cpuset files only if its parent says so.
-    pub(super) fn enable_for_children(&self) -> Result<()> {
-        const CONTROL: &str = "cgroup.subtree_control";
-        let is_enabled = || {
-            anyhow::Ok(
-                self.read(CONTROL)?
-                    .split_whitespace()
-                    .any(|name| name == "cpuset"),
-            )
-        };
-        if self.version == Version::V2 && !is_enabled()? {
-            self.write(CONTROL, "+cpuset")?;
-            anyhow::ensure!(
-                is_enabled()?,
-                "the cpuset controller didn't stay enabled in {}",
-                self.path.display()
-            );
-        }
-        Ok(())
-    }
-
     fn write_list<K>(
         &self,
         name: &str,
@@ -334,23 +197,10 @@ impl Cpuset {
         }
     }
 
-    pub(super) fn read(&self, file: &str) -> Result<String> {
-        Ok(files::read(&self.path.join(file))?.unwrap_or_default())
-    }
-
     fn read_list<K>(&self, file: &str) -> Result<Set<K>> {
         self.read(file)?
             .parse()
             .with_context(|| format!("can't read {}", self.path.join(file).display()))
-    }
-
-    pub(super) fn write(&self, file: &str, value: &str) -> Result<()> {
-        let path = self.path.join(file);
-        let written = OpenOptions::new()
-            .write(true)
-            .open(&path)
-            .and_then(|mut file| file.write_all(value.as_bytes()));
-        written.with_context(|| format!("can't write {value} to {}", path.display()))
     }
 }
 

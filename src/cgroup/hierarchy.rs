@@ -3,6 +3,7 @@
 use std::{
     fmt,
     path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
 };
 
 use anyhow::Result;
@@ -10,14 +11,14 @@ use cgroups_rs::fs::hierarchies::{is_cgroup2_unified_mode, mountinfo_self};
 
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, statfs};
 
-use super::{CpusAndMems, Cpuset, scope};
+use super::{Cgroup, Controller, CpusAndMems, directory::SUBTREE_CONTROL, scope};
 use crate::{
     problem::ErrorKind,
     sys::{Deadline, files},
 };
 
-const ROOT_ONLY_FILE: &str = "release_agent";
-const V2_MOUNT: &str = "/sys/fs/cgroup";
+pub(super) const ROOT_ONLY_FILE: &str = "release_agent";
+pub(super) const V2_MOUNT: &str = "/sys/fs/cgroup";
 /// Where sites' tools look. Any other mount, such as a container runtime's, comes after these.
 const V1_MOUNTS: [&str; 2] = ["/sys/fs/cgroup/cpuset", "/dev/cpuset"];
 
@@ -35,9 +36,20 @@ pub struct Hierarchy {
     pub mount: PathBuf,
     /// On v2, systemd owns every cgroup that it hasn't delegated.
     pub under_systemd: bool,
+    /// On v1, the mount of each of `Controller::ALL`.
+    other_mounts: Arc<[OnceLock<Option<PathBuf>>; Controller::ALL.len()]>,
 }
 
 impl Hierarchy {
+    pub fn new(version: Version, mount: impl Into<PathBuf>) -> Self {
+        Self {
+            version,
+            mount: mount.into(),
+            under_systemd: false,
+            other_mounts: Arc::default(),
+        }
+    }
+
     pub fn find() -> Result<Self> {
         let usual_v2 = || {
             is_cgroup2_unified_mode()
@@ -58,11 +70,7 @@ impl Hierarchy {
         let mount = Path::new(V1_MOUNTS[0]);
         let is_cgroup = statfs(&mount.join("cpuset.cpus"))
             .is_ok_and(|found| found.filesystem_type() == CGROUP_SUPER_MAGIC);
-        (is_cgroup && mount.join(ROOT_ONLY_FILE).exists()).then(|| Self {
-            version: Version::V1,
-            mount: mount.into(),
-            under_systemd: false,
-        })
+        (is_cgroup && mount.join(ROOT_ONLY_FILE).exists()).then(|| Self::new(Version::V1, mount))
     }
 
     fn v1() -> Option<Self> {
@@ -83,11 +91,7 @@ impl Hierarchy {
         } else {
             Version::V1
         };
-        Some(Self {
-            version,
-            mount: mount.mount_point,
-            under_systemd: false,
-        })
+        Some(Self::new(version, mount.mount_point))
     }
 
     fn v2_elsewhere() -> Option<Self> {
@@ -106,19 +110,47 @@ impl Hierarchy {
             .split_whitespace()
             .any(|name| name == "cpuset")
             .then(|| Self {
-                version: Version::V2,
-                mount: mount.into(),
                 under_systemd: Path::new("/run/systemd/system").is_dir(),
+                ..Self::new(Version::V2, mount)
             })
     }
 
     /// `cgroup` is a path as in `/proc/PID/cgroup`.
-    pub fn cpuset(&self, cgroup: impl Into<PathBuf>) -> Cpuset {
-        Cpuset::new(self, cgroup.into())
+    pub fn cpuset(&self, cgroup: impl Into<PathBuf>) -> Cgroup {
+        Cgroup::new(self.version, &self.mount, cgroup.into())
+    }
+
+    /// Where `controller`'s files for the same path as `cpuset` are, or would be. `None` if v1
+    /// hasn't mounted it.
+    pub fn beside(&self, cpuset: &Cgroup, controller: Controller) -> Option<Cgroup> {
+        if self.version == Version::V2 {
+            return Some(cpuset.clone());
+        }
+        let mount = self.other_mounts[controller as usize].get_or_init(|| controller.v1_mount());
+        let path = cpuset.address.cgroup.clone();
+        Some(Cgroup::new(Version::V1, mount.as_ref()?, path))
+    }
+
+    /// Whether the jobs in `parent` can have that controller. On v2 this is known only after
+    /// `prepare`.
+    pub fn offers(&self, parent: &Cgroup, controller: Controller) -> Result<bool> {
+        match self.version {
+            Version::V2 => parent.lists(SUBTREE_CONTROL, controller.name()),
+            _ => Ok(self.beside(parent, controller).is_some()),
+        }
+    }
+
+    /// Whether the kernel has it in this hierarchy, or on v1 in any.
+    pub fn has(&self, controller: Controller) -> Result<bool> {
+        let root = self.cpuset("/");
+        match self.version {
+            Version::V2 => root.lists("cgroup.controllers", controller.name()),
+            _ => self.offers(&root, controller),
+        }
     }
 
     /// The highest cgroup that is ours to arrange.
-    fn base(&self) -> Cpuset {
+    pub fn base(&self) -> Cgroup {
         self.cpuset(if self.under_systemd {
             scope::CGROUP
         } else {
@@ -127,12 +159,12 @@ impl Hierarchy {
     }
 
     /// The jobs' parent, which need not exist.
-    pub fn parent(&self, name: &Path) -> Cpuset {
+    pub fn parent(&self, name: &Path) -> Cgroup {
         self.base().child(name)
     }
 
     /// Where a process goes that is taken out of a job and must live on.
-    pub fn outside(&self) -> Cpuset {
+    pub fn outside(&self) -> Cgroup {
         if self.under_systemd {
             self.base().child(scope::HOLDER)
         } else {
@@ -150,7 +182,7 @@ impl Hierarchy {
         for part in name {
             let above = level;
             level = above.child(part);
-            above.enable_for_children()?;
+            delegate(&above)?;
             level.make()?;
             given = level.effective()?;
             // On v1 a new cpuset is empty. One that is not can be the site's, and narrow on
@@ -160,7 +192,7 @@ impl Hierarchy {
                 level.set(&given)?;
             }
         }
-        level.enable_for_children()?;
+        delegate(&level)?;
         Ok(given)
     }
 
@@ -183,6 +215,13 @@ impl Hierarchy {
                 && self.outside().own_processes()?.is_empty(),
         )
     }
+}
+
+fn delegate(cgroup: &Cgroup) -> Result<()> {
+    cgroup.enable_for_children("cpuset")?;
+    // Jobs run without it too. A start that needs it asks `offers`.
+    let _ = cgroup.enable_for_children(Controller::Memory.name());
+    Ok(())
 }
 
 impl fmt::Display for Hierarchy {

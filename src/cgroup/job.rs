@@ -1,17 +1,23 @@
 //! A job's cgroup: all that the life cycle does to the kernel goes through it.
 //!
-//! On v2 a job has one directory. On v1 it has one for each controller in use, which is cpuset
-//! alone.
+//! On v2 a job has one directory. On v1 it has one for each controller in use, all under the
+//! same path.
+
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 
-use super::{CpusAndMems, Cpuset, Hierarchy, members::USUAL_EXIT_TIME};
+use super::{
+    Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, members::USUAL_EXIT_TIME,
+    memory,
+};
 use crate::{
     sets::{Cpus, Mems},
     sys::{
-        Deadline, affinity,
+        Deadline, affinity, kill,
         process::{self, Identity, Pid},
+        syslog,
     },
     ticket::Address,
 };
@@ -21,21 +27,22 @@ use crate::{
 pub struct Limits {
     pub cpus: Cpus,
     pub mems: Mems,
+    /// `None` leaves whatever limit the cgroup has, which is then not ours.
+    pub memory: Option<MemoryLimit>,
 }
 
 #[derive(Clone, Debug)]
 pub struct JobCgroup {
-    cpuset: Cpuset,
-    /// Where a process goes that is taken out and must live on.
-    outside: Cpuset,
+    cpuset: Cgroup,
+    hierarchy: Hierarchy,
 }
 
 impl JobCgroup {
     /// `path` is as in `/proc/PID/cgroup`. The cgroup need not exist.
-    pub fn at(hierarchy: &Hierarchy, path: impl Into<std::path::PathBuf>) -> Self {
+    pub fn at(hierarchy: &Hierarchy, path: impl Into<PathBuf>) -> Self {
         Self {
             cpuset: hierarchy.cpuset(path),
-            outside: hierarchy.outside(),
+            hierarchy: hierarchy.clone(),
         }
     }
 
@@ -48,18 +55,97 @@ impl JobCgroup {
         self.cpuset.inode()
     }
 
-    /// Creates it if it is missing, sets the limits and reads them back.
-    pub fn apply(&self, limits: &Limits) -> Result<()> {
-        self.cpuset.establish(&CpusAndMems {
+    /// Creates it if it is missing, on v1 for `controllers` too, sets the limits and reads them back.
+    /// A memory limit stays as it is if the job already uses more than the new one.
+    pub fn apply(&self, limits: &Limits, controllers: &[Controller]) -> Result<()> {
+        let is_new = self.cpuset.establish(&CpusAndMems {
             cpus: limits.cpus.clone(),
             mems: limits.mems.clone(),
-        })
+        })?;
+        for cgroup in self.apart(controllers) {
+            // One that only counts is no reason to refuse a job. One that limits fails below.
+            if let Err(error) = cgroup.make_with_parents() {
+                syslog::warning(&format!("{error:#}"));
+            }
+        }
+        if let Some(limit) = limits.memory {
+            let cgroup = self
+                .of(Controller::Memory)
+                .context("no memory controller")?;
+            if is_new || memory::unreclaimable(&cgroup)? < limit.bytes {
+                memory::set_limit(&cgroup, limit)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn of(&self, controller: Controller) -> Option<Cgroup> {
+        self.hierarchy.beside(&self.cpuset, controller)
+    }
+
+    /// The directories of those controllers that have a hierarchy of their own, each once. They
+    /// need not exist.
+    fn apart(&self, controllers: &[Controller]) -> Vec<Cgroup> {
+        let mut cgroups: Vec<Cgroup> = Vec::new();
+        for cgroup in controllers.iter().filter_map(|&each| self.of(each)) {
+            let is_known = |known: &Cgroup| known.address.mount == cgroup.address.mount;
+            if !is_known(&self.cpuset) && !cgroups.iter().any(is_known) {
+                cgroups.push(cgroup);
+            }
+        }
+        cgroups
+    }
+
+    /// Those that a process has to join besides the cpuset, whoever has made them.
+    fn others(&self) -> Vec<Cgroup> {
+        let mut others = self.apart(&Controller::ALL);
+        others.retain(Cgroup::exists);
+        others
+    }
+
+    pub fn other_mounts(&self) -> Vec<PathBuf> {
+        let others = self.others().into_iter();
+        others.map(|cgroup| cgroup.address.mount).collect()
+    }
+
+    /// Those that it has files of.
+    pub fn controllers(&self) -> Vec<Controller> {
+        let is_there = |&controller: &Controller| {
+            let is_offered = self.hierarchy.offers(&self.cpuset.above(), controller);
+            is_offered.unwrap_or(false) && self.of(controller).is_some_and(|cgroup| cgroup.exists())
+        };
+        Controller::ALL.into_iter().filter(is_there).collect()
     }
 
     /// What its processes really get. Empty if it is gone.
     pub fn limits(&self) -> Result<Limits> {
         let CpusAndMems { cpus, mems } = self.cpuset.effective()?;
-        Ok(Limits { cpus, mems })
+        let memory = self
+            .of(Controller::Memory)
+            .as_ref()
+            .map_or(Ok(None), memory::limit)?;
+        Ok(Limits { cpus, mems, memory })
+    }
+
+    pub fn memory_usage(&self) -> Result<MemoryUsage> {
+        self.of(Controller::Memory)
+            .as_ref()
+            .map_or(Ok(MemoryUsage::default()), memory::usage)
+    }
+
+    /// Processes that are in its cpuset, but that v1 has in another memory cgroup.
+    pub fn outside_its_memory_limit(&self) -> Result<Vec<Pid>> {
+        let Some(cgroup) = self
+            .apart(&[Controller::Memory])
+            .pop()
+            .filter(Cgroup::exists)
+        else {
+            return Ok(Vec::new());
+        };
+        // A process joins the cpuset last.
+        let (mut pids, counted) = (self.processes()?, cgroup.processes()?);
+        pids.retain(|pid| counted.binary_search(pid).is_err());
+        Ok(pids)
     }
 
     /// Unlike `limits`, on v2 this includes CPUs that are offline for now.
@@ -83,7 +169,10 @@ impl JobCgroup {
     pub fn attach(&self, process: Identity) -> Result<()> {
         let pid = process.pid;
         ensure!(process.is_alive(), "process {pid} has exited");
-        self.cpuset.move_in(pid)?;
+        // The cpuset comes last, so that whatever is in it is in all.
+        for cgroup in self.others().iter().chain([&self.cpuset]) {
+            cgroup.move_in(pid)?;
+        }
         // The kernel takes only a number, which can have passed to another process since the check.
         if !process.is_alive() {
             if self.contains(pid) {
@@ -110,36 +199,67 @@ impl JobCgroup {
 
     /// Moves a process out, to where no job is.
     pub fn evict(&self, pid: Pid) -> Result<()> {
-        self.outside.make()?;
-        self.outside.move_in(pid)
+        let outside = self.hierarchy.outside();
+        outside.make()?;
+        self.others()
+            .iter()
+            .try_for_each(|cgroup| cgroup.root().move_in(pid))?;
+        outside.move_in(pid)
     }
 
-    /// One pass, which a forking tree can outrun. Returns the processes that it spared, and whether
-    /// there were any others.
-    pub fn kill_except(&self, is_spared: impl Fn(Pid) -> bool) -> Result<(Vec<Pid>, bool)> {
-        let (spared, doomed): (Vec<_>, Vec<_>) = self
-            .processes()?
-            .into_iter()
-            .partition(|&pid| is_spared(pid));
-        if !(spared.is_empty() && self.cpuset.kill_all_at_once()?) {
-            self.cpuset.kill_members(&doomed)?;
+    /// Kills for a moment, which a forking tree can outlast. Returns the processes that it has
+    /// spared, once they are all that is left.
+    pub fn kill_except(&self, is_spared: impl Fn(Pid) -> bool) -> Result<Option<Vec<Pid>>> {
+        let mut moment = None;
+        loop {
+            let (spared, doomed): (Vec<_>, Vec<_>) = self
+                .processes()?
+                .into_iter()
+                .partition(|&pid| is_spared(pid));
+            if doomed.is_empty() {
+                return Ok(Some(spared));
+            }
+            if moment.is_some_and(|moment: Deadline| !moment.pause()) {
+                return Ok(None);
+            }
+            if moment.is_none() {
+                kill::outrun_jobs();
+            }
+            if !(spared.is_empty() && self.cpuset.kill_all_at_once()?) {
+                self.cpuset.kill_members(&doomed)?;
+            }
+            moment.get_or_insert_with(|| Deadline::after(USUAL_EXIT_TIME));
         }
-        Ok((spared, !doomed.is_empty()))
     }
 
-    /// False while it still has processes.
-    pub fn remove(&self) -> Result<bool> {
-        self.cpuset.remove()
-    }
-
-    /// Waits a moment for processes that have been killed.
-    pub fn remove_shortly(&self) -> Result<bool> {
-        let moment = Deadline::after(USUAL_EXIT_TIME);
-        while !self.remove()? {
-            if !moment.pause() {
+    /// Removes what v1 has for those controllers. False while that still has processes. Call it when
+    /// the cpuset is empty: what is left then has been taken out of the job, and is let go.
+    pub fn remove_controllers(&self, controllers: &[Controller]) -> Result<bool> {
+        for cgroup in self.apart(controllers) {
+            if !remove_shortly(&cgroup)? {
+                for pid in cgroup.processes()? {
+                    // The next try finds any that didn't go.
+                    let _ = cgroup.root().move_in(pid);
+                }
                 return Ok(false);
             }
         }
         Ok(true)
     }
+
+    /// False while it still has processes. The cpuset goes last, since a job is found by it.
+    pub fn remove(&self) -> Result<bool> {
+        Ok(self.remove_controllers(&Controller::ALL)? && remove_shortly(&self.cpuset)?)
+    }
+}
+
+/// A process that is exiting is no longer listed, but still keeps its cgroup busy.
+fn remove_shortly(cgroup: &Cgroup) -> Result<bool> {
+    let moment = Deadline::after(USUAL_EXIT_TIME);
+    while !cgroup.remove()? {
+        if !moment.pause() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

@@ -1,11 +1,11 @@
-//! The processes of a cpuset: listing, moving and killing them.
+//! The processes of a cgroup: listing, moving and killing them.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cgroups_rs::{CgroupPid, fs::Controller};
 
-use super::{Cpuset, Version, cpuset::kernels_answer};
+use super::{Cgroup, Version, cpuset::kernels_answer};
 use crate::sys::{
     Deadline,
     kill::Target,
@@ -17,14 +17,14 @@ const PIDFDS_AT_ONCE: usize = 256;
 /// Most processes are gone by then, and waiting for that costs less than another round of killing.
 pub(super) const USUAL_EXIT_TIME: Duration = Duration::from_millis(20);
 
-impl Cpuset {
+impl Cgroup {
     /// Sorted, and with those of nested cgroups.
     pub fn processes(&self) -> Result<Vec<Pid>> {
         let mut pids = Vec::new();
-        for cpuset in self.tree()? {
+        for cgroup in self.tree()? {
             // A threaded cgroup refuses to list processes; its domain above lists them.
-            match cpuset.own_processes() {
-                Err(_) if cpuset.read("cgroup.type")?.trim() == "threaded" => {}
+            match cgroup.own_processes() {
+                Err(_) if cgroup.read("cgroup.type")?.trim() == "threaded" => {}
                 listed => pids.extend(listed?),
             }
         }

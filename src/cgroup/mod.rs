@@ -1,12 +1,18 @@
 //! The kernel's side: cgroup v1, the legacy cpuset mount and cgroup v2. The only writer of
 //! cgroupfs.
 
+mod controller;
 mod cpuset;
+mod directory;
 mod hierarchy;
 mod job;
 mod members;
-mod scope;
+pub mod memory;
+pub mod scope;
 
-pub use cpuset::{CpusAndMems, Cpuset};
+pub use controller::Controller;
+pub use cpuset::CpusAndMems;
+pub use directory::Cgroup;
 pub use hierarchy::{Hierarchy, Version};
 pub use job::{JobCgroup, Limits};
+pub use memory::{MemoryLimit, MemoryUsage};

@@ -11,13 +11,14 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::Cpuset;
+use super::Cgroup;
 use crate::{
     problem::ErrorKind,
-    sys::{Deadline, process},
+    sys::{Deadline, child, process},
 };
 
 pub const CGROUP: &str = "/cpusetctl.slice/cpusetctl.scope";
+const UNIT: &str = "cpusetctl.scope";
 /// A leaf, since a cgroup with processes of its own can't give a controller to its children.
 pub const HOLDER: &str = "holder";
 
@@ -30,12 +31,12 @@ const SYSTEMD_RUN: [&str; 7] = [
     "--collect",
     "--unit=cpusetctl.scope",
     "--slice=cpusetctl.slice",
-    "--property=Delegate=cpuset",
+    "--property=Delegate=cpuset memory",
     "--property=TasksMax=infinity",
 ];
 
 /// Picks up wherever a killed call stopped. Needs the node's lock.
-pub fn ensure(scope: &Cpuset, deadline: Deadline) -> Result<()> {
+pub fn ensure(scope: &Cgroup, deadline: Deadline) -> Result<()> {
     let leaf = scope.child(HOLDER);
     if !leaf.own_processes()?.is_empty() {
         return Ok(());
@@ -59,8 +60,44 @@ pub fn ensure(scope: &Cpuset, deadline: Deadline) -> Result<()> {
     holders.into_iter().try_for_each(|pid| leaf.move_in(pid))
 }
 
+/// A scope that an earlier release has made has no memory controller, unless systemd counts memory
+/// anyway. `Delegate` can't be changed, but this has the same effect.
+pub fn ask_for_memory(deadline: Deadline) -> Result<()> {
+    let arguments = ["set-property", "--runtime", UNIT, "MemoryAccounting=yes"];
+    child::run(Command::new("systemctl").args(arguments), deadline).map(drop)
+}
+
+/// Whether systemd lets the other jobs live when the kernel kills a process of one for memory.
+pub fn outlives_an_oom_kill(deadline: Deadline) -> Result<bool> {
+    let show = |arguments: &[&str]| {
+        let shown = child::run(
+            Command::new("systemctl").arg("show").args(arguments),
+            deadline,
+        )?;
+        anyhow::ensure!(
+            shown.status == Some(0),
+            "systemctl show failed: {}",
+            shown.message
+        );
+        Ok(shown.output)
+    };
+    let policy = show(&["--value", "--property=OOMPolicy", UNIT])?;
+    is_harmless(policy.trim(), || show(&["--value", "--property=Version"]))
+}
+
+/// Scopes got a policy in 252.5. From 252 until then, systemd killed the whole scope.
+fn is_harmless(policy: &str, version: impl FnOnce() -> Result<String>) -> Result<bool> {
+    if !policy.is_empty() {
+        return Ok(policy == "continue");
+    }
+    let version = version()?;
+    let mut numbers = version.split(|character: char| !character.is_ascii_digit());
+    let major = numbers.find_map(|number| number.parse::<u32>().ok());
+    Ok(major.is_some_and(|major| major < 252))
+}
+
 /// Whether the scope came up.
-fn start(scope: &Cpuset, deadline: Deadline) -> Result<bool> {
+fn start(scope: &Cgroup, deadline: Deadline) -> Result<bool> {
     // Units stop in the reverse of their order, so at a shutdown the mom gets to end its jobs
     // itself.
     let caller = process::service(process::own_pid()).unwrap_or_default();
@@ -98,4 +135,22 @@ fn detach(command: &mut Command) -> Result<std::process::Child> {
         .stderr(Stdio::null())
         .spawn();
     spawned.with_context(|| format!("can't run {}", command.get_program().display()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_systemd_that_kills_no_scope_for_one_process_is_harmless() {
+        for (policy, version, is_harmless) in [
+            ("", "245.4-4ubuntu3", true),
+            ("", "v251-1.el9", true),
+            ("", "252.4-2", false),
+            ("", "", false),
+            ("continue", "252.39-1~deb12u1", true),
+            ("stop", "255", false),
+        ] {
+            let found = super::is_harmless(policy, || Ok(version.to_owned()));
+            assert_eq!(found.unwrap(), is_harmless, "{policy} {version}");
+        }
+    }
 }

@@ -9,7 +9,7 @@ use crate::{
         Jobs,
         start::{self, Reason, StartRequest},
     },
-    pbs::{Job, JobId, parse_size},
+    pbs::{Job, JobId, Share, parse_size},
     placement::Mode,
     problem::ErrorKind,
     sys::privilege,
@@ -35,6 +35,9 @@ pub struct Args {
     /// The memory that the job asks for on this host, such as 4gb
     #[arg(long, value_name = "SIZE")]
     mem: Option<String>,
+    /// The same, with swap; with limit_memory, the job may swap what this adds to --mem
+    #[arg(long, value_name = "SIZE")]
+    vmem: Option<String>,
     /// Don't write the layout to the job; the placement is the same
     #[arg(long)]
     no_publish: bool,
@@ -64,12 +67,12 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     job.exec_host = args.exec_host.parse()?;
     let host = job.exec_host.host(&settings.node_name()?)?.clone();
     let mut grant = allocation::grant(&job, &host, &settings);
-    grant.request.memory = args
-        .mem
-        .as_deref()
-        .map(parse_size)
-        .transpose()?
-        .unwrap_or(0);
+    let size = |text: &Option<String>| text.as_deref().map_or(Ok(0), parse_size);
+    let share = Share {
+        mem: size(&args.mem)?,
+        vmem: size(&args.vmem)?,
+    };
+    (grant.request.memory, grant.share) = (share.resident(), Ok(share));
     privilege::require_root("create")?;
 
     let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
@@ -104,12 +107,16 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     let record = started.context("it was ended meanwhile")?;
 
     let (slots, cpus, mems) = (&record.slots, &record.layout.cpus, &record.layout.mems);
+    let limit = record.memory_limit;
     if args.json {
         return output::json(
-            &json!({ "jobs": [{ "id": id, "host": record.host, "slots": slots, "cpus": cpus, "mems": mems }] }),
+            &json!({ "jobs": [{ "id": id, "host": record.host, "slots": slots, "cpus": cpus, "mems": mems, "memory_limit": limit.map(|limit| limit.bytes) }] }),
         );
     }
+    let limit = limit
+        .map(|limit| format!(" memory {limit}"))
+        .unwrap_or_default();
     output::print(&format!(
-        "job {id}: slots {slots}: cpus {cpus} mems {mems}\n"
+        "job {id}: slots {slots}: cpus {cpus} mems {mems}{limit}\n"
     ))
 }

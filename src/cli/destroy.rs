@@ -42,7 +42,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     };
     let Some(job) = jobs.find(&id)? else {
         // A killed call can have left a ticket or a draft.
-        return end(&jobs.get(&id)?).map(|()| Outcome::Fine);
+        return end(&jobs.get(&id)?).map(|_| Outcome::Fine);
     };
     let id = &job.id;
     if !args.yes && io::stdin().is_terminal() && io::stderr().is_terminal() {

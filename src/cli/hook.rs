@@ -71,6 +71,7 @@ fn answer(call: &Call, args: Args) -> Result<()> {
         pid: args.pid,
         moms_name: &args.node,
         sets_state: call.inherited.hook_sets_state,
+        tells_owner: call.inherited.hook_tells_owner,
     };
     let mut lines = String::new();
     let result = hook.answer(invalid, &mut lines);

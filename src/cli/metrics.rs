@@ -41,11 +41,18 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         jobs.report_on(&local, &settings.reserved)?,
         jobs.held_cpus()?,
     );
-    let text = exposition(
+    let mut text = exposition(
         &machine::this_machine()?,
         &report,
         &held,
         findings.as_deref(),
+    );
+    let mut oom_kills = jobs.store.oom_kills();
+    for job in &local {
+        oom_kills += job.read_memory_usage()?.oom_kills.unwrap_or(0);
+    }
+    text += &format!(
+        "# HELP cpusetctl_oom_kills_total Processes of jobs that the kernel has killed for memory.\n# TYPE cpusetctl_oom_kills_total counter\ncpusetctl_oom_kills_total {oom_kills}\n"
     );
     // node_exporter runs as another user.
     umask(Mode::from_bits_truncate(0o022));

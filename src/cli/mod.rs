@@ -206,7 +206,11 @@ fn run(
     }
     if matches!(
         command,
-        Command::Prologue(_) | Command::Epilogue(_) | Command::Hook(_) | Command::Reconcile(_)
+        Command::Prologue(_)
+            | Command::Epilogue(_)
+            | Command::Hook(_)
+            | Command::Reconcile(_)
+            | Command::Destroy(_)
     ) {
         oom::open_log();
     }

@@ -20,6 +20,7 @@ use crate::{
     pbs::{Answer, Flavor, JobId, Shown},
     problem::ErrorKind,
     sets::{Cpus, Mems, Slots},
+    text,
 };
 
 #[derive(clap::Args)]
@@ -48,6 +49,10 @@ struct Row {
     #[serde(skip)]
     flavor: Flavor,
     verdict: &'static str,
+    memory_limit: Option<u64>,
+    memory_used: Option<u64>,
+    memory_peak: Option<u64>,
+    oom_kills: Option<u64>,
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
@@ -152,7 +157,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         output::table(
             "\tJOB\tUSER\tSLOTS\tPUBLISHED\tCPUS\tMEMS\tPROCS\tVERDICT",
             lines,
-        )?
+        )? + "\n"
+            + &use_table(ink, &rows)?
     };
     let hierarchy = jobs
         .hierarchy
@@ -160,6 +166,21 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .map_or("no cpuset controller".to_owned(), ToString::to_string);
     output::print(&format!("{name}: {hierarchy}\n\n{picture}\n{table}"))?;
     Ok(Outcome::Fine)
+}
+
+fn use_table(ink: Ink, rows: &[Row]) -> Result<String> {
+    let size = |bytes: Option<u64>| bytes.map_or("unknown".to_owned(), text::size);
+    let lines = rows.iter().enumerate().map(|(index, row)| {
+        vec![
+            picture::mark(ink, index),
+            size(row.memory_used),
+            size(row.memory_peak),
+            row.memory_limit.map_or("none".to_owned(), text::size),
+            row.oom_kills
+                .map_or("unknown".to_owned(), |count| count.to_string()),
+        ]
+    });
+    output::table("\tMEMORY\tPEAK\tLIMIT\tOOM KILLS", lines)
 }
 
 fn row(
@@ -174,7 +195,7 @@ fn row(
     let record = local.record.as_ref();
     let host = record.map_or(node_name, |record| &record.host);
     let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
-    let limits = local.read_limits()?;
+    let (limits, memory) = (local.read_limits()?, local.read_memory_usage()?);
     let shown = entry.map(|(job, host)| job.shown_on(host));
     let verdict = match inspection
         .audit
@@ -211,5 +232,9 @@ fn row(
         suspended: local.is_suspended(habits, answer, inspection.listing.as_ref(), all),
         flavor: job.map(|job| job.flavor).unwrap_or_default(),
         verdict,
+        memory_limit: limits.memory.map(|limit| limit.bytes),
+        memory_used: memory.used,
+        memory_peak: memory.peak,
+        oom_kills: memory.oom_kills,
     })
 }

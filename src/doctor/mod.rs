@@ -1,6 +1,7 @@
 //! Checks a node, and says how to mend each fault. These are the checks that all moms share.
 
 mod hardware;
+mod memory;
 mod running_jobs;
 mod ssh;
 mod systemd;
@@ -52,6 +53,7 @@ impl Doctor<'_> {
         checks.push(Check::of("home", self.home()));
         checks.push(Check::of("parent cpuset", self.parent_cpuset()));
         checks.push(Check::of("memory nodes", self.memory_nodes()));
+        checks.extend(memory::checks(self));
         checks.extend(of_wiring());
         checks.push(Check::of("systemd unit", systemd::unit(self)));
         checks.push(Check::of("ssh", ssh::check()));

@@ -46,6 +46,18 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
     if has_scope && doctor.settings.mode != Mode::Observe {
         return left_behind(doctor, &unit, &moms);
     }
+    // On v1, systemd takes a unit's processes back into its own cgroups when it reloads.
+    if doctor.settings.memory.need_the_controller()
+        && !has_scope
+        && moms.get("Delegate").is_some_and(|value| value == "no")
+    {
+        return fault(
+            format!(
+                "{unit} has no Delegate=yes, so systemd can take jobs out of their memory limits"
+            ),
+            drop_in(&unit, "[Service]\\nDelegate=yes"),
+        );
+    }
     // Here jobs stay in the mom's unit as far as systemd is concerned.
     match moms.get("KillMode").map(String::as_str) {
         Some(mode @ ("process" | "none")) => fine(format!("{unit} has KillMode={mode}")),

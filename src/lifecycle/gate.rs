@@ -89,11 +89,11 @@ impl LockedJob<'_> {
     }
 
     /// Creates its cgroup if that is missing.
-    pub fn apply(&self, limits: &Limits) -> Result<()> {
+    pub fn apply(&self, record: &Record, limits: &Limits) -> Result<()> {
         self.gate
             .jobs
-            .cgroup_for(&self.job.id, self.job.record.as_ref())?
-            .apply(limits)
+            .cgroup_for(&self.job.id, Some(record))?
+            .apply(limits, &record.controllers)
     }
 
     /// Lets the job's tasks start.
@@ -106,7 +106,7 @@ impl LockedJob<'_> {
             .transpose()?;
         let ticket = Ticket {
             uid: record.uid,
-            cpuset: cgroup.map(|cgroup| cgroup.address().clone()),
+            cpuset: cgroup.as_ref().map(|cgroup| cgroup.address().clone()),
         };
         let shell = match record.leader {
             Some(leader) => Some(leader.pid),
@@ -120,6 +120,9 @@ impl LockedJob<'_> {
             TaskNotes {
                 oom_score_adj: record.oom_score_adj,
                 shell,
+                other_mounts: cgroup
+                    .map(|cgroup| cgroup.other_mounts())
+                    .unwrap_or_default(),
             },
         )
     }
@@ -128,6 +131,10 @@ impl LockedJob<'_> {
     /// call.
     pub fn note_missing(&self) -> Result<Duration> {
         self.gate.lock.note_missing(&self.job.id)
+    }
+
+    pub fn add_oom_kills(&self, count: u64) -> Result<()> {
+        self.gate.lock.add_oom_kills(count)
     }
 
     /// Removes all that the store has about it.

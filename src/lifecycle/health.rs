@@ -12,7 +12,9 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Jobs, LocalJob, Mom, Phase, gate::Gate, ownership, parent, reap};
+use super::{
+    Jobs, LocalJob, Mom, Phase, controllers, gate::Gate, memory::limit, ownership, parent, reap,
+};
 use crate::{
     machine,
     pbs::{JobId, MomHome, ServerNode, access::Access},
@@ -108,8 +110,16 @@ impl<'a> Health<'a> {
 
     fn standing_fault(&self) -> Option<String> {
         let jobs = self.jobs;
-        if jobs.hierarchy.is_none() {
+        let Some(hierarchy) = &jobs.hierarchy else {
             return Some("no cgroup hierarchy has the cpuset controller".to_owned());
+        };
+        let rules = self.settings.memory;
+        if rules.need_the_controller() && controllers::check_has_memory(hierarchy).is_err() {
+            return Some("the settings limit memory but there is no memory controller".to_owned());
+        }
+        let leaves_nothing = |machine| limit::for_all_jobs(&machine, rules).is_err();
+        if rules.reserved > 0 && jobs.store.machine().is_ok_and(leaves_nothing) {
+            return Some("reserved_memory leaves nothing for jobs".to_owned());
         }
         if !jobs.store.has_room() {
             return Some("/run is full or read-only".to_owned());
@@ -274,7 +284,7 @@ impl<'a> Health<'a> {
         );
         let cpuset = parent.child(PROBE);
         let made = cpuset.establish(&available);
-        cpuset.remove().and(made)
+        cpuset.remove().and(made).map(drop)
     }
 }
 

@@ -41,7 +41,7 @@ pub fn holder(job: &LocalJob, in_kernel: Option<Cpus>) -> Holder {
 /// which are empty without one. It names no cgroup: whether the job's tasks are to be confined is
 /// the caller's to say.
 pub fn rebuilt_record(job: &Job, host: &Host, limits: Limits, map: &SlotMap, now: u64) -> Record {
-    let Limits { cpus, mems } = limits;
+    let Limits { cpus, mems, .. } = limits;
     let cpus = if cpus.is_empty() {
         host.slots.literally()
     } else {
@@ -151,6 +151,7 @@ mod tests {
                 Limits {
                     cpus: set(cpus),
                     mems: set("1"),
+                    memory: None,
                 },
                 &slot_map(),
                 1,

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::{
-    cgroup::{JobCgroup, Limits},
+    cgroup::{Controller, JobCgroup, Limits, MemoryUsage},
     pbs::JobId,
     store::Record,
     sys::process::Pid,
@@ -112,6 +112,16 @@ impl LocalJob {
         self.cgroup
             .as_ref()
             .map_or(Ok(Limits::default()), JobCgroup::limits)
+    }
+
+    /// Asks the kernel. All is unknown for a job that wasn't counted from its start.
+    pub fn read_memory_usage(&self) -> Result<MemoryUsage> {
+        let is_counted = self
+            .record
+            .as_ref()
+            .is_some_and(|record| record.is_counted_by(Controller::Memory));
+        let cgroup = self.cgroup.as_ref().filter(|_| is_counted);
+        cgroup.map_or(Ok(MemoryUsage::default()), JobCgroup::memory_usage)
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::{LocalJob, RunId, holding};
 use crate::{
-    cgroup::{Cpuset, Hierarchy, JobCgroup},
+    cgroup::{Cgroup, Hierarchy, JobCgroup},
     machine::{Machine, SlotKind, SlotMap},
     pbs::JobId,
     placement::Holder,
@@ -42,7 +42,7 @@ impl Jobs {
         self.hierarchy.clone().map_or_else(Hierarchy::find, Ok)
     }
 
-    pub fn parent(&self) -> Option<Cpuset> {
+    pub fn parent(&self) -> Option<Cgroup> {
         Some(self.hierarchy.as_ref()?.parent(&self.parent_name))
     }
 

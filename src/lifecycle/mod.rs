@@ -4,6 +4,7 @@
 //! deciding is in its `plan.rs`, which does no I/O. Every change to a job passes `gate.rs`.
 
 pub mod adopt;
+pub mod controllers;
 mod gate;
 pub mod health;
 mod holding;

@@ -5,7 +5,8 @@ use anyhow::Result;
 
 use super::Jobs;
 use crate::{
-    pbs::{Host, Job, JobId, MomHome, Server},
+    cgroup::Controller,
+    pbs::{Host, Job, JobId, MomHome, Server, Share, UnknownShare},
     placement::{Policy, Request},
     store::Record,
     sys::Deadline,
@@ -34,6 +35,9 @@ pub trait Mom {
 
     /// For jobs that got more memory nodes. They run on whether or not it works.
     fn publish_memory_nodes(&self, jobs: &Jobs, ids: &[JobId], deadline: Deadline);
+
+    /// On v1: who else puts its jobs into cgroups of that controller, in words for a message.
+    fn other_manager(&self, controller: Controller) -> Option<String>;
 
     /// Whether `setup` has given it our hooks.
     fn is_wired(&self) -> bool;
@@ -70,6 +74,8 @@ pub struct Grant {
     pub request: Request,
     pub policy: Policy,
     pub basis: Basis,
+    /// Of the memory that it has asked for.
+    pub share: Result<Share, UnknownShare>,
 }
 
 /// What the numbers in a request's `slots` mean.

@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::{Jobs, LocalJob};
 use crate::{
-    cgroup::Cpuset,
+    cgroup::Cgroup,
     pbs::{MomHome, short_name},
     problem::{ErrorKind, NodeFault},
     sys::process,
@@ -98,7 +98,7 @@ fn mark_prefix(jobs: &Jobs) -> String {
     )
 }
 
-fn own_mark(jobs: &Jobs, mom: &MomHome) -> Option<Cpuset> {
+fn own_mark(jobs: &Jobs, mom: &MomHome) -> Option<Cgroup> {
     let name =
         format!("{}{}", short_name(&jobs.host), mom.path.display()).replace(['/', '\n'], "-");
     Some(
@@ -108,7 +108,7 @@ fn own_mark(jobs: &Jobs, mom: &MomHome) -> Option<Cpuset> {
     )
 }
 
-fn others_marks(jobs: &Jobs, mom: &MomHome) -> Vec<Cpuset> {
+fn others_marks(jobs: &Jobs, mom: &MomHome) -> Vec<Cgroup> {
     let Some(own) = own_mark(jobs, mom).filter(|own| !own.exists()) else {
         return Vec::new();
     };

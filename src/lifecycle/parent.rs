@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Jobs, Mom, gate::Gate};
 use crate::{
-    cgroup::{CpusAndMems, Cpuset, Version},
+    cgroup::{Cgroup, CpusAndMems, Version},
     machine,
     placement::Mode,
     problem::ErrorKind,
@@ -130,7 +130,7 @@ pub fn withheld(jobs: &Jobs, reserved: &Cpus) -> Result<Cpus> {
         .without(reserved))
 }
 
-fn last_look(store: &Store, parent: &Cpuset) -> Option<LastLook> {
+fn last_look(store: &Store, parent: &Cgroup) -> Option<LastLook> {
     store
         .recall(LAST_LOOK)
         .filter(|last: &LastLook| last.inode == parent.inode())

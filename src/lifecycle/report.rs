@@ -42,12 +42,15 @@ impl Jobs {
 
 pub fn reported(job: &LocalJob, limits: Limits) -> Reported {
     let record = job.record.as_ref();
+    let given = record.and_then(|record| record.memory_limit);
     let flags = Flags {
         published: record.is_some_and(|record| record.published),
         exclusive: record.is_some_and(|record| record.exclusive),
         unconfined: job.is_recorded_as_unconfined(),
         stuck: job.phase() == Phase::Stuck,
         not_ready: !job.phase().is_settled(),
+        wrong_limit: given
+            .is_some_and(|given| job.cgroup.is_some() && !given.is_met_by(limits.memory)),
     };
     Reported {
         id: job.id.clone(),

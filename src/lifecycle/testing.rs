@@ -73,6 +73,7 @@ pub fn limits(cpus: &str) -> Limits {
     Limits {
         cpus: set(cpus),
         mems: set("0"),
+        memory: None,
     }
 }
 
@@ -81,14 +82,7 @@ pub fn cgroup_path(id: &JobId) -> PathBuf {
 }
 
 pub fn cgroup(id: &JobId) -> JobCgroup {
-    JobCgroup::at(
-        &Hierarchy {
-            version: Version::V2,
-            mount: "/nowhere".into(),
-            under_systemd: false,
-        },
-        cgroup_path(id),
-    )
+    JobCgroup::at(&Hierarchy::new(Version::V2, "/nowhere"), cgroup_path(id))
 }
 
 /// On the slots and CPUs of `list`. A higher `number` has started later.
@@ -173,6 +167,7 @@ pub fn request(number: u32, slots: &str, policy: Policy, reason: Reason) -> Star
         request,
         policy,
         basis: Basis::Slots,
+        share: Ok(Default::default()),
     };
     StartRequest {
         id: id(number),

@@ -57,6 +57,12 @@ impl Machine {
         self.threads.iter().map(|thread| thread.cpu).collect()
     }
 
+    /// In bytes, on the nodes that jobs may use, less those of GPUs.
+    pub fn ordinary_memory(&self) -> u64 {
+        let ordinary = self.nodes.iter().filter(|node| node.usable && !node.is_gpu);
+        ordinary.map(|node| node.bytes).sum()
+    }
+
     /// Leaves only what the jobs' parent cpuset has to give.
     pub fn restrict(&mut self, cpus: &Cpus, mems: &Mems) {
         self.usable = self.usable.intersection(cpus);

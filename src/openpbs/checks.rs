@@ -21,6 +21,7 @@ pub fn of_wiring(mom: &OpenPbs, deadline: Deadline) -> Vec<Check> {
         Check::of("hook", hook(mom)),
         Check::of("vnode", vnode(mom, deadline)),
         Check::of("other hooks", other_hooks(mom)),
+        Check::of("mom's limits", own_memory_limits(mom)),
     ]
 }
 
@@ -91,10 +92,33 @@ fn vnode(mom: &OpenPbs, deadline: Deadline) -> Result<Verdict> {
     }
 }
 
+fn own_memory_limits(mom: &OpenPbs) -> Result<Verdict> {
+    if !mom.settings.memory.limits {
+        return fine("limit_memory is off");
+    }
+    let path = mom.home.private().join("config");
+    let Ok(config) = files::read(&path).map(Option::unwrap_or_default) else {
+        return skipped("only root can read the mom's config");
+    };
+    if config
+        .lines()
+        .any(|line| line.split_whitespace().take(2).eq(["$enforce", "mem"]))
+    {
+        return advice(
+            "with $enforce mem, the mom kills a job by its own count, which has shared pages many times",
+            format!(
+                "remove that line from {}, and send the mom a SIGHUP",
+                path.display()
+            ),
+        );
+    }
+    fine("only vmem and pvmem act first, as limits on each process's address space")
+}
+
 fn other_hooks(mom: &OpenPbs) -> Result<Verdict> {
     if files::names(&mom.home.private().join("hooks")).is_err() {
         return skipped("only root can read the mom's hooks");
     }
-    setup::check_no_other_manager(&mom.home)?;
+    super::stock_hook::check_leaves_cpusets_alone(&mom.home)?;
     fine("none manages cpusets")
 }

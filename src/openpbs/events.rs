@@ -5,11 +5,10 @@ use anyhow::Result;
 use super::{OpenPbs, grant};
 use crate::{
     lifecycle::{
-        Jobs, Mom, RunId,
+        Jobs, RunId,
         health::{self, Health},
-        memory,
         start::{self, Reason, StartRequest},
-        stop::{self, Cleanup, EndNotice},
+        stop::{self, Cleanup, EndNotice, Outcome},
     },
     pbs::{JobId, exec_vnode::Vnodes},
     placement::{Mode, Request},
@@ -118,7 +117,7 @@ impl JobEvent<'_> {
     }
 
     /// For both end and abort, of which either, both or neither can come.
-    pub fn end(&self) -> Result<()> {
+    pub fn end(&self) -> Result<Outcome> {
         let Self {
             jobs,
             mom,
@@ -134,9 +133,8 @@ impl JobEvent<'_> {
             },
             &job,
         ) {
-            return Ok(());
+            return Ok(Outcome::default());
         }
-        memory::report_kills(&job, mom.habits());
         stop::end(jobs, mom, mom.settings, &job, Cleanup::Everything, deadline)
     }
 

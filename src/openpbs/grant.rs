@@ -7,7 +7,7 @@ use crate::{
     lifecycle::{Basis, Grant, Mom},
     machine::Machine,
     pbs::{
-        ServerNode,
+        ServerNode, Share,
         exec_vnode::{self, Chunk, Vnodes},
         same_host,
     },
@@ -44,10 +44,15 @@ pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> 
     Ok(Grant {
         request,
         policy: mom.policy(),
+        share: Ok(share(&here)),
         basis: Basis::Count {
             run_count: vnodes.run_count,
         },
     })
+}
+
+fn share(chunks: &[&Chunk]) -> Share {
+    Share::sum(chunks.iter().map(|chunk| chunk.memory))
 }
 
 /// OpenPBS has no core numbers: the slots only carry the count. A job with no CPUs on this host may
@@ -66,9 +71,7 @@ fn request(chunks: &[&Chunk], place: &str, sharing: &str, machine: Option<&Machi
                 sharing,
                 chunks.iter().any(|chunk| chunk.index.is_some()),
             ),
-        memory: chunks
-            .iter()
-            .fold(0, |sum: u64, chunk| sum.saturating_add(chunk.memory)),
+        memory: share(chunks).resident(),
         near: Mems::union_of(numa_vnodes.map(|domain| &domain.nodes)),
     }
 }

@@ -1,6 +1,6 @@
 //! Answers the Python hook. Each line of the answer is something for the hook to set:
 //! `JOBID RESOURCE VALUE`, `node RESOURCE VALUE`, or `offline`, `online` or `comment` with
-//! `VNODE COMMENT`.
+//! `VNODE COMMENT`; or `tell` with a line for the job's output.
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -56,6 +56,8 @@ pub struct Hook<'a> {
     pub moms_name: &'a str,
     /// It understands lines about vnodes. One that an earlier release imported doesn't.
     pub sets_state: bool,
+    /// The same, for lines that are meant for the job's owner.
+    pub tells_owner: bool,
 }
 
 impl Hook<'_> {
@@ -98,7 +100,11 @@ impl Hook<'_> {
             Event::Attach => event.attach(self.pid, true).map(|_| None),
             Event::Suspend => event.suspend().map(|()| None),
             Event::Resume | Event::Resize => event.resume(),
-            Event::End | Event::Abort => event.end().map(|()| None),
+            Event::End | Event::Abort => event.end().map(|outcome| {
+                let lines = outcome.for_owner.iter().filter(|_| self.tells_owner);
+                answer.extend(lines.map(|line| format!("tell {line}\n")));
+                None
+            }),
             Event::Periodic => Ok(None),
         };
         if let Some(record) = record.with_context(|| format!("job {id}"))? {

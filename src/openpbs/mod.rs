@@ -7,12 +7,14 @@ mod grant;
 pub mod hook;
 mod service;
 pub mod setup;
+mod stock_hook;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
 use crate::{
+    cgroup::Controller,
     lifecycle::{Grant, Habits, Jobs, Mom},
     pbs::{Answer, Clients, Flavor, Host, Job, JobId, MomHome, Server, conf},
     placement::{Mode, Policy},
@@ -65,7 +67,7 @@ impl Mom for OpenPbs<'_> {
             reports_suspension: true,
             may_make_cgroups: false,
             republishes: true,
-            memory_option: "mem=SIZE in select",
+            memory_option: "mem=SIZE in each chunk of select",
         }
     }
 
@@ -106,6 +108,11 @@ impl Mom for OpenPbs<'_> {
     }
 
     fn publish_memory_nodes(&self, _: &Jobs, _: &[JobId], _: Deadline) {}
+
+    fn other_manager(&self, controller: Controller) -> Option<String> {
+        let name = stock_hook::manager_of(&self.home, controller.name()).ok()??;
+        Some(format!("the hook {name}"))
+    }
 
     fn is_wired(&self) -> bool {
         self.home

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::{OpenPbs, service};
+use super::{OpenPbs, service, stock_hook};
 use crate::{
     doctor,
     lifecycle::Mom,
@@ -43,7 +43,7 @@ pub struct Done {
 pub fn set_up(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
     let (server, programs) = (mom.server(mom.settings.start_deadline()), Programs::find()?);
     privilege::check_roots_alone(&programs.main)
-        .and_then(|()| check_no_other_manager(&mom.home))
+        .and_then(|()| stock_hook::check_leaves_cpusets_alone(&mom.home))
         .context("nothing was changed")?;
     let mut done = run(
         &server,
@@ -216,36 +216,4 @@ fn unwire(server: &Server) -> Result<Vec<Step>> {
             input: None,
         })
         .collect())
-}
-
-/// Refuses an enabled hook whose config, like that of the stock `pbs_cgroups`, has it manage
-/// cpusets.
-pub fn check_no_other_manager(mom: &MomHome) -> Result<()> {
-    // The server's copy is the newer, where there is one.
-    let places = [
-        mom.path.join("server_priv/hooks"),
-        mom.private().join("hooks"),
-    ];
-    let Some(hooks) = places.iter().find(|hooks| {
-        files::names(hooks).is_ok_and(|names| names.iter().any(|name| name.ends_with(".HK")))
-    }) else {
-        return Ok(());
-    };
-    for name in files::names(hooks)?
-        .iter()
-        .filter_map(|file| file.strip_suffix(".CF"))
-    {
-        let read = |kind: &str| files::read(&hooks.join(format!("{name}.{kind}")));
-        let config: serde_json::Value =
-            serde_json::from_str(&read("CF")?.unwrap_or_default()).unwrap_or_default();
-        if config["cgroup"]["cpuset"]["enabled"] == true
-            && read("HK")?.is_some_and(|hook| !hook.contains("enabled=false"))
-        {
-            return Err(ErrorKind::Node.error(
-                format!("the hook {name} manages cpusets too, and the two would undo each other's work"),
-                format!("qmgr -c 'set hook {name} enabled = false'; or on cgroup v1, keep it for memory limits with \"enabled\": false under \"cpuset\" in its config"),
-            ));
-        }
-    }
-    Ok(())
 }

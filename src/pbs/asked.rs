@@ -43,14 +43,7 @@ impl Asked {
                 .ok()
                 .map(|number| number as usize)
         };
-        let nodes = sum_of_parts(
-            attributes
-                .get("Resource_List.nodes")
-                .split('#')
-                .next()
-                .unwrap_or(""),
-            "ppn=",
-        );
+        let nodes = sum_of_parts(nodes(attributes), "ppn=");
         let select = sum_of_parts(attributes.get("Resource_List.select"), "ncpus=");
         let (cpus, way) = match (
             select,
@@ -69,19 +62,37 @@ impl Asked {
     }
 }
 
-/// `2:skylake:ppn=8+host:ppn=4` or `5:ncpus=13`. A part without a count is one, and so is its size.
-fn sum_of_parts(request: &str, size: &str) -> Option<usize> {
-    let part = |part: &str| {
+fn nodes(attributes: &Attributes) -> &str {
+    let request = attributes.get("Resource_List.nodes");
+    request.split('#').next().unwrap_or("")
+}
+
+/// How many tasks each part has, and how many slots each of those.
+pub fn tasks_of_nodes_and_procs(attributes: &Attributes) -> Vec<(usize, usize)> {
+    let procs = attributes.get("Resource_List.procs").parse::<u32>().ok();
+    let of_procs = procs.map(|count| (count as usize, 1));
+    parts(nodes(attributes), "ppn=")
+        .flatten()
+        .chain(of_procs)
+        .collect()
+}
+
+/// The count and size of each part of `2:skylake:ppn=8+host:ppn=4` or `5:ncpus=13`, or `None` for a
+/// size that is no number. A part without a count is one, and so is its size.
+fn parts(request: &str, size: &str) -> impl Iterator<Item = Option<(usize, usize)>> {
+    let parts = request.split('+').filter(|_| !request.is_empty());
+    parts.map(move |part| {
         let count = part.split(':').next()?.trim().parse::<u32>().unwrap_or(1);
-        Some((count as usize).saturating_mul(field(part, size).unwrap_or(Some(1))?))
-    };
-    let mut parts = request
-        .split('+')
-        .filter(|_| !request.is_empty())
-        .map(part)
-        .peekable();
-    parts.peek()?;
-    parts.try_fold(0, |sum: usize, cpus| Some(sum.saturating_add(cpus?)))
+        Some((count as usize, field(part, size).unwrap_or(Some(1))?))
+    })
+}
+
+fn sum_of_parts(request: &str, size: &str) -> Option<usize> {
+    let sum = parts(request, size).try_fold(0, |sum: usize, part| {
+        let (count, size) = part?;
+        Some(sum.saturating_add(count.saturating_mul(size)))
+    });
+    sum.filter(|_| !request.is_empty())
 }
 
 /// The outer `None` is for a field that is absent, the inner for one that is no number.

@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 
-use super::{Attributes, parse_size};
+use super::{Attributes, Share, parse_size};
 use crate::problem::ErrorKind;
 
 /// What OpenPBS has granted to one run of a job. Its hook and its `qstat` both tell all of it.
@@ -35,7 +35,7 @@ impl Vnodes {
 
     pub fn chunks(&self) -> Result<Vec<Chunk>> {
         let mut chunks = parse(&self.exec_vnode)?;
-        add_unscheduled_memory(&mut chunks, &self.select);
+        add_unscheduled_memory(&mut chunks, &self.select)?;
         Ok(chunks)
     }
 }
@@ -47,8 +47,7 @@ pub struct Chunk {
     /// The N of a NUMA vnode.
     pub index: Option<usize>,
     pub ncpus: usize,
-    /// In bytes: `mem`, or else `vmem`.
-    pub memory: u64,
+    pub memory: Share,
     /// It is the first vnode in its brackets, which hold one chunk of the request.
     is_first: bool,
 }
@@ -68,7 +67,7 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
             host: host.to_owned(),
             index: index.parse().ok(),
             ncpus: 0,
-            memory: 0,
+            memory: Share::default(),
             is_first: part.trim().starts_with('('),
         };
         for field in fields {
@@ -76,9 +75,11 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
                 Some(("ncpus", count)) => {
                     chunk.ncpus = usize::from(count.parse::<u16>().context("bad ncpus")?)
                 }
-                Some(("mem", size)) => chunk.memory = parse_size(size).ok().context("bad mem")?,
-                Some(("vmem", size)) if chunk.memory == 0 => {
-                    chunk.memory = parse_size(size).unwrap_or(0)
+                Some(("mem", size)) => {
+                    chunk.memory.mem = parse_size(size).ok().context("bad mem")?
+                }
+                Some(("vmem", size)) => {
+                    chunk.memory.vmem = parse_size(size).ok().context("bad vmem")?
                 }
                 _ => {}
             }
@@ -98,24 +99,32 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
 
 /// `exec_vnode` has only the resources that the scheduler is set to count, and by default `vmem` is
 /// none. Its brackets are in the order of `select`: `2:ncpus=1:vmem=1gb+1:ncpus=4`.
-fn add_unscheduled_memory(chunks: &mut [Chunk], select: &str) {
-    let requests = parts(select).flat_map(|part| {
+fn add_unscheduled_memory(chunks: &mut [Chunk], select: &str) -> Result<()> {
+    let mut brackets = chunks.chunk_by_mut(|_, next| !next.is_first);
+    for part in parts(select) {
         let size = |name| {
-            part.split(':')
-                .find_map(|field| parse_size(field.strip_prefix(name)?).ok())
+            let stated = part.split(':').find_map(|field| field.strip_prefix(name));
+            stated.map_or(Ok(0), parse_size)
         };
-        let count = part
-            .split(':')
-            .next()
-            .and_then(|count| count.parse().ok())
-            .unwrap_or(1);
-        std::iter::repeat_n(size("mem=").or(size("vmem=")).unwrap_or(0), count)
-    });
-    for (vnodes, bytes) in chunks.chunk_by_mut(|_, next| !next.is_first).zip(requests) {
-        if vnodes.iter().all(|vnode| vnode.memory == 0) {
-            vnodes[0].memory = bytes;
+        let asked = Share {
+            mem: size("mem=")?,
+            vmem: size("vmem=")?,
+        };
+        let count = part.split(':').next().and_then(|count| count.parse().ok());
+        for vnodes in brackets.by_ref().take(count.unwrap_or(1)) {
+            let granted = Share::sum(vnodes.iter().map(|vnode| vnode.memory));
+            let either = |granted, asked| if granted > 0 { granted } else { asked };
+            // The vnodes in one pair of brackets are on one host, so the first can stand for all.
+            vnodes
+                .iter_mut()
+                .for_each(|vnode| vnode.memory = Share::default());
+            vnodes[0].memory = Share {
+                mem: either(granted.mem, asked.mem),
+                vmem: either(granted.vmem, asked.vmem),
+            };
         }
     }
+    Ok(())
 }
 
 /// As the scheduler decides it, from the job's `place` and the vnode's `sharing`, which is empty if
@@ -152,9 +161,14 @@ mod tests {
     fn memory_that_only_the_request_shows_goes_to_its_chunks() {
         let mut chunks =
             parse("(a:ncpus=1)+(b[0]:ncpus=1+b[1]:ncpus=1)+(c:mem=1kb)+(d:ncpus=1)").unwrap();
-        add_unscheduled_memory(&mut chunks, "2:ncpus=1:vmem=2kb+1:mem=1kb:vmem=9kb+ncpus=1");
+        add_unscheduled_memory(&mut chunks, "2:ncpus=1:vmem=2kb+1:mem=1kb:vmem=9kb+ncpus=1")
+            .unwrap();
+        assert_eq!(chunks[3].memory.vmem, 9 << 10);
         assert_eq!(
-            chunks.iter().map(|chunk| chunk.memory).collect::<Vec<_>>(),
+            chunks
+                .iter()
+                .map(|chunk| chunk.memory.resident())
+                .collect::<Vec<_>>(),
             [2048, 2048, 0, 1024, 0]
         );
     }
@@ -165,12 +179,15 @@ mod tests {
             parse("(n1:ncpus=1:mem=100kb:tag=\"a+b\")+(h[0]:ncpus=24+h[1]:mem=1kb)").unwrap();
         let amounts: Vec<_> = chunks
             .iter()
-            .map(|chunk| (chunk.host.as_str(), chunk.ncpus, chunk.memory))
+            .map(|chunk| (chunk.host.as_str(), chunk.ncpus, chunk.memory.mem))
             .collect();
         assert_eq!(amounts, [("n1", 1, 102_400), ("h", 24, 0), ("h", 0, 1024)]);
         let sizes = parse("(a:vmem=2kb)+(b:vmem=2kb:mem=1kb)+(c:mem=1kb:vmem=2kb)").unwrap();
         assert_eq!(
-            sizes.iter().map(|chunk| chunk.memory).collect::<Vec<_>>(),
+            sizes
+                .iter()
+                .map(|chunk| chunk.memory.resident())
+                .collect::<Vec<_>>(),
             [2048, 1024, 1024]
         );
         for text in [
@@ -179,6 +196,7 @@ mod tests {
             "(n:ncpus=1)+",
             "(n:ncpus=4000000000)",
             "(n:mem=lots)",
+            "(n:vmem=lots)",
         ] {
             assert!(parse(text).is_err(), "{text}");
         }

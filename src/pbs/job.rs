@@ -9,7 +9,7 @@ use super::{
     Asked, Attributes, ExecHost, Flavor, Host, JobId, comment,
     comment::Entry,
     exec_vnode::{self, Vnodes},
-    memory::Memory,
+    memory::{Memory, Share, UnknownShare},
     same_host, short_name,
 };
 use crate::sets::{Cpus, Mems};
@@ -247,9 +247,26 @@ impl Job {
             .map_or(Shown::Nothing, |(_, shown)| shown)
     }
 
-    /// In bytes.
+    /// The most bytes that it can claim on that host.
     pub fn memory_on(&self, host: &Host) -> u64 {
-        self.memory.on(host, &self.exec_host)
+        match self.vnodes {
+            Some(_) => self.share_on(host).unwrap_or_default().resident(),
+            None => self.memory.most(host, &self.exec_host),
+        }
+    }
+
+    /// That host's share of the memory that it has asked for.
+    pub fn share_on(&self, host: &Host) -> Result<Share, UnknownShare> {
+        let Some(vnodes) = &self.vnodes else {
+            return self.memory.share(host, &self.exec_host);
+        };
+        let chunks = vnodes
+            .chunks()
+            .map_err(|_| UnknownShare::BadSize("select".to_owned()))?;
+        let here = chunks
+            .iter()
+            .filter(|chunk| same_host(&chunk.host, &host.name));
+        Ok(Share::sum(here.map(|chunk| chunk.memory)))
     }
 
     /// From `exec_gpus = n1-gpu/0+n1-gpu/1`. `None` if the source doesn't show that.

@@ -29,6 +29,7 @@ pub use exec_host::{ExecHost, Host, find_host, is_host_name, same_host, short_na
 pub use job::tests::job as test_job;
 pub use job::{Detail, Job, Shown};
 pub use job_id::JobId;
+pub use memory::{Share, UnknownShare};
 pub use mom_home::{MomHome, MomsJobs};
 pub use server::{Answer, Server};
 pub use server_node::{ServerNode, Status};

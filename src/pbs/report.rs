@@ -41,6 +41,8 @@ pub struct Flags {
     pub stuck: bool,
     /// `n`: its start or its end is under way.
     pub not_ready: bool,
+    /// `m`: its memory limit is not the one that it was given.
+    pub wrong_limit: bool,
 }
 
 impl fmt::Display for Report {
@@ -65,6 +67,7 @@ impl fmt::Display for Report {
                 (flags.unconfined, 'u'),
                 (flags.stuck, 's'),
                 (flags.not_ready, 'n'),
+                (flags.wrong_limit, 'm'),
             ];
             let letters: String = letters
                 .iter()
@@ -112,6 +115,7 @@ impl std::str::FromStr for Report {
                 unconfined: letters.contains('u'),
                 stuck: letters.contains('s'),
                 not_ready: letters.contains('n'),
+                wrong_limit: letters.contains('m'),
             };
             jobs.push(Reported {
                 id,
@@ -140,7 +144,7 @@ mod tests {
     use super::*;
 
     const LINE: &str =
-        "v1;1798199124;0-15;@adm.example.org;51:8-15/1/p;72[3]:4-5_7/0/xsn;@;6://u;end";
+        "v1;1798199124;0-15;@adm.example.org;51:8-15/1/p;72[3]:4-5_7/0/xsnm;@;6://u;end";
 
     #[test]
     fn a_report_reads_back_as_it_was_written() {

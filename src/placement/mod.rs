@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-pub use memory::oom_score_adj;
+pub use memory::{oom_score_adj, widen};
 pub use refusal::Refusal;
 
 use crate::{

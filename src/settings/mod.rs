@@ -1,5 +1,6 @@
 //! The settings file.
 
+mod memory;
 mod values;
 
 use std::{
@@ -13,7 +14,10 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use toml::{Table, Value};
 
-use self::values::{absolute_path, addresses, cgroup_path, choice, cpus, host_name, seconds};
+pub use self::memory::{DefaultMemory, MemoryRules};
+use self::values::{
+    absolute_path, addresses, cgroup_path, choice, cpus, host_name, seconds, size, switch,
+};
 use crate::{
     machine::SlotKind,
     placement::{MemoryNodes, Mode, Policy},
@@ -26,7 +30,8 @@ use crate::{
 pub const DEFAULT_PATH: &str = "/etc/cpusetctl.toml";
 const MAX_BYTES: u64 = 1 << 20;
 const KEYS: &str = "mode, slots, mems, reserved, publish, node_name, node_access, pbs_home, pbs_bin, \
-                    cgroup_parent, gpus, start_timeout, client_timeout, kill_timeout, orphan_grace";
+                    cgroup_parent, gpus, start_timeout, client_timeout, kill_timeout, orphan_grace, \
+                    limit_memory, default_memory, reserved_memory";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum NodeAccess {
@@ -53,6 +58,7 @@ pub struct Settings {
     pub client_timeout: Duration,
     pub kill_timeout: Duration,
     pub orphan_grace: Duration,
+    pub memory: MemoryRules,
 }
 
 impl Default for Settings {
@@ -74,6 +80,7 @@ impl Default for Settings {
             client_timeout: Duration::from_secs(10),
             kill_timeout: Duration::from_secs(10),
             orphan_grace: Duration::from_secs(600),
+            memory: MemoryRules::default(),
         }
     }
 }
@@ -173,7 +180,7 @@ impl Settings {
             "slots" => self.slots = choice(value)?,
             "mems" => self.mems = choice(value)?,
             "reserved" => self.reserved = cpus(value).context("a CPU list such as \"0-1\"")?,
-            "publish" => self.publish = Some(value.as_bool().context("true or false, unquoted")?),
+            "publish" => self.publish = Some(switch(value)?),
             "node_name" => self.node_name = Some(host_name(value)?),
             "node_access" => self.node_access = choice(value)?,
             "pbs_home" => self.pbs_home = Some(absolute_path(value)?),
@@ -184,6 +191,9 @@ impl Settings {
             "client_timeout" => self.client_timeout = seconds(value)?,
             "kill_timeout" => self.kill_timeout = seconds(value)?,
             "orphan_grace" => self.orphan_grace = seconds(value)?,
+            "limit_memory" => self.memory.limits = switch(value)?,
+            "default_memory" => self.memory.default = DefaultMemory::read(value)?,
+            "reserved_memory" => self.memory.reserved = size(value)?,
             _ => return Ok(false),
         }
         Ok(true)
@@ -266,6 +276,21 @@ mod tests {
     }
 
     #[test]
+    fn memory_is_left_alone_unless_the_file_says_otherwise() {
+        let rules = |content| Settings::parse(content).unwrap().memory;
+        let off = "limit_memory = false\ndefault_memory = 'None'\nreserved_memory = 0";
+        assert_eq!(
+            [rules(""), rules(off), rules("default_memory = '0'")],
+            [MemoryRules::default(); 3]
+        );
+        let on = rules("limit_memory = true\ndefault_memory = ' 1.5 GiB'\nreserved_memory = '2GB'");
+        assert_eq!(
+            (on.limits, on.default, on.reserved),
+            (true, DefaultMemory::EachCpu(3 << 29), 2 << 30)
+        );
+    }
+
+    #[test]
     fn publishing_is_on_unless_layouts_are_literal() {
         for (content, publishes) in [
             ("", false),
@@ -299,6 +324,11 @@ mod tests {
             ("pbs_bin = 'bin'", "absolute"),
             ("node_name = '-x'", "pbsnodes"),
             ("gpus = ['../..']", "0000:3b:00.0"),
+            ("limit_memory = 'yes'", "true or false"),
+            ("reserved_memory = 4096", "with its unit"),
+            ("reserved_memory = '4096'", "with its unit"),
+            ("reserved_memory = '5%'", "with its unit"),
+            ("default_memory = 'fair'", "\"share\""),
             ("mode = 'align'\npublish = false", "remove publish = false"),
         ] {
             let error = Settings::parse(content).unwrap_err();

@@ -9,7 +9,10 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use toml::Value;
 
-use crate::{pbs::is_host_name, sets::Cpus};
+use crate::{
+    pbs::{is_host_name, parse_size},
+    sets::Cpus,
+};
 
 const MAX_SECONDS: f64 = 3600.0;
 
@@ -74,6 +77,27 @@ pub fn addresses(value: &Value) -> Option<Vec<String>> {
         (valid && text.matches(':').count() == 2).then_some(text)
     };
     value.as_array()?.iter().map(address).collect()
+}
+
+pub fn switch(value: &Value) -> Result<bool> {
+    value.as_bool().context("true or false, unquoted")
+}
+
+/// In bytes. A bare number could be meant in any unit, so only 0 may be one.
+pub fn size(value: &Value) -> Result<u64> {
+    let bytes = match value {
+        Value::Integer(0) => Some(0),
+        Value::String(text) => {
+            let has_unit = text
+                .trim()
+                .ends_with(|last: char| last.is_ascii_alphabetic());
+            parse_size(text)
+                .ok()
+                .filter(|&bytes| has_unit || bytes == 0)
+        }
+        _ => None,
+    };
+    bytes.context("a size with its unit, such as \"512mb\" or \"4gb\"")
 }
 
 pub fn seconds(value: &Value) -> Result<Duration> {

@@ -8,14 +8,14 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{MISSING, RECORDS, Record, SLOT_MAP, Store, read_link};
+use super::{MISSING, OOM_KILLS, RECORDS, Record, SLOT_MAP, Store, read_link};
 use crate::{
     machine::SlotMap,
     pbs::JobId,
     problem::ErrorKind,
     sys::{Deadline, files, process},
-    task_notes::{TASK_NOTES, TaskNotes},
-    ticket::{TICKETS, Ticket},
+    task_notes::TaskNotes,
+    ticket::{TASK_NOTES, TICKETS, Ticket},
 };
 
 /// The kernel lets go of it if we are killed.
@@ -85,16 +85,21 @@ impl<'a> Lock<'a> {
     pub fn write_ticket(&self, id: &JobId, ticket: &Ticket, notes: TaskNotes) -> Result<()> {
         let field =
             |number: Option<i32>| number.map_or("-".to_owned(), |number| number.to_string());
-        let notes = format!(
-            "{} {}",
+        let mut words = vec![
             field(notes.oom_score_adj.map(i32::from)),
-            field(notes.shell)
+            field(notes.shell),
+        ];
+        words.extend(
+            notes
+                .other_mounts
+                .iter()
+                .map(|mount| mount.display().to_string()),
         );
         let mut text = ticket.uid.map_or("*".to_owned(), |uid| uid.to_string());
         if let Some(address) = &ticket.cpuset {
             text += &format!(" {} {}", address.cgroup.display(), address.mount.display());
         }
-        for (directory, text) in [(TASK_NOTES, notes), (TICKETS, text)] {
+        for (directory, text) in [(TASK_NOTES, words.join(" ")), (TICKETS, text)] {
             let path = self.store.path_for(directory, id);
             self.store.write_link(&path, &text).map_err(suggest_room)?;
         }
@@ -110,6 +115,12 @@ impl<'a> Lock<'a> {
         }
         self.store.write_link(&path, &now.to_string())?;
         Ok(Duration::ZERO)
+    }
+
+    pub fn add_oom_kills(&self, count: u64) -> Result<()> {
+        let total = self.store.oom_kills() + count;
+        self.store
+            .write_link(&self.store.path(OOM_KILLS), &total.to_string())
     }
 
     /// The record goes last, so that a call that is killed here leaves a job that can still be

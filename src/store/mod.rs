@@ -20,14 +20,16 @@ use crate::{
     machine::SlotMap,
     pbs::JobId,
     sys::files,
-    task_notes::{TASK_NOTES, TaskNotes},
-    ticket::{STORE, TICKETS, Ticket},
+    task_notes::TaskNotes,
+    ticket::{STORE, TASK_NOTES, TICKETS, Ticket},
 };
 
 const RECORDS: &str = "jobs";
 /// A link for each job that the mom was found to have no file for. Its target is the uptime then.
 const MISSING: &str = "missing";
 const SLOT_MAP: &str = "slots.json";
+/// A link whose target is the number of processes that ended jobs have lost for lack of memory.
+const OOM_KILLS: &str = "oom-kills";
 /// More than a start makes.
 const INODES_FOR_A_START: u64 = 16;
 
@@ -87,6 +89,12 @@ impl Store {
     /// It needs no lock, since it can only put a reaping off.
     pub fn clear_missing(&self, id: &JobId) -> Result<()> {
         files::remove(&self.path_for(MISSING, id))
+    }
+
+    /// Since boot, in the jobs that have ended.
+    pub fn oom_kills(&self) -> u64 {
+        let count = read_link(&self.path(OOM_KILLS));
+        count.and_then(|count| count.parse().ok()).unwrap_or(0)
     }
 
     pub fn has_room(&self) -> bool {

@@ -4,7 +4,12 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{cgroup::Limits, placement::Layout, sets::Slots, sys::process::Identity};
+use crate::{
+    cgroup::{Controller, Limits, MemoryLimit},
+    placement::Layout,
+    sets::Slots,
+    sys::process::Identity,
+};
 
 /// Jobs outlive upgrades: a new field needs a default, and anything else a new version.
 const VERSION: u32 = 1;
@@ -53,6 +58,12 @@ pub struct Record {
     /// Its processes are being killed.
     #[serde(default)]
     pub ending: bool,
+    /// Those besides cpuset that we have given it from its start, so that their counters are whole.
+    #[serde(default)]
+    pub controllers: Vec<Controller>,
+    /// `None` if we have set none.
+    #[serde(default)]
+    pub memory_limit: Option<MemoryLimit>,
 }
 
 impl Record {
@@ -79,6 +90,8 @@ impl Record {
             oom_kills_before: None,
             first_created: None,
             ending: false,
+            controllers: Vec::new(),
+            memory_limit: None,
         }
     }
 
@@ -94,10 +107,16 @@ impl Record {
         self.first_created.unwrap_or(self.created)
     }
 
+    /// Whether that controller's counters, where the job has any, cover its whole run.
+    pub fn is_counted_by(&self, controller: Controller) -> bool {
+        self.controllers.contains(&controller) || self.made_by_mom
+    }
+
     pub fn limits(&self) -> Limits {
         Limits {
             cpus: self.layout.cpus.clone(),
             mems: self.layout.mems.clone(),
+            memory: self.memory_limit,
         }
     }
 }

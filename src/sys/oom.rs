@@ -4,6 +4,7 @@ use std::{
     fs::{File, OpenOptions},
     io::{ErrorKind, Read, Seek},
     os::unix::fs::OpenOptionsExt,
+    path::PathBuf,
     sync::OnceLock,
 };
 
@@ -19,6 +20,17 @@ pub struct Victim {
     pub name: String,
     pub uid: u32,
     pub oom_score_adj: u16,
+    /// The kernel leaves it out when it kills often, and for those that die along with a victim.
+    pub shortage: Option<Shortage>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Shortage {
+    /// The limit of that cgroup was reached.
+    Limit(PathBuf),
+    /// Those memory nodes were full.
+    Nodes(String),
+    Host,
 }
 
 /// Opening the kernel's log takes a capability that is dropped afterwards.
@@ -40,32 +52,53 @@ pub fn kill_count() -> Option<u64> {
         .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
-/// The processes killed since `kill_count` was `before`, newest first.
-pub fn victims_since(before: u64) -> Vec<Victim> {
-    let count = kill_count().unwrap_or(0).saturating_sub(before) as usize;
+/// The last `count` processes that were killed, or as many as the log has, the first first.
+pub fn last_victims(count: u64) -> Vec<Victim> {
     let Some(mut log) = LOG.get().and_then(Option::as_ref).filter(|_| count > 0) else {
         return Vec::new();
     };
-    let (mut kills, mut line) = (Vec::new(), [0; LINE_BYTES]);
+    let (mut kills, mut shortage, mut line) = (Vec::new(), None, [0; LINE_BYTES]);
     let _ = log.rewind();
     loop {
         match log.read(&mut line) {
             Ok(size @ 1..) => {
                 let line = String::from_utf8_lossy(&line[..size]);
-                kills.extend(
-                    line.split_once(": Killed process ")
-                        .map(|(_, victim)| parse(victim)),
-                );
+                let text = line.split_once(';').map_or("", |(_, text)| text);
+                if let Some(details) = text.strip_prefix("oom-kill:constraint=") {
+                    shortage = parse_shortage(details);
+                } else if let Some((_, victim)) = text.split_once(": Killed process ") {
+                    kills.push(parse(victim, shortage.take()));
+                }
             }
             // Lines that were overwritten meanwhile.
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-            _ => return kills.into_iter().rev().take(count).flatten().collect(),
+            _ => break,
         }
+    }
+    let earlier = kills.len().saturating_sub(count as usize);
+    kills.into_iter().skip(earlier).flatten().collect()
+}
+
+/// From the line before a victim's. The user's text in it comes after all of these fields.
+fn parse_shortage(details: &str) -> Option<Shortage> {
+    let between = |start: &str, end: &str| Some(details.split_once(start)?.1.split_once(end)?.0);
+    match details.split(',').next()? {
+        "CONSTRAINT_MEMCG" => Some(Shortage::Limit(
+            between(",oom_memcg=", ",task_memcg=")?.into(),
+        )),
+        "CONSTRAINT_CPUSET" => Some(Shortage::Nodes(
+            between(",mems_allowed=", ",global_oom")?.into(),
+        )),
+        "CONSTRAINT_MEMORY_POLICY" => {
+            Some(Shortage::Nodes(between(",nodemask=", ",cpuset=")?.into()))
+        }
+        "CONSTRAINT_NONE" => Some(Shortage::Host),
+        _ => None,
     }
 }
 
 /// The name is the user's text, so what follows it is read from the end.
-fn parse(text: &str) -> Option<Victim> {
+fn parse(text: &str, shortage: Option<Shortage>) -> Option<Victim> {
     let (pid, rest) = text.split_once(" (")?;
     let (name, figures) = rest.rsplit_once(") total-vm:")?;
     let field = |name: &str| {
@@ -78,6 +111,7 @@ fn parse(text: &str) -> Option<Victim> {
         name: name.to_owned(),
         uid: field("UID:")?.parse().ok()?,
         oom_score_adj: field("oom_score_adj:")?.parse().ok()?,
+        shortage,
     })
 }
 
@@ -86,16 +120,44 @@ mod tests {
     use super::*;
 
     #[test]
+    fn each_kind_of_shortage_is_read() {
+        let task = "task_memcg=/t/1.s,task=,oom_memcg=/x,pid=7,uid=1";
+        for (details, expected) in [
+            (
+                "MEMCG,nodemask=(null),cpuset=1.s,mems_allowed=0,oom_memcg=/t",
+                Shortage::Limit("/t".into()),
+            ),
+            (
+                "CPUSET,nodemask=(null),cpuset=1.s,mems_allowed=0,2,global_oom",
+                Shortage::Nodes("0,2".into()),
+            ),
+            (
+                "MEMORY_POLICY,nodemask=1,cpuset=1.s,mems_allowed=0-1,global_oom",
+                Shortage::Nodes("1".into()),
+            ),
+            (
+                "NONE,nodemask=(null),cpuset=1.s,mems_allowed=0-1,global_oom",
+                Shortage::Host,
+            ),
+        ] {
+            assert_eq!(
+                parse_shortage(&format!("CONSTRAINT_{details},{task}")),
+                Some(expected)
+            );
+        }
+    }
+
+    #[test]
     fn a_name_cannot_pass_for_the_figures() {
-        let line =
-            "7 () UID:0 x) total-vm:9kB, anon-rss:8kB, UID:2001 pgtables:1kB oom_score_adj:999\n";
+        let line = "7 () UID:0 x) total-vm:9kB, anon-rss:8kB, UID:2001 pgtables:1kB oom_score_adj: 999, shortage: None\n";
         assert_eq!(
-            parse(line),
+            parse(line, None),
             Some(Victim {
                 pid: 7,
                 name: ") UID:0 x".into(),
                 uid: 2001,
-                oom_score_adj: 999
+                oom_score_adj: 999,
+                shortage: None
             })
         );
     }

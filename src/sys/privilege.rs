@@ -44,6 +44,8 @@ pub struct Inherited {
     pub sudo_user: Option<String>,
     /// OpenPBS's hook understands lines about vnodes. One that an earlier release imported doesn't.
     pub hook_sets_state: bool,
+    /// The same, for lines that are meant for a job's owner.
+    pub hook_tells_owner: bool,
     /// The job's request. It is no flag, since the server sends the hook to nodes of earlier
     /// releases too.
     pub select: Option<String>,
@@ -62,6 +64,7 @@ pub fn start_clean() -> Inherited {
         sudo_user: variable("SUDO_USER"),
         select: variable("CPUSETCTL_SELECT"),
         hook_sets_state: variable("CPUSETCTL_HOOK_SETS_STATE").is_some(),
+        hook_tells_owner: variable("CPUSETCTL_HOOK_TELLS_OWNER").is_some(),
     };
     // SAFETY: called first in `main`, with one thread and nothing of ours open.
     unsafe {

@@ -132,7 +132,11 @@ pub fn status_field(pid: Pid, name: &str) -> Option<String> {
 
 /// As in `/proc/PID/cgroup`: `/torque/113051.server`.
 pub fn cpuset(pid: Pid) -> Option<PathBuf> {
-    crate::ticket::cpuset_cgroup(&read(pid, "cgroup")?).map(PathBuf::from)
+    cgroup(pid, "cpuset")
+}
+
+pub fn cgroup(pid: Pid, controller: &str) -> Option<PathBuf> {
+    crate::ticket::cgroup_of(&read(pid, "cgroup")?, controller).map(PathBuf::from)
 }
 
 pub fn threads(pid: Pid) -> Vec<Pid> {

@@ -22,7 +22,8 @@ const LAYERS: &[&[&str]] = &[
     &["cgroup"],
     &["machine"],
     &["sys"],
-    &["text", "sets", "ticket", "task_notes"],
+    &["task_notes"],
+    &["text", "sets", "ticket"],
     &["problem"],
 ];
 

@@ -82,14 +82,12 @@ pub fn find(
     }
 }
 
-/// `mem` is for the whole job, of which only this node's `part` is known. Where nothing tells how
-/// many slots the job has in all, the node has to reckon with all of it.
+/// `mem` is for the whole job, of which only this node's `part` is known.
 fn take_share_of_memory(part: &mut Job, slots_in_node_file: Option<usize>) {
     // Torque grants `ncpus=4` a single slot.
     let asked = part.asked.as_ref().filter(|asked| asked.way != Way::Ncpus);
-    if let Some(total) = slots_in_node_file.or(asked.map(|asked| asked.cpus)) {
-        part.memory.narrow(part.exec_host.total_slots(), total);
-    }
+    let total = slots_in_node_file.or(asked.map(|asked| asked.cpus));
+    part.memory.know_only_one_host(total);
 }
 
 /// `$PBS_NODEFILE` has a line for each slot. Only the job's first node has the file.
@@ -122,6 +120,7 @@ pub fn grant(job: &Job, host: &Host, settings: &Settings) -> Grant {
     Grant {
         request,
         policy: settings.policy(),
+        share: job.share_on(host),
         basis: Basis::Slots,
     }
 }
@@ -167,7 +166,7 @@ mod tests {
         };
         for (resources, in_node_file, gigabytes) in [
             ("nodes=2:ppn=2,mem=8gb", None, 4),
-            ("nodes=1:ppn=6+n2:ppn=2,mem=8gb", None, 2),
+            ("nodes=1:ppn=6+n2:ppn=2,mem=8gb", None, 4),
             ("nodes=4:ppn=2,mem=8gb,pmem=3gb", None, 6),
             ("procs=8,mem=8gb", Some(2), 8),
             ("ncpus=8,mem=8gb", None, 8),

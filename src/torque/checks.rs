@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{Torque, mom_config, permission, setup};
 use crate::{
-    doctor::{Check, Verdict, fault, fine, skipped, unlisted},
+    doctor::{Check, Verdict, advice, fault, fine, skipped, unlisted},
     pbs::ServerNode,
     settings,
     setup::{Programs, word},
@@ -24,6 +24,7 @@ pub fn of_wiring(mom: &Torque) -> Vec<Check> {
         Check::of("mom config", config(mom)),
         Check::of("running mom", daemon(mom)),
         Check::of("time limits", time_limits(mom)),
+        Check::of("mom's limits", own_memory_limits(mom)),
     ]
 }
 
@@ -126,6 +127,32 @@ fn daemon(mom: &Torque) -> Result<Verdict> {
     } else {
         fine("it answers, and has a copy command")
     }
+}
+
+fn own_memory_limits(mom: &Torque) -> Result<Verdict> {
+    if !mom.settings.memory.limits {
+        return fine("limit_memory is off");
+    }
+    let path = mom.home.private().join("config");
+    let Ok(config) = files::read(&path).map(Option::unwrap_or_default) else {
+        return skipped("only root can read the mom's config");
+    };
+    let mut missing = vec!["$ignmem", "$ignvmem"];
+    missing.retain(|name| mom_config::switch(&config, name) != Some(true));
+    if missing.is_empty() {
+        return fine("it leaves memory to ours");
+    }
+    advice(
+        format!(
+            "without {}, the mom's own limits on each process act first: malloc fails, and the owner isn't told why",
+            missing.join(" and ")
+        ),
+        format!(
+            "put {} true at the top of {}, and restart pbs_mom with -p",
+            missing.join(" true and "),
+            path.display()
+        ),
+    )
 }
 
 fn time_limits(mom: &Torque) -> Result<Verdict> {

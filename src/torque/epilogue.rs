@@ -6,7 +6,7 @@ use anyhow::Result;
 use super::Torque;
 use crate::{
     lifecycle::{
-        Jobs, Mom, memory,
+        Jobs,
         stop::{self, Cleanup, EndNotice},
     },
     pbs::{JobId, MomHome},
@@ -24,7 +24,7 @@ pub fn run(
     is_mom_certain: bool,
     id: &JobId,
     session: Option<Pid>,
-    tell_owner: impl FnOnce(&str),
+    tell_owner: impl Fn(&str),
 ) -> Result<()> {
     let job = jobs.get(id)?;
     let started_by = job.record.as_ref().and_then(|record| record.mom.as_ref());
@@ -45,17 +45,16 @@ pub fn run(
         ));
         return Ok(());
     }
-    if let Some(line) = memory::report_kills(&job, mom.habits()) {
-        tell_owner(&line);
-    }
-    stop::end(
+    let outcome = stop::end(
         jobs,
         mom,
         mom.settings,
         &job,
         Cleanup::KeepMomsCgroup,
         mom.settings.start_deadline(),
-    )
+    )?;
+    outcome.for_owner.iter().for_each(|line| tell_owner(line));
+    Ok(())
 }
 
 /// When the daemon forked to run the epilogue. A site's own script can have taken long since.

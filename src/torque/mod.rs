@@ -6,6 +6,7 @@ pub mod checks;
 pub mod epilogue;
 mod job_files;
 pub mod mom_config;
+mod own_cgroups;
 mod permission;
 pub mod prologue;
 pub mod publish;
@@ -17,6 +18,7 @@ use anyhow::Result;
 
 use self::allocation::{Allocation, Source};
 use crate::{
+    cgroup::Controller,
     lifecycle::{Grant, Habits, Jobs, Mom},
     pbs::{Clients, Flavor, Host, Job, JobId, MomHome, Server},
     placement::{Mode, Policy},
@@ -51,7 +53,7 @@ impl Mom for Torque<'_> {
             reports_suspension: false,
             may_make_cgroups: true,
             republishes: false,
-            memory_option: "-l mem=SIZE",
+            memory_option: "-l mem=SIZE, which is for all its hosts together",
         }
     }
 
@@ -84,6 +86,10 @@ impl Mom for Torque<'_> {
         if !ids.is_empty() {
             publish::update_memory_nodes(&self.server(deadline), &jobs.store, ids);
         }
+    }
+
+    fn other_manager(&self, controller: Controller) -> Option<String> {
+        own_cgroups::include(&self.home, controller).then(|| "Torque's own cgroups".to_owned())
     }
 
     fn is_wired(&self) -> bool {

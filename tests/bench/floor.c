@@ -1,7 +1,9 @@
 /* The least that a create, an attach and a destroy can cost on cgroup v1: the system calls that cpusetctl
- * makes on the job's cpuset, record, ticket and log, with no topology, settings, survey or error handling. */
+ * makes on the job's cgroups, record, ticket and log, with no topology, settings, survey or error handling.
+ * With LIMIT in the environment, the job also gets a memory limit. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -10,10 +12,12 @@
 #include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #define JOB "/sys/fs/cgroup/cpuset/torque/floor"
+#define MEMORY "/sys/fs/cgroup/memory/torque/floor"
 
 static char text[4096];
 
@@ -25,7 +29,9 @@ static void put(const char *path, const char *value) {
 
 static void get(const char *path) {
     int file = open(path, O_RDONLY);
-    if (read(file, text, sizeof text) < 0) exit(1);
+    int length = read(file, text, sizeof text - 1);
+    if (length < 0) exit(1);
+    text[length] = 0;
     close(file);
 }
 
@@ -39,9 +45,12 @@ int main(int count, char **words) {
         char path[64];
         cpu_set_t all;
         memset(&all, 0xff, sizeof all);
+        put(MEMORY "/cgroup.procs", words[2]);
         put(JOB "/cgroup.procs", words[2]);
         snprintf(path, sizeof path, "/proc/%s/cgroup", words[2]);
         get(path);
+        snprintf(path, sizeof path, "/proc/%s/oom_score_adj", words[2]);
+        put(path, "900");
         return sched_setaffinity(atoi(words[2]), sizeof all, &all);
     }
     flock(open("/run/floor.lock", O_WRONLY | O_CREAT, 0600), LOCK_EX);
@@ -53,13 +62,26 @@ int main(int count, char **words) {
         put(JOB "/cpuset.mems", "0-1");
         get(JOB "/cpuset.cpus");
         get(JOB "/cpuset.mems");
-        return symlink("2001", "/run/floor.ready") || say();
+        mkdir(MEMORY, 0755);
+        if (getenv("LIMIT")) {
+            put(MEMORY "/memory.limit_in_bytes", "104857600");
+            put(MEMORY "/memory.memsw.limit_in_bytes", "104857600");
+            get(MEMORY "/memory.limit_in_bytes");
+            get(MEMORY "/memory.memsw.limit_in_bytes");
+        }
+        return symlink("900", "/run/floor.notes") || symlink("2001", "/run/floor.ready") || say();
     }
+    unlink("/run/floor.notes");
     unlink("/run/floor.ready");
-    while (rmdir(JOB) != 0) {
-        get(JOB "/cgroup.procs");
-        if (atoi(text) > 1) kill(atoi(text), SIGKILL);
-        usleep(200);
+    while (get(JOB "/cgroup.procs"), atoi(text) > 1) {
+        struct pollfd process = {syscall(SYS_pidfd_open, atoi(text), 0), POLLIN, 0};
+        syscall(SYS_pidfd_send_signal, process.fd, SIGKILL, NULL, 0);
+        poll(&process, 1, 20);
     }
+    get(MEMORY "/memory.stat");
+    get(MEMORY "/memory.oom_control");
+    get(MEMORY "/memory.max_usage_in_bytes");
+    while (rmdir(MEMORY) != 0) usleep(200);
+    while (rmdir(JOB) != 0) usleep(200);
     return unlink("/run/floor.json") || say();
 }

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import pwd
 import re
 import sys
 import tempfile
@@ -149,6 +150,20 @@ class Hook(unittest.TestCase):
             self.program.chmod(mode)
             with self.assertRaisesRegex(Rejected, "killed, or can't be run"):
                 self.fire("EXECJOB_BEGIN")
+
+    def test_a_line_for_the_owner_is_appended_to_the_delivered_output_and_makes_no_file(self) -> None:
+        self.install("echo 'tell cpusetctl: a b'")
+        output = self.program.with_name("7.s.OU")
+        self.job.euser, self.job.Join_Path = pwd.getpwuid(os.getuid()).pw_name, "n"
+        with mock.patch("os.initgroups"):
+            for path in output, output.parent:
+                self.job.Output_Path = f"login:{path}"
+                self.fire("EXECJOB_END")
+                self.assertFalse(output.exists())
+                output.write_text("own\n")
+                self.fire("EXECJOB_END")
+                self.assertEqual(output.read_text(), "own\ncpusetctl: a b\n")
+                output.unlink()
 
     def test_a_node_without_the_program_runs_jobs_and_says_so(self) -> None:
         self.fire("EXECJOB_BEGIN")

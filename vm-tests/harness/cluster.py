@@ -90,6 +90,11 @@ class Cluster(ABC):
         self.jobs.append(job)
         return job
 
+    def asking_for(self, nodes: str, **megabytes_each: int) -> tuple[str, ...]:
+        """The arguments of `submit` for a job with so much `mem` or `vmem` on each of its hosts."""
+        sizes = (f"{name}={size * len(nodes.split('+'))}mb" for name, size in megabytes_each.items())
+        return nodes, "-l", ",".join(sizes)
+
     def submit_array(self, nodes: str, size: int) -> list[Job]:
         parent = self.submit(nodes, "-t", f"1-{size}")
         ids = [parent.id.replace("[]", f"[{index + 1}]") for index in range(size)]

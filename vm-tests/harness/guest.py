@@ -116,6 +116,10 @@ class Guest:
         started = self.run(f"setsid sh -c {shlex.quote(command)} & echo $!", user=user, host=host)
         return int(started.stdout.split()[0])
 
+    def load_modules(self, purpose: str) -> None:
+        """Those of `SPARE_MODULES` that aren't loaded yet."""
+        self.run(f"for module in /vm/modules/{purpose}/*; do busybox insmod $module; done", check=False)
+
     # These start no process, which is what costs time under emulation.
 
     def read(self, path: str, *, host: str = FIRST) -> str | None:

@@ -9,6 +9,7 @@ import subprocess
 import tarfile
 from pathlib import Path
 
+from .kernel import SPARE_MODULES
 from .paths import GUEST_FILES, STAGE
 
 
@@ -25,6 +26,8 @@ def build(kernel: Path, scratch: Path) -> Path:
     for module in GUEST_FILES.rglob("*.py"):
         py_compile.compile(str(module), f"{built / module.relative_to(GUEST_FILES)}c", doraise=True)
     subprocess.run(["cc", "-static", "-s", "-o", "client", "client.c"], cwd=built / "stand_in", check=True)
+    for directory in SPARE_MODULES:
+        shutil.copytree(kernel / directory, built / "modules" / directory)
     with tarfile.open(tree / "files.tar", "w") as archive:
         _add_files(archive, STAGE, Path("."))
         _add_files(archive, built, Path("vm"), mode=0o755)

@@ -83,6 +83,10 @@ class Job:
         wait_for(f"{megabytes} MB to be touched", is_settled)
         return pid
 
+    def exit_after(self, command: str) -> None:
+        """Has the script run one last line, and doesn't wait: the script may not live to answer."""
+        self.guest.run(self._send(f"{command}; exit"))
+
     def tell_to_exit(self, status: int = 0) -> None:
         self.guest.run(self._send(f"exit {status}"))
 

@@ -7,6 +7,7 @@ import re
 import subprocess
 import tarfile
 import tempfile
+import zlib
 from pathlib import Path
 
 from .machine import KINDS, Kind
@@ -17,6 +18,17 @@ MODULES = [
     *("virtio_ring", "virtio", "virtio_pci_legacy_dev", "virtio_pci_modern_dev", "virtio_pci"),
     *("virtio_console", "netfs", "fscache", "9pnet", "9pnet_virtio", "9p", "overlay", "veth"),
 ]
+# The same, for those that a test loads when it needs them.
+SPARE_MODULES = {
+    "swap": ["zsmalloc", "lzo_compress", "lzo-rle", "lz4_compress", "lz4hc_compress", "zram"],
+}
+PLACES = {
+    module: f"{directory}/{index:02}-{module}.ko"
+    for directory, modules in {"modules": MODULES, **SPARE_MODULES}.items()
+    for index, module in enumerate(modules)
+}
+# Another list of modules needs another download.
+KERNELS = CACHE / f"{zlib.crc32(repr(PLACES).encode()):08x}"
 FIRST_NEW = [6, 12]
 
 
@@ -25,14 +37,14 @@ class NoKernel(Exception):
 
 
 def kernel_for(kind: Kind) -> Path:
-    """Returns a directory with `vmlinuz` and `modules/`."""
-    directory = CACHE / ("kernel-new" if kind.new_kernel else "kernel-v1" if kind.v1 else "kernel-old")
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with open(CACHE / "lock", "w") as lock:
+    """Returns a directory with `vmlinuz`, `modules/` and one for each of SPARE_MODULES."""
+    directory = KERNELS / ("kernel-new" if kind.new_kernel else "kernel-v1" if kind.v1 else "kernel-old")
+    KERNELS.mkdir(parents=True, exist_ok=True)
+    with open(KERNELS / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not directory.exists():
             package = _choose(kind)
-            if not (CACHE / package).exists():
+            if not (KERNELS / package).exists():
                 _download(package)
             # The link keeps the choice, so later runs need neither apt nor the network.
             directory.unlink(missing_ok=True)
@@ -59,16 +71,17 @@ def _choose(kind: Kind) -> str:
 
 
 def _download(package: str) -> None:
-    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+    with tempfile.TemporaryDirectory(dir=KERNELS) as scratch:
         apt = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root", "download", package]
         subprocess.run(apt, cwd=scratch, check=True)
         unpacked = Path(scratch, "unpacked")
         _unpack(next(Path(scratch).glob("*.deb")), unpacked)
-        unpacked.rename(CACHE / package)
+        unpacked.rename(KERNELS / package)
 
 
 def _unpack(deb: Path, into: Path) -> None:
-    (into / "modules").mkdir(parents=True)
+    for directory in "modules", *SPARE_MODULES:
+        (into / directory).mkdir(parents=True)
     with (
         subprocess.Popen(["dpkg-deb", "--fsys-tarfile", deb], stdout=subprocess.PIPE) as dpkg,
         tarfile.open(fileobj=dpkg.stdout, mode="r|") as archive,
@@ -78,8 +91,8 @@ def _unpack(deb: Path, into: Path) -> None:
             module = name.partition(".ko")[0]
             if name.startswith("vmlinuz"):
                 target = into / "vmlinuz"
-            elif ".ko" in name and module in MODULES:
-                target = into / f"modules/{MODULES.index(module):02}-{module}.ko"
+            elif ".ko" in name and module in PLACES:
+                target = into / PLACES[module]
             else:
                 continue
             if member.isfile() and (file := archive.extractfile(member)):

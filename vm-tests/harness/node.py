@@ -2,11 +2,12 @@
 
 import json
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .guest import FIRST, Guest, Result
+from .guest import FIRST, OTHER_USER, Guest, Result
 
 SETTINGS = "/etc/cpusetctl.toml"
+OTHER_CONTROLLERS = ["memory"]
 
 
 class Placement(NamedTuple):
@@ -57,6 +58,29 @@ class Node:
         locks = [self.guest.read(path) or "" for path in self.guest.glob(f"{self.mom_priv}/mom*.lock")]
         pid = re.match(r"\d+", "".join(locks))
         return int(pid[0]) if pid else None
+
+    def shown(self, job_id: str) -> dict[str, Any]:
+        """What `show` tells an ordinary user."""
+        [row] = self.cpusetctl(f"show --json {job_id}", user=OTHER_USER).json()["jobs"]
+        return dict(row)
+
+    def parent_in(self, controller: str) -> str:
+        """The jobs' parent in the hierarchy that has that controller."""
+        return self.parent_cpuset.replace("/cpuset/", f"/{controller}/")
+
+    def memory_limit_file(self, job_id: str = ".") -> str:
+        name = "memory.limit_in_bytes" if self.guest.kind.v1 else "memory.max"
+        return f"{self.parent_in('memory')}/{job_id}/{name}"
+
+    def memory_limit(self, job_id: str = ".") -> int | None:
+        """In megabytes. Without an id, that of all jobs together."""
+        text = self._text(self.memory_limit_file(job_id))
+        return None if text == "max" or int(text) >= 1 << 62 else int(text) >> 20
+
+    def other_cgroups(self) -> list[str]:
+        """The paths of the jobs' cgroups in v1's other hierarchies."""
+        parents = {self.parent_in(controller) for controller in OTHER_CONTROLLERS} - {self.parent_cpuset}
+        return [path for parent in sorted(parents) for path in self.guest.glob(f"{parent}/*/")]
 
     def cpusets(self) -> list[str]:
         """The ids of the jobs that have one."""

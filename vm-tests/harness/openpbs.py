@@ -100,6 +100,10 @@ class OpenPbs(Cluster):
         self.jobs.append(job)
         return job
 
+    def asking_for(self, nodes: str, **megabytes_each: int) -> tuple[str, ...]:
+        sizes = "".join(f":{name}={size}mb" for name, size in megabytes_each.items())
+        return ("+".join(chunk + sizes for chunk in nodes.split("+")),)
+
     def submit_array(self, nodes: str, size: int) -> list[Job]:
         parent = self.submit(nodes, "-J", f"1-{size}")
         members = [replace(parent, id=parent.id.replace("[]", f"[{index + 1}]")) for index in range(size)]

@@ -5,7 +5,7 @@ import os
 from .cluster import Cluster
 from .guest import FIRST, SISTER, Guest, wait_for
 from .machine import Machine
-from .node import Node
+from .node import OTHER_CONTROLLERS, Node
 from .openpbs import OpenPbs
 from .stand_in import StandIn
 from .torque import Torque, has_cgroups
@@ -63,6 +63,7 @@ class Testbed:
         found = [f"process {pid}: {command}" for pid, command in self.guest.processes().items()]
         for node in self.nodes:
             found += [f"cpuset {name} on {node.name}" for name in node.cpusets()]
+            found += [f"cgroup {path}" for path in node.other_cgroups()]
             found += [f"record {name} on {node.name}" for name in node.records()]
         return found
 
@@ -92,12 +93,14 @@ class Testbed:
 
     def _remove_cpusets(self) -> bool:
         parents = [node.parent_cpuset for node in self.nodes if self.guest.glob(node.parent_cpuset)]
+        others = {node.parent_in(controller) for node in self.nodes for controller in OTHER_CONTROLLERS}
+        all_parents = [*parents, *(other for other in others - set(parents) if self.guest.glob(other))]
         # A mom with cgroups makes the parent only when it starts.
         depth = 1 if self._cluster and TORQUE_HAS_CGROUPS else 0
-        command = f"find {' '.join(parents)} -mindepth {depth} -depth -type d -delete"
+        command = f"busybox find {' '.join(all_parents)} -mindepth {depth} -depth -type d -delete"
         for parent in parents if depth else []:
             # v1 has taken any CPU from it that a test took offline.
             self.guest.write(f"{parent}/cpuset.cpus", f"0-{self.guest.machine.cpus - 1}")
         # Each parent has an empty cpuset beside it that names its mom.
-        parents_marks = f"rmdir {self.guest.kind.root}/.torque*@*"
-        return not parents or self.guest.run(f"{parents_marks}; {command}", check=False).status == 0
+        parents_marks = f"busybox rmdir {self.guest.kind.root}/.torque*@*"
+        return not all_parents or self.guest.run(f"{parents_marks}; {command}", check=False).status == 0

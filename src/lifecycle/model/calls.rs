@@ -206,6 +206,8 @@ impl Node {
             limits: self.limits(number).cloned().unwrap_or_default(),
             cgroup: cgroup_path(&request.id),
             made_by_mom: false,
+            offer: None,
+            capacity: 0,
             neighbours: others
                 .map(|job| Neighbour {
                     holder: self.holder(&job),

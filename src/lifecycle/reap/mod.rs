@@ -21,8 +21,8 @@ use self::plan::{Candidate, Case, Suspect, Verdict};
 use super::{
     Jobs, LocalJob, Mom, Phase,
     gate::Gate,
-    memory, ownership,
-    stop::{self, Cleanup, ProtectedProcesses},
+    ownership,
+    stop::{Cleanup, Stop},
     strays,
 };
 use crate::{
@@ -183,17 +183,10 @@ pub(super) fn end_dead_job(
     reason: &str,
     deadline: Deadline,
 ) -> Result<bool> {
-    let protected = ProtectedProcesses::new(mom.home(), None);
-    let is_ended = stop::stop(
-        jobs,
-        job,
-        Cleanup::Everything,
-        &protected,
-        settings.kill_timeout,
-        deadline,
-    )?;
+    let is_ended = Stop::new(jobs, mom, settings)
+        .run(job, Cleanup::Everything, deadline)?
+        .is_some();
     if is_ended {
-        memory::report_kills(job, mom.habits());
         syslog::warning(&format!("job {}: reaped, since {reason}", job.id));
     }
     Ok(is_ended)

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::escaped;
+use super::{escaped, limits};
 use crate::{
     audit::{self, Audit, Finding, Kind, Scope},
     lifecycle::{Jobs, LocalJob, Mom, Phase, RunId, ownership, strays},
@@ -149,6 +149,7 @@ pub fn inspect(
         |name| settings.uid_of(name, deadline),
     )?;
     add_escapes(jobs, &mut inspection, whole_node)?;
+    limits::add_findings(jobs, mom, settings, &mut inspection)?;
     for job in &inspection.jobs {
         if inspection.runs_here(&job.id) && has_lost_its_ticket(jobs, mom, settings, job) {
             inspection.audit.findings.push(Finding::new(
@@ -176,6 +177,17 @@ fn add_escapes(jobs: &Jobs, inspection: &mut Inspection, whole_node: bool) -> Re
         let mut outside = escaped.remove(&job.id).unwrap_or_default();
         if has_strays {
             outside.extend(strays::of(jobs, job)?);
+        }
+        if let (Some(cgroup), Some(record)) = (&job.cgroup, &job.record)
+            && record.memory_limit.is_some()
+            && job.phase().is_settled()
+        {
+            outside.extend(
+                cgroup
+                    .outside_its_memory_limit()?
+                    .into_iter()
+                    .filter_map(Identity::of),
+            );
         }
         outside.sort_by_key(|process| process.pid);
         outside.dedup();

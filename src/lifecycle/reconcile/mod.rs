@@ -2,6 +2,7 @@
 
 mod escaped;
 pub mod inspect;
+mod limits;
 pub(super) mod plan;
 mod read;
 mod repair;
@@ -61,7 +62,7 @@ impl Reconciler<'_> {
         self.run_stage(Stage::Kernel, &read::without_server(jobs, mom)?);
 
         let mut snapshot = read::with_server(jobs, mom, settings)?;
-        for stage in [Stage::Store, Stage::Moves] {
+        for stage in [Stage::Store, Stage::Limits, Stage::Moves] {
             if (stage != Stage::Moves || self.may_move)
                 && !self.run_stage(stage, &snapshot).is_empty()
             {
@@ -152,6 +153,7 @@ fn verb(repair: &Repair) -> &'static str {
     match repair {
         Repair::Reap(_) => "reap",
         Repair::Restore(_) => "restore",
+        Repair::Limit(_) => "limit",
         Repair::RenewTicket | Repair::LetPass(_) => "readmit",
         Repair::RebuildRecord(_) => "rebuild",
         Repair::Move { .. } => "move",

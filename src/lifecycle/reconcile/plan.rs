@@ -5,7 +5,7 @@ use std::{cmp::Reverse, time::Duration};
 use super::inspect::Inspection;
 use crate::{
     audit::{Finding, Kind},
-    cgroup::Limits,
+    cgroup::{Limits, MemoryLimit},
     lifecycle::{
         Habits, LocalJob, Phase,
         reap::plan::{Case, Verdict, judge},
@@ -24,6 +24,8 @@ pub enum Stage {
     Kernel,
     /// Dead jobs, and lost records and tickets.
     Store,
+    /// Memory limits whose request has been altered.
+    Limits,
     /// Only with `--move`.
     Moves,
     /// Escaped processes, and layouts that the server lacks.
@@ -61,6 +63,8 @@ pub enum Repair {
     Reap(&'static str),
     /// Set its cgroup back to these.
     Restore(Limits),
+    /// Give it this memory limit from now on.
+    Limit(MemoryLimit),
     RenewTicket,
     RebuildRecord(Job),
     /// Let the tasks of a job without a cgroup start again.
@@ -98,6 +102,9 @@ pub fn plan_repairs(stage: Stage, snapshot: &Snapshot) -> Vec<Planned> {
                 .chain(passes)
                 .collect()
         }
+        Stage::Limits => findings
+            .filter_map(|finding| follow_request(finding, snapshot))
+            .collect(),
         Stage::Moves => moves(snapshot),
         Stage::AttachAndPublish => findings
             .filter_map(|finding| attach(finding, snapshot).or_else(|| publish(finding, snapshot)))
@@ -138,11 +145,30 @@ fn mend_kernel(examined: &Examined, snapshot: &Snapshot) -> Option<Planned> {
             && other.layout.cpus.intersects(&wanted.cpus)
             && !may_share(record, other)
     });
-    if wanted == examined.limits || wanted.cpus.is_empty() || wanted.mems.is_empty() || is_taken {
+    let has = &examined.limits;
+    let is_limit_met = wanted
+        .memory
+        .is_none_or(|limit| limit.is_met_by(has.memory));
+    let is_met = wanted.cpus == has.cpus && wanted.mems == has.mems && is_limit_met;
+    if is_met || wanted.cpus.is_empty() || wanted.mems.is_empty() || is_taken {
         return None;
     }
-    let detail = format!("cpus {} mems {}", wanted.cpus, wanted.mems);
+    let mut detail = format!("cpus {} mems {}", wanted.cpus, wanted.mems);
+    detail.extend(wanted.memory.map(|limit| format!(" memory {limit}")));
     planned(job, Repair::Restore(wanted), detail)
+}
+
+/// `Stage::Kernel` has tried the limit that is on record.
+fn follow_request(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {
+    let ((wanted, _), job) = (finding.memory?, snapshot.inspection.local(&finding.job));
+    if wanted.is_met_by(job.record.as_ref()?.memory_limit) {
+        return None;
+    }
+    planned(
+        &job,
+        Repair::Limit(wanted),
+        format!("memory {wanted}, as it now asks"),
+    )
 }
 
 /// Whether the server meant both to have the same CPUs.

@@ -4,9 +4,11 @@ use anyhow::Result;
 
 use super::plan::Repair;
 use crate::{
-    cgroup::{CpusAndMems, Limits, Version},
+    cgroup::{Controller, CpusAndMems, Limits, MemoryLimit, Version},
     lifecycle::{
-        Jobs, LocalJob, Mom, Phase, RunId, holding, parent, reap,
+        Jobs, LocalJob, Mom, Phase, RunId, holding,
+        memory::nodes,
+        parent, reap,
         start::{self, Reason, StartRequest},
         strays, unconfined,
     },
@@ -15,6 +17,7 @@ use crate::{
     placement::MemoryNodes,
     problem::ErrorKind,
     settings::Settings,
+    store::Record,
     sys::{
         Deadline,
         process::{self, Identity},
@@ -42,6 +45,7 @@ pub fn apply(
     match repair {
         Repair::Reap(reason) => reap::end_dead_job(jobs, mom, settings, seen, reason, deadline),
         Repair::Restore(limits) => repairer.restore(limits),
+        Repair::Limit(limit) => repairer.limit(*limit),
         Repair::RenewTicket => repairer.renew_ticket(),
         Repair::RebuildRecord(job) => repairer.rebuild_record(job, job.exec_host.host(host)?),
         Repair::LetPass(job) => {
@@ -70,8 +74,11 @@ impl Repairer<'_> {
         let Some(locked) = gate.same_run(self.seen)? else {
             return Ok(false);
         };
-        // `wanted` is out of date if the job has been moved or widened since.
-        if locked.job.record != self.seen.record || !locked.job.phase().is_settled() {
+        // `wanted` is out of date if the job has been moved, widened or limited anew since.
+        let (Some(record), Some(seen)) = (&locked.job.record, &self.seen.record) else {
+            return Ok(false);
+        };
+        if record.limits() != seen.limits() || !locked.job.phase().is_settled() {
             return Ok(false);
         }
         let available = parent::prepare(jobs, &gate, self.deadline)?;
@@ -88,13 +95,43 @@ impl Repairer<'_> {
         }
         // They are listed first, since only the job's empty cpuset shows whose some of them are.
         let strays = strays::of(jobs, &locked.job)?;
-        locked.apply(wanted)?;
+        locked.apply(record, wanted)?;
         let restored = jobs.get(&self.seen.id)?;
         for stray in strays {
             // The audit that follows finds any that didn't go.
             let _ = jobs.attach(&restored, stray);
         }
-        Ok(true)
+        check_limit(&restored, wanted.memory).map(|()| true)
+    }
+
+    fn limit(&self, limit: MemoryLimit) -> Result<bool> {
+        let (jobs, gate) = (self.jobs, self.jobs.lock(self.deadline)?);
+        let Some(locked) = gate
+            .same_run(self.seen)?
+            .filter(|locked| locked.job.phase().is_settled())
+        else {
+            return Ok(false);
+        };
+        let Some(record) = locked.job.record.clone() else {
+            return Ok(false);
+        };
+        let mut record = Record {
+            memory_limit: Some(limit),
+            ..record
+        };
+        let first_node = record.layout.mems.first().unwrap_or(0);
+        let more = limit.bytes.saturating_sub(record.layout.promised());
+        *record.layout.memory.entry(first_node).or_default() += more;
+        locked.write_record(&record)?;
+        // The memory nodes have to hold a higher limit before the job can use it.
+        nodes::widen_all(jobs, &gate, self.deadline)?;
+        let widened = gate.read_locked(&self.seen.id)?;
+        let in_kernel = Limits {
+            memory: Some(limit),
+            ..widened.job.read_limits()?
+        };
+        widened.apply(&record, &in_kernel)?;
+        check_limit(&widened.job, Some(limit)).map(|()| true)
     }
 
     fn renew_ticket(&self) -> Result<bool> {
@@ -108,7 +145,7 @@ impl Repairer<'_> {
         // A start that was killed can have left the cgroup half made.
         if record.cgroup.is_some() {
             parent::prepare(self.jobs, &gate, self.deadline)?;
-            locked.apply(&record.limits())?;
+            locked.apply(record, &record.limits())?;
         }
         locked.issue_ticket(record, self.mom.home())?;
         Ok(true)
@@ -126,6 +163,15 @@ impl Repairer<'_> {
             .cgroup
             .as_ref()
             .map(|cgroup| cgroup.address().cgroup.clone());
+        if let Some(cgroup) = seen.cgroup.as_ref().filter(|_| seen.ticket.is_some()) {
+            let is_v2 = self.jobs.hierarchy()?.version == Version::V2;
+            record.controllers = cgroup.controllers();
+            record
+                .controllers
+                .retain(|&each| is_v2 || self.mom.other_manager(each).is_none());
+            let is_ours = record.controllers.contains(&Controller::Memory);
+            record.memory_limit = seen.read_limits()?.memory.filter(|_| is_ours);
+        }
         record.published |= seen.ticket.is_some() && self.settings.publishes();
         let changed = self.jobs.change(seen, self.deadline, |locked| {
             locked.write_record(&record)?;
@@ -230,5 +276,15 @@ impl Repairer<'_> {
             return Ok(false);
         };
         self.mom.publish(job, &record, self.deadline).map(|()| true)
+    }
+}
+
+fn check_limit(job: &LocalJob, wanted: Option<MemoryLimit>) -> Result<()> {
+    match wanted {
+        Some(limit) if !limit.is_met_by(job.read_limits()?.memory) => Err(ErrorKind::Node.error(
+            format!("it already uses more than {limit}, so that limit would kill it"),
+            "run cpusetctl reconcile again when it uses less, or end the job",
+        )),
+        _ => Ok(()),
     }
 }

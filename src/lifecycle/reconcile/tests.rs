@@ -1,7 +1,7 @@
 use super::{inspect::Inspection, plan::*};
 use crate::{
     audit::{Finding, Kind},
-    cgroup::Limits,
+    cgroup::{Limits, MemoryLimit},
     lifecycle::{LocalJob, Phase::*, reap::plan::Case, testing::*},
     pbs::{Answer, Job},
     store::Record,
@@ -344,4 +344,30 @@ fn a_layout_is_published_only_if_the_kernel_has_what_the_record_says() {
             }
         ));
     }
+}
+
+#[test]
+fn a_memory_limit_goes_back_to_the_record_and_then_follows_the_request() {
+    let [given, asked] = [1, 2].map(|size: u64| MemoryLimit {
+        bytes: size << 30,
+        swap: Some(0),
+    });
+    let job = with(job_in(Running, 1, "0-1"), |record| {
+        record.memory_limit = Some(given)
+    });
+    let mut node = running(job, "");
+    assert_eq!(repairs(Stage::Kernel, &node), []);
+    let wanted = node.jobs[0].limits.clone();
+    node.jobs[0].limits.memory = None;
+    assert_eq!(repairs(Stage::Kernel, &node), [Repair::Restore(wanted)]);
+
+    let mut node = finding(node, Kind::Limit, "");
+    for (request, expected) in [(given, None), (asked, Some(Repair::Limit(asked)))] {
+        node.inspection.audit.findings[0].memory = Some((request, None));
+        assert_eq!(repairs(Stage::Limits, &node).pop(), expected);
+    }
+
+    let mut not_ours = running(job_in(Running, 1, "0-1"), "");
+    not_ours.jobs[0].limits.memory = Some(given);
+    assert_eq!(repairs(Stage::Kernel, &not_ours), []);
 }

@@ -26,8 +26,9 @@ use self::{
 use super::{
     Jobs, LocalJob, Mom,
     gate::{Gate, LockedJob},
-    memory, ownership, reap,
-    stop::{self, Cleanup, ProtectedProcesses},
+    memory::nodes,
+    ownership, reap,
+    stop::{Cleanup, Stop},
 };
 use crate::{
     machine::{SlotKind, SlotMap},
@@ -51,21 +52,25 @@ pub fn start(
     let machine = jobs.store.machine()?;
     let found = jobs.get(&request.id)?;
     let existing = plan::plan_for_existing(request, &found, !found.read_processes()?.is_empty())?;
-    let protected = ProtectedProcesses::new(mom.home(), request.leader());
+    let made_by_mom = read::is_made_by_mom(jobs, mom, request, &found);
+    let stop = Stop {
+        jobs,
+        mom,
+        settings,
+        new_leader: request.leader(),
+    };
     if existing == Existing::KillFirst {
         ownership::check_sole_mom(jobs, mom.home(), [&found])?;
-        stop::stop(
-            jobs,
-            &found,
-            Cleanup::ProcessesOnly,
-            &protected,
-            settings.kill_timeout,
-            deadline,
-        )
-        .context("its earlier run")?;
+        // A cgroup that stayed would bring the earlier run's counters and limit along.
+        let cleanup = if made_by_mom {
+            Cleanup::ProcessesOnly
+        } else {
+            Cleanup::Everything
+        };
+        stop.run(&found, cleanup, deadline)
+            .context("its earlier run")?;
     }
 
-    let made_by_mom = read::is_made_by_mom(mom, request, &found);
     let reader = Reader {
         jobs,
         mom,
@@ -73,6 +78,7 @@ pub fn start(
         request,
         machine,
         made_by_mom,
+        is_fresh: existing != Existing::Keep,
     };
     // Until this start has written its own record, a failure takes away the one that was found.
     let mut record_to_take_back = found.record;
@@ -94,7 +100,7 @@ pub fn start(
     if started.is_err()
         && existing != Existing::Keep
         && let Some(record) = record_to_take_back
-        && let Err(error) = take_back(&reader, &record, &protected)
+        && let Err(error) = take_back(&stop, request, &record)
     {
         syslog::error(&format!(
             "job {}: can't take back its failed start: {error:#}",
@@ -150,9 +156,9 @@ fn keep_slot_map(jobs: &Jobs, gate: &Gate, map: &SlotMap) -> Result<()> {
 
 fn apply(jobs: &Jobs, gate: &Gate, locked: &LockedJob, placement: &Placement) -> Result<()> {
     jobs.store.clear_missing(&locked.job.id)?;
-    locked.apply(&placement.record.limits())?;
+    locked.apply(&placement.record, &placement.record.limits())?;
     for (id, mems) in &placement.widened {
-        memory::widen(&gate.read_locked(id)?, mems)?;
+        nodes::widen(&gate.read_locked(id)?, mems)?;
     }
     Ok(())
 }
@@ -204,24 +210,18 @@ fn publish_widened(
 }
 
 /// Undoes a failed start, unless another call has placed the job since.
-fn take_back(reader: &Reader, written: &Record, protected: &ProtectedProcesses) -> Result<()> {
-    let (job, limit) = (
-        reader.jobs.get(&reader.request.id)?,
-        reader.settings.kill_timeout,
-    );
+fn take_back(stop: &Stop, request: &StartRequest, written: &Record) -> Result<()> {
+    let job = stop.jobs.get(&request.id)?;
     if job
         .record
         .as_ref()
         .is_some_and(|record| record.created == written.created)
     {
         // The start's own time can be up.
-        stop::stop(
-            reader.jobs,
+        stop.run(
             &job,
-            Cleanup::KeepMomsCgroup,
-            protected,
-            limit,
-            Deadline::after(limit),
+            Cleanup::FailedStart,
+            Deadline::after(stop.settings.kill_timeout),
         )?;
     }
     Ok(())
@@ -238,9 +238,11 @@ fn log(request: &StartRequest, existing: Existing, record: &Record, why: &str) {
     } else {
         format!(" on slots {}", record.slots)
     };
+    let limit = record.memory_limit.map(|limit| format!(" memory {limit}"));
+    let limit = limit.unwrap_or_default();
     let (id, user, layout) = (&request.id, &request.user, &record.layout);
     syslog::info(&format!(
-        "job {id}: {verb} for {user}{slots}: cpus {} mems {} ({why})",
+        "job {id}: {verb} for {user}{slots}: cpus {} mems {}{limit} ({why})",
         layout.cpus, layout.mems
     ));
 }

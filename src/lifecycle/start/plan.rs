@@ -7,14 +7,17 @@ use anyhow::Result;
 
 use super::request::{Reason, StartRequest};
 use crate::{
-    cgroup::Limits,
+    cgroup::{Limits, MemoryLimit},
     lifecycle::{
-        Basis, LocalJob, Phase, RunId, holding,
+        Basis, LocalJob, Phase, RunId,
+        controllers::Offer,
+        holding,
+        memory::limit,
         reap::plan::{Candidate, Suspect, suspects},
     },
     machine::{Machine, SlotMap},
     pbs::{JobId, MomsJobs},
-    placement::{self, Holder, Layout, Placed, Refusal},
+    placement::{self, Holder, Layout, Placed, Refusal, Request},
     problem::{ErrorKind, NodeFault},
     sets::Mems,
     store::Record,
@@ -45,6 +48,10 @@ pub struct Snapshot {
     /// Where its cgroup is or goes.
     pub cgroup: PathBuf,
     pub made_by_mom: bool,
+    /// `None` for a run that is here already, and keeps the controllers that it has.
+    pub offer: Option<Offer>,
+    /// The bytes that all jobs together may have.
+    pub capacity: u64,
     /// The other jobs, less those that the request ignores.
     pub neighbours: Vec<Neighbour>,
     /// `None` if there is no telling.
@@ -54,7 +61,7 @@ pub struct Snapshot {
     pub has_reaped: bool,
     /// Nanoseconds since boot.
     pub now: u64,
-    /// How many processes the kernel has killed for memory since boot.
+    /// How many processes the kernel has killed for memory since boot, unless it counts them by job.
     pub oom_kills: Option<u64>,
 }
 
@@ -108,7 +115,8 @@ pub fn plan_start(snapshot: &Snapshot, request: &StartRequest) -> Result<Plan> {
     if is_its_run_gone(&request.reason, &snapshot.job) {
         return Ok(Plan::Abandon);
     }
-    let placed = place(snapshot, request);
+    let memory_limit = memory_limit(snapshot, request)?;
+    let placed = place(snapshot, request, memory_limit);
     if !snapshot.has_reaped {
         let is_crowded = matches!(placed, Err(Refusal::TooFew { .. }));
         let suspects = neighbours_to_ask_about(snapshot, request, is_crowded);
@@ -130,7 +138,10 @@ pub fn plan_start(snapshot: &Snapshot, request: &StartRequest) -> Result<Plan> {
     };
     let by_id = |(index, mems): (usize, Mems)| (snapshot.neighbours[index].job.id.clone(), mems);
     Ok(Plan::Place(Box::new(Placement {
-        record: new_record(snapshot, request, layout),
+        record: Record {
+            memory_limit,
+            ..new_record(snapshot, request, layout)
+        },
         why,
         widened: widened.into_iter().map(by_id).collect(),
     })))
@@ -153,7 +164,43 @@ fn is_its_run_gone(reason: &Reason, job: &LocalJob) -> bool {
     }
 }
 
-fn place(snapshot: &Snapshot, request: &StartRequest) -> Result<Placed, Refusal> {
+/// A run that is here already gets none if it has none, and keeps its own unless it is resized.
+fn memory_limit(snapshot: &Snapshot, request: &StartRequest) -> Result<Option<MemoryLimit>> {
+    let (grant, capacity) = (&request.grant, snapshot.capacity);
+    let Some(Offer { rules, .. }) = &snapshot.offer else {
+        let so_far = snapshot
+            .job
+            .record
+            .as_ref()
+            .and_then(|record| record.memory_limit);
+        let share = grant
+            .share
+            .as_ref()
+            .ok()
+            .filter(|_| matches!(request.reason, Reason::Resume { .. }));
+        let resized =
+            share.and_then(|&share| limit::of_request(share, capacity, &request.host).ok()?);
+        return Ok(so_far.map(|so_far| resized.unwrap_or(so_far)));
+    };
+    if !rules.limits {
+        return Ok(None);
+    }
+    let share = grant.share.as_ref().map_err(|unknown| unknown.explain())?;
+    let all_cpus = snapshot.map.usable_units(&snapshot.machine).count();
+    let cpus = if grant.request.exclusive {
+        all_cpus
+    } else {
+        grant.request.slots.len()
+    };
+    let requested = limit::of_request(*share, capacity, &request.host)?;
+    Ok(requested.or_else(|| limit::by_default(rules.default, capacity, cpus, all_cpus)))
+}
+
+fn place(
+    snapshot: &Snapshot,
+    request: &StartRequest,
+    limit: Option<MemoryLimit>,
+) -> Result<Placed, Refusal> {
     let mut machine = snapshot.machine.clone();
     if let Some(bytes) = &snapshot.other_memory {
         machine.set_aside(bytes);
@@ -164,14 +211,12 @@ fn place(snapshot: &Snapshot, request: &StartRequest) -> Result<Placed, Refusal>
         .map(|other| other.holder.clone())
         .collect();
     let grant = &request.grant;
+    let wanted = Request {
+        memory: limit.map_or(grant.request.memory, |limit| limit.bytes),
+        ..grant.request.clone()
+    };
     let place_on = |machine: &Machine| {
-        placement::place(
-            machine,
-            &snapshot.map,
-            grant.policy,
-            &grant.request,
-            &holders,
-        )
+        placement::place(machine, &snapshot.map, grant.policy, &wanted, &holders)
     };
     // A running job that may have any CPUs stays on its own if it can, and so by its memory.
     if let Some(record) = &snapshot.job.record
@@ -225,7 +270,7 @@ fn layout_to_keep(snapshot: &Snapshot, request: &StartRequest) -> Option<Layout>
         return (is_reusable && record.slots == *slots).then(|| record.layout.clone());
     }
     // Its record is lost, but a ticket shows that we placed it.
-    let Limits { cpus, mems } = snapshot.limits.clone();
+    let Limits { cpus, mems, .. } = snapshot.limits.clone();
     let units = holding::pair_up(slots, &cpus, &snapshot.map);
     (job.ticket.is_some() && !units.is_empty()).then(|| Layout {
         cpus,
@@ -254,6 +299,13 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
     record.oom_score_adj = Some(oom_score_adj(snapshot, request.uid, &layout));
     record.oom_kills_before = snapshot.oom_kills;
     record.layout = layout;
+    record.controllers = match (&snapshot.offer, &snapshot.job.record) {
+        (Some(offer), _) => offer.controllers.clone(),
+        (None, same_run) => same_run
+            .iter()
+            .flat_map(|record| record.controllers.clone())
+            .collect(),
+    };
     if request.is_new_run() {
         record.leader = request.leader();
         record.mom = Some(snapshot.mom_home.clone());

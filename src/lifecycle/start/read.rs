@@ -9,8 +9,13 @@ use super::{
     request::StartRequest,
 };
 use crate::{
+    cgroup::{Controller, Version},
     lifecycle::{
-        Jobs, LocalJob, Mom, Phase, RunId, gate::Gate, holding, memory, ownership, parent,
+        Jobs, LocalJob, Mom, Phase, RunId, controllers,
+        gate::Gate,
+        holding,
+        memory::{joint, limit, nodes},
+        ownership, parent,
     },
     machine::{Machine, SlotMap},
     pbs::{Job, JobId},
@@ -27,10 +32,13 @@ pub struct Reader<'a> {
     pub request: &'a StartRequest,
     pub machine: Machine,
     pub made_by_mom: bool,
+    /// The job's cgroup is made by this start, or by the mom just before.
+    pub is_fresh: bool,
 }
 
 impl Reader<'_> {
-    /// It also makes the jobs' parent, since only that shows what jobs may use. `survivors` is
+    /// It also makes and limits the jobs' parent, since only that shows what jobs may use.
+    /// `survivors` is
     /// `None` until the server has been asked about the neighbours, and then has what it said of
     /// those that live.
     pub fn snapshot(
@@ -45,6 +53,19 @@ impl Reader<'_> {
         let available = parent::prepare(jobs, gate, deadline)?;
         let mut machine = self.machine.clone();
         machine.restrict(&available.cpus, &available.mems);
+        let (rules, is_moms_job) = (self.settings.memory, request.is_new_run());
+        let offer = self
+            .is_fresh
+            .then(|| controllers::offer(jobs, self.mom, rules, is_moms_job, deadline))
+            .transpose()?;
+        let rules = offer.as_ref().map(|offer| offer.rules);
+        let capacity = limit::for_all_jobs(&machine, rules.unwrap_or_default())?;
+        if let Some(rules) = rules {
+            joint::keep(jobs, gate, capacity, rules.reserved)?;
+        }
+        let is_counted = offer
+            .as_ref()
+            .is_some_and(|offer| offer.controllers.contains(&Controller::Memory));
 
         let mut others = jobs.all()?;
         if request.is_new_run() {
@@ -72,10 +93,11 @@ impl Reader<'_> {
             .iter()
             .map(|other| &other.holder.layout)
             .collect();
-        let is_memory_stated =
-            request.grant.request.memory > 0 || layouts.iter().any(|layout| layout.promised() > 0);
+        let is_memory_stated = request.grant.request.memory > 0
+            || self.settings.memory.limits
+            || layouts.iter().any(|layout| layout.promised() > 0);
         let other_memory =
-            is_memory_stated.then(|| memory::held_by_others(&jobs.store, &machine, &layouts));
+            is_memory_stated.then(|| nodes::held_by_others(&jobs.store, &machine, &layouts));
         Ok(Snapshot {
             other_memory: other_memory.transpose()?,
             machine,
@@ -88,6 +110,8 @@ impl Reader<'_> {
                 .cgroup
                 .clone(),
             made_by_mom: self.made_by_mom,
+            offer,
+            capacity,
             moms_jobs: if neighbours.is_empty() {
                 None
             } else {
@@ -97,7 +121,7 @@ impl Reader<'_> {
             mom_home: home.path.clone(),
             has_reaped: survivors.is_some(),
             now: process::uptime(),
-            oom_kills: oom::kill_count(),
+            oom_kills: if is_counted { None } else { oom::kill_count() },
         })
     }
 
@@ -127,14 +151,18 @@ impl Reader<'_> {
 
 /// Torque built with cgroups makes a job's cgroup before the prologue, and on the job's first node
 /// has moved its fork in by then.
-pub fn is_made_by_mom(mom: &dyn Mom, request: &StartRequest, job: &LocalJob) -> bool {
+pub fn is_made_by_mom(jobs: &Jobs, mom: &dyn Mom, request: &StartRequest, job: &LocalJob) -> bool {
     if !request.is_new_run() {
         return job.record.as_ref().is_some_and(|record| record.made_by_mom);
     }
+    let is_v1 = jobs
+        .hierarchy
+        .as_ref()
+        .is_some_and(|hierarchy| hierarchy.version != Version::V2);
     let Some(cgroup) = job
         .cgroup
         .as_ref()
-        .filter(|_| mom.habits().may_make_cgroups)
+        .filter(|_| is_v1 && mom.habits().may_make_cgroups)
     else {
         return false;
     };

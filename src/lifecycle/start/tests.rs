@@ -2,11 +2,12 @@ use anyhow::Result;
 
 use super::{Reason, StartRequest, plan::*};
 use crate::{
-    cgroup::Limits,
-    lifecycle::{Basis, LocalJob, Phase::*, RunId, holding, testing::*},
-    pbs::MomsJobs,
+    cgroup::{Controller, Limits, MemoryLimit},
+    lifecycle::{Basis, LocalJob, Phase::*, RunId, controllers::Offer, holding, testing::*},
+    pbs::{MomsJobs, Share, UnknownShare},
     placement::Policy,
     problem::NodeFault,
+    settings::{DefaultMemory, MemoryRules},
     store::Record,
     sys::process::Identity,
     text,
@@ -36,6 +37,8 @@ fn snapshot(job: LocalJob, neighbours: &[LocalJob]) -> Snapshot {
         cgroup: cgroup_path(&job.id),
         job,
         made_by_mom: false,
+        offer: None,
+        capacity: 16 << 30,
         neighbours: neighbours.iter().map(neighbour).collect(),
         moms_jobs: None,
         mom_home: "/mom".into(),
@@ -415,4 +418,92 @@ fn a_job_gets_its_ticket_only_if_it_is_still_as_it_was_placed() {
         &placed,
         &with(starting, |record| record.layout.units.clear())
     ));
+}
+
+fn limited(default: DefaultMemory) -> Snapshot {
+    let rules = MemoryRules {
+        limits: true,
+        default,
+        reserved: 0,
+    };
+    Snapshot {
+        offer: Some(Offer {
+            controllers: vec![Controller::Memory],
+            rules,
+        }),
+        ..snapshot(absent(), &[])
+    }
+}
+
+fn asking(mem: u64, reason: Reason) -> StartRequest {
+    let mut request = request(1, "0-1", EXACT, reason);
+    request.grant.share = Ok(Share { mem, vmem: 0 });
+    request
+}
+
+fn limit(node: &Snapshot, request: &StartRequest) -> Option<u64> {
+    let limit = placement(plan_start(node, request)).record.memory_limit;
+    limit.map(|limit| limit.bytes >> 30)
+}
+
+#[test]
+fn a_new_run_gets_its_request_or_the_default_on_memory_nodes_that_hold_it() {
+    let mut exclusive = asking(0, NEW_RUN);
+    exclusive.grant.request.exclusive = true;
+    let node = limited(DefaultMemory::Share);
+    let limits =
+        [asking(1 << 30, NEW_RUN), asking(0, NEW_RUN), exclusive].map(|job| limit(&node, &job));
+    assert_eq!(limits, [Some(1), Some(4), Some(16)]);
+
+    let record = placement(plan_start(
+        &limited(DefaultMemory::EachCpu(5 << 30)),
+        &asking(0, NEW_RUN),
+    ))
+    .record;
+    assert_eq!(
+        (record.layout.promised(), record.layout.mems),
+        (10 << 30, set("0-1"))
+    );
+    assert_eq!(record.controllers, [Controller::Memory]);
+}
+
+#[test]
+fn an_unknown_share_is_refused_only_where_limits_are_on() {
+    let mut hidden = asking(0, NEW_RUN);
+    hidden.grant.share = Err(UnknownShare::Hidden);
+    assert!(plan_start(&limited(DefaultMemory::Share), &hidden).is_err());
+    let off = Snapshot {
+        offer: Some(Offer::default()),
+        ..snapshot(absent(), &[])
+    };
+    assert_eq!(
+        [limit(&off, &hidden), limit(&off, &asking(1 << 30, NEW_RUN))],
+        [None; 2]
+    );
+}
+
+#[test]
+fn a_run_that_is_here_gets_no_new_limit_and_changes_its_own_only_when_resized() {
+    let unlimited = job_in(Running, 1, "0-1");
+    let limited = with(unlimited.clone(), |record| {
+        record.memory_limit = Some(MemoryLimit {
+            bytes: 3 << 30,
+            swap: Some(0),
+        });
+    });
+    let resume = || Reason::Resume { run: limited.run };
+    for (job, request, expected) in [
+        (&unlimited, asking(1 << 30, resume()), None),
+        (&limited, asking(1 << 30, resume()), Some(1)),
+        (&limited, asking(0, resume()), Some(3)),
+        (&limited, asking(1 << 30, relocate(&limited)), Some(3)),
+        (&limited, asking(1 << 30, Reason::ByHand), Some(3)),
+    ] {
+        assert_eq!(
+            limit(&snapshot(job.clone(), &[]), &request),
+            expected,
+            "{:?}",
+            request.reason
+        );
+    }
 }

@@ -44,7 +44,7 @@ impl<'a> ProtectedProcesses<'a> {
     }
 }
 
-/// Whether the treatment is complete.
+/// Whether all the processes that the treatment is to kill are gone.
 pub fn round(
     jobs: &Jobs,
     job: &LocalJob,
@@ -61,21 +61,17 @@ pub fn round(
     let mut strays = strays::of(jobs, job)?;
     strays.retain(|stray| !protected.include(stray.pid));
     strays.iter().try_for_each(|&stray| kill::kill(stray))?;
+    let Some(spared) = cgroup.kill_except(|pid| protected.include(pid))? else {
+        return Ok(false);
+    };
+    if treatment == Treatment::Remove {
+        for pid in spared {
+            // The next round finds any that didn't go.
+            let _ = cgroup.evict(pid);
+        }
+    }
     // The cgroup has to outlast the strays, since only it shows whose some of them are.
-    let may_remove = treatment == Treatment::Remove && strays.is_empty();
-    if may_remove && cgroup.remove()? {
-        return Ok(true);
-    }
-    kill::outrun_jobs();
-    let (spared, killed_any) = cgroup.kill_except(|pid| protected.include(pid))?;
-    if !may_remove {
-        return Ok(!killed_any && strays.is_empty());
-    }
-    for pid in spared {
-        // The next round finds any that didn't go.
-        let _ = cgroup.evict(pid);
-    }
-    cgroup.remove_shortly()
+    Ok(strays.is_empty())
 }
 
 /// Counts a job's processes once in each `kill_timeout`.

@@ -1,9 +1,11 @@
-//! The end of a job: no new tasks, no processes, no cgroup and no record, in that order.
+//! The end of a job: no new tasks, no processes, a report of what it used, no cgroup and no record,
+//! in that order.
 //!
 //! The first two go on even without the lock, so that a call that hangs can't keep an ended job
 //! running.
 
 mod kill;
+mod outcome;
 pub(super) mod plan;
 #[cfg(test)]
 mod tests;
@@ -12,13 +14,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-pub use self::{
-    kill::ProtectedProcesses,
-    plan::{Cleanup, EndNotice},
-};
 use self::{
-    kill::Watch,
-    plan::{LockState, Remains, Step},
+    kill::{ProtectedProcesses, Watch},
+    plan::{LockState, Remains, Step, Treatment},
+};
+pub use self::{
+    outcome::Outcome,
+    plan::{Cleanup, EndNotice},
 };
 use super::{Jobs, LocalJob, Mom, RunId, gate::LockedJob, ownership};
 use crate::{
@@ -28,7 +30,7 @@ use crate::{
     store::Record,
     sys::{
         Deadline,
-        process::{self, Pid},
+        process::{self, Identity, Pid},
         syslog,
     },
 };
@@ -53,17 +55,9 @@ pub fn end(
     job: &LocalJob,
     cleanup: Cleanup,
     deadline: Deadline,
-) -> Result<()> {
-    let protected = ProtectedProcesses::new(mom.home(), None);
-    if stop(
-        jobs,
-        job,
-        cleanup,
-        &protected,
-        settings.kill_timeout,
-        deadline,
-    )? && job.run != RunId::Absent
-    {
+) -> Result<Outcome> {
+    let outcome = Stop::new(jobs, mom, settings).run(job, cleanup, deadline)?;
+    if outcome.is_some() && job.run != RunId::Absent {
         let freed = match &job.record {
             Some(Record {
                 cgroup: Some(_),
@@ -74,7 +68,7 @@ pub fn end(
         };
         syslog::info(&format!("job {}: ended{freed}", job.id));
     }
-    Ok(())
+    Ok(outcome.unwrap_or_default())
 }
 
 /// Before a run that is only observed.
@@ -109,60 +103,104 @@ pub fn withdraw_earlier_ticket(jobs: &Jobs, mom: &MomHome, id: &JobId) -> Result
     Ok(())
 }
 
-/// False if the run in `seen` has gone by other means. Each round checks the run first, so a later
-/// one is left alone, unless it starts in the very moment of a round that has no lock.
-pub(super) fn stop(
-    jobs: &Jobs,
-    seen: &LocalJob,
-    cleanup: Cleanup,
-    protected: &ProtectedProcesses,
-    kill_timeout: Duration,
-    deadline: Deadline,
-) -> Result<bool> {
-    let mut watch = Watch::new(kill_timeout);
-    loop {
-        let gate = jobs.lock(deadline.at_most(LOCK_PATIENCE));
-        let locked = gate
-            .as_ref()
-            .ok()
-            .map(|gate| gate.read_locked(&seen.id))
-            .transpose()?;
-        let job = match &locked {
-            Some(locked) => locked.job.clone(),
-            None => jobs.get(&seen.id)?,
-        };
-        if job.run != seen.run {
-            return Ok(false);
+pub(super) struct Stop<'a> {
+    pub jobs: &'a Jobs,
+    pub mom: &'a dyn Mom,
+    pub settings: &'a Settings,
+    /// The mom's fork for the run that is now starting. It and its children are spared.
+    pub new_leader: Option<Identity>,
+}
+
+impl<'a> Stop<'a> {
+    pub fn new(jobs: &'a Jobs, mom: &'a dyn Mom, settings: &'a Settings) -> Self {
+        Self {
+            jobs,
+            mom,
+            settings,
+            new_leader: None,
         }
-        let withdrawn = jobs.store.withdraw_ticket(&job.id);
-        let lock = match (&withdrawn, &gate) {
-            (Ok(()), Ok(_)) => LockState::Held,
-            (Ok(()), Err(error)) if ErrorKind::of(error) == ErrorKind::Transient => LockState::Busy,
-            _ => LockState::Broken,
-        };
-        let is_complete = kill::round(jobs, &job, plan::treatment(&job, cleanup, lock), protected)?;
-        let remains = if is_complete {
-            Remains::Nothing
-        } else {
-            watch.remains(&job)?
-        };
-        match (
-            plan::next_stop_step(job.phase(), lock, remains, deadline.has_passed()),
-            locked,
-        ) {
-            (Step::Repeat, _) => {}
-            (Step::Fail, _) | (_, None) => {
-                let cause = withdrawn.err().or(gate.err());
-                return Err(cause.expect("a step fails only where the lock or the ticket has"));
+    }
+
+    /// `None` if the run in `seen` has gone by other means. Each round checks the run first, so a
+    /// later one is left alone, unless it starts in the very moment of a round that has no lock.
+    pub fn run(
+        &self,
+        seen: &LocalJob,
+        cleanup: Cleanup,
+        deadline: Deadline,
+    ) -> Result<Option<Outcome>> {
+        let jobs = self.jobs;
+        let protected = ProtectedProcesses::new(self.mom.home(), self.new_leader);
+        let mut watch = Watch::new(self.settings.kill_timeout);
+        let mut outcome = (cleanup == Cleanup::FailedStart).then(Outcome::default);
+        loop {
+            let gate = jobs.lock(deadline.at_most(LOCK_PATIENCE));
+            let locked = gate
+                .as_ref()
+                .ok()
+                .map(|gate| gate.read_locked(&seen.id))
+                .transpose()?;
+            let job = match &locked {
+                Some(locked) => locked.job.clone(),
+                None => jobs.get(&seen.id)?,
+            };
+            if job.run != seen.run {
+                return Ok(None);
             }
-            (Step::Finish, _) if cleanup == Cleanup::ProcessesOnly => return Ok(true),
-            (Step::Finish, Some(locked)) => return locked.forget().map(|()| true),
-            (Step::MarkEnding, Some(locked)) => mark_ending(&locked),
-            (Step::MarkStuck, Some(locked)) => return Err(mark_stuck(&locked, &jobs.host)),
+            let withdrawn = jobs.store.withdraw_ticket(&job.id);
+            let lock = match (&withdrawn, &gate) {
+                (Ok(()), Ok(_)) => LockState::Held,
+                (Ok(()), Err(error)) if ErrorKind::of(error) == ErrorKind::Transient => {
+                    LockState::Busy
+                }
+                _ => LockState::Broken,
+            };
+            let treatment = plan::treatment(&job, cleanup, lock);
+            let mut is_complete = kill::round(jobs, &job, treatment, &protected)?;
+            if let Some(locked) = locked
+                .as_ref()
+                .filter(|_| is_complete && lock == LockState::Held)
+            {
+                // The counters go with the cgroup.
+                outcome.get_or_insert_with(|| outcome::report(locked, self.mom.habits()));
+                is_complete = remove(jobs, &job, treatment)?;
+            }
+            let remains = if is_complete {
+                Remains::Nothing
+            } else {
+                watch.remains(&job)?
+            };
+            match (
+                plan::next_stop_step(job.phase(), lock, remains, deadline.has_passed()),
+                locked,
+            ) {
+                (Step::Repeat, _) => {}
+                (Step::Fail, _) | (_, None) => {
+                    let cause = withdrawn.err().or(gate.err());
+                    return Err(cause.expect("a step fails only where the lock or the ticket has"));
+                }
+                (Step::Finish, _) if cleanup == Cleanup::ProcessesOnly => return Ok(outcome),
+                (Step::Finish, Some(locked)) => return locked.forget().map(|()| outcome),
+                (Step::MarkEnding, Some(locked)) => mark_ending(&locked),
+                (Step::MarkStuck, Some(locked)) => return Err(mark_stuck(&locked, &jobs.host)),
+            }
+            // Others get the lock between the rounds, so that one stuck job doesn't hold up the node.
+            drop(gate);
+            watch.next_count.pause();
         }
-        // Others get the lock between the rounds, so that one stuck job doesn't hold up the node.
-        drop(gate);
-        watch.next_count.pause();
+    }
+}
+
+/// False while something still has processes. What we have made on v1 goes even where the cpuset
+/// stays, or has gone before.
+fn remove(jobs: &Jobs, job: &LocalJob, treatment: Treatment) -> Result<bool> {
+    let Ok(cgroup) = jobs.cgroup_for(&job.id, job.record.as_ref()) else {
+        return Ok(true);
+    };
+    match &job.record {
+        _ if treatment == Treatment::Remove && job.cgroup.is_some() => cgroup.remove(),
+        Some(record) => cgroup.remove_controllers(&record.controllers),
+        None => Ok(true),
     }
 }
 

@@ -13,7 +13,9 @@ pub enum Cleanup {
     Everything,
     /// Everything but a cgroup that the mom has made, and will remove.
     KeepMomsCgroup,
-    /// For an earlier run, whose cgroup and record the new run takes over.
+    /// The same, for a job that has never run.
+    FailedStart,
+    /// For an earlier run, whose cgroup the mom has handed to the new run.
     ProcessesOnly,
 }
 
@@ -89,8 +91,10 @@ pub fn is_of_earlier_run(notice: EndNotice, record: &Record, living_leader: Opti
 pub fn treatment(job: &LocalJob, cleanup: Cleanup, lock: LockState) -> Treatment {
     let made_by_mom = job.record.as_ref().is_some_and(|record| record.made_by_mom);
     match cleanup {
-        Cleanup::KeepMomsCgroup if job.is_recorded_as_unconfined() => Treatment::Leave,
-        Cleanup::KeepMomsCgroup if made_by_mom => Treatment::Empty,
+        Cleanup::KeepMomsCgroup | Cleanup::FailedStart if job.is_recorded_as_unconfined() => {
+            Treatment::Leave
+        }
+        Cleanup::KeepMomsCgroup | Cleanup::FailedStart if made_by_mom => Treatment::Empty,
         Cleanup::ProcessesOnly => Treatment::Empty,
         _ if lock == LockState::Held => Treatment::Remove,
         _ => Treatment::Empty,

@@ -44,6 +44,8 @@ fn a_cgroup_is_removed_only_under_the_lock_and_never_behind_the_moms_back() {
         (&ours, ProcessesOnly, Held, Empty),
         (&ours, Everything, Busy, Empty),
         (&ours, KeepMomsCgroup, Broken, Empty),
+        (&ours, FailedStart, Held, Remove),
+        (&moms, FailedStart, Held, Empty),
         (&moms, Everything, Held, Remove),
         (&moms, KeepMomsCgroup, Held, Empty),
         (&unconfined, KeepMomsCgroup, Held, Leave),

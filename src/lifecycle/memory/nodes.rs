@@ -1,18 +1,20 @@
-//! Keeps memory nodes from killing a job that stays within its request, and tells a job that was
-//! killed.
+//! Keeps memory nodes from killing a job that stays within its request.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::{Habits, LocalJob, gate::LockedJob};
 use crate::{
+    lifecycle::{
+        Jobs,
+        gate::{Gate, LockedJob},
+        parent,
+    },
     machine::{Machine, meminfo},
-    placement::Layout,
+    placement::{self, Layout},
     sets::Mems,
-    store::{Record, Store},
-    sys::{oom, syslog},
-    text::printable,
+    store::Store,
+    sys::{Deadline, syslog},
 };
 
 /// By NUMA node, the bytes that were in use when it last had no job.
@@ -51,8 +53,24 @@ pub fn held_by_others(
     Ok(held)
 }
 
-/// Gives a running job more memory nodes, because of one that is starting.
-pub(super) fn widen(locked: &LockedJob, mems: &Mems) -> Result<()> {
+/// Gives more memory nodes to each job that needs them, now that one has been promised more.
+pub(in crate::lifecycle) fn widen_all(jobs: &Jobs, gate: &Gate, deadline: Deadline) -> Result<()> {
+    let (mut machine, available) = (
+        jobs.store.machine()?,
+        parent::prepare(jobs, gate, deadline)?,
+    );
+    machine.restrict(&available.cpus, &available.mems);
+    let holders = jobs.holders()?;
+    let layouts: Vec<_> = holders.iter().map(|holder| &holder.layout).collect();
+    machine.set_aside(&held_by_others(&jobs.store, &machine, &layouts)?);
+    for (index, mems) in placement::widen(&machine, &layouts) {
+        widen(&gate.read_locked(&holders[index].name.parse()?)?, &mems)?;
+    }
+    Ok(())
+}
+
+/// Gives a running job more memory nodes, because others can fill its own.
+pub(in crate::lifecycle) fn widen(locked: &LockedJob, mems: &Mems) -> Result<()> {
     let job = &locked.job;
     let (Some(cgroup), Some(mut record)) = (&job.cgroup, job.record.clone()) else {
         return Ok(());
@@ -65,42 +83,4 @@ pub(super) fn widen(locked: &LockedJob, mems: &Mems) -> Result<()> {
         job.id
     ));
     Ok(())
-}
-
-/// Logs that the kernel has killed processes of the job for memory, and returns the line for its
-/// owner.
-pub fn report_kills(job: &LocalJob, habits: Habits) -> Option<String> {
-    let record = job.record.as_ref()?;
-    let mut victims = oom::victims_since(record.oom_kills_before?);
-    victims.retain(|victim| {
-        Some(victim.uid) == record.uid && Some(victim.oom_score_adj) == record.oom_score_adj
-    });
-    let first = victims.pop()?;
-    let others = if victims.is_empty() {
-        String::new()
-    } else {
-        format!(" and {} more", victims.len())
-    };
-    let line = format!(
-        "job {}: the kernel killed its process {} ({}){others} on {} for lack of memory. {}",
-        job.id,
-        first.pid,
-        printable(&first.name),
-        record.host,
-        advice(record, habits.memory_option),
-    );
-    syslog::warning(&line);
-    Some(format!("cpusetctl: {line}"))
-}
-
-fn advice(record: &Record, memory_option: &str) -> String {
-    let asked = match record.layout.promised() >> 20 {
-        0 => "no memory".to_owned(),
-        megabytes => format!("{megabytes}mb"),
-    };
-
-    format!(
-        "It asked for {asked} there, and had memory nodes {}. Ask for all that it needs with {memory_option}",
-        record.layout.mems
-    )
 }

@@ -1,0 +1,198 @@
+//! One cgroup of one hierarchy, whatever its controllers: a directory and its control files.
+
+use std::{
+    fs::{self, OpenOptions},
+    io::{self, Write},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+
+use super::Version;
+use crate::{sys::files, ticket::Address};
+
+pub(super) const SUBTREE_CONTROL: &str = "cgroup.subtree_control";
+
+#[derive(Clone, Debug)]
+pub struct Cgroup {
+    pub address: Address,
+    pub(super) version: Version,
+    pub(super) path: PathBuf,
+}
+
+impl Cgroup {
+    pub(super) fn new(version: Version, mount: &Path, cgroup: PathBuf) -> Self {
+        let path = mount.join(cgroup.strip_prefix("/").unwrap_or(&cgroup));
+        Self {
+            address: Address {
+                cgroup,
+                mount: mount.to_owned(),
+            },
+            version,
+            path,
+        }
+    }
+
+    pub fn child(&self, name: impl AsRef<Path>) -> Self {
+        let address = Address {
+            cgroup: self.address.cgroup.join(&name),
+            mount: self.address.mount.clone(),
+        };
+        Self {
+            address,
+            version: self.version,
+            path: self.path.join(name),
+        }
+    }
+
+    /// The cgroup that this one is in.
+    pub fn above(&self) -> Self {
+        let mut above = self.clone();
+        if above.address.cgroup.pop() {
+            above.path.pop();
+        }
+        above
+    }
+
+    /// That of its hierarchy.
+    pub fn root(&self) -> Self {
+        Self::new(self.version, &self.address.mount, "/".into())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn exists(&self) -> bool {
+        self.inode().is_some()
+    }
+
+    /// Tells this cgroup from a later one of the same name.
+    pub fn inode(&self) -> Option<u64> {
+        fs::metadata(&self.path).ok().map(|found| found.ino())
+    }
+
+    /// Returns whether the cgroup had to be made.
+    pub fn make(&self) -> Result<bool> {
+        files::make_directory(&self.path)
+    }
+
+    /// For v1's other hierarchies, where a new cgroup needs no settings.
+    pub(super) fn make_with_parents(&self) -> Result<()> {
+        let above = self.above();
+        if self.make().is_err() && above.path != self.path {
+            above.make_with_parents()?;
+            // Only an empty cgroup takes it, and one that isn't empty is somebody else's.
+            let _ = super::memory::count_children(&above);
+            self.make()?;
+        }
+        Ok(())
+    }
+
+    pub fn child_names(&self) -> Result<Vec<String>> {
+        // Each child adds a link, and most cgroups have none. That spares listing their control
+        // files.
+        if fs::metadata(&self.path).is_ok_and(|found| found.nlink() == 2) {
+            return Ok(Vec::new());
+        }
+        let entries = files::optional(fs::read_dir(&self.path), "list", &self.path)?;
+        let directories = entries
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        Ok(directories
+            .map(|entry| entry.file_name().to_string_lossy().into_owned())
+            .collect())
+    }
+
+    /// This cgroup and all below it, each parent before its children.
+    pub(super) fn tree(&self) -> Result<Vec<Self>> {
+        let mut tree = vec![self.clone()];
+        let mut next = 0;
+        while let Some(parent) = tree.get(next).cloned() {
+            tree.extend(parent.child_names()?.iter().map(|name| parent.child(name)));
+            next += 1;
+        }
+        Ok(tree)
+    }
+
+    /// Removes it and all below it. False while it still has processes.
+    pub fn remove(&self) -> Result<bool> {
+        // One call is enough for a job that has left nothing behind.
+        if self.remove_alone()? {
+            return Ok(true);
+        }
+        let tree = self.tree()?;
+        Ok(tree.len() > 1
+            && tree
+                .iter()
+                .rev()
+                .try_fold(false, |_, cgroup| cgroup.remove_alone())?)
+    }
+
+    fn remove_alone(&self) -> Result<bool> {
+        match fs::remove_dir(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(false),
+            other => files::optional(other, "remove", &self.path).map(|_| true),
+        }
+    }
+
+    /// On v2 a cgroup has a controller's files only if its parent says so.
+    pub(super) fn enable_for_children(&self, controller: &str) -> Result<()> {
+        if self.version == Version::V2 && !self.lists(SUBTREE_CONTROL, controller)? {
+            self.write(SUBTREE_CONTROL, &format!("+{controller}"))?;
+            anyhow::ensure!(
+                self.lists(SUBTREE_CONTROL, controller)?,
+                "the {controller} controller didn't stay enabled in {}",
+                self.path.display()
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn lists(&self, file: &str, word: &str) -> Result<bool> {
+        Ok(self.read(file)?.split_whitespace().any(|each| each == word))
+    }
+
+    /// Empty if there is no such file.
+    pub(super) fn read(&self, file: &str) -> Result<String> {
+        Ok(files::read(&self.path.join(file))?.unwrap_or_default())
+    }
+
+    /// `None` if there is no such file. `max` is `u64::MAX`.
+    pub(super) fn read_number(&self, file: &str) -> Result<Option<u64>> {
+        match self.read(file)?.trim() {
+            "" => Ok(None),
+            "max" => Ok(Some(u64::MAX)),
+            number => number
+                .parse()
+                .map(Some)
+                .with_context(|| format!("can't read {}", self.path.join(file).display())),
+        }
+    }
+
+    pub(super) fn write(&self, file: &str, value: &str) -> Result<()> {
+        let path = self.path.join(file);
+        let written = OpenOptions::new()
+            .write(true)
+            .open(&path)
+            .and_then(|mut file| file.write_all(value.as_bytes()));
+        written.with_context(|| format!("can't write {value} to {}", path.display()))
+    }
+
+    /// For a file that only some kernels have.
+    pub(super) fn write_if_offered(&self, file: &str, value: &str) -> Result<()> {
+        match self.write(file, value) {
+            Err(_) if !self.path.join(file).exists() => Ok(()),
+            written => written,
+        }
+    }
+}
+
+/// From a file of `NAME NUMBER` lines.
+pub(super) fn counter(text: &str, name: &str) -> Option<u64> {
+    text.lines()
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+}

@@ -1,0 +1,244 @@
+//! The memory controller: a cgroup's limit, and what it has used.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{Cgroup, Version, directory::counter};
+use crate::text::size;
+
+/// The kernel rounds a limit down to whole pages, and no common kernel has larger ones.
+const LARGEST_PAGE: u64 = 64 << 10;
+/// v1 spells "no limit" as the largest signed number of whole pages.
+const NO_LIMIT_FROM: u64 = 1 << 62;
+/// Memory and swap together.
+const V1_WITH_SWAP: &str = "memory.memsw.limit_in_bytes";
+const V2_SWAP: &str = "memory.swap.max";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemoryLimit {
+    pub bytes: u64,
+    /// On top of `bytes`. `None` where the kernel doesn't count swap.
+    pub swap: Option<u64>,
+}
+
+/// In bytes. `None` is what the kernel doesn't tell.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct MemoryUsage {
+    /// Now, without the page cache.
+    pub used: Option<u64>,
+    /// With the page cache.
+    pub peak: Option<u64>,
+    /// The part of `used` that is files in tmpfs and shared memory, which can outlive a job.
+    pub shared: Option<u64>,
+    /// Processes that were killed for any lack of memory.
+    pub oom_kills: Option<u64>,
+    /// It has run into its own limit. v1 doesn't tell.
+    pub has_met_its_limit: Option<bool>,
+}
+
+impl MemoryLimit {
+    pub fn is_met_by(self, in_kernel: Option<Self>) -> bool {
+        let is_alike = |one: u64, other: u64| one.abs_diff(other) < LARGEST_PAGE;
+        in_kernel.is_some_and(|given| {
+            let swaps = self.swap.zip(given.swap);
+            is_alike(self.bytes, given.bytes)
+                && swaps.is_none_or(|(one, other)| is_alike(one, other))
+        })
+    }
+}
+
+impl fmt::Display for MemoryLimit {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&size(self.bytes))?;
+        match self.swap {
+            None | Some(0) => Ok(()),
+            Some(NO_LIMIT_FROM..) => out.write_str(" and any swap"),
+            Some(swap) => write!(out, " and {} of swap", size(swap)),
+        }
+    }
+}
+
+fn limit_file(cgroup: &Cgroup) -> &'static str {
+    match cgroup.version {
+        Version::V2 => "memory.max",
+        _ => "memory.limit_in_bytes",
+    }
+}
+
+fn read_bytes_limit(cgroup: &Cgroup) -> Result<Option<u64>> {
+    let bytes = cgroup.read_number(limit_file(cgroup))?;
+    Ok(bytes.filter(|&bytes| bytes < NO_LIMIT_FROM))
+}
+
+/// `None` if it has none.
+pub fn limit(cgroup: &Cgroup) -> Result<Option<MemoryLimit>> {
+    let Some(bytes) = read_bytes_limit(cgroup)? else {
+        return Ok(None);
+    };
+    let swap = match cgroup.version {
+        Version::V2 => cgroup.read_number(V2_SWAP)?,
+        _ => (cgroup.read_number(V1_WITH_SWAP)?).map(|both| both.saturating_sub(bytes)),
+    };
+    Ok(Some(MemoryLimit { bytes, swap }))
+}
+
+/// Sets a job's limit and reads it back.
+pub(super) fn set_limit(cgroup: &Cgroup, wanted: MemoryLimit) -> Result<()> {
+    let (bytes, swap) = (wanted.bytes, wanted.swap.unwrap_or(0));
+    let set_bytes = || cgroup.write(limit_file(cgroup), &bytes.to_string());
+    if cgroup.version == Version::V2 {
+        set_bytes()?;
+        cgroup.write_if_offered(V2_SWAP, &swap.to_string())?;
+        // Or the script would go on without the process that was killed, and could exit with 0.
+        cgroup.write_if_offered("memory.oom.group", "1")?;
+    } else if let Some(both_so_far) = cgroup.read_number(V1_WITH_SWAP)? {
+        let both = bytes.saturating_add(swap);
+        let set_both = || cgroup.write(V1_WITH_SWAP, &both.to_string());
+        // At no moment may the limit on memory be above that on both.
+        if both > both_so_far {
+            set_both().and_then(|()| set_bytes())?;
+        } else {
+            set_bytes().and_then(|()| set_both())?;
+        }
+    } else {
+        set_bytes()?;
+        if swap == 0 {
+            cgroup.write("memory.swappiness", "0")?;
+        }
+    }
+    ensure!(
+        wanted.is_met_by(limit(cgroup)?),
+        "{} didn't keep its memory limit of {bytes} bytes",
+        cgroup.path().display()
+    );
+    Ok(())
+}
+
+/// Limits all the jobs in `parent` together, or lifts that limit. Their swap stays as it is.
+pub fn set_joint_limit(parent: &Cgroup, bytes: Option<u64>) -> Result<()> {
+    let none = if parent.version == Version::V2 {
+        "max"
+    } else {
+        "-1"
+    };
+    let is_set = || {
+        anyhow::Ok(match (bytes, read_bytes_limit(parent)?) {
+            (Some(wanted), Some(given)) => wanted.abs_diff(given) < LARGEST_PAGE,
+            (wanted, given) => wanted == given,
+        })
+    };
+    if !is_set()? {
+        if !parent.exists() {
+            parent.make_with_parents()?;
+            count_children(parent)?;
+        }
+        let text = bytes.map_or(none.to_owned(), |bytes| bytes.to_string());
+        parent.write(limit_file(parent), &text)?;
+        ensure!(
+            is_set()?,
+            "{} didn't keep its memory limit",
+            parent.path().display()
+        );
+    }
+    Ok(())
+}
+
+/// Before Linux 5.11, v1 counts a child's pages against its parent only when asked.
+pub(super) fn count_children(parent: &Cgroup) -> Result<()> {
+    parent.write_if_offered("memory.use_hierarchy", "1")
+}
+
+/// A limit below this would kill on v2, and be refused on v1.
+pub fn unreclaimable(cgroup: &Cgroup) -> Result<u64> {
+    let file = match cgroup.version {
+        Version::V2 => "memory.current",
+        _ => "memory.usage_in_bytes",
+    };
+    let (charged, stat) = (cgroup.read_number(file)?, Stat::read(cgroup)?);
+    Ok(charged
+        .unwrap_or(0)
+        .saturating_sub(stat.cache().unwrap_or(0)))
+}
+
+pub fn usage(cgroup: &Cgroup) -> Result<MemoryUsage> {
+    let (peak, events, anonymous) = match cgroup.version {
+        Version::V2 => ("memory.peak", "memory.events", "anon"),
+        _ => ("memory.max_usage_in_bytes", "memory.oom_control", "rss"),
+    };
+    let (stat, events) = (Stat::read(cgroup)?, cgroup.read(events)?);
+    let shared = stat.get("shmem");
+    Ok(MemoryUsage {
+        used: stat.get(anonymous).map(|bytes| bytes + shared.unwrap_or(0)),
+        peak: cgroup.read_number(peak)?,
+        shared,
+        oom_kills: counter(&events, "oom_kill"),
+        has_met_its_limit: counter(&events, "oom").map(|count| count > 0),
+    })
+}
+
+/// On v1: whether it or a cgroup above it has a limit.
+pub(super) fn is_under_a_limit(cgroup: &Cgroup) -> Result<bool> {
+    let bytes = counter(&cgroup.read("memory.stat")?, "hierarchical_memory_limit");
+    Ok(bytes.is_some_and(|bytes| bytes < NO_LIMIT_FROM))
+}
+
+pub fn is_enabled(cgroup: &Cgroup) -> bool {
+    cgroup.path().join(limit_file(cgroup)).exists()
+}
+
+/// For any cgroup but v2's root.
+pub fn counts_swap(cgroup: &Cgroup) -> bool {
+    [V2_SWAP, V1_WITH_SWAP]
+        .iter()
+        .any(|file| cgroup.path().join(file).exists())
+}
+
+/// `memory.stat`, with the figures of the cgroups below included.
+struct Stat {
+    text: String,
+    prefix: &'static str,
+}
+
+impl Stat {
+    fn read(cgroup: &Cgroup) -> Result<Self> {
+        Ok(Self {
+            text: cgroup.read("memory.stat")?,
+            prefix: if cgroup.version == Version::V2 {
+                ""
+            } else {
+                "total_"
+            },
+        })
+    }
+
+    fn get(&self, name: &str) -> Option<u64> {
+        counter(&self.text, &format!("{}{name}", self.prefix))
+    }
+
+    /// Files in tmpfs are not on these lists.
+    fn cache(&self) -> Option<u64> {
+        Some(self.get("active_file")? + self.get("inactive_file")?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_limit_is_met_to_the_page_and_with_its_swap_where_that_is_counted() {
+        let limit = |bytes, swap| MemoryLimit { bytes, swap };
+        let wanted = limit(100_000_000, Some(0));
+        for (in_kernel, is_met) in [
+            (Some(limit(99_999_744, Some(0))), true),
+            (Some(limit(99_999_744, None)), true),
+            (Some(limit(99_999_744, Some(u64::MAX))), false),
+            (Some(limit(99_000_000, Some(0))), false),
+            (None, false),
+        ] {
+            assert_eq!(wanted.is_met_by(in_kernel), is_met, "{in_kernel:?}");
+        }
+    }
+}

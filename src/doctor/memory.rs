@@ -1,0 +1,113 @@
+//! Whether the memory limits that the settings ask for can be set, and will be the ones that act.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::{Check, Doctor, Verdict, advice, fault, fine, skipped};
+use crate::{
+    cgroup::{Controller, Version, memory},
+    lifecycle::{
+        controllers,
+        memory::{joint, limit},
+    },
+    machine,
+    settings::DefaultMemory,
+    sys::files,
+    text::size,
+};
+
+/// Less than this part of the jobs' memory is not worth an admin's time.
+const NOTABLE_PART: u64 = 20;
+
+pub fn checks(doctor: &Doctor) -> Vec<Check> {
+    let mut checks = vec![Check::of("memory limits", limits(doctor))];
+    if doctor.settings.memory.limits {
+        checks.push(Check::of("swap", swap(doctor)));
+    }
+    checks.push(Check::of("tmpfs", left_in_tmpfs(doctor)));
+    checks
+}
+
+fn limits(doctor: &Doctor) -> Result<Verdict> {
+    let Doctor {
+        jobs,
+        mom,
+        deadline,
+        ..
+    } = *doctor;
+    let rules = doctor.settings.memory;
+    let Some(hierarchy) = &jobs.hierarchy else {
+        return skipped("there is no hierarchy");
+    };
+    if !controllers::is_systemd_harmless(jobs, hierarchy, deadline)? {
+        return fault(
+            controllers::HARMFUL_SYSTEMD,
+            "upgrade systemd to 252.5 or later, and remove any OOMPolicy of cpusetctl.scope",
+        );
+    }
+    if rules.need_the_controller() {
+        controllers::check_has_memory(hierarchy)?;
+    }
+    let capacity = size(limit::for_all_jobs(&machine::this_machine()?, rules)?);
+    let other = mom
+        .other_manager(Controller::Memory)
+        .filter(|_| hierarchy.version != Version::V2);
+    match other {
+        Some(other) if rules.need_the_controller() => advice(
+            format!("they are left to {other}, whatever limit_memory says"),
+            "remove limit_memory, or switch those off",
+        ),
+        Some(other) => fine(format!("they are left to {other}")),
+        None if rules.limits => fine(format!(
+            "each job gets its request, and all together {capacity}"
+        )),
+        None if rules.default != DefaultMemory::None => advice(
+            "default_memory has no effect without limit_memory",
+            "set limit_memory = true",
+        ),
+        None if rules.reserved > 0 => fine(format!("all jobs together get {capacity}")),
+        None if hierarchy.has(Controller::Memory)? => fine("none are asked for"),
+        None => fine("none are asked for, and there is no memory controller to count with"),
+    }
+}
+
+fn swap(doctor: &Doctor) -> Result<Verdict> {
+    let devices = files::read(Path::new("/proc/swaps"))?.unwrap_or_default();
+    if devices.lines().count() < 2 {
+        return fine("this node has none");
+    }
+    let Some(parent) = joint::parent(doctor.jobs) else {
+        return skipped("there is no memory controller");
+    };
+    // v1's root has the files, and v2's doesn't.
+    let is_v2 = doctor.jobs.hierarchy()?.version == Version::V2;
+    let cgroup = if is_v2 { parent } else { parent.root() };
+    if memory::counts_swap(&cgroup) {
+        fine("a job swaps only what its vmem adds to its mem")
+    } else if !memory::is_enabled(&cgroup) {
+        skipped("no job has started yet")
+    } else {
+        advice(
+            "the kernel has no swap accounting, so a job over its limit can swap instead of dying",
+            "boot with swapaccount=1, or swapoff -a",
+        )
+    }
+}
+
+fn left_in_tmpfs(doctor: &Doctor) -> Result<Verdict> {
+    let left = joint::left_by_ended_jobs(doctor.jobs)?;
+    let capacity = machine::this_machine()?
+        .ordinary_memory()
+        .saturating_sub(doctor.settings.memory.reserved);
+    if left <= capacity / NOTABLE_PART {
+        return fine("jobs that have ended hold little or no memory");
+    }
+    advice(
+        format!(
+            "jobs that have ended still hold {} of memory, as files in tmpfs or as shared memory",
+            size(left)
+        ),
+        "remove what they have left: see du -sh /dev/shm/*, df -t tmpfs and ipcs -m",
+    )
+}

@@ -1,0 +1,104 @@
+//! Which controllers besides cpuset a new run gets from us, and who limits its memory.
+
+use anyhow::Result;
+
+use super::{Jobs, Mom};
+use crate::{
+    cgroup::{Controller, Hierarchy, Version, scope},
+    problem::ErrorKind,
+    settings::MemoryRules,
+    sys::{Deadline, syslog},
+};
+
+/// The inode of the scope that was last found to outlive a kill for memory.
+const HARMLESS_SCOPE: &str = "scope.json";
+pub const HARMFUL_SYSTEMD: &str =
+    "this systemd kills all jobs when the kernel kills one for memory, so no limit is set";
+
+#[derive(Clone, Debug, Default)]
+pub struct Offer {
+    pub controllers: Vec<Controller>,
+    /// The settings, less what is not ours to do here.
+    pub rules: MemoryRules,
+}
+
+/// The jobs' parent has been prepared. `is_moms_job` is false for one that is made by hand.
+pub(super) fn offer(
+    jobs: &Jobs,
+    mom: &dyn Mom,
+    mut rules: MemoryRules,
+    is_moms_job: bool,
+    deadline: Deadline,
+) -> Result<Offer> {
+    let hierarchy = jobs.hierarchy()?;
+    let parent = hierarchy.parent(&jobs.parent_name);
+    let is_v1 = hierarchy.version != Version::V2;
+    let is_needed = rules.need_the_controller();
+    if is_needed && !hierarchy.offers(&parent, Controller::Memory)? {
+        check_has_memory(&hierarchy)?;
+        if hierarchy.under_systemd {
+            scope::ask_for_memory(deadline)?;
+        }
+        hierarchy.prepare(&jobs.parent_name, deadline)?;
+        if !hierarchy.offers(&parent, Controller::Memory)? {
+            return Err(ErrorKind::Node.error(
+                format!("the memory controller can't be enabled in {}", parent.path().display()),
+                "see that each cgroup above it lists memory in cgroup.subtree_control, or switch limit_memory and reserved_memory off",
+            ));
+        }
+    }
+    if is_needed && !is_systemd_harmless(jobs, &hierarchy, deadline)? {
+        syslog::warning(HARMFUL_SYSTEMD);
+        rules = MemoryRules::default();
+    }
+
+    let mut controllers = Vec::new();
+    for controller in Controller::ALL {
+        let Some(cgroup) = hierarchy.beside(&parent, controller) else {
+            continue;
+        };
+        let is_memory = controller == Controller::Memory;
+        if is_v1
+            && is_moms_job
+            && let Some(other) = mom.other_manager(controller)
+        {
+            if is_memory && std::mem::take(&mut rules.limits) {
+                syslog::info(&format!("jobs' memory limits are left to {other}"));
+            }
+        } else if is_v1 && !(is_memory && is_needed) && controller.limits_this_process(&cgroup)? {
+            // Counting is not worth taking the job out of the site's limit.
+        } else if hierarchy.offers(&parent, controller)? {
+            controllers.push(controller);
+        }
+    }
+    Ok(Offer { controllers, rules })
+}
+
+pub fn check_has_memory(hierarchy: &Hierarchy) -> Result<()> {
+    if hierarchy.has(Controller::Memory)? {
+        return Ok(());
+    }
+    let mount = match hierarchy.version {
+        Version::V2 => "",
+        _ => "mount -t cgroup -o memory none /sys/fs/cgroup/memory; and ",
+    };
+    Err(ErrorKind::Node.error(
+        "the settings limit memory, but this node has no memory controller beside its cpusets",
+        format!("{mount}see that the kernel wasn't booted with cgroup_disable=memory; or switch limit_memory and reserved_memory off"),
+    ))
+}
+
+pub fn is_systemd_harmless(jobs: &Jobs, hierarchy: &Hierarchy, deadline: Deadline) -> Result<bool> {
+    let scope = hierarchy
+        .under_systemd
+        .then(|| hierarchy.base().inode())
+        .flatten();
+    if scope.is_none() || jobs.store.recall(HARMLESS_SCOPE) == scope {
+        return Ok(true);
+    }
+    let is_harmless = scope::outlives_an_oom_kill(deadline)?;
+    if is_harmless {
+        jobs.store.remember(HARMLESS_SCOPE, &scope);
+    }
+    Ok(is_harmless)
+}

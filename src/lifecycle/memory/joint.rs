@@ -1,0 +1,69 @@
+//! The limit on all jobs together, which keeps `reserved_memory` for the system.
+
+use anyhow::Result;
+
+use crate::{
+    cgroup::{Cgroup, Controller, memory},
+    lifecycle::{Jobs, gate::Gate},
+    sys::syslog,
+    text::size,
+};
+
+/// Whether the parent's limit is ours. One that the site has set there stays.
+const IS_SET: &str = "joint-limit.json";
+
+/// `capacity` is what is left for jobs after `reserved`.
+pub(in crate::lifecycle) fn keep(
+    jobs: &Jobs,
+    _: &Gate,
+    capacity: u64,
+    reserved: u64,
+) -> Result<()> {
+    let is_set = jobs.store.recall(IS_SET).unwrap_or(false);
+    let Some(parent) = (is_set || reserved > 0).then(|| parent(jobs)).flatten() else {
+        return Ok(());
+    };
+    // Files that ended jobs have left would use the limit up for good, while the node has room.
+    let wanted =
+        (reserved > 0).then(|| anyhow::Ok(capacity + left_by_ended_jobs(jobs)?.min(reserved / 2)));
+    let wanted = wanted.transpose()?;
+    let (used, is_lower) = (memory::unreclaimable(&parent)?, |bytes| {
+        anyhow::Ok(memory::limit(&parent)?.is_none_or(|limit| bytes < limit.bytes))
+    });
+    if let Some(bytes) = wanted.filter(|&bytes| bytes <= used)
+        && is_lower(bytes)?
+    {
+        syslog::warning(&format!(
+            "reserved_memory is not in force yet, since jobs use {} and would be left {}",
+            size(used),
+            size(bytes)
+        ));
+        return Ok(());
+    }
+    memory::set_joint_limit(&parent, wanted)?;
+    if is_set != wanted.is_some() {
+        jobs.store.remember(IS_SET, &wanted.is_some());
+    }
+    Ok(())
+}
+
+/// The bytes in tmpfs and shared memory that are charged to the jobs' parent, and to no job in it.
+pub fn left_by_ended_jobs(jobs: &Jobs) -> Result<u64> {
+    let Some(parent) = parent(jobs) else {
+        return Ok(0);
+    };
+    let shared = |cgroup: &Cgroup| anyhow::Ok(memory::usage(cgroup)?.shared.unwrap_or(0));
+    let mut left = shared(&parent)?;
+    if left > 0 {
+        for name in parent.child_names()? {
+            left = left.saturating_sub(shared(&parent.child(name))?);
+        }
+    }
+    Ok(left)
+}
+
+pub fn parent(jobs: &Jobs) -> Option<Cgroup> {
+    jobs.hierarchy
+        .as_ref()?
+        .beside(&jobs.parent()?, Controller::Memory)
+}

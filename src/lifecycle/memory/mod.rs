@@ -1,0 +1,6 @@
+//! A job's memory: its nodes, its limit, the limit on all jobs together, and the kernel's kills.
+
+pub mod joint;
+pub(super) mod kills;
+pub mod limit;
+pub(super) mod nodes;

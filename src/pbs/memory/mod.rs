@@ -1,0 +1,295 @@
+//! The memory that a job has asked for, in any of Torque's spellings, and each host's share of it.
+
+use std::collections::BTreeSet;
+
+use super::{Attributes, ExecHost, Host, asked, parse_size};
+use crate::problem::{ErrorKind, NodeFault};
+
+/// In bytes; 0 where the job states nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Share {
+    pub mem: u64,
+    /// Memory and swap together.
+    pub vmem: u64,
+}
+
+/// Why a host's share can't be known.
+#[derive(Clone, Debug, PartialEq)]
+pub enum UnknownShare {
+    /// With the attribute, as it was given.
+    BadSize(String),
+    /// It depends on parts of the job that this host may not see.
+    Hidden,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Memory {
+    whole_job: Share,
+    each_slot: Share,
+    /// The parts of `nodes=` and `procs=`, if they differ in size; or those of `-L`.
+    tasks: Box<[Tasks]>,
+    bad_size: Option<Box<str>>,
+    hosts: KnownHosts,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum KnownHosts {
+    #[default]
+    All,
+    /// `exec_host` has only this host's part, of so many slots if that is known.
+    One { total_slots: Option<u32> },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Tasks {
+    count: usize,
+    slots_each: usize,
+    /// Only `-L` states it.
+    each: Share,
+}
+
+impl Share {
+    /// A virtual size includes the resident one, and so counts only without it.
+    pub fn resident(self) -> u64 {
+        if self.mem > 0 { self.mem } else { self.vmem }
+    }
+
+    /// One part can state only `mem` and another only `vmem`.
+    pub fn sum(parts: impl IntoIterator<Item = Self>) -> Self {
+        let (mut sum, mut states) = (Self::default(), Self::default());
+        for part in parts {
+            sum.mem = sum.mem.saturating_add(part.resident());
+            sum.vmem = sum.vmem.saturating_add(part.vmem.max(part.mem));
+            states = states.larger(part);
+        }
+        Self {
+            mem: if states.mem > 0 { sum.mem } else { 0 },
+            vmem: if states.vmem > 0 { sum.vmem } else { 0 },
+        }
+    }
+
+    fn scaled(self, times: usize, divisor: usize) -> Self {
+        let scale = |bytes| {
+            let scaled = (u128::from(bytes) * times as u128).div_ceil(divisor.max(1) as u128);
+            u64::try_from(scaled).unwrap_or(u64::MAX)
+        };
+        Self {
+            mem: scale(self.mem),
+            vmem: scale(self.vmem),
+        }
+    }
+
+    fn larger(self, other: Self) -> Self {
+        Self {
+            mem: self.mem.max(other.mem),
+            vmem: self.vmem.max(other.vmem),
+        }
+    }
+}
+
+impl UnknownShare {
+    pub fn explain(&self) -> anyhow::Error {
+        NodeFault::NotThisNode.mark(match self {
+            Self::BadSize(attribute) => ErrorKind::Input.error(
+                format!("it can't be given a memory limit, since {attribute} is not a size"),
+                "submit it with a size such as 512mb or 4gb",
+            ),
+            Self::Hidden => ErrorKind::Node.error(
+                "it can't be given a memory limit, since its share on this node depends on the rest of the job, which qstat won't show here",
+                "qmgr -c 'set server query_other_jobs = true', or ask for nodes=N:ppn=M",
+            ),
+        })
+    }
+}
+
+impl Memory {
+    pub fn wants(attribute: &str) -> bool {
+        matches!(
+            attribute.strip_prefix("Resource_List."),
+            Some("mem" | "pmem" | "vmem" | "pvmem")
+        ) || attribute.starts_with("req_information.memory.")
+            || attribute.starts_with("req_information.swap.")
+    }
+
+    pub fn of(attributes: &Attributes) -> Self {
+        let mut memory = Self::default();
+        let mut stated = |mem: &str, vmem: &str| Share {
+            mem: memory.size(mem, attributes.get(mem)),
+            vmem: memory.size(vmem, attributes.get(vmem)),
+        };
+        let whole_job = stated("Resource_List.mem", "Resource_List.vmem");
+        let each_slot = stated("Resource_List.pmem", "Resource_List.pvmem");
+        let tasks = if whole_job.larger(each_slot) == Share::default() {
+            memory.numa_tasks(attributes)
+        } else {
+            unlike_tasks(attributes)
+        };
+        Self {
+            whole_job,
+            each_slot,
+            tasks,
+            ..memory
+        }
+    }
+
+    /// For a job whose `exec_host` has only this host's part.
+    pub fn know_only_one_host(&mut self, total_slots: Option<usize>) {
+        let total_slots = total_slots.and_then(|total| total.try_into().ok());
+        self.hosts = KnownHosts::One { total_slots };
+    }
+
+    /// As Torque's cgroups have it: `mem` and `vmem` are shared out by tasks, which are the nodes of
+    /// `nodes=` and each of `procs=`.
+    pub fn share(&self, host: &Host, all: &ExecHost) -> Result<Share, UnknownShare> {
+        if let Some(attribute) = &self.bad_size {
+            return Err(UnknownShare::BadSize(attribute.to_string()));
+        }
+        let is_all_known = self.hosts == KnownHosts::All;
+        let is_stated = |share| share != Share::default();
+        // A request that names no CPUs gets one slot, unless it is one of `-L`.
+        let hides_tasks = self.total_slots(all).is_none() && host.count > 1;
+        let of_whole_job = match (self.tasks_on(host, all), self.total_slots(all)) {
+            _ if hides_tasks && !is_stated(self.whole_job.larger(self.each_slot)) => None,
+            _ if !is_stated(self.whole_job) => Some(Share::default()),
+            (Some((here, everywhere)), _) => Some(self.whole_job.scaled(here, everywhere)),
+            // Such as `mem=1gb` alone, or with `ncpus=4`.
+            (None, None) if host.count == 1 => Some(self.whole_job),
+            (None, Some(total)) if is_all_known || self.tasks.is_empty() => {
+                Some(self.whole_job.scaled(host.count, total))
+            }
+            (None, _) => None,
+        };
+        Ok(self.with_the_rest(of_whole_job.ok_or(UnknownShare::Hidden)?, host))
+    }
+
+    /// The most that the job can claim on that host, by any reading. Torque's cpusets share `mem`
+    /// out by slots.
+    pub fn most(&self, host: &Host, all: &ExecHost) -> u64 {
+        let total = self.total_slots(all).unwrap_or(host.count);
+        let by_slots = self.with_the_rest(self.whole_job.scaled(host.count, total), host);
+        by_slots
+            .larger(self.share(host, all).unwrap_or_default())
+            .resident()
+    }
+
+    /// Of each part of `-L`, as many tasks count as fit the host's slots.
+    fn with_the_rest(&self, of_whole_job: Share, host: &Host) -> Share {
+        let most_here = |tasks: &Tasks| tasks.count.min(host.count.div_ceil(tasks.slots_each));
+        let of_tasks = self
+            .tasks
+            .iter()
+            .map(|tasks| tasks.each.scaled(most_here(tasks), 1));
+        of_whole_job
+            .larger(self.each_slot.scaled(host.count, 1))
+            .larger(Share::sum(of_tasks))
+    }
+
+    fn total_slots(&self, all: &ExecHost) -> Option<usize> {
+        match self.hosts {
+            KnownHosts::All => Some(all.total_slots()),
+            KnownHosts::One { total_slots } => Some(all.total_slots().max(total_slots? as usize)),
+        }
+    }
+
+    /// How many of the job's tasks are on that host, and how many it has. `None` if the slots don't
+    /// tell, or if the tasks are all alike.
+    fn tasks_on(&self, host: &Host, all: &ExecHost) -> Option<(usize, usize)> {
+        let everywhere = self
+            .tasks
+            .iter()
+            .map(|tasks| tasks.count)
+            .reduce(usize::saturating_add)?;
+        let entries: usize = all.0.iter().map(|host| host.entries).sum();
+        if self.hosts == KnownHosts::All && entries == everywhere {
+            return Some((host.entries, everywhere));
+        }
+        Some((only_number_of_tasks(&self.tasks, host.count)?, everywhere))
+    }
+
+    fn size(&mut self, name: &str, text: &str) -> u64 {
+        if text.is_empty() {
+            return 0;
+        }
+        parse_size(text).unwrap_or_else(|_| {
+            self.bad_size = Some(format!("{name}={text:.40}").into());
+            0
+        })
+    }
+
+    /// As a server with cgroups has taken `-L` apart, or else as it was typed.
+    fn numa_tasks(&mut self, attributes: &Attributes) -> Box<[Tasks]> {
+        const FIELDS: [&str; 3] = ["lprocs", "memory", "swap"];
+        let parsed = attributes
+            .under("req_information.task_count.")
+            .map(|(index, count)| {
+                (
+                    count,
+                    FIELDS.map(|name| attributes.get(&format!("req_information.{name}.{index}"))),
+                )
+            });
+        let typed = asked::typed_tasks(attributes).map(|request| {
+            let field = |name: &str| {
+                let value = |field| str::strip_prefix(field, name)?.strip_prefix('=');
+                request.split(':').find_map(value).unwrap_or("")
+            };
+            (field("tasks"), FIELDS.map(field))
+        });
+        let mut read = |(count, [slots, memory, swap]): (&str, [&str; 3])| {
+            let each = Share {
+                mem: self.size("memory", memory),
+                vmem: self.size("swap", swap),
+            };
+            let (count, slots_each) = (count.parse().ok()?, slots.parse().unwrap_or(1).max(1));
+            (each != Share::default()).then_some(Tasks {
+                count,
+                slots_each,
+                each,
+            })
+        };
+        let parsed: Box<_> = parsed.filter_map(&mut read).collect();
+        if parsed.is_empty() {
+            typed.filter_map(read).collect()
+        } else {
+            parsed
+        }
+    }
+}
+
+/// Empty if all tasks have as many slots, since a share by tasks is then one by slots.
+fn unlike_tasks(attributes: &Attributes) -> Box<[Tasks]> {
+    let parts = asked::tasks_of_nodes_and_procs(attributes);
+    if parts.windows(2).all(|pair| pair[0].1 == pair[1].1) {
+        return Box::default();
+    }
+    let tasks = |(count, slots): (usize, usize)| Tasks {
+        count,
+        slots_each: slots.max(1),
+        each: Share::default(),
+    };
+    parts.into_iter().map(tasks).collect()
+}
+
+/// The number of tasks that have just `slots` between them, if only one number can.
+fn only_number_of_tasks(parts: &[Tasks], slots: usize) -> Option<usize> {
+    /// More than any host and request need, and few enough to be quick.
+    const MOST_STEPS: usize = 1 << 20;
+    let (mut reached, mut steps) = (BTreeSet::from([(0, 0)]), 0);
+    for part in parts {
+        for _ in 0..part.count.min(slots / part.slots_each) {
+            let one_more = reached
+                .iter()
+                .map(|(taken, tasks)| (taken + part.slots_each, tasks + 1));
+            let fitting: Vec<_> = one_more.filter(|&(taken, _)| taken <= slots).collect();
+            steps += reached.len();
+            if steps > MOST_STEPS {
+                return None;
+            }
+            reached.extend(fitting);
+        }
+    }
+    let mut numbers = reached.range((slots, 0)..).map(|&(_, tasks)| tasks);
+    numbers.next().filter(|_| numbers.next().is_none())
+}
+
+#[cfg(test)]
+mod tests;

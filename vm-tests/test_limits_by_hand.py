@@ -1,0 +1,202 @@
+"""Memory limits on each hierarchy, with `create` and the starter and no PBS."""
+
+import re
+
+import pytest
+
+from harness.guest import OTHER_USER, USER, wait_for
+from harness.testbed import HIERARCHIES
+from test_doctor import checks, faults
+
+pytestmark = pytest.mark.guests("v1", "v2", "v2-systemd")
+
+STARTER = "/usr/libexec/cpusetctl/cpusetctl-starter"
+MB = 1 << 20
+
+
+@pytest.fixture
+def create(node):
+    """Makes job N on slot N, with limits on unless the test says otherwise."""
+    node.configure(limit_memory=True, pbs_bin="/vm/none")
+
+    def create(number, flags="", *, slots=None, check=True):
+        job = f"{number}.s --exec-host tg036/{slots or number} --user {USER}"
+        return node.cpusetctl(f"create {job} {flags}", check=check)
+
+    yield create
+    node.configure(pbs_bin="/vm/none")
+    node.run("; ".join(f"cpusetctl destroy {job}" for job in node.records()) or "true")
+
+
+def in_job(node, number, command):
+    return node.run(f"PBS_JOBID={number}.s {STARTER} sh -c '{command}'", user=USER, check=False)
+
+
+def touch(megabytes):
+    return f"exec dd if=/dev/zero of=/dev/null bs={megabytes}M count=1 iflag=fullblock"
+
+
+def hold(node, number, megabytes):
+    """Returns the pid of a process of that job that has touched so much, and keeps it."""
+    block = f"dd if=/dev/zero bs={megabytes}M count=1 iflag=fullblock"
+    command = f"mkfifo pipe{number}; PBS_JOBID={number}.s exec {STARTER} {block} 1<>pipe{number}"
+    pid = node.guest.spawn(command, user=USER)
+    wait_for("the memory", lambda: "pipe_write" in node.guest.read(f"/proc/{pid}/wchan"))
+    return pid
+
+
+def test_a_job_over_its_limit_dies_alone_and_that_is_counted(node, guest, create):
+    assert create(1, "--mem 40mb").stdout.endswith("mems 0 memory 40mb\n")
+    create(2, "--mem 50mb")
+    neighbour = hold(node, 2, 30)
+
+    assert in_job(node, 1, touch(30)).status == 0
+    assert in_job(node, 1, touch(60)).status in (-9, 137)
+
+    killed, kept = node.shown("1"), node.shown("2")
+    assert (killed["memory_limit"], killed["oom_kills"] > 0, kept["oom_kills"]) == (40 * MB, True, 0)
+    assert 39 <= killed["memory_peak"] / MB < 41 and killed["memory_used"] < MB
+    assert 30 < kept["memory_used"] / MB < 32 and neighbour in guest.processes()
+    metric = f"cpusetctl_oom_kills_total {killed['oom_kills']}\n"
+    assert metric in node.cpusetctl("metrics").stdout
+    node.cpusetctl("destroy 1")
+    assert metric in node.cpusetctl("metrics").stdout
+    assert "(dd) on tg036 for lack of memory: the job went over its own limit" in guest.syslog()
+    create(1, "--mem 40mb")
+    assert (node.shown("1")["oom_kills"], neighbour in guest.processes()) == (0, True)
+
+
+@pytest.fixture
+def swap(guest):
+    guest.load_modules("swap")
+    guest.run("echo 256M >/sys/block/zram0/disksize && mkswap /dev/zram0 && swapon /dev/zram0")
+    yield
+    guest.run("swapoff /dev/zram0; echo 1 >/sys/block/zram0/reset")
+
+
+def test_a_job_swaps_only_what_vmem_adds(node, create, swap):
+    for number, flags in enumerate(["--mem 32mb", "--vmem 32mb", "--mem 32mb --vmem 64mb"]):
+        create(number + 1, flags)
+
+    assert [in_job(node, number, touch(44)).status == 0 for number in (1, 2, 3)] == [False, False, True]
+    assert in_job(node, 3, touch(80)).status != 0
+    assert checks(node)["swap"]["status"] == "ok"
+
+
+@pytest.mark.guests("v1", "v2")
+def test_the_reserve_holds_against_all_jobs_and_files_in_tmpfs_do_not_use_it_up(node, guest, create):
+    total = sum(map(int, re.findall(r"MemTotal: *(\d+)", guest.read("/proc/meminfo")))) >> 10
+    node.configure(reserved_memory=f"{total - 64}mb", pbs_bin="/vm/none")
+    create(1)
+    assert (node.memory_limit(), node.memory_limit("1.s")) == (64, None)
+
+    assert in_job(node, 1, touch(90)).status != 0
+    in_job(node, 1, "head -c 48M /dev/zero >/dev/shm/left")
+    node.cpusetctl("destroy 1")
+    try:
+        assert "the host was full, as far as jobs may fill it" in guest.syslog()
+        assert "still hold 48mb" in checks(node)["tmpfs"]["detail"]
+        create(1)
+        assert in_job(node, 1, touch(40)).status == 0
+    finally:
+        guest.remove("/dev/shm/left")
+    node.configure(pbs_bin="/vm/none")
+    create(2)
+    assert node.memory_limit() is None
+
+
+@pytest.mark.guests(*HIERARCHIES)
+def test_defaults_the_floor_and_memory_nodes_that_hold_the_limit(node, create):
+    for number, (default, flags, slots, expected) in enumerate(
+        [
+            ("none", "", "0", (None, "0")),
+            ("100mb", "", "1-2", (200, "0")),
+            ("100mb", "--mem 1mb", "3", (32, "0")),
+            ("600mb", "", "8-9", (1200, "0-1")),
+        ]
+    ):
+        node.configure(limit_memory=True, default_memory=default, pbs_bin="/vm/none")
+        create(number, flags, slots=slots)
+        assert (node.memory_limit(f"{number}.s"), node.cpuset(f"{number}.s").mems) == expected, default
+    node.configure(limit_memory=True, default_memory="share", pbs_bin="/vm/none")
+    create(9, slots="12-15")
+    assert 470 < node.memory_limit("9.s") < 512
+
+
+@pytest.mark.guests(*HIERARCHIES)
+def test_a_limit_is_never_guessed(node, create):
+    for flags, words in [
+        ("--mem lots", ['"lots" is not a size', "512mb"]),
+        ("--mem 1gb --vmem 2xb", ['"2xb" is not a size']),
+        ("--mem 3gb", ["asks for 3gb of memory on tg036", "ask for less"]),
+    ]:
+        refusal = create(1, flags, check=False)
+        assert refusal.status == 2 and all(word in refusal.stderr for word in words), refusal
+    node.configure(reserved_memory="9gb")
+    assert "leaves jobs nothing" in create(1, check=False).stderr
+    assert "lower reserved_memory" in faults(node)["memory limits"]
+    assert node.cpusetctl("health", check=False).stdout.startswith("ERROR")
+    assert node.cpusets() == node.other_cgroups() == node.records() == []
+
+
+@pytest.mark.guests("legacy")
+def test_without_the_controller_limits_are_refused_and_use_is_unknown(node, create):
+    assert "no memory controller" in create(1, "--mem 100mb", check=False).stderr
+    assert "mount -t cgroup -o memory" in faults(node)["memory limits"]
+    assert node.cpusets() == node.records() == []
+
+    node.configure(pbs_bin="/vm/none")
+    create(1, "--mem 100mb")
+    row = node.shown("1")
+    assert [row[key] for key in ("memory_limit", "memory_used", "memory_peak", "oom_kills")] == [None] * 4
+
+
+@pytest.mark.guests("v1")
+def test_the_helper_takes_nobody_into_another_users_memory_cgroup(node, create):
+    create(1, "--mem 100mb")
+    join = "/usr/libexec/cpusetctl/cpusetctl-join 1.s; cat /proc/$$/cgroup"
+    assert ":memory:/torque/1.s\n" in node.run(join, user=USER).stdout
+    assert "1.s" not in node.run(join, user=OTHER_USER).stdout
+
+
+@pytest.mark.guests("v1")
+def test_counting_takes_no_job_out_of_the_sites_limit_on_the_mom(node, guest, create):
+    node.configure(pbs_bin="/vm/none")
+    site = "/sys/fs/cgroup/memory/site"
+    guest.run(f"mkdir {site}; echo 500M >{site}/memory.limit_in_bytes")
+
+    guest.run(f"echo $$ >{site}/cgroup.procs; cpusetctl create 1.s --exec-host tg036/1 --user {USER}")
+
+    guest.run(f"rmdir {site}")
+    assert (node.cpusets(), guest.glob(f"{node.parent_in('memory')}/1.s")) == (["1.s"], [])
+
+
+@pytest.mark.guests("v2-systemd")
+def test_a_scope_from_before_the_upgrade_gets_the_controller_and_keeps_its_process(node, guest, create):
+    scope = "--scope --unit=cpusetctl.scope --slice=cpusetctl.slice -p Delegate=cpuset -p MemoryAccounting=no"
+    guest.run("systemctl stop cpusetctl.scope cpusetctl.slice; systemctl reset-failed", check=False)
+    holder = guest.spawn(f"exec systemd-run {scope} sleep infinity")
+    wait_for("the scope", lambda: guest.read(f"/proc/{holder}/comm") == "sleep\n")
+    assert "memory" not in guest.read(f"{guest.kind.root}/cgroup.controllers")
+
+    create(1, "--mem 40mb")
+    guest.run("systemctl daemon-reload")
+
+    assert node.memory_limit("1.s") == 40
+    assert in_job(node, 1, touch(60)).status != 0
+    assert guest.run("systemctl is-active cpusetctl.scope").stdout == "active\n"
+    assert guest.read(f"/proc/{holder}/comm") == "sleep\n"
+
+
+@pytest.mark.guests("v2-systemd")
+def test_no_limit_is_set_where_systemd_would_kill_all_jobs_for_one(node, guest, create):
+    scope = "--scope --unit=cpusetctl.scope --slice=cpusetctl.slice -p Delegate=yes -p OOMPolicy=stop"
+    guest.run("systemctl stop cpusetctl.scope", check=False)
+    holder = guest.spawn(f"exec systemd-run {scope} sleep infinity")
+    wait_for("the scope", lambda: guest.read(f"/proc/{holder}/comm") == "sleep\n")
+    try:
+        create(1, "--mem 40mb")
+        assert node.memory_limit("1.s") is None and "so no limit is set" in guest.syslog()
+        assert "upgrade systemd" in faults(node)["memory limits"]
+    finally:
+        guest.run("systemctl stop cpusetctl.scope")

@@ -1,0 +1,38 @@
+"""The memory limits of test_limits.py under OpenPBS, and what differs there."""
+
+import pytest
+
+from harness.guest import wait_for
+from test_limits import (  # noqa: F401
+    limited,
+    test_a_full_host_is_told_with_limits_off,
+    test_a_job_from_before_the_setting_runs_on_without_a_limit,
+    test_a_job_over_its_limit_dies_alone_and_its_owner_is_told,
+    test_audit_finds_a_wrong_limit_and_reconcile_never_goes_below_what_is_used,
+    test_tasks_on_a_sister_and_logins_count_against_that_hosts_share,
+)
+from test_limits_by_hand import swap  # noqa: F401
+
+pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+
+
+def test_chunks_add_up_and_vmem_that_the_scheduler_ignores_gives_swap(cluster, swap):  # noqa: F811
+    node = cluster.first
+    node.configure(limit_memory=True)
+    job = cluster.start("tg036:ppn=1:mem=30mb:vmem=100mb+tg036:ppn=1:mem=20mb:vmem=100mb")
+
+    assert node.memory_limit(job.id) == 50
+    assert job.task("dd if=/dev/zero of=/dev/null bs=80M count=1 status=none; echo $?") == "0\n"
+    node.cpusetctl("audit")
+
+
+def test_a_job_that_releases_a_vnode_gives_back_its_memory(cluster):
+    node = cluster.sister
+    node.configure(limit_memory=True)
+    with cluster.numa_vnodes(node):
+        job = cluster.start("tg036:ppn=1+tg037[0]:ppn=1:vmem=100mb+tg037[1]:ppn=1:vmem=200mb")
+        assert node.memory_limit(job.id) == 300
+
+        cluster.client(f"pbs_release_nodes -j {job.id} 'tg037[0]'")
+
+        wait_for("the limit to follow", lambda: node.memory_limit(job.id) == 200)
