@@ -51,7 +51,8 @@ install: all
 	umask 022 && $(MAIN) manuals $(SHARE)
 	install -D -m 644 -t $(UNITS) hooks/node/cpusetctl-reconcile.*
 	sed -i 's|@BINDIR@|$(PREFIX)/bin|' $(UNITS)/cpusetctl-reconcile.service
-	install -D -m 644 -t $(SHARE)/doc/cpusetctl README.md LICENSE hooks/node/cpusetctl.toml hooks/node/alerts.yml
+	install -D -m 644 -t $(SHARE)/doc/cpusetctl README.md LICENSE hooks/node/cpusetctl.toml hooks/node/alerts.yml \
+	    hooks/node/logrotate
 	install -D -m 644 -t $(SHARE)/doc/cpusetctl/docs docs/*.md
 
 stage:
@@ -61,12 +62,13 @@ package-tree:
 	rm -rf $(TREE)
 	umask 022 && $(MAKE) install LINK=static DESTDIR=$(TREE) PREFIX=/usr
 	install -D -m 644 -t $(TREE)/etc hooks/node/cpusetctl.toml
+	install -D -m 644 hooks/node/logrotate $(TREE)/etc/logrotate.d/cpusetctl
 	gzip -9n $(TREE)/usr/share/man/man1/*
 
 deb: package-tree
 	rm -rf $(TREE).deb && cp -a $(TREE) $(TREE).deb
 	install -D -m 755 hooks/packaging/before-removal $(TREE).deb/DEBIAN/prerm
-	echo /etc/cpusetctl.toml > $(TREE).deb/DEBIAN/conffiles
+	printf '%s\n' /etc/cpusetctl.toml /etc/logrotate.d/cpusetctl > $(TREE).deb/DEBIAN/conffiles
 	sed "s/@VERSION@/$(VERSION)/; s/@ARCHITECTURE@/$$(dpkg --print-architecture)/" hooks/packaging/control \
 	    > $(TREE).deb/DEBIAN/control
 	dpkg-deb --root-owner-group -Zgzip --build $(TREE).deb target
@@ -107,6 +109,7 @@ bench: stage test-tools
 	@.ci/debian-packages cgroup-tools cpuset time
 	$(STATIC_FLAGS) $(CARGO) bench $(FOR_STATIC) --bench placement
 	$(PYTHON) tests/bench/scale.py $(MAIN)
+	$(PYTHON) tests/bench/history.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
 	$(PYTHON) vm-tests/bench_start.py target/floor
 

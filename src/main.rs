@@ -5,6 +5,7 @@ mod audit;
 mod cgroup;
 mod cli;
 mod doctor;
+mod history;
 mod lifecycle;
 mod machine;
 mod openpbs;

@@ -15,14 +15,18 @@ pub fn decode(bytes: impl Read) -> impl Read {
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
-        let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if character.is_control() || reorders {
+        if acts_on_a_terminal(character) {
             safe.extend(character.escape_default());
         } else {
             safe.push(character);
         }
     }
     safe
+}
+
+fn acts_on_a_terminal(character: char) -> bool {
+    let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    character.is_control() || reorders
 }
 
 const CURE: &str = "\n  mend it with: ";
@@ -61,6 +65,30 @@ pub fn size(bytes: u64) -> String {
         }
         count => format!("{count}{unit}"),
     }
+}
+
+/// As PBS spells it: `01:58:00`.
+pub fn duration(seconds: f64) -> String {
+    let whole = seconds.round() as u64;
+    format!(
+        "{:02}:{:02}:{:02}",
+        whole / 3600,
+        whole / 60 % 60,
+        whole % 60
+    )
+}
+
+/// On one line. JSON allows DEL and the C1 controls, on which a terminal acts.
+pub fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
+    let plain = serde_json::to_string(value)?;
+    if !plain.contains(acts_on_a_terminal) {
+        return Ok(plain);
+    }
+    let spelled = |character: char| match acts_on_a_terminal(character) {
+        true => format!("\\u{:04x}", character as u32),
+        false => character.to_string(),
+    };
+    Ok(plain.chars().map(spelled).collect())
 }
 
 /// One word for `sh`.

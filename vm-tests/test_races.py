@@ -100,6 +100,9 @@ def test_destroy_can_be_run_again_after_any_system_call(node, guest, fault):
         assert result.status != 0 or leftovers(node) == [], call
         guest.run(DESTROY)
         assert (leftovers(node), guest.processes()) == ([], {}), call
+    # Only a failure on the history itself costs a line.
+    lost = 1 + len(calls) - len(node.history())
+    assert lost == 0 if fault == "signal=KILL" else 0 < lost <= 2
     # How many rounds of killing it takes varies, so a few of the calls never come. Nor does
     # a record that can't be marked as ending fail the end.
     assert reached > len(calls) / 2 and failures > reached / 2

@@ -1,4 +1,4 @@
-"""OpenPBS's hook for cpusetctl. It decides nothing: it passes each event on, and the answer back.
+"""OpenPBS's hook for cpusetctl. It passes each event on, and the answer back.
 
 It runs on Python 3.6, in a new process for each event. So it imports nothing that OpenPBS hasn't
 loaded already; `subprocess` alone would take longer than cpusetctl does.
@@ -10,7 +10,7 @@ import pbs
 
 MYPY = False
 if MYPY:
-    from typing import List, Tuple
+    from typing import Dict, List, Optional, Tuple
 
 # `cpusetctl setup` fills this in.
 COMMAND = ["@CPUSETCTL@"]
@@ -22,30 +22,39 @@ EVENTS = {
     pbs.EXECJOB_POSTSUSPEND: "suspend",
     pbs.EXECJOB_PRERESUME: "resume",
     pbs.EXECJOB_RESIZE: "resize",
+    pbs.EXECJOB_EPILOGUE: "epilogue",
     pbs.EXECJOB_END: "end",
     pbs.EXECJOB_ABORT: "abort",
     pbs.EXECHOST_PERIODIC: "periodic",
 }
 
 
-def run(arguments: "List[str]", select: str) -> "Tuple[bool, str]":
-    """Whether it succeeded, and all that it printed."""
+def run(arguments: "List[str]", variables: "Dict[str, str]") -> "Tuple[bool, str, str]":
+    """Whether it succeeded, its answer, and its message."""
     # A node of an earlier release would refuse a new flag, and ignores a variable.
-    environment = {"PATH": "/usr/bin:/bin", "CPUSETCTL_SELECT": select}
-    environment.update(CPUSETCTL_HOOK_SETS_STATE="1", CPUSETCTL_HOOK_TELLS_OWNER="1")
-    reader, writer = os.pipe()
+    environment = {"PATH": "/usr/bin:/bin", "CPUSETCTL_HOOK_SETS_STATE": "1", **variables}
+    environment["CPUSETCTL_HOOK_TELLS_OWNER"] = "1"
+    pipes = [os.pipe(), os.pipe()]
     pid = os.fork()
     if pid == 0:
         try:
-            os.dup2(writer, 1)
-            os.dup2(writer, 2)
+            os.dup2(pipes[0][1], 1)
+            os.dup2(pipes[1][1], 2)
             os.execve(COMMAND[0], COMMAND + arguments, environment)
         finally:
             os._exit(127)
-    os.close(writer)
-    with open(reader, "rb") as pipe:
-        output = pipe.read().decode("utf-8", "replace")
-    return os.waitpid(pid, 0)[1] == 0, output
+    texts = []
+    # The message is a few lines, which wait in their pipe.
+    for reader, writer in pipes:
+        os.close(writer)
+        with open(reader, "rb") as pipe:
+            texts.append(pipe.read().decode("utf-8", "replace"))
+    return os.waitpid(pid, 0)[1] == 0, texts[0], texts[1]
+
+
+def variables(job: "pbs.Job") -> "Dict[str, str]":
+    texts = {"SELECT": job.schedselect, "JOB_NAME": job.Job_Name, "QUEUE": job.queue}
+    return {f"CPUSETCTL_{key}": str(text) for key, text in texts.items() if text is not None}
 
 
 def describe(event: "pbs.Event", name: str) -> "List[str]":
@@ -73,62 +82,122 @@ def set_state(event: "pbs.Event", verb: str, name: str, comment: str) -> None:
     vnode.comment = comment or None
 
 
-def tell_owner(job: "pbs.Job", text: str) -> None:
-    """The output has been delivered by now. Its path is the user's, so the user opens it."""
+def open_output(job: "pbs.Job", is_errors: bool, is_delivered: bool) -> "Optional[int]":
+    """The job's output or its errors, for appending. The path is the user's, so the user opens it."""
     import pwd
 
-    is_joined = str(job.Join_Path) == "eo"
-    path = str(job.Error_Path if is_joined else job.Output_Path).partition(":")[2]
+    is_errors = {"oe": False, "eo": True}.get(str(job.Join_Path), is_errors)
+    if is_delivered:
+        path = str(job.Error_Path if is_errors else job.Output_Path).partition(":")[2]
+    else:
+        path = str(job.stderr_file() if is_errors else job.stdout_file())
+    uid, gid, groups = os.geteuid(), os.getegid(), os.getgroups()
+    try:
+        user = pwd.getpwnam(str(job.euser))
+        os.initgroups(user.pw_name, user.pw_gid)
+        os.setegid(user.pw_gid)
+        os.seteuid(user.pw_uid)
+        if os.path.isdir(path):
+            path = os.path.join(path, job.id + (".ER" if is_errors else ".OU"))
+        if os.path.isfile(path) and os.stat(path).st_uid == user.pw_uid:
+            return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
+    except (KeyError, OSError):
+        pass
+    finally:
+        os.seteuid(uid)
+        os.setegid(gid)
+        os.setgroups(groups)
+    return None
+
+
+def read(path: str) -> str:
+    with open(path, errors="replace") as file:
+        return file.read()
+
+
+def run_sites_epilogue(job: "pbs.Job") -> None:
+    """As the mom would, if no hook had the epilogue event."""
+    import pwd
+
+    private = (pbs.pbs_conf.get("PBS_MOM_HOME") or pbs.pbs_conf["PBS_HOME"]) + "/mom_priv"
+    script = f"{private}/epilogue"
+    if not job.in_ms_mom() or not os.path.isfile(script):
+        return
+    hooks = [read(f"{private}/hooks/{name}") for name in os.listdir(f"{private}/hooks") if name[-3:] == ".HK"]
+    # With another such hook, the mom didn't run it before either, or that hook runs it.
+    if sum("execjob_epilogue" in hook and "enabled=false" not in hook for hook in hooks) > 1:
+        return
+    if os.stat(script).st_uid != 0 or os.stat(script).st_mode & 0o522 != 0o500:
+        pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: {script} is not run, since it has the wrong owner or mode")
+        return
+    config = read(f"{private}/config").splitlines() if os.path.exists(f"{private}/config") else []
+    alarms = ["30"] + [line.split()[-1] for line in config if line.split()[:1] == ["$prologalarm"]]
+    facts = [job.id, job.euser, job.egroup, job.Job_Name, job.session_id or 0, job.Resource_List]
+    facts += [job.resources_used, job.queue, job.Account_Name or "null", job.Exit_status or 0]
+    outputs = [open_output(job, is_errors, False) for is_errors in (False, True)]
     pid = os.fork()
     if pid == 0:
         try:
-            user = pwd.getpwnam(str(job.euser))
-            os.initgroups(user.pw_name, user.pw_gid)
-            os.setgid(user.pw_gid)
-            os.setuid(user.pw_uid)
-            if os.path.isdir(path):
-                path = os.path.join(path, job.id + (".ER" if is_joined else ".OU"))
-            if os.path.isfile(path) and os.stat(path).st_uid == user.pw_uid:
-                os.write(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK), text.encode())
+            for number, output in enumerate([None, *outputs]):
+                os.dup2(os.open(os.devnull, os.O_RDWR) if output is None else output, number)
+            home = job.jobdir or pwd.getpwnam(str(job.euser)).pw_dir
+            os.chdir(str(home) if os.access(str(home), os.X_OK) else "/")
+            os.environ["PBS_JOBDIR"] = str(home)
+            os.execv("/usr/bin/timeout", ["timeout", "-s", "KILL", alarms[-1], script, *map(str, facts)])
         finally:
-            os._exit(0)
+            os._exit(127)
     os.waitpid(pid, 0)
+
+
+def apply(event: "pbs.Event", name: str, node: str, answer: str, succeeded: bool) -> None:
+    for_owner = ""
+    for line in answer.splitlines():
+        target, resource, value = line.split(" ", 2)
+        if target in ("offline", "online", "comment"):
+            set_state(event, target, resource, value)
+        elif target == "tell":
+            for_owner += f"{resource} {value}\n"
+        elif succeeded and target == "node":
+            event.vnode_list[node].resources_available[resource] = value
+        elif succeeded:
+            job = event.job_list[target] if name == "periodic" else event.job
+            convert = {"cput": pbs.duration, "mem": pbs.size, "vmem": pbs.size}.get(resource, str)
+            job.resources_used[resource] = convert(value)
+    output = open_output(event.job, False, name != "epilogue") if for_owner else None
+    if output is not None:
+        os.write(output, for_owner.encode())
+
+
+def pass_on(event: "pbs.Event", name: str) -> None:
+    # Every mom gets the hook, and has to run jobs whether or not it has the program.
+    if not os.path.exists(COMMAND[0]):
+        pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: there is no {COMMAND[0]}, so jobs are not confined here")
+        return
+    node = pbs.get_local_nodename()
+    arguments = ["hook", name, f"--node={node}", *describe(event, name)]
+    is_placed = name in ("begin", "resume", "resize")
+    succeeded, answer, message = run(arguments, variables(event.job) if is_placed else {})
+    apply(event, name, node, answer, succeeded)
+    if not succeeded and name != "epilogue":
+        # The mom deletes a job whose script's launch is rejected. A later task's failure is that task's.
+        if name == "launch" and event.job.in_ms_mom() and event.job.substate != pbs.JOB_SUBSTATE_RUNNING:
+            event.job.rerun()
+        event.reject(" ".join(message.split()) or "cpusetctl was killed, or can't be run")
 
 
 def main() -> None:
     event = pbs.event()
     # Once an admin has set `freq`, the server runs the hook too, with an event that it never asked for.
-    if event.type not in EVENTS:
-        return
-    name, node = EVENTS[event.type], pbs.get_local_nodename()
-    # Every mom gets the hook, and has to run jobs whether or not it has the program.
-    if not os.path.exists(COMMAND[0]):
-        pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: there is no {COMMAND[0]}, so jobs are not confined here")
-        return
-    select = str(event.job.schedselect) if name in ("begin", "resume", "resize") else ""
-    succeeded, output = run(["hook", name, f"--node={node}", *describe(event, name)], select)
-    lines, for_owner = [], ""
-    for line in output.splitlines():
-        if line.startswith(("offline ", "online ", "comment ")):
-            set_state(event, *line.split(" ", 2))
-        elif line.startswith("tell "):
-            for_owner += line[len("tell ") :] + "\n"
-        else:
-            lines.append(line)
-    if for_owner:
-        tell_owner(event.job, for_owner)
-    if not succeeded:
-        # The mom deletes a job whose script's launch is rejected. A later task's failure is that task's.
-        if name == "launch" and event.job.in_ms_mom() and event.job.substate != pbs.JOB_SUBSTATE_RUNNING:
-            event.job.rerun()
-        event.reject(" ".join(" ".join(lines).split()) or "cpusetctl was killed, or can't be run")
-    for line in lines:
-        target, resource, value = line.split(" ", 2)
-        if target == "node":
-            event.vnode_list[node].resources_available[resource] = value
-        else:
-            job = event.job_list[target] if name == "periodic" else event.job
-            job.resources_used[resource] = value
+    name = EVENTS.get(event.type)
+    if name == "epilogue":
+        # A failure here would delete a job that is being requeued.
+        for step in lambda: pass_on(event, "epilogue"), lambda: run_sites_epilogue(event.job):
+            try:
+                step()
+            except Exception as error:
+                pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: in the epilogue: {error!r}")
+    elif name:
+        pass_on(event, name)
 
 
 main()

@@ -22,6 +22,7 @@ cp -a %{tree}/. %{buildroot}
 %files
 %defattr(-,root,root,-)
 %config(noreplace) /etc/cpusetctl.toml
+%config(noreplace) /etc/logrotate.d/cpusetctl
 /usr/bin/cpusetctl
 %dir /usr/libexec/cpusetctl
 /usr/libexec/cpusetctl/cpusetctl-starter

@@ -4,6 +4,7 @@ mod compare;
 mod finding;
 mod kernel;
 mod overlap;
+pub mod room;
 mod roster;
 pub mod usage;
 

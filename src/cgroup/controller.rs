@@ -7,7 +7,7 @@ use cgroups_rs::fs::hierarchies::mountinfo_self;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cgroup, Version,
+    Cgroup, Version, cpu,
     hierarchy::{ROOT_ONLY_FILE, V2_MOUNT},
     memory,
 };
@@ -17,14 +17,16 @@ use crate::sys::process;
 #[serde(rename_all = "lowercase")]
 pub enum Controller {
     Memory,
+    Cpuacct,
 }
 
 impl Controller {
-    pub const ALL: [Self; 1] = [Self::Memory];
+    pub const ALL: [Self; 2] = [Self::Memory, Self::Cpuacct];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Memory => "memory",
+            Self::Cpuacct => "cpuacct",
         }
     }
 
@@ -32,6 +34,7 @@ impl Controller {
     pub fn v1_file(self) -> &'static str {
         match self {
             Self::Memory => "memory.limit_in_bytes",
+            Self::Cpuacct => "cpuacct.usage",
         }
     }
 
@@ -45,6 +48,7 @@ impl Controller {
         let own = Cgroup::new(Version::V1, &cgroup.address.mount, path);
         match self {
             Self::Memory => memory::is_under_a_limit(&own),
+            Self::Cpuacct => cpu::has_a_quota(&own),
         }
     }
 

@@ -135,14 +135,15 @@ impl Hierarchy {
     /// `prepare`.
     pub fn offers(&self, parent: &Cgroup, controller: Controller) -> Result<bool> {
         match self.version {
+            Version::V2 if controller != Controller::Memory => Ok(true),
             Version::V2 => parent.lists(SUBTREE_CONTROL, controller.name()),
             _ => Ok(self.beside(parent, controller).is_some()),
         }
     }
 
-    /// Whether the kernel has it in this hierarchy, or on v1 in any.
-    pub fn has(&self, controller: Controller) -> Result<bool> {
-        let root = self.cpuset("/");
+    /// Whether the kernel has that controller in this hierarchy, or on v1 in any.
+    pub fn has_memory(&self) -> Result<bool> {
+        let (root, controller) = (self.cpuset("/"), Controller::Memory);
         match self.version {
             Version::V2 => root.lists("cgroup.controllers", controller.name()),
             _ => self.offers(&root, controller),

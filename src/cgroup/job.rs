@@ -3,14 +3,14 @@
 //! On v2 a job has one directory. On v1 it has one for each controller in use, all under the
 //! same path.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 
 use super::{
-    Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, members::USUAL_EXIT_TIME,
-    memory,
+    Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, cpu,
+    members::USUAL_EXIT_TIME, memory,
 };
 use crate::{
     sets::{Cpus, Mems},
@@ -29,6 +29,13 @@ pub struct Limits {
     pub mems: Mems,
     /// `None` leaves whatever limit the cgroup has, which is then not ours.
     pub memory: Option<MemoryLimit>,
+}
+
+/// What a job has used so far. `None` is what the kernel doesn't tell.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    pub cpu_time: Option<Duration>,
+    pub memory: MemoryUsage,
 }
 
 #[derive(Clone, Debug)]
@@ -131,6 +138,18 @@ impl JobCgroup {
         self.of(Controller::Memory)
             .as_ref()
             .map_or(Ok(MemoryUsage::default()), memory::usage)
+    }
+
+    pub fn cpu_time(&self) -> Result<Option<Duration>> {
+        self.of(Controller::Cpuacct)
+            .as_ref()
+            .map_or(Ok(None), cpu::time)
+    }
+
+    /// How `used` bytes are spread over the memory nodes. Empty if the kernel doesn't tell.
+    pub fn memory_by_node(&self, used: u64) -> Result<BTreeMap<u32, u64>> {
+        let cgroup = self.of(Controller::Memory);
+        cgroup.map_or(Ok(BTreeMap::new()), |cgroup| memory::by_node(&cgroup, used))
     }
 
     /// Processes that are in its cpuset, but that v1 has in another memory cgroup.

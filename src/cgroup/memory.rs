@@ -1,6 +1,6 @@
 //! The memory controller: a cgroup's limit, and what it has used.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,10 @@ pub struct MemoryUsage {
     pub used: Option<u64>,
     /// With the page cache.
     pub peak: Option<u64>,
+    /// The page cache now.
+    pub cache: Option<u64>,
+    /// The most that was in swap; or what is there now, on v2 before Linux 6.5.
+    pub swap_peak: Option<u64>,
     /// The part of `used` that is files in tmpfs and shared memory, which can outlive a job.
     pub shared: Option<u64>,
     /// Processes that were killed for any lack of memory.
@@ -168,14 +172,50 @@ pub fn usage(cgroup: &Cgroup) -> Result<MemoryUsage> {
         _ => ("memory.max_usage_in_bytes", "memory.oom_control", "rss"),
     };
     let (stat, events) = (Stat::read(cgroup)?, cgroup.read(events)?);
-    let shared = stat.get("shmem");
+    let (shared, peak) = (stat.get("shmem"), cgroup.read_number(peak)?);
+    let swap_peak = if cgroup.version != Version::V2 {
+        let both = cgroup.read_number("memory.memsw.max_usage_in_bytes")?;
+        both.zip(peak).map(|(both, peak)| both.saturating_sub(peak))
+    } else if let Some(bytes) = cgroup.read_number("memory.swap.peak")? {
+        Some(bytes)
+    } else {
+        cgroup.read_number("memory.swap.current")?
+    };
     Ok(MemoryUsage {
         used: stat.get(anonymous).map(|bytes| bytes + shared.unwrap_or(0)),
-        peak: cgroup.read_number(peak)?,
+        peak,
+        cache: stat.cache(),
+        swap_peak,
         shared,
         oom_kills: counter(&events, "oom_kill"),
         has_met_its_limit: counter(&events, "oom").map(|count| count > 0),
     })
+}
+
+/// v1 counts pages and v2 bytes, so the figures serve as the weights of `used`.
+pub(super) fn by_node(cgroup: &Cgroup, used: u64) -> Result<BTreeMap<u32, u64>> {
+    Ok(spread(&cgroup.read("memory.numa_stat")?, used))
+}
+
+fn spread(numa_stat: &str, used: u64) -> BTreeMap<u32, u64> {
+    let mut weights = BTreeMap::<u32, u128>::new();
+    for line in numa_stat.lines() {
+        if let Some("anon" | "shmem" | "hierarchical_anon") = line.split([' ', '=']).next()
+            && !line.starts_with("anon=")
+        {
+            for (node, amount) in line
+                .split(" N")
+                .filter_map(|field| field.trim().split_once('='))
+            {
+                if let (Ok(node), Ok(amount @ 1..)) = (node.parse(), amount.parse::<u128>()) {
+                    *weights.entry(node).or_default() += amount;
+                }
+            }
+        }
+    }
+    let total: u128 = weights.values().sum();
+    let share = |(node, weight)| (node, (u128::from(used) * weight / total) as u64);
+    weights.into_iter().map(share).collect()
 }
 
 /// On v1: whether it or a cgroup above it has a limit.
@@ -226,6 +266,17 @@ impl Stat {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn memory_is_spread_over_its_nodes_from_either_versions_figures() {
+        let v1 =
+            "anon=9 N0=9 N8=0\nhierarchical_file=7 N0=7 N8=0\nhierarchical_anon=4 N0=1 N1=0 N8=3\n";
+        let v2 = "anon N0=4096 N8=4096\nfile N0=99999 N8=8192\nshmem N0=0 N8=8192\nanon_thp N0=5\n";
+        for text in [v1, v2] {
+            assert_eq!(spread(text, 400), [(0, 100), (8, 300)].into());
+        }
+        assert!(spread("", 400).is_empty());
+    }
 
     #[test]
     fn a_limit_is_met_to_the_page_and_with_its_swap_where_that_is_counted() {

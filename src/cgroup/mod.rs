@@ -2,6 +2,7 @@
 //! cgroupfs.
 
 mod controller;
+mod cpu;
 mod cpuset;
 mod directory;
 mod hierarchy;
@@ -14,5 +15,5 @@ pub use controller::Controller;
 pub use cpuset::CpusAndMems;
 pub use directory::Cgroup;
 pub use hierarchy::{Hierarchy, Version};
-pub use job::{JobCgroup, Limits};
+pub use job::{JobCgroup, Limits, Usage};
 pub use memory::{MemoryLimit, MemoryUsage};

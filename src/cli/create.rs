@@ -12,6 +12,7 @@ use crate::{
     pbs::{Job, JobId, Share, parse_size},
     placement::Mode,
     problem::ErrorKind,
+    store::Description,
     sys::privilege,
     torque::{
         allocation::{self, Allocation, Source},
@@ -90,6 +91,7 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
         user: args.user.clone(),
         uid,
         host: host.name,
+        description: Description::new("", "", "", grant.stated_memory()),
         grant,
         reason: Reason::ByHand,
     };

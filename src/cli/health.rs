@@ -4,9 +4,13 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{Call, Outcome, moms::AnyMom, output};
-use crate::lifecycle::{
-    Jobs,
-    health::{self, Health},
+use crate::{
+    lifecycle::{
+        Jobs,
+        health::{self, Health},
+        memory::samples,
+    },
+    sys::privilege,
 };
 
 #[derive(clap::Args)]
@@ -20,6 +24,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let fault = match call.settings_for_a_start() {
         Ok(settings) => {
             let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
+            // The mom calls this every minute or so, and nothing else as often.
+            if privilege::is_root() {
+                let _ = samples::take(&jobs);
+            }
             Health::within(health::TIME_LIMIT, &jobs, mom.get(), &settings).fault()
         }
         Err(_) => Some(health::INVALID_SETTINGS.to_owned()),

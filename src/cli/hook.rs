@@ -62,6 +62,8 @@ fn answer(call: &Call, args: Args) -> Result<()> {
         event: args.event,
         ids: &args.jobs,
         user: &args.user,
+        name: call.inherited.job_name.as_deref().unwrap_or(""),
+        queue: call.inherited.queue.as_deref().unwrap_or(""),
         vnodes: Vnodes {
             exec_vnode: args.exec_vnode,
             place: args.place,

@@ -1,7 +1,7 @@
 //! `cpusetctl metrics`: this node in Prometheus's text format. No label holds anything that a user
 //! wrote.
 
-use std::path::PathBuf;
+use std::{fmt::Display, path::PathBuf};
 
 use anyhow::Result;
 use nix::sys::stat::{Mode, umask};
@@ -9,9 +9,10 @@ use nix::sys::stat::{Mode, umask};
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
     audit::{Finding, Kind},
+    cgroup::{MemoryLimit, Usage},
     lifecycle::{Jobs, reconcile::inspect},
     machine::{self, Machine},
-    pbs::report::Report,
+    pbs::{JobId, report::Report},
     problem::ErrorKind,
     sets::Cpus,
     sys::files,
@@ -47,13 +48,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         &held,
         findings.as_deref(),
     );
-    let mut oom_kills = jobs.store.oom_kills();
+    let mut used = Vec::new();
     for job in &local {
-        oom_kills += job.read_memory_usage()?.oom_kills.unwrap_or(0);
+        used.push((&job.id, job.read_usage()?, job.read_limits()?.memory));
     }
-    text += &format!(
-        "# HELP cpusetctl_oom_kills_total Processes of jobs that the kernel has killed for memory.\n# TYPE cpusetctl_oom_kills_total counter\ncpusetctl_oom_kills_total {oom_kills}\n"
-    );
+    text += &usage_exposition(&used, jobs.store.oom_kills());
     // node_exporter runs as another user.
     umask(Mode::from_bits_truncate(0o022));
     match args.output {
@@ -77,12 +76,7 @@ fn exposition(
 ) -> String {
     let mut text = String::new();
     let mut gauge = |name: &str, help: &str, samples: Vec<(String, usize)>| {
-        text += &format!("# HELP cpusetctl_{name} {help}\n# TYPE cpusetctl_{name} gauge\n");
-        text.extend(
-            samples
-                .iter()
-                .map(|(labels, value)| format!("cpusetctl_{name}{labels} {value}\n")),
-        );
+        text += &metric(name, help, samples)
     };
     let jobs: Vec<_> = report
         .jobs
@@ -160,6 +154,73 @@ fn exposition(
             Kind::ALL.map(sample).into(),
         );
     }
+    text
+}
+
+/// A figure that is unknown has no sample. `earlier_kills` are those of the jobs that have ended.
+fn usage_exposition(jobs: &[(&JobId, Usage, Option<MemoryLimit>)], earlier_kills: u64) -> String {
+    let by_job = |name, help, figure: fn(&Usage, &Option<MemoryLimit>) -> Option<u64>| {
+        let sample = |(id, usage, limit): &(_, _, _)| {
+            Some((format!("{{jobid=\"{id}\"}}"), figure(usage, limit)?))
+        };
+        metric(name, help, jobs.iter().filter_map(sample))
+    };
+    let cpu_times = jobs.iter().filter_map(|(id, usage, _)| {
+        Some((format!("{{jobid=\"{id}\"}}"), usage.cpu_time?.as_secs_f64()))
+    });
+    let kills = earlier_kills
+        + jobs
+            .iter()
+            .filter_map(|(_, usage, _)| usage.memory.oom_kills)
+            .sum::<u64>();
+    [
+        metric("job_cpu_seconds_total", "CPU time of each job.", cpu_times),
+        by_job(
+            "job_memory_bytes",
+            "Memory that each job uses, without page cache.",
+            |usage, _| usage.memory.used,
+        ),
+        by_job(
+            "job_memory_peak_bytes",
+            "The most memory that each job has had, with page cache.",
+            |usage, _| usage.memory.peak,
+        ),
+        by_job(
+            "job_memory_limit_bytes",
+            "The memory limit of each job.",
+            |_, limit| limit.map(|limit| limit.bytes),
+        ),
+        by_job(
+            "job_oom_kills_total",
+            "Processes of each job that the kernel has killed for memory.",
+            |usage, _| usage.memory.oom_kills,
+        ),
+        metric(
+            "oom_kills_total",
+            "The same for all jobs since boot.",
+            [(String::new(), kills)],
+        ),
+    ]
+    .concat()
+}
+
+/// Each sample is its labels and its value. Only a counter's name ends with `_total`.
+fn metric(
+    name: &str,
+    help: &str,
+    samples: impl IntoIterator<Item = (String, impl Display)>,
+) -> String {
+    let kind = if name.ends_with("_total") {
+        "counter"
+    } else {
+        "gauge"
+    };
+    let mut text = format!("# HELP cpusetctl_{name} {help}\n# TYPE cpusetctl_{name} {kind}\n");
+    text.extend(
+        samples
+            .into_iter()
+            .map(|(labels, value)| format!("cpusetctl_{name}{labels} {value}\n")),
+    );
     text
 }
 

@@ -9,10 +9,12 @@ mod doctor;
 mod enter;
 mod epilogue;
 mod health;
+mod history;
 mod hook;
 mod manuals;
 mod metrics;
 mod moms;
+mod nodes;
 mod output;
 mod picture;
 mod plan;
@@ -72,12 +74,16 @@ struct Global {
 enum Command {
     /// Wire the hooks into pbs_mom, or take them out again
     Setup(setup::Args),
-    /// Show this node's jobs: slots, what the server shows, and what the kernel does
+    /// Show this node's jobs: slots, what the server shows, what the kernel does, and what they use
     Show(show::Args),
     /// Compare the server with the kernel: on this node, on all, or from saved output
     Audit(audit::Args),
     /// Count the CPUs that jobs asked for, were granted, and keep from others
     Usage(usage::Args),
+    /// List the runs that have ended, with what they used
+    History(history::Args),
+    /// Draw the cluster: each node's slots, and where there is room
+    Nodes(nodes::Args),
     /// Check this node, and say how to mend each fault
     Doctor(doctor::Args),
     /// Repair what audit finds on this node
@@ -183,6 +189,8 @@ fn run(
             | Command::Manuals(_)
             | Command::Audit(_)
             | Command::Usage(_)
+            | Command::History(_)
+            | Command::Nodes(_)
             | Command::Doctor(_)
             | Command::Plan(_)
             | Command::Report
@@ -228,6 +236,8 @@ fn run(
         Command::Show(args) => show::run(&call, args),
         Command::Audit(args) => audit::run(&call, args),
         Command::Usage(args) => usage::run(&call, args),
+        Command::History(args) => history::run(args),
+        Command::Nodes(args) => nodes::run(&call, args),
         Command::Doctor(args) => doctor::run(&call, args),
         Command::Plan(args) => plan::run(&call, args),
         Command::Create(args) => create::run(&call, args),

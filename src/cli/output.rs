@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use tabwriter::TabWriter;
 
-use crate::text::printable;
+use crate::text::{self, printable};
 
 /// A reader that has seen enough, such as `head`, is no error.
 pub fn print(text: &str) -> Result<()> {
@@ -31,16 +31,7 @@ pub fn json(body: &impl Serialize) -> Result<()> {
         #[serde(flatten)]
         body: &'a T,
     }
-    let mut text = String::new();
-    for character in serde_json::to_string(&Versioned { version: 1, body })?.chars() {
-        // JSON allows DEL and the C1 controls, on which a terminal acts.
-        if character.is_control() {
-            text += &format!("\\u{:04x}", character as u32);
-        } else {
-            text.push(character);
-        }
-    }
-    print(&(text + "\n"))
+    print(&(text::json(&Versioned { version: 1, body })? + "\n"))
 }
 
 /// Colour on a terminal, and plain text in a pipe.
@@ -80,6 +71,11 @@ pub fn table(header: &str, rows: impl IntoIterator<Item = Vec<String>>) -> Resul
         .lines()
         .flat_map(|line| [line.trim_end(), "\n"])
         .collect())
+}
+
+/// A cell for a figure that can be unknown.
+pub fn known<T>(figure: Option<T>, spell: impl FnOnce(T) -> String) -> String {
+    figure.map_or("unknown".to_owned(), spell)
 }
 
 /// A cell for something that can be empty.

@@ -1,5 +1,7 @@
 //! Draws a node: a row for each NUMA node, and in it a letter for each CPU that a job holds.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 
 use super::output::{self, ALARM, Ink};
@@ -18,7 +20,14 @@ pub fn mark(ink: Ink, job: usize) -> String {
 }
 
 /// `kept_back` are CPUs that no job can have, apart from those that the machine says are unusable.
-pub fn draw(ink: Ink, machine: &Machine, jobs: &[&Cpus], kept_back: &Cpus) -> Result<String> {
+/// `busy` adds a row of digits: how many tenths of its time each CPU has worked.
+pub fn draw(
+    ink: Ink,
+    machine: &Machine,
+    jobs: &[&Cpus],
+    kept_back: &Cpus,
+    busy: Option<&BTreeMap<u32, f64>>,
+) -> Result<String> {
     let sign = |cpu: u32| {
         let mut holders = (0..jobs.len()).filter(|&job| jobs[job].contains(cpu));
         match (holders.next(), holders.next()) {
@@ -48,6 +57,18 @@ pub fn draw(ink: Ink, machine: &Machine, jobs: &[&Cpus], kept_back: &Cpus) -> Re
                 cpus.iter().map(|&cpu| sign(cpu)).collect(),
                 format!("CPUs {numbers}"),
             ]);
+            if let Some(busy) = busy {
+                let tenths = |cpu| {
+                    ((busy.get(cpu).unwrap_or(&0.0) * 10.0) as u8)
+                        .min(9)
+                        .to_string()
+                };
+                rows.push(vec![
+                    String::new(),
+                    cpus.iter().map(tenths).collect(),
+                    "busy, from 0 to 9".to_owned(),
+                ]);
+            }
         }
     }
     let mut picture = output::table("", rows)?;

@@ -161,7 +161,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             cell(&row.why),
         ]
     });
-    let picture = picture::draw(ink, &machine, &held, &busy.union(&settings.reserved))?;
+    let picture = picture::draw(ink, &machine, &held, &busy.union(&settings.reserved), None)?;
     output::print(&format!(
         "{picture}\n{}",
         output::table("\tSLOTS\tCPUS\tMEMS\tWHY", lines)?

@@ -46,6 +46,8 @@ fn prologue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
         mom: &Torque { home, settings },
         id,
         user: word(1),
+        name: word(3),
+        queue: word(5),
         resources: word(4),
         script,
         node_number: call.inherited.node_number.as_deref(),

@@ -1,16 +1,18 @@
-//! Where `audit` and `usage` get the server's side from.
+//! Where `audit`, `usage` and `nodes` get the server's side from.
 
 use std::{
     fs::File,
     io::{self, BufReader, Read},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::Result;
 
 use super::moms::AnyMom;
-use crate::{problem::ErrorKind, saved::Saved, settings::Settings, sys::Deadline, text};
+use crate::{
+    pbs::server::Listing, problem::ErrorKind, saved::Saved, settings::Settings, sys::Deadline, text,
+};
 
 /// A large server takes its time over a full listing, and no job waits for this one.
 const CLUSTER_TIMEOUTS: u32 = 12;
@@ -25,24 +27,24 @@ pub fn read(paths: &[PathBuf], settings: &Settings) -> Result<&'static mut Saved
     })))
 }
 
+/// With its name for messages. `kind` is what the command takes.
+pub fn open(path: &Path, kind: &str) -> Result<(String, Box<dyn Read>)> {
+    if path == Path::new("-") {
+        return Ok(("standard input".to_owned(), Box::new(io::stdin().lock())));
+    }
+    let file = File::open(path).map_err(|error| {
+        ErrorKind::Input.error(
+            format!("can't read {}: {error}", path.display()),
+            format!("give {kind}, or - for standard input"),
+        )
+    })?;
+    Ok((path.display().to_string(), Box::new(file)))
+}
+
 fn files(paths: &[PathBuf]) -> Result<Saved> {
     let mut saved = Saved::default();
     for path in paths {
-        let (name, input): (_, Box<dyn Read>) = match path.to_str() {
-            Some("-") => ("standard input".to_owned(), Box::new(io::stdin().lock())),
-            _ => {
-                let refuse = |error| {
-                    ErrorKind::Input.error(
-                        format!("can't read {}: {error}", path.display()),
-                        "give a file of saved output, or - for standard input",
-                    )
-                };
-                (
-                    path.display().to_string(),
-                    Box::new(File::open(path).map_err(refuse)?),
-                )
-            }
-        };
+        let (name, input) = open(path, "a file of saved output")?;
         saved.read(
             &name,
             BufReader::with_capacity(1 << 16, text::decode(input)),
@@ -52,13 +54,19 @@ fn files(paths: &[PathBuf]) -> Result<Saved> {
 }
 
 fn cluster(settings: &Settings) -> Result<Saved> {
+    let mut saved = Saved::default();
+    ask(settings, &[Listing::Hosts, Listing::Jobs], &mut saved)?;
+    Ok(saved)
+}
+
+pub fn ask(settings: &Settings, listings: &[Listing], saved: &mut Saved) -> Result<()> {
     let limit: Duration = settings.client_timeout * CLUSTER_TIMEOUTS;
     let server = AnyMom::detect(settings)
         .get()
         .server(Deadline::after(limit));
-    let mut saved = Saved::default();
-    server.list_everything(|command, output| saved.read(command, output))?;
-    Ok(saved)
+    listings.iter().try_for_each(|&listing| {
+        server.list(listing, |command, output| saved.read(command, output))
+    })
 }
 
 /// The lines that tell of records that were left out, and the error that they amount to.

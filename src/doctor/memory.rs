@@ -67,7 +67,7 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
             "set limit_memory = true",
         ),
         None if rules.reserved > 0 => fine(format!("all jobs together get {capacity}")),
-        None if hierarchy.has(Controller::Memory)? => fine("none are asked for"),
+        None if hierarchy.has_memory()? => fine("none are asked for"),
         None => fine("none are asked for, and there is no memory controller to count with"),
     }
 }

@@ -75,7 +75,7 @@ pub(super) fn offer(
 }
 
 pub fn check_has_memory(hierarchy: &Hierarchy) -> Result<()> {
-    if hierarchy.has(Controller::Memory)? {
+    if hierarchy.has_memory()? {
         return Ok(());
     }
     let mount = match hierarchy.version {

@@ -9,7 +9,7 @@ use crate::{
     pbs::{Answer, Host, Job, ServerNode, Shown},
     placement::{Holder, Layout},
     sets::{Cpus, Slots},
-    store::Record,
+    store::{Description, Record},
 };
 
 /// What the job keeps from others: the CPUs of its cgroup, which are `in_kernel` if it has one, and
@@ -60,6 +60,8 @@ pub fn rebuilt_record(job: &Job, host: &Host, limits: Limits, map: &SlotMap, now
         }
     }
     let bytes = job.memory_on(host);
+    record.description = Description::new("", &job.queue, "", bytes);
+    (record.started, record.is_late) = (job.start_time, true);
     let memory = mems.first().filter(|_| bytes > 0).map(|node| (node, bytes));
     record.layout = Layout {
         units: pair_up(&host.slots, &cpus, map),

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::{
-    cgroup::{Controller, JobCgroup, Limits, MemoryUsage},
+    cgroup::{Controller, JobCgroup, Limits, Usage},
     pbs::JobId,
     store::Record,
     sys::process::Pid,
@@ -114,14 +114,19 @@ impl LocalJob {
             .map_or(Ok(Limits::default()), JobCgroup::limits)
     }
 
-    /// Asks the kernel. All is unknown for a job that wasn't counted from its start.
-    pub fn read_memory_usage(&self) -> Result<MemoryUsage> {
-        let is_counted = self
-            .record
-            .as_ref()
-            .is_some_and(|record| record.is_counted_by(Controller::Memory));
-        let cgroup = self.cgroup.as_ref().filter(|_| is_counted);
-        cgroup.map_or(Ok(MemoryUsage::default()), JobCgroup::memory_usage)
+    /// Asks the kernel. What wasn't counted from the job's start is unknown.
+    pub fn read_usage(&self) -> Result<Usage> {
+        let counted_by = |controller| {
+            let is_counted = |record: &Record| record.is_counted_by(controller);
+            self.cgroup
+                .as_ref()
+                .filter(|_| self.record.as_ref().is_none_or(is_counted))
+        };
+        let memory = counted_by(Controller::Memory).map(JobCgroup::memory_usage);
+        Ok(Usage {
+            cpu_time: counted_by(Controller::Cpuacct).map_or(Ok(None), JobCgroup::cpu_time)?,
+            memory: memory.transpose()?.unwrap_or_default(),
+        })
     }
 }
 

@@ -10,6 +10,7 @@ pub mod health;
 mod holding;
 mod job;
 mod jobs;
+pub mod load;
 pub mod memory;
 #[cfg(test)]
 mod model;

@@ -78,6 +78,13 @@ pub struct Grant {
     pub share: Result<Share, UnknownShare>,
 }
 
+impl Grant {
+    /// This host's share of the request in bytes, or 0.
+    pub fn stated_memory(&self) -> u64 {
+        self.share.as_ref().map_or(0, |share| share.resident())
+    }
+}
+
 /// What the numbers in a request's `slots` mean.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Basis {

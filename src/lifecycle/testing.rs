@@ -176,5 +176,6 @@ pub fn request(number: u32, slots: &str, policy: Policy, reason: Reason) -> Star
         host: HOST.into(),
         grant,
         reason,
+        description: Default::default(),
     }
 }

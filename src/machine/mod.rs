@@ -1,5 +1,6 @@
 //! The hardware as a plain value, and which part of it each slot stands for.
 
+pub mod busy;
 pub mod gpu;
 mod hwloc;
 pub mod meminfo;

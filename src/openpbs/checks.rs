@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{
     OpenPbs,
     grant::natural_vnode,
-    setup::{self, EVENTS, HOOK},
+    setup::{self, HOOK},
 };
 use crate::{
     doctor::{Check, Verdict, advice, fault, fine, skipped},
@@ -40,11 +40,19 @@ fn hook(mom: &OpenPbs) -> Result<Verdict> {
             .find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
     };
     if value("enabled") == Some("false")
-        || !EVENTS
+        || !setup::events(mom.settings)
             .split(',')
             .all(|event| value("event").is_some_and(|events| events.contains(event)))
     {
-        return fault("the hook is disabled, or lacks events", CURE);
+        let with = if mom.settings.accounting {
+            ", with accounting = true there too"
+        } else {
+            ""
+        };
+        return fault(
+            "the hook is disabled, or lacks events",
+            format!("{CURE}{with}"),
+        );
     }
     if script.trim() != setup::script(&Programs::find()?, mom.settings)?.trim() {
         return fault(
@@ -56,7 +64,7 @@ fn hook(mom: &OpenPbs) -> Result<Verdict> {
         value("alarm")
             .and_then(|seconds| seconds.parse().ok())
             .unwrap_or(30),
-        setup::alarm(mom.settings),
+        setup::alarm(mom),
     );
     if alarm < needed {
         return fault(

@@ -10,10 +10,10 @@ use crate::{
         start::{self, Reason, StartRequest},
         stop::{self, Cleanup, EndNotice, Outcome},
     },
-    pbs::{JobId, exec_vnode::Vnodes},
+    pbs::{JobId, exec_vnode::Vnodes, same_host},
     placement::{Mode, Request},
     problem::ErrorKind,
-    store::Record,
+    store::{Description, Record},
     sys::{
         Deadline,
         process::{self, Identity, Pid},
@@ -29,6 +29,8 @@ pub struct JobEvent<'a> {
     pub id: &'a JobId,
     pub user: &'a str,
     pub vnodes: &'a Vnodes,
+    pub name: &'a str,
+    pub queue: &'a str,
     pub deadline: Deadline,
 }
 
@@ -116,7 +118,7 @@ impl JobEvent<'_> {
         changed.map(drop)
     }
 
-    /// For both end and abort, of which either, both or neither can come.
+    /// For epilogue, end and abort, of which any or none can come.
     pub fn end(&self) -> Result<Outcome> {
         let Self {
             jobs,
@@ -138,6 +140,13 @@ impl JobEvent<'_> {
         stop::end(jobs, mom, mom.settings, &job, Cleanup::Everything, deadline)
     }
 
+    pub fn is_on_first_node(&self) -> bool {
+        let chunks = self.vnodes.chunks().unwrap_or_default();
+        chunks
+            .first()
+            .is_some_and(|first| same_host(&first.host, &self.jobs.host))
+    }
+
     fn request(&self, reason: Reason) -> Result<StartRequest> {
         let Self {
             jobs,
@@ -146,11 +155,19 @@ impl JobEvent<'_> {
             ..
         } = *self;
         let look_up = || mom.settings.uid_of(self.user, deadline);
+        let grant = grant::grant(mom, self.vnodes, &jobs.host, deadline)?;
+        let request = format!("select={}", self.vnodes.select);
+        let request = if self.vnodes.select.is_empty() {
+            ""
+        } else {
+            &request
+        };
         Ok(StartRequest {
             id: self.id.clone(),
             user: self.user.to_owned(),
             host: jobs.host.clone(),
-            grant: grant::grant(mom, self.vnodes, &jobs.host, deadline)?,
+            description: Description::new(self.name, self.queue, request, grant.stated_memory()),
+            grant,
             uid: deadline.retry(look_up)?,
             reason,
         })

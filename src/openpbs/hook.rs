@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use serde_json::json;
 
 use super::{
-    OpenPbs,
+    OpenPbs, accounting,
     events::JobEvent,
     grant,
     service::{self, Change},
@@ -16,6 +16,7 @@ use crate::{
     lifecycle::{
         Jobs, Mom,
         health::{self, Health},
+        memory::samples,
         reap,
     },
     pbs::{
@@ -36,6 +37,7 @@ pub enum Event {
     Suspend,
     Resume,
     Resize,
+    Epilogue,
     End,
     Abort,
     Periodic,
@@ -49,6 +51,8 @@ pub struct Hook<'a> {
     /// The event's job; for `Periodic`, all of the mom's.
     pub ids: &'a [String],
     pub user: &'a str,
+    pub name: &'a str,
+    pub queue: &'a str,
     pub vnodes: Vnodes,
     /// The process to attach.
     pub pid: Pid,
@@ -92,6 +96,8 @@ impl Hook<'_> {
             id,
             user,
             vnodes: &self.vnodes,
+            name: self.name,
+            queue: self.queue,
             deadline: mom.settings.start_deadline(),
         };
         let record = match self.event {
@@ -100,15 +106,40 @@ impl Hook<'_> {
             Event::Attach => event.attach(self.pid, true).map(|_| None),
             Event::Suspend => event.suspend().map(|()| None),
             Event::Resume | Event::Resize => event.resume(),
-            Event::End | Event::Abort => event.end().map(|outcome| {
-                let lines = outcome.for_owner.iter().filter(|_| self.tells_owner);
-                answer.extend(lines.map(|line| format!("tell {line}\n")));
-                None
-            }),
+            // A sister can tell the owner nothing until the output is delivered, so it ends later.
+            Event::Epilogue if !event.is_on_first_node() => self.account(id, answer).map(|()| None),
+            Event::Epilogue | Event::End | Event::Abort => self.end(&event, answer).map(|()| None),
             Event::Periodic => Ok(None),
         };
         if let Some(record) = record.with_context(|| format!("job {id}"))? {
             *answer += &self.layout(id, &record.layout.cpus, &record.layout.mems);
+        }
+        Ok(())
+    }
+
+    fn end(&self, event: &JobEvent, answer: &mut String) -> Result<()> {
+        let outcome = event.end()?;
+        if self.event == Event::Epilogue && self.mom.settings.accounting {
+            *answer +=
+                &accounting::lines(event.id, outcome.usage, outcome.memory_peak_without_cache);
+        }
+        let summary = outcome.summary.iter().filter(|_| event.is_on_first_node());
+        for line in summary.chain(&outcome.notice).filter(|_| self.tells_owner) {
+            *answer += &format!("tell {line}\n");
+        }
+        Ok(())
+    }
+
+    /// What the job has used so far.
+    fn account(&self, id: &JobId, answer: &mut String) -> Result<()> {
+        if self.mom.settings.accounting {
+            let job = self.jobs.get(id)?;
+            let usage = job.read_usage()?;
+            *answer += &accounting::lines(
+                id,
+                usage,
+                samples::peak_without_cache(job.record.as_ref(), usage.memory),
+            );
         }
         Ok(())
     }
@@ -130,6 +161,8 @@ impl Hook<'_> {
         // A node whose clean-up fails has to leave service all the more.
         self.service_state(own_vnode.as_ref(), are_settings_valid, answer);
         let report = report?;
+        let _ = samples::take(jobs);
+        let has_final_figures = mom.settings.accounting && accounting::has_event(&mom.home);
         for Reported {
             id,
             cpus,
@@ -139,6 +172,9 @@ impl Hook<'_> {
         {
             if listed.contains(id) && !cpus.is_empty() && !flags.not_ready {
                 *answer += &self.layout(id, cpus, mems);
+                if has_final_figures {
+                    self.account(id, answer)?;
+                }
             }
         }
         // The server creates any vnode that a hook sets something on.

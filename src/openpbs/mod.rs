@@ -1,6 +1,7 @@
 //! OpenPBS's pbs_mom. It calls our Python hook at each event, which decides nothing and calls
 //! `hook.rs`.
 
+mod accounting;
 pub mod checks;
 mod events;
 mod grant;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::{OpenPbs, service, stock_hook};
+use super::{OpenPbs, accounting, service, stock_hook};
 use crate::{
     doctor,
     lifecycle::Mom,
@@ -19,12 +19,14 @@ use crate::{
 
 pub const HOOK: &str = "cpusetctl";
 const SCRIPT: &str = include_str!("../../hooks/openpbs/hook.py");
-pub const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
+const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
                           execjob_resize,execjob_end,execjob_abort,exechost_periodic";
 /// The two that jobs show, which only a mom can set, and the one that holds a node's report.
 const RESOURCES: [(&str, &str); 3] = [("cpuset", "r"), ("memset", "r"), ("cpusets", "rh")];
 /// For starting Python.
 const SPARE_SECONDS: u64 = 10;
+/// The mom's default `$prologalarm`.
+const EPILOGUE_SECONDS: u64 = 30;
 
 struct Step {
     command: String,
@@ -45,12 +47,7 @@ pub fn set_up(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
     privilege::check_roots_alone(&programs.main)
         .and_then(|()| stock_hook::check_leaves_cpusets_alone(&mom.home))
         .context("nothing was changed")?;
-    let mut done = run(
-        &server,
-        &mom.home,
-        &wire(&server, &programs, mom.settings)?,
-        dry_run,
-    )?;
+    let mut done = run(&server, &mom.home, &wire(&server, &programs, mom)?, dry_run)?;
     done.notes.push(format!(
         "The server sends the hook to every mom. Each needs {}; one without it confines nothing.",
         programs.main.display()
@@ -108,11 +105,40 @@ pub fn script(programs: &Programs, settings: &Settings) -> Result<String> {
     Ok(SCRIPT.replace("[\"@CPUSETCTL@\"]", &serde_json::to_string(&command)?))
 }
 
-pub fn alarm(settings: &Settings) -> u64 {
-    (settings.start_timeout + settings.kill_timeout).as_secs() + SPARE_SECONDS
+/// With `accounting`, the hook also runs the site's epilogue, for as long as the mom would let it.
+pub fn alarm(mom: &OpenPbs) -> u64 {
+    let settings = mom.settings;
+    let own = (settings.start_timeout + settings.kill_timeout).as_secs() + SPARE_SECONDS;
+    if !settings.accounting {
+        return own;
+    }
+    let config = files::read(&mom.home.private().join("config"))
+        .ok()
+        .flatten()
+        .unwrap_or_default();
+    let seconds = |line: &str| {
+        line.trim()
+            .strip_prefix("$prologalarm")?
+            .trim()
+            .parse()
+            .ok()
+    };
+    own + config
+        .lines()
+        .rev()
+        .find_map(seconds)
+        .unwrap_or(EPILOGUE_SECONDS)
 }
 
-fn wire(server: &Server, programs: &Programs, settings: &Settings) -> Result<Vec<Step>> {
+pub fn events(settings: &Settings) -> String {
+    match settings.accounting {
+        true => format!("{EVENTS},{}", accounting::EVENT),
+        false => EVENTS.to_owned(),
+    }
+}
+
+fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>> {
+    let settings = mom.settings;
     let step = |command| Step {
         command,
         input: None,
@@ -150,10 +176,17 @@ fn wire(server: &Server, programs: &Programs, settings: &Settings) -> Result<Vec
     // The events come last: until it has one, the hook does nothing. `freq` keeps its default of
     // 120 s, since setting it on an enabled hook has the server run that hook too, until it
     // restarts.
+    // Another node's settings can need a longer alarm than this host's.
+    let alarm_so_far = current
+        .as_ref()
+        .and_then(|current| current.get("alarm").parse().ok());
     let wanted = [
-        ("alarm", alarm(settings).to_string()),
+        (
+            "alarm",
+            alarm(mom).max(alarm_so_far.unwrap_or(0)).to_string(),
+        ),
         ("enabled", "true".to_owned()),
-        ("event", EVENTS.to_owned()),
+        ("event", events(settings)),
     ];
     for (name, value) in wanted {
         let sorted = |list: &str| {

@@ -255,6 +255,15 @@ impl Job {
         }
     }
 
+    /// The bytes that it has asked for, over all its hosts; `None` if it states none.
+    pub fn memory_in_all(&self) -> Option<u64> {
+        let sum = match &self.vnodes {
+            Some(vnodes) => Share::sum(vnodes.chunks().ok()?.iter().map(|chunk| chunk.memory)),
+            None => self.memory.in_all(&self.exec_host),
+        };
+        Some(sum.resident()).filter(|&bytes| bytes > 0)
+    }
+
     /// That host's share of the memory that it has asked for.
     pub fn share_on(&self, host: &Host) -> Result<Share, UnknownShare> {
         let Some(vnodes) = &self.vnodes else {

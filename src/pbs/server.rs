@@ -46,6 +46,15 @@ impl<T> Answer<T> {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Listing {
+    Hosts,
+    /// On Torque, the same as `Hosts`.
+    Vnodes,
+    /// All that this caller may see.
+    Jobs,
+}
+
 pub struct Server {
     clients: Clients,
 
@@ -162,26 +171,30 @@ impl Server {
             .collect()
     }
 
-    /// Hands `read` a listing of every node, and one of every job that this caller may see, each
-    /// with its command.
-    pub fn list_everything(
+    /// Hands `read` the command and its output.
+    pub fn list(
         &self,
-        mut read: impl FnMut(&str, &mut dyn BufRead) -> Result<()>,
+        listing: Listing,
+        read: impl FnOnce(&str, &mut dyn BufRead) -> Result<()>,
     ) -> Result<()> {
-        for (client, arguments) in [("pbsnodes", self.all_nodes()), ("qstat", &["-t"][..])] {
-            let arguments = [self.format(client), arguments].concat();
-            let name = format!("{client} {}", arguments.join(" "));
-            let finished = child::stream(
-                self.clients.command(client)?.args(arguments),
-                self.deadline,
-                |output| read(&name, output),
-            )?;
-            if finished.status != Some(0) {
-                return Err(failure(client, &finished));
+        let (client, arguments) = match listing {
+            Listing::Vnodes if self.clients.flavor == Flavor::OpenPbs => {
+                ("pbsnodes", &["-a", "-v"][..])
             }
-            finished.output?;
+            Listing::Hosts | Listing::Vnodes => ("pbsnodes", self.all_nodes()),
+            Listing::Jobs => ("qstat", &["-t"][..]),
+        };
+        let arguments = [self.format(client), arguments].concat();
+        let name = format!("{client} {}", arguments.join(" "));
+        let finished = child::stream(
+            self.clients.command(client)?.args(arguments),
+            self.deadline,
+            |output| read(&name, output),
+        )?;
+        if finished.status != Some(0) {
+            return Err(failure(client, &finished));
         }
-        Ok(())
+        finished.output
     }
 
     /// The server's own attributes, and its name under `Server`.

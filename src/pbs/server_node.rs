@@ -18,6 +18,13 @@ pub struct ServerNode {
     pub comment: String,
     pub sharing: String,
     pub np: Option<usize>,
+    /// Only OpenPBS tells it apart from `jobs`.
+    pub assigned_cpus: Option<usize>,
+    pub gpus: usize,
+    /// Torque tells it only if its mom is built for NVIDIA's.
+    pub assigned_gpus: Option<usize>,
+    /// Torque has powered it down, or put it to sleep.
+    pub is_asleep: bool,
     /// Suspended jobs are missing here.
     pub jobs: Vec<(JobId, Slots)>,
     pub port: Option<u16>,
@@ -51,6 +58,12 @@ impl ServerNode {
                 | "mom_manager_port"
                 | "status"
                 | "Mom"
+                | "gpus"
+                | "gpu_status"
+                | "power_state"
+                | "resources_available.ngpus"
+                | "resources_assigned.ngpus"
+                | "resources_assigned.ncpus"
                 | "resources_available.ncpus"
                 | "resources_available.host"
                 | "resources_available.cpusets"
@@ -78,13 +91,30 @@ impl ServerNode {
         } else {
             parse_jobs(listed)
         };
-        Ok(Self {
-            np: attributes
-                .get("np")
-                .parse()
-                .or(attributes.get("resources_available.ncpus").parse())
+        let count = |name| {
+            attributes
+                .get(name)
+                .parse::<u32>()
                 .ok()
-                .map(|np: u32| np as usize),
+                .map(|count| count as usize)
+        };
+        let gpu_states = || attributes.get("gpu_status").split("gpu_state=").skip(1);
+        let assigned_on_torque = gpu_states()
+            .filter(|state| !state.starts_with("Unallocated"))
+            .count();
+        Ok(Self {
+            np: count("np").or(count("resources_available.ncpus")),
+            assigned_cpus: count("resources_assigned.ncpus"),
+            gpus: count("gpus")
+                .or(count("resources_available.ngpus"))
+                .unwrap_or(0),
+            assigned_gpus: if has_openpbs_form {
+                // It is absent until a job has had one.
+                count("resources_assigned.ngpus").or(count("resources_assigned.ncpus").map(|_| 0))
+            } else {
+                gpu_states().next().map(|_| assigned_on_torque)
+            },
+            is_asleep: !matches!(attributes.get("power_state"), "" | "Running"),
             jobs: jobs.with_context(|| format!("the jobs of {name}"))?,
             port: attributes.get("mom_manager_port").parse().ok(),
             status: if has_openpbs_form {

@@ -4,6 +4,7 @@
 //! Users control values in this text, and can imitate any line. So no format is a mode that lasts:
 //! each record is found by its own first line, and whatever one holds can damage only that one.
 
+mod accounting;
 mod cpuset_lines;
 
 mod lines;
@@ -17,6 +18,7 @@ use std::io::BufRead;
 
 use anyhow::Result;
 
+pub use accounting::AccountingRecord;
 pub use cpuset_lines::ListedCpuset;
 
 use crate::pbs::{

@@ -31,7 +31,7 @@ pub const DEFAULT_PATH: &str = "/etc/cpusetctl.toml";
 const MAX_BYTES: u64 = 1 << 20;
 const KEYS: &str = "mode, slots, mems, reserved, publish, node_name, node_access, pbs_home, pbs_bin, \
                     cgroup_parent, gpus, start_timeout, client_timeout, kill_timeout, orphan_grace, \
-                    limit_memory, default_memory, reserved_memory";
+                    limit_memory, default_memory, reserved_memory, history, job_summary, accounting";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum NodeAccess {
@@ -59,6 +59,9 @@ pub struct Settings {
     pub kill_timeout: Duration,
     pub orphan_grace: Duration,
     pub memory: MemoryRules,
+    pub history: bool,
+    pub job_summary: bool,
+    pub accounting: bool,
 }
 
 impl Default for Settings {
@@ -81,6 +84,9 @@ impl Default for Settings {
             kill_timeout: Duration::from_secs(10),
             orphan_grace: Duration::from_secs(600),
             memory: MemoryRules::default(),
+            history: true,
+            job_summary: false,
+            accounting: false,
         }
     }
 }
@@ -194,6 +200,9 @@ impl Settings {
             "limit_memory" => self.memory.limits = switch(value)?,
             "default_memory" => self.memory.default = DefaultMemory::read(value)?,
             "reserved_memory" => self.memory.reserved = size(value)?,
+            "history" => self.history = switch(value)?,
+            "job_summary" => self.job_summary = switch(value)?,
+            "accounting" => self.accounting = switch(value)?,
             _ => return Ok(false),
         }
         Ok(true)

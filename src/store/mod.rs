@@ -15,7 +15,11 @@ use std::{
 use anyhow::Result;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
-pub use self::{failures::Failures, lock::Lock, record::Record};
+pub use self::{
+    failures::Failures,
+    lock::Lock,
+    record::{Description, Record},
+};
 use crate::{
     machine::SlotMap,
     pbs::JobId,

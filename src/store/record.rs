@@ -13,6 +13,8 @@ use crate::{
 
 /// Jobs outlive upgrades: a new field needs a default, and anything else a new version.
 const VERSION: u32 = 1;
+/// Each start reads every record, and a request can name thousands of hosts.
+const LONGEST_TEXT: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -64,6 +66,41 @@ pub struct Record {
     /// `None` if we have set none.
     #[serde(default)]
     pub memory_limit: Option<MemoryLimit>,
+    #[serde(default)]
+    pub description: Description,
+    /// When its run began, in seconds since 1970.
+    #[serde(default)]
+    pub started: Option<u64>,
+    /// The record was made while the job was running.
+    #[serde(default)]
+    pub is_late: bool,
+    /// The most bytes that it was seen to use, without page cache.
+    #[serde(default)]
+    pub memory_sampled: Option<u64>,
+}
+
+/// What only the history needs. The texts are the user's, and empty where they are unknown.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Description {
+    pub name: String,
+    pub queue: String,
+    /// As the mom spells it, such as `nodes=2:ppn=4,mem=1gb`.
+    pub request: String,
+    /// This host's share, in bytes.
+    pub memory_request: Option<u64>,
+}
+
+impl Description {
+    pub fn new(name: &str, queue: &str, request: &str, memory: u64) -> Self {
+        let cut = |text: &str| text.chars().take(LONGEST_TEXT).collect();
+        Self {
+            name: cut(name),
+            queue: cut(queue),
+            request: cut(request),
+            memory_request: (memory > 0).then_some(memory),
+        }
+    }
 }
 
 impl Record {
@@ -92,6 +129,10 @@ impl Record {
             ending: false,
             controllers: Vec::new(),
             memory_limit: None,
+            description: Description::default(),
+            started: None,
+            is_late: false,
+            memory_sampled: None,
         }
     }
 
@@ -110,6 +151,14 @@ impl Record {
     /// Whether that controller's counters, where the job has any, cover its whole run.
     pub fn is_counted_by(&self, controller: Controller) -> bool {
         self.controllers.contains(&controller) || self.made_by_mom
+    }
+
+    /// As the server counts them, so a core with its threads can be one.
+    pub fn cpu_count(&self) -> usize {
+        match self.layout.units.len() {
+            0 => self.layout.cpus.len(),
+            units => units,
+        }
     }
 
     pub fn limits(&self) -> Limits {

@@ -46,9 +46,11 @@ pub struct Inherited {
     pub hook_sets_state: bool,
     /// The same, for lines that are meant for a job's owner.
     pub hook_tells_owner: bool,
-    /// The job's request. It is no flag, since the server sends the hook to nodes of earlier
+    /// The job's request, name and queue. They are no flags, since the server sends the hook to nodes of earlier
     /// releases too.
     pub select: Option<String>,
+    pub job_name: Option<String>,
+    pub queue: Option<String>,
 }
 
 /// For the commands that change the node. pbs_mom leaks its pipes and sockets into a hook, and
@@ -63,6 +65,8 @@ pub fn start_clean() -> Inherited {
         pam_rhost: variable("PAM_RHOST"),
         sudo_user: variable("SUDO_USER"),
         select: variable("CPUSETCTL_SELECT"),
+        job_name: variable("CPUSETCTL_JOB_NAME"),
+        queue: variable("CPUSETCTL_QUEUE"),
         hook_sets_state: variable("CPUSETCTL_HOOK_SETS_STATE").is_some(),
         hook_tells_owner: variable("CPUSETCTL_HOOK_TELLS_OWNER").is_some(),
     };

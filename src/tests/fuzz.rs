@@ -5,7 +5,11 @@
 use fastrand::Rng;
 
 use crate::{
-    audit::{self, Scope, usage},
+    audit::{self, Scope, room, usage},
+    history::{
+        read::{Filter, History},
+        summary, totals,
+    },
     pbs::{ExecHost, JobId, comment, exec_vnode, json, parse_size, report::Report, xml},
     saved::Saved,
     sets::Cpus,
@@ -14,7 +18,9 @@ use crate::{
     torque::mom_config,
 };
 
-const SAMPLES: [&str; 18] = [
+const SAMPLES: [&str; 20] = [
+    include_str!("../../tests/formats/history-1.jsonl"),
+    "03/02/2024 08:30:05;E;1.s;user=a account='b c' start=1 exec_host=n/0*2 exec_vnode=(n:ncpus=2:mem=1gb) end=9 resources_used.cput=01:58:00",
     include_str!("../../tests/captures/torque/pasted-report.txt"),
     include_str!("../../tests/captures/torque/two-nodes.JB"),
     include_str!("../../tests/captures/torque/mismatch/qstat-f.txt"),
@@ -120,10 +126,28 @@ fn feed(text: &str) {
         Settings::parse(text),
     ));
 
+    let mut history = History::default();
+    history.read("input", text.as_bytes(), &Filter::default());
+    assert!(
+        history
+            .runs
+            .iter()
+            .flat_map(summary::lines)
+            .all(|line| !line.contains(char::is_control))
+    );
+    let runs = totals::group(&mut history.runs);
+    let runs: Vec<_> = runs.iter().map(|run| totals::total(run)).collect();
+    assert!(totals::by_user(&runs).len() <= runs.len());
+
     let mut saved = Saved::default();
     saved.read("input", text.as_bytes()).unwrap();
     assert!(
         saved.jobs.len() + saved.nodes.len() + saved.cpusets.len() + saved.damaged <= text.len()
+    );
+    assert!(
+        room::rooms(&saved, false)
+            .iter()
+            .all(|room| room.cpus.is_none() || room.free_cpus <= room.cpus)
     );
     audit::audit(&mut saved, &Scope::Files);
     assert!(

@@ -15,7 +15,7 @@ const LAYERS: &[&[&str]] = &[
     &["lifecycle"],
     &["store"],
     &["settings"],
-    &["audit"],
+    &["audit", "history"],
     &["saved"],
     &["pbs"],
     &["placement"],

@@ -53,7 +53,11 @@ pub fn run(
         Cleanup::KeepMomsCgroup,
         mom.settings.start_deadline(),
     )?;
-    outcome.for_owner.iter().for_each(|line| tell_owner(line));
+    outcome
+        .summary
+        .iter()
+        .chain(&outcome.notice)
+        .for_each(|line| tell_owner(line));
     Ok(())
 }
 

@@ -19,7 +19,7 @@ use crate::{
     },
     pbs::{Host, Job, JobId},
     placement::{Mode, Request},
-    store::Record,
+    store::{Description, Record},
     sys::{
         Deadline,
         process::{self, Identity},
@@ -33,6 +33,8 @@ pub struct Prologue<'a> {
     pub mom: &'a Torque<'a>,
     pub id: &'a JobId,
     pub user: &'a str,
+    pub name: &'a str,
+    pub queue: &'a str,
     /// What the job has asked for, such as `nodes=2:ppn=4,mem=1gb`.
     pub resources: &'a str,
     pub script: Option<&'a Path>,
@@ -79,12 +81,19 @@ impl Prologue<'_> {
         let allocation = deadline.retry(|| self.allocation())?;
         let job = &allocation.job;
         let host = job.exec_host.host(&jobs.host)?;
+        let grant = mom.grant(job, host, deadline)?;
         let request = StartRequest {
             id: id.clone(),
             user: self.user.to_owned(),
             uid: job.uid.map_or_else(|| deadline.retry(|| self.uid()), Ok)?,
             host: host.name.clone(),
-            grant: mom.grant(job, host, deadline)?,
+            description: Description::new(
+                self.name,
+                self.queue,
+                self.resources,
+                grant.stated_memory(),
+            ),
+            grant,
             reason: Reason::NewRun {
                 leader: self.calling_fork(),
             },

@@ -1,5 +1,5 @@
 /* The least that a create, an attach and a destroy can cost on cgroup v1: the system calls that cpusetctl
- * makes on the job's cgroups, record, ticket and log, with no topology, settings, survey or error handling.
+ * makes on the job's cgroups, record, ticket and logs, with no topology, settings, survey or error handling.
  * With LIMIT in the environment, the job also gets a memory limit. */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 #define JOB "/sys/fs/cgroup/cpuset/torque/floor"
+#define CPUACCT "/sys/fs/cgroup/cpuacct/torque/floor"
 #define MEMORY "/sys/fs/cgroup/memory/torque/floor"
 
 static char text[4096];
@@ -46,6 +47,7 @@ int main(int count, char **words) {
         cpu_set_t all;
         memset(&all, 0xff, sizeof all);
         put(MEMORY "/cgroup.procs", words[2]);
+        put(CPUACCT "/cgroup.procs", words[2]);
         put(JOB "/cgroup.procs", words[2]);
         snprintf(path, sizeof path, "/proc/%s/cgroup", words[2]);
         get(path);
@@ -63,6 +65,7 @@ int main(int count, char **words) {
         get(JOB "/cpuset.cpus");
         get(JOB "/cpuset.mems");
         mkdir(MEMORY, 0755);
+        mkdir(CPUACCT, 0755);
         if (getenv("LIMIT")) {
             put(MEMORY "/memory.limit_in_bytes", "104857600");
             put(MEMORY "/memory.memsw.limit_in_bytes", "104857600");
@@ -81,6 +84,10 @@ int main(int count, char **words) {
     get(MEMORY "/memory.stat");
     get(MEMORY "/memory.oom_control");
     get(MEMORY "/memory.max_usage_in_bytes");
+    get(MEMORY "/memory.memsw.max_usage_in_bytes");
+    get(CPUACCT "/cpuacct.usage");
+    if (write(open("/var/log/floor", O_WRONLY | O_APPEND | O_CREAT, 0644), text, 400) < 0) return 1;
+    while (rmdir(CPUACCT) != 0) usleep(200);
     while (rmdir(MEMORY) != 0) usleep(200);
     while (rmdir(JOB) != 0) usleep(200);
     return unlink("/run/floor.json") || say();

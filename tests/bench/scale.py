@@ -40,6 +40,10 @@ def node_fields(node: int) -> dict[str, str]:
 
 def as_text(nodes: int) -> Iterator[str]:
     yield from jobs((CAPTURES / "qstat-f.txt").read_text().split("\n\n")[0] + "\n\n", nodes)
+    yield from as_listing(nodes)
+
+
+def as_listing(nodes: int) -> Iterator[str]:
     for node in range(nodes):
         yield f"n{node}\n" + "".join(f"     {name} = {value}\n" for name, value in node_fields(node).items())
 

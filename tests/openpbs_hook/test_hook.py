@@ -33,6 +33,8 @@ def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
         exec_vnode="(n1:ncpus=2)+(n2[0]:ncpus=1)",
         schedselect="1:ncpus=2:vmem=1gb",
         run_count=3,
+        Job_Name="run",
+        queue="batch",
         Resource_List={"place": place},
         resources_used={},
         substate=41,
@@ -72,6 +74,9 @@ class Hook(unittest.TestCase):
             get_local_nodename=lambda: "n1",
             logmsg=lambda _level, message: self.log.append(message),
             vnode=lambda _name: SimpleNamespace(),
+            duration=int,
+            size=lambda text: [text],
+            pbs_conf={"PBS_HOME": str(self.program.parent)},
             LOG_WARNING=0,
             JOB_SUBSTATE_RUNNING=42,
             ND_FREE="free",
@@ -155,7 +160,7 @@ class Hook(unittest.TestCase):
         self.install("echo 'tell cpusetctl: a b'")
         output = self.program.with_name("7.s.OU")
         self.job.euser, self.job.Join_Path = pwd.getpwuid(os.getuid()).pw_name, "n"
-        with mock.patch("os.initgroups"):
+        with mock.patch("os.initgroups"), mock.patch("os.setgroups"):
             for path in output, output.parent:
                 self.job.Output_Path = f"login:{path}"
                 self.fire("EXECJOB_END")
@@ -164,6 +169,15 @@ class Hook(unittest.TestCase):
                 self.fire("EXECJOB_END")
                 self.assertEqual(output.read_text(), "own\ncpusetctl: a b\n")
                 output.unlink()
+
+    def test_the_epilogue_sets_typed_figures_and_never_rejects(self) -> None:
+        self.install("echo '7.s cput 5'; echo '7.s mem 9kb'; echo 'no answer' >&2")
+        self.fire("EXECJOB_EPILOGUE")
+        self.assertEqual(self.job.resources_used, {"cput": 5, "mem": ["9kb"]})
+        for script in "exit 3", "echo nonsense":
+            self.install(script)
+            self.fire("EXECJOB_EPILOGUE")
+        self.assertEqual(len(self.log), 1)
 
     def test_a_node_without_the_program_runs_jobs_and_says_so(self) -> None:
         self.fire("EXECJOB_BEGIN")

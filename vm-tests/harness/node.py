@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from .guest import FIRST, OTHER_USER, Guest, Result
 
 SETTINGS = "/etc/cpusetctl.toml"
-OTHER_CONTROLLERS = ["memory"]
+HISTORY = "/var/log/cpusetctl/history.jsonl"
+OTHER_CONTROLLERS = ["memory", "cpuacct"]
 
 
 class Placement(NamedTuple):
@@ -63,6 +64,10 @@ class Node:
         """What `show` tells an ordinary user."""
         [row] = self.cpusetctl(f"show --json {job_id}", user=OTHER_USER).json()["jobs"]
         return dict(row)
+
+    def history(self, arguments: str = "") -> list[dict[str, Any]]:
+        """The runs that `history` tells an ordinary user of."""
+        return list(self.cpusetctl(f"history --json {arguments}", user=OTHER_USER).json()["jobs"])
 
     def parent_in(self, controller: str) -> str:
         """The jobs' parent in the hierarchy that has that controller."""

@@ -84,7 +84,7 @@ class Testbed:
             self.guest.run(f"kill -KILL {' '.join(map(str, pids))}", check=False)
         wait_for("the cpusets to go", self._remove_cpusets)
         for node in self.nodes:
-            self.guest.remove("/run/cpusetctl", "/etc/cpusetctl*", host=node.name)
+            self.guest.remove("/run/cpusetctl", "/etc/cpusetctl*", "/var/log/cpusetctl", host=node.name)
         self.guest.remove("/vm/home/*/*", "/vm/home/*/.profile")
         if cluster:
             cluster.reset()

@@ -1,6 +1,7 @@
-//! A job's memory: its nodes, its limit, the limit on all jobs together, and the kernel's kills.
+//! A job's memory: its nodes, its limit, the limit on all jobs together, its peak, and the kernel's kills.
 
 pub mod joint;
 pub(super) mod kills;
 pub mod limit;
 pub(super) mod nodes;
+pub mod samples;

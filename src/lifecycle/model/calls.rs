@@ -218,6 +218,7 @@ impl Node {
             mom_home: "/mom".into(),
             has_reaped,
             now: self.now,
+            time: 0,
             oom_kills: None,
         };
         let plan = plan_start(&snapshot, request).ok()?;

@@ -183,9 +183,11 @@ pub(super) fn end_dead_job(
     reason: &str,
     deadline: Deadline,
 ) -> Result<bool> {
-    let is_ended = Stop::new(jobs, mom, settings)
-        .run(job, Cleanup::Everything, deadline)?
-        .is_some();
+    let stop = Stop {
+        is_reaping: true,
+        ..Stop::new(jobs, mom, settings)
+    };
+    let is_ended = stop.run(job, Cleanup::Everything, deadline)?.is_some();
     if is_ended {
         syslog::warning(&format!("job {}: reaped, since {reason}", job.id));
     }

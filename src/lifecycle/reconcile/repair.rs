@@ -17,7 +17,7 @@ use crate::{
     placement::MemoryNodes,
     problem::ErrorKind,
     settings::Settings,
-    store::Record,
+    store::{Description, Record},
     sys::{
         Deadline,
         process::{self, Identity},
@@ -215,6 +215,7 @@ impl Repairer<'_> {
             user: job.user.to_string(),
             uid: self.settings.uid_of(&job.user, self.deadline)?,
             host: host.name.clone(),
+            description: Description::new("", &job.queue, "", grant.stated_memory()),
             grant,
             reason: Reason::Relocate {
                 run: self.seen.run,

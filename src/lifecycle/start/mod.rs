@@ -58,6 +58,7 @@ pub fn start(
         mom,
         settings,
         new_leader: request.leader(),
+        is_reaping: true,
     };
     if existing == Existing::KillFirst {
         ownership::check_sole_mom(jobs, mom.home(), [&found])?;

@@ -61,6 +61,8 @@ pub struct Snapshot {
     pub has_reaped: bool,
     /// Nanoseconds since boot.
     pub now: u64,
+    /// Seconds since 1970.
+    pub time: u64,
     /// How many processes the kernel has killed for memory since boot, unless it counts them by job.
     pub oom_kills: Option<u64>,
 }
@@ -299,6 +301,7 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
     record.oom_score_adj = Some(oom_score_adj(snapshot, request.uid, &layout));
     record.oom_kills_before = snapshot.oom_kills;
     record.layout = layout;
+    (record.description, record.started) = (request.description.clone(), Some(snapshot.time));
     record.controllers = match (&snapshot.offer, &snapshot.job.record) {
         (Some(offer), _) => offer.controllers.clone(),
         (None, same_run) => same_run
@@ -313,6 +316,8 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
         record.first_created = Some(same_run.run_started());
         record.run_count = record.run_count.max(same_run.run_count);
         record.leader = same_run.leader;
+        (record.description, record.started) = (same_run.description.clone(), same_run.started);
+        (record.is_late, record.memory_sampled) = (same_run.is_late, same_run.memory_sampled);
         record.mom = same_run.mom.clone();
         record.oom_score_adj = same_run.oom_score_adj.or(record.oom_score_adj);
         record.oom_kills_before = same_run.oom_kills_before.or(record.oom_kills_before);

@@ -121,6 +121,7 @@ impl Reader<'_> {
             mom_home: home.path.clone(),
             has_reaped: survivors.is_some(),
             now: process::uptime(),
+            time: process::now(),
             oom_kills: if is_counted { None } else { oom::kill_count() },
         })
     }

@@ -3,6 +3,7 @@
 use crate::{
     lifecycle::{Grant, RunId},
     pbs::JobId,
+    store::Description,
     sys::process::Identity,
 };
 
@@ -15,6 +16,8 @@ pub struct StartRequest {
     pub host: String,
     pub grant: Grant,
     pub reason: Reason,
+    /// A run that is here already keeps its own.
+    pub description: Description,
 }
 
 #[derive(Clone, Debug)]

@@ -44,6 +44,7 @@ fn snapshot(job: LocalJob, neighbours: &[LocalJob]) -> Snapshot {
         mom_home: "/mom".into(),
         has_reaped: true,
         now: NOW,
+        time: 0,
         oom_kills: Some(7),
     }
 }

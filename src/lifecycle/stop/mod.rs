@@ -109,6 +109,8 @@ pub(super) struct Stop<'a> {
     pub settings: &'a Settings,
     /// The mom's fork for the run that is now starting. It and its children are spared.
     pub new_leader: Option<Identity>,
+    /// No epilogue has come for it.
+    pub is_reaping: bool,
 }
 
 impl<'a> Stop<'a> {
@@ -118,6 +120,7 @@ impl<'a> Stop<'a> {
             mom,
             settings,
             new_leader: None,
+            is_reaping: false,
         }
     }
 
@@ -162,7 +165,7 @@ impl<'a> Stop<'a> {
                 .filter(|_| is_complete && lock == LockState::Held)
             {
                 // The counters go with the cgroup.
-                outcome.get_or_insert_with(|| outcome::report(locked, self.mom.habits()));
+                outcome.get_or_insert_with(|| outcome::report(self, locked, seen));
                 is_complete = remove(jobs, &job, treatment)?;
             }
             let remains = if is_complete {

@@ -172,6 +172,17 @@ impl Memory {
             .resident()
     }
 
+    pub fn in_all(&self, all: &ExecHost) -> Share {
+        let of_tasks = Share::sum(
+            self.tasks
+                .iter()
+                .map(|tasks| tasks.each.scaled(tasks.count, 1)),
+        );
+        self.whole_job
+            .larger(self.each_slot.scaled(all.total_slots(), 1))
+            .larger(of_tasks)
+    }
+
     /// Of each part of `-L`, as many tasks count as fit the host's slots.
     fn with_the_rest(&self, of_whole_job: Share, host: &Host) -> Share {
         let most_here = |tasks: &Tasks| tasks.count.min(host.count.div_ceil(tasks.slots_each));

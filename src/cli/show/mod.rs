@@ -1,9 +1,12 @@
 //! `cpusetctl show`
 
+mod used;
+
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
 
+use self::used::Used;
 use super::{
     Call, Outcome,
     moms::AnyMom,
@@ -13,14 +16,14 @@ use super::{
 use crate::{
     audit::Kind,
     lifecycle::{
-        Habits, Jobs, LocalJob, Phase,
+        Habits, Jobs, LocalJob, Phase, load,
         reconcile::inspect::{self, Inspection},
     },
     machine,
     pbs::{Answer, Flavor, JobId, Shown},
     problem::ErrorKind,
     sets::{Cpus, Mems, Slots},
-    text,
+    store::Record,
 };
 
 #[derive(clap::Args)]
@@ -28,6 +31,9 @@ pub struct Args {
     /// Only this job; 113051 finds 113051.server
     #[arg(value_name = "JOBID")]
     job: Option<String>,
+    /// Watch for a second, draw how busy each CPU is, and say what is wrong
+    #[arg(long)]
+    load: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -49,10 +55,8 @@ struct Row {
     #[serde(skip)]
     flavor: Flavor,
     verdict: &'static str,
-    memory_limit: Option<u64>,
-    memory_used: Option<u64>,
-    memory_peak: Option<u64>,
-    oom_kills: Option<u64>,
+    #[serde(flatten)]
+    used: Used,
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
@@ -94,10 +98,31 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     shown_jobs.sort_by_cached_key(|local| local.id.sort_key());
     let name = &jobs.host;
     let all = jobs.all()?;
-    let rows = shown_jobs
+    let mut rows = shown_jobs
         .iter()
         .map(|local| row(local, &all, &inspection, name, mom.get().habits()))
         .collect::<Result<Vec<_>>>()?;
+    let load = args.load.then(|| load::watch(&shown_jobs)).transpose()?;
+    if let Some(load) = &load {
+        let machine = machine::this_machine()?;
+        for ((row, local), &of_job) in rows.iter_mut().zip(&shown_jobs).zip(&load.jobs) {
+            let count = local
+                .record
+                .as_ref()
+                .map_or(row.cpus.len(), Record::cpu_count);
+            let remarks = match row.suspended || row.cpus.is_empty() {
+                true => Vec::new(),
+                false => load::remarks(
+                    &machine,
+                    &load.cpus,
+                    of_job,
+                    (&row.cpus, count),
+                    &row.used.memory_by_node,
+                ),
+            };
+            row.used.add_load(of_job, remarks);
+        }
+    }
     if args.json {
         output::json(&json!({ "jobs": rows }))?;
         return Ok(Outcome::Fine);
@@ -119,6 +144,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         &machine::this_machine()?,
         &held,
         &others.union(&settings.reserved),
+        load.as_ref().map(|load| &load.cpus),
     )?;
     let lines = rows.iter().enumerate().map(|(index, row)| {
         let published = cell(&row.published.clone().unwrap_or_default());
@@ -158,7 +184,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             "\tJOB\tUSER\tSLOTS\tPUBLISHED\tCPUS\tMEMS\tPROCS\tVERDICT",
             lines,
         )? + "\n"
-            + &use_table(ink, &rows)?
+            + &used::table(ink, rows.iter().map(|row| (&row.id, &row.used)))?
     };
     let hierarchy = jobs
         .hierarchy
@@ -166,21 +192,6 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .map_or("no cpuset controller".to_owned(), ToString::to_string);
     output::print(&format!("{name}: {hierarchy}\n\n{picture}\n{table}"))?;
     Ok(Outcome::Fine)
-}
-
-fn use_table(ink: Ink, rows: &[Row]) -> Result<String> {
-    let size = |bytes: Option<u64>| bytes.map_or("unknown".to_owned(), text::size);
-    let lines = rows.iter().enumerate().map(|(index, row)| {
-        vec![
-            picture::mark(ink, index),
-            size(row.memory_used),
-            size(row.memory_peak),
-            row.memory_limit.map_or("none".to_owned(), text::size),
-            row.oom_kills
-                .map_or("unknown".to_owned(), |count| count.to_string()),
-        ]
-    });
-    output::table("\tMEMORY\tPEAK\tLIMIT\tOOM KILLS", lines)
 }
 
 fn row(
@@ -195,7 +206,7 @@ fn row(
     let record = local.record.as_ref();
     let host = record.map_or(node_name, |record| &record.host);
     let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
-    let (limits, memory) = (local.read_limits()?, local.read_memory_usage()?);
+    let limits = local.read_limits()?;
     let shown = entry.map(|(job, host)| job.shown_on(host));
     let verdict = match inspection
         .audit
@@ -232,9 +243,6 @@ fn row(
         suspended: local.is_suspended(habits, answer, inspection.listing.as_ref(), all),
         flavor: job.map(|job| job.flavor).unwrap_or_default(),
         verdict,
-        memory_limit: limits.memory.map(|limit| limit.bytes),
-        memory_used: memory.used,
-        memory_peak: memory.peak,
-        oom_kills: memory.oom_kills,
+        used: Used::read(local, limits.memory)?,
     })
 }

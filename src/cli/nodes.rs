@@ -1,0 +1,187 @@
+//! `cpusetctl nodes`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{
+    Call, Outcome,
+    output::{self, ALARM, Ink, cell, known},
+    sources,
+};
+use crate::{
+    audit::room::{self, Largest, Room},
+    pbs::server::Listing,
+    problem::ErrorKind,
+    saved::Saved,
+    settings::{NodeAccess, Settings},
+    text::printable,
+};
+
+/// A node with more CPUs has several in each character.
+const LONGEST_BAR: usize = 40;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// List only the nodes that have a free CPU
+    #[arg(long)]
+    free: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Saved output of pbsnodes, and for Torque's GPUs also of qstat -f; - is standard input [default: ask the server]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    nodes: &'a [&'a Room],
+    largest_job: Largest,
+    damaged: &'a [String],
+}
+
+pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    let settings = call.settings()?;
+    let mut live = Saved::default();
+    let saved = if args.files.is_empty() {
+        ask_server(&settings, &mut live).map(|()| &mut live)?
+    } else {
+        sources::read(&args.files, &settings)?
+    };
+    let (damage, failure) = sources::damage(saved);
+    if saved.nodes.is_empty() && !args.files.is_empty() {
+        let no_nodes = || {
+            ErrorKind::Input.error(
+                "the input has no nodes",
+                "give the output of pbsnodes -a, or on OpenPBS of pbsnodes -av",
+            )
+        };
+        return Err(failure.unwrap_or_else(no_nodes));
+    }
+    let rooms = room::rooms(saved, settings.node_access == NodeAccess::SingleJob);
+    let listed: Vec<_> = rooms
+        .iter()
+        .filter(|room| !args.free || room.free_cpus != Some(0))
+        .collect();
+    let largest_job = room::largest(&rooms);
+    if args.json {
+        output::json(&Json {
+            nodes: &listed,
+            largest_job,
+            damaged: &damage,
+        })?;
+    } else {
+        let mut text = table(&listed)? + "\n" + &totals(&rooms, &largest_job);
+        text.extend(
+            damage
+                .iter()
+                .map(|line| format!("damaged: {}\n", printable(line))),
+        );
+        output::print(&text)?;
+    }
+    failure.map_or(Ok(Outcome::Fine), Err)
+}
+
+/// Listing a large server's jobs takes long, and only Torque's GPUs can need that.
+fn ask_server(settings: &Settings, saved: &mut Saved) -> Result<()> {
+    sources::ask(settings, &[Listing::Vnodes], saved)?;
+    if room::rooms(saved, false)
+        .iter()
+        .any(|room| room.free_gpus.is_none())
+    {
+        sources::ask(settings, &[Listing::Jobs], saved)?;
+    }
+    Ok(())
+}
+
+fn table(rooms: &[&Room]) -> Result<String> {
+    let (ink, has_gpus) = (Ink::for_stdout(), rooms.iter().any(|room| room.gpus > 0));
+    let out_of =
+        |free: Option<usize>, all| format!("{} of {all}", known(free, |free| free.to_string()));
+    let row = |room: &&Room| {
+        let is_out = ["down", "offline", "unknown", "stale"]
+            .iter()
+            .any(|word| room.state.contains(word));
+        vec![
+            cell(&room.name),
+            bar(ink, room),
+            ink.paint(if is_out { ALARM } else { "" }, &cell(&room.state)),
+            known(room.cpus, |cpus| out_of(room.free_cpus, cpus)),
+            if room.gpus > 0 {
+                out_of(room.free_gpus, room.gpus)
+            } else {
+                String::new()
+            },
+        ]
+    };
+    let gpus = if has_gpus { "FREE GPUS" } else { "" };
+    output::table(
+        &format!("NODE\tSLOTS\tSTATE\tFREE CPUS\t{gpus}"),
+        rooms.iter().map(row),
+    )
+}
+
+/// `#` is in use, `.` is free and `-` is neither. Any that there is gets a character.
+fn bar(ink: Ink, room: &Room) -> String {
+    let (Some(cpus @ 1..), Some(used), Some(free)) = (room.cpus, room.used_cpus, room.free_cpus)
+    else {
+        return String::new();
+    };
+    let width = cpus.min(LONGEST_BAR);
+    let scaled = |count: usize| ((count * width + cpus / 2) / cpus).max(count.min(1));
+    let free = scaled(free).min(width - usize::from(used > 0));
+    let used = scaled(used).min(width - free);
+    let parts = [
+        ("34", "#", used),
+        ("32", ".", free),
+        ("2", "-", width - used - free),
+    ];
+    let parts = parts.iter().filter(|(.., count)| *count > 0);
+    parts
+        .map(|(style, sign, count)| ink.paint(style, &sign.repeat(*count)))
+        .collect()
+}
+
+fn totals(rooms: &[Room], largest: &Largest) -> String {
+    let sum = |count: fn(&Room) -> Option<usize>| {
+        let at_least = if rooms.iter().any(|room| count(room).is_none()) {
+            "+"
+        } else {
+            ""
+        };
+        format!(
+            "{}{at_least}",
+            rooms.iter().filter_map(count).sum::<usize>()
+        )
+    };
+    let with_room = rooms.iter().filter(|room| room.free_cpus > Some(0)).count();
+    let mut text = format!(
+        "nodes: {}, with room: {with_room}; CPUs: {}, in use (#): {}, free (.): {}",
+        rooms.len(),
+        sum(|room| room.cpus),
+        sum(|room| room.used_cpus),
+        sum(|room| room.free_cpus),
+    );
+    if rooms.iter().any(|room| room.gpus > 0) {
+        text += &format!(
+            "; GPUs: {}, free: {}",
+            sum(|room| Some(room.gpus)),
+            sum(|room| room.free_gpus)
+        );
+    }
+    let Largest {
+        on_one_node,
+        nodes,
+        cpus_each,
+    } = largest;
+    text + "\nthe largest job that fits now: "
+        + &match nodes {
+            0 => "none\n".to_owned(),
+            1 => format!("{on_one_node} CPUs on one node\n"),
+            _ => {
+                format!("{on_one_node} CPUs on one node, or {cpus_each} on each of {nodes} nodes\n")
+            }
+        }
+}

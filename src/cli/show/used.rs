@@ -1,0 +1,114 @@
+//! The part of `show` that says what each job uses.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::{
+    cgroup::MemoryLimit,
+    cli::{
+        output::{self, Ink, known},
+        picture,
+    },
+    lifecycle::{LocalJob, load::JobLoad},
+    pbs::JobId,
+    text::{duration, size},
+};
+
+/// `None` is unknown, or no limit.
+#[derive(Serialize)]
+pub struct Used {
+    cpu_seconds: Option<f64>,
+    memory_limit: Option<u64>,
+    memory_used: Option<u64>,
+    memory_peak: Option<u64>,
+    pub memory_by_node: BTreeMap<u32, u64>,
+    oom_kills: Option<u64>,
+    #[serde(flatten)]
+    load: Option<Watched>,
+}
+
+#[derive(Serialize)]
+struct Watched {
+    busy_cpus: Option<f64>,
+    running_threads: f64,
+    remarks: Vec<String>,
+}
+
+impl Used {
+    pub fn read(job: &LocalJob, limit: Option<MemoryLimit>) -> Result<Self> {
+        let usage = job.read_usage()?;
+        let by_node = job
+            .cgroup
+            .as_ref()
+            .zip(usage.memory.used)
+            .map(|(cgroup, used)| cgroup.memory_by_node(used));
+        Ok(Self {
+            cpu_seconds: usage.cpu_time.map(|time| time.as_millis() as f64 / 1000.0),
+            memory_limit: limit.map(|limit| limit.bytes),
+            memory_used: usage.memory.used,
+            memory_peak: usage.memory.peak,
+            memory_by_node: by_node.transpose()?.unwrap_or_default(),
+            oom_kills: usage.memory.oom_kills,
+            load: None,
+        })
+    }
+
+    pub fn add_load(&mut self, load: JobLoad, remarks: Vec<String>) {
+        let running_threads = (load.running_threads * 10.0).round() / 10.0;
+        self.load = Some(Watched {
+            busy_cpus: load.busy_cpus,
+            running_threads,
+            remarks,
+        });
+    }
+}
+
+/// With each job's remarks below it.
+pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) -> Result<String> {
+    let (mut rows, mut remarks, mut is_watched, mut is_spread) =
+        (Vec::new(), String::new(), false, false);
+    for (index, (id, used)) in jobs.enumerate() {
+        let mut row = vec![picture::mark(ink, index), known(used.cpu_seconds, duration)];
+        if let Some(load) = &used.load {
+            row.push(known(load.busy_cpus, |busy| format!("{busy:.1}")));
+            remarks.extend(
+                load.remarks
+                    .iter()
+                    .map(|remark| format!("job {id}: {remark}\n")),
+            );
+            is_watched = true;
+        }
+        row.extend([
+            known(used.memory_used, size),
+            known(used.memory_peak, size),
+            used.memory_limit.map_or("none".to_owned(), size),
+            known(used.oom_kills, |count| count.to_string()),
+        ]);
+        if used.memory_by_node.len() > 1 {
+            let parts: Vec<_> = used
+                .memory_by_node
+                .iter()
+                .map(|(node, &bytes)| format!("{node}:{}", size(bytes)))
+                .collect();
+            row.push(parts.join(" "));
+            is_spread = true;
+        }
+        row.resize(row.len().max(7 + usize::from(is_watched)), String::new());
+        rows.push(row);
+    }
+    let (busy, by_node) = (
+        if is_watched { "BUSY CPUS\t" } else { "" },
+        if is_spread { "BY NUMA NODE" } else { "" },
+    );
+    let table = output::table(
+        &format!("\tCPU TIME\t{busy}MEMORY\tPEAK\tLIMIT\tOOM KILLS\t{by_node}"),
+        rows,
+    )?;
+    Ok(if remarks.is_empty() {
+        table
+    } else {
+        format!("{table}\n{remarks}")
+    })
+}

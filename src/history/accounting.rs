@@ -1,0 +1,84 @@
+//! A run, from the `E` record of an accounting log.
+
+use anyhow::{Context, Result};
+
+use super::{Run, VERSION};
+use crate::{
+    pbs::{Attributes, Job, Shown, parse_size},
+    saved::AccountingRecord,
+};
+
+/// `None` for a job that never ran, such as an array's parent.
+pub fn run_of(record: &AccountingRecord) -> Result<Option<Run>> {
+    let attributes = record.attributes(|name| {
+        Job::wants(name)
+            || name.starts_with("resources_used.")
+            || matches!(name, "jobname" | "start" | "end")
+    });
+    let text = |name| Some(attributes.get(name)).filter(|text| !text.is_empty());
+    if text("exec_host").is_none() {
+        return Ok(None);
+    }
+    let mut run = Run {
+        version: VERSION,
+        user: record.user().map(Into::into),
+        name: text("jobname").map(Into::into),
+        queue: text("queue").map(Into::into),
+        started: value(&attributes, "start", |text| text.parse().ok())?.filter(|&start| start > 0),
+        ended: value(&attributes, "end", |text| text.parse().ok())?
+            .context("it has no end, and may be cut short")?,
+        walltime: value(&attributes, "resources_used.walltime", seconds)?,
+        cpu_seconds: value(&attributes, "resources_used.cput", seconds)?,
+        // A mom says 0 of a job that has ended before its first poll.
+        memory_peak: value(&attributes, "resources_used.mem", |text| {
+            parse_size(text).ok()
+        })?
+        .filter(|&bytes| bytes > 0),
+        request: request(&attributes),
+        from_server: true,
+        ..Run::default()
+    };
+    let job = Job::from_attributes(attributes)?;
+    let hosts = &job.exec_host.0;
+    let names: Vec<_> = hosts.iter().map(|host| host.name.as_str()).collect();
+    (run.id, run.host) = (job.id.as_str().into(), names.join("+").into());
+    run.cpu_count = u32::try_from(job.vnode_cpus.unwrap_or(job.exec_host.total_slots())).ok();
+    run.memory_request = job.memory_in_all();
+    match &job.shown()[..] {
+        [Shown::Published { cpus, mems }] => {
+            (run.cpus, run.mems) = (Some(cpus.clone()), mems.clone())
+        }
+        [Shown::Literal(cpus)] => run.cpus = Some(cpus.clone()),
+        _ => {}
+    }
+    Ok(Some(run))
+}
+
+fn request(attributes: &Attributes) -> Option<String> {
+    let mut parts: Vec<_> = attributes
+        .under("Resource_List.")
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect();
+    parts.sort();
+    (!parts.is_empty()).then(|| parts.join(","))
+}
+
+fn value<T>(
+    attributes: &Attributes,
+    name: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<Option<T>> {
+    let text = attributes.get(name);
+    let parsed = attributes
+        .has(name)
+        .then(|| parse(text).with_context(|| format!("bad {name} \"{text:.40}\"")));
+    parsed.transpose()
+}
+
+/// `01:58:00`; or plain seconds, as Torque 5 writes them.
+fn seconds(text: &str) -> Option<f64> {
+    let add = |sum: f64, part: &str| Some(sum * 60.0 + f64::from(part.parse::<u32>().ok()?));
+    text.split(':')
+        .try_fold(0.0, add)
+        .filter(|_| text.matches(':').count() < 3)
+}

@@ -1,0 +1,51 @@
+//! This node's history file.
+
+use std::{
+    fs::{self, OpenOptions},
+    io::{self, Write},
+    os::unix::fs::{FileExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use nix::libc::O_NOFOLLOW;
+
+use super::Run;
+use crate::{sys::files, text};
+
+pub const DIRECTORY: &str = "/var/log/cpusetctl";
+const NAME: &str = "history.jsonl";
+
+/// The file, and those that logrotate has made of it.
+pub fn paths(directory: &Path) -> Result<Vec<PathBuf>> {
+    let mut names = files::names(directory)?;
+    names.retain(|name| name.starts_with(NAME));
+    names.sort();
+    Ok(names.iter().map(|name| directory.join(name)).collect())
+}
+
+/// A whole line or nothing. It needs the node's lock.
+pub fn append(directory: &Path, run: &Run) -> Result<()> {
+    let (path, line) = (directory.join(NAME), text::json(run)? + "\n");
+    let write = || -> io::Result<()> {
+        let mut options = OpenOptions::new();
+        options
+            .read(true)
+            .append(true)
+            .create(true)
+            .mode(0o644)
+            .custom_flags(O_NOFOLLOW);
+        let mut file = options
+            .open(&path)
+            .or_else(|_| fs::create_dir_all(directory).and(options.open(&path)))?;
+        // A crash of the node can have cut the last line short.
+        let (length, mut last) = (file.metadata()?.len(), *b"\n");
+        if length > 0 {
+            file.read_exact_at(&mut last, length - 1)?;
+        }
+        let start = if last == *b"\n" { "" } else { "\n" };
+        file.write_all(format!("{start}{line}").as_bytes())
+            .inspect_err(|_| drop(file.set_len(length)))
+    };
+    write().with_context(|| format!("can't add it to {}", path.display()))
+}

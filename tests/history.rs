@@ -1,0 +1,121 @@
+//! `cpusetctl history`, from files.
+
+mod common;
+
+use std::io::Write;
+
+use common::{Ran, run_with};
+use flate2::{Compression, write::GzEncoder};
+
+const LINE: &str = include_str!("formats/history-1.jsonl");
+const TORQUE: &str = "03/02/2024 08:00:05;S;20.head;user=bob start=1709366405 exec_host=n3/0-3\n\
+    03/02/2024 08:30:05;E;20.head;user=bob jobname=x end=1 queue=batch start=1709366405 exec_host=n3/0-3+n4/0-3 \
+    Resource_List.mem=2gb Resource_List.nodes=2:ppn=4 end=1709368205 resources_used.cput=7200 \
+    resources_used.mem=524288kb resources_used.walltime=00:30:00\n";
+const OPENPBS: &str = "03/03/2024 08:30:05;E;21[1].head;user=bob account=\"a exec_vnode=b\" jobname=y start=1709452805 \
+    exec_host=n1/0*2+n2/0*2 exec_vnode=(n1:ncpus=2:mem=1gb)+(n2:ncpus=2:mem=1gb) Resource_List.ncpus=4 \
+    end=1709454605 resources_used.cput=02:00:00 resources_used.mem=0kb resources_used.walltime=00:30:00\n\
+    03/03/2024 08:30:05;E;21[].head;user=bob jobname=y start=0 end=1709454605\n";
+
+fn history(flags: &str, input: impl AsRef<[u8]>) -> Ran {
+    let flags: Vec<_> = flags.split_whitespace().collect();
+    run_with(
+        "",
+        &[&["history", "-"], &flags[..]].concat(),
+        input.as_ref(),
+    )
+}
+
+fn all() -> String {
+    [LINE, &LINE.replace("n1", "n2"), TORQUE, OPENPBS].concat()
+}
+
+#[test]
+fn histories_and_both_servers_logs_give_a_row_for_each_run_and_a_sum_for_each_user() {
+    let ran = history("--json", all());
+    let fields = [
+        "id",
+        "hosts",
+        "cpu_count",
+        "cpu_efficiency",
+        "memory_needed",
+        "memory_efficiency",
+    ];
+    assert_eq!(
+        ran.rows("totals", &fields),
+        [
+            r#"12.head ["n1","n2"] 8 0.25 1073741824 0.5"#,
+            r#"20.head ["n3","n4"] 8 0.5 536870912 0.25"#,
+            r#"21[1].head ["n1","n2"] 4 1.0 null null"#,
+        ]
+    );
+    let users = ran.rows("users", &["user", "runs", "cpu_seconds", "cpu_efficiency"]);
+    assert_eq!(users, ["bob 2 14400.0 0.667", "ann 1 3600.5 0.25"]);
+    let table = history("", all()).stdout;
+    assert!(
+        table.contains("n1+n2") && table.contains("25%") && table.contains("unknown"),
+        "{table}"
+    );
+    assert!(history("--by host", all()).stdout.contains("4-7"));
+    assert!(history("--by user", all()).stdout.contains("67%"));
+}
+
+#[test]
+fn filters_pick_by_job_user_and_time() {
+    for (flags, expected) in [
+        ("--job 12", &["12.head"][..]),
+        ("--job 12.head.example.org", &["12.head"]),
+        ("--job 12.other", &[]),
+        ("--job 2", &[]),
+        ("--job 21", &["21[1].head"]),
+        ("--job 21[]", &["21[1].head"]),
+        ("--job 21[2]", &[]),
+        ("--user bob", &["20.head", "21[1].head"]),
+        ("--since 1709368206", &["21[1].head"]),
+        ("--until 1709368206 --user bob", &["20.head"]),
+    ] {
+        let ran = history(&format!("--json {flags}"), all());
+        assert_eq!(ran.rows("totals", &["id"]), expected, "{flags}");
+    }
+    history("--since soon", "").assert_refused(2, &["not a time", "yesterday"]);
+}
+
+#[test]
+fn gzip_crlf_blank_lines_and_a_hosts_name_in_front_read_as_the_clean_file() {
+    let mut packed = GzEncoder::new(Vec::new(), Compression::fast());
+    packed.write_all(all().as_bytes()).unwrap();
+    let prefixed: String = all().lines().map(|line| format!("n1: {line}\n")).collect();
+    let clean = history("--json", all()).stdout;
+    for input in [
+        packed.finish().unwrap(),
+        all().replace('\n', "\r\n\r\n").into(),
+        prefixed.into(),
+    ] {
+        assert_eq!(history("--json", input).stdout, clean);
+    }
+}
+
+#[test]
+fn a_damaged_line_is_named_and_the_rest_is_read() {
+    let input = [
+        &LINE[..90],
+        "\nwhat\n",
+        &TORQUE.replace("=7200", "=x"),
+        LINE,
+    ]
+    .concat();
+    let ran = history("--json", input);
+    ran.assert_refused(2, &["damaged lines left out: 3", "line 1: it is cut short"]);
+    assert_eq!(ran.rows("jobs", &["id"]), ["12.head"]);
+    assert!(ran.stdout.contains("line 4: bad resources_used.cput"));
+    history("", vec![b'x'; 17 << 20]).assert_refused(2, &["limit of 16 MiB"]);
+}
+
+#[test]
+fn a_jobs_name_is_text_on_a_terminal() {
+    let table = history("", LINE.replace("solve", r"\u001b[2J\n\tx")).stdout;
+    assert!(
+        !table.contains(['\x1b', '\t']) && table.lines().count() == 2,
+        "{table}"
+    );
+}

@@ -1,0 +1,98 @@
+"""History, summaries and `nodes` under a mom. test_openpbs_history.py runs most of these under OpenPBS."""
+
+import pytest
+
+from harness.guest import OTHER_USER, SISTER, USER, wait_for
+from harness.node import HISTORY
+from harness.testbed import ANY_KIND
+from marks import REAL, SLOW
+from test_limits import notices
+
+pytestmark = pytest.mark.guests(*ANY_KIND)
+
+MB = 1 << 20
+# Seconds and megabytes of the script, of its detached child, and of a task on the sister.
+WORK = (12, 60), (12, 50), (12, 90)
+SECONDS, MEGABYTES = map(sum, zip(*WORK, strict=True))
+
+
+def run_known_work(cluster):
+    """Returns when both hosts have ended the job."""
+    job = cluster.start(*cluster.asking_for("tg036:ppn=2+tg037:ppn=2", mem=400))
+    script, child, task = (f"/vm/work {megabytes} {seconds}" for seconds, megabytes in WORK)
+    job.run(f"setsid {child} {job.directory}/done >/dev/null 2>&1 &")
+    job.pbsdsh(task.split(), SISTER)
+    wait_for("the child", lambda: cluster.guest.glob(f"{job.directory}/done"))
+    job.exit_after(f"echo working; {script}")
+    wait_for("the end", lambda: all(node.history() for node in cluster.nodes), limit=180)
+    cluster.wait(job)
+    return job
+
+
+@SLOW
+def test_known_work_on_two_hosts_is_reported_within_a_twentieth_and_20_mb(cluster, guest):
+    job = run_known_work(cluster)
+    guest.write("/tmp/sister", guest.read(HISTORY, host=SISTER))
+
+    [total] = cluster.first.cpusetctl(f"history --json --job {job.id} {HISTORY} /tmp/sister").json()["totals"]
+
+    print(total)
+    assert sorted(total["hosts"]) == ["tg036", "tg037"] and total["cpu_count"] == 4
+    assert total["cpu_seconds"] == pytest.approx(SECONDS, rel=0.05)
+    assert total["memory_needed"] / MB == pytest.approx(MEGABYTES, abs=20)
+    assert total["memory_request"] == 800 * MB
+
+
+def test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_text(cluster, guest):
+    node = cluster.first
+    node.configure(job_summary=True)
+    name = "a.b-c" if guest.machine.openpbs else 'a"\x1b[2J'
+    job = cluster.start("tg036:ppn=3", "-N", name)
+    cluster.requeue(job)
+    cluster.run(job)
+
+    job.exit_after("echo own; sleep 2")
+    cluster.wait(job)
+
+    lines = wait_for("the summary", lambda: notices(job)[-5:])
+    assert lines[0].startswith(f"cpusetctl: job {job.id} ran for") and job.output().endswith("all 3\n")
+    assert "=3" in lines[1] and "CPUs 0-2, memory nodes 0" in lines[2] and "of 3 CPUs" in lines[4]
+    runs = node.history(f"--user {USER} --since 1h")
+    assert [(run["id"], run["name"], run["reaped"]) for run in runs] == [(job.id, name, False)] * 2
+    assert "\x1b" not in guest.read(HISTORY) + node.cpusetctl("history").stdout
+    assert node.history(f"--user {OTHER_USER}") == []
+
+
+def test_a_reaped_job_is_in_the_history(cluster):
+    node = cluster.first
+    node.cpusetctl(f"create 999.tg036 --exec-host tg036/1 --user {USER} --no-publish")
+
+    node.cpusetctl("reconcile")
+
+    assert [(run["id"], run["reaped"]) for run in node.history()] == [("999.tg036", True)]
+
+
+def test_nodes_tells_a_user_where_there_is_room(cluster, guest):
+    cpus = guest.machine.cpus
+    cluster.start("tg036:ppn=3")
+
+    def free():
+        answer = cluster.first.cpusetctl("nodes --json", user=OTHER_USER).json()
+        return [(node["name"], node["cpus"], node["free_cpus"]) for node in answer["nodes"]]
+
+    assert free() == [("tg036", cpus, cpus - 3), ("tg037", cpus, cpus)]
+    assert f"###{'.' * (cpus - 3)}  free" in cluster.first.cpusetctl("nodes").stdout
+
+
+@REAL
+def test_the_servers_accounting_log_is_read_beside_the_nodes_history(cluster):
+    job = cluster.start("tg036:ppn=2+tg037:ppn=1")
+    cluster.finish(job)
+
+    def totals(*files):
+        logs = f"{cluster.first.pbs_home}/server_priv/accounting/* {' '.join(files)}"
+        return cluster.first.cpusetctl(f"history --json --job {job.id} {logs}").json()["totals"]
+
+    [total] = wait_for("the record", totals)
+    assert (total["hosts"], total["cpu_count"]) == (["tg036", "tg037"], 3)
+    assert totals(HISTORY) == [total]

@@ -1,0 +1,112 @@
+"""What a job uses and has used, on each hierarchy, with `create` and the starter and no PBS."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from harness.guest import OTHER_USER, USER, wait_for
+from harness.node import HISTORY
+from harness.testbed import HIERARCHIES
+from test_limits_by_hand import MB, STARTER, create, hold, in_job  # noqa: F401
+
+pytestmark = pytest.mark.guests(*HIERARCHIES)
+
+
+@pytest.fixture
+def job(create):  # noqa: F811
+    create(1, "--mem 200mb", slots="0-3")
+    return "1.s"
+
+
+@pytest.mark.guests("v1", "v2", "v2-systemd")
+def test_a_run_is_one_line_that_counts_a_detached_child_and_tells_the_cache_apart(node, guest, job):
+    in_job(node, 1, "setsid /vm/work 40 1.5 done & dd if=/usr/bin/qemu-system-x86_64 of=/dev/null bs=1M")
+    wait_for("the work", lambda: guest.glob(f"/vm/home/{USER}/done"))
+    shown = node.shown(job)
+
+    node.cpusetctl("destroy 1")
+
+    [run] = node.history()
+    facts = [run[key] for key in ("id", "user", "host", "cpus", "mems", "memory_limit", "oom_kills")]
+    assert facts == [job, USER, "tg036", "0-3", "0", 200 * MB, 0]
+    assert 1.5 <= shown["cpu_seconds"] <= run["cpu_seconds"] < 3.5
+    assert 40 < run["memory_peak_without_cache"] / MB < 50 and run["memory_peak"] >= shown["memory_used"]
+    assert list(shown["memory_by_node"]) == ["0"] and run["ended"] - run["started"] >= 1
+
+
+@pytest.mark.guests("legacy")
+def test_what_the_kernel_does_not_count_is_unknown(node, create):  # noqa: F811
+    node.configure(pbs_bin="/vm/none")
+    create(1)
+    assert node.cpusetctl("show --load --json").json()["jobs"][0]["busy_cpus"] is None
+    node.cpusetctl("destroy 1")
+
+    [run] = node.history()
+    keys = "cpu_seconds", "memory_peak", "memory_peak_without_cache", "oom_kills"
+    assert [run[key] for key in keys] == [None] * 4 and run["cpus"] == "1"
+    assert node.cpusetctl("history").stdout.count("unknown") == 3
+
+
+def test_a_full_or_read_only_disk_fails_no_job_and_tears_no_line(node, guest, create):  # noqa: F811
+    def run(number):
+        create(number)
+        node.cpusetctl(f"destroy {number}")
+
+    guest.run("mkdir /var/log/cpusetctl; mount -t tmpfs -o size=4k,mode=755 tmpfs /var/log/cpusetctl")
+    try:
+        run(1)
+        line = guest.read(HISTORY)
+        guest.write(HISTORY, line + "\n" * (4000 - len(line)))
+        run(2)
+        guest.run("mount -o remount,ro,size=1m /var/log/cpusetctl")
+        run(3)
+        guest.run("mount -o remount,rw /var/log/cpusetctl")
+        run(4)
+        node.configure(history=False, pbs_bin="/vm/none")
+        run(5)
+
+        assert [run["id"] for run in node.history()] == ["1.s", "4.s"]
+        assert "No space left" in guest.syslog() and "Read-only" in guest.syslog()
+    finally:
+        guest.run("umount /var/log/cpusetctl")
+
+
+def test_the_history_is_read_across_its_rotations(node, guest, create):  # noqa: F811
+    for number in 1, 2, 3:
+        guest.run("logrotate -f -s /tmp/rotated /usr/share/doc/cpusetctl/logrotate")
+        create(number)
+        node.cpusetctl(f"destroy {number}")
+
+    assert guest.glob(f"{HISTORY}*") == [HISTORY, f"{HISTORY}.1", f"{HISTORY}.2.gz"]
+    assert [run["id"] for run in node.history()] == ["1.s", "2.s", "3.s"]
+
+
+def test_load_tells_a_user_of_idle_cpus_crowded_threads_and_remote_memory(node, guest, create):  # noqa: F811
+    node.configure(mems="all", pbs_bin="/vm/none")
+    for number, slots in (1, "0-3"), (2, "4"), (3, "5"):
+        create(number, slots=slots)
+    spin = "taskset -c {} sh -c 'while :; do :; done'"
+    for number, cpu in (1, 1), (2, 4), (2, 4), (2, 4):
+        guest.spawn(f"PBS_JOBID={number}.s exec {STARTER} {spin.format(cpu)}", user=USER)
+    # Pages come from the node of the CPU that touches them.
+    guest.write(f"{node.parent_cpuset}/3.s/cpuset.cpus", "8")
+    hold(node, 3, 30)
+    guest.write(f"{node.parent_cpuset}/3.s/cpuset.cpus", "5")
+
+    idle, crowded, remote = node.cpusetctl("show --load --json", user=OTHER_USER).json()["jobs"]
+
+    assert 0.5 < idle["busy_cpus"] < 1.2 and idle["remarks"][0].endswith("CPUs 0,2-3 are idle")
+    assert "3 running threads on 1 CPU" in crowded["remarks"][0]
+    assert "on NUMA node 1, which is remote" in remote["remarks"][-1]
+    assert "busy, from 0 to 9" in node.cpusetctl("show --load 1", user=OTHER_USER).stdout
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, from Prometheus")
+def test_promtool_accepts_the_metrics(node, job):
+    in_job(node, 1, "true")
+    text = node.cpusetctl("metrics").stdout
+
+    for name in "cpu_seconds_total", "memory_bytes", "memory_peak_bytes", "oom_kills_total":
+        assert f'cpusetctl_job_{name}{{jobid="{job}"}} ' in text
+    subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)

@@ -1,0 +1,82 @@
+"""test_history.py under OpenPBS, and `accounting`."""
+
+import re
+
+import pytest
+
+from harness.guest import wait_for
+from test_history import (  # noqa: F401
+    MEGABYTES,
+    SECONDS,
+    run_known_work,
+    test_a_reaped_job_is_in_the_history,
+    test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_text,
+    test_nodes_tells_a_user_where_there_is_room,
+)
+from test_limits import OVERFILL, notices
+
+pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+
+
+def set_accounting(cluster, is_on, **settings):
+    for node in cluster.nodes:
+        node.configure(accounting=is_on, **settings)
+    cluster.first.cpusetctl("setup")
+    cluster.wait_for_hook("cpusetctl")
+    assert ("epilogue" in cluster.client("qmgr -c 'list hook cpusetctl'").stdout) == is_on
+
+
+@pytest.fixture
+def accounted(cluster):
+    yield cluster
+    cluster.drain()
+    cluster.guest.remove(f"{cluster.first.mom_priv}/epilogue")
+    set_accounting(cluster, False)
+
+
+def test_known_work_on_two_hosts_is_in_qstat_the_accounting_log_and_the_history(accounted):
+    set_accounting(accounted, True)
+    job = run_known_work(accounted)
+
+    used = accounted.qstat(job)
+    log = f"--job {job.id} /var/spool/pbs/server_priv/accounting/*"
+    [logged] = accounted.first.cpusetctl(f"history --json {log}").json()["jobs"]
+    runs = [node.history()[0] for node in accounted.nodes]
+
+    print(used, logged, runs)
+    seconds = int(used["resources_used.cput"].removeprefix("00:00:"))
+    mem, vmem = (int(used[f"resources_used.{name}"].removesuffix("kb")) for name in ("mem", "vmem"))
+    assert (logged["cpu_seconds"], logged["memory_peak"], logged["cpu_count"]) == (seconds, mem << 10, 4)
+    for figure in seconds, sum(run["cpu_seconds"] for run in runs):
+        assert figure == pytest.approx(SECONDS, rel=0.05)
+    for figure in mem >> 10, vmem >> 10, sum(run["memory_peak_without_cache"] for run in runs) >> 20:
+        assert figure == pytest.approx(MEGABYTES, abs=20)
+
+
+def test_the_sites_epilogue_runs_once_with_the_same_arguments_and_a_rerun_survives(accounted, guest):
+    script = '#!/bin/sh\nfor each; do echo "<$each>"; done; echo "<$(id -u) $PWD>"\n'
+    guest.write(f"{accounted.first.mom_priv}/epilogue", script, mode=0o755)
+    seen = []
+    for is_on in False, True:
+        set_accounting(accounted, is_on)
+        job = accounted.start("tg036:ppn=1+tg037:ppn=1", "-A", "a b")
+        accounted.finish(job, 7)
+        words = re.findall("<(.*)>", wait_for("the output", job.output).replace(job.id, "ID"))
+        assert words[4].isdigit() and "ncpus=2" in words[5] and "cput=" in words[6], words
+        seen.append(words[:4] + words[7:])
+
+    assert seen[0] == seen[1] and len(seen[0]) == 8
+    job = accounted.start("tg036:ppn=1")
+    accounted.requeue(job)
+    accounted.finish(accounted.run(job))
+
+
+def test_with_accounting_the_summary_and_a_kill_reach_the_owner_once(accounted):
+    set_accounting(accounted, True, job_summary=True, limit_memory=True)
+    job = accounted.start("tg036:ppn=1:mem=100mb")
+
+    job.exit_after(f"echo filling; {OVERFILL}")
+    accounted.wait(job)
+
+    lines = notices(job)
+    assert len(lines) == 5 and "a limit of 100mb" in lines[2] and "its own limit" in lines[4]
