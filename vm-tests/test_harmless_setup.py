@@ -168,7 +168,8 @@ def test_the_scope_stops_after_the_mom_and_doctor_names_the_limits_that_jobs_lea
     node.configure(pbs_home="/vm/mom")
     guest.run("mkdir -p /vm/mom/mom_priv; cp /bin/sleep /vm/mom/pbs_mom")
     count = f"cat {node.parent_cpuset}/7.tg036/cgroup.procs >/vm/mom/at-stop"
-    unit = "[Unit]\nDefaultDependencies=no\n[Service]\nExecStart=/vm/mom/pbs_mom 1000\nMemoryMax=900M\n"
+    unit = "[Unit]\nDefaultDependencies=no\n[Service]\nType=exec\n"
+    unit += "ExecStart=/vm/mom/pbs_mom 1000\nMemoryMax=900M\n"
     guest.write("/etc/systemd/system/pbs_mom.service", f"{unit}ExecStop=/bin/sh -c 'sleep 1; {count}'\n")
     both = "cpusetctl.scope pbs_mom.service"
     target = f"[Unit]\nDefaultDependencies=no\nConflicts={both}\nAfter={both}\n"
