@@ -155,11 +155,12 @@ fn is_inside(job: &Address, notes: &TaskNotes) -> Result<bool> {
         .filter_map(|line| line.splitn(3, ':').nth(2));
     let joined = cgroups.filter(|cgroup| is_the_jobs(cgroup)).count();
     // systemd can remove an empty cgroup of v1. An audit finds that, where it has cost a limit.
+    // No task starts with GPUs left open.
     let path = job.cgroup.strip_prefix("/")?;
     let others = notes
         .other_mounts
         .iter()
-        .filter(|mount| mount.join(path).exists());
+        .filter(|mount| notes.gpus.is_some() || mount.join(path).exists());
     Ok(
         ticket::cgroup_of(&membership, "cpuset").is_some_and(is_the_jobs)
             && joined > others.count(),
@@ -173,7 +174,12 @@ fn reset_memory_policy() {
     unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_DEFAULT, 0usize, 0usize) };
 }
 
+#[allow(unsafe_code)]
 fn become_the_task(site: &Site, notes: TaskNotes) -> Result<Infallible> {
+    for (name, value) in notes.variables() {
+        // SAFETY: there is one thread.
+        unsafe { env::set_var(name, value) };
+    }
     let mut arguments: Vec<OsString> = site
         .starter
         .iter()

@@ -1,6 +1,6 @@
 //! Sets of numbers, spelled as the kernel spells them: `0-3,8`.
 //!
-//! Slots, CPUs and memory nodes are three types, so that one can't be taken for another by
+//! Slots, CPUs, memory nodes and GPUs are each a type, so that one can't be taken for another by
 //! accident.
 
 use std::{fmt, marker::PhantomData, str::FromStr};
@@ -16,6 +16,10 @@ pub type Slots = Set<kind::Slot>;
 pub type Cpus = Set<kind::Cpu>;
 /// The kernel's NUMA node numbers.
 pub type Mems = Set<kind::Mem>;
+/// The numbers in `exec_gpus`.
+pub type Gpus = Set<kind::Gpu>;
+/// The minor numbers of devices.
+pub type Minors = Set<kind::Minor>;
 
 /// Most sets are one range, and then need no allocation.
 type Ranges = smallvec::SmallVec<[(u32, u32); 2]>;
@@ -27,6 +31,10 @@ pub mod kind {
     pub struct Cpu;
     #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
     pub struct Mem;
+    #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+    pub struct Gpu;
+    #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+    pub struct Minor;
 }
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

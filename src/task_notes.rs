@@ -7,7 +7,7 @@ use std::{fs, path::PathBuf};
 
 use crate::ticket::{self, TASK_NOTES};
 
-/// `OOM_SCORE_ADJ SHELL MOUNT…`, with `-` for a number that is absent.
+/// `OOM_SCORE_ADJ SHELL MOUNT… [gpus=COUNT]`, with `-` for a number that is absent.
 #[derive(Clone, Debug, Default)]
 pub struct TaskNotes {
     pub oom_score_adj: Option<u16>,
@@ -16,6 +16,8 @@ pub struct TaskNotes {
     pub shell: Option<i32>,
     /// On v1, the other hierarchies that a task has to join.
     pub other_mounts: Vec<PathBuf>,
+    /// How many GPUs the job has, if the others are hidden.
+    pub gpus: Option<usize>,
 }
 
 impl TaskNotes {
@@ -28,7 +30,21 @@ impl TaskNotes {
             oom_score_adj: fields.next()?.parse().ok(),
             shell: fields.next()?.parse().ok(),
             other_mounts: ticket::other_mounts(text).map(PathBuf::from).collect(),
+            gpus: fields.find_map(|field| field.strip_prefix("gpus=")?.parse().ok()),
         })
+    }
+
+    /// Programs count only the GPUs that they can open, so a job's own are the first ones.
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let numbers = |count| Vec::from_iter((0..count).map(|number: usize| number.to_string()));
+        let list = self.gpus.map(|count| numbers(count).join(","));
+        [
+            "CUDA_VISIBLE_DEVICES",
+            "ROCR_VISIBLE_DEVICES",
+            "ZE_AFFINITY_MASK",
+        ]
+        .into_iter()
+        .filter_map(move |name| Some((name, list.clone()?)))
     }
 
     /// `process` is a pid or `self`. The kernel refuses a score below one that the mom has set,

@@ -475,3 +475,32 @@ fn a_running_job_is_no_orphan_because_pdsh_has_another_name_for_its_host() {
         &[],
     );
 }
+
+#[test]
+fn gpus_that_a_job_can_open_are_held_against_those_that_either_server_shows() {
+    let torque = "exec_host=n1/0 exec_gpus=n1-gpu/1+n10-gpu/3";
+    let openpbs =
+        "exec_host=n1/0 exec_vnode=(n1:ncpus=1:ngpus=1) resources_used.cpuset='{\"n1\":\"0\"}'";
+    let published = format!("{openpbs} resources_used.gpuset='{{\"n1\":\"1\"}}'");
+    for (attributes, in_kernel, expected) in [
+        (torque, "/1", &[][..]),
+        (torque, "", &[]),
+        (torque, "/0_1", &[r#"gpus ["1","0-1"]"#]),
+        ("exec_host=n1/0", "/2", &[r#"gpus ["","2"]"#]),
+        (&published, "/1", &[]),
+        (&published, "/", &[r#"gpus ["1",""]"#]),
+        (openpbs, "/1", &[]),
+    ] {
+        let job = qstat_f("1.s", &format!("job_state=R {attributes}"));
+        let node = format!(
+            "n1\n     state = free\n     np = 2\n     status = jobs=1.s,gres=cpusets:v1;9;0-1;@s;1:0/0/{in_kernel};end\n"
+        );
+        let ran = run_with("", &["audit", "--json", "-"], (job + &node).as_bytes());
+        assert_eq!(ran.json()["checked"], 1);
+        assert_eq!(
+            ran.rows("findings", &["kind", "gpus"]),
+            expected,
+            "{attributes} {in_kernel}"
+        );
+    }
+}

@@ -24,7 +24,7 @@ def test_setup_can_be_repeated_previewed_and_undone(cluster):
     first = cluster.first
     cluster.finish(cluster.start("tg036:ppn=1"))
     wired = configuration()
-    assert len(wired) == 4
+    assert len(wired) == 5
     assert first.cpusetctl("setup --json").json()["changes"] == []
     assert [faults(node) for node in cluster.nodes] == [[], []]
     assert "would run qmgr -c 'delete hook cpusetctl'" in first.cpusetctl("setup --undo --dry-run").stdout

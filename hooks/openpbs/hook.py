@@ -33,7 +33,7 @@ def run(arguments: "List[str]", variables: "Dict[str, str]") -> "Tuple[bool, str
     """Whether it succeeded, its answer, and its message."""
     # A node of an earlier release would refuse a new flag, and ignores a variable.
     environment = {"PATH": "/usr/bin:/bin", "CPUSETCTL_HOOK_SETS_STATE": "1", **variables}
-    environment["CPUSETCTL_HOOK_TELLS_OWNER"] = "1"
+    environment["CPUSETCTL_HOOK_SERVES_JOB"] = "1"
     pipes = [os.pipe(), os.pipe()]
     pid = os.fork()
     if pid == 0:
@@ -157,6 +157,8 @@ def apply(event: "pbs.Event", name: str, node: str, answer: str, succeeded: bool
             set_state(event, target, resource, value)
         elif target == "tell":
             for_owner += f"{resource} {value}\n"
+        elif target == "env":
+            event.env[resource] = value.replace(",", "\\,")
         elif succeeded and target == "node":
             event.vnode_list[node].resources_available[resource] = value
         elif succeeded:

@@ -51,6 +51,7 @@ class Event:
     type: int
     pid: int
     job: Job
+    env: dict[str, str]
     job_list: dict[str, Job]
     vnode_list: dict[str, Vnode]
     def reject(self, message: str) -> NoReturn: ...

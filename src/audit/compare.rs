@@ -10,7 +10,7 @@ use super::{
 };
 use crate::saved::Saved;
 use crate::{
-    pbs::{Flavor, Host, Job, JobId, Shown, short_name},
+    pbs::{Detail, Flavor, Host, Job, JobId, Shown, short_name},
     sets::{Cpus, MAX_NUMBER},
 };
 
@@ -143,6 +143,12 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
                         Err(reason) => audit.skip(&job.id, reason),
                     }
                 }
+                audit.findings.extend(
+                    claims
+                        .iter()
+                        .flatten()
+                        .filter_map(|claim| place.judge_gpus(claim)),
+                );
                 if is_checked && job.comment.is_none() && job.flavor == Flavor::Torque {
                     audit.note("The input has no job comments, so exec_host is read as literal CPU numbers. Where layouts are published, use qstat -f or -ns.");
                 }
@@ -253,6 +259,22 @@ impl Place<'_> {
             }
             (None, None) => Err("the kernel's side is missing"),
         }
+    }
+
+    /// Only for a job that was started with others hidden.
+    fn judge_gpus(&self, claim: &Claim) -> Option<Finding> {
+        let job = self.job;
+        // Without a state, the record has been through grep.
+        let is_whole = job.detail == Detail::Full && !job.state.is_empty();
+        let open = claim
+            .gpus
+            .as_deref()
+            .filter(|_| is_whole && !claim.flags.not_ready)?;
+        let shown = job.gpus_on(self.host).filter(|shown| shown != open)?;
+        Some(Finding {
+            gpus: Some((shown, open.clone())),
+            ..Finding::new(Kind::Gpus, &job.id, &self.host.name, None, None)
+        })
     }
 
     /// An error is the reason why there is no telling.

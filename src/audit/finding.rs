@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::{
     cgroup::MemoryLimit,
     pbs::JobId,
-    sets::{Cpus, Mems},
+    sets::{Cpus, Gpus, Mems},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -20,10 +20,11 @@ pub enum Kind {
     Unpublished,
     Unready,
     Limit,
+    Gpus,
 }
 
 impl Kind {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Mismatch,
         Self::Overlap,
         Self::Orphan,
@@ -33,6 +34,7 @@ impl Kind {
         Self::Unpublished,
         Self::Unready,
         Self::Limit,
+        Self::Gpus,
     ];
 
     pub fn name(self) -> &'static str {
@@ -46,6 +48,7 @@ impl Kind {
             "unpublished",
             "unready",
             "limit",
+            "gpus",
         ][self as usize]
     }
 
@@ -55,7 +58,9 @@ impl Kind {
             Self::Overlap => "two running jobs share CPUs",
             Self::Orphan => "the job is over, but its cpuset is still there",
             Self::Unconfined => "the job has no cpuset, and can run on any CPU",
-            Self::Escaped => "processes of the job are outside its cpuset or its memory limit",
+            Self::Escaped => {
+                "processes of the job are outside its cpuset or another of its cgroups"
+            }
             Self::Stuck => {
                 "the job is over, but its processes can't be killed, so its CPUs stay held"
             }
@@ -64,6 +69,7 @@ impl Kind {
                 "the job has lost its ticket on this node, so its new tasks are refused"
             }
             Self::Limit => "the job's memory limit is not what it asked for",
+            Self::Gpus => "the job can open other GPUs than the server shows",
         }
     }
 
@@ -81,7 +87,7 @@ impl Kind {
             Self::Orphan => {
                 "cpusetctl reconcile on that node; that spares a job that the mom still has, and cpusetctl destroy JOBID doesn't"
             }
-            Self::Escaped | Self::Unready => "cpusetctl reconcile on that node",
+            Self::Escaped | Self::Unready | Self::Gpus => "cpusetctl reconcile on that node",
             Self::Limit => {
                 "cpusetctl reconcile on that node; a job that already uses more keeps its limit until it uses less"
             }
@@ -117,6 +123,9 @@ pub struct Finding {
     /// For a memory limit, on the job's own node: what it should be, and the kernel's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<(MemoryLimit, Option<MemoryLimit>)>,
+    /// For GPUs: the server's and the kernel's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<(Gpus, Gpus)>,
     pub cure: &'static str,
 }
 
@@ -139,6 +148,7 @@ impl Finding {
             shared: None,
             pids: Vec::new(),
             memory: None,
+            gpus: None,
             cure: kind.cure(),
         }
     }
@@ -148,6 +158,16 @@ impl Finding {
         if let Some((wanted, in_kernel)) = self.memory {
             let in_kernel = in_kernel.map_or("none".to_owned(), |limit| limit.to_string());
             return format!("memory limit: request {wanted}, kernel {in_kernel}");
+        }
+        if let Some(sides) = &self.gpus {
+            let [server, kernel] = [&sides.0, &sides.1].map(|gpus| {
+                if gpus.is_empty() {
+                    "none".to_owned()
+                } else {
+                    gpus.to_string()
+                }
+            });
+            return format!("GPUs: server {server}, kernel {kernel}");
         }
         match (&self.mems, self.other.as_ref().zip(self.shared.as_ref())) {
             (Some((server, kernel)), _) => {

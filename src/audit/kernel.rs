@@ -12,7 +12,7 @@ use crate::{
         Detail, Job, JobId, ServerNode,
         report::{Flags, Report},
     },
-    sets::{Cpus, Mems},
+    sets::{Cpus, Gpus, Mems},
 };
 
 /// A mom sends its status every 45 s by default.
@@ -24,6 +24,7 @@ pub struct Claim {
     pub cpus: Cpus,
     pub mems: Mems,
     pub flags: Flags,
+    pub gpus: Option<Box<Gpus>>,
 }
 
 pub type Claims = smallvec::SmallVec<[Claim; 1]>;
@@ -102,6 +103,7 @@ impl<'a> Kernel<'a> {
                             cpus: job.cpus.clone(),
                             mems: job.mems.clone(),
                             flags: job.flags,
+                            gpus: job.gpus.clone().map(Box::new),
                         },
                     );
                 } else if is_gone && !was_here {

@@ -137,7 +137,7 @@ fn used_gpus(vnode: &ServerNode, jobs: &HashMap<&str, &Job>) -> Option<usize> {
             let job = jobs
                 .get(id.sequence())
                 .filter(|job| job.detail == Detail::Full && job.flavor == Flavor::Torque)?;
-            used.extend(job.gpus_on(job.exec_host.host(&vnode.name).ok()?)?);
+            used.extend(job.gpus_on(job.exec_host.host(&vnode.name).ok()?)?.iter());
         }
         Some(used.len())
     };

@@ -18,15 +18,17 @@ use crate::sys::process;
 pub enum Controller {
     Memory,
     Cpuacct,
+    Devices,
 }
 
 impl Controller {
-    pub const ALL: [Self; 2] = [Self::Memory, Self::Cpuacct];
+    pub const ALL: [Self; 3] = [Self::Memory, Self::Cpuacct, Self::Devices];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Memory => "memory",
             Self::Cpuacct => "cpuacct",
+            Self::Devices => "devices",
         }
     }
 
@@ -35,6 +37,7 @@ impl Controller {
         match self {
             Self::Memory => "memory.limit_in_bytes",
             Self::Cpuacct => "cpuacct.usage",
+            Self::Devices => "devices.deny",
         }
     }
 
@@ -49,6 +52,8 @@ impl Controller {
         match self {
             Self::Memory => memory::is_under_a_limit(&own),
             Self::Cpuacct => cpu::has_a_quota(&own),
+            // A job joins it only where the settings ask for that.
+            Self::Devices => Ok(false),
         }
     }
 

@@ -174,12 +174,23 @@ impl Cgroup {
     }
 
     pub(super) fn write(&self, file: &str, value: &str) -> Result<()> {
+        self.write_each(file, [value])
+    }
+
+    /// Each in a call of its own, as a control file takes them.
+    pub(super) fn write_each(
+        &self,
+        file: &str,
+        values: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<()> {
         let path = self.path.join(file);
-        let written = OpenOptions::new()
-            .write(true)
-            .open(&path)
-            .and_then(|mut file| file.write_all(value.as_bytes()));
-        written.with_context(|| format!("can't write {value} to {}", path.display()))
+        let opened = OpenOptions::new().write(true).open(&path);
+        let mut file = opened.with_context(|| format!("can't write to {}", path.display()))?;
+        values.into_iter().try_for_each(|value| {
+            let value = value.as_ref();
+            let written = file.write_all(value.as_bytes());
+            written.with_context(|| format!("can't write {value} to {}", path.display()))
+        })
     }
 
     /// For a file that only some kernels have.

@@ -150,6 +150,13 @@ impl Hierarchy {
         }
     }
 
+    /// On v1: the same path as `cpuset` in every hierarchy, whatever its controllers.
+    pub fn everywhere(&self, cpuset: &Cgroup) -> Vec<Cgroup> {
+        let mounts = mountinfo_self().into_iter();
+        let at = |mount: &Path| Cgroup::new(Version::V1, mount, cpuset.address.cgroup.clone());
+        mounts.map(|mount| at(&mount.mount_point)).collect()
+    }
+
     /// The highest cgroup that is ours to arrange.
     pub fn base(&self) -> Cgroup {
         self.cpuset(if self.under_systemd {

@@ -9,11 +9,13 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 
 use super::{
-    Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, cpu,
+    Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, cpu, devices,
     members::USUAL_EXIT_TIME, memory,
 };
 use crate::{
-    sets::{Cpus, Mems},
+    machine::gpu::Inventory,
+    problem::ErrorKind,
+    sets::{Cpus, Gpus, Mems},
     sys::{
         Deadline, affinity, kill,
         process::{self, Identity, Pid},
@@ -152,18 +154,35 @@ impl JobCgroup {
         cgroup.map_or(Ok(BTreeMap::new()), |cgroup| memory::by_node(&cgroup, used))
     }
 
-    /// Processes that are in its cpuset, but that v1 has in another memory cgroup.
-    pub fn outside_its_memory_limit(&self) -> Result<Vec<Pid>> {
-        let Some(cgroup) = self
-            .apart(&[Controller::Memory])
-            .pop()
-            .filter(Cgroup::exists)
-        else {
+    /// Leaves `own` open to its processes, and no other GPU.
+    pub fn hide_gpus(&self, inventory: &Inventory, own: &Gpus) -> Result<()> {
+        let cgroup = self
+            .of(Controller::Devices)
+            .context("no devices controller");
+        cgroup
+            .and_then(|cgroup| devices::hide(&cgroup, inventory, own))
+            .map_err(|error| {
+                ErrorKind::Node.error(
+                    format!("other GPUs can't be hidden from it: {error:#}"),
+                    "run cpusetctl doctor here, or switch hide_gpus off",
+                )
+            })
+    }
+
+    /// `None` if it has no rule that hides any.
+    pub fn open_gpus(&self, inventory: &Inventory) -> Result<Option<Gpus>> {
+        let cgroup = self.of(Controller::Devices);
+        cgroup.map_or(Ok(None), |cgroup| devices::open_gpus(&cgroup, inventory))
+    }
+
+    /// Processes that are in its cpuset, but that v1 has in another cgroup of that controller.
+    pub fn outside(&self, controller: Controller) -> Result<Vec<Pid>> {
+        let Some(cgroup) = self.apart(&[controller]).pop().filter(Cgroup::exists) else {
             return Ok(Vec::new());
         };
         // A process joins the cpuset last.
-        let (mut pids, counted) = (self.processes()?, cgroup.processes()?);
-        pids.retain(|pid| counted.binary_search(pid).is_err());
+        let (mut pids, inside) = (self.processes()?, cgroup.processes()?);
+        pids.retain(|pid| inside.binary_search(pid).is_err());
         Ok(pids)
     }
 

@@ -4,6 +4,7 @@
 mod controller;
 mod cpu;
 mod cpuset;
+pub mod devices;
 mod directory;
 mod hierarchy;
 mod job;

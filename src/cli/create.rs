@@ -12,6 +12,7 @@ use crate::{
     pbs::{Job, JobId, Share, parse_size},
     placement::Mode,
     problem::ErrorKind,
+    sets::Gpus,
     store::Description,
     sys::privilege,
     torque::{
@@ -39,6 +40,9 @@ pub struct Args {
     /// The same, with swap; with limit_memory, the job may swap what this adds to --mem
     #[arg(long, value_name = "SIZE")]
     vmem: Option<String>,
+    /// The job's GPUs on this host, as exec_gpus numbers them, such as 0,2
+    #[arg(long, value_name = "LIST")]
+    gpus: Option<Gpus>,
     /// Don't write the layout to the job; the placement is the same
     #[arg(long)]
     no_publish: bool,
@@ -67,6 +71,11 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     let mut job = Job::new(id.clone());
     job.exec_host = args.exec_host.parse()?;
     let host = job.exec_host.host(&settings.node_name()?)?.clone();
+    job.exec_gpus = Some(format!(
+        "{}-gpu/{}",
+        host.name,
+        args.gpus.clone().unwrap_or_default()
+    ));
     let mut grant = allocation::grant(&job, &host, &settings);
     let size = |text: &Option<String>| text.as_deref().map_or(Ok(0), parse_size);
     let share = Share {
@@ -112,13 +121,9 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     let limit = record.memory_limit;
     if args.json {
         return output::json(
-            &json!({ "jobs": [{ "id": id, "host": record.host, "slots": slots, "cpus": cpus, "mems": mems, "memory_limit": limit.map(|limit| limit.bytes) }] }),
+            &json!({ "jobs": [{ "id": id, "host": record.host, "slots": slots, "cpus": cpus, "mems": mems, "memory_limit": limit.map(|limit| limit.bytes), "gpus": record.gpus }] }),
         );
     }
-    let limit = limit
-        .map(|limit| format!(" memory {limit}"))
-        .unwrap_or_default();
-    output::print(&format!(
-        "job {id}: slots {slots}: cpus {cpus} mems {mems}{limit}\n"
-    ))
+
+    output::print(&format!("job {id}: slots {slots}: {}\n", record.summary()))
 }

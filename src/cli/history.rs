@@ -107,7 +107,7 @@ pub fn run(args: Args) -> Result<Outcome> {
                 totals.iter().map(job_row),
             )?,
             By::Host => output::table(
-                &format!("JOB\tHOST\tCPUSET\tMEMS\tLIMIT\t{FIGURES}"),
+                &format!("JOB\tHOST\tCPUSET\tMEMS\tGPUS\tLIMIT\t{FIGURES}"),
                 lines.map(host_row),
             )?,
             By::User => output::table(
@@ -180,6 +180,7 @@ fn host_row(line: &Run) -> Vec<String> {
         cell(&format!("{:.40}", line.host)),
         known(line.cpus.as_ref(), cell),
         known(line.mems.as_ref(), cell),
+        known(line.gpus.as_ref(), cell),
         line.memory_limit.map_or("-".to_owned(), size),
     ];
     about

@@ -73,7 +73,7 @@ fn answer(call: &Call, args: Args) -> Result<()> {
         pid: args.pid,
         moms_name: &args.node,
         sets_state: call.inherited.hook_sets_state,
-        tells_owner: call.inherited.hook_tells_owner,
+        serves_job: call.inherited.hook_serves_job,
     };
     let mut lines = String::new();
     let result = hook.answer(invalid, &mut lines);

@@ -141,7 +141,11 @@ impl Call {
         if self.changes_the_node && Path::exists(&self.config) {
             privilege::check_trusted(&self.config)?;
         }
-        Settings::load(&self.config)
+        let settings = Settings::load(&self.config)?;
+        if self.changes_the_node && !settings.hide_gpus {
+            privilege::give_up_devices()?;
+        }
+        Ok(settings)
     }
 
     /// Observe mode is the off switch, so it has to work with a slip elsewhere in the file.
@@ -224,7 +228,10 @@ fn run(
     }
     // setup has to keep the owners of a site's files.
     if changes_the_node && !matches!(command, Command::Setup(_)) {
-        privilege::drop_capabilities()?;
+        privilege::drop_capabilities(matches!(
+            command,
+            Command::Prologue(_) | Command::Hook(_) | Command::Create(_) | Command::Reconcile(_)
+        ))?;
     }
     let call = Call {
         config,

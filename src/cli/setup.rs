@@ -27,6 +27,9 @@ pub struct Args {
     /// Restore the files as they were before setup
     #[arg(long)]
     undo: bool,
+    /// On OpenPBS: switch the stock cgroups hook off, and look after its jobs; --undo switches it on again
+    #[arg(long, conflicts_with = "undo")]
+    take_over: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -58,6 +61,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         privilege::require_root("setup")?;
     }
     let unfinished = match &mom {
+        AnyMom::Torque(_) if args.take_over => {
+            return Err(ErrorKind::Input.error(
+                "--take-over is for OpenPBS, and this mom is Torque's",
+                "leave it out",
+            ));
+        }
         AnyMom::Torque(mom) => on_torque(mom, &args)?,
         AnyMom::OpenPbs(mom) => on_openpbs(mom, &args)?,
     };
@@ -102,16 +111,16 @@ fn on_torque(mom: &Torque, args: &Args) -> Result<Option<anyhow::Error>> {
 }
 
 fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Option<anyhow::Error>> {
-    let run = if args.undo {
-        openpbs::setup::undo
+    let done = if args.undo {
+        openpbs::setup::undo(mom, args.dry_run)
     } else {
-        openpbs::setup::set_up
+        openpbs::setup::set_up(mom, args.take_over, args.dry_run)
     };
     let openpbs::setup::Done {
         commands,
         notes,
         unfinished,
-    } = run(mom, args.dry_run)?;
+    } = done?;
     let (mut objects, mut lines) = (Vec::new(), Vec::new());
     for command in &commands {
         objects.push(json!({ "action": "run", "command": command }));

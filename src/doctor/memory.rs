@@ -12,6 +12,7 @@ use crate::{
         memory::{joint, limit},
     },
     machine,
+    pbs::ServerNode,
     settings::DefaultMemory,
     sys::files,
     text::size,
@@ -69,6 +70,29 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
         None if rules.reserved > 0 => fine(format!("all jobs together get {capacity}")),
         None if hierarchy.has_memory()? => fine("none are asked for"),
         None => fine("none are asked for, and there is no memory controller to count with"),
+    }
+}
+
+/// What OpenPBS's scheduler counts on, against what jobs can have.
+pub fn on_server(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
+    let capacity = limit::for_all_jobs(&machine::this_machine()?, doctor.settings.memory)?;
+    let (listed, attribute) = (here.memory.unwrap_or(0), "resources_available.mem");
+    let detail = format!(
+        "the server has {attribute}={}, and jobs can have {}",
+        size(listed),
+        size(capacity)
+    );
+    let cure = format!(
+        "qmgr -c 'set node {} {attribute}={}mb'",
+        here.name,
+        capacity >> 20
+    );
+    if listed > capacity + capacity / 100 {
+        fault(detail, cure)
+    } else if listed < capacity - capacity / NOTABLE_PART {
+        advice(detail, cure)
+    } else {
+        fine(detail)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Checks a node, and says how to mend each fault. These are the checks that all moms share.
 
+mod gpus;
 mod hardware;
 mod memory;
 mod running_jobs;
@@ -73,6 +74,10 @@ impl Doctor<'_> {
             )]
         };
         checks.extend(self.hardware(listing.as_ref()).unwrap_or_else(unreadable));
+        if let Some(here) = listing.as_ref().filter(|here| here.memory.is_some()) {
+            checks.push(Check::of("mem", memory::on_server(self, here)));
+        }
+        checks.extend(gpus::checks(self, listing.as_ref()));
         checks.extend(of_server(listing.as_ref()));
         checks.push(Check::of("running jobs", running_jobs::check(self)));
         // `health` would repeat the other checks' faults, in fewer words.

@@ -47,14 +47,12 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
         return left_behind(doctor, &unit, &moms);
     }
     // On v1, systemd takes a unit's processes back into its own cgroups when it reloads.
-    if doctor.settings.memory.need_the_controller()
+    if (doctor.settings.memory.need_the_controller() || doctor.settings.hide_gpus)
         && !has_scope
         && moms.get("Delegate").is_some_and(|value| value == "no")
     {
         return fault(
-            format!(
-                "{unit} has no Delegate=yes, so systemd can take jobs out of their memory limits"
-            ),
+            format!("{unit} has no Delegate=yes, so systemd can take jobs out of their limits"),
             drop_in(&unit, "[Service]\\nDelegate=yes"),
         );
     }

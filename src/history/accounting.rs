@@ -44,6 +44,9 @@ pub fn run_of(record: &AccountingRecord) -> Result<Option<Run>> {
     (run.id, run.host) = (job.id.as_str().into(), names.join("+").into());
     run.cpu_count = u32::try_from(job.vnode_cpus.unwrap_or(job.exec_host.total_slots())).ok();
     run.memory_request = job.memory_in_all();
+    if let [host] = &hosts[..] {
+        run.gpus = job.gpus_on(host);
+    }
     match &job.shown()[..] {
         [Shown::Published { cpus, mems }] => {
             (run.cpus, run.mems) = (Some(cpus.clone()), mems.clone())

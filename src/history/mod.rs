@@ -11,7 +11,7 @@ pub mod totals;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use crate::sets::{Cpus, Mems};
+use crate::sets::{Cpus, Gpus, Mems};
 
 /// Lines outlive upgrades: a new field needs a default, and anything else a new version.
 pub const VERSION: u32 = 1;
@@ -44,6 +44,7 @@ pub struct Run {
     pub cpu_count: Option<u32>,
     pub cpus: Option<Cpus>,
     pub mems: Option<Mems>,
+    pub gpus: Option<Gpus>,
     pub memory_limit: Option<u64>,
     pub cpu_seconds: Option<f64>,
     /// With the page cache.

@@ -18,7 +18,9 @@ pub fn lines(run: &Run) -> Vec<String> {
                 .map_or("no memory limit".to_owned(), |bytes| {
                     format!("a limit of {}", size(bytes))
                 });
-            format!("CPUs {cpus}, memory nodes {mems}, {limit}")
+            let gpus = run.gpus.as_ref().filter(|gpus| !gpus.is_empty());
+            let gpus = gpus.map_or(String::new(), |gpus| format!(", GPUs {gpus}"));
+            format!("CPUs {cpus}, memory nodes {mems}{gpus}, {limit}")
         }
         _ => "no cpuset".to_owned(),
     };

@@ -6,7 +6,7 @@ use super::{Jobs, Mom};
 use crate::{
     cgroup::{Controller, Hierarchy, Version, scope},
     problem::ErrorKind,
-    settings::MemoryRules,
+    settings::{MemoryRules, Settings},
     sys::{Deadline, syslog},
 };
 
@@ -26,13 +26,14 @@ pub struct Offer {
 pub(super) fn offer(
     jobs: &Jobs,
     mom: &dyn Mom,
-    mut rules: MemoryRules,
+    settings: &Settings,
     is_moms_job: bool,
     deadline: Deadline,
 ) -> Result<Offer> {
     let hierarchy = jobs.hierarchy()?;
     let parent = hierarchy.parent(&jobs.parent_name);
     let is_v1 = hierarchy.version != Version::V2;
+    let mut rules = settings.memory;
     let is_needed = rules.need_the_controller();
     if is_needed && !hierarchy.offers(&parent, Controller::Memory)? {
         check_has_memory(&hierarchy)?;
@@ -52,8 +53,13 @@ pub(super) fn offer(
         rules = MemoryRules::default();
     }
 
+    if settings.hide_gpus {
+        check_has_devices(&hierarchy)?;
+    }
+
     let mut controllers = Vec::new();
-    for controller in Controller::ALL {
+    let is_wanted = |&each: &Controller| each != Controller::Devices || settings.hide_gpus;
+    for controller in Controller::ALL.into_iter().filter(is_wanted) {
         let Some(cgroup) = hierarchy.beside(&parent, controller) else {
             continue;
         };
@@ -85,6 +91,17 @@ pub fn check_has_memory(hierarchy: &Hierarchy) -> Result<()> {
     Err(ErrorKind::Node.error(
         "the settings limit memory, but this node has no memory controller beside its cpusets",
         format!("{mount}see that the kernel wasn't booted with cgroup_disable=memory; or switch limit_memory and reserved_memory off"),
+    ))
+}
+
+/// v2 has no such controller, and takes a program instead.
+pub fn check_has_devices(hierarchy: &Hierarchy) -> Result<()> {
+    if hierarchy.offers(&hierarchy.base(), Controller::Devices)? {
+        return Ok(());
+    }
+    Err(ErrorKind::Node.error(
+        "the settings hide GPUs, but this node has no devices controller beside its cpusets",
+        "mount -t cgroup -o devices none /sys/fs/cgroup/devices, or switch hide_gpus off",
     ))
 }
 

@@ -17,6 +17,7 @@ use crate::{
     cgroup::Limits,
     machine::SlotMap,
     pbs::{JobId, MomHome},
+    sets::Gpus,
     store::{Lock, Record},
     sys::Deadline,
     task_notes::TaskNotes,
@@ -90,10 +91,13 @@ impl LockedJob<'_> {
 
     /// Creates its cgroup if that is missing.
     pub fn apply(&self, record: &Record, limits: &Limits) -> Result<()> {
-        self.gate
-            .jobs
-            .cgroup_for(&self.job.id, Some(record))?
-            .apply(limits, &record.controllers)
+        let jobs = self.gate.jobs;
+        let cgroup = jobs.cgroup_for(&self.job.id, Some(record))?;
+        cgroup.apply(limits, &record.controllers)?;
+        match record.only_gpus().filter(|_| jobs.hides_gpus) {
+            Some(own) => cgroup.hide_gpus(&jobs.gpus()?, own),
+            None => Ok(()),
+        }
     }
 
     /// Lets the job's tasks start.
@@ -120,6 +124,7 @@ impl LockedJob<'_> {
             TaskNotes {
                 oom_score_adj: record.oom_score_adj,
                 shell,
+                gpus: record.only_gpus().map(Gpus::len),
                 other_mounts: cgroup
                     .map(|cgroup| cgroup.other_mounts())
                     .unwrap_or_default(),
@@ -159,6 +164,8 @@ mod tests {
             hierarchy: None,
             parent_name: "torque".into(),
             host: HOST.to_owned(),
+            gpu_addresses: Vec::new(),
+            hides_gpus: false,
         }
     }
 

@@ -117,6 +117,9 @@ impl<'a> Health<'a> {
         if rules.need_the_controller() && controllers::check_has_memory(hierarchy).is_err() {
             return Some("the settings limit memory but there is no memory controller".to_owned());
         }
+        if self.settings.hide_gpus && controllers::check_has_devices(hierarchy).is_err() {
+            return Some("the settings hide GPUs but there is no devices controller".to_owned());
+        }
         let leaves_nothing = |machine| limit::for_all_jobs(&machine, rules).is_err();
         if rules.reserved > 0 && jobs.store.machine().is_ok_and(leaves_nothing) {
             return Some("reserved_memory leaves nothing for jobs".to_owned());

@@ -49,6 +49,7 @@ pub fn rebuilt_record(job: &Job, host: &Host, limits: Limits, map: &SlotMap, now
     };
     let mut record = Record::new(&job.user, job.uid, &host.name, now);
     record.exclusive = job.exclusive;
+    record.gpus = job.gpus_on(host);
     record.published = matches!(job.shown_on(host), Shown::Published { .. });
     match &job.vnodes {
         None => record.slots = host.slots.clone(),

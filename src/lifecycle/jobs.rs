@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 use super::{LocalJob, RunId, holding};
 use crate::{
     cgroup::{Cgroup, Hierarchy, JobCgroup},
-    machine::{Machine, SlotKind, SlotMap},
+    machine::{Machine, SlotKind, SlotMap, gpu::Inventory},
     pbs::JobId,
     placement::Holder,
     problem::ErrorKind,
-    sets::Cpus,
+    sets::{Cpus, Gpus},
     settings::Settings,
     store::{Record, Store},
-    sys::process::Identity,
+    sys::{privilege, process::Identity},
 };
 
 pub struct Jobs {
@@ -25,6 +25,9 @@ pub struct Jobs {
     pub parent_name: PathBuf,
     /// The server's name for this node.
     pub host: String,
+    /// The settings `gpus` and `hide_gpus`.
+    pub gpu_addresses: Vec<String>,
+    pub hides_gpus: bool,
 }
 
 impl Jobs {
@@ -34,6 +37,8 @@ impl Jobs {
             hierarchy: Hierarchy::find().ok(),
             parent_name: settings.cgroup_parent.clone(),
             host: settings.node_name()?,
+            gpu_addresses: settings.gpus.clone(),
+            hides_gpus: settings.hide_gpus,
         })
     }
 
@@ -120,6 +125,35 @@ impl Jobs {
     pub fn held_cpus(&self) -> Result<Cpus> {
         Ok(Cpus::union_of(
             self.holders()?.iter().map(|holder| &holder.layout.cpus),
+        ))
+    }
+
+    pub fn gpus(&self) -> Result<Inventory> {
+        Inventory::read(&self.gpu_addresses)
+    }
+
+    /// The GPUs that the kernel allows to a cgroup. `None` if it hides none, or won't tell us.
+    pub fn gpus_by_kernel(&self, cgroup: Option<&JobCgroup>) -> Result<Option<Gpus>> {
+        match cgroup.filter(|_| privilege::may_touch_devices()) {
+            Some(cgroup) => cgroup.open_gpus(&self.gpus()?),
+            None => Ok(None),
+        }
+    }
+
+    /// Those that it can open, if it was started with the others hidden. The kernel tells only root,
+    /// so anyone else gets what was read back at the start.
+    pub fn open_gpus(&self, job: &LocalJob) -> Result<Option<Gpus>> {
+        let given = job.record.as_ref().and_then(Record::only_gpus);
+        if given.is_none() || !job.phase().is_settled() || !privilege::may_touch_devices() {
+            return Ok(given.cloned());
+        }
+        let open = self.gpus_by_kernel(job.cgroup.as_ref());
+        // Its end takes the rule away under our hands.
+        if self.store.ticket(&job.id).is_none() {
+            return Ok(given.cloned());
+        }
+        Ok(Some(
+            open?.unwrap_or(self.gpus()?.gpus.into_keys().collect()),
         ))
     }
 

@@ -8,6 +8,7 @@ pub mod controllers;
 mod gate;
 pub mod health;
 mod holding;
+pub mod inherit;
 mod job;
 mod jobs;
 pub mod load;
@@ -30,5 +31,5 @@ pub mod unconfined;
 pub use self::{
     job::{LocalJob, Phase, RunId},
     jobs::Jobs,
-    mom::{Basis, Grant, Habits, Mom},
+    mom::{Basis, Grant, GrantedGpus, Habits, Mom},
 };

@@ -8,6 +8,7 @@ use crate::{
     cgroup::Controller,
     pbs::{Host, Job, JobId, MomHome, Server, Share, UnknownShare},
     placement::{Policy, Request},
+    sets::Gpus,
     store::Record,
     sys::Deadline,
 };
@@ -76,6 +77,16 @@ pub struct Grant {
     pub basis: Basis,
     /// Of the memory that it has asked for.
     pub share: Result<Share, UnknownShare>,
+    pub gpus: GrantedGpus,
+}
+
+#[derive(Clone, Debug)]
+pub enum GrantedGpus {
+    These(Gpus),
+    /// We pick them.
+    Count(usize),
+    /// This node may not see the job.
+    Unknown,
 }
 
 impl Grant {

@@ -15,7 +15,10 @@ impl Jobs {
     pub fn report_on(&self, local: &[LocalJob], reserved: &Cpus) -> Result<Report> {
         let mut jobs = Vec::new();
         for job in local {
-            jobs.push(reported(job, job.read_limits()?));
+            jobs.push(Reported {
+                gpus: self.open_gpus(job)?,
+                ..reported(job, job.read_limits()?)
+            });
         }
         jobs.sort_by_cached_key(|job| job.id.sort_key());
         Ok(Report {
@@ -57,5 +60,6 @@ pub fn reported(job: &LocalJob, limits: Limits) -> Reported {
         cpus: limits.cpus,
         mems: limits.mems,
         flags,
+        gpus: None,
     }
 }

@@ -168,6 +168,7 @@ pub fn request(number: u32, slots: &str, policy: Policy, reason: Reason) -> Star
         policy,
         basis: Basis::Slots,
         share: Ok(Default::default()),
+        gpus: super::GrantedGpus::Count(0),
     };
     StartRequest {
         id: id(number),

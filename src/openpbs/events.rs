@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{OpenPbs, grant};
+use super::{OpenPbs, grant, stock_jobs};
 use crate::{
     lifecycle::{
         Jobs, RunId,
@@ -137,7 +137,9 @@ impl JobEvent<'_> {
         ) {
             return Ok(Outcome::default());
         }
-        stop::end(jobs, mom, mom.settings, &job, Cleanup::Everything, deadline)
+        let outcome = stop::end(jobs, mom, mom.settings, &job, Cleanup::Everything, deadline)?;
+        stock_jobs::clear_rest(jobs, &job);
+        Ok(outcome)
     }
 
     pub fn is_on_first_node(&self) -> bool {

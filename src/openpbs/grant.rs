@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::OpenPbs;
 use crate::{
-    lifecycle::{Basis, Grant, Mom},
+    lifecycle::{Basis, Grant, GrantedGpus, Mom},
     machine::Machine,
     pbs::{
         ServerNode, Share,
@@ -45,6 +45,7 @@ pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> 
         request,
         policy: mom.policy(),
         share: Ok(share(&here)),
+        gpus: GrantedGpus::Count(here.iter().map(|chunk| chunk.ngpus).sum()),
         basis: Basis::Count {
             run_count: vnodes.run_count,
         },

@@ -1,6 +1,6 @@
 //! Answers the Python hook. Each line of the answer is something for the hook to set:
 //! `JOBID RESOURCE VALUE`, `node RESOURCE VALUE`, or `offline`, `online` or `comment` with
-//! `VNODE COMMENT`; or `tell` with a line for the job's output.
+//! `VNODE COMMENT`; or `tell` with a line for the job's output; or `env NAME VALUE` for a task.
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -11,6 +11,7 @@ use super::{
     events::JobEvent,
     grant,
     service::{self, Change},
+    stock_jobs,
 };
 use crate::{
     lifecycle::{
@@ -24,8 +25,8 @@ use crate::{
         exec_vnode::Vnodes,
         report::{Flags, Report, Reported},
     },
-    sets::{Cpus, Mems},
-    sys::{Deadline, process::Pid, syslog},
+    sets::{Cpus, Gpus, Mems},
+    sys::{Deadline, privilege, process::Pid, syslog},
     text,
 };
 
@@ -60,8 +61,8 @@ pub struct Hook<'a> {
     pub moms_name: &'a str,
     /// It understands lines about vnodes. One that an earlier release imported doesn't.
     pub sets_state: bool,
-    /// The same, for lines that are meant for the job's owner.
-    pub tells_owner: bool,
+    /// The same, for lines about the job's output, environment and GPUs.
+    pub serves_job: bool,
 }
 
 impl Hook<'_> {
@@ -74,6 +75,18 @@ impl Hook<'_> {
         answer: &mut String,
     ) -> Result<()> {
         let are_settings_valid = invalid_settings.is_none();
+        // A new job needs its neighbours' CPUs known. Any other event goes on without.
+        match stock_jobs::take_over(self.jobs, self.mom) {
+            Err(error) if self.event == Event::Begin => return Err(error),
+            Err(error) => syslog::warning(&text::message(&error)),
+            Ok(()) => {}
+        }
+        if !matches!(
+            self.event,
+            Event::Begin | Event::Resume | Event::Resize | Event::Periodic
+        ) {
+            privilege::give_up_devices()?;
+        }
         let result = match (self.event, invalid_settings) {
             (Event::Periodic, _) => return self.periodic(are_settings_valid, answer),
             (Event::Begin, Some(error)) => Err(error),
@@ -113,6 +126,17 @@ impl Hook<'_> {
         };
         if let Some(record) = record.with_context(|| format!("job {id}"))? {
             *answer += &self.layout(id, &record.layout.cpus, &record.layout.mems);
+            let chunks = self.vnodes.chunks().unwrap_or_default();
+            *answer += &self.gpus(
+                id,
+                record.only_gpus(),
+                chunks.iter().any(|chunk| chunk.ngpus > 0),
+            );
+            if self.event == Event::Launch && self.serves_job {
+                for (name, value) in jobs.store.task_notes(id).unwrap_or_default().variables() {
+                    *answer += &format!("env {name} {value}\n");
+                }
+            }
         }
         Ok(())
     }
@@ -124,7 +148,7 @@ impl Hook<'_> {
                 &accounting::lines(event.id, outcome.usage, outcome.memory_peak_without_cache);
         }
         let summary = outcome.summary.iter().filter(|_| event.is_on_first_node());
-        for line in summary.chain(&outcome.notice).filter(|_| self.tells_owner) {
+        for line in summary.chain(&outcome.notice).filter(|_| self.serves_job) {
             *answer += &format!("tell {line}\n");
         }
         Ok(())
@@ -168,10 +192,12 @@ impl Hook<'_> {
             cpus,
             mems,
             flags,
+            gpus,
         } in &report.jobs
         {
             if listed.contains(id) && !cpus.is_empty() && !flags.not_ready {
                 *answer += &self.layout(id, cpus, mems);
+                *answer += &self.gpus(id, gpus.as_ref(), false);
                 if has_final_figures {
                     self.account(id, answer)?;
                 }
@@ -209,6 +235,7 @@ impl Hook<'_> {
                     cpus: Cpus::default(),
                     mems: Mems::default(),
                     flags,
+                    gpus: None,
                 });
             }
         }
@@ -255,6 +282,16 @@ impl Hook<'_> {
                 fault.as_deref().unwrap_or("it can start jobs again")
             ));
             *answer += &format!("{verb} {vnode} {}\n", text::printable(&comment));
+        }
+    }
+
+    /// The first node drops its sisters' values of a resource that it hasn't set itself.
+    fn gpus(&self, id: &JobId, here: Option<&Gpus>, has_any: bool) -> String {
+        match here.filter(|gpus| !gpus.is_empty() || has_any) {
+            _ if !self.serves_job => String::new(),
+            Some(gpus) => format!("{id} gpuset {}\n", json!({ &self.jobs.host: gpus })),
+            None if has_any => format!("{id} gpuset {{}}\n"),
+            None => String::new(),
         }
     }
 

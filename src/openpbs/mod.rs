@@ -9,6 +9,8 @@ pub mod hook;
 mod service;
 pub mod setup;
 mod stock_hook;
+mod stock_jobs;
+mod stock_settings;
 
 use std::path::PathBuf;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::{OpenPbs, accounting, service, stock_hook};
+use super::{OpenPbs, accounting, service, stock_hook, stock_settings};
 use crate::{
     doctor,
     lifecycle::Mom,
@@ -21,8 +21,15 @@ pub const HOOK: &str = "cpusetctl";
 const SCRIPT: &str = include_str!("../../hooks/openpbs/hook.py");
 const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
                           execjob_resize,execjob_end,execjob_abort,exechost_periodic";
-/// The two that jobs show, which only a mom can set, and the one that holds a node's report.
-const RESOURCES: [(&str, &str); 3] = [("cpuset", "r"), ("memset", "r"), ("cpusets", "rh")];
+/// The three that jobs show, which only a mom can set, and the one that holds a node's report.
+const RESOURCES: [(&str, &str); 4] = [
+    ("cpuset", "r"),
+    ("memset", "r"),
+    ("gpuset", "r"),
+    ("cpusets", "rh"),
+];
+/// In the server's home: the names of the hooks that `--take-over` has switched off.
+const TAKEN_OVER: &str = "cpusetctl-took-over";
 /// For starting Python.
 const SPARE_SECONDS: u64 = 10;
 /// The mom's default `$prologalarm`.
@@ -42,12 +49,39 @@ pub struct Done {
     pub unfinished: Option<anyhow::Error>,
 }
 
-pub fn set_up(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
+/// `takes_over` switches the stock hook off.
+pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
     let (server, programs) = (mom.server(mom.settings.start_deadline()), Programs::find()?);
-    privilege::check_roots_alone(&programs.main)
-        .and_then(|()| stock_hook::check_leaves_cpusets_alone(&mom.home))
-        .context("nothing was changed")?;
-    let mut done = run(&server, &mom.home, &wire(&server, &programs, mom)?, dry_run)?;
+    privilege::check_roots_alone(&programs.main).context("nothing was changed")?;
+    let rivals = stock_hook::enabled(&mom.home)?;
+    let translate = |(name, config): &(String, _)| stock_settings::translate(name, config);
+    let same_settings: Vec<_> = rivals.iter().flat_map(translate).collect();
+    if !takes_over && let Err(error) = stock_hook::check_leaves_cpusets_alone(&mom.home) {
+        return Ok(Done {
+            commands: Vec::new(),
+            notes: same_settings,
+            unfinished: Some(error.context("nothing was changed")),
+        });
+    }
+    let mut steps = wire(&server, &programs, mom)?;
+    for (name, _) in rivals.iter().filter(|_| takes_over) {
+        let mut names = taken_over(&mom.home)?;
+        if !dry_run && !names.contains(name) {
+            names.push(name.clone());
+            files::replace(&mom.home.path.join(TAKEN_OVER), names.join("\n").as_bytes())?;
+        }
+        // Just before ours gets its events, so that no job has both and hardly any has neither.
+        let command = format!("set hook {name} enabled = false");
+        steps.insert(
+            steps.len().saturating_sub(1),
+            Step {
+                command,
+                input: None,
+            },
+        );
+    }
+    let mut done = run(&server, &mom.home, &steps, dry_run)?;
+    done.notes.extend(same_settings);
     done.notes.push(format!(
         "The server sends the hook to every mom. Each needs {}; one without it confines nothing.",
         programs.main.display()
@@ -58,7 +92,21 @@ pub fn set_up(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
 
 pub fn undo(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
     let server = mom.server(mom.settings.start_deadline());
-    run(&server, &mom.home, &unwire(&server)?, dry_run)
+    let done = run(
+        &server,
+        &mom.home,
+        &unwire(&server, &taken_over(&mom.home)?)?,
+        dry_run,
+    )?;
+    if !dry_run {
+        files::remove(&mom.home.path.join(TAKEN_OVER))?;
+    }
+    Ok(done)
+}
+
+fn taken_over(mom: &MomHome) -> Result<Vec<String>> {
+    let names = files::read(&mom.path.join(TAKEN_OVER))?.unwrap_or_default();
+    Ok(names.split_whitespace().map(str::to_owned).collect())
 }
 
 fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<Done> {
@@ -211,7 +259,7 @@ fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>
     Ok(steps)
 }
 
-fn unwire(server: &Server) -> Result<Vec<Step>> {
+fn unwire(server: &Server, taken_over: &[String]) -> Result<Vec<Step>> {
     let mut commands = Vec::new();
     for object in [format!("hook {HOOK}")]
         .into_iter()
@@ -219,6 +267,15 @@ fn unwire(server: &Server) -> Result<Vec<Step>> {
     {
         if server.describe(&format!("list {object}"))?.is_some() {
             commands.push(format!("delete {object}"));
+        }
+    }
+    for name in taken_over {
+        if server.describe(&format!("list hook {name}"))?.is_some() {
+            // Right after ours has gone.
+            commands.insert(
+                commands.len().min(1),
+                format!("set hook {name} enabled = true"),
+            );
         }
     }
     // With the hook gone, nothing would bring back the vnodes that it has taken offline.

@@ -5,13 +5,14 @@ use serde_json::Value;
 
 use crate::{pbs::MomHome, problem::ErrorKind, sys::files};
 
-/// The name of one that manages `controller`.
-pub fn manager_of(mom: &MomHome, controller: &str) -> Result<Option<String>> {
+/// Each one's name and config.
+pub fn enabled(mom: &MomHome) -> Result<Vec<(String, Value)>> {
     // The server's copy is the newer, where there is one.
     let places = [
         mom.path.join("server_priv/hooks"),
         mom.private().join("hooks"),
     ];
+    let mut found = Vec::new();
     for hooks in places {
         let files = files::names(&hooks).unwrap_or_default();
         for name in files.iter().filter_map(|file| file.strip_suffix(".CF")) {
@@ -21,17 +22,29 @@ pub fn manager_of(mom: &MomHome, controller: &str) -> Result<Option<String>> {
             }
             let config: Value =
                 serde_json::from_str(&read("CF")?.unwrap_or_default()).unwrap_or_default();
-            // A string is a condition, such as "host in: n*".
-            let switch = &config["cgroup"][controller]["enabled"];
-            if *switch == true || switch.is_string() {
-                return Ok(Some(name.to_owned()));
+            if config["cgroup"].is_object() {
+                found.push((name.to_owned(), config));
             }
         }
         if files.iter().any(|file| file.ends_with(".HK")) {
             break;
         }
     }
-    Ok(None)
+    Ok(found)
+}
+
+/// A string is a condition, such as `host in: n*`, which holds somewhere.
+pub fn is_on(switch: &Value) -> bool {
+    *switch == true || switch.is_string()
+}
+
+/// The name of one that manages `controller`.
+pub fn manager_of(mom: &MomHome, controller: &str) -> Result<Option<String>> {
+    let manages = |(_, config): &(_, Value)| is_on(&config["cgroup"][controller]["enabled"]);
+    Ok(enabled(mom)?
+        .into_iter()
+        .find(manages)
+        .map(|(name, _)| name))
 }
 
 pub fn check_leaves_cpusets_alone(mom: &MomHome) -> Result<()> {
@@ -40,6 +53,6 @@ pub fn check_leaves_cpusets_alone(mom: &MomHome) -> Result<()> {
     };
     Err(ErrorKind::Node.error(
         format!("the hook {name} manages cpusets too, and the two would undo each other's work"),
-        format!("qmgr -c 'set hook {name} enabled = false'; or on cgroup v1, keep it for memory limits with \"enabled\": false under \"cpuset\" in its config"),
+        "on the server's host, cpusetctl setup prints the settings that mean the same, and cpusetctl setup --take-over switches that hook off",
     ))
 }

@@ -63,15 +63,17 @@ fn parse(text: &str) -> Option<Vec<Entry>> {
 
 /// From OpenPBS's `resources_used.cpuset` and `memset`: `'{"tg037": "2-3", "tg036": "1"}'`.
 pub fn read_resources(cpus: &str, mems: &str) -> Option<Vec<Entry>> {
-    fn object<K>(text: &str) -> Option<Vec<(String, Set<K>)>> {
-        let json: String = text
-            .chars()
-            .filter(|character| !character.is_whitespace() && !matches!(character, '\\' | '\''))
-            .collect();
-        let by_host: BTreeMap<String, Set<K>> = serde_json::from_str(&json).ok()?;
-        Some(by_host.into_iter().collect())
-    }
     Some(entries(object(cpus)?, object(mems).unwrap_or_default()))
+}
+
+/// One of those resources, by host.
+pub fn object<K>(text: &str) -> Option<Vec<(String, Set<K>)>> {
+    let json: String = text
+        .chars()
+        .filter(|character| !character.is_whitespace() && !matches!(character, '\\' | '\''))
+        .collect();
+    let by_host: BTreeMap<String, Set<K>> = serde_json::from_str(&json).ok()?;
+    Some(by_host.into_iter().collect())
 }
 
 fn entries(cpus: Vec<(String, Cpus)>, mems: Vec<(String, Mems)>) -> Vec<Entry> {

@@ -35,7 +35,7 @@ impl Vnodes {
 
     pub fn chunks(&self) -> Result<Vec<Chunk>> {
         let mut chunks = parse(&self.exec_vnode)?;
-        add_unscheduled_memory(&mut chunks, &self.select)?;
+        add_unscheduled(&mut chunks, &self.select)?;
         Ok(chunks)
     }
 }
@@ -48,6 +48,7 @@ pub struct Chunk {
     pub index: Option<usize>,
     pub ncpus: usize,
     pub memory: Share,
+    pub ngpus: usize,
     /// It is the first vnode in its brackets, which hold one chunk of the request.
     is_first: bool,
 }
@@ -67,6 +68,7 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
             host: host.to_owned(),
             index: index.parse().ok(),
             ncpus: 0,
+            ngpus: 0,
             memory: Share::default(),
             is_first: part.trim().starts_with('('),
         };
@@ -74,6 +76,9 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
             match field.split_once('=') {
                 Some(("ncpus", count)) => {
                     chunk.ncpus = usize::from(count.parse::<u16>().context("bad ncpus")?)
+                }
+                Some(("ngpus", count)) => {
+                    chunk.ngpus = usize::from(count.parse::<u16>().context("bad ngpus")?)
                 }
                 Some(("mem", size)) => {
                     chunk.memory.mem = parse_size(size).ok().context("bad mem")?
@@ -97,21 +102,25 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
         .collect()
 }
 
-/// `exec_vnode` has only the resources that the scheduler is set to count, and by default `vmem` is
-/// none. Its brackets are in the order of `select`: `2:ncpus=1:vmem=1gb+1:ncpus=4`.
-fn add_unscheduled_memory(chunks: &mut [Chunk], select: &str) -> Result<()> {
+/// `exec_vnode` has only the resources that the scheduler is set to count, and by default `vmem` and
+/// `ngpus` are none. Its brackets are in the order of `select`: `2:ncpus=1:vmem=1gb+1:ncpus=4`.
+fn add_unscheduled(chunks: &mut [Chunk], select: &str) -> Result<()> {
     let mut brackets = chunks.chunk_by_mut(|_, next| !next.is_first);
     for part in parts(select) {
-        let size = |name| {
-            let stated = part.split(':').find_map(|field| field.strip_prefix(name));
-            stated.map_or(Ok(0), parse_size)
-        };
+        let stated = |name| part.split(':').find_map(|field| field.strip_prefix(name));
+        let size = |name| stated(name).map_or(Ok(0), parse_size);
+        let ngpus = stated("ngpus=")
+            .map_or(Ok(0), str::parse::<u16>)
+            .context("bad ngpus in select")?;
         let asked = Share {
             mem: size("mem=")?,
             vmem: size("vmem=")?,
         };
         let count = part.split(':').next().and_then(|count| count.parse().ok());
         for vnodes in brackets.by_ref().take(count.unwrap_or(1)) {
+            if vnodes.iter().all(|vnode| vnode.ngpus == 0) {
+                vnodes[0].ngpus = ngpus.into();
+            }
             let granted = Share::sum(vnodes.iter().map(|vnode| vnode.memory));
             let either = |granted, asked| if granted > 0 { granted } else { asked };
             // The vnodes in one pair of brackets are on one host, so the first can stand for all.
@@ -161,8 +170,12 @@ mod tests {
     fn memory_that_only_the_request_shows_goes_to_its_chunks() {
         let mut chunks =
             parse("(a:ncpus=1)+(b[0]:ncpus=1+b[1]:ncpus=1)+(c:mem=1kb)+(d:ncpus=1)").unwrap();
-        add_unscheduled_memory(&mut chunks, "2:ncpus=1:vmem=2kb+1:mem=1kb:vmem=9kb+ncpus=1")
-            .unwrap();
+        add_unscheduled(
+            &mut chunks,
+            "2:ncpus=1:vmem=2kb+1:mem=1kb:vmem=9kb+ncpus=1:ngpus=2",
+        )
+        .unwrap();
+        assert_eq!([chunks[3].ngpus, chunks[4].ngpus], [0, 2]);
         assert_eq!(chunks[3].memory.vmem, 9 << 10);
         assert_eq!(
             chunks

@@ -12,7 +12,7 @@ use super::{
     memory::{Memory, Share, UnknownShare},
     same_host, short_name,
 };
-use crate::sets::{Cpus, Mems};
+use crate::sets::{Cpus, Gpus, Mems};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Job {
@@ -31,7 +31,9 @@ pub struct Job {
     /// The CPUs of OpenPBS's `exec_vnode`.
     pub vnode_cpus: Option<usize>,
     pub exec_port: String,
-    pub exec_gpus: String,
+    /// Torque's attribute of that name, or OpenPBS's `resources_used.gpuset`. `None` if the source
+    /// doesn't show which GPUs it has.
+    pub exec_gpus: Option<String>,
     pub exclusive: bool,
     /// `None` if the source doesn't show comments.
     pub comment: Option<String>,
@@ -97,7 +99,11 @@ impl Job {
         );
         let is_layout = matches!(
             attribute,
-            "comment" | "cpuset_string" | "resources_used.cpuset" | "resources_used.memset"
+            "comment"
+                | "cpuset_string"
+                | "resources_used.cpuset"
+                | "resources_used.memset"
+                | "resources_used.gpuset"
         );
         let is_request =
             matches!(attribute, "Resource_List.place" | "schedselect") || Memory::wants(attribute);
@@ -175,7 +181,15 @@ impl Job {
             state: attributes.get("job_state").into(),
             queue: attributes.get("queue").into(),
             exec_port: attributes.get("exec_port").into(),
-            exec_gpus: attributes.get("exec_gpus").into(),
+            exec_gpus: Some(
+                attributes
+                    .get(if has_openpbs_form {
+                        "resources_used.gpuset"
+                    } else {
+                        "exec_gpus"
+                    })
+                    .into(),
+            ),
         }
     }
 
@@ -278,22 +292,22 @@ impl Job {
         Ok(Share::sum(here.map(|chunk| chunk.memory)))
     }
 
-    /// From `exec_gpus = n1-gpu/0+n1-gpu/1`. `None` if the source doesn't show that.
-    pub fn gpus_on(&self, host: &Host) -> Option<Vec<u32>> {
-        if self.detail != Detail::Full {
-            return None;
+    /// From `n1-gpu/0+n1-gpu/1`, or `{"n1": "0-1"}`. `None` if the source doesn't show that.
+    pub fn gpus_on(&self, host: &Host) -> Option<Gpus> {
+        let text = self.exec_gpus.as_ref()?;
+        let is_here = |name: &str| same_host(name, &host.name);
+        if let Some(vnodes) = &self.vnodes {
+            let mut published = comment::object(text).into_iter().flatten();
+            let mut chunks = vnodes.chunks().ok()?.into_iter();
+            let has_none = chunks.all(|chunk| chunk.ngpus == 0 || !is_here(&chunk.host));
+            let found = published.find_map(|(name, gpus)| is_here(&name).then_some(gpus));
+            return found.or(has_none.then(Gpus::default));
         }
-        let ours = self.exec_gpus.split('+').filter_map(|entry| {
+        let here = text.split('+').filter_map(|entry| {
             let (name, numbers) = entry.trim().split_once("-gpu/")?;
-            numbers
-                .parse::<Cpus>()
-                .ok()
-                .filter(|_| same_host(name, &host.name))
+            numbers.parse().ok().filter(|_| is_here(name))
         });
-        Some(
-            ours.flat_map(|numbers| numbers.iter().collect::<Vec<_>>())
-                .collect(),
-        )
+        Some(Gpus::union_of(&here.collect::<Vec<_>>()))
     }
 
     /// The mom's resource-manager port, if `exec_port` lines up with `exec_host`.
@@ -323,7 +337,7 @@ pub mod tests {
             ("exec_port", "15003+15003+30003"),
             ("exec_gpus", "a-gpu/1+b-gpu/3+b-gpu/2"),
         ]);
-        assert_eq!(job.gpus_on(&job.exec_host.0[1]), Some(vec![3, 2]));
+        assert_eq!(job.gpus_on(&job.exec_host.0[1]), "2-3".parse().ok());
         assert_eq!(job.port_of(&job.exec_host.0[1]), Some(30003));
     }
 

@@ -10,7 +10,7 @@ use std::fmt;
 use anyhow::{Context, Result, bail};
 
 use super::JobId;
-use crate::sets::{Cpus, Mems, Set};
+use crate::sets::{Cpus, Gpus, Mems, Set};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
@@ -27,6 +27,8 @@ pub struct Reported {
     pub cpus: Cpus,
     pub mems: Mems,
     pub flags: Flags,
+    /// Those that it can open, if it was started with the others hidden.
+    pub gpus: Option<Gpus>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -54,6 +56,7 @@ impl fmt::Display for Report {
             cpus,
             mems,
             flags,
+            gpus,
         } in &self.jobs
         {
             let (sequence, server) = id.as_str().split_once('.').unwrap_or((id.as_str(), ""));
@@ -73,7 +76,15 @@ impl fmt::Display for Report {
                 .iter()
                 .filter_map(|&(set, letter)| set.then_some(letter))
                 .collect();
-            write!(out, "{sequence}:{}/{}/{letters};", list(cpus), list(mems))?;
+            let gpus = gpus
+                .as_ref()
+                .map_or(String::new(), |gpus| format!("/{}", list(gpus)));
+            write!(
+                out,
+                "{sequence}:{}/{}/{letters}{gpus};",
+                list(cpus),
+                list(mems)
+            )?;
         }
         out.write_str("end")
     }
@@ -122,6 +133,10 @@ impl std::str::FromStr for Report {
                 cpus,
                 mems,
                 flags,
+                gpus: parts
+                    .next()
+                    .map(|gpus| parse_list(Some(gpus)))
+                    .transpose()?,
             });
         }
         Ok(Self { time, cpus, jobs })
@@ -144,7 +159,7 @@ mod tests {
     use super::*;
 
     const LINE: &str =
-        "v1;1798199124;0-15;@adm.example.org;51:8-15/1/p;72[3]:4-5_7/0/xsnm;@;6://u;end";
+        "v1;1798199124;0-15;@adm.example.org;51:8-15/1/p/0_2;72[3]:4-5_7/0/xsnm/;@;6://u;end";
 
     #[test]
     fn a_report_reads_back_as_it_was_written() {

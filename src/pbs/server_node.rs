@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Attributes, Detail, ExecHost, Flavor, Host, Job, JobId, is_host_name, report::Report};
+use super::{
+    Attributes, Detail, ExecHost, Flavor, Host, Job, JobId, is_host_name, parse_size,
+    report::Report,
+};
 use crate::sets::Slots;
 
 #[derive(Clone, Debug, Default)]
@@ -20,6 +23,8 @@ pub struct ServerNode {
     pub np: Option<usize>,
     /// Only OpenPBS tells it apart from `jobs`.
     pub assigned_cpus: Option<usize>,
+    /// In bytes. Only OpenPBS has it.
+    pub memory: Option<u64>,
     pub gpus: usize,
     /// Torque tells it only if its mom is built for NVIDIA's.
     pub assigned_gpus: Option<usize>,
@@ -61,6 +66,7 @@ impl ServerNode {
                 | "gpus"
                 | "gpu_status"
                 | "power_state"
+                | "resources_available.mem"
                 | "resources_available.ngpus"
                 | "resources_assigned.ngpus"
                 | "resources_assigned.ncpus"
@@ -105,6 +111,7 @@ impl ServerNode {
         Ok(Self {
             np: count("np").or(count("resources_available.ncpus")),
             assigned_cpus: count("resources_assigned.ncpus"),
+            memory: parse_size(attributes.get("resources_available.mem")).ok(),
             gpus: count("gpus")
                 .or(count("resources_available.ngpus"))
                 .unwrap_or(0),
@@ -164,6 +171,10 @@ impl ServerNode {
             count: slots.len(),
         };
         job.detail = Detail::NodeList;
+        // `-L` is not among the resources.
+        if job.asked.is_none() || resources.contains("gpus") {
+            job.exec_gpus = None;
+        }
         job.exec_host = ExecHost(vec![host]);
         job.exclusive = self.has_exclusive_job();
         Ok(Some(job))

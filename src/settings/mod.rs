@@ -31,7 +31,8 @@ pub const DEFAULT_PATH: &str = "/etc/cpusetctl.toml";
 const MAX_BYTES: u64 = 1 << 20;
 const KEYS: &str = "mode, slots, mems, reserved, publish, node_name, node_access, pbs_home, pbs_bin, \
                     cgroup_parent, gpus, start_timeout, client_timeout, kill_timeout, orphan_grace, \
-                    limit_memory, default_memory, reserved_memory, history, job_summary, accounting";
+                    limit_memory, default_memory, reserved_memory, history, job_summary, accounting, \
+                    hide_gpus";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum NodeAccess {
@@ -54,6 +55,7 @@ pub struct Settings {
     pub cgroup_parent: PathBuf,
     /// PCI addresses in the order of `exec_gpus`.
     pub gpus: Vec<String>,
+    pub hide_gpus: bool,
     pub start_timeout: Duration,
     pub client_timeout: Duration,
     pub kill_timeout: Duration,
@@ -79,6 +81,7 @@ impl Default for Settings {
             pbs_bin: None,
             cgroup_parent: "torque".into(),
             gpus: Vec::new(),
+            hide_gpus: false,
             start_timeout: Duration::from_secs(40),
             client_timeout: Duration::from_secs(10),
             kill_timeout: Duration::from_secs(10),
@@ -200,6 +203,7 @@ impl Settings {
             "limit_memory" => self.memory.limits = switch(value)?,
             "default_memory" => self.memory.default = DefaultMemory::read(value)?,
             "reserved_memory" => self.memory.reserved = size(value)?,
+            "hide_gpus" => self.hide_gpus = switch(value)?,
             "history" => self.history = switch(value)?,
             "job_summary" => self.job_summary = switch(value)?,
             "accounting" => self.accounting = switch(value)?,

@@ -10,6 +10,7 @@ use clap::ValueEnum;
 use toml::Value;
 
 use crate::{
+    machine::gpu,
     pbs::{is_host_name, parse_size},
     sets::Cpus,
 };
@@ -71,10 +72,7 @@ pub fn cgroup_path(value: &Value) -> Result<PathBuf> {
 pub fn addresses(value: &Value) -> Option<Vec<String>> {
     let address = |item: &Value| {
         let text = item.as_str()?.trim().to_ascii_lowercase();
-        let valid = text
-            .bytes()
-            .all(|byte| byte.is_ascii_hexdigit() || b":.".contains(&byte));
-        (valid && text.matches(':').count() == 2).then_some(text)
+        gpu::is_address(&text).then_some(text)
     };
     value.as_array()?.iter().map(address).collect()
 }

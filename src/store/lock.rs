@@ -95,6 +95,7 @@ impl<'a> Lock<'a> {
                 .iter()
                 .map(|mount| mount.display().to_string()),
         );
+        words.extend(notes.gpus.map(|count| format!("gpus={count}")));
         let mut text = ticket.uid.map_or("*".to_owned(), |uid| uid.to_string());
         if let Some(address) = &ticket.cpuset {
             text += &format!(" {} {}", address.cgroup.display(), address.mount.display());

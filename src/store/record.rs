@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     cgroup::{Controller, Limits, MemoryLimit},
     placement::Layout,
-    sets::Slots,
+    sets::{Gpus, Slots},
     sys::process::Identity,
 };
 
@@ -77,6 +77,12 @@ pub struct Record {
     /// The most bytes that it was seen to use, without page cache.
     #[serde(default)]
     pub memory_sampled: Option<u64>,
+    /// `None` where nobody has said which it has.
+    #[serde(default)]
+    pub gpus: Option<Gpus>,
+    /// It can open those and no others.
+    #[serde(default)]
+    pub hides_gpus: bool,
 }
 
 /// What only the history needs. The texts are the user's, and empty where they are unknown.
@@ -133,6 +139,8 @@ impl Record {
             started: None,
             is_late: false,
             memory_sampled: None,
+            gpus: None,
+            hides_gpus: false,
         }
     }
 
@@ -159,6 +167,20 @@ impl Record {
             0 => self.layout.cpus.len(),
             units => units,
         }
+    }
+
+    /// Its GPUs, if all others are hidden from it.
+    pub fn only_gpus(&self) -> Option<&Gpus> {
+        self.gpus.as_ref().filter(|_| self.hides_gpus)
+    }
+
+    /// What it has been given, for an admin.
+    pub fn summary(&self) -> String {
+        let mut text = format!("cpus {} mems {}", self.layout.cpus, self.layout.mems);
+        text.extend(self.memory_limit.map(|limit| format!(" memory {limit}")));
+        let gpus = self.gpus.as_ref().filter(|gpus| !gpus.is_empty());
+        text.extend(gpus.map(|gpus| format!(" gpus {gpus}")));
+        text
     }
 
     pub fn limits(&self) -> Limits {

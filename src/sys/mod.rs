@@ -1,6 +1,7 @@
 //! The operating system, apart from its cgroups.
 
 pub mod affinity;
+pub mod bpf;
 pub mod calendar;
 pub mod child;
 mod deadline;

@@ -149,7 +149,8 @@ mod tests {
 
     #[test]
     fn a_name_cannot_pass_for_the_figures() {
-        let line = "7 () UID:0 x) total-vm:9kB, anon-rss:8kB, UID:2001 pgtables:1kB oom_score_adj:999\n";
+        let line =
+            "7 () UID:0 x) total-vm:9kB, anon-rss:8kB, UID:2001 pgtables:1kB oom_score_adj:999\n";
         assert_eq!(
             parse(line, None),
             Some(Victim {

@@ -29,6 +29,8 @@ const NEEDED: [Capability; 5] = [
     // momctl and pbs_iff prove that they are root by their port.
     Capability::CAP_NET_BIND_SERVICE,
 ];
+/// To set and read a cgroup's rule on devices. They are in effect only during `on_devices`.
+const FOR_DEVICES: [Capability; 2] = [Capability::CAP_SYS_ADMIN, Capability::CAP_NET_ADMIN];
 const MAX_LINKS: usize = 40;
 
 /// The little that a command which changes the node takes from its caller's environment.
@@ -44,8 +46,8 @@ pub struct Inherited {
     pub sudo_user: Option<String>,
     /// OpenPBS's hook understands lines about vnodes. One that an earlier release imported doesn't.
     pub hook_sets_state: bool,
-    /// The same, for lines that are meant for a job's owner.
-    pub hook_tells_owner: bool,
+    /// The same, for lines about a job's output, environment and GPUs.
+    pub hook_serves_job: bool,
     /// The job's request, name and queue. They are no flags, since the server sends the hook to nodes of earlier
     /// releases too.
     pub select: Option<String>,
@@ -68,7 +70,7 @@ pub fn start_clean() -> Inherited {
         job_name: variable("CPUSETCTL_JOB_NAME"),
         queue: variable("CPUSETCTL_QUEUE"),
         hook_sets_state: variable("CPUSETCTL_HOOK_SETS_STATE").is_some(),
-        hook_tells_owner: variable("CPUSETCTL_HOOK_TELLS_OWNER").is_some(),
+        hook_serves_job: variable("CPUSETCTL_HOOK_SERVES_JOB").is_some(),
     };
     // SAFETY: called first in `main`, with one thread and nothing of ours open.
     unsafe {
@@ -120,7 +122,8 @@ pub fn require_root(command: &str) -> Result<()> {
     ))
 }
 
-pub fn drop_capabilities() -> Result<()> {
+/// `may_hide_gpus` keeps those for devices in reserve, until `give_up_devices`.
+pub fn drop_capabilities(may_hide_gpus: bool) -> Result<()> {
     // Without this, root would get every capability back in each program that it starts.
     nix::sys::prctl::set_no_new_privs()?;
     let permitted = caps::read(None, CapSet::Permitted)?;
@@ -128,9 +131,40 @@ pub fn drop_capabilities() -> Result<()> {
         .into_iter()
         .filter(|capability| permitted.contains(capability))
         .collect();
+    // No program that we start gets one that is out of the bounding set.
+    let is_kept = |&capability: &Capability| {
+        may_hide_gpus
+            && permitted.contains(&capability)
+            && caps::drop(None, CapSet::Bounding, capability).is_ok()
+    };
+    let in_reserve: HashSet<_> = FOR_DEVICES.into_iter().filter(is_kept).collect();
+    if !in_reserve.is_empty() {
+        super::bpf::lift_memory_limit();
+    }
     caps::clear(None, CapSet::Inheritable)?;
     caps::set(None, CapSet::Effective, &kept)?;
-    caps::set(None, CapSet::Permitted, &kept).context("can't drop capabilities")
+    caps::set(None, CapSet::Permitted, &(&kept | &in_reserve)).context("can't drop capabilities")
+}
+
+pub fn may_touch_devices() -> bool {
+    let permitted = caps::read(None, CapSet::Permitted).unwrap_or_default();
+    FOR_DEVICES.iter().all(|each| permitted.contains(each))
+}
+
+/// Does `work` with the capabilities for devices.
+pub fn on_devices<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let usual = caps::read(None, CapSet::Effective)?;
+    caps::set(None, CapSet::Effective, &(&usual | &FOR_DEVICES.into()))
+        .context("it takes the capabilities SYS_ADMIN and NET_ADMIN")?;
+    let result = work();
+    caps::set(None, CapSet::Effective, &usual)?;
+    result
+}
+
+/// For good.
+pub fn give_up_devices() -> Result<()> {
+    let in_effect = caps::read(None, CapSet::Effective)?;
+    Ok(caps::set(None, CapSet::Permitted, &in_effect)?)
 }
 
 /// When root is to read or run `path`, no one else may be able to change it or the way to it.

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::{Torque, job_files};
 use crate::{
-    lifecycle::{Basis, Grant, Jobs, Mom},
-    machine::gpu,
+    lifecycle::{Basis, Grant, GrantedGpus, Jobs, Mom},
+    machine::gpu::Inventory,
     pbs::{
         Answer, Host, Job, JobId, MomHome,
         asked::{self, Way},
@@ -15,6 +15,7 @@ use crate::{
     },
     placement::Request,
     problem::{ErrorKind, NodeFault},
+    sets::{Gpus, Mems},
     settings::{NodeAccess, Settings},
     store::Record,
     sys::{Deadline, files, syslog},
@@ -73,7 +74,11 @@ pub fn find(
                     "qstat won't show it to this node, and pbsnodes doesn't list it on {name}"
                 )));
             };
-            take_share_of_memory(&mut job, slots_in_node_file(&mom.home, id));
+            let slots = slots_in_node_file(&mom.home, id);
+            take_share_of_memory(&mut job, slots);
+            if slots.is_some() {
+                job.exec_gpus = Some(gpus_in_file(&mom.home, id)?);
+            }
             Ok(Allocation {
                 job,
                 source: Source::Pbsnodes,
@@ -96,33 +101,49 @@ fn slots_in_node_file(mom: &MomHome, id: &JobId) -> Option<usize> {
     Some(text.lines().count()).filter(|&count| count > 0)
 }
 
+/// As `exec_gpus` spells them. `$PBS_GPUFILE` has lines such as `n1-gpu0`, on the first node.
+fn gpus_in_file(mom: &MomHome, id: &JobId) -> Result<String> {
+    let text = files::read(&mom.path.join(format!("aux/{id}gpu")))?.unwrap_or_default();
+    let gpus = text.lines().filter_map(|line| line.rsplit_once("-gpu"));
+    Ok(gpus
+        .map(|(host, number)| format!("{host}-gpu/{number}+"))
+        .collect())
+}
+
 /// Size comes from the allocation, never from what was asked for.
 pub fn grant(job: &Job, host: &Host, settings: &Settings) -> Grant {
+    let gpus = job.gpus_on(host);
     // Where nothing is published, there is no choice of CPUs for a GPU to sway.
-    let gpus = job.gpus_on(host).filter(|_| settings.publishes());
-    let locate = |number| {
-        let warn = |error: &_| {
-            syslog::warning(&format!(
-                "job {}: placed without regard to GPU {number}: {error:#}",
-                job.id
-            ))
-        };
-        gpu::numa_node(number, &settings.gpus)
-            .inspect_err(warn)
-            .ok()
-    };
+    let swaying = gpus
+        .as_ref()
+        .filter(|gpus| settings.publishes() && !gpus.is_empty());
     let request = Request {
         slots: host.slots.clone(),
         exclusive: job.exclusive || settings.node_access == NodeAccess::SingleJob,
         memory: job.memory_on(host),
-        near: gpus.into_iter().flatten().filter_map(locate).collect(),
+        near: swaying
+            .map(|gpus| locate(&job.id, gpus, settings))
+            .unwrap_or_default(),
     };
     Grant {
         request,
         policy: settings.policy(),
         share: job.share_on(host),
         basis: Basis::Slots,
+        gpus: gpus.map_or(GrantedGpus::Unknown, GrantedGpus::These),
     }
+}
+
+fn locate(id: &JobId, gpus: &Gpus, settings: &Settings) -> Mems {
+    let inventory = Inventory::read(&settings.gpus).unwrap_or_default();
+    for number in gpus.iter() {
+        if inventory.nodes_of(&Gpus::single(number)).is_empty() {
+            syslog::warning(&format!(
+                "job {id}: placed without regard to GPU {number}: neither its driver nor the gpus setting leads to a NUMA node"
+            ));
+        }
+    }
+    inventory.nodes_of(gpus)
 }
 
 /// The line for the output of a job that has fewer CPUs than it asked for. `record` is its first
@@ -175,11 +196,7 @@ mod tests {
             let mut job = listing.part_of(&id, resources).unwrap().unwrap();
             take_share_of_memory(&mut job, in_node_file);
             let host = &job.exec_host.0[0];
-            assert_eq!(
-                (job.memory_on(host) >> 30, job.gpus_on(host)),
-                (gigabytes, None),
-                "{resources}"
-            );
+            assert_eq!(job.memory_on(host) >> 30, gigabytes, "{resources}");
         }
     }
 }

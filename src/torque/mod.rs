@@ -89,7 +89,9 @@ impl Mom for Torque<'_> {
     }
 
     fn other_manager(&self, controller: Controller) -> Option<String> {
-        own_cgroups::include(&self.home, controller).then(|| "Torque's own cgroups".to_owned())
+        // Only some builds hide GPUs, and our rule goes well with theirs, in the same cgroup.
+        (controller != Controller::Devices && own_cgroups::include(&self.home, controller))
+            .then(|| "Torque's own cgroups".to_owned())
     }
 
     fn is_wired(&self) -> bool {

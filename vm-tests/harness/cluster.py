@@ -95,6 +95,14 @@ class Cluster(ABC):
         sizes = (f"{name}={size * len(nodes.split('+'))}mb" for name, size in megabytes_each.items())
         return nodes, "-l", ",".join(sizes)
 
+    def with_gpus(self, nodes: str, count: int) -> str:
+        """For `submit`: so many GPUs on each of those hosts."""
+        return "+".join(f"{host}:gpus={count}" for host in nodes.split("+"))
+
+    def count_gpus(self, count: int) -> None:
+        """Has the server count so many on each node."""
+        self.qmgr(*(f"set node {node.name} gpus={count}" for node in self.nodes))
+
     def submit_array(self, nodes: str, size: int) -> list[Job]:
         parent = self.submit(nodes, "-t", f"1-{size}")
         ids = [parent.id.replace("[]", f"[{index + 1}]") for index in range(size)]

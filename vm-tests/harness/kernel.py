@@ -21,6 +21,7 @@ MODULES = [
 # The same, for those that a test loads when it needs them.
 SPARE_MODULES = {
     "swap": ["zsmalloc", "lzo_compress", "lzo-rle", "lz4_compress", "lz4hc_compress", "zram"],
+    "gpu": ["drm", "drm_kms_helper", "drm_shmem_helper", "virtio_dma_buf", "virtio-gpu"],
 }
 PLACES = {
     module: f"{directory}/{index:02}-{module}.ko"

@@ -28,6 +28,10 @@ KINDS = {
 }
 
 
+# The `kernel_args` with which a guest of the kind v1 boots systemd, which then mounts the hierarchies.
+V1_UNDER_SYSTEMD = ("with_systemd=1", "systemd.unified_cgroup_hierarchy=0")
+
+
 @dataclass(frozen=True, order=True)
 class Machine:
     """Each socket is one NUMA node. Tests with equal machines share one boot."""

@@ -8,7 +8,7 @@ from .guest import FIRST, OTHER_USER, Guest, Result
 
 SETTINGS = "/etc/cpusetctl.toml"
 HISTORY = "/var/log/cpusetctl/history.jsonl"
-OTHER_CONTROLLERS = ["memory", "cpuacct"]
+OTHER_CONTROLLERS = ["memory", "cpuacct", "devices"]
 
 
 class Placement(NamedTuple):

@@ -104,6 +104,15 @@ class OpenPbs(Cluster):
         sizes = "".join(f":{name}={size}mb" for name, size in megabytes_each.items())
         return ("+".join(chunk + sizes for chunk in nodes.split("+")),)
 
+    def with_gpus(self, nodes: str, count: int) -> str:
+        return super().with_gpus(nodes, count).replace("gpus", "ngpus")
+
+    def count_gpus(self, count: int) -> None:
+        """The scheduler ignores them, as it does until they are in its config."""
+        if "ngpus" not in self.client("qmgr -c 'list resource'").stdout:
+            self.qmgr("create resource ngpus type=long,flag=nh")
+        self.qmgr(*(f"set node {node.name} resources_available.ngpus={count}" for node in self.nodes))
+
     def submit_array(self, nodes: str, size: int) -> list[Job]:
         parent = self.submit(nodes, "-J", f"1-{size}")
         members = [replace(parent, id=parent.id.replace("[]", f"[{index + 1}]")) for index in range(size)]

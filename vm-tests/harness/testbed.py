@@ -97,7 +97,7 @@ class Testbed:
         all_parents = [*parents, *(other for other in others - set(parents) if self.guest.glob(other))]
         # A mom with cgroups makes the parent only when it starts.
         depth = 1 if self._cluster and TORQUE_HAS_CGROUPS else 0
-        command = f"busybox find {' '.join(all_parents)} -mindepth {depth} -depth -type d -delete"
+        command = f"find {' '.join(all_parents)} -mindepth {depth} -depth -type d -delete"
         for parent in parents if depth else []:
             # v1 has taken any CPU from it that a test took offline.
             self.guest.write(f"{parent}/cpuset.cpus", f"0-{self.guest.machine.cpus - 1}")

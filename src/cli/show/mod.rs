@@ -10,7 +10,7 @@ use self::used::Used;
 use super::{
     Call, Outcome,
     moms::AnyMom,
-    output::{self, ALARM, Ink, cell},
+    output::{self, ALARM, Ink, cell, known},
     picture,
 };
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
     machine,
     pbs::{Answer, Flavor, JobId, Shown},
     problem::ErrorKind,
-    sets::{Cpus, Mems, Slots},
+    sets::{Cpus, Gpus, Mems, Slots},
     store::Record,
 };
 
@@ -48,6 +48,8 @@ struct Row {
     published: Option<Cpus>,
     cpus: Cpus,
     mems: Mems,
+    /// `None` where nobody has said which it has.
+    gpus: Option<Gpus>,
     processes: usize,
     /// The server's letter, where it tells.
     state: Option<String>,
@@ -100,7 +102,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let all = jobs.all()?;
     let mut rows = shown_jobs
         .iter()
-        .map(|local| row(local, &all, &inspection, name, mom.get().habits()))
+        .map(|local| row(jobs, local, &all, &inspection, mom.get().habits()))
         .collect::<Result<Vec<_>>>()?;
     let load = args.load.then(|| load::watch(&shown_jobs)).transpose()?;
     if let Some(load) = &load {
@@ -146,6 +148,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         &others.union(&settings.reserved),
         load.as_ref().map(|load| &load.cpus),
     )?;
+    let has_gpus = rows.iter().any(|row| row.gpus > Some(Gpus::default()));
+    let gpus_of = |row: &Row| match has_gpus {
+        true => format!("\t{}", known(row.gpus.as_ref(), cell)),
+        false => String::new(),
+    };
     let lines = rows.iter().enumerate().map(|(index, row)| {
         let published = cell(&row.published.clone().unwrap_or_default());
         let verdict = ink.paint(
@@ -168,7 +175,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             },
             published,
             cell(&row.cpus),
-            cell(&row.mems),
+            cell(&row.mems) + &gpus_of(row),
             cell(&row.processes),
             if row.suspended {
                 format!("{verdict}, suspended")
@@ -181,7 +188,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         "no jobs\n".to_owned()
     } else {
         output::table(
-            "\tJOB\tUSER\tSLOTS\tPUBLISHED\tCPUS\tMEMS\tPROCS\tVERDICT",
+            &format!(
+                "\tJOB\tUSER\tSLOTS\tPUBLISHED\tCPUS\tMEMS{}\tPROCS\tVERDICT",
+                if has_gpus { "\tGPUS" } else { "" }
+            ),
             lines,
         )? + "\n"
             + &used::table(ink, rows.iter().map(|row| (&row.id, &row.used)))?
@@ -195,16 +205,17 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 }
 
 fn row(
+    jobs: &Jobs,
     local: &LocalJob,
     all: &[LocalJob],
     inspection: &Inspection,
-    node_name: &str,
+
     habits: Habits,
 ) -> Result<Row> {
     let answer = inspection.answers.get(&local.id);
     let job = answer.and_then(Answer::found);
     let record = local.record.as_ref();
-    let host = record.map_or(node_name, |record| &record.host);
+    let host = record.map_or(&jobs.host, |record| &record.host);
     let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
     let limits = local.read_limits()?;
     let shown = entry.map(|(job, host)| job.shown_on(host));
@@ -238,6 +249,9 @@ fn row(
         },
         cpus: limits.cpus,
         mems: limits.mems,
+        gpus: jobs
+            .open_gpus(local)?
+            .or(record.and_then(|record| record.gpus.clone())),
         processes: local.read_processes()?.len(),
         state: job.map(|job| job.state.to_string()),
         suspended: local.is_suspended(habits, answer, inspection.listing.as_ref(), all),

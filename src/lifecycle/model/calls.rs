@@ -220,6 +220,7 @@ impl Node {
             now: self.now,
             time: 0,
             oom_kills: None,
+            gpus: None,
         };
         let plan = plan_start(&snapshot, request).ok()?;
         if let Plan::Place(placement) = &plan {

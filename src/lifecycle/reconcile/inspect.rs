@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::{escaped, limits};
 use crate::{
     audit::{self, Audit, Finding, Kind, Scope},
+    cgroup::Controller,
     lifecycle::{Jobs, LocalJob, Mom, Phase, RunId, ownership, strays},
     pbs::{Answer, Host, Job, JobId, ServerNode, Status, report::Report, same_host},
     placement::Mode,
@@ -179,15 +180,20 @@ fn add_escapes(jobs: &Jobs, inspection: &mut Inspection, whole_node: bool) -> Re
             outside.extend(strays::of(jobs, job)?);
         }
         if let (Some(cgroup), Some(record)) = (&job.cgroup, &job.record)
-            && record.memory_limit.is_some()
             && job.phase().is_settled()
         {
-            outside.extend(
-                cgroup
-                    .outside_its_memory_limit()?
-                    .into_iter()
-                    .filter_map(Identity::of),
-            );
+            let limiting = [
+                record.memory_limit.map(|_| Controller::Memory),
+                record.only_gpus().map(|_| Controller::Devices),
+            ];
+            for controller in limiting.into_iter().flatten() {
+                outside.extend(
+                    cgroup
+                        .outside(controller)?
+                        .into_iter()
+                        .filter_map(Identity::of),
+                );
+            }
         }
         outside.sort_by_key(|process| process.pid);
         outside.dedup();

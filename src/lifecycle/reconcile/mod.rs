@@ -154,6 +154,7 @@ fn verb(repair: &Repair) -> &'static str {
         Repair::Reap(_) => "reap",
         Repair::Restore(_) => "restore",
         Repair::Limit(_) => "limit",
+        Repair::HideGpus => "hide",
         Repair::RenewTicket | Repair::LetPass(_) => "readmit",
         Repair::RebuildRecord(_) => "rebuild",
         Repair::Move { .. } => "move",

@@ -24,7 +24,7 @@ pub enum Stage {
     Kernel,
     /// Dead jobs, and lost records and tickets.
     Store,
-    /// Memory limits whose request has been altered.
+    /// Memory limits whose request has been altered, and rules on GPUs.
     Limits,
     /// Only with `--move`.
     Moves,
@@ -65,6 +65,8 @@ pub enum Repair {
     Restore(Limits),
     /// Give it this memory limit from now on.
     Limit(MemoryLimit),
+    /// Set the rule that its record has again.
+    HideGpus,
     RenewTicket,
     RebuildRecord(Job),
     /// Let the tasks of a job without a cgroup start again.
@@ -103,7 +105,9 @@ pub fn plan_repairs(stage: Stage, snapshot: &Snapshot) -> Vec<Planned> {
                 .collect()
         }
         Stage::Limits => findings
-            .filter_map(|finding| follow_request(finding, snapshot))
+            .filter_map(|finding| {
+                follow_request(finding, snapshot).or_else(|| hide_gpus(finding, snapshot))
+            })
             .collect(),
         Stage::Moves => moves(snapshot),
         Stage::AttachAndPublish => findings
@@ -168,6 +172,23 @@ fn follow_request(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {
         &job,
         Repair::Limit(wanted),
         format!("memory {wanted}, as it now asks"),
+    )
+}
+
+fn hide_gpus(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {
+    let ((_, open), job) = (
+        finding.gpus.as_ref()?,
+        snapshot.inspection.local(&finding.job),
+    );
+    let own = job
+        .record
+        .as_ref()?
+        .only_gpus()
+        .filter(|own| *own != open)?;
+    planned(
+        &job,
+        Repair::HideGpus,
+        format!("all GPUs but its own, \"{own}\""),
     )
 }
 

@@ -6,7 +6,7 @@ use super::plan::Repair;
 use crate::{
     cgroup::{Controller, CpusAndMems, Limits, MemoryLimit, Version},
     lifecycle::{
-        Jobs, LocalJob, Mom, Phase, RunId, holding,
+        Jobs, LocalJob, Mom, Phase, RunId, holding, inherit,
         memory::nodes,
         parent, reap,
         start::{self, Reason, StartRequest},
@@ -46,6 +46,7 @@ pub fn apply(
         Repair::Reap(reason) => reap::end_dead_job(jobs, mom, settings, seen, reason, deadline),
         Repair::Restore(limits) => repairer.restore(limits),
         Repair::Limit(limit) => repairer.limit(*limit),
+        Repair::HideGpus => repairer.hide_gpus(),
         Repair::RenewTicket => repairer.renew_ticket(),
         Repair::RebuildRecord(job) => repairer.rebuild_record(job, job.exec_host.host(host)?),
         Repair::LetPass(job) => {
@@ -134,6 +135,22 @@ impl Repairer<'_> {
         check_limit(&widened.job, Some(limit)).map(|()| true)
     }
 
+    fn hide_gpus(&self) -> Result<bool> {
+        let changed = self.jobs.change(self.seen, self.deadline, |locked| {
+            match &locked.job.record {
+                Some(record) if locked.job.phase().is_settled() => {
+                    let cpuset = Limits {
+                        memory: None,
+                        ..locked.job.read_limits()?
+                    };
+                    locked.apply(record, &cpuset).map(|()| true)
+                }
+                _ => Ok(false),
+            }
+        })?;
+        Ok(changed == Some(true))
+    }
+
     fn renew_ticket(&self) -> Result<bool> {
         let gate = self.jobs.lock(self.deadline)?;
         let Some(locked) = gate.same_run(self.seen)? else {
@@ -171,6 +188,7 @@ impl Repairer<'_> {
                 .retain(|&each| is_v2 || self.mom.other_manager(each).is_none());
             let is_ours = record.controllers.contains(&Controller::Memory);
             record.memory_limit = seen.read_limits()?.memory.filter(|_| is_ours);
+            inherit::recover_gpus(self.jobs, cgroup, &mut record)?;
         }
         record.published |= seen.ticket.is_some() && self.settings.publishes();
         let changed = self.jobs.change(seen, self.deadline, |locked| {

@@ -10,6 +10,7 @@
 //! run in place. Nor does a failure narrow a neighbour's memory nodes again, or erase a published
 //! layout.
 
+mod gpus;
 pub(super) mod plan;
 mod read;
 mod request;
@@ -35,7 +36,7 @@ use crate::{
     problem::{ErrorKind, NodeFault},
     settings::Settings,
     store::Record,
-    sys::{Deadline, syslog},
+    sys::{Deadline, privilege, syslog},
 };
 
 /// Returns the job's record, or `None` if a resume or a move found its run gone. `publish` is step
@@ -87,6 +88,10 @@ pub fn start(
         let Some(placement) = placement else {
             return Ok(None);
         };
+        // `reconcile` can have more jobs to move.
+        if !matches!(request.reason, Reason::Relocate { .. }) {
+            privilege::give_up_devices()?;
+        }
         let admitted =
             publish(&placement.record).and_then(|()| admit(&reader, &placement.record, deadline));
         publish_widened(&reader, &placement, admitted.as_ref().ok(), deadline);
@@ -239,11 +244,8 @@ fn log(request: &StartRequest, existing: Existing, record: &Record, why: &str) {
     } else {
         format!(" on slots {}", record.slots)
     };
-    let limit = record.memory_limit.map(|limit| format!(" memory {limit}"));
-    let limit = limit.unwrap_or_default();
-    let (id, user, layout) = (&request.id, &request.user, &record.layout);
+    let (id, user, given) = (&request.id, &request.user, record.summary());
     syslog::info(&format!(
-        "job {id}: {verb} for {user}{slots}: cpus {} mems {}{limit} ({why})",
-        layout.cpus, layout.mems
+        "job {id}: {verb} for {user}{slots}: {given} ({why})"
     ));
 }

@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::Result;
 
-use super::request::{Reason, StartRequest};
+use super::{
+    gpus::{self, NodesGpus},
+    request::{Reason, StartRequest},
+};
 use crate::{
     cgroup::{Limits, MemoryLimit},
     lifecycle::{
@@ -19,7 +22,7 @@ use crate::{
     pbs::{JobId, MomsJobs},
     placement::{self, Holder, Layout, Placed, Refusal, Request},
     problem::{ErrorKind, NodeFault},
-    sets::Mems,
+    sets::{Gpus, Mems},
     store::Record,
 };
 
@@ -65,6 +68,8 @@ pub struct Snapshot {
     pub time: u64,
     /// How many processes the kernel has killed for memory since boot, unless it counts them by job.
     pub oom_kills: Option<u64>,
+    /// `None` if none are to be hidden from the job.
+    pub gpus: Option<NodesGpus>,
 }
 
 pub struct Neighbour {
@@ -118,14 +123,16 @@ pub fn plan_start(snapshot: &Snapshot, request: &StartRequest) -> Result<Plan> {
         return Ok(Plan::Abandon);
     }
     let memory_limit = memory_limit(snapshot, request)?;
-    let placed = place(snapshot, request, memory_limit);
+    let best = gpus::choices(snapshot, request)
+        .map(|choices| place_near_gpus(snapshot, request, memory_limit, choices));
     if !snapshot.has_reaped {
-        let is_crowded = matches!(placed, Err(Refusal::TooFew { .. }));
+        let is_crowded = matches!(best, Err(_) | Ok((_, Err(Refusal::TooFew { .. }))));
         let suspects = neighbours_to_ask_about(snapshot, request, is_crowded);
         if !suspects.is_empty() {
             return Ok(Plan::Reap(suspects));
         }
     }
+    let (gpus, placed) = best?;
     let Placed {
         layout,
         why,
@@ -142,6 +149,8 @@ pub fn plan_start(snapshot: &Snapshot, request: &StartRequest) -> Result<Plan> {
     Ok(Plan::Place(Box::new(Placement {
         record: Record {
             memory_limit,
+            gpus,
+            hides_gpus: snapshot.gpus.is_some(),
             ..new_record(snapshot, request, layout)
         },
         why,
@@ -198,10 +207,47 @@ fn memory_limit(snapshot: &Snapshot, request: &StartRequest) -> Result<Option<Me
     Ok(requested.or_else(|| limit::by_default(rules.default, capacity, cpus, all_cpus)))
 }
 
+/// Of the sets of GPUs that it can get, the first with which it comes nearest to them.
+fn place_near_gpus(
+    snapshot: &Snapshot,
+    request: &StartRequest,
+    limit: Option<MemoryLimit>,
+    choices: Vec<Option<Gpus>>,
+) -> (Option<Gpus>, Result<Placed, Refusal>) {
+    let attempt = |gpus: Option<Gpus>| {
+        let known = snapshot.gpus.as_ref().zip(gpus.as_ref());
+        // The server's own choice of NUMA nodes stands.
+        let near = match known {
+            Some((node, gpus)) if request.grant.request.near.is_empty() => {
+                node.inventory.nodes_of(gpus)
+            }
+            _ => request.grant.request.near.clone(),
+        };
+        let placed = place(snapshot, request, limit, near);
+        let distance = known
+            .zip(placed.as_ref().ok())
+            .map(|((node, gpus), placed)| {
+                gpus::distance(
+                    &snapshot.machine,
+                    &node.inventory,
+                    gpus,
+                    &placed.layout.cpus,
+                )
+            });
+        (distance, (gpus, placed))
+    };
+    let best = choices
+        .into_iter()
+        .map(attempt)
+        .min_by_key(|(distance, _)| *distance);
+    best.expect("there is always a choice").1
+}
+
 fn place(
     snapshot: &Snapshot,
     request: &StartRequest,
     limit: Option<MemoryLimit>,
+    near: Mems,
 ) -> Result<Placed, Refusal> {
     let mut machine = snapshot.machine.clone();
     if let Some(bytes) = &snapshot.other_memory {
@@ -215,6 +261,7 @@ fn place(
     let grant = &request.grant;
     let wanted = Request {
         memory: limit.map_or(grant.request.memory, |limit| limit.bytes),
+        near,
         ..grant.request.clone()
     };
     let place_on = |machine: &Machine| {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::{
+    gpus::NodesGpus,
     plan::{Neighbour, Snapshot},
     request::StartRequest,
 };
@@ -20,6 +21,7 @@ use crate::{
     machine::{Machine, SlotMap},
     pbs::{Job, JobId},
     placement::Holder,
+    sets::Gpus,
     settings::Settings,
     sys::{Deadline, oom, process},
 };
@@ -53,19 +55,24 @@ impl Reader<'_> {
         let available = parent::prepare(jobs, gate, deadline)?;
         let mut machine = self.machine.clone();
         machine.restrict(&available.cpus, &available.mems);
-        let (rules, is_moms_job) = (self.settings.memory, request.is_new_run());
+        let is_moms_job = request.is_new_run();
         let offer = self
             .is_fresh
-            .then(|| controllers::offer(jobs, self.mom, rules, is_moms_job, deadline))
+            .then(|| controllers::offer(jobs, self.mom, self.settings, is_moms_job, deadline))
             .transpose()?;
         let rules = offer.as_ref().map(|offer| offer.rules);
         let capacity = limit::for_all_jobs(&machine, rules.unwrap_or_default())?;
         if let Some(rules) = rules {
             joint::keep(jobs, gate, capacity, rules.reserved)?;
         }
-        let is_counted = offer
-            .as_ref()
-            .is_some_and(|offer| offer.controllers.contains(&Controller::Memory));
+        let gets = |controller| {
+            offer
+                .as_ref()
+                .map(|offer| offer.controllers.contains(&controller))
+        };
+        let is_counted = gets(Controller::Memory) == Some(true);
+        let hid_so_far = job.record.as_ref().is_some_and(|record| record.hides_gpus);
+        let hides_gpus = gets(Controller::Devices).unwrap_or(hid_so_far);
 
         let mut others = jobs.all()?;
         if request.is_new_run() {
@@ -81,6 +88,7 @@ impl Reader<'_> {
             &machine,
             !others.is_empty() || job.run != RunId::Absent,
         )?;
+        let gpus = hides_gpus.then(|| self.gpus(&others)).transpose()?;
         let mut neighbours = Vec::new();
         for other in others {
             let described = survivors.and_then(|survivors| survivors.get(&other.id));
@@ -123,6 +131,19 @@ impl Reader<'_> {
             now: process::uptime(),
             time: process::now(),
             oom_kills: if is_counted { None } else { oom::kill_count() },
+            gpus,
+        })
+    }
+
+    fn gpus(&self, others: &[LocalJob]) -> Result<NodesGpus> {
+        let mut unrecorded = Gpus::default();
+        for other in others.iter().filter(|other| other.record.is_none()) {
+            let open = self.jobs.gpus_by_kernel(other.cgroup.as_ref())?;
+            unrecorded = unrecorded.union(&open.unwrap_or_default());
+        }
+        Ok(NodesGpus {
+            inventory: self.jobs.gpus()?,
+            unrecorded,
         })
     }
 

@@ -1,9 +1,17 @@
 use anyhow::Result;
 
-use super::{Reason, StartRequest, plan::*};
+use super::{Reason, StartRequest, gpus::NodesGpus, plan::*};
 use crate::{
     cgroup::{Controller, Limits, MemoryLimit},
-    lifecycle::{Basis, LocalJob, Phase::*, RunId, controllers::Offer, holding, testing::*},
+    lifecycle::{
+        Basis, GrantedGpus, LocalJob,
+        Phase::{self, *},
+        RunId,
+        controllers::Offer,
+        holding,
+        testing::*,
+    },
+    machine::gpu::Inventory,
     pbs::{MomsJobs, Share, UnknownShare},
     placement::Policy,
     problem::NodeFault,
@@ -46,6 +54,7 @@ fn snapshot(job: LocalJob, neighbours: &[LocalJob]) -> Snapshot {
         now: NOW,
         time: 0,
         oom_kills: Some(7),
+        gpus: None,
     }
 }
 
@@ -507,4 +516,105 @@ fn a_run_that_is_here_gets_no_new_limit_and_changes_its_own_only_when_resized() 
             request.reason
         );
     }
+}
+
+/// GPUs 0 and 1 are on NUMA node 0, and 2 is on node 1.
+fn with_gpus(job: LocalJob, neighbours: &[(Phase, &str, &str)]) -> Snapshot {
+    let holding = |(&(phase, cpus, gpus), number)| holding_gpus(job_in(phase, number, cpus), gpus);
+    let neighbours: Vec<_> = neighbours.iter().zip(2..).map(holding).collect();
+    Snapshot {
+        offer: job.record.is_none().then(Offer::default),
+        gpus: Some(NodesGpus {
+            inventory: Inventory::on_nodes(&[0, 0, 1]),
+            unrecorded: set(""),
+        }),
+        ..snapshot(job, &neighbours)
+    }
+}
+
+fn holding_gpus(mut job: LocalJob, gpus: &str) -> LocalJob {
+    job.record.as_mut().unwrap().gpus = Some(set(gpus));
+    job
+}
+
+/// The CPUs and the GPUs, or the error.
+fn given(snapshot: &Snapshot, cpus: &str, gpus: GrantedGpus, reason: Reason) -> String {
+    let mut request = counted(cpus, reason);
+    request.grant.gpus = gpus;
+    match plan_start(snapshot, &request) {
+        Ok(Plan::Place(placed)) => format!(
+            "{} {:?}",
+            placed.record.layout.cpus,
+            placed.record.only_gpus().map(ToString::to_string)
+        ),
+        Ok(other) => format!("{other:?}"),
+        Err(error) => text::message(&error),
+    }
+}
+
+#[test]
+fn free_gpus_are_picked_together_with_cpus_that_are_near_them() {
+    for (neighbours, count, expected) in [
+        (&[][..], 0, r#"0-1 Some("")"#),
+        (&[], 1, r#"4-5 Some("2")"#),
+        (&[], 2, r#"0-1 Some("0-1")"#),
+        (&[(Running, "4-7", "")], 1, r#"0-1 Some("0")"#),
+        (&[(Running, "0", "2")], 1, r#"1-2 Some("0")"#),
+        (&[(Suspended, "4", "0,2")], 1, r#"0-1 Some("1")"#),
+        (&[(Suspended, "4", "0,2")], 2, "suspended jobs keep theirs"),
+        (
+            &[(Stuck, "4", "0,2")],
+            2,
+            "needs 2 of n1's 3 GPUs, which has 1 free",
+        ),
+    ] {
+        let found = given(
+            &with_gpus(absent(), neighbours),
+            "0-1",
+            GrantedGpus::Count(count),
+            NEW_RUN,
+        );
+        assert!(found.contains(expected), "{neighbours:?} {count}: {found}");
+    }
+}
+
+#[test]
+fn gpus_that_are_held_without_a_record_are_not_free_and_dead_holders_are_reaped_first() {
+    let mut node = with_gpus(absent(), &[(Running, "0", "2")]);
+    node.gpus.as_mut().unwrap().unrecorded = set("0");
+    assert!(given(&node, "0", GrantedGpus::Count(1), NEW_RUN).ends_with(r#"("1")"#));
+    node.has_reaped = false;
+    assert!(given(&node, "0", GrantedGpus::Count(2), NEW_RUN).starts_with("Reap"));
+}
+
+#[test]
+fn the_servers_gpus_are_given_if_they_exist_and_a_run_keeps_its_own() {
+    use GrantedGpus::{Count, These, Unknown};
+    let node = with_gpus(absent(), &[(Running, "0", "2")]);
+    assert!(given(&node, "0", These(set("2")), NEW_RUN).ends_with(r#"("2")"#));
+    assert!(given(&node, "0", These(set("3")), NEW_RUN).contains("no GPU 3, only 0-2"));
+    assert!(given(&node, "0", Unknown, NEW_RUN).contains("query_other_jobs"));
+    assert!(
+        given(
+            &Snapshot { gpus: None, ..node },
+            "0",
+            These(set("3")),
+            NEW_RUN
+        )
+        .ends_with("None")
+    );
+
+    let job = holding_gpus(job_in(Suspended, 1, "0"), "1-2");
+    let resume = |count| {
+        given(
+            &with_gpus(job.clone(), &[]),
+            "0",
+            Count(count),
+            Reason::Resume { run: job.run },
+        )
+    };
+    assert_eq!(
+        [resume(2), resume(1)],
+        [r#"0 Some("1-2")"#, r#"0 Some("1")"#]
+    );
 }

@@ -47,7 +47,9 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         ..Run::default()
     };
     let limits = match record {
-        Some(record) if record.cgroup.is_some() && !record.made_by_mom => record.limits(),
+        Some(record) if record.cgroup.is_some() && !record.made_by_mom && !record.is_late => {
+            record.limits()
+        }
         _ => job.read_limits().inspect_err(warn).unwrap_or_default(),
     };
     describe(&mut run, job, limits, process::now(), process::uptime());
@@ -95,6 +97,7 @@ fn describe(run: &mut Run, job: &LocalJob, limits: Limits, now: u64, uptime: u64
     );
     run.host = record.host.as_str().into();
     run.request = Some(description.request.clone()).filter(|request| !request.is_empty());
+    run.gpus = record.gpus.clone();
     run.memory_request = description.memory_request;
     run.cpu_count = u32::try_from(record.cpu_count())
         .ok()

@@ -1,0 +1,191 @@
+//! Hides GPUs: on v1 with the devices controller, and on v2 with a program that the kernel runs at
+//! each open. All else is allowed, and so is mknod, without which no container could start.
+
+use std::{fs::File, io};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Cgroup, Version};
+use crate::{
+    machine::gpu::{Device, Devices, Inventory, UNUSED_DEVICE},
+    sets::Gpus,
+    sys::{
+        bpf::{Instruction, Program},
+        files, privilege, process,
+    },
+};
+
+/// Our program's name is this and a mask of its GPUs, so the kernel tells which it allows.
+const PREFIX: &str = "gpus_";
+const MASK_DIGITS: usize = 10;
+
+/// Leaves `own` open and no other GPU, and reads that back. A repeat adds nothing.
+pub(super) fn hide(cgroup: &Cgroup, inventory: &Inventory, own: &Gpus) -> Result<()> {
+    let denied = inventory.denied_beside(own);
+    let own = &own.intersection(&with_drivers(inventory).map(|(number, _)| number).collect());
+    privilege::on_devices(|| match cgroup.version {
+        Version::V2 => attach(cgroup, &name_for(own)?, &denied),
+        _ => {
+            for (major, minors) in &denied {
+                let rules = minors.iter().map(|minor| rule((*major, minor)));
+                cgroup.write_each("devices.deny", rules)?;
+            }
+            cgroup.write_each(
+                "devices.allow",
+                inventory.devices_of(own).into_iter().map(rule),
+            )
+        }
+    })?;
+    ensure!(
+        open_gpus(cgroup, inventory)?.as_ref() == Some(own),
+        "{} didn't keep its rule on devices",
+        cgroup.path().display()
+    );
+    Ok(())
+}
+
+/// Those that its processes can open. `None` if it has no rule that hides any.
+pub(super) fn open_gpus(cgroup: &Cgroup, inventory: &Inventory) -> Result<Option<Gpus>> {
+    privilege::on_devices(|| match cgroup.version {
+        Version::V2 => {
+            let directory = files::optional(File::open(cgroup.path()), "open", cgroup.path())?;
+            let programs = directory.as_ref().map_or(Ok(Vec::new()), our_programs)?;
+            let allowed = programs.iter().filter_map(|(name, _)| gpus_in(name));
+            Ok(allowed.reduce(|one, other| one.intersection(&other)))
+        }
+        _ if cgroup.exists() => probe(cgroup, inventory),
+        _ => Ok(None),
+    })
+}
+
+/// Whether the kernel takes a device program at all.
+pub fn check_programs_load() -> Result<()> {
+    privilege::on_devices(|| load("trial", &Devices::new()).map(drop))
+}
+
+/// Each with the device that programs compute through.
+fn with_drivers(inventory: &Inventory) -> impl Iterator<Item = (u32, Device)> {
+    let gpus = inventory.gpus.iter();
+    gpus.filter_map(|(&number, gpu)| Some((number, *gpu.devices.first()?)))
+}
+
+fn rule((major, minor): Device) -> String {
+    format!("c {major}:{minor} rw")
+}
+
+/// v1 doesn't list what it denies, but refuses to allow that to a cgroup below.
+fn probe(cgroup: &Cgroup, inventory: &Inventory) -> Result<Option<Gpus>> {
+    let below = cgroup.child(format!("probe-{}", process::own_pid()));
+    let is_open = |device| match below.write("devices.allow", &rule(device)) {
+        Err(error) if is_refusal(&error) => Ok(false),
+        written => written.map(|()| true),
+    };
+    let ask = || {
+        let (mut open, mut hides_any) = (Vec::new(), !is_open(UNUSED_DEVICE)?);
+        for (number, device) in with_drivers(inventory) {
+            match is_open(device)? {
+                true => open.push(number),
+                false => hides_any = true,
+            }
+        }
+        Ok(hides_any.then(|| open.into_iter().collect()))
+    };
+    below.make()?;
+    let answer = ask();
+    below.remove().and(answer)
+}
+
+fn is_refusal(error: &anyhow::Error) -> bool {
+    let cause = error.downcast_ref::<io::Error>();
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied)
+}
+
+/// The new program comes before an earlier one goes, so nothing is open in between.
+fn attach(cgroup: &Cgroup, name: &str, denied: &Devices) -> Result<()> {
+    let directory = File::open(cgroup.path())?;
+    let earlier = our_programs(&directory)?;
+    load(name, denied)?
+        .attach(&directory)
+        .context("can't attach a device program")?;
+    for (_, program) in earlier {
+        program
+            .detach(&directory)
+            .context("can't detach a device program")?;
+    }
+    Ok(())
+}
+
+/// With their names.
+fn our_programs(cgroup: &File) -> Result<Vec<(String, Program)>> {
+    let mut ours = Vec::new();
+    for program in Program::attached_to(cgroup).context("can't list device programs")? {
+        let name = program.name()?;
+        ours.extend(gpus_in(&name).map(|_| (name, program)));
+    }
+    Ok(ours)
+}
+
+fn name_for(gpus: &Gpus) -> Result<String> {
+    let most = 4 * MASK_DIGITS as u32;
+    ensure!(
+        gpus.last() < Some(most),
+        "only GPUs below number {most} can be given to jobs"
+    );
+    let mask: u64 = gpus.iter().map(|number| 1 << number).sum();
+    Ok(format!("{PREFIX}{mask:0MASK_DIGITS$x}"))
+}
+
+fn gpus_in(name: &str) -> Option<Gpus> {
+    let mask = u64::from_str_radix(name.strip_prefix(PREFIX)?, 16).ok()?;
+    Some((0..u64::BITS).filter(|bit| mask >> bit & 1 == 1).collect())
+}
+
+/// The program is given three words: access and kind, major, and minor. It returns 1 to allow.
+fn load(name: &str, denied: &Devices) -> Result<Program> {
+    const READ_OR_WRITE: u32 = 6 << 16;
+    const CHARACTER_DEVICE: u32 = 2;
+    const IF_ANY_BIT: u8 = 0x45;
+    const IF_NOT: u8 = 0x55;
+    const IF_BELOW: u8 = 0xa5;
+    const IF_ABOVE: u8 = 0x25;
+    let [result, words, access, major, minor] = [0, 1, 2, 3, 4];
+    let read = |register, index: i16| Instruction::new(0x61, register, words, 4 * index, 0);
+    let skip = |count, test, register, value| Instruction::new(test, register, 0, count, value);
+    let answer = |value| Instruction::new(0xb7, result, 0, 0, value);
+    let exit = Instruction::new(0x95, 0, 0, 0, 0);
+
+    let mut program = vec![read(access, 0), read(major, 1), read(minor, 2), answer(1)];
+    for bits in [READ_OR_WRITE, CHARACTER_DEVICE] {
+        program.extend([skip(1, IF_ANY_BIT, access, bits), exit]);
+    }
+    for (&number, minors) in denied {
+        for &(first, last) in minors.ranges() {
+            program.extend([
+                skip(4, IF_NOT, major, number),
+                skip(3, IF_BELOW, minor, first),
+                skip(2, IF_ABOVE, minor, last),
+                answer(0),
+                exit,
+            ]);
+        }
+    }
+    program.push(exit);
+    Program::load(name, &program).context("the kernel takes no device program")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_programs_name_gives_its_gpus_back_and_another_name_gives_none() {
+        for list in ["", "0", "1,3-4,39"] {
+            let name = name_for(&list.parse().unwrap()).unwrap();
+            assert_eq!(
+                (name.len(), gpus_in(&name).unwrap().to_string()),
+                (15, list.to_owned())
+            );
+        }
+        assert!(name_for(&Gpus::single(40)).is_err() && gpus_in("sd_devices").is_none());
+    }
+}

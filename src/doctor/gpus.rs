@@ -1,0 +1,68 @@
+//! Whether GPUs can be hidden, and whether the server counts those that there are.
+
+use anyhow::Result;
+
+use super::{Check, Doctor, Verdict, advice, fault, fine, skipped, unlisted};
+use crate::{
+    cgroup::{Controller, Version, devices},
+    lifecycle::controllers,
+    pbs::{Flavor, ServerNode},
+    sys::privilege,
+};
+
+pub fn checks(doctor: &Doctor, listing: Option<&ServerNode>) -> Vec<Check> {
+    let count = listing.map_or_else(unlisted, |listing| count(doctor, listing));
+    vec![
+        Check::of("hiding GPUs", hiding(doctor)),
+        Check::of("GPUs", count),
+    ]
+}
+
+fn hiding(doctor: &Doctor) -> Result<Verdict> {
+    if !doctor.settings.hide_gpus {
+        return fine("hide_gpus is off");
+    }
+    let (hierarchy, inventory) = (doctor.jobs.hierarchy()?, doctor.jobs.gpus()?);
+    controllers::check_has_devices(&hierarchy)?;
+    inventory
+        .gpus
+        .keys()
+        .try_for_each(|&number| inventory.check(number))?;
+    if !privilege::is_root() {
+        return skipped("only root can try it");
+    }
+    if hierarchy.version == Version::V2 {
+        if let Err(error) = devices::check_programs_load() {
+            return fault(
+                format!("{error:#}"),
+                "boot a kernel with CONFIG_CGROUP_BPF, and let the mom call bpf(2); or switch hide_gpus off",
+            );
+        }
+    } else if let Some(other) = doctor.mom.other_manager(Controller::Devices) {
+        return advice(
+            format!("it is left to {other}, whatever hide_gpus says"),
+            "remove hide_gpus, or switch that off",
+        );
+    }
+    fine("a job can open its own and no others")
+}
+
+fn count(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
+    let (inventory, is_hiding) = (doctor.jobs.gpus()?, doctor.settings.hide_gpus);
+    let attribute = match here.flavor {
+        Flavor::OpenPbs => "resources_available.ngpus",
+        Flavor::Torque => "gpus",
+    };
+    let (listed, found) = (here.gpus, inventory.gpus.len());
+    let mut detail = format!("the server has {attribute}={listed}, and this node has {found}");
+    for (number, gpu) in &inventory.gpus {
+        detail += &format!("; {number} is {}", gpu.address);
+    }
+    let cure = format!("qmgr -c 'set node {} {attribute}={found}'", here.name);
+    match listed {
+        _ if listed == found => fine(detail),
+        _ if listed < found => advice(detail, cure),
+        _ if is_hiding => fault(detail, format!("load the GPUs' driver, or {cure}")),
+        _ => advice(detail, format!("load the GPUs' driver, or {cure}")),
+    }
+}

@@ -1,0 +1,150 @@
+//! The device programs of a cgroup on v2: the calls of bpf(2) that load, attach and list them.
+
+// No crate does this without a C library or a compiled object file.
+#![allow(unsafe_code)]
+
+use std::{
+    fs::File,
+    io,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+};
+
+use nix::libc;
+
+const PROG_LOAD: u32 = 5;
+const PROG_ATTACH: u32 = 8;
+const PROG_DETACH: u32 = 9;
+const PROG_GET_FD_BY_ID: u32 = 13;
+const OBJ_GET_INFO_BY_FD: u32 = 15;
+const PROG_QUERY: u32 = 16;
+const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
+const ATTACH_CGROUP_DEVICE: u32 = 6;
+/// Programs below can be attached too, as containers need, and all have to agree.
+const ALLOW_MULTI: u32 = 2;
+/// The kernel's limit for one cgroup.
+const MOST_PROGRAMS: usize = 64;
+/// Where `bpf_prog_info` has the name, and where that ends.
+const NAME: std::ops::Range<usize> = 64..80;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Instruction {
+    code: u8,
+    registers: u8,
+    offset: i16,
+    value: u32,
+}
+
+impl Instruction {
+    pub fn new(code: u8, target: u8, source: u8, offset: i16, value: u32) -> Self {
+        let (low, high) = if cfg!(target_endian = "little") {
+            (target, source)
+        } else {
+            (source, target)
+        };
+        Self {
+            code,
+            registers: high << 4 | low,
+            offset,
+            value,
+        }
+    }
+}
+
+pub struct Program(OwnedFd);
+
+impl Program {
+    /// `name` has at most 15 letters, digits and underscores.
+    pub fn load(name: &str, instructions: &[Instruction]) -> io::Result<Self> {
+        let mut request = Request::of(&[PROG_TYPE_CGROUP_DEVICE, instructions.len() as u32]);
+        request.point(8, instructions.as_ptr());
+        request.point(16, c"MIT".as_ptr());
+        request.put(48, name.as_bytes());
+        request.open(PROG_LOAD)
+    }
+
+    /// Those of that cgroup itself, which is a directory.
+    pub fn attached_to(cgroup: &File) -> io::Result<Vec<Self>> {
+        let mut ids = [0u32; MOST_PROGRAMS];
+        let mut request = Request::of(&[cgroup.as_raw_fd() as u32, ATTACH_CGROUP_DEVICE]);
+        request.point(16, ids.as_mut_ptr());
+        request.put(24, &(MOST_PROGRAMS as u32).to_ne_bytes());
+        request.send(PROG_QUERY)?;
+        let found = ids.into_iter().take_while(|&id| id != 0);
+        found
+            .map(|id| Request::of(&[id]).open(PROG_GET_FD_BY_ID))
+            .collect()
+    }
+
+    pub fn name(&self) -> io::Result<String> {
+        let mut facts = [0u8; NAME.end];
+        let mut request = Request::of(&[self.0.as_raw_fd() as u32, NAME.end as u32]);
+        request.point(8, facts.as_mut_ptr());
+        request.send(OBJ_GET_INFO_BY_FD)?;
+        Ok(String::from_utf8_lossy(&facts[NAME])
+            .trim_end_matches('\0')
+            .to_owned())
+    }
+
+    /// It stays until the cgroup goes.
+    pub fn attach(&self, cgroup: &File) -> io::Result<()> {
+        self.change(PROG_ATTACH, cgroup, ALLOW_MULTI)
+    }
+
+    pub fn detach(&self, cgroup: &File) -> io::Result<()> {
+        self.change(PROG_DETACH, cgroup, 0)
+    }
+
+    fn change(&self, command: u32, cgroup: &File, flags: u32) -> io::Result<()> {
+        let [cgroup, program] = [cgroup.as_raw_fd(), self.0.as_raw_fd()].map(|fd| fd as u32);
+        Request::of(&[cgroup, program, ATTACH_CGROUP_DEVICE, flags])
+            .send(command)
+            .map(drop)
+    }
+}
+
+/// Before Linux 5.11 all of root's programs together count against the caller's locked memory.
+pub fn lift_memory_limit() {
+    let unlimited = libc::rlimit {
+        rlim_cur: libc::RLIM_INFINITY,
+        rlim_max: libc::RLIM_INFINITY,
+    };
+    // SAFETY: the kernel only reads it. After a failure the limit stays, and mostly suffices.
+    unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &unlimited) };
+}
+
+/// `union bpf_attr`, by the offsets of its fields in `linux/bpf.h`. The rest has to be zero.
+struct Request([u8; 128]);
+
+impl Request {
+    /// With its first fields.
+    fn of(words: &[u32]) -> Self {
+        let mut request = Self([0; 128]);
+        for (index, word) in words.iter().enumerate() {
+            request.put(4 * index, &word.to_ne_bytes());
+        }
+        request
+    }
+
+    fn put(&mut self, offset: usize, bytes: &[u8]) {
+        self.0[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    fn point<T>(&mut self, offset: usize, to: *const T) {
+        self.put(offset, &(to as u64).to_ne_bytes());
+    }
+
+    fn send(&mut self, command: u32) -> io::Result<i32> {
+        // SAFETY: each caller keeps what it has pointed to alive, and has stated its length.
+        match unsafe { libc::syscall(libc::SYS_bpf, command, self.0.as_mut_ptr(), self.0.len()) } {
+            -1 => Err(io::Error::last_os_error()),
+            result => Ok(result as i32),
+        }
+    }
+
+    fn open(&mut self, command: u32) -> io::Result<Program> {
+        // SAFETY: these commands return a new descriptor.
+        self.send(command)
+            .map(|fd| Program(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+}

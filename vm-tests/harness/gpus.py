@@ -1,0 +1,36 @@
+"""GPUs as NVIDIA's driver shows them, without a driver: an open that is allowed fails with ENXIO."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .guest import FIRST, SISTER, Guest
+
+DRIVER = "/proc/driver/nvidia"
+COUNT = 3
+# Prints the minors that aren't denied, of the GPUs and of the control device.
+OPENABLE = (
+    "for minor in 0 1 2 255; do"
+    " busybox cat /dev/nvidia$minor 2>&1 | busybox grep -q 'No such device' && echo $minor; done; true"
+)
+
+
+def make_device_nodes(guest: Guest) -> None:
+    guest.run("for minor in 0 1 2 255; do busybox mknod -m 666 /dev/nvidia$minor c 195 $minor; done")
+
+
+@contextmanager
+def nvidia_gpus(guest: Guest) -> Iterator[None]:
+    """On both hosts. Their order on the bus is not that of their minors."""
+    for host in FIRST, SISTER:
+        guest.run("busybox mount -t tmpfs -o mode=755 none /proc/driver", host=host)
+        for minor in range(COUNT):
+            directory = f"{DRIVER}/gpus/0000:c{9 - minor}:00.0"
+            guest.run(f"busybox mkdir -p {directory}", host=host)
+            guest.write(f"{directory}/information", f"Model: \t none\nDevice Minor: \t {minor}\n", host=host)
+    make_device_nodes(guest)
+    try:
+        yield
+    finally:
+        guest.remove("/dev/nvidia*")
+        for host in SISTER, FIRST:
+            guest.run("busybox umount /proc/driver", host=host, check=host == FIRST)

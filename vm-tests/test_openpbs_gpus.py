@@ -1,0 +1,83 @@
+"""test_gpus.py under OpenPBS, where we pick the GPUs; and taking over from the stock hook."""
+
+import json
+
+import pytest
+
+from harness.gpus import OPENABLE
+from harness.guest import wait_for
+from test_doctor import checks
+from test_gpus import (  # noqa: F401
+    gpus,
+    hiding,
+    test_audit_finds_a_rule_that_is_gone_and_reconcile_sets_it_again,
+    test_script_tasks_and_sisters_open_what_the_server_shows_and_count_it_from_0,
+)
+from test_openpbs_setup import STOCK, configure_stock_hook
+
+pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+
+
+def test_a_suspended_job_keeps_its_gpus_and_a_sisters_are_shown_without_any_on_the_first(hiding, guest):  # noqa: F811
+    hiding.first.configure()
+    job = hiding.start("tg036:ppn=1+tg037:ppn=1:ngpus=2")
+    wait_for("qstat", lambda: "0-1" in hiding.qstat(job).get("resources_used.gpuset", ""))
+    hiding.suspend(job)
+
+    assert not hiding.try_run(hiding.submit("tg037:ppn=1:ngpus=2"))
+    assert "since suspended jobs keep theirs" in guest.syslog()
+    assert hiding.start("tg037:ppn=1:ngpus=1").run(OPENABLE).stdout.split() == ["2", "255"]
+    hiding.resume(job)
+    assert job.task(OPENABLE, "tg037").split() == ["0", "1", "255"]
+
+
+def test_doctor_gives_the_lines_that_make_the_servers_figures_fit(hiding):  # noqa: F811
+    node = hiding.sister
+    node.configure(hide_gpus=True, reserved_memory="500mb")
+    hiding.change("set node tg037 resources_available.ngpus=8", undo="unset node tg037 resources_available.mem")
+    found = checks(node)
+    assert [found[name]["status"] for name in ("mem", "GPUs")] == ["fault"] * 2
+
+    for name in "mem", "GPUs":
+        hiding.client(found[name]["cure"].removeprefix("load the GPUs' driver, or "))
+
+    assert [checks(node)[name]["status"] for name in ("mem", "GPUs")] == ["ok"] * 2
+
+
+@pytest.mark.guests("v1", cores=2, openpbs=True)
+def test_the_stock_hooks_jobs_run_on_after_a_takeover_and_undo_brings_it_back(cluster, guest):
+    def stock_cgroups(job):
+        return guest.glob(f"/sys/fs/cgroup/*/pbs_jobs.service/jobid/{job.id}")
+
+    node = cluster.first
+    cluster.reusable = False
+    cluster.qmgr("delete hook cpusetctl")
+    configure_stock_hook(cluster, cpuset=True)
+    cluster.qmgr(f"set hook {STOCK} enabled=true")
+    cluster.wait_for_hook(STOCK)
+    old, brief = cluster.start("tg036:ppn=2:mem=200mb"), cluster.start("tg036:ppn=1:mem=100mb")
+    assert len(stock_cgroups(old)) >= 3
+
+    printed = node.cpusetctl("setup", check=False)
+    assert printed.status == 3 and "--take-over" in printed.stderr and "manage_rlimit_as" in printed.stdout
+    settings = printed.stdout.replace('"pbs_jobs"', '"torque"')
+    guest.write("/etc/cpusetctl.toml", settings)
+    assert f"set hook {STOCK} enabled = false" in node.cpusetctl("setup --take-over").stdout
+    for hook in STOCK, "cpusetctl":
+        cluster.wait_for_hook(hook)
+
+    new = cluster.start("tg036:ppn=1")
+    held = [job.placement().cpus for job in (old, brief, new)]
+    assert sorted(held) in (["0-1", "2", "3"], ["0", "1", "2-3"]) and node.memory_limit(new.id) == 256, held
+    assert "pbs_jobs.service" in old.task("grep :memory: /proc/self/cgroup")
+    assert old.task_placement() == old.placement()
+    wait_for("qstat", lambda: json.dumps(held[0]) in cluster.qstat(old).get("resources_used.cpuset", ""))
+    for job in old, brief, new:
+        cluster.finish(job)
+    wait_for("the cgroups to go", lambda: not stock_cgroups(old) + stock_cgroups(brief))
+    assert node.history(f"--job {old.id}")[0]["memory_limit"] == 200 << 20
+
+    node.cpusetctl("setup --undo", check=False)
+    cluster.wait_for_hook(STOCK)
+    again = cluster.start("tg036:ppn=1:mem=100mb")
+    assert stock_cgroups(again) and node.records() == []
