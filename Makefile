@@ -109,7 +109,7 @@ bench: stage test-tools
 	@.ci/debian-packages cgroup-tools cpuset time
 	$(STATIC_FLAGS) $(CARGO) bench $(FOR_STATIC) --bench placement
 	$(PYTHON) tests/bench/scale.py $(MAIN)
-	$(PYTHON) tests/bench/history.py $(MAIN)
+	$(PYTHON) tests/bench/growth.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
 	$(PYTHON) vm-tests/bench_start.py target/floor
 

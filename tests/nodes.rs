@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{Ran, capture, qstat_f, run_with};
+use common::{Ran, capture, pbsnodes, qstat_f, run_with};
 
 const FIELDS: [&str; 5] = ["name", "cpus", "free_cpus", "gpus", "free_gpus"];
 
@@ -14,33 +14,16 @@ fn rows(input: &str) -> Vec<String> {
     nodes(&["--json"], input).rows("nodes", &FIELDS)
 }
 
-/// One record of `pbsnodes`. In a name, `+` and `-` stand for OpenPBS's two long prefixes.
-fn record(name: &str, attributes: &str) -> String {
-    let line = |pair: &str| {
-        let pair = pair
-            .replace('+', "resources_available.")
-            .replacen('=', " = ", 1);
-        match pair.strip_prefix('-') {
-            Some(rest) => format!("     resources_assigned.{rest}\n"),
-            None => format!("     {pair}\n"),
-        }
-    };
-    format!(
-        "{name}\n{}\n",
-        attributes.split(' ').map(line).collect::<String>()
-    )
-}
-
 #[test]
 fn only_a_node_that_takes_jobs_has_free_cpus() {
     let input = [
-        record("a", "state=free np=8 jobs=0-2/1.s"),
-        record("b", "state=offline np=8 jobs=0/2.s"),
-        record("c", "state=down np=8"),
-        record("d", "state=job-exclusive np=8 jobs=0/3.s"),
-        record("e", "state=busy np=8"),
-        record("f", "state=free np=8 power_state=Sleep"),
-        record("g", "state=free np=4"),
+        pbsnodes("a", "state=free np=8 jobs=0-2/1.s"),
+        pbsnodes("b", "state=offline np=8 jobs=0/2.s"),
+        pbsnodes("c", "state=down np=8"),
+        pbsnodes("d", "state=job-exclusive np=8 jobs=0/3.s"),
+        pbsnodes("e", "state=busy np=8"),
+        pbsnodes("f", "state=free np=8 power_state=Sleep"),
+        pbsnodes("g", "state=free np=4"),
     ]
     .concat();
     let free = nodes(&["--json"], &input).rows("nodes", &["free_cpus"]);
@@ -64,7 +47,7 @@ fn only_a_node_that_takes_jobs_has_free_cpus() {
 
 #[test]
 fn torques_free_gpus_are_unknown_until_the_jobs_are_given_too() {
-    let node = record("a", "state=free np=8 gpus=4 jobs=0/1.s");
+    let node = pbsnodes("a", "state=free np=8 gpus=4 jobs=0/1.s");
     assert_eq!(rows(&node), ["a 8 7 4 null"]);
     let job = qstat_f("1.s", "job_state=R exec_host=a/0 exec_gpus=a-gpu/1+a-gpu/2");
     assert_eq!(rows(&(node + &job)), ["a 8 7 4 2"]);
@@ -73,18 +56,18 @@ fn torques_free_gpus_are_unknown_until_the_jobs_are_given_too() {
 #[test]
 fn vnodes_fold_into_their_host_however_often_they_are_pasted() {
     let vnodes = [
-        record("h", "Mom=h state=free +host=h +ncpus=0 -ncpus=0"),
-        record(
+        pbsnodes("h", "Mom=h state=free +host=h +ncpus=0 -ncpus=0"),
+        pbsnodes(
             "h[0]",
             "Mom=h state=job-exclusive +host=h +ncpus=8 +ngpus=1 -ncpus=2",
         ),
-        record(
+        pbsnodes(
             "other",
             "Mom=h state=free +host=h +ncpus=8 +ngpus=2 -ncpus=3 -ngpus=1",
         ),
     ]
     .concat();
-    let host = record(
+    let host = pbsnodes(
         "h",
         "Mom=h state=<various> +host=h +ncpus=16 +ngpus=3 -ncpus=5 -ngpus=1",
     );

@@ -43,7 +43,9 @@ def test_script_tasks_and_sisters_open_what_the_server_shows_and_count_it_from_0
     if hiding.guest.machine.openpbs:
         wait_for("the sister's", lambda: SISTER in hiding.qstat(two).get("resources_used.gpuset", ""))
     for node in hiding.nodes:
-        assert node.cpusetctl("audit --json").json()["checked"] >= 2
+        # The hosts share their pids, so each takes the other's processes for escaped.
+        audit = node.cpusetctl("audit --json", check=False).json()
+        assert audit["checked"] >= 2 and {finding["kind"] for finding in audit["findings"]} <= {"escaped"}
         assert checks(node)["GPUs"]["status"] == "ok"
     assert [each["free_gpus"] for each in hiding.first.cpusetctl("nodes --json").json()["nodes"]] == [0, 0]
     expected = hiding.sister.shown(two.id)["gpus"]

@@ -54,6 +54,7 @@ def run(arguments: "List[str]", variables: "Dict[str, str]") -> "Tuple[bool, str
 
 def variables(job: "pbs.Job") -> "Dict[str, str]":
     texts = {"SELECT": job.schedselect, "JOB_NAME": job.Job_Name, "QUEUE": job.queue}
+    texts["EXEC_HOST"] = job.exec_host
     return {f"CPUSETCTL_{key}": str(text) for key, text in texts.items() if text is not None}
 
 

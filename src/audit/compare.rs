@@ -1,17 +1,21 @@
 //! The audit itself: each job on each of its hosts, the server's view against the kernel's.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    cell::LazyCell,
+    collections::{BTreeMap, HashMap, HashSet},
+};
 
 use super::{
     Finding, Kind,
+    hosts::Hosts,
     kernel::{Claim, Claims, Kernel},
     overlap::{self, Tenant},
-    roster::{Hosts, Roster},
+    roster::Roster,
 };
 use crate::saved::Saved;
 use crate::{
     pbs::{Detail, Flavor, Host, Job, JobId, Shown, short_name},
-    sets::{Cpus, MAX_NUMBER},
+    sets::{Cpus, Gpus, MAX_NUMBER},
 };
 
 /// For so long after its start, a job without a session may still be in its prologue.
@@ -110,7 +114,8 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
                 .iter()
                 .map(|(name, cpus)| (short_name(name), cpus))
                 .collect();
-            for (host, shown) in job.exec_host.0.iter().zip(job.shown()) {
+            let gpus = LazyCell::new(|| job.gpus());
+            for (position, (host, shown)) in job.exec_host.0.iter().zip(job.shown()).enumerate() {
                 let number = hosts.number(&host.name);
                 if only.is_some_and(|only| only != number) {
                     continue;
@@ -147,7 +152,7 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
                     claims
                         .iter()
                         .flatten()
-                        .filter_map(|claim| place.judge_gpus(claim)),
+                        .filter_map(|claim| place.judge_gpus(claim, || gpus[position].clone())),
                 );
                 if is_checked && job.comment.is_none() && job.flavor == Flavor::Torque {
                     audit.note("The input has no job comments, so exec_host is read as literal CPU numbers. Where layouts are published, use qstat -f or -ns.");
@@ -251,7 +256,7 @@ impl Place<'_> {
                 "its layout is published, so cpuset_string is stale; add pbsnodes for the node's report",
             ),
             (None, Some(cpus)) => {
-                audit.note("The kernel's side is Torque's cpuset_string. On a node that runs cpusetctl that is stale: add pbsnodes, which has its report.");
+                audit.note("The kernel's side is Torque's cpuset_string or task_usage. On a node that runs cpusetctl that is stale: add pbsnodes, which has its report.");
                 Ok(smallvec::smallvec![Claim {
                     cpus: cpus.clone(),
                     ..Claim::default()
@@ -262,7 +267,7 @@ impl Place<'_> {
     }
 
     /// Only for a job that was started with others hidden.
-    fn judge_gpus(&self, claim: &Claim) -> Option<Finding> {
+    fn judge_gpus(&self, claim: &Claim, shown: impl Fn() -> Option<Gpus>) -> Option<Finding> {
         let job = self.job;
         // Without a state, the record has been through grep.
         let is_whole = job.detail == Detail::Full && !job.state.is_empty();
@@ -270,7 +275,7 @@ impl Place<'_> {
             .gpus
             .as_deref()
             .filter(|_| is_whole && !claim.flags.not_ready)?;
-        let shown = job.gpus_on(self.host).filter(|shown| shown != open)?;
+        let shown = shown().filter(|shown| shown != open)?;
         Some(Finding {
             gpus: Some((shown, open.clone())),
             ..Finding::new(Kind::Gpus, &job.id, &self.host.name, None, None)

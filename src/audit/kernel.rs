@@ -2,10 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{
-    Audit, Finding, Kind, Scope,
-    roster::{Hosts, Roster},
-};
+use super::{Audit, Finding, Kind, Scope, hosts::Hosts, roster::Roster};
 use crate::saved::ListedCpuset;
 use crate::{
     pbs::{
@@ -17,6 +14,8 @@ use crate::{
 
 /// A mom sends its status every 45 s by default.
 const MAX_REPORT_AGE: u64 = 300;
+/// Each guess looks at all of a job's hosts.
+const MOST_HOSTS_TO_GUESS: usize = 64;
 
 /// What one source says about one job on one host.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -62,7 +61,7 @@ impl<'a> Kernel<'a> {
                 let is_here = |known: &Job| {
                     known.is_on_nodes()
                         && (known.exec_host.0.is_empty()
-                            || known.exec_host.host(&node.name).is_ok())
+                            || roster.host_in(known, &node.name).is_some())
                 };
                 // The job may have ended or moved since the report, in which case the mom still had
                 // it then.
@@ -166,9 +165,19 @@ impl<'a> Kernel<'a> {
                 }
                 let is_over = alive.peek().is_none();
                 for job in alive {
-                    let Some(host) =
-                        self.host_of(line, origin, job, index.unwrap_or(0), hosts, audit)
-                    else {
+                    let host = match line.host.as_deref() {
+                        Some(name) => roster
+                            .host_in(job, name)
+                            .map(|host| hosts.number(&host.name)),
+                        None if job.exec_host.0.len() > MOST_HOSTS_TO_GUESS => {
+                            audit.skip(&job.id, "it has too many hosts to guess which a cpuset is from: put HOST: in front of each line, as pdsh does");
+                            continue;
+                        }
+                        None => {
+                            self.guess_host(line, origin, job, index.unwrap_or(0), hosts, audit)
+                        }
+                    };
+                    let Some(host) = host else {
                         // pdsh may know the node by the name of another interface, so this proves
                         // no orphan.
                         if !job.exec_host.0.is_empty() {
@@ -199,8 +208,8 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    /// Which of the job's hosts a line is from; `None` if it says that it is from another.
-    fn host_of(
+    /// Which of the job's hosts a line is from that names none.
+    fn guess_host(
         &self,
         line: &ListedCpuset,
         origin: Option<&str>,
@@ -209,13 +218,6 @@ impl<'a> Kernel<'a> {
         hosts: &mut Hosts,
         audit: &mut Audit,
     ) -> Option<usize> {
-        if let Some(name) = &line.host {
-            return job
-                .exec_host
-                .host(name)
-                .ok()
-                .map(|host| hosts.number(&host.name));
-        }
         let all = &job.exec_host.0;
         let in_path = all.iter().find(|host| {
             line.parent

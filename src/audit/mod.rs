@@ -2,6 +2,8 @@
 
 mod compare;
 mod finding;
+mod held;
+mod hosts;
 mod kernel;
 mod overlap;
 pub mod room;

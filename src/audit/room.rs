@@ -1,15 +1,19 @@
 //! Where a new job would find room: each host's CPUs and GPUs, and how many of them are free.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
+use compact_str::CompactString;
 use serde::Serialize;
 
-use super::roster::Hosts;
+use super::hosts::{Hosts, Records};
 use crate::{
-    pbs::{Detail, Flavor, Job, ServerNode},
+    pbs::{Detail, Flavor, Job, ServerNode, short_name},
     saved::Saved,
-    sets::Slots,
+    sets::{Gpus, Slots},
 };
+
+/// By the job's number and the host's short name.
+type GpusOfJobs<'a> = HashMap<&'a str, HashMap<CompactString, Option<Gpus>>>;
 
 /// `None` is what the input doesn't tell.
 #[derive(Debug, PartialEq, Serialize)]
@@ -36,44 +40,29 @@ pub struct Largest {
 
 /// In the order of the input. `single_job` says that every job has its nodes to itself.
 pub fn rooms(saved: &Saved, single_job: bool) -> Vec<Room> {
-    let jobs: HashMap<_, _> = saved
+    let has_gpus = saved.nodes.iter().any(|node| node.gpus > 0);
+    let whole = saved
         .jobs
         .iter()
-        .map(|job| (job.id.sequence(), job))
+        .filter(|job| has_gpus && job.detail == Detail::Full && job.flavor == Flavor::Torque);
+    let names =
+        |job: &Job| Vec::from_iter(job.exec_host.0.iter().map(|host| short_name(&host.name)));
+    let jobs = whole
+        .map(|job| {
+            (
+                job.id.sequence(),
+                names(job).into_iter().zip(job.gpus()).collect(),
+            )
+        })
         .collect();
-    let (mut hosts, mut records) = (Hosts::default(), BTreeMap::<_, Vec<_>>::new());
-    for node in &saved.nodes {
-        records
-            .entry(hosts.number(&node.name))
-            .or_default()
-            .push(node);
-    }
-    let room = |records: Vec<_>| fold(&distinct_vnodes(&records), &jobs, single_job);
-    records.into_values().map(room).collect()
+    let hosts = Records::by_host(&saved.nodes, &mut Hosts::default());
+    hosts
+        .values()
+        .map(|records| fold(&records.parts(), &jobs, single_job))
+        .collect()
 }
 
-/// A vnode can be pasted twice, and `pbsnodes -a` gives the sum of a host's vnodes under the name of
-/// the first.
-fn distinct_vnodes<'a>(records: &[&'a ServerNode]) -> Vec<&'a ServerNode> {
-    let mut names = HashSet::new();
-    let mut vnodes: Vec<_> = records.iter().rev().copied().collect();
-    if vnodes[0].flavor == Flavor::Torque {
-        vnodes.truncate(1);
-    } else if vnodes.iter().any(|other| other.vnode != vnodes[0].vnode) {
-        vnodes.sort_by_key(|vnode| vnode.np);
-    }
-    vnodes.retain(|vnode| names.insert(&vnode.vnode));
-    let total: usize = vnodes.iter().filter_map(|vnode| vnode.np).sum();
-    let is_sum = |vnode: &&ServerNode| {
-        vnode.vnode == vnode.name && total > 0 && vnode.np.map(|np| 2 * np) == Some(total)
-    };
-    if vnodes.len() > 2 {
-        vnodes.retain(|vnode| !is_sum(vnode));
-    }
-    vnodes
-}
-
-fn fold(vnodes: &[&ServerNode], jobs: &HashMap<&str, &Job>, single_job: bool) -> Room {
+fn fold(vnodes: &[&ServerNode], jobs: &GpusOfJobs, single_job: bool) -> Room {
     let is_taken = single_job && vnodes.iter().any(|vnode| !vnode.jobs.is_empty());
     let sum = |count: &dyn Fn(&ServerNode) -> Option<usize>| {
         vnodes.iter().map(|vnode| count(vnode)).sum()
@@ -126,18 +115,19 @@ fn used_cpus(vnode: &ServerNode) -> Option<usize> {
     let slots = || vnode.jobs.iter().map(|(_, slots)| slots);
     let by_slots = slots()
         .all(|slots| !slots.is_empty())
-        .then(|| Slots::union_of(slots()).len());
+        .then(|| match vnode.flavor {
+            Flavor::Torque => Slots::union_of(slots()).len(),
+            Flavor::OpenPbs => slots().map(Slots::len).sum(),
+        });
     vnode.assigned_cpus.or(by_slots)
 }
 
-fn used_gpus(vnode: &ServerNode, jobs: &HashMap<&str, &Job>) -> Option<usize> {
+fn used_gpus(vnode: &ServerNode, jobs: &GpusOfJobs) -> Option<usize> {
     let by_jobs = || {
         let mut used = HashSet::new();
         for (id, _) in vnode.jobs.iter().filter(|_| vnode.gpus > 0) {
-            let job = jobs
-                .get(id.sequence())
-                .filter(|job| job.detail == Detail::Full && job.flavor == Flavor::Torque)?;
-            used.extend(job.gpus_on(job.exec_host.host(&vnode.name).ok()?)?.iter());
+            let gpus = jobs.get(id.sequence())?;
+            used.extend(gpus.get(&short_name(&vnode.name))?.as_ref()?.iter());
         }
         Some(used.len())
     };

@@ -1,11 +1,15 @@
-//! One list of jobs and one of hosts, out of sources that overlap and spell names differently.
+//! One list of jobs, out of sources that overlap and spell names differently.
 
-use std::collections::HashMap;
+use std::{cell::RefCell, collections::HashMap};
 
 use compact_str::CompactString;
 use smallvec::{SmallVec, smallvec};
 
-use crate::pbs::{Detail, ExecHost, Flavor, Host, Job, JobId, ServerNode, same_host, short_name};
+use super::hosts::{Hosts, Records};
+use crate::pbs::{
+    Asked, Detail, ExecHost, Flavor, Host, Job, JobId, ServerNode, asked::Way, find_host,
+    short_name,
+};
 
 /// Looking at no more of a job's records keeps a flood of forged ones from taking quadratic time.
 const COMPARED: usize = 8;
@@ -18,7 +22,11 @@ pub struct Roster<'a> {
     /// Whether any job came from qstat, which unlike pbsnodes also lists suspended jobs.
     pub has_qstat: bool,
     by_sequence: HashMap<CompactString, SmallVec<[usize; 2]>>,
+    /// For each wide job that has been asked about, where its hosts are.
+    positions: RefCell<HashMap<*const Job, ByName>>,
 }
+
+type ByName = HashMap<CompactString, SmallVec<[usize; 2]>>;
 
 impl<'a> Roster<'a> {
     pub fn new(records: &'a mut Vec<Job>, nodes: &[ServerNode]) -> Self {
@@ -30,6 +38,7 @@ impl<'a> Roster<'a> {
             jobs: Vec::new(),
             by_sequence,
             records,
+            positions: RefCell::default(),
         };
         order.into_iter().for_each(|record| roster.add(record));
         roster.add_from_nodes(nodes);
@@ -51,10 +60,34 @@ impl<'a> Roster<'a> {
 
     /// `qstat -a` cuts the server's name short, with or without saying so.
     pub fn find(&self, id: &JobId) -> Option<usize> {
-        let is_cut =
-            |job: &Job| job.detail == Detail::Table && id.server().starts_with(job.id.server());
+        let is_cut = |job: &Job| job.detail.is_row() && id.server().starts_with(job.id.server());
         self.alike(id)
             .find(|&job| self.first(job).id.matches(id) || is_cut(self.first(job)))
+    }
+
+    /// As `ExecHost::host`, in a time that doesn't grow with the job's hosts.
+    pub fn host_in<'j>(&self, job: &'j Job, name: &str) -> Option<&'j Host> {
+        let all = &job.exec_host.0;
+        if all.len() <= COMPARED {
+            return find_host(all, |host| &host.name, name);
+        }
+        let mut positions = self.positions.borrow_mut();
+        let by_name = positions.entry(job).or_insert_with(|| {
+            let mut by_name = ByName::new();
+            for (position, host) in all.iter().enumerate() {
+                by_name
+                    .entry(short_name(&host.name))
+                    .or_default()
+                    .push(position);
+            }
+            by_name
+        });
+        let alike: Vec<_> = by_name
+            .get(&short_name(name))?
+            .iter()
+            .map(|&position| &all[position])
+            .collect();
+        find_host(&alike, |host| &host.name, name).copied()
     }
 
     fn alike(&self, id: &JobId) -> impl Iterator<Item = usize> {
@@ -68,7 +101,7 @@ impl<'a> Roster<'a> {
     fn add(&mut self, record: usize) {
         let new = &self.records[record];
         let is_cut_from = |&job: &usize| {
-            new.detail == Detail::Table && self.first(job).id.server().starts_with(new.id.server())
+            new.detail.is_row() && self.first(job).id.server().starts_with(new.id.server())
         };
         let Some(job) = self
             .find(&new.id)
@@ -99,9 +132,10 @@ impl<'a> Roster<'a> {
     fn add_from_nodes(&mut self, nodes: &[ServerNode]) {
         let mut listed: Vec<Job> = Vec::new();
         let mut positions = HashMap::new();
-        for (node, (id, slots)) in nodes
-            .iter()
-            .flat_map(|node| node.jobs.iter().map(move |job| (node, job)))
+        let by_host = Records::by_host(nodes, &mut Hosts::default());
+        let parts = by_host.values().flat_map(Records::parts);
+        for (node, (id, slots)) in
+            parts.flat_map(|node| node.jobs.iter().map(move |job| (node, job)))
         {
             let is_whole =
                 |job: &Job| job.detail == Detail::Full && job.comment.is_some() && has_slots(job);
@@ -121,26 +155,32 @@ impl<'a> Roster<'a> {
                 listed.len() - 1
             });
             let job = &mut listed[position];
-            job.exclusive |= node.has_exclusive_job();
-            job.exec_host.0.push(Host {
-                name: node.name.clone(),
-                slots: slots.clone(),
-                entry: job.exec_host.0.len(),
-                entries: 1,
-                count: slots.len(),
-            });
+            job.exclusive |= node.flavor == Flavor::Torque && node.has_exclusive_job();
+            let count = node.cpus_of(slots);
+            if count.is_none() {
+                job.asked = Some(Asked {
+                    cpus: 0,
+                    way: Way::AtLeast,
+                });
+            }
+            let (hosts, count) = (&mut job.exec_host.0, count.unwrap_or(1));
+            match hosts.last_mut().filter(|last| last.name == node.name) {
+                Some(same_host) => same_host.count += count,
+                None => hosts.push(Host {
+                    name: node.name.clone(),
+                    slots: slots.clone(),
+                    entry: hosts.len(),
+                    entries: 1,
+                    count,
+                }),
+            }
         }
         for mut job in listed {
-            // A node can be pasted twice; OpenPBS lists each vnode of a host.
-            job.exec_host.0.sort_by(|a, b| a.name.cmp(&b.name));
-            job.exec_host.0.dedup_by(|next, kept| {
-                kept.count += if job.flavor == Flavor::OpenPbs && next.name == kept.name {
-                    next.count
-                } else {
-                    0
-                };
-                next.name == kept.name
-            });
+            let cpus = job.exec_host.total_slots();
+            match &mut job.asked {
+                Some(asked) => asked.cpus = cpus,
+                None => job.vnode_cpus = (job.flavor == Flavor::OpenPbs).then_some(cpus),
+            }
             self.records.push(job);
             self.add(self.records.len() - 1);
         }
@@ -160,17 +200,27 @@ fn has_slots(job: &Job) -> bool {
 
 /// Takes from a poorer source what the fuller one lacks.
 fn complete(fuller: &mut Job, poorer: &Job) {
-    if !has_slots(fuller) && has_slots(poorer) {
+    if !has_slots(fuller) && has_slots(poorer) || fuller.exec_host.0.is_empty() {
         fuller.exec_host = ExecHost::clone(&poorer.exec_host);
     }
     if poorer.id.as_str().len() > fuller.id.as_str().len() {
         fuller.id = poorer.id.clone();
     }
-    fuller.exclusive |= poorer.exclusive && fuller.detail == Detail::Table;
+    fuller.exclusive |= poorer.exclusive && fuller.detail.is_row();
     if poorer.flavor == Flavor::OpenPbs {
         fuller.flavor = poorer.flavor;
     }
-    fuller.asked = fuller.asked.take().or(poorer.asked.clone());
+    fuller.vnode_cpus = fuller
+        .vnode_cpus
+        .or(poorer.vnode_cpus.filter(|_| fuller.detail < Detail::Full));
+    let certainty = |asked: &Asked| {
+        (
+            asked.way != Way::AtLeast,
+            asked.cpus * usize::from(asked.way == Way::AtLeast),
+        )
+    };
+    let both = poorer.asked.clone().into_iter().chain(fuller.asked.take());
+    fuller.asked = both.max_by_key(certainty);
     for (ours, theirs) in [
         (&mut fuller.state, &poorer.state),
         (&mut fuller.user, &poorer.user),
@@ -179,33 +229,5 @@ fn complete(fuller: &mut Job, poorer: &Job) {
         if ours.is_empty() {
             ours.clone_from(theirs);
         }
-    }
-}
-
-/// Gives each host a number, which `n1` and `n1.example.org` share.
-#[derive(Default)]
-pub struct Hosts {
-    by_short_name: HashMap<CompactString, Vec<usize>>,
-    exact: HashMap<CompactString, usize>,
-    pub names: Vec<String>,
-}
-
-impl Hosts {
-    pub fn number(&mut self, name: &str) -> usize {
-        if let Some(&number) = self.exact.get(name) {
-            return number;
-        }
-        let alike = self.by_short_name.entry(short_name(name)).or_default();
-        let number = alike
-            .iter()
-            .copied()
-            .find(|&number| same_host(&self.names[number], name))
-            .unwrap_or_else(|| {
-                alike.push(self.names.len());
-                self.names.push(name.to_owned());
-                self.names.len() - 1
-            });
-        self.exact.insert(name.into(), number);
-        number
     }
 }

@@ -1,12 +1,12 @@
 //! CPUs that running jobs asked for, were granted, and keep from others.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use clap::ValueEnum;
 use serde::Serialize;
 
-use super::roster::{Hosts, Roster};
-use crate::pbs::{Job, asked::Way};
+use super::{held::Spare, roster::Roster};
+use crate::pbs::{Flavor, Job, asked::Way};
 use crate::saved::Saved;
 
 /// The row of all jobs whose user or queue the input doesn't give.
@@ -28,45 +28,27 @@ pub struct Row {
     pub held: usize,
     /// The input lacks something that would make `held` larger.
     pub held_is_at_least: bool,
+    /// The same goes for `requested` and `granted`.
+    pub all_are_at_least: bool,
     /// Why the three differ.
     pub reasons: Vec<&'static str>,
 }
 
 /// The largest `held` comes first. `single_job` says that every job has its nodes to itself.
 pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
-    let (roster, mut hosts) = (Roster::new(&mut saved.jobs, &saved.nodes), Hosts::default());
+    let roster = Roster::new(&mut saved.jobs, &saved.nodes);
     // Of a job's versions the largest counts, so that a forged one hides nothing.
     let holds_cpus = |job: &&Job| job.is_running() || job.state == "E" && !job.id.is_array_parent();
     let jobs: Vec<_> = (0..roster.len())
-        .filter_map(|job| {
-            roster
-                .versions(job)
-                .filter(holds_cpus)
-                .max_by_key(|job| granted(job))
+        .filter_map(|number| {
+            let versions = roster.versions(number).filter(holds_cpus);
+            Some((number, versions.max_by_key(|job| granted(job))?))
         })
         .collect();
-
-    // What no job was granted on each host whose size is known.
-    let mut spare: HashMap<usize, usize> = HashMap::new();
-    for node in &saved.nodes {
-        if let Some(np) = node.np {
-            let size = spare.entry(hosts.number(&node.name)).or_default();
-            // OpenPBS lists a host's vnodes one by one.
-            *size = if node.is_numa_vnode {
-                *size + np
-            } else {
-                np.max(*size)
-            };
-        }
-    }
-    for host in jobs.iter().flat_map(|job| &job.exec_host.0) {
-        spare
-            .entry(hosts.number(&host.name))
-            .and_modify(|left| *left = left.saturating_sub(host.count));
-    }
+    let mut spare = Spare::new(&saved.nodes, &roster, jobs.iter().map(|(_, job)| *job));
 
     let mut rows: BTreeMap<&str, Row> = BTreeMap::new();
-    for job in jobs {
+    for (number, job) in jobs {
         let name = match by {
             By::User => job.user.as_str(),
             By::Queue => job.queue.as_str(),
@@ -79,47 +61,49 @@ pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
         });
         let mut reasons = Vec::new();
         let counted = granted(job);
-        let requested = job
+        let stated = job.asked.as_ref().filter(|asked| asked.way != Way::AtLeast);
+        let is_bound = stated.is_none() && counted.is_none();
+        let least = job
             .asked
             .as_ref()
-            .map(|asked| asked.cpus)
-            .or(counted)
-            .unwrap_or(0);
+            .map_or(1, |asked| asked.cpus)
+            .max(job.exec_host.0.len());
+        let requested = stated.map(|asked| asked.cpus).or(counted).unwrap_or(least);
         let granted = counted.unwrap_or(requested);
-        if counted.is_none() {
+        if is_bound {
+            reasons.push("the input has cut its CPUs short or lacks them: use qstat -f");
+        } else if counted.is_none() {
             reasons.push(
                 "the input doesn't show the allocation, so the request stands in: use qstat -f",
             );
         }
         reasons.extend(why_not_as_asked(job, requested, granted));
-
-        let mut held = granted;
-        if job.exclusive || single_job {
-            let spares: Vec<_> = job
-                .exec_host
-                .0
-                .iter()
-                .map(|host| spare.get_mut(&hosts.number(&host.name)).map(std::mem::take))
-                .collect();
-            let idle: usize = spares.iter().flatten().sum();
-            // Hosts without slots were not charged above, so their spare is the whole node.
-            held = if counted.is_some() {
-                granted + idle
-            } else {
-                granted.max(idle)
-            };
-            if held > granted {
-                reasons.push(if job.exclusive {
-                    "an exclusive job holds whole nodes"
-                } else {
-                    "node_access is single-job, so each job holds whole nodes"
-                });
-            }
-            if spares.is_empty() || spares.contains(&None) {
-                row.held_is_at_least = true;
-                reasons.push("it holds whole nodes of unknown size: add pbsnodes");
-            }
+        if by != By::Job && name.ends_with('*') {
+            reasons.push("the name is cut short, and can be several: use qstat -f");
         }
+
+        let idle = spare.take(job, number, single_job);
+        // Only what the input shows on the hosts was taken off their spare CPUs.
+        let held = granted.max(job.exec_host.total_slots().min(granted) + idle.cpus);
+        let held = if counted.is_some() && job.exec_host.0.is_empty() {
+            granted + idle.cpus
+        } else {
+            held
+        };
+        if held > granted {
+            reasons.push(match (single_job && !job.exclusive, idle.has_hosts) {
+                (true, _) => "node_access is single-job, so each job holds whole nodes",
+                (_, true) => "an exclusive job holds whole nodes",
+                (_, false) => "an exclusive job holds whole vnodes",
+            });
+        }
+        if idle.is_at_least {
+            reasons.push(
+                "it holds whole nodes of unknown size: add pbsnodes -a, or on OpenPBS pbsnodes -av",
+            );
+        }
+        row.held_is_at_least |= is_bound || idle.is_at_least;
+        row.all_are_at_least |= is_bound;
         row.jobs += 1;
         row.requested = row.requested.saturating_add(requested);
         row.granted = row.granted.saturating_add(granted);
@@ -139,8 +123,18 @@ fn granted(job: &Job) -> Option<usize> {
         .0
         .first()
         .is_some_and(|host| !host.slots.is_empty());
-    job.vnode_cpus
-        .or(has_slots.then(|| job.exec_host.total_slots()))
+    let counted = job
+        .vnode_cpus
+        .or(has_slots.then(|| job.exec_host.total_slots()))?;
+    match &job.asked {
+        // OpenPBS grants what was asked for. Its `exec_host` has 0 for a chunk that spans vnodes.
+        Some(asked)
+            if job.flavor == Flavor::OpenPbs && job.vnodes.is_none() && asked.cpus > counted =>
+        {
+            Some(asked.cpus).filter(|_| asked.way != Way::AtLeast)
+        }
+        _ => Some(counted),
+    }
 }
 
 fn why_not_as_asked(job: &Job, requested: usize, granted: usize) -> Option<&'static str> {
@@ -149,6 +143,8 @@ fn why_not_as_asked(job: &Job, requested: usize, granted: usize) -> Option<&'sta
         _ if requested < granted => Some("the scheduler granted more than was asked for"),
         Way::Ncpus => Some("Torque grants one CPU for ncpus; nodes=1:ppn=N works"),
         Way::Procs => Some("the scheduler didn't grant all of procs; nodes=N:ppn=M works"),
-        Way::Nodes | Way::Other => Some("the scheduler granted less than was asked for"),
+        Way::Nodes | Way::Other | Way::AtLeast => {
+            Some("the scheduler granted less than was asked for")
+        }
     }
 }

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     audit::{self, Audit, Finding, Scope, UncheckedNode},
     lifecycle::{Jobs, reconcile::inspect},
-    pbs::JobId,
+    pbs::{Job, JobId, server::Listing},
     problem::ErrorKind,
     saved::Saved,
     sys::process,
@@ -52,9 +52,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let settings = call.settings()?;
     let (mut damage, mut failure, mut lacking) = (Vec::new(), None, None);
     let audit = if args.cluster || !args.files.is_empty() {
-        let saved = sources::read(&args.files, &settings)?;
+        let saved = sources::read(&args.files, &settings, Listing::Hosts)?;
         (damage, failure) = sources::damage(saved);
-        lacking = (!args.cluster).then(|| what_is_missing(saved));
+        let has_no_work =
+            saved.is_idle && saved.cpusets.is_empty() && !saved.jobs.iter().any(Job::is_on_nodes);
+        lacking = (!args.cluster && !has_no_work).then(|| what_is_missing(saved));
         audit::audit(
             saved,
             &if args.cluster {
@@ -133,7 +135,9 @@ fn what_is_missing(saved: &Saved) -> (&'static str, &'static str) {
         || saved.jobs.iter().any(|job| !job.torques_choice.is_empty());
     match (has_server, has_kernel) {
         (false, false) => (
-            "the input has no jobs from qstat or pbsnodes, and no cpusets",
+            saved
+                .unread
+                .unwrap_or("the input has no jobs from qstat or pbsnodes, and no cpusets"),
             "give the output of qstat -f, and of grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus from a node",
         ),
         (false, true) => (

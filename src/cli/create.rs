@@ -71,6 +71,15 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     let mut job = Job::new(id.clone());
     job.exec_host = args.exec_host.parse()?;
     let host = job.exec_host.host(&settings.node_name()?)?.clone();
+    if args.exec_host.contains('*') && host.count != host.slots.len() {
+        return Err(ErrorKind::Input.error(
+            format!(
+                "exec_host has a count of {} CPUs, and not their slots",
+                host.count
+            ),
+            "name the slots, as in n1/0-3",
+        ));
+    }
     job.exec_gpus = Some(format!(
         "{}-gpu/{}",
         host.name,

@@ -66,6 +66,7 @@ fn answer(call: &Call, args: Args) -> Result<()> {
         queue: call.inherited.queue.as_deref().unwrap_or(""),
         vnodes: Vnodes {
             exec_vnode: args.exec_vnode,
+            exec_host: call.inherited.exec_host.clone().unwrap_or_default(),
             place: args.place,
             select,
             run_count: args.run,

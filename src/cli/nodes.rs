@@ -13,7 +13,6 @@ use super::{
 use crate::{
     audit::room::{self, Largest, Room},
     pbs::server::Listing,
-    problem::ErrorKind,
     saved::Saved,
     settings::{NodeAccess, Settings},
     text::printable,
@@ -48,17 +47,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let saved = if args.files.is_empty() {
         ask_server(&settings, &mut live).map(|()| &mut live)?
     } else {
-        sources::read(&args.files, &settings)?
+        sources::read(&args.files, &settings, Listing::Vnodes)?
     };
     let (damage, failure) = sources::damage(saved);
     if saved.nodes.is_empty() && !args.files.is_empty() {
-        let no_nodes = || {
-            ErrorKind::Input.error(
-                "the input has no nodes",
-                "give the output of pbsnodes -a, or on OpenPBS of pbsnodes -av",
-            )
-        };
-        return Err(failure.unwrap_or_else(no_nodes));
+        let cure = "give the output of pbsnodes -a, or on OpenPBS of pbsnodes -av";
+        return Err(failure.unwrap_or_else(|| sources::lacks(saved, "nodes", cure)));
     }
     let rooms = room::rooms(saved, settings.node_access == NodeAccess::SingleJob);
     let listed: Vec<_> = rooms

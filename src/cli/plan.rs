@@ -14,7 +14,7 @@ use crate::{
     pbs::{ExecHost, Host, parse_size},
     placement::{self, Holder, Layout, Mode, Request},
     problem::ErrorKind,
-    sets::{Cpus, Mems, Slots},
+    sets::{Cpus, MAX_NUMBER, Mems, Slots},
     settings::NodeAccess,
 };
 
@@ -44,7 +44,8 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// One for each job, in the order of their starts, such as n1/0-3
+    /// One for each job, in the order of their starts, such as n1/0-3, or OpenPBS's n1/0*4
+
     #[arg(required = true)]
     exec_host: Vec<String>,
 }
@@ -54,6 +55,8 @@ struct Row {
     id: String,
     host: String,
     slots: Slots,
+    #[serde(skip)]
+    count: Option<usize>,
     cpus: Cpus,
     mems: Mems,
     why: String,
@@ -75,6 +78,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .map(parse_size)
         .transpose()?
         .unwrap_or(0);
+    // OpenPBS's `n/0*4` has a count, and a number that is no slot.
+    let are_counts = args.exec_host.iter().any(|text| text.contains('*'));
+    if are_counts {
+        settings.mode = Mode::Align;
+    }
     let jobs = args
         .exec_host
         .iter()
@@ -109,17 +117,30 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let mut rows: Vec<Row> = Vec::new();
     for (job, number) in jobs.iter().zip(1..) {
         let mut place = || {
-            let Host { name, slots, .. } = job.host(&node_name)?;
+            let Host {
+                name, slots, count, ..
+            } = job.host(&node_name)?;
+            if are_counts && *count == 0 {
+                return Err(ErrorKind::Input.error(
+                    format!("exec_host doesn't say how many CPUs it has on {name}"),
+                    "put the ncpus of its exec_vnode after the *",
+                ));
+            }
             let exclusive = settings.node_access == NodeAccess::SingleJob;
             let request = Request {
-                slots: slots.clone(),
+                slots: if are_counts {
+                    (0..(*count).min(MAX_NUMBER as usize) as u32).collect()
+                } else {
+                    slots.clone()
+                },
                 exclusive,
                 memory,
                 near: near.clone(),
             };
-            let placed = placement::place(&machine, &map, settings.policy(), &request, &holders)
-                .map_err(|refusal| refusal.explain(name, &machine, &map))
-                .map_err(ErrorKind::on_input)?;
+            let mut placed =
+                placement::place(&machine, &map, settings.policy(), &request, &holders)
+                    .map_err(|refusal| refusal.explain(name, &machine, &map))
+                    .map_err(ErrorKind::on_input)?;
             for (index, mems) in placed.widened {
                 holders[index].layout.mems = mems.clone();
                 // The first holder stands for --busy, and has no row.
@@ -127,6 +148,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 rows[index - 1].why += &format!("; more memory nodes since job {number}");
             }
             let (cpus, mems) = (placed.layout.cpus.clone(), placed.layout.mems.clone());
+            if are_counts {
+                placed.layout.units.clear();
+            }
             holders.push(Holder {
                 name: format!("job {number}"),
                 layout: placed.layout,
@@ -137,6 +161,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 id: number.to_string(),
                 host: name.clone(),
                 slots: slots.clone(),
+                count: are_counts.then_some(*count),
                 cpus,
                 mems,
                 why: placed.why,
@@ -155,7 +180,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let lines = rows.iter().enumerate().map(|(index, row)| {
         vec![
             picture::mark(ink, index),
-            format!("{}/{}", row.host, row.slots),
+            format!(
+                "{}/{}{}",
+                row.host,
+                row.slots,
+                row.count.map_or(String::new(), |count| format!("*{count}"))
+            ),
             cell(&row.cpus),
             cell(&row.mems),
             cell(&row.why),

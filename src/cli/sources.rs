@@ -19,12 +19,28 @@ const CLUSTER_TIMEOUTS: u32 = 12;
 
 /// The files, or else the server. It is never freed, which for a large cluster takes a tenth of the
 /// run.
-pub fn read(paths: &[PathBuf], settings: &Settings) -> Result<&'static mut Saved> {
-    Ok(Box::leak(Box::new(if paths.is_empty() {
-        cluster(settings)?
-    } else {
-        files(paths)?
-    })))
+pub fn read(paths: &[PathBuf], settings: &Settings, nodes: Listing) -> Result<&'static mut Saved> {
+    let saved = Box::leak(Box::<Saved>::default());
+    if paths.is_empty() {
+        ask(settings, &[nodes, Listing::Jobs], saved)?;
+    }
+    for path in paths {
+        let (name, input) = open(path, "a file of saved output")?;
+        saved.read(
+            &name,
+            BufReader::with_capacity(1 << 16, text::decode(input)),
+        )?;
+    }
+    saved.add_logged_jobs();
+    Ok(saved)
+}
+
+/// For an input that has none of `what`.
+pub fn lacks(saved: &Saved, what: &str, cure: &str) -> anyhow::Error {
+    let why = saved
+        .unread
+        .map_or(String::new(), |form| format!(": {form}"));
+    ErrorKind::Input.error(format!("the input has no {what}{why}"), cure)
 }
 
 /// With its name for messages. `kind` is what the command takes.
@@ -39,24 +55,6 @@ pub fn open(path: &Path, kind: &str) -> Result<(String, Box<dyn Read>)> {
         )
     })?;
     Ok((path.display().to_string(), Box::new(file)))
-}
-
-fn files(paths: &[PathBuf]) -> Result<Saved> {
-    let mut saved = Saved::default();
-    for path in paths {
-        let (name, input) = open(path, "a file of saved output")?;
-        saved.read(
-            &name,
-            BufReader::with_capacity(1 << 16, text::decode(input)),
-        )?;
-    }
-    Ok(saved)
-}
-
-fn cluster(settings: &Settings) -> Result<Saved> {
-    let mut saved = Saved::default();
-    ask(settings, &[Listing::Hosts, Listing::Jobs], &mut saved)?;
-    Ok(saved)
 }
 
 pub fn ask(settings: &Settings, listings: &[Listing], saved: &mut Saved) -> Result<()> {

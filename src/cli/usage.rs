@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     audit::usage::{self, By, Row, UNKNOWN},
+    pbs::server::Listing,
     problem::ErrorKind,
     settings::NodeAccess,
     text::printable,
@@ -28,7 +29,7 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// Saved output of qstat and pbsnodes, in any mix; - is standard input [default: ask the server]
+    /// Saved output of qstat and pbsnodes, and accounting logs, in any mix; - is standard input [default: ask the server]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
 }
@@ -41,15 +42,11 @@ struct Json<'a> {
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let settings = call.settings()?;
-    let saved = sources::read(&args.files, &settings)?;
+    let saved = sources::read(&args.files, &settings, Listing::Vnodes)?;
     let (damage, failure) = sources::damage(saved);
-    if !args.files.is_empty() && saved.jobs.is_empty() && saved.nodes.is_empty() {
-        return Err(failure.unwrap_or_else(|| {
-            ErrorKind::Input.error(
-                "the input has no jobs or nodes",
-                "give the output of qstat -f and pbsnodes",
-            )
-        }));
+    if !args.files.is_empty() && saved.jobs.is_empty() && saved.nodes.is_empty() && !saved.is_idle {
+        let cure = "give the output of qstat -f -t, and of pbsnodes -a or on OpenPBS pbsnodes -av";
+        return Err(failure.unwrap_or_else(|| sources::lacks(saved, "jobs or nodes", cure)));
     }
     let rows = usage::usage(
         saved,
@@ -74,11 +71,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 .chain(row.reasons.iter().map(|&reason| reason.to_owned()))
                 .collect::<Vec<_>>()
                 .join("; ");
-            let held = format!(
-                "{}{}",
-                row.held,
-                if row.held_is_at_least { "+" } else { "" }
-            );
+            let figure =
+                |count, is_at_least| format!("{count}{}", if is_at_least { "+" } else { "" });
             let flagged = if reasons.is_empty() {
                 reasons
             } else {
@@ -87,9 +81,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             vec![
                 cell(&row.name),
                 cell(&row.jobs),
-                cell(&row.requested),
-                cell(&row.granted),
-                held,
+                figure(row.requested, row.all_are_at_least),
+                figure(row.granted, row.all_are_at_least),
+                figure(row.held, row.held_is_at_least),
                 flagged,
             ]
         };
@@ -108,8 +102,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         Some(failure) => Err(failure),
         None if args.limit.is_some() && rows.iter().any(|row| row.held_is_at_least) => {
             Err(ErrorKind::Input.error(
-                "the limit can't be checked: some jobs hold whole nodes of unknown size",
-                "add the output of pbsnodes",
+                "the limit can't be checked: some jobs have figures that are cut short, or hold whole nodes of unknown size", "give the output of qstat -f -t, and of pbsnodes -a or on OpenPBS pbsnodes -av",
             ))
         }
         None if args.limit.is_some() && rows.iter().any(|row| row.name == UNKNOWN) => {

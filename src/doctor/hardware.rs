@@ -6,7 +6,7 @@ use super::{Verdict, advice, fault, fine};
 use crate::{
     machine::{Machine, SlotKind, SlotMap},
     pbs::{Flavor, ServerNode},
-    placement::{Mode, Refusal},
+    placement::{Mode, Refusal, renumbering},
     sets::Slots,
 };
 
@@ -19,7 +19,7 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
     } else {
         "np"
     };
-    let set_np = format!("qmgr -c 'set node {host} {attribute}={count}'");
+    let set_np = renumbering(host, attribute, machine, map);
     let unusable = (0..np.min(map.units.len()) as u32)
         .collect::<Slots>()
         .without(&usable);
@@ -29,6 +29,7 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
     let cores = SlotMap::new(machine, SlotKind::Core, &map.reserved)
         .usable_units(machine)
         .count();
+    let for_system = machine.system_cpus().without(&map.reserved);
     if np > count {
         let or_threads = if map.kind == SlotKind::Core && np <= machine.usable.len() {
             ", or set slots = \"logical\""
@@ -38,6 +39,11 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
         fault(
             format!("the server has {attribute}={np}, but {host} has {count} {noun} for jobs"),
             format!("{set_np}{or_threads}"),
+        )
+    } else if !for_system.is_empty() {
+        advice(
+            format!("CPUs {for_system} are meant for the system, and have hardly any memory"),
+            set_np,
         )
     } else if np < count && np == cores {
         advice(

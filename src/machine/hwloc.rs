@@ -1,24 +1,31 @@
 //! Turns hwloc's tree into a [`Machine`]. The only user of hwlocality.
 
-use std::path::Path;
+use std::{collections::BTreeMap, fs::File, io, path::Path};
 
 use anyhow::{Context, Result};
 use hwlocality::{
     Topology,
     cpu::cpuset::CpuSet,
-    object::{TopologyObject, types::ObjectType},
+    object::{TopologyObject, distance::DistancesKind, types::ObjectType},
     topology::builder::{BuildFlags, TopologyBuilder, TypeFilter},
 };
 
-use super::{Domain, Machine, MemoryNode, Thread};
+use super::{
+    Domain, Machine, MemoryNode, Thread,
+    model::{LOCAL_DISTANCE, REMOTE_DISTANCE},
+};
 use crate::{
     problem::ErrorKind,
-    sets::{Cpus, MAX_NUMBER},
+    sets::{Cpus, MAX_NUMBER, Mems},
+    text,
 };
 
 /// The most CPUs that Linux can be built for.
 const MAX_CPUS: u64 = 8192;
+/// hwloc takes cubic time over an object's children, and no machine has more in one place.
+const MAX_CHILDREN: u64 = 1024;
 const MAX_XML_BYTES: u64 = 64 << 20;
+const VERSION_3: &str = "<topology version=\"3.";
 
 /// Everything online, whatever cpuset the caller is in.
 pub fn this_machine() -> Result<Machine> {
@@ -44,9 +51,17 @@ pub fn from_description(description: &str) -> Result<Machine> {
     };
     let source = match Path::new(description).metadata() {
         Ok(file) if file.len() > MAX_XML_BYTES => return Err(refuse("is larger than 64 MiB")),
-        Ok(_) => builder()?.from_xml_file(description).ok(),
-        Err(_) if synthetic_cpus(description) > MAX_CPUS => {
+        Ok(_) => {
+            let read =
+                File::open(description).and_then(|file| io::read_to_string(text::decode(file)));
+            let xml = read.map_err(|error| refuse(&format!("can't be read: {error}")))?;
+            builder()?.from_xml(&for_hwloc_2(&xml)).ok()
+        }
+        Err(_) if level_sizes(description).fold(1, u64::saturating_mul) > MAX_CPUS => {
             return Err(refuse(&format!("has more than {MAX_CPUS} CPUs")));
+        }
+        Err(_) if level_sizes(description).any(|size| size > MAX_CHILDREN) => {
+            return Err(refuse(&format!("has a level of more than {MAX_CHILDREN}")));
         }
         Err(_) => builder()?.from_synthetic(description).ok(),
     };
@@ -57,13 +72,21 @@ pub fn from_description(description: &str) -> Result<Machine> {
     ))
 }
 
-/// The product of the levels' counts, known before hwloc sets out to allocate them all.
-fn synthetic_cpus(description: &str) -> u64 {
+/// Known before hwloc sets out to allocate them all.
+fn level_sizes(description: &str) -> impl Iterator<Item = u64> {
     let count = |level: &str| level.split('(').next()?.rsplit(':').next()?.parse().ok();
-    description
-        .split_whitespace()
-        .filter_map(count)
-        .fold(1, u64::saturating_mul)
+    description.split_whitespace().filter_map(count)
+}
+
+/// The topology alone. What we read of hwloc 3's differs only in its version, which hwloc refuses
+/// before 2.10, and in `info` at the top, after which it reads no more.
+fn for_hwloc_2(file: &str) -> String {
+    let xml = &file[file.find("<topology").unwrap_or(0)..];
+    let lines = xml.lines().map(str::trim).filter(|line| {
+        !(line.starts_with("<info ") && line.ends_with("/>") && xml.starts_with(VERSION_3))
+    });
+    let xml: String = lines.flat_map(|line| [line, "\n"]).collect();
+    xml.replacen(VERSION_3, "<topology version=\"2.", 1)
 }
 
 fn builder() -> Result<TopologyBuilder> {
@@ -83,7 +106,9 @@ fn describe(topology: &Topology, heed_allowed: bool) -> Machine {
         let domain = domains
             .iter()
             .position(|domain| domain.cpus.contains(cpu))?;
-        let lowest_of = |kind| cpus_of(unit.first_ancestor_with_type(kind)?).first();
+        let lowest_of = |kind| {
+            Some(usize::from(unit.first_ancestor_with_type(kind)?.cpuset()?.first_set()?) as u32)
+        };
         let cache = lowest_of(ObjectType::L3Cache).or(domains[domain].cpus.first())?;
         Some(Thread {
             cpu,
@@ -139,32 +164,67 @@ fn domains(topology: &Topology, numa: &[&TopologyObject]) -> Vec<Domain> {
             domains.push(Domain {
                 cpus: covered.intersection(&left),
                 nodes: twins.collect(),
+                neighbours: Mems::default(),
             });
             left = left.without(covered);
         }
     }
-    if !left.is_empty() {
-        domains.push(Domain {
-            cpus: left,
-            nodes: Default::default(),
-        });
+    // hwloc can have left out a node without memory.
+    let mut without_node = BTreeMap::<_, Vec<u32>>::new();
+    for unit in topology
+        .objects_with_type(ObjectType::PU)
+        .filter(|unit| left.contains(os_index(unit)))
+    {
+        let nodes_in = |above: &TopologyObject| {
+            let cpus = cpus_of(above);
+            let found: Mems = nodes
+                .iter()
+                .filter(|(own, _)| own.intersects(&cpus))
+                .map(|(_, id)| *id)
+                .collect();
+            Some(found).filter(|found| !found.is_empty())
+        };
+        let package = unit
+            .first_ancestor_with_type(ObjectType::Package)
+            .map(TopologyObject::logical_index);
+        let neighbours = unit.ancestors().find_map(nodes_in).unwrap_or_default();
+        without_node
+            .entry((package, neighbours))
+            .or_default()
+            .push(os_index(unit));
     }
+    domains.extend(
+        without_node
+            .into_iter()
+            .map(|((_, neighbours), cpus)| Domain {
+                cpus: cpus.into_iter().collect(),
+                nodes: Mems::default(),
+                neighbours,
+            }),
+    );
     domains.sort_by_key(|domain| domain.cpus.first());
     domains
 }
 
 fn distances(topology: &Topology, numa: &[&TopologyObject]) -> Option<Vec<u64>> {
-    let matrices = topology.distances_with_name("NUMALatency").ok()?;
-    let matrix = matrices.first()?;
-    let order: Vec<_> = numa
+    // Matrices have names only since hwloc 2.1.
+    let matrices = topology
+        .distances_with_type(None, ObjectType::NUMANode)
+        .ok()?;
+    let latencies = matrices
         .iter()
-        .map(|node| matrix.object_idx(node))
-        .collect::<Option<_>>()?;
+        .filter(|matrix| matrix.kind().contains(DistancesKind::MEANS_LATENCY));
+    let matrix = latencies.min_by_key(|matrix| matrix.name() != Some(c"NUMALatency"))?;
+    let order: Vec<_> = numa.iter().map(|node| matrix.object_idx(node)).collect();
     let (values, width) = (matrix.distances(), matrix.num_objects());
+    let cell = |from: usize, to: usize| match order[from].zip(order[to]) {
+        Some((row, column)) => values[row * width + column],
+        None if from == to => LOCAL_DISTANCE,
+        None => REMOTE_DISTANCE,
+    };
     Some(
-        order
-            .iter()
-            .flat_map(|row| order.iter().map(move |column| values[row * width + column]))
+        (0..numa.len())
+            .flat_map(|from| (0..numa.len()).map(move |to| cell(from, to)))
             .collect(),
     )
 }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::sets::{Cpus, Mems};
 
 /// The kernel's distances for a node to itself, and its default between two nodes.
-const LOCAL_DISTANCE: u64 = 10;
-const REMOTE_DISTANCE: u64 = 20;
+pub(super) const LOCAL_DISTANCE: u64 = 10;
+pub(super) const REMOTE_DISTANCE: u64 = 20;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Machine {
@@ -41,6 +41,20 @@ pub struct Domain {
     pub cpus: Cpus,
     /// The NUMA nodes of these CPUs, with or without memory. GPUs' nodes are left out.
     pub nodes: Mems,
+    /// For CPUs that have no node: those of the CPUs that they share most with.
+    #[serde(default)]
+    pub neighbours: Mems,
+}
+
+impl Domain {
+    /// What distances from its CPUs are measured from.
+    pub fn home(&self) -> &Mems {
+        if self.nodes.is_empty() {
+            &self.neighbours
+        } else {
+            &self.nodes
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -61,6 +75,27 @@ impl Machine {
     pub fn ordinary_memory(&self) -> u64 {
         let ordinary = self.nodes.iter().filter(|node| node.usable && !node.is_gpu);
         ordinary.map(|node| node.bytes).sum()
+    }
+
+    /// Cores that are meant for the system, as A64FX's assistant cores: each is alone in a NUMA node
+    /// with hardly any memory, beside larger ones.
+    pub fn system_cpus(&self) -> Cpus {
+        const LITTLE: u64 = 1 << 30;
+        let bytes = |domain: &Domain| -> u64 {
+            let nodes = self
+                .nodes
+                .iter()
+                .filter(|node| domain.nodes.contains(node.id));
+            nodes.map(|node| node.bytes).sum()
+        };
+        let has_large = self
+            .domains
+            .iter()
+            .any(|domain| domain.cpus.len() > 1 && bytes(domain) >= 4 * LITTLE);
+        let small = self.domains.iter().filter(|domain| {
+            has_large && domain.cpus.len() == 1 && (1..LITTLE).contains(&bytes(domain))
+        });
+        Cpus::union_of(small.map(|domain| &domain.cpus))
     }
 
     /// Leaves only what the jobs' parent cpuset has to give.

@@ -7,8 +7,8 @@ use crate::{
     lifecycle::{Basis, Grant, GrantedGpus, Mom},
     machine::Machine,
     pbs::{
-        ServerNode, Share,
-        exec_vnode::{self, Chunk, Vnodes},
+        Hold, ServerNode, Share,
+        exec_vnode::{Chunk, Vnodes},
         same_host,
     },
     placement::Request,
@@ -67,11 +67,8 @@ fn request(chunks: &[&Chunk], place: &str, sharing: &str, machine: Option<&Machi
     Request {
         slots: (0..count.clamp(1, MAX_NUMBER as usize) as u32).collect(),
         exclusive: count == 0
-            || exec_vnode::takes_whole_host(
-                place,
-                sharing,
-                chunks.iter().any(|chunk| chunk.index.is_some()),
-            ),
+            || Hold::of(place, sharing)
+                .takes_whole_host(chunks.iter().any(|chunk| chunk.is_on_part_of_host())),
         memory: share(chunks).resident(),
         near: Mems::union_of(numa_vnodes.map(|domain| &domain.nodes)),
     }
@@ -86,9 +83,7 @@ pub fn natural_vnode(mom: &OpenPbs, host: &str, deadline: Deadline) -> Result<Op
         .recall(NATURAL_VNODE)
         .map_or(host.to_owned(), |(name, _): (String, String)| name);
     // A vnode without CPUs is what OpenPBS makes of a hook's update under the wrong name.
-    let is_natural = |vnode: &ServerNode| {
-        same_host(&vnode.vnode, host) && !vnode.is_numa_vnode && vnode.np.is_some()
-    };
+    let is_natural = |vnode: &ServerNode| same_host(&vnode.vnode, host) && vnode.np.is_some();
     let natural = match server.vnode(&name)?.filter(is_natural) {
         None => server.vnodes()?.into_iter().find(is_natural),
         found => found,
@@ -118,7 +113,7 @@ fn sharing(mom: &OpenPbs, host: &str, asks_for_all: bool, deadline: Deadline) ->
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::machine;
+    use crate::{machine, pbs::exec_vnode};
 
     fn summary(exec_vnode: &str, place: &str) -> (usize, bool, u64, String) {
         let machine = machine::from_description("pack:2 numa:1(indexes=0,8) core:2 pu:1").unwrap();

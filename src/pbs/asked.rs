@@ -16,6 +16,8 @@ pub enum Way {
     Procs,
     Ncpus,
     Other,
+    /// The input has cut the figure short or lacks it.
+    AtLeast,
 }
 
 impl Asked {
@@ -51,7 +53,11 @@ impl Asked {
             number("Resource_List.procs"),
             number("Resource_List.ncpus"),
         ) {
-            (Some(cpus), ..) => (cpus, Way::Other),
+            // The server has added `default_chunk` to that sum.
+            (Some(cpus), .., sum) => (sum.unwrap_or(cpus), Way::Other),
+            (_, Some(1), None, Some(cpus @ 2..)) if has_default_node(attributes) => {
+                (cpus, Way::Ncpus)
+            }
             (_, nodes, Some(procs), _) => (nodes.unwrap_or(0).saturating_add(procs), Way::Procs),
             (_, Some(cpus), ..) => (cpus, Way::Nodes),
             (.., ncpus) => tasks(attributes)
@@ -60,6 +66,12 @@ impl Asked {
         };
         Some(Self { cpus, way })
     }
+}
+
+/// A stock Torque adds `nodes=1` to a job that names no nodes.
+fn has_default_node(attributes: &Attributes) -> bool {
+    let typed = attributes.get("submit_args");
+    nodes(attributes) == "1" && (typed.contains("ncpus=") || !typed.contains("nodes="))
 }
 
 fn nodes(attributes: &Attributes) -> &str {
@@ -184,6 +196,8 @@ mod tests {
             ("procs=3", 3),
             ("nodes=2,procs=3", 5),
             ("ncpus=4", 4),
+            ("nodes=1,ncpus=8", 8),
+            ("select=2,ncpus=64", 64),
             ("select=5:ncpus=13+mem=1gb,ncpus=66", 66),
         ] {
             assert_eq!(asked(resources), Some(cpus), "{resources}");

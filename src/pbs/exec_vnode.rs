@@ -1,15 +1,19 @@
 //! OpenPBS's `exec_vnode`, which holds the amounts:
 //! `(n1:ncpus=1:mem=100mb)+(h[0]:ncpus=24+h[1]:ncpus=24)`.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result};
 
-use super::{Attributes, Share, parse_size};
+use super::{Attributes, Share, parse_size, same_host, short_name};
 use crate::problem::ErrorKind;
 
 /// What OpenPBS has granted to one run of a job. Its hook and its `qstat` both tell all of it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Vnodes {
     pub exec_vnode: String,
+    /// It names the host of each pair of brackets. Empty if the source lacks it.
+    pub exec_host: String,
     pub place: String,
     /// `schedselect`; empty if the source lacks it.
     pub select: String,
@@ -27,6 +31,7 @@ impl Vnodes {
         };
         attributes.has("exec_vnode").then(|| Self {
             exec_vnode: attributes.get("exec_vnode").to_owned(),
+            exec_host: attributes.get("exec_host").to_owned(),
             place: attributes.get("Resource_List.place").to_owned(),
             select: attributes.get(select).to_owned(),
             run_count: attributes.get("run_count").parse().unwrap_or(0),
@@ -36,13 +41,14 @@ impl Vnodes {
     pub fn chunks(&self) -> Result<Vec<Chunk>> {
         let mut chunks = parse(&self.exec_vnode)?;
         add_unscheduled(&mut chunks, &self.select)?;
+        name_hosts(&mut chunks, &self.exec_host);
         Ok(chunks)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Chunk {
-    /// The vnode's name without its `[N]`.
+    pub vnode: String,
     pub host: String,
     /// The N of a NUMA vnode.
     pub index: Option<usize>,
@@ -51,6 +57,13 @@ pub struct Chunk {
     pub ngpus: usize,
     /// It is the first vnode in its brackets, which hold one chunk of the request.
     is_first: bool,
+}
+
+impl Chunk {
+    /// Whether its vnode is not the one that stands for the whole host.
+    pub fn is_on_part_of_host(&self) -> bool {
+        !same_host(&self.vnode, &self.host)
+    }
 }
 
 pub fn parse(text: &str) -> Result<Vec<Chunk>> {
@@ -65,6 +78,7 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
             .split_once('[')
             .unwrap_or((vnode, ""));
         let mut chunk = Chunk {
+            vnode: vnode.to_owned(),
             host: host.to_owned(),
             index: index.parse().ok(),
             ncpus: 0,
@@ -136,21 +150,26 @@ fn add_unscheduled(chunks: &mut [Chunk], select: &str) -> Result<()> {
     Ok(())
 }
 
-/// As the scheduler decides it, from the job's `place` and the vnode's `sharing`, which is empty if
-/// unknown. `excl` is about vnodes, and other jobs can have a host's other NUMA vnodes.
-pub fn takes_whole_host(place: &str, sharing: &str, has_numa_vnodes: bool) -> bool {
-    let asked = place
-        .split(':')
-        .find(|word| matches!(*word, "excl" | "exclhost" | "shared"));
-    let (rule, of_vnode) = sharing.split_once('_').unwrap_or_default();
-    let heeded = match (rule, asked) {
-        ("ignore", _) => ["", ""],
-        ("default", Some("shared")) => ["", ""],
-        _ => [asked.unwrap_or(""), of_vnode],
-    };
-    heeded
-        .iter()
-        .any(|&word| word == "exclhost" || word == "excl" && !has_numa_vnodes)
+/// A vnode can have any name. One that isn't `HOST` or `HOST[N]` gets its host from `exec_host`.
+fn name_hosts(chunks: &mut [Chunk], exec_host: &str) {
+    let hosts: Vec<_> = exec_host
+        .split('+')
+        .filter_map(|entry| entry.trim().split(['/', ':']).next())
+        .collect();
+    let brackets = chunks.chunk_by_mut(|_, next| !next.is_first);
+    let brackets: Vec<_> = brackets.collect();
+    if exec_host.is_empty() || brackets.len() != hosts.len() {
+        return;
+    }
+    let known: HashSet<_> = hosts.iter().map(|host| short_name(host)).collect();
+    for (vnodes, host) in brackets.into_iter().zip(hosts) {
+        for chunk in vnodes
+            .iter_mut()
+            .filter(|chunk| !known.contains(&short_name(&chunk.host)))
+        {
+            chunk.host = host.to_owned();
+        }
+    }
 }
 
 /// A string resource's value can hold a `+` inside quotes.

@@ -1,14 +1,16 @@
 //! A job as the server describes it, whichever format that came in.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
 use compact_str::CompactString;
 
 use super::{
-    Asked, Attributes, ExecHost, Flavor, Host, JobId, comment,
+    Asked, Attributes, ExecHost, Flavor, Hold, Host, JobId,
+    attributes::TASK_USAGE,
+    comment,
     comment::Entry,
-    exec_vnode::{self, Vnodes},
+    exec_vnode::{Chunk, Vnodes},
     memory::{Memory, Share, UnknownShare},
     same_host, short_name,
 };
@@ -40,7 +42,7 @@ pub struct Job {
     pub published: Vec<Entry>,
     /// The comment holds a layout, but not all of it is in the source.
     pub layout_is_cut: bool,
-    /// `cpuset_string`: what a Torque that is built with cgroups chose by itself.
+    /// `cpuset_string`, or its tasks' `task_usage`: what a Torque with cgroups chose by itself.
     pub torques_choice: Vec<(String, Cpus)>,
     pub asked: Option<Asked>,
     pub memory: Memory,
@@ -54,8 +56,17 @@ pub struct Job {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Detail {
     NodeList,
+    /// Plain `qstat`, which has no figure at all.
+    Brief,
     Table,
     Full,
+}
+
+impl Detail {
+    /// A row has its id and names cut to their columns.
+    pub fn is_row(self) -> bool {
+        matches!(self, Self::Brief | Self::Table)
+    }
 }
 
 /// The CPUs that a user takes a job to have on one host.
@@ -105,12 +116,15 @@ impl Job {
                 | "resources_used.memset"
                 | "resources_used.gpuset"
         );
+        let is_of_task = attribute.starts_with(TASK_USAGE)
+            && (attribute.ends_with(".cpu_list") || attribute.ends_with(".host"));
         let is_request =
             matches!(attribute, "Resource_List.place" | "schedselect") || Memory::wants(attribute);
         is_about_job
             || is_about_run
             || is_allocation
             || is_layout
+            || is_of_task
             || is_request
             || Asked::wants(attribute)
     }
@@ -134,11 +148,8 @@ impl Job {
         let user = [attributes.get("euser"), attributes.get("Job_Owner")]
             .into_iter()
             .find(|name| !name.is_empty());
-        let placed_alone = exec_vnode::takes_whole_host(
-            attributes.get("Resource_List.place"),
-            "",
-            attributes.get("exec_vnode").contains('['),
-        );
+        let placed_alone = Hold::of(attributes.get("Resource_List.place"), "")
+            .takes_whole_host(attributes.get("exec_vnode").contains('['));
         let has_openpbs_form = attributes.has("exec_vnode")
             || attributes.has("run_count")
             || attributes.get("exec_host").contains('*');
@@ -199,11 +210,31 @@ impl Job {
             .map(str::parse)
             .transpose()?
             .unwrap_or_default();
-        let chunks = given("exec_vnode").map(exec_vnode::parse).transpose()?;
-        self.vnode_cpus = chunks.map(|chunks| chunks.iter().map(|chunk| chunk.ncpus).sum());
+        if let Some(vnodes) = self
+            .vnodes
+            .as_ref()
+            .filter(|vnodes| !vnodes.exec_vnode.is_empty())
+        {
+            // For a chunk that spans vnodes, `exec_host` says `*0`.
+            let chunks = vnodes.chunks()?;
+            self.vnode_cpus = Some(chunks.iter().map(|chunk| chunk.ncpus).sum());
+            let counts = sum_by_host(&chunks, |chunk| chunk.ncpus);
+            for host in self
+                .exec_host
+                .0
+                .iter_mut()
+                .filter(|_| attributes.get("exec_host").contains("*0"))
+            {
+                host.count = host
+                    .count
+                    .max(counts.get(&short_name(&host.name)).copied().unwrap_or(0));
+            }
+        }
         if let Some(text) = given("cpuset_string") {
             self.torques_choice = comment::by_host(text)
                 .with_context(|| format!("bad cpuset_string \"{text:.80}\""))?;
+        } else {
+            self.torques_choice = cpus_of_tasks(attributes, &self.exec_host)?;
         }
         if let Some(text) = given("resources_used.cpuset") {
             let layout = comment::read_resources(text, attributes.get("resources_used.memset"));
@@ -292,22 +323,37 @@ impl Job {
         Ok(Share::sum(here.map(|chunk| chunk.memory)))
     }
 
-    /// From `n1-gpu/0+n1-gpu/1`, or `{"n1": "0-1"}`. `None` if the source doesn't show that.
+    /// `None` if the source doesn't show that.
     pub fn gpus_on(&self, host: &Host) -> Option<Gpus> {
-        let text = self.exec_gpus.as_ref()?;
-        let is_here = |name: &str| same_host(name, &host.name);
-        if let Some(vnodes) = &self.vnodes {
-            let mut published = comment::object(text).into_iter().flatten();
-            let mut chunks = vnodes.chunks().ok()?.into_iter();
-            let has_none = chunks.all(|chunk| chunk.ngpus == 0 || !is_here(&chunk.host));
-            let found = published.find_map(|(name, gpus)| is_here(&name).then_some(gpus));
-            return found.or(has_none.then(Gpus::default));
-        }
-        let here = text.split('+').filter_map(|entry| {
+        let index = self
+            .exec_host
+            .0
+            .iter()
+            .position(|other| other.name == host.name)?;
+        self.gpus().swap_remove(index)
+    }
+
+    /// In the order of `exec_host`, from `n1-gpu/0+n1-gpu/1` or `{"n1": "0-1"}`.
+    pub fn gpus(&self) -> Vec<Option<Gpus>> {
+        let text = self.exec_gpus.as_deref().unwrap_or("");
+        let of_torque = text.split('+').filter_map(|entry| {
             let (name, numbers) = entry.trim().split_once("-gpu/")?;
-            numbers.parse().ok().filter(|_| is_here(name))
+            Some((name.to_owned(), numbers.parse().ok()?))
         });
-        Some(Gpus::union_of(&here.collect::<Vec<_>>()))
+        let mut shown = HashMap::<_, Gpus>::new();
+        for (name, gpus) in comment::object(text).unwrap_or_else(|| of_torque.collect()) {
+            let so_far = shown.entry(short_name(&name)).or_default();
+            *so_far = so_far.union(&gpus);
+        }
+        let chunks = self.vnodes.as_ref().and_then(|vnodes| vnodes.chunks().ok());
+        let due = sum_by_host(&chunks.unwrap_or_default(), |chunk| chunk.ngpus);
+        let on = |host: &Host| {
+            let name = short_name(&host.name);
+            let has_none =
+                self.exec_gpus.is_some() && due.get(&name).is_none_or(|&count| count == 0);
+            shown.get(&name).cloned().or(has_none.then(Gpus::default))
+        };
+        self.exec_host.0.iter().map(on).collect()
     }
 
     /// The mom's resource-manager port, if `exec_port` lines up with `exec_host`.
@@ -319,6 +365,38 @@ impl Job {
             .parse()
             .ok()
     }
+}
+
+fn sum_by_host(chunks: &[Chunk], amount: fn(&Chunk) -> usize) -> HashMap<CompactString, usize> {
+    let mut sums = HashMap::new();
+    for chunk in chunks {
+        *sums.entry(short_name(&chunk.host)).or_default() += amount(chunk);
+    }
+    sums
+}
+
+/// Each task has a `cpu_list` and then a `host`, which grep can have left out.
+fn cpus_of_tasks(attributes: &Attributes, all: &ExecHost) -> Result<Vec<(String, Cpus)>> {
+    let mut by_host = BTreeMap::<&str, Vec<Cpus>>::new();
+    let mut fields = attributes.of_tasks().peekable();
+    while let Some((name, list)) = fields.next() {
+        let Some(task) = name.strip_suffix("cpu_list") else {
+            continue;
+        };
+        let host = match (fields.peek(), &all.0[..]) {
+            (Some((next, host)), _) if next.strip_prefix(task) == Some("host") => host,
+            (_, [only]) => only.name.as_str(),
+            _ => return Ok(Vec::new()),
+        };
+        let cpus = list.parse().with_context(|| format!("bad {name:.80}"))?;
+        by_host.entry(host).or_default().push(cpus);
+    }
+    let union = |(host, cpus): (&str, Vec<Cpus>)| (host.to_owned(), Cpus::union_of(&cpus));
+    Ok(by_host
+        .into_iter()
+        .map(union)
+        .filter(|(_, cpus)| !cpus.is_empty())
+        .collect())
 }
 
 #[cfg(test)]

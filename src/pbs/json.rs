@@ -76,6 +76,15 @@ pub struct Reader {
     path: Vec<String>,
     record: Option<Record>,
     key: Option<String>,
+    /// What has come after a client's heading, which has `pbs_server`.
+    content: Option<Content>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Content {
+    Nothing,
+    Records,
+    Others,
 }
 
 struct Record {
@@ -161,6 +170,14 @@ impl Reader {
 
     fn open(&mut self, ended: &mut Ended) {
         let key = self.key.take().unwrap_or_default();
+        if self.path.len() == 1 && self.content.is_some() {
+            let has_records = matches!(key.as_str(), "Jobs" | "nodes");
+            self.content = Some(if has_records {
+                Content::Records
+            } else {
+                Content::Others
+            });
+        }
         let is_job = || {
             key.starts_with(|first: char| first.is_ascii_digit()) && key.parse::<JobId>().is_ok()
         };
@@ -199,6 +216,9 @@ impl Reader {
 
     fn value(&mut self, value: &str) {
         let key = self.key.take();
+        if self.path.len() == 1 && key.as_deref() == Some("pbs_server") {
+            self.content = Some(Content::Nothing);
+        }
         let Some(record) = &mut self.record else {
             return;
         };
@@ -232,8 +252,18 @@ impl Reader {
         }
     }
 
+    /// That of a client's whole answer, once it has ended.
+    pub fn take_content(&mut self) -> Option<Content> {
+        self.content.take_if(|_| self.path.is_empty())
+    }
+
+    pub fn is_cut_between_records(&self) -> bool {
+        self.content.is_some() && self.record.is_none() && !self.path.is_empty()
+    }
+
     pub fn finish(&mut self, ended: &mut Ended) {
         self.cut_short(ended);
+        self.content = None;
         self.path.clear();
     }
 }

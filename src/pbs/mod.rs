@@ -8,14 +8,13 @@ pub mod comment;
 pub mod conf;
 mod exec_host;
 pub mod exec_vnode;
-
+mod hold;
 mod job;
 mod job_id;
 pub mod json;
 mod memory;
 mod mom_home;
 pub mod report;
-
 pub mod server;
 mod server_node;
 mod size;
@@ -25,6 +24,7 @@ pub use asked::Asked;
 pub use attributes::Attributes;
 pub use clients::Clients;
 pub use exec_host::{ExecHost, Host, find_host, is_host_name, same_host, short_name};
+pub use hold::Hold;
 #[cfg(test)]
 pub use job::tests::job as test_job;
 pub use job::{Detail, Job, Shown};

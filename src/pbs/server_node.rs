@@ -10,6 +10,8 @@ use super::{
 };
 use crate::sets::Slots;
 
+const VARIOUS: &str = "<various>";
+
 #[derive(Clone, Debug, Default)]
 pub struct ServerNode {
     /// For an OpenPBS vnode, its host's.
@@ -34,8 +36,8 @@ pub struct ServerNode {
     pub jobs: Vec<(JobId, Slots)>,
     pub port: Option<u16>,
     pub flavor: Flavor,
-    /// One of several that make up its host.
-    pub is_numa_vnode: bool,
+    /// Whether it is the sum of a host's vnodes, as `pbsnodes -a` has them. `None` if it doesn't say.
+    pub is_sum: Option<bool>,
     pub status: Status,
 }
 
@@ -72,11 +74,20 @@ impl ServerNode {
                 | "resources_assigned.ncpus"
                 | "resources_available.ncpus"
                 | "resources_available.host"
+                | "resources_available.vnode"
+                | "State"
+                | "ncpus f/t"
+                | "ngpus f/t"
                 | "resources_available.cpusets"
         )
     }
 
     pub fn from_attributes(attributes: Attributes) -> Result<Self> {
+        let attributes = if attributes.has("State") {
+            from_summary(&attributes)?
+        } else {
+            attributes
+        };
         let names = [
             attributes.get("resources_available.host"),
             attributes.get("name").split('[').next().unwrap_or(""),
@@ -129,7 +140,11 @@ impl ServerNode {
             } else {
                 parse_status(attributes.get("status"))
             },
-            is_numa_vnode: attributes.get("name").contains('['),
+            is_sum: match attributes.get("resources_available.vnode") {
+                vnode if vnode == VARIOUS || attributes.get("state") == VARIOUS => Some(true),
+                "" => None,
+                _ => Some(false),
+            },
             vnode: attributes.get("name").into(),
             state: attributes.get("state").into(),
             comment: attributes.get("comment").into(),
@@ -141,6 +156,14 @@ impl ServerNode {
             },
             name,
         })
+    }
+
+    /// How many CPUs one of its jobs has here, from that job's `slots`. `None` if it doesn't tell.
+    pub fn cpus_of(&self, slots: &Slots) -> Option<usize> {
+        let of_only_job = self.assigned_cpus.filter(|_| self.jobs.len() == 1);
+        let listed = Some(slots.len()).filter(|&count| count > 0);
+        // A job without CPUs is listed with one slot, and a reservation's CPUs count as assigned.
+        listed.into_iter().chain(of_only_job).min()
     }
 
     pub fn lists(&self, id: &JobId) -> bool {
@@ -188,6 +211,39 @@ impl ServerNode {
     }
 }
 
+/// `pbsnodes -Sj` has names of its own, and `FREE/TOTAL` for each amount.
+fn from_summary(summary: &Attributes) -> Result<Attributes> {
+    let mut attributes: Attributes = [("name", "name"), ("state", "State"), ("jobs", "jobs")]
+        .into_iter()
+        .map(|(ours, theirs)| {
+            (
+                ours,
+                Some(summary.get(theirs))
+                    .filter(|&text| text != "--")
+                    .unwrap_or(""),
+            )
+        })
+        .collect();
+    for resource in ["ncpus", "ngpus"] {
+        let text = summary.get(&format!("{resource} f/t"));
+        let numbers = text
+            .split_once('/')
+            .and_then(|(free, all)| free.parse::<i32>().ok().zip(all.parse::<i32>().ok()));
+        let (free, all) = numbers.filter(|(free, all)| free <= all).with_context(|| {
+            format!(
+                "{resource} of {:.80} is cut short: add -L to pbsnodes",
+                summary.get("name")
+            )
+        })?;
+        attributes.insert(&format!("resources_available.{resource}"), &all.to_string())?;
+        attributes.insert(
+            &format!("resources_assigned.{resource}"),
+            &all.abs_diff(free).to_string(),
+        )?;
+    }
+    Ok(attributes)
+}
+
 /// `0/ID, 1/ID` or `1-3,17-22/ID,27-28/ID`, where a comma ends a job only after its id.
 fn parse_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
     let mut jobs = BTreeMap::<JobId, Vec<Slots>>::new();
@@ -212,6 +268,13 @@ fn parse_openpbs_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
         let (id, slot) = item.split_once('/').unwrap_or((item, ""));
         jobs.entry(id.parse()?).or_default().push(slot.parse()?);
     }
+    // A host's record joins the lists of its vnodes, each of which counts from 0.
+    for slots in jobs.values_mut() {
+        let count: usize = slots.iter().map(Slots::len).sum();
+        if Slots::union_of(&*slots).len() < count {
+            *slots = vec![(0..count as u32).collect()];
+        }
+    }
     Ok(merged(jobs))
 }
 
@@ -219,7 +282,7 @@ fn parse_openpbs_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
 fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split([',', '+'])
         .map(str::trim)
-        .filter(|item| !item.is_empty() && *item != "<various>")
+        .filter(|item| !item.is_empty() && *item != VARIOUS)
 }
 
 fn merged(jobs: BTreeMap<JobId, Vec<Slots>>) -> Vec<(JobId, Slots)> {

@@ -50,7 +50,7 @@ pub fn choose(
         if local.is_empty() {
             let nearest = room
                 .keys()
-                .min_by_key(|&&node| distance(&domain.nodes, node));
+                .min_by_key(|&&node| distance(domain.home(), node));
             local = Mems::single(*nearest.ok_or(Refusal::NoMemory)?);
         }
         near = near.union(&local);
@@ -68,7 +68,12 @@ pub fn choose(
         .copied()
         .filter(|&node| !near.contains(node))
         .collect();
-    far.sort_by_cached_key(|&node| (distance(&home, node), room[&node] == 0));
+    far.sort_by_cached_key(|&node| {
+        (
+            distance(&home, node).or(distance(&near, node)),
+            room[&node] == 0,
+        )
+    });
     let mut missing = wanted.saturating_sub(near_room);
     for node in far {
         if missing == 0 {

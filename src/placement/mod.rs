@@ -14,7 +14,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 pub use memory::{oom_score_adj, widen};
-pub use refusal::Refusal;
+pub use refusal::{Refusal, renumbering};
 
 use crate::{
     machine::{Machine, SlotMap},

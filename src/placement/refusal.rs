@@ -2,7 +2,7 @@
 
 use super::Holder;
 use crate::{
-    machine::{Machine, SlotMap},
+    machine::{Machine, SlotKind, SlotMap},
     problem::ErrorKind,
     sets::{Cpus, Slots},
 };
@@ -43,7 +43,8 @@ impl Refusal {
         } else {
             format!(", or reserve fewer CPUs than {}", map.reserved)
         };
-        let set_np = format!("qmgr -c 'set node {host} np={count}'{or_reserve_fewer}");
+        let renumber = renumbering(host, "np", machine, map);
+        let set_np = format!("{renumber}{or_reserve_fewer}");
         match self {
             Self::NoSlots => ErrorKind::Input.error(
                 format!("exec_host gives it no slot on {host}, and a cpuset can't be empty"),
@@ -56,12 +57,11 @@ impl Refusal {
             Self::Unusable(slots) => {
                 let lacking = Cpus::union_of(slots.iter().filter_map(|slot| map.unit(slot))).without(&machine.usable);
                 let offline = lacking.intersection(&machine.offline);
-                let renumber = format!("set slots = \"logical\" and run {set_np}");
                 let (state, cure) = match offline.first() {
                     Some(_) => ("offline", format!("bring them online with chcpu --enable {offline}, or {renumber}")),
                     None if lacking.intersects(&machine.online()) => (
                         "not allowed in the parent cpuset",
-                        format!("widen the parent, or set reserved = \"{}\" and run {set_np}", machine.online().without(&machine.usable)),
+                        format!("widen the parent, or {renumber}"),
                     ),
                     None => ("absent", renumber),
                 };
@@ -84,5 +84,36 @@ impl Refusal {
                 "widen cpuset.mems of the parent cpuset",
             ),
         }
+    }
+}
+
+/// The settings and the count under which each of the server's slots has CPUs that jobs should use.
+/// `attribute` is what the server calls that count.
+pub fn renumbering(host: &str, attribute: &str, machine: &Machine, map: &SlotMap) -> String {
+    let not_for_jobs = machine
+        .online()
+        .without(&machine.usable)
+        .union(&machine.system_cpus());
+    let reserved = map.reserved.union(&not_for_jobs);
+    let mut mended = SlotMap::new(machine, map.kind, &reserved);
+    let mut changes = Vec::new();
+    if reserved != map.reserved {
+        changes.push(format!("reserved = \"{reserved}\""));
+    }
+    if mended
+        .usable_units(machine)
+        .zip(0..)
+        .any(|((slot, _), rank)| slot != rank)
+    {
+        mended = SlotMap::new(machine, SlotKind::Logical, &reserved);
+        changes.push("slots = \"logical\"".to_owned());
+    }
+    let command = format!(
+        "qmgr -c 'set node {host} {attribute}={}'",
+        mended.usable_units(machine).count()
+    );
+    match changes.is_empty() {
+        true => command,
+        false => format!("set {} and run {command}", changes.join(" and ")),
     }
 }

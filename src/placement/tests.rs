@@ -30,6 +30,7 @@ fn machine(nodes: u32, caches: u32, cores: u32, threads: u32) -> Machine {
         domain: (cpu / per_node) as usize,
     };
     let domain = |node| Domain {
+        neighbours: Default::default(),
         cpus: (node * per_node..(node + 1) * per_node).collect(),
         nodes: Mems::single(node),
     };

@@ -1,6 +1,97 @@
 //! A line of either server's accounting log: `03/02/2024 08:30:05;E;119.head;user=bob queue=batch …`.
 
-use crate::pbs::Attributes;
+use std::collections::HashMap;
+
+use anyhow::Result;
+use compact_str::CompactString;
+
+use super::{Line, Saved};
+use crate::pbs::{Attributes, Job};
+
+/// A time, and the name of a file that grep has put before it.
+const LONGEST_START: usize = 256;
+
+/// The jobs that run at the end of the logs. Files can come in any order.
+#[derive(Debug, Default)]
+pub(super) struct Log {
+    pub lines: usize,
+    running: HashMap<CompactString, Job>,
+    /// When each job's last run that has ended began.
+    ended: HashMap<CompactString, u64>,
+}
+
+/// Whether the line was a record.
+pub(super) fn feed(line: &Line, saved: &mut Saved) -> bool {
+    let start = &line.text.as_bytes()[..line.text.len().min(LONGEST_START)];
+    let may_be_one = !line.is_continued && memchr::memchr(b';', start).is_some();
+    let Some(record) = may_be_one
+        .then(|| AccountingRecord::of(line.text))
+        .flatten()
+    else {
+        return false;
+    };
+    saved.is_idle = true;
+    saved.log.lines += 1;
+    if let Err(error) = saved.log.add(&record) {
+        saved.reject(&error);
+    }
+    true
+}
+
+impl Log {
+    fn add(&mut self, record: &AccountingRecord) -> Result<()> {
+        let start = || {
+            record
+                .attributes(|name| name == "start")
+                .get("start")
+                .parse()
+                .ok()
+        };
+        match record.kind {
+            // Started, restarted from a checkpoint, or going on with fewer vnodes.
+            "S" | "T" | "c" => {
+                let mut job = Job::from_attributes(record.attributes(Job::wants))?;
+                (job.user, job.state) = (record.user().unwrap_or("").into(), "R".into());
+                (job.start_time, job.exec_gpus) = (start(), None);
+                let is_over = self
+                    .ended
+                    .get(record.id)
+                    .is_some_and(|&last| job.start_time.is_some_and(|start| start <= last));
+                let is_older = self
+                    .running
+                    .get(record.id)
+                    .is_some_and(|known| known.start_time > job.start_time);
+                if !(is_over || is_older || job.exec_host.0.is_empty()) {
+                    self.running.insert(record.id.into(), job);
+                }
+            }
+            // Ended, rerun, aborted, or checkpointed and held.
+            "E" | "R" | "A" | "C" => {
+                let start = start().filter(|&start| start > 0);
+                let is_later = |job: &Job| start.is_some() && job.start_time > start;
+                if !self.running.get(record.id).is_some_and(is_later) {
+                    self.running.remove(record.id);
+                }
+                let last = self.ended.entry(record.id.into()).or_default();
+                *last = start.unwrap_or(0).max(*last);
+            }
+            // OpenPBS's suspension and resumption.
+            "z" | "r" => {
+                if let Some(job) = self.running.get_mut(record.id) {
+                    job.state = if record.kind == "z" { "S" } else { "R" }.into();
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn take_running(&mut self) -> Vec<Job> {
+        let mut jobs: Vec<_> = self.running.drain().map(|(_, job)| job).collect();
+        jobs.sort_by_cached_key(|job| job.id.sort_key());
+        jobs
+    }
+}
 
 pub struct AccountingRecord<'a> {
     /// `S` for a job's start and `E` for its end, among others.

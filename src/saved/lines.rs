@@ -4,7 +4,7 @@ use std::io::{self, BufRead};
 
 /// `qstat -x` prints one line for a whole cluster. Such a line is handed on in pieces of about this
 /// size, each of which ends with a tag or an object where it can.
-const PIECE_BYTES: usize = 1 << 20;
+pub const PIECE_BYTES: usize = 1 << 20;
 const ESCAPE: u8 = 0x1b;
 const TAB_WIDTH: usize = 8;
 

@@ -6,8 +6,11 @@
 
 mod accounting;
 mod cpuset_lines;
+mod delimited;
 
 mod lines;
+mod node_table;
+mod row;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -30,6 +33,7 @@ use crate::problem::ErrorKind;
 use lines::{Line, Lines};
 
 const MAX_NOTES: usize = 100;
+const OF_QUEUES: &str = "qstat -q, -Q and -B show queues and servers, and no jobs";
 
 #[derive(Debug, Default)]
 pub struct Saved {
@@ -41,6 +45,11 @@ pub struct Saved {
     pub damaged: usize,
     /// Doubts that left nothing out.
     pub notes: Vec<String>,
+    /// The input has a listing of jobs that is empty, or a log.
+    pub is_idle: bool,
+    /// That the input has a form which tells nothing of jobs, by its name.
+    pub unread: Option<&'static str>,
+    log: accounting::Log,
     /// The input and the line that is being read, for those messages.
     source: String,
     line: usize,
@@ -54,6 +63,7 @@ struct Readers {
     xml: xml_records::Reader,
     json: json::Reader,
     table: table::Reader,
+    node_table: node_table::Reader,
     text: text::Reader,
 }
 
@@ -105,12 +115,20 @@ impl Saved {
     }
 
     fn records(&self) -> usize {
-        self.jobs.len() + self.nodes.len() + self.cpusets.len() + self.damaged
+        self.jobs.len() + self.nodes.len() + self.cpusets.len() + self.damaged + self.log.lines
+    }
+
+    /// Those that the accounting logs show as running. Call it after the last input.
+    pub fn add_logged_jobs(&mut self) {
+        self.jobs.extend(self.log.take_running());
     }
 
     fn add(&mut self, kind: Kind, attributes: Attributes) {
         let added = match kind {
             Kind::Job => Job::from_attributes(attributes).map(|job| self.jobs.push(job)),
+            Kind::Node if attributes.has("State") && !attributes.has("ncpus f/t") => {
+                return self.unread = Some(node_table::WITHOUT_JOBS);
+            }
             Kind::Node => ServerNode::from_attributes(attributes).map(|node| self.nodes.push(node)),
         };
         added.unwrap_or_else(|error| self.reject(&error));
@@ -152,14 +170,20 @@ impl Readers {
         }
         if self.cpusets.feed(line, saved) {
             self.xml.interrupt(saved);
+        } else if let Some(record) = delimited::record(line).filter(|_| !self.text.is_fold(line)) {
+            self.finish(saved);
+            saved.add_all(vec![record]);
+        } else if accounting::feed(line, saved) {
+            // Nothing more to do.
         } else if let Some(id) = text::job_header(line) {
             self.finish(saved);
             self.text.start_job(id, line);
         } else if self.feed_json(line, saved) || self.xml.feed(line, saved) {
             // Nothing more to do.
-        } else if self.table.feed(line, saved) {
+        } else if self.node_table.feed(line, saved) || self.table.feed(line, saved) {
             self.text.finish(saved);
         } else {
+            saved.unread = saved.unread.or_else(|| form_without_jobs(line.text));
             self.text.feed(line, saved);
         }
     }
@@ -173,15 +197,32 @@ impl Readers {
             &mut ended,
         );
         saved.add_all(ended);
+        match self.json.take_content() {
+            Some(json::Content::Nothing) => saved.is_idle = true,
+            Some(json::Content::Others) => saved.unread = Some(OF_QUEUES),
+            _ => {}
+        }
         is_json
     }
 
     fn finish(&mut self, saved: &mut Saved) {
         self.xml.finish(saved);
         let mut ended = json::Ended::new();
+        if self.json.is_cut_between_records() {
+            saved.reject(&anyhow::anyhow!(
+                "the JSON is cut short, so records may be missing"
+            ));
+        }
         self.json.finish(&mut ended);
         saved.add_all(ended);
         self.table.finish(saved);
         self.text.finish(saved);
     }
+}
+
+/// By its heading.
+fn form_without_jobs(text: &str) -> Option<&'static str> {
+    let rest = text.strip_prefix("Queue").or(text.strip_prefix("Server"))?;
+    let next = rest.split_whitespace().next()?;
+    matches!(next, ":" | "Max" | "Memory").then_some(OF_QUEUES)
 }

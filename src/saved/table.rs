@@ -1,13 +1,12 @@
-//! `qstat -a`, `-an`, `-n1` and `-ns`: a row for each job, and its hosts and comment after it.
+//! `qstat`'s tables: a row for each job, and with `-n` and `-s` its hosts and comment after it.
 
 use anyhow::{Context, anyhow};
 
-use super::{Line, Saved};
-use crate::pbs::{Asked, Detail, ExecHost, Flavor, Job, asked::Way, comment};
-
-/// Id, user, queue, name, session, nodes, tasks, memory, time, state and elapsed time.
-const COLUMNS: usize = 11;
-const NONE: &str = "--";
+use super::{
+    Line, Saved,
+    row::{self, COLUMNS, Cells, NONE},
+};
+use crate::pbs::{Detail, ExecHost, Flavor, Job, comment};
 
 #[derive(Default)]
 pub struct Reader {
@@ -27,23 +26,27 @@ struct Row {
 impl Reader {
     /// Whether the line was a row, or certainly a part of one.
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
-        let joined = self.wrapped.as_ref().and_then(|start| {
-            parse_row(&Line {
-                text: &format!("{start} {}", line.text),
-                ..*line
-            })
-        });
-        self.wrapped.take_if(|_| joined.is_some());
-        if let Some(row) = joined.or_else(|| parse_row(line)) {
+        let joined = |start: &String| row::parse(&format!("{start} {}", line.text), self.flavor);
+        let mut found = (!line.is_continued)
+            .then(|| row::parse(line.text, self.flavor))
+            .flatten();
+        if found.is_none() {
+            found = self.wrapped.as_ref().and_then(joined);
+            self.wrapped.take_if(|_| found.is_some());
+        }
+        if let Some(found) = found {
             self.finish(saved);
-            self.row = Some(row);
+            match found {
+                Ok(cells) => self.row = Some(Row::new(cells, line.indent)),
+                Err(error) => saved.reject(&error),
+            }
             return true;
         }
         if self.row.as_mut().is_some_and(|row| row.go_on(line)) {
             return true;
         }
         self.finish(saved);
-        if starts_row(line.text) {
+        if row::is_start(line.text) {
             self.wrapped = Some(line.text.to_owned());
             return true;
         }
@@ -86,64 +89,31 @@ impl Reader {
     }
 }
 
-/// An id, three names and three numbers.
-fn starts_row(text: &str) -> bool {
-    let is_number = |cell: &&str| *cell == NONE || cell.parse::<u32>().is_ok();
-    text.starts_with(|first: char| first.is_ascii_digit())
-        && text
-            .split_whitespace()
-            .next()
-            .is_some_and(|id| id.contains('.'))
-        && text
-            .split_whitespace()
-            .skip(4)
-            .take(3)
-            .filter(is_number)
-            .count()
-            == 3
-}
-
-/// A job's name can hold blanks, so the columns after it are counted from the right.
-fn parse_row(line: &Line) -> Option<Row> {
-    if line.is_continued || !line.text.starts_with(|first: char| first.is_ascii_digit()) {
-        return None;
-    }
-    let cells: Vec<_> = line.text.split_whitespace().collect();
-    let is_state = |cell: &str| {
-        cell.len() == 1 && cell.starts_with(|letter: char| letter.is_ascii_uppercase())
-    };
-    let is_time = |cell: &str| {
-        cell.bytes()
-            .all(|byte| byte.is_ascii_digit() || b":-*".contains(&byte))
-    };
-    let ends_row = |&end: &usize| {
-        end >= COLUMNS
-            && is_state(cells[end - 2])
-            && is_time(cells[end - 1])
-            && is_time(cells[end - 3])
-    };
-    let end = [cells.len(), cells.len() - 1].into_iter().find(ends_row)?;
-    let mut job = Job::new(cells[0].trim_end_matches('*').parse().ok()?);
-    job.detail = Detail::Table;
-    (job.user, job.queue, job.state) = (cells[1].into(), cells[2].into(), cells[end - 2].into());
-    job.session = cells[end - 7].parse().ok();
-    job.asked = cells[end - 5].parse().ok().map(|cpus: u32| Asked {
-        cpus: cpus as usize,
-        way: Way::Other,
-    });
-    Some(Row {
-        job,
-        indent: line.indent,
-        hosts: cells.get(end).map(|&hosts| hosts.to_owned()),
-        last_length: 0,
-    })
-}
-
 impl Row {
+    fn new(
+        Cells {
+            job,
+            hosts,
+            comment,
+        }: Cells,
+        indent: usize,
+    ) -> Self {
+        let mut row = Self {
+            job,
+            indent,
+            hosts,
+            last_length: 0,
+        };
+        if !comment.is_empty() {
+            row.take_comment(&comment);
+        }
+        row
+    }
+
     fn go_on(&mut self, line: &Line) -> bool {
         let (text, is_indented) = (line.text, line.indent > self.indent);
         let is_word = !text.contains(char::is_whitespace);
-        if self.job.comment.is_some() {
+        if self.job.comment.is_some() || self.job.detail == Detail::Brief {
             return false;
         }
         match &mut self.hosts {

@@ -28,6 +28,9 @@ impl Reader {
             let (name, is_end) = tag
                 .strip_prefix('/')
                 .map_or((tag, false), |name| (name, true));
+            if tag.starts_with("Data></Data>") || tag.starts_with("Data/>") {
+                saved.is_idle = true;
+            }
             if name.starts_with("Data>") {
                 self.interrupt(saved);
                 (self.is_in_list, is_xml) = (!is_end, true);

@@ -48,9 +48,10 @@ pub struct Inherited {
     pub hook_sets_state: bool,
     /// The same, for lines about a job's output, environment and GPUs.
     pub hook_serves_job: bool,
-    /// The job's request, name and queue. They are no flags, since the server sends the hook to nodes of earlier
-    /// releases too.
+    /// The job's request, hosts, name and queue. They are no flags, since the server sends the hook to
+    /// nodes of earlier releases too.
     pub select: Option<String>,
+    pub exec_host: Option<String>,
     pub job_name: Option<String>,
     pub queue: Option<String>,
 }
@@ -67,6 +68,7 @@ pub fn start_clean() -> Inherited {
         pam_rhost: variable("PAM_RHOST"),
         sudo_user: variable("SUDO_USER"),
         select: variable("CPUSETCTL_SELECT"),
+        exec_host: variable("CPUSETCTL_EXEC_HOST"),
         job_name: variable("CPUSETCTL_JOB_NAME"),
         queue: variable("CPUSETCTL_QUEUE"),
         hook_sets_state: variable("CPUSETCTL_HOOK_SETS_STATE").is_some(),

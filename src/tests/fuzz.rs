@@ -18,7 +18,11 @@ use crate::{
     torque::mom_config,
 };
 
-const SAMPLES: [&str; 20] = [
+const SAMPLES: [&str; 24] = [
+    "03/02/2024 08:00:05;S;1.s;user=a start=1 exec_host=n/0*0 exec_vnode=(v:ncpus=2+w:ncpus=1) Resource_List.place=excl",
+    "Job Id: 1.s|Job_Name=a\\|b|job_state=R|exec_host=n/0*4\nName=v|Mom=n|state=job-exclusive|jobs=1.s/0,1.s/0|resources_available.ncpus=8\n",
+    "n job-exclusive 1 1 0 9gb/9gb 24/32 0/0 1/2 1\n1.s a name ann 00:00:01 R q\n",
+    "1.s ann q n 7 16 10* -- 12:00 R Tu 14 n/0*0 Job run\n",
     include_str!("../../tests/formats/history-1.jsonl"),
     "03/02/2024 08:30:05;E;1.s;user=a account='b c' start=1 exec_host=n/0*2 exec_vnode=(n:ncpus=2:mem=1gb) end=9 resources_used.cput=01:58:00",
     include_str!("../../tests/captures/torque/pasted-report.txt"),
@@ -141,6 +145,7 @@ fn feed(text: &str) {
 
     let mut saved = Saved::default();
     saved.read("input", text.as_bytes()).unwrap();
+    saved.add_logged_jobs();
     assert!(
         saved.jobs.len() + saved.nodes.len() + saved.cpusets.len() + saved.damaged <= text.len()
     );

@@ -11,6 +11,8 @@ mod placement;
 mod problem;
 #[path = "../../src/sets.rs"]
 mod sets;
+#[path = "../../src/text.rs"]
+mod text;
 #[cfg(target_feature = "crt-static")]
 #[path = "../../src/sys/udev_stubs.rs"]
 mod udev_stubs;

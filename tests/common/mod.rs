@@ -130,3 +130,20 @@ pub fn qstat_f(id: &str, attributes: &str) -> String {
             .collect::<String>()
     )
 }
+
+/// One record of `pbsnodes`. In a name, `+` and `-` stand for OpenPBS's two long prefixes.
+pub fn pbsnodes(name: &str, attributes: &str) -> String {
+    let line = |pair: &str| {
+        let pair = pair
+            .replace('+', "resources_available.")
+            .replacen('=', " = ", 1);
+        match pair.strip_prefix('-') {
+            Some(rest) => format!("     resources_assigned.{rest}\n"),
+            None => format!("     {pair}\n"),
+        }
+    };
+    format!(
+        "{name}\n{}\n",
+        attributes.split(' ').map(line).collect::<String>()
+    )
+}

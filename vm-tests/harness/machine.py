@@ -41,6 +41,7 @@ class Machine:
     cores: int = 8
     threads: int = 1
     megabytes_per_socket: int = 1024
+    sockets_without_memory: tuple[int, ...] = ()
     kernel_args: tuple[str, ...] = ()
     qemu_args: tuple[str, ...] = ()
     # Its cluster is OpenPBS, not Torque.

@@ -52,9 +52,12 @@ def _opens(device: str) -> bool:
 def _hardware(machine: Machine) -> list[str]:
     size = machine.megabytes_per_socket
     args = ["-smp", f"sockets={machine.sockets},cores={machine.cores},threads={machine.threads}"]
-    args += ["-m", f"{size * machine.sockets}M"]
+    args += ["-m", f"{size * (machine.sockets - len(machine.sockets_without_memory))}M"]
     for socket in range(machine.sockets):
-        args += ["-object", f"memory-backend-ram,id=memory{socket},size={size}M"]
-        args += ["-numa", f"node,nodeid={socket},memdev=memory{socket}"]
+        if socket in machine.sockets_without_memory:
+            args += ["-numa", f"node,nodeid={socket}"]
+        else:
+            args += ["-object", f"memory-backend-ram,id=memory{socket},size={size}M"]
+            args += ["-numa", f"node,nodeid={socket},memdev=memory{socket}"]
         args += ["-numa", f"cpu,node-id={socket},socket-id={socket}"]
     return args

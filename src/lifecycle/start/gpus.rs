@@ -128,7 +128,7 @@ pub fn distance(machine: &Machine, inventory: &Inventory, gpus: &Gpus, cpus: &Cp
         let node = inventory.gpus.get(&number)?.node?;
         let homes = machine
             .domains_of(cpus)
-            .filter_map(|domain| domain.nodes.first());
+            .filter_map(|domain| domain.home().first());
         homes.map(|home| machine.distance(home, node)).min()
     };
     gpus.iter()

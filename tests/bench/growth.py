@@ -1,5 +1,6 @@
-"""Times `history` and `nodes` on made-up input, and on a tenth of it: `history.py CPUSETCTL`."""
+"""Times commands on made-up input, and on a tenth of it: `growth.py CPUSETCTL`."""
 
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -24,12 +25,36 @@ def copies(line: str) -> Callable[[int], Iterator[str]]:
     )
 
 
+def wide_job(hosts: int) -> Iterator[str]:
+    """One job, with a cpuset and a report from each of its hosts."""
+    yield f"Job Id: 1.s\n    job_state = R\n    exec_host = {'+'.join(f'n{n}/0' for n in range(hosts))}\n\n"
+    for host in range(hosts):
+        yield f"n{host}\n     state = free\n     status = gres=cpusets:v1;9;0-3;@s;1:0/0//;end\n\n"
+    yield from (f"n{host}: /torque/1.s/cpuset.cpus:0\n" for host in range(hosts))
+
+
+def vnodes(jobs: int) -> Iterator[str]:
+    """OpenPBS's jobs, each alone on one of a host's two vnodes."""
+    for job in range(jobs):
+        host, vnode = f"n{job // 2}", f"n{job // 2}[{job % 2}]"
+        yield f"Job Id: {job}.s|Job_Name=a|job_state=R|exec_host={host}/0|exec_vnode=({vnode}:ncpus=1)\n"
+        yield f"Name={vnode}|Mom={host}|jobs={job}.s/0|resources_available.ncpus=2|sharing=force_excl\n"
+
+
+def machine(cpus: int) -> Iterator[str]:
+    lstopo = ["lstopo-no-graphics", "--of", "xml", "-i", f"pack:{cpus // 100} numa:1 core:50 pu:2"]
+    yield subprocess.check_output(lstopo, text=True)
+
+
 def main() -> None:
     query = ["history", "--json", "--user", "u7"]
     cases = [
         ("history", copies((FORMATS / "history-1.jsonl").read_text()), 1_000_000, query, USERS, '"runs":{},'),
         ("accounting log", copies(RECORD), 1_000_000, query, USERS, '"runs":{},'),
         ("pbsnodes", as_listing, 10_000, ["nodes"], 1, "nodes: {},"),
+        ("one job's hosts", wide_job, 100_000, ["audit"], 1, "checked: 1, unchecked: 0; findings: 0"),
+        ("jobs on vnodes", vnodes, 100_000, ["usage", "--json"], 1, '"requested":{},'),
+        ("CPUs", machine, 2_000, ["plan", "--mode", "align", "n/0-7", "--topology"], 1, "fits NUMA"),
     ]
     print("\ncommand  input                            seconds  MB resident  time against a tenth")
     with tempfile.TemporaryDirectory() as scratch:

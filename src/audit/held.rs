@@ -1,0 +1,149 @@
+//! The idle CPUs that a job keeps from others, on its hosts or its vnodes. Each counts for one job.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::{
+    hosts::{Hosts, Records},
+    roster::Roster,
+};
+use crate::pbs::{Flavor, Hold, Job, ServerNode};
+
+#[derive(Default)]
+pub struct Idle {
+    pub cpus: usize,
+    pub has_hosts: bool,
+    /// It holds a host or a vnode whose size the input lacks.
+    pub is_at_least: bool,
+}
+
+pub struct Spare<'a> {
+    hosts: Hosts,
+    records: BTreeMap<usize, Records<'a>>,
+    /// What no job was granted or holds, on each host whose size is known.
+    left: HashMap<usize, usize>,
+    taken_vnodes: HashSet<&'a str>,
+    /// For a job without `exec_vnode`: by its number, the vnodes whose state says that it has them.
+    by_state: HashMap<usize, Vec<&'a ServerNode>>,
+}
+
+impl<'a> Spare<'a> {
+    /// `jobs` are all that hold CPUs.
+    pub fn new<'j>(
+        nodes: &'a [ServerNode],
+        roster: &Roster,
+        jobs: impl Iterator<Item = &'j Job>,
+    ) -> Self {
+        let mut hosts = Hosts::default();
+        let records = Records::by_host(nodes, &mut hosts);
+        let sizes = records
+            .iter()
+            .filter_map(|(&host, records)| Some((host, records.cpus()?)));
+        let mut left: HashMap<_, _> = sizes.collect();
+        for host in jobs.flat_map(|job| &job.exec_host.0) {
+            left.entry(hosts.number(&host.name))
+                .and_modify(|left| *left = left.saturating_sub(host.count));
+        }
+        let mut by_state = HashMap::<_, Vec<_>>::new();
+        for parts in records.values().map(Records::parts) {
+            let on_host: HashSet<_> = parts
+                .iter()
+                .flat_map(|part| &part.jobs)
+                .map(|(id, _)| id)
+                .collect();
+            let is_closed = |part: &&&ServerNode| {
+                part.flavor == Flavor::OpenPbs && part.state.contains("job-exclusive")
+            };
+            for &part in parts.iter().filter(is_closed) {
+                let holder = match &part.jobs[..] {
+                    [(id, _)] => Some(id),
+                    [] if on_host.len() == 1 => on_host.iter().next().copied(),
+                    _ => None,
+                };
+                if let Some(job) = holder.and_then(|id| roster.find(id)) {
+                    by_state.entry(job).or_default().push(part);
+                }
+            }
+        }
+        Self {
+            hosts,
+            records,
+            left,
+            taken_vnodes: HashSet::new(),
+            by_state,
+        }
+    }
+
+    /// `number` is the job's in the roster. `single_job` says that every job has its nodes to itself.
+    pub fn take(&mut self, job: &Job, number: usize, single_job: bool) -> Idle {
+        let mut idle = Idle::default();
+        let described = job
+            .vnodes
+            .as_ref()
+            .and_then(|vnodes| Some((vnodes.chunks().ok()?, &vnodes.place)));
+        match described.filter(|_| !single_job) {
+            Some((chunks, place)) => {
+                let mut granted = HashMap::<_, usize>::new();
+                chunks
+                    .iter()
+                    .for_each(|chunk| *granted.entry(&chunk.vnode).or_default() += chunk.ncpus);
+                for chunk in &chunks {
+                    let records = self.records.get(&self.hosts.number(&chunk.host));
+                    let sharing = records.map_or("", |records| records.sharing_of(&chunk.vnode));
+                    match (
+                        Hold::of(place, sharing),
+                        records.and_then(|records| records.vnode(&chunk.vnode)),
+                    ) {
+                        (Hold::Granted, _) => {}
+                        (Hold::Host, _) => self.take_host(&chunk.host, &mut idle),
+                        (Hold::Vnode, Some(vnode)) => {
+                            self.take_vnode(vnode, granted[&chunk.vnode], &mut idle)
+                        }
+                        (Hold::Vnode, None) => idle.is_at_least = true,
+                    }
+                }
+            }
+            None if job.exclusive || single_job => {
+                idle.is_at_least = job.exec_host.0.is_empty();
+                job.exec_host
+                    .0
+                    .iter()
+                    .for_each(|host| self.take_host(&host.name, &mut idle));
+            }
+            None => {
+                for vnode in self.by_state.remove(&number).unwrap_or_default() {
+                    let granted = vnode
+                        .jobs
+                        .iter()
+                        .map(|(_, slots)| vnode.cpus_of(slots).unwrap_or(1))
+                        .sum();
+                    self.take_vnode(vnode, granted, &mut idle);
+                }
+            }
+        }
+        idle
+    }
+
+    fn take_host(&mut self, name: &str, idle: &mut Idle) {
+        let left = self
+            .left
+            .get_mut(&self.hosts.number(name))
+            .map(std::mem::take);
+        idle.cpus += left.unwrap_or(0);
+        idle.is_at_least |= left.is_none();
+        idle.has_hosts = true;
+    }
+
+    fn take_vnode(&mut self, vnode: &'a ServerNode, granted: usize, idle: &mut Idle) {
+        let host = self.hosts.number(&vnode.name);
+        match self.left.get_mut(&host).zip(vnode.np) {
+            Some((left, size)) if self.taken_vnodes.insert(&vnode.vnode) => {
+                let cpus = size.saturating_sub(granted).min(*left);
+                *left -= cpus;
+                idle.cpus += cpus;
+                idle.has_hosts |= self.records[&host].cpus() == Some(size);
+            }
+            Some(_) => {}
+            None => idle.is_at_least |= vnode.np.is_none() && granted > 0,
+        }
+    }
+}

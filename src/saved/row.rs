@@ -1,0 +1,141 @@
+//! One line of `qstat`'s tables. A job's name can hold blanks, so the columns after it are found by
+//! their shape.
+
+use anyhow::{Context, Result};
+
+use crate::pbs::{Asked, Detail, ExecHost, Flavor, Job, asked::Way};
+
+/// Id, user, queue, name, session, nodes, tasks, memory, time, state and elapsed time.
+pub const COLUMNS: usize = 11;
+pub const NONE: &str = "--";
+/// A name's column has room for no more words.
+const MOST_WORDS_IN_NAME: usize = 16;
+
+pub struct Cells {
+    pub job: Job,
+    /// With `-1`, these two are on the job's line.
+    pub hosts: Option<String>,
+    pub comment: String,
+}
+
+/// An id, three names and three numbers.
+pub fn is_start(text: &str) -> bool {
+    let mut cells = text.split_whitespace();
+    cells.next().is_some_and(is_id)
+        && cells.skip(3).take(3).filter(|cell| is_number(cell)).count() == 3
+}
+
+/// `None` if the line is no row.
+pub fn parse(text: &str, flavor: Flavor) -> Option<Result<Cells>> {
+    if !text.starts_with(|first: char| first.is_ascii_digit()) {
+        return None;
+    }
+    let cells: Vec<_> = text.split_whitespace().collect();
+    // From the number of nodes on.
+    let has_figures_at = |&at: &usize| {
+        matches!(cells.get(at..at + 6), Some(&[nodes, tasks, _, limit, state, _])
+            if is_number(nodes) && is_number(tasks) && is_time(limit) && is_state(state))
+    };
+    let with_name =
+        (5..5 + MOST_WORDS_IN_NAME).find(|at| has_figures_at(at) && is_number(cells[at - 1]));
+    // Torque's `-R` has neither name nor session.
+    let of_disks = || Some(3).filter(|at| cells.len() >= 12 && has_figures_at(at));
+    match (with_name.or_else(of_disks), &cells[..]) {
+        (Some(at), _) => Some(wide(&cells, at, flavor)),
+        (None, &[id, _, .., user, used, state, queue])
+            if is_id(id) && is_state(state) && is_time(used) =>
+        {
+            Some(
+                job(id, [user, queue, state], Detail::Brief).map(|job| Cells {
+                    job,
+                    hosts: None,
+                    comment: String::new(),
+                }),
+            )
+        }
+        _ => None,
+    }
+}
+
+fn job(id: &str, [user, queue, state]: [&str; 3], detail: Detail) -> Result<Job> {
+    let is_whole = id.contains('.') || !id.ends_with('*');
+    let parsed = id.trim_end_matches('*').parse().ok().filter(|_| is_whole);
+    let mut job = Job::new(parsed.with_context(|| {
+        format!("the id {id:.40} is cut short: add -w to qstat, or use qstat -f")
+    })?);
+    (job.detail, job.user, job.queue, job.state) =
+        (detail, user.into(), queue.into(), state.into());
+    Ok(job)
+}
+
+/// `at` is the column of the number of nodes.
+fn wide(cells: &[&str], at: usize, flavor: Flavor) -> Result<Cells> {
+    let mut job = job(cells[0], [cells[1], cells[2], cells[at + 4]], Detail::Table)?;
+    job.session = cells[at - 1].parse().ok();
+    job.asked = Some(asked(cells[at], cells[at + 1], flavor));
+    // With `-T`, the last column can be a day and an hour, such as `Tu 14`.
+    let is_day = cells[at + 5].len() == 2 && cells[at + 5].starts_with(char::is_alphabetic);
+    let more = if at == 3 { 3 } else { usize::from(is_day) };
+    let rest = cells.get(at + 6 + more..).unwrap_or_default();
+    let are_hosts = |cell: &&&str| {
+        **cell == NONE || cell.contains('/') || rest.len() == 1 && cell.parse::<ExecHost>().is_ok()
+    };
+    let hosts = rest
+        .first()
+        .filter(are_hosts)
+        .map(|&hosts| hosts.to_owned());
+    let comment = rest[usize::from(hosts.is_some())..].join(" ");
+    Ok(Cells {
+        job,
+        hosts,
+        comment,
+    })
+}
+
+/// OpenPBS ends a number that is too long with `*`, in place of two digits or more. It shows no
+/// tasks for `ncpus=0`; Torque shows none where it can't count them, and cuts without a sign.
+fn asked(nodes: &str, tasks: &str, flavor: Flavor) -> Asked {
+    let least = |cell: &str| {
+        let number = cell.trim_end_matches('*').parse::<u32>().unwrap_or(0) as usize;
+        if cell.ends_with('*') {
+            number * 100
+        } else {
+            number
+        }
+    };
+    let (nodes, cpus) = (least(nodes).max(1), least(tasks));
+    if tasks.ends_with('*') {
+        Asked {
+            cpus,
+            way: Way::AtLeast,
+        }
+    } else if flavor == Flavor::Torque && cpus < nodes {
+        Asked {
+            cpus: nodes,
+            way: Way::AtLeast,
+        }
+    } else {
+        Asked {
+            cpus,
+            way: Way::Other,
+        }
+    }
+}
+
+fn is_id(cell: &str) -> bool {
+    cell.starts_with(|first: char| first.is_ascii_digit()) && cell.contains(['.', '*'])
+}
+
+fn is_number(cell: &str) -> bool {
+    cell == NONE || cell.trim_end_matches('*').parse::<u32>().is_ok()
+}
+
+/// Or a percentage, with `-p`.
+fn is_time(cell: &str) -> bool {
+    cell.bytes()
+        .all(|byte| byte.is_ascii_digit() || b":-*%".contains(&byte))
+}
+
+fn is_state(cell: &str) -> bool {
+    cell.len() == 1 && cell.starts_with(|letter: char| letter.is_ascii_uppercase())
+}
