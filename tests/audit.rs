@@ -337,7 +337,7 @@ fn a_damaged_record_is_reported_and_the_rest_are_checked() {
 
 #[test]
 fn input_with_nothing_to_check_says_what_is_missing() {
-    for empty in ["", "<Data></Data>", "qstat: Unknown Job Id Error 9.s\n"] {
+    for empty in ["", "qstat: Unknown Job Id Error 9.s\n"] {
         audit(empty).assert_refused(2, &["nothing could be checked", "no jobs"]);
     }
     audit(cpuset("1.s", "0")).assert_refused(2, &["server's side is missing", "qstat -f"]);

@@ -56,7 +56,7 @@ def test_script_tasks_and_sisters_open_what_the_server_shows_and_count_it_from_0
 def test_audit_finds_a_rule_that_is_gone_and_reconcile_sets_it_again(hiding, guest):
     node, job = hiding.first, hiding.start(hiding.with_gpus("tg036:ppn=1", 1))
     [own], cgroup = gpus(node, job), f"{node.parent_in('devices')}/{job.id}"
-    wait_for("the job's session", lambda: "session_id" in hiding.qstat(job))
+    hiding.wait_for_session(job)
     for is_record_lost in False, True:
         if is_record_lost:
             guest.remove(f"/run/cpusetctl/jobs/{job.id}.json")

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.guests("v1", "v2", "v2-systemd")
 
 # Two on the second NUMA node, and one on the first.
 VIRTIO_GPUS = (
-    *("-device", "pxb,id=far,bus_nr=0x40,numa_node=1", "-device", "pxb,id=near,bus_nr=0x60,numa_node=0"),
+    *("-device", "pxb,id=far,bus=pci.0,bus_nr=0x40,numa_node=1"),
+    *("-device", "pxb,id=near,bus=pci.0,bus_nr=0x60,numa_node=0"),
     *("-device", "virtio-gpu-pci,bus=far,addr=1", "-device", "virtio-gpu-pci,bus=far,addr=2"),
     *("-device", "virtio-gpu-pci,bus=near,addr=1"),
 )
@@ -49,7 +50,8 @@ def test_a_job_opens_its_own_gpus_and_all_other_devices(node, guest, hiding):
     assert [openable(node, number) for number in (1, 2)] == [["0", "2", "255"], ["255"]]
     assert "Operation not permitted" in in_job(node, 1, "cat /dev/nvidia1").stderr
     assert node.run(OPENABLE, user=USER).stdout.split() == ["0", "1", "2", "255"]
-    show = 'head -c1 /dev/zero >/dev/null && echo "$CUDA_VISIBLE_DEVICES/$ROCR_VISIBLE_DEVICES/$ZE_AFFINITY_MASK"'
+    show = "head -c1 /dev/zero >/dev/null && "
+    show += 'echo "$CUDA_VISIBLE_DEVICES/$ROCR_VISIBLE_DEVICES/$ZE_AFFINITY_MASK"'
     assert [run_in(node, number, show) for number in (1, 2)] == ["0,1/0,1/0,1\n", "//\n"]
     assert node.shown("1")["gpus"] == "0,2" and "//0_2;2:2/0//;" in node.cpusetctl("report").stdout
     assert "here already" in hiding(1, "--gpus 1", check=False).stderr
@@ -73,7 +75,8 @@ def test_with_the_setting_off_a_job_sees_all_and_gets_no_variable(node, hiding):
     node.configure(pbs_bin="/vm/none")
     hiding(1, "--gpus 1")
 
-    assert run_in(node, 1, f"{OPENABLE}; echo ${{CUDA_VISIBLE_DEVICES-unset}}").split()[-3:] == ["2", "255", "unset"]
+    seen = run_in(node, 1, f"{OPENABLE}; echo ${{CUDA_VISIBLE_DEVICES-unset}}")
+    assert seen.split()[-3:] == ["2", "255", "unset"]
     assert node.shown("1")["gpus"] == "1" and openable(node, 1)[:2] == ["0", "1"]
 
 
@@ -95,7 +98,8 @@ def test_a_container_in_the_job_gets_rules_of_its_own_and_no_more_gpus(node, gue
         program = guest.run(f"bpftool cgroup show {node.parent_cpuset}/2.s").stdout.splitlines()[1].split()[0]
         guest.run(f"bpftool cgroup attach {inner} device id {program}")
 
-    inside = guest.run(f"echo $$ >{inner}/cgroup.procs; mknod /tmp/node c 195 0 && rm /tmp/node && {OPENABLE}")
+    make_node = "mknod /tmp/node c 195 0 && rm /tmp/node"
+    inside = guest.run(f"echo $$ >{inner}/cgroup.procs; {make_node} && {OPENABLE}")
 
     assert inside.stdout.split() == (["1"] if guest.kind.v1 else ["1", "255"])
     node.run("cpusetctl destroy 1; cpusetctl destroy 2")
@@ -146,7 +150,7 @@ def test_render_nodes_are_hidden_even_those_of_a_driver_that_comes_later(node, g
     guest.run("chmod 666 /dev/dri/*D* /dev/dri/card*")
     create(1, "--gpus 2")
 
-    opened = "for path in /dev/dri/*; do true 2>/dev/null <$path && readlink -f /sys/class/drm/${path##*/}; done"
+    opened = "for at in /dev/dri/*; do true 2>/dev/null <$at && readlink -f /sys/class/drm/${at##*/}; done"
     own, early = (run_in(node, number, f"{opened}; true").split() for number in (1, 0))
 
     assert early == [] and len(own) == 2 and all("pci0000:60" in path for path in own), own

@@ -81,7 +81,7 @@ def test_nodes_tells_a_user_where_there_is_room(cluster, guest):
         return [(node["name"], node["cpus"], node["free_cpus"]) for node in answer["nodes"]]
 
     assert free() == [("tg036", cpus, cpus - 3), ("tg037", cpus, cpus)]
-    assert f"###{'.' * (cpus - 3)}  free" in cluster.first.cpusetctl("nodes").stdout
+    assert ["tg036", "###" + "." * (cpus - 3), "free"] == cluster.first.cpusetctl("nodes").stdout.split()[5:8]
 
 
 @REAL

@@ -17,8 +17,9 @@ def test_every_form_of_openpbss_gives_the_same_figures_or_is_refused(cluster):
         cluster.start("tg036:ppn=2", "-N", "a-rather-long-name-for-a-job", user=OTHER_USER)
         cluster.submit("tg036:ppn=4")
         exact = ["3 3 3", "2 2 2"]
-        wide = ["-f", "-fw", "-fx", "-f -F json", "-f -F dsv", "-f -F dsv -D ,", "-f -F dsv -D ::", "-a", "-aw"]
-        wide += ["-r", "-n", "-n1", "-s", "-s1", "-ns", "-was1", "-wns1", "-T", "-Tw", "-G", "-M", "-xa", "-ta"]
+        wide = ["-f", "-fw", "-fx", "-f -F json", "-f -F dsv", "-f -F dsv -D ,", "-f -F dsv -D ::"]
+        wide += ["-a", "-aw", "-r", "-n", "-n1", "-s", "-s1", "-ns", "-was1", "-wns1", "-T", "-Tw"]
+        wide += ["-G", "-M", "-xa", "-ta"]
         nodes = ["-a", "-av", "-av -F json", "-av -F dsv", "-av -F dsv -D ,", "-aSj", "-avSj", "-aSjL"]
         nodes += ["-a -F json", "-a -F dsv", "-avSj -F json", "-aSj -F dsv"]
         expected = {f"qstat {options}": exact for options in [*wide, f"-u {USER},{OTHER_USER}"]}

@@ -34,7 +34,9 @@ def test_a_suspended_job_keeps_its_gpus_and_a_sisters_are_shown_without_any_on_t
 def test_doctor_gives_the_lines_that_make_the_servers_figures_fit(hiding):  # noqa: F811
     node = hiding.sister
     node.configure(hide_gpus=True, reserved_memory="500mb")
-    hiding.change("set node tg037 resources_available.ngpus=8", undo="unset node tg037 resources_available.mem")
+    listed = hiding.client("qmgr -c 'list node tg037 resources_available.mem'").stdout
+    memory = f"set node tg037 resources_available.mem={listed.split()[-1]}"
+    hiding.change("set node tg037 resources_available.ngpus=8", undo=memory)
     found = checks(node)
     assert [found[name]["status"] for name in ("mem", "GPUs")] == ["fault"] * 2
 

@@ -80,3 +80,14 @@ def test_with_accounting_the_summary_and_a_kill_reach_the_owner_once(accounted):
 
     lines = notices(job)
     assert len(lines) == 5 and "a limit of 100mb" in lines[2] and "its own limit" in lines[4]
+
+
+def test_without_accounting_qstat_keeps_the_sum_that_the_accounting_log_has(cluster):
+    job = cluster.start("tg036:ppn=1+tg037:ppn=1")
+    job.pbsdsh(["/bin/true"], "tg037")
+    job.exit_after("/vm/work 60 12")
+    cluster.wait(job)
+
+    log = f"--job {job.id} /var/spool/pbs/server_priv/accounting/*"
+    [logged] = cluster.first.cpusetctl(f"history --json {log}").json()["jobs"]
+    assert cluster.qstat(job)["resources_used.cput"] == f"00:00:{logged['cpu_seconds']:02.0f}" != "00:00:00"

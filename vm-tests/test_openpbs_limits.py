@@ -32,6 +32,7 @@ def test_a_job_that_releases_a_vnode_gives_back_its_memory(cluster):
     with cluster.numa_vnodes(node):
         job = cluster.start("tg036:ppn=1+tg037[0]:ppn=1:vmem=100mb+tg037[1]:ppn=1:vmem=200mb")
         assert node.memory_limit(job.id) == 300
+        cluster.wait_for_session(job)
 
         cluster.client(f"pbs_release_nodes -j {job.id} 'tg037[0]'")
 

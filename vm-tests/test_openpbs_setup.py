@@ -159,7 +159,7 @@ def test_a_move_goes_by_the_jobs_vnodes_and_keeps_its_run_count(cluster):
         job = cluster.start("tg037[1]:ppn=1")
         cluster.requeue(job)
         cluster.run(job)
-        wait_for("the job's session", lambda: "session_id" in cluster.qstat(job))
+        cluster.wait_for_session(job)
         node.configure()
 
         node.cpusetctl("reconcile --move")

@@ -10,7 +10,7 @@ import pbs
 
 MYPY = False
 if MYPY:
-    from typing import Dict, List, Optional, Tuple
+    from typing import Callable, Dict, List, Optional, Tuple
 
 # `cpusetctl setup` fills this in.
 COMMAND = ["@CPUSETCTL@"]
@@ -188,18 +188,28 @@ def pass_on(event: "pbs.Event", name: str) -> None:
         event.reject(" ".join(message.split()) or "cpusetctl was killed, or can't be run")
 
 
+def withdraw_own_share(job: "pbs.Job") -> None:
+    """After a hook, a sister sends the server its own figures, and at the end they would replace the sums."""
+    for resource in "cput", "cpupercent", "mem", "vmem":
+        job.resources_used[resource] = None
+
+
 def main() -> None:
     event = pbs.event()
     # Once an admin has set `freq`, the server runs the hook too, with an event that it never asked for.
     name = EVENTS.get(event.type)
     if name == "epilogue":
         # A failure here would delete a job that is being requeued.
-        for step in lambda: pass_on(event, "epilogue"), lambda: run_sites_epilogue(event.job):
+        steps: List[Callable[[], None]]
+        steps = [lambda: pass_on(event, "epilogue"), lambda: run_sites_epilogue(event.job)]
+        for step in steps:
             try:
                 step()
             except Exception as error:
                 pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: in the epilogue: {error!r}")
     elif name:
+        if name == "end" and not event.job.in_ms_mom():
+            withdraw_own_share(event.job)
         pass_on(event, name)
 
 

@@ -31,6 +31,7 @@ def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
         id=job_id,
         euser="ann",
         exec_vnode="(n1:ncpus=2)+(n2[0]:ncpus=1)",
+        exec_host="n1/0*2+n2/0",
         schedselect="1:ncpus=2:vmem=1gb",
         run_count=3,
         Job_Name="run",
@@ -116,6 +117,14 @@ class Hook(unittest.TestCase):
         self.install("""echo '7.s cpuset {"n1": "0,2"}'; echo '7.s memset {"n1": "0"}'""")
         self.fire("EXECJOB_BEGIN")
         self.assertEqual(self.job.resources_used, {"cpuset": '{"n1": "0,2"}', "memset": '{"n1": "0"}'})
+
+    def test_only_a_sister_withdraws_its_figures_and_only_at_the_end(self) -> None:
+        self.install()
+        for is_first, event, left in (True, "END", 5), (False, "EPILOGUE", 5), (False, "END", None):
+            self.job.in_ms_mom = mock.Mock(return_value=is_first)
+            self.job.resources_used["cput"] = 5
+            self.fire(f"EXECJOB_{event}")
+            self.assertEqual(self.job.resources_used["cput"], left)
 
     def test_the_periodic_event_lists_the_jobs_and_takes_the_nodes_report(self) -> None:
         self.install("echo '9[1].s cpuset {}'; echo 'node cpusets v1;9;0-3;end'")

@@ -141,6 +141,10 @@ class Cluster(ABC):
         if state == "C" and job in self.jobs:
             self.jobs.remove(job)
 
+    def wait_for_session(self, job: Job) -> None:
+        """Until the mom has reported it, the server takes the start to be under way."""
+        wait_for(f"job {job.id}'s session", lambda: "session_id" in self.qstat(job))
+
     def finish(self, job: Job, status: int = 0) -> None:
         """Lets the script end, and waits for the epilogues."""
         job.tell_to_exit(status)

@@ -559,7 +559,7 @@ fn free_gpus_are_picked_together_with_cpus_that_are_near_them() {
         (&[], 1, r#"4-5 Some("2")"#),
         (&[], 2, r#"0-1 Some("0-1")"#),
         (&[(Running, "4-7", "")], 1, r#"0-1 Some("0")"#),
-        (&[(Running, "0", "2")], 1, r#"1-2 Some("0")"#),
+        (&[(Running, "2", "2")], 1, r#"0-1 Some("0")"#),
         (&[(Suspended, "4", "0,2")], 1, r#"0-1 Some("1")"#),
         (&[(Suspended, "4", "0,2")], 2, "suspended jobs keep theirs"),
         (
