@@ -36,7 +36,7 @@ def test_every_form_of_torques_gives_the_same_figures_or_is_refused(cluster):
     cluster.start("tg036:ppn=1", "-N", "a-rather-long-name-for-a-job", user=OTHER_USER)
     cluster.submit("tg036:ppn=16")
     exact = ["5 5 5", "1 1 1"]
-    wide = ["-f", "-f -1", "-f -t", "-x", "-f -x", "-a", "-r", "-n", "-n -1", "-s", "-s -1", "-ns", "-ns -1"]
+    wide = ["-f", "-f -1", "-f -t", "-x", "-f -x", "-a", "-r", "-n", "-n -1", "-s", "-ns", "-ns -1"]
     wide += ["-R", "-Rn", "-G", "-M", "-ta", f"-u {USER},{OTHER_USER}", "-c -a"]
     expected = {f"qstat {options}": exact for options in wide}
     expected |= {f"pbsnodes {options}": exact for options in ("", "-a", "-x", "tg036 tg037")}

@@ -8,7 +8,8 @@ from harness.testbed import ANY_KIND
 from marks import REAL
 from test_doctor import checks
 
-pytestmark = [pytest.mark.guests(*ANY_KIND), REAL]
+# Torque can't take a node's last GPU away, so these have guests that no other test gets.
+pytestmark = [pytest.mark.guests(*ANY_KIND, cores=3), REAL]
 
 TELL = f'{OPENABLE}; echo "=$CUDA_VISIBLE_DEVICES"'
 
@@ -21,7 +22,8 @@ def hiding(cluster, guest):
     with nvidia_gpus(guest):
         yield cluster
         cluster.drain()
-    cluster.count_gpus(0)
+    if guest.machine.openpbs:
+        cluster.count_gpus(0)
 
 
 def gpus(node, job):
@@ -32,7 +34,7 @@ def gpus(node, job):
 
 def test_script_tasks_and_sisters_open_what_the_server_shows_and_count_it_from_0(hiding):
     one = hiding.start(hiding.with_gpus("tg036:ppn=1+tg037:ppn=1", 1), user=OTHER_USER)
-    two = hiding.start(hiding.with_gpus("tg036:ppn=1+tg037:ppn=1", 2), "-v", "OWN='a b'")
+    two = hiding.start(hiding.with_gpus("tg036:ppn=1+tg037:ppn=1", 2), "-v", "OWN=a b")
     none = hiding.start("tg036:ppn=1")
 
     for node in hiding.nodes:

@@ -120,6 +120,10 @@ impl History {
 
 /// `None` for a line that is sound, and not wanted.
 fn parse(line: &str, filter: &Filter) -> Result<Option<Run>> {
+    ensure!(
+        !line.contains('\r'),
+        "its lines end in CR alone, which tr '\\r' '\\n' mends"
+    );
     if let Some(record) = AccountingRecord::of(line) {
         let is_wanted = record.kind == "E" && filter.wants(record.id, record.user());
         return if is_wanted {

@@ -154,3 +154,9 @@ fn a_summary_has_one_piece_of_advice_where_that_is_plain() {
         assert!(!lines[1].contains('\x1b'));
     }
 }
+
+#[test]
+fn a_log_whose_lines_end_in_cr_alone_is_not_taken_for_its_first_line() {
+    let history = read(b"03/02/2024 08:00:00;Q;1.s;queue=a\r03/02/2024 08:00:01;E;1.s;end=1\r");
+    assert!(history.damage[0].contains("CR alone"));
+}
