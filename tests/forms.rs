@@ -256,3 +256,14 @@ fn torques_task_usage_is_the_kernels_side_however_many_tasks_there_are() {
         );
     }
 }
+
+#[test]
+fn an_array_whose_members_are_not_listed_is_a_lower_bound() {
+    let row = |id: &str, state: &str| format!("{id}.s ann q a -- 1 8 -- 24:00 {state} --\n");
+    let parent = OPENPBS.to_owned() + &row("14[]", "B");
+    assert_eq!(figures(&parent), "8 8 8+");
+    assert_eq!(usage(&["--limit", "20"], &parent).status, 2);
+    let members = row("14[1]", "R") + &row("14[2]", "R") + &row("14[3]", "Q");
+    assert_eq!(figures(&(parent + &members)), "16 16 16");
+    assert_eq!(figures(&row("14[]", "Q")), "");
+}

@@ -49,7 +49,9 @@ def test_script_tasks_and_sisters_open_what_the_server_shows_and_count_it_from_0
         audit = node.cpusetctl("audit --json", check=False).json()
         assert audit["checked"] >= 2 and {finding["kind"] for finding in audit["findings"]} <= {"escaped"}
         assert checks(node)["GPUs"]["status"] == "ok"
-    assert [each["free_gpus"] for each in hiding.first.cpusetctl("nodes --json").json()["nodes"]] == [0, 0]
+    free = [each["free_gpus"] for each in hiding.first.cpusetctl("nodes --json").json()["nodes"]]
+    # This OpenPBS's scheduler isn't set to count them.
+    assert free == [COUNT if hiding.guest.machine.openpbs else 0] * 2
     expected = hiding.sister.shown(two.id)["gpus"]
     hiding.finish(two)
     assert wait_for("the sister's line", hiding.sister.history)[0]["gpus"] == expected

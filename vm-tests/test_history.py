@@ -4,7 +4,7 @@ import pytest
 
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
 from harness.node import HISTORY
-from harness.testbed import ANY_KIND
+from harness.testbed import ANY_KIND, TORQUE_PREFIX
 from marks import REAL, SLOW
 from test_limits import notices
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.guests(*ANY_KIND)
 
 MB = 1 << 20
 # Seconds and megabytes of the script, of its detached child, and of a task on the sister.
-WORK = (12, 60), (12, 50), (12, 90)
+WORK = (25, 60), (25, 50), (25, 90)
 SECONDS, MEGABYTES = map(sum, zip(*WORK, strict=True))
 
 
@@ -46,7 +46,7 @@ def test_known_work_on_two_hosts_is_reported_within_a_twentieth_and_20_mb(cluste
 def test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_text(cluster, guest):
     node = cluster.first
     node.configure(job_summary=True)
-    name = "a.b-c" if guest.machine.openpbs else 'a"\x1b[2J'
+    name = "a.b-c" if guest.machine.openpbs else 'a"`b`\\' if TORQUE_PREFIX else 'a"\x1b[2J'
     job = cluster.start("tg036:ppn=3", "-N", name)
     cluster.requeue(job)
     cluster.run(job)
@@ -57,6 +57,7 @@ def test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_tex
     lines = wait_for("the summary", lambda: notices(job)[-5:])
     assert lines[0].startswith(f"cpusetctl: job {job.id} ran for") and job.output().endswith("all 3\n")
     assert "=3" in lines[1] and "CPUs 0-2, memory nodes 0" in lines[2] and "of 3 CPUs" in lines[4]
+    assert "neednodes" not in lines[1]
     runs = node.history(f"--user {USER} --since 1h")
     assert [(run["id"], run["name"], run["reaped"]) for run in runs] == [(job.id, name, False)] * 2
     assert "\x1b" not in guest.read(HISTORY) + node.cpusetctl("history").stdout

@@ -43,7 +43,7 @@ def test_a_job_over_its_limit_dies_alone_and_its_owner_is_told(limited, guest):
     [line] = wait_for("the line", lambda: notices(job))
     assert line.startswith(f"cpusetctl: job {job.id}: the kernel killed its process")
     told = "its own limit. Its limit there was 100mb, and its peak was 100mb."
-    told += " Next time ask for more there, such as 200mb"
+    told += " Next time ask for twice as much (200mb there)"
     assert "on tg036" in line and told in line and line.removeprefix("cpusetctl") in guest.syslog()
     assert kept in guest.processes() and guest.read(f"/proc/{mom}/cmdline")
     neighbour.exit_after("echo fine")
@@ -176,7 +176,9 @@ def test_each_of_torques_spellings_gives_its_limit(limited, guest):
 @OURS
 def test_a_limit_follows_a_request_that_an_operator_has_raised(limited):
     node, job = limited.first, limited.start("tg036:ppn=1", "-l", "mem=100mb")
-    limited.client(f"qalter -l mem=1300mb {job.id}")
+    # pbs_server makes the change, passes it on to the mom, and never answers.
+    limited.client(f"timeout 5 qalter -l mem=1300mb {job.id}", check=False)
+    wait_for("the change", lambda: limited.qstat(job)["Resource_List.mem"] == "1300mb")
 
     assert "limit: memory 1300mb" in node.cpusetctl("reconcile").stdout
     assert (node.memory_limit(job.id), node.cpuset(job.id).mems) == (1300, "0-1")

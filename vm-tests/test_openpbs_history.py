@@ -44,7 +44,8 @@ def test_known_work_on_two_hosts_is_in_qstat_the_accounting_log_and_the_history(
     runs = [node.history()[0] for node in accounted.nodes]
 
     print(used, logged, runs)
-    seconds = int(used["resources_used.cput"].removeprefix("00:00:"))
+    _, minutes, seconds = map(int, used["resources_used.cput"].split(":"))
+    seconds += 60 * minutes
     mem, vmem = (int(used[f"resources_used.{name}"].removesuffix("kb")) for name in ("mem", "vmem"))
     assert (logged["cpu_seconds"], logged["memory_peak"], logged["cpu_count"]) == (seconds, mem << 10, 4)
     for figure in seconds, sum(run["cpu_seconds"] for run in runs):

@@ -54,7 +54,9 @@ def run(arguments: "List[str]", variables: "Dict[str, str]") -> "Tuple[bool, str
 
 def variables(job: "pbs.Job") -> "Dict[str, str]":
     texts = {"SELECT": job.schedselect, "JOB_NAME": job.Job_Name, "QUEUE": job.queue}
-    texts["EXEC_HOST"] = job.exec_host
+    # A mom isn't sent exec_host. This names each chunk's mom; whole, it can be too long for a variable.
+    moms = str(job.exec_host2).split("+")
+    texts["EXEC_HOST"] = "+".join(mom.split(":")[0].split(".")[0] for mom in moms)
     return {f"CPUSETCTL_{key}": str(text) for key, text in texts.items() if text is not None}
 
 
@@ -178,8 +180,7 @@ def pass_on(event: "pbs.Event", name: str) -> None:
         return
     node = pbs.get_local_nodename()
     arguments = ["hook", name, f"--node={node}", *describe(event, name)]
-    is_placed = name in ("begin", "resume", "resize")
-    succeeded, answer, message = run(arguments, variables(event.job) if is_placed else {})
+    succeeded, answer, message = run(arguments, {} if name == "periodic" else variables(event.job))
     apply(event, name, node, answer, succeeded)
     if not succeeded and name != "epilogue":
         # The mom deletes a job whose script's launch is rejected. A later task's failure is that task's.

@@ -21,7 +21,7 @@ pbs_conf: dict[str, str]
 class Job:
     id: str
     euser: object
-    exec_host: object
+    exec_host2: object
     exec_vnode: object
     schedselect: object
     run_count: object

@@ -1,6 +1,6 @@
 //! CPUs that running jobs asked for, were granted, and keep from others.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use clap::ValueEnum;
 use serde::Serialize;
@@ -37,8 +37,16 @@ pub struct Row {
 /// The largest `held` comes first. `single_job` says that every job has its nodes to itself.
 pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
     let roster = Roster::new(&mut saved.jobs, &saved.nodes);
+    let with_members: HashSet<_> = (0..roster.len())
+        .flat_map(|number| roster.versions(number))
+        .filter(|job| !job.id.is_array_parent())
+        .filter_map(|job| job.id.array())
+        .collect();
+    let holds_cpus = |job: &&Job| match job.id.array().filter(|_| job.id.is_array_parent()) {
+        Some(array) => matches!(job.state.as_str(), "R" | "B") && !with_members.contains(array),
+        None => job.is_running() || job.state == "E",
+    };
     // Of a job's versions the largest counts, so that a forged one hides nothing.
-    let holds_cpus = |job: &&Job| job.is_running() || job.state == "E" && !job.id.is_array_parent();
     let jobs: Vec<_> = (0..roster.len())
         .filter_map(|number| {
             let versions = roster.versions(number).filter(holds_cpus);
@@ -62,7 +70,7 @@ pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
         let mut reasons = Vec::new();
         let counted = granted(job);
         let stated = job.asked.as_ref().filter(|asked| asked.way != Way::AtLeast);
-        let is_bound = stated.is_none() && counted.is_none();
+        let is_bound = stated.is_none() && counted.is_none() || job.id.is_array_parent();
         let least = job
             .asked
             .as_ref()
@@ -70,7 +78,9 @@ pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
             .max(job.exec_host.0.len());
         let requested = stated.map(|asked| asked.cpus).or(counted).unwrap_or(least);
         let granted = counted.unwrap_or(requested);
-        if is_bound {
+        if job.id.is_array_parent() {
+            reasons.push("an array that has begun counts as one of its members: add -t to qstat");
+        } else if is_bound {
             reasons.push("the input has cut its CPUs short or lacks them: use qstat -f");
         } else if counted.is_none() {
             reasons.push(

@@ -34,7 +34,7 @@ pub struct Args {
     /// Only runs that ended at or after WHEN: 2024-03-02, '2024-03-02 08:30', yesterday, 12h, 7d, or seconds since 1970
     #[arg(long, value_name = "WHEN")]
     since: Option<String>,
-    /// Only runs that started at or before WHEN
+    /// Only runs that started at or before WHEN; a day counts to its end
     #[arg(long, value_name = "WHEN")]
     until: Option<String>,
     /// What each row is
@@ -66,16 +66,12 @@ struct Json<'a> {
 
 pub fn run(args: Args) -> Result<Outcome> {
     let now = process::now();
-    let time = |text: &Option<String>| {
-        text.as_deref()
-            .map(|text| parse_time(text, now))
-            .transpose()
-    };
+    let (since, until) = period(args.since.as_deref(), args.until.as_deref(), now)?;
     let filter = Filter {
         job: args.job.as_deref().map(str::parse).transpose()?,
         user: args.user.clone(),
-        since: time(&args.since)?,
-        until: time(&args.until)?,
+        since,
+        until,
     };
     let paths = if args.files.is_empty() {
         file::paths(file::DIRECTORY.as_ref())?
@@ -211,6 +207,26 @@ fn percent(part: f64) -> String {
     format!("{:.0}%", part * 100.0)
 }
 
+fn period(
+    since: Option<&str>,
+    until: Option<&str>,
+    now: u64,
+) -> Result<(Option<u64>, Option<u64>)> {
+    let end_of = |text: &str| {
+        let word = text.trim().to_ascii_lowercase();
+        let is_day =
+            word.contains('-') && !word.contains(':') || word == "today" || word == "yesterday";
+        parse_time(text, now).map(|time| if is_day { time + DAY - 1 } else { time })
+    };
+    let since = since.map(|text| parse_time(text, now)).transpose()?;
+    match until.map(end_of).transpose()? {
+        Some(until) if since > Some(until) => {
+            Err(ErrorKind::Input.error("--since is later than --until", "swap them"))
+        }
+        until => Ok((since, until)),
+    }
+}
+
 /// In seconds since 1970. A date is in this host's time zone.
 fn parse_time(text: &str, now: u64) -> Result<u64> {
     let lower = text.trim().to_ascii_lowercase();
@@ -249,6 +265,13 @@ fn parse_time(text: &str, now: u64) -> Result<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_period_of_one_day_has_all_of_it_and_none_runs_backwards() {
+        let (since, until) = period(Some("2024-03-01"), Some("2024-03-01"), 0).unwrap();
+        assert_eq!(until.unwrap() - since.unwrap(), DAY - 1);
+        assert!(period(Some("2024-03-02"), Some("2024-03-01"), 0).is_err());
+    }
 
     #[test]
     fn a_time_is_read_in_each_spelling_and_an_ambiguous_one_is_refused() {

@@ -121,10 +121,7 @@ fn swap(doctor: &Doctor) -> Result<Verdict> {
 
 fn left_in_tmpfs(doctor: &Doctor) -> Result<Verdict> {
     let left = joint::left_by_ended_jobs(doctor.jobs)?;
-    let capacity = machine::this_machine()?
-        .ordinary_memory()
-        .saturating_sub(doctor.settings.memory.reserved);
-    if left <= capacity / NOTABLE_PART {
+    if left <= machine::this_machine()?.ordinary_memory() / NOTABLE_PART {
         return fine("jobs that have ended hold little or no memory");
     }
     advice(

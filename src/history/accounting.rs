@@ -1,4 +1,4 @@
-//! A run, from the `E` record of an accounting log.
+//! A run, from the `E` record of an accounting log, or the `R` record of a run that OpenPBS requeued.
 
 use anyhow::{Context, Result};
 

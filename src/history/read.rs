@@ -125,7 +125,7 @@ fn parse(line: &str, filter: &Filter) -> Result<Option<Run>> {
         "its lines end in CR alone, which tr '\\r' '\\n' mends"
     );
     if let Some(record) = AccountingRecord::of(line) {
-        let is_wanted = record.kind == "E" && filter.wants(record.id, record.user());
+        let is_wanted = matches!(record.kind, "E" | "R") && filter.wants(record.id, record.user());
         return if is_wanted {
             accounting::run_of(&record)
         } else {

@@ -160,3 +160,13 @@ fn a_log_whose_lines_end_in_cr_alone_is_not_taken_for_its_first_line() {
     let history = read(b"03/02/2024 08:00:00;Q;1.s;queue=a\r03/02/2024 08:00:01;E;1.s;end=1\r");
     assert!(history.damage[0].contains("CR alone"));
 }
+
+#[test]
+fn a_run_that_was_requeued_counts_if_the_log_has_its_figures() {
+    let log = "03/01/2024 11:00:00;R;2.s;user=bob start=100 exec_host=c/0*2 end=200\n\
+               03/01/2024 11:00:00;R;3.s;\n\
+               03/01/2024 13:00:00;E;2.s;user=bob start=300 exec_host=c/0*2 end=400\n";
+    let history = read(log.as_bytes());
+    assert_eq!(history.damaged, 0);
+    assert_eq!(hosts_of_each_run(history.runs), ["c", "c"]);
+}

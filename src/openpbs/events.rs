@@ -10,7 +10,7 @@ use crate::{
         start::{self, Reason, StartRequest},
         stop::{self, Cleanup, EndNotice, Outcome},
     },
-    pbs::{JobId, exec_vnode::Vnodes, same_host},
+    pbs::{JobId, exec_vnode::Vnodes},
     placement::{Mode, Request},
     problem::ErrorKind,
     store::{Description, Record},
@@ -146,7 +146,7 @@ impl JobEvent<'_> {
         let chunks = self.vnodes.chunks().unwrap_or_default();
         chunks
             .first()
-            .is_some_and(|first| same_host(&first.host, &self.jobs.host))
+            .is_some_and(|first| first.is_on(&self.jobs.host))
     }
 
     fn request(&self, reason: Reason) -> Result<StartRequest> {

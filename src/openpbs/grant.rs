@@ -22,11 +22,11 @@ use crate::{
 const NATURAL_VNODE: &str = "vnode.json";
 
 pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> Result<Grant> {
-    let chunks = vnodes.chunks()?;
-    let here: Vec<_> = chunks
-        .iter()
-        .filter(|chunk| same_host(&chunk.host, host))
-        .collect();
+    let mut here = vnodes.chunks()?;
+    here.retain(|chunk| chunk.is_on(host));
+    for chunk in &mut here {
+        host.clone_into(&mut chunk.host);
+    }
     if here.is_empty() {
         return Err(NodeFault::Name.mark(ErrorKind::Input.error(
             format!(
@@ -52,13 +52,13 @@ pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> 
     })
 }
 
-fn share(chunks: &[&Chunk]) -> Share {
+fn share(chunks: &[Chunk]) -> Share {
     Share::sum(chunks.iter().map(|chunk| chunk.memory))
 }
 
 /// OpenPBS has no core numbers: the slots only carry the count. A job with no CPUs on this host may
 /// use all of them, and holds none.
-fn request(chunks: &[&Chunk], place: &str, sharing: &str, machine: Option<&Machine>) -> Request {
+fn request(chunks: &[Chunk], place: &str, sharing: &str, machine: Option<&Machine>) -> Request {
     let count: usize = chunks.iter().map(|chunk| chunk.ncpus).sum();
     let numa_vnodes = chunks
         .iter()
@@ -118,12 +118,7 @@ mod tests {
     fn summary(exec_vnode: &str, place: &str) -> (usize, bool, u64, String) {
         let machine = machine::from_description("pack:2 numa:1(indexes=0,8) core:2 pu:1").unwrap();
         let chunks = exec_vnode::parse(exec_vnode).unwrap();
-        let request = request(
-            &chunks.iter().collect::<Vec<_>>(),
-            place,
-            "",
-            Some(&machine),
-        );
+        let request = request(&chunks, place, "", Some(&machine));
         (
             request.slots.len(),
             request.exclusive,

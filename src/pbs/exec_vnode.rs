@@ -60,6 +60,12 @@ pub struct Chunk {
 }
 
 impl Chunk {
+    /// By its vnode's name too, since a mom can be known by another name than its node.
+    pub fn is_on(&self, host: &str) -> bool {
+        let named = self.vnode.split('[').next().unwrap_or_default();
+        same_host(&self.host, host) || same_host(named, host)
+    }
+
     /// Whether its vnode is not the one that stands for the whole host.
     pub fn is_on_part_of_host(&self) -> bool {
         !same_host(&self.vnode, &self.host)
@@ -203,6 +209,14 @@ mod tests {
                 .collect::<Vec<_>>(),
             [2048, 2048, 0, 1024, 0]
         );
+    }
+
+    #[test]
+    fn a_chunk_is_on_the_host_of_its_mom_and_on_that_of_its_name() {
+        let mut chunks = parse("(left:ncpus=1)+(n2[0]:ncpus=1)").unwrap();
+        name_hosts(&mut chunks, "n1.site:15002/0+n2-ib.site:15002/0");
+        let on = |host| Vec::from_iter(chunks.iter().map(|chunk| chunk.is_on(host)));
+        assert_eq!([on("n1"), on("n2")], [[true, false], [false, true]]);
     }
 
     #[test]

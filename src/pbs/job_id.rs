@@ -38,6 +38,11 @@ impl JobId {
         rest.split(['@', ':']).next().unwrap_or("")
     }
 
+    /// The number of the array that it is or belongs to.
+    pub fn array(&self) -> Option<&str> {
+        Some(self.sequence().split_once('[')?.0)
+    }
+
     /// `12[]` stands for a whole array, and never runs.
     pub fn is_array_parent(&self) -> bool {
         self.sequence().ends_with("[]")

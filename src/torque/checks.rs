@@ -140,7 +140,7 @@ fn own_memory_limits(mom: &Torque) -> Result<Verdict> {
     let mut missing = vec!["$ignmem", "$ignvmem"];
     missing.retain(|name| mom_config::switch(&config, name) != Some(true));
     if missing.is_empty() {
-        return fine("it leaves memory to ours");
+        return fine("its config leaves memory to ours, once pbs_mom has been restarted with it");
     }
     advice(
         format!(

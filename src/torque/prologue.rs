@@ -90,7 +90,7 @@ impl Prologue<'_> {
             description: Description::new(
                 self.name,
                 self.queue,
-                self.resources,
+                &without_neednodes(self.resources),
                 grant.stated_memory(),
             ),
             grant,
@@ -195,4 +195,12 @@ impl Prologue<'_> {
     fn is_first_node(&self, host: &Host) -> bool {
         host.entry == 0 && self.node_number.is_none_or(|number| number == "0")
     }
+}
+
+/// `neednodes` is the scheduler's copy of `nodes`, and not what the user wrote.
+fn without_neednodes(resources: &str) -> String {
+    let own = resources
+        .split(',')
+        .filter(|part| !part.starts_with("neednodes="));
+    own.collect::<Vec<_>>().join(",")
 }

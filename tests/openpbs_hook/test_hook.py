@@ -31,7 +31,7 @@ def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
         id=job_id,
         euser="ann",
         exec_vnode="(n1:ncpus=2)+(n2[0]:ncpus=1)",
-        exec_host="n1/0*2+n2/0",
+        exec_host2="n1.site:15002/0*2+n2.site:15002/0",
         schedselect="1:ncpus=2:vmem=1gb",
         run_count=3,
         Job_Name="run",

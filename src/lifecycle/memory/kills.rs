@@ -86,7 +86,7 @@ impl Kills {
             }
             _ if most == 0 => format!("Next time ask for all that it needs, with {option}"),
             _ => format!(
-                "Next time ask for more there, such as {}, with {option}",
+                "Next time ask for twice as much ({} there), with {option}",
                 size(most.saturating_mul(2))
             ),
         };
@@ -145,7 +145,7 @@ mod tests {
                 Some(100)
             ),
             "job 1.srv: the kernel killed its process 7 (a\\u{1b}) on n1 for lack of memory: the job went over its own limit. \
-             Its limit there was 100mb, and its peak was 100mb. Next time ask for more there, such as 200mb, with mem="
+             Its limit there was 100mb, and its peak was 100mb. Next time ask for twice as much (200mb there), with mem="
         );
     }
 
@@ -162,7 +162,7 @@ mod tests {
                 Some(Shortage::Nodes("0".into())),
                 None,
                 Some(900),
-                ["NUMA node 0 was full", "such as 1800mb"],
+                ["NUMA node 0 was full", "(1800mb there)"],
             ),
             (
                 Some(Shortage::Host),
@@ -177,7 +177,7 @@ mod tests {
                 None,
                 Some(100),
                 Some(100),
-                ["its own limit", "such as 200mb"],
+                ["its own limit", "(200mb there)"],
             ),
             (
                 None,
