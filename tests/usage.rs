@@ -116,7 +116,8 @@ fn only_jobs_that_hold_cpus_count() {
     let others = ["C", "Q", "S"].into_iter().zip(2..).map(|(state, id)| {
         job(&format!("{id}.s"), "n/0", "nodes=1").replace("= R", &format!("= {state}"))
     });
-    let parent = qstat_f("9[].s", "job_state=R Resource_List.nodes=4");
+    let parent =
+        qstat_f("9[].s", "job_state=R Resource_List.nodes=4") + &qstat_f("9[1].s", "job_state=Q");
     assert_eq!(
         counts(&usage(
             "",
