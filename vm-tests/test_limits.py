@@ -176,9 +176,9 @@ def test_each_of_torques_spellings_gives_its_limit(limited, guest):
 @OURS
 def test_a_limit_follows_a_request_that_an_operator_has_raised(limited):
     node, job = limited.first, limited.start("tg036:ppn=1", "-l", "mem=100mb")
-    # pbs_server makes the change, passes it on to the mom, and never answers.
+    # pbs_server makes the change, and never answers, with cpusetctl or without.
     limited.client(f"timeout 5 qalter -l mem=1300mb {job.id}", check=False)
-    wait_for("the change", lambda: limited.qstat(job)["Resource_List.mem"] == "1300mb")
+    wait_for("the change", lambda: "mem = 1300mb" in limited.client(f"qstat -f {job.id}").stdout)
 
     assert "limit: memory 1300mb" in node.cpusetctl("reconcile").stdout
     assert (node.memory_limit(job.id), node.cpuset(job.id).mems) == (1300, "0-1")
