@@ -1,12 +1,10 @@
 """Gives each test a guest. Tests are sorted by machine, so that each machine boots once."""
 
 import os
-import warnings
 from collections import Counter
 
 import pytest
 
-from harness.guest import GuestLost
 from harness.kernel import NoKernel
 from harness.machine import KINDS, Machine
 from harness.testbed import PBS_EXEC, TORQUE_HAS_CGROUPS, TORQUE_PREFIX, Testbed
@@ -67,15 +65,6 @@ def booted():
         testbed.guest.close()
 
 
-def boot(machine):
-    try:
-        return Testbed(machine)
-    except GuestLost as error:
-        # On a busy host, an emulated kernel now and then stalls before it starts any program.
-        warnings.warn(f"booting again: {error}", stacklevel=1)
-        return Testbed(machine)
-
-
 @pytest.fixture
 def testbed(request, booted, machine):
     if machine.openpbs and not PBS_EXEC:
@@ -86,7 +75,7 @@ def testbed(request, booted, machine):
         while booted:
             booted.popitem()[1].guest.close()
         try:
-            booted[machine] = boot(machine)
+            booted[machine] = Testbed(machine)
         except NoKernel as reason:
             pytest.skip(str(reason))
     testbed = request.node.testbed = booted[machine]

@@ -9,7 +9,7 @@ from marks import REAL
 from test_doctor import checks
 
 # Torque can't take a node's last GPU away, so these have guests that no other test gets.
-pytestmark = [pytest.mark.guests(*ANY_KIND, cores=3), REAL]
+pytestmark = [pytest.mark.guests(*ANY_KIND, cores=4), REAL]
 
 TELL = f'{OPENABLE}; echo "=$CUDA_VISIBLE_DEVICES"'
 

@@ -43,7 +43,7 @@ def test_vnodes_of_any_name_start_jobs_and_hold_what_the_scheduler_keeps(cluster
         wait_for("the vnodes", lambda: "right" in cluster.vnodes())
         job = cluster.start("tg037:ppn=1", "-l", f"place={place}")
 
-        assert job.run("nproc").stdout == f"{cpus}\n"
+        assert job.run("env -u OMP_NUM_THREADS nproc").stdout == f"{cpus}\n"
         assert figures(cluster, "qstat -f", "pbsnodes -av") == [f"1 1 {held}"]
         assert cluster.first.cpusetctl("usage --json").json()["rows"][0]["held"] == held
         assert cluster.first.cpusetctl("nodes --json").json()["nodes"][1]["free_cpus"] == 4 - held

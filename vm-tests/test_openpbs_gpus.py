@@ -35,7 +35,7 @@ def test_doctor_gives_the_lines_that_make_the_servers_figures_fit(hiding):  # no
     node = hiding.sister
     node.configure(hide_gpus=True, reserved_memory="500mb")
     listed = hiding.client("qmgr -c 'list node tg037 resources_available.mem'").stdout
-    memory = f"set node tg037 resources_available.mem={listed.split()[-1]}"
+    memory = f"set node tg037 resources_available.mem={listed.partition('.mem = ')[2].split()[0]}"
     hiding.change("set node tg037 resources_available.ngpus=8", undo=memory)
     found = checks(node)
     assert [found[name]["status"] for name in ("mem", "GPUs")] == ["fault"] * 2
