@@ -12,7 +12,7 @@ pytestmark = pytest.mark.guests(*ANY_KIND)
 
 MB = 1 << 20
 # Seconds and megabytes of the script, of its detached child, and of a task on the sister.
-WORK = (25, 60), (25, 50), (25, 90)
+WORK = (40, 60), (15, 50), (15, 90)
 SECONDS, MEGABYTES = map(sum, zip(*WORK, strict=True))
 
 
