@@ -32,10 +32,10 @@ def differing(cluster, expected):
 @REAL
 @pytest.mark.guests(*ANY_KIND[:1])
 def test_every_form_of_torques_gives_the_same_figures_or_is_refused(cluster):
-    cluster.start("tg036:ppn=3+tg037:ppn=2", "-l", "walltime=1:00:00")
+    cluster.start("tg036:ppn=2+tg037:ppn=2", "-l", "walltime=1:00:00")
     cluster.start("tg036:ppn=1", "-N", "a-rather-long-name-for-a-job", user=OTHER_USER)
     cluster.submit("tg036:ppn=16")
-    exact = ["5 5 5", "1 1 1"]
+    exact = ["4 4 4", "1 1 1"]
     wide = ["-f", "-f -1", "-f -t", "-x", "-f -x", "-a", "-r", "-n", "-n -1", "-s", "-ns", "-ns -1"]
     wide += ["-R", "-Rn", "-G", "-M", "-ta", f"-u {USER},{OTHER_USER}", "-c -a"]
     expected = {f"qstat {options}": exact for options in wide}

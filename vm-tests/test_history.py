@@ -4,7 +4,7 @@ import pytest
 
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
 from harness.node import HISTORY
-from harness.testbed import ANY_KIND, TORQUE_PREFIX
+from harness.testbed import ANY_KIND, TORQUE_HAS_CGROUPS, TORQUE_PREFIX
 from marks import REAL, SLOW
 from test_limits import notices
 
@@ -30,6 +30,7 @@ def run_known_work(cluster):
 
 
 @SLOW
+@pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="two such moms on one kernel share a job's cgroups")
 def test_known_work_on_two_hosts_is_reported_within_a_twentieth_and_20_mb(cluster, guest):
     job = run_known_work(cluster)
     guest.write("/tmp/sister", guest.read(HISTORY, host=SISTER))
@@ -88,7 +89,7 @@ def test_nodes_tells_a_user_where_there_is_room(cluster, guest):
 
 @REAL
 def test_the_servers_accounting_log_is_read_beside_the_nodes_history(cluster):
-    job = cluster.start("tg036:ppn=2+tg037:ppn=1")
+    job = cluster.start("tg036:ppn=2+tg037:ppn=2")
     cluster.finish(job)
 
     def totals(*files):
@@ -96,5 +97,5 @@ def test_the_servers_accounting_log_is_read_beside_the_nodes_history(cluster):
         return cluster.first.cpusetctl(f"history --json --job {job.id} {logs}").json()["totals"]
 
     [total] = wait_for("the record", totals)
-    assert (total["hosts"], total["cpu_count"]) == (["tg036", "tg037"], 3)
+    assert (total["hosts"], total["cpu_count"]) == (["tg036", "tg037"], 4)
     assert totals(HISTORY) == [total]
