@@ -152,6 +152,8 @@ def test_torques_own_cpusets_disagree_with_qstat_until_setup(bare_cluster, mode,
     assert node.cpusetctl("audit --json").json()["checked"] == 3
 
 
+# A Torque that makes cgroups doesn't run on v2.
+@pytest.mark.guests("v1", "legacy")
 def test_a_moms_own_cpuset_is_rewritten_with_its_children_and_left_for_the_mom(node, guest):
     parent, script = node.parent_cpuset, "/tmp/mom_priv/jobs/1.tg036"
     guest.run(
@@ -161,8 +163,7 @@ def test_a_moms_own_cpuset_is_rewritten_with_its_children_and_left_for_the_mom(n
     # The second is for a job whose prologue is still to come.
     for path, cpus in ("1.tg036", "8-15"), ("1.tg036/R0.t0", "8-9"), ("2.tg036", "4-7"):
         guest.run(f"mkdir {parent}/{path}")
-        if guest.kind.v1 or "/" not in path:
-            guest.run(f"cd {parent}/{path}; echo {cpus} >cpuset.cpus; echo 1 >cpuset.mems")
+        guest.run(f"cd {parent}/{path}; echo {cpus} >cpuset.cpus; echo 1 >cpuset.mems")
     guest.write(
         f"{script}.JB",
         "<job><jobid>1.tg036</jobid><attributes><exec_host>tg036/4-11</exec_host></attributes></job>",
@@ -170,7 +171,7 @@ def test_a_moms_own_cpuset_is_rewritten_with_its_children_and_left_for_the_mom(n
 
     node.cpusetctl(f"prologue 1.tg036 user1 user1 name '' batch '' {script}.SC")
     assert node.cpuset("1.tg036") == ("4-11", "0-1")
-    assert not guest.kind.v1 or node.cpuset("1.tg036/R0.t0") == ("4-11", "0-1")
+    assert node.cpuset("1.tg036/R0.t0") == ("4-11", "0-1")
     node.cpusetctl("epilogue 1.tg036")
     assert (node.cpusets(), node.records()) == (["1.tg036", "2.tg036"], [])
     guest.run(f"rmdir {parent}/1.tg036/R0.t0 {parent}/[12].tg036; rm -r /tmp/mom_priv")

@@ -83,7 +83,8 @@ def test_audit_finds_a_wrong_limit_and_reconcile_never_goes_below_what_is_used(l
             guest.write(node.memory_limit_file(job.id).replace("memory.l", "memory.memsw.l"), "300M")
         guest.write(node.memory_limit_file(job.id), "300M")
 
-    limited.wait_for_session(job)
+    if guest.machine.openpbs:
+        limited.wait_for_session(job)
     assert node.cpusetctl("audit --json").json()["checked"] == 1
     raise_limit()
     pids = [job.use_memory(60), job.use_memory(60)]

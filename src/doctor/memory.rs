@@ -121,7 +121,10 @@ fn swap(doctor: &Doctor) -> Result<Verdict> {
 
 fn left_in_tmpfs(doctor: &Doctor) -> Result<Verdict> {
     let left = joint::left_by_ended_jobs(doctor.jobs)?;
-    if left <= machine::this_machine()?.ordinary_memory() / NOTABLE_PART {
+    let capacity = machine::this_machine()?
+        .ordinary_memory()
+        .saturating_sub(doctor.settings.memory.reserved);
+    if left <= capacity.max(limit::FLOOR) / NOTABLE_PART {
         return fine("jobs that have ended hold little or no memory");
     }
     advice(
