@@ -152,8 +152,8 @@ def test_torques_own_cpusets_disagree_with_qstat_until_setup(bare_cluster, mode,
     assert node.cpusetctl("audit --json").json()["checked"] == 3
 
 
-# A Torque that makes cgroups doesn't run on v2.
-@pytest.mark.guests("v1", "legacy")
+# A Torque that makes cgroups runs only on v1.
+@pytest.mark.guests("v1")
 def test_a_moms_own_cpuset_is_rewritten_with_its_children_and_left_for_the_mom(node, guest):
     parent, script = node.parent_cpuset, "/tmp/mom_priv/jobs/1.tg036"
     guest.run(
