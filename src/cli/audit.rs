@@ -206,11 +206,7 @@ fn text(audit: &Audit, damage: &[String]) -> Result<String> {
             printable(reason)
         );
     }
-    text.extend(
-        damage
-            .iter()
-            .map(|line| format!("damaged: {}\n", printable(line))),
-    );
+    text += &output::damage_lines(damage);
     text.extend(
         audit
             .notes

@@ -18,7 +18,7 @@ use crate::{
     },
     problem::ErrorKind,
     sys::{calendar, process},
-    text::{duration, printable, size},
+    text::{duration, size},
 };
 
 const DAY: u64 = 86_400;
@@ -111,12 +111,7 @@ pub fn run(args: Args) -> Result<Outcome> {
                 users.iter().map(user_row),
             )?,
         };
-        text.extend(
-            history
-                .damage
-                .iter()
-                .map(|line| format!("damaged: {}\n", printable(line))),
-        );
+        text += &output::damage_lines(&history.damage);
         output::print(&text)?;
     }
     match history.damage.first() {

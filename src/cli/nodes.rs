@@ -15,7 +15,6 @@ use crate::{
     pbs::server::Listing,
     saved::Saved,
     settings::{NodeAccess, Settings},
-    text::printable,
 };
 
 /// A node with more CPUs has several in each character.
@@ -68,11 +67,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         })?;
     } else {
         let mut text = table(&listed)? + "\n" + &totals(&rooms, &largest_job);
-        text.extend(
-            damage
-                .iter()
-                .map(|line| format!("damaged: {}\n", printable(line))),
-        );
+        text += &output::damage_lines(&damage);
         output::print(&text)?;
     }
     failure.map_or(Ok(Outcome::Fine), Err)

@@ -17,6 +17,12 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
+/// A line for each record of the input that was left out.
+pub fn damage_lines(damage: &[String]) -> String {
+    let line = |place: &String| format!("damaged: {}\n", printable(place));
+    damage.iter().map(line).collect()
+}
+
 /// A hook's standard output is the job's. The job starts or ends whether or not its owner can be
 /// told.
 pub fn tell_owner(line: &str) {

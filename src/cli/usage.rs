@@ -15,7 +15,6 @@ use crate::{
     pbs::server::Listing,
     problem::ErrorKind,
     settings::NodeAccess,
-    text::printable,
 };
 
 #[derive(clap::Args)]
@@ -91,10 +90,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             "{}\tJOBS\tREQUESTED\tGRANTED\tHELD\t",
             format!("{:?}", args.by).to_uppercase()
         );
-        let damage: String = damage
-            .iter()
-            .map(|line| format!("damaged: {}\n", printable(line)))
-            .collect();
+        let damage = output::damage_lines(&damage);
         output::print(&(output::table(&header, rows.iter().map(line))? + &damage))?;
     }
     match failure {
