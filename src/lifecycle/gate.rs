@@ -89,6 +89,15 @@ impl LockedJob<'_> {
         self.gate.lock.write_record(&self.job.id, record)
     }
 
+    /// Does nothing for a job without a record.
+    pub fn amend_record(&self, amend: impl FnOnce(&mut Record)) -> Result<()> {
+        let Some(mut record) = self.job.record.clone() else {
+            return Ok(());
+        };
+        amend(&mut record);
+        self.write_record(&record)
+    }
+
     /// Creates its cgroup if that is missing.
     pub fn apply(&self, record: &Record, limits: &Limits) -> Result<()> {
         let jobs = self.gate.jobs;

@@ -107,13 +107,7 @@ impl JobEvent<'_> {
     pub fn suspend(&self) -> Result<()> {
         let seen = self.jobs.get(self.id)?;
         let changed = self.jobs.change(&seen, self.deadline, |locked| {
-            match locked.job.record.clone() {
-                Some(record) => locked.write_record(&Record {
-                    suspended: true,
-                    ..record
-                }),
-                None => Ok(()),
-            }
+            locked.amend_record(|record| record.suspended = true)
         });
         changed.map(drop)
     }

@@ -29,16 +29,8 @@ pub fn take(jobs: &Jobs) -> Result<()> {
             .unwrap_or(0);
         let used = job.read_usage()?.memory.used;
         if used > Some(highest + highest / NOTABLE_PART) {
-            jobs.change(job, Deadline::after(Duration::ZERO), |locked| match locked
-                .job
-                .record
-                .clone()
-            {
-                Some(record) => locked.write_record(&Record {
-                    memory_sampled: used,
-                    ..record
-                }),
-                None => Ok(()),
+            jobs.change(job, Deadline::after(Duration::ZERO), |locked| {
+                locked.amend_record(|record| record.memory_sampled = used)
             })?;
         }
     }

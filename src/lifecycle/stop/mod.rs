@@ -209,12 +209,7 @@ fn remove(jobs: &Jobs, job: &LocalJob, treatment: Treatment) -> Result<bool> {
 
 /// The killing goes on even if `/run` is full.
 fn mark_ending(locked: &LockedJob) {
-    if let Some(record) = locked.job.record.clone() {
-        let _ = locked.write_record(&Record {
-            ending: true,
-            ..record
-        });
-    }
+    let _ = locked.amend_record(|record| record.ending = true);
 }
 
 /// Returns the error for the admin.
