@@ -24,9 +24,6 @@ const NATURAL_VNODE: &str = "vnode.json";
 pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> Result<Grant> {
     let mut here = vnodes.chunks()?;
     here.retain(|chunk| chunk.is_on(host));
-    for chunk in &mut here {
-        host.clone_into(&mut chunk.host);
-    }
     if here.is_empty() {
         return Err(NodeFault::Name.mark(ErrorKind::Input.error(
             format!(
@@ -39,7 +36,7 @@ pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> 
     let has_numa_vnodes = here.iter().any(|chunk| chunk.index.is_some());
     let machine = has_numa_vnodes.then(|| mom.store.machine()).transpose()?;
     let sharing = sharing(mom, host, vnodes.place.contains("excl"), deadline);
-    let mut request = request(&here, &vnodes.place, &sharing, machine.as_ref());
+    let mut request = request(&here, host, &vnodes.place, &sharing, machine.as_ref());
     request.exclusive |= mom.settings.node_access == NodeAccess::SingleJob;
     Ok(Grant {
         request,
@@ -58,7 +55,13 @@ fn share(chunks: &[Chunk]) -> Share {
 
 /// OpenPBS has no core numbers: the slots only carry the count. A job with no CPUs on this host may
 /// use all of them, and holds none.
-fn request(chunks: &[Chunk], place: &str, sharing: &str, machine: Option<&Machine>) -> Request {
+fn request(
+    chunks: &[Chunk],
+    host: &str,
+    place: &str,
+    sharing: &str,
+    machine: Option<&Machine>,
+) -> Request {
     let count: usize = chunks.iter().map(|chunk| chunk.ncpus).sum();
     let numa_vnodes = chunks
         .iter()
@@ -68,7 +71,7 @@ fn request(chunks: &[Chunk], place: &str, sharing: &str, machine: Option<&Machin
         slots: (0..count.clamp(1, MAX_NUMBER as usize) as u32).collect(),
         exclusive: count == 0
             || Hold::of(place, sharing)
-                .takes_whole_host(chunks.iter().any(|chunk| chunk.is_on_part_of_host())),
+                .takes_whole_host(chunks.iter().any(|chunk| !same_host(&chunk.vnode, host))),
         memory: share(chunks).resident(),
         near: Mems::union_of(numa_vnodes.map(|domain| &domain.nodes)),
     }
@@ -118,7 +121,7 @@ mod tests {
     fn summary(exec_vnode: &str, place: &str) -> (usize, bool, u64, String) {
         let machine = machine::from_description("pack:2 numa:1(indexes=0,8) core:2 pu:1").unwrap();
         let chunks = exec_vnode::parse(exec_vnode).unwrap();
-        let request = request(&chunks, place, "", Some(&machine));
+        let request = request(&chunks, "n", place, "", Some(&machine));
         (
             request.slots.len(),
             request.exclusive,

@@ -65,11 +65,6 @@ impl Chunk {
         let named = self.vnode.split('[').next().unwrap_or_default();
         same_host(&self.host, host) || same_host(named, host)
     }
-
-    /// Whether its vnode is not the one that stands for the whole host.
-    pub fn is_on_part_of_host(&self) -> bool {
-        !same_host(&self.vnode, &self.host)
-    }
 }
 
 pub fn parse(text: &str) -> Result<Vec<Chunk>> {
