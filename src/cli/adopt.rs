@@ -14,6 +14,9 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[command(
+    after_long_help = "In /etc/pam.d/sshd, after any line with pam_systemd: session optional pam_exec.so quiet /usr/bin/cpusetctl adopt"
+)]
 pub struct Args {
     /// Exit with 1 for a user other than root who has no running job on this node
     #[arg(long)]

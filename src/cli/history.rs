@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{
-    Outcome,
+    Call, Outcome,
     output::{self, cell, known},
     sources,
 };
@@ -64,7 +64,7 @@ struct Json<'a> {
     damaged: &'a [String],
 }
 
-pub fn run(args: Args) -> Result<Outcome> {
+pub fn run(_: &Call, args: Args) -> Result<Outcome> {
     let now = process::now();
     let (since, until) = period(args.since.as_deref(), args.until.as_deref(), now)?;
     let filter = Filter {

@@ -3,10 +3,9 @@
 use std::{fs, path::PathBuf};
 
 use anyhow::Result;
-use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::{Cli, Outcome};
+use super::{Call, Outcome, commands::public_program};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,10 +13,10 @@ pub struct Args {
     share: PathBuf,
 }
 
-pub fn run(args: Args) -> Result<Outcome> {
+pub fn run(_: &Call, args: Args) -> Result<Outcome> {
     let pages = args.share.join("man/man1");
     fs::create_dir_all(&pages)?;
-    clap_mangen::generate_to(Cli::command(), pages)?;
+    clap_mangen::generate_to(public_program(), pages)?;
     for (shell, directory, name) in [
         (Shell::Bash, "bash-completion/completions", "cpusetctl"),
         (Shell::Zsh, "zsh/site-functions", "_cpusetctl"),
@@ -25,7 +24,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     ] {
         fs::create_dir_all(args.share.join(directory))?;
         let mut file = fs::File::create(args.share.join(directory).join(name))?;
-        clap_complete::generate(shell, &mut Cli::command(), "cpusetctl", &mut file);
+        clap_complete::generate(shell, &mut public_program(), "cpusetctl", &mut file);
     }
     Ok(Outcome::Fine)
 }

@@ -5,7 +5,10 @@ use anyhow::Result;
 use super::{Call, Outcome, output};
 use crate::lifecycle::Jobs;
 
-pub fn run(call: &Call) -> Result<Outcome> {
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(call: &Call, _: Args) -> Result<Outcome> {
     let settings = call.settings()?;
     let jobs = Jobs::on_this_node(&settings)?;
     let report = jobs.report_on(&jobs.all()?, &settings.reserved)?;

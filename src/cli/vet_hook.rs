@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::Outcome;
+use super::{Call, Outcome};
 use crate::{
     sys::{privilege, syslog},
     text,
@@ -16,7 +16,7 @@ pub struct Args {
     script: PathBuf,
 }
 
-pub fn run(args: Args) -> Result<Outcome> {
+pub fn run(_: &Call, args: Args) -> Result<Outcome> {
     privilege::check_sites_script(&args.script)
         .context("the site's script was not run")
         .inspect_err(|error| syslog::error(&text::message(error)))?;

@@ -13,11 +13,9 @@ pub fn unreclaimable(node: u32) -> Result<u64> {
 /// By subtraction, so that huge pages, tmpfs and drivers' memory all count.
 fn parse(meminfo: &str) -> u64 {
     let kilobytes = |name: &str| {
-        let value = meminfo
-            .lines()
-            .find_map(|line| line.split_once(name)?.1.split_whitespace().next());
-        value
-            .and_then(|value| value.parse::<u64>().ok())
+        meminfo
+            .split_once(name)
+            .and_then(|(_, rest)| rest.split_ascii_whitespace().next()?.parse::<u64>().ok())
             .unwrap_or(0)
     };
     let reclaimable = [" Active(file):", " Inactive(file):", " SReclaimable:"].map(kilobytes);

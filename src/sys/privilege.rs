@@ -128,16 +128,12 @@ pub fn require_root(command: &str) -> Result<()> {
 pub fn drop_capabilities(may_hide_gpus: bool) -> Result<()> {
     // Without this, root would get every capability back in each program that it starts.
     nix::sys::prctl::set_no_new_privs()?;
-    let permitted = caps::read(None, CapSet::Permitted)?;
-    let kept: HashSet<_> = NEEDED
-        .into_iter()
-        .filter(|capability| permitted.contains(capability))
-        .collect();
+    let kept: HashSet<_> = NEEDED.into_iter().filter(is_permitted).collect();
     // No program that we start gets one that is out of the bounding set.
-    let is_kept = |&capability: &Capability| {
+    let is_kept = |capability: &Capability| {
         may_hide_gpus
-            && permitted.contains(&capability)
-            && caps::drop(None, CapSet::Bounding, capability).is_ok()
+            && is_permitted(capability)
+            && caps::drop(None, CapSet::Bounding, *capability).is_ok()
     };
     let in_reserve: HashSet<_> = FOR_DEVICES.into_iter().filter(is_kept).collect();
     if !in_reserve.is_empty() {
@@ -148,9 +144,12 @@ pub fn drop_capabilities(may_hide_gpus: bool) -> Result<()> {
     caps::set(None, CapSet::Permitted, &(&kept | &in_reserve)).context("can't drop capabilities")
 }
 
+fn is_permitted(capability: &Capability) -> bool {
+    caps::has_cap(None, CapSet::Permitted, *capability).unwrap_or(false)
+}
+
 pub fn may_touch_devices() -> bool {
-    let permitted = caps::read(None, CapSet::Permitted).unwrap_or_default();
-    FOR_DEVICES.iter().all(|each| permitted.contains(each))
+    FOR_DEVICES.iter().all(is_permitted)
 }
 
 /// Does `work` with the capabilities for devices.
@@ -165,8 +164,11 @@ pub fn on_devices<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// For good.
 pub fn give_up_devices() -> Result<()> {
-    let in_effect = caps::read(None, CapSet::Effective)?;
-    Ok(caps::set(None, CapSet::Permitted, &in_effect)?)
+    if FOR_DEVICES.iter().any(is_permitted) {
+        let in_effect = caps::read(None, CapSet::Effective)?;
+        caps::set(None, CapSet::Permitted, &in_effect)?;
+    }
+    Ok(())
 }
 
 /// When root is to read or run `path`, no one else may be able to change it or the way to it.

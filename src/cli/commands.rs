@@ -1,0 +1,160 @@
+//! Every command, with what it needs of root's powers.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use clap::{Arg, ArgMatches, Args, FromArgMatches, value_parser};
+
+use self::Need::*;
+use super::{Call, Outcome};
+use crate::settings;
+
+const ABOUT: &str = "A cpuset manager for pbs_mom: qstat and the kernel always agree";
+const AFTER_HELP: &str = "\
+Exit status: 0 fine; 1 findings; 2 bad call or input; 3 the node or server failed.
+
+The manual, with every setting, is in /usr/share/doc/cpusetctl, or under make install's PREFIX.";
+
+pub struct Command {
+    name: &'static str,
+    /// Empty for a command that only our own scripts call.
+    about: &'static str,
+    pub needs: &'static [Need],
+    define: fn(clap::Command) -> clap::Command,
+    pub run: fn(&Call, &mut ArgMatches) -> Result<Outcome>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    /// It changes the node, so it forgets what it has inherited, and drops most capabilities.
+    Root,
+    /// To keep the owners of a site's files.
+    AllCapabilities,
+    /// To hide GPUs.
+    Devices,
+    /// To tell why the kernel has killed a process.
+    KernelLog,
+    /// To kill a job faster than that forks.
+    Priority,
+    /// It passes its own on, unchanged.
+    Environment,
+}
+
+/// `$module` has its `Args` and its `run`.
+macro_rules! commands {
+    ($($module:ident $name:literal $needs:tt $about:literal,)*) => {
+        &[$(Command {
+            name: $name,
+            about: $about,
+            needs: &$needs,
+            define: super::$module::Args::augment_args,
+            run: |call, given| {
+                super::$module::run(call, FromArgMatches::from_arg_matches_mut(given)?)
+            },
+        }),*]
+    };
+}
+
+const ALL: &[Command] = commands! {
+    setup "setup" [Root, AllCapabilities]
+        "Wire the hooks into pbs_mom, or take them out again",
+    show "show" []
+        "Show this node's jobs: slots, what the server shows, what the kernel does, and what they use",
+    audit "audit" []
+        "Compare the server with the kernel: on this node, on all, or from saved output",
+    usage "usage" []
+        "Count the CPUs that jobs asked for, were granted, and keep from others",
+    history "history" []
+        "List the runs that have ended, with what they used",
+    nodes "nodes" []
+        "Draw the cluster: each node's slots, and where there is room",
+    doctor "doctor" []
+        "Check this node, and say how to mend each fault",
+    reconcile "reconcile" [Root, Devices, KernelLog]
+        "Repair what audit finds on this node",
+    health "health" [Root, Priority]
+        "Say in one line whether this node can start jobs, for pbs_mom or NHC",
+    metrics "metrics" []
+        "Print this node's state for Prometheus",
+    plan "plan" []
+        "Place jobs on this or another machine, and change nothing",
+    create "create" [Root, Devices]
+        "Make a job's cpuset by hand",
+    attach "attach" [Root]
+        "Move processes into a job's cpuset",
+    enter "enter" [Environment]
+        "Run a command in one of your own jobs on this node, and take your ssh login along",
+    destroy "destroy" [Root, KernelLog, Priority]
+        "Kill a job's processes and remove its cpuset",
+    report "report" []
+        "Print the kernel's state as one line, for pbs_mom",
+    prologue "prologue" [Root, Devices, KernelLog]
+        "What pbs_mom calls before a job",
+    epilogue "epilogue" [Root, KernelLog, Priority]
+        "What pbs_mom calls after a job",
+    hook "hook" [Root, Devices, KernelLog]
+        "What OpenPBS's hook calls",
+    adopt "adopt" [Root]
+        "What pam_exec calls: put an ssh login into the user's job",
+    manuals "manuals" [] "",
+    vet_hook "vet-hook" [Root] "",
+    mode "mode" [] "",
+};
+
+/// The command, and its arguments with `config` among them. An error can be the help.
+pub fn parse(words: &[OsString]) -> Result<(&'static Command, ArgMatches), clap::Error> {
+    // Defining every command would be a tenth of a start. Only help and errors need them all.
+    let parse_as = |program: clap::Command| program.try_get_matches_from(words);
+    let mut matches = parse_as(program(|each| words.iter().any(|word| word == each.name)))
+        .or_else(|_| parse_as(program(|_| true)))?;
+    let (name, given) = matches.remove_subcommand().expect("one is required");
+    let command = ALL.iter().find(|each| each.name == name);
+    Ok((command.expect("it was defined from this list"), given))
+}
+
+/// With the commands that are for people.
+pub fn public_program() -> clap::Command {
+    program(|each| !each.about.is_empty())
+}
+
+fn program(has: impl Fn(&Command) -> bool) -> clap::Command {
+    let config = Arg::new("config")
+        .long("config")
+        .global(true)
+        .value_name("FILE")
+        .value_parser(value_parser!(std::path::PathBuf))
+        .default_value(settings::DEFAULT_PATH)
+        .help("The settings file; only the default may be absent");
+    let define = |each: &Command| {
+        let command = clap::Command::new(each.name).about(each.about);
+        (each.define)(command.hide(each.about.is_empty()))
+    };
+    clap::Command::new("cpusetctl")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(ABOUT)
+        .after_help(AFTER_HELP)
+        .subcommand_required(true)
+        .arg_required_else_help(true)
+        .arg(config)
+        .subcommands(ALL.iter().filter(|each| has(each)).map(define))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        program(|_| true).debug_assert();
+    }
+
+    #[test]
+    fn an_argument_that_is_a_commands_name_is_no_command() {
+        let line = "cpusetctl --config setup prologue 1.srv show destroy --json";
+        let words: Vec<_> = line.split(' ').map(OsString::from).collect();
+        let (command, given) = parse(&words).unwrap();
+        assert_eq!(command.name, "prologue");
+        assert!(given.get_raw("config").unwrap().eq(["setup"]));
+        assert_eq!(given.get_raw("arguments").unwrap().len(), 4);
+    }
+}
