@@ -18,6 +18,7 @@ pub struct Problem {
     pub cause: String,
     pub cure: String,
     pub fault: Option<NodeFault>,
+    pub subject: Option<Subject>,
 }
 
 impl fmt::Display for Problem {
@@ -35,6 +36,7 @@ impl ErrorKind {
             cause: cause.to_string(),
             cure: cure.to_string(),
             fault: None,
+            subject: None,
         }
         .into()
     }
@@ -88,5 +90,41 @@ impl NodeFault {
 
     pub fn of(error: &anyhow::Error) -> Option<Self> {
         error.downcast_ref::<Problem>()?.fault
+    }
+}
+
+/// What an error is about, where a script would act on that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    Usage,
+    Settings,
+    NeedsRoot,
+    NoSuchJob,
+}
+
+impl Subject {
+    pub fn mark(self, mut error: anyhow::Error) -> anyhow::Error {
+        if let Some(problem) = error.downcast_mut::<Problem>() {
+            problem.subject = Some(self);
+        }
+        error
+    }
+}
+
+/// The `kind` of a failure in JSON. The manual lists them.
+pub fn json_kind(error: &anyhow::Error) -> &'static str {
+    let Some(problem) = error.downcast_ref::<Problem>() else {
+        return "node";
+    };
+    match (problem.subject, problem.fault, problem.kind) {
+        (Some(Subject::Usage), ..) => "usage",
+        (Some(Subject::Settings), ..) => "settings",
+        (Some(Subject::NeedsRoot), ..) => "needs-root",
+        (Some(Subject::NoSuchJob), ..) => "no-such-job",
+        (_, Some(NodeFault::Permission), _) => "permission",
+        (_, Some(NodeFault::Clients | NodeFault::Server), _) => "server",
+        (.., ErrorKind::Input) => "input",
+        (.., ErrorKind::Transient) => "busy",
+        (.., ErrorKind::Node) => "node",
     }
 }

@@ -18,10 +18,10 @@ use crate::{
     audit::{self, Audit, Finding, Scope, UncheckedNode},
     lifecycle::{Jobs, reconcile::inspect},
     pbs::{Job, JobId, server::Listing},
-    problem::ErrorKind,
+    problem::{ErrorKind, Subject},
     saved::Saved,
     sys::process,
-    text::printable,
+    text::{self, printable},
 };
 
 #[derive(clap::Args)]
@@ -49,9 +49,10 @@ struct Json<'a> {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let settings = call.settings()?;
-    let (mut damage, mut failure, mut lacking) = (Vec::new(), None, None);
-    let audit = if args.cluster || !args.files.is_empty() {
+    let (settings, fault) = call.settings_to_look()?;
+    let (mut damage, mut lacking) = (Vec::new(), None);
+    let failure;
+    let mut audit = if args.cluster || !args.files.is_empty() {
         let saved = sources::read(&args.files, &settings, Listing::Hosts)?;
         (damage, failure) = sources::damage(saved);
         let has_no_work =
@@ -68,6 +69,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             },
         )
     } else {
+        // This node starts no job, which is no clean bill of health.
+        failure = fault.as_ref().map(|_| {
+            let cure = "see cpusetctl config";
+            Subject::Settings.mark(ErrorKind::Input.error("this node's settings are invalid", cure))
+        });
         let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
         let inspected = inspect::inspect(
             &jobs,
@@ -83,6 +89,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             })?
             .audit
     };
+    let note = |error| format!("invalid settings: {}", text::cause(error));
+    audit.notes.extend(fault.iter().map(note));
 
     if args.json {
         let Audit {

@@ -59,7 +59,7 @@ const ALL: &[Command] = commands! {
     setup "setup" [Root, AllCapabilities]
         "Wire the hooks into pbs_mom, or take them out again",
     show "show" []
-        "Show this node's jobs: slots, what the server shows, what the kernel does, and what they use",
+        "Show this node's jobs, or the named ones from any host: where they run, and what they use",
     audit "audit" []
         "Compare the server with the kernel: on this node, on all, or from saved output",
     usage "usage" []
@@ -70,6 +70,8 @@ const ALL: &[Command] = commands! {
         "Draw the cluster: each node's slots, and where there is room",
     doctor "doctor" []
         "Check this node, and say how to mend each fault",
+    config "config" []
+        "Check a settings file anywhere, and print what is in force and why",
     reconcile "reconcile" [Root, Devices, KernelLog]
         "Repair what audit finds on this node",
     health "health" [Root, Priority]

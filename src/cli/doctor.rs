@@ -25,17 +25,8 @@ pub struct Args {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let (settings, loaded) = match call.settings() {
-        Ok(settings) => (settings, Ok(())),
-        Err(error) => (
-            Settings {
-                path: call.config.clone(),
-                ..Settings::default()
-            },
-            Err(error),
-        ),
-    };
-    let checks = examine(&settings, loaded)?;
+    let (settings, fault) = call.settings_at_any_rate();
+    let checks = examine(&settings.for_any_queue(), fault.map_or(Ok(()), Err))?;
     if args.json {
         output::json(&json!({ "checks": checks }))?;
     } else {

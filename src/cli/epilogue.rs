@@ -8,7 +8,6 @@ use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
     lifecycle::Jobs,
     pbs::JobId,
-    settings::Settings,
     sys::{privilege, syslog},
     text,
     torque::{self, Torque, epilogue},
@@ -38,10 +37,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
     privilege::require_root("epilogue")?;
     // Invalid settings must not leave a job's processes running. Its record says where they are.
-    let settings = call.settings().unwrap_or_else(|error| {
+    let (settings, fault) = call.settings_at_any_rate();
+    if let Some(error) = fault {
         syslog::error(&format!("job {id}: {}", text::message(&error)));
-        Settings::default()
-    });
+    }
     let named_home = arguments
         .get(10)
         .and_then(|script| torque::home_of_script(Path::new(script)));

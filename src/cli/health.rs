@@ -23,6 +23,7 @@ pub struct Args {
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let fault = match call.settings_for_a_start() {
         Ok(settings) => {
+            let settings = settings.for_any_queue();
             let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
             // The mom calls this every minute or so, and nothing else as often.
             if privilege::is_root() {

@@ -4,13 +4,12 @@ use anyhow::Result;
 
 use super::{Call, Outcome, output};
 use crate::{
-    lifecycle::Jobs,
+    lifecycle::{Jobs, start},
     openpbs::{
         self, OpenPbs,
         hook::{Event, Hook},
     },
     pbs::{MomHome, exec_vnode::Vnodes},
-    placement::Mode,
     settings::Settings,
     store::Store,
     sys::{privilege, process::Pid, syslog},
@@ -41,13 +40,27 @@ pub struct Args {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    answer(call, args).inspect_err(|error| syslog::error(&text::message(error)))?;
-    Ok(Outcome::Fine)
+    match answer(call, &args) {
+        Ok(()) => Ok(Outcome::Fine),
+        Err(error) if args.event == Event::Begin => {
+            start::log_refusal(&args.user, &error);
+            // The server puts the hook's message into the job's comment.
+            Err(error.context(format!("refused on {}", args.node)))
+        }
+        Err(error) => {
+            syslog::error(&text::message(&error));
+            Err(error)
+        }
+    }
 }
 
-fn answer(call: &Call, args: Args) -> Result<()> {
+fn answer(call: &Call, args: &Args) -> Result<()> {
     privilege::require_root("hook")?;
-    let (mut settings, invalid) = settings(call, args.event);
+    let (settings, invalid) = settings(call, args.event);
+    let mut settings = match (args.event, &call.inherited.queue) {
+        (Event::Periodic, _) => settings.for_any_queue(),
+        (_, queue) => settings.for_queue(queue.as_deref().unwrap_or("")),
+    };
     settings.node_name.get_or_insert(args.node.clone());
     let home = MomHome::at(
         settings
@@ -65,9 +78,9 @@ fn answer(call: &Call, args: Args) -> Result<()> {
         name: call.inherited.job_name.as_deref().unwrap_or(""),
         queue: call.inherited.queue.as_deref().unwrap_or(""),
         vnodes: Vnodes {
-            exec_vnode: args.exec_vnode,
+            exec_vnode: args.exec_vnode.clone(),
             exec_host: call.inherited.exec_host.clone().unwrap_or_default(),
-            place: args.place,
+            place: args.place.clone(),
             select,
             run_count: args.run,
         },
@@ -99,14 +112,8 @@ fn settings(call: &Call, event: Event) -> (Settings, Option<anyhow::Error>) {
                 text::message(&error)
             ));
             let kept = store.kept_settings();
-            if Settings::asks_to_observe(&call.config) {
-                (
-                    Settings {
-                        mode: Mode::Observe,
-                        ..kept
-                    },
-                    None,
-                )
+            if call.asks_to_observe() {
+                (kept.observing(), None)
             } else {
                 (kept, Some(error))
             }

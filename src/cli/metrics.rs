@@ -26,7 +26,7 @@ pub struct Args {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let settings = &call.settings()?;
+    let (settings, fault) = &call.settings_to_look()?;
     let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
     let local = jobs.all()?;
     let inspection = inspect::inspect(
@@ -38,10 +38,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         settings.start_deadline(),
     );
     let findings = inspection.ok().map(|inspection| inspection.audit.findings);
-    let (report, held) = (
-        jobs.report_on(&local, &settings.reserved)?,
-        jobs.held_cpus()?,
-    );
+    let (report, held) = (jobs.report_on(&local, settings)?, jobs.held_cpus()?);
     let mut text = exposition(
         &machine::this_machine()?,
         &report,
@@ -53,6 +50,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         used.push((&job.id, job.read_usage()?, job.read_limits()?.memory));
     }
     text += &usage_exposition(&used, jobs.store.oom_kills());
+    text += &metric(
+        "settings_valid",
+        "Whether the settings file is valid, and so lets jobs start.",
+        [(String::new(), u8::from(fault.is_none()))],
+    );
     // node_exporter runs as another user.
     umask(Mode::from_bits_truncate(0o022));
     match args.output {

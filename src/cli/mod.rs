@@ -3,7 +3,9 @@
 mod adopt;
 mod attach;
 mod audit;
+mod call;
 mod commands;
+mod config;
 mod create;
 mod destroy;
 mod doctor;
@@ -29,23 +31,15 @@ mod sources;
 mod usage;
 mod vet_hook;
 
-use std::{
-    io::Write,
-    path::{Path, PathBuf},
-};
-
 use anyhow::Result;
 
-use self::commands::{Command, Need};
+use self::{
+    call::Call,
+    commands::{Command, Need},
+};
 use crate::{
-    placement::Mode,
-    problem::ErrorKind,
-    settings::Settings,
-    sys::{
-        kill, oom,
-        privilege::{self, Inherited},
-        syslog,
-    },
+    problem::{ErrorKind, Subject},
+    sys::{kill, oom, privilege},
     text,
 };
 
@@ -55,54 +49,29 @@ enum Outcome {
     Findings,
 }
 
-/// What every command is given.
-struct Call {
-    config: PathBuf,
-    inherited: Inherited,
-    changes_the_node: bool,
-}
-
-impl Call {
-    fn settings(&self) -> Result<Settings> {
-        if self.changes_the_node && Path::exists(&self.config) {
-            privilege::check_trusted(&self.config)?;
-        }
-        let settings = Settings::load(&self.config)?;
-        if self.changes_the_node && !settings.hide_gpus {
-            privilege::give_up_devices()?;
-        }
-        Ok(settings)
-    }
-
-    /// Observe mode is the off switch, so it has to work with a slip elsewhere in the file.
-    fn settings_for_a_start(&self) -> Result<Settings> {
-        match self.settings() {
-            Err(error) if Settings::asks_to_observe(&self.config) => {
-                syslog::warning(&format!(
-                    "observing with the default settings: {}",
-                    text::message(&error)
-                ));
-                Ok(Settings {
-                    mode: Mode::Observe,
-                    path: self.config.clone(),
-                    ..Settings::default()
-                })
-            }
-            loaded => loaded,
-        }
-    }
-}
-
 /// Returns the exit status.
 pub fn main() -> u8 {
     let words: Vec<_> = std::env::args_os().collect();
-    let (command, given) = commands::parse(&words).unwrap_or_else(|error| error.exit());
-    match run(command, given) {
+    let (command, given) = commands::parse(&words).unwrap_or_else(|error| {
+        if error.use_stderr() && words.iter().any(|word| word == "--json") {
+            let said = error.to_string();
+            let cause = said.split("\n\n").next().unwrap_or("").replace("\n ", "");
+            let failure = ErrorKind::Input.error(cause.trim_start_matches("error: "), "see --help");
+            let _ = output::finish_json(Some(&Subject::Usage.mark(failure)));
+        }
+        error.exit()
+    });
+    let wants_json = matches!(given.try_get_one("json"), Ok(Some(true)));
+    let mut result = run(command, given);
+    if wants_json {
+        let printed = output::finish_json(result.as_ref().err());
+        result = result.and_then(|outcome| printed.map(|()| outcome));
+    }
+    match result {
         Ok(Outcome::Fine) => 0,
         Ok(Outcome::Findings) => 1,
         Err(error) => {
-            // The status still has to get out if nobody listens.
-            let _ = writeln!(std::io::stderr(), "cpusetctl: {}", text::message(&error));
+            output::complain(&text::message(&error));
             ErrorKind::of(&error).exit_status()
         }
     }

@@ -41,7 +41,7 @@ struct Json<'a> {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let settings = call.settings()?;
+    let (settings, _) = call.settings_to_look()?;
     let mut live = Saved::default();
     let saved = if args.files.is_empty() {
         ask_server(&settings, &mut live).map(|()| &mut live)?

@@ -1,12 +1,24 @@
 //! Standard output: text, tables and JSON.
 
-use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::{
+    cell::Cell,
+    io::{self, ErrorKind, IsTerminal, Write},
+};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+use serde_json::json;
 use tabwriter::TabWriter;
 
-use crate::text::{self, printable};
+use crate::{
+    doctor::Verdict,
+    problem,
+    text::{self, printable},
+};
+
+thread_local! {
+    static RESULT: Cell<Option<String>> = const { Cell::new(None) };
+}
 
 /// A reader that has seen enough, such as `head`, is no error.
 pub fn print(text: &str) -> Result<()> {
@@ -23,13 +35,30 @@ pub fn damage_lines(damage: &[String]) -> String {
     damage.iter().map(line).collect()
 }
 
+/// A line for each, and one for its cure.
+pub fn remark_lines(remarks: &[Verdict]) -> String {
+    let lines = |remark: &Verdict| {
+        let cure = printable(remark.cure.as_deref().unwrap_or(""));
+        format!(
+            "note: {}\n  mend it with: {cure}\n",
+            printable(&remark.detail)
+        )
+    };
+    remarks.iter().map(lines).collect()
+}
+
 /// A hook's standard output is the job's. The job starts or ends whether or not its owner can be
 /// told.
 pub fn tell_owner(line: &str) {
     let _ = print(&format!("{line}\n"));
 }
 
-/// Prints one object, with the version of the format in it.
+/// Whoever doesn't listen still gets the exit status.
+pub fn complain(message: &str) {
+    let _ = writeln!(io::stderr(), "cpusetctl: {message}");
+}
+
+/// A command's result. It is kept for `finish_json`, since the command can still fail.
 pub fn json(body: &impl Serialize) -> Result<()> {
     #[derive(Serialize)]
     struct Versioned<'a, T> {
@@ -37,7 +66,20 @@ pub fn json(body: &impl Serialize) -> Result<()> {
         #[serde(flatten)]
         body: &'a T,
     }
-    print(&(text::json(&Versioned { version: 1, body })? + "\n"))
+    RESULT.set(Some(text::json(&Versioned { version: 1, body })?));
+    Ok(())
+}
+
+/// Prints the one object of a call with `--json`: its result, its failure, or both.
+pub fn finish_json(failure: Option<&anyhow::Error>) -> Result<()> {
+    let mut object = RESULT.take().unwrap_or(r#"{"version":1}"#.to_owned());
+    if let Some(error) = failure {
+        let (kind, message) = (problem::json_kind(error), text::cause(error));
+        let fields = json!({ "kind": kind, "message": message, "cure": text::cure(error) });
+        object.pop();
+        object += &format!(",\"error\":{}}}", text::json(&fields)?);
+    }
+    print(&(object + "\n"))
 }
 
 /// Colour on a terminal, and plain text in a pipe.

@@ -10,12 +10,13 @@ use super::{
     picture,
 };
 use crate::{
+    doctor::reserved,
     machine::{self, SlotKind, SlotMap},
     pbs::{ExecHost, Host, parse_size},
     placement::{self, Holder, Layout, Mode, Request},
     problem::ErrorKind,
     sets::{Cpus, MAX_NUMBER, Mems, Slots},
-    settings::NodeAccess,
+    settings::{self, NodeAccess, Settings},
 };
 
 #[derive(clap::Args)]
@@ -38,7 +39,7 @@ pub struct Args {
     /// NUMA nodes that each job has a GPU on
     #[arg(long, value_name = "NODES")]
     gpu_nodes: Option<Mems>,
-    /// Whose part of each job to place [default: this node if it is named, else the first host]
+    /// Whose part of each job to place, with that node's settings [default: this node if it is named, else the first host]
     #[arg(long)]
     host: Option<String>,
     /// Print one JSON object
@@ -63,7 +64,12 @@ struct Row {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let mut settings = call.settings()?;
+    let jobs = args
+        .exec_host
+        .iter()
+        .map(|text| text.parse())
+        .collect::<Result<Vec<ExecHost>>>()?;
+    let (node_name, mut settings) = host_and_its_settings(call, args.host, &jobs[0])?;
     settings.mode = args.mode.unwrap_or(settings.mode);
     settings.slots = args.slots.unwrap_or(settings.slots);
     let mut machine = args
@@ -71,7 +77,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .as_deref()
         .map_or_else(machine::this_machine, machine::from_description)?;
     machine.set_aside(&Default::default());
-    let map = SlotMap::new(&machine, settings.slots, &settings.reserved);
+    let map = SlotMap::new(&machine, settings.slots, &settings.reserved_on(&machine));
     let memory = args
         .mem
         .as_deref()
@@ -83,15 +89,6 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     if are_counts {
         settings.mode = Mode::Align;
     }
-    let jobs = args
-        .exec_host
-        .iter()
-        .map(|text| text.parse())
-        .collect::<Result<Vec<ExecHost>>>()?;
-    let node_name = args.host.or(settings.node_name.clone()).map_or_else(
-        || anyhow::Ok(default_host(&jobs[0], &settings.node_name()?)),
-        Ok,
-    )?;
 
     let near = args.gpu_nodes.unwrap_or_default();
     let nodes: Mems = machine.nodes.iter().map(|node| node.id).collect();
@@ -171,8 +168,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         rows.push(row);
     }
 
+    let remarks = reserved::remarks(&settings, &machine);
     if args.json {
-        output::json(&json!({ "jobs": rows }))?;
+        output::json(&json!({ "jobs": rows, "remarks": remarks }))?;
         return Ok(Outcome::Fine);
     }
     let ink = Ink::for_stdout();
@@ -191,18 +189,31 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             cell(&row.why),
         ]
     });
-    let picture = picture::draw(ink, &machine, &held, &busy.union(&settings.reserved), None)?;
+    let picture = picture::draw(ink, &machine, &held, &busy.union(&map.reserved), None)?;
     output::print(&format!(
-        "{picture}\n{}",
-        output::table("\tSLOTS\tCPUS\tMEMS\tWHY", lines)?
+        "{picture}\n{}{}",
+        output::table("\tSLOTS\tCPUS\tMEMS\tWHY", lines)?,
+        output::remark_lines(&remarks)
     ))?;
     Ok(Outcome::Fine)
 }
 
-fn default_host(first_job: &ExecHost, this_node: &str) -> String {
-    first_job
-        .host(this_node)
-        .unwrap_or(&first_job.0[0])
-        .name
-        .clone()
+fn host_and_its_settings(
+    call: &Call,
+    named: Option<String>,
+    first_job: &ExecHost,
+) -> Result<(String, Settings)> {
+    let host = match named {
+        Some(host) => host,
+        None => {
+            let own = call.settings()?;
+            let name = own.node_name()?;
+            if own.node_name.is_some() || first_job.host(&name).is_ok() {
+                return Ok((name, own));
+            }
+            first_job.0[0].name.clone()
+        }
+    };
+    let settings = settings::load(&call.config, &host)?.valid()?;
+    Ok((host, settings))
 }

@@ -1,16 +1,16 @@
 //! `cpusetctl prologue`
 
-use std::{ffi::OsString, path::Path};
+use std::{ffi::OsString, path::Path, time::Instant};
 
 use anyhow::{Context, Result};
 
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
-    lifecycle::Jobs,
+    lifecycle::{Jobs, Mom, start},
     pbs::JobId,
-    sys::{privilege, syslog},
-    text,
-    torque::{self, Torque, prologue::Prologue},
+    settings::Settings,
+    sys::{Deadline, privilege},
+    torque::{self, Torque, prologue::Prologue, publish},
 };
 
 #[derive(clap::Args)]
@@ -20,36 +20,48 @@ pub struct Args {
     arguments: Vec<OsString>,
 }
 
+impl Args {
+    fn word(&self, index: usize) -> &str {
+        let word = self.arguments.get(index).and_then(|word| word.to_str());
+        word.unwrap_or("")
+    }
+
+    fn script(&self) -> Option<&Path> {
+        self.arguments.get(7).map(Path::new)
+    }
+
+    fn mom<'a>(&self, settings: &'a Settings) -> Torque<'a> {
+        let named_home = self.script().and_then(torque::home_of_script);
+        let home = named_home.unwrap_or_else(|| AnyMom::detect(settings).get().home().clone());
+        Torque { home, settings }
+    }
+}
+
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let id = args.arguments[0].to_string_lossy().parse();
-    let started =
-        id.and_then(|id| prologue(call, &id, &args.arguments).with_context(|| format!("job {id}")));
-    started.inspect_err(|error| syslog::error(&text::message(error)))?;
+    let (id, began) = (args.arguments[0].to_string_lossy().parse(), Instant::now());
+    let started = id.and_then(|id| {
+        prologue(call, &id, &args)
+            .inspect_err(|error| note_refusal(call, &id, &args, began, error))
+            .with_context(|| format!("job {id}"))
+    });
+    started.inspect_err(|error| start::log_refusal(args.word(1), error))?;
     Ok(Outcome::Fine)
 }
 
-fn prologue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
+fn prologue(call: &Call, id: &JobId, args: &Args) -> Result<()> {
     id.check_runs()?;
-    let settings = &call.settings_for_a_start()?;
+    let queue = args.word(5);
+    let settings = &call.settings_for_a_start()?.for_queue(queue);
     privilege::require_root("prologue")?;
-    let word = |index: usize| {
-        arguments
-            .get(index)
-            .and_then(|word| word.to_str())
-            .unwrap_or("")
-    };
-    let script = arguments.get(7).map(Path::new);
-    let named_home = script.and_then(torque::home_of_script);
-    let home = named_home.unwrap_or_else(|| AnyMom::detect(settings).get().home().clone());
     let prologue = Prologue {
         jobs: &Jobs::on_this_node(settings)?,
-        mom: &Torque { home, settings },
+        mom: &args.mom(settings),
         id,
-        user: word(1),
-        name: word(3),
-        queue: word(5),
-        resources: word(4),
-        script,
+        user: args.word(1),
+        name: args.word(3),
+        queue,
+        resources: args.word(4),
+        script: args.script(),
         node_number: call.inherited.node_number.as_deref(),
         deadline: settings.start_deadline(),
     };
@@ -57,4 +69,16 @@ fn prologue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
         output::tell_owner(&line);
     }
     Ok(())
+}
+
+/// In what is left of the start's time. The settings themselves can be why it was refused.
+fn note_refusal(call: &Call, id: &JobId, args: &Args, began: Instant, error: &anyhow::Error) {
+    let (settings, _) = &call.settings_at_any_rate();
+    if privilege::is_root()
+        && let Some(left) = settings.start_timeout.checked_sub(began.elapsed())
+        && let Ok(host) = settings.node_name()
+    {
+        let server = args.mom(settings).server(Deadline::after(left));
+        publish::note_refusal(&server, id, &host, error);
+    }
 }

@@ -32,7 +32,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     if !args.dry_run {
         privilege::require_root("reconcile")?;
     }
-    let settings = call.settings()?;
+    let settings = call.settings()?.for_any_queue();
     if args.may_move && settings.mode == Mode::Observe {
         return Err(ErrorKind::Input.error(
             "observe mode confines no job, so --move has nowhere to put one",

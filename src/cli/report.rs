@@ -9,9 +9,11 @@ use crate::lifecycle::Jobs;
 pub struct Args {}
 
 pub fn run(call: &Call, _: Args) -> Result<Outcome> {
-    let settings = call.settings()?;
+    let (settings, fault) = call.settings_to_look()?;
     let jobs = Jobs::on_this_node(&settings)?;
-    let report = jobs.report_on(&jobs.all()?, &settings.reserved)?;
-    output::print(&format!("{report}\n"))?;
+    let report = jobs.report_on(&jobs.all()?, &settings)?;
+    // Readers stop at the report's end, so this is for whoever looks at `pbsnodes`.
+    let mark = fault.map_or("", |_| ";invalid-settings");
+    output::print(&format!("{report}{mark}\n"))?;
     Ok(Outcome::Fine)
 }

@@ -10,7 +10,6 @@ use crate::{
     lifecycle::Jobs,
     openpbs::{self, OpenPbs},
     problem::ErrorKind,
-    settings::Settings,
     sys::privilege,
     text,
     torque::{self, Torque},
@@ -24,6 +23,9 @@ pub struct Args {
     /// Show the changes, and make none
     #[arg(long)]
     dry_run: bool,
+    /// As --dry-run, and exit with 1 if setup would change something
+    #[arg(long)]
+    check: bool,
     /// Restore the files as they were before setup
     #[arg(long)]
     undo: bool,
@@ -35,15 +37,13 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+pub fn run(call: &Call, mut args: Args) -> Result<Outcome> {
+    args.dry_run |= args.check;
     // Backing out has to work whatever state the settings are in.
-    let settings = call.settings().or_else(|error| {
-        if args.undo {
-            Ok(Settings::default())
-        } else {
-            Err(error)
-        }
-    })?;
+    let settings = match args.undo {
+        true => call.settings_at_any_rate().0,
+        false => call.settings()?,
+    };
     let mom = match &args.pbs_home {
         Some(path) => AnyMom::at(std::path::absolute(path)?, &settings),
         None => AnyMom::detect(&settings),
@@ -60,21 +60,17 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     if !args.dry_run {
         privilege::require_root("setup")?;
     }
-    let unfinished = match &mom {
-        AnyMom::Torque(_) if args.take_over => {
-            return Err(ErrorKind::Input.error(
-                "--take-over is for OpenPBS, and this mom is Torque's",
-                "leave it out",
-            ));
-        }
-        AnyMom::Torque(mom) => on_torque(mom, &args)?,
-        AnyMom::OpenPbs(mom) => on_openpbs(mom, &args)?,
-    };
-    unfinished.map_or(Ok(Outcome::Fine), Err)
+    match &mom {
+        AnyMom::Torque(_) if args.take_over => Err(ErrorKind::Input.error(
+            "--take-over is for OpenPBS, and this mom is Torque's",
+            "leave it out",
+        )),
+        AnyMom::Torque(mom) => on_torque(mom, &args),
+        AnyMom::OpenPbs(mom) => on_openpbs(mom, &args),
+    }
 }
 
-/// Returns why not all that was asked is done.
-fn on_torque(mom: &Torque, args: &Args) -> Result<Option<anyhow::Error>> {
+fn on_torque(mom: &Torque, args: &Args) -> Result<Outcome> {
     let run = if args.undo {
         torque::setup::undo
     } else {
@@ -83,6 +79,7 @@ fn on_torque(mom: &Torque, args: &Args) -> Result<Option<anyhow::Error>> {
     let torque::setup::Done {
         changes,
         mut notes,
+        has_other_work,
         unfinished,
     } = run(&Jobs::on_this_node(mom.settings)?, mom, args.dry_run)?;
     if !args.undo && mom.home.path != AnyMom::detect(mom.settings).get().home().path {
@@ -106,11 +103,10 @@ fn on_torque(mom: &Torque, args: &Args) -> Result<Option<anyhow::Error>> {
                 .map(|line| format!("    {line}")),
         );
     }
-    print(args, &objects, lines, &notes, unfinished.is_none())?;
-    Ok(unfinished)
+    finish(args, (&objects, lines), has_other_work, &notes, unfinished)
 }
 
-fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Option<anyhow::Error>> {
+fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Outcome> {
     let done = if args.undo {
         openpbs::setup::undo(mom, args.dry_run)
     } else {
@@ -129,26 +125,33 @@ fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Option<anyhow::Error>> {
             if args.dry_run { "would run " } else { "" }
         ));
     }
-    print(args, &objects, lines, &notes, unfinished.is_none())?;
-    Ok(unfinished)
+    finish(args, (&objects, lines), false, &notes, unfinished)
 }
 
-/// `objects` and `lines` are the same changes, for programs and for people.
-fn print(
+/// `objects` and `lines` are the same changes, for programs and for people. `unfinished` is why not
+/// all that was asked is done.
+fn finish(
     args: &Args,
-    objects: &[serde_json::Value],
-    mut lines: Vec<String>,
+    (objects, mut lines): (&[serde_json::Value], Vec<String>),
+    has_other_work: bool,
     notes: &[String],
-    is_finished: bool,
-) -> Result<()> {
+    unfinished: Option<anyhow::Error>,
+) -> Result<Outcome> {
+    let changed = has_other_work || !objects.is_empty();
     if args.json {
-        return output::json(
-            &json!({ "dry_run": args.dry_run, "changes": objects, "notes": notes }),
-        );
+        output::json(
+            &json!({ "dry_run": args.dry_run, "changed": changed, "changes": objects, "notes": notes }),
+        )?;
+    } else {
+        if !changed && unfinished.is_none() {
+            lines.push("Nothing to change.".to_owned());
+        }
+        lines.extend(notes.iter().map(|note| text::printable(note)));
+        output::print(&(lines.join("\n") + "\n"))?;
     }
-    if lines.is_empty() && is_finished {
-        lines.push("Nothing to change.".to_owned());
+    match unfinished {
+        Some(error) => Err(error),
+        None if args.check && changed => Ok(Outcome::Findings),
+        None => Ok(Outcome::Fine),
     }
-    lines.extend(notes.iter().map(|note| text::printable(note)));
-    output::print(&(lines.join("\n") + "\n"))
 }

@@ -40,7 +40,7 @@ struct Json<'a> {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let settings = call.settings()?;
+    let (settings, _) = call.settings_to_look()?;
     let saved = sources::read(&args.files, &settings, Listing::Vnodes)?;
     let (damage, failure) = sources::damage(saved);
     if !args.files.is_empty() && saved.jobs.is_empty() && saved.nodes.is_empty() && !saved.is_idle {

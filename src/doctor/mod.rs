@@ -3,7 +3,8 @@
 mod gpus;
 mod hardware;
 mod memory;
-mod running_jobs;
+pub mod reserved;
+pub mod running_jobs;
 mod ssh;
 mod systemd;
 mod verdict;
@@ -34,7 +35,7 @@ pub struct Doctor<'a> {
 }
 
 impl Doctor<'_> {
-    /// `loaded` is how reading the settings went; after a failure they are the defaults.
+    /// `loaded` is how reading the settings went; after a failure they are its valid lines.
     /// `of_wiring` and `of_server` are the mom's own checks.
     pub fn examine(
         &self,
@@ -101,12 +102,10 @@ impl Doctor<'_> {
                 );
             }
         }
-        let absent = settings.reserved.without(&machine::online_cpus()?);
-        if !absent.is_empty() {
-            return advice(
-                format!("the reserved CPUs {absent} are not online on this node"),
-                "check reserved against lscpu",
-            );
+        // The check "np" says if the topology can't be read.
+        let remarks = machine::this_machine().map(|machine| reserved::remarks(settings, &machine));
+        if let Some(verdict) = remarks.unwrap_or_default().into_iter().next() {
+            return Ok(verdict);
         }
         if !self.mom.habits().grants_slots && settings.mode != Mode::Observe {
             return fine("OpenPBS always aligns and publishes");
@@ -146,7 +145,7 @@ impl Doctor<'_> {
 
     fn parent_cpuset(&self) -> Result<Verdict> {
         parent::check_against_reserved(self.jobs, self.mom, self.settings, self.deadline)?;
-        match parent::withheld(self.jobs, &self.settings.reserved)? {
+        match parent::withheld(self.jobs, &self.jobs.reserved(self.settings)?)? {
             cpus if cpus.is_empty() => fine("it has every CPU that isn't reserved"),
             cpus => advice(
                 format!("it lacks CPUs {cpus}, which no job gets"),

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::{Doctor, Verdict, advice, fault, fine};
+use super::{Doctor, Status, Verdict, advice, fault, fine};
 use crate::{
     audit::Kind,
-    lifecycle::{LocalJob, Phase, ownership, reconcile::inspect},
+    lifecycle::{Jobs, LocalJob, Mom, Phase, ownership, reconcile::inspect},
     placement::Mode,
+    settings::Settings,
 };
 
 pub fn check(doctor: &Doctor) -> Result<Verdict> {
@@ -27,10 +28,10 @@ pub fn check(doctor: &Doctor) -> Result<Verdict> {
             Kind::Stuck.cure(),
         );
     }
-    if mom.policy().must_be_literal() {
-        local
-            .iter()
-            .try_for_each(|job| check_is_on_its_slots(doctor, job))?;
+    let mut conflicts = conflicts(jobs, mom, settings, &local)?;
+    conflicts.sort_by_key(|verdict| verdict.status != Status::Fault);
+    if let Some(verdict) = conflicts.into_iter().next() {
+        return Ok(verdict);
     }
 
     // The check "node name" says if the server can't be asked.
@@ -75,19 +76,45 @@ pub fn check(doctor: &Doctor) -> Result<Verdict> {
     }
 }
 
-fn check_is_on_its_slots(doctor: &Doctor, job: &LocalJob) -> Result<()> {
-    let Some(record) = job.record.as_ref().filter(|record| !record.exclusive) else {
-        return Ok(());
-    };
-    let cpus = doctor.jobs.holder(job)?.layout.cpus;
-    if cpus.is_subset(&record.slots.literally()) {
-        return Ok(());
+/// Where jobs that run, and keep what they started with, are at odds with `settings`.
+pub fn conflicts(
+    jobs: &Jobs,
+    mom: &dyn Mom,
+    settings: &Settings,
+    local: &[LocalJob],
+) -> Result<Vec<Verdict>> {
+    let (reserved, parent) = (jobs.reserved(settings)?, jobs.parent());
+    let mut verdicts = Vec::new();
+    for job in local {
+        let (id, Some(record)) = (&job.id, &job.record) else {
+            continue;
+        };
+        let cpus = jobs.holder(job)?.layout.cpus;
+        let is_off_its_slots = !record.exclusive && !cpus.is_subset(&record.slots.literally());
+        if mom.policy().must_be_literal() && is_off_its_slots {
+            verdicts.push(Verdict::of(fault(
+                format!("job {id} holds CPUs {cpus} under other slots, so a job that is given those can't start"),
+                "cpusetctl reconcile --move, or set publish = true",
+            )));
+        }
+        if job.cgroup.is_some() && cpus.intersects(&reserved) {
+            verdicts.push(advice(
+                format!(
+                    "job {id} stays on the reserved CPUs {}",
+                    cpus.intersection(&reserved)
+                ),
+                "wait for its end, or requeue it",
+            )?);
+        }
+        if let (Some(own), Some(parent)) = (&record.cgroup, &parent)
+            && !record.is_late
+            && !own.starts_with(&parent.address.cgroup)
+        {
+            verdicts.push(advice(
+                format!("job {id} stays in {}, outside cgroup_parent", own.display()),
+                "change cgroup_parent on an empty node",
+            )?);
+        }
     }
-    fault(
-        format!(
-            "job {} holds CPUs {cpus} under other slots, so a job that is given those can't start",
-            job.id
-        ),
-        "cpusetctl reconcile --move, or set publish = true",
-    )
+    Ok(verdicts)
 }

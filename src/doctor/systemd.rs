@@ -90,7 +90,7 @@ fn left_behind(doctor: &Doctor, unit: &str, moms: &BTreeMap<String, String>) -> 
             || manager.get(&format!("Default{name}")) == Some(value);
         let cure = match name.as_str() {
             _ if is_default || slice.get(name) == Some(value) => continue,
-            "AllowedCPUs" | "CPUAffinity" if !doctor.settings.reserved.is_empty() => continue,
+            "AllowedCPUs" | "CPUAffinity" if doctor.settings.reserves_cpus() => continue,
             "AllowedCPUs" | "CPUAffinity" => {
                 "put the CPUs that jobs must stay off in reserved".to_owned()
             }

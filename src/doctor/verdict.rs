@@ -32,17 +32,22 @@ pub struct Verdict {
 }
 
 impl Check {
-    /// An error is a fault.
     pub fn of(name: &'static str, result: Result<Verdict>) -> Self {
-        let as_fault = |error| Verdict {
+        Self {
+            name,
+            verdict: Verdict::of(result),
+        }
+    }
+}
+
+impl Verdict {
+    /// An error is a fault.
+    pub fn of(result: Result<Self>) -> Self {
+        result.unwrap_or_else(|error| Self {
             status: Status::Fault,
             detail: text::cause(&error),
             cure: text::cure(&error),
-        };
-        Self {
-            name,
-            verdict: result.unwrap_or_else(as_fault),
-        }
+        })
     }
 }
 

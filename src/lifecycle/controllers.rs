@@ -20,6 +20,7 @@ pub struct Offer {
     pub controllers: Vec<Controller>,
     /// The settings, less what is not ours to do here.
     pub rules: MemoryRules,
+    pub has_summary: bool,
 }
 
 /// The jobs' parent has been prepared. `is_moms_job` is false for one that is made by hand.
@@ -77,7 +78,11 @@ pub(super) fn offer(
             controllers.push(controller);
         }
     }
-    Ok(Offer { controllers, rules })
+    Ok(Offer {
+        controllers,
+        rules,
+        has_summary: settings.job_summary,
+    })
 }
 
 pub fn check_has_memory(hierarchy: &Hierarchy) -> Result<()> {

@@ -157,6 +157,14 @@ impl Jobs {
         ))
     }
 
+    /// The CPUs that the settings keep from jobs.
+    pub fn reserved(&self, settings: &Settings) -> Result<Cpus> {
+        match settings.reserved_cores {
+            0 => Ok(settings.reserved.clone()),
+            _ => Ok(settings.reserved_on(&self.store.machine()?)),
+        }
+    }
+
     /// An offline CPU shifts hwloc's numbering, so a map is kept for as long as any job lives.
     pub fn slot_map(
         &self,
@@ -164,7 +172,7 @@ impl Jobs {
         machine: &Machine,
         any_job_lives: bool,
     ) -> Result<SlotMap> {
-        let (kind, reserved) = (settings.slots, &settings.reserved);
+        let (kind, reserved) = (settings.slots, &settings.reserved_on(machine));
         let kept = if any_job_lives && kind != SlotKind::Os {
             self.store.kept_slot_map()?
         } else {

@@ -18,6 +18,7 @@ mod model;
 mod mom;
 pub mod ownership;
 pub mod parent;
+pub mod pinning;
 pub mod reap;
 pub mod reconcile;
 mod report;

@@ -78,7 +78,7 @@ pub fn check_against_reserved(
     settings: &Settings,
     deadline: Deadline,
 ) -> Result<()> {
-    let withheld = withheld(jobs, &settings.reserved)?;
+    let withheld = withheld(jobs, &jobs.reserved(settings)?)?;
     if withheld.is_empty() || mom.policy().mode != Mode::Exact {
         return Ok(());
     }

@@ -8,11 +8,12 @@ use crate::{
     machine,
     pbs::report::{Flags, Report, Reported},
     sets::Cpus,
+    settings::Settings,
     sys::process,
 };
 
 impl Jobs {
-    pub fn report_on(&self, local: &[LocalJob], reserved: &Cpus) -> Result<Report> {
+    pub fn report_on(&self, local: &[LocalJob], settings: &Settings) -> Result<Report> {
         let mut jobs = Vec::new();
         for job in local {
             jobs.push(Reported {
@@ -23,7 +24,7 @@ impl Jobs {
         jobs.sort_by_cached_key(|job| job.id.sort_key());
         Ok(Report {
             time: process::now(),
-            cpus: self.parents_cpus()?.without(reserved),
+            cpus: self.parents_cpus()?.without(&self.reserved(settings)?),
             jobs,
         })
     }

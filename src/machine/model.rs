@@ -71,6 +71,12 @@ impl Machine {
         self.threads.iter().map(|thread| thread.cpu).collect()
     }
 
+    /// Each with its threads, in hwloc's order.
+    pub fn cores(&self) -> impl Iterator<Item = Cpus> {
+        let cores = self.threads.chunk_by(|one, next| one.core == next.core);
+        cores.map(|core| core.iter().map(|thread| thread.cpu).collect())
+    }
+
     /// In bytes, on the nodes that jobs may use, less those of GPUs.
     pub fn ordinary_memory(&self) -> u64 {
         let ordinary = self.nodes.iter().filter(|node| node.usable && !node.is_gpu);

@@ -37,9 +37,7 @@ impl SlotMap {
                 .iter()
                 .map(|thread| Cpus::single(thread.cpu))
                 .collect(),
-            SlotKind::Core => (machine.threads.chunk_by(|a, b| a.core == b.core))
-                .map(|core| core.iter().map(|thread| thread.cpu).collect())
-                .collect(),
+            SlotKind::Core => machine.cores().collect(),
         };
         let units = units
             .iter()

@@ -89,7 +89,9 @@ impl Hook<'_> {
         }
         let result = match (self.event, invalid_settings) {
             (Event::Periodic, _) => return self.periodic(are_settings_valid, answer),
-            (Event::Begin, Some(error)) => Err(error),
+            (Event::Begin, Some(error)) => {
+                Err(error.context(format!("job {}", self.ids.join(" "))))
+            }
             _ => self.job_event(answer),
         };
         if self.event == Event::Begin && result.is_err() {
@@ -220,9 +222,7 @@ impl Hook<'_> {
             .server(deadline)
             .answers(&traceless)
             .unwrap_or_default();
-        let mut report = self
-            .jobs
-            .report_on(&self.jobs.all()?, &self.mom.settings.reserved)?;
+        let mut report = self.jobs.report_on(&self.jobs.all()?, self.mom.settings)?;
         for job in answers.values().filter_map(Answer::found) {
             let is_past_begin = job.is_running() && job.session.is_some();
             if is_past_begin && report.jobs.iter().all(|known| known.id != job.id) {

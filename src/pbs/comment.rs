@@ -8,6 +8,8 @@ use super::is_host_name;
 use crate::sets::{Cpus, Mems, Set};
 
 const SEPARATOR: &str = " | ";
+/// Starts the part of a comment that says why a node has not started the job.
+const REFUSED: &str = "cpusetctl: refused on ";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
@@ -21,7 +23,7 @@ pub fn read(comment: &str) -> Vec<Entry> {
     split(comment).0
 }
 
-/// The comment with `layout` in place of an earlier run's, and others' text kept.
+/// The comment with `layout` in place of an earlier run's layout and refusal, and others' text kept.
 /// An empty layout leaves only their text.
 pub fn write(layout: &[Entry], old: &str) -> String {
     let cpus: Vec<_> = layout
@@ -33,11 +35,35 @@ pub fn write(layout: &[Entry], old: &str) -> String {
         .filter_map(|entry| Some(format!("{}:{}", entry.host, entry.mems.as_ref()?)))
         .collect();
     let ours = format!("cpuset {} memset {}", cpus.join("+"), mems.join("+"));
-    match split(old).1.trim() {
+    match without_refusal(split(old).1).trim() {
         others if layout.is_empty() => others.to_owned(),
         "" => ours,
         others => format!("{ours}{SEPARATOR}{others}"),
     }
+}
+
+/// `HOST: CAUSE`. OpenPBS has it too, from the hook's message.
+pub fn refusal(comment: &str) -> Option<&str> {
+    Some(comment.split_once(REFUSED)?.1.split('|').next()?.trim())
+}
+
+/// The comment with this refusal in place of an earlier one.
+pub fn with_refusal(old: &str, host: &str, cause: &str) -> String {
+    // qalter has no way to escape a quote.
+    let cause = format!("{cause:.300}").replace(['|', '"', '\''], "");
+    let (rest, ours) = (without_refusal(old), format!("{REFUSED}{host}: {cause}"));
+    match rest.trim() {
+        "" => ours,
+        rest => format!("{rest}{SEPARATOR}{ours}"),
+    }
+}
+
+fn without_refusal(comment: &str) -> String {
+    let parts = comment.split('|');
+    let others: Vec<_> = parts
+        .filter(|part| !part.trim().starts_with(REFUSED))
+        .collect();
+    others.join("|")
 }
 
 fn split(comment: &str) -> (Vec<Entry>, &str) {
@@ -102,6 +128,17 @@ pub fn by_host<K>(text: &str) -> Option<Vec<(String, Set<K>)>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_refusal_replaces_the_last_one_and_goes_at_the_next_start() {
+        let first = with_refusal("cpuset n1:0 memset n1:0 | ours|theirs", "n1", "no 'np'");
+        let second = with_refusal(&first, "n2", "a | b");
+        assert_eq!(refusal(&first), Some("n1: no np"));
+        assert_eq!(refusal(&second), Some("n2: a  b"));
+        assert_eq!(read(&second), read("cpuset n1:0 memset n1:0"));
+        assert_eq!(write(&[], &second), "ours|theirs");
+        assert_eq!(write(&[], &with_refusal("", "n1", "why")), "");
+    }
 
     const TWO_HOSTS: &str = "cpuset tg036:8-15+tg037:0-3,6 memset tg036:1+tg037:0";
 

@@ -48,6 +48,18 @@ impl JobId {
         self.sequence().ends_with("[]")
     }
 
+    /// `12[].server` for `12.server`; `None` if it has brackets already.
+    pub fn as_array(&self) -> Option<Self> {
+        let (number, rest) = self.0.split_at(self.sequence().len());
+        format!("{number}[]{rest}").parse().ok()
+    }
+
+    /// Whether it is that job, or its array, with or without the brackets.
+    pub fn includes(&self, job: &Self) -> bool {
+        let number = self.sequence().trim_end_matches("[]");
+        self.matches(job) || job.array() == Some(number) && self.has_server_of(job)
+    }
+
     pub fn check_runs(&self) -> Result<()> {
         if self.is_array_parent() {
             return Err(ErrorKind::Input.error(
@@ -60,12 +72,12 @@ impl JobId {
 
     /// Whether both can be spellings of one job, with less or more of the server's name.
     pub fn matches(&self, other: &Self) -> bool {
-        if self == other {
-            return true;
-        }
+        self == other || self.sequence() == other.sequence() && self.has_server_of(other)
+    }
+
+    fn has_server_of(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.server(), other.server());
-        self.sequence() == other.sequence()
-            && (ours.is_empty() || theirs.is_empty() || super::same_host(ours, theirs))
+        ours.is_empty() || theirs.is_empty() || super::same_host(ours, theirs)
     }
 
     /// For listing 9 before 10.

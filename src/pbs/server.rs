@@ -9,7 +9,7 @@ use super::{
     find_host, json, report::Report, xml,
 };
 use crate::{
-    problem::{ErrorKind, NodeFault},
+    problem::{ErrorKind, NodeFault, Subject},
     sys::{
         Deadline,
         child::{self, Finished},
@@ -113,6 +113,32 @@ impl Server {
             Some(UNAUTHORIZED) => Ok(Answer::Refused),
             _ => Err(failure("qstat", &finished)),
         }
+    }
+
+    /// For a person: the job even if it has ended, or the members of the array that `id` stands for.
+    pub fn jobs_named(&self, id: &JobId) -> Result<Answer<Vec<Job>>> {
+        for id in [Some(id.clone()), id.as_array()].into_iter().flatten() {
+            let ask = |options: &[&str]| {
+                self.with_id(&id, |id| self.read("qstat", &[options, &[id]].concat()))
+            };
+            let mut finished = ask(&["-t"])?;
+            if finished.status == Some(FINISHED) && self.clients.flavor == Flavor::OpenPbs {
+                finished = ask(&["-t", "-x"])?;
+            }
+            match finished.status {
+                Some(0) => {}
+                Some(UNKNOWN_JOB) => continue,
+                Some(UNAUTHORIZED) => return Ok(Answer::Refused),
+                _ => return Err(failure("qstat", &finished)),
+            }
+            let records = finished.output.map_err(|cause| unreadable("qstat", cause));
+            let mut jobs = records?.jobs;
+            jobs.retain(|job| !job.id.is_array_parent() && id.includes(&job.id));
+            if !jobs.is_empty() {
+                return Ok(Answer::Found(jobs));
+            }
+        }
+        Ok(Answer::Unknown)
     }
 
     /// Before 6.0.2, Torque's clients turn `12.head` into `12.head.cluster` where the node resolves
@@ -403,10 +429,10 @@ fn attributes_in(listing: &str) -> Attributes {
 }
 
 pub fn unknown_job() -> anyhow::Error {
-    NodeFault::NotThisNode.mark(ErrorKind::Input.error(
+    Subject::NoSuchJob.mark(NodeFault::NotThisNode.mark(ErrorKind::Input.error(
         "the server doesn't know this job",
         "check the id with qstat; a job that was just deleted needs nothing",
-    ))
+    )))
 }
 
 fn failure<T>(client: &str, finished: &Finished<T>) -> anyhow::Error {

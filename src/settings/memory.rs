@@ -1,7 +1,7 @@
 //! The settings that limit memory.
 
 use anyhow::{Context, Result};
-use toml::Value;
+use toml::de::DeValue as Value;
 
 use super::values::size;
 

@@ -1,38 +1,39 @@
-//! The settings file.
+//! The settings that are in force on one host, and the file that they come from.
 
+mod file;
+mod keys;
 mod memory;
+mod pattern;
+mod resolve;
+#[cfg(test)]
+mod tests;
 mod values;
 
 use std::{
-    fs::File,
+    fs,
     io::{self, Read},
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::ValueEnum;
-use toml::{Table, Value};
 
-pub use self::memory::{DefaultMemory, MemoryRules};
-use self::values::{
-    absolute_path, addresses, cgroup_path, choice, cpus, host_name, seconds, size, switch,
+pub use self::{
+    file::File,
+    memory::{DefaultMemory, MemoryRules},
+    resolve::{BadLine, Resolved},
 };
 use crate::{
-    machine::SlotKind,
+    machine::{Machine, SlotKind},
     placement::{MemoryNodes, Mode, Policy},
-    problem::ErrorKind,
+    problem::{ErrorKind, Subject},
     sets::Cpus,
     sys::{Deadline, user},
-    text,
 };
 
 pub const DEFAULT_PATH: &str = "/etc/cpusetctl.toml";
 const MAX_BYTES: u64 = 1 << 20;
-const KEYS: &str = "mode, slots, mems, reserved, publish, node_name, node_access, pbs_home, pbs_bin, \
-                    cgroup_parent, gpus, start_timeout, client_timeout, kill_timeout, orphan_grace, \
-                    limit_memory, default_memory, reserved_memory, history, job_summary, accounting, \
-                    hide_gpus";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum NodeAccess {
@@ -46,7 +47,9 @@ pub struct Settings {
     pub mode: Mode,
     pub slots: SlotKind,
     pub mems: MemoryNodes,
+    /// See `reserved_on` for all that are kept from jobs.
     pub reserved: Cpus,
+    pub reserved_cores: usize,
     pub publish: Option<bool>,
     pub node_name: Option<String>,
     pub node_access: NodeAccess,
@@ -64,6 +67,8 @@ pub struct Settings {
     pub history: bool,
     pub job_summary: bool,
     pub accounting: bool,
+    /// For the jobs of each queue that has a section.
+    pub queues: Vec<(String, Settings)>,
 }
 
 impl Default for Settings {
@@ -74,6 +79,7 @@ impl Default for Settings {
             slots: SlotKind::Os,
             mems: MemoryNodes::Local,
             reserved: Cpus::default(),
+            reserved_cores: 0,
             publish: None,
             node_name: None,
             node_access: NodeAccess::Shared,
@@ -90,126 +96,90 @@ impl Default for Settings {
             history: true,
             job_summary: false,
             accounting: false,
+            queues: Vec::new(),
         }
     }
 }
 
+/// Only the default file may be absent: a mistyped `--config` must not mean "all defaults".
+pub fn read(path: &Path) -> Result<String> {
+    let mut bytes = Vec::with_capacity(4096);
+    let read =
+        fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+    let error = match read {
+        Err(error)
+            if error.kind() == io::ErrorKind::NotFound && path == Path::new(DEFAULT_PATH) =>
+        {
+            return Ok(String::new());
+        }
+        Err(error) => ErrorKind::Input.error(
+            error,
+            "see that the file exists and that all may read it (chmod a+r)",
+        ),
+        Ok(size) if size as u64 > MAX_BYTES => {
+            ErrorKind::Input.error("larger than 1 MiB", "give --config the settings file")
+        }
+        Ok(_) => return Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned()),
+    };
+    Err(Subject::Settings.mark(error.context(path.display().to_string())))
+}
+
+/// What the file at `path` says for `host`.
+pub fn load(path: &Path, host: &str) -> Result<Resolved> {
+    let mut resolved = File::parse(&read(path)?).on_host(host);
+    resolved.settings.path = path.to_owned();
+    Ok(resolved)
+}
+
+/// The name that node sections are matched against. It can't be `node_name`, which they can set.
+pub fn this_host() -> Result<String> {
+    Ok(nix::unistd::gethostname()?.to_string_lossy().into_owned())
+}
+
 impl Settings {
-    /// Only the default file may be absent: a mistyped `--config` must not mean "all defaults".
-    pub fn load(path: &Path) -> Result<Self> {
-        let mut content = String::new();
-        let read = File::open(path).and_then(|file| {
-            text::decode(file)
-                .take(MAX_BYTES + 1)
-                .read_to_string(&mut content)
-        });
-        let settings = match read {
-            Err(error)
-                if error.kind() == io::ErrorKind::NotFound && path == Path::new(DEFAULT_PATH) =>
-            {
-                Ok(Self::default())
-            }
-            Err(error) => Err(ErrorKind::Input.error(
-                error,
-                "see that the file exists and that all may read it (chmod a+r)",
-            )),
-            Ok(size) if size as u64 > MAX_BYTES => {
-                Err(ErrorKind::Input.error("larger than 1 MiB", "give --config the settings file"))
-            }
-            Ok(_) => Self::parse(&content),
-        };
-        let settings = settings.with_context(|| path.display().to_string())?;
-        Ok(Self {
-            path: path.to_owned(),
-            ..settings
-        })
-    }
-
-    /// Whether a file that is invalid as a whole has a line that asks for observe mode.
-    pub fn asks_to_observe(path: &Path) -> bool {
-        let mut content = String::new();
-        let _ = File::open(path).and_then(|file| {
-            text::decode(file)
-                .take(MAX_BYTES)
-                .read_to_string(&mut content)
-        });
-        let lines = content
-            .lines()
-            .filter(|line| line.trim_start().to_ascii_lowercase().starts_with("mode"));
-        let modes: Vec<_> = lines
-            .map(|line| Self::parse(line).ok().map(|settings| settings.mode))
-            .collect();
-        modes == [Some(Mode::Observe)]
-    }
-
+    /// For a host that no section names.
     pub fn parse(content: &str) -> Result<Self> {
-        let table: Table = content.parse().map_err(|error: toml::de::Error| {
-            let before = content
-                .get(..error.span().map_or(0, |span| span.start))
-                .unwrap_or("");
-            let index = before.matches('\n').count();
-            let line = content.lines().nth(index).unwrap_or("");
-            ErrorKind::Input.error(
-                format!(
-                    "line {} ({:.60}): {}",
-                    index + 1,
-                    line.trim(),
-                    error.message()
-                ),
-                "write each setting once, as key = \"value\", and start other lines with #",
-            )
-        })?;
-        let mut settings = Self::default();
-        let mut seen = Vec::new();
-        for (key, value) in &table {
-            let name = key.to_ascii_lowercase();
-            if seen.contains(&name) {
-                return Err(ErrorKind::Input.error(format!("{name} is set twice"), "remove one"));
-            }
-            let known = settings.set(&name, value).map_err(|wanted| {
-                ErrorKind::Input.error(
-                    format!("bad value for {name}"),
-                    format!("give it {wanted:#}"),
-                )
-            })?;
-            if !known {
-                let cure = format!("remove it, or spell it as one of {KEYS}");
-                return Err(ErrorKind::Input.error(format!("unknown setting \"{key}\""), cure));
-            }
-            seen.push(name);
-        }
-        settings.check()?;
-        Ok(settings)
+        File::parse(content).on_host("").valid()
     }
 
-    /// Whether the key is known. An error says what the value should have been.
-    fn set(&mut self, key: &str, value: &Value) -> Result<bool> {
-        match key {
-            "mode" => self.mode = choice(value)?,
-            "slots" => self.slots = choice(value)?,
-            "mems" => self.mems = choice(value)?,
-            "reserved" => self.reserved = cpus(value).context("a CPU list such as \"0-1\"")?,
-            "publish" => self.publish = Some(switch(value)?),
-            "node_name" => self.node_name = Some(host_name(value)?),
-            "node_access" => self.node_access = choice(value)?,
-            "pbs_home" => self.pbs_home = Some(absolute_path(value)?),
-            "pbs_bin" => self.pbs_bin = Some(absolute_path(value)?),
-            "cgroup_parent" => self.cgroup_parent = cgroup_path(value)?,
-            "gpus" => self.gpus = addresses(value).context("a list such as [\"0000:3b:00.0\"]")?,
-            "start_timeout" => self.start_timeout = seconds(value)?,
-            "client_timeout" => self.client_timeout = seconds(value)?,
-            "kill_timeout" => self.kill_timeout = seconds(value)?,
-            "orphan_grace" => self.orphan_grace = seconds(value)?,
-            "limit_memory" => self.memory.limits = switch(value)?,
-            "default_memory" => self.memory.default = DefaultMemory::read(value)?,
-            "reserved_memory" => self.memory.reserved = size(value)?,
-            "hide_gpus" => self.hide_gpus = switch(value)?,
-            "history" => self.history = switch(value)?,
-            "job_summary" => self.job_summary = switch(value)?,
-            "accounting" => self.accounting = switch(value)?,
-            _ => return Ok(false),
+    pub fn for_queue(&self, queue: &str) -> Self {
+        let mut queues = self.queues.iter();
+        match queues.find(|(name, _)| name.eq_ignore_ascii_case(queue)) {
+            None => self.clone(),
+            Some((_, its)) => Self {
+                path: self.path.clone(),
+                ..its.clone()
+            },
         }
-        Ok(true)
+    }
+
+    /// What the node has to be able to do, for the jobs of whichever queue.
+    pub fn for_any_queue(mut self) -> Self {
+        self.hide_gpus = self.may_hide_gpus();
+        self.memory.limits |= self.queues.iter().any(|(_, its)| its.memory.limits);
+        self
+    }
+
+    pub fn observing(self) -> Self {
+        Self {
+            mode: Mode::Observe,
+            queues: Vec::new(),
+            ..self
+        }
+    }
+
+    pub fn may_hide_gpus(&self) -> bool {
+        self.hide_gpus || self.queues.iter().any(|(_, its)| its.hide_gpus)
+    }
+
+    pub fn reserves_cpus(&self) -> bool {
+        !self.reserved.is_empty() || self.reserved_cores > 0
+    }
+
+    /// All the CPUs that are kept from jobs.
+    pub fn reserved_on(&self, machine: &Machine) -> Cpus {
+        let cores: Vec<_> = machine.cores().take(self.reserved_cores).collect();
+        Cpus::union_of(cores.iter().chain([&self.reserved]))
     }
 
     /// Refuses settings under which qstat would show other CPUs than the kernel.
@@ -236,7 +206,7 @@ impl Settings {
                 self.node_access == NodeAccess::SingleJob,
                 "node_access = \"single-job\"",
             ),
-            (!self.reserved.is_empty(), "reserved CPUs"),
+            (self.reserves_cpus(), "reserved CPUs"),
         ]
         .into_iter()
         .find_map(|(applies, setting)| applies.then_some(setting))
@@ -266,87 +236,6 @@ impl Settings {
 
     /// The server's name for this node.
     pub fn node_name(&self) -> Result<String> {
-        match &self.node_name {
-            Some(name) => Ok(name.clone()),
-            None => Ok(nix::unistd::gethostname()?.to_string_lossy().into_owned()),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn spacing_case_and_line_ends_change_nothing() {
-        let clean = Settings::parse("mode = \"align\"\nreserved = \"0-1\"\n").unwrap();
-        let typed = Settings::parse("# ours\r\n\r\n  Mode='ALIGN '\r\nRESERVED = [0, 1]").unwrap();
-        assert_eq!(clean, typed);
-        assert_eq!(
-            (clean.mode, clean.reserved.to_string()),
-            (Mode::Align, "0-1".into())
-        );
-    }
-
-    #[test]
-    fn memory_is_left_alone_unless_the_file_says_otherwise() {
-        let rules = |content| Settings::parse(content).unwrap().memory;
-        let off = "limit_memory = false\ndefault_memory = 'None'\nreserved_memory = 0";
-        assert_eq!(
-            [rules(""), rules(off), rules("default_memory = '0'")],
-            [MemoryRules::default(); 3]
-        );
-        let on = rules("limit_memory = true\ndefault_memory = ' 1.5 GiB'\nreserved_memory = '2GB'");
-        assert_eq!(
-            (on.limits, on.default, on.reserved),
-            (true, DefaultMemory::EachCpu(3 << 29), 2 << 30)
-        );
-    }
-
-    #[test]
-    fn publishing_is_on_unless_layouts_are_literal() {
-        for (content, publishes) in [
-            ("", false),
-            ("mems = 'all'", false),
-            ("publish = true", true),
-            ("mode = 'align'", true),
-            ("slots = 'core'", true),
-            ("reserved = '0'", true),
-            ("node_access = 'single-job'", true),
-            ("mode = 'observe'\nslots = 'core'", false),
-        ] {
-            assert_eq!(
-                Settings::parse(content).unwrap().publishes(),
-                publishes,
-                "{content}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_bad_file_is_refused_with_its_cause() {
-        for (content, cause) in [
-            ("mdoe = 'exact'", "unknown setting \"mdoe\""),
-            ("mode = 'fast'", "\"exact\", \"align\", \"observe\""),
-            ("\nmode = exact", "line 2"),
-            ("mode = 'exact'\nMODE = 'align'", "twice"),
-            ("cgroup_parent = '../x'", "no .."),
-            ("cgroup_parent = '/x'", "no leading /"),
-            ("kill_timeout = 0", "seconds"),
-            ("kill_timeout = nan", "seconds"),
-            ("pbs_bin = 'bin'", "absolute"),
-            ("node_name = '-x'", "pbsnodes"),
-            ("gpus = ['../..']", "0000:3b:00.0"),
-            ("limit_memory = 'yes'", "true or false"),
-            ("reserved_memory = 4096", "with its unit"),
-            ("reserved_memory = '4096'", "with its unit"),
-            ("reserved_memory = '5%'", "with its unit"),
-            ("default_memory = 'fair'", "\"share\""),
-            ("mode = 'align'\npublish = false", "remove publish = false"),
-        ] {
-            let error = Settings::parse(content).unwrap_err();
-            assert_eq!(ErrorKind::of(&error), ErrorKind::Input);
-            assert!(error.to_string().contains(cause), "{content}: {error}");
-        }
+        self.node_name.clone().map_or_else(this_host, Ok)
     }
 }

@@ -7,12 +7,12 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
-use toml::Value;
+use toml::de::DeValue as Value;
 
 use crate::{
     machine::gpu,
     pbs::{is_host_name, parse_size},
-    sets::Cpus,
+    sets::{Cpus, MAX_NUMBER},
 };
 
 const MAX_SECONDS: f64 = 3600.0;
@@ -31,9 +31,12 @@ pub fn choice<T: ValueEnum>(value: &Value) -> Result<T> {
 pub fn cpus(value: &Value) -> Result<Cpus> {
     match value {
         Value::String(list) => Ok(list.parse()?),
-        Value::Integer(number) => Ok(number.to_string().parse()?),
+        Value::Integer(_) => Ok(count(value)?.to_string().parse()?),
         Value::Array(items) => Ok(Cpus::union_of(
-            &items.iter().map(cpus).collect::<Result<Vec<_>>>()?,
+            &items
+                .iter()
+                .map(|item| cpus(item.get_ref()))
+                .collect::<Result<Vec<_>>>()?,
         )),
         other => bail!("not a {}", other.type_str()),
     }
@@ -74,7 +77,21 @@ pub fn addresses(value: &Value) -> Option<Vec<String>> {
         let text = item.as_str()?.trim().to_ascii_lowercase();
         gpu::is_address(&text).then_some(text)
     };
-    value.as_array()?.iter().map(address).collect()
+    value
+        .as_array()?
+        .iter()
+        .map(|item| address(item.get_ref()))
+        .collect()
+}
+
+fn integer(value: &Value) -> Option<u64> {
+    let digits = value.as_integer()?;
+    u64::from_str_radix(digits.as_str(), digits.radix()).ok()
+}
+
+pub fn count(value: &Value) -> Result<usize> {
+    let number = integer(value).filter(|&number| number <= u64::from(MAX_NUMBER));
+    Ok(number.context("a whole number, unquoted")? as usize)
 }
 
 pub fn switch(value: &Value) -> Result<bool> {
@@ -84,7 +101,7 @@ pub fn switch(value: &Value) -> Result<bool> {
 /// In bytes. A bare number could be meant in any unit, so only 0 may be one.
 pub fn size(value: &Value) -> Result<u64> {
     let bytes = match value {
-        Value::Integer(0) => Some(0),
+        Value::Integer(_) => integer(value).filter(|&number| number == 0),
         Value::String(text) => {
             let has_unit = text
                 .trim()
@@ -99,9 +116,8 @@ pub fn size(value: &Value) -> Result<u64> {
 }
 
 pub fn seconds(value: &Value) -> Result<Duration> {
-    let number = value
-        .as_float()
-        .or(value.as_integer().map(|whole| whole as f64));
+    let fraction = value.as_float().and_then(|text| text.as_str().parse().ok());
+    let number = fraction.or(integer(value).map(|whole| whole as f64));
     let number = number.filter(|&number| number > 0.0 && number <= MAX_SECONDS);
     Ok(Duration::from_secs_f64(
         number.context("a number of seconds, above 0 and up to 3600")?,

@@ -8,7 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::Store;
 use crate::{
     machine::{self, Machine},
-    settings::Settings,
+    settings::{self, Resolved, Settings},
     sys::files,
 };
 
@@ -49,7 +49,9 @@ impl Store {
     }
 
     pub fn kept_settings(&self) -> Settings {
-        Settings::load(&self.path(SETTINGS)).unwrap_or_default()
+        let loaded =
+            settings::this_host().and_then(|host| settings::load(&self.path(SETTINGS), &host));
+        loaded.and_then(Resolved::valid).unwrap_or_default()
     }
 
     fn keep(&self, name: &str, content: &[u8]) {

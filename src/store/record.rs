@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     cgroup::{Controller, Limits, MemoryLimit},
-    placement::Layout,
+    placement::{Layout, MemoryNodes},
     sets::{Gpus, Slots},
     sys::process::Identity,
 };
@@ -83,6 +83,11 @@ pub struct Record {
     /// It can open those and no others.
     #[serde(default)]
     pub hides_gpus: bool,
+    /// The settings `mems` and `job_summary` that it started with, where they are known.
+    #[serde(default)]
+    pub memory_nodes: Option<MemoryNodes>,
+    #[serde(default)]
+    pub has_summary: Option<bool>,
 }
 
 /// What only the history needs. The texts are the user's, and empty where they are unknown.
@@ -141,6 +146,8 @@ impl Record {
             memory_sampled: None,
             gpus: None,
             hides_gpus: false,
+            memory_nodes: None,
+            has_summary: None,
         }
     }
 

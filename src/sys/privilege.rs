@@ -16,7 +16,10 @@ use nix::{
     unistd::geteuid,
 };
 
-use crate::{problem::ErrorKind, text::shell_word};
+use crate::{
+    problem::{ErrorKind, Subject},
+    text::shell_word,
+};
 
 const NEEDED: [Capability; 5] = [
     // The root of a cgroup hierarchy has mode 0555.
@@ -118,10 +121,10 @@ pub fn require_root(command: &str) -> Result<()> {
     if is_root() {
         return Ok(());
     }
-    Err(ErrorKind::Input.error(
+    Err(Subject::NeedsRoot.mark(ErrorKind::Input.error(
         format!("{command} changes the node, which needs root"),
         "run it as root",
-    ))
+    )))
 }
 
 /// `may_hide_gpus` keeps those for devices in reserve, until `give_up_devices`.

@@ -61,6 +61,11 @@ pub fn publish(server: &Server, allocation: &Allocation, record: &Record) -> Res
                 text::message(error)
             ));
         }
+        // The job starts even if this node may not take another's refusal off it.
+        let old = shown.comment.as_deref().unwrap_or("");
+        if comment::refusal(old).is_some() {
+            let _ = server.set_comment(id, &comment::write(&[], old), &record.host);
+        }
         return Ok(());
     }
     let layout = parts
@@ -72,6 +77,19 @@ pub fn publish(server: &Server, allocation: &Allocation, record: &Record) -> Res
         &layout.collect::<Result<Vec<_>>>()?,
         &record.host,
     )
+}
+
+/// Tells the owner of a job that `host` has refused, if this node may write to it.
+pub fn note_refusal(server: &Server, id: &JobId, host: &str, error: &anyhow::Error) {
+    if !matches!(
+        NodeFault::of(error),
+        Some(NodeFault::Clients | NodeFault::Permission | NodeFault::Server)
+    ) && let Ok(Answer::Found(job)) = server.job(id)
+    {
+        let old = job.comment.as_deref().unwrap_or("");
+        let text = comment::with_refusal(old, host, &text::cause(error));
+        let _ = server.set_comment(id, &text, host);
+    }
 }
 
 /// For jobs that got more memory nodes here. If it fails, `reconcile` tries again.

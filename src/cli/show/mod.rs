@@ -1,36 +1,40 @@
 //! `cpusetctl show`
 
+mod elsewhere;
+mod here;
+mod named;
 mod used;
 
 use anyhow::Result;
-use serde::Serialize;
 use serde_json::json;
 
-use self::used::Used;
+use self::{elsewhere::Part, here::Row, named::Named};
 use super::{
     Call, Outcome,
     moms::AnyMom,
-    output::{self, ALARM, Ink, cell, known},
+    output::{self, Ink},
     picture,
 };
 use crate::{
     audit::Kind,
     lifecycle::{
-        Habits, Jobs, LocalJob, Phase, load,
+        Jobs, LocalJob, Mom,
+        load::{self, Load},
         reconcile::inspect::{self, Inspection},
     },
-    machine,
-    pbs::{Answer, Flavor, JobId, Shown},
-    problem::ErrorKind,
-    sets::{Cpus, Gpus, Mems, Slots},
-    store::Record,
+    machine::{self, Machine},
+    pbs::{Answer, Job, JobId, Server},
+    sets::Cpus,
+    settings::Settings,
+    sys::process,
+    text,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only this job; 113051 finds 113051.server
+    /// These jobs or arrays, wherever they are; 113051 finds 113051.server [default: this node's]
     #[arg(value_name = "JOBID")]
-    job: Option<String>,
+    jobs: Vec<String>,
     /// Watch for a second, draw how busy each CPU is, and say what is wrong
     #[arg(long)]
     load: bool,
@@ -39,224 +43,153 @@ pub struct Args {
     json: bool,
 }
 
-#[derive(Serialize)]
-struct Row {
-    id: JobId,
-    host: String,
-    user: String,
-    slots: Slots,
-    published: Option<Cpus>,
-    cpus: Cpus,
-    mems: Mems,
-    /// `None` where nobody has said which it has.
-    gpus: Option<Gpus>,
-    processes: usize,
-    /// The server's letter, where it tells.
-    state: Option<String>,
-    suspended: bool,
-    #[serde(skip)]
-    flavor: Flavor,
-    verdict: &'static str,
-    #[serde(flatten)]
-    used: Used,
+struct NodeView {
+    machine: Machine,
+    reserved: Cpus,
+    rows: Vec<Row>,
+    load: Option<Load>,
+    inspection: Inspection,
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let only: Option<JobId> = args.job.map(|id| id.parse()).transpose()?;
-    only.iter().try_for_each(JobId::check_runs)?;
-    let settings = &call.settings()?;
+    let ids = args.jobs.iter().map(|id| id.parse());
+    let ids = ids.collect::<Result<Vec<JobId>>>()?;
+    let (settings, fault) = &call.settings_to_look()?;
     let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
-
-    let mut shown_jobs = match &only {
-        Some(id) => vec![jobs.find(id)?.ok_or_else(|| {
-            ErrorKind::Input.error(
-                format!("job {id} is not on this node"),
-                "run this on one of the hosts in its exec_host",
-            )
-        })?],
-        None => jobs.all()?,
+    let server = mom.get().server(settings.start_deadline());
+    let named = Named::find(jobs, &server, &ids)?;
+    let local = if ids.is_empty() {
+        jobs.all()?
+    } else {
+        named.here
     };
-    // The kernel's side is worth showing without the server's.
-    let inspection = inspect::inspect(
-        jobs,
-        mom.get(),
-        settings,
-        &shown_jobs,
-        only.is_none(),
-        settings.start_deadline(),
-    )
-    .unwrap_or_default();
-    // A job that began without us has left no trace here.
-    for finding in inspection
-        .audit
-        .findings
-        .iter()
-        .filter(|finding| finding.kind == Kind::Unconfined)
-    {
-        if shown_jobs.iter().all(|local| local.id != finding.job) {
-            shown_jobs.push(jobs.get(&finding.job)?);
-        }
-    }
-    shown_jobs.sort_by_cached_key(|local| local.id.sort_key());
-    let name = &jobs.host;
-    let all = jobs.all()?;
-    let mut rows = shown_jobs
-        .iter()
-        .map(|local| row(jobs, local, &all, &inspection, mom.get().habits()))
-        .collect::<Result<Vec<_>>>()?;
-    let load = args.load.then(|| load::watch(&shown_jobs)).transpose()?;
-    if let Some(load) = &load {
-        let machine = machine::this_machine()?;
-        for ((row, local), &of_job) in rows.iter_mut().zip(&shown_jobs).zip(&load.jobs) {
-            let count = local
-                .record
-                .as_ref()
-                .map_or(row.cpus.len(), Record::cpu_count);
-            let remarks = match row.suspended || row.cpus.is_empty() {
-                true => Vec::new(),
-                false => load::remarks(
-                    &machine,
-                    &load.cpus,
-                    of_job,
-                    (&row.cpus, count),
-                    &row.used.memory_by_node,
-                ),
-            };
-            row.used.add_load(of_job, remarks);
-        }
-    }
-    if args.json {
-        output::json(&json!({ "jobs": rows }))?;
-        return Ok(Outcome::Fine);
-    }
+    let view = (ids.is_empty() || !local.is_empty())
+        .then(|| look(jobs, mom.get(), settings, local, &args))
+        .transpose()?;
 
-    let ink = Ink::for_stdout();
-    let none = Cpus::default();
-    let held: Vec<_> = rows
+    let answers = view
         .iter()
-        .map(|row| if row.suspended { &none } else { &row.cpus })
+        .flat_map(|view| view.inspection.answers.values());
+    let spanning = answers.filter_map(Answer::found);
+    let spanning: Vec<_> = spanning
+        .filter(|job| !ids.is_empty() && job.exec_host.0.len() > 1)
         .collect();
-    let others = if only.is_some() {
-        jobs.held_cpus()?
+    let [mut other_hosts, other_jobs] =
+        parts(&server, [spanning, named.elsewhere.iter().collect()]);
+    let is_here = |host: &String| crate::pbs::same_host(host, &jobs.host);
+    other_hosts.retain(|part| part.host.as_ref().is_some_and(|host| !is_here(host)));
+
+    if args.json {
+        let rows = view
+            .iter()
+            .flat_map(|view| &view.rows)
+            .map(|row| json!(row));
+        let rows: Vec<_> = rows
+            .chain(other_jobs.iter().map(|part| json!(part)))
+            .collect();
+        let free = view
+            .as_ref()
+            .map(|view| view.free(jobs, settings))
+            .transpose()?;
+        output::json(&json!({
+            "jobs": rows,
+            "other_hosts": other_hosts,
+            "mode": view.as_ref().map(|_| format!("{:?}", settings.mode).to_lowercase()),
+            "free_cpus": free,
+            "reserved_cpus": view.as_ref().map(|view| &view.reserved),
+            "settings_fault": fault.as_ref().map(text::cause),
+        }))?;
     } else {
-        Cpus::default()
-    };
-    let picture = picture::draw(
-        ink,
-        &machine::this_machine()?,
-        &held,
-        &others.union(&settings.reserved),
-        load.as_ref().map(|load| &load.cpus),
-    )?;
-    let has_gpus = rows.iter().any(|row| row.gpus > Some(Gpus::default()));
-    let gpus_of = |row: &Row| match has_gpus {
-        true => format!("\t{}", known(row.gpus.as_ref(), cell)),
-        false => String::new(),
-    };
-    let lines = rows.iter().enumerate().map(|(index, row)| {
-        let published = cell(&row.published.clone().unwrap_or_default());
-        let verdict = ink.paint(
-            if matches!(row.verdict, "ok" | "unchecked") {
-                ""
-            } else {
-                ALARM
-            },
-            row.verdict,
-        );
-        vec![
-            picture::mark(ink, index),
-            cell(&row.id),
-            cell(&row.user),
-            // OpenPBS's numbers are no cores.
-            if row.flavor == Flavor::OpenPbs {
-                cell(&"")
-            } else {
-                cell(&row.slots)
-            },
-            published,
-            cell(&row.cpus),
-            cell(&row.mems) + &gpus_of(row),
-            cell(&row.processes),
-            if row.suspended {
-                format!("{verdict}, suspended")
-            } else {
-                verdict
-            },
-        ]
-    });
-    let table = if rows.is_empty() {
-        "no jobs\n".to_owned()
-    } else {
-        output::table(
-            &format!(
-                "\tJOB\tUSER\tSLOTS\tPUBLISHED\tCPUS\tMEMS{}\tPROCS\tVERDICT",
-                if has_gpus { "\tGPUS" } else { "" }
-            ),
-            lines,
-        )? + "\n"
-            + &used::table(ink, rows.iter().map(|row| (&row.id, &row.used)))?
-    };
-    let hierarchy = jobs
-        .hierarchy
-        .as_ref()
-        .map_or("no cpuset controller".to_owned(), ToString::to_string);
-    output::print(&format!("{name}: {hierarchy}\n\n{picture}\n{table}"))?;
-    Ok(Outcome::Fine)
+        let ink = Ink::for_stdout();
+        other_hosts.extend(other_jobs);
+        let of_node = view
+            .map(|view| view.text(ink, jobs, !ids.is_empty()))
+            .transpose()?;
+        let of_others = Some(elsewhere::text(ink, &other_hosts)?).filter(|text| !text.is_empty());
+        output::print(&Vec::from_iter(of_node.into_iter().chain(of_others)).join("\n"))?;
+    }
+    named.failure.map_or(Ok(Outcome::Fine), Err)
 }
 
-fn row(
-    jobs: &Jobs,
-    local: &LocalJob,
-    all: &[LocalJob],
-    inspection: &Inspection,
-
-    habits: Habits,
-) -> Result<Row> {
-    let answer = inspection.answers.get(&local.id);
-    let job = answer.and_then(Answer::found);
-    let record = local.record.as_ref();
-    let host = record.map_or(&jobs.host, |record| &record.host);
-    let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
-    let limits = local.read_limits()?;
-    let shown = entry.map(|(job, host)| job.shown_on(host));
-    let verdict = match inspection
-        .audit
-        .findings
-        .iter()
-        .find(|finding| finding.job == local.id || finding.other.as_ref() == Some(&local.id))
-    {
-        Some(finding) => finding.kind.name(),
-        None if local.phase() == Phase::Stuck => "stuck",
-        None if local.cgroup.is_none() => "unconfined",
-        None if inspection.audit.checked.contains(&local.id) => "ok",
-        None => "unchecked",
+/// The server's word will do where the nodes' reports can't be had.
+fn parts(server: &Server, lists: [Vec<&Job>; 2]) -> [Vec<Part>; 2] {
+    let on_nodes = lists.iter().flatten().filter(|job| job.is_on_nodes());
+    let hosts: Vec<_> = on_nodes.flat_map(|job| &job.exec_host.0).take(2).collect();
+    let nodes = match hosts[..] {
+        [] => Vec::new(),
+        [only] => Vec::from_iter(server.node(&only.name)),
+        _ => server.nodes().unwrap_or_default(),
     };
-    Ok(Row {
-        id: local.id.clone(),
-        host: host.to_owned(),
-        user: record
-            .map(|record| record.user.clone())
-            .or(job.map(|job| job.user.to_string()))
-            .unwrap_or_default(),
-        slots: entry
-            .map(|(_, host)| host.slots.clone())
-            .or(record.map(|record| record.slots.clone()))
-            .unwrap_or_default(),
-        published: if let Some(Shown::Published { cpus, .. }) = shown {
-            Some(cpus)
-        } else {
-            None
-        },
-        cpus: limits.cpus,
-        mems: limits.mems,
-        gpus: jobs
-            .open_gpus(local)?
-            .or(record.and_then(|record| record.gpus.clone())),
-        processes: local.read_processes()?.len(),
-        state: job.map(|job| job.state.to_string()),
-        suspended: local.is_suspended(habits, answer, inspection.listing.as_ref(), all),
-        flavor: job.map(|job| job.flavor).unwrap_or_default(),
-        verdict,
-        used: Used::read(local, limits.memory)?,
+    lists.map(|jobs| elsewhere::parts(jobs.into_iter(), &nodes, process::now()))
+}
+
+fn look(
+    jobs: &Jobs,
+    mom: &dyn Mom,
+    settings: &Settings,
+    mut shown: Vec<LocalJob>,
+    args: &Args,
+) -> Result<NodeView> {
+    let (is_whole_node, deadline) = (args.jobs.is_empty(), settings.start_deadline());
+    // The kernel's side is worth showing without the server's.
+    let inspection =
+        inspect::inspect(jobs, mom, settings, &shown, is_whole_node, deadline).unwrap_or_default();
+    // A job that began without us has left no trace here.
+    for finding in &inspection.audit.findings {
+        if finding.kind == Kind::Unconfined && shown.iter().all(|local| local.id != finding.job) {
+            shown.push(jobs.get(&finding.job)?);
+        }
+    }
+    shown.sort_by_cached_key(|local| local.id.sort_key());
+    let (machine, all) = (machine::this_machine()?, jobs.all()?);
+    let reserved = settings.reserved_on(&machine);
+    let read = |local| here::row(jobs, local, &all, &inspection, &reserved, mom.habits());
+    let mut rows = shown.iter().map(read).collect::<Result<Vec<_>>>()?;
+    let load = args.load.then(|| load::watch(&shown)).transpose()?;
+    for (index, (row, local)) in rows.iter_mut().zip(&shown).enumerate() {
+        if let Some(load) = &load {
+            row.add_load(local, &machine, load, index);
+        }
+        if !is_whole_node {
+            row.add_pinning(local)?;
+        }
+    }
+    Ok(NodeView {
+        machine,
+        reserved,
+        rows,
+        load,
+        inspection,
     })
+}
+
+impl NodeView {
+    fn free(&self, jobs: &Jobs, settings: &Settings) -> Result<Cpus> {
+        let for_jobs = jobs.report_on(&[], settings)?.cpus;
+        // Only the server knows that Torque has suspended a job, and lends its CPUs.
+        let held: Vec<_> = self.rows.iter().map(Row::held).collect();
+        let mut unlisted = jobs.holders()?;
+        unlisted.retain(|holder| self.rows.iter().all(|row| row.id.as_str() != holder.name));
+        let unlisted = unlisted.iter().map(|holder| &holder.layout.cpus);
+        Ok(for_jobs.without(&Cpus::union_of(held.iter().chain(unlisted))))
+    }
+
+    fn text(&self, ink: Ink, jobs: &Jobs, has_unlisted: bool) -> Result<String> {
+        let held: Vec<_> = self.rows.iter().map(Row::held).collect();
+        let unlisted = has_unlisted.then(|| jobs.held_cpus()).transpose()?;
+        let picture = picture::draw(
+            ink,
+            &self.machine,
+            &held.iter().collect::<Vec<_>>(),
+            &unlisted.unwrap_or_default().union(&self.reserved),
+            self.load.as_ref().map(|load| &load.cpus),
+        )?;
+        let hierarchy = jobs.hierarchy.as_ref().map(ToString::to_string);
+        Ok(format!(
+            "{}: {}\n\n{picture}\n{}",
+            jobs.host,
+            hierarchy.as_deref().unwrap_or("no cpuset controller"),
+            here::tables(ink, &self.rows)?
+        ))
+    }
 }

@@ -139,7 +139,7 @@ pub fn inspect(
     }
     listing.jobs.retain(|(id, _)| answers.contains_key(id));
 
-    let report = jobs.report_on(&unchanged, &settings.reserved)?;
+    let report = jobs.report_on(&unchanged, settings)?;
     let mut inspection = Inspection::comparing(unchanged, answers, listing, report);
 
     inspection.escaped = escaped::find(

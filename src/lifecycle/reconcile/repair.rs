@@ -220,14 +220,17 @@ impl Repairer<'_> {
 
     fn relocate(&self, job: &Job, host: &Host, awaiting_move: &[JobId]) -> Result<bool> {
         let mut grant = self.mom.grant(job, host, self.deadline)?;
+        let kept = self.seen.record.as_ref().and_then(|its| its.memory_nodes);
+        let so_far = kept.unwrap_or(self.settings.for_queue(&job.queue).mems);
         // The job can already use more memory than its new CPUs' nodes have, and would be killed
         // for that.
-        let may_stay_local = self.seen.cgroup.is_some() && grant.policy.mems != MemoryNodes::All;
+        let may_stay_local = self.seen.cgroup.is_some() && so_far != MemoryNodes::All;
         grant.policy.mems = if may_stay_local {
             MemoryNodes::Auto
         } else {
             MemoryNodes::All
         };
+        let cpus_before = self.seen.read_limits()?.cpus;
         let request = StartRequest {
             id: job.id.clone(),
             user: job.user.to_string(),
@@ -261,7 +264,25 @@ impl Repairer<'_> {
         if record.published || !job.published.is_empty() {
             self.mom.publish(job, &record, self.deadline)?;
         }
+        if cpus_before == record.layout.cpus && self.is_shared(&record)? {
+            return Err(ErrorKind::Node.error(
+                format!("nothing was changed: it stays on CPUs {cpus_before}, since the server has given its slots to another job too"),
+                "suspend or requeue one of the two",
+            ));
+        }
         Ok(true)
+    }
+
+    /// Whether another job has one of its slots, and so one of its CPUs.
+    fn is_shared(&self, record: &Record) -> Result<bool> {
+        let others = self.jobs.all()?.into_iter();
+        let mut records = others
+            .filter(|other| other.id != self.seen.id)
+            .filter_map(|other| other.record);
+        Ok(records.any(|other| {
+            other.slots.intersects(&record.slots)
+                && other.layout.cpus.intersects(&record.layout.cpus)
+        }))
     }
 
     fn is_still_as(&self, job: &Job) -> Result<bool> {

@@ -37,6 +37,7 @@ use crate::{
     settings::Settings,
     store::Record,
     sys::{Deadline, privilege, syslog},
+    text,
 };
 
 /// Returns the job's record, or `None` if a resume or a move found its run gone. `publish` is step
@@ -231,6 +232,14 @@ fn take_back(stop: &Stop, request: &StartRequest, written: &Record) -> Result<()
         )?;
     }
     Ok(())
+}
+
+/// Admins search their logs for its first word.
+pub fn log_refusal(user: &str, error: &anyhow::Error) {
+    syslog::error(&format!(
+        "start-refused: user {user:.80}: {}",
+        text::message(error)
+    ));
 }
 
 fn log(request: &StartRequest, existing: Existing, record: &Record, why: &str) {

@@ -264,9 +264,12 @@ fn place(
         near,
         ..grant.request.clone()
     };
-    let place_on = |machine: &Machine| {
-        placement::place(machine, &snapshot.map, grant.policy, &wanted, &holders)
-    };
+    let mut policy = grant.policy;
+    if let (Reason::Resume { .. }, Some(record)) = (&request.reason, &snapshot.job.record) {
+        policy.mems = record.memory_nodes.unwrap_or(policy.mems);
+    }
+    let place_on =
+        |machine: &Machine| placement::place(machine, &snapshot.map, policy, &wanted, &holders);
     // A running job that may have any CPUs stays on its own if it can, and so by its memory.
     if let Some(record) = &snapshot.job.record
         && !request.is_new_run()
@@ -348,6 +351,8 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
     record.oom_score_adj = Some(oom_score_adj(snapshot, request.uid, &layout));
     record.oom_kills_before = snapshot.oom_kills;
     record.layout = layout;
+    record.memory_nodes = Some(grant.policy.mems);
+    record.has_summary = snapshot.offer.as_ref().map(|offer| offer.has_summary);
     (record.description, record.started) = (request.description.clone(), Some(snapshot.time));
     record.controllers = match (&snapshot.offer, &snapshot.job.record) {
         (Some(offer), _) => offer.controllers.clone(),
@@ -366,6 +371,7 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
         (record.description, record.started) = (same_run.description.clone(), same_run.started);
         (record.is_late, record.memory_sampled) = (same_run.is_late, same_run.memory_sampled);
         record.mom = same_run.mom.clone();
+        (record.memory_nodes, record.has_summary) = (same_run.memory_nodes, same_run.has_summary);
         record.oom_score_adj = same_run.oom_score_adj.or(record.oom_score_adj);
         record.oom_kills_before = same_run.oom_kills_before.or(record.oom_kills_before);
     }

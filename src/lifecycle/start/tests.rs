@@ -438,6 +438,7 @@ fn limited(default: DefaultMemory) -> Snapshot {
     };
     Snapshot {
         offer: Some(Offer {
+            has_summary: false,
             controllers: vec![Controller::Memory],
             rules,
         }),

@@ -67,7 +67,9 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
             let _ = locked.add_oom_kills(kills.count).inspect_err(warn);
             format!("cpusetctl: {line}")
         });
-    let has_summary = stop.settings.job_summary && !job.is_recorded_as_unconfined();
+    let has_summary = record.and_then(|record| record.has_summary);
+    let has_summary =
+        has_summary.unwrap_or(stop.settings.job_summary) && !job.is_recorded_as_unconfined();
     Outcome {
         notice,
         summary: if has_summary {

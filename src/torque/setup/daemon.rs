@@ -157,6 +157,10 @@ impl<'a> Daemon<'a> {
         ))
     }
 
+    pub fn has_our_config(&self) -> bool {
+        self.setting("cpusets").is_ok_and(|report| report.is_some())
+    }
+
     /// Whether the mom goes on calling a `$job_starter` that has left its config.
     pub fn keeps_its_starter(&self) -> bool {
         keeps_its_starter(&self.version)

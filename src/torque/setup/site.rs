@@ -96,7 +96,7 @@ pub fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
     // The site has put a new hook in place of ours, and its older one must not be lost.
     let older = Entry::at(kept_at)?;
     let mut changes = Vec::new();
-    if older != Entry::Absent && older != kept {
+    if older != Entry::Absent && older != kept && !has_copy(kept_at, &older)? {
         changes.extend(
             Change::to(unused_name(kept_at), older)?
                 .map(|change| change.noted("the site's older hook")),
@@ -137,8 +137,19 @@ pub fn neighbour_link(name: &str) -> Entry {
 }
 
 pub fn unused_name(path: &Path) -> PathBuf {
-    let mut names = (1..).map(|number| PathBuf::from(format!("{}.~{number}~", path.display())));
-    names
-        .find(|path| path.symlink_metadata().is_err())
-        .unwrap_or_default()
+    let unused = numbered(path).find(|path| path.symlink_metadata().is_err());
+    unused.unwrap_or_default()
+}
+
+fn has_copy(path: &Path, entry: &Entry) -> Result<bool> {
+    for copy in numbered(path).take_while(|copy| copy.symlink_metadata().is_ok()) {
+        if Entry::at(&copy)? == *entry {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn numbered(path: &Path) -> impl Iterator<Item = PathBuf> {
+    (1..).map(|number: u32| PathBuf::from(format!("{}.~{number}~", path.display())))
 }

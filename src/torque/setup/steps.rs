@@ -23,6 +23,8 @@ const AWAITING_RESTART: &str = "awaiting-restart.json";
 pub struct Done {
     pub changes: Vec<Change>,
     pub notes: Vec<String>,
+    /// Besides the files: the mom has to read its config, or running jobs need their tickets.
+    pub has_other_work: bool,
     /// Why not all that was asked is done, or would be.
     pub unfinished: Option<anyhow::Error>,
 }
@@ -36,9 +38,18 @@ pub fn set_up(jobs: &Jobs, mom: &Torque, dry_run: bool) -> Result<Done> {
     let checked = programs
         .check()
         .and_then(|()| check_node(jobs, mom))
-        .and_then(|()| reloads(mom));
-    let (reloads, mut unfinished) = match checked {
-        Err(error) if dry_run => (Vec::new(), Some(error.context("setup would stop"))),
+        .and_then(|()| Daemon::running(mom))
+        .and_then(|daemons| {
+            let damage = daemons
+                .iter()
+                .filter_map(|daemon| daemon.check_delivers_output().err());
+            let damage: Vec<_> = damage.collect();
+            // A `setup` that was killed can have written the config, and not told the mom.
+            let is_due = |daemon: &Daemon| plan.config.is_some() || !daemon.has_our_config();
+            Ok((with_pins(daemons.into_iter().filter(is_due))?, damage))
+        });
+    let ((reloads, damage), mut unfinished) = match checked {
+        Err(error) if dry_run => (Default::default(), Some(error.context("setup would stop"))),
         checked => (checked.context("nothing was changed")?, None),
     };
     if !dry_run {
@@ -61,12 +72,13 @@ pub fn set_up(jobs: &Jobs, mom: &Torque, dry_run: bool) -> Result<Done> {
             mom.settings.start_deadline(),
         )?;
         plan.config.iter().try_for_each(Change::apply)?;
-        unfinished = reload(&reloads, true, &mut notes).err();
+        if plan.config.is_some() || !reloads.is_empty() {
+            unfinished = reload(&reloads, true, &mut notes).err();
+        }
+    } else if plan.config.is_none() && !reloads.is_empty() {
+        notes.push("pbs_mom has yet to read its config.".to_owned());
     }
-    let damage = reloads
-        .iter()
-        .filter_map(|(daemon, _)| daemon.check_delivers_output().err());
-    notes.extend(damage.map(|error| {
+    notes.extend(damage.into_iter().map(|error| {
         format!(
             "Before this run, {}",
             text::message(&error).replace("\n  ", "; ")
@@ -84,6 +96,7 @@ pub fn set_up(jobs: &Jobs, mom: &Torque, dry_run: bool) -> Result<Done> {
     }
     notes.extend(doctor::memory_advice(mom.settings));
     Ok(Done {
+        has_other_work: !reloads.is_empty() || !running.is_empty(),
         changes: plan.hooks.into_iter().chain(plan.config).collect(),
         notes,
         unfinished,
@@ -96,7 +109,9 @@ pub fn undo(jobs: &Jobs, mom: &Torque, dry_run: bool) -> Result<Done> {
     let plan = super::unwire(&mom.home)?;
     let is_needed = plan.config.is_some() || !plan.hooks.is_empty();
     let reloads = if is_needed {
-        reloads(mom).context("nothing was changed")?
+        Daemon::running(mom)
+            .and_then(with_pins)
+            .context("nothing was changed")?
     } else {
         Vec::new()
     };
@@ -140,6 +155,7 @@ pub fn undo(jobs: &Jobs, mom: &Torque, dry_run: bool) -> Result<Done> {
         );
     }
     Ok(Done {
+        has_other_work: false,
         changes: plan.config.into_iter().chain(hooks).collect(),
         notes,
         unfinished,
@@ -172,8 +188,8 @@ fn check_node(jobs: &Jobs, mom: &Torque) -> Result<()> {
 /// A running mom, and what a reload has to keep for it.
 type Reload<'a> = (Daemon<'a>, (String, String));
 
-fn reloads<'a>(mom: &'a Torque) -> Result<Vec<Reload<'a>>> {
-    Daemon::running(mom)?
+fn with_pins<'a>(daemons: impl IntoIterator<Item = Daemon<'a>>) -> Result<Vec<Reload<'a>>> {
+    daemons
         .into_iter()
         .map(|daemon| daemon.pins().map(|pins| (daemon, pins)))
         .collect()

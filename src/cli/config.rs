@@ -1,0 +1,132 @@
+//! `cpusetctl config`
+
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+
+use super::{Call, Outcome, moms::AnyMom, output};
+use crate::{
+    doctor::{Verdict, advice, reserved, running_jobs},
+    lifecycle::Jobs,
+    pbs::same_host,
+    problem::{ErrorKind, Subject},
+    settings::{self, BadLine, File, Resolved, Settings},
+    text::{self, printable},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The settings of that node, and only the errors that would stop it [default: this host, and all errors]
+    #[arg(long, value_name = "NAME")]
+    host: Option<String>,
+    /// The settings of that queue's jobs
+    #[arg(long, value_name = "NAME")]
+    queue: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    let (content, this_host) = (settings::read(&call.config)?, settings::this_host()?);
+    let (file, host) = (
+        File::parse(&content),
+        args.host.as_ref().unwrap_or(&this_host),
+    );
+    let Resolved { settings, faults } = file.on_host(host);
+    let (faults, doubts) = match args.host {
+        Some(_) => (faults, Vec::new()),
+        None => file.faults_anywhere(host),
+    };
+    if !faults.is_empty() {
+        return refuse(call, &faults, args.json);
+    }
+    let doubt = |doubt: &BadLine| {
+        let detail = format!("{}, should there be such a node", doubt.place_and_cause());
+        advice(detail, &doubt.cure)
+    };
+    let mut remarks = doubts.iter().map(doubt).collect::<Result<Vec<_>>>()?;
+    let running = same_host(host, &this_host).then(|| on_this_node(&settings, &mut remarks));
+    let running = running.transpose()?.flatten();
+
+    let queue = args.queue.as_deref();
+    let values = settings.for_queue(queue.unwrap_or("")).values();
+    let origin = |key| file.origin(key, host, queue);
+    if args.json {
+        let origins = values
+            .iter()
+            .map(|(key, _)| (key.to_string(), json!(origin(key))));
+        let pairs = values
+            .iter()
+            .map(|(key, value)| (key.to_string(), value.clone()));
+        return output::json(&json!({
+            "host": host,
+            "queue": queue,
+            "settings": pairs.collect::<Map<_, _>>(),
+            "origins": origins.collect::<Map<_, _>>(),
+            "running_jobs": running,
+            "remarks": remarks,
+        }))
+        .map(|()| Outcome::Fine);
+    }
+    let row = |(key, value): &(&'static str, Value)| {
+        let from = match origin(key) {
+            Some(origin) => format!(
+                "line {} {}",
+                origin.line,
+                origin.section.unwrap_or_default()
+            ),
+            None if *key == "publish" || value.is_null() => "worked out".to_owned(),
+            None => "default".to_owned(),
+        };
+        vec![key.to_string(), spell(key, value), printable(&from)]
+    };
+    let of_queue = queue.map_or(String::new(), |queue| format!(", in queue {queue}"));
+    let heading = format!("{} is valid. On {host}{of_queue}:", call.config.display());
+    let mut text = format!("{}\n\n", printable(&heading));
+    text += &output::table("KEY\tVALUE\tFROM", values.iter().map(row))?;
+    text.extend(running.map(|count| {
+        format!("\nJobs on this node: {count}. Each keeps the CPUs, limits and GPUs that it started with.\n")
+    }));
+    output::print(&(text + &output::remark_lines(&remarks)))?;
+    Ok(Outcome::Fine)
+}
+
+/// How many jobs there are, if this host has a mom or any job.
+fn on_this_node(settings: &Settings, remarks: &mut Vec<Verdict>) -> Result<Option<usize>> {
+    let (jobs, mom) = (Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+    let local = jobs.all()?;
+    if local.is_empty() && !mom.get().home().private().is_dir() {
+        return Ok(None);
+    }
+    remarks.extend(reserved::remarks(
+        settings,
+        &crate::machine::this_machine()?,
+    ));
+    remarks.extend(running_jobs::conflicts(&jobs, mom.get(), settings, &local)?);
+    Ok(Some(local.len()))
+}
+
+fn spell(key: &str, value: &Value) -> String {
+    match value.as_u64() {
+        Some(bytes @ 1..) if key.ends_with("_memory") => format!("\"{}\"", text::size(bytes)),
+        _ if value.is_null() => "-".to_owned(),
+        _ => printable(&value.to_string()),
+    }
+}
+
+fn refuse(call: &Call, faults: &[BadLine], in_json: bool) -> Result<Outcome> {
+    let path = call.config.display();
+    for fault in faults {
+        let error =
+            ErrorKind::Input.error(format!("{path}: {}", fault.place_and_cause()), &fault.cure);
+        output::complain(&text::message(&error));
+    }
+    if in_json {
+        output::json(&json!({ "errors": faults }))?;
+    }
+    let lines: Vec<_> = faults.iter().map(|fault| fault.line.to_string()).collect();
+    Err(Subject::Settings.mark(ErrorKind::Input.error(
+        format!("{path} is invalid"),
+        format!("correct line {}", lines.join(", ")),
+    )))
+}

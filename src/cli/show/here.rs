@@ -1,0 +1,253 @@
+//! The part of `show` about this node.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::used::{self, Used};
+use crate::{
+    cli::{
+        output::{self, ALARM, Ink, cell, known},
+        picture,
+    },
+    lifecycle::{
+        Habits, Jobs, LocalJob, Phase,
+        load::{self, Load},
+        pinning::{self, Member},
+        reconcile::inspect::Inspection,
+    },
+    machine::Machine,
+    pbs::{Answer, Flavor, JobId, Shown},
+    sets::{Cpus, Gpus, Mems, Slots},
+    store::Record,
+};
+
+#[derive(Serialize)]
+pub struct Row {
+    pub id: JobId,
+    host: String,
+    user: String,
+    slots: Slots,
+    published: Option<Cpus>,
+    cpus: Cpus,
+    mems: Mems,
+    /// `None` where nobody has said which it has.
+    gpus: Option<Gpus>,
+    processes: usize,
+    /// The server's letter, where it tells.
+    state: Option<String>,
+    suspended: bool,
+    #[serde(skip)]
+    flavor: Flavor,
+    verdict: &'static str,
+    status: &'static str,
+    source: &'static str,
+    /// Those of its CPUs that the settings now keep from jobs.
+    on_reserved: Cpus,
+    /// Only for a job that was named.
+    #[serde(flatten)]
+    pinning: Option<Pinning>,
+    #[serde(flatten)]
+    used: Used,
+}
+
+#[derive(Serialize)]
+struct Pinning {
+    members: Vec<Member>,
+    crowding: Option<String>,
+}
+
+impl Row {
+    /// What it keeps from others.
+    pub fn held(&self) -> Cpus {
+        match self.suspended {
+            true => Cpus::default(),
+            false => self.cpus.clone(),
+        }
+    }
+
+    pub fn add_pinning(&mut self, job: &LocalJob) -> Result<()> {
+        let members = pinning::members(job)?;
+        let crowding = pinning::crowding(&members, &self.cpus);
+        self.pinning = Some(Pinning { members, crowding });
+        Ok(())
+    }
+
+    /// `index` is its place among the jobs that were watched.
+    pub fn add_load(&mut self, job: &LocalJob, machine: &Machine, load: &Load, index: usize) {
+        let count = job
+            .record
+            .as_ref()
+            .map_or(self.cpus.len(), Record::cpu_count);
+        let remarks = match self.held().is_empty() {
+            true => Vec::new(),
+            false => load::remarks(
+                machine,
+                &load.cpus,
+                load.jobs[index],
+                (&self.cpus, count),
+                &self.used.memory_by_node,
+            ),
+        };
+        self.used.add_load(load.jobs[index], remarks);
+    }
+}
+
+pub fn tables(ink: Ink, rows: &[Row]) -> Result<String> {
+    if rows.is_empty() {
+        return Ok("no jobs\n".to_owned());
+    }
+    let has_gpus = rows.iter().any(|row| row.gpus > Some(Gpus::default()));
+    let gpus_of = |row: &Row| match has_gpus {
+        true => format!("\t{}", known(row.gpus.as_ref(), cell)),
+        false => String::new(),
+    };
+    let lines = rows.iter().enumerate().map(|(index, row)| {
+        let published = cell(&row.published.clone().unwrap_or_default());
+        let verdict = ink.paint(
+            if matches!(row.verdict, "ok" | "unchecked") {
+                ""
+            } else {
+                ALARM
+            },
+            row.verdict,
+        );
+        vec![
+            picture::mark(ink, index),
+            cell(&row.id),
+            cell(&row.user),
+            // OpenPBS's numbers are no cores.
+            if row.flavor == Flavor::OpenPbs {
+                cell(&"")
+            } else {
+                cell(&row.slots)
+            },
+            published,
+            cell(&row.cpus),
+            cell(&row.mems) + &gpus_of(row),
+            cell(&row.processes),
+            if row.suspended {
+                format!("{verdict}, suspended")
+            } else {
+                verdict
+            },
+        ]
+    });
+    let header = format!(
+        "\tJOB\tUSER\tSLOTS\tPUBLISHED\tCPUS\tMEMS{}\tPROCS\tVERDICT",
+        if has_gpus { "\tGPUS" } else { "" }
+    );
+    let used = used::table(ink, rows.iter().map(|row| (&row.id, &row.used)))?;
+    Ok(format!(
+        "{}\n{used}{}",
+        output::table(&header, lines)?,
+        details(ink, rows)?
+    ))
+}
+
+/// The processes of jobs that were named, and what is amiss.
+fn details(ink: Ink, rows: &[Row]) -> Result<String> {
+    let (mut members, mut remarks) = (Vec::new(), String::new());
+    for (
+        index,
+        Row {
+            id,
+            on_reserved,
+            pinning,
+            ..
+        },
+    ) in rows.iter().enumerate()
+    {
+        if !on_reserved.is_empty() {
+            remarks +=
+                &format!("job {id}: it stays on the reserved CPUs {on_reserved} until it ends\n");
+        }
+        let Some(pinning) = pinning else { continue };
+        remarks.extend(
+            pinning
+                .crowding
+                .iter()
+                .map(|words| format!("job {id}: {words}\n")),
+        );
+        members.extend(pinning.members.iter().map(|member| {
+            vec![
+                picture::mark(ink, index),
+                cell(&member.pid),
+                cell(&member.threads),
+                cell(&member.affinity),
+                cell(&member.name),
+            ]
+        }));
+    }
+    let table = match members.is_empty() {
+        true => String::new(),
+        false => output::table("\tPID\tTHREADS\tAFFINITY\tNAME", members)?,
+    };
+    let parts = [table, remarks].into_iter().filter(|part| !part.is_empty());
+    Ok(parts.map(|part| format!("\n{part}")).collect())
+}
+
+pub fn row(
+    jobs: &Jobs,
+    local: &LocalJob,
+    all: &[LocalJob],
+    inspection: &Inspection,
+    reserved: &Cpus,
+    habits: Habits,
+) -> Result<Row> {
+    let answer = inspection.answers.get(&local.id);
+    let job = answer.and_then(Answer::found);
+    let record = local.record.as_ref();
+    let host = record.map_or(&jobs.host, |record| &record.host);
+    let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
+    let limits = local.read_limits()?;
+    let shown = entry.map(|(job, host)| job.shown_on(host));
+    let verdict = match inspection
+        .audit
+        .findings
+        .iter()
+        .find(|finding| finding.job == local.id || finding.other.as_ref() == Some(&local.id))
+    {
+        Some(finding) => finding.kind.name(),
+        None if local.phase() == Phase::Stuck => "stuck",
+        None if local.cgroup.is_none() => "unconfined",
+        None if inspection.audit.checked.contains(&local.id) => "ok",
+        None => "unchecked",
+    };
+    let suspended = local.is_suspended(habits, answer, inspection.listing.as_ref(), all);
+    Ok(Row {
+        on_reserved: limits.cpus.intersection(reserved),
+        status: match (suspended, local.phase().is_over()) {
+            (_, true) => "ended",
+            (true, _) => "suspended",
+            _ => "running",
+        },
+        source: "kernel",
+        pinning: None,
+        id: local.id.clone(),
+        host: host.to_owned(),
+        user: record
+            .map(|record| record.user.clone())
+            .or(job.map(|job| job.user.to_string()))
+            .unwrap_or_default(),
+        slots: entry
+            .map(|(_, host)| host.slots.clone())
+            .or(record.map(|record| record.slots.clone()))
+            .unwrap_or_default(),
+        published: if let Some(Shown::Published { cpus, .. }) = shown {
+            Some(cpus)
+        } else {
+            None
+        },
+        cpus: limits.cpus,
+        mems: limits.mems,
+        gpus: jobs
+            .open_gpus(local)?
+            .or(record.and_then(|record| record.gpus.clone())),
+        processes: local.read_processes()?.len(),
+        state: job.map(|job| job.state.to_string()),
+        suspended,
+        flavor: job.map(|job| job.flavor).unwrap_or_default(),
+        verdict,
+        used: Used::read(local, limits.memory)?,
+    })
+}

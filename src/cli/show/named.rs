@@ -1,0 +1,101 @@
+//! Finds the jobs that `show` is given: on this node, or else at the server.
+
+use anyhow::Result;
+
+use crate::{
+    lifecycle::{Jobs, LocalJob},
+    pbs::{Answer, Job, JobId, Server},
+    problem::{ErrorKind, NodeFault, Subject},
+};
+
+#[derive(Default)]
+pub struct Named {
+    pub here: Vec<LocalJob>,
+    pub elsewhere: Vec<Job>,
+    /// Why the first that is in neither list is not.
+    pub failure: Option<anyhow::Error>,
+    missing: Vec<String>,
+}
+
+impl Named {
+    pub fn find(jobs: &Jobs, server: &Server, ids: &[JobId]) -> Result<Self> {
+        let mut named = Self::default();
+        for id in ids {
+            named.add(jobs, server, id)?;
+        }
+        named.here.sort_by_cached_key(|job| job.id.sort_key());
+        named.here.dedup_by(|one, other| one.id == other.id);
+        named.elsewhere.sort_by_cached_key(|job| job.id.sort_key());
+        named.elsewhere.dedup_by(|one, other| one.id == other.id);
+        let context = format!("job {}", named.missing.join(", "));
+        named.failure = named.failure.map(|error| error.context(context));
+        Ok(named)
+    }
+
+    fn add(&mut self, jobs: &Jobs, server: &Server, id: &JobId) -> Result<()> {
+        if let Some(job) = jobs.find(id)? {
+            self.here.push(job);
+            return Ok(());
+        }
+        let mut members = jobs.ids()?;
+        members.retain(|member| id.includes(member));
+        for member in &members {
+            self.here.push(jobs.get(member)?);
+        }
+        match ask(server, id) {
+            Ok(described) => {
+                let is_elsewhere = |job: &Job| !members.iter().any(|here| here.matches(&job.id));
+                self.elsewhere
+                    .extend(described.into_iter().filter(is_elsewhere));
+            }
+            Err(_) if !members.is_empty() => {}
+            Err(error) => {
+                self.missing.push(id.to_string());
+                self.failure.get_or_insert(error);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn ask(server: &Server, id: &JobId) -> Result<Vec<Job>> {
+    let unknown = |cause, cure| Subject::NoSuchJob.mark(ErrorKind::Input.error(cause, cure));
+    if !server.is_installed() {
+        return Err(unknown(
+            "it is not on this node, and there is no qstat here to ask about others",
+            "run this on one of its hosts, or set pbs_bin",
+        ));
+    }
+    match server.jobs_named(id)? {
+        Answer::Found(jobs) => Ok(jobs),
+        Answer::Unknown => Err(unknown(
+            "it is not on this node, and the server knows no such job, or has forgotten it",
+            "check the id with qstat; for a job that has ended, see cpusetctl history on its nodes",
+        )),
+        Answer::Refused => as_nodes_list_it(server, id),
+    }
+}
+
+/// Torque shows a user only that user's jobs, but anyone the nodes.
+fn as_nodes_list_it(server: &Server, id: &JobId) -> Result<Vec<Job>> {
+    let mut parts = Vec::new();
+    for node in server.nodes()? {
+        for (listed, _) in node.jobs.iter().filter(|(listed, _)| id.includes(listed)) {
+            parts.extend(node.part_of(listed, "")?);
+        }
+    }
+    parts.sort_by(|one, other| one.id.cmp(&other.id));
+    parts.dedup_by(|part, job| {
+        if part.id == job.id {
+            job.exec_host.0.append(&mut part.exec_host.0);
+        }
+        part.id == job.id
+    });
+    if parts.is_empty() {
+        return Err(NodeFault::Permission.mark(ErrorKind::Node.error(
+            "it runs on no node, and the server tells only its owner more",
+            "ask as its owner or as an operator",
+        )));
+    }
+    Ok(parts)
+}
