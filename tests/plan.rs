@@ -241,5 +241,4 @@ fn an_id_that_is_a_path_is_refused_before_anything_is_touched() {
     }
     run(&["create", "12[].srv", "--exec-host", "n/0", "--user", "root"])
         .assert_refused(2, &["whole array"]);
-    run(&["show", "12[]"]).assert_refused(2, &["whole array", "12[3]"]);
 }

@@ -10,6 +10,7 @@ from harness.guest import Guest
 from harness.machine import Machine
 
 JOBS = "/var/spool/torque/mom_priv/jobs"
+SECTIONS = 20, 50, 100, 1000
 
 
 def medians(guest: Guest, rounds: int, *names: str) -> dict[str, float]:
@@ -26,6 +27,9 @@ def wire(guest: Guest) -> None:
     # Clients that the host has installed would be called, and their time counted.
     guest.write("/etc/cpusetctl.toml", 'pbs_bin = "/nowhere"\n')
     guest.write("/etc/limits.toml", 'pbs_bin = "/nowhere"\nlimit_memory = true\n')
+    for count in SECTIONS:
+        sections = (f'[node."n{n:04}"]\nslots = "core"\nreserved_cores = 1\n' for n in range(count))
+        guest.write(f"/etc/fleet_{count}.toml", "".join([guest.read("/etc/limits.toml") or "", *sections]))
     guest.run(f"mkdir -p {JOBS}; cpusetctl setup")
     guest.write(f"{JOBS}/8.tg036.JB", "<job><jobid>8.tg036</jobid><exec_host>tg036/12-15</exec_host></job>")
 
@@ -50,6 +54,11 @@ def main() -> None:
             print(f"{name:<26}{time:7.1f}{time / ways['floor']:19.2f}{time / ways['cpusetctl']:19.2f}")
         floor, ours = medians(guest, 60, "floor_with_limit", "cpusetctl_with_limit").values()
         print(f"With a memory limit, against a floor that sets one too: {ours / floor:.2f} ({ours:.1f} ms)")
+        plain, *fleets = medians(
+            guest, 30, "cpusetctl_with_limit", *(f"fleet_{n}" for n in SECTIONS)
+        ).values()
+        for count, time in zip(SECTIONS, fleets, strict=True):
+            print(f"With {count} node sections in the settings, against none: {time / plain:.2f}")
         bare = hooks["bare_task"]
         print(f"\nIn starts of a task that does nothing ({bare:.1f} ms):")
         print(f"a prologue {hooks['prologue'] / bare:.1f}, an epilogue {hooks['epilogue'] / bare:.1f},")

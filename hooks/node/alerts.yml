@@ -25,8 +25,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} can't ask the PBS server, so nothing is being checked"
           description: Run cpusetctl doctor on the node.
+      - alert: CpusetctlInvalidSettings
+        expr: cpusetctl_settings_valid == 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has invalid settings, and starts no job"
+          description: Run cpusetctl config on the node.
       - alert: CpusetctlStale
-        # With invalid settings the file is left as it was, and no job can start.
         expr: time() - node_textfile_mtime_seconds{file=~".*cpusetctl.prom"} > 1800
         labels:
           severity: warning

@@ -105,7 +105,7 @@ const ALL: &[Command] = commands! {
 
 /// The command, and its arguments with `config` among them. An error can be the help.
 pub fn parse(words: &[OsString]) -> Result<(&'static Command, ArgMatches), clap::Error> {
-    // Defining every command would be a tenth of a start. Only help and errors need them all.
+    // Defining every command would be a tenth of what a call executes. Only help and errors need them all.
     let parse_as = |program: clap::Command| program.try_get_matches_from(words);
     let mut matches = parse_as(program(|each| words.iter().any(|word| word == each.name)))
         .or_else(|_| parse_as(program(|_| true)))?;

@@ -1,0 +1,40 @@
+"""The sections of test_fleet.py and `show` of test_show.py under OpenPBS, and what differs there."""
+
+import pytest
+
+from test_fleet import (  # noqa: F401
+    comment,
+    test_a_job_keeps_the_settings_of_its_queue_and_node_when_the_file_changes,
+)
+from test_show import (  # noqa: F401
+    array_members,
+    test_jobs_that_run_elsewhere_wait_have_ended_or_are_unknown_are_told_as_such,
+    test_on_its_node_a_jobs_processes_are_listed_and_a_crowd_is_named,
+)
+
+pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+
+
+def test_an_array_lists_its_members(cluster):
+    array_members(cluster)
+
+
+def test_setup_converges(cluster):
+    assert not cluster.first.cpusetctl("setup --json").json()["changed"]
+    cluster.first.cpusetctl("setup --check")
+    cluster.qmgr("set hook cpusetctl enabled = false")
+
+    assert cluster.first.cpusetctl("setup --check", check=False).status == 1
+
+
+def test_a_refused_start_is_in_the_log_and_on_the_job(cluster):
+    cluster.sister.configure(limit_memory=True, reserved_memory="1500mb")
+    job = cluster.submit("tg037:ppn=1:mem=900mb")
+
+    cluster.client(f"qrun {job.id}", check=False)
+
+    cluster.wait(job, "Q")
+    assert f"start-refused: user user1: job {job.id}: it asks for 900mb" in cluster.guest.syslog()
+    assert "cpusetctl: refused on tg037: " in comment(cluster, job)
+    [row] = cluster.first.cpusetctl(f"show --json {job.id}", user=job.user).json()["jobs"]
+    assert row["status"] == "refused" and "900mb" in row["refusal"]

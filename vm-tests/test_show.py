@@ -1,0 +1,95 @@
+"""`show JOBID…`, on a job's node and on a host that it doesn't run on."""
+
+import pytest
+
+from harness.guest import OTHER_USER, SISTER, USER, wait_for
+from harness.testbed import ANY_KIND
+from marks import REAL
+
+pytestmark = pytest.mark.guests(*ANY_KIND)
+
+
+def show(cluster, *ids, user=USER):
+    """On the first host, which has none of the jobs on the sister."""
+    return cluster.first.cpusetctl(
+        "show --json " + " ".join(f"'{each}'" for each in ids), user=user, check=False
+    )
+
+
+def fields(rows, *names):
+    return [tuple(row[name] for name in names) for row in rows]
+
+
+def kernels_word(cluster, job, user=USER):
+    if cluster.guest.machine.openpbs:
+        cluster.run_periodic_hook()
+    else:
+        cluster.refresh(cluster.sister)
+
+    def rows():
+        return [row for row in show(cluster, job.id, user=user).json()["jobs"] if row["source"] == "kernel"]
+
+    return wait_for("the sister's report", rows)
+
+
+def test_jobs_that_run_elsewhere_wait_have_ended_or_are_unknown_are_told_as_such(cluster):
+    cluster.sister.configure(reserved_cores=1)
+    ended = cluster.start("tg037:ppn=1")
+    cluster.finish(ended)
+    running, queued = cluster.start("tg037:ppn=1"), cluster.submit("tg037:ppn=1")
+
+    shown = show(cluster, ended.id, running.id.partition(".")[0], queued.id, "99999")
+
+    assert fields(shown.json()["jobs"], "id", "status", "host", "cpus", "mems") == [
+        (ended.id, "ended", None, None, None),
+        (running.id, "running", SISTER, "1", "0"),
+        (queued.id, "queued", None, None, None),
+    ]
+    assert (shown.status, shown.json()["error"]["kind"]) == (2, "no-such-job")
+    assert fields(kernels_word(cluster, running), "cpus", "verdict") == [("1", "ok")]
+    text = cluster.first.cpusetctl(f"show {running.id} {queued.id}", user=USER).stdout
+    assert "the kernel's" in text and f"job {queued.id} is queued" in text
+
+
+def test_of_another_users_job_the_nodes_reports_tell(cluster):
+    cluster.sister.configure(reserved_cores=1)
+    job = cluster.start("tg037:ppn=2")
+
+    assert fields(kernels_word(cluster, job, OTHER_USER), "host", "cpus") == [(SISTER, "1-2")]
+
+
+@REAL
+def test_an_array_lists_its_members(cluster):
+    array_members(cluster)
+
+
+def array_members(cluster):
+    first, second = cluster.submit_array("tg037:ppn=1", 2)
+    cluster.run(first)
+    number = first.id.partition("[")[0]
+
+    for name in number, f"{number}[]":
+        rows = show(cluster, name).json()["jobs"]
+        assert fields(rows, "id", "status") == [(first.id, "running"), (second.id, "queued")]
+    on_its_node = cluster.sister.cpusetctl(f"show --json {number}", user=USER).json()["jobs"]
+    assert fields(on_its_node, "id", "source") == [(first.id, "kernel"), (second.id, "server")]
+
+
+def test_on_its_node_a_jobs_processes_are_listed_and_a_crowd_is_named(cluster):
+    job = cluster.start("tg036:ppn=2+tg037:ppn=2")
+    shown = show(cluster, job.id).json()
+    assert (fields(shown["jobs"], "crowding"), fields(shown["other_hosts"], "host")) == (
+        [(None,)],
+        [(SISTER,)],
+    )
+
+    job.run("for each in 1 2 3; do taskset -c 1 sleep 1000 & done")
+
+    def bound():
+        members = show(cluster, job.id).json()["jobs"][0]["members"]
+        return [member["affinity"] for member in members if member["name"] == "sleep"]
+
+    wait_for("the three to be bound", lambda: bound() == ["1"] * 3)
+    assert (
+        "crowd onto CPUs 1, though it has 0-1" in cluster.first.cpusetctl(f"show {job.id}", user=USER).stdout
+    )
