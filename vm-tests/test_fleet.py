@@ -31,7 +31,8 @@ def test_a_job_keeps_the_settings_of_its_queue_and_node_when_the_file_changes(cl
     queue = "workq" if cluster.guest.machine.openpbs else "batch"
     push(
         cluster,
-        'limit_memory = true\ndefault_memory = "50mb"\n[node."*7"]\nreserved_cores = 1\nlimit_memory = false\n'
+        'limit_memory = true\ndefault_memory = "50mb"\n'
+        '[node."*7"]\nreserved_cores = 1\nlimit_memory = false\n'
         f'[queue.{queue}]\ndefault_memory = "70mb"\njob_summary = true\n[queue.other]\nmems = "all"\n',
     )
     job = cluster.start(BOTH)

@@ -157,10 +157,23 @@ impl<'a> File<'a> {
         let (mut lines, mut faults) = (HashSet::new(), Vec::new());
         for error in errors {
             let at = error.span().map_or(0, |span| span.start);
-            if lines.insert(line_of(at)) {
+            let line = line_of(at);
+            if lines.insert(line) {
+                let start = line.checked_sub(1).map_or(0, |before| ends[before] + 1);
+                let mut code = self.text[start..]
+                    .chars()
+                    .take_while(|&each| !"#\n".contains(each));
+                // Text that is pasted from a page can look right, and have its quotes and blanks.
+                let cause = match code.find(|each| !each.is_ascii()) {
+                    Some(odd) => format!(
+                        "it has the character U+{:04X}, which is not ASCII",
+                        u32::from(odd)
+                    ),
+                    None => error.message().to_owned(),
+                };
                 faults.push(Fault {
                     at,
-                    cause: error.message().to_owned(),
+                    cause,
                     cure: "write each setting and section once, as key = \"value\" or [node.\"PATTERN\"], and start other lines with #".to_owned(),
                 });
             }

@@ -50,6 +50,8 @@ fn publishing_is_on_unless_layouts_are_literal() {
 fn a_bad_file_is_refused_with_its_cause() {
     for (content, cause) in [
         ("mdoe = 'exact'", "unknown setting \"mdoe\""),
+        ("\nmode\u{a0}= 'exact'", "U+00A0"),
+        ("mode = “exact”", "U+201C"),
         ("mode = 'fast'", "\"exact\", \"align\", \"observe\""),
         ("\nmode = exact", "line 2"),
         ("mode = 'exact'\nMODE = 'align'", "twice"),
