@@ -3,7 +3,6 @@
 import pytest
 
 from test_fleet import (  # noqa: F401
-    comment,
     test_a_job_keeps_the_settings_of_its_queue_and_node_when_the_file_changes,
 )
 from test_show import (  # noqa: F401
@@ -27,7 +26,7 @@ def test_setup_converges(cluster):
     assert cluster.first.cpusetctl("setup --check", check=False).status == 1
 
 
-def test_a_refused_start_is_in_the_log_and_on_the_job(cluster):
+def test_a_refused_start_is_in_both_logs_and_told_by_show(cluster):
     cluster.sister.configure(limit_memory=True, reserved_memory="1500mb")
     job = cluster.submit("tg037:ppn=1:mem=900mb")
 
@@ -35,6 +34,8 @@ def test_a_refused_start_is_in_the_log_and_on_the_job(cluster):
 
     cluster.wait(job, "Q")
     assert f"start-refused: user user1: job {job.id}: it asks for 900mb" in cluster.guest.syslog()
-    assert "cpusetctl: refused on tg037: " in comment(cluster, job)
+    assert (
+        f"refused on tg037: job {job.id}: it asks for" in cluster.client(f"tracejob -w 999 {job.id}").stdout
+    )
     [row] = cluster.first.cpusetctl(f"show --json {job.id}", user=job.user).json()["jobs"]
-    assert row["status"] == "refused" and "900mb" in row["refusal"]
+    assert row["status"] == "refused" and "tracejob" in row["refusal"]

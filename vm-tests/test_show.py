@@ -37,6 +37,8 @@ def test_jobs_that_run_elsewhere_wait_have_ended_or_are_unknown_are_told_as_such
     ended = cluster.start("tg037:ppn=1")
     cluster.finish(ended)
     running, queued = cluster.start("tg037:ppn=1"), cluster.submit("tg037:ppn=1")
+    # OpenPBS's mom sends the layout a moment after the start.
+    wait_for("the layout", lambda: show(cluster, running.id).json()["jobs"][0]["cpus"])
 
     shown = show(cluster, ended.id, running.id.partition(".")[0], queued.id, "99999")
 

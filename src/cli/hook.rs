@@ -44,7 +44,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         Ok(()) => Ok(Outcome::Fine),
         Err(error) if args.event == Event::Begin => {
             start::log_refusal(&args.user, &error);
-            // The server puts the hook's message into the job's comment.
+            // The server logs the hook's message under the job's id.
             Err(error.context(format!("refused on {}", args.node)))
         }
         Err(error) => {

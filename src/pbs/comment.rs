@@ -42,7 +42,7 @@ pub fn write(layout: &[Entry], old: &str) -> String {
     }
 }
 
-/// `HOST: CAUSE`. OpenPBS has it too, from the hook's message.
+/// `HOST: CAUSE`
 pub fn refusal(comment: &str) -> Option<&str> {
     Some(comment.split_once(REFUSED)?.1.split('|').next()?.trim())
 }

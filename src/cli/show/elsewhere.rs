@@ -36,12 +36,25 @@ pub struct Part {
     shown: Shown,
 }
 
+/// OpenPBS's server writes these words over any comment, and keeps the hook's for its log.
+fn refusal(job: &Job) -> Option<&str> {
+    let text = job.comment.as_deref()?;
+    let is_rejected = [
+        "Execution server rejected request",
+        "too many failed attempts to run",
+    ]
+    .iter()
+    .any(|words| text.contains(words));
+    let in_log = "a node: on the server, tracejob tells which, and why";
+    comment::refusal(text).or(is_rejected.then_some(in_log))
+}
+
 fn status(job: &Job) -> &'static str {
     match job.state.as_str() {
         "S" | "U" => "suspended",
         "C" | "F" | "X" => "ended",
         _ if job.is_on_nodes() => "running",
-        _ if job.comment.as_deref().and_then(comment::refusal).is_some() => "refused",
+        _ if refusal(job).is_some() => "refused",
         _ => "queued",
     }
 }
@@ -91,14 +104,13 @@ pub fn parts<'a>(jobs: impl Iterator<Item = &'a Job>, nodes: &[ServerNode], now:
 impl Part {
     fn of(job: &Job) -> Self {
         let known = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-        let refusal = job.comment.as_deref().and_then(comment::refusal);
         Self {
             id: job.id.clone(),
             host: None,
             user: known(&job.user),
             state: known(&job.state),
             status: status(job),
-            refusal: refusal.filter(|_| !job.is_on_nodes()).and_then(known),
+            refusal: refusal(job).filter(|_| !job.is_on_nodes()).and_then(known),
             slots: None,
             published: None,
             cpus: None,
