@@ -195,7 +195,9 @@ mod runtime {
         target_feature = "crt-static",
         link(name = "c", kind = "static", modifiers = "-bundle"),
         link(name = "gcc_eh", kind = "static", modifiers = "-bundle"),
-        link(name = "gcc", kind = "static", modifiers = "-bundle")
+        link(name = "gcc", kind = "static", modifiers = "-bundle"),
+        // The linker reads each archive once, and on ARM libgcc's atomics call back into libc.
+        link(name = "c", kind = "static", modifiers = "-bundle")
     )]
     unsafe extern "C" {}
 
