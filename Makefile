@@ -7,7 +7,10 @@ PROFILE ?= release
 
 CARGO ?= cargo
 PYTHON := /usr/bin/python3
-TRIPLE := $(shell rustc -vV 2>/dev/null | sed -n 's/^host: //p')
+OWN_TRIPLE := $(shell rustc -vV 2>/dev/null | sed -n 's/^host: //p')
+# Another one, such as aarch64-unknown-linux-gnu, builds for that kind of node.
+TRIPLE := $(OWN_TRIPLE)
+CPU := $(firstword $(subst -, ,$(TRIPLE)))
 # Naming the target keeps the static flag from cargo's own macros, and the two builds apart.
 STATIC := target/$(TRIPLE)/$(subst dev,debug,$(PROFILE))
 MAIN := $(if $(filter static,$(LINK)),$(STATIC),target/release)/cpusetctl
@@ -22,9 +25,42 @@ FOR_STATIC := --locked --target $(TRIPLE) --target-dir target
 TREE := $(CURDIR)/target/package
 FIRST_RELEASE := a618822
 GUESTS_AT_ONCE ?= 3
+STAGE := target/stage
+PACKAGES := target
+STRIP := strip
+DEB_ARCHITECTURE = $(shell dpkg --print-architecture)
+# The program writes its own man pages and completions.
+MANUAL_WRITER := $(MAIN)
+LINKER_VARIABLE := CARGO_TARGET_$(shell echo $(TRIPLE) | tr a-z- A-Z_)_LINKER
+ARM_ROOT := target/vm/root-aarch64
+
+ifneq ($(TRIPLE),$(OWN_TRIPLE))
+ifneq ($(LINK),static)
+$(error LINK=$(LINK) can't build for $(TRIPLE): leave LINK out, or build on such a node)
+endif
+GNU_TRIPLE := $(subst -unknown,,$(TRIPLE))
+# Where the node's libhwloc-dev is unpacked, if it isn't installed. Not SYSROOT, which the pkg-config crate
+# would heed in the build for this machine too.
+CROSS_ROOT ?=
+LINKER = $(LINKER_VARIABLE)=$(GNU_TRIPLE)-gcc
+STATIC_FLAGS += PKG_CONFIG_ALLOW_CROSS=1 PKG_CONFIG_SYSROOT_DIR=$(abspath $(CROSS_ROOT)) \
+    PKG_CONFIG_LIBDIR=$(abspath $(CROSS_ROOT))/usr/lib/$(GNU_TRIPLE)/pkgconfig
+STAGE := target/stage-$(CPU)
+PACKAGES := target/$(TRIPLE)
+STRIP := $(GNU_TRIPLE)-strip
+DEB_ARCHITECTURE = $(shell dpkg-architecture -t $(GNU_TRIPLE) -q DEB_HOST_ARCH 2>/dev/null)
+MANUAL_WRITER := target/$(OWN_TRIPLE)/debug/cpusetctl
+install: manual-writer
+static: cross-tools
+endif
+ifeq ($(CPU),aarch64)
+LINKER = $(LINKER_VARIABLE)=$(CURDIR)/hooks/packaging/link-static-pie $(GNU_TRIPLE:%=LINK_WITH=%-gcc)
+endif
+STATIC_FLAGS += $(LINKER)
 
 .PHONY: all static stubs dynamic install stage package-tree deb rpm demo test unit-test vm-test bench \
-        kernels first-release build-tools test-tools clean
+        kernels first-release manual-writer arm-root build-tools cross-tools test-tools clean
+.DEFAULT_GOAL := all
 
 all: $(LINK)
 
@@ -41,22 +77,25 @@ stubs: build-tools
 # The starter and its helper are static even here, so that a job's LD_PRELOAD can't break them.
 dynamic: build-tools
 	$(CARGO) build --release --locked --target-dir target --bin cpusetctl
-	RUSTFLAGS='-C target-feature=+crt-static' $(CARGO) build --release --locked --target $(TRIPLE) \
+	RUSTFLAGS='-C target-feature=+crt-static' $(LINKER) $(CARGO) build --release --locked --target $(TRIPLE) \
 	    --target-dir target --bin cpusetctl-starter --bin cpusetctl-join
 
 install: all
-	install -D -s -m 755 $(MAIN) $(DESTDIR)$(PREFIX)/bin/cpusetctl
-	install -D -s -m 755 $(STATIC)/cpusetctl-starter $(LIBEXEC)/cpusetctl-starter
-	install -D -s -m 4755 $(STATIC)/cpusetctl-join $(LIBEXEC)/cpusetctl-join
-	umask 022 && $(MAIN) manuals $(SHARE)
+	install -D -s --strip-program=$(STRIP) -m 755 $(MAIN) $(DESTDIR)$(PREFIX)/bin/cpusetctl
+	install -D -s --strip-program=$(STRIP) -m 755 $(STATIC)/cpusetctl-starter $(LIBEXEC)/cpusetctl-starter
+	install -D -s --strip-program=$(STRIP) -m 4755 $(STATIC)/cpusetctl-join $(LIBEXEC)/cpusetctl-join
+	umask 022 && $(MANUAL_WRITER) manuals $(SHARE)
 	install -D -m 644 -t $(UNITS) hooks/node/cpusetctl-reconcile.*
 	sed -i 's|@BINDIR@|$(PREFIX)/bin|' $(UNITS)/cpusetctl-reconcile.service
 	install -D -m 644 -t $(SHARE)/doc/cpusetctl README.md LICENSE hooks/node/cpusetctl.toml hooks/node/alerts.yml \
 	    hooks/node/logrotate
 	install -D -m 644 -t $(SHARE)/doc/cpusetctl/docs docs/*.md
 
+manual-writer:
+	$(MAKE) static TRIPLE=$(OWN_TRIPLE) PROFILE=dev
+
 stage:
-	$(MAKE) install DESTDIR=$(CURDIR)/target/stage PREFIX=/usr
+	$(MAKE) install DESTDIR=$(CURDIR)/$(STAGE) PREFIX=/usr
 
 package-tree:
 	rm -rf $(TREE)
@@ -69,19 +108,20 @@ deb: package-tree
 	rm -rf $(TREE).deb && cp -a $(TREE) $(TREE).deb
 	install -D -m 755 hooks/packaging/before-removal $(TREE).deb/DEBIAN/prerm
 	printf '%s\n' /etc/cpusetctl.toml /etc/logrotate.d/cpusetctl > $(TREE).deb/DEBIAN/conffiles
-	sed "s/@VERSION@/$(VERSION)/; s/@ARCHITECTURE@/$$(dpkg --print-architecture)/" hooks/packaging/control \
+	sed "s/@VERSION@/$(VERSION)/; s/@ARCHITECTURE@/$(DEB_ARCHITECTURE)/" hooks/packaging/control \
 	    > $(TREE).deb/DEBIAN/control
-	dpkg-deb --root-owner-group -Zgzip --build $(TREE).deb target
+	dpkg-deb --root-owner-group -Zgzip --build $(TREE).deb $(PACKAGES)
 	rm -r $(TREE).deb
 
 rpm: package-tree
 	@.ci/debian-packages rpm
-	rpmbuild --quiet -bb hooks/packaging/cpusetctl.spec -D 'cpusetctl_version $(VERSION)' -D 'tree $(TREE)' \
+	rpmbuild --quiet -bb hooks/packaging/cpusetctl.spec --target $(subst powerpc,ppc,$(CPU))-linux \
+	    -D 'cpusetctl_version $(VERSION)' -D 'tree $(TREE)' \
 	    -D 'before_removal $(CURDIR)/hooks/packaging/before-removal' -D '_topdir $(TREE).rpmbuild' \
-	    -D '_rpmdir $(CURDIR)/target' -D '_build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm'
+	    -D '_rpmdir $(CURDIR)/$(PACKAGES)' -D '_build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm'
 
-demo: stage test-tools
-	$(PYTHON) vm-tests/demo.py
+demo: stage test-tools $(if $(filter aarch64,$(CPU)),arm-root)
+	$(PYTHON) vm-tests/demo.py $(CPU)
 
 test: unit-test vm-test
 
@@ -95,6 +135,14 @@ vm-test: first-release stage deb rpm test-tools
 
 kernels: test-tools
 	cd vm-tests && $(PYTHON) -m harness.kernel
+
+# What an ARM guest has in place of the host's root. Packages are only unpacked, so nothing is emulated.
+arm-root:
+	@.ci/debian-packages mmdebstrap qemu-system-arm gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+	test -d $(ARM_ROOT) || { rm -rf $(ARM_ROOT).new && mkdir -p $(ARM_ROOT).new && \
+	    mmdebstrap --variant=extract --architectures=arm64 \
+	        --include='?essential' --include=busybox-static,klibc-utils,iproute2,mount,procps,python3 \
+	        "$$(. /etc/os-release && echo $$VERSION_CODENAME)" $(ARM_ROOT).new && mv $(ARM_ROOT).new $(ARM_ROOT); }
 
 # Its packages, for the test of an upgrade. It shares its dependencies with the unit tests.
 first-release: stubs
@@ -115,6 +163,14 @@ bench: stage test-tools
 
 build-tools:
 	@.ci/debian-packages $(BUILD_PACKAGES)
+
+# The node's libraries are left to the admin: installing them can upgrade this machine's own.
+cross-tools:
+	@.ci/debian-packages gcc-$(subst _,-,$(GNU_TRIPLE)) libc6-dev-$(DEB_ARCHITECTURE)-cross
+	@test -d "$$(rustc --print target-libdir --target $(TRIPLE))" || \
+	    { echo 'Rust has no standard library for $(TRIPLE): rustup target add $(TRIPLE)' >&2; exit 1; }
+	@test -e $(CROSS_ROOT)/usr/lib/$(GNU_TRIPLE)/libhwloc.a || \
+	    { echo 'there is no $(CROSS_ROOT)/usr/lib/$(GNU_TRIPLE)/libhwloc.a: see docs/install.md' >&2; exit 1; }
 
 test-tools:
 	@.ci/debian-packages $(TEST_PACKAGES)
