@@ -5,10 +5,10 @@ from contextlib import closing
 
 from harness.cluster import Cluster
 from harness.guest import USER
-from harness.machine import Machine
+from harness.machine import ARM, X86, Machine
 from harness.testbed import Testbed
 
-ROW = "{:<9}{:<13}{:<34}{:<15}{:<13}{}"
+ROW = "{:<11}{:<13}{:<34}{:<15}{:<13}{}"
 
 
 def three_jobs(cluster: Cluster, mode: str) -> bool:
@@ -37,8 +37,11 @@ def three_jobs(cluster: Cluster, mode: str) -> bool:
 
 
 def main() -> int:
-    print("Booting a node with 2 sockets of 8 cores, and a stand-in for Torque ...", flush=True)
-    testbed = Testbed(Machine("v2"))
+    architecture = sys.argv[1] if sys.argv[1:] else X86
+    if architecture not in (X86, ARM):
+        sys.exit(f"there are guests for {X86} and {ARM}, and none for {architecture}")
+    print(f"Booting an {architecture} node of 2x8 cores, and a stand-in for Torque ...", flush=True)
+    testbed = Testbed(Machine("v2", architecture=architecture))
     with closing(testbed.guest):
         cluster = testbed.cluster()
         print("\n# cpusetctl setup", flush=True)

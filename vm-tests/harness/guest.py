@@ -38,6 +38,14 @@ class Result:
         return json.loads(self.stdout)
 
 
+@dataclass(frozen=True)
+class Link:
+    """One end of a pair of datagram sockets, and the last part of the address that the guest takes on it."""
+
+    end: socket.socket
+    host_number: int
+
+
 def wait_for(what: str, probe: Callable[[], T | None], limit: float = TIME_LIMIT) -> T:
     """Returns the first true value of `probe`."""
     deadline = time.monotonic() + limit
@@ -52,25 +60,37 @@ def wait_for(what: str, probe: Callable[[], T | None], limit: float = TIME_LIMIT
 
 
 class Guest:
-    """One kernel that plays two hosts: SISTER has its own name, network, /etc, /run and /tmp."""
+    """One kernel that plays two hosts: SISTER has its own name, network, /etc, /run and /tmp.
 
-    def __init__(self, machine: Machine) -> None:
+    With a `link` it is one host only, and the other is the guest at the link's far end.
+    """
+
+    def __init__(self, machine: Machine, link: Link | None = None) -> None:
         self.machine = machine
         self.kind = KINDS[machine.kind]
         self.lost = False
-        kernel = kernel_for(self.kind)
+        kernel = kernel_for(machine)
         self._scratch = tempfile.TemporaryDirectory(prefix="cpusetctl-vm-")
         scratch = Path(self._scratch.name)
         self._console = scratch / "console"
-        image = initramfs.build(kernel, scratch)
+        image = initramfs.build(kernel, scratch, machine.architecture)
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         with theirs:
             command = qemu.command(machine, kernel, image, self._console, theirs.fileno())
-            self._qemu = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            descriptors = [theirs.fileno()]
+            if link:
+                command += qemu.link(link.end.fileno(), link.host_number)
+                descriptors.append(link.end.fileno())
+            self._qemu = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=descriptors)
         try:
             self._receive(2 * TIME_LIMIT)
-            self._sister_pid = int(self.run("/vm/make-sister").stdout)
+            if link:
+                self.load_modules("link")
+                address = f"ip address add 10.0.0.{link.host_number}/24 dev eth0"
+                self.run(f"ip link set lo up && {address} && ip link set eth0 up")
+            else:
+                self._sister_pid = int(self.run("/vm/make-sister").stdout)
         except BaseException:
             self.close()
             raise

@@ -10,26 +10,38 @@ import tarfile
 from pathlib import Path
 
 from .kernel import SPARE_MODULES
-from .paths import GUEST_FILES, STAGE
+from .machine import X86
+from .paths import GUEST_FILES, ROOTS, STAGES
 
 
-def build(kernel: Path, scratch: Path) -> Path:
-    if not (STAGE / "usr/bin/cpusetctl").exists():
-        raise RuntimeError(f"{STAGE} has no usr/bin/cpusetctl: run `make stage`, or set CPUSETCTL_STAGE")
+def missing(architecture: str) -> str:
+    """What has to be made before such a guest can boot. Empty if nothing."""
+    stage, root = STAGES[architecture], ROOTS[architecture]
+    if not (stage / "usr/bin/cpusetctl").exists():
+        if architecture == X86:
+            return f"{stage} has no usr/bin/cpusetctl: run `make stage`, or set CPUSETCTL_STAGE"
+        return f"{stage} has no usr/bin/cpusetctl: run `make stage TRIPLE={architecture}-unknown-linux-gnu`"
+    return "" if root.exists() else f"there is no {root}: run `make arm-root`"
+
+
+def build(kernel: Path, scratch: Path, architecture: str) -> Path:
+    if reason := missing(architecture):
+        raise RuntimeError(reason)
     tree = scratch / "initramfs"
     shutil.copytree(kernel / "modules", tree / "modules")
-    shutil.copy("/bin/busybox", tree)
+    shutil.copy(ROOTS[architecture] / "bin/busybox", tree)
     shutil.copy(GUEST_FILES / "init", tree)
     built = scratch / "built"
     shutil.copytree(GUEST_FILES, built, ignore=shutil.ignore_patterns("*.py"))
     # Compiling them would take each guest seconds.
     for module in GUEST_FILES.rglob("*.py"):
         py_compile.compile(str(module), f"{built / module.relative_to(GUEST_FILES)}c", doraise=True)
-    subprocess.run(["cc", "-static", "-s", "-o", "client", "client.c"], cwd=built / "stand_in", check=True)
+    cc = "cc" if architecture == X86 else f"{architecture}-linux-gnu-gcc"
+    subprocess.run([cc, "-static", "-s", "-o", "client", "client.c"], cwd=built / "stand_in", check=True)
     for directory in SPARE_MODULES:
         shutil.copytree(kernel / directory, built / "modules" / directory)
     with tarfile.open(tree / "files.tar", "w") as archive:
-        _add_files(archive, STAGE, Path("."))
+        _add_files(archive, STAGES[architecture], Path("."))
         _add_files(archive, built, Path("vm"), mode=0o755)
     names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
     image = scratch / "initramfs.cpio"

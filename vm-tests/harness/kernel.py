@@ -10,7 +10,7 @@ import tempfile
 import zlib
 from pathlib import Path
 
-from .machine import KINDS, Kind
+from .machine import ARM, KINDS, Kind, Machine
 from .paths import CACHE
 
 # In the order of loading. A kernel that has one built in, or doesn't need it, has no such file.
@@ -22,6 +22,7 @@ MODULES = [
 SPARE_MODULES = {
     "swap": ["zsmalloc", "lzo_compress", "lzo-rle", "lz4_compress", "lz4hc_compress", "zram"],
     "gpu": ["drm", "drm_kms_helper", "drm_shmem_helper", "virtio_dma_buf", "virtio-gpu"],
+    "link": ["failover", "net_failover", "virtio_net"],
 }
 PLACES = {
     module: f"{directory}/{index:02}-{module}.ko"
@@ -37,16 +38,23 @@ class NoKernel(Exception):
     """This Debian offers no kernel for that kind of guest."""
 
 
-def kernel_for(kind: Kind) -> Path:
+def kernel_for(machine: Machine) -> Path:
     """Returns a directory with `vmlinuz`, `modules/` and one for each of SPARE_MODULES."""
-    directory = KERNELS / ("kernel-new" if kind.new_kernel else "kernel-v1" if kind.v1 else "kernel-old")
+    kind, given = KINDS[machine.kind], Path(machine.kernel_package)
+    architecture = "arm64" if machine.architecture == ARM else "amd64"
+    choice = "new" if kind.new_kernel else "v1" if kind.v1 else "old"
+    directory = KERNELS / (given.stem or f"kernel-{choice}-{architecture}")
     KERNELS.mkdir(parents=True, exist_ok=True)
     with open(KERNELS / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not directory.exists():
-            package = _choose(kind)
+        if directory.exists():
+            return directory
+        if machine.kernel_package:
+            _keep(given, directory)
+        else:
+            package = _choose(kind, architecture)
             if not (KERNELS / package).exists():
-                _download(package)
+                _download(package, architecture)
             # The link keeps the choice, so later runs need neither apt nor the network.
             directory.unlink(missing_ok=True)
             directory.symlink_to(package)
@@ -57,27 +65,34 @@ def _version(package: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", package)]
 
 
-def _choose(kind: Kind) -> str:
+def _choose(kind: Kind, architecture: str) -> str:
     found = subprocess.check_output(["apt-cache", "search", "--names-only", "^linux-image-[0-9]"], text=True)
     # The cloud kernels lack 9p, and names with two numbers are metapackages.
     names: list[str] = re.findall(
-        r"^(linux-image-\d+\.\d+\.\d+(?:-\d+|\+\w+|\+\w+\+\d+)?-amd64) ", found, re.MULTILINE
+        rf"^(linux-image-\d+\.\d+\.\d+(?:-\d+|\+\w+|\+\w+\+\d+)?-{architecture}) ", found, re.MULTILINE
     )
     if not names:
-        raise RuntimeError("apt knows no linux-image-*-amd64 package: run apt-get update")
+        cure = f"dpkg --add-architecture {architecture}; apt-get update"
+        raise RuntimeError(f"apt knows no linux-image-*-{architecture} package: run `{cure}`")
     old = [name for name in names if _version(name) < FIRST_NEW]
     if kind.v1 and not old:
         raise NoKernel("this Debian has only kernels from 6.12 on, which it builds without v1 cpusets")
     return max(names if kind.new_kernel or not old else old, key=_version)
 
 
-def _download(package: str) -> None:
+def _download(package: str, architecture: str) -> None:
     with tempfile.TemporaryDirectory(dir=KERNELS) as scratch:
-        apt = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root", "download", package]
+        apt = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root", "download", f"{package}:{architecture}"]
         subprocess.run(apt, cwd=scratch, check=True)
+        _keep(next(Path(scratch).glob("*.deb")), KERNELS / package)
+
+
+def _keep(deb: Path, directory: Path) -> None:
+    """The directory appears whole or not at all."""
+    with tempfile.TemporaryDirectory(dir=KERNELS) as scratch:
         unpacked = Path(scratch, "unpacked")
-        _unpack(next(Path(scratch).glob("*.deb")), unpacked)
-        unpacked.rename(KERNELS / package)
+        _unpack(deb, unpacked)
+        unpacked.rename(directory)
 
 
 def _unpack(deb: Path, into: Path) -> None:
@@ -111,6 +126,6 @@ def _without_xz(image: bytes) -> bytes:
 
 
 if __name__ == "__main__":
-    for each in KINDS.values():
+    for each in KINDS:
         with contextlib.suppress(NoKernel):
-            kernel_for(each)
+            kernel_for(Machine(each))

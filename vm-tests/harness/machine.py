@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+X86, ARM = "x86_64", "aarch64"
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -46,6 +48,10 @@ class Machine:
     qemu_args: tuple[str, ...] = ()
     # Its cluster is OpenPBS, not Torque.
     openpbs: bool = False
+    # As `uname -m` gives it.
+    architecture: str = X86
+    # The path of a Debian kernel package to boot, in place of the kind's own kernel.
+    kernel_package: str = ""
 
     @property
     def cpus(self) -> int:

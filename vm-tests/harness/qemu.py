@@ -4,12 +4,19 @@ import os
 import re
 from pathlib import Path
 
-from .machine import Machine
+from .machine import ARM, Machine
+from .paths import ROOTS
+
+# The Cortex-A72 has no pointer authentication, which is slow to emulate.
+ARM_BOARD = ["-machine", "virt,gic-version=3", "-accel", "tcg,thread=single", "-cpu", "cortex-a72"]
 
 
 def command(machine: Machine, kernel: Path, initramfs: Path, console: Path, channel: int) -> list[str]:
+    is_arm = machine.architecture == ARM
+    root = ROOTS[machine.architecture]
+    kernel_args = "console=ttyAMA0" if is_arm else "console=ttyS0"
     # norandmaps lets the emulator reuse its translations from one exec to the next.
-    kernel_args = "console=ttyS0 quiet panic=-1 norandmaps nokaslr mitigations=off cryptomgr.notests"
+    kernel_args += " quiet panic=-1 norandmaps nokaslr mitigations=off cryptomgr.notests"
     kernel_args += " init_on_alloc=0 nowatchdog audit=0 tsc=reliable no_timer_check"
     # Background work and hardening, which cost an emulator a fifth of its time.
     kernel_args += " numa_balancing=disable transparent_hugepage=never lsm=capability psi=0"
@@ -18,18 +25,24 @@ def command(machine: Machine, kernel: Path, initramfs: Path, console: Path, chan
     kernel_args += f" isolcpus=domain,1-{machine.cpus - 1}"
     return [
         # No guest outlives a test run that is killed.
-        *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),
+        *("setpriv", "--pdeathsig", "KILL", f"qemu-system-{machine.architecture}"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
-        *_accelerator(),
+        *(ARM_BOARD if is_arm else _accelerator()),
         *_hardware(machine),
         *("-kernel", str(kernel / "vmlinuz"), "-initrd", str(initramfs)),
         *("-append", " ".join([kernel_args, f"kind={machine.kind}", *machine.kernel_args])),
         *("-serial", f"file:{console}"),
-        *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
+        *("-virtfs", f"local,path={root},mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
         *("-device", "virtio-serial-pci,max_ports=2", "-chardev", f"socket,id=agent,fd={channel}"),
         *("-device", "virtserialport,chardev=agent"),
         *machine.qemu_args,
     ]
+
+
+def link(descriptor: int, host_number: int) -> list[str]:
+    """A network card whose cable is one end of a socket pair, so it reaches only the guest at the other."""
+    card = f"virtio-net-pci,netdev=link,romfile=,mac=52:54:00:00:00:{host_number}"
+    return ["-netdev", f"socket,id=link,fd={descriptor}", "-device", card]
 
 
 def _accelerator() -> list[str]:
