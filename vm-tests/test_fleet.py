@@ -65,6 +65,13 @@ def test_config_tells_what_a_file_would_do_to_running_jobs(cluster):
     assert "stays on the reserved CPUs 2" in node.cpusetctl("doctor", check=False).stdout
 
 
+def test_a_report_under_a_strict_umask_leaves_the_store_open_to_users(node):
+    node.configure(reserved_cores=1)
+
+    assert ";1-15;" in node.run("umask 077; cpusetctl report").stdout
+    assert node.run("stat -c %a /run/cpusetctl").stdout == "755\n"
+
+
 def test_with_a_typo_in_the_settings_commands_that_look_still_tell_what_the_kernel_holds(cluster):
     node = cluster.sister
     job = cluster.start("tg037:ppn=2")
@@ -171,6 +178,7 @@ def test_one_node_leaves_a_cluster_that_aligns_and_comes_back(cluster):
     assert "tg037:0" in comment(cluster, jobs[0]) and "tg037:1" in comment(cluster, jobs[1])
     cluster.sister.setup("--undo")
     assert comment(cluster, cluster.start(BOTH)).split()[1] == "tg036:2"
+    cluster.sister.setup()
 
 
 @SLOW

@@ -4,7 +4,6 @@
 use std::{fmt::Display, path::PathBuf};
 
 use anyhow::Result;
-use nix::sys::stat::{Mode, umask};
 
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
@@ -55,8 +54,6 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         "Whether the settings file is valid, and so lets jobs start.",
         [(String::new(), u8::from(fault.is_none()))],
     );
-    // node_exporter runs as another user.
-    umask(Mode::from_bits_truncate(0o022));
     match args.output {
         Some(path) => files::replace(&path, text.as_bytes()).map_err(|error| {
             ErrorKind::Input.error(

@@ -88,6 +88,7 @@ fn run(command: &Command, mut given: clap::ArgMatches) -> Result<Outcome> {
     };
     if !needs(Need::Environment) {
         privilege::pin_hwloc();
+        privilege::let_users_read();
     }
     if needs(Need::Priority) {
         kill::outrun_jobs();

@@ -61,7 +61,7 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
         ),
         Some(other) => fine(format!("they are left to {other}")),
         None if rules.limits => fine(format!(
-            "each job gets its request, and all together {capacity}"
+            "with limit_memory a job gets its request, and all together {capacity}"
         )),
         None if rules.default != DefaultMemory::None => advice(
             "default_memory has no effect without limit_memory",

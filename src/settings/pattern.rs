@@ -37,13 +37,9 @@ impl Pattern {
     /// The shortest name that fits both.
     pub fn shared_name(&self, other: &Self) -> Option<String> {
         let (ours, theirs) = (&self.0, &other.0);
-        // Most pairs differ before their first star.
-        for pair in ours.iter().zip(theirs) {
-            match pair {
-                (Step::One(one), Step::One(other)) if one & other == 0 => return None,
-                (Step::One(_), Step::One(_)) => {}
-                _ => break,
-            }
+        // Most pairs differ before their first star, or after their last.
+        if differ(ours.iter().zip(theirs)) || differ(ours.iter().rev().zip(theirs.iter().rev())) {
+            return None;
         }
         let (mut queue, mut seen) = (VecDeque::from([(0, 0, String::new())]), HashSet::new());
         while let Some((here, there, name)) = queue.pop_front() {
@@ -72,6 +68,14 @@ impl Pattern {
         }
         None
     }
+}
+
+fn differ<'a>(pairs: impl Iterator<Item = (&'a Step, &'a Step)>) -> bool {
+    let mut shared = pairs.map_while(|pair| match pair {
+        (Step::One(one), Step::One(other)) => Some(one & other),
+        _ => None,
+    });
+    shared.any(|set| set == 0)
 }
 
 /// Host names have no letter case.

@@ -65,7 +65,7 @@ impl File<'_> {
             if faults.len() + doubts.len() > MAX_FAULTS {
                 break;
             }
-            self.settings_of(example, &mut faults);
+            self.settings_of_node(example, &mut faults);
             for (earlier, other, its_example) in &patterns[..index] {
                 if let Some(name) = pattern.shared_name(other) {
                     let is_spelled_out = name.len() == example.len().max(its_example.len());
@@ -92,9 +92,9 @@ impl File<'_> {
         })
     }
 
-    fn settings_of(&self, host: &str, faults: &mut Vec<Fault>) -> Settings {
+    fn settings_of_node(&self, host: &str, faults: &mut Vec<Fault>) -> Settings {
         let chosen = self.entries_of(host, faults);
-        let mut settings = with(Settings::default(), &chosen);
+        let settings = with(Settings::default(), &chosen);
         if let Err(error) = settings.check()
             && let Some((_, entry)) = chosen.iter().rfind(|(_, entry)| entry.key == "publish")
         {
@@ -104,6 +104,11 @@ impl File<'_> {
                 cure: text::cure(&error).unwrap_or_default(),
             });
         }
+        settings
+    }
+
+    fn settings_of(&self, host: &str, faults: &mut Vec<Fault>) -> Settings {
+        let mut settings = self.settings_of_node(host, faults);
         let queues = self.sections.iter().filter_map(|each| match &each.scope {
             Scope::Queue(name) => {
                 let chosen = self.entries_of_queue(name, faults);

@@ -59,8 +59,7 @@ pub struct Inherited {
     pub queue: Option<String>,
 }
 
-/// For the commands that change the node. pbs_mom leaks its pipes and sockets into a hook, and
-/// gives a prologue umask 077, under which no user could read a cpuset.
+/// For the commands that change the node. pbs_mom leaks its pipes and sockets into a hook.
 #[allow(unsafe_code)]
 pub fn start_clean() -> Inherited {
     let variable = |name| env::var_os(name).map(|value| value.to_string_lossy().into_owned());
@@ -92,8 +91,13 @@ pub fn start_clean() -> Inherited {
             }
         }
     }
-    umask(Mode::from_bits_truncate(0o022));
     inherited
+}
+
+/// For every command, since any can be the first to make the store. pbs_mom gives a prologue umask
+/// 077, under which no user could read a ticket or a cpuset.
+pub fn let_users_read() {
+    umask(Mode::from_bits_truncate(0o022));
 }
 
 /// For every command. `HWLOC_*` variables can replace the topology or load code.
