@@ -1,22 +1,28 @@
 """Calls that race, are killed or are refused by the kernel. The next one always ends in the right state."""
 
-import os
 import random
 import re
 from collections import Counter
 
 import pytest
 
+from harness.gpus import nvidia_gpus
 from harness.guest import USER
-from harness.storm import Storm
 from harness.testbed import HIERARCHIES
 
 pytestmark = pytest.mark.guests(*HIERARCHIES)
 
 JOB = "7.tg036"
-CREATE = f"cpusetctl create {JOB} --exec-host tg036/6-9 --user {USER}"
+CREATE = f"cpusetctl create {JOB} --exec-host tg036/6-9 --user {USER} --mem 64mb --gpus 1"
 DESTROY = f"cpusetctl destroy {JOB}"
-CHANGES = "mkdir,rmdir,rename,symlink,unlink,openat,write,flock,kill,pidfd_send_signal"
+CHANGES = "mkdir,rmdir,rename,symlink,unlink,openat,write,flock,kill,pidfd_send_signal,bpf"
+
+
+@pytest.fixture
+def all_on(node, guest):
+    node.configure(limit_memory=True, hide_gpus=True)
+    with nvidia_gpus(guest):
+        yield
 
 
 def test_sixteen_starts_at_once_with_some_killed_hold_sixteen_cpus(node):
@@ -52,7 +58,7 @@ def leftovers(node):
 
 
 @pytest.mark.parametrize("fault", ["signal=KILL", "error=EIO"])
-def test_create_is_whole_or_nothing_at_every_system_call(node, guest, fault):
+def test_create_is_whole_or_nothing_at_every_system_call(node, guest, all_on, fault):
     def cool_down():
         guest.run(f"{DESTROY} && busybox rmdir {node.parent_cpuset}")
         guest.remove("/run/cpusetctl")
@@ -68,7 +74,7 @@ def test_create_is_whole_or_nothing_at_every_system_call(node, guest, fault):
         result = guest.run(f"strace {quickly} -o /dev/null {call}:{fault} {CREATE}", check=False)
         is_ready = bool(guest.glob("/run/cpusetctl/ready/*"))
 
-        assert not is_ready or node.cpuset(JOB) == ("6-9", "0-1"), call
+        assert not is_ready or (node.cpuset(JOB), node.memory_limit(JOB)) == (("6-9", "0-1"), 64), call
         if fault == "signal=KILL":
             assert result.status != 0, call
         elif result.status != 0:
@@ -83,7 +89,7 @@ def test_create_is_whole_or_nothing_at_every_system_call(node, guest, fault):
 
 
 @pytest.mark.parametrize("fault", ["signal=KILL", "error=EIO"])
-def test_destroy_can_be_run_again_after_any_system_call(node, guest, fault):
+def test_destroy_can_be_run_again_after_any_system_call(node, guest, all_on, fault):
     def start():
         pid = guest.spawn("exec sleep 1000", user=USER)
         guest.run(f"{CREATE} && mkdir {node.parent_cpuset}/{JOB}/nested && cpusetctl attach {JOB} {pid}")
@@ -106,11 +112,3 @@ def test_destroy_can_be_run_again_after_any_system_call(node, guest, fault):
     # How many rounds of killing it takes varies, so a few of the calls never come. Nor does
     # a record that can't be marked as ending fail the end.
     assert reached > len(calls) / 2 and failures > reached / 2
-
-
-def test_a_storm_keeps_the_promises_after_every_step_and_leaks_nothing(node):
-    storm = Storm(node, seed=int(os.environ.get("STORM_SEED", "1")))
-    storm.run(int(os.environ.get("STORM_STEPS", "50")))
-
-    print(dict(storm.counts))
-    assert all(storm.counts[step] for step in ("start", "end", "rerun", "task"))

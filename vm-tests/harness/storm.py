@@ -1,100 +1,222 @@
-"""Seeded starts, ends, reruns and kills through the hooks' commands, checked against the kernel."""
+"""Seeded events of every kind through the hooks' commands, with the promises checked after each."""
 
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from pathlib import Path
 
-from .guest import UIDS, USER, wait_for
+from . import gpus
+from .guest import USER, Result, wait_for
 from .node import Node
+from .storm_promises import Promises
+from .storm_server import HOME, SCRIPTS, Server, StormJob, numbers
 
-JOBS = "/vm/storm/mom_priv/jobs"
 STARTER = "/usr/libexec/cpusetctl/cpusetctl-starter"
-
-
-def numbers(text: str) -> set[int]:
-    ranges = [item.split("-") for item in text.split(",")]
-    return {number for ends in ranges for number in range(int(ends[0]), int(ends[-1]) + 1)}
-
-
-@dataclass
-class Running:
-    slots: set[int]
-    cpus: set[int]
-    tasks: list[int] = field(default_factory=list)
+PROGRAMS = "usr/bin/cpusetctl usr/libexec/cpusetctl"
+BROKEN_CLIENTS = "exit 111", "exit 153", "exit 0", "echo '<Data><Job>'; exit", "kill -SEGV $$", "exec sleep 9"
 
 
 class Storm:
+    """The guest has the GPUs of `gpus.py`."""
+
     def __init__(self, node: Node, seed: int) -> None:
         self.node, self.guest = node, node.guest
         self.random = random.Random(seed)
-        self.jobs: dict[str, Running] = {}
+        self.server = Server(self.guest)
+        self.promises = Promises(node, self.server)
         self.counts: Counter[str] = Counter()
-        self.guest.run(f"mkdir -p {JOBS}")
+        self.is_upgraded = True
+        self.clock_step = 0
+        self.configure()
 
     def run(self, steps: int) -> None:
-        for number in range(steps):
-            free = set(range(self.guest.machine.cpus)).difference(*(job.slots for job in self.jobs.values()))
-            chosen = self.random.choice(sorted(self.jobs)) if self.jobs else None
-            step = self.random.choice(
-                ["start"] * 4 * bool(free) + ["end", "end", "end", "rerun", "task"] * bool(chosen)
-            )
-            self.counts[step] += 1
-            if step == "start" or chosen is None:
-                self.start(f"{number}.tg036", free)
-            elif step == "rerun":
-                self.start(chosen, free | self.jobs[chosen].slots)
-            elif step == "end":
-                self.end(chosen)
-            else:
-                self.spawn(chosen)
-            self.check()
-        for job in sorted(self.jobs):
-            self.end(job)
-        self.check()
+        """Each kind of event that can happen comes once before chance takes over."""
+        for _ in range(steps):
+            events = self.possible_events()
+            new = [event for event in events if not self.counts[event.__name__]]
+            [event] = new[:1] or self.random.choices(list(events), list(events.values()))
+            self.counts[event.__name__] += 1
+            event()
+            assert not (broken := self.promises.broken()), (event.__name__, self.counts, broken)
+
+    def run_earlier_release(self, tree: Path, steps: int) -> None:
+        """Then it upgrades, under the jobs that run."""
+        self.guest.run(f"tar -cf {HOME}/ours.tar {PROGRAMS} && tar -cC {tree} {PROGRAMS} | tar -xp")
+        self.is_upgraded = False
+        try:
+            self.configure()
+            self.run(steps)
+        finally:
+            self.guest.run(f"tar -xpf {HOME}/ours.tar")
+            self.is_upgraded = True
+        self.configure()
+
+    def finish(self) -> None:
+        for job in list(self.server.jobs.values()):
+            self.stop(job)
+        assert not (broken := self.promises.broken()), broken
         assert self.guest.glob("/run/cpusetctl/*/*") == self.guest.glob("/run/cpusetctl/*/.*") == []
-        self.guest.run("rm -r /vm/storm")
 
-    def hook(self, arguments: str) -> None:
-        """One call in four is first killed at a random moment. As a sister's, none publishes."""
-        command = f"cpusetctl {arguments}"
-        if self.random.random() < 0.25:
-            delay = self.random.uniform(0.001, 0.08)
-            killed = self.guest.run(f"PBS_NODENUM=1 timeout -s KILL {delay:.3f} {command}", check=False)
-            self.counts["killed"] += killed.status != 0
-        self.guest.run(f"PBS_NODENUM=1 exec {command}")
+    def close(self) -> None:
+        self.guest.run(f"date -s @$(($(date +%s) - ({self.clock_step})))")
+        self.guest.remove(HOME)
 
-    def start(self, job: str, free: set[int]) -> None:
-        slots = set(self.random.sample(sorted(free), self.random.randint(1, min(6, len(free)))))
-        mode = self.random.choice(["exact", "align"])
-        self.node.configure(mode=mode, publish=True)
-        exec_host = f"<exec_host>tg036/{','.join(map(str, slots))}</exec_host>"
-        owner = f"<execution_uid>{UIDS[USER]}</execution_uid>"
-        self.guest.write(f"{JOBS}/{job}.JB", f"<job><jobid>{job}</jobid>{owner}{exec_host}</job>")
-        self.jobs.pop(job, None)
-        held = set().union(*(other.cpus for other in self.jobs.values()))
+    def possible_events(self) -> dict[Callable[[], None], int]:
+        """With their weights."""
+        running, free = bool(self.server.running()), bool(self.free_slots())
+        is_lending = len(self.server.jobs) - len(self.server.running()) < 2
+        weights = {
+            self.start: 32 * free,
+            self.task: 16 * running,
+            self.rerun: 6 * running,
+            self.suspend: 3 * running * is_lending,
+            self.resume: 10 * bool(self.resumable()),
+            self.end: 27 * bool(self.server.jobs),
+            self.step_clock: 1,
+        }
+        if self.is_upgraded:
+            weights |= {
+                self.outgrow_limit: 3 * any(job.is_limited for job in self.server.running()),
+                self.lose_state: 2 * running,
+                self.break_clients: 1 * free,
+                self.replug_cpu: 1,
+            }
+        return {event: weight for event, weight in weights.items() if weight}
 
-        self.hook(f"prologue {job} {USER} {USER} name '' batch '' {JOBS}/{job}.SC")
+    # The events.
 
-        cpus, mems = map(numbers, self.node.cpuset(job))
-        assert len(cpus) == len(slots) and not cpus & held, (job, slots, cpus, held)
-        assert mode == "align" or slots - held <= cpus, (job, slots, cpus, held)
-        assert mems == {cpu // self.guest.machine.cores for cpu in cpus}
-        self.jobs[job] = Running(slots, cpus)
+    def start(self) -> None:
+        self.place(self.new_job(self.new_id(), self.free_slots()))
 
-    def end(self, job: str) -> None:
-        self.hook(f"epilogue {job}")
-        del self.jobs[job]
+    def rerun(self) -> None:
+        """No epilogue has come for the earlier run."""
+        earlier = self.any_running()
+        self.note_end(earlier)
+        self.place(self.new_job(earlier.id, self.free_slots() | earlier.slots))
 
-    def spawn(self, job: str) -> None:
-        task = self.guest.run(f"PBS_JOBID={job} {STARTER} sh -c 'sleep 100000 & echo $!'", user=USER)
-        pid = int(task.stdout)
+    def end(self) -> None:
+        self.stop(self.random.choice(list(self.server.jobs.values())))
+
+    def task(self) -> None:
+        job = self.any_running()
+        openable = gpus.OPENABLE if job.hides_gpus and not job.tasks else "true"
+        *minors, last = self.in_job(job, f"{openable}; sleep 100000 & echo $!").stdout.split()
+        assert openable == "true" or set(map(int, minors)) == job.gpus | {255}, (job, minors)
         # In the middle of its exec a process has no command line, and isn't listed.
-        wait_for("the task", lambda: self.guest.processes().get(pid) == "sleep 100000")
-        self.jobs[job].tasks.append(pid)
+        wait_for("the task", lambda: self.guest.processes().get(int(last)) == "sleep 100000")
+        job.tasks.append(int(last))
 
-    def check(self) -> None:
-        assert self.node.cpusets() == self.node.records() == sorted(self.jobs)
-        assert set(self.guest.processes()) == {pid for job in self.jobs.values() for pid in job.tasks}
-        for name, job in self.jobs.items():
-            assert numbers(self.node.cpuset(name).cpus) == job.cpus, name
-            assert all(numbers(self.node.placement(pid).cpus) == job.cpus for pid in job.tasks), name
+    def suspend(self) -> None:
+        job = self.any_running()
+        job.is_suspended = True
+        self.server.update(job)
+
+    def resume(self) -> None:
+        job = self.random.choice(self.resumable())
+        job.is_suspended = False
+        self.server.update(job)
+
+    def outgrow_limit(self) -> None:
+        job = self.random.choice([job for job in self.server.running() if job.is_limited])
+        assert self.in_job(job, "exec busybox dd if=/dev/zero of=/dev/null bs=64M count=1").status != 0, job
+        told = self.stop(job, may_be_killed=False).stdout
+        assert told.startswith(f"cpusetctl: job {job.id}: the kernel killed"), (job, told)
+
+    def lose_state(self) -> None:
+        job = self.any_running()
+        record = f"/run/cpusetctl/jobs/{job.id}.json"
+        damage = [f"rm {record}", f"truncate -s 40 {record}", "rm -f /run/cpusetctl/*.json"]
+        # Without task notes, which the first release doesn't write, that looks like a start under way.
+        if self.guest.glob(f"/run/cpusetctl/tasks/{job.id}*"):
+            damage.append(f"rm /run/cpusetctl/ready/{job.id}")
+        self.guest.run(self.random.choice(damage))
+        self.call("reconcile")
+
+    def break_clients(self) -> None:
+        job = self.new_job(self.new_id(), self.free_slots())
+        self.server.update(job)
+        self.configure(start_timeout=1, client_timeout=1)
+        self.guest.write(f"{HOME}/broken", self.random.choice(BROKEN_CLIENTS) + "\n")
+        assert self.node.cpusetctl(self.prologue(job), check=False).status in (2, 3)
+        self.server.forget(job)
+        assert self.node.cpusetctl("reconcile", check=False).status in (2, 3)
+        self.guest.remove(f"{HOME}/broken")
+        self.configure()
+
+    def replug_cpu(self) -> None:
+        online = f"/sys/devices/system/cpu/cpu{self.random.randrange(1, self.guest.machine.cpus)}/online"
+        self.guest.run(f"echo 0 >{online}; sleep 0.2; echo 1 >{online}; sleep 0.2")
+        self.call("reconcile")
+
+    def step_clock(self) -> None:
+        step = self.random.randint(-200_000, 200_000) - self.clock_step
+        self.guest.run(f"date -s @$(($(date +%s) + ({step})))")
+        self.clock_step += step
+
+    # What they are made of.
+
+    def free_slots(self) -> set[int]:
+        return set(range(self.guest.machine.cpus)).difference(*(job.slots for job in self.server.running()))
+
+    def resumable(self) -> list[StormJob]:
+        return [
+            job for job in self.server.jobs.values() if job.is_suspended and job.slots <= self.free_slots()
+        ]
+
+    def any_running(self) -> StormJob:
+        return self.random.choice(self.server.running())
+
+    def new_id(self) -> str:
+        return f"{self.counts.total()}.tg036"
+
+    def new_job(self, job_id: str, free: set[int]) -> StormJob:
+        slots = self.random.sample(sorted(free), self.random.randint(1, min(6, len(free))))
+        free_gpus = set(range(gpus.COUNT)).difference(*(job.gpus for job in self.server.jobs.values()))
+        own_gpus = {gpu for gpu in free_gpus if self.random.random() < 0.3}
+        return StormJob(job_id, set(slots), self.random.choice([None, 40, 48]), own_gpus)
+
+    def configure(self, **settings: str | int | bool) -> None:
+        settings |= {"publish": True, "pbs_home": HOME, "pbs_bin": f"{HOME}/bin"}
+        self.node.configure(**settings, **{"hide_gpus": True} if self.is_upgraded else {})
+
+    def place(self, job: StormJob) -> None:
+        mode, limits = self.random.choice(["exact", "align"]), self.is_upgraded and self.random.random() < 0.8
+        job.is_limited, job.hides_gpus = limits and bool(job.megabytes), self.is_upgraded
+        self.configure(mode=mode, **{"limit_memory": True} if limits else {})
+        self.server.update(job)
+
+        self.call(self.prologue(job))
+
+        job.cpus = numbers(self.node.cpuset(job.id).cpus)
+        assert len(job.cpus) == len(job.slots), job
+        others = [other for other in self.server.jobs.values() if other is not job]
+        if mode == "exact" and not any(other.slots & job.slots for other in others):
+            assert job.slots.difference(*(other.cpus for other in others)) <= job.cpus, job
+
+    def stop(self, job: StormJob, *, may_be_killed: bool = True) -> Result:
+        result = self.call(f"epilogue {job.id}", may_be_killed=may_be_killed)
+        self.server.forget(job)
+        self.note_end(job)
+        return result
+
+    def note_end(self, job: StormJob) -> None:
+        # The first release keeps no history.
+        if self.is_upgraded:
+            self.promises.ended.add(job.id)
+
+    def prologue(self, job: StormJob) -> str:
+        return f"prologue {job.id} {USER} {USER} name '' batch '' {SCRIPTS}/{job.id}.SC"
+
+    def call(self, arguments: str, *, may_be_killed: bool = True) -> Result:
+        """One call in four is first killed at a random moment."""
+        if may_be_killed and self.random.random() < 0.25:
+            delay = self.random.uniform(0.001, 0.1)
+            first = self.guest.run(f"timeout -s KILL {delay:.3f} cpusetctl {arguments}", check=False)
+            self.counts["killed"] += first.status != 0
+            if arguments.startswith("prologue"):
+                self.promises.may_have_ended.add(arguments.split()[1])
+        return self.guest.run(f"exec cpusetctl {arguments}")
+
+    def in_job(self, job: StormJob, command: str) -> Result:
+        self.guest.write(f"{HOME}/task", command)
+        return self.guest.run(f"PBS_JOBID={job.id} {STARTER} sh {HOME}/task", user=USER, check=False)
