@@ -25,6 +25,10 @@ FOR_STATIC := --locked --target $(TRIPLE) --target-dir target
 TREE := $(CURDIR)/target/package
 FIRST_RELEASE := a618822
 GUESTS_AT_ONCE ?= 3
+FUZZ_SECONDS ?= 3600
+LIBFUZZER ?= $(lastword $(wildcard /usr/lib/llvm-*/lib/libFuzzer.a))
+COVERAGE := -C opt-level=1 -C codegen-units=1 -C passes=sancov-module \
+    $(addprefix -C llvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
 STAGE := target/stage
 PACKAGES := target
 STRIP := strip
@@ -58,7 +62,7 @@ LINKER = $(LINKER_VARIABLE)=$(CURDIR)/hooks/packaging/link-static-pie $(GNU_TRIP
 endif
 STATIC_FLAGS += $(LINKER)
 
-.PHONY: all static stubs dynamic install stage package-tree deb rpm demo test unit-test vm-test bench \
+.PHONY: all static stubs dynamic install stage package-tree deb rpm demo test unit-test vm-test bench fuzz \
         kernels first-release manual-writer arm-root build-tools cross-tools test-tools clean
 .DEFAULT_GOAL := all
 
@@ -87,8 +91,8 @@ install: all
 	umask 022 && $(MANUAL_WRITER) manuals $(SHARE)
 	install -D -m 644 -t $(UNITS) hooks/node/cpusetctl-reconcile.*
 	sed -i 's|@BINDIR@|$(PREFIX)/bin|' $(UNITS)/cpusetctl-reconcile.service
-	install -D -m 644 -t $(SHARE)/doc/cpusetctl README.md LICENSE hooks/node/cpusetctl.toml hooks/node/alerts.yml \
-	    hooks/node/logrotate
+	install -D -m 644 -t $(SHARE)/doc/cpusetctl README.md CHANGELOG.md LICENSE hooks/node/cpusetctl.toml \
+	    hooks/node/alerts.yml hooks/node/logrotate
 	install -D -m 644 -t $(SHARE)/doc/cpusetctl/docs docs/*.md
 
 manual-writer:
@@ -102,7 +106,7 @@ package-tree:
 	umask 022 && $(MAKE) install LINK=static DESTDIR=$(TREE) PREFIX=/usr
 	install -D -m 644 -t $(TREE)/etc hooks/node/cpusetctl.toml
 	install -D -m 644 hooks/node/logrotate $(TREE)/etc/logrotate.d/cpusetctl
-	gzip -9n $(TREE)/usr/share/man/man1/*
+	gzip -9n $(TREE)/usr/share/man/*/*
 
 deb: package-tree
 	rm -rf $(TREE).deb && cp -a $(TREE) $(TREE).deb
@@ -160,6 +164,15 @@ bench: stage test-tools
 	$(PYTHON) tests/bench/growth.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
 	$(PYTHON) vm-tests/bench_start.py target/floor
+	$(CC) -O2 -fopenmp -o target/bound tests/bench/bound.c
+	$(PYTHON) vm-tests/bench_binding.py target/bound
+
+# Outside CI. The test's own file says what is fed, and where finds are left.
+fuzz: stubs
+	@test -n '$(LIBFUZZER)' || { echo 'install libFuzzer, such as libfuzzer-14-dev, or set LIBFUZZER' >&2; exit 1; }
+	RUSTFLAGS='--cfg fuzzing $(COVERAGE) -C link-arg=$(LIBFUZZER) -C link-arg=-lstdc++' FUZZ_SECONDS=$(FUZZ_SECONDS) \
+	    $(CARGO) test --locked --target $(TRIPLE) --target-dir target/fuzz --bin cpusetctl \
+	    guided_by_coverage -- --test-threads=1 --nocapture
 
 build-tools:
 	@.ci/debian-packages $(BUILD_PACKAGES)

@@ -21,7 +21,11 @@ def test_three_jobs_run_on_the_cores_that_the_server_shows(cluster):
 
 def test_each_node_confines_its_own_part_of_a_job_and_no_mom_is_confined(cluster):
     def moms():
-        return [(node.cpuset_path(node.mom_pid), node.placement(node.mom_pid)) for node in cluster.nodes]
+        # systemd gives its own slices cpusets when our scope asks for one, so the path can change.
+        return [
+            ("torque" in node.cpuset_path(node.mom_pid), node.placement(node.mom_pid))
+            for node in cluster.nodes
+        ]
 
     before = moms()
     cluster.start("tg037:ppn=8")
@@ -30,7 +34,7 @@ def test_each_node_confines_its_own_part_of_a_job_and_no_mom_is_confined(cluster
     assert cluster.qstat(job)["exec_host"] == "tg036/0-1+tg037/8-10"
     assert job.placement() == job.task_placement() == ("0-1", "0")
     assert job.task_placement(SISTER) == ("8-10", "1")
-    assert moms() == before
+    assert moms() == before == [(False, ("0-15", "0-1"))] * 2
 
 
 def test_a_job_does_not_inherit_the_affinity_of_a_pinned_mom(cluster, guest):

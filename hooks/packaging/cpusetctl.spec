@@ -31,5 +31,5 @@ cp -a %{tree}/. %{buildroot}
 /usr/share/bash-completion/completions/*
 /usr/share/fish/vendor_completions.d/*
 /usr/share/zsh/site-functions/*
-/usr/share/man/man1/*
+/usr/share/man/*/*
 /usr/share/doc/cpusetctl

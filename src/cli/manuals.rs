@@ -4,8 +4,44 @@ use std::{fs, path::PathBuf};
 
 use anyhow::Result;
 use clap_complete::Shell;
+use clap_mangen::{
+    Man,
+    roff::{Roff, bold, roman},
+};
 
 use super::{Call, Outcome, commands::public_program};
+
+/// `COMMAND LINE | what for`
+const EXAMPLES: &str = include_str!("../../hooks/node/examples.txt");
+const SOURCE: &str = concat!("cpusetctl ", env!("CARGO_PKG_VERSION"));
+const SETTINGS: &str = include_str!("../../hooks/node/cpusetctl.toml");
+const EXIT_STATUSES: [(&str, &str); 4] = [
+    ("0", "Fine."),
+    (
+        "1",
+        "Findings: from audit, doctor, health, reconcile, usage --limit and setup --check.",
+    ),
+    ("2", "A bad call or bad input."),
+    ("3", "The node or the server failed."),
+];
+const FILES: [(&str, &str); 4] = [
+    (
+        "/etc/cpusetctl.toml",
+        "The settings; see cpusetctl.toml(5).",
+    ),
+    (
+        "/run/cpusetctl",
+        "What is kept about this node's jobs until the next boot.",
+    ),
+    (
+        "/var/log/cpusetctl/history.jsonl",
+        "A line for each run that has ended.",
+    ),
+    (
+        "/usr/share/doc/cpusetctl",
+        "The manual; after make install, under its PREFIX.",
+    ),
+];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,17 +50,124 @@ pub struct Args {
 }
 
 pub fn run(_: &Call, args: Args) -> Result<Outcome> {
-    let pages = args.share.join("man/man1");
-    fs::create_dir_all(&pages)?;
-    clap_mangen::generate_to(public_program(), pages)?;
+    let write = |directory: &str, name: &str, content: &[u8]| {
+        fs::create_dir_all(args.share.join(directory))?;
+        fs::write(args.share.join(directory).join(name), content)
+    };
+    let mut program = public_program()
+        .disable_help_subcommand(true)
+        .after_help(None);
+    program.build();
+    for command in program.get_subcommands().chain([&program]) {
+        let (page, mut text) = (Man::new(command.clone()).source(SOURCE), Vec::new());
+        page.render(&mut text)?;
+        text.extend(last_sections(command.get_name()).to_roff().as_bytes());
+        write("man/man1", &page.get_filename(), &text)?;
+    }
+    write(
+        "man/man5",
+        "cpusetctl.toml.5",
+        settings_page().to_roff().as_bytes(),
+    )?;
     for (shell, directory, name) in [
         (Shell::Bash, "bash-completion/completions", "cpusetctl"),
         (Shell::Zsh, "zsh/site-functions", "_cpusetctl"),
         (Shell::Fish, "fish/vendor_completions.d", "cpusetctl.fish"),
     ] {
-        fs::create_dir_all(args.share.join(directory))?;
-        let mut file = fs::File::create(args.share.join(directory).join(name))?;
-        clap_complete::generate(shell, &mut public_program(), "cpusetctl", &mut file);
+        let mut text = Vec::new();
+        clap_complete::generate(shell, &mut public_program(), "cpusetctl", &mut text);
+        write(directory, name, &text)?;
     }
     Ok(Outcome::Fine)
+}
+
+fn examples(command: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let wanted = match command {
+        "cpusetctl" => vec!["setup", "doctor", "show"],
+        _ => vec![command],
+    };
+    let all = EXAMPLES.lines().filter_map(|line| line.split_once(" | "));
+    all.filter(move |(line, _)| wanted.contains(&line.split(' ').nth(1).unwrap_or("")))
+}
+
+fn last_sections(command: &str) -> Roff {
+    let statuses: &[_] = match command {
+        "enter" => &[
+            ("2", "The job is not yours, or is not running here."),
+            ("254", "COMMAND was not started for another reason."),
+            ("any other", "That of COMMAND."),
+        ],
+        "adopt" => &[("0", "The login goes on."), ("1", "It is refused.")],
+        _ => &EXIT_STATUSES,
+    };
+    let mut roff = Roff::new();
+    list(&mut roff, "EXAMPLES", examples(command));
+    list(&mut roff, "EXIT STATUS", statuses.iter().copied());
+    list(&mut roff, "FILES", FILES);
+    roff
+}
+
+/// The file that the packages install explains each key, so the page shows that.
+fn settings_page() -> Roff {
+    let mut roff = Roff::new();
+    roff.control("TH", ["cpusetctl.toml", "5"])
+        .control("SH", ["NAME"])
+        .text([roman("cpusetctl.toml - the settings of cpusetctl")])
+        .control("SH", ["DESCRIPTION"])
+        .text([roman(
+            "A TOML file of root's, which may be absent. Each call reads it anew, and a running job keeps what it \
+             started with. Check it with cpusetctl-config(1). Each key is shown with its default.",
+        )]);
+    for paragraph in SETTINGS.split("\n\n").skip(1) {
+        let (words, keys): (Vec<_>, Vec<_>) =
+            paragraph.lines().partition(|line| line.starts_with("# "));
+        roff.control("PP", []);
+        for key in keys {
+            roff.text([bold(key.trim_start_matches('#'))])
+                .control("br", []);
+        }
+        roff.control("RS", []);
+        for line in words {
+            roff.text([roman(line.trim_start_matches("# "))]);
+        }
+        roff.control("RE", []);
+    }
+    list(&mut roff, "EXAMPLES", examples("config"));
+    list(&mut roff, "FILES", FILES);
+    roff
+}
+
+fn list<'a>(roff: &mut Roff, title: &str, items: impl IntoIterator<Item = (&'a str, &'a str)>) {
+    roff.control("SH", [title]);
+    for (term, meaning) in items {
+        roff.control("TP", [])
+            .text([bold(term)])
+            .text([roman(meaning)]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::Settings;
+
+    #[test]
+    fn every_command_has_an_example_that_it_accepts() {
+        for command in public_program().get_subcommands() {
+            assert_ne!(examples(command.get_name()).count(), 0, "{command}");
+            for (line, _) in examples(command.get_name()) {
+                public_program()
+                    .try_get_matches_from(line.split(' '))
+                    .unwrap();
+            }
+        }
+    }
+
+    #[test]
+    fn the_page_of_the_settings_has_every_key() {
+        let page = settings_page().to_roff();
+        for (key, _) in Settings::default().values() {
+            assert!(page.contains(&format!("{key} = ")), "{key}");
+        }
+    }
 }
