@@ -54,6 +54,18 @@ class Sshd:
         base = "".join(f"{stage} required pam_permit.so\n" for stage in ("auth", "account", "session"))
         self.guest.write("/etc/pam.d/sshd", base + site + "".join(ours), host=self.host)
 
+    @contextmanager
+    def trusting(self, user: str) -> Iterator[None]:
+        """Meanwhile the user's own `ssh HOST` gets in with no options, as a launcher needs."""
+        own = f"/vm/home/{user}/.ssh"
+        self.guest.run(f"mkdir {own}; cp {HOME}/key {own}/id_ed25519")
+        self.guest.write(f"{own}/config", "BatchMode yes\nStrictHostKeyChecking no\nLogLevel ERROR\n")
+        self.guest.run(f"chown -R {user} {own}")
+        try:
+            yield
+        finally:
+            self.guest.remove(own)
+
     def close(self) -> None:
         self.guest.run(f"kill $(cat {HOME}/pid)")
 
