@@ -104,18 +104,26 @@ impl Cgroup {
         if self.version == Version::V2 {
             return self.set(wanted);
         }
-        let tree = self.tree()?;
-        if self.requested()? == *wanted {
+        let (tree, before) = (self.tree()?, self.requested()?);
+        if before == *wanted {
             return Ok(());
         }
+        let mut shares = Vec::new();
         for cpuset in &tree {
             // v2 moves a job's pages along with it, and v1 only when asked.
             cpuset.write(&self.file("memory_migrate"), "1")?;
+            let mut share = wanted.clone();
             if tree.len() > 1 {
-                cpuset.set(&cpuset.requested()?.union(wanted))?;
+                let own = cpuset.requested()?;
+                share.cpus = same_places(&own.cpus, &before.cpus, &wanted.cpus);
+                cpuset.set(&own.union(wanted))?;
             }
+            shares.push((cpuset, share));
         }
-        tree.iter().rev().try_for_each(|cpuset| cpuset.set(wanted))
+        shares
+            .iter()
+            .rev()
+            .try_for_each(|(cpuset, share)| cpuset.set(share))
     }
 
     /// Leaves the CPUs as they are. No page moves, since no node is taken away.
@@ -204,9 +212,45 @@ impl Cgroup {
     }
 }
 
+/// The CPUs that have the places in `after` which `part` has in `before`, so that the cpusets that
+/// Torque makes for a job's tasks keep their sizes and stay apart. They overlap only where `after`
+/// is too small. A part that had all CPUs, or none yet, gets all.
+fn same_places(part: &Cpus, before: &Cpus, after: &Cpus) -> Cpus {
+    if part.is_empty() || part == before {
+        return after.clone();
+    }
+    let places = before
+        .iter()
+        .zip(Vec::from_iter(after.iter()).into_iter().cycle());
+    places
+        .filter_map(|(old, new)| part.contains(old).then_some(new))
+        .collect()
+}
+
 /// The errno alone, where the crate's message would repeat ours.
 pub(super) fn kernels_answer(error: cgroups_rs::fs::error::Error) -> anyhow::Error {
     anyhow::anyhow!(
         std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_keeps_its_places_among_the_jobs_cpus() {
+        for (part, before, after, expected) in [
+            ("8-9", "8-11", "4-7", "4-5"),
+            ("10-11", "8-11", "4-7", "6-7"),
+            ("1-3", "0-3", "1,5-6,9", "5-6,9"),
+            ("2-3", "0-3", "0-15", "2-3"),
+            ("2-3", "0-3", "5-7", "5,7"),
+            ("0-3", "0-3", "0-15", "0-15"),
+            ("", "0-3", "4-7", "4-7"),
+        ] {
+            let [part, before, after] = [part, before, after].map(|list| list.parse().unwrap());
+            assert_eq!(same_places(&part, &before, &after).to_string(), expected);
+        }
+    }
 }
