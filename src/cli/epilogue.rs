@@ -41,9 +41,7 @@ fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
     if let Some(error) = fault {
         syslog::error(&format!("job {id}: {}", text::message(&error)));
     }
-    let named_home = arguments
-        .get(10)
-        .and_then(|script| torque::home_of_script(Path::new(script)));
+    let named_home = torque::calling_home(arguments.get(10).map(Path::new));
     let is_mom_certain = named_home.is_some();
     let home = named_home.unwrap_or_else(|| AnyMom::detect(&settings).get().home().clone());
     // A sister is given session 0.

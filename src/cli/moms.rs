@@ -1,6 +1,6 @@
 //! Picks the mom, for a command that no mom has called.
 
-use std::path::PathBuf;
+use std::{cmp::Reverse, path::PathBuf};
 
 use crate::{
     lifecycle::Mom,
@@ -29,19 +29,17 @@ impl<'a> AnyMom<'a> {
         if let Some(path) = &settings.pbs_home {
             return Self::at(path.clone(), settings);
         }
-        let [torque, openpbs] = usual_homes();
         let has_pbs_conf = || openpbs::named_home().is_some();
-        let signs_of_use =
-            |path: &PathBuf| Self::at(path.clone(), settings).signs_of_use(has_pbs_conf());
-        let prefers_openpbs = match [&torque, &openpbs].map(|path| path.join("mom_priv").exists()) {
+        let mut moms = Vec::from_iter(homes_in_use().map(|path| Self::at(path, settings)));
+        if moms.len() > 1 {
             // A site that has changed over often keeps the old home.
-            [true, true] => signs_of_use(&openpbs) > signs_of_use(&torque),
-            [true, false] => false,
-            [false, true] => true,
-            // The server's own host can have no mom.
-            [false, false] => has_pbs_conf(),
-        };
-        Self::at(if prefers_openpbs { openpbs } else { torque }, settings)
+            moms.sort_by_cached_key(|mom| Reverse(mom.signs_of_use(has_pbs_conf())));
+        }
+        // The server's own host can have no mom.
+        moms.into_iter().next().unwrap_or_else(|| {
+            let path = openpbs::named_home().unwrap_or(torque::USUAL_HOMES[0].into());
+            Self::at(path, settings)
+        })
     }
 
     pub fn get(&self) -> &dyn Mom {
@@ -53,10 +51,9 @@ impl<'a> AnyMom<'a> {
 
     /// Another usual home that has a mom's files, and could be taken for this one.
     pub fn other_home(&self) -> Option<PathBuf> {
-        let own = &self.get().home().path;
-        usual_homes()
-            .into_iter()
-            .find(|path| path != own && path.join("mom_priv").exists())
+        // One usual home can be a link to another.
+        let own = self.get().home().path.canonicalize().ok();
+        homes_in_use().find(|path| path.canonicalize().ok() != own)
     }
 
     /// The strongest first. `has_pbs_conf` says that `/etc/pbs.conf` names a home.
@@ -71,6 +68,10 @@ impl<'a> AnyMom<'a> {
     }
 }
 
-fn usual_homes() -> [PathBuf; 2] {
-    [torque::USUAL_HOME.into(), openpbs::usual_home()]
+/// The usual homes that have a mom's files.
+fn homes_in_use() -> impl Iterator<Item = PathBuf> {
+    let torques = torque::USUAL_HOMES.into_iter().map(PathBuf::from);
+    torques
+        .chain([openpbs::usual_home()])
+        .filter(|path| path.join("mom_priv").exists())
 }

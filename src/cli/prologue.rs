@@ -31,7 +31,7 @@ impl Args {
     }
 
     fn mom<'a>(&self, settings: &'a Settings) -> Torque<'a> {
-        let named_home = self.script().and_then(torque::home_of_script);
+        let named_home = torque::calling_home(self.script());
         let home = named_home.unwrap_or_else(|| AnyMom::detect(settings).get().home().clone());
         Torque { home, settings }
     }

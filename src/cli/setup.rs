@@ -17,7 +17,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The directory that holds mom_priv [default: pbs_home, else /var/spool/torque or /var/spool/pbs]
+    /// The directory that holds mom_priv [default: pbs_home, else /var/spool/torque, /var/lib/torque or /var/spool/pbs]
     #[arg(long, value_name = "DIR")]
     pbs_home: Option<PathBuf>,
     /// Show the changes, and make none

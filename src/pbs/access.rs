@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Attributes, same_host};
+use super::{Attributes, exec_host::board_number, same_host};
 use crate::problem::{ErrorKind, NodeFault};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,7 +37,11 @@ impl Access {
 }
 
 pub fn operator_command(node: &str) -> String {
-    format!("qmgr -c 'set server operators += root@{node}'")
+    // The server knows a caller by its host, and not by the name of a NUMA board.
+    let own = nix::unistd::gethostname().unwrap_or_default();
+    let own = own.to_str().filter(|own| board_number(node, own).is_some());
+    let host = own.unwrap_or(node);
+    format!("qmgr -c 'set server operators += root@{host}'")
 }
 
 pub fn not_an_operator(node: &str) -> anyhow::Error {

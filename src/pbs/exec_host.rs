@@ -141,18 +141,33 @@ pub fn short_name(name: &str) -> compact_str::CompactString {
     .to_ascii_lowercase()
 }
 
-/// The item with exactly that name, else the only one that can be the same host.
+/// The number of `name` among the NUMA boards of `host`. A Torque that is built with them has the
+/// nodes `n1-0`, `n1-1` and so on in place of `n1`.
+pub fn board_number(name: &str, host: &str) -> Option<u32> {
+    let (owner, number) = name.rsplit_once('-')?;
+    // `n1-00` is no name that Torque makes.
+    let is_plain = number == "0" || !number.starts_with('0');
+    (is_plain && same_host(owner, host)).then(|| number.parse().ok())?
+}
+
+/// The item with exactly that name, else the only one that can be the same host or a board of it.
+/// No board but the first will do, since only its slots count from the host's first CPU.
 pub fn find_host<'a, T>(
     items: &'a [T],
     name_of: impl Fn(&T) -> &String,
     name: &str,
 ) -> Option<&'a T> {
+    let only = |fits: &dyn Fn(&str) -> bool| {
+        let mut alike = items.iter().filter(|item| fits(name_of(item)));
+        alike.next().filter(|_| alike.next().is_none())
+    };
     items
         .iter()
         .find(|item| name_of(item).eq_ignore_ascii_case(name))
+        .or_else(|| only(&|other| same_host(other, name)))
         .or_else(|| {
-            let mut alike = items.iter().filter(|item| same_host(name_of(item), name));
-            alike.next().filter(|_| alike.next().is_none())
+            only(&|other| board_number(other, name).is_some())
+                .filter(|item| board_number(name_of(item), name) == Some(0))
         })
 }
 
@@ -194,6 +209,24 @@ mod tests {
     #[test]
     fn a_short_name_that_fits_two_hosts_is_not_guessed() {
         assert!(slots("n1.a.org/0+n1.b.org/1", "n1").is_err());
+    }
+
+    #[test]
+    fn a_hosts_only_numa_board_stands_for_it() {
+        for (exec_host, node, expected) in [
+            ("n1-0/1+n1-0/0", "n1", Some("0-1")),
+            ("n1-0/2", "n1.example.org", Some("2")),
+            ("n1.example.org-0/2", "n1.example.org", Some("2")),
+            ("c-0-0/1+c-0-0-0/2", "c-0-0", Some("1")),
+            ("n1-0/1+n1.example.org/2", "n1", Some("2")),
+            ("n1-0/0+n1-1/0", "n1", None),
+            ("n1-1/0", "n1", None),
+            ("n1-00/0", "n1", None),
+            ("n10-0/0", "n1", None),
+        ] {
+            let found = slots(exec_host, node).ok();
+            assert_eq!(found.as_deref(), expected, "{exec_host}");
+        }
     }
 
     #[test]

@@ -11,6 +11,8 @@ use super::{
 use crate::sets::Slots;
 
 const VARIOUS: &str = "<various>";
+const NO_REPORT_FROM_OLD_MOM: &str =
+    "a pbs_mom before 6.0.2 sends no report, so run cpusetctl audit on that node";
 
 #[derive(Clone, Debug, Default)]
 pub struct ServerNode {
@@ -342,7 +344,11 @@ fn parse_status(text: &str) -> Status {
             .split_whitespace()
             .filter_map(|id| id.parse().ok())
             .collect(),
-        report: report.map(|line| line.parse().map_err(|error| format!("{error:#}"))),
+        report: report.map(|line| match line.parse() {
+            // It passes on the command in its config, without running it.
+            Err(_) if line.starts_with('!') => Err(NO_REPORT_FROM_OLD_MOM.to_owned()),
+            parsed => parsed.map_err(|error| format!("{error:#}")),
+        }),
     }
 }
 
@@ -391,6 +397,13 @@ mod tests {
                 .unwrap()
                 .is_err()
         );
+    }
+
+    #[test]
+    fn an_old_mom_sends_the_command_in_place_of_its_report() {
+        let text = "netload=? 0,gres=cpusets:!/usr/bin/cpusetctl report,loadave=0.00";
+        let report = node(&[("status", text)]).unwrap().status.report;
+        assert_eq!(report.unwrap().unwrap_err(), NO_REPORT_FROM_OLD_MOM);
     }
 
     #[test]

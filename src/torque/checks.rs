@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Torque, mom_config, permission, setup};
+use super::{Torque, mom_config, permission, setup, support};
 use crate::{
     doctor::{Check, Verdict, advice, fault, fine, skipped, unlisted},
     pbs::ServerNode,
@@ -119,6 +119,8 @@ fn daemon(mom: &Torque) -> Result<Verdict> {
         return skipped("only root can ask it");
     }
     let daemons = setup::Daemon::running(mom)?;
+    support::check_boards(&mom.home)?;
+    daemons.iter().try_for_each(setup::Daemon::check_version)?;
     daemons
         .iter()
         .try_for_each(setup::Daemon::check_delivers_output)?;

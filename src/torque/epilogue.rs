@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-/// `is_mom_certain` says that the hook's arguments have named the mom. `session` is the job's,
+/// `is_mom_certain` says that the mom is the hook's caller, and no guess. `session` is the job's,
 /// which a sister isn't given. `tell_owner` prints a line into the job's output.
 pub fn run(
     jobs: &Jobs,

@@ -11,6 +11,7 @@ mod permission;
 pub mod prologue;
 pub mod publish;
 pub mod setup;
+mod support;
 
 use std::path::Path;
 
@@ -27,15 +28,23 @@ use crate::{
     sys::Deadline,
 };
 
-pub const USUAL_HOME: &str = "/var/spool/torque";
+/// Torque's own default, and that of Fedora's and EPEL's packages.
+pub const USUAL_HOMES: [&str; 2] = ["/var/spool/torque", "/var/lib/torque"];
 
 pub struct Torque<'a> {
     pub home: MomHome,
     pub settings: &'a Settings,
 }
 
-/// The home of the mom that called a hook with this script, `HOME/mom_priv/jobs/NAME.SC`.
-pub fn home_of_script(script: &Path) -> Option<MomHome> {
+/// The home of the mom that has called a hook. Before 5.1.3, and in 6.0.0, it passes no `script`.
+pub fn calling_home(script: Option<&Path>) -> Option<MomHome> {
+    script
+        .and_then(home_of_script)
+        .or_else(|| setup::wired_moms().find(|mom| mom.calling_child().is_some()))
+}
+
+/// A job's script is `HOME/mom_priv/jobs/NAME.SC`.
+fn home_of_script(script: &Path) -> Option<MomHome> {
     let jobs = script
         .parent()
         .filter(|jobs| jobs.is_absolute() && jobs.ends_with("mom_priv/jobs"))?;

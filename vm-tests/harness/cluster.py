@@ -27,11 +27,14 @@ class Cluster(ABC):
     reusable = True
     # The first answer after a SIGHUP can come from the round of the mom's main loop before the reload.
     answers_until_reloaded = 2
+    # Whether the moms make cpusets by themselves.
+    makes_cpusets = False
 
     def __init__(self, guest: Guest, prefix: str) -> None:
         self.guest = guest
         self.prefix = prefix
-        self.first, self.sister = self.nodes = Node(guest, FIRST), Node(guest, SISTER)
+        self.first, self.sister = Node(guest, FIRST), Node(guest, SISTER)
+        self.nodes = self._nodes_with_moms()
         # Those that aren't known to be complete.
         self.jobs: list[Job] = []
         self._submissions = 0
@@ -42,6 +45,9 @@ class Cluster(ABC):
             self._make_home(node)
         self._start_daemons()
         self.reset()
+
+    def _nodes_with_moms(self) -> tuple[Node, ...]:
+        return self.first, self.sister
 
     def _make_home(self, node: Node) -> None:
         node.base_settings["pbs_bin"] = f"{self.prefix}/bin"

@@ -1,6 +1,7 @@
 """A guest that serves one test after another."""
 
 import os
+from collections.abc import Callable
 
 from .cluster import Cluster
 from .guest import FIRST, SISTER, Guest, wait_for
@@ -29,11 +30,11 @@ class Testbed:
         self._cluster: Cluster | None = None
         self._cluster_is_used = False
 
-    def cluster(self) -> Cluster:
-        """The daemons start when a test first needs them."""
+    def cluster(self, start: Callable[[], Cluster] | None = None) -> Cluster:
+        """The daemons start when a test first needs them. Tests with a `start` need their own machine."""
         if not self._cluster:
             try:
-                self._cluster = self._start_cluster()
+                self._cluster = (start or self._start_cluster)()
             except Exception:
                 # Daemons that have half started would confuse the next test.
                 self.guest.lost = True
@@ -95,12 +96,13 @@ class Testbed:
         parents = [node.parent_cpuset for node in self.nodes if self.guest.glob(node.parent_cpuset)]
         others = {node.parent_in(controller) for node in self.nodes for controller in OTHER_CONTROLLERS}
         all_parents = [*parents, *(other for other in others - set(parents) if self.guest.glob(other))]
-        # A mom with cgroups makes the parent only when it starts.
-        depth = 1 if self._cluster and TORQUE_HAS_CGROUPS else 0
+        # Such a mom makes the parent only when it starts.
+        depth = 1 if self._cluster and self._cluster.makes_cpusets else 0
         command = f"find {' '.join(all_parents)} -mindepth {depth} -depth -type d -delete"
         for parent in parents if depth else []:
             # v1 has taken any CPU from it that a test took offline.
-            self.guest.write(f"{parent}/cpuset.cpus", f"0-{self.guest.machine.cpus - 1}")
+            name = self.guest.kind.cpus_file.replace("effective_", "")
+            self.guest.write(f"{parent}/{name}", f"0-{self.guest.machine.cpus - 1}")
         # Each parent has an empty cpuset beside it that names its mom.
         parents_marks = f"busybox rmdir {self.guest.kind.root}/.torque*@*"
         return not all_parents or self.guest.run(f"{parents_marks}; {command}", check=False).status == 0

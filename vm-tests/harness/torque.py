@@ -1,8 +1,8 @@
-"""Real pbs_server and pbs_mom, from an installed Torque whose home is /var/spool/torque."""
+"""Real pbs_server and pbs_mom, from an installed Torque."""
 
 from pathlib import Path
 
-from .cluster import Cluster
+from .cluster import MOM_CONFIG, Cluster
 from .guest import wait_for
 from .node import Node
 
@@ -18,7 +18,10 @@ def has_cgroups(prefix: str) -> bool:
 
 
 class Torque(Cluster):
+    """Built with /var/spool/torque as its home."""
+
     def _start_daemons(self) -> None:
+        self.makes_cpusets |= has_cgroups(self.prefix)
         home = self.first.pbs_home
         self.guest.run(
             f"cd {home}; mkdir server_logs job_logs; mkdir -m 750 server_priv; cd server_priv;"
@@ -31,10 +34,15 @@ class Torque(Cluster):
             self.client("trqauthd", host=node.name)
         self.client("pbs_server -f -t create")
         wait_for("the server", self._server_answers)
-        port = self.sister.mom_port
         self.qmgr(
             "create queue batch queue_type=execution,enabled=true,started=true",
             "set server default_queue=batch,keep_completed=3600,mail_domain=never",
+        )
+        self._start_nodes()
+
+    def _start_nodes(self) -> None:
+        port = self.sister.mom_port
+        self.qmgr(
             f"create node {self.first.name}",
             f"create node {self.sister.name} mom_service_port={port - 1},mom_manager_port={port}",
         )
@@ -69,6 +77,59 @@ class Torque(Cluster):
         self.reusable = False
 
     def logs(self) -> str:
-        return self.guest.run(
-            "tail -n 25 /var/spool/torque*/mom_logs/* /var/spool/torque/server_logs/*"
-        ).stdout
+        home = self.first.pbs_home
+        return self.guest.run(f"tail -n 25 {home}*/mom_logs/* {home}/server_logs/*").stdout
+
+
+class TorqueWithBoards(Torque):
+    """As EPEL builds it: with cpusets in /dev/cpuset, NUMA boards, and /var/lib/torque as its home.
+
+    Such a mom has no sisters, so there is one. At first it has one board.
+    """
+
+    makes_cpusets = True
+
+    def _nodes_with_moms(self) -> tuple[Node, ...]:
+        self.first.pbs_home = "/var/lib/torque"
+        self.first.mom_priv = f"{self.first.pbs_home}/mom_priv"
+        return (self.first,)
+
+    def _start_nodes(self) -> None:
+        self.set_boards(f"0-{self.guest.machine.sockets - 1}")
+
+    def set_boards(self, *boards: str) -> None:
+        """Restarts the daemons. Each board is a list of NUMA nodes."""
+        node, machine = self.first, self.guest.machine
+        self.stop_server()
+        self.guest.write(f"{node.mom_priv}/mom.layout", "".join(f"nodes={board}\n" for board in boards))
+        entry = f"{node.name} np={machine.cpus} num_node_boards={len(boards)}\n"
+        self.guest.write(f"{node.pbs_home}/server_priv/nodes", entry)
+        wait_for("the server", lambda: self.client("pbs_server", check=False).status == 0)
+        self._server_is_up = True
+        wait_for("the server", self._server_answers)
+        if node.mom_pid:
+            self.restart_mom(node)
+        else:
+            self._start_mom(node)
+            self.refresh(node)
+
+    def refresh(self, node: Node) -> None:
+        """No reload restores the interval of this version."""
+        before = self.pbsnodes(node).get("status")
+        super().refresh(node)
+        wait_for("a new status", lambda: self.pbsnodes(node).get("status") != before)
+        self.momctl(node, "status_update_time=45")
+
+    def _trusts_both_hosts(self, node: Node) -> bool:
+        return True
+
+    def reset(self) -> None:
+        """It leaves the server alone, which has the node from its file."""
+        self._reset_moms()
+
+    def _reset_moms(self) -> None:
+        # This version keeps its starter until it restarts, and doesn't start without its layout.
+        node = self.first
+        self.guest.run(f"cd {node.mom_priv}; rm -rf ../cpusetctl* /var/lib/cpusetctl *logue* cpusetctl-*")
+        self.guest.write(f"{node.mom_priv}/config", MOM_CONFIG)
+        self.restart_mom(node)

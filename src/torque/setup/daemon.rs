@@ -29,7 +29,7 @@ use crate::{
         process::{self, Identity, Process},
     },
     text,
-    torque::{Torque, mom_config},
+    torque::{Torque, mom_config, support},
 };
 
 /// The mom's settings that `momctl` can both tell and change, under the names that they have in the
@@ -161,6 +161,10 @@ impl<'a> Daemon<'a> {
         self.setting("cpusets").is_ok_and(|report| report.is_some())
     }
 
+    pub fn check_version(&self) -> Result<()> {
+        support::check_version(&self.version)
+    }
+
     /// Whether the mom goes on calling a `$job_starter` that has left its config.
     pub fn keeps_its_starter(&self) -> bool {
         keeps_its_starter(&self.version)
@@ -168,13 +172,6 @@ impl<'a> Daemon<'a> {
 
     /// The lines to go before and after the config, with which a reload changes nothing else.
     pub fn pins(&self) -> Result<(String, String)> {
-        let mut defaults = "$thread_unlink_calls true\n".to_owned();
-        defaults.extend(
-            XAUTH_PATHS
-                .iter()
-                .find(|path| Path::new(path).exists())
-                .map(|path| format!("$xauthpath {path}\n")),
-        );
         let diagnosis = self.momctl(&["-d", "0"])?;
         let host = diagnosis.lines().find_map(|line| {
             Some(
@@ -208,7 +205,7 @@ impl<'a> Daemon<'a> {
             }
             live += &format!("{line}\n");
         }
-        Ok((defaults, live))
+        Ok((start_up_values(&self.version), live))
     }
 
     /// Returns when the mom goes by the config, which has our lines in it or not as `is_wired`
@@ -335,13 +332,21 @@ fn option(arguments: &[String], wanted: char) -> Option<&str> {
     found
 }
 
+/// Lines for what a reload resets and `momctl` doesn't tell.
+fn start_up_values(version: &str) -> String {
+    // An old mom resets nothing. Nor does it start the threads that would remove its jobs' files.
+    if keeps_its_starter(version) {
+        return String::new();
+    }
+    let xauth = XAUTH_PATHS.iter().find(|path| Path::new(path).exists());
+    let mut lines = "$thread_unlink_calls true\n".to_owned();
+    lines.extend(xauth.map(|path| format!("$xauthpath {path}\n")));
+    lines
+}
+
 fn keeps_its_starter(version: &str) -> bool {
-    let numbers: Vec<u32> = version
-        .split(['.', '-'])
-        .map_while(|number| number.parse().ok())
-        .collect();
     matches!(
-        numbers[..],
+        support::numbers(version)[..],
         [..=4, ..] | [5, 0, ..=2, ..] | [5, 1, ..=1, ..]
     )
 }
@@ -365,6 +370,12 @@ mod tests {
                 .collect();
             assert_eq!(option(&arguments, 'c'), expected, "{line}");
         }
+    }
+
+    #[test]
+    fn a_mom_that_resets_nothing_is_given_no_start_up_values() {
+        assert_eq!(start_up_values("4.2.10"), "");
+        assert!(start_up_values("6.1.3").contains("$thread_unlink_calls true"));
     }
 
     #[test]

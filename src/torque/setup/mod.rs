@@ -24,7 +24,7 @@ pub use self::{
     daemon::Daemon,
     site::sites_hooks,
     steps::{Done, set_up, undo},
-    wiring::{broken_wiring, check_moms_hook, is_wired},
+    wiring::{broken_wiring, check_moms_hook, is_wired, wired_moms},
 };
 use super::mom_config;
 use crate::{

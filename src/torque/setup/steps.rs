@@ -14,7 +14,7 @@ use crate::{
     setup::{Change, Programs},
     sys::process::Identity,
     text,
-    torque::Torque,
+    torque::{Torque, support},
 };
 
 /// The moms that went on calling our starter after it had left their config.
@@ -37,9 +37,11 @@ pub fn set_up(jobs: &Jobs, mom: &Torque, dry_run: bool) -> Result<Done> {
     let plan = super::wire(&mom.home, &programs, &mom.settings.path)?;
     let checked = programs
         .check()
+        .and_then(|()| support::check_boards(&mom.home))
         .and_then(|()| check_node(jobs, mom))
         .and_then(|()| Daemon::running(mom))
         .and_then(|daemons| {
+            daemons.iter().try_for_each(Daemon::check_version)?;
             let damage = daemons
                 .iter()
                 .filter_map(|daemon| daemon.check_delivers_output().err());

@@ -39,19 +39,22 @@ pub fn is_wired(mom: &MomHome) -> bool {
     mom.private().join(HEALTH_NAME).exists()
 }
 
+/// All on this host, each under the path that `setup` was given.
+pub fn wired_moms() -> impl Iterator<Item = MomHome> {
+    let names = files::names(Path::new(WIRED)).unwrap_or_default();
+    names
+        .into_iter()
+        .filter_map(|name| Path::new(WIRED).join(name).read_link().ok())
+        .map(MomHome::at)
+}
+
 /// What keeps a wired mom from starting jobs, in a few words. A caller that doesn't know which mom
 /// it is about gets the answer for all.
 pub fn broken_wiring(mom: &MomHome, confines: bool) -> Option<&'static str> {
-    let registry = || {
-        files::names(Path::new(WIRED))
-            .unwrap_or_default()
-            .into_iter()
-            .map(|name| MomHome::at(Path::new(WIRED).join(name)))
-    };
     let moms = if is_wired(mom) {
         vec![mom.clone()]
     } else {
-        registry().collect()
+        wired_moms().collect()
     };
     moms.iter().find_map(|mom| {
         let read = |name| files::read(&mom.private().join(name)).map(Option::unwrap_or_default);

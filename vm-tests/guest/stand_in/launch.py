@@ -13,6 +13,10 @@ from model import MOM_PORTS, SERVER, Job
 HOST = socket.gethostname()
 BASE_ENVIRONMENT = {"PATH": "/bin:/usr/bin", "LANG": "C.UTF-8"}
 SHELL = "/bin/bash"
+# A mom that starts while this file exists is of the version in it, by default 4.2.10: its SIGHUP resets
+# nothing, and its hooks aren't given the job's script.
+OLD_VERSION = "/vm/stand_in/old-version"
+IS_OLD = os.path.exists(OLD_VERSION)
 
 
 @dataclass
@@ -84,6 +88,8 @@ def run_hook(name: str, files: Files, session: int = 0) -> int:
     else:
         used = "cput=00:00:00,vmem=0kb,walltime=00:00:03,mem=0kb,energy_used=0"
         rest = [str(session), limits, used, "batch", job.account, str(job.exit_status or 0)]
+    if not IS_OLD:
+        rest.append(files.private("SC"))
     environment = shared_environment(job)
     environment |= {"PBS_RESOURCE_NODES": job.nodes, "PBS_NUM_NODES": "0", "PBS_MSHOST": job.hosts[0]}
     if job.hosts[0] == HOST:
@@ -100,7 +106,7 @@ def run_hook(name: str, files: Files, session: int = 0) -> int:
             redirect_output("/dev/null")
         elif name == "epilogue.parallel":
             os.closerange(1, 3)
-        os.execve(path, [path, job.id, job.user, job.user, job.name, *rest, files.private("SC")], environment)
+        os.execve(path, [path, job.id, job.user, job.user, job.name, *rest], environment)
 
     return max(0, os.waitstatus_to_exitcode(os.waitpid(fork(child), 0)[1]))
 

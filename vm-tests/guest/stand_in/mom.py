@@ -12,13 +12,22 @@ import termios
 from getopt import getopt
 
 import formats
-from launch import BASE_ENVIRONMENT, HOST, SHELL, Files, exec_task, fork, redirect_output, run_hook
+from launch import (
+    BASE_ENVIRONMENT,
+    HOST,
+    IS_OLD,
+    OLD_VERSION,
+    SHELL,
+    Files,
+    exec_task,
+    fork,
+    redirect_output,
+    run_hook,
+)
 from model import MOM_PORTS, SERVER, Job, receive, send
 
 # What a SIGHUP resets the settings to. Only start-up gives the copy command and the host's name a value.
 DEFAULTS = {"rcpcmd": "", "mom_host": "", "status_update_time": "45", "loglevel": "0"}
-# If this file exists, the mom is of a version whose SIGHUP resets nothing.
-OLD_VERSION = "/vm/stand_in/old-version"
 
 
 class Mom:
@@ -28,7 +37,10 @@ class Mom:
         self.home = home
         self.starter: str | None = None
         self.commands: dict[str, str] = {}
-        self.version = "4.2.10" if os.path.exists(OLD_VERSION) else "6.1.3"
+        self.version = "6.1.3"
+        if IS_OLD:
+            with open(OLD_VERSION) as file:
+                self.version = file.read() or "4.2.10"
         self.settings = DEFAULTS | {"rcpcmd": "/usr/bin/scp -rpB", "mom_host": HOST}
         self.sessions: dict[str, list[int]] = {}
         # By pidfd: a child, and who waits for its exit status.
@@ -36,7 +48,7 @@ class Mom:
         self.caller: socket.socket
 
     def reload(self) -> None:
-        if self.version == "6.1.3":
+        if not IS_OLD:
             self.starter, self.settings = None, dict(DEFAULTS)
         self.read_config("config")
 
