@@ -92,3 +92,13 @@ def test_several_boards_are_refused_until_the_cure_has_joined_them(epel):
     epel.set_boards("0,1")
     node.cpusetctl("setup")
     assert node.shown(epel.start("1:ppn=6").id)["cpus"] == "0-5"
+
+
+def test_a_board_that_has_fewer_cpus_than_the_server_has_slots_is_refused(epel):
+    epel.set_boards("0")
+    try:
+        refused = epel.first.cpusetctl("setup", check=False)
+    finally:
+        epel.set_boards("0-1")
+
+    assert refused.status == 3 and 'set reserved = "4-7"' in refused.stderr
