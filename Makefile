@@ -157,10 +157,11 @@ first-release: stubs
 	    $(MAKE) deb rpm CARGO=true STATIC=target/$(TRIPLE)/debug; \
 	fi
 
-bench: stage test-tools
+bench: first-release stage test-tools
 	@.ci/debian-packages cgroup-tools cpuset time
 	$(STATIC_FLAGS) $(CARGO) bench $(FOR_STATIC) --bench placement
-	$(PYTHON) tests/bench/scale.py $(MAIN)
+	-$(MAKE) -C target/first-release static
+	$(PYTHON) tests/bench/scale.py $(MAIN) $$(ls target/first-release/$(MAIN))
 	$(PYTHON) tests/bench/growth.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
 	$(PYTHON) vm-tests/bench_start.py target/floor

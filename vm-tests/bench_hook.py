@@ -1,6 +1,7 @@
 """Times our OpenPBS hook against an empty one: PBS_EXEC=/opt/pbs /usr/bin/python3 vm-tests/bench_hook.py
 
-Both hooks run at each begin, launch and end of the same jobs, and take turns to go first. A time is
+Every feature is on. Both hooks run at each begin, launch, epilogue and end of the same jobs,
+and take turns to go first. A time is
 that between the mom's own `started` and `finished` lines in its log. The periodic clean-up slows a
 few jobs, which the medians leave out.
 """
@@ -13,14 +14,16 @@ from contextlib import closing
 from datetime import datetime
 from statistics import median
 
+from harness.gpus import nvidia_gpus
 from harness.guest import USER
 from harness.machine import Machine
 from harness.openpbs import MOM_CONFIG, OpenPbs
 from harness.testbed import PBS_EXEC, Testbed
 
 OURS, EMPTY = "cpusetctl", "empty"
-EVENTS = ["begin", "launch", "end"]
-GOAL = 1.25
+EVENTS = ["begin", "launch", "epilogue", "end"]
+GOAL = 1.15
+ALL_ON = dict.fromkeys(["limit_memory", "hide_gpus", "job_summary", "accounting"], True)
 POLL_SECONDS = 3
 
 
@@ -43,7 +46,8 @@ def measure(cluster: OpenPbs, jobs: int) -> dict[tuple[str, str], list[float]]:
         cluster.wait_for_hook(EMPTY)
         seen = len(cluster.log("mom_logs"))
         # Nothing polls meanwhile, which would take the emulator's time from the hooks.
-        cluster.client(f"qsub -f -W block=true -l select=host={node.name}:ncpus=2 -- /bin/true", user=USER)
+        select = f"select=host={node.name}:ncpus=2:mem=100mb:ngpus=1"
+        cluster.client(f"qsub -f -W block=true -l {select} -- /bin/true", user=USER)
         log = wait_for_end(cluster, seen)
         for hook in OURS, EMPTY:
             for event, seconds in zip(EVENTS, durations(log, hook), strict=True):
@@ -70,7 +74,7 @@ def durations(log: str, hook: str) -> list[float]:
         for index, (_, name, word) in enumerate(lines)
         if (name, word) == (hook, "finished")
     ]
-    return [*spans[:2], sum(spans[2:])]
+    return [*spans[:3], sum(spans[3:])]
 
 
 def report(times: dict[tuple[str, str], list[float]]) -> float:
@@ -86,9 +90,11 @@ def main() -> int:
     if not PBS_EXEC:
         sys.exit("set PBS_EXEC to an installed OpenPBS")
     testbed = Testbed(Machine("v2-systemd", cores=2, openpbs=True))
-    with closing(testbed.guest):
+    with closing(testbed.guest), nvidia_gpus(testbed.guest):
         cluster = testbed.cluster()
         assert isinstance(cluster, OpenPbs)
+        cluster.first.configure(**ALL_ON)
+        cluster.count_gpus(3)
         cluster.setup()
         return int(report(measure(cluster, jobs=20)) > GOAL)
 

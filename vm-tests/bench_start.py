@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
+from harness.gpus import nvidia_gpus
 from harness.guest import Guest
 from harness.machine import Machine
 
@@ -27,6 +28,7 @@ def wire(guest: Guest) -> None:
     # Clients that the host has installed would be called, and their time counted.
     guest.write("/etc/cpusetctl.toml", 'pbs_bin = "/nowhere"\n')
     guest.write("/etc/limits.toml", 'pbs_bin = "/nowhere"\nlimit_memory = true\n')
+    guest.write("/etc/all.toml", 'pbs_bin = "/nowhere"\nlimit_memory = true\nhide_gpus = true\n')
     for count in SECTIONS:
         sections = (f'[node."n{n:04}"]\nslots = "core"\nreserved_cores = 1\n' for n in range(count))
         guest.write(f"/etc/fleet_{count}.toml", "".join([guest.read("/etc/limits.toml") or "", *sections]))
@@ -54,6 +56,9 @@ def main() -> None:
             print(f"{name:<26}{time:7.1f}{time / ways['floor']:19.2f}{time / ways['cpusetctl']:19.2f}")
         floor, ours = medians(guest, 60, "floor_with_limit", "cpusetctl_with_limit").values()
         print(f"With a memory limit, against a floor that sets one too: {ours / floor:.2f} ({ours:.1f} ms)")
+        with nvidia_gpus(guest):
+            ours, floor = medians(guest, 60, "cpusetctl_with_all", "floor_with_all").values()
+        print(f"With GPUs hidden too, by both: {ours / floor:.2f} ({ours:.1f} ms)")
         plain, *fleets = medians(
             guest, 30, "cpusetctl_with_limit", *(f"fleet_{n}" for n in SECTIONS)
         ).values()

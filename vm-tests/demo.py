@@ -1,10 +1,13 @@
-"""Runs three jobs in each mode on a guest of 2x8 cores, and shows the server's view beside the kernel's."""
+"""Runs three jobs in each mode on a guest of 2x8 cores, and shows the server's view beside the kernel's.
+
+A last job outgrows its memory, and is told so.
+"""
 
 import sys
 from contextlib import closing
 
 from harness.cluster import Cluster
-from harness.guest import USER
+from harness.guest import USER, wait_for
 from harness.machine import ARM, X86, Machine
 from harness.testbed import Testbed
 
@@ -36,6 +39,18 @@ def three_jobs(cluster: Cluster, mode: str) -> bool:
     return agreed
 
 
+def over_its_limit(cluster: Cluster) -> bool:
+    """Whether its output has the summary, and the cause of its death."""
+    print("\n# limit_memory = true, job_summary = true; a job asks for 64mb, and takes 100mb\n", flush=True)
+    cluster.first.configure(limit_memory=True, job_summary=True)
+    job = cluster.start("tg036:ppn=2", "-l", "mem=64mb")
+    job.exit_after("dd if=/dev/zero of=/dev/null bs=100M count=1")
+    cluster.wait(job)
+    output = wait_for("the job's output", job.output)
+    print(output, end="")
+    return "used here:" in output and "went over its own limit" in output
+
+
 def main() -> int:
     architecture = sys.argv[1] if sys.argv[1:] else X86
     if architecture not in (X86, ARM):
@@ -49,6 +64,8 @@ def main() -> int:
         agreed = three_jobs(cluster, "exact")
         cluster.drain()
         agreed &= three_jobs(cluster, "align")
+        cluster.drain()
+        agreed &= over_its_limit(cluster)
     return 0 if agreed else 1
 
 

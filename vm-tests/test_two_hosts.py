@@ -127,16 +127,23 @@ def test_a_sister_that_is_rebooted_under_a_job_refuses_its_tasks_until_it_is_men
 
 
 @pytest.mark.guests("v1", cores=2, megabytes_per_socket=512)
-@pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="a start overlooks a job that has lost both record and cpuset"
-)
-def test_a_sister_that_is_rebooted_aligns_no_job_onto_the_cpus_that_are_shown_for_another(hosts):
-    hosts.sister.configure(mode="align")
-    hosts.wait_for_session(hosts.start_on({hosts.first: 2, hosts.sister: 2}))
+def test_a_job_whose_cpus_a_rebooted_sister_has_given_away_is_moved_and_published_anew(hosts):
+    sister = hosts.sister
+    sister.configure(mode="align")
+    job = hosts.start_on({hosts.first: 2, sister: 2})
+    hosts.wait_for_session(job)
     hosts.cut_sisters_power()
     hosts.boot_sister()
 
-    assert hosts.start_on({hosts.sister: 2}).placement().cpus == "2-3"
+    newcomer = hosts.start_on({sister: 2})
+
+    assert newcomer.placement().cpus == "0-1"
+    assert sister.run(f"PBS_JOBID={job.id} {STARTER} true", user=USER, check=False).status != 0
+    assert sister.cpusetctl("audit", check=False).status == 1
+    sister.cpusetctl("reconcile --move")
+    assert (sister.cpuset(newcomer.id).cpus, sister.cpuset(job.id).cpus) == ("0-1", "2-3")
+    assert f"{sister.name}:2-3" in hosts.qstat(job)["comment"]
+    wait_for_clean_audit(hosts, 2)
 
 
 def test_while_the_server_is_away_jobs_go_on_and_end_and_nothing_is_killed(hosts):

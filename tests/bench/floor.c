@@ -1,6 +1,6 @@
 /* The least that a create, an attach and a destroy can cost on cgroup v1: the system calls that cpusetctl
  * makes on the job's cgroups, record, ticket and logs, with no topology, settings, survey or error handling.
- * With LIMIT in the environment, the job also gets a memory limit. */
+ * With LIMIT in the environment, the job also gets a memory limit, and with GPUS all but GPU 1 are hidden. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <poll.h>
@@ -19,6 +19,7 @@
 #define JOB "/sys/fs/cgroup/cpuset/torque/floor"
 #define CPUACCT "/sys/fs/cgroup/cpuacct/torque/floor"
 #define MEMORY "/sys/fs/cgroup/memory/torque/floor"
+#define DEVICES "/sys/fs/cgroup/devices/torque/floor"
 
 static char text[4096];
 
@@ -41,6 +42,22 @@ static int say(void) {
     return sendto(socket(AF_UNIX, SOCK_DGRAM, 0), "floor", 5, 0, (struct sockaddr *)&log, sizeof log) < 0;
 }
 
+/* v1 tells what it denies only by refusing that to a cgroup below. */
+static void hide_gpus(void) {
+    mkdir(DEVICES, 0755);
+    int file = open(DEVICES "/devices.deny", O_WRONLY);
+    for (int minor = 0; minor < 192; minor++) {
+        if (minor < 32 && minor != 1) dprintf(file, "c 195:%d rw", minor);
+        if (minor < 64 || minor >= 128) dprintf(file, "c 226:%d rw", minor);
+    }
+    put(DEVICES "/devices.allow", "c 195:1 rw");
+    mkdir(DEVICES "/probe", 0755);
+    file = open(DEVICES "/probe/devices.allow", O_WRONLY);
+    for (int minor = 0; minor < 4; minor++)
+        if ((dprintf(file, "c 195:%d rw", minor) > 0) != (minor == 1)) exit(1);
+    rmdir(DEVICES "/probe");
+}
+
 int main(int count, char **words) {
     if (count > 2) {
         char path[64];
@@ -48,6 +65,7 @@ int main(int count, char **words) {
         memset(&all, 0xff, sizeof all);
         put(MEMORY "/cgroup.procs", words[2]);
         put(CPUACCT "/cgroup.procs", words[2]);
+        if (getenv("GPUS")) put(DEVICES "/cgroup.procs", words[2]);
         put(JOB "/cgroup.procs", words[2]);
         snprintf(path, sizeof path, "/proc/%s/cgroup", words[2]);
         get(path);
@@ -72,6 +90,7 @@ int main(int count, char **words) {
             get(MEMORY "/memory.limit_in_bytes");
             get(MEMORY "/memory.memsw.limit_in_bytes");
         }
+        if (getenv("GPUS")) hide_gpus();
         return symlink("900", "/run/floor.notes") || symlink("2001", "/run/floor.ready") || say();
     }
     unlink("/run/floor.notes");
@@ -87,6 +106,7 @@ int main(int count, char **words) {
     get(MEMORY "/memory.memsw.max_usage_in_bytes");
     get(CPUACCT "/cpuacct.usage");
     if (write(open("/var/log/floor", O_WRONLY | O_APPEND | O_CREAT, 0644), text, 400) < 0) return 1;
+    while (getenv("GPUS") && rmdir(DEVICES) != 0) usleep(200);
     while (rmdir(CPUACCT) != 0) usleep(200);
     while (rmdir(MEMORY) != 0) usleep(200);
     while (rmdir(JOB) != 0) usleep(200);
