@@ -61,6 +61,16 @@ fn config_gives_all_errors_at_once_with_the_nearest_spelling() {
 }
 
 #[test]
+fn a_default_that_no_limit_uses_gets_a_note() {
+    let notes = |file| with(file, "config --json --host elsewhere").rows("remarks", &["cure"]);
+    assert_eq!(notes("default_memory = '1gb'"), ["set limit_memory = true"]);
+    assert_eq!(
+        notes("default_memory = '1gb'\n[queue.a]\nlimit_memory = true"),
+        [""; 0]
+    );
+}
+
+#[test]
 fn a_clash_is_found_before_the_file_reaches_the_node() {
     let file = "[node.'zn*']\nmode = 'align'\n[node.zn1]\nmode = 'exact'\n";
     with(file, "config").assert_refused(2, &["line 4", "both fit zn1"]);

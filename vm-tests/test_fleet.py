@@ -47,6 +47,7 @@ def test_a_job_keeps_the_settings_of_its_queue_and_node_when_the_file_changes(cl
 def test_config_tells_what_a_file_would_do_to_running_jobs(cluster):
     node = cluster.first
     node.configure(reserved_cores=2)
+    cluster.qmgr("set node tg036 np=13")
     job = cluster.start("tg036:ppn=2")
 
     def remarks(text):
@@ -57,12 +58,16 @@ def test_config_tells_what_a_file_would_do_to_running_jobs(cluster):
 
     assert remarks("reserved_cores = 2") == []
     assert remarks("reserved_cores = 3") == [f"job {job.id} stays on the reserved CPUs 2"]
+    assert "np=13, but tg036 has 12" in remarks("reserved_cores = 4")[0]
     assert "holds CPUs 2-3 under other slots" in remarks("")[0]
     node.configure(reserved_cores=3)
     shown = node.cpusetctl("show --json", user=OTHER_USER).json()
     assert (shown["reserved_cpus"], shown["free_cpus"], shown["mode"]) == ("0-2", "4-15", "exact")
     assert shown["jobs"][0]["on_reserved"] == "2"
     assert "stays on the reserved CPUs 2" in node.cpusetctl("doctor", check=False).stdout
+    node.run(f"chmod 666 {SETTINGS}")
+    assert "is not root's alone" in node.cpusetctl("config").stdout
+    node.run(f"chmod 644 {SETTINGS}")
 
 
 def test_a_report_under_a_strict_umask_leaves_the_store_open_to_users(node):

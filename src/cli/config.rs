@@ -1,15 +1,19 @@
 //! `cpusetctl config`
 
+use std::path::Path;
+
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
-    doctor::{Verdict, advice, reserved, running_jobs},
+    doctor::{Status, Verdict, advice, hardware, reserved, running_jobs},
     lifecycle::Jobs,
+    machine,
     pbs::same_host,
     problem::{ErrorKind, Subject},
-    settings::{self, BadLine, File, Resolved, Settings},
+    settings::{self, BadLine, DefaultMemory, File, Resolved, Settings},
+    sys::{Deadline, privilege},
     text::{self, printable},
 };
 
@@ -45,7 +49,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         advice(detail, &doubt.cure)
     };
     let mut remarks = doubts.iter().map(doubt).collect::<Result<Vec<_>>>()?;
-    let running = same_host(host, &this_host).then(|| on_this_node(&settings, &mut remarks));
+    remarks.extend(default_without_limits(&settings));
+    let running = same_host(host, &this_host).then(|| on_this_node(call, &settings, &mut remarks));
     let running = running.transpose()?.flatten();
 
     let queue = args.queue.as_deref();
@@ -92,18 +97,48 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 }
 
 /// How many jobs there are, if this host has a mom or any job.
-fn on_this_node(settings: &Settings, remarks: &mut Vec<Verdict>) -> Result<Option<usize>> {
+fn on_this_node(
+    call: &Call,
+    settings: &Settings,
+    remarks: &mut Vec<Verdict>,
+) -> Result<Option<usize>> {
     let (jobs, mom) = (Jobs::on_this_node(settings)?, AnyMom::detect(settings));
     let local = jobs.all()?;
     if local.is_empty() && !mom.get().home().private().is_dir() {
         return Ok(None);
     }
-    remarks.extend(reserved::remarks(
-        settings,
-        &crate::machine::this_machine()?,
-    ));
+    let machine = machine::this_machine()?;
+    remarks.extend(reserved::remarks(settings, &machine));
+    // A file that is only being tried can be anyone's.
+    if call.config == Path::new(settings::DEFAULT_PATH) && call.config.exists() {
+        let trust = privilege::check_roots_alone(&call.config).err();
+        remarks.extend(trust.map(|error| Verdict::of(Err(error))));
+    }
+    // The check has to work without a server too.
+    let server = mom.get().server(Deadline::after(settings.client_timeout));
+    if let Ok(listing) = server.node(&jobs.host) {
+        let map = jobs.slot_map(settings, &machine, false)?;
+        let np = Verdict::of(hardware::np(
+            &listing,
+            &machine,
+            &map,
+            mom.get().policy().mode,
+        ));
+        remarks.extend((np.status == Status::Fault).then_some(np));
+    }
     remarks.extend(running_jobs::conflicts(&jobs, mom.get(), settings, &local)?);
     Ok(Some(local.len()))
+}
+
+fn default_without_limits(settings: &Settings) -> Option<Verdict> {
+    let mut all = settings.queues.iter().map(|(_, its)| its).chain([settings]);
+    let has_default = |its: &Settings| its.memory.default != DefaultMemory::None;
+    let is_idle =
+        all.clone().any(has_default) && !all.any(|its| has_default(its) && its.memory.limits);
+    let cause = "default_memory has no effect without limit_memory";
+    advice(cause, "set limit_memory = true")
+        .ok()
+        .filter(|_| is_idle)
 }
 
 fn spell(key: &str, value: &Value) -> String {

@@ -98,6 +98,11 @@ fn last_sections(command: &str) -> Roff {
             ("any other", "That of COMMAND."),
         ],
         "adopt" => &[("0", "The login goes on."), ("1", "It is refused.")],
+        "show" => &[
+            ("0", "Every job was found, in whatever state."),
+            ("2", "A bad call, or a job that nobody knows."),
+            ("3", "The server had to be asked, and didn't tell."),
+        ],
         _ => &EXIT_STATUSES,
     };
     let mut roff = Roff::new();
@@ -116,7 +121,8 @@ fn settings_page() -> Roff {
         .control("SH", ["DESCRIPTION"])
         .text([roman(
             "A TOML file of root's, which may be absent. Each call reads it anew, and a running job keeps what it \
-             started with. Check it with cpusetctl-config(1). Each key is shown with its default.",
+             started with. Check it with cpusetctl-config(1). Each key is shown with its default, \
+             but for the examples at the end.",
         )]);
     for paragraph in SETTINGS.split("\n\n").skip(1) {
         let (words, keys): (Vec<_>, Vec<_>) =

@@ -116,7 +116,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         let mut place = || {
             let Host {
                 name, slots, count, ..
-            } = job.host(&node_name)?;
+            } = job.host(&node_name).map_err(|error| {
+                let cure = "plan one host at a time, and name it with --host; or set node_name to the server's name for this node";
+                ErrorKind::Input.error(crate::text::cause(&error), cure)
+            })?;
             if are_counts && *count == 0 {
                 return Err(ErrorKind::Input.error(
                     format!("exec_host doesn't say how many CPUs it has on {name}"),

@@ -1,7 +1,7 @@
 //! Checks a node, and says how to mend each fault. These are the checks that all moms share.
 
 mod gpus;
-mod hardware;
+pub mod hardware;
 mod memory;
 pub mod reserved;
 pub mod running_jobs;

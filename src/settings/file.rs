@@ -174,7 +174,7 @@ impl<'a> File<'a> {
                 faults.push(Fault {
                     at,
                     cause,
-                    cure: "write each setting and section once, as key = \"value\" or [node.\"PATTERN\"], and start other lines with #".to_owned(),
+                    cure: "put text in straight quotes, as in reserved = \"0-1\" or [node.\"n*\"]; write each setting and section once, and start other lines with #".to_owned(),
                 });
             }
         }

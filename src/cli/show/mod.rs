@@ -67,6 +67,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .then(|| look(jobs, mom.get(), settings, local, &args))
         .transpose()?;
 
+    if args.load && !named.elsewhere.is_empty() {
+        output::complain("--load watches only the jobs on this node");
+    }
+
     let answers = view
         .iter()
         .flat_map(|view| view.inspection.answers.values());

@@ -10,7 +10,7 @@ use crate::{
     lifecycle::{Jobs, parent, unconfined},
     pbs::{MomHome, access},
     placement::Mode,
-    problem::ErrorKind,
+    problem::{ErrorKind, Subject},
     setup::{Change, Programs},
     sys::process::Identity,
     text,
@@ -169,10 +169,10 @@ fn prepare(mom: &MomHome, dry_run: bool) -> Result<()> {
     let private = mom.private();
     if fs::read_dir(&private).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
         let cause = format!(
-            "only root can read {}, even for --dry-run",
+            "only root can read {}, even for --dry-run or --check",
             private.display()
         );
-        return Err(ErrorKind::Node.error(cause, "run it as root"));
+        return Err(Subject::NeedsRoot.mark(ErrorKind::Node.error(cause, "run it as root")));
     }
     if dry_run { Ok(()) } else { finish_reload(mom) }
 }
