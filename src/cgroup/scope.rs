@@ -75,14 +75,20 @@ pub fn outlives_an_oom_kill(deadline: Deadline) -> Result<bool> {
             deadline,
         )?;
         anyhow::ensure!(
-            shown.status == Some(0),
+            shown.status == Some(0) && !shown.output.is_empty(),
             "systemctl show failed: {}",
             shown.message
         );
         Ok(shown.output)
     };
-    let policy = show(&["--value", "--property=OOMPolicy", UNIT])?;
-    is_harmless(policy.trim(), || show(&["--value", "--property=Version"]))
+    // Every systemd has `Id`, so an answer that is lost can't pass for one without a policy.
+    let shown = show(&["--property=Id,OOMPolicy", UNIT])?;
+    let policy = shown
+        .lines()
+        .find_map(|line| line.strip_prefix("OOMPolicy="));
+    is_harmless(policy.unwrap_or(""), || {
+        show(&["--value", "--property=Version"])
+    })
 }
 
 /// Scopes got a policy in 252.5. From 252 until then, systemd killed the whole scope.
