@@ -230,11 +230,7 @@ impl Place<'_> {
             return Ok(claims.clone());
         }
         match (report, torques) {
-            (Some(Ok(report)), _) => {
-                let is_starting = job.session.is_none()
-                    && job
-                        .start_time
-                        .is_some_and(|start| start.saturating_add(START_SECONDS) > report.time);
+            (Some(Ok(_)), _) => {
                 let moms_jobs = self
                     .kernel
                     .nodes
@@ -243,8 +239,9 @@ impl Place<'_> {
                 let was_there = is_live
                     || job.start_time.is_some()
                     || moms_jobs.iter().any(|id| id.matches(&job.id));
-                let is_settled =
-                    matches!(job.state.as_str(), "R" | "S" | "") && was_there && !is_starting;
+                let is_settled = matches!(job.state.as_str(), "R" | "S" | "")
+                    && was_there
+                    && !self.is_starting();
                 if is_settled {
                     Ok(smallvec::smallvec![Claim::default()])
                 } else {
@@ -264,6 +261,31 @@ impl Place<'_> {
             }
             (None, None) => Err("the kernel's side is missing"),
         }
+    }
+
+    /// Whether its prologues can still have been running when this host made its report.
+    fn is_starting(&self) -> bool {
+        let (Some(Ok(report)), Some(start)) =
+            (self.kernel.reports.get(&self.number), self.job.start_time)
+        else {
+            return false;
+        };
+        self.job.session.is_none() && start.saturating_add(START_SECONDS) > report.time
+    }
+
+    /// Torque's sisters are ready before the first node's prologue writes the layout. Until then
+    /// the comment has none, or an earlier run's.
+    fn awaits_layout(&self, claim: &Claim) -> bool {
+        let is_outdated = match self.shown {
+            Shown::Published { cpus, mems } => {
+                *cpus != claim.cpus || mems.as_ref().is_some_and(|mems| *mems != claim.mems)
+            }
+            _ => claim.flags.published,
+        };
+        is_outdated
+            && self.job.flavor == Flavor::Torque
+            && self.host.entry > 0
+            && self.is_starting()
     }
 
     /// Only for a job that was started with others hidden.
@@ -291,7 +313,7 @@ impl Place<'_> {
         let mismatch_with =
             |server: &Cpus| (*server != claim.cpus).then(|| finding(Kind::Mismatch, Some(server)));
         match self.shown {
-            _ if flags.not_ready => Err(UNDER_WAY),
+            _ if flags.not_ready || self.awaits_layout(claim) => Err(UNDER_WAY),
             shown if claim.cpus.is_empty() => Ok(Some(finding(Kind::Unconfined, shown.cpus()))),
             Shown::Published { cpus, mems } => {
                 let mems = mems
@@ -345,3 +367,38 @@ impl Place<'_> {
 }
 
 const UNDER_WAY: &str = "its start or its end is under way";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The findings for a job that started at 1000, whose host `b` reports CPUs 4-5 at `time`.
+    fn kinds(hosts: &str, more: &str, time: u64) -> Vec<Kind> {
+        let input = format!(
+            "<Data><Job><Job_Id>1.s</Job_Id><job_state>R</job_state><exec_host>{hosts}</exec_host>\
+             <start_time>1000</start_time>{more}</Job></Data>\n\
+             <Data><Node><name>b</name><state>free</state><np>8</np><jobs>0-1/1.s</jobs>\
+             <status>rectime={time},gres=cpusets:v1;{time};0-7;@s;1:4-5/1/p;end</status></Node></Data>\n"
+        );
+        let mut saved = Saved::default();
+        saved.read("input", input.as_bytes()).unwrap();
+        let findings = audit(&mut saved, &Scope::Cluster { now: time }).findings;
+        findings.iter().map(|finding| finding.kind).collect()
+    }
+
+    #[test]
+    fn a_sister_is_not_judged_before_the_first_node_has_had_time_to_publish() {
+        for (comment, kind) in [
+            ("", Kind::Unpublished),
+            ("cpuset a:0+b:2-3 memset a:0+b:0", Kind::Mismatch),
+            ("cpuset a:0+b:4-5 memset a:0+b:0", Kind::Mismatch),
+        ] {
+            let starting = format!("<comment>{comment}</comment>");
+            let started = format!("{starting}<session_id>7</session_id>");
+            assert_eq!(kinds("a/0+b/0-1", &starting, 1002), [], "{comment}");
+            assert_eq!(kinds("a/0+b/0-1", &starting, 1060), [kind]);
+            assert_eq!(kinds("a/0+b/0-1", &started, 1002), [kind]);
+            assert_eq!(kinds("b/0-1+a/0", &starting, 1002), [kind]);
+        }
+    }
+}
