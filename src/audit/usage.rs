@@ -149,11 +149,14 @@ fn granted(job: &Job) -> Option<usize> {
 
 fn why_not_as_asked(job: &Job, requested: usize, granted: usize) -> Option<&'static str> {
     match job.asked.as_ref()?.way {
+        Way::NodesNotTyped if requested == granted => Some(
+            "nodes isn't on qsub's command line: unless the script sets it, it is the queue's resources_max or resources_default",
+        ),
         _ if requested == granted => None,
         _ if requested < granted => Some("the scheduler granted more than was asked for"),
         Way::Ncpus => Some("Torque grants one CPU for ncpus; nodes=1:ppn=N works"),
         Way::Procs => Some("the scheduler didn't grant all of procs; nodes=N:ppn=M works"),
-        Way::Nodes | Way::Other | Way::AtLeast => {
+        Way::Nodes | Way::NodesNotTyped | Way::Other | Way::AtLeast => {
             Some("the scheduler granted less than was asked for")
         }
     }

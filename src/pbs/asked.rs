@@ -12,6 +12,8 @@ pub struct Asked {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Way {
     Nodes,
+    /// A bare count of nodes that isn't on qsub's command line, and so may be the queue's.
+    NodesNotTyped,
     /// With or without `nodes`.
     Procs,
     Ncpus,
@@ -59,6 +61,7 @@ impl Asked {
                 (cpus, Way::Ncpus)
             }
             (_, nodes, Some(procs), _) => (nodes.unwrap_or(0).saturating_add(procs), Way::Procs),
+            (_, Some(cpus @ 2..), ..) if may_be_inherited(attributes) => (cpus, Way::NodesNotTyped),
             (_, Some(cpus), ..) => (cpus, Way::Nodes),
             (.., ncpus) => tasks(attributes)
                 .map(|cpus| (cpus, Way::Other))
@@ -72,6 +75,14 @@ impl Asked {
 fn has_default_node(attributes: &Attributes) -> bool {
     let typed = attributes.get("submit_args");
     nodes(attributes) == "1" && (typed.contains("ncpus=") || !typed.contains("nodes="))
+}
+
+/// A job that names no nodes takes its queue's `resources_default.nodes` or, where Torque was built
+/// with `--enable-maxdefault`, its `resources_max.nodes`. Nothing in the job tells that from a `#PBS`
+/// line, but those mostly have a `ppn`.
+fn may_be_inherited(attributes: &Attributes) -> bool {
+    let typed = attributes.get("submit_args");
+    nodes(attributes).parse::<u32>().is_ok() && !typed.is_empty() && !typed.contains("nodes=")
 }
 
 fn nodes(attributes: &Attributes) -> &str {
@@ -203,6 +214,22 @@ mod tests {
             assert_eq!(asked(resources), Some(cpus), "{resources}");
         }
         assert_eq!((asked("walltime=1"), asked("nodes=1:ppn=x")), (None, None));
+    }
+
+    #[test]
+    fn only_a_bare_count_that_was_not_typed_may_be_the_queues() {
+        for (nodes, typed, way) in [
+            ("4", "-q wide job.sh", Way::NodesNotTyped),
+            ("4", "-l ncpus=2 job.sh", Way::NodesNotTyped),
+            ("4", "-l nodes=4 job.sh", Way::Nodes),
+            ("4:ppn=2", "job.sh", Way::Nodes),
+            ("4", "", Way::Nodes),
+            ("1", "job.sh", Way::Nodes),
+        ] {
+            let pairs = [("Resource_List.nodes", nodes), ("submit_args", typed)];
+            let asked = Asked::of(&pairs.into_iter().collect());
+            assert_eq!(asked.map(|asked| asked.way), Some(way), "{nodes} {typed}");
+        }
     }
 
     #[test]
