@@ -1,0 +1,110 @@
+"""A seeded queue of short jobs, which a scheduler works off while `audit --cluster` runs again and again."""
+
+import random
+import re
+import time
+from collections.abc import Callable
+
+from .guest import OTHER_USER, USER, wait_for
+from .job import Job
+from .schedulers import Scheduler
+from .storm import numbers
+
+# With how many jobs each is.
+REQUESTS = [
+    ("-l nodes=1:ppn=1", 1),
+    ("-l nodes=1:ppn=2", 1),
+    ("-l nodes=1:ppn=3", 1),
+    ("-l nodes=1:ppn=5", 1),
+    ("-l nodes=2:ppn=1", 1),
+    ("-l nodes=2:ppn=4", 1),
+    ("-l procs=3", 1),
+    ("-l ncpus=2", 1),
+    ("-l nodes=1:ppn=1 -t 1-4", 4),
+]
+# Seconds in which some job has to start or end.
+STALL_LIMIT = 180
+# Seconds between audits, which take the emulator's time from the jobs.
+PAUSE = 3
+
+
+class MixedQueue:
+    def __init__(self, scheduler: Scheduler, seed: int = 1) -> None:
+        self.scheduler, self.cluster, self.guest = scheduler, scheduler.cluster, scheduler.guest
+        self.random = random.Random(seed)
+        self.audits = 0
+        # The sum over all audits.
+        self.checked = 0
+        for node in self.cluster.nodes:
+            self.cluster.refresh(node)
+            self.cluster.momctl(node, "status_update_time=4")
+        wait_for("the reports", lambda: self.cluster.client("pbsnodes -x").stdout.count("cpusets:v1") == 2)
+
+    def submit(self, count: int) -> None:
+        """So many jobs, with every kind of request before any comes again."""
+        requests: list[str] = []
+        while count:
+            for request, jobs in self.random.sample(REQUESTS, len(REQUESTS)):
+                if jobs <= count:
+                    requests.append(request)
+                    count -= jobs
+        for first in range(0, len(requests), 10):
+            user = self.random.choice([USER, OTHER_USER])
+            commands = [self._qsub(request) for request in requests[first : first + 10]]
+            self.cluster.client(" && ".join(commands), user=user)
+            self.audit()
+
+    def _qsub(self, options: str) -> str:
+        # Backfill goes by the walltime, which no job comes near.
+        minutes, seconds = self.random.choice([5, 10, 30]), self.random.randint(3, 8)
+        times = f"-l walltime={minutes}:00 -v SECONDS_TO_RUN={seconds}"
+        return f"qsub {options} {times} -S /bin/sh -k oe /vm/timed-job"
+
+    def audit(self) -> None:
+        result = self.cluster.first.cpusetctl("audit --cluster --json", check=False)
+        audit = result.json()
+        assert not (audit["findings"] or audit["damaged"] or audit["unchecked_nodes"]), (
+            result.stdout + self.cluster.client("qstat -t -ns; pbsnodes").stdout
+        )
+        self.audits += 1
+        self.checked += audit["checked"]
+
+    def audit_until(self, what: str, is_reached: Callable[[], object]) -> None:
+        def probe() -> object:
+            time.sleep(PAUSE)
+            self.audit()
+            return is_reached()
+
+        wait_for(what, probe, limit=STALL_LIMIT)
+
+    def work_off(self, until_running: Job | None = None) -> None:
+        """Until no job is left, or that one runs."""
+        states = self.scheduler.unfinished()
+
+        def has_changed() -> bool:
+            nonlocal states
+            before, states = states, self.scheduler.unfinished()
+            return states != before
+
+        while states and not (until_running and states[until_running.id] == "R"):
+            self.audit_until(f"one of {states} to start or end", has_changed)
+
+    def cpus_seen(self) -> dict[str, set[int]]:
+        """What each job's script found that it could use, in its last run."""
+        logs = "".join(self.guest.read(path) or "" for path in self.guest.glob("/vm/home/*/timed-jobs"))
+        return {job: numbers(cpus) for job, cpus in map(str.split, logs.splitlines())}
+
+
+def slots(job: dict[str, str]) -> dict[str, set[int]]:
+    """By host, from the first on."""
+    found: dict[str, set[int]] = {}
+    for host, listed in re.findall(r"(\w+)/([\d,-]+)", job["exec_host"]):
+        found.setdefault(host, set()).update(numbers(listed))
+    return found
+
+
+def published(job: dict[str, str]) -> dict[str, set[int]]:
+    """The CPUs in its comment, by host."""
+    layout = re.match(r"cpuset (\S+) memset", job.get("comment", ""))
+    entries = re.findall(r"(\w+):([\d,-]+)", layout[1] if layout else "")
+    return {host: numbers(cpus) for host, cpus in entries}
