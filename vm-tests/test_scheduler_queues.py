@@ -8,7 +8,7 @@ from harness.job import STATUS
 from harness.mixed_queue import MixedQueue, published, slots
 from harness.node import Placement
 from harness.schedulers import MAUI_PREFIX, Maui, PbsSched
-from harness.storm import numbers
+from harness.storm_server import numbers
 from marks import REAL, WITHOUT_TORQUES_CGROUPS
 
 pytestmark = [pytest.mark.guests("v1", cores=4), REAL, WITHOUT_TORQUES_CGROUPS]

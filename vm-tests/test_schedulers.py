@@ -5,7 +5,7 @@ import pytest
 from harness.guest import FIRST, OTHER_USER, SISTER, USER, wait_for
 from harness.mixed_queue import MixedQueue, slots
 from harness.schedulers import Maui, PbsSched
-from harness.storm import numbers
+from harness.storm_server import numbers
 from test_scheduler_queues import MAUI, configure, pytestmark  # noqa: F401
 
 EXACTNODE = "JOBNODEMATCHPOLICY EXACTNODE"

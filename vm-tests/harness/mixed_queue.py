@@ -8,7 +8,7 @@ from collections.abc import Callable
 from .guest import OTHER_USER, USER, wait_for
 from .job import Job
 from .schedulers import Scheduler
-from .storm import numbers
+from .storm_server import numbers
 
 # With how many jobs each is.
 REQUESTS = [
