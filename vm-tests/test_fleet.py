@@ -187,7 +187,7 @@ def test_one_node_leaves_a_cluster_that_aligns_and_comes_back(cluster):
 
 
 @SLOW
-def test_a_move_that_changes_nothing_says_so(cluster):
+def test_jobs_that_were_given_the_same_slots_are_not_said_to_have_been_moved(cluster):
     lender = cluster.start("tg036:ppn=2")
     cluster.suspend(lender)
     borrower = cluster.start("tg036:ppn=2")
@@ -196,5 +196,7 @@ def test_a_move_that_changes_nothing_says_so(cluster):
     moved = cluster.first.cpusetctl("reconcile --move --json", check=False)
 
     assert lender.task_placement().cpus == borrower.task_placement().cpus == "0-1"
-    errors = [action["error"] for action in moved.json()["actions"]]
-    assert errors and all("nothing was changed" in error for error in errors)
+    assert (moved.status, moved.json()["actions"]) == (1, [])
+    [finding] = moved.json()["findings"]
+    assert finding["kind"] == "overlap" and "suspend or requeue one" in finding["cure"]
+    assert {cluster.first.cpuset(job.id).mems for job in (lender, borrower)} == {"0"}

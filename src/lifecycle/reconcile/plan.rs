@@ -285,9 +285,22 @@ fn needs_move(job: &Job, host: &Host, snapshot: &Snapshot) -> bool {
         .is_some_and(|record| !record.exclusive && record.layout.cpus != host.slots.literally());
     local.phase() == Phase::Unconfined
         || has_found(Kind::Unconfined)
-        || has_found(Kind::Overlap)
+        || has_overlap_to_mend(&job.id, &snapshot.inspection)
         || has_found(Kind::Mismatch) && !is_published
         || snapshot.policy.must_be_literal() && is_off_its_slots
+}
+
+/// Jobs that the server has given the same slot share its CPUs wherever they are moved.
+fn has_overlap_to_mend(id: &JobId, inspection: &Inspection) -> bool {
+    let slots = |id: &JobId| inspection.local(id).record.map(|record| record.slots);
+    let share_a_slot = |other: &JobId| {
+        let both = slots(id).zip(slots(other));
+        both.is_some_and(|(ours, theirs)| ours.intersects(&theirs))
+    };
+    inspection.audit.findings.iter().any(|finding| {
+        (finding.kind, &finding.job) == (Kind::Overlap, id)
+            && !finding.other.as_ref().is_some_and(share_a_slot)
+    })
 }
 
 fn attach(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {

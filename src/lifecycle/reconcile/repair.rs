@@ -230,7 +230,6 @@ impl Repairer<'_> {
         } else {
             MemoryNodes::All
         };
-        let cpus_before = self.seen.read_limits()?.cpus;
         let request = StartRequest {
             id: job.id.clone(),
             user: job.user.to_string(),
@@ -264,25 +263,7 @@ impl Repairer<'_> {
         if record.published || !job.published.is_empty() {
             self.mom.publish(job, &record, self.deadline)?;
         }
-        if cpus_before == record.layout.cpus && self.is_shared(&record)? {
-            return Err(ErrorKind::Node.error(
-                format!("nothing was changed: it stays on CPUs {cpus_before}, since the server has given its slots to another job too"),
-                "suspend or requeue one of the two",
-            ));
-        }
         Ok(true)
-    }
-
-    /// Whether another job has one of its slots, and so one of its CPUs.
-    fn is_shared(&self, record: &Record) -> Result<bool> {
-        let others = self.jobs.all()?.into_iter();
-        let mut records = others
-            .filter(|other| other.id != self.seen.id)
-            .filter_map(|other| other.record);
-        Ok(records.any(|other| {
-            other.slots.intersects(&record.slots)
-                && other.layout.cpus.intersects(&record.layout.cpus)
-        }))
     }
 
     fn is_still_as(&self, job: &Job) -> Result<bool> {
