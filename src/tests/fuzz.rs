@@ -1,6 +1,6 @@
 //! Damages real input at random, and feeds it to every parser of ours. None may panic or hang, and
 //! whatever one accepts has to be usable. `FUZZ_ROUNDS` and `FUZZ_SEED` make a longer or another
-//! run.
+//! run. `make fuzz` has libFuzzer choose the input, by the code that it reaches.
 
 use fastrand::Rng;
 
@@ -13,12 +13,16 @@ use crate::{
     pbs::{ExecHost, JobId, comment, exec_vnode, json, parse_size, report::Report, xml},
     saved::Saved,
     sets::Cpus,
-    settings::Settings,
+    settings,
     store::Record,
+    ticket,
     torque::mom_config,
 };
 
-const SAMPLES: [&str; 24] = [
+const SAMPLES: [&str; 27] = [
+    "limit_memory = true\n[node.\"n[1-3]*\"]\nreserved_cores = 2\n[node.n1]\nmode = 'align'\n[queue.q]\ndefault_memory = '1gb'\n",
+    "2001 /torque/7.s /sys/fs/cgroup/cpuset\n4:memory:/torque/7.s\n0::/a",
+    "(v[0]:ncpus=2:mem=1gb:ngpus=1+v[1]:vmem=2gb)+(w:ncpus=0)\nv+w\nscatter:excl\n1:ncpus=2:mem=1gb+1:vmem=1gb",
     "03/02/2024 08:00:05;S;1.s;user=a start=1 exec_host=n/0*0 exec_vnode=(v:ncpus=2+w:ncpus=1) Resource_List.place=excl",
     "Job Id: 1.s|Job_Name=a\\|b|job_state=R|exec_host=n/0*4\nName=v|Mom=n|state=job-exclusive|jobs=1.s/0,1.s/0|resources_available.ncpus=8\n",
     "n job-exclusive 1 1 0 9gb/9gb 24/32 0/0 1/2 1\n1.s a name ann 00:00:01 R q\n",
@@ -127,8 +131,36 @@ fn feed(text: &str) {
         xml::parse(text),
         json::read(text.as_bytes()),
         Record::parse(text),
-        Settings::parse(text),
     ));
+    let refused = comment::with_refusal("cpuset n:1 memset n:0", "n", text);
+    assert_eq!(
+        comment::write(&layout, &refused),
+        comment::write(&layout, "")
+    );
+
+    let file = settings::File::parse(text);
+    let (on_host, (anywhere, _)) = (file.on_host("n1"), file.faults_anywhere("n1"));
+    assert!(on_host.faults.len() <= anywhere.len());
+
+    assert!(
+        ticket::fields(text)
+            .1
+            .is_none_or(|(cgroup, _)| !cgroup.contains(' '))
+    );
+    assert!(ticket::other_mounts(text).all(|mount| mount.starts_with('/')));
+    assert!(ticket::cgroup_of(text, "memory").is_none_or(|path| !path.contains('\n')));
+
+    // What OpenPBS's hook passes on, a line for each.
+    let mut lines = text.lines().map(str::to_owned);
+    let mut next = || lines.next().unwrap_or_default();
+    let vnodes = exec_vnode::Vnodes {
+        exec_vnode: next(),
+        exec_host: next(),
+        place: next(),
+        select: next(),
+        run_count: 1,
+    };
+    assert!(vnodes.chunks().unwrap_or_default().len() <= text.len());
 
     let mut history = History::default();
     history.read("input", text.as_bytes(), &Filter::default());
@@ -170,4 +202,43 @@ fn no_damaged_input_makes_a_parser_panic() {
         let text = damaged(&mut random);
         assert!(std::panic::catch_unwind(|| feed(&text)).is_ok(), "{text:?}");
     }
+}
+
+/// An input that panics, hangs or takes too much memory is left in `target/fuzz`.
+#[cfg(fuzzing)]
+#[test]
+#[allow(unsafe_code)]
+fn guided_by_coverage() {
+    use std::ffi::{CString, c_char, c_int};
+
+    type Target = extern "C" fn(*const u8, usize) -> c_int;
+    unsafe extern "C" {
+        fn LLVMFuzzerRunDriver(count: &c_int, words: &*const *const c_char, run: Target) -> c_int;
+    }
+    extern "C" fn run(bytes: *const u8, length: usize) -> c_int {
+        // SAFETY: libFuzzer passes a buffer of that length, which is never null.
+        feed(&String::from_utf8_lossy(unsafe {
+            std::slice::from_raw_parts(bytes, length)
+        }));
+        0
+    }
+
+    std::fs::create_dir_all("target/fuzz/corpus").unwrap();
+    for (index, sample) in SAMPLES.iter().enumerate() {
+        std::fs::write(format!("target/fuzz/corpus/sample-{index}"), sample).unwrap();
+    }
+    let line = format!(
+        "fuzz -max_total_time={} -max_len=4096 -timeout=10 -rss_limit_mb=1024 -print_final_stats=1 \
+         -artifact_prefix=target/fuzz/ target/fuzz/corpus",
+        std::env::var("FUZZ_SECONDS").unwrap()
+    );
+    let words: Vec<_> = line
+        .split(' ')
+        .map(|word| CString::new(word).unwrap())
+        .collect();
+    let pointers: Vec<_> = words.iter().map(|word| word.as_ptr()).collect();
+    // SAFETY: the words outlive the call, which only reads them.
+    let status =
+        unsafe { LLVMFuzzerRunDriver(&(pointers.len() as c_int), &pointers.as_ptr(), run) };
+    assert_eq!(status, 0);
 }
