@@ -89,6 +89,24 @@ def test_nothing_is_reaped_without_the_servers_word(cluster, guest):
     node.run("rm -r /vm/broken; cpusetctl destroy 9999")
 
 
+def test_a_job_is_no_finding_while_the_sites_epilogue_runs(bare_cluster, guest):
+    cluster, node = bare_cluster, bare_cluster.first
+    wait = "#!/bin/sh\n: >/tmp/in-epilogue\nwhile [ -e /tmp/in-epilogue ]; do sleep 0.3; done\n"
+    guest.write(f"{node.mom_priv}/epilogue", wait, mode=0o755)
+    cluster.setup()
+    job = cluster.start("tg036:ppn=2")
+    job.tell_to_exit()
+    wait_for("the site's epilogue", lambda: guest.glob("/tmp/in-epilogue"))
+
+    audit, report = node.cpusetctl("audit --json", check=False), node.cpusetctl("report").stdout
+    guest.remove("/tmp/in-epilogue")
+
+    assert (audit.status, audit.json()["findings"]) == (0, [])
+    assert report.endswith(f";{job.id.partition('.')[0]}://n;end\n")
+    cluster.wait(job)
+    wait_for("the report to drop it", lambda: "://" not in node.cpusetctl("report").stdout)
+
+
 def test_the_head_node_sees_every_nodes_kernel_and_what_users_hold(cluster, guest):
     job = cluster.start("tg036:ppn=2+tg037:ppn=3")
     guest.write(f"{cluster.sister.parent_cpuset}/{job.id}/cpuset.cpus", "8-10")

@@ -236,8 +236,9 @@ impl Place<'_> {
                     .nodes
                     .get(&self.number)
                     .map_or(&[][..], |node| &node.status.jobs);
+                // A sister is done with a job before the first node's epilogue begins.
                 let was_there = is_live
-                    || job.start_time.is_some()
+                    || job.start_time.is_some() && self.host.entry == 0
                     || moms_jobs.iter().any(|id| id.matches(&job.id));
                 let is_settled = matches!(job.state.as_str(), "R" | "S" | "")
                     && was_there
@@ -384,6 +385,29 @@ mod tests {
         saved.read("input", input.as_bytes()).unwrap();
         let findings = audit(&mut saved, &Scope::Cluster { now: time }).findings;
         findings.iter().map(|finding| finding.kind).collect()
+    }
+
+    #[test]
+    fn a_job_without_a_cpuset_is_no_finding_while_its_epilogues_run() {
+        for (hosts, moms_jobs, reported, expected) in [
+            ("b/0", "1.s", "", &[Kind::Unconfined][..]),
+            ("b/0", "1.s", "@s;1://n;", &[]),
+            ("b/0", "", "@s;1://n;2://n;", &[]),
+            ("a/0+b/0", "1.s", "", &[Kind::Unconfined]),
+            ("a/0+b/0", "", "", &[]),
+        ] {
+            let input = format!(
+                "<Data><Job><Job_Id>1.s</Job_Id><job_state>R</job_state><exec_host>{hosts}</exec_host>\
+                 <start_time>1000</start_time><session_id>7</session_id></Job></Data>\n\
+                 <Data><Node><name>b</name><state>free</state><np>8</np><jobs>0/1.s</jobs>\
+                 <status>rectime=1100,jobs={moms_jobs},gres=cpusets:v1;1100;0-7;{reported}end</status></Node></Data>\n"
+            );
+            let mut saved = Saved::default();
+            saved.read("input", input.as_bytes()).unwrap();
+            let findings = audit(&mut saved, &Scope::Cluster { now: 1100 }).findings;
+            let kinds: Vec<_> = findings.iter().map(|finding| finding.kind).collect();
+            assert_eq!(kinds, expected, "{hosts} {moms_jobs} {reported}");
+        }
     }
 
     #[test]

@@ -105,6 +105,8 @@ impl<'a> Kernel<'a> {
                             gpus: job.gpus.clone().map(Box::new),
                         },
                     );
+                } else if job.flags.not_ready && job.cpus.is_empty() {
+                    // Its epilogue has been, and has left nothing.
                 } else if is_gone && !was_here {
                     audit.findings.push(Finding::new(
                         Kind::Orphan,

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Call, Outcome, output};
+use super::{Call, Outcome, moms::AnyMom, output};
 use crate::lifecycle::Jobs;
 
 #[derive(clap::Args)]
@@ -11,7 +11,8 @@ pub struct Args {}
 pub fn run(call: &Call, _: Args) -> Result<Outcome> {
     let (settings, fault) = call.settings_to_look()?;
     let jobs = Jobs::on_this_node(&settings)?;
-    let report = jobs.report_on(&jobs.all()?, &settings)?;
+    let mut report = jobs.report_on(&jobs.all()?, &settings)?;
+    jobs.add_ending(&mut report, AnyMom::detect(&settings).get().home());
     // Readers stop at the report's end, so this is for whoever looks at `pbsnodes`.
     let mark = fault.map_or("", |_| ";invalid-settings");
     output::print(&format!("{report}{mark}\n"))?;

@@ -151,6 +151,11 @@ impl LockedJob<'_> {
         self.gate.lock.add_oom_kills(count)
     }
 
+    /// It ends whether or not this works.
+    pub fn note_ending(&self) {
+        let _ = self.gate.lock.note_ending(&self.job.id);
+    }
+
     /// Removes all that the store has about it.
     pub fn forget(&self) -> Result<()> {
         self.gate.lock.forget(&self.job.id)

@@ -6,7 +6,10 @@ use super::{Jobs, LocalJob, Phase};
 use crate::{
     cgroup::Limits,
     machine,
-    pbs::report::{Flags, Report, Reported},
+    pbs::{
+        JobId, MomHome,
+        report::{Flags, Report, Reported},
+    },
     sets::Cpus,
     settings::Settings,
     sys::process,
@@ -27,6 +30,21 @@ impl Jobs {
             cpus: self.parents_cpus()?.without(&self.reserved(settings)?),
             jobs,
         })
+    }
+
+    /// Adds the jobs that have ended here, and that the mom is not yet done with.
+    pub fn add_ending(&self, report: &mut Report, mom: &MomHome) {
+        let mut ids = self.store.just_ended();
+        ids.retain(|id| report.jobs.iter().all(|job| job.id != *id));
+        ids.sort_by_cached_key(JobId::sort_key);
+        ids.dedup();
+        let moms_jobs = mom.job_files();
+        ids.retain(|id| moms_jobs.as_ref().is_some_and(|jobs| jobs.include(id)));
+        report.jobs.extend(ids.iter().map(|id| {
+            let mut ending = reported(&LocalJob::absent(id), Limits::default());
+            ending.flags.not_ready = true;
+            ending
+        }));
     }
 
     /// Before the first start there is no parent, and it would get all.

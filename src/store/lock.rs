@@ -118,6 +118,10 @@ impl<'a> Lock<'a> {
         Ok(Duration::ZERO)
     }
 
+    pub fn note_ending(&self, id: &JobId) -> Result<()> {
+        self.store.note_ending(id)
+    }
+
     pub fn add_oom_kills(&self, count: u64) -> Result<()> {
         let total = self.store.oom_kills() + count;
         self.store

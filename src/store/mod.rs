@@ -2,6 +2,7 @@
 //! Changes to a job need the [`Lock`], and go through `lifecycle/gate.rs`.
 
 mod cache;
+mod endings;
 mod failures;
 mod lock;
 mod record;

@@ -128,10 +128,11 @@ pub fn inspect(
     let mut answers = server.answers(&Vec::from_iter(ids.iter().copied()))?;
 
     // The server's answer can be older than a job that has started or ended meanwhile.
-    let mut unchanged = Vec::new();
+    let (mut unchanged, just_ended) = (Vec::new(), jobs.store.just_ended());
     for id in ids {
         let now = jobs.get(id)?;
-        if now.run != runs.get(id).copied().unwrap_or(RunId::Absent) {
+        let is_ending = now.run == RunId::Absent && just_ended.contains(id);
+        if is_ending || now.run != runs.get(id).copied().unwrap_or(RunId::Absent) {
             answers.remove(id);
         } else if runs.contains_key(id) {
             unchanged.push(now);

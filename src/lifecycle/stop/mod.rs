@@ -183,7 +183,13 @@ impl<'a> Stop<'a> {
                     return Err(cause.expect("a step fails only where the lock or the ticket has"));
                 }
                 (Step::Finish, _) if cleanup == Cleanup::ProcessesOnly => return Ok(outcome),
-                (Step::Finish, Some(locked)) => return locked.forget().map(|()| outcome),
+                (Step::Finish, Some(locked)) => {
+                    let is_epilogue = cleanup == Cleanup::KeepMomsCgroup && !self.is_reaping;
+                    if is_epilogue && job.record.is_some() {
+                        locked.note_ending();
+                    }
+                    return locked.forget().map(|()| outcome);
+                }
                 (Step::MarkEnding, Some(locked)) => mark_ending(&locked),
                 (Step::MarkStuck, Some(locked)) => return Err(mark_stuck(&locked, &jobs.host)),
             }
