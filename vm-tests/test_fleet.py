@@ -161,8 +161,11 @@ def test_a_refused_start_is_in_the_log_and_on_the_job_until_it_starts(cluster, h
 
     assert f"start-refused: user user1: job {job.id}: slots 1 have no CPU" in cluster.guest.syslog()
     assert comment(cluster, job).startswith(f"cpusetctl: refused on {host}: slots 1 have no CPU")
-    [row] = cluster.first.cpusetctl(f"show --json {job.id}", user=job.user).json()["jobs"]
-    assert (row["status"], row["refusal"].partition(":")[0]) == ("refused", host)
+    # The host that didn't refuse can have made its cpuset.
+    for each in cluster.nodes:
+        shown = each.cpusetctl(f"show --json {job.id}", user=job.user).json()
+        rows = shown["jobs"] + shown["other_hosts"]
+        assert {row["status"] for row in rows} == {"refused"} and rows[-1]["refusal"].startswith(f"{host}: ")
     node.configure()
     for each in cluster.nodes:
         cluster.refresh(each)

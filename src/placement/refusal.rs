@@ -41,7 +41,7 @@ impl Refusal {
         let or_reserve_fewer = if map.reserved.is_empty() {
             String::new()
         } else {
-            format!(", or reserve fewer CPUs than {}", map.reserved)
+            format!(", or reserve fewer CPUs (now the list is {})", map.reserved)
         };
         let renumber = renumbering(host, "np", machine, map);
         let set_np = format!("{renumber}{or_reserve_fewer}");

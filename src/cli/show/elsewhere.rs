@@ -49,7 +49,7 @@ fn refusal(job: &Job) -> Option<&str> {
     comment::refusal(text).or(is_rejected.then_some(in_log))
 }
 
-fn status(job: &Job) -> &'static str {
+pub fn status(job: &Job) -> &'static str {
     match job.state.as_str() {
         "S" | "U" => "suspended",
         "C" | "F" | "X" => "ended",

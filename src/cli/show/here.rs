@@ -216,9 +216,10 @@ pub fn row(
     let suspended = local.is_suspended(habits, answer, inspection.listing.as_ref(), all);
     Ok(Row {
         on_reserved: limits.cpus.intersection(reserved),
-        status: match (suspended, local.phase().is_over()) {
-            (_, true) => "ended",
-            (true, _) => "suspended",
+        status: match job {
+            Some(job) if !job.is_on_nodes() => super::elsewhere::status(job),
+            _ if local.phase().is_over() => "ended",
+            _ if suspended => "suspended",
             _ => "running",
         },
         source: "kernel",

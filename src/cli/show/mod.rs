@@ -74,14 +74,16 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let answers = view
         .iter()
         .flat_map(|view| view.inspection.answers.values());
+    // A start that another host has refused can leave a cpuset here.
+    let is_not_just_here = |job: &&Job| job.exec_host.0.len() > 1 || !job.is_on_nodes();
     let spanning = answers.filter_map(Answer::found);
     let spanning: Vec<_> = spanning
-        .filter(|job| !ids.is_empty() && job.exec_host.0.len() > 1)
+        .filter(|job| !ids.is_empty() && is_not_just_here(job))
         .collect();
     let [mut other_hosts, other_jobs] =
         parts(&server, [spanning, named.elsewhere.iter().collect()]);
     let is_here = |host: &String| crate::pbs::same_host(host, &jobs.host);
-    other_hosts.retain(|part| part.host.as_ref().is_some_and(|host| !is_here(host)));
+    other_hosts.retain(|part| !part.host.as_ref().is_some_and(is_here));
 
     if args.json {
         let rows = view

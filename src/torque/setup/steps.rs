@@ -89,7 +89,7 @@ pub fn set_up(jobs: &Jobs, mom: &Torque, dry_run: bool) -> Result<Done> {
     if mom.settings.publishes() {
         let command = access::operator_command(&jobs.host);
         notes.push(format!(
-            "To publish layouts, this node's root has to be a server operator. On the server, run: {command}"
+            "To publish layouts, this node's root has to be a server operator. If doctor says that it isn't, run on the server: {command}"
         ));
         notes.push(
             "So has the root of any node that can be the first of a job that includes this one."
