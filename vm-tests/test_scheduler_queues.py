@@ -115,7 +115,8 @@ def test_mauis_queue_is_clean_through_backfill_preemption_and_dedicated_nodes(cl
 def test_pbs_scheds_queue_is_clean(cluster, mode):
     scheduler = PbsSched(cluster)
     configure(cluster, mode=mode)
-    queue = MixedQueue(scheduler)
+    # The server answers its start of such a job with "Unknown node-attribute".
+    queue = MixedQueue(scheduler, with_procs=False)
 
     with scheduler.running():
         queue.submit(JOBS)

@@ -29,9 +29,10 @@ PAUSE = 3
 
 
 class MixedQueue:
-    def __init__(self, scheduler: Scheduler, seed: int = 1) -> None:
+    def __init__(self, scheduler: Scheduler, seed: int = 1, *, with_procs: bool = True) -> None:
         self.scheduler, self.cluster, self.guest = scheduler, scheduler.cluster, scheduler.guest
         self.random = random.Random(seed)
+        self.requests = [each for each in REQUESTS if with_procs or "procs" not in each[0]]
         self.audits = 0
         # The sum over all audits.
         self.checked = 0
@@ -44,7 +45,7 @@ class MixedQueue:
         """So many jobs, with every kind of request before any comes again."""
         requests: list[str] = []
         while count:
-            for request, jobs in self.random.sample(REQUESTS, len(REQUESTS)):
+            for request, jobs in self.random.sample(self.requests, len(self.requests)):
                 if jobs <= count:
                     requests.append(request)
                     count -= jobs
