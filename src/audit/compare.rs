@@ -18,7 +18,7 @@ use crate::{
     sets::{Cpus, Gpus, MAX_NUMBER},
 };
 
-/// For so long after its start, a job without a session may still be in its prologue.
+/// For so long after its start, a job may still be in its prologue.
 const START_SECONDS: u64 = 60;
 
 pub enum Scope {
@@ -91,7 +91,7 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
         None
     };
 
-    let mut tenants = Vec::new();
+    let mut tenants = Vec::with_capacity(roster.len());
     // The hosts on which some job's kernel side is known, and those on which some job's isn't.
     let (mut seen, mut unseen) = (HashSet::new(), HashSet::new());
     for index in 0..roster.len() {
@@ -240,9 +240,10 @@ impl Place<'_> {
                 let was_there = is_live
                     || job.start_time.is_some() && self.host.entry == 0
                     || moms_jobs.iter().any(|id| id.matches(&job.id));
-                let is_settled = matches!(job.state.as_str(), "R" | "S" | "")
-                    && was_there
-                    && !self.is_starting();
+                // Its session can be younger than any report but the one that was made just now.
+                let is_starting = self.is_young() && (!is_live || job.session.is_none());
+                let is_settled =
+                    matches!(job.state.as_str(), "R" | "S" | "") && was_there && !is_starting;
                 if is_settled {
                     Ok(smallvec::smallvec![Claim::default()])
                 } else {
@@ -265,13 +266,13 @@ impl Place<'_> {
     }
 
     /// Whether its prologues can still have been running when this host made its report.
-    fn is_starting(&self) -> bool {
+    fn is_young(&self) -> bool {
         let (Some(Ok(report)), Some(start)) =
             (self.kernel.reports.get(&self.number), self.job.start_time)
         else {
             return false;
         };
-        self.job.session.is_none() && start.saturating_add(START_SECONDS) > report.time
+        start.saturating_add(START_SECONDS) > report.time
     }
 
     /// Torque's sisters are ready before the first node's prologue writes the layout. Until then
@@ -286,7 +287,8 @@ impl Place<'_> {
         is_outdated
             && self.job.flavor == Flavor::Torque
             && self.host.entry > 0
-            && self.is_starting()
+            && self.job.session.is_none()
+            && self.is_young()
     }
 
     /// Only for a job that was started with others hidden.
@@ -388,17 +390,19 @@ mod tests {
     }
 
     #[test]
-    fn a_job_without_a_cpuset_is_no_finding_while_its_epilogues_run() {
-        for (hosts, moms_jobs, reported, expected) in [
-            ("b/0", "1.s", "", &[Kind::Unconfined][..]),
-            ("b/0", "1.s", "@s;1://n;", &[]),
-            ("b/0", "", "@s;1://n;2://n;", &[]),
-            ("a/0+b/0", "1.s", "", &[Kind::Unconfined]),
-            ("a/0+b/0", "", "", &[]),
+    fn a_job_without_a_cpuset_is_no_finding_in_a_report_from_its_prologues_or_epilogues() {
+        for (start, hosts, moms_jobs, reported, expected) in [
+            (1000, "b/0", "1.s", "", &[Kind::Unconfined][..]),
+            (1099, "b/0", "1.s", "", &[]),
+            (1099, "b/0", "1.s", "@s;1://u;", &[Kind::Unconfined]),
+            (1000, "b/0", "1.s", "@s;1://n;", &[]),
+            (1000, "b/0", "", "@s;1://n;2://n;", &[]),
+            (1000, "a/0+b/0", "1.s", "", &[Kind::Unconfined]),
+            (1000, "a/0+b/0", "", "", &[]),
         ] {
             let input = format!(
                 "<Data><Job><Job_Id>1.s</Job_Id><job_state>R</job_state><exec_host>{hosts}</exec_host>\
-                 <start_time>1000</start_time><session_id>7</session_id></Job></Data>\n\
+                 <start_time>{start}</start_time><session_id>7</session_id></Job></Data>\n\
                  <Data><Node><name>b</name><state>free</state><np>8</np><jobs>0/1.s</jobs>\
                  <status>rectime=1100,jobs={moms_jobs},gres=cpusets:v1;1100;0-7;{reported}end</status></Node></Data>\n"
             );
@@ -406,7 +410,7 @@ mod tests {
             saved.read("input", input.as_bytes()).unwrap();
             let findings = audit(&mut saved, &Scope::Cluster { now: 1100 }).findings;
             let kinds: Vec<_> = findings.iter().map(|finding| finding.kind).collect();
-            assert_eq!(kinds, expected, "{hosts} {moms_jobs} {reported}");
+            assert_eq!(kinds, expected, "{start} {hosts} {moms_jobs} {reported}");
         }
     }
 
