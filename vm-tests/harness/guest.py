@@ -179,6 +179,7 @@ class Guest:
     def _call(self, *request: object, limit: float = 0) -> Any:
         if self.lost:
             raise GuestLost("the guest was lost earlier")
+        self.lost = True
         self._socket.sendall(json.dumps(request).encode() + b"\n")
         reply = self._receive(limit + TIME_LIMIT)
         if "error" in reply:

@@ -25,7 +25,7 @@ REQUESTS = [
 # Seconds in which some job has to start or end.
 STALL_LIMIT = 180
 # Seconds between audits, which take the emulator's time from the jobs.
-PAUSE = 3
+PAUSE = 6
 
 
 class MixedQueue:

@@ -98,6 +98,7 @@ class PbsSched(Scheduler):
             "touch holidays dedicated_time resource_group"
         )
         self.guest.write(f"{private}/sched_config", "".join(f"{line}\n" for line in lines))
-        self.cluster.client("pbs_sched")
+        # It starts jobs one by one, and gives up on a cycle that lasts three minutes, as an emulated one can.
+        self.cluster.client("pbs_sched -a 3600")
         self.cluster.qmgr("set server scheduler_iteration=3,scheduling=true")
         return f"{private}/sched.lock"

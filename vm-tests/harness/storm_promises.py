@@ -17,6 +17,9 @@ class Promises:
         self.may_have_ended: set[str] = set()
 
     def broken(self) -> list[str]:
+        # Read once for all the checks, since a call into the guest is slow.
+        self._cpusets = {job_id: self.node.cpuset(job_id) for job_id in self.server.jobs}
+        self._pids = set(self.guest.processes())
         checks = self.agreement, self.no_sharing, self.containment, self.truth, self.wholeness, self.no_harm
         return [f"promise {number}: {what}" for number, check in enumerate(checks, 1) for what in check()]
 
@@ -46,7 +49,7 @@ class Promises:
         """What a record says has been written to the kernel."""
         for job in self.server.jobs.values():
             record = json.loads(self.guest.read(f"/run/cpusetctl/jobs/{job.id}.json") or "null")
-            if not record or (record["layout"]["cpus"], record["layout"]["mems"]) != self.node.cpuset(job.id):
+            if not record or (record["layout"]["cpus"], record["layout"]["mems"]) != self._cpusets[job.id]:
                 yield f"{job} has the record {record}"
             if job.is_limited and (limit := self.node.memory_limit(job.id)) != job.megabytes:
                 yield f"{job} has a limit of {limit}"
@@ -62,7 +65,7 @@ class Promises:
             if found != ids:
                 yield f"there are {name} for {found}, and the jobs are {ids}"
         yield from (f"{path} is left" for path in self.node.other_cgroups() if path.split("/")[-2] not in ids)
-        yield from (f"process {pid} is left" for pid in self.guest.processes().keys() - self._tasks())
+        yield from (f"process {pid} is left" for pid in self._pids - self._tasks())
         logged = {json.loads(line)["id"] for line in (self.guest.read(HISTORY) or "").splitlines()}
         if not self.ended <= logged <= self.ended | self.may_have_ended:
             yield f"the history has {logged}, and {self.ended} have ended"
@@ -70,10 +73,10 @@ class Promises:
         self.ended, self.may_have_ended = set(), set()
 
     def no_harm(self) -> Iterator[str]:
-        yield from (f"task {pid} was killed" for pid in self._tasks() - self.guest.processes().keys())
+        yield from (f"task {pid} was killed" for pid in self._tasks() - self._pids)
 
     def _cpus(self, job_id: str) -> set[int]:
-        return numbers(self.node.cpuset(job_id).cpus)
+        return numbers(self._cpusets[job_id].cpus)
 
     def _tasks(self) -> set[int]:
         return {pid for job in self.server.jobs.values() for pid in job.tasks}
