@@ -50,7 +50,7 @@ impl<'a> Tenant<'a> {
 /// Kernel is compared with kernel and server with server. One job's cpuset on the CPUs that the
 /// server shows for another is only that job's mismatch.
 pub fn find(mut tenants: Vec<Tenant>) -> Vec<Finding> {
-    tenants.sort_by_key(|tenant| tenant.host);
+    tenants.sort_by_cached_key(|tenant| tenant.host);
     let mut findings = Vec::new();
     for neighbours in tenants.chunk_by(|a, b| a.host == b.host) {
         let mut reported = HashSet::new();

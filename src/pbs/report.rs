@@ -139,6 +139,7 @@ impl std::str::FromStr for Report {
                     .transpose()?,
             });
         }
+        jobs.shrink_to_fit();
         Ok(Self { time, cpus, jobs })
     }
 }

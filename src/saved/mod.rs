@@ -170,6 +170,8 @@ impl Readers {
         }
         if self.cpusets.feed(line, saved) {
             self.xml.interrupt(saved);
+        } else if self.xml.ignores(line) && self.text.take_attribute(line) {
+            // Most lines are such, and asking every reader about them takes a quarter of the time.
         } else if let Some(record) = delimited::record(line).filter(|_| !self.text.is_fold(line)) {
             self.finish(saved);
             saved.add_all(vec![record]);

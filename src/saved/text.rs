@@ -71,6 +71,18 @@ impl Reader {
             .is_some_and(|indent| line.indent > indent + 2)
     }
 
+    /// Whether the line is beyond doubt the next attribute of the record that is open.
+    pub fn take_attribute(&mut self, line: &Line) -> bool {
+        let is_plain = !line.is_continued && self.last_word.is_none() && !self.is_fold(line);
+        let Some((record, (name, value))) =
+            (self.record.as_mut().filter(|_| is_plain)).zip(attribute(line.text))
+        else {
+            return false;
+        };
+        record.begin(name, value, line);
+        true
+    }
+
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) {
         let last_word = self.last_word.take();
         let found = attribute(line.text).filter(|_| !line.is_continued);

@@ -17,6 +17,10 @@ pub struct Reader {
 }
 
 impl Reader {
+    pub fn ignores(&self, line: &Line) -> bool {
+        !self.is_in_record && !line.text.contains('<')
+    }
+
     /// Whether the line was XML.
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
         let (text, mut start, mut is_xml) = (line.text, 0, self.is_in_record);
