@@ -65,6 +65,19 @@ def test_an_array_lists_its_members(cluster):
     array_members(cluster)
 
 
+@REAL
+def test_another_users_array_is_not_told_as_unknown(cluster):
+    cluster.permit("none")
+    first, _ = cluster.submit_array("tg037:ppn=1", 2)
+    number = first.id.partition("[")[0]
+    assert show(cluster, number, user=OTHER_USER).json()["error"]["kind"] == "permission"
+
+    cluster.run(first)
+
+    rows = show(cluster, number, user=OTHER_USER).json()["jobs"]
+    assert fields(rows, "id", "host") == [(first.id, SISTER)]
+
+
 def array_members(cluster):
     first, second = cluster.submit_array("tg037:ppn=1", 2)
     cluster.run(first)

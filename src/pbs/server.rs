@@ -133,6 +133,10 @@ impl Server {
             }
             let records = finished.output.map_err(|cause| unreadable("qstat", cause));
             let mut jobs = records?.jobs;
+            // Of another user's array, Torque lists nothing and reports no error.
+            if jobs.is_empty() && id.is_array_parent() {
+                return Ok(Answer::Refused);
+            }
             jobs.retain(|job| !job.id.is_array_parent() && id.includes(&job.id));
             if !jobs.is_empty() {
                 return Ok(Answer::Found(jobs));
