@@ -23,6 +23,7 @@ def test_chunks_add_up_and_vmem_that_the_scheduler_ignores_gives_swap(cluster, s
 
     assert node.memory_limit(job.id) == 50
     assert job.task("dd if=/dev/zero of=/dev/null bs=80M count=1 status=none; echo $?") == "0\n"
+    cluster.wait_for_session(job)
     node.cpusetctl("audit")
 
 
