@@ -60,7 +60,13 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
     program.build();
     for command in program.get_subcommands().chain([&program]) {
         let (page, mut text) = (Man::new(command.clone()).source(SOURCE), Vec::new());
-        page.render(&mut text)?;
+        page.render_title(&mut text)?;
+        page.render_name_section(&mut text)?;
+        text.extend(synopsis(command).to_roff().as_bytes());
+        page.render_options_section(&mut text)?;
+        if command.has_subcommands() {
+            page.render_subcommands_section(&mut text)?;
+        }
         text.extend(last_sections(command.get_name()).to_roff().as_bytes());
         write("man/man1", &page.get_filename(), &text)?;
     }
@@ -79,6 +85,15 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
         write(directory, name, &text)?;
     }
     Ok(Outcome::Fine)
+}
+
+/// As `--help` has it: clap_mangen's own leaves out values and repeats.
+fn synopsis(command: &clap::Command) -> Roff {
+    let usage = command.clone().render_usage().to_string();
+    let mut roff = Roff::new();
+    roff.control("SH", ["SYNOPSIS"])
+        .text([bold(usage.trim_start_matches("Usage: "))]);
+    roff
 }
 
 fn examples(command: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
@@ -109,6 +124,8 @@ fn last_sections(command: &str) -> Roff {
     list(&mut roff, "EXAMPLES", examples(command));
     list(&mut roff, "EXIT STATUS", statuses.iter().copied());
     list(&mut roff, "FILES", FILES);
+    roff.control("SH", ["SEE ALSO"])
+        .text([roman("cpusetctl(1), cpusetctl.toml(5)")]);
     roff
 }
 
@@ -122,7 +139,7 @@ fn settings_page() -> Roff {
         .text([roman(
             "A TOML file of root's, which may be absent. Each call reads it anew, and a running job keeps what it \
              started with. Check it with cpusetctl-config(1). Each key is shown with its default, \
-             but for the examples at the end.",
+             unless it is called an example.",
         )]);
     for paragraph in SETTINGS.split("\n\n").skip(1) {
         let (words, keys): (Vec<_>, Vec<_>) =
@@ -167,6 +184,19 @@ mod tests {
                     .unwrap();
             }
         }
+    }
+
+    #[test]
+    fn a_synopsis_has_the_values_and_what_can_be_repeated() {
+        let mut program = public_program();
+        program.build();
+        let text = synopsis(program.find_subcommand("create").unwrap()).to_roff();
+        assert!(
+            text.contains("cpusetctl create") && text.contains("user <"),
+            "{text}"
+        );
+        let text = synopsis(program.find_subcommand("show").unwrap()).to_roff();
+        assert!(text.contains("[JOBID]..."), "{text}");
     }
 
     #[test]
