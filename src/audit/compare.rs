@@ -334,7 +334,7 @@ impl Place<'_> {
             }
             _ if job.layout_is_cut => Err("qstat -s has cut its layout short: use qstat -f"),
             _ if job.comment.is_none() && (flags.published || flags.exclusive) => Err(
-                "its layout is published or it is exclusive, which this input doesn't show: use qstat -f",
+                "its layout is published or it is exclusive, which only qstat -f shows, to its owner or an operator",
             ),
             // The first node's entry comes with the job's session, and a sister's with its next
             // poll.

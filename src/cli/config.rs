@@ -159,9 +159,8 @@ fn refuse(call: &Call, faults: &[BadLine], in_json: bool) -> Result<Outcome> {
     if in_json {
         output::json(&json!({ "errors": faults }))?;
     }
-    let lines: Vec<_> = faults.iter().map(|fault| fault.line.to_string()).collect();
     Err(Subject::Settings.mark(ErrorKind::Input.error(
         format!("{path} is invalid"),
-        format!("correct line {}", lines.join(", ")),
+        "correct each line that is named",
     )))
 }

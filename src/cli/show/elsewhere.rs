@@ -36,7 +36,8 @@ pub struct Part {
     shown: Shown,
 }
 
-/// OpenPBS's server writes these words over any comment, and keeps the hook's for its log.
+/// OpenPBS's server and Torque's pbs_sched write these words over any comment. Only OpenPBS's
+/// server logs ours.
 fn refusal(job: &Job) -> Option<&str> {
     let text = job.comment.as_deref()?;
     let is_rejected = [
@@ -45,7 +46,12 @@ fn refusal(job: &Job) -> Option<&str> {
     ]
     .iter()
     .any(|words| text.contains(words));
-    let in_log = "a node: on the server, tracejob tells which, and why";
+    let in_log = match job.flavor {
+        Flavor::OpenPbs => "a node: on the server, tracejob tells which, and why",
+        Flavor::Torque => {
+            "a node: on the server, tracejob tells which; there, syslog or cpusetctl doctor tells why"
+        }
+    };
     comment::refusal(text).or(is_rejected.then_some(in_log))
 }
 
@@ -208,6 +214,14 @@ pub fn text(ink: Ink, parts: &[Part]) -> Result<String> {
 mod tests {
     use super::*;
     use crate::pbs::test_job;
+
+    #[test]
+    fn a_refusal_that_pbs_sched_wrote_over_is_traced_on_the_node() {
+        let comment =
+            "Not Running - PBS Error: Execution server rejected request MSG=cannot send job to mom";
+        let job = test_job(&[("job_state", "Q"), ("comment", comment)]);
+        assert!(refusal(&job).unwrap().contains("cpusetctl doctor"));
+    }
 
     #[test]
     fn a_report_counts_if_it_has_the_run_ready_and_then_overrules_the_server() {
