@@ -171,7 +171,7 @@ def test_a_moms_own_cpuset_is_rewritten_with_its_children_and_left_for_the_mom(n
 
     node.cpusetctl(f"prologue 1.tg036 user1 user1 name '' batch '' {script}.SC")
     assert node.cpuset("1.tg036") == ("4-11", "0-1")
-    assert node.cpuset("1.tg036/R0.t0") == ("4-11", "0-1")
+    assert node.cpuset("1.tg036/R0.t0") == ("4-5", "0-1")
     node.cpusetctl("epilogue 1.tg036")
     assert (node.cpusets(), node.records()) == (["1.tg036", "2.tg036"], [])
     guest.run(f"rmdir {parent}/1.tg036/R0.t0 {parent}/[12].tg036; rm -r /tmp/mom_priv")

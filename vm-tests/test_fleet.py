@@ -51,7 +51,7 @@ def test_config_tells_what_a_file_would_do_to_running_jobs(cluster):
     job = cluster.start("tg036:ppn=2")
 
     def remarks(text):
-        cluster.guest.write("/tmp/new.toml", text)
+        cluster.guest.write("/tmp/new.toml", f'pbs_bin = "{cluster.prefix}/bin"\n{text}')
         found = node.cpusetctl("config --json --config /tmp/new.toml", user=OTHER_USER).json()
         assert found["running_jobs"] == 1
         return [remark["detail"] for remark in found["remarks"]]
