@@ -55,6 +55,7 @@ def assert_each_ran_where_qstat_says(finished, mode):
 
 def assert_audits_saw_jobs(queue):
     print(f"{queue.audits} clean audits, which checked a job {queue.checked} times")
+    print(f"jobs on whose slots the scheduler resumed another: {sorted(queue.resumed_upon)}")
     assert queue.checked >= JOBS / 4
     assert "start-refused" not in queue.guest.syslog()
 
@@ -74,6 +75,7 @@ def run_with_preemption(queue, count, state_of_victim):
     assert cluster.state(victim) == state_of_victim
     assert numbers(urgent.placement().cpus) == ALL_CPUS
 
+    queue.suspended = victim if state_of_victim == "S" else None
     queue.submit(count - 2)
     urgent.tell_to_exit()
     queue.work_off(until_running=victim)

@@ -36,6 +36,9 @@ class MixedQueue:
         self.audits = 0
         # The sum over all audits.
         self.checked = 0
+        # A job with a whole node, which Maui may resume while another still has one of its slots.
+        self.suspended: Job | None = None
+        self.resumed_upon: set[str] = set()
         for node in self.cluster.nodes:
             self.cluster.refresh(node)
             self.cluster.momctl(node, "status_update_time=4")
@@ -64,10 +67,18 @@ class MixedQueue:
     def audit(self) -> None:
         result = self.cluster.first.cpusetctl("audit --cluster --json", check=False)
         audit = result.json()
-        assert not (audit["findings"] or audit["damaged"] or audit["unchecked_nodes"]), (
+        findings = []
+        for finding in audit["findings"]:
+            pair = {finding["job"], finding.get("other")}
+            if finding["kind"] == "overlap" and self.suspended and self.suspended.id in pair:
+                assert self.cluster.state(self.suspended) != "S", finding
+                self.resumed_upon |= pair - {self.suspended.id}
+            else:
+                findings.append(finding)
+        assert not (findings or audit["damaged"] or audit["unchecked_nodes"]), (
             result.stdout + self.cluster.client("qstat -t -ns; pbsnodes").stdout
         )
-        self.audits += 1
+        self.audits += not audit["findings"]
         self.checked += audit["checked"]
 
     def audit_until(self, what: str, is_reached: Callable[[], object]) -> None:
