@@ -236,12 +236,15 @@ impl Place<'_> {
                     .nodes
                     .get(&self.number)
                     .map_or(&[][..], |node| &node.status.jobs);
-                // A sister is done with a job before the first node's epilogue begins.
-                let was_there = is_live
-                    || job.start_time.is_some() && self.host.entry == 0
-                    || moms_jobs.iter().any(|id| id.matches(&job.id));
+                // A mom can be done with a job that the server still shows as running.
+                let was_there = is_live || moms_jobs.iter().any(|id| id.matches(&job.id));
+                // The server notes the start only once the mom has taken the job.
+                let is_being_sent = matches!(scope, Scope::Cluster { .. })
+                    && job.detail == Detail::Full
+                    && (job.start_time, job.session) == (None, None);
                 // Its session can be younger than any report but the one that was made just now.
-                let is_starting = self.is_young() && (!is_live || job.session.is_none());
+                let is_starting =
+                    is_being_sent || self.is_young() && (!is_live || job.session.is_none());
                 let is_settled =
                     matches!(job.state.as_str(), "R" | "S" | "") && was_there && !is_starting;
                 if is_settled {
@@ -397,6 +400,7 @@ mod tests {
             (1099, "b/0", "1.s", "@s;1://u;", &[Kind::Unconfined]),
             (1000, "b/0", "1.s", "@s;1://n;", &[]),
             (1000, "b/0", "", "@s;1://n;2://n;", &[]),
+            (1000, "b/0", "", "", &[]),
             (1000, "a/0+b/0", "1.s", "", &[Kind::Unconfined]),
             (1000, "a/0+b/0", "", "", &[]),
         ] {
@@ -411,6 +415,18 @@ mod tests {
             let findings = audit(&mut saved, &Scope::Cluster { now: 1100 }).findings;
             let kinds: Vec<_> = findings.iter().map(|finding| finding.kind).collect();
             assert_eq!(kinds, expected, "{start} {hosts} {moms_jobs} {reported}");
+        }
+    }
+
+    #[test]
+    fn a_job_that_the_server_is_still_sending_to_its_mom_is_no_finding() {
+        let input = "<Data><Job><Job_Id>1.s</Job_Id><job_state>R</job_state><exec_host>b/0</exec_host></Job></Data>\n\
+             <Data><Node><name>b</name><state>free</state><np>8</np><jobs>0/1.s</jobs>\
+             <status>rectime=1100,jobs=1.s,gres=cpusets:v1;1100;0-7;end</status></Node></Data>\n";
+        for (scope, findings) in [(Scope::Cluster { now: 1100 }, 0), (Scope::Files, 1)] {
+            let mut saved = Saved::default();
+            saved.read("input", input.as_bytes()).unwrap();
+            assert_eq!(audit(&mut saved, &scope).findings.len(), findings);
         }
     }
 
