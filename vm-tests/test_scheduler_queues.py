@@ -17,7 +17,8 @@ MAUI = pytest.mark.skipif(not MAUI_PREFIX, reason="MAUI_PREFIX doesn't name an i
 MODES = pytest.mark.parametrize("mode", ["exact", "align"])
 JOBS = int(os.environ.get("QUEUE_JOBS", "200"))
 ALL_CPUS = set(range(8))
-BACKFILL = "BACKFILLPOLICY FIRSTFIT", "RESERVATIONPOLICY CURRENTHIGHEST"
+# An emulated server can be too slow for Maui, which then defers the job that it meant to start.
+BACKFILL = "BACKFILLPOLICY FIRSTFIT", "RESERVATIONPOLICY CURRENTHIGHEST", "DEFERTIME 00:00:20"
 PREEMPTION = (
     "QOSWEIGHT 1",
     "QOSCFG[urgent] PRIORITY=10000 QFLAGS=PREEMPTOR",

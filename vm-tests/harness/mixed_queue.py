@@ -39,6 +39,8 @@ class MixedQueue:
         # A job with a whole node, which Maui may resume while another still has one of its slots.
         self.suspended: Job | None = None
         self.resumed_upon: set[str] = set()
+        # An earlier test's completed jobs would slow every audit.
+        self.cluster.client("qdel -p $(qselect -s C)", check=False)
         for node in self.cluster.nodes:
             self.cluster.refresh(node)
             self.cluster.momctl(node, "status_update_time=4")
