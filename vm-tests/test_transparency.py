@@ -15,7 +15,8 @@ printf 'argument <%s>\n' "$@"
 tr '\0' '\n' </proc/$$/environ | sort
 grep -E '^(Umask|Uid|Gid|Groups|SigBlk|SigIgn|Cap...|NoNewPrivs):' /proc/self/status
 cat /proc/self/limits
-ls /proc/self/fd
+# Torque leaves some of its own open, under numbers that change as the mom ages.
+ls /proc/self/fd | wc -l
 pwd
 """
 # No empty one: with that, Torque never starts the task on a sister.
