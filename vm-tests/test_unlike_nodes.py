@@ -3,7 +3,7 @@
 import pytest
 
 from harness.guest import SISTER
-from harness.testbed import ANY_KIND
+from harness.testbed import ANY_KIND, TORQUE_PREFIX
 from marks import SLOW
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
@@ -26,6 +26,8 @@ def test_a_first_node_that_needs_no_layout_publishes_that_of_its_sister(cluster,
     job = cluster.start(BOTH)
 
     assert (job.task_placement(SISTER).cpus, comment(cluster, job)) == ("2-3", expected[mode])
+    if TORQUE_PREFIX:
+        cluster.wait_for_session(job)
     cluster.client(f"qalter -W comment=lost {job.id}")
     cluster.sister.cpusetctl("reconcile", check=False)
     assert comment(cluster, job).endswith("| lost") and "tg037:2-3" in comment(cluster, job)
