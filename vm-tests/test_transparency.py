@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness.guest import SISTER, USER, wait_for
+from harness.testbed import TORQUE_PREFIX
 
 pytestmark = pytest.mark.guests("v2")
 
@@ -15,8 +16,8 @@ printf 'argument <%s>\n' "$@"
 tr '\0' '\n' </proc/$$/environ | sort
 grep -E '^(Umask|Uid|Gid|Groups|SigBlk|SigIgn|Cap...|NoNewPrivs):' /proc/self/status
 cat /proc/self/limits
-# Torque leaves some of its own open, under numbers that change as the mom ages.
-ls /proc/self/fd | wc -l
+echo "sockets $(ls -l /proc/self/fd | grep -c socket:)"
+echo "other descriptors $(ls -l /proc/self/fd | grep -vc socket:)"
 pwd
 """
 # No empty one: with that, Torque never starts the task on a sister.
@@ -32,6 +33,9 @@ def inheritance(cluster, guest, interactive):
 
     def probed():
         text = guest.read(f"/vm/home/{USER}/probed").replace(job.id, "JOBID")
+        if TORQUE_PREFIX:
+            # A real mom passes on whichever of its own it has open.
+            text = re.sub(r"(?m)^sockets .*\n", "", text)
         return re.sub(r"(?m)^PBS_JOBCOOKIE=.*\n", "", text).splitlines()
 
     job.run('/vm/home/user1/probe "$@"')

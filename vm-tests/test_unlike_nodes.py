@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.guest import SISTER
-from harness.testbed import ANY_KIND, TORQUE_PREFIX
+from harness.guest import SISTER, wait_for
+from harness.testbed import ANY_KIND
 from marks import SLOW
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
@@ -26,10 +26,14 @@ def test_a_first_node_that_needs_no_layout_publishes_that_of_its_sister(cluster,
     job = cluster.start(BOTH)
 
     assert (job.task_placement(SISTER).cpus, comment(cluster, job)) == ("2-3", expected[mode])
-    if TORQUE_PREFIX:
-        cluster.wait_for_session(job)
     cluster.client(f"qalter -W comment=lost {job.id}")
-    cluster.sister.cpusetctl("reconcile", check=False)
+
+    def is_mended():
+        cluster.sister.cpusetctl("reconcile", check=False)
+        return comment(cluster, job) != "lost"
+
+    # For a job's first minute, or until the server knows its session, the first node may still publish.
+    wait_for("the layout", is_mended, limit=90)
     assert comment(cluster, job).endswith("| lost") and "tg037:2-3" in comment(cluster, job)
 
 
