@@ -38,7 +38,7 @@ def measure(cluster: OpenPbs, jobs: int) -> dict[tuple[str, str], list[float]]:
     cluster.change("set server scheduling=true", undo="set server scheduling=false")
     # PBSEVENT_DEBUG3 has those lines.
     guest.write(f"{node.mom_priv}/config", MOM_CONFIG + "$logevent 0x400\n")
-    cluster.reload_mom(node)
+    guest.run(f"kill -HUP {node.mom_pid}")
 
     times = defaultdict(list)
     for number in range(jobs):
