@@ -84,7 +84,8 @@ def test_the_history_is_read_across_its_rotations(node, guest, create):  # noqa:
 
 def test_load_tells_a_user_of_idle_cpus_crowded_threads_and_remote_memory(node, guest, create):  # noqa: F811
     node.configure(mems="all", pbs_bin="/vm/none")
-    for number, slots in (1, "0-3"), (2, "4"), (3, "5"):
+    # The test's own commands run on CPU 0, so that one is not idle.
+    for number, slots in (1, "1-3,6"), (2, "4"), (3, "5"):
         create(number, slots=slots)
     spin = "taskset -c {} sh -c 'while :; do :; done'"
     for number, cpu in (1, 1), (2, 4), (2, 4), (2, 4):
@@ -96,7 +97,7 @@ def test_load_tells_a_user_of_idle_cpus_crowded_threads_and_remote_memory(node, 
 
     idle, crowded, remote = node.cpusetctl("show --load --json", user=OTHER_USER).json()["jobs"]
 
-    assert 0.5 < idle["busy_cpus"] < 1.2 and idle["remarks"][0].endswith("CPUs 0,2-3 are idle")
+    assert 0.5 < idle["busy_cpus"] < 1.2 and idle["remarks"][0].endswith("CPUs 2-3,6 are idle")
     assert "3 running threads on 1 CPU" in crowded["remarks"][0]
     assert "on NUMA node 1, which is remote" in remote["remarks"][-1]
     assert "busy, from 0 to 9" in node.cpusetctl("show --load 1", user=OTHER_USER).stdout
