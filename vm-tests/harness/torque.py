@@ -94,11 +94,6 @@ class TorqueWithBoards(Torque):
         self.first.mom_priv = f"{self.first.pbs_home}/mom_priv"
         return (self.first,)
 
-    def _make_home(self, node: Node) -> None:
-        """Torque's `make install` leaves one on the host, and guests replace only /var/spool."""
-        self.guest.run(f"mkdir -p {node.pbs_home} && mount -t tmpfs -o mode=755 tmpfs {node.pbs_home}")
-        super()._make_home(node)
-
     def _start_nodes(self) -> None:
         self.set_boards(f"0-{self.guest.machine.sockets - 1}")
 
