@@ -16,6 +16,8 @@ JOB = "7.tg036"
 CREATE = f"cpusetctl create {JOB} --exec-host tg036/6-9 --user {USER} --mem 64mb --gpus 1"
 DESTROY = f"cpusetctl destroy {JOB}"
 CHANGES = "mkdir,rmdir,rename,symlink,unlink,openat,write,flock,kill,pidfd_send_signal,bpf"
+HISTORY = "/var/log/cpusetctl/history.jsonl"
+HISTORY_WRITE = f"-P {HISTORY} -e trace=write -e inject=write:when=1"
 
 
 @pytest.fixture
@@ -42,14 +44,23 @@ def test_sixteen_starts_at_once_with_some_killed_hold_sixteen_cpus(node):
 
 
 def changing_calls(guest, command):
-    """Each system call that changes something, as strace's inject option names it."""
-    guest.run(f"strace -o /tmp/trace -e trace={CHANGES} {command}")
+    """Each system call that changes something, as strace's options name it.
+
+    Calls on a file are counted among that file's, so that one more round of killing doesn't shift them.
+    """
+    guest.run(f"strace -y -o /tmp/trace -e trace={CHANGES} {command}")
     seen, calls = Counter(), []
     for name, arguments in re.findall(r"^(\w+)\((.*)", guest.read("/tmp/trace"), re.MULTILINE):
-        seen[name] += 1
-        if name != "openat" or "O_WRONLY" in arguments:
-            calls.append(f"-e trace={name} -e inject={name}:when={seen[name]}")
+        path = re.match(r'(?:\d+<|"|AT_FDCWD\S* ")(/(?:run|sys|var)/[^">]+)', arguments)
+        on_file = f"-P {path[1]} " if path and name != "symlink" else ""
+        seen.update({(name, ""), (name, on_file)})
+        if name != "openat" or "O_RDONLY" not in arguments:
+            calls.append(f"{on_file}-e trace={name} -e inject={name}:when={seen[name, on_file]}")
     return calls
+
+
+def has_met_its_fault(guest):
+    return bool(re.search("INJECTED|killed by SIGKILL", guest.read("/tmp/trace")))
 
 
 def leftovers(node):
@@ -71,7 +82,8 @@ def test_create_is_whole_or_nothing_at_every_system_call(node, guest, all_on, fa
         cool_down()
         # The filter spares a stop at each of the other calls, but signals need those stops.
         quickly = "-f --seccomp-bpf" if fault == "error=EIO" else ""
-        result = guest.run(f"strace {quickly} -o /dev/null {call}:{fault} {CREATE}", check=False)
+        result = guest.run(f"strace {quickly} -o /tmp/trace {call}:{fault} {CREATE}", check=False)
+        assert has_met_its_fault(guest), call
         is_ready = bool(guest.glob("/run/cpusetctl/ready/*"))
 
         assert not is_ready or (node.cpuset(JOB), node.memory_limit(JOB)) == (("6-9", "0-1"), 64), call
@@ -96,19 +108,20 @@ def test_destroy_can_be_run_again_after_any_system_call(node, guest, all_on, fau
 
     start()
     calls = changing_calls(guest, DESTROY)
-    assert len(calls) > 8
+    assert HISTORY_WRITE in calls
     reached = failures = 0
     for call in calls:
+        guest.remove(HISTORY)
         start()
         result = guest.run(f"strace -o /tmp/trace {call}:{fault} {DESTROY}", check=False)
-        reached += bool(re.search("INJECTED|killed by SIGKILL", guest.read("/tmp/trace")))
+        reached += has_met_its_fault(guest)
         failures += result.status != 0
         assert result.status != 0 or leftovers(node) == [], call
         guest.run(DESTROY)
         assert (leftovers(node), guest.processes()) == ([], {}), call
-    # Only a failure on the history itself costs a line.
-    lost = 1 + len(calls) - len(node.history())
-    assert lost == 0 if fault == "signal=KILL" else 0 < lost <= 2
-    # How many rounds of killing it takes varies, so a few of the calls never come. Nor does
+        # Only a failure on the history itself costs the line.
+        is_lost = (call, fault) == (HISTORY_WRITE, "error=EIO")
+        assert len(node.history()) == (0 if is_lost else 1), call
+    # How many rounds of killing it takes varies, so a few of the calls may never come. Nor does
     # a record that can't be marked as ending fail the end.
     assert reached > len(calls) / 2 and failures > reached / 2
