@@ -71,7 +71,7 @@ def testbed(request, booted, machine):
         pytest.skip("PBS_EXEC doesn't name an installed OpenPBS")
     if TORQUE_HAS_CGROUPS and machine.kind != "v1":
         pytest.skip("a Torque that is built with cgroups runs on v1 only")
-    if machine not in booted:
+    if machine not in booted or request.node.get_closest_marker("fresh_guest"):
         while booted:
             booted.popitem()[1].guest.close()
         try:

@@ -31,6 +31,7 @@ def differing(cluster, expected):
 
 @REAL
 @pytest.mark.guests(*ANY_KIND[:1])
+@pytest.mark.fresh_guest  # It reads all of the accounting log.
 def test_every_form_of_torques_gives_the_same_figures_or_is_refused(cluster):
     cluster.start("tg036:ppn=2+tg037:ppn=2", "-l", "walltime=1:00:00")
     cluster.start("tg036:ppn=1", "-N", "a-rather-long-name-for-a-job", user=OTHER_USER)

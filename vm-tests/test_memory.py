@@ -23,6 +23,7 @@ def test_two_jobs_that_together_need_more_than_their_numa_node_both_live(cluster
     cluster.first.cpusetctl("audit")
 
 
+@pytest.mark.fresh_guest  # Earlier tests' files take memory from the NUMA node.
 def test_a_job_that_states_no_memory_and_outgrows_its_node_dies_alone_and_is_told(cluster, guest):
     modest = cluster.start("tg036:ppn=1", "-l", "mem=600mb")
     greedy = cluster.start("tg036:ppn=1", user=OTHER_USER)
