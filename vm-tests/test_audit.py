@@ -89,7 +89,8 @@ def test_nothing_is_reaped_without_the_servers_word(cluster, guest):
     node.run("rm -r /vm/broken; cpusetctl destroy 9999")
 
 
-def test_a_job_is_no_finding_while_the_sites_epilogue_runs(bare_cluster, guest):
+@pytest.mark.parametrize("mom_keeps_a_cpuset", [False, True])
+def test_a_job_is_no_finding_while_the_sites_epilogue_runs(bare_cluster, guest, mom_keeps_a_cpuset):
     cluster, node = bare_cluster, bare_cluster.first
     wait = "#!/bin/sh\n: >/tmp/in-epilogue\nwhile [ -e /tmp/in-epilogue ]; do sleep 0.3; done\n"
     guest.write(f"{node.mom_priv}/epilogue", wait, mode=0o755)
@@ -97,11 +98,16 @@ def test_a_job_is_no_finding_while_the_sites_epilogue_runs(bare_cluster, guest):
     job = cluster.start("tg036:ppn=2")
     job.tell_to_exit()
     wait_for("the site's epilogue", lambda: guest.glob("/tmp/in-epilogue"))
+    if mom_keeps_a_cpuset:
+        guest.run(f"mkdir -p {node.parent_cpuset}/{job.id}")
 
     audit, report = node.cpusetctl("audit --json", check=False), node.cpusetctl("report").stdout
+    repairs = node.cpusetctl("reconcile --json", check=False).json()["actions"]
+    if mom_keeps_a_cpuset and not cluster.makes_cpusets:
+        guest.run(f"rmdir {node.parent_cpuset}/{job.id}")
     guest.remove("/tmp/in-epilogue")
 
-    assert (audit.status, audit.json()["findings"]) == (0, [])
+    assert (audit.status, audit.json()["findings"], repairs) == (0, [], [])
     assert report.endswith(f";{job.id.partition('.')[0]}://n;end\n")
     cluster.wait(job)
     wait_for("the report to drop it", lambda: "://" not in node.cpusetctl("report").stdout)

@@ -11,8 +11,9 @@ pub struct Args {}
 pub fn run(call: &Call, _: Args) -> Result<Outcome> {
     let (settings, fault) = call.settings_to_look()?;
     let jobs = Jobs::on_this_node(&settings)?;
-    let mut report = jobs.report_on(&jobs.all()?, &settings)?;
-    jobs.add_ending(&mut report, AnyMom::detect(&settings).get().home());
+    let local = jobs.all()?;
+    let mut report = jobs.report_on(&local, &settings)?;
+    jobs.add_ending(&mut report, &local, AnyMom::detect(&settings).get().home());
     // Readers stop at the report's end, so this is for whoever looks at `pbsnodes`.
     let mark = fault.map_or("", |_| ";invalid-settings");
     output::print(&format!("{report}{mark}\n"))?;

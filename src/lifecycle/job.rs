@@ -100,6 +100,11 @@ impl LocalJob {
             .is_some_and(|record| record.cgroup.is_none())
     }
 
+    /// As an epilogue leaves it: with nothing, or with an empty cgroup that is the mom's to remove.
+    pub fn is_cleared(&self) -> Result<bool> {
+        Ok(self.record.is_none() && self.ticket.is_none() && self.read_processes()?.is_empty())
+    }
+
     /// Asks the kernel.
     pub fn read_processes(&self) -> Result<Vec<Pid>> {
         self.cgroup

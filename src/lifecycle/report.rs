@@ -32,14 +32,16 @@ impl Jobs {
         })
     }
 
-    /// Adds the jobs that have ended here, and that the mom is not yet done with.
-    pub fn add_ending(&self, report: &mut Report, mom: &MomHome) {
+    /// Marks the jobs that have ended here, and that the mom is not yet done with.
+    pub fn add_ending(&self, report: &mut Report, local: &[LocalJob], mom: &MomHome) {
         let mut ids = self.store.just_ended();
-        ids.retain(|id| report.jobs.iter().all(|job| job.id != *id));
+        let runs_again = |job: &LocalJob| !job.is_cleared().unwrap_or(false);
+        ids.retain(|id| !local.iter().any(|job| job.id == *id && runs_again(job)));
         ids.sort_by_cached_key(JobId::sort_key);
         ids.dedup();
         let moms_jobs = mom.job_files();
         ids.retain(|id| moms_jobs.as_ref().is_some_and(|jobs| jobs.include(id)));
+        report.jobs.retain(|job| !ids.contains(&job.id));
         report.jobs.extend(ids.iter().map(|id| {
             let mut ending = reported(&LocalJob::absent(id), Limits::default());
             ending.flags.not_ready = true;

@@ -131,7 +131,10 @@ pub fn inspect(
     let (mut unchanged, just_ended) = (Vec::new(), jobs.store.just_ended());
     for id in ids {
         let now = jobs.get(id)?;
-        let is_ending = now.run == RunId::Absent && just_ended.contains(id);
+        // A cgroup that outlasts the server's listing is an orphan.
+        let is_ending = just_ended.contains(id)
+            && (now.cgroup.is_none() || listing.lists(id))
+            && now.is_cleared()?;
         if is_ending || now.run != runs.get(id).copied().unwrap_or(RunId::Absent) {
             answers.remove(id);
         } else if runs.contains_key(id) {
