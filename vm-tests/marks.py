@@ -8,5 +8,8 @@ REAL = pytest.mark.skipif(not TORQUE_PREFIX, reason="needs a real TORQUE_PREFIX"
 WITHOUT_TORQUES_CGROUPS = pytest.mark.skipif(
     TORQUE_HAS_CGROUPS, reason="a Torque with cgroups refuses this job by itself"
 )
+MOMS_APART = pytest.mark.skipif(
+    TORQUE_HAS_CGROUPS, reason="two moms with cgroups, on one kernel, share a job's cgroups"
+)
 SLOW = pytest.mark.skipif(not (FULL or TORQUE_PREFIX), reason="slow: needs FULL=1, or a real TORQUE_PREFIX")
 STAND_IN = pytest.mark.skipif(bool(TORQUE_PREFIX), reason="needs the stand-in, which can play an old Torque")

@@ -4,8 +4,8 @@ import pytest
 
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
 from harness.node import HISTORY
-from harness.testbed import ANY_KIND, TORQUE_HAS_CGROUPS, TORQUE_PREFIX
-from marks import REAL, SLOW
+from harness.testbed import ANY_KIND, TORQUE_PREFIX
+from marks import MOMS_APART, REAL, SLOW
 from test_limits import notices
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
@@ -30,7 +30,7 @@ def run_known_work(cluster):
 
 
 @SLOW
-@pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="two such moms on one kernel share a job's cgroups")
+@MOMS_APART
 def test_known_work_on_two_hosts_is_reported_within_a_twentieth_and_20_mb(cluster, guest):
     job = run_known_work(cluster)
     guest.write("/tmp/sister", guest.read(HISTORY, host=SISTER))

@@ -14,14 +14,9 @@ from harness.guest import FIRST, OTHER_USER, SISTER, USER, wait_for
 from harness.node import OTHER_CONTROLLERS
 from harness.paths import CHECKOUT, GUEST_FILES
 from harness.ssh import Sshd
-from harness.testbed import TORQUE_HAS_CGROUPS
-from marks import REAL
+from marks import MOMS_APART, REAL
 
-pytestmark = [
-    pytest.mark.guests("v1", "v2", cores=4),
-    REAL,
-    pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="two such moms on one kernel share a job's cgroups"),
-]
+pytestmark = [pytest.mark.guests("v1", "v2", cores=4), REAL, MOMS_APART]
 
 MANUAL = (CHECKOUT / "docs/mpi.md").read_text()
 MB = 1 << 20

@@ -4,7 +4,7 @@ import pytest
 
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
 from harness.testbed import ANY_KIND
-from marks import REAL
+from marks import MOMS_APART, REAL
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
@@ -32,6 +32,7 @@ def kernels_word(cluster, job, user=USER):
     return wait_for("the sister's report", rows)
 
 
+@MOMS_APART
 def test_jobs_that_run_elsewhere_wait_have_ended_or_are_unknown_are_told_as_such(cluster):
     cluster.sister.configure(reserved_cores=1)
     ended = cluster.start("tg037:ppn=1")
@@ -53,6 +54,7 @@ def test_jobs_that_run_elsewhere_wait_have_ended_or_are_unknown_are_told_as_such
     assert "the kernel's" in text and f"job {queued.id} is queued" in text
 
 
+@MOMS_APART
 def test_of_another_users_job_the_nodes_reports_tell(cluster):
     cluster.sister.configure(reserved_cores=1)
     job = cluster.start("tg037:ppn=2")
@@ -66,6 +68,7 @@ def test_an_array_lists_its_members(cluster):
 
 
 @REAL
+@MOMS_APART
 def test_another_users_array_is_not_told_as_unknown(cluster):
     cluster.permit("none")
     first, _ = cluster.submit_array("tg037:ppn=1", 2)
