@@ -9,7 +9,7 @@ from harness.guest import OTHER_USER, SISTER, wait_for
 from harness.node import SETTINGS
 from harness.paths import CHECKOUT
 from harness.testbed import ANY_KIND
-from marks import REAL, SLOW
+from marks import OUR_LIMITS, REAL, SLOW
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
@@ -27,6 +27,7 @@ def comment(cluster, job):
     return cluster.qstat(job).get("comment", "").strip()
 
 
+@OUR_LIMITS
 def test_a_job_keeps_the_settings_of_its_queue_and_node_when_the_file_changes(cluster):
     queue = "workq" if cluster.guest.machine.openpbs else "batch"
     push(

@@ -8,12 +8,11 @@ import pytest
 from harness.guest import OTHER_USER, SISTER, wait_for
 from harness.ssh import Sshd
 from harness.testbed import FULL, TORQUE_HAS_CGROUPS
-from marks import REAL, SLOW
+from marks import OUR_LIMITS, REAL, SLOW
 from test_doctor import checks
 
 KINDS = ("v1", "v2", "v2-systemd") if FULL else ("v1", "v2")
 pytestmark = pytest.mark.guests(*KINDS)
-OURS = pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="a Torque with cgroups sets the limits itself")
 
 # Two processes of 60 MB at once, so that no limit of the mom's on a single process acts first.
 BLOCK = "dd bs=60M count=1 iflag=fullblock status=none"
@@ -31,7 +30,7 @@ def notices(job):
     return re.findall(r"^cpusetctl.*", wait_for("the job's output", job.output), re.MULTILINE)
 
 
-@OURS
+@OUR_LIMITS
 def test_a_job_over_its_limit_dies_alone_and_its_owner_is_told(limited, guest):
     neighbour = limited.start(*limited.asking_for("tg036:ppn=1", mem=100), user=OTHER_USER)
     job = limited.start(*limited.asking_for("tg036:ppn=1", mem=100))
@@ -51,7 +50,7 @@ def test_a_job_over_its_limit_dies_alone_and_its_owner_is_told(limited, guest):
     assert notices(neighbour) == []
 
 
-@OURS
+@OUR_LIMITS
 def test_tasks_on_a_sister_and_logins_count_against_that_hosts_share(limited, guest):
     job = limited.start(*limited.asking_for("tg036:ppn=1+tg037:ppn=3", mem=100))
     assert [node.memory_limit(job.id) for node in limited.nodes] == [100, 100]
@@ -73,7 +72,7 @@ def test_tasks_on_a_sister_and_logins_count_against_that_hosts_share(limited, gu
         wait_for("the sister's line", lambda: told in "".join(notices(job)))
 
 
-@OURS
+@OUR_LIMITS
 def test_audit_finds_a_wrong_limit_and_reconcile_never_goes_below_what_is_used(limited, guest):
     node = limited.first
     job = limited.start(*limited.asking_for("tg036:ppn=1", mem=100))
@@ -110,7 +109,7 @@ def test_audit_finds_a_wrong_limit_and_reconcile_never_goes_below_what_is_used(l
         assert f":memory:/torque/{job.id}" in guest.read(f"/proc/{pids[1]}/cgroup")
 
 
-@OURS
+@OUR_LIMITS
 def test_a_job_from_before_the_setting_runs_on_without_a_limit(cluster, guest):
     job = cluster.start(*cluster.asking_for("tg036:ppn=1", mem=100))
     cluster.first.configure(limit_memory=True, default_memory="share", reserved_memory="200mb")
@@ -123,7 +122,7 @@ def test_a_job_from_before_the_setting_runs_on_without_a_limit(cluster, guest):
     assert [bool(cluster.first.shown(each.id)["memory_limit"]) for each in (job, later)] == [False, True]
 
 
-@OURS
+@OUR_LIMITS
 @pytest.mark.guests("v2")
 def test_a_sister_that_may_not_read_the_job_works_out_its_share_or_says_why_not(limited, guest):
     limited.permit("none")
@@ -147,7 +146,7 @@ def test_doctor_names_the_moms_own_limits(limited, guest):
 
 
 @SLOW
-@OURS
+@OUR_LIMITS
 def test_a_full_host_is_told_with_limits_off(cluster, guest):
     cluster.first.configure(mems="all")
     job = cluster.start("tg036:ppn=1")
@@ -159,7 +158,7 @@ def test_a_full_host_is_told_with_limits_off(cluster, guest):
 
 
 @REAL
-@OURS
+@OUR_LIMITS
 def test_each_of_torques_spellings_gives_its_limit(limited, guest):
     node = limited.first
     for request, expected in [("pmem=100mb", 200), ("pvmem=150mb", 300), ("mem=120mb,vmem=400mb", 120)]:
@@ -174,7 +173,7 @@ def test_each_of_torques_spellings_gives_its_limit(limited, guest):
 
 
 @REAL
-@OURS
+@OUR_LIMITS
 def test_a_limit_follows_a_request_that_an_operator_has_raised(limited):
     node, job = limited.first, limited.start("tg036:ppn=1", "-l", "mem=100mb")
     # pbs_server makes the change, and never answers, with cpusetctl or without.
