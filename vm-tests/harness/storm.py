@@ -146,6 +146,10 @@ class Storm:
     def replug_cpu(self) -> None:
         online = f"/sys/devices/system/cpu/cpu{self.random.randrange(1, self.guest.machine.cpus)}/online"
         self.guest.run(f"echo 0 >{online}; sleep 0.2; echo 1 >{online}; sleep 0.2")
+        # With its note on the parent lost too, cpusetctl takes the gap for the site's wish: docs/cgroups.md.
+        if self.guest.kind.v1 and not self.guest.glob("/run/cpusetctl/parent.json"):
+            self.counts["parent_widened"] += 1
+            self.guest.write(f"{self.node.parent_cpuset}/cpuset.cpus", f"0-{self.guest.machine.cpus - 1}")
         self.call("reconcile")
 
     def step_clock(self) -> None:
