@@ -52,7 +52,8 @@ def changing_calls(guest, command):
     seen, calls = Counter(), []
     for name, arguments in re.findall(r"^(\w+)\((.*)", guest.read("/tmp/trace"), re.MULTILINE):
         path = re.match(r'(?:\d+<|"|AT_FDCWD\S* ")(/(?:run|sys|var)/[^">]+)', arguments)
-        on_file = f"-P {path[1]} " if path and name != "symlink" else ""
+        # v1's probe of the devices has the caller's pid in its name.
+        on_file = f"-P {path[1]} " if path and name != "symlink" and "/probe-" not in path[1] else ""
         seen.update({(name, ""), (name, on_file)})
         if name != "openat" or "O_RDONLY" not in arguments:
             calls.append(f"{on_file}-e trace={name} -e inject={name}:when={seen[name, on_file]}")
