@@ -42,7 +42,11 @@ def pytest_collection_modifyitems(config, items):
     def is_shared(item):
         return counts[machine(item)] > counts.total() / 3
 
-    items.sort(key=lambda item: (is_shared(item), machine(item), "cluster" in item.fixturenames))
+    # Daemons outlive their test, and `reconcile` reaps a job made by hand once a server disowns it.
+    def stage(item):
+        return "cluster" in item.fixturenames, "bare_cluster" in item.fixturenames
+
+    items.sort(key=lambda item: (is_shared(item), machine(item), stage(item)))
     for item in items:
         if not is_shared(item):
             item.add_marker(pytest.mark.xdist_group(f"guest{numbers[machine(item)]}"))
