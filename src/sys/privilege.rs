@@ -2,14 +2,13 @@
 //! here.
 
 use std::{
-    collections::HashSet,
     env, fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
-use caps::{CapSet, Capability};
+use capctl::{Cap, CapSet, CapState, bounding};
 use nix::{
     libc,
     sys::stat::{Mode, umask},
@@ -21,19 +20,19 @@ use crate::{
     text::shell_word,
 };
 
-const NEEDED: [Capability; 5] = [
+const NEEDED: [Cap; 5] = [
     // The root of a cgroup hierarchy has mode 0555.
-    Capability::CAP_DAC_OVERRIDE,
-    Capability::CAP_KILL,
+    Cap::DAC_OVERRIDE,
+    Cap::KILL,
     // The affinity of other users' processes.
-    Capability::CAP_SYS_NICE,
+    Cap::SYS_NICE,
     // `/proc/PID/exe` of pbs_mom, and all of `/proc` under `hidepid`.
-    Capability::CAP_SYS_PTRACE,
+    Cap::SYS_PTRACE,
     // momctl and pbs_iff prove that they are root by their port.
-    Capability::CAP_NET_BIND_SERVICE,
+    Cap::NET_BIND_SERVICE,
 ];
 /// To set and read a cgroup's rule on devices. They are in effect only during `on_devices`.
-const FOR_DEVICES: [Capability; 2] = [Capability::CAP_SYS_ADMIN, Capability::CAP_NET_ADMIN];
+const FOR_DEVICES: [Cap; 2] = [Cap::SYS_ADMIN, Cap::NET_ADMIN];
 const MAX_LINKS: usize = 40;
 
 /// The little that a command which changes the node takes from its caller's environment.
@@ -135,45 +134,48 @@ pub fn require_root(command: &str) -> Result<()> {
 pub fn drop_capabilities(may_hide_gpus: bool) -> Result<()> {
     // Without this, root would get every capability back in each program that it starts.
     nix::sys::prctl::set_no_new_privs()?;
-    let kept: HashSet<_> = NEEDED.into_iter().filter(is_permitted).collect();
+    let permitted = CapState::get_current()?.permitted;
+    let kept = permitted & CapSet::from_iter(NEEDED);
     // No program that we start gets one that is out of the bounding set.
-    let is_kept = |capability: &Capability| {
-        may_hide_gpus
-            && is_permitted(capability)
-            && caps::drop(None, CapSet::Bounding, *capability).is_ok()
+    let is_kept = |&capability: &Cap| {
+        may_hide_gpus && permitted.has(capability) && bounding::drop(capability).is_ok()
     };
-    let in_reserve: HashSet<_> = FOR_DEVICES.into_iter().filter(is_kept).collect();
+    let in_reserve: CapSet = FOR_DEVICES.into_iter().filter(is_kept).collect();
     if !in_reserve.is_empty() {
         super::bpf::lift_memory_limit();
     }
-    caps::clear(None, CapSet::Inheritable)?;
-    caps::set(None, CapSet::Effective, &kept)?;
-    caps::set(None, CapSet::Permitted, &(&kept | &in_reserve)).context("can't drop capabilities")
-}
-
-fn is_permitted(capability: &Capability) -> bool {
-    caps::has_cap(None, CapSet::Permitted, *capability).unwrap_or(false)
+    let reduced = CapState {
+        effective: kept,
+        permitted: kept | in_reserve,
+        inheritable: CapSet::empty(),
+    };
+    reduced.set_current().context("can't drop capabilities")
 }
 
 pub fn may_touch_devices() -> bool {
-    FOR_DEVICES.iter().all(is_permitted)
+    CapState::get_current()
+        .is_ok_and(|own| own.permitted.issuperset(CapSet::from_iter(FOR_DEVICES)))
 }
 
 /// Does `work` with the capabilities for devices.
 pub fn on_devices<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let usual = caps::read(None, CapSet::Effective)?;
-    caps::set(None, CapSet::Effective, &(&usual | &FOR_DEVICES.into()))
+    let usual = CapState::get_current()?;
+    let mut raised = usual;
+    raised.effective.add_all(FOR_DEVICES);
+    raised
+        .set_current()
         .context("it takes the capabilities SYS_ADMIN and NET_ADMIN")?;
     let result = work();
-    caps::set(None, CapSet::Effective, &usual)?;
+    usual.set_current()?;
     result
 }
 
 /// For good.
 pub fn give_up_devices() -> Result<()> {
-    if FOR_DEVICES.iter().any(is_permitted) {
-        let in_effect = caps::read(None, CapSet::Effective)?;
-        caps::set(None, CapSet::Permitted, &in_effect)?;
+    let mut own = CapState::get_current()?;
+    if own.permitted != own.effective {
+        own.permitted = own.effective;
+        own.set_current()?;
     }
     Ok(())
 }
