@@ -152,6 +152,27 @@ def test_without_the_controller_limits_are_refused_and_use_is_unknown(node, crea
 
 
 @pytest.mark.guests("v1")
+def test_a_controller_in_an_unusual_place_is_found_with_one_reading_of_the_mounts(node, guest, create):
+    def move_mounts(source, target):
+        for name in "memory", "cpuacct":
+            guest.run(f"mkdir -p {target}/{name}; mount --move {source}/{name} {target}/{name}")
+
+    move_mounts("/sys/fs/cgroup", "/vm/elsewhere")
+    try:
+        job = f"1.s --exec-host tg036/1 --user {USER} --mem 100mb"
+        guest.run(f"strace -o /tmp/trace -e trace=openat cpusetctl create {job}")
+
+        assert guest.read("/tmp/trace").count("/mountinfo") == 1
+        assert guest.read("/vm/elsewhere/memory/torque/1.s/memory.limit_in_bytes") == f"{100 * MB}\n"
+        membership = in_job(node, 1, "cat /proc/self/cgroup").stdout
+        assert ":memory:/torque/1.s\n" in membership and ":cpuacct:/torque/1.s\n" in membership
+        node.cpusetctl("destroy 1.s")
+        assert guest.glob("/vm/elsewhere/*/torque/*/") == []
+    finally:
+        move_mounts("/vm/elsewhere", "/sys/fs/cgroup")
+
+
+@pytest.mark.guests("v1")
 def test_the_helper_takes_nobody_into_another_users_memory_cgroup(node, create):
     create(1, "--mem 100mb")
     join = "/usr/libexec/cpusetctl/cpusetctl-join 1.s; cat /proc/$$/cgroup"

@@ -1,14 +1,13 @@
 //! The controllers besides cpuset. On v1 each can have a hierarchy of its own.
 
-use std::path::{Path, PathBuf};
+use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
-use cgroups_rs::fs::hierarchies::mountinfo_self;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cgroup, Version, cpu,
-    hierarchy::{ROOT_ONLY_FILE, V2_MOUNT},
+    Cgroup, cpu,
+    hierarchy::{ROOT_ONLY_FILE, V2_MOUNT, v1_mounts},
     memory,
 };
 use crate::sys::process;
@@ -48,7 +47,7 @@ impl Controller {
         let Some(path) = path.filter(|path| path.parent().is_some()) else {
             return Ok(false);
         };
-        let own = Cgroup::new(Version::V1, &cgroup.address.mount, path);
+        let own = cgroup.named(path);
         match self {
             Self::Memory => memory::is_under_a_limit(&own),
             Self::Cpuacct => cpu::has_a_quota(&own),
@@ -58,19 +57,21 @@ impl Controller {
     }
 
     /// The usual place spares most nodes the reading of their whole mount table.
-    pub(super) fn v1_mount(self) -> Option<PathBuf> {
-        let is_its_root = |mount: &PathBuf| {
+    pub(super) fn v1_mount(self) -> Option<Arc<Path>> {
+        let is_its_root = |mount: &&Path| {
             mount.join(self.v1_file()).exists() && mount.join(ROOT_ONLY_FILE).exists()
         };
         let elsewhere = || {
-            let mounts = mountinfo_self().into_iter().map(|mount| mount.mount_point);
             // The task notes separate mounts by blanks.
-            mounts
+            v1_mounts()
+                .iter()
+                .filter(|mount| mount.super_opts.iter().any(|option| option == self.name()))
+                .map(|mount| mount.mount_point.as_path())
                 .filter(|mount| !mount.to_string_lossy().contains(' '))
                 .find(is_its_root)
         };
-        Some(Path::new(V2_MOUNT).join(self.name()))
-            .filter(is_its_root)
-            .or_else(elsewhere)
+        let usual = Path::new(V2_MOUNT).join(self.name());
+        let mount = Some(usual.as_path()).filter(is_its_root).or_else(elsewhere);
+        mount.map(Arc::from)
     }
 }

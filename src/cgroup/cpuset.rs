@@ -88,7 +88,7 @@ impl Cgroup {
         Err(ErrorKind::Node.error(
             format!(
                 "{} was set to CPUs {} and memory nodes {}, but the kernel gives it {} and {}",
-                self.path.display(),
+                self.path().display(),
                 wanted.cpus,
                 wanted.mems,
                 given.cpus,
@@ -145,7 +145,7 @@ impl Cgroup {
         anyhow::ensure!(
             mems.is_subset(&given),
             "{} got memory nodes {given}, not {mems}",
-            self.path.display()
+            self.path().display()
         );
         Ok(())
     }
@@ -184,15 +184,15 @@ impl Cgroup {
         }
         write(&self.controller(), &list)
             .map_err(kernels_answer)
-            .with_context(|| format!("can't write {list} to {}", self.path.join(file).display()))
+            .with_context(|| format!("can't write {list} to {}", self.path_of(&file).display()))
     }
 
     /// Made from a path that we have checked: the crate's own discovery takes a missing mount for
     /// success, and enables every controller.
     pub(super) fn controller(&self) -> CpuSetController {
         CpuSetController::new(
-            self.path.clone(),
-            self.address.mount.clone(),
+            self.path(),
+            self.mount.to_path_buf(),
             self.version == Version::V2,
         )
     }
@@ -208,7 +208,7 @@ impl Cgroup {
     fn read_list<K>(&self, file: &str) -> Result<Set<K>> {
         self.read(file)?
             .parse()
-            .with_context(|| format!("can't read {}", self.path.join(file).display()))
+            .with_context(|| format!("can't read {}", self.path_of(file).display()))
     }
 }
 

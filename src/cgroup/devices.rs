@@ -48,7 +48,7 @@ pub(super) fn hide(cgroup: &Cgroup, inventory: &Inventory, own: &Gpus) -> Result
 pub(super) fn open_gpus(cgroup: &Cgroup, inventory: &Inventory) -> Result<Option<Gpus>> {
     privilege::on_devices(|| match cgroup.version {
         Version::V2 => {
-            let directory = files::optional(File::open(cgroup.path()), "open", cgroup.path())?;
+            let directory = files::optional(File::open(cgroup.path()), "open", &cgroup.path())?;
             let programs = directory.as_ref().map_or(Ok(Vec::new()), our_programs)?;
             let allowed = programs.iter().filter_map(|(name, _)| gpus_in(name));
             Ok(allowed.reduce(|one, other| one.intersection(&other)))

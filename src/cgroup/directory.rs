@@ -1,67 +1,73 @@
 //! One cgroup of one hierarchy, whatever its controllers: a directory and its control files.
 
 use std::{
+    ffi::OsString,
     fs::{self, OpenOptions},
     io::{self, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result};
 
 use super::Version;
-use crate::{sys::files, ticket::Address};
+use crate::sys::files;
 
 pub(super) const SUBTREE_CONTROL: &str = "cgroup.subtree_control";
+/// With room for a control file's name.
+const USUAL_PATH_BYTES: usize = 160;
 
 #[derive(Clone, Debug)]
 pub struct Cgroup {
-    pub address: Address,
     pub(super) version: Version,
-    pub(super) path: PathBuf,
+    pub(super) mount: Arc<Path>,
+    /// As in `/proc/PID/cgroup`, so it starts with a slash.
+    pub name: Arc<Path>,
 }
 
 impl Cgroup {
-    pub(super) fn new(version: Version, mount: &Path, cgroup: PathBuf) -> Self {
-        let path = mount.join(cgroup.strip_prefix("/").unwrap_or(&cgroup));
-        Self {
-            address: Address {
-                cgroup,
-                mount: mount.to_owned(),
-            },
-            version,
-            path,
-        }
-    }
-
     pub fn child(&self, name: impl AsRef<Path>) -> Self {
-        let address = Address {
-            cgroup: self.address.cgroup.join(&name),
-            mount: self.address.mount.clone(),
-        };
-        Self {
-            address,
-            version: self.version,
-            path: self.path.join(name),
-        }
+        self.named(self.name.join(name))
     }
 
     /// The cgroup that this one is in.
     pub fn above(&self) -> Self {
-        let mut above = self.clone();
-        if above.address.cgroup.pop() {
-            above.path.pop();
-        }
-        above
+        self.named(self.name.parent().unwrap_or(&self.name))
     }
 
     /// That of its hierarchy.
     pub fn root(&self) -> Self {
-        Self::new(self.version, &self.address.mount, "/".into())
+        self.named(Path::new("/"))
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
+    /// Another one of the same hierarchy.
+    pub(super) fn named(&self, name: impl Into<Arc<Path>>) -> Self {
+        Self {
+            name: name.into(),
+            ..self.clone()
+        }
+    }
+
+    /// The one of the same name in another hierarchy of v1.
+    pub(super) fn in_mount(&self, mount: Arc<Path>) -> Self {
+        Self {
+            version: Version::V1,
+            mount,
+            name: self.name.clone(),
+        }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        let mut path = OsString::with_capacity(USUAL_PATH_BYTES);
+        path.extend([self.mount.as_os_str(), self.name.as_os_str()]);
+        path.into()
+    }
+
+    pub(super) fn path_of(&self, file: &str) -> PathBuf {
+        let mut path = self.path();
+        path.push(file);
+        path
     }
 
     pub fn exists(&self) -> bool {
@@ -70,18 +76,18 @@ impl Cgroup {
 
     /// Tells this cgroup from a later one of the same name.
     pub fn inode(&self) -> Option<u64> {
-        fs::metadata(&self.path).ok().map(|found| found.ino())
+        fs::metadata(self.path()).ok().map(|found| found.ino())
     }
 
     /// Returns whether the cgroup had to be made.
     pub fn make(&self) -> Result<bool> {
-        files::make_directory(&self.path)
+        files::make_directory(&self.path())
     }
 
     /// For v1's other hierarchies, where a new cgroup needs no settings.
     pub(super) fn make_with_parents(&self) -> Result<()> {
         let above = self.above();
-        if self.make().is_err() && above.path != self.path {
+        if self.make().is_err() && above.name != self.name {
             above.make_with_parents()?;
             // Only an empty cgroup takes it, and one that isn't empty is somebody else's.
             let _ = super::memory::count_children(&above);
@@ -93,10 +99,11 @@ impl Cgroup {
     pub fn child_names(&self) -> Result<Vec<String>> {
         // Each child adds a link, and most cgroups have none. That spares listing their control
         // files.
-        if fs::metadata(&self.path).is_ok_and(|found| found.nlink() == 2) {
+        let path = self.path();
+        if fs::metadata(&path).is_ok_and(|found| found.nlink() == 2) {
             return Ok(Vec::new());
         }
-        let entries = files::optional(fs::read_dir(&self.path), "list", &self.path)?;
+        let entries = files::optional(fs::read_dir(&path), "list", &path)?;
         let directories = entries
             .into_iter()
             .flatten()
@@ -133,9 +140,10 @@ impl Cgroup {
     }
 
     fn remove_alone(&self) -> Result<bool> {
-        match fs::remove_dir(&self.path) {
+        let path = self.path();
+        match fs::remove_dir(&path) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(false),
-            other => files::optional(other, "remove", &self.path).map(|_| true),
+            other => files::optional(other, "remove", &path).map(|_| true),
         }
     }
 
@@ -146,7 +154,7 @@ impl Cgroup {
             anyhow::ensure!(
                 self.lists(SUBTREE_CONTROL, controller)?,
                 "the {controller} controller didn't stay enabled in {}",
-                self.path.display()
+                self.path().display()
             );
         }
         Ok(())
@@ -158,7 +166,7 @@ impl Cgroup {
 
     /// Empty if there is no such file.
     pub(super) fn read(&self, file: &str) -> Result<String> {
-        Ok(files::read(&self.path.join(file))?.unwrap_or_default())
+        Ok(files::read(&self.path_of(file))?.unwrap_or_default())
     }
 
     /// `None` if there is no such file. `max` is `u64::MAX`.
@@ -169,7 +177,7 @@ impl Cgroup {
             number => number
                 .parse()
                 .map(Some)
-                .with_context(|| format!("can't read {}", self.path.join(file).display())),
+                .with_context(|| format!("can't read {}", self.path_of(file).display())),
         }
     }
 
@@ -183,7 +191,7 @@ impl Cgroup {
         file: &str,
         values: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<()> {
-        let path = self.path.join(file);
+        let path = self.path_of(file);
         let opened = OpenOptions::new().write(true).open(&path);
         let mut file = opened.with_context(|| format!("can't write to {}", path.display()))?;
         values.into_iter().try_for_each(|value| {
@@ -196,7 +204,7 @@ impl Cgroup {
     /// For a file that only some kernels have.
     pub(super) fn write_if_offered(&self, file: &str, value: &str) -> Result<()> {
         match self.write(file, value) {
-            Err(_) if !self.path.join(file).exists() => Ok(()),
+            Err(_) if !self.path_of(file).exists() => Ok(()),
             written => written,
         }
     }

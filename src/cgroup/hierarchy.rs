@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use cgroups_rs::fs::hierarchies::{is_cgroup2_unified_mode, mountinfo_self};
+use cgroups_rs::fs::hierarchies::{Mountinfo, is_cgroup2_unified_mode, mountinfo_self};
 
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, statfs};
 
@@ -33,18 +33,18 @@ pub enum Version {
 #[derive(Clone, Debug)]
 pub struct Hierarchy {
     pub version: Version,
-    pub mount: PathBuf,
+    pub mount: Arc<Path>,
     /// On v2, systemd owns every cgroup that it hasn't delegated.
     pub under_systemd: bool,
     /// On v1, the mount of each of `Controller::ALL`.
-    other_mounts: Arc<[OnceLock<Option<PathBuf>>; Controller::ALL.len()]>,
+    other_mounts: Arc<[OnceLock<Option<Arc<Path>>>; Controller::ALL.len()]>,
 }
 
 impl Hierarchy {
     pub fn new(version: Version, mount: impl Into<PathBuf>) -> Self {
         Self {
             version,
-            mount: mount.into(),
+            mount: mount.into().into(),
             under_systemd: false,
             other_mounts: Arc::default(),
         }
@@ -68,9 +68,10 @@ impl Hierarchy {
     /// Spares most nodes the reading of their whole mount table.
     fn usual_v1() -> Option<Self> {
         let mount = Path::new(V1_MOUNTS[0]);
-        let is_cgroup = statfs(&mount.join("cpuset.cpus"))
+        // Only the root has this file.
+        let is_root = statfs(&mount.join("cpuset.memory_pressure_enabled"))
             .is_ok_and(|found| found.filesystem_type() == CGROUP_SUPER_MAGIC);
-        (is_cgroup && mount.join(ROOT_ONLY_FILE).exists()).then(|| Self::new(Version::V1, mount))
+        is_root.then(|| Self::new(Version::V1, mount))
     }
 
     fn v1() -> Option<Self> {
@@ -81,7 +82,7 @@ impl Hierarchy {
                 .position(|usual| mount == Path::new(usual))
                 .unwrap_or(V1_MOUNTS.len())
         };
-        let mount = (mountinfo_self().into_iter())
+        let mount = (v1_mounts().iter())
             .filter(|mount| has(&mount.super_opts, "cpuset") && mount.mount_root == Path::new("/"))
             // Another mount can lie on top of it.
             .filter(|mount| mount.mount_point.join(ROOT_ONLY_FILE).exists())
@@ -91,7 +92,7 @@ impl Hierarchy {
         } else {
             Version::V1
         };
-        Some(Self::new(version, mount.mount_point))
+        Some(Self::new(version, &mount.mount_point))
     }
 
     fn v2_elsewhere() -> Option<Self> {
@@ -116,8 +117,12 @@ impl Hierarchy {
     }
 
     /// `cgroup` is a path as in `/proc/PID/cgroup`.
-    pub fn cpuset(&self, cgroup: impl Into<PathBuf>) -> Cgroup {
-        Cgroup::new(self.version, &self.mount, cgroup.into())
+    pub fn cpuset(&self, cgroup: impl AsRef<Path>) -> Cgroup {
+        Cgroup {
+            version: self.version,
+            mount: self.mount.clone(),
+            name: Path::new("/").join(cgroup).into(),
+        }
     }
 
     /// Where `controller`'s files for the same path as `cpuset` are, or would be. `None` if v1
@@ -127,8 +132,7 @@ impl Hierarchy {
             return Some(cpuset.clone());
         }
         let mount = self.other_mounts[controller as usize].get_or_init(|| controller.v1_mount());
-        let path = cpuset.address.cgroup.clone();
-        Some(Cgroup::new(Version::V1, mount.as_ref()?, path))
+        Some(cpuset.in_mount(mount.clone()?))
     }
 
     /// Whether the jobs in `parent` can have that controller. On v2 this is known only after
@@ -152,9 +156,8 @@ impl Hierarchy {
 
     /// On v1: the same path as `cpuset` in every hierarchy, whatever its controllers.
     pub fn everywhere(&self, cpuset: &Cgroup) -> Vec<Cgroup> {
-        let mounts = mountinfo_self().into_iter();
-        let at = |mount: &Path| Cgroup::new(Version::V1, mount, cpuset.address.cgroup.clone());
-        mounts.map(|mount| at(&mount.mount_point)).collect()
+        let mounts = v1_mounts().iter().map(|mount| mount.mount_point.as_path());
+        mounts.map(|mount| cpuset.in_mount(mount.into())).collect()
     }
 
     /// The highest cgroup that is ours to arrange.
@@ -223,6 +226,12 @@ impl Hierarchy {
                 && self.outside().own_processes()?.is_empty(),
         )
     }
+}
+
+/// Read once, since a node with containers or an automounter can have thousands of other mounts.
+pub(super) fn v1_mounts() -> &'static [Mountinfo] {
+    static MOUNTS: OnceLock<Vec<Mountinfo>> = OnceLock::new();
+    MOUNTS.get_or_init(mountinfo_self)
 }
 
 fn delegate(cgroup: &Cgroup) -> Result<()> {

@@ -3,7 +3,11 @@
 //! On v2 a job has one directory. On v1 it has one for each controller in use, all under the
 //! same path.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
@@ -48,15 +52,23 @@ pub struct JobCgroup {
 
 impl JobCgroup {
     /// `path` is as in `/proc/PID/cgroup`. The cgroup need not exist.
-    pub fn at(hierarchy: &Hierarchy, path: impl Into<PathBuf>) -> Self {
+    pub fn at(hierarchy: &Hierarchy, path: impl AsRef<Path>) -> Self {
         Self {
             cpuset: hierarchy.cpuset(path),
             hierarchy: hierarchy.clone(),
         }
     }
 
-    pub fn address(&self) -> &Address {
-        &self.cpuset.address
+    /// As in `/proc/PID/cgroup`.
+    pub fn name(&self) -> &Path {
+        &self.cpuset.name
+    }
+
+    pub fn address(&self) -> Address {
+        Address {
+            cgroup: self.name().to_owned(),
+            mount: self.cpuset.mount.to_path_buf(),
+        }
     }
 
     /// `None` if it doesn't exist. It tells this cgroup from a later one of the same name.
@@ -97,7 +109,7 @@ impl JobCgroup {
     fn apart(&self, controllers: &[Controller]) -> Vec<Cgroup> {
         let mut cgroups: Vec<Cgroup> = Vec::new();
         for cgroup in controllers.iter().filter_map(|&each| self.of(each)) {
-            let is_known = |known: &Cgroup| known.address.mount == cgroup.address.mount;
+            let is_known = |known: &Cgroup| known.mount == cgroup.mount;
             if !is_known(&self.cpuset) && !cgroups.iter().any(is_known) {
                 cgroups.push(cgroup);
             }
@@ -114,7 +126,7 @@ impl JobCgroup {
 
     pub fn other_mounts(&self) -> Vec<PathBuf> {
         let others = self.others().into_iter();
-        others.map(|cgroup| cgroup.address.mount).collect()
+        others.map(|cgroup| cgroup.mount.to_path_buf()).collect()
     }
 
     /// Those that it has files of.

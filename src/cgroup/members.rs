@@ -49,7 +49,7 @@ impl Cgroup {
     }
 
     pub fn contains(&self, pid: Pid) -> bool {
-        process::cpuset(pid).is_some_and(|cgroup| cgroup.starts_with(&self.address.cgroup))
+        process::cpuset(pid).is_some_and(|cgroup| cgroup.starts_with(&self.name))
     }
 
     pub(super) fn move_in(&self, pid: Pid) -> Result<()> {
@@ -58,7 +58,7 @@ impl Cgroup {
             .add_task_by_tgid(&CgroupPid::from(pid as u64));
         moved
             .map_err(kernels_answer)
-            .with_context(|| format!("can't move process {pid} into {}", self.path.display()))
+            .with_context(|| format!("can't move process {pid} into {}", self.path().display()))
     }
 
     /// Kills those of `pids` that are still in it. `pids` is from an earlier listing, and since
@@ -82,7 +82,7 @@ impl Cgroup {
 
     /// False where the kernel has no `cgroup.kill`: on v1, and before Linux 5.14.
     pub(super) fn kill_all_at_once(&self) -> Result<bool> {
-        let is_offered = self.version == Version::V2 && self.path.join("cgroup.kill").exists();
+        let is_offered = self.version == Version::V2 && self.path_of("cgroup.kill").exists();
         if is_offered {
             self.write("cgroup.kill", "1")?;
         }

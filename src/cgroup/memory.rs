@@ -225,14 +225,14 @@ pub(super) fn is_under_a_limit(cgroup: &Cgroup) -> Result<bool> {
 }
 
 pub fn is_enabled(cgroup: &Cgroup) -> bool {
-    cgroup.path().join(limit_file(cgroup)).exists()
+    cgroup.path_of(limit_file(cgroup)).exists()
 }
 
 /// For any cgroup but v2's root.
 pub fn counts_swap(cgroup: &Cgroup) -> bool {
     [V2_SWAP, V1_WITH_SWAP]
         .iter()
-        .any(|file| cgroup.path().join(file).exists())
+        .any(|file| cgroup.path_of(file).exists())
 }
 
 /// `memory.stat`, with the figures of the cgroups below included.

@@ -108,7 +108,7 @@ pub fn conflicts(
         }
         if let (Some(own), Some(parent)) = (&record.cgroup, &parent)
             && !record.is_late
-            && !own.starts_with(&parent.address.cgroup)
+            && !own.starts_with(&parent.name)
         {
             verdicts.push(advice(
                 format!("job {id} stays in {}, outside cgroup_parent", own.display()),

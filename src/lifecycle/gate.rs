@@ -14,7 +14,7 @@ use anyhow::Result;
 
 use super::{Jobs, LocalJob};
 use crate::{
-    cgroup::Limits,
+    cgroup::{JobCgroup, Limits},
     machine::SlotMap,
     pbs::{JobId, MomHome},
     sets::Gpus,
@@ -119,7 +119,7 @@ impl LockedJob<'_> {
             .transpose()?;
         let ticket = Ticket {
             uid: record.uid,
-            cpuset: cgroup.as_ref().map(|cgroup| cgroup.address().clone()),
+            cpuset: cgroup.as_ref().map(JobCgroup::address),
         };
         let shell = match record.leader {
             Some(leader) => Some(leader.pid),

@@ -50,7 +50,7 @@ pub fn take_in(
         .filter_map(process::real_uid);
     record.uid =
         (owners.find(|&uid| uid != 0)).or_else(|| settings.uid_of(&record.user, deadline).ok());
-    (record.cgroup, record.published) = (Some(cgroup.address().cgroup.clone()), true);
+    (record.cgroup, record.published) = (Some(cgroup.name().to_owned()), true);
     record.controllers = cgroup.controllers();
     recover_gpus(jobs, cgroup, &mut record)?;
     jobs.change(&LocalJob::absent(id), deadline, |locked| {

@@ -55,15 +55,13 @@ impl Jobs {
     /// changed.
     pub fn cgroup_for(&self, id: &JobId, record: Option<&Record>) -> Result<JobCgroup> {
         let hierarchy = self.hierarchy.as_ref().context("no cpuset hierarchy")?;
-        let recorded = record.and_then(|record| record.cgroup.clone());
-        let usual = || {
-            hierarchy
-                .parent(&self.parent_name)
-                .address
-                .cgroup
-                .join(id.as_str())
-        };
-        Ok(JobCgroup::at(hierarchy, recorded.unwrap_or_else(usual)))
+        Ok(match record.and_then(|record| record.cgroup.as_ref()) {
+            Some(recorded) => JobCgroup::at(hierarchy, recorded),
+            None => JobCgroup::at(
+                hierarchy,
+                hierarchy.parent(&self.parent_name).name.join(id.as_str()),
+            ),
+        })
     }
 
     /// A job that isn't here comes back with `RunId::Absent`.

@@ -46,7 +46,7 @@ pub fn take_over(jobs: &Jobs, mom: &OpenPbs) -> Result<()> {
             continue;
         }
         if moms_jobs.as_ref().is_none_or(|files| files.include(&id)) {
-            let cgroup = JobCgroup::at(hierarchy, &cpuset.address.cgroup);
+            let cgroup = JobCgroup::at(hierarchy, &cpuset.name);
             inherit::take_in(jobs, mom, mom.settings, &id, &cgroup)
                 .with_context(|| format!("can't take job {id} over from the stock hook"))?;
         } else {
@@ -59,7 +59,7 @@ pub fn take_over(jobs: &Jobs, mom: &OpenPbs) -> Result<()> {
 /// For a job that has ended: the hierarchies that we have no use for, such as hugetlb's.
 pub fn clear_rest(jobs: &Jobs, job: &LocalJob) {
     if let Some((hierarchy, cgroup)) = jobs.hierarchy.as_ref().zip(job.cgroup.as_ref()) {
-        let cpuset = hierarchy.cpuset(&cgroup.address().cgroup);
+        let cpuset = hierarchy.cpuset(cgroup.name());
         if cpuset.above().path().ends_with(PARENT) && !cpuset.exists() {
             remove_everywhere(hierarchy, &cpuset);
         }

@@ -44,7 +44,7 @@ pub fn find(
     }
     let parent = jobs
         .parent()
-        .map(|parent| parent.address.cgroup)
+        .map(|parent| parent.name.to_path_buf())
         .unwrap_or_default();
     for found in process::all().filter(|found| !found.is_zombie && !mom.is_daemon(found.pid)) {
         if let Some(job) = signs.escaped_from(found, &parent) {

@@ -88,7 +88,7 @@ impl Repairer<'_> {
         // site keeps from others.
         if hierarchy.version != Version::V2 && !wanted.cpus.is_subset(&available.cpus) {
             let cgroup = jobs.cgroup_for(&self.seen.id, self.seen.record.as_ref())?;
-            let above = hierarchy.cpuset(&cgroup.address().cgroup).above();
+            let above = hierarchy.cpuset(cgroup.name()).above();
             above.set(&CpusAndMems {
                 cpus: available.cpus.union(&wanted.cpus),
                 ..available
@@ -176,10 +176,7 @@ impl Repairer<'_> {
         let mut record =
             holding::rebuilt_record(job, host, seen.read_limits()?, &map, process::uptime());
         record.uid = Some(self.owner(job)?);
-        record.cgroup = seen
-            .cgroup
-            .as_ref()
-            .map(|cgroup| cgroup.address().cgroup.clone());
+        record.cgroup = seen.cgroup.as_ref().map(|cgroup| cgroup.name().to_owned());
         if let Some(cgroup) = seen.cgroup.as_ref().filter(|_| seen.ticket.is_some()) {
             let is_v2 = self.jobs.hierarchy()?.version == Version::V2;
             record.controllers = cgroup.controllers();

@@ -114,9 +114,8 @@ impl Reader<'_> {
             limits: job.read_limits()?,
             cgroup: jobs
                 .cgroup_for(&job.id, job.record.as_ref())?
-                .address()
-                .cgroup
-                .clone(),
+                .name()
+                .to_owned(),
             made_by_mom: self.made_by_mom,
             offer,
             capacity,

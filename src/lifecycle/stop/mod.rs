@@ -226,7 +226,7 @@ fn mark_stuck(locked: &LockedJob, host: &str) -> anyhow::Error {
         .clone()
         .unwrap_or_else(|| Record::new("", None, host, process::uptime()));
     record.stuck = true;
-    record.cgroup = cgroup.map(|cgroup| cgroup.address().cgroup.clone());
+    record.cgroup = cgroup.map(|cgroup| cgroup.name().to_owned());
     if let Err(error) = locked.write_record(&record) {
         syslog::error(&format!("job {}: {error:#}", job.id));
     }
