@@ -55,8 +55,6 @@ impl Store {
     }
 
     fn keep(&self, name: &str, content: &[u8]) {
-        let _ = self
-            .make_root()
-            .and_then(|()| files::replace(&self.path(name), content));
+        let _ = self.write_file(&self.path(name), content);
     }
 }

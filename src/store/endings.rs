@@ -15,28 +15,58 @@ const MAX_BYTES: usize = 4095;
 
 impl Store {
     pub fn just_ended(&self) -> Vec<JobId> {
-        self.endings().into_iter().map(|(_, id)| id).collect()
+        let text = read_link(&self.path(ENDINGS)).unwrap_or_default();
+        recent(&text, process::uptime())
+            .filter_map(|word| word.split_once('=')?.1.parse().ok())
+            .collect()
     }
 
     /// It needs the lock.
     pub(super) fn note_ending(&self, id: &JobId) -> Result<()> {
-        let mut text = format!("{}={id}", process::uptime());
-        for (time, id) in self.endings() {
-            let word = format!(" {time}={id}");
-            if text.len() + word.len() <= MAX_BYTES {
-                text += &word;
-            }
+        let path = self.path(ENDINGS);
+        let earlier = read_link(&path).unwrap_or_default();
+        self.write_link(&path, &with_ending(&earlier, id, process::uptime()))
+    }
+}
+
+fn with_ending(earlier: &str, id: &JobId, now: u64) -> String {
+    let mut text = format!("{now}={id}");
+    for word in recent(earlier, now) {
+        if text.len() + word.len() < MAX_BYTES {
+            text.extend([" ", word]);
         }
-        self.write_link(&self.path(ENDINGS), &text)
+    }
+    text
+}
+
+fn recent(text: &str, now: u64) -> impl Iterator<Item = &str> {
+    let time = |word: &str| word.split_once('=')?.0.parse().ok();
+    text.split(' ')
+        .filter(move |word| time(word) >= Some(now.saturating_sub(KEPT_FOR)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn old_and_torn_endings_are_dropped() {
+        let (id, now) = ("3.s".parse().unwrap(), KEPT_FOR + 10);
+        assert_eq!(
+            with_ending("10=2.s torn 9=1.s", &id, now),
+            format!("{now}=3.s 10=2.s")
+        );
+        assert_eq!(with_ending("", &id, 5), "5=3.s");
     }
 
-    fn endings(&self) -> Vec<(u64, JobId)> {
-        let text = read_link(&self.path(ENDINGS)).unwrap_or_default();
-        let since = process::uptime().saturating_sub(KEPT_FOR);
-        let entries = text.split(' ').filter_map(|word| {
-            let (time, id) = word.split_once('=')?;
-            Some((time.parse().ok()?, id.parse().ok()?))
-        });
-        entries.filter(|&(time, _)| time >= since).collect()
+    #[test]
+    fn a_full_link_loses_the_earliest() {
+        let add = |text: String, number: u64| {
+            let text = with_ending(&text, &format!("{number}.s").parse().unwrap(), number);
+            assert!(text.len() <= MAX_BYTES);
+            text
+        };
+        let text = (1000..2000).fold(String::new(), add);
+        assert!(text.starts_with("1999=1999.s 1998=1998.s ") && text.ends_with(" 1659=1659.s"));
     }
 }

@@ -62,9 +62,8 @@ impl<'a> Lock<'a> {
     }
 
     pub fn write_record(&self, id: &JobId, record: &Record) -> Result<()> {
-        files::make_directory(&self.store.path(RECORDS))?;
-        files::replace(&self.store.record_path(id), &serde_json::to_vec(record)?)
-            .map_err(suggest_room)
+        let (path, content) = (self.store.record_path(id), serde_json::to_vec(record)?);
+        self.store.write_file(&path, &content).map_err(suggest_room)
     }
 
     /// Makes and removes a file wherever a start would.

@@ -131,8 +131,20 @@ impl Store {
 
     /// Keeps a short text as the target of a symbolic link, which takes no space on a full `/run`.
     fn write_link(&self, path: &Path, text: &str) -> Result<()> {
-        let write = || files::replace_with(path, |draft| symlink(text, draft));
-        // Only the first write after a boot lacks its directory.
+        // A link that is new comes whole by itself.
+        symlink(text, path).or_else(|_| {
+            self.in_directory(path, || {
+                files::replace_with(path, |draft| symlink(text, draft))
+            })
+        })
+    }
+
+    fn write_file(&self, path: &Path, content: &[u8]) -> Result<()> {
+        self.in_directory(path, || files::replace(path, content))
+    }
+
+    /// Only the first `write` to `path` after a boot lacks its directory.
+    fn in_directory(&self, path: &Path, write: impl Fn() -> Result<()>) -> Result<()> {
         write().or_else(|_| {
             self.make_root()?;
             files::make_directory(path.parent().unwrap_or(path))?;

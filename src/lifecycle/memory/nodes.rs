@@ -19,6 +19,8 @@ use crate::{
 
 /// By NUMA node, the bytes that were in use when it last had no job.
 const IDLE_USE: &str = "memory.json";
+/// A finer figure would differ at every start.
+const STEP: u64 = 1 << 20;
 
 /// By NUMA node, the bytes in use that no job was promised: the kernel's, daemons', and those of
 /// jobs that state none. Jobs may not have touched theirs yet, so it is at least what the idle node
@@ -28,15 +30,15 @@ pub fn held_by_others(
     machine: &Machine,
     layouts: &[&Layout],
 ) -> Result<BTreeMap<u32, u64>> {
-    let mut idle: BTreeMap<u32, u64> = store.recall(IDLE_USE).unwrap_or_default();
-    let mut held = BTreeMap::new();
+    let kept: BTreeMap<u32, u64> = store.recall(IDLE_USE).unwrap_or_default();
+    let (mut idle, mut held) = (kept.clone(), BTreeMap::new());
     for node in machine
         .nodes
         .iter()
         .filter(|node| node.usable)
         .map(|node| node.id)
     {
-        let used = meminfo::unreclaimable(node)?;
+        let used = meminfo::unreclaimable(node)?.next_multiple_of(STEP);
         let here = layouts.iter().filter(|layout| layout.mems.contains(node));
         let promised = here
             .map(|layout| layout.promised())
@@ -49,7 +51,9 @@ pub fn held_by_others(
         };
         held.insert(node, used.saturating_sub(promised.unwrap_or(0)).max(*least));
     }
-    store.remember(IDLE_USE, &idle);
+    if idle != kept {
+        store.remember(IDLE_USE, &idle);
+    }
     Ok(held)
 }
 
