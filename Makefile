@@ -164,7 +164,7 @@ bench: first-release stage test-tools
 	$(PYTHON) tests/bench/scale.py $(MAIN) $$(ls target/first-release/$(MAIN))
 	$(PYTHON) tests/bench/growth.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
-	$(PYTHON) vm-tests/bench_start.py target/floor
+	$(PYTHON) vm-tests/bench_start.py target/floor $$(ls target/first-release/$(MAIN))
 	$(CC) -O2 -fopenmp -o target/bound tests/bench/bound.c
 	$(PYTHON) vm-tests/bench_binding.py target/bound
 

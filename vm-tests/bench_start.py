@@ -1,4 +1,7 @@
-"""What a job's start costs beside other ways, interleaved in one guest: `bench_start.py FLOOR`."""
+"""What a job's start costs beside other ways, interleaved in one guest.
+
+Usage: `bench_start.py FLOOR [RELEASE_0_2_0]`.
+"""
 
 import statistics
 import sys
@@ -23,6 +26,11 @@ def medians(guest: Guest, rounds: int, *names: str) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def copy_in(guest: Guest, program: str, target: str) -> None:
+    guest.write(f"{target}.hex", Path(program).read_bytes().hex())
+    guest.run(f"busybox xxd -r -p {target}.hex >{target}; chmod +x {target}")
+
+
 def wire(guest: Guest) -> None:
     """A mom's home with our hooks, and the file of one job."""
     # Clients that the host has installed would be called, and their time counted.
@@ -44,8 +52,7 @@ def add_jobs(guest: Guest, first: int, last: int) -> None:
 
 def main() -> None:
     with closing(Guest(Machine("v1"))) as guest:
-        guest.write("/vm/floor.hex", Path(sys.argv[1]).read_bytes().hex())
-        guest.run("busybox xxd -r -p /vm/floor.hex >/vm/floor; chmod +x /vm/floor")
+        copy_in(guest, sys.argv[1], "/vm/floor")
         wire(guest)
 
         hooks = medians(guest, 30, "prologue", "task", "bare_task", "epilogue")
@@ -54,6 +61,11 @@ def main() -> None:
         print("create, attach and destroy     ms  against the floor  against cpusetctl")
         for name, time in ways.items():
             print(f"{name:<26}{time:7.1f}{time / ways['floor']:19.2f}{time / ways['cpusetctl']:19.2f}")
+        for first_release in sys.argv[2:]:
+            copy_in(guest, first_release, "/vm/first_release")
+            # By itself, since each release would replace the other's copy of the topology.
+            floor, theirs = medians(guest, 60, "floor", "first_release").values()
+            print(f"Release 0.2.0, against the floor: {theirs / floor:.2f} ({theirs:.1f} ms)")
         floor, ours = medians(guest, 60, "floor_with_limit", "cpusetctl_with_limit").values()
         print(f"With a memory limit, against a floor that sets one too: {ours / floor:.2f} ({ours:.1f} ms)")
         with nvidia_gpus(guest):
