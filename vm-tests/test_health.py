@@ -1,5 +1,6 @@
 """`health` is bad while starts fail for the node's own reasons, and good again once that is mended."""
 
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -71,6 +72,28 @@ def test_health_is_bad_within_two_failed_starts_and_good_once_the_node_is_mended
     wait_for("health", lambda: health(node) == "OK\n", limit=10)
     cluster.refresh(node)
     assert cluster.run(job).placement().cpus == "0-1"
+
+
+@pytest.mark.guests("v1")
+@pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="this Torque sets the limits itself")
+def test_a_read_only_memory_hierarchy_stops_only_jobs_that_need_it(cluster, guest):
+    node = cluster.first
+    node.configure(limit_memory=True, default_memory="100mb")
+    job = cluster.submit("tg036:ppn=2")
+    guest.run("mount -o remount,bind,ro /sys/fs/cgroup/memory")
+    try:
+        assert not cluster.try_run(job)
+        assert re.search("start-refused.*can't be limited.*Read-only.*mend it with", guest.syslog())
+        assert node.cpusets() == node.other_cgroups() == node.records() == []
+        assert "the kernel refuses" in health(node)
+
+        node.configure()
+        assert health(node) == "OK\n"
+        cluster.refresh(node)
+        cluster.finish(cluster.run(job))
+        assert node.cpusets() == node.other_cgroups() == node.records() == []
+    finally:
+        guest.run("mount -o remount,bind,rw /sys/fs/cgroup/memory")
 
 
 @REAL

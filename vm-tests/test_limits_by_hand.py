@@ -151,6 +151,25 @@ def test_without_the_controller_limits_are_refused_and_use_is_unknown(node, crea
     assert [row[key] for key in ("memory_limit", "memory_used", "memory_peak", "oom_kills")] == [None] * 4
 
 
+def test_doctor_names_a_limit_of_the_sites_above_the_jobs(node, guest, create):
+    settings = {"limit_memory": True, "pbs_bin": "/vm/none", "cgroup_parent": "site/pbs"}
+    node.configure(**settings, reserved_memory="256mb")
+    create(1)
+    node.cpusetctl("destroy 1.s")
+    assert checks(node)["memory limits"]["status"] == "ok"
+    limit_file = node.memory_limit_file().replace("/torque/.", "/site")
+
+    guest.run(f"echo 900M >{limit_file}")
+
+    check = checks(node)["memory limits"]
+    assert check["status"] != "ok" and "/site limits all jobs together to 900mb" in check["detail"]
+    node.configure(**settings, reserved_memory="1200mb")
+    assert checks(node)["memory limits"]["status"] == "ok"
+    roots = {node.parent_in(each).removesuffix("/torque") for each in ("cpuset", "memory", "cpuacct")}
+    guest.run("; ".join(f"rmdir {root}/site/pbs {root}/site" for root in roots))
+    guest.remove("/run/cpusetctl/joint-limit.json")
+
+
 @pytest.mark.guests("v1")
 def test_a_controller_in_an_unusual_place_is_found_with_one_reading_of_the_mounts(node, guest, create):
     def move_mounts(source, target):

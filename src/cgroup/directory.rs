@@ -143,6 +143,10 @@ impl Cgroup {
         let path = self.path();
         match fs::remove_dir(&path) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(false),
+            // A read-only mount refuses before it looks.
+            Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem && !self.exists() => {
+                Ok(true)
+            }
             other => files::optional(other, "remove", &path).map(|_| true),
         }
     }

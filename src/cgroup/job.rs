@@ -84,10 +84,17 @@ impl JobCgroup {
             mems: limits.mems.clone(),
         })?;
         for cgroup in self.apart(controllers) {
-            // One that only counts is no reason to refuse a job. One that limits fails below.
-            if let Err(error) = cgroup.make_with_parents() {
-                syslog::warning(&format!("{error:#}"));
+            let Err(error) = cgroup.make_with_parents() else {
+                continue;
+            };
+            if limits.memory.is_some() && memory::is_enabled(&cgroup.root()) {
+                return Err(ErrorKind::Node.error(
+                    format!("its memory can't be limited: {error:#}"),
+                    "see that new cgroups can be made there, or switch limit_memory off",
+                ));
             }
+            // One that only counts is no reason to refuse a job, and `hide_gpus` fails by itself.
+            syslog::warning(&format!("{error:#}"));
         }
         if let Some(limit) = limits.memory {
             let cgroup = self
@@ -98,6 +105,15 @@ impl JobCgroup {
             }
         }
         Ok(())
+    }
+
+    /// On v1: makes its directories for those controllers, and removes them again.
+    pub fn try_controllers(&self, controllers: &[Controller]) -> Result<()> {
+        let made = self
+            .apart(controllers)
+            .iter()
+            .try_for_each(Cgroup::make_with_parents);
+        self.remove_controllers(controllers).and(made)
     }
 
     fn of(&self, controller: Controller) -> Option<Cgroup> {

@@ -50,7 +50,20 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
     if rules.need_the_controller() {
         controllers::check_has_memory(hierarchy)?;
     }
-    let capacity = size(limit::for_all_jobs(&machine::this_machine()?, rules)?);
+    let capacity = limit::for_all_jobs(&machine::this_machine()?, rules)?;
+    if let Some((bytes, cgroup)) = joint::sites_limit(jobs)?
+        && bytes < capacity - capacity / NOTABLE_PART
+    {
+        return advice(
+            format!(
+                "{} limits all jobs together to {}, so a job can be killed within its request",
+                cgroup.path().display(),
+                size(bytes)
+            ),
+            "lift that limit, or raise reserved_memory until jobs are left no more than it",
+        );
+    }
+    let capacity = size(capacity);
     let other = mom
         .other_manager(Controller::Memory)
         .filter(|_| hierarchy.version != Version::V2);

@@ -90,8 +90,8 @@ pub fn check_has_memory(hierarchy: &Hierarchy) -> Result<()> {
         return Ok(());
     }
     let mount = match hierarchy.version {
-        Version::V2 => "",
-        _ => "mount -t cgroup -o memory none /sys/fs/cgroup/memory; and ",
+        Version::V2 => String::new(),
+        _ => format!("{}; and ", mount_cure(Controller::Memory)),
     };
     Err(ErrorKind::Node.error(
         "the settings limit memory, but this node has no memory controller beside its cpusets",
@@ -106,8 +106,18 @@ pub fn check_has_devices(hierarchy: &Hierarchy) -> Result<()> {
     }
     Err(ErrorKind::Node.error(
         "the settings hide GPUs, but this node has no devices controller beside its cpusets",
-        "mount -t cgroup -o devices none /sys/fs/cgroup/devices, or switch hide_gpus off",
+        format!(
+            "{}, or switch hide_gpus off",
+            mount_cure(Controller::Devices)
+        ),
     ))
+}
+
+fn mount_cure(controller: Controller) -> String {
+    let name = controller.name();
+    format!(
+        "mount -t cgroup -o {name} none /sys/fs/cgroup/{name} (or on any empty directory with no blank in its path)"
+    )
 }
 
 pub fn is_systemd_harmless(jobs: &Jobs, hierarchy: &Hierarchy, deadline: Deadline) -> Result<bool> {

@@ -16,6 +16,7 @@ use super::{
     Jobs, LocalJob, Mom, Phase, controllers, gate::Gate, memory::limit, ownership, parent, reap,
 };
 use crate::{
+    cgroup::{Controller, JobCgroup},
     machine,
     pbs::{JobId, MomHome, ServerNode, access::Access},
     placement::{self, Mode, Request},
@@ -225,7 +226,7 @@ impl<'a> Health<'a> {
             _ => match self.jobs.lock(self.deadline) {
                 Ok(gate) if gate.check_writable().is_ok() => (
                     self.probe_kernel(&gate).is_ok(),
-                    "the kernel refuses to make cpusets",
+                    "the kernel refuses to make the cgroups of a job",
                 ),
                 _ => (
                     false,
@@ -280,14 +281,28 @@ impl<'a> Health<'a> {
     /// Does what a start does, short of moving a process.
     fn probe_kernel(&self, gate: &Gate) -> Result<()> {
         let available = parent::prepare(self.jobs, gate, self.deadline)?;
-        let parent = self.jobs.hierarchy()?.parent(&self.jobs.parent_name);
+        let hierarchy = self.jobs.hierarchy()?;
+        let parent = hierarchy.parent(&self.jobs.parent_name);
         anyhow::ensure!(
             parent.can_have_members_below()?,
             "the parent has processes of its own"
         );
         let cpuset = parent.child(PROBE);
         let made = cpuset.establish(&available);
-        cpuset.remove().and(made).map(drop)
+        cpuset.remove().and(made)?;
+        let needed = [
+            (
+                self.settings.memory.need_the_controller(),
+                Controller::Memory,
+            ),
+            (self.settings.hide_gpus, Controller::Devices),
+        ];
+        let needed = Vec::from_iter(
+            needed
+                .iter()
+                .filter_map(|&(is_needed, it)| is_needed.then_some(it)),
+        );
+        JobCgroup::at(&hierarchy, &cpuset.name).try_controllers(&needed)
     }
 }
 

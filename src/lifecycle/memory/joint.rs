@@ -62,6 +62,17 @@ pub fn left_by_ended_jobs(jobs: &Jobs) -> Result<u64> {
     Ok(left)
 }
 
+/// The lowest limit that the site has set on the jobs' parent or above it, and where.
+pub fn sites_limit(jobs: &Jobs) -> Result<Option<(u64, Cgroup)>> {
+    let is_ours = jobs.store.recall(IS_SET).unwrap_or(false);
+    let above = |cgroup: &Cgroup| cgroup.name.parent().map(|_| cgroup.above());
+    let mut limits = Vec::new();
+    for cgroup in std::iter::successors(parent(jobs), above).skip(is_ours.into()) {
+        limits.extend(memory::limit(&cgroup)?.map(|limit| (limit.bytes, cgroup)));
+    }
+    Ok(limits.into_iter().min_by_key(|&(bytes, _)| bytes))
+}
+
 pub fn parent(jobs: &Jobs) -> Option<Cgroup> {
     jobs.hierarchy
         .as_ref()?
