@@ -51,7 +51,8 @@ def test_the_epilogues_leave_no_process_and_no_cpuset(cluster, guest):
     job = cluster.start("tg036:ppn=2+tg037:ppn=2")
     # pbs_mom kills by session, so it misses these.
     job.run("setsid -f sleep 1001 >/dev/null 2>&1")
-    job.task("setsid -f sleep 1002", SISTER)
+    # A task that ended before its child had left the session would take that along.
+    job.task("setsid -w sh -c 'sleep 1002 &'", SISTER)
     wait_for("both strays", lambda: {"sleep 1001", "sleep 1002"} <= set(guest.processes().values()))
 
     cluster.finish(job)
