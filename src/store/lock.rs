@@ -30,17 +30,14 @@ impl<'a> Lock<'a> {
         let path = store.path("lock");
         let name = path.display();
         // A user who could open it could hold it.
-        let open = || {
+        let file = store.in_directory(&path, || {
             OpenOptions::new()
                 .write(true)
                 .create(true)
                 .truncate(false)
                 .mode(0o600)
                 .open(&path)
-        };
-        let file = open().or_else(|_| {
-            store.make_root()?;
-            open().with_context(|| format!("can't open {name}"))
+                .with_context(|| format!("can't open {name}"))
         })?;
         // A new deadline starts with short pauses.
         let deadline = Deadline::after(deadline.left());

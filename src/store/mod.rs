@@ -125,10 +125,6 @@ impl Store {
         self.path(RECORDS).join(format!("{id}.json"))
     }
 
-    fn make_root(&self) -> Result<()> {
-        files::make_directory(Path::new(&self.root)).map(drop)
-    }
-
     /// Keeps a short text as the target of a symbolic link, which takes no space on a full `/run`.
     fn write_link(&self, path: &Path, text: &str) -> Result<()> {
         // A link that is new comes whole by itself.
@@ -144,9 +140,9 @@ impl Store {
     }
 
     /// Only the first `write` to `path` after a boot lacks its directory.
-    fn in_directory(&self, path: &Path, write: impl Fn() -> Result<()>) -> Result<()> {
+    fn in_directory<T>(&self, path: &Path, write: impl Fn() -> Result<T>) -> Result<T> {
         write().or_else(|_| {
-            self.make_root()?;
+            files::make_directory(Path::new(&self.root))?;
             files::make_directory(path.parent().unwrap_or(path))?;
             write()
         })
