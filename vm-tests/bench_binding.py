@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import closing
-from pathlib import Path
 
 from harness.machine import Machine
 from harness.testbed import Testbed
@@ -13,8 +12,7 @@ SIZES = 4, 8
 def main() -> None:
     testbed = Testbed(Machine("v2"))
     with closing(testbed.guest) as guest:
-        guest.write("/vm/bound.hex", Path(sys.argv[1]).read_bytes().hex())
-        guest.run("busybox xxd -r -p /vm/bound.hex >/vm/bound; chmod a+rx /vm/bound")
+        guest.copy_in(sys.argv[1], "/vm/bound")
         cluster = testbed.cluster()
         print("mode     CPUs that both jobs use  remote pages")
         for mode in "none", "exact", "align":

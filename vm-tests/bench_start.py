@@ -7,7 +7,6 @@ import statistics
 import sys
 from collections import defaultdict
 from contextlib import closing
-from pathlib import Path
 
 from harness.gpus import nvidia_gpus
 from harness.guest import Guest
@@ -24,11 +23,6 @@ def medians(guest: Guest, rounds: int, *names: str) -> dict[str, float]:
     for name, microseconds in map(str.split, lines[len(names) :]):
         times[name].append(int(microseconds) / 1000)
     return {name: statistics.median(values) for name, values in times.items()}
-
-
-def copy_in(guest: Guest, program: str, target: str) -> None:
-    guest.write(f"{target}.hex", Path(program).read_bytes().hex())
-    guest.run(f"busybox xxd -r -p {target}.hex >{target}; chmod +x {target}")
 
 
 def wire(guest: Guest) -> None:
@@ -52,7 +46,7 @@ def add_jobs(guest: Guest, first: int, last: int) -> None:
 
 def main() -> None:
     with closing(Guest(Machine("v1"))) as guest:
-        copy_in(guest, sys.argv[1], "/vm/floor")
+        guest.copy_in(sys.argv[1], "/vm/floor")
         wire(guest)
 
         hooks = medians(guest, 30, "prologue", "task", "bare_task", "epilogue")
@@ -62,7 +56,7 @@ def main() -> None:
         for name, time in ways.items():
             print(f"{name:<26}{time:7.1f}{time / ways['floor']:19.2f}{time / ways['cpusetctl']:19.2f}")
         for first_release in sys.argv[2:]:
-            copy_in(guest, first_release, "/vm/first_release")
+            guest.copy_in(first_release, "/vm/first_release")
             # By itself, since each release would replace the other's copy of the topology.
             floor, theirs = medians(guest, 60, "floor", "first_release").values()
             print(f"Release 0.2.0, against the floor: {theirs / floor:.2f} ({theirs:.1f} ms)")

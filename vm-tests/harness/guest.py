@@ -136,6 +136,11 @@ class Guest:
         started = self.run(f"setsid sh -c {shlex.quote(command)} & echo $!", user=user, host=host)
         return int(started.stdout.split()[0])
 
+    def copy_in(self, program: str, target: str) -> None:
+        """Installs a program of the host's, for anyone to run. The channel carries only text."""
+        self.write(f"{target}.hex", Path(program).read_bytes().hex())
+        self.run(f"busybox xxd -r -p {target}.hex >{target}; chmod a+rx {target}")
+
     def load_modules(self, purpose: str) -> None:
         """Those of `SPARE_MODULES` that aren't loaded yet."""
         self.run(f"for module in /vm/modules/{purpose}/*; do busybox insmod $module; done", check=False)
