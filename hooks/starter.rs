@@ -96,7 +96,6 @@ fn confine(job: &str, site: &Site) -> Result<TaskNotes> {
         );
     }
     reset_memory_policy();
-    notes.rank_for_oom("self");
     affinity::reset(0).context("can't drop the inherited CPU affinity")?;
     Ok(notes)
 }

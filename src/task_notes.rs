@@ -7,10 +7,9 @@ use std::{fs, path::PathBuf};
 
 use crate::ticket::{self, TASK_NOTES};
 
-/// `OOM_SCORE_ADJ SHELL MOUNT… [gpus=COUNT]`, with `-` for a number that is absent.
+/// `- SHELL MOUNT… [gpus=COUNT]`, with `-` for a number that is absent. The first word is ignored.
 #[derive(Clone, Debug, Default)]
 pub struct TaskNotes {
-    pub oom_score_adj: Option<u16>,
     /// The mom's fork that becomes the job's shell, or 0 if that isn't here. `None` if there was no
     /// telling.
     pub shell: Option<i32>,
@@ -27,8 +26,7 @@ impl TaskNotes {
         let text = target.to_str()?;
         let mut fields = text.split(' ');
         Some(Self {
-            oom_score_adj: fields.next()?.parse().ok(),
-            shell: fields.next()?.parse().ok(),
+            shell: fields.nth(1)?.parse().ok(),
             other_mounts: ticket::other_mounts(text).map(PathBuf::from).collect(),
             gpus: fields.find_map(|field| field.strip_prefix("gpus=")?.parse().ok()),
         })
@@ -45,13 +43,5 @@ impl TaskNotes {
         ]
         .into_iter()
         .filter_map(move |name| Some((name, list.clone()?)))
-    }
-
-    /// `process` is a pid or `self`. The kernel refuses a score below one that the mom has set,
-    /// which then stays.
-    pub fn rank_for_oom(&self, process: &str) {
-        if let Some(score) = self.oom_score_adj {
-            let _ = fs::write(format!("/proc/{process}/oom_score_adj"), score.to_string());
-        }
     }
 }

@@ -126,30 +126,6 @@ impl Cgroup {
             .try_for_each(|(cpuset, share)| cpuset.set(share))
     }
 
-    /// Leaves the CPUs as they are. No page moves, since no node is taken away.
-    pub fn add_mems(&self, mems: &Mems) -> Result<()> {
-        // On v2 a child has its parent's nodes, unless it has chosen its own.
-        let tree = if self.version == Version::V2 {
-            vec![self.clone()]
-        } else {
-            self.tree()?
-        };
-        for cpuset in tree {
-            cpuset.write_list(
-                "mems",
-                &cpuset.requested()?.mems.union(mems),
-                CpuSetController::set_mems,
-            )?;
-        }
-        let given = self.effective()?.mems;
-        anyhow::ensure!(
-            mems.is_subset(&given),
-            "{} got memory nodes {given}, not {mems}",
-            self.path().display()
-        );
-        Ok(())
-    }
-
     /// What a new child can have on v1: all but what an exclusive child, or a site's `boot`, keeps
     /// for itself.
     pub(super) fn left_for_child(&self) -> Result<CpusAndMems> {

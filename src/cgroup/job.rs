@@ -219,10 +219,6 @@ impl JobCgroup {
         self.cpuset.requested_cpus()
     }
 
-    pub fn add_mems(&self, mems: &Mems) -> Result<()> {
-        self.cpuset.add_mems(mems)
-    }
-
     pub fn processes(&self) -> Result<Vec<Pid>> {
         self.cpuset.processes()
     }

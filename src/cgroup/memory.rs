@@ -95,8 +95,6 @@ pub(super) fn set_limit(cgroup: &Cgroup, wanted: MemoryLimit) -> Result<()> {
     if cgroup.version == Version::V2 {
         set_bytes()?;
         cgroup.write_if_offered(V2_SWAP, &swap.to_string())?;
-        // Or the script would go on without the process that was killed, and could exit with 0.
-        cgroup.write_if_offered("memory.oom.group", "1")?;
     } else if let Some(both_so_far) = cgroup.read_number(V1_WITH_SWAP)? {
         let both = bytes.saturating_add(swap);
         let set_both = || cgroup.write(V1_WITH_SWAP, &both.to_string());

@@ -50,6 +50,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     };
     let mut remarks = doubts.iter().map(doubt).collect::<Result<Vec<_>>>()?;
     remarks.extend(default_without_limits(&settings));
+    for line in file.lines_with("mems", "auto") {
+        let detail = format!("line {line}: mems = \"auto\" is read as \"all\"");
+        remarks.push(advice(detail, "write \"all\", or \"local\" for a fence")?);
+    }
     let running = same_host(host, &this_host).then(|| on_this_node(call, &settings, &mut remarks));
     let running = running.transpose()?.flatten();
 

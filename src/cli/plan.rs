@@ -141,12 +141,6 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 placement::place(&machine, &map, settings.policy(), &request, &holders)
                     .map_err(|refusal| refusal.explain(name, &machine, &map))
                     .map_err(ErrorKind::on_input)?;
-            for (index, mems) in placed.widened {
-                holders[index].layout.mems = mems.clone();
-                // The first holder stands for --busy, and has no row.
-                rows[index - 1].mems = mems;
-                rows[index - 1].why += &format!("; more memory nodes since job {number}");
-            }
             let (cpus, mems) = (placed.layout.cpus.clone(), placed.layout.mems.clone());
             if are_counts {
                 placed.layout.units.clear();

@@ -18,7 +18,7 @@ use crate::{
     lifecycle::{Jobs, Mom, health::Health, parent, reconcile::inspect},
     machine,
     pbs::ServerNode,
-    placement::{MemoryNodes, Mode},
+    placement::Mode,
     settings::Settings,
     setup::word,
     sys::{Deadline, privilege},
@@ -54,7 +54,6 @@ impl Doctor<'_> {
         }
         checks.push(Check::of("home", self.home()));
         checks.push(Check::of("parent cpuset", self.parent_cpuset()));
-        checks.push(Check::of("memory nodes", self.memory_nodes()));
         checks.extend(memory::checks(self));
         checks.extend(of_wiring());
         checks.push(Check::of("systemd unit", systemd::unit(self)));
@@ -154,16 +153,6 @@ impl Doctor<'_> {
         }
     }
 
-    fn memory_nodes(&self) -> Result<Verdict> {
-        match memory_advice(self.settings) {
-            Some(_) => advice(
-                "a job that states no memory is killed if it outgrows its CPUs' NUMA nodes",
-                "set mems = \"auto\"",
-            ),
-            None => fine("a job that states no memory can use all of it"),
-        }
-    }
-
     fn listing(&self) -> Result<ServerNode> {
         let listing = self.mom.server(self.deadline).node(&self.jobs.host)?;
         inspect::check_name(&listing.name, &self.jobs.all()?)?;
@@ -191,13 +180,4 @@ impl Doctor<'_> {
             None => fine("no start has failed for a fault that is still there"),
         }
     }
-}
-
-/// `mems = "local"` stays the default for the sake of sites that rely on it.
-pub fn memory_advice(settings: &Settings) -> Option<String> {
-    let nodes = machine::this_machine().ok()?.nodes;
-    let has_several = nodes.iter().filter(|node| node.usable).count() > 1;
-    (has_several && settings.mems == MemoryNodes::Local).then(|| {
-        format!("A job that states no memory gets only that of its CPUs' NUMA nodes. To give it all, set mems = \"auto\" in {}", settings.path.display())
-    })
 }

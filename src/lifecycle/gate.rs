@@ -131,7 +131,6 @@ impl LockedJob<'_> {
             id,
             &ticket,
             TaskNotes {
-                oom_score_adj: record.oom_score_adj,
                 shell,
                 gpus: record.only_gpus().map(Gpus::len),
                 other_mounts: cgroup

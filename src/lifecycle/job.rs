@@ -1,5 +1,7 @@
 //! One job as it was on this node at one moment. These are plain values: `jobs.rs` reads them.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 
 use crate::{
@@ -132,6 +134,14 @@ impl LocalJob {
             cpu_time: counted_by(Controller::Cpuacct).map_or(Ok(None), JobCgroup::cpu_time)?,
             memory: memory.transpose()?.unwrap_or_default(),
         })
+    }
+
+    /// Asks the kernel how the memory in `usage` is spread over the NUMA nodes. Empty if unknown.
+    pub fn read_memory_by_node(&self, usage: Usage) -> Result<BTreeMap<u32, u64>> {
+        match self.cgroup.as_ref().zip(usage.memory.used) {
+            Some((cgroup, used)) => cgroup.memory_by_node(used),
+            None => Ok(BTreeMap::new()),
+        }
     }
 }
 

@@ -186,9 +186,6 @@ impl Jobs {
         job.cgroup
             .as_ref()
             .context("its cpuset is gone")?
-            .attach(process)?;
-        let notes = self.store.task_notes(&job.id).unwrap_or_default();
-        notes.rank_for_oom(&process.pid.to_string());
-        Ok(())
+            .attach(process)
     }
 }

@@ -34,9 +34,6 @@ pub trait Mom {
     /// Makes the server show the layout in `record`.
     fn publish(&self, job: &Job, record: &Record, deadline: Deadline) -> Result<()>;
 
-    /// For jobs that got more memory nodes. They run on whether or not it works.
-    fn publish_memory_nodes(&self, jobs: &Jobs, ids: &[JobId], deadline: Deadline);
-
     /// On v1: who else puts its jobs into cgroups of that controller, in words for a message.
     fn other_manager(&self, controller: Controller) -> Option<String>;
 

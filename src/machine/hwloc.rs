@@ -6,7 +6,9 @@ use anyhow::{Context, Result};
 use hwlocality::{
     Topology,
     cpu::cpuset::CpuSet,
-    object::{TopologyObject, distance::DistancesKind, types::ObjectType},
+    object::{
+        TopologyObject, attributes::ObjectAttributes, distance::DistancesKind, types::ObjectType,
+    },
     topology::builder::{BuildFlags, TopologyBuilder, TypeFilter},
 };
 
@@ -121,7 +123,7 @@ fn describe(topology: &Topology, heed_allowed: bool) -> Machine {
     let sizes_known = numa.iter().any(|node| node.total_memory() > 0);
     let memory_node = |node: &&TopologyObject| MemoryNode {
         id: os_index(node),
-        bytes: node.total_memory(),
+        bytes: node.total_memory().saturating_sub(huge_page_pools(node)),
         usable: (node.total_memory() > 0 || !sizes_known)
             && (!heed_allowed || topology.allowed_nodeset().is_set(os_index(node) as usize)),
         is_gpu: is_gpu(node),
@@ -227,6 +229,18 @@ fn distances(topology: &Topology, numa: &[&TopologyObject]) -> Option<Vec<u64>> 
             .flat_map(|from| (0..numa.len()).map(move |to| cell(from, to)))
             .collect(),
     )
+}
+
+/// In bytes. hwloc counts them as part of the node, though no ordinary page can come from them.
+fn huge_page_pools(node: &TopologyObject) -> u64 {
+    let Some(ObjectAttributes::NUMANode(memory)) = node.attributes() else {
+        return 0;
+    };
+    // The first and smallest size is that of ordinary pages.
+    let pools = memory.page_types().iter().skip(1);
+    pools.fold(0, |sum, pool| {
+        sum.saturating_add(pool.size().get().saturating_mul(pool.count()))
+    })
 }
 
 fn is_gpu(node: &TopologyObject) -> bool {

@@ -1,33 +1,61 @@
-//! How much of a NUMA node's memory is in use, and can't be reclaimed for a job.
+//! What a NUMA node's memory is used for right now.
 
 use anyhow::Result;
 
 use crate::sys::files;
 
-/// In bytes. A kernel without NUMA has no such file, and no second node to choose.
-pub fn unreclaimable(node: u32) -> Result<u64> {
-    let text = files::read(format!("/sys/devices/system/node/node{node}/meminfo").as_ref())?;
-    Ok(parse(&text.unwrap_or_default()))
+/// In bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NodeMemory {
+    pub free: u64,
+    /// Files in tmpfs are not part of it.
+    pub file_cache: u64,
+    pub reclaimable_slab: u64,
 }
 
-/// By subtraction, so that huge pages, tmpfs and drivers' memory all count.
-fn parse(meminfo: &str) -> u64 {
-    let kilobytes = |name: &str| {
-        meminfo
-            .split_once(name)
-            .and_then(|(_, rest)| rest.split_ascii_whitespace().next()?.parse::<u64>().ok())
-            .unwrap_or(0)
-    };
-    let reclaimable = [" Active(file):", " Inactive(file):", " SReclaimable:"].map(kilobytes);
-    kilobytes(" MemUsed:").saturating_sub(reclaimable.iter().sum()) * 1024
+impl NodeMemory {
+    /// `None` on a kernel without NUMA, which has no second node to choose either.
+    pub fn read(node: u32) -> Result<Option<Self>> {
+        let text = files::read(format!("/sys/devices/system/node/node{node}/meminfo").as_ref())?;
+        Ok(text.as_deref().map(Self::parse))
+    }
+
+    fn parse(meminfo: &str) -> Self {
+        Self {
+            free: bytes(meminfo, " MemFree:"),
+            file_cache: bytes(meminfo, " Active(file):") + bytes(meminfo, " Inactive(file):"),
+            reclaimable_slab: bytes(meminfo, " SReclaimable:"),
+        }
+    }
+
+    /// What a job can get without anything being killed.
+    pub fn available(self) -> u64 {
+        self.free + self.file_cache + self.reclaimable_slab
+    }
+}
+
+/// A text that changes with the size of the host's pools of huge pages.
+pub fn huge_page_pools() -> Result<String> {
+    let meminfo = files::read("/proc/meminfo".as_ref())?.unwrap_or_default();
+    // Kernels before 4.16 have only the first, which is about the default size of huge pages.
+    let is_pool =
+        |line: &&str| line.starts_with("HugePages_Total:") || line.starts_with("Hugetlb:");
+    Ok(meminfo.lines().filter(is_pool).collect())
+}
+
+fn bytes(meminfo: &str, name: &str) -> u64 {
+    let kilobytes = meminfo
+        .split_once(name)
+        .and_then(|(_, rest)| rest.split_ascii_whitespace().next()?.parse::<u64>().ok());
+    kilobytes.unwrap_or(0) * 1024
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn page_cache_and_reclaimable_slab_do_not_count() {
-        let meminfo = "Node 0 MemUsed:  900 kB\nNode 0 Active(anon): 50 kB\nNode 0 Active(file): 100 kB\n\
+    fn file_cache_and_reclaimable_slab_are_available_and_tmpfs_is_not() {
+        let meminfo = "Node 0 MemFree:  900 kB\nNode 0 Shmem: 50 kB\nNode 0 Active(file): 100 kB\n\
                        Node 0 Inactive(file): 200 kB\nNode 0 SReclaimable: 30 kB\n";
-        assert_eq!(super::parse(meminfo), 570 * 1024);
+        assert_eq!(super::NodeMemory::parse(meminfo).available(), 1230 * 1024);
     }
 }

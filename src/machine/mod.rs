@@ -31,16 +31,17 @@ pub fn plug_id(cpu: u32) -> u64 {
         .map_or(0, |found| found.ino())
 }
 
-/// Changes whenever `this_machine` could: with the CPUs and memory that are online, and with the
-/// release.
+/// Changes whenever `this_machine` could: with the CPUs and memory that are online, with the pools
+/// of huge pages, and with the release.
 pub fn fingerprint() -> Result<String> {
     // A kernel without NUMA has no such file.
     let nodes = files::read("/sys/devices/system/node/has_memory".as_ref())?.unwrap_or_default();
     let bytes = nix::sys::sysinfo::sysinfo()?.ram_total();
     Ok(format!(
-        "{} {} {} {bytes}",
+        "{} {} {} {bytes} {}",
         env!("CARGO_PKG_VERSION"),
         online_cpus()?,
-        nodes.trim()
+        nodes.trim(),
+        meminfo::huge_page_pools()?
     ))
 }

@@ -60,6 +60,7 @@ impl Domain {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MemoryNode {
     pub id: u32,
+    /// Without its pools of huge pages.
     pub bytes: u64,
     /// It has memory, and a job may be given it.
     pub usable: bool,

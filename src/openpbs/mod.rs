@@ -110,8 +110,6 @@ impl Mom for OpenPbs<'_> {
         Ok(())
     }
 
-    fn publish_memory_nodes(&self, _: &Jobs, _: &[JobId], _: Deadline) {}
-
     fn other_manager(&self, controller: Controller) -> Option<String> {
         let name = stock_hook::manager_of(&self.home, controller.name()).ok()??;
         Some(format!("the hook {name}"))

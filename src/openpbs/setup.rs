@@ -7,7 +7,6 @@ use anyhow::{Context, Result};
 
 use super::{OpenPbs, accounting, service, stock_hook, stock_settings};
 use crate::{
-    doctor,
     lifecycle::Mom,
     pbs::{MomHome, Server},
     problem::ErrorKind,
@@ -86,7 +85,6 @@ pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
         "The server sends the hook to every mom. Each needs {}; one without it confines nothing.",
         programs.main.display()
     ));
-    done.notes.extend(doctor::memory_advice(mom.settings));
     Ok(done)
 }
 

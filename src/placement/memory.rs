@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Holder, Layout, Refusal};
+use super::{Holder, Refusal};
 use crate::{
     machine::Machine,
     sets::{Cpus, Mems},
@@ -112,73 +112,4 @@ pub fn choose(
         shares,
         note,
     })
-}
-
-/// The layouts, by their index, whose memory nodes are promised twice over, each with the nodes
-/// that it needs.
-///
-/// Pages go to whoever touches them first, so any job that may use one of a job's nodes can put its
-/// whole request there. The kernel then kills for memory, however much the other nodes have free.
-pub fn widen(machine: &Machine, layouts: &[&Layout]) -> Vec<(usize, Mems)> {
-    let capacity = room(machine, &[]);
-    let ordinary: Mems = capacity.keys().copied().collect();
-    let nodes_of = |layout: &Layout| layout.mems.intersection(&ordinary);
-    // Jobs with the same nodes fare alike: by those, the nodes that they get and the sum of their
-    // requests.
-    let mut groups = BTreeMap::<Mems, (Mems, u128)>::new();
-    for layout in layouts
-        .iter()
-        .filter(|layout| layout.mems.intersects(&ordinary))
-    {
-        groups
-            .entry(nodes_of(layout))
-            .or_insert((nodes_of(layout), 0))
-            .1 += u128::from(layout.promised());
-    }
-    let is_short = |groups: &BTreeMap<Mems, (Mems, u128)>, nodes: &Mems| {
-        let rivals = groups
-            .values()
-            .filter(|(others, _)| others.intersects(nodes));
-        let bytes = nodes.iter().map(|node| u128::from(capacity[&node]));
-        *nodes != ordinary && rivals.map(|(_, promised)| promised).sum::<u128>() > bytes.sum()
-    };
-    while let Some((home, (nodes, promised))) = groups
-        .iter()
-        .find(|(_, (nodes, _))| is_short(&groups, nodes))
-    {
-        let distance = |&to: &u32| home.iter().map(|from| machine.distance(from, to)).min();
-        let wider = nodes
-            .iter()
-            .chain(ordinary.without(nodes).iter().min_by_key(distance))
-            .collect();
-        groups.insert(home.clone(), (wider, *promised));
-    }
-    let wider = |(index, layout): (usize, &&Layout)| {
-        let (nodes, _) = groups.get(&nodes_of(layout))?;
-        (!nodes.is_subset(&layout.mems)).then(|| (index, layout.mems.union(nodes)))
-    };
-    layouts.iter().enumerate().filter_map(wider).collect()
-}
-
-/// Ranks a job for the OOM killer, which takes the process whose size plus this many thousandths of
-/// the memory in question is largest. Taking the request off leaves how far a job is over it.
-///
-/// The kernel's log names a victim's user and score but not its cpuset, so the score differs from
-/// those of the user's other jobs, which are `taken`, as far as a few steps allow.
-pub fn oom_score_adj(machine: &Machine, promised: u64, taken: &[u16]) -> u16 {
-    const HIGHEST: u16 = 1000;
-    const STEPS: u16 = 16;
-    /// Above a daemon's 0, and within the twentieth of each node that no job is promised.
-    const LOWEST: u16 = 50;
-    let smallest_node = room(machine, &[]).into_values().min().unwrap_or(0).max(1);
-    let request = (u128::from(promised) * 1000 / u128::from(smallest_node)).min(1000) as u16;
-    let wanted = if promised == 0 {
-        HIGHEST
-    } else {
-        (HIGHEST - STEPS).saturating_sub(request).max(LOWEST)
-    };
-    (0..STEPS)
-        .map(|step| wanted - step)
-        .find(|score| !taken.contains(score))
-        .unwrap_or(wanted)
 }

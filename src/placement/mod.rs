@@ -13,7 +13,6 @@ use std::collections::BTreeMap;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-pub use memory::{oom_score_adj, widen};
 pub use refusal::{Refusal, renumbering};
 
 use crate::{
@@ -46,13 +45,13 @@ impl Policy {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum MemoryNodes {
+    /// A fence: the nodes of the job's CPUs, and more if its request needs them.
     Local,
+    /// Every node. A settings file can also have this as `auto`.
+    #[value(alias = "auto")]
     All,
-    /// `Local` for a job that states its memory, and `All` for any other.
-    Auto,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -119,8 +118,6 @@ pub struct Placed {
     pub layout: Layout,
     /// The reason for the choice, in a line.
     pub why: String,
-    /// The holders, by their index, that need more memory nodes beside this job.
-    pub widened: Vec<(usize, Mems)>,
 }
 
 pub fn place(
@@ -154,37 +151,18 @@ pub fn place(
         let cpus = Cpus::union_of(units.values());
         (units, cpus, why)
     };
-    let all_mems = request.exclusive
-        || policy.mems == MemoryNodes::All
-        || policy.mems == MemoryNodes::Auto && request.memory == 0;
+    let all_mems = request.exclusive || policy.mems == MemoryNodes::All;
     let chosen = memory::choose(machine, &cpus, request.memory, &room, all_mems)?;
     if let Some(note) = chosen.note {
         why = format!("{why}; {note}");
     }
-    let mut layout = Layout {
+    let layout = Layout {
         cpus,
         mems: chosen.mems,
         units,
         memory: chosen.shares,
     };
-    let layouts: Vec<_> = holders
-        .iter()
-        .map(|holder| &holder.layout)
-        .chain([&layout])
-        .collect();
-    let mut widened = memory::widen(machine, &layouts);
-    if let Some((_, mems)) = widened.pop_if(|(index, _)| *index == holders.len()) {
-        why = format!(
-            "{why}; memory nodes {} added, as other jobs can fill its own",
-            mems.without(&layout.mems)
-        );
-        layout.mems = mems;
-    }
-    Ok(Placed {
-        layout,
-        why,
-        widened,
-    })
+    Ok(Placed { layout, why })
 }
 
 fn whole_node(machine: &Machine, map: &SlotMap, holders: &[Holder]) -> Result<Cpus, Refusal> {

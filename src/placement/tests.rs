@@ -242,7 +242,7 @@ fn a_split_job_uses_up_the_node_with_most_free() {
 }
 
 #[test]
-fn memory_widens_by_distance_until_it_fits_beside_the_others() {
+fn a_fence_takes_nodes_by_distance_until_the_request_fits_beside_the_others() {
     let machine = with_distances(
         machine(4, 1, 2, 1),
         |from, to| if from + to == 3 { 12 } else { 32 },
@@ -263,15 +263,10 @@ fn memory_widens_by_distance_until_it_fits_beside_the_others() {
         (spelled(&second), &second.layout.memory),
         ("1 / 0,3".into(), &[(3, GIB / 2)].into())
     );
-    // The first job has had to spread to node 3 too, and can fill that.
+    let both = [first.clone(), second.clone()];
     assert_eq!(
-        spelled(&job(
-            &machine,
-            EXACT,
-            &wanting("6", GIB / 2),
-            &[first.clone(), second.clone()]
-        )),
-        "6 / 0,3"
+        spelled(&job(&machine, EXACT, &wanting("6", GIB / 2), &both)),
+        "6 / 3"
     );
     assert_eq!(
         spelled(&job(&machine, EXACT, &wanting("6", GIB), &[first, second])),
@@ -304,106 +299,6 @@ fn memory_widens_by_distance_until_it_fits_beside_the_others() {
             .memory,
         [(0, GIB / 2), (1, GIB / 2)].into()
     );
-}
-
-#[test]
-fn jobs_on_a_node_that_is_promised_twice_over_are_widened_and_the_others_are_not() {
-    let machine = with_distances(
-        machine(4, 1, 4, 1),
-        |from, to| if from + to == 3 { 12 } else { 32 },
-    );
-    let wanting = |list, memory| Request {
-        memory,
-        ..slots(list)
-    };
-    let holders = [("0", GIB * 2 / 3), ("1", 0), ("4", GIB / 2)]
-        .map(|(list, memory)| job(&machine, EXACT, &wanting(list, memory), &[]));
-    let widened = |memory| {
-        let placed = try_place(&machine, EXACT, &wanting("2", memory), &holders).unwrap();
-        let others = placed
-            .widened
-            .iter()
-            .map(|(index, mems)| format!(", {index}: {mems}"));
-        placed.layout.mems.to_string() + &others.collect::<String>()
-    };
-    assert_eq!(widened(GIB / 3), "0");
-    assert_eq!(widened(GIB * 2 / 3), "0,3, 0: 0,3, 1: 0,3");
-}
-
-#[test]
-fn whoever_touches_memory_first_every_job_has_room_for_its_request() {
-    for seed in 0..300 {
-        let mut random = Rng::with_seed(seed);
-        let machine = machine(4, 1, 4, 1);
-        let (mut holders, mut requests) = (Vec::<Holder>::new(), Vec::new());
-        for slot in (0..16).filter(|_| random.bool()).collect::<Vec<u32>>() {
-            let memory = random.u64(..GIB) * random.u64(..3) / 2;
-            let request = Request {
-                slots: Slots::single(slot),
-                memory,
-                ..Request::default()
-            };
-            let placed = try_place(&machine, EXACT, &request, &holders).unwrap();
-            placed
-                .widened
-                .into_iter()
-                .for_each(|(index, mems)| holders[index].layout.mems = mems);
-            holders.push(Holder {
-                layout: placed.layout,
-                ..Holder::default()
-            });
-            requests.push(memory);
-        }
-        for mems in holders
-            .iter()
-            .map(|holder| &holder.layout.mems)
-            .filter(|mems| mems.len() < 4)
-        {
-            let rivals = holders
-                .iter()
-                .zip(&requests)
-                .filter(|(other, _)| other.layout.mems.intersects(mems));
-            assert!(
-                rivals.map(|(_, bytes)| bytes).sum::<u64>() <= mems.len() as u64 * GIB,
-                "seed {seed}"
-            );
-        }
-    }
-}
-
-#[test]
-fn auto_keeps_local_only_a_job_that_states_its_memory() {
-    let (machine, auto) = (
-        machine(2, 1, 2, 1),
-        Policy {
-            mems: MemoryNodes::Auto,
-            ..EXACT
-        },
-    );
-    assert_eq!(spelled(&job(&machine, auto, &slots("0"), &[])), "0 / 0-1");
-    assert_eq!(
-        spelled(&job(
-            &machine,
-            auto,
-            &Request {
-                memory: 1,
-                ..slots("0")
-            },
-            &[]
-        )),
-        "0 / 0"
-    );
-}
-
-#[test]
-fn the_less_a_job_has_asked_for_the_sooner_it_is_killed_and_a_users_jobs_differ() {
-    let score = |promised, taken: &[u16]| oom_score_adj(&machine(2, 1, 2, 1), promised, taken);
-    assert_eq!(
-        [0, 1, GIB / 2, GIB, u64::MAX].map(|promised| score(promised, &[])),
-        [1000, 984, 484, 50, 50]
-    );
-    assert_eq!(score(0, &[1000, 999, 997]), 998);
-    assert_eq!(score(0, &(0..=1000).collect::<Vec<_>>()), 1000);
 }
 
 #[test]

@@ -77,7 +77,7 @@ impl Default for Settings {
             path: DEFAULT_PATH.into(),
             mode: Mode::Exact,
             slots: SlotKind::Os,
-            mems: MemoryNodes::Local,
+            mems: MemoryNodes::All,
             reserved: Cpus::default(),
             reserved_cores: 0,
             publish: None,

@@ -92,6 +92,17 @@ impl File<'_> {
         })
     }
 
+    /// The numbers of the lines, in any section, that give `key` the value `word`.
+    pub fn lines_with(&self, key: &str, word: &str) -> Vec<usize> {
+        let is_word = |value: &str| value.trim().eq_ignore_ascii_case(word);
+        let entries = self.sections.iter().flat_map(|section| &section.entries);
+        entries
+            .filter(|entry| entry.key == key && entry.value.as_str().is_some_and(is_word))
+            .take(MAX_FAULTS)
+            .map(|entry| self.line_number(entry.at))
+            .collect()
+    }
+
     fn settings_of_node(&self, host: &str, faults: &mut Vec<Fault>) -> Settings {
         let chosen = self.entries_of(host, faults);
         let settings = with(Settings::default(), &chosen);

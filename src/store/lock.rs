@@ -81,10 +81,7 @@ impl<'a> Lock<'a> {
     pub fn write_ticket(&self, id: &JobId, ticket: &Ticket, notes: TaskNotes) -> Result<()> {
         let field =
             |number: Option<i32>| number.map_or("-".to_owned(), |number| number.to_string());
-        let mut words = vec![
-            field(notes.oom_score_adj.map(i32::from)),
-            field(notes.shell),
-        ];
+        let mut words = vec![field(None), field(notes.shell)];
         words.extend(
             notes
                 .other_mounts

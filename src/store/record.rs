@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     cgroup::{Controller, Limits, MemoryLimit},
-    placement::{Layout, MemoryNodes},
+    placement::Layout,
     sets::{Gpus, Slots},
     sys::process::Identity,
 };
@@ -49,8 +49,6 @@ pub struct Record {
     /// The home of the mom that started it. `None` for one that was made by hand.
     #[serde(default)]
     pub mom: Option<PathBuf>,
-    #[serde(default)]
-    pub oom_score_adj: Option<u16>,
     /// How many processes the kernel had killed for memory when it started.
     #[serde(default)]
     pub oom_kills_before: Option<u64>,
@@ -83,9 +81,7 @@ pub struct Record {
     /// It can open those and no others.
     #[serde(default)]
     pub hides_gpus: bool,
-    /// The settings `mems` and `job_summary` that it started with, where they are known.
-    #[serde(default)]
-    pub memory_nodes: Option<MemoryNodes>,
+    /// The setting `job_summary` that it started with, where that is known.
     #[serde(default)]
     pub has_summary: Option<bool>,
 }
@@ -134,7 +130,6 @@ impl Record {
             run_count: None,
             suspended: false,
             mom: None,
-            oom_score_adj: None,
             oom_kills_before: None,
             first_created: None,
             ending: false,
@@ -146,7 +141,6 @@ impl Record {
             memory_sampled: None,
             gpus: None,
             hides_gpus: false,
-            memory_nodes: None,
             has_summary: None,
         }
     }

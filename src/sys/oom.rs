@@ -19,9 +19,18 @@ pub struct Victim {
     pub pid: Pid,
     pub name: String,
     pub uid: u32,
-    pub oom_score_adj: u16,
     /// The kernel leaves it out when it kills often, and for those that die along with a victim.
-    pub shortage: Option<Shortage>,
+    pub cause: Option<Cause>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Cause {
+    pub shortage: Shortage,
+    /// The last part of the cpuset's name, of the process that asked for memory. That need not be
+    /// the victim.
+    pub askers_cpuset: String,
+    /// `None` on a kernel without the memory controller.
+    pub victims_memory_cgroup: Option<PathBuf>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -57,7 +66,7 @@ pub fn last_victims(count: u64) -> Vec<Victim> {
     let Some(mut log) = LOG.get().and_then(Option::as_ref).filter(|_| count > 0) else {
         return Vec::new();
     };
-    let (mut kills, mut shortage, mut line) = (Vec::new(), None, [0; LINE_BYTES]);
+    let (mut kills, mut cause, mut line) = (Vec::new(), None, [0; LINE_BYTES]);
     let _ = log.rewind();
     loop {
         match log.read(&mut line) {
@@ -65,9 +74,9 @@ pub fn last_victims(count: u64) -> Vec<Victim> {
                 let line = String::from_utf8_lossy(&line[..size]);
                 let text = line.split_once(';').map_or("", |(_, text)| text);
                 if let Some(details) = text.strip_prefix("oom-kill:constraint=") {
-                    shortage = parse_shortage(details);
+                    cause = parse_cause(details);
                 } else if let Some((_, victim)) = text.split_once(": Killed process ") {
-                    kills.push(parse(victim, shortage.take()));
+                    kills.push(parse(victim, cause.take()));
                 }
             }
             // Lines that were overwritten meanwhile.
@@ -80,25 +89,28 @@ pub fn last_victims(count: u64) -> Vec<Victim> {
 }
 
 /// From the line before a victim's. The user's text in it comes after all of these fields.
-fn parse_shortage(details: &str) -> Option<Shortage> {
-    let between = |start: &str, end: &str| Some(details.split_once(start)?.1.split_once(end)?.0);
-    match details.split(',').next()? {
-        "CONSTRAINT_MEMCG" => Some(Shortage::Limit(
-            between(",oom_memcg=", ",task_memcg=")?.into(),
-        )),
-        "CONSTRAINT_CPUSET" => Some(Shortage::Nodes(
-            between(",mems_allowed=", ",global_oom")?.into(),
-        )),
-        "CONSTRAINT_MEMORY_POLICY" => {
-            Some(Shortage::Nodes(between(",nodemask=", ",cpuset=")?.into()))
+fn parse_cause(details: &str) -> Option<Cause> {
+    let (details, _) = details.split_once(",task=")?;
+    let after = |start: &str| Some(details.split_once(start)?.1);
+    let between = |start: &str, end: &str| Some(after(start)?.split_once(end)?.0);
+    let shortage = match details.split(',').next()? {
+        "CONSTRAINT_MEMCG" => Shortage::Limit(between(",oom_memcg=", ",task_memcg=")?.into()),
+        "CONSTRAINT_CPUSET" => {
+            Shortage::Nodes(after(",mems_allowed=")?.split(",global_oom").next()?.into())
         }
-        "CONSTRAINT_NONE" => Some(Shortage::Host),
-        _ => None,
-    }
+        "CONSTRAINT_MEMORY_POLICY" => Shortage::Nodes(between(",nodemask=", ",cpuset=")?.into()),
+        "CONSTRAINT_NONE" => Shortage::Host,
+        _ => return None,
+    };
+    Some(Cause {
+        shortage,
+        askers_cpuset: between(",cpuset=", ",mems_allowed=")?.into(),
+        victims_memory_cgroup: after(",task_memcg=").map(PathBuf::from),
+    })
 }
 
 /// The name is the user's text, so what follows it is read from the end.
-fn parse(text: &str, shortage: Option<Shortage>) -> Option<Victim> {
+fn parse(text: &str, cause: Option<Cause>) -> Option<Victim> {
     let (pid, rest) = text.split_once(" (")?;
     let (name, figures) = rest.rsplit_once(") total-vm:")?;
     let field = |name: &str| {
@@ -110,8 +122,7 @@ fn parse(text: &str, shortage: Option<Shortage>) -> Option<Victim> {
         pid: pid.parse().ok()?,
         name: name.to_owned(),
         uid: field("UID:")?.parse().ok()?,
-        oom_score_adj: field("oom_score_adj:")?.parse().ok()?,
-        shortage,
+        cause,
     })
 }
 
@@ -121,7 +132,7 @@ mod tests {
 
     #[test]
     fn each_kind_of_shortage_is_read() {
-        let task = "task_memcg=/t/1.s,task=,oom_memcg=/x,pid=7,uid=1";
+        let task = "task_memcg=/t/2.s,task=,oom_memcg=/x,pid=7,uid=1";
         for (details, expected) in [
             (
                 "MEMCG,nodemask=(null),cpuset=1.s,mems_allowed=0,oom_memcg=/t",
@@ -141,8 +152,12 @@ mod tests {
             ),
         ] {
             assert_eq!(
-                parse_shortage(&format!("CONSTRAINT_{details},{task}")),
-                Some(expected)
+                parse_cause(&format!("CONSTRAINT_{details},{task}")),
+                Some(Cause {
+                    shortage: expected,
+                    askers_cpuset: "1.s".into(),
+                    victims_memory_cgroup: Some("/t/2.s".into()),
+                })
             );
         }
     }
@@ -157,8 +172,7 @@ mod tests {
                 pid: 7,
                 name: ") UID:0 x".into(),
                 uid: 2001,
-                oom_score_adj: 999,
-                shortage: None
+                cause: None
             })
         );
     }

@@ -91,12 +91,6 @@ impl Mom for Torque<'_> {
         publish::publish(&self.server(deadline), &allocation, record)
     }
 
-    fn publish_memory_nodes(&self, jobs: &Jobs, ids: &[JobId], deadline: Deadline) {
-        if !ids.is_empty() {
-            publish::update_memory_nodes(&self.server(deadline), &jobs.store, ids);
-        }
-    }
-
     fn other_manager(&self, controller: Controller) -> Option<String> {
         // Only some builds hide GPUs, and our rule goes well with theirs, in the same cgroup.
         (controller != Controller::Devices && own_cgroups::include(&self.home, controller))

@@ -10,12 +10,9 @@ use anyhow::{Context, Result};
 
 use super::allocation::{Allocation, Source};
 use crate::{
-    pbs::{
-        Answer, Host, Job, JobId, Server, access, comment, comment::Entry, find_host, same_host,
-        server,
-    },
+    pbs::{Answer, Host, Job, JobId, Server, access, comment, comment::Entry, find_host, server},
     problem::{ErrorKind, NodeFault},
-    store::{Record, Store},
+    store::Record,
     sys::syslog,
     text,
 };
@@ -92,39 +89,6 @@ pub fn note_refusal(server: &Server, id: &JobId, host: &str, error: &anyhow::Err
     }
 }
 
-/// For jobs that got more memory nodes here. If it fails, `reconcile` tries again.
-pub fn update_memory_nodes(server: &Server, store: &Store, ids: &[JobId]) {
-    let update = |id: &JobId| {
-        let Some(record) = store.record(id)? else {
-            return Ok(());
-        };
-        let Answer::Found(job) = server.job(id)? else {
-            return Ok(());
-        };
-        let mut layout = job.published.clone();
-        for entry in layout
-            .iter_mut()
-            .filter(|entry| same_host(&entry.host, &record.host))
-        {
-            entry.mems = Some(record.layout.mems.clone());
-        }
-        if layout == job.published {
-            Ok(())
-        } else {
-            write(server, &job, &layout, &record.host)
-        }
-    };
-    // It stops at the first error, so that a server that hangs is waited for once.
-    if server.is_installed()
-        && let Err(error) = ids.iter().try_for_each(update)
-    {
-        syslog::warning(&format!(
-            "published memory nodes may be out of date: {}",
-            text::message(&error)
-        ));
-    }
-}
-
 fn read_job(server: &Server, id: &JobId, record: &Record) -> Result<Job> {
     match server.retry(|| server.job(id))? {
         Answer::Found(job) => Ok(job),
@@ -136,15 +100,8 @@ fn read_job(server: &Server, id: &JobId, record: &Record) -> Result<Job> {
 fn write(server: &Server, job: &Job, layout: &[Entry], host: &str) -> Result<()> {
     let text = comment::write(layout, job.comment.as_deref().unwrap_or(""));
     server.retry(|| server.set_comment(&job.id, &text, host))?;
-    // Another node can have added memory nodes by now.
-    let cpus = |layout: &[Entry]| {
-        layout
-            .iter()
-            .map(|entry| (entry.host.clone(), entry.cpus.clone()))
-            .collect::<Vec<_>>()
-    };
     match server.retry(|| server.job(&job.id))? {
-        Answer::Found(shown) if cpus(&shown.published) == cpus(layout) => Ok(()),
+        Answer::Found(shown) if shown.published == layout => Ok(()),
         Answer::Unknown => Err(server::unknown_job()),
         _ => Err(ErrorKind::Node.error(
             "qalter succeeded, but qstat doesn't show the layout",

@@ -69,8 +69,6 @@ int main(int count, char **words) {
         put(JOB "/cgroup.procs", words[2]);
         snprintf(path, sizeof path, "/proc/%s/cgroup", words[2]);
         get(path);
-        snprintf(path, sizeof path, "/proc/%s/oom_score_adj", words[2]);
-        put(path, "900");
         return sched_setaffinity(atoi(words[2]), sizeof all, &all);
     }
     flock(open("/run/floor.lock", O_WRONLY | O_CREAT, 0600), LOCK_EX);

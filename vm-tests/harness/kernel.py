@@ -22,6 +22,7 @@ MODULES = [
 SPARE_MODULES = {
     "swap": ["zsmalloc", "lzo_compress", "lzo-rle", "lz4_compress", "lz4hc_compress", "zram"],
     "gpu": ["drm", "drm_kms_helper", "drm_shmem_helper", "virtio_dma_buf", "virtio-gpu"],
+    "disk": ["loop", "crc16", "crc32c_generic", "mbcache", "jbd2", "ext4"],
     "link": ["failover", "net_failover", "virtio_net"],
 }
 PLACES = {

@@ -39,17 +39,12 @@ struct Watched {
 impl Used {
     pub fn read(job: &LocalJob, limit: Option<MemoryLimit>) -> Result<Self> {
         let usage = job.read_usage()?;
-        let by_node = job
-            .cgroup
-            .as_ref()
-            .zip(usage.memory.used)
-            .map(|(cgroup, used)| cgroup.memory_by_node(used));
         Ok(Self {
             cpu_seconds: usage.cpu_time.map(|time| time.as_millis() as f64 / 1000.0),
             memory_limit: limit.map(|limit| limit.bytes),
             memory_used: usage.memory.used,
             memory_peak: usage.memory.peak,
-            memory_by_node: by_node.transpose()?.unwrap_or_default(),
+            memory_by_node: job.read_memory_by_node(usage)?,
             oom_kills: usage.memory.oom_kills,
             load: None,
         })

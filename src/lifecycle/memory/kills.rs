@@ -1,5 +1,7 @@
 //! Tells that the kernel has killed processes of a job for memory, why, and what to ask for.
 
+use std::path::Path;
+
 use crate::{
     cgroup::MemoryUsage,
     pbs::JobId,
@@ -9,39 +11,63 @@ use crate::{
 };
 
 pub struct Kills {
+    /// How many processes the job has lost for certain.
     pub count: u64,
-    /// Those that the kernel's log still has, the first first.
-    victims: Vec<Victim>,
+    /// The last one whose cause the kernel's log still has. If `count` is 0, it is a process of the
+    /// job's owner that may have been the job's.
+    victim: Option<Victim>,
 }
 
 impl Kills {
-    /// `None` if the kernel doesn't count. Without a memory controller its log is all there is.
-    pub fn read(record: &Record, usage: MemoryUsage) -> Option<Self> {
+    /// `None` if there is nothing to tell. Without a memory controller the kernel's log is all there is.
+    pub fn read(id: &JobId, record: &Record, usage: MemoryUsage) -> Option<Self> {
         let on_the_node = match usage.oom_kills {
-            Some(0) => 0,
+            Some(0) => return None,
             Some(_) => u64::MAX,
             None => oom::kill_count()?.saturating_sub(record.oom_kills_before?),
         };
-        let mut victims = oom::last_victims(on_the_node);
-        victims.retain(|victim| {
-            Some(victim.uid) == record.uid && Some(victim.oom_score_adj) == record.oom_score_adj
-        });
-        let count = usage.oom_kills.unwrap_or(victims.len() as u64);
-        // An earlier job of the user's can have had the same score.
-        let earlier = victims.len().saturating_sub(count as usize);
-        victims.drain(..earlier);
-        Some(Self { count, victims })
+        Self::among(
+            oom::last_victims(on_the_node),
+            id,
+            record.uid,
+            usage.oom_kills,
+        )
+    }
+
+    /// `counted` is the memory controller's figure for the job. Pure.
+    fn among(
+        victims: Vec<Victim>,
+        id: &JobId,
+        uid: Option<u32>,
+        counted: Option<u64>,
+    ) -> Option<Self> {
+        let is_owners = |victim: &Victim| counted.is_none() && Some(victim.uid) == uid;
+        let is_jobs = |victim: &Victim| {
+            victim.cause.as_ref().is_some_and(|cause| {
+                let cgroup = cause.victims_memory_cgroup.as_deref();
+                cgroup.is_some_and(|cgroup| is_of_job(cgroup, id))
+                    || is_owners(victim) && cause.askers_cpuset == id.as_str()
+            })
+        };
+        let (mut own, mut others): (Vec<_>, Vec<_>) = victims.into_iter().partition(is_jobs);
+        others.retain(is_owners);
+        let count = counted.unwrap_or(own.len() as u64);
+        let victim = own.pop().or(others.pop());
+        (count > 0 || victim.is_some()).then_some(Self { count, victim })
     }
 
     /// One line. `option` is how a user asks for memory. Pure.
     pub fn explain(&self, id: &JobId, record: &Record, usage: MemoryUsage, option: &str) -> String {
-        // Those that die with the whole job have no cause of their own.
-        let victim = self
-            .victims
-            .iter()
-            .rfind(|victim| victim.shortage.is_some())
-            .or(self.victims.first());
+        let victim = self.victim.as_ref();
         let whom = match (victim, self.count) {
+            (Some(Victim { pid, name, .. }), 0) => {
+                return format!(
+                    "job {id}: while it ran, the kernel killed its owner's process {pid} ({}) on {} for lack of memory. \
+                     That may have been one of this job's",
+                    printable(name),
+                    record.host
+                );
+            }
             (Some(Victim { pid, name, .. }), _) => {
                 format!("its process {pid} ({})", printable(name))
             }
@@ -60,10 +86,9 @@ impl Kills {
                 .is_some_and(|(peak, limit)| peak >= limit - limit / 64)
         };
         let has_met_limit = usage.has_met_its_limit.unwrap_or_else(is_at_limit);
-        let (cause, is_own_limit) = match victim.and_then(|victim| victim.shortage.as_ref()) {
-            Some(Shortage::Limit(cgroup)) if cgroup.iter().any(|name| name == id.as_str()) => {
-                (OWN_LIMIT.to_owned(), true)
-            }
+        let shortage = victim.and_then(|victim| Some(&victim.cause.as_ref()?.shortage));
+        let (cause, is_own_limit) = match shortage {
+            Some(Shortage::Limit(cgroup)) if is_of_job(cgroup, id) => (OWN_LIMIT.to_owned(), true),
             Some(Shortage::Limit(_)) => (
                 ": the host was full, as far as jobs may fill it".to_owned(),
                 false,
@@ -97,6 +122,11 @@ impl Kills {
     }
 }
 
+/// Every manager of cgroups names a job's cgroup after its id.
+fn is_of_job(cgroup: &Path, id: &JobId) -> bool {
+    cgroup.iter().any(|name| name == id.as_str())
+}
+
 const OWN_LIMIT: &str = ": the job went over its own limit";
 
 #[cfg(test)]
@@ -122,8 +152,11 @@ mod tests {
             pid: 7,
             name: "a\x1b".into(),
             uid: UID,
-            oom_score_adj: 0,
-            shortage,
+            cause: shortage.map(|shortage| oom::Cause {
+                shortage,
+                askers_cpuset: String::new(),
+                victims_memory_cgroup: None,
+            }),
         };
         let usage = MemoryUsage {
             peak: peak.map(|peak| peak << 20),
@@ -131,9 +164,34 @@ mod tests {
         };
         Kills {
             count: 1,
-            victims: vec![victim],
+            victim: Some(victim),
         }
         .explain(&id(1), &record, usage, "mem=")
+    }
+
+    #[test]
+    fn a_victim_is_a_jobs_by_its_memory_cgroup_or_else_by_its_user_and_who_asked() {
+        for (uid, asker, cgroup, counted, expected) in [
+            (0, "2.srv", "/jobs/1.srv/task", Some(3), Some((3, true))),
+            (UID, "1.srv", "/jobs/2.srv", Some(1), Some((1, false))),
+            (UID, "1.srv", "/", None, Some((1, true))),
+            (UID, "2.srv", "/", None, Some((0, true))),
+            (UID + 1, "1.srv", "/", None, None),
+        ] {
+            let victim = Victim {
+                pid: 7,
+                name: String::new(),
+                uid,
+                cause: Some(oom::Cause {
+                    shortage: Shortage::Host,
+                    askers_cpuset: asker.into(),
+                    victims_memory_cgroup: Some(cgroup.into()),
+                }),
+            };
+            let kills = Kills::among(vec![victim], &id(1), Some(UID), counted);
+            let found = kills.map(|kills| (kills.count, kills.victim.is_some()));
+            assert_eq!(found, expected, "{uid} {asker} {cgroup}");
+        }
     }
 
     #[test]

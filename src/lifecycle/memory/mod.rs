@@ -1,7 +1,7 @@
 //! A job's memory: its nodes, its limit, the limit on all jobs together, its peak, and the kernel's kills.
 
+pub(super) mod fence;
 pub mod joint;
 pub(super) mod kills;
 pub mod limit;
-pub(super) mod nodes;
 pub mod samples;

@@ -200,7 +200,7 @@ impl Node {
         );
         let snapshot = Snapshot {
             machine: MACHINE.clone(),
-            other_memory: None,
+            other_memory: Default::default(),
             map: slot_map(),
             job: self.get(number),
             limits: self.limits(number).cloned().unwrap_or_default(),

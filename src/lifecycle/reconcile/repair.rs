@@ -6,9 +6,7 @@ use super::plan::Repair;
 use crate::{
     cgroup::{Controller, CpusAndMems, Limits, MemoryLimit, Version},
     lifecycle::{
-        Jobs, LocalJob, Mom, Phase, RunId, holding, inherit,
-        memory::nodes,
-        parent, reap,
+        Jobs, LocalJob, Mom, Phase, RunId, holding, inherit, parent, reap,
         start::{self, Reason, StartRequest},
         strays, unconfined,
     },
@@ -75,7 +73,7 @@ impl Repairer<'_> {
         let Some(locked) = gate.same_run(self.seen)? else {
             return Ok(false);
         };
-        // `wanted` is out of date if the job has been moved, widened or limited anew since.
+        // `wanted` is out of date if the job has been moved or limited anew since.
         let (Some(record), Some(seen)) = (&locked.job.record, &self.seen.record) else {
             return Ok(false);
         };
@@ -106,7 +104,7 @@ impl Repairer<'_> {
     }
 
     fn limit(&self, limit: MemoryLimit) -> Result<bool> {
-        let (jobs, gate) = (self.jobs, self.jobs.lock(self.deadline)?);
+        let gate = self.jobs.lock(self.deadline)?;
         let Some(locked) = gate
             .same_run(self.seen)?
             .filter(|locked| locked.job.phase().is_settled())
@@ -124,15 +122,12 @@ impl Repairer<'_> {
         let more = limit.bytes.saturating_sub(record.layout.promised());
         *record.layout.memory.entry(first_node).or_default() += more;
         locked.write_record(&record)?;
-        // The memory nodes have to hold a higher limit before the job can use it.
-        nodes::widen_all(jobs, &gate, self.deadline)?;
-        let widened = gate.read_locked(&self.seen.id)?;
         let in_kernel = Limits {
             memory: Some(limit),
-            ..widened.job.read_limits()?
+            ..locked.job.read_limits()?
         };
-        widened.apply(&record, &in_kernel)?;
-        check_limit(&widened.job, Some(limit)).map(|()| true)
+        locked.apply(&record, &in_kernel)?;
+        check_limit(&locked.job, Some(limit)).map(|()| true)
     }
 
     fn hide_gpus(&self) -> Result<bool> {
@@ -217,16 +212,9 @@ impl Repairer<'_> {
 
     fn relocate(&self, job: &Job, host: &Host, awaiting_move: &[JobId]) -> Result<bool> {
         let mut grant = self.mom.grant(job, host, self.deadline)?;
-        let kept = self.seen.record.as_ref().and_then(|its| its.memory_nodes);
-        let so_far = kept.unwrap_or(self.settings.for_queue(&job.queue).mems);
-        // The job can already use more memory than its new CPUs' nodes have, and would be killed
-        // for that.
-        let may_stay_local = self.seen.cgroup.is_some() && so_far != MemoryNodes::All;
-        grant.policy.mems = if may_stay_local {
-            MemoryNodes::Auto
-        } else {
-            MemoryNodes::All
-        };
+        // The job can already use more memory than its new CPUs' nodes have, and a fence would have
+        // it killed for that.
+        grant.policy.mems = MemoryNodes::All;
         let request = StartRequest {
             id: job.id.clone(),
             user: job.user.to_string(),

@@ -7,8 +7,7 @@
 //! 4. Move the mom's fork in, and under the lock issue the ticket. Only now can a task start.
 //!
 //! A resume or a move is a start too, of a run that is already here, and its failure leaves that
-//! run in place. Nor does a failure narrow a neighbour's memory nodes again, or erase a published
-//! layout.
+//! run in place. No failure erases a published layout. A start never changes another running job.
 
 mod gpus;
 pub(super) mod plan;
@@ -26,8 +25,7 @@ use self::{
 };
 use super::{
     Jobs, LocalJob, Mom,
-    gate::{Gate, LockedJob},
-    memory::nodes,
+    gate::Gate,
     ownership, reap,
     stop::{Cleanup, Stop},
 };
@@ -93,12 +91,10 @@ pub fn start(
         if !matches!(request.reason, Reason::Relocate { .. }) {
             privilege::give_up_devices()?;
         }
-        let admitted =
-            publish(&placement.record).and_then(|()| admit(&reader, &placement.record, deadline));
-        publish_widened(&reader, &placement, admitted.as_ref().ok(), deadline);
-        let record = admitted?;
-        log(request, existing, &record, &placement.why);
-        Ok(Some(record))
+        publish(&placement.record)?;
+        admit(&reader, &placement.record, deadline)?;
+        log(request, existing, &placement.record, &placement.why);
+        Ok(Some(placement.record))
     });
 
     if started.is_ok() && request.is_new_run() {
@@ -147,7 +143,8 @@ fn place(
                 // The record comes first, so that a cgroup without one is never ours and half made.
                 locked.write_record(&placement.record)?;
                 *written = Some(placement.record.clone());
-                apply(jobs, &gate, &locked, &placement)?;
+                jobs.store.clear_missing(&request.id)?;
+                locked.apply(&placement.record, &placement.record.limits())?;
                 return Ok(Some(*placement));
             }
         }
@@ -161,17 +158,8 @@ fn keep_slot_map(jobs: &Jobs, gate: &Gate, map: &SlotMap) -> Result<()> {
     Ok(())
 }
 
-fn apply(jobs: &Jobs, gate: &Gate, locked: &LockedJob, placement: &Placement) -> Result<()> {
-    jobs.store.clear_missing(&locked.job.id)?;
-    locked.apply(&placement.record, &placement.record.limits())?;
-    for (id, mems) in &placement.widened {
-        nodes::widen(&gate.read_locked(id)?, mems)?;
-    }
-    Ok(())
-}
-
 /// Step 4. The ticket is the last thing written, so its presence proves all the rest.
-fn admit(reader: &Reader, placed: &Record, deadline: Deadline) -> Result<Record> {
+fn admit(reader: &Reader, placed: &Record, deadline: Deadline) -> Result<()> {
     let Reader {
         jobs, mom, request, ..
     } = *reader;
@@ -180,17 +168,9 @@ fn admit(reader: &Reader, placed: &Record, deadline: Deadline) -> Result<Record>
     }
     let seen = LocalJob::new(request.id.clone(), Some(placed.clone()), None, None);
     let admitted = jobs.change(&seen, deadline, |locked| {
-        // The record is read again, since a neighbour's start can have given it more memory nodes.
-        let Some(record) = locked
-            .job
-            .record
-            .clone()
-            .filter(|_| plan::may_admit(placed, &locked.job))
-        else {
-            return Ok(None);
-        };
-        locked.issue_ticket(&record, mom.home())?;
-        Ok(Some(record))
+        plan::may_admit(placed, &locked.job)
+            .then(|| locked.issue_ticket(placed, mom.home()))
+            .transpose()
     })?;
     admitted.flatten().ok_or_else(|| {
         let error = ErrorKind::Node.error(
@@ -199,21 +179,6 @@ fn admit(reader: &Reader, placed: &Record, deadline: Deadline) -> Result<Record>
         );
         NodeFault::NotThisNode.mark(error)
     })
-}
-
-/// The job itself is among them if a neighbour widened it before its layout was there to be
-/// corrected.
-fn publish_widened(
-    reader: &Reader,
-    placement: &Placement,
-    admitted: Option<&Record>,
-    deadline: Deadline,
-) {
-    let mut ids: Vec<_> = placement.widened.iter().map(|(id, _)| id.clone()).collect();
-    if admitted.is_some_and(|record| record.layout.mems != placement.record.layout.mems) {
-        ids.push(reader.request.id.clone());
-    }
-    reader.mom.publish_memory_nodes(reader.jobs, &ids, deadline);
 }
 
 /// Undoes a failed start, unless another call has placed the job since.

@@ -19,7 +19,7 @@ use crate::{
         reap::plan::{Candidate, Suspect, suspects},
     },
     machine::{Machine, SlotMap},
-    pbs::{JobId, MomsJobs},
+    pbs::MomsJobs,
     placement::{self, Holder, Layout, Placed, Refusal, Request},
     problem::{ErrorKind, NodeFault},
     sets::{Gpus, Mems},
@@ -41,8 +41,9 @@ pub enum Existing {
 pub struct Snapshot {
     /// Only the part that jobs may use.
     pub machine: Machine,
-    /// By NUMA node, the bytes in use that no job was promised. `None` if no job states its memory.
-    pub other_memory: Option<BTreeMap<u32, u64>>,
+    /// By NUMA node, the bytes that are in use and that no neighbour's request covers. Read only
+    /// where a fence has to be sized.
+    pub other_memory: BTreeMap<u32, u64>,
     pub map: SlotMap,
     /// What is here of the job itself.
     pub job: LocalJob,
@@ -91,8 +92,6 @@ pub struct Placement {
     pub record: Record,
     /// The reason for the layout.
     pub why: String,
-    /// The neighbours that need more memory nodes beside this job.
-    pub widened: Vec<(JobId, Mems)>,
 }
 
 pub fn plan_for_existing(
@@ -133,19 +132,13 @@ pub fn plan_start(snapshot: &Snapshot, request: &StartRequest) -> Result<Plan> {
         }
     }
     let (gpus, placed) = best?;
-    let Placed {
-        layout,
-        why,
-        widened,
-    } = match layout_to_keep(snapshot, request) {
+    let Placed { layout, why } = match layout_to_keep(snapshot, request) {
         Some(layout) => Placed {
             layout,
             why: "where it already was".to_owned(),
-            widened: Vec::new(),
         },
         None => placed.map_err(|refusal| explain(&refusal, snapshot, request))?,
     };
-    let by_id = |(index, mems): (usize, Mems)| (snapshot.neighbours[index].job.id.clone(), mems);
     Ok(Plan::Place(Box::new(Placement {
         record: Record {
             memory_limit,
@@ -154,7 +147,6 @@ pub fn plan_start(snapshot: &Snapshot, request: &StartRequest) -> Result<Plan> {
             ..new_record(snapshot, request, layout)
         },
         why,
-        widened: widened.into_iter().map(by_id).collect(),
     })))
 }
 
@@ -250,26 +242,29 @@ fn place(
     near: Mems,
 ) -> Result<Placed, Refusal> {
     let mut machine = snapshot.machine.clone();
-    if let Some(bytes) = &snapshot.other_memory {
-        machine.set_aside(bytes);
-    }
+    machine.set_aside(&snapshot.other_memory);
     let holders: Vec<_> = snapshot
         .neighbours
         .iter()
         .map(|other| other.holder.clone())
         .collect();
     let grant = &request.grant;
+    // A job that stays behind its fence needs CPUs that are near it.
+    let is_fence =
+        |mems: &&Mems| (machine.nodes.iter()).any(|it| it.usable && !mems.contains(it.id));
+    let fence = mems_to_keep(snapshot, request).filter(is_fence);
     let wanted = Request {
         memory: limit.map_or(grant.request.memory, |limit| limit.bytes),
-        near,
+        near: fence.filter(|_| near.is_empty()).cloned().unwrap_or(near),
         ..grant.request.clone()
     };
-    let mut policy = grant.policy;
-    if let (Reason::Resume { .. }, Some(record)) = (&request.reason, &snapshot.job.record) {
-        policy.mems = record.memory_nodes.unwrap_or(policy.mems);
-    }
-    let place_on =
-        |machine: &Machine| placement::place(machine, &snapshot.map, policy, &wanted, &holders);
+    let place_on = |machine: &Machine| {
+        let mut placed = placement::place(machine, &snapshot.map, grant.policy, &wanted, &holders)?;
+        if let Some(mems) = mems_to_keep(snapshot, request) {
+            placed.layout.mems = mems.clone();
+        }
+        Ok(placed)
+    };
     // A running job that may have any CPUs stays on its own if it can, and so by its memory.
     if let Some(record) = &snapshot.job.record
         && !request.is_new_run()
@@ -285,6 +280,13 @@ fn place(
         }
     }
     place_on(&machine)
+}
+
+/// A job that is resumed or resized keeps its memory nodes. A change would rebind its memory
+/// policies, and can block in the kernel for as long as one of its processes waits for a disk.
+fn mems_to_keep<'a>(snapshot: &'a Snapshot, request: &StartRequest) -> Option<&'a Mems> {
+    let is_resumed = matches!(request.reason, Reason::Resume { .. });
+    Some(&snapshot.limits.mems).filter(|mems| is_resumed && !mems.is_empty())
 }
 
 /// The server gives a new job what a neighbour holds only if that neighbour is suspended or dead.
@@ -348,10 +350,8 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
     record.published = grant.policy.may_deviate;
     record.cgroup = Some(snapshot.cgroup.clone());
     record.made_by_mom = snapshot.made_by_mom;
-    record.oom_score_adj = Some(oom_score_adj(snapshot, request.uid, &layout));
     record.oom_kills_before = snapshot.oom_kills;
     record.layout = layout;
-    record.memory_nodes = Some(grant.policy.mems);
     record.has_summary = snapshot.offer.as_ref().map(|offer| offer.has_summary);
     (record.description, record.started) = (request.description.clone(), Some(snapshot.time));
     record.controllers = match (&snapshot.offer, &snapshot.job.record) {
@@ -371,23 +371,10 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
         (record.description, record.started) = (same_run.description.clone(), same_run.started);
         (record.is_late, record.memory_sampled) = (same_run.is_late, same_run.memory_sampled);
         record.mom = same_run.mom.clone();
-        (record.memory_nodes, record.has_summary) = (same_run.memory_nodes, same_run.has_summary);
-        record.oom_score_adj = same_run.oom_score_adj.or(record.oom_score_adj);
+        record.has_summary = same_run.has_summary;
         record.oom_kills_before = same_run.oom_kills_before.or(record.oom_kills_before);
     }
     record
-}
-
-/// It differs from those of the user's other jobs, since it is all that tells their victims apart
-/// in the kernel's log.
-fn oom_score_adj(snapshot: &Snapshot, uid: u32, layout: &Layout) -> u16 {
-    let records = snapshot
-        .neighbours
-        .iter()
-        .filter_map(|other| other.job.record.as_ref());
-    let of_user = records.filter(|other| other.uid == Some(uid));
-    let taken: Vec<_> = of_user.filter_map(|other| other.oom_score_adj).collect();
-    placement::oom_score_adj(&snapshot.machine, layout.promised(), &taken)
 }
 
 fn explain(refusal: &Refusal, snapshot: &Snapshot, request: &StartRequest) -> anyhow::Error {

@@ -15,12 +15,12 @@ use crate::{
         Jobs, LocalJob, Mom, Phase, RunId, controllers,
         gate::Gate,
         holding,
-        memory::{joint, limit, nodes},
+        memory::{fence, joint, limit},
         ownership, parent,
     },
     machine::{Machine, SlotMap},
     pbs::{Job, JobId},
-    placement::Holder,
+    placement::{Holder, MemoryNodes},
     sets::Gpus,
     settings::Settings,
     sys::{Deadline, oom, process},
@@ -97,17 +97,13 @@ impl Reader<'_> {
                 job: other,
             });
         }
-        let layouts: Vec<_> = neighbours
-            .iter()
-            .map(|other| &other.holder.layout)
-            .collect();
-        let is_memory_stated = request.grant.request.memory > 0
-            || self.settings.memory.limits
-            || layouts.iter().any(|layout| layout.promised() > 0);
-        let other_memory =
-            is_memory_stated.then(|| nodes::held_by_others(&jobs.store, &machine, &layouts));
+        let is_fenced = request.grant.policy.mems == MemoryNodes::Local;
+        let other_memory = match is_fenced {
+            true => fence::memory_beyond_requests(&machine, neighbours.iter().map(|it| &it.job))?,
+            false => BTreeMap::new(),
+        };
         Ok(Snapshot {
-            other_memory: other_memory.transpose()?,
+            other_memory,
             machine,
             map,
             job: job.clone(),

@@ -39,7 +39,7 @@ fn snapshot(job: LocalJob, neighbours: &[LocalJob]) -> Snapshot {
     };
     Snapshot {
         machine: MACHINE.clone(),
-        other_memory: None,
+        other_memory: Default::default(),
         map: slot_map(),
         limits: Limits::default(),
         cgroup: cgroup_path(&job.id),
@@ -156,7 +156,7 @@ fn a_move_keeps_the_runs_identity_and_a_rerun_gets_a_new_one() {
     let job = with(job_in(Running, 1, "0"), |record| {
         (record.leader, record.mom, record.run_count) =
             (leader(40), Some("/first".into()), Some(3));
-        (record.oom_score_adj, record.oom_kills_before) = (Some(123), Some(2));
+        record.oom_kills_before = Some(2);
     });
     let summary = |request: &StartRequest| {
         let record = placement(plan_start(&snapshot(job.clone(), &[]), request)).record;
@@ -170,13 +170,12 @@ fn a_move_keeps_the_runs_identity_and_a_rerun_gets_a_new_one() {
             record.leader,
             record.mom.unwrap(),
             record.run_count,
-            record.oom_score_adj == Some(123),
             record.oom_kills_before,
         )
     };
     assert_eq!(
         summary(&counted("0", relocate(&job))),
-        (job.run, leader(40), "/first".into(), Some(3), true, Some(2))
+        (job.run, leader(40), "/first".into(), Some(3), Some(2))
     );
     let rerun = counted("0", Reason::NewRun { leader: leader(50) });
     assert_eq!(
@@ -186,7 +185,6 @@ fn a_move_keeps_the_runs_identity_and_a_rerun_gets_a_new_one() {
             leader(50),
             "/mom".into(),
             Some(2),
-            false,
             Some(7)
         )
     );
@@ -372,37 +370,38 @@ fn a_repeated_create_leaves_a_job_where_we_placed_it() {
 }
 
 #[test]
-fn a_users_jobs_get_unlike_oom_scores_and_a_neighbour_that_is_crowded_is_widened() {
-    let score = |neighbours: &[LocalJob]| {
-        placement(plan_start(
-            &snapshot(absent(), neighbours),
-            &request(1, "0", EXACT, NEW_RUN),
-        ))
-        .record
-        .oom_score_adj
-    };
-    let alone = score(&[]);
-    let of = |uid| {
-        with(job_in(Running, 2, "1"), |record| {
-            (record.uid, record.oom_score_adj) = (Some(uid), alone)
-        })
-    };
-    assert!(alone > Some(1) && score(&[of(UID)]) != alone && score(&[of(UID + 1)]) == alone);
-
+fn a_fence_holds_the_request_beside_other_requests_and_what_is_in_use() {
     let neighbour = with(job_in(Running, 2, "1"), |record| {
         record.layout.memory = [(0, 3 << 30)].into()
     });
     let mut large = request(1, "0", EXACT, NEW_RUN);
     large.grant.request.memory = 4 << 30;
-    let widened = |other_memory| {
+    let mems = |in_use: u64| {
         let node = Snapshot {
-            other_memory,
+            other_memory: [(0, in_use)].into(),
             ..snapshot(absent(), std::slice::from_ref(&neighbour))
         };
-        placement(plan_start(&node, &large)).widened
+        placement(plan_start(&node, &large)).record.layout.mems
     };
-    assert_eq!(widened(None), []);
-    assert_eq!(widened(Some([(0, 2 << 30)].into())), [(id(2), set("0-1"))]);
+    assert_eq!([mems(0), mems(2 << 30)], [set("0"), set("0-1")]);
+}
+
+#[test]
+fn a_resumed_job_keeps_its_memory_nodes_and_gets_cpus_near_them_if_there_are_any() {
+    let job = job_in(Suspended, 1, "0-1");
+    let resume = counted("0-1", Reason::Resume { run: job.run });
+    for (taken, cpus) in [("0-1,4-5", "2-3"), ("0-2", "4-5")] {
+        let node = Snapshot {
+            limits: limits("0-1"),
+            ..snapshot(job.clone(), &[job_in(Running, 2, taken)])
+        };
+        let node = Snapshot {
+            has_reaped: true,
+            ..node
+        };
+        let layout = placement(plan_start(&node, &resume)).record.layout;
+        assert_eq!((layout.cpus, layout.mems), (set(cpus), set("0")));
+    }
 }
 
 #[test]

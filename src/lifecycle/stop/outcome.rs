@@ -33,7 +33,7 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
     let warn = |error: &anyhow::Error| syslog::warning(&format!("job {}: {error:#}", job.id));
     let usage = job.read_usage().inspect_err(warn).unwrap_or_default();
     let record = job.record.as_ref();
-    let kills = record.and_then(|record| Kills::read(record, usage.memory));
+    let kills = record.and_then(|record| Kills::read(&job.id, record, usage.memory));
     let mut run = Run {
         host: stop.jobs.host.as_str().into(),
         reaped: stop.is_reaping,
@@ -57,16 +57,13 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         let _ = history::file::append(history::file::DIRECTORY.as_ref(), &run).inspect_err(warn);
     }
 
-    let notice = kills
-        .filter(|kills| kills.count > 0)
-        .zip(record)
-        .map(|(kills, record)| {
-            let option = stop.mom.habits().memory_option;
-            let line = kills.explain(&job.id, record, usage.memory, option);
-            syslog::warning(&line);
-            let _ = locked.add_oom_kills(kills.count).inspect_err(warn);
-            format!("cpusetctl: {line}")
-        });
+    let notice = kills.zip(record).map(|(kills, record)| {
+        let option = stop.mom.habits().memory_option;
+        let line = kills.explain(&job.id, record, usage.memory, option);
+        syslog::warning(&line);
+        let _ = locked.add_oom_kills(kills.count).inspect_err(warn);
+        format!("cpusetctl: {line}")
+    });
     let has_summary = record.and_then(|record| record.has_summary);
     let has_summary =
         has_summary.unwrap_or(stop.settings.job_summary) && !job.is_recorded_as_unconfined();

@@ -6,7 +6,6 @@ use anyhow::{Context, Result};
 
 use super::{Daemon, daemon::finish_reload};
 use crate::{
-    doctor,
     lifecycle::{Jobs, parent, unconfined},
     pbs::{MomHome, access},
     placement::Mode,
@@ -96,7 +95,6 @@ pub fn set_up(jobs: &Jobs, mom: &Torque, dry_run: bool) -> Result<Done> {
                 .to_owned(),
         );
     }
-    notes.extend(doctor::memory_advice(mom.settings));
     Ok(Done {
         has_other_work: !reloads.is_empty() || !running.is_empty(),
         changes: plan.hooks.into_iter().chain(plan.config).collect(),
