@@ -110,6 +110,7 @@ package-tree:
 
 deb: package-tree
 	rm -rf $(TREE).deb && cp -a $(TREE) $(TREE).deb
+	install -D -m 755 hooks/packaging/after-install $(TREE).deb/DEBIAN/postinst
 	install -D -m 755 hooks/packaging/before-removal $(TREE).deb/DEBIAN/prerm
 	printf '%s\n' /etc/cpusetctl.toml /etc/logrotate.d/cpusetctl > $(TREE).deb/DEBIAN/conffiles
 	sed "s/@VERSION@/$(VERSION)/; s/@ARCHITECTURE@/$(DEB_ARCHITECTURE)/" hooks/packaging/control \
@@ -121,6 +122,7 @@ rpm: package-tree
 	@.ci/debian-packages rpm
 	rpmbuild --quiet -bb hooks/packaging/cpusetctl.spec --target $(subst powerpc,ppc,$(CPU))-linux \
 	    -D 'cpusetctl_version $(VERSION)' -D 'tree $(TREE)' \
+	    -D 'after_install $(CURDIR)/hooks/packaging/after-install' \
 	    -D 'before_removal $(CURDIR)/hooks/packaging/before-removal' -D '_topdir $(TREE).rpmbuild' \
 	    -D '_rpmdir $(CURDIR)/$(PACKAGES)' -D '_build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm'
 

@@ -73,10 +73,11 @@ fn file(xml: &str) -> TempFile {
     temp_file::with_contents(xml.as_bytes())
 }
 
+/// With the fence, which shows the memory nodes that are local to a job.
 fn plan(settings: &str, topology: &str, arguments: &str) -> Ran {
     let arguments: Vec<_> = arguments.split(' ').collect();
     run_with(
-        settings,
+        &format!("mems = 'local'\n{settings}"),
         &[&["plan", "--json", "--topology", topology], &arguments[..]].concat(),
         b"",
     )

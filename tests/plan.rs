@@ -9,8 +9,10 @@ const SMT: &str = "pack:2 numa:1 core:8 pu:2(indexes=2*16:1*2)";
 const SPARSE_NUMA: &str = "pack:4 numa:2(indexes=0,1,2,33,34,45,72,73) core:6 pu:1";
 const THREE_JOBS: [&str; 3] = ["tg036/0-3", "tg036/4-11", "tg036/12-15"];
 
+/// With the fence, which shows the memory nodes that are local to a job.
 fn plan(topology: &str, arguments: &[&str]) -> Ran {
-    run(&[&["plan", "--json", "--topology", topology], arguments].concat())
+    let arguments = [&["plan", "--json", "--topology", topology], arguments].concat();
+    run_with("mems = 'local'", &arguments, b"")
 }
 
 fn layouts(topology: &str, arguments: &[&str]) -> Vec<String> {
@@ -27,6 +29,40 @@ fn edited(description: &str, edit: impl Fn(String) -> String) -> temp_file::Temp
     assert_ne!(edit(xml.clone()), xml);
     std::fs::write(file.path(), edit(xml)).unwrap();
     file
+}
+
+#[test]
+fn a_job_gets_all_memory_nodes_unless_the_settings_ask_for_the_fence() {
+    let arguments = [
+        "plan",
+        "--json",
+        "--topology",
+        TWO_BY_EIGHT,
+        "--mem",
+        "1mb",
+        "n/0",
+    ];
+    for (settings, mems) in [
+        ("", "0-1"),
+        ("mems = 'Auto'", "0-1"),
+        ("mems = 'local'", "0"),
+    ] {
+        assert_eq!(
+            run_with(settings, &arguments, b"").rows("jobs", &["mems"]),
+            [mems]
+        );
+    }
+}
+
+#[test]
+fn a_pool_of_huge_pages_is_no_room_for_a_request() {
+    let with_pool = edited("pack:2 [numa(memory=4GiB)] core:2 pu:1", |xml| {
+        let pool = r#"<page_type size="1073741824" count="3"/><page_type"#;
+        xml.replacen("<page_type", pool, 1)
+    });
+    let path = with_pool.path().to_str().unwrap();
+    assert_eq!(layouts(path, &["--mem", "2gb", "n/0"]), ["0 0-1"]);
+    assert_eq!(layouts(path, &["--mem", "2gb", "n/2"]), ["2 1"]);
 }
 
 #[test]
@@ -131,7 +167,7 @@ fn reserved_cpus_are_left_out_of_the_numbering() {
 }
 
 #[test]
-fn memory_nodes_go_by_the_kernels_numbers_and_widen_for_a_large_request() {
+fn memory_nodes_go_by_the_kernels_numbers_and_are_more_for_a_large_request() {
     assert_eq!(layouts(SPARSE_NUMA, &["n/18-23"]), ["18-23 33"]);
     assert_eq!(
         layouts(TWO_BY_EIGHT, &["--mem", "40gb", "n/0-3"]),

@@ -4,7 +4,7 @@ mod common;
 
 use std::{collections::BTreeSet, process::Command};
 
-use common::{Ran, corpus, run};
+use common::{Ran, corpus, run_with};
 
 fn path(machine: &str) -> String {
     corpus("topologies")
@@ -14,8 +14,10 @@ fn path(machine: &str) -> String {
         .to_owned()
 }
 
+/// With the fence, which shows the memory nodes that are local to a job.
 fn plan(topology: &str, arguments: &[&str]) -> Ran {
-    run(&[&["plan", "--json", "--topology", topology], arguments].concat())
+    let arguments = [&["plan", "--json", "--topology", topology], arguments].concat();
+    run_with("mems = 'local'", &arguments, b"")
 }
 
 fn numbers(list: &str) -> BTreeSet<u32> {

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from harness.guest import USER
 from harness.kernel import NoKernel
 from harness.machine import KINDS, Machine
 from harness.testbed import PBS_EXEC, TORQUE_HAS_CGROUPS, TORQUE_PREFIX, Testbed
@@ -118,3 +119,17 @@ def bare_cluster(testbed):
 def cluster(bare_cluster):
     bare_cluster.ensure_setup()
     return bare_cluster
+
+
+@pytest.fixture
+def create(node):
+    """Makes job N.s on slot N by hand, with limits on unless the test says otherwise."""
+    node.configure(limit_memory=True, pbs_bin="/vm/none")
+
+    def create(number, flags="", *, slots=None, user=USER, check=True):
+        job = f"{number}.s --exec-host tg036/{slots or number} --user {user}"
+        return node.cpusetctl(f"create {job} {flags}", check=check)
+
+    yield create
+    node.configure(pbs_bin="/vm/none")
+    node.run("; ".join(f"cpusetctl destroy {job}" for job in node.records()) or "true")

@@ -11,7 +11,7 @@ from harness.machine import ARM
 from harness.paths import CHECKOUT, STAGES
 from harness.testbed import TORQUE_PREFIX
 from test_gpus_by_hand import hiding, test_a_job_opens_its_own_gpus_and_all_other_devices  # noqa: F401
-from test_limits_by_hand import create, test_a_job_over_its_limit_dies_alone_and_that_is_counted  # noqa: F401
+from test_limits_by_hand import test_a_job_over_its_limit_dies_alone_and_that_is_counted  # noqa: F401
 from test_packages import newest_package
 
 TRIPLE = f"{ARM}-unknown-linux-gnu"

@@ -4,12 +4,12 @@ import re
 
 import pytest
 
+from harness.by_hand import STARTER, in_job, touch
 from harness.gpus import DRIVER, OPENABLE, make_device_nodes, nvidia_gpus
 from harness.guest import USER
 from harness.machine import V1_UNDER_SYSTEMD
 from marks import SLOW
 from test_doctor import checks, faults
-from test_limits_by_hand import STARTER, create, in_job, touch  # noqa: F401
 
 pytestmark = pytest.mark.guests("v1", "v2", "v2-systemd")
 
@@ -23,7 +23,7 @@ VIRTIO_GPUS = (
 
 
 @pytest.fixture
-def hiding(node, guest, create):  # noqa: F811
+def hiding(node, guest, create):
     node.configure(hide_gpus=True, pbs_bin="/vm/none")
     with nvidia_gpus(guest):
         yield create
@@ -143,7 +143,7 @@ def test_without_the_controller_no_job_starts(node, hiding):
 
 @SLOW
 @pytest.mark.guests("v1", "v2-systemd", cores=2, qemu_args=VIRTIO_GPUS)
-def test_render_nodes_are_hidden_even_those_of_a_driver_that_comes_later(node, guest, create):  # noqa: F811
+def test_render_nodes_are_hidden_even_those_of_a_driver_that_comes_later(node, guest, create):
     node.configure(hide_gpus=True, pbs_bin="/vm/none")
     create(0)
     guest.load_modules("gpu")

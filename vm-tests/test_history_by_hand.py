@@ -5,16 +5,16 @@ import subprocess
 
 import pytest
 
-from harness.guest import OTHER_USER, USER, wait_for
+from harness.by_hand import MB, STARTER, hold, in_job
+from harness.guest import USER, wait_for
 from harness.node import HISTORY
 from harness.testbed import HIERARCHIES
-from test_limits_by_hand import MB, STARTER, create, hold, in_job  # noqa: F401
 
 pytestmark = pytest.mark.guests(*HIERARCHIES)
 
 
 @pytest.fixture
-def job(create):  # noqa: F811
+def job(create):
     create(1, "--mem 200mb", slots="0-3")
     return "1.s"
 
@@ -29,14 +29,14 @@ def test_a_run_is_one_line_that_counts_a_detached_child_and_tells_the_cache_apar
 
     [run] = node.history()
     facts = [run[key] for key in ("id", "user", "host", "cpus", "mems", "memory_limit", "oom_kills")]
-    assert facts == [job, USER, "tg036", "0-3", "0", 200 * MB, 0]
+    assert facts == [job, USER, "tg036", "0-3", "0-1", 200 * MB, 0]
     assert 1.5 <= shown["cpu_seconds"] <= run["cpu_seconds"] < 3.5
     assert 40 < run["memory_peak_without_cache"] / MB < 50 and run["memory_peak"] >= shown["memory_used"]
     assert list(shown["memory_by_node"]) == ["0"] and run["ended"] - run["started"] >= 1
 
 
 @pytest.mark.guests("legacy")
-def test_what_the_kernel_does_not_count_is_unknown(node, create):  # noqa: F811
+def test_what_the_kernel_does_not_count_is_unknown(node, create):
     node.configure(pbs_bin="/vm/none")
     create(1)
     assert node.cpusetctl("show --load --json").json()["jobs"][0]["busy_cpus"] is None
@@ -48,11 +48,12 @@ def test_what_the_kernel_does_not_count_is_unknown(node, create):  # noqa: F811
     assert node.cpusetctl("history").stdout.count("unknown") == 3
 
 
-def test_a_full_or_read_only_disk_fails_no_job_and_tears_no_line(node, guest, create):  # noqa: F811
+def test_a_full_or_read_only_disk_fails_no_job_and_tears_no_line(node, guest, create):
     def run(number):
         create(number)
         node.cpusetctl(f"destroy {number}")
 
+    node.configure(show_other_users=True, pbs_bin="/vm/none")
     guest.run("mkdir /var/log/cpusetctl; mount -t tmpfs -o size=4k,mode=755 tmpfs /var/log/cpusetctl")
     try:
         run(1)
@@ -63,7 +64,7 @@ def test_a_full_or_read_only_disk_fails_no_job_and_tears_no_line(node, guest, cr
         run(3)
         guest.run("mount -o remount,rw /var/log/cpusetctl")
         run(4)
-        node.configure(history=False, pbs_bin="/vm/none")
+        node.configure(history=False, show_other_users=True, pbs_bin="/vm/none")
         run(5)
 
         assert [run["id"] for run in node.history()] == ["1.s", "4.s"]
@@ -72,18 +73,20 @@ def test_a_full_or_read_only_disk_fails_no_job_and_tears_no_line(node, guest, cr
         guest.run("umount /var/log/cpusetctl")
 
 
-def test_the_history_is_read_across_its_rotations(node, guest, create):  # noqa: F811
+def test_the_history_is_read_across_its_rotations(node, guest, create):
     for number in 1, 2, 3:
         guest.run("logrotate -f -s /tmp/rotated /usr/share/doc/cpusetctl/logrotate")
         create(number)
         node.cpusetctl(f"destroy {number}")
 
     assert guest.glob(f"{HISTORY}*") == [HISTORY, f"{HISTORY}.1", f"{HISTORY}.2.gz"]
-    assert [run["id"] for run in node.history()] == ["1.s", "2.s", "3.s"]
+    assert len(guest.glob("/var/log/cpusetctl/users/*/*")) == 3
+    for user in USER, "root":
+        assert [run["id"] for run in node.history(user=user)] == ["1.s", "2.s", "3.s"]
 
 
-def test_load_tells_a_user_of_idle_cpus_crowded_threads_and_remote_memory(node, guest, create):  # noqa: F811
-    node.configure(mems="all", pbs_bin="/vm/none")
+def test_load_tells_a_user_of_idle_cpus_crowded_threads_and_remote_memory(node, guest, create):
+    node.configure(pbs_bin="/vm/none")
     # The test's own commands run on CPU 0, so that one is not idle.
     for number, slots in (1, "1-3,6"), (2, "4"), (3, "5"):
         create(number, slots=slots)
@@ -95,12 +98,12 @@ def test_load_tells_a_user_of_idle_cpus_crowded_threads_and_remote_memory(node, 
     hold(node, 3, 30)
     guest.write(f"{node.parent_cpuset}/3.s/cpuset.cpus", "5")
 
-    idle, crowded, remote = node.cpusetctl("show --load --json", user=OTHER_USER).json()["jobs"]
+    idle, crowded, remote = node.cpusetctl("show --load --json", user=USER).json()["jobs"]
 
     assert 0.5 < idle["busy_cpus"] < 1.2 and idle["remarks"][0].endswith("CPUs 2-3,6 are idle")
     assert "3 running threads on 1 CPU" in crowded["remarks"][0]
     assert "on NUMA node 1, which is remote" in remote["remarks"][-1]
-    assert "busy, from 0 to 9" in node.cpusetctl("show --load 1", user=OTHER_USER).stdout
+    assert "busy, from 0 to 9" in node.cpusetctl("show --load 1", user=USER).stdout
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, from Prometheus")

@@ -1,52 +1,20 @@
 """Memory limits on each hierarchy, with `create` and the starter and no PBS."""
 
 import re
+from shlex import quote
 
 import pytest
 
+from harness.by_hand import MB, hold, in_job, touch
 from harness.guest import OTHER_USER, USER, wait_for
 from harness.testbed import HIERARCHIES
 from test_doctor import checks, faults
 
 pytestmark = pytest.mark.guests("v1", "v2", "v2-systemd")
 
-STARTER = "/usr/libexec/cpusetctl/cpusetctl-starter"
-MB = 1 << 20
-
-
-@pytest.fixture
-def create(node):
-    """Makes job N on slot N, with limits on unless the test says otherwise."""
-    node.configure(limit_memory=True, pbs_bin="/vm/none")
-
-    def create(number, flags="", *, slots=None, check=True):
-        job = f"{number}.s --exec-host tg036/{slots or number} --user {USER}"
-        return node.cpusetctl(f"create {job} {flags}", check=check)
-
-    yield create
-    node.configure(pbs_bin="/vm/none")
-    node.run("; ".join(f"cpusetctl destroy {job}" for job in node.records()) or "true")
-
-
-def in_job(node, number, command):
-    return node.run(f"PBS_JOBID={number}.s {STARTER} sh -c '{command}'", user=USER, check=False)
-
-
-def touch(megabytes):
-    return f"exec dd if=/dev/zero of=/dev/null bs={megabytes}M count=1 iflag=fullblock"
-
-
-def hold(node, number, megabytes):
-    """Returns the pid of a process of that job that has touched so much, and keeps it."""
-    block = f"dd if=/dev/zero bs={megabytes}M count=1 iflag=fullblock"
-    command = f"mkfifo pipe{number}; PBS_JOBID={number}.s exec {STARTER} {block} 1<>pipe{number}"
-    pid = node.guest.spawn(command, user=USER)
-    wait_for("the memory", lambda: "pipe_write" in node.guest.read(f"/proc/{pid}/wchan"))
-    return pid
-
 
 def test_a_job_over_its_limit_dies_alone_and_that_is_counted(node, guest, create):
-    assert create(1, "--mem 40mb").stdout.endswith("mems 0 memory 40mb\n")
+    assert create(1, "--mem 40mb").stdout.endswith("mems 0-1 memory 40mb\n")
     create(2, "--mem 50mb")
     neighbour = hold(node, 2, 30)
 
@@ -64,6 +32,58 @@ def test_a_job_over_its_limit_dies_alone_and_that_is_counted(node, guest, create
     assert "(dd) on tg036 for lack of memory: the job went over its own limit" in guest.syslog()
     create(1, "--mem 40mb")
     assert (node.shown("1")["oom_kills"], neighbour in guest.processes()) == (0, True)
+
+
+def test_the_script_outlives_a_process_that_goes_over_the_limit(node, create):
+    create(1, "--mem 40mb")
+
+    script = f"trap 'echo results are copied' EXIT; ({touch(60)}); echo $?"
+
+    result = in_job(node, 1, f"exec bash -c {quote(script)}")
+
+    assert result.stdout == "137\nresults are copied\n"
+
+
+@pytest.fixture
+def huge_pages(guest):
+    pool = "/sys/devices/system/node/node1/hugepages/hugepages-2048kB/nr_hugepages"
+    guest.write(pool, "150")
+    yield int(guest.read(pool)) * 2
+    guest.write(pool, "0")
+
+
+@pytest.mark.guests(*HIERARCHIES)
+def test_a_pool_of_huge_pages_is_not_the_jobs_memory_and_their_use_is_shown(node, guest, create, request):
+    node.configure(limit_memory=True, default_memory="share", reserved_memory="100mb", pbs_bin="/vm/none")
+    create(1, slots="0-7")
+    without_pool = node.memory_limit()
+    pool = request.getfixturevalue("huge_pages")
+
+    create(2, slots="8-15")
+
+    assert pool > 100 and node.memory_limit() == pytest.approx(without_pool - pool, abs=2)
+    assert node.memory_limit("2.s") == pytest.approx((without_pool - pool) / 2, abs=2)
+    assert re.search(rf"together {node.memory_limit()}mb", checks(node)["memory limits"]["detail"])
+    huge = "import mmap, time; m = mmap.mmap(-1, 8 << 20, 0x40022); m.write(bytes(8 << 20)); time.sleep(999)"
+    in_job(node, 2, f"setsid python3 -ISc '{huge}' >/dev/null 2>&1 &")
+    wait_for("the huge pages", lambda: node.shown("2")["huge_pages_mapped"] == 8 * MB)
+    assert "8mb of huge pages" in node.cpusetctl("show").stdout
+    assert f'huge_pages_mapped_bytes{{jobid="2.s"}} {8 * MB}' in node.cpusetctl("metrics").stdout
+    node.cpusetctl("destroy 2")
+
+
+@pytest.mark.guests(*HIERARCHIES)
+def test_a_start_that_is_killed_never_leaves_a_reserve_that_passes_for_the_sites(node, guest, create):
+    node.configure(reserved_memory="100mb", pbs_bin="/vm/none")
+    kill = "-P /run/cpusetctl/.joint-limit.json.new -e trace=openat -e inject=openat:signal=KILL"
+    job = f"1.s --exec-host tg036/1 --user {USER}"
+    guest.run(f"strace -f -o /tmp/trace {kill} cpusetctl create {job}", check=False)
+    assert "killed by SIGKILL" in guest.read("/tmp/trace")
+
+    node.configure(pbs_bin="/vm/none")
+    create(2)
+
+    assert node.memory_limit() is None
 
 
 @pytest.fixture
@@ -115,7 +135,7 @@ def test_defaults_the_floor_and_memory_nodes_that_hold_the_limit(node, create):
             ("600mb", "", "8-9", (1200, "0-1")),
         ]
     ):
-        node.configure(limit_memory=True, default_memory=default, pbs_bin="/vm/none")
+        node.configure(limit_memory=True, mems="local", default_memory=default, pbs_bin="/vm/none")
         create(number, flags, slots=slots)
         assert (node.memory_limit(f"{number}.s"), node.cpuset(f"{number}.s").mems) == expected, default
     node.configure(limit_memory=True, default_memory="share", pbs_bin="/vm/none")

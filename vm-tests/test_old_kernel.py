@@ -9,6 +9,7 @@ import re
 
 import pytest
 
+from harness.by_hand import MB, STARTER, in_job, touch
 from harness.guest import USER, wait_for
 from test_confinement import (  # noqa: F401
     test_each_node_confines_its_own_part_of_a_job_and_no_mom_is_confined,
@@ -16,7 +17,6 @@ from test_confinement import (  # noqa: F401
     test_three_jobs_run_on_the_cores_that_the_server_shows,
 )
 from test_gpus_by_hand import hiding, test_a_job_opens_its_own_gpus_and_all_other_devices  # noqa: F401
-from test_limits_by_hand import MB, STARTER, create, in_job, touch  # noqa: F401
 from test_limits_by_hand import (
     test_the_reserve_holds_against_all_jobs_and_files_in_tmpfs_do_not_use_it_up as the_reserve_holds,
 )
@@ -36,7 +36,7 @@ def is_old(guest):
     assert [int(number) for number in re.findall(r"\d+", release)[:2]] < [5, 11]
 
 
-def test_a_job_over_its_limit_dies_alone_and_a_peak_is_not_made_up(node, guest, create):  # noqa: F811
+def test_a_job_over_its_limit_dies_alone_and_a_peak_is_not_made_up(node, guest, create):
     create(1, "--mem 40mb")
     create(2, "--mem 50mb")
     neighbour = guest.spawn(f"PBS_JOBID=2.s exec {STARTER} /vm/work 30 0 held", user=USER)
@@ -54,6 +54,6 @@ def test_a_job_over_its_limit_dies_alone_and_a_peak_is_not_made_up(node, guest, 
     assert run["memory_limit"] == 40 * MB and run["oom_kills"] > 0 and run["cpu_seconds"] > 0
 
 
-def test_the_reserve_holds(node, guest, create):  # noqa: F811
+def test_the_reserve_holds(node, guest, create):
     # Imported under its own name, it would bring its own guests.
     the_reserve_holds(node, guest, create)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from harness.by_hand import STARTER
 from harness.guest import USER, wait_for
 from harness.job import STATUS
 from harness.kernel import NoKernel
@@ -12,7 +13,6 @@ from harness.node import Placement
 from harness.testbed import TORQUE_HAS_CGROUPS, TORQUE_PREFIX
 from harness.two_hosts import TwoHosts
 from marks import REAL
-from test_limits_by_hand import STARTER
 
 pytestmark = [
     pytest.mark.guests("v1", "v2", cores=2, megabytes_per_socket=512),

@@ -17,6 +17,8 @@ on cgroup v1 and v2. No mom is changed until "cpusetctl setup" is run.
 %install
 cp -a %{tree}/. %{buildroot}
 
+%post -f %{after_install}
+
 %preun -f %{before_removal}
 
 %files

@@ -96,6 +96,14 @@ impl Cgroup {
         Ok(())
     }
 
+    /// Only v1 can. It stays in the same parent.
+    pub(super) fn rename(&self, name: &str) -> Result<Self> {
+        let renamed = self.above().child(name);
+        fs::rename(self.path(), renamed.path())
+            .with_context(|| format!("can't rename {}", self.path().display()))?;
+        Ok(renamed)
+    }
+
     pub fn child_names(&self) -> Result<Vec<String>> {
         // Each child adds a link, and most cgroups have none. That spares listing their control
         // files.

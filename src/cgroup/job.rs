@@ -182,6 +182,39 @@ impl JobCgroup {
         cgroup.map_or(Ok(BTreeMap::new()), |cgroup| memory::by_node(&cgroup, used))
     }
 
+    /// The same, for `cache` bytes of file cache.
+    pub fn cache_by_node(&self, cache: u64) -> Result<BTreeMap<u32, u64>> {
+        let cgroup = self.of(Controller::Memory);
+        cgroup.map_or(Ok(BTreeMap::new()), |cgroup| {
+            memory::cache_by_node(&cgroup, cache)
+        })
+    }
+
+    /// Whether its memory cgroup is a directory of its own, as on v1, which can rename that.
+    pub fn can_set_memory_aside(&self) -> bool {
+        !self.apart(&[Controller::Memory]).is_empty()
+    }
+
+    /// Drops the file cache of a job that has ended. It can block in the kernel past `deadline`.
+    ///
+    /// v1 waits for pages that are being written, for ever if their disk hangs. So there the memory
+    /// cgroup first gets another name, under which nobody else waits to remove it.
+    pub fn drop_cache(&self, deadline: Deadline) -> Result<()> {
+        let cgroup = self
+            .of(Controller::Memory)
+            .context("no memory controller")?;
+        ensure!(
+            cgroup.processes()?.is_empty(),
+            "its memory cgroup still has processes"
+        );
+        if !self.can_set_memory_aside() {
+            return memory::drop_cache(&cgroup, deadline);
+        }
+        let aside = cgroup.rename(&format!("ended-{}", process::uptime()))?;
+        let dropped = memory::drop_cache(&aside, deadline);
+        remove_shortly(&aside).and(dropped)
+    }
+
     /// Leaves `own` open to its processes, and no other GPU.
     pub fn hide_gpus(&self, inventory: &Inventory, own: &Gpus) -> Result<()> {
         let cgroup = self

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Cgroup, Version, directory::counter};
-use crate::text::size;
+use crate::{sys::Deadline, text::size};
 
 /// The kernel rounds a limit down to whole pages, and no common kernel has larger ones.
 const LARGEST_PAGE: u64 = 64 << 10;
@@ -118,32 +118,33 @@ pub(super) fn set_limit(cgroup: &Cgroup, wanted: MemoryLimit) -> Result<()> {
     Ok(())
 }
 
-/// Limits all the jobs in `parent` together, or lifts that limit. Their swap stays as it is.
+/// Whether all the jobs in `parent` together have that limit, or none.
+pub fn has_joint_limit(parent: &Cgroup, bytes: Option<u64>) -> Result<bool> {
+    Ok(match (bytes, read_bytes_limit(parent)?) {
+        (Some(wanted), Some(given)) => wanted.abs_diff(given) < LARGEST_PAGE,
+        (wanted, given) => wanted == given,
+    })
+}
+
+/// Limits all the jobs in `parent` together, or lifts that limit. Their swap stays as it is. A lower
+/// limit makes the kernel drop cache first, which on v1 can wait for a disk.
 pub fn set_joint_limit(parent: &Cgroup, bytes: Option<u64>) -> Result<()> {
     let none = if parent.version == Version::V2 {
         "max"
     } else {
         "-1"
     };
-    let is_set = || {
-        anyhow::Ok(match (bytes, read_bytes_limit(parent)?) {
-            (Some(wanted), Some(given)) => wanted.abs_diff(given) < LARGEST_PAGE,
-            (wanted, given) => wanted == given,
-        })
-    };
-    if !is_set()? {
-        if !parent.exists() {
-            parent.make_with_parents()?;
-            count_children(parent)?;
-        }
-        let text = bytes.map_or(none.to_owned(), |bytes| bytes.to_string());
-        parent.write(limit_file(parent), &text)?;
-        ensure!(
-            is_set()?,
-            "{} didn't keep its memory limit",
-            parent.path().display()
-        );
+    if !parent.exists() {
+        parent.make_with_parents()?;
+        count_children(parent)?;
     }
+    let text = bytes.map_or(none.to_owned(), |bytes| bytes.to_string());
+    parent.write(limit_file(parent), &text)?;
+    ensure!(
+        has_joint_limit(parent, bytes)?,
+        "{} didn't keep its memory limit",
+        parent.path().display()
+    );
     Ok(())
 }
 
@@ -154,14 +155,48 @@ pub(super) fn count_children(parent: &Cgroup) -> Result<()> {
 
 /// A limit below this would kill on v2, and be refused on v1.
 pub fn unreclaimable(cgroup: &Cgroup) -> Result<u64> {
+    let (charged, stat) = (charged(cgroup)?, Stat::read(cgroup)?);
+    Ok(charged.saturating_sub(stat.cache().unwrap_or(0)))
+}
+
+fn charged(cgroup: &Cgroup) -> Result<u64> {
     let file = match cgroup.version {
         Version::V2 => "memory.current",
         _ => "memory.usage_in_bytes",
     };
-    let (charged, stat) = (cgroup.read_number(file)?, Stat::read(cgroup)?);
-    Ok(charged
-        .unwrap_or(0)
-        .saturating_sub(stat.cache().unwrap_or(0)))
+    Ok(cgroup.read_number(file)?.unwrap_or(0))
+}
+
+/// For a cgroup without processes. The kernel drops cache to meet a lower limit, so this lowers one
+/// in steps, and looks at the time between them. Unlike `memory.reclaim`, every kernel has that.
+pub(super) fn drop_cache(cgroup: &Cgroup, deadline: Deadline) -> Result<()> {
+    const STEP: u64 = 256 << 20;
+    const LEFTOVER: u64 = 1 << 20;
+    let (file, dirty, writeback) = match cgroup.version {
+        Version::V2 => ("memory.high", "file_dirty", "file_writeback"),
+        _ => (limit_file(cgroup), "dirty", "writeback"),
+    };
+    loop {
+        let (before, stat) = (charged(cgroup)?, Stat::read(cgroup)?);
+        let cache = stat.cache().unwrap_or(0);
+        if cache <= LEFTOVER {
+            return Ok(());
+        }
+        ensure!(
+            !deadline.has_passed(),
+            "time ran out with {} left",
+            size(cache)
+        );
+        // v1 gives an error where it falls short.
+        let written = cgroup.write(file, &before.saturating_sub(cache.min(STEP)).to_string());
+        if charged(cgroup)? >= before {
+            // Pages that wait for their disk can go later. Any others are in use by someone else.
+            if stat.get(dirty).max(stat.get(writeback)) <= Some(0) {
+                return written;
+            }
+            deadline.pause();
+        }
+    }
 }
 
 pub fn usage(cgroup: &Cgroup) -> Result<MemoryUsage> {
@@ -190,17 +225,28 @@ pub fn usage(cgroup: &Cgroup) -> Result<MemoryUsage> {
     })
 }
 
-/// v1 counts pages and v2 bytes, so the figures serve as the weights of `used`.
+/// How `used` bytes of processes' memory and shared memory are spread over the nodes.
 pub(super) fn by_node(cgroup: &Cgroup, used: u64) -> Result<BTreeMap<u32, u64>> {
-    Ok(spread(&cgroup.read("memory.numa_stat")?, used))
+    Ok(spread(&cgroup.read("memory.numa_stat")?, USED_LINES, used))
 }
 
-fn spread(numa_stat: &str, used: u64) -> BTreeMap<u32, u64> {
+pub(super) fn cache_by_node(cgroup: &Cgroup, cache: u64) -> Result<BTreeMap<u32, u64>> {
+    Ok(spread(
+        &cgroup.read("memory.numa_stat")?,
+        CACHE_LINES,
+        cache,
+    ))
+}
+
+/// How those lines of `memory.numa_stat` start, on v1 and on v2.
+const USED_LINES: [&str; 3] = ["hierarchical_anon=", "anon ", "shmem "];
+const CACHE_LINES: [&str; 3] = ["hierarchical_file=", "active_file ", "inactive_file "];
+
+/// v1 counts pages and v2 bytes, so the figures in the `wanted` lines serve as the weights of `used`.
+fn spread(numa_stat: &str, wanted: [&str; 3], used: u64) -> BTreeMap<u32, u64> {
     let mut weights = BTreeMap::<u32, u128>::new();
     for line in numa_stat.lines() {
-        if let Some("anon" | "shmem" | "hierarchical_anon") = line.split([' ', '=']).next()
-            && !line.starts_with("anon=")
-        {
+        if wanted.iter().any(|start| line.starts_with(start)) {
             for (node, amount) in line
                 .split(" N")
                 .filter_map(|field| field.trim().split_once('='))
@@ -271,9 +317,9 @@ mod tests {
             "anon=9 N0=9 N8=0\nhierarchical_file=7 N0=7 N8=0\nhierarchical_anon=4 N0=1 N1=0 N8=3\n";
         let v2 = "anon N0=4096 N8=4096\nfile N0=99999 N8=8192\nshmem N0=0 N8=8192\nanon_thp N0=5\n";
         for text in [v1, v2] {
-            assert_eq!(spread(text, 400), [(0, 100), (8, 300)].into());
+            assert_eq!(spread(text, USED_LINES, 400), [(0, 100), (8, 300)].into());
         }
-        assert!(spread("", 400).is_empty());
+        assert!(spread("", USED_LINES, 400).is_empty());
     }
 
     #[test]

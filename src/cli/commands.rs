@@ -36,6 +36,8 @@ pub enum Need {
     KernelLog,
     /// To kill a job faster than that forks.
     Priority,
+    /// It prints into a job's output, which can block.
+    JobsOutput,
     /// It passes its own on, unchanged.
     Environment,
 }
@@ -90,16 +92,16 @@ const ALL: &[Command] = commands! {
         "Kill a job's processes and remove its cpuset",
     report "report" []
         "Print the kernel's state as one line, for pbs_mom",
-    prologue "prologue" [Root, Devices, KernelLog]
+    prologue "prologue" [Root, Devices, KernelLog, JobsOutput]
         "What pbs_mom calls before a job",
-    epilogue "epilogue" [Root, KernelLog, Priority]
+    epilogue "epilogue" [Root, KernelLog, Priority, JobsOutput]
         "What pbs_mom calls after a job",
     hook "hook" [Root, Devices, KernelLog]
         "What OpenPBS's hook calls",
     adopt "adopt" [Root]
         "What pam_exec calls: put an ssh login into the user's job",
     manuals "manuals" [] "",
-    vet_hook "vet-hook" [Root] "",
+    vet_hook "vet-hook" [Root, JobsOutput] "",
     mode "mode" [] "",
 };
 

@@ -4,11 +4,11 @@ use std::{ffi::OsString, path::Path};
 
 use anyhow::{Context, Result};
 
-use super::{Call, Outcome, moms::AnyMom, output};
+use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
 use crate::{
     lifecycle::Jobs,
     pbs::JobId,
-    sys::{privilege, syslog},
+    sys::{background, privilege, syslog},
     text,
     torque::{self, Torque, epilogue},
 };
@@ -41,6 +41,7 @@ fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
     if let Some(error) = fault {
         syslog::error(&format!("job {id}: {}", text::message(&error)));
     }
+    background::die_after(settings.start_timeout + settings.kill_timeout + OVERTIME);
     let named_home = torque::calling_home(arguments.get(10).map(Path::new));
     let is_mom_certain = named_home.is_some();
     let home = named_home.unwrap_or_else(|| AnyMom::detect(&settings).get().home().clone());
@@ -56,5 +57,6 @@ fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
             settings: &settings,
         },
     );
-    epilogue::run(&jobs, &mom, is_mom_certain, id, session, output::tell_owner)
+    output::tell_owner(&epilogue::run(&jobs, &mom, is_mom_certain, id, session)?);
+    Ok(())
 }

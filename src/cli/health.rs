@@ -3,14 +3,15 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Call, Outcome, moms::AnyMom, output};
+use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
 use crate::{
     lifecycle::{
         Jobs,
         health::{self, Health},
         memory::samples,
+        privacy,
     },
-    sys::privilege,
+    sys::{background, privilege},
 };
 
 #[derive(clap::Args)]
@@ -21,15 +22,18 @@ pub struct Args {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    background::die_after(health::TIME_LIMIT + OVERTIME);
     let fault = match call.settings_for_a_start() {
         Ok(settings) => {
             let settings = settings.for_any_queue();
             let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
+            let health = Health::within(health::TIME_LIMIT, &jobs, mom.get(), &settings);
             // The mom calls this every minute or so, and nothing else as often.
             if privilege::is_root() {
                 let _ = samples::take(&jobs);
+                privacy::follow_setting(&jobs, &settings);
             }
-            Health::within(health::TIME_LIMIT, &jobs, mom.get(), &settings).fault()
+            health.fault()
         }
         Err(_) => Some(health::INVALID_SETTINGS.to_owned()),
     };

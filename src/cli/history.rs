@@ -1,8 +1,12 @@
 //! `cpusetctl history`
 
-use std::path::PathBuf;
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
+use nix::unistd::getuid;
 use serde::Serialize;
 
 use super::{
@@ -14,6 +18,7 @@ use crate::{
     history::{
         Run, file,
         read::{Filter, History},
+        readers,
         totals::{self, Total, UserTotal},
     },
     problem::ErrorKind,
@@ -62,6 +67,8 @@ struct Json<'a> {
     totals: &'a [Total<'a>],
     users: &'a [UserTotal<'a>],
     damaged: &'a [String],
+    /// Other users' runs are hidden from the caller.
+    only_own: bool,
 }
 
 pub fn run(_: &Call, args: Args) -> Result<Outcome> {
@@ -73,10 +80,13 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
         since,
         until,
     };
-    let paths = if args.files.is_empty() {
-        file::paths(file::DIRECTORY.as_ref())?
-    } else {
-        args.files
+    let own_only = (args.files.is_empty())
+        .then(directory_of_own_runs)
+        .flatten();
+    let paths = match &own_only {
+        Some(directory) => file::paths(directory)?,
+        None if args.files.is_empty() => file::paths(file::DIRECTORY.as_ref())?,
+        None => args.files,
     };
     let mut history = History::default();
     for path in paths {
@@ -94,6 +104,7 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
             totals: &totals,
             users: &users,
             damaged: &history.damage,
+            only_own: own_only.is_some(),
         })?;
     } else {
         let mut text = match args.by {
@@ -111,6 +122,9 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
                 users.iter().map(user_row),
             )?,
         };
+        if own_only.is_some() && (runs.is_empty() || args.by == By::User) {
+            text += "note: this node shows you only your own runs\n";
+        }
         text += &output::damage_lines(&history.damage);
         output::print(&text)?;
     }
@@ -124,6 +138,16 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
         )),
         None => Ok(Outcome::Fine),
     }
+}
+
+/// For a caller who can't read the node's whole history.
+fn directory_of_own_runs() -> Option<PathBuf> {
+    let directory = Path::new(file::DIRECTORY);
+    let can_read = |path: &PathBuf| File::open(path).is_ok();
+    if file::paths(directory).is_ok_and(|paths| paths.iter().all(can_read)) {
+        return None;
+    }
+    readers::directory_of_user(directory, getuid().as_raw())
 }
 
 const FIGURES: &str = "WALLTIME\tCPUS\tCPU TIME\tCPU EFF\tMEMORY\tASKED\tMEM EFF\t";

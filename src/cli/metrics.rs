@@ -9,7 +9,7 @@ use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
     audit::{Finding, Kind},
     cgroup::{MemoryLimit, Usage},
-    lifecycle::{Jobs, reconcile::inspect},
+    lifecycle::{Jobs, privacy, reconcile::inspect},
     machine::{self, Machine},
     pbs::{JobId, report::Report},
     problem::ErrorKind,
@@ -45,10 +45,22 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         findings.as_deref(),
     );
     let mut used = Vec::new();
+    let (mut huge_pages, mut kills) = (Vec::new(), jobs.store.oom_kills());
     for job in &local {
-        used.push((&job.id, job.read_usage()?, job.read_limits()?.memory));
+        let usage = job.read_usage()?;
+        kills += usage.memory.oom_kills.unwrap_or(0);
+        if privacy::may_see(jobs, job) {
+            used.push((&job.id, usage, job.read_limits()?.memory));
+            let label = format!("{{jobid=\"{}\"}}", job.id);
+            huge_pages.extend(job.read_huge_pages()?.map(|bytes| (label, bytes)));
+        }
     }
-    text += &usage_exposition(&used, jobs.store.oom_kills());
+    text += &usage_exposition(&used, kills);
+    text += &metric(
+        "job_huge_pages_mapped_bytes",
+        "Huge pages that the processes of each job have mapped; a shared page counts for each.",
+        huge_pages,
+    );
     text += &metric(
         "settings_valid",
         "Whether the settings file is valid, and so lets jobs start.",
@@ -156,8 +168,8 @@ fn exposition(
     text
 }
 
-/// A figure that is unknown has no sample. `earlier_kills` are those of the jobs that have ended.
-fn usage_exposition(jobs: &[(&JobId, Usage, Option<MemoryLimit>)], earlier_kills: u64) -> String {
+/// A figure that is unknown has no sample. `kills` are those of all jobs since boot.
+fn usage_exposition(jobs: &[(&JobId, Usage, Option<MemoryLimit>)], kills: u64) -> String {
     let by_job = |name, help, figure: fn(&Usage, &Option<MemoryLimit>) -> Option<u64>| {
         let sample = |(id, usage, limit): &(_, _, _)| {
             Some((format!("{{jobid=\"{id}\"}}"), figure(usage, limit)?))
@@ -167,11 +179,6 @@ fn usage_exposition(jobs: &[(&JobId, Usage, Option<MemoryLimit>)], earlier_kills
     let cpu_times = jobs.iter().filter_map(|(id, usage, _)| {
         Some((format!("{{jobid=\"{id}\"}}"), usage.cpu_time?.as_secs_f64()))
     });
-    let kills = earlier_kills
-        + jobs
-            .iter()
-            .filter_map(|(_, usage, _)| usage.memory.oom_kills)
-            .sum::<u64>();
     [
         metric("job_cpu_seconds_total", "CPU time of each job.", cpu_times),
         by_job(

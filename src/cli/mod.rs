@@ -31,6 +31,8 @@ mod sources;
 mod usage;
 mod vet_hook;
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use self::{
@@ -42,6 +44,10 @@ use crate::{
     sys::{kill, oom, privilege},
     text,
 };
+
+/// A hook kills itself this long after its last deadline. Only a wait that has no deadline can take
+/// so long, such as one for a client whose file server is down.
+const OVERTIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
@@ -71,7 +77,10 @@ pub fn main() -> u8 {
         Ok(Outcome::Fine) => 0,
         Ok(Outcome::Findings) => 1,
         Err(error) => {
-            output::complain(&text::message(&error));
+            match command.needs.contains(&Need::JobsOutput) {
+                true => output::complain_to_owner(&text::message(&error)),
+                false => output::complain(&text::message(&error)),
+            }
             ErrorKind::of(&error).exit_status()
         }
     }

@@ -3,6 +3,8 @@
 use std::{
     cell::Cell,
     io::{self, ErrorKind, IsTerminal, Write},
+    os::fd::{AsFd, BorrowedFd},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -13,6 +15,10 @@ use tabwriter::TabWriter;
 use crate::{
     doctor::Verdict,
     problem,
+    sys::{
+        Deadline,
+        background::{self, Background},
+    },
     text::{self, printable},
 };
 
@@ -47,10 +53,27 @@ pub fn remark_lines(remarks: &[Verdict]) -> String {
     remarks.iter().map(lines).collect()
 }
 
-/// A hook's standard output is the job's. The job starts or ends whether or not its owner can be
-/// told.
-pub fn tell_owner(line: &str) {
-    let _ = print(&format!("{line}\n"));
+/// A hook's standard output is the job's.
+pub fn tell_owner(lines: &[String]) {
+    if !lines.is_empty() {
+        write_to_jobs_output(io::stdout().as_fd(), &(lines.join("\n") + "\n"));
+    }
+}
+
+/// A hook's standard error is the job's too.
+pub fn complain_to_owner(message: &str) {
+    write_to_jobs_output(io::stderr().as_fd(), &format!("cpusetctl: {message}\n"));
+}
+
+/// That can be a full pipe, a stopped terminal, or a file on a disk that hangs. The job starts or
+/// ends whether or not its owner can be told.
+fn write_to_jobs_output(output: BorrowedFd, text: &str) {
+    const PATIENCE: Duration = Duration::from_secs(2);
+    let writer = Background::start(Some(output), || {
+        background::die_after(PATIENCE);
+        let _ = print(text);
+    });
+    let _ = writer.map(|writer| writer.wait(Deadline::after(PATIENCE)));
 }
 
 /// Whoever doesn't listen still gets the exit status.

@@ -4,12 +4,12 @@ use std::{ffi::OsString, path::Path, time::Instant};
 
 use anyhow::{Context, Result};
 
-use super::{Call, Outcome, moms::AnyMom, output};
+use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
 use crate::{
     lifecycle::{Jobs, Mom, start},
     pbs::JobId,
     settings::Settings,
-    sys::{Deadline, privilege},
+    sys::{Deadline, background, privilege},
     torque::{self, Torque, prologue::Prologue, publish},
 };
 
@@ -53,6 +53,7 @@ fn prologue(call: &Call, id: &JobId, args: &Args) -> Result<()> {
     let queue = args.word(5);
     let settings = &call.settings_for_a_start()?.for_queue(queue);
     privilege::require_root("prologue")?;
+    background::die_after(settings.start_timeout + settings.kill_timeout + OVERTIME);
     let prologue = Prologue {
         jobs: &Jobs::on_this_node(settings)?,
         mom: &args.mom(settings),
@@ -65,9 +66,7 @@ fn prologue(call: &Call, id: &JobId, args: &Args) -> Result<()> {
         node_number: call.inherited.node_number.as_deref(),
         deadline: settings.start_deadline(),
     };
-    if let Some(line) = prologue.run()? {
-        output::tell_owner(&line);
-    }
+    output::tell_owner(prologue.run()?.as_slice());
     Ok(())
 }
 

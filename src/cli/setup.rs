@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
-    lifecycle::Jobs,
+    lifecycle::{Jobs, privacy},
     openpbs::{self, OpenPbs},
     problem::ErrorKind,
     sys::privilege,
@@ -59,6 +59,9 @@ pub fn run(call: &Call, mut args: Args) -> Result<Outcome> {
     }
     if !args.dry_run {
         privilege::require_root("setup")?;
+    }
+    if !args.dry_run && !args.undo {
+        privacy::follow_setting(&Jobs::on_this_node(&settings)?, &settings);
     }
     match &mom {
         AnyMom::Torque(_) if args.take_over => Err(ErrorKind::Input.error(

@@ -1,7 +1,7 @@
 //! This node's history file.
 
 use std::{
-    fs::{self, OpenOptions},
+    fs::OpenOptions,
     io::{self, Write},
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
@@ -14,7 +14,7 @@ use super::Run;
 use crate::{sys::files, text};
 
 pub const DIRECTORY: &str = "/var/log/cpusetctl";
-const NAME: &str = "history.jsonl";
+pub(super) const NAME: &str = "history.jsonl";
 
 /// The file, and those that logrotate has made of it.
 pub fn paths(directory: &Path) -> Result<Vec<PathBuf>> {
@@ -24,8 +24,8 @@ pub fn paths(directory: &Path) -> Result<Vec<PathBuf>> {
     Ok(names.iter().map(|name| directory.join(name)).collect())
 }
 
-/// A whole line or nothing. It needs the node's lock.
-pub fn append(directory: &Path, run: &Run) -> Result<()> {
+/// Adds a whole line or nothing. One caller at a time may write. `mode` is for a new file.
+pub fn append(directory: &Path, run: &Run, mode: u32) -> Result<()> {
     let (path, line) = (directory.join(NAME), text::json(run)? + "\n");
     let write = || -> io::Result<()> {
         let mut options = OpenOptions::new();
@@ -33,11 +33,9 @@ pub fn append(directory: &Path, run: &Run) -> Result<()> {
             .read(true)
             .append(true)
             .create(true)
-            .mode(0o644)
+            .mode(mode)
             .custom_flags(O_NOFOLLOW);
-        let mut file = options
-            .open(&path)
-            .or_else(|_| fs::create_dir_all(directory).and(options.open(&path)))?;
+        let mut file = options.open(&path)?;
         // A crash of the node can have cut the last line short.
         let (length, mut last) = (file.metadata()?.len(), *b"\n");
         if length > 0 {

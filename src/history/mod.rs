@@ -3,6 +3,7 @@
 mod accounting;
 pub mod file;
 pub mod read;
+pub mod readers;
 pub mod summary;
 #[cfg(test)]
 mod tests;

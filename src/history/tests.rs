@@ -56,7 +56,7 @@ fn a_line_that_a_crash_has_cut_spoils_no_other_and_a_name_stays_on_its_line() {
         ..run("1.s", "n1", 0)
     };
     std::fs::write(&path, &VERSION_1[..50]).unwrap();
-    file::append(directory.path(), &named).unwrap();
+    file::append(directory.path(), &named, 0o600).unwrap();
 
     let text = std::fs::read_to_string(path).unwrap();
     assert!(!text.contains(['\x1b', '\u{9b}']));

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Jobs, Mom};
+use super::{Jobs, Mom, parent};
 use crate::{
     cgroup::{Controller, Hierarchy, Version, scope},
     problem::ErrorKind,
@@ -23,37 +23,53 @@ pub struct Offer {
     pub has_summary: bool,
 }
 
-/// The jobs' parent has been prepared. `is_moms_job` is false for one that is made by hand.
+/// The settings on memory, or none where systemd would kill all jobs for one that goes over. The caller
+/// must not hold the lock, since this can have to ask systemd.
+pub(super) fn memory_rules(
+    jobs: &Jobs,
+    settings: &Settings,
+    deadline: Deadline,
+) -> Result<MemoryRules> {
+    let hierarchy = jobs.hierarchy()?;
+    if !settings.memory.need_the_controller() || !hierarchy.under_systemd {
+        return Ok(settings.memory);
+    }
+    let parent = hierarchy.parent(&jobs.parent_name);
+    if !hierarchy.offers(&parent, Controller::Memory)? {
+        check_has_memory(&hierarchy)?;
+        // The first start after a boot has to make the scope, before systemd can say anything of it.
+        parent::prepare(jobs, &jobs.lock(deadline)?, deadline)?;
+        if !hierarchy.offers(&parent, Controller::Memory)? {
+            scope::ask_for_memory(deadline)?;
+        }
+    }
+    if is_systemd_harmless(jobs, &hierarchy, deadline)? {
+        return Ok(settings.memory);
+    }
+    syslog::warning(HARMFUL_SYSTEMD);
+    Ok(MemoryRules::default())
+}
+
+/// The jobs' parent has been prepared. `rules` are from `memory_rules`. `is_moms_job` is false for a
+/// job that is made by hand.
 pub(super) fn offer(
     jobs: &Jobs,
     mom: &dyn Mom,
     settings: &Settings,
+    mut rules: MemoryRules,
     is_moms_job: bool,
-    deadline: Deadline,
 ) -> Result<Offer> {
     let hierarchy = jobs.hierarchy()?;
     let parent = hierarchy.parent(&jobs.parent_name);
     let is_v1 = hierarchy.version != Version::V2;
-    let mut rules = settings.memory;
     let is_needed = rules.need_the_controller();
     if is_needed && !hierarchy.offers(&parent, Controller::Memory)? {
         check_has_memory(&hierarchy)?;
-        if hierarchy.under_systemd {
-            scope::ask_for_memory(deadline)?;
-        }
-        hierarchy.prepare(&jobs.parent_name, deadline)?;
-        if !hierarchy.offers(&parent, Controller::Memory)? {
-            return Err(ErrorKind::Node.error(
-                format!("the memory controller can't be enabled in {}", parent.path().display()),
-                "see that each cgroup above it lists memory in cgroup.subtree_control, or switch limit_memory and reserved_memory off",
-            ));
-        }
+        return Err(ErrorKind::Node.error(
+            format!("the memory controller can't be enabled in {}", parent.path().display()),
+            "see that each cgroup above it lists memory in cgroup.subtree_control, or switch limit_memory and reserved_memory off",
+        ));
     }
-    if is_needed && !is_systemd_harmless(jobs, &hierarchy, deadline)? {
-        syslog::warning(HARMFUL_SYSTEMD);
-        rules = MemoryRules::default();
-    }
-
     if settings.hide_gpus {
         check_has_devices(&hierarchy)?;
     }

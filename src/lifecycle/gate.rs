@@ -86,7 +86,8 @@ impl Gate<'_> {
 
 impl LockedJob<'_> {
     pub fn write_record(&self, record: &Record) -> Result<()> {
-        self.gate.lock.write_record(&self.job.id, record)
+        let Gate { jobs, lock } = self.gate;
+        lock.write_record(&self.job.id, record, jobs.shows_other_users)
     }
 
     /// Does nothing for a job without a record.
@@ -179,6 +180,8 @@ mod tests {
             host: HOST.to_owned(),
             gpu_addresses: Vec::new(),
             hides_gpus: false,
+            shows_other_users: false,
+            inventory: Default::default(),
         }
     }
 

@@ -57,6 +57,7 @@ pub fn rebuilt_record(job: &Job, host: &Host, limits: Limits, map: &SlotMap, now
             record.run_count = Some(vnodes.run_count);
             record.suspended = job.state == "S";
             // A job with no CPUs on this host may use all of them.
+            record.holds_no_cpus = host.count == 0 && !job.exclusive;
             record.exclusive |= host.count == 0;
         }
     }

@@ -8,7 +8,7 @@ use crate::{
     cgroup::{Controller, JobCgroup, Limits, Usage},
     pbs::JobId,
     store::Record,
-    sys::process::Pid,
+    sys::process::{self, Pid},
     ticket::Ticket,
 };
 
@@ -134,6 +134,17 @@ impl LocalJob {
             cpu_time: counted_by(Controller::Cpuacct).map_or(Ok(None), JobCgroup::cpu_time)?,
             memory: memory.transpose()?.unwrap_or_default(),
         })
+    }
+
+    /// The bytes of huge pages that its processes have mapped, which the memory controller leaves out.
+    /// A page that several processes share counts for each. `None` if the caller can see no process.
+    pub fn read_huge_pages(&self) -> Result<Option<u64>> {
+        let kilobytes = |pid| {
+            let figure = process::status_field(pid, "HugetlbPages:")?;
+            figure.strip_suffix(" kB")?.parse::<u64>().ok()
+        };
+        let each = self.read_processes()?.into_iter().filter_map(kilobytes);
+        Ok(each.reduce(u64::saturating_add).map(|sum| sum << 10))
     }
 
     /// Asks the kernel how the memory in `usage` is spread over the NUMA nodes. Empty if unknown.

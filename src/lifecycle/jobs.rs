@@ -1,6 +1,6 @@
 //! Reads the jobs that are on this node, from the store and the kernel. `gate.rs` changes them.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{collections::BTreeSet, path::PathBuf, sync::OnceLock};
 
 use anyhow::{Context, Result};
 
@@ -28,6 +28,10 @@ pub struct Jobs {
     /// The settings `gpus` and `hide_gpus`.
     pub gpu_addresses: Vec<String>,
     pub hides_gpus: bool,
+    /// The setting `show_other_users`.
+    pub shows_other_users: bool,
+    /// The node's GPUs, once they have been read.
+    pub(super) inventory: OnceLock<Inventory>,
 }
 
 impl Jobs {
@@ -39,6 +43,8 @@ impl Jobs {
             host: settings.node_name()?,
             gpu_addresses: settings.gpus.clone(),
             hides_gpus: settings.hide_gpus,
+            shows_other_users: settings.show_other_users,
+            inventory: OnceLock::new(),
         })
     }
 
@@ -126,8 +132,13 @@ impl Jobs {
         ))
     }
 
+    /// A call reads them once. A start does so before it takes the lock, since a driver can hang.
     pub fn gpus(&self) -> Result<Inventory> {
-        Inventory::read(&self.gpu_addresses)
+        if let Some(inventory) = self.inventory.get() {
+            return Ok(inventory.clone());
+        }
+        let inventory = Inventory::read(&self.gpu_addresses)?;
+        Ok(self.inventory.get_or_init(|| inventory).clone())
     }
 
     /// The GPUs that the kernel allows to a cgroup. `None` if it hides none, or won't tell us.

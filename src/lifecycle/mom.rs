@@ -75,6 +75,8 @@ pub struct Grant {
     /// Of the memory that it has asked for.
     pub share: Result<Share, UnknownShare>,
     pub gpus: GrantedGpus,
+    /// It has asked for no CPU here, as with `ncpus=0`, and hasn't the host to itself either.
+    pub holds_no_cpus: bool,
 }
 
 #[derive(Clone, Debug)]

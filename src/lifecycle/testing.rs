@@ -169,6 +169,7 @@ pub fn request(number: u32, slots: &str, policy: Policy, reason: Reason) -> Star
         basis: Basis::Slots,
         share: Ok(Default::default()),
         gpus: super::GrantedGpus::Count(0),
+        holds_no_cpus: false,
     };
     StartRequest {
         id: id(number),

@@ -38,7 +38,10 @@ pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> 
     let sharing = sharing(mom, host, vnodes.place.contains("excl"), deadline);
     let mut request = request(&here, host, &vnodes.place, &sharing, machine.as_ref());
     request.exclusive |= mom.settings.node_access == NodeAccess::SingleJob;
+    let holds_no_cpus = here.iter().all(|chunk| chunk.ncpus == 0)
+        && !takes_whole_host(&here, host, &vnodes.place, &sharing);
     Ok(Grant {
+        holds_no_cpus,
         request,
         policy: mom.policy(),
         share: Ok(share(&here)),
@@ -69,12 +72,15 @@ fn request(
         .filter_map(|chunk| machine?.domains.get(chunk.index?));
     Request {
         slots: (0..count.clamp(1, MAX_NUMBER as usize) as u32).collect(),
-        exclusive: count == 0
-            || Hold::of(place, sharing)
-                .takes_whole_host(chunks.iter().any(|chunk| !same_host(&chunk.vnode, host))),
+        exclusive: count == 0 || takes_whole_host(chunks, host, place, sharing),
         memory: share(chunks).resident(),
         near: Mems::union_of(numa_vnodes.map(|domain| &domain.nodes)),
     }
+}
+
+fn takes_whole_host(chunks: &[Chunk], host: &str, place: &str, sharing: &str) -> bool {
+    let is_on_numa_vnodes = chunks.iter().any(|chunk| !same_host(&chunk.vnode, host));
+    Hold::of(place, sharing).takes_whole_host(is_on_numa_vnodes)
 }
 
 /// The vnode that stands for the whole host. Its name is remembered, since finding it takes a

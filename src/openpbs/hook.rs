@@ -18,7 +18,7 @@ use crate::{
         Jobs, Mom,
         health::{self, Health},
         memory::samples,
-        reap,
+        privacy, reap,
     },
     pbs::{
         Answer, JobId, MomsJobs, ServerNode,
@@ -188,6 +188,7 @@ impl Hook<'_> {
         self.service_state(own_vnode.as_ref(), are_settings_valid, answer);
         let report = report?;
         let _ = samples::take(jobs);
+        privacy::follow_setting(jobs, mom.settings);
         let has_final_figures = mom.settings.accounting && accounting::has_event(&mom.home);
         for Reported {
             id,

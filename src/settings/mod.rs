@@ -65,6 +65,7 @@ pub struct Settings {
     pub orphan_grace: Duration,
     pub memory: MemoryRules,
     pub history: bool,
+    pub show_other_users: bool,
     pub job_summary: bool,
     pub accounting: bool,
     /// For the jobs of each queue that has a section.
@@ -94,6 +95,7 @@ impl Default for Settings {
             orphan_grace: Duration::from_secs(600),
             memory: MemoryRules::default(),
             history: true,
+            show_other_users: false,
             job_summary: false,
             accounting: false,
             queues: Vec::new(),

@@ -2,35 +2,40 @@
 
 use std::{
     fs::{File, OpenOptions, TryLockError},
+    io::Write,
     os::unix::fs::OpenOptionsExt,
+    path::Path,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 
-use super::{MISSING, OOM_KILLS, RECORDS, Record, SLOT_MAP, Store, read_link};
+use super::{MISSING, OOM_KILLS, PUBLIC_RECORDS, RECORDS, Record, SLOT_MAP, Store, read_link};
 use crate::{
     machine::SlotMap,
     pbs::JobId,
     problem::ErrorKind,
-    sys::{Deadline, files, process},
+    sys::{Deadline, acl, files, process},
     task_notes::TaskNotes,
     ticket::{TASK_NOTES, TICKETS, Ticket},
 };
 
+const LOCK: &str = "lock";
+
 /// The kernel lets go of it if we are killed.
 pub struct Lock<'a> {
     store: &'a Store,
-    _file: File,
+    file: File,
 }
 
-impl<'a> Lock<'a> {
-    /// A lock that stays taken until `deadline` is a transient error.
-    pub fn take(store: &'a Store, deadline: Deadline) -> Result<Self> {
-        let path = store.path("lock");
+impl Store {
+    /// Waits until no other process does the work that `name` stands for, which lasts as long as the
+    /// returned file is open. If that work hangs, only one process hangs in it.
+    pub fn take_turn(&self, name: &str, deadline: Deadline) -> Result<Option<File>> {
+        let path = self.path(name);
         let name = path.display();
         // A user who could open it could hold it.
-        let file = store.in_directory(&path, || {
+        let file = self.in_directory(&path, || {
             OpenOptions::new()
                 .write(true)
                 .create(true)
@@ -43,29 +48,66 @@ impl<'a> Lock<'a> {
         let deadline = Deadline::after(deadline.left());
         loop {
             match file.try_lock() {
-                Ok(()) => return Ok(Self { store, _file: file }),
+                Ok(()) => return Ok(Some(file)),
                 Err(TryLockError::WouldBlock) if deadline.pause() => {}
-                Err(TryLockError::WouldBlock) => {
-                    return Err(ErrorKind::Transient.error(
-                        "another cpusetctl has held the node's lock for too long",
-                        format!("find the call that hangs with fuser -v {name}, and kill it"),
-                    ));
-                }
+                Err(TryLockError::WouldBlock) => return Ok(None),
                 Err(TryLockError::Error(error)) => {
                     return Err(error).with_context(|| format!("can't lock {name}"));
                 }
             }
         }
     }
+}
 
-    pub fn write_record(&self, id: &JobId, record: &Record) -> Result<()> {
-        let (path, content) = (self.store.record_path(id), serde_json::to_vec(record)?);
-        self.store.write_file(&path, &content).map_err(suggest_room)
+impl Drop for Lock<'_> {
+    /// Closing the file would not do while a child that was just forked still shares it.
+    fn drop(&mut self) {
+        let _ = self.file.unlock();
+    }
+}
+
+impl<'a> Lock<'a> {
+    /// A lock that stays taken until `deadline` is a transient error.
+    pub fn take(store: &'a Store, deadline: Deadline) -> Result<Self> {
+        let file = store.take_turn(LOCK, deadline)?.ok_or_else(|| {
+            let path = store.path(LOCK);
+            ErrorKind::Transient.error(
+                "another cpusetctl has held the node's lock for too long",
+                format!(
+                    "find the call that hangs with fuser -v {}, and kill it",
+                    path.display()
+                ),
+            )
+        })?;
+        Ok(Self { store, file })
+    }
+
+    /// Unless `is_public`, only root and the job's owner can read the record, and other users get a
+    /// copy that has just the job's place on the node.
+    pub fn write_record(&self, id: &JobId, record: &Record, is_public: bool) -> Result<()> {
+        let (store, content) = (self.store, serde_json::to_vec(record)?);
+        let path = store.record_path(id);
+        if is_public {
+            return store.write_file(&path, &content).map_err(suggest_room);
+        }
+        let write = |draft: &Path| {
+            let mut file = files::create(draft, 0o600)?;
+            // On a /run without ACLs, the owner reads the copy too.
+            let _ = record
+                .uid
+                .map(|uid| acl::open_to_one_user(&file, uid, acl::READ));
+            file.write_all(&content)
+        };
+        let copy = serde_json::to_vec(&record.for_other_users())?;
+        store
+            .in_directory(&path, || files::replace_with(&path, write))
+            .and_then(|()| store.write_file(&store.path_for(PUBLIC_RECORDS, id), &copy))
+            .map_err(suggest_room)
     }
 
     /// Makes and removes a file wherever a start would.
     pub fn check_writable(&self) -> Result<()> {
-        for name in [RECORDS, TASK_NOTES, TICKETS] {
+        for name in [RECORDS, PUBLIC_RECORDS, TASK_NOTES, TICKETS] {
             let directory = self.store.path(name);
             files::make_directory(&directory)?;
             files::replace(&directory.join("probe"), b"probe")?;
@@ -125,7 +167,8 @@ impl<'a> Lock<'a> {
     /// found.
     pub fn forget(&self, id: &JobId) -> Result<()> {
         self.store.clear_missing(id)?;
-        for directory in [TASK_NOTES, TICKETS] {
+        files::remove(&self.store.path_for(PUBLIC_RECORDS, id))?;
+        for directory in [PUBLIC_RECORDS, TASK_NOTES, TICKETS] {
             files::remove(&files::draft_of(&self.store.path_for(directory, id)))?;
         }
         let record = self.store.record_path(id);

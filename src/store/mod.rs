@@ -1,5 +1,5 @@
-//! `/run/cpusetctl`: what is kept about this node's jobs until the next boot. Anyone may read it.
-//! Changes to a job need the [`Lock`], and go through `lifecycle/gate.rs`.
+//! `/run/cpusetctl`: what is kept about this node's jobs until the next boot. Anyone may read
+//! all but the records. Changes to a job need the [`Lock`], and go through `lifecycle/gate.rs`.
 
 mod cache;
 mod endings;
@@ -30,6 +30,8 @@ use crate::{
 };
 
 const RECORDS: &str = "jobs";
+/// For each record that other users can't read, the part that they may know.
+const PUBLIC_RECORDS: &str = "public";
 /// A link for each job that the mom was found to have no file for. Its target is the uptime then.
 const MISSING: &str = "missing";
 const SLOT_MAP: &str = "slots.json";
@@ -54,10 +56,15 @@ impl Store {
         Self::at(STORE)
     }
 
+    /// As much of it as the caller may read.
     pub fn record(&self, id: &JobId) -> Result<Option<Record>> {
-        Ok(files::read(&self.record_path(id))?
-            .as_deref()
-            .and_then(Record::parse))
+        let text = match files::read(&self.record_path(id)) {
+            Err(error) if files::is_denied(&error) => {
+                files::read(&self.path_for(PUBLIC_RECORDS, id))
+            }
+            read => read,
+        };
+        Ok(text?.as_deref().and_then(Record::parse))
     }
 
     pub fn recorded_ids(&self) -> Result<Vec<JobId>> {

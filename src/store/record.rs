@@ -84,6 +84,12 @@ pub struct Record {
     /// The setting `job_summary` that it started with, where that is known.
     #[serde(default)]
     pub has_summary: Option<bool>,
+    /// It has asked for no CPU here, and runs on other jobs' CPUs.
+    #[serde(default)]
+    pub holds_no_cpus: bool,
+    /// The process that gives the job's file cache back, once the job has ended.
+    #[serde(default)]
+    pub cache_reclaimer: Option<Identity>,
 }
 
 /// What only the history needs. The texts are the user's, and empty where they are unknown.
@@ -142,6 +148,8 @@ impl Record {
             gpus: None,
             hides_gpus: false,
             has_summary: None,
+            holds_no_cpus: false,
+            cache_reclaimer: None,
         }
     }
 
@@ -150,6 +158,20 @@ impl Record {
         serde_json::from_str(text)
             .ok()
             .filter(|record: &Self| record.version == VERSION)
+    }
+
+    /// Without whose job it is, what it has asked for, and what it has used.
+    pub fn for_other_users(&self) -> Self {
+        let mut public = Self {
+            user: String::new(),
+            uid: None,
+            description: Description::default(),
+            memory_limit: None,
+            memory_sampled: None,
+            ..self.clone()
+        };
+        public.layout.memory.clear();
+        public
     }
 
     /// In nanoseconds since boot. It tells one run of a job from the next.
@@ -165,6 +187,7 @@ impl Record {
     /// As the server counts them, so a core with its threads can be one.
     pub fn cpu_count(&self) -> usize {
         match self.layout.units.len() {
+            _ if self.holds_no_cpus => 0,
             0 => self.layout.cpus.len(),
             units => units,
         }

@@ -78,15 +78,23 @@ pub fn replace_with(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> Resu
         .with_context(|| format!("can't write {}", path.display()))
 }
 
+/// Refuses a name that is taken.
+pub fn create(path: &Path, mode: u32) -> io::Result<File> {
+    OpenOptions::new()
+        .write(true)
+        .create_new(true)
+        .mode(mode)
+        .open(path)
+}
+
 pub fn replace(path: &Path, content: &[u8]) -> Result<()> {
-    replace_with(path, |draft| {
-        OpenOptions::new()
-            .write(true)
-            .create_new(true)
-            .mode(0o644)
-            .open(draft)?
-            .write_all(content)
-    })
+    replace_with(path, |draft| create(draft, 0o644)?.write_all(content))
+}
+
+/// Whether that is why one of these operations has failed.
+pub fn is_denied(error: &anyhow::Error) -> bool {
+    let cause = error.downcast_ref::<io::Error>();
+    cause.is_some_and(|cause| cause.kind() == ErrorKind::PermissionDenied)
 }
 
 pub fn draft_of(path: &Path) -> PathBuf {

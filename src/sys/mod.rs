@@ -1,6 +1,8 @@
 //! The operating system, apart from its cgroups.
 
+pub mod acl;
 pub mod affinity;
+pub mod background;
 pub mod bpf;
 pub mod calendar;
 pub mod child;

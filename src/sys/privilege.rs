@@ -79,6 +79,18 @@ pub fn start_clean() -> Inherited {
     unsafe {
         libc::clearenv();
         env::set_var("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+        close_all_but_standard_streams();
+    }
+    inherited
+}
+
+/// # Safety
+///
+/// Nothing may use or close any of those descriptors afterwards.
+#[allow(unsafe_code)]
+pub unsafe fn close_all_but_standard_streams() {
+    // SAFETY: the caller's promise.
+    unsafe {
         if libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) != 0 {
             let open = super::files::names(Path::new("/proc/self/fd")).unwrap_or_default();
             for descriptor in open
@@ -90,7 +102,6 @@ pub fn start_clean() -> Inherited {
             }
         }
     }
-    inherited
 }
 
 /// For every command, since any can be the first to make the store. pbs_mom gives a prologue umask

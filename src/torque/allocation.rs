@@ -126,6 +126,7 @@ pub fn grant(job: &Job, host: &Host, settings: &Settings) -> Grant {
             .unwrap_or_default(),
     };
     Grant {
+        holds_no_cpus: false,
         request,
         policy: settings.policy(),
         share: job.share_on(host),

@@ -17,22 +17,21 @@ use crate::{
 };
 
 /// `is_mom_certain` says that the mom is the hook's caller, and no guess. `session` is the job's,
-/// which a sister isn't given. `tell_owner` prints a line into the job's output.
+/// which a sister isn't given. Returns the lines for the job's output.
 pub fn run(
     jobs: &Jobs,
     mom: &Torque,
     is_mom_certain: bool,
     id: &JobId,
     session: Option<Pid>,
-    tell_owner: impl Fn(&str),
-) -> Result<()> {
+) -> Result<Vec<String>> {
     let job = jobs.get(id)?;
     let started_by = job.record.as_ref().and_then(|record| record.mom.as_ref());
     if is_mom_certain && started_by.is_some_and(|home| *home != mom.home.path) {
         syslog::info(&format!(
             "job {id}: the epilogue spared another mom's part of it"
         ));
-        return Ok(());
+        return Ok(Vec::new());
     }
     let notice = EndNotice {
         session,
@@ -43,7 +42,7 @@ pub fn run(
         syslog::info(&format!(
             "job {id}: the epilogue of an earlier run spared the current one"
         ));
-        return Ok(());
+        return Ok(Vec::new());
     }
     let outcome = stop::end(
         jobs,
@@ -53,12 +52,7 @@ pub fn run(
         Cleanup::KeepMomsCgroup,
         mom.settings.start_deadline(),
     )?;
-    outcome
-        .summary
-        .iter()
-        .chain(&outcome.notice)
-        .for_each(|line| tell_owner(line));
-    Ok(())
+    Ok(outcome.summary.into_iter().chain(outcome.notice).collect())
 }
 
 /// When the daemon forked to run the epilogue. A site's own script can have taken long since.

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from .guest import FIRST, OTHER_USER, Guest, Result
+from .guest import FIRST, USER, Guest, Result
 
 SETTINGS = "/etc/cpusetctl.toml"
 HISTORY = "/var/log/cpusetctl/history.jsonl"
@@ -60,14 +60,13 @@ class Node:
         pid = re.match(r"\d+", "".join(locks))
         return int(pid[0]) if pid else None
 
-    def shown(self, job_id: str) -> dict[str, Any]:
-        """What `show` tells an ordinary user."""
-        [row] = self.cpusetctl(f"show --json {job_id}", user=OTHER_USER).json()["jobs"]
+    def shown(self, job_id: str, user: str = "root") -> dict[str, Any]:
+        [row] = self.cpusetctl(f"show --json {job_id}", user=user).json()["jobs"]
         return dict(row)
 
-    def history(self, arguments: str = "") -> list[dict[str, Any]]:
-        """The runs that `history` tells an ordinary user of."""
-        return list(self.cpusetctl(f"history --json {arguments}", user=OTHER_USER).json()["jobs"])
+    def history(self, arguments: str = "", user: str = USER) -> list[dict[str, Any]]:
+        """The runs that `history` tells that user of."""
+        return list(self.cpusetctl(f"history --json {arguments}", user=user).json()["jobs"])
 
     def parent_in(self, controller: str) -> str:
         """The jobs' parent in the hierarchy that has that controller."""

@@ -13,6 +13,7 @@ use crate::{
         Habits, Jobs, LocalJob, Phase,
         load::{self, Load},
         pinning::{self, Member},
+        privacy,
         reconcile::inspect::Inspection,
     },
     machine::Machine,
@@ -25,14 +26,15 @@ use crate::{
 pub struct Row {
     pub id: JobId,
     host: String,
-    user: String,
+    /// `None` for another user's job that the server doesn't show either.
+    user: Option<String>,
     slots: Slots,
     published: Option<Cpus>,
     cpus: Cpus,
     mems: Mems,
     /// `None` where nobody has said which it has.
     gpus: Option<Gpus>,
-    processes: usize,
+    processes: Option<usize>,
     /// The server's letter, where it tells.
     state: Option<String>,
     suspended: bool,
@@ -66,6 +68,9 @@ impl Row {
     }
 
     pub fn add_pinning(&mut self, job: &LocalJob) -> Result<()> {
+        if self.used.hidden {
+            return Ok(());
+        }
         let members = pinning::members(job)?;
         let crowding = pinning::crowding(&members, &self.cpus);
         self.pinning = Some(Pinning { members, crowding });
@@ -74,6 +79,9 @@ impl Row {
 
     /// `index` is its place among the jobs that were watched.
     pub fn add_load(&mut self, job: &LocalJob, machine: &Machine, load: &Load, index: usize) {
+        if self.used.hidden {
+            return;
+        }
         let count = job
             .record
             .as_ref()
@@ -114,7 +122,7 @@ pub fn tables(ink: Ink, rows: &[Row]) -> Result<String> {
         vec![
             picture::mark(ink, index),
             cell(&row.id),
-            cell(&row.user),
+            cell(&row.user.as_deref().unwrap_or("")),
             // OpenPBS's numbers are no cores.
             if row.flavor == Flavor::OpenPbs {
                 cell(&"")
@@ -124,7 +132,7 @@ pub fn tables(ink: Ink, rows: &[Row]) -> Result<String> {
             published,
             cell(&row.cpus),
             cell(&row.mems) + &gpus_of(row),
-            cell(&row.processes),
+            row.processes.map_or(cell(&""), |count| cell(&count)),
             if row.suspended {
                 format!("{verdict}, suspended")
             } else {
@@ -137,8 +145,9 @@ pub fn tables(ink: Ink, rows: &[Row]) -> Result<String> {
         if has_gpus { "\tGPUS" } else { "" }
     );
     let used = used::table(ink, rows.iter().map(|row| (&row.id, &row.used)))?;
+    let gap = if used.is_empty() { "" } else { "\n" };
     Ok(format!(
-        "{}\n{used}{}",
+        "{}{gap}{used}{}",
         output::table(&header, lines)?,
         details(ink, rows)?
     ))
@@ -213,6 +222,7 @@ pub fn row(
         None if inspection.audit.checked.contains(&local.id) => "ok",
         None => "unchecked",
     };
+    let may_see = privacy::may_see(jobs, local);
     let suspended = local.is_suspended(habits, answer, inspection.listing.as_ref(), all);
     Ok(Row {
         on_reserved: limits.cpus.intersection(reserved),
@@ -226,10 +236,9 @@ pub fn row(
         pinning: None,
         id: local.id.clone(),
         host: host.to_owned(),
-        user: record
-            .map(|record| record.user.clone())
-            .or(job.map(|job| job.user.to_string()))
-            .unwrap_or_default(),
+        user: (record.filter(|_| may_see).map(|record| record.user.clone()))
+            .filter(|user| !user.is_empty())
+            .or(job.map(|job| job.user.to_string())),
         slots: entry
             .map(|(_, host)| host.slots.clone())
             .or(record.map(|record| record.slots.clone()))
@@ -244,11 +253,14 @@ pub fn row(
         gpus: jobs
             .open_gpus(local)?
             .or(record.and_then(|record| record.gpus.clone())),
-        processes: local.read_processes()?.len(),
+        processes: may_see.then_some(local.read_processes()?.len()),
         state: job.map(|job| job.state.to_string()),
         suspended,
         flavor: job.map(|job| job.flavor).unwrap_or_default(),
         verdict,
-        used: Used::read(local, limits.memory)?,
+        used: match may_see {
+            true => Used::read(local, limits.memory)?,
+            false => Used::hidden(),
+        },
     })
 }

@@ -17,13 +17,17 @@ use crate::{
 };
 
 /// `None` is unknown, or no limit.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Used {
+    /// The job is another user's, so all of these are unknown.
+    pub hidden: bool,
     cpu_seconds: Option<f64>,
     memory_limit: Option<u64>,
     memory_used: Option<u64>,
     memory_peak: Option<u64>,
     pub memory_by_node: BTreeMap<u32, u64>,
+    /// What its processes have mapped, so a page that several of them share counts for each.
+    huge_pages_mapped: Option<u64>,
     oom_kills: Option<u64>,
     #[serde(flatten)]
     load: Option<Watched>,
@@ -37,9 +41,18 @@ struct Watched {
 }
 
 impl Used {
+    pub fn hidden() -> Self {
+        Self {
+            hidden: true,
+            ..Self::default()
+        }
+    }
+
     pub fn read(job: &LocalJob, limit: Option<MemoryLimit>) -> Result<Self> {
         let usage = job.read_usage()?;
         Ok(Self {
+            hidden: false,
+            huge_pages_mapped: job.read_huge_pages()?,
             cpu_seconds: usage.cpu_time.map(|time| time.as_millis() as f64 / 1000.0),
             memory_limit: limit.map(|limit| limit.bytes),
             memory_used: usage.memory.used,
@@ -60,11 +73,20 @@ impl Used {
     }
 }
 
-/// With each job's remarks below it.
+/// With each job's remarks below it. Other users' jobs are left out.
 pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) -> Result<String> {
     let (mut rows, mut remarks, mut is_watched, mut is_spread) =
         (Vec::new(), String::new(), false, false);
     for (index, (id, used)) in jobs.enumerate() {
+        if used.hidden {
+            continue;
+        }
+        if let Some(bytes @ 1..) = used.huge_pages_mapped {
+            remarks += &format!(
+                "job {id}: its processes have also mapped {} of huge pages\n",
+                size(bytes)
+            );
+        }
         let mut row = vec![picture::mark(ink, index), known(used.cpu_seconds, duration)];
         if let Some(load) = &used.load {
             row.push(known(load.busy_cpus, |busy| format!("{busy:.1}")));
@@ -92,6 +114,9 @@ pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) ->
         }
         row.resize(row.len().max(7 + usize::from(is_watched)), String::new());
         rows.push(row);
+    }
+    if rows.is_empty() {
+        return Ok(String::new());
     }
     let (busy, by_node) = (
         if is_watched { "BUSY CPUS\t" } else { "" },

@@ -1,5 +1,7 @@
-//! A job's memory: its nodes, its limit, the limit on all jobs together, its peak, and the kernel's kills.
+//! A job's memory: its nodes, its limit, the limit on all jobs together, its peak, its file cache, and
+//! the kernel's kills.
 
+pub(super) mod cache;
 pub(super) mod fence;
 pub mod joint;
 pub(super) mod kills;

@@ -71,7 +71,7 @@ impl<'a> Signs<'a> {
         }
         let record = job.record.as_ref();
         let looked_up = || uid_of(&described?.user).ok();
-        let Some(uid) = record.and_then(|record| record.uid).or_else(looked_up) else {
+        let Some(uid) = job.uid().or_else(looked_up) else {
             return Ok(());
         };
 

@@ -24,15 +24,16 @@ use self::{
     read::Reader,
 };
 use super::{
-    Jobs, LocalJob, Mom,
+    Jobs, LocalJob, Mom, controllers,
     gate::Gate,
-    ownership, reap,
+    memory::joint,
+    ownership, privacy, reap,
     stop::{Cleanup, Stop},
 };
 use crate::{
     machine::{SlotKind, SlotMap},
     problem::{ErrorKind, NodeFault},
-    settings::Settings,
+    settings::{MemoryRules, Settings},
     store::Record,
     sys::{Deadline, privilege, syslog},
     text,
@@ -72,6 +73,16 @@ pub fn start(
             .context("its earlier run")?;
     }
 
+    // Whatever asks a daemon or a driver comes before the lock.
+    privacy::follow_setting(jobs, settings);
+    let is_fresh = existing != Existing::Keep;
+    let rules = match is_fresh {
+        true => controllers::memory_rules(jobs, settings, deadline)?,
+        false => MemoryRules::default(),
+    };
+    if settings.hide_gpus {
+        jobs.gpus()?;
+    }
     let reader = Reader {
         jobs,
         mom,
@@ -79,7 +90,8 @@ pub fn start(
         request,
         machine,
         made_by_mom,
-        is_fresh: existing != Existing::Keep,
+        rules,
+        is_fresh,
     };
     // Until this start has written its own record, a failure takes away the one that was found.
     let mut record_to_take_back = found.record;
@@ -145,6 +157,10 @@ fn place(
                 *written = Some(placement.record.clone());
                 jobs.store.clear_missing(&request.id)?;
                 locked.apply(&placement.record, &placement.record.limits())?;
+                drop(gate);
+                if let Some(offer) = &snapshot.offer {
+                    joint::keep(jobs, snapshot.capacity, offer.rules.reserved)?;
+                }
                 return Ok(Some(*placement));
             }
         }

@@ -190,7 +190,9 @@ fn memory_limit(snapshot: &Snapshot, request: &StartRequest) -> Result<Option<Me
     }
     let share = grant.share.as_ref().map_err(|unknown| unknown.explain())?;
     let all_cpus = snapshot.map.usable_units(&snapshot.machine).count();
-    let cpus = if grant.request.exclusive {
+    let cpus = if grant.holds_no_cpus {
+        1
+    } else if grant.request.exclusive {
         all_cpus
     } else {
         grant.request.slots.len()
@@ -347,6 +349,7 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
         Basis::Count { run_count } => record.run_count = Some(run_count),
     }
     record.exclusive = grant.request.exclusive;
+    record.holds_no_cpus = grant.holds_no_cpus;
     record.published = grant.policy.may_deviate;
     record.cgroup = Some(snapshot.cgroup.clone());
     record.made_by_mom = snapshot.made_by_mom;

@@ -15,14 +15,14 @@ use crate::{
         Jobs, LocalJob, Mom, Phase, RunId, controllers,
         gate::Gate,
         holding,
-        memory::{fence, joint, limit},
+        memory::{fence, limit},
         ownership, parent,
     },
     machine::{Machine, SlotMap},
     pbs::{Job, JobId},
     placement::{Holder, MemoryNodes},
     sets::Gpus,
-    settings::Settings,
+    settings::{MemoryRules, Settings},
     sys::{Deadline, oom, process},
 };
 
@@ -33,13 +33,15 @@ pub struct Reader<'a> {
     pub settings: &'a Settings,
     pub request: &'a StartRequest,
     pub machine: Machine,
+    /// The settings on memory, as far as systemd lets them be followed.
+    pub rules: MemoryRules,
     pub made_by_mom: bool,
     /// The job's cgroup is made by this start, or by the mom just before.
     pub is_fresh: bool,
 }
 
 impl Reader<'_> {
-    /// It also makes and limits the jobs' parent, since only that shows what jobs may use.
+    /// It also makes the jobs' parent, since only that shows what jobs may use.
     /// `survivors` is
     /// `None` until the server has been asked about the neighbours, and then has what it said of
     /// those that live.
@@ -58,13 +60,10 @@ impl Reader<'_> {
         let is_moms_job = request.is_new_run();
         let offer = self
             .is_fresh
-            .then(|| controllers::offer(jobs, self.mom, self.settings, is_moms_job, deadline))
+            .then(|| controllers::offer(jobs, self.mom, self.settings, self.rules, is_moms_job))
             .transpose()?;
         let rules = offer.as_ref().map(|offer| offer.rules);
         let capacity = limit::for_all_jobs(&machine, rules.unwrap_or_default())?;
-        if let Some(rules) = rules {
-            joint::keep(jobs, gate, capacity, rules.reserved)?;
-        }
         let gets = |controller| {
             offer
                 .as_ref()

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::plan::{self, Remains, Treatment};
 use crate::{
-    lifecycle::{Jobs, LocalJob, strays},
+    lifecycle::LocalJob,
     pbs::MomHome,
     sys::{
         Deadline, kill,
@@ -44,10 +44,11 @@ impl<'a> ProtectedProcesses<'a> {
     }
 }
 
-/// Whether all the processes that the treatment is to kill are gone.
+/// Whether all the processes that the treatment is to kill are gone. `strays` are those of the job
+/// that v1 has moved out of its cpuset.
 pub fn round(
-    jobs: &Jobs,
     job: &LocalJob,
+    mut strays: Vec<Identity>,
     treatment: Treatment,
     protected: &ProtectedProcesses,
 ) -> Result<bool> {
@@ -58,7 +59,6 @@ pub fn round(
     else {
         return Ok(true);
     };
-    let mut strays = strays::of(jobs, job)?;
     strays.retain(|stray| !protected.include(stray.pid));
     strays.iter().try_for_each(|&stray| kill::kill(stray))?;
     let Some(spared) = cgroup.kill_except(|pid| protected.include(pid))? else {

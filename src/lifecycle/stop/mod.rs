@@ -2,7 +2,8 @@
 //! in that order.
 //!
 //! The first two go on even without the lock, so that a call that hangs can't keep an ended job
-//! running.
+//! running. What can hang, the history and giving the file cache back, is left to child processes,
+//! which are waited for without the lock and only for a while.
 
 mod kill;
 mod outcome;
@@ -22,7 +23,9 @@ pub use self::{
     outcome::Outcome,
     plan::{Cleanup, EndNotice},
 };
-use super::{Jobs, LocalJob, Mom, RunId, gate::LockedJob, ownership};
+use super::{
+    Jobs, LocalJob, Mom, RunId, gate::LockedJob, history_writer, memory::cache, ownership, strays,
+};
 use crate::{
     pbs::{JobId, MomHome},
     problem::ErrorKind,
@@ -30,7 +33,7 @@ use crate::{
     store::Record,
     sys::{
         Deadline,
-        process::{self, Identity, Pid},
+        process::{self, Identity},
         syslog,
     },
 };
@@ -132,11 +135,32 @@ impl<'a> Stop<'a> {
         cleanup: Cleanup,
         deadline: Deadline,
     ) -> Result<Option<Outcome>> {
+        let outcome = self.run_rounds(seen, cleanup, deadline)?;
+        if let Some(writer) = outcome.as_ref().and_then(|it| it.history_writer.as_ref())
+            && !writer.wait(deadline.at_most(history_writer::PATIENCE))
+        {
+            syslog::warning(&format!(
+                "job {}: its line of the history is late, or lost: the disk doesn't answer",
+                seen.id
+            ));
+        }
+        Ok(outcome)
+    }
+
+    fn run_rounds(
+        &self,
+        seen: &LocalJob,
+        cleanup: Cleanup,
+        deadline: Deadline,
+    ) -> Result<Option<Outcome>> {
         let jobs = self.jobs;
         let protected = ProtectedProcesses::new(self.mom.home(), self.new_leader);
         let mut watch = Watch::new(self.settings.kill_timeout);
         let mut outcome = (cleanup == Cleanup::FailedStart).then(Outcome::default);
+        let mut is_reported = false;
         loop {
+            // They are known by their environment, and reading that can wait for their disk.
+            let strays = strays::of(jobs, seen)?;
             let gate = jobs.lock(deadline.at_most(LOCK_PATIENCE));
             let locked = gate
                 .as_ref()
@@ -148,7 +172,7 @@ impl<'a> Stop<'a> {
                 None => jobs.get(&seen.id)?,
             };
             if job.run != seen.run {
-                return Ok(None);
+                return Ok(outcome.filter(|_| is_reported));
             }
             let withdrawn = jobs.store.withdraw_ticket(&job.id);
             let lock = match (&withdrawn, &gate) {
@@ -159,13 +183,25 @@ impl<'a> Stop<'a> {
                 _ => LockState::Broken,
             };
             let treatment = plan::treatment(&job, cleanup, lock);
-            let mut is_complete = kill::round(jobs, &job, treatment, &protected)?;
+            let mut is_complete = kill::round(&job, strays, treatment, &protected)?;
             if let Some(locked) = locked
                 .as_ref()
                 .filter(|_| is_complete && lock == LockState::Held)
             {
-                // The counters go with the cgroup.
-                outcome.get_or_insert_with(|| outcome::report(self, locked, seen));
+                if outcome.is_none() {
+                    // The counters go with the cgroup, and count the cache until it is given back.
+                    let usage = outcome.insert(outcome::report(self, locked, seen)).usage;
+                    is_reported = true;
+                    let patience = cache::patience(self.settings, deadline);
+                    if treatment == Treatment::Remove
+                        && let Some(reclaimer) =
+                            cache::give_back(jobs, locked, usage.memory, patience)
+                    {
+                        drop(gate);
+                        reclaimer.wait(patience);
+                        continue;
+                    }
+                }
                 is_complete = remove(jobs, &job, treatment)?;
             }
             let remains = if is_complete {
@@ -207,6 +243,7 @@ fn remove(jobs: &Jobs, job: &LocalJob, treatment: Treatment) -> Result<bool> {
         return Ok(true);
     };
     match &job.record {
+        Some(record) if cache::blocks_removal(record) => Ok(false),
         _ if treatment == Treatment::Remove && job.cgroup.is_some() => cgroup.remove(),
         Some(record) => cgroup.remove_controllers(&record.controllers),
         None => Ok(true),
@@ -233,9 +270,10 @@ fn mark_stuck(locked: &LockedJob, host: &str) -> anyhow::Error {
     let pids: Vec<_> = job
         .read_processes()
         .unwrap_or_default()
-        .iter()
+        .into_iter()
+        .chain(record.cache_reclaimer.map(|process| process.pid))
         .take(10)
-        .map(Pid::to_string)
+        .map(|pid| pid.to_string())
         .collect();
     let cpus = cgroup
         .and_then(|cgroup| cgroup.requested_cpus().ok())

@@ -7,10 +7,11 @@ use crate::{
     lifecycle::{
         LocalJob,
         gate::LockedJob,
+        history_writer,
         memory::{kills::Kills, samples},
     },
     store::Record,
-    sys::{process, syslog},
+    sys::{background::Background, process, syslog},
 };
 
 #[derive(Default)]
@@ -21,6 +22,8 @@ pub struct Outcome {
     pub summary: Vec<String>,
     pub usage: Usage,
     pub memory_peak_without_cache: Option<u64>,
+    /// The child that is adding the run to the history.
+    pub(super) history_writer: Option<Background>,
 }
 
 /// The job ends whether or not any of this works. `seen` is the job before its end began.
@@ -53,9 +56,12 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         _ => job.read_limits().inspect_err(warn).unwrap_or_default(),
     };
     describe(&mut run, job, limits, process::now(), process::uptime());
-    if stop.settings.history {
-        let _ = history::file::append(history::file::DIRECTORY.as_ref(), &run).inspect_err(warn);
-    }
+    let append = || {
+        history_writer::append(stop.jobs, stop.settings, &run, seen.uid())
+            .inspect_err(warn)
+            .ok()
+    };
+    let history_writer = stop.settings.history.then(append).flatten();
 
     let notice = kills.zip(record).map(|(kills, record)| {
         let option = stop.mom.habits().memory_option;
@@ -76,6 +82,7 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         },
         usage,
         memory_peak_without_cache: run.memory_peak_without_cache,
+        history_writer,
     }
 }
 
@@ -100,7 +107,7 @@ fn describe(run: &mut Run, job: &LocalJob, limits: Limits, now: u64, uptime: u64
     run.memory_request = description.memory_request;
     run.cpu_count = u32::try_from(record.cpu_count())
         .ok()
-        .filter(|&count| count > 0);
+        .filter(|&count| count > 0 || record.holds_no_cpus);
     let milliseconds = uptime.saturating_sub(record.run_started()) / 1_000_000;
     run.run = Some(record.run_started());
     run.started = Some(

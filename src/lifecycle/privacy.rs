@@ -1,0 +1,52 @@
+//! What users can learn about each other's jobs: the setting `show_other_users`.
+
+use anyhow::Result;
+use nix::unistd::getuid;
+
+use super::{Jobs, LocalJob, history_writer};
+use crate::{
+    settings::Settings,
+    sys::{Deadline, privilege, process, syslog},
+};
+
+/// The value of the setting that the files on this node were last made to follow.
+const IN_FORCE: &str = "show-other-users.json";
+
+/// Whether the caller may be told whose job that is, what it has asked for, and what it uses.
+pub fn may_see(jobs: &Jobs, job: &LocalJob) -> bool {
+    // A job that we didn't start is known only by its processes.
+    let by_processes = || {
+        let pids = job.read_processes().ok()?;
+        pids.into_iter()
+            .filter_map(process::real_uid)
+            .find(|&uid| uid != 0)
+    };
+    jobs.shows_other_users
+        || privilege::is_root()
+        || job.uid().or_else(by_processes) == Some(getuid().as_raw())
+}
+
+/// Closes or opens the records and the history that are already there, after an upgrade or a change
+/// of the setting. Otherwise it costs one read. A failure is logged, and the next call tries again.
+pub fn follow_setting(jobs: &Jobs, settings: &Settings) {
+    let wanted = settings.show_other_users;
+    if jobs.store.recall(IN_FORCE) == Some(wanted) {
+        return;
+    }
+    let deadline = Deadline::after(history_writer::PATIENCE);
+    let remember = || jobs.store.remember(IN_FORCE, &wanted);
+    match rewrite_records(jobs, deadline)
+        .and_then(|()| history_writer::arrange(jobs, settings, remember))
+    {
+        Ok(child) => _ = child.wait(deadline),
+        Err(error) => syslog::warning(&format!("show_other_users has to wait: {error:#}")),
+    }
+}
+
+fn rewrite_records(jobs: &Jobs, deadline: Deadline) -> Result<()> {
+    let gate = jobs.lock(deadline)?;
+    for id in jobs.store.recorded_ids()? {
+        gate.read_locked(&id)?.amend_record(|_| {})?;
+    }
+    Ok(())
+}
