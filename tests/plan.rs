@@ -175,7 +175,7 @@ fn memory_nodes_go_by_the_kernels_numbers_and_are_more_for_a_large_request() {
     );
     assert_eq!(
         layouts(TWO_BY_EIGHT, &["--mem", "20gb", "n/0-3", "n/4-7"]),
-        ["0-3 0-1", "4-7 0-1"]
+        ["0-3 0", "4-7 0-1"]
     );
     assert_eq!(
         layouts(TWO_BY_EIGHT, &["--mem", "10gb", "n/0-3", "n/4-7"]),

@@ -1,6 +1,6 @@
 """Runs three jobs in each mode on a guest of 2x8 cores, and shows the server's view beside the kernel's.
 
-A last job outgrows its memory, and is told so.
+The first three have the default settings, and the aligned ones a memset of their own. A last job outgrows its memory, and is told so.
 """
 
 import sys
@@ -14,14 +14,15 @@ from harness.testbed import Testbed
 ROW = "{:<11}{:<13}{:<34}{:<15}{:<13}{}"
 
 
-def three_jobs(cluster: Cluster, mode: str) -> bool:
+def three_jobs(cluster: Cluster, **settings: str) -> bool:
     """Whether the server and the kernel agree on all of them."""
-    print(f'\n# mode = "{mode}"\n')
+    lines = ", ".join(f'{key} = "{value}"' for key, value in settings.items())
+    print(f"\n# {lines or 'no settings'}\n")
     print(ROW.format("", "server", "", "kernel", "", "").rstrip())
     print(
         ROW.format("job", "exec_host", "comment", "script's CPUs", "task's CPUs", "memory nodes"), flush=True
     )
-    cluster.first.configure(mode=mode)
+    cluster.first.configure(**settings)
     agreed = True
     for size in 4, 8, 4:
         job = cluster.start(f"tg036:ppn={size}")
@@ -61,9 +62,9 @@ def main() -> int:
         cluster = testbed.cluster()
         print("\n# cpusetctl setup", flush=True)
         print(cluster.first.setup().stdout, end="")
-        agreed = three_jobs(cluster, "exact")
+        agreed = three_jobs(cluster)
         cluster.drain()
-        agreed &= three_jobs(cluster, "align")
+        agreed &= three_jobs(cluster, mode="align", mems="local")
         cluster.drain()
         agreed &= over_its_limit(cluster)
     return 0 if agreed else 1

@@ -391,13 +391,11 @@ fn a_resumed_job_keeps_its_memory_nodes_and_gets_cpus_near_them_if_there_are_any
     let job = job_in(Suspended, 1, "0-1");
     let resume = counted("0-1", Reason::Resume { run: job.run });
     for (taken, cpus) in [("0-1,4-5", "2-3"), ("0-2", "4-5")] {
+        let neighbour = with(job_in(Running, 2, taken), |record| record.slots = set(""));
         let node = Snapshot {
             limits: limits("0-1"),
-            ..snapshot(job.clone(), &[job_in(Running, 2, taken)])
-        };
-        let node = Snapshot {
             has_reaped: true,
-            ..node
+            ..snapshot(job.clone(), &[neighbour])
         };
         let layout = placement(plan_start(&node, &resume)).record.layout;
         assert_eq!((layout.cpus, layout.mems), (set(cpus), set("0")));
