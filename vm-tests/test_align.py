@@ -27,7 +27,7 @@ def comment(cluster, job):
 
 
 def test_three_jobs_are_aligned_and_qstat_shows_it_before_their_first_instruction(cluster, guest):
-    configure(cluster, mode="align")
+    configure(cluster, mode="align", mems="local")
     # A login shell reads this before the job's script.
     guest.write("/vm/home/user1/.profile", f"{cluster.prefix}/bin/qstat -x $PBS_JOBID >~/first-$PBS_JOBID\n")
     jobs = [cluster.start(f"tg036:ppn={size}") for size in (4, 8, 4)]
@@ -42,7 +42,7 @@ def test_three_jobs_are_aligned_and_qstat_shows_it_before_their_first_instructio
 
 
 def test_the_first_node_publishes_all_hosts_and_a_rerun_replaces_only_the_layout(cluster):
-    configure(cluster, mode="align")
+    configure(cluster, mode="align", mems="local")
     blocker = cluster.start("tg037:ppn=6", user=OTHER_USER)
     job = cluster.submit("tg036:ppn=2+tg037:ppn=4")
     cluster.client(f"qalter -W 'comment=\"ask ops, x=1\"' {job.id}")
@@ -197,11 +197,11 @@ def test_a_job_is_aligned_near_its_gpu_or_without_it_if_that_cannot_be_found(nod
     )
     try:
         node.configure(mode="align", slots="core")
-        assert start(1) == ("4-5", "1")
-        assert start(0) == ("0-1", "0")
+        assert start(1) == ("4-5", "0-1")
+        assert start(0) == ("0-1", "0-1")
         assert "without regard to GPU 0" in guest.syslog()
         guest.write("/etc/cpusetctl.toml", f'mode = "align"\ngpus = ["{GPU}"]\n')
-        assert start(0) == ("4", "1")
+        assert start(0) == ("4", "0-1")
     finally:
         guest.run("umount /proc/driver")
 

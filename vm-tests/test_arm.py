@@ -65,7 +65,7 @@ def test_the_deb_installs_confines_a_job_on_two_hosts_and_goes(bare_cluster, gue
         cluster.first.cpusetctl("doctor")
 
         job = cluster.start("tg036:ppn=1+tg037:ppn=5")
-        assert job.placement() == job.task_placement() == ("0", "0")
+        assert job.placement() == job.task_placement() == ("0", "0-1")
         assert job.task_placement(SISTER) == ("0-4", "0-1")
         cluster.finish(job)
         wait_for("the sister's epilogue", lambda: not cluster.sister.records())

@@ -64,7 +64,7 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
         "2-3",
         "6-7",
     ]
-    assert cluster.qstat(erased)["comment"].strip() == "cpuset tg036:4-5 memset tg036:0 | overwritten"
+    assert cluster.qstat(erased)["comment"].strip() == "cpuset tg036:4-5 memset tg036:0-1 | overwritten"
     assert leftover not in guest.processes()
 
 

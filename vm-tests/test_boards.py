@@ -35,7 +35,7 @@ def test_a_mom_with_one_board_needs_no_setting_from_setup_to_undo(epel, guest):
     first, second = epel.start("1:ppn=3"), epel.start("1:ppn=2", user=OTHER_USER)
 
     assert epel.qstat(second)["exec_host"] == "tg036-0/3+tg036-0/4"
-    assert first.placement() == first.task_placement() == ("0-2", "0")
+    assert first.placement() == first.task_placement() == ("0-2", "0-1")
     assert second.placement() == second.task_placement() == ("3-4", "0-1")
     [shown] = node.cpusetctl(f"show --json {second.id}").json()["jobs"]
     assert (shown["host"], shown["slots"], shown["cpus"], shown["verdict"]) == ("tg036-0", "3-4", "3-4", "ok")
@@ -74,8 +74,8 @@ def test_align_mode_publishes_its_cpus_under_the_boards_name(epel, guest):
     epel.start("1:ppn=2")
     job = epel.start("1:ppn=4")
 
-    assert job.placement() == job.task_placement() == ("4-7", "1")
-    assert epel.qstat(job)["comment"] == "cpuset tg036-0:4-7 memset tg036-0:1"
+    assert job.placement() == job.task_placement() == ("4-7", "0-1")
+    assert epel.qstat(job)["comment"] == "cpuset tg036-0:4-7 memset tg036-0:0-1"
     assert findings(node) == []
 
 

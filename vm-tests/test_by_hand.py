@@ -62,7 +62,7 @@ def test_the_parent_cpuset_is_made_again_and_is_readable_whatever_the_umask(node
     node.run(f"umask 077; cpusetctl create {job} --exec-host tg036/8 --user {USER}")
 
     assert node.run(f"stat -c %a {node.parent_cpuset} {node.parent_cpuset}/{job}").stdout == "755\n755\n"
-    assert node.cpuset(job) == ("8", "1")
+    assert node.cpuset(job) == ("8", "0-1")
 
 
 def test_a_refused_create_leaves_nothing(node):

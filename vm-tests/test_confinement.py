@@ -4,7 +4,7 @@ from harness.guest import OTHER_USER, SISTER, wait_for
 
 
 def test_three_jobs_run_on_the_cores_that_the_server_shows(cluster):
-    expected = [("0-3", "0"), ("4-11", "0-1"), ("12-15", "1")]
+    expected = [("0-3", "0-1"), ("4-11", "0-1"), ("12-15", "0-1")]
     jobs = [cluster.start(f"tg036:ppn={size}") for size in (4, 8, 4)]
 
     for job, (cpus, mems) in zip(jobs, expected, strict=True):
@@ -32,8 +32,8 @@ def test_each_node_confines_its_own_part_of_a_job_and_no_mom_is_confined(cluster
     job = cluster.start("tg036:ppn=2+tg037:ppn=3")
 
     assert cluster.qstat(job)["exec_host"] == "tg036/0-1+tg037/8-10"
-    assert job.placement() == job.task_placement() == ("0-1", "0")
-    assert job.task_placement(SISTER) == ("8-10", "1")
+    assert job.placement() == job.task_placement() == ("0-1", "0-1")
+    assert job.task_placement(SISTER) == ("8-10", "0-1")
     assert moms() == before == [(False, ("0-15", "0-1"))] * 2
 
 

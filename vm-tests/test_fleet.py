@@ -34,12 +34,12 @@ def test_a_job_keeps_the_settings_of_its_queue_and_node_when_the_file_changes(cl
         cluster,
         'limit_memory = true\ndefault_memory = "50mb"\n'
         '[node."*7"]\nreserved_cores = 1\nlimit_memory = false\n'
-        f'[queue.{queue}]\ndefault_memory = "70mb"\njob_summary = true\n[queue.other]\nmems = "all"\n',
+        f'[queue.{queue}]\ndefault_memory = "70mb"\njob_summary = true\n[queue.other]\nmems = "local"\n',
     )
     job = cluster.start(BOTH)
     push(cluster, "")
 
-    assert (job.placement(), job.task_placement(SISTER)) == (("0", "0"), ("1", "0"))
+    assert (job.placement(), job.task_placement(SISTER)) == (("0", "0-1"), ("1", "0-1"))
     assert (cluster.first.memory_limit(job.id), cluster.sister.memory_limit(job.id)) == (70, None)
     cluster.finish(job)
     assert "a limit of 70mb" in wait_for("the output", job.output)
@@ -92,7 +92,7 @@ def test_with_a_typo_in_the_settings_commands_that_look_still_tell_what_the_kern
     assert [result.status for result in results] == [0, 2, 0, 0]
     assert show.json()["jobs"][0]["cpus"] == "0-1" and "mdoe" in show.json()["settings_fault"]
     assert (audit.json()["checked"], audit.json()["error"]["kind"]) == (1, "settings")
-    assert report.stdout.endswith(":0-1/0/;end;invalid-settings\n")
+    assert report.stdout.endswith(":0-1/0-1/;end;invalid-settings\n")
     assert "cpusetctl_settings_valid 0\n" in metrics.stdout and f'jobid="{job.id}"' in metrics.stdout
     node.configure()
     assert "cpusetctl_settings_valid 1\n" in node.cpusetctl("metrics").stdout
@@ -192,6 +192,7 @@ def test_one_node_leaves_a_cluster_that_aligns_and_comes_back(cluster):
 
 @SLOW
 def test_jobs_that_were_given_the_same_slots_are_not_said_to_have_been_moved(cluster):
+    cluster.first.configure(mems="local")
     lender = cluster.start("tg036:ppn=2")
     cluster.suspend(lender)
     borrower = cluster.start("tg036:ppn=2")

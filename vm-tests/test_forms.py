@@ -53,7 +53,7 @@ def test_every_form_of_torques_gives_the_same_figures_or_is_refused(cluster):
 @SLOW
 @pytest.mark.guests(*["v1", "v2"] if FULL else ["v2"], sockets=3, cores=2, sockets_without_memory=(1,))
 def test_a_node_without_memory_comes_last_and_its_jobs_get_anothers(node, guest):
-    node.configure(mode="align", pbs_bin="/vm/none")
+    node.configure(mode="align", mems="local", pbs_bin="/vm/none")
     for job in range(3):
         slots = f"tg036/{2 * job}-{2 * job + 1}"
         node.cpusetctl(f"create {job}.s --exec-host {slots} --user {USER} --no-publish")

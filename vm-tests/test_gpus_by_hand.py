@@ -53,7 +53,7 @@ def test_a_job_opens_its_own_gpus_and_all_other_devices(node, guest, hiding):
     show = "head -c1 /dev/zero >/dev/null && "
     show += 'echo "$CUDA_VISIBLE_DEVICES/$ROCR_VISIBLE_DEVICES/$ZE_AFFINITY_MASK"'
     assert [run_in(node, number, show) for number in (1, 2)] == ["0,1/0,1/0,1\n", "//\n"]
-    assert node.shown("1")["gpus"] == "0,2" and "//0_2;2:2/0//;" in node.cpusetctl("report").stdout
+    assert node.shown("1")["gpus"] == "0,2" and "//0_2;2:2/0-1//;" in node.cpusetctl("report").stdout
     assert "here already" in hiding(1, "--gpus 1", check=False).stderr
     node.cpusetctl("destroy 1")
     assert node.history()[0]["gpus"] == "0,2"

@@ -12,7 +12,7 @@ def test_an_interactive_job_is_confined_and_keeps_its_terminal(cluster):
     cluster.start("tg036:ppn=8")
     job = cluster.start("tg036:ppn=2", interactive=True)
 
-    assert job.placement() == job.task_placement() == ("8-9", "1")
+    assert job.placement() == job.task_placement() == ("8-9", "0-1")
     assert job.run("tty").stdout.startswith("/dev/pts/")
     cluster.finish(job)
     assert job.id not in cluster.first.cpusets()
@@ -41,7 +41,7 @@ def test_a_job_on_a_fragmented_node_gets_the_gaps(cluster):
 @pytest.mark.guests("v1", "v2-systemd")
 def test_a_rerun_moves_to_its_new_slots(cluster):
     job = cluster.start("tg036:ppn=4+tg037:ppn=4")
-    assert job.placement() == ("0-3", "0")
+    assert job.placement() == ("0-3", "0-1")
     cluster.requeue(job)
     cluster.start("tg036:ppn=8")
     cluster.start("tg037:ppn=1")
@@ -49,8 +49,8 @@ def test_a_rerun_moves_to_its_new_slots(cluster):
     cluster.run(job)
 
     assert cluster.qstat(job)["exec_host"] == "tg036/8-11+tg037/1-4"
-    assert job.placement() == job.task_placement() == ("8-11", "1")
-    assert job.task_placement(SISTER) == ("1-4", "0")
+    assert job.placement() == job.task_placement() == ("8-11", "0-1")
+    assert job.task_placement(SISTER) == ("1-4", "0-1")
 
 
 def test_an_exclusive_job_gets_the_whole_of_each_node(cluster):
@@ -91,5 +91,5 @@ def test_the_slots_come_from_pbsnodes_when_qstat_is_refused(cluster):
     spread = cluster.start("tg036:ppn=1+tg037:ppn=2")
 
     assert cluster.client(f"qstat -x {alone.id}", host=SISTER, check=False).status == 159
-    assert alone.placement() == ("0-7", "0")
-    assert spread.task_placement(SISTER) == ("8-9", "1")
+    assert alone.placement() == ("0-7", "0-1")
+    assert spread.task_placement(SISTER) == ("8-9", "0-1")

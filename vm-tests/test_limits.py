@@ -148,7 +148,6 @@ def test_doctor_names_the_moms_own_limits(limited, guest):
 @SLOW
 @OUR_LIMITS
 def test_a_full_host_is_told_with_limits_off(cluster, guest):
-    cluster.first.configure(mems="all")
     job = cluster.start("tg036:ppn=1")
 
     job.exit_after(f"echo filling; {OVERFILL.replace('60M', '1100M')}")

@@ -16,8 +16,6 @@ JOB = "7.tg036"
 CREATE = f"cpusetctl create {JOB} --exec-host tg036/6-9 --user {USER} --mem 64mb --gpus 1"
 DESTROY = f"cpusetctl destroy {JOB}"
 CHANGES = "mkdir,rmdir,rename,symlink,unlink,openat,write,flock,kill,pidfd_send_signal,bpf"
-HISTORY = "/var/log/cpusetctl/history.jsonl"
-HISTORY_WRITE = f"-P {HISTORY} -e trace=write -e inject=write:when=1"
 
 
 @pytest.fixture
@@ -109,10 +107,9 @@ def test_destroy_can_be_run_again_after_any_system_call(node, guest, all_on, fau
 
     start()
     calls = changing_calls(guest, DESTROY)
-    assert HISTORY_WRITE in calls
     reached = failures = 0
     for call in calls:
-        guest.remove(HISTORY)
+        guest.remove("/var/log/cpusetctl")
         start()
         result = guest.run(f"strace -o /tmp/trace {call}:{fault} {DESTROY}", check=False)
         reached += has_met_its_fault(guest)
@@ -120,9 +117,8 @@ def test_destroy_can_be_run_again_after_any_system_call(node, guest, all_on, fau
         assert result.status != 0 or leftovers(node) == [], call
         guest.run(DESTROY)
         assert (leftovers(node), guest.processes()) == ([], {}), call
-        # Only a failure on the history itself costs the line.
-        is_lost = (call, fault) == (HISTORY_WRITE, "error=EIO")
-        assert len(node.history()) == (0 if is_lost else 1), call
+        # A child writes the line, and outlives the call.
+        assert len(node.history()) == 1, call
     # How many rounds of killing it takes varies, so a few of the calls may never come. Nor does
     # a record that can't be marked as ending fail the end.
     assert reached > len(calls) / 2 and failures > reached / 2

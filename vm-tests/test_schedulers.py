@@ -98,7 +98,7 @@ def test_the_layout_stands_before_pbs_scheds_text_and_comes_back_after_a_stopped
     MixedQueue(scheduler)
     with scheduler.running():
         job = scheduler.start(f"-l nodes={FIRST}:ppn=2+{SISTER}:ppn=3")
-        layout = f"cpuset {FIRST}:0-1+{SISTER}:0-2 memset {FIRST}:0+{SISTER}:0"
+        layout = f"cpuset {FIRST}:0-1+{SISTER}:0-2 memset {FIRST}:0-1+{SISTER}:0-1"
         assert comment(cluster, job).startswith(f"{layout} | Job started on ")
 
         cluster.client("qstop batch")

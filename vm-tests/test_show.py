@@ -45,7 +45,7 @@ def test_jobs_that_run_elsewhere_wait_have_ended_or_are_unknown_are_told_as_such
 
     assert fields(shown.json()["jobs"], "id", "status", "host", "cpus", "mems") == [
         (ended.id, "ended", None, None, None),
-        (running.id, "running", SISTER, "1", "0"),
+        (running.id, "running", SISTER, "1", "0-1"),
         (queued.id, "queued", None, None, None),
     ]
     assert (shown.status, shown.json()["error"]["kind"]) == (2, "no-such-job")

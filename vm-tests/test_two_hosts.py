@@ -82,10 +82,10 @@ def test_a_job_is_confined_limited_published_and_cleared_on_both(hosts):
     shown = hosts.qstat(job)
     assert shown["exec_host"] == f"{first.name}/0-1+{sister.name}/1-2"
     assert (
-        shown["comment"] == f"cpuset {first.name}:0-1+{sister.name}:2-3 memset {first.name}:0+{sister.name}:1"
+        shown["comment"] == f"cpuset {first.name}:0-1+{sister.name}:2-3 memset {first.name}:0-1+{sister.name}:0-1"
     )
-    assert job.placement() == placement(hosts, job, first) == ("0-1", "0")
-    assert placement(hosts, job, sister) == ("2-3", "1") and small.placement() == ("0", "0")
+    assert job.placement() == placement(hosts, job, first) == ("0-1", "0-1")
+    assert placement(hosts, job, sister) == ("2-3", "0-1") and small.placement() == ("0", "0-1")
     assert [node.memory_limit(job.id) for node in hosts.nodes] == [100, 100]
     wait_for_clean_audit(hosts, 2)
 
@@ -110,14 +110,14 @@ def test_a_sister_that_is_rebooted_under_a_job_refuses_its_tasks_until_it_is_men
     def task():
         return sister.run(f"PBS_JOBID={job.id} {STARTER} {STATUS}", user=USER, check=False)
 
-    assert hosts.state(job) == "R" and placement(hosts, job, first) == ("0-1", "0")
+    assert hosts.state(job) == "R" and placement(hosts, job, first) == ("0-1", "0-1")
     assert "sleep 1001" in first.guest.processes().values()
     assert sister.cpusets() == [] and task().status != 0 and sister.cpusetctl("health").stdout == "OK\n"
     [finding] = sister.cpusetctl("audit --json", check=False).json()["findings"]
     assert (finding["kind"], finding["job"]) == ("unconfined", job.id)
 
     newcomer = hosts.start_on({sister: 2})
-    assert newcomer.placement() == ("2-3", "1")
+    assert newcomer.placement() == ("2-3", "0-1")
     sister.cpusetctl("reconcile --move")
     assert Placement.of_status(task().stdout).cpus == "0-1"
     wait_for_clean_audit(hosts, 2)
@@ -158,7 +158,7 @@ def test_while_the_server_is_away_jobs_go_on_and_end_and_nothing_is_killed(hosts
         wait_for("the mom to miss the server", lambda n=node: "for 3 MOM status update" in n.guest.syslog())
         assert node.cpusetctl("reconcile", check=False).status == 3
         assert node.cpusetctl("health").stdout == "OK\n"
-        assert placement(hosts, staying, node) == ("0-1", "0") and placement(hosts, ending, node) == (
+        assert placement(hosts, staying, node) == ("0-1", "0-1") and placement(hosts, ending, node) == (
             "2",
             "1",
         )
@@ -171,7 +171,7 @@ def test_while_the_server_is_away_jobs_go_on_and_end_and_nothing_is_killed(hosts
     hosts.wait(ending)
     later = hosts.start_on({sister: 1, first: 1})
     assert hosts.qstat(later)["exec_host"] == f"{sister.name}/{later.placement().cpus}+{first.name}/2"
-    assert placement(hosts, later, first) == ("2", "1")
+    assert placement(hosts, later, first) == ("2", "0-1")
     wait_for_clean_audit(hosts, 2)
     hosts.delete(staying, later)
     wait_until_empty(first, sister)

@@ -20,8 +20,8 @@ def test_a_first_node_that_needs_no_layout_publishes_that_of_its_sister(cluster,
     cluster.first.configure(mode=mode)
     cluster.sister.configure(reserved="0-1")
     cluster.qmgr("set node tg037 np=14")
-    expected = {"exact": "cpuset tg036:0-1+tg037:2-3 memset tg036:0+tg037:0"}
-    expected["observe"] = "cpuset tg037:2-3 memset tg037:0"
+    expected = {"exact": "cpuset tg036:0-1+tg037:2-3 memset tg036:0-1+tg037:0-1"}
+    expected["observe"] = "cpuset tg037:2-3 memset tg037:0-1"
 
     job = cluster.start(BOTH)
 
@@ -58,7 +58,7 @@ def test_a_rerun_drops_the_earlier_runs_layout(cluster, mode):
 
     cluster.run(job)
 
-    assert "tg036:0-1" in stale and "0-1" not in comment(cluster, job)
+    assert "cpuset tg036:0-1" in stale and "cpuset tg036:0-1" not in comment(cluster, job)
     cluster.client(f"qalter -W 'comment={stale}' {job.id}")
     cluster.first.cpusetctl("reconcile", check=False)
-    assert "0-1" not in comment(cluster, job)
+    assert "cpuset tg036:0-1" not in comment(cluster, job)

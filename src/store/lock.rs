@@ -15,7 +15,7 @@ use crate::{
     machine::SlotMap,
     pbs::JobId,
     problem::ErrorKind,
-    sys::{Deadline, acl, files, process},
+    sys::{Deadline, acl, files, process, syslog},
     task_notes::TaskNotes,
     ticket::{TASK_NOTES, TICKETS, Ticket},
 };
@@ -98,16 +98,20 @@ impl<'a> Lock<'a> {
                 .map(|uid| acl::open_to_one_user(&file, uid, acl::READ));
             file.write_all(&content)
         };
-        let copy = serde_json::to_vec(&record.for_other_users())?;
         store
             .in_directory(&path, || files::replace_with(&path, write))
-            .and_then(|()| store.write_file(&store.path_for(PUBLIC_RECORDS, id), &copy))
-            .map_err(suggest_room)
+            .map_err(suggest_room)?;
+        let copy = serde_json::to_vec(&record.for_other_users())?;
+        // Only other users' view of the job depends on the copy.
+        if let Err(error) = store.write_file(&store.path_for(PUBLIC_RECORDS, id), &copy) {
+            syslog::warning(&format!("job {id}: {error:#}"));
+        }
+        Ok(())
     }
 
     /// Makes and removes a file wherever a start would.
     pub fn check_writable(&self) -> Result<()> {
-        for name in [RECORDS, PUBLIC_RECORDS, TASK_NOTES, TICKETS] {
+        for name in [RECORDS, TASK_NOTES, TICKETS] {
             let directory = self.store.path(name);
             files::make_directory(&directory)?;
             files::replace(&directory.join("probe"), b"probe")?;
