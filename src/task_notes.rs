@@ -33,15 +33,12 @@ impl TaskNotes {
     }
 
     /// Programs count only the GPUs that they can open, so a job's own are the first ones.
+    ///
+    /// AMD's and Intel's runtimes need no variable, and theirs do harm. Ray and verl refuse to run
+    /// with `ROCR_VISIBLE_DEVICES`, and `ZE_AFFINITY_MASK` counts tiles instead of cards.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
         let numbers = |count| Vec::from_iter((0..count).map(|number: usize| number.to_string()));
         let list = self.gpus.map(|count| numbers(count).join(","));
-        [
-            "CUDA_VISIBLE_DEVICES",
-            "ROCR_VISIBLE_DEVICES",
-            "ZE_AFFINITY_MASK",
-        ]
-        .into_iter()
-        .filter_map(move |name| Some((name, list.clone()?)))
+        list.map(|list| ("CUDA_VISIBLE_DEVICES", list)).into_iter()
     }
 }

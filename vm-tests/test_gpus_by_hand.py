@@ -51,8 +51,8 @@ def test_a_job_opens_its_own_gpus_and_all_other_devices(node, guest, hiding):
     assert "Operation not permitted" in in_job(node, 1, "cat /dev/nvidia1").stderr
     assert node.run(OPENABLE, user=USER).stdout.split() == ["0", "1", "2", "255"]
     show = "head -c1 /dev/zero >/dev/null && "
-    show += 'echo "$CUDA_VISIBLE_DEVICES/$ROCR_VISIBLE_DEVICES/$ZE_AFFINITY_MASK"'
-    assert [run_in(node, number, show) for number in (1, 2)] == ["0,1/0,1/0,1\n", "//\n"]
+    show += 'echo "$CUDA_VISIBLE_DEVICES/${ROCR_VISIBLE_DEVICES-unset}/${ZE_AFFINITY_MASK-unset}"'
+    assert [run_in(node, number, show) for number in (1, 2)] == ["0,1/unset/unset\n", "/unset/unset\n"]
     assert node.shown("1")["gpus"] == "0,2" and "//0_2;2:2/0//;" in node.cpusetctl("report").stdout
     assert "here already" in hiding(1, "--gpus 1", check=False).stderr
     node.cpusetctl("destroy 1")
