@@ -29,7 +29,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::{libc, unistd};
-use task_notes::TaskNotes;
+use task_notes::{SOCKET_VARIABLES, SOCKETS, TaskNotes};
 use ticket::{Address, STORE, Ticket};
 
 /// What pbs_mom's own child exits with when it can't start a task.
@@ -174,11 +174,28 @@ fn reset_memory_policy() {
 }
 
 #[allow(unsafe_code)]
-fn become_the_task(site: &Site, notes: TaskNotes) -> Result<Infallible> {
-    for (name, value) in notes.variables() {
+fn set_variables(notes: &TaskNotes) {
+    // `qsub -V` in another job passes on that job's socket directory, which the user hasn't chosen.
+    let ours = Path::new(STORE).join(SOCKETS);
+    let is_ours = |name| env::var_os(name).is_some_and(|path| Path::new(&path).starts_with(&ours));
+    // These name the session that the job was submitted from, and outrank any directory.
+    let is_in_other_session = notes.sockets.is_some() || SOCKET_VARIABLES.into_iter().any(is_ours);
+    let sessions = ["TMUX", "STY"].into_iter().filter(|_| is_in_other_session);
+    let inherited = SOCKET_VARIABLES.into_iter().filter(|name| is_ours(name));
+    for name in sessions.chain(inherited) {
         // SAFETY: there is one thread.
-        unsafe { env::set_var(name, value) };
+        unsafe { env::remove_var(name) };
     }
+    for (name, value) in notes.variables() {
+        if !SOCKET_VARIABLES.contains(&name) || env::var_os(name).is_none() {
+            // SAFETY: there is one thread.
+            unsafe { env::set_var(name, value) };
+        }
+    }
+}
+
+fn become_the_task(site: &Site, notes: TaskNotes) -> Result<Infallible> {
+    set_variables(&notes);
     let mut arguments: Vec<OsString> = site
         .starter
         .iter()

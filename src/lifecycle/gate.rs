@@ -137,8 +137,14 @@ impl LockedJob<'_> {
                 other_mounts: cgroup
                     .map(|cgroup| cgroup.other_mounts())
                     .unwrap_or_default(),
+                ..TaskNotes::default()
             },
         )
+    }
+
+    /// Gives the job a directory of its own for the sockets of tmux and screen.
+    pub fn make_socket_directory(&self) -> Result<()> {
+        self.gate.lock.make_socket_directory(&self.job.id)
     }
 
     /// For how long the mom has been known to have no file for the job, counting from the first

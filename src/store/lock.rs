@@ -153,6 +153,10 @@ impl<'a> Lock<'a> {
         Ok(Duration::ZERO)
     }
 
+    pub fn make_socket_directory(&self, id: &JobId) -> Result<()> {
+        self.store.make_socket_directory(id).map_err(suggest_room)
+    }
+
     pub fn note_ending(&self, id: &JobId) -> Result<()> {
         self.store.note_ending(id)
     }
@@ -167,6 +171,8 @@ impl<'a> Lock<'a> {
     /// found.
     pub fn forget(&self, id: &JobId) -> Result<()> {
         self.store.clear_missing(id)?;
+        // On a full `/run` the directory stays, and the job ends all the same.
+        let _ = self.store.discard_socket_directory(id);
         files::remove(&self.store.path_for(PUBLIC_RECORDS, id))?;
         for directory in [PUBLIC_RECORDS, TASK_NOTES, TICKETS] {
             files::remove(&files::draft_of(&self.store.path_for(directory, id)))?;

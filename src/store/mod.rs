@@ -6,6 +6,7 @@ mod endings;
 mod failures;
 mod lock;
 mod record;
+mod sockets;
 
 use std::{
     fs,

@@ -157,6 +157,9 @@ fn place(
                 *written = Some(placement.record.clone());
                 jobs.store.clear_missing(&request.id)?;
                 locked.apply(&placement.record, &placement.record.limits())?;
+                if reader.is_fresh && plan::has_another_job(&snapshot, request.uid) {
+                    locked.make_socket_directory()?;
+                }
                 drop(gate);
                 if let Some(offer) = &snapshot.offer {
                     joint::keep(jobs, snapshot.capacity, offer.rules.reserved)?;

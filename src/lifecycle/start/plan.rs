@@ -159,6 +159,13 @@ pub fn may_admit(placed: &Record, job: &LocalJob) -> bool {
     is_where_placed && job.cgroup.is_some() && !job.phase().is_over()
 }
 
+/// Whether the user has a job here besides the one that is starting. A job that is over doesn't
+/// count, since no tmux or screen of it is left to connect to.
+pub fn has_another_job(snapshot: &Snapshot, uid: u32) -> bool {
+    let mut others = snapshot.neighbours.iter().map(|other| &other.job);
+    others.any(|job| job.uid() == Some(uid) && !job.phase().is_over())
+}
+
 fn is_its_run_gone(reason: &Reason, job: &LocalJob) -> bool {
     match reason {
         Reason::NewRun { .. } | Reason::ByHand => false,

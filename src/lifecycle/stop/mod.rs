@@ -60,6 +60,7 @@ pub fn end(
     deadline: Deadline,
 ) -> Result<Outcome> {
     let outcome = Stop::new(jobs, mom, settings).run(job, cleanup, deadline)?;
+    jobs.store.remove_discarded_sockets();
     if outcome.is_some() && job.run != RunId::Absent {
         let freed = match &job.record {
             Some(Record {
