@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
     def is_shared(item):
         return counts[machine(item)] > counts.total() / 3
 
-    # Daemons outlive their test, and `reconcile` reaps a job made by hand once a server disowns it.
+    # Daemons outlive their test, and a job made by hand is an orphan once a server disowns it.
     def stage(item):
         return "cluster" in item.fixturenames, "bare_cluster" in item.fixturenames
 

@@ -34,7 +34,7 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
     move_out(guest, runaway)
     cluster.client(f"qalter -W comment=overwritten {erased.id}")
     guest.write(f"/run/cpusetctl/jobs/{torn.id}.json", '{"version":1,"us')
-    node.cpusetctl("create 9999.tg036 --exec-host tg036/15 --user user2 --no-publish")
+    node.leave_orphan("9999.tg036", "15", OTHER_USER)
     leftover = guest.spawn("exec sleep 1000", user=OTHER_USER)
     node.cpusetctl(f"attach 9999 {leftover}")
     broken = [
@@ -78,7 +78,7 @@ def test_nothing_is_reaped_without_the_servers_word(cluster, guest):
     assert node.cpusets() == [suspended.id]
     cluster.resume(suspended)
 
-    node.cpusetctl("create 9999.tg036 --exec-host tg037/5 --user user1")
+    node.leave_orphan("9999.tg036", "5", USER)
     real = f"{cluster.prefix}/bin"
     guest.run(f"mkdir /vm/broken; ln -s {real}/pbsnodes /vm/broken")
     node.configure(pbs_bin="/vm/broken", client_timeout=2)

@@ -68,7 +68,7 @@ def test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_tex
 
 def test_a_reaped_job_is_in_the_history(cluster):
     node = cluster.first
-    node.cpusetctl(f"create 999.tg036 --exec-host tg036/1 --user {USER} --no-publish")
+    node.leave_orphan("999.tg036", "1", USER)
 
     node.cpusetctl("reconcile")
 

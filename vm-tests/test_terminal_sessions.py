@@ -20,6 +20,7 @@ def pid_of(guest, command):
 
 
 def test_a_second_jobs_sessions_run_in_it_and_outlive_the_first_job(cluster, node, guest):
+    guest.run("mkdir -p -m 1777 /run/screen")
     first, second = cluster.start("tg036:ppn=1"), cluster.start("tg036:ppn=2")
     first.run(f"{TMUX} new -d -s one sleep 1001")
     second.run(f"{TMUX} new -d -s two sleep 1002; screen -dmS three sleep 1003")

@@ -85,7 +85,7 @@ impl Kind {
                 "cpusetctl reconcile --move on that node; if the server gave both the same slots, suspend or requeue one"
             }
             Self::Orphan => {
-                "cpusetctl reconcile on that node; that spares a job that the mom still has, and cpusetctl destroy JOBID doesn't"
+                "cpusetctl reconcile on that node; that spares a job that the mom still has or that was made by hand, and cpusetctl destroy JOBID kills such a job too"
             }
             Self::Escaped | Self::Unready | Self::Gpus => "cpusetctl reconcile on that node",
             Self::Limit => {

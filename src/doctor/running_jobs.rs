@@ -91,7 +91,7 @@ pub fn conflicts(
         };
         let cpus = jobs.holder(job)?.layout.cpus;
         let is_off_its_slots = !record.exclusive && !cpus.is_subset(&record.slots.literally());
-        if mom.policy().must_be_literal() && is_off_its_slots {
+        if mom.policy().must_be_literal() && is_off_its_slots && !job.is_made_by_hand() {
             verdicts.push(Verdict::of(fault(
                 format!("job {id} holds CPUs {cpus} under other slots, so a job that is given those can't start"),
                 "cpusetctl reconcile --move, or set publish = true",

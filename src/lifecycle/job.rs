@@ -102,6 +102,15 @@ impl LocalJob {
             .is_some_and(|record| record.cgroup.is_none())
     }
 
+    /// `create` has made it, nothing here shows that it ever was the server's job, and no `destroy`
+    /// has begun on it.
+    pub fn is_made_by_hand(&self) -> bool {
+        let is_by_hand = |record: &Record| {
+            record.mom.is_none() && !record.mom_had_it && !record.is_late && record.cgroup.is_some()
+        };
+        self.record.as_ref().is_some_and(is_by_hand) && !self.phase().is_over()
+    }
+
     /// As an epilogue leaves it: with nothing, or with an empty cgroup that is the mom's to remove.
     pub fn is_cleared(&self) -> Result<bool> {
         Ok(self.record.is_none() && self.ticket.is_none() && self.read_processes()?.is_empty())

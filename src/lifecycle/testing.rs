@@ -104,6 +104,7 @@ pub fn job_in(phase: Phase, number: u32, list: &str) -> LocalJob {
         suspended: phase == Phase::Suspended,
         ending: phase == Phase::Ending,
         stuck: phase == Phase::Stuck,
+        mom_had_it: true,
         ..Record::new("user", Some(UID), HOST, u64::from(number) * 1_000_000_000)
     };
     let ticket = phase.is_settled().then_some(Ticket {

@@ -49,6 +49,9 @@ pub struct Record {
     /// The home of the mom that started it. `None` for one that was made by hand.
     #[serde(default)]
     pub mom: Option<PathBuf>,
+    /// The mom had the job when it was placed, so it is the server's job whoever placed it.
+    #[serde(default)]
+    pub mom_had_it: bool,
     /// How many processes the kernel had killed for memory when it started.
     #[serde(default)]
     pub oom_kills_before: Option<u64>,
@@ -136,6 +139,7 @@ impl Record {
             run_count: None,
             suspended: false,
             mom: None,
+            mom_had_it: false,
             oom_kills_before: None,
             first_created: None,
             ending: false,

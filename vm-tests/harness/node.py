@@ -51,6 +51,13 @@ class Node:
         ]
         self.guest.write(SETTINGS, "".join(lines), host=self.name)
 
+    def leave_orphan(self, job_id: str, slots: str, user: str) -> None:
+        """Makes what a job of the mom's leaves if its epilogue never comes."""
+        self.cpusetctl(f"create {job_id} --exec-host {self.name}/{slots} --user {user} --no-publish")
+        path = f"/run/cpusetctl/jobs/{job_id}.json"
+        record = json.loads(self.guest.read(path, host=self.name) or "")
+        self.guest.write(path, json.dumps({**record, "mom": self.pbs_home}), host=self.name)
+
     def setup(self, flags: str = "") -> Result:
         return self.cpusetctl(f"setup --pbs-home {self.pbs_home} {flags}")
 

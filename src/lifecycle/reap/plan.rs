@@ -93,13 +93,21 @@ pub fn judge(case: &Case, grace: Duration) -> Verdict {
     if case.job.phase() == Phase::Stuck {
         return Verdict::Dead("it has ended");
     }
-    if case.is_another_moms {
+    if case.is_another_moms || is_none_of_the_servers(case) {
         return Verdict::InDoubt;
     }
     match by_the_servers_word(case, grace) {
         Verdict::Dead(_) if is_vouched_for(case) => Verdict::InDoubt,
         verdict => verdict,
     }
+}
+
+/// That the server doesn't know a job which was made by hand is no sign of its end. What a killed
+/// `create` has left, with no ticket and no process, can go all the same.
+fn is_none_of_the_servers(case: &Case) -> bool {
+    case.job.is_made_by_hand()
+        && (case.job.ticket.is_some() || case.has_processes)
+        && matches!(case.answer, None | Some(Answer::Unknown))
 }
 
 /// A mom can keep the files of a start that failed, so its word counts only for a job that has

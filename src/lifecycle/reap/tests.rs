@@ -145,6 +145,26 @@ fn a_silent_server_lets_only_an_empty_cgroup_go_and_only_after_the_grace_period(
 }
 
 #[test]
+fn a_job_that_was_made_by_hand_is_dead_only_if_the_server_knows_it_or_it_was_never_finished() {
+    let is_dead = |phase, answer, has_processes| {
+        is_dead(Case {
+            job: with(job_in(phase, 1, "0"), |record| record.mom_had_it = false),
+            missing_for: Some(GRACE),
+            has_processes,
+            ..case(phase, answer)
+        })
+    };
+    for answer in [None, Some(Answer::Unknown)] {
+        assert!(!is_dead(Running, answer.clone(), true));
+        assert!(!is_dead(Running, answer.clone(), false));
+        assert!(!is_dead(Starting, answer.clone(), true));
+        assert!(is_dead(Starting, answer, false));
+    }
+    assert!(is_dead(Ending, Some(Answer::Unknown), true));
+    assert!(is_dead(Running, Some(found(1, "C", "0")), true));
+}
+
+#[test]
 fn a_stuck_job_needs_no_word_from_the_server() {
     assert!(is_dead(Case {
         is_listed: None,

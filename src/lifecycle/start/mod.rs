@@ -9,6 +9,7 @@
 //! A resume or a move is a start too, of a run that is already here, and its failure leaves that
 //! run in place. No failure erases a published layout. A start never changes another running job.
 
+mod by_hand;
 mod gpus;
 pub(super) mod plan;
 mod read;
@@ -143,15 +144,17 @@ fn place(
     loop {
         let gate = jobs.lock(deadline)?;
         let locked = gate.read_locked(&request.id)?;
-        let snapshot = reader.snapshot(&gate, &locked.job, survivors.as_ref(), deadline)?;
+        let mut snapshot = reader.snapshot(&gate, &locked.job, survivors.as_ref(), deadline)?;
         reap::clear_stale_marks(jobs, snapshot.moms_jobs.as_ref())?;
-        match plan::plan_start(&snapshot, request)? {
+        match by_hand::plan_start(&mut snapshot, request)? {
             Plan::Abandon => return Ok(None),
             Plan::Reap(suspects) => {
                 survivors = Some(reap::reap(jobs, mom, settings, gate, suspects, deadline)?)
             }
             Plan::Place(placement) => {
                 keep_slot_map(jobs, &gate, &snapshot.map)?;
+                let moves = by_hand::moves(&snapshot, request, &placement.record.layout.cpus);
+                by_hand::make_way(&gate, moves, &request.id);
                 // The record comes first, so that a cgroup without one is never ours and half made.
                 locked.write_record(&placement.record)?;
                 *written = Some(placement.record.clone());

@@ -371,6 +371,11 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
             .flat_map(|record| record.controllers.clone())
             .collect(),
     };
+    let had_it = |same_run: &Record| same_run.mom_had_it;
+    let has_it = |moms_jobs: &MomsJobs| moms_jobs.include(&request.id);
+    record.mom_had_it = request.is_new_run()
+        || snapshot.job.record.as_ref().is_some_and(had_it)
+        || snapshot.moms_jobs.as_ref().is_some_and(has_it);
     if request.is_new_run() {
         record.leader = request.leader();
         record.mom = Some(snapshot.mom_home.clone());

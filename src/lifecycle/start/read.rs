@@ -114,7 +114,7 @@ impl Reader<'_> {
             made_by_mom: self.made_by_mom,
             offer,
             capacity,
-            moms_jobs: if neighbours.is_empty() {
+            moms_jobs: if neighbours.is_empty() && request.is_new_run() {
                 None
             } else {
                 home.job_files()

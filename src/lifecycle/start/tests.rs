@@ -87,6 +87,50 @@ fn relocate(job: &LocalJob) -> Reason {
 }
 
 #[test]
+fn a_job_that_was_made_by_hand_gives_way_only_where_its_cpus_are_needed() {
+    for (slots, policy, busy, placed, moved) in [
+        ("4-5", EXACT, "3", "4-5", None),
+        ("0-1", ALIGN, "3", "4-5", None),
+        ("0-1", EXACT, "3", "0-1", Some("2,6-7")),
+        ("0-1", EXACT, "3-7", "0-1", Some("2")),
+        ("0-2", EXACT, "3-7", "0-2", None),
+        ("0-4", ALIGN, "3", "0,4-7", Some("1-2")),
+    ] {
+        let by_hand = with(job_in(Running, 2, "0-2"), |record| {
+            record.mom_had_it = false
+        });
+        let busy = with(job_in(Running, 3, busy), |record| {
+            record.layout.units.clear()
+        });
+        let mut snapshot = Snapshot {
+            moms_jobs: Some(MomsJobs::listed(&[id(1), id(3)])),
+            ..snapshot(absent(), &[by_hand, busy])
+        };
+        let request = request(1, slots, policy, NEW_RUN);
+        let record = placement(super::by_hand::plan_start(&mut snapshot, &request)).record;
+        let moves = super::by_hand::moves(&snapshot, &request, &record.layout.cpus);
+        assert_eq!(record.layout.cpus, set(placed), "{slots}");
+        assert_eq!(moves, Vec::from_iter(moved.map(|cpus| (id(2), set(cpus)))));
+    }
+}
+
+#[test]
+fn a_job_that_the_mom_has_is_not_made_by_hand_whoever_places_it() {
+    for (listed, is_by_hand) in [(1, false), (2, true)] {
+        let snapshot = Snapshot {
+            moms_jobs: Some(MomsJobs::listed(&[id(listed)])),
+            ..snapshot(absent(), &[])
+        };
+        let placed = placement(plan_start(
+            &snapshot,
+            &request(1, "0", EXACT, Reason::ByHand),
+        ));
+        let job = LocalJob::new(id(1), Some(placed.record), None, None);
+        assert_eq!(job.is_made_by_hand(), is_by_hand);
+    }
+}
+
+#[test]
 fn a_rerun_kills_an_earlier_run_in_any_phase_and_a_move_keeps_it() {
     let plan = |reason, job: &LocalJob| {
         plan_for_existing(&request(1, "4", EXACT, reason), job, true).unwrap()
