@@ -219,3 +219,13 @@ def test_an_offline_cpu_does_not_shift_the_slots_while_a_job_lives(node, guest):
     finally:
         guest.write("/sys/devices/system/cpu/cpu1/online", "1")
         node.run("cpusetctl destroy 2; cpusetctl destroy 3")
+
+
+@SMT_WITH_GPU
+def test_four_jobs_of_one_cpu_get_four_cores(cluster, guest):
+    cluster.first.configure(mode="align")
+
+    cpus = [cluster.start("tg036:ppn=1").placement().cpus for _ in range(4)]
+
+    cores = {guest.read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus}
+    assert len(cores) == 4

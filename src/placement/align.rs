@@ -18,6 +18,8 @@ pub struct Wish<'a> {
     pub count: usize,
     /// CPUs that the job has anyway. Their NUMA nodes cost nothing more.
     pub settled: &'a Cpus,
+    /// The CPUs of other jobs. Two jobs on the threads of one core slow each other down.
+    pub busy: &'a Cpus,
     pub request: &'a Request,
     pub room: &'a Room,
 }
@@ -33,6 +35,7 @@ pub struct Choice<'a> {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     gpu_distance: u64,
+    on_busy_cores: usize,
     missing_memory: u64,
     distance: u64,
     /// How many of the nodes have no memory of their own.
@@ -45,12 +48,13 @@ struct Rank {
 }
 
 pub fn choose<'a>(machine: &Machine, free: &[&'a Cpus], wish: &Wish) -> Choice<'a> {
-    let by_domain = packing::by_domain(machine, free);
+    let by_domain = packing::by_domain(machine, free, wish.busy);
     let candidates = candidates(machine, &by_domain, wish);
     let rank = |(domains, cost): (Vec<usize>, Cost)| {
         let packing = fill(&by_domain, &domains, wish.count);
         let Cost {
             gpu_distance,
+            on_busy_cores,
             missing_memory,
             distance,
             free,
@@ -58,13 +62,14 @@ pub fn choose<'a>(machine: &Machine, free: &[&'a Cpus], wish: &Wish) -> Choice<'
         (
             Rank {
                 gpu_distance,
+                on_busy_cores,
                 missing_memory,
                 distance,
                 without_memory: domains
                     .iter()
                     .filter(|&&domain| !has_memory(machine, domain, wish))
                     .count(),
-                caches: packing.caches,
+                caches: packing.caches.len(),
                 cores: packing.cores,
                 free,
                 domains,
@@ -100,6 +105,7 @@ fn candidates(machine: &Machine, by_domain: &[Vec<Unit>], wish: &Wish) -> Vec<Ca
         .collect();
     let candidate = |(index, units): (usize, &Vec<Unit>)| Candidate {
         free: units.len(),
+        on_idle_cores: units.iter().filter(|unit| !unit.is_on_busy_core).count(),
         settled: machine.domains[index].cpus.intersects(wish.settled),
         // A job that states no memory still needs some, however much others were promised.
         room: if wish.request.memory == 0 {
@@ -125,17 +131,38 @@ fn candidates(machine: &Machine, by_domain: &[Vec<Unit>], wish: &Wish) -> Vec<Ca
     by_domain.iter().enumerate().map(candidate).collect()
 }
 
-/// Uses up the nodes with most free first, which leaves the remainder on a node that other jobs
-/// share anyway.
+/// Takes idle cores first. Threads of other jobs' cores follow, and of those first the ones under
+/// a cache that the job has by then.
 fn fill<'a>(by_domain: &[Vec<Unit<'a>>], domains: &[usize], count: usize) -> Packing<'a> {
-    let mut order = domains.to_vec();
-    order.sort_by_key(|&domain| Reverse(by_domain[domain].len()));
     let mut packing = Packing::default();
-    for domain in order {
-        let wanted = (count - packing.units.len()).min(by_domain[domain].len());
-        packing.add(&by_domain[domain], wanted);
+    let nodes = || domains.iter().map(|&domain| &by_domain[domain][..]);
+    take(&mut packing, nodes(), count, |unit| !unit.is_on_busy_core);
+    let own_caches = packing.caches.clone();
+    for is_own in [true, false] {
+        take(&mut packing, nodes(), count, |unit| {
+            unit.is_on_busy_core && own_caches.contains(&unit.cache) == is_own
+        });
     }
     packing
+}
+
+/// Adds units that pass `is_eligible`, until `packing` has `count`. It uses up the nodes with most of
+/// them first, which leaves the remainder on a node that other jobs share anyway.
+fn take<'n, 'a: 'n>(
+    packing: &mut Packing<'a>,
+    nodes: impl Iterator<Item = &'n [Unit<'a>]>,
+    count: usize,
+    is_eligible: impl Fn(&Unit) -> bool,
+) {
+    if packing.units.len() == count {
+        return;
+    }
+    let eligible = |units: &[Unit<'a>]| Vec::from_iter(units.iter().copied().filter(&is_eligible));
+    let mut nodes: Vec<_> = nodes.map(eligible).collect();
+    nodes.sort_by_key(|units| Reverse(units.len()));
+    for units in nodes {
+        packing.add(&units, (count - packing.units.len()).min(units.len()));
+    }
 }
 
 /// Names the first point of the ranking on which the runner-up lost.
@@ -148,6 +175,7 @@ fn explain(machine: &Machine, best: &Rank, second: Option<&Rank>) -> String {
     let reason = match second {
         None => "no other has room",
         Some(other) if best.gpu_distance != other.gpu_distance => "nearest to its GPUs or vnodes",
+        Some(other) if best.on_busy_cores != other.on_busy_cores => "most idle cores",
         Some(other) if best.missing_memory != other.missing_memory => "most room for its memory",
         Some(other) if best.distance != other.distance => "nearest to each other",
         Some(other) if best.without_memory != other.without_memory => "most local memory",

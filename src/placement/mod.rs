@@ -243,6 +243,7 @@ fn choose_units(
         let wish = align::Wish {
             count: open.len(),
             settled: &settled,
+            busy: &held.without(&settled),
             request,
             room,
         };

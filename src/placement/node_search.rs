@@ -14,6 +14,8 @@ const EXACT_UP_TO: usize = 12;
 /// One domain of the machine.
 pub struct Candidate {
     pub free: usize,
+    /// How many of the free units are on cores that no other job uses.
+    pub on_idle_cores: usize,
     /// The job has CPUs here anyway.
     pub settled: bool,
     /// In bytes.
@@ -28,6 +30,8 @@ pub struct Candidate {
 pub struct Cost {
     /// From each GPU to the nearest node of the set.
     pub gpu_distance: u64,
+    /// How many of the job's units would share a core with another job.
+    pub on_busy_cores: usize,
     pub missing_memory: u64,
     /// Between each two nodes of the set.
     pub distance: u64,
@@ -38,6 +42,7 @@ pub struct Cost {
 struct Partial {
     is_member: Vec<bool>,
     cost: Cost,
+    on_idle_cores: usize,
     room: u64,
     to_gpus: Vec<u64>,
     /// What each node would add to `cost.distance`.
@@ -54,7 +59,7 @@ type Name = (usize, u64);
 pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usize>, Cost)> {
     let mut start = Partial::empty(nodes, memory);
     for index in (0..nodes.len()).filter(|&index| nodes[index].settled) {
-        start = start.with(nodes, index, memory);
+        start = start.with(nodes, index, count, memory);
     }
     let mut largest_first: Vec<_> = (0..nodes.len())
         .filter(|&index| nodes[index].free > 0)
@@ -88,7 +93,7 @@ pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usi
                 .take_while(|&index| nodes[index].free >= least);
             steps.extend(useful.map(|index| {
                 (
-                    set.cost_with(nodes, index, memory),
+                    set.cost_with(nodes, index, count, memory),
                     name_with(set.name, index),
                     position,
                     index,
@@ -106,7 +111,7 @@ pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usi
         sets = steps
             .into_iter()
             .take(width)
-            .map(|(.., position, index)| sets[position].with(nodes, index, memory))
+            .map(|(.., position, index)| sets[position].with(nodes, index, count, memory))
             .collect();
     }
     sets.iter()
@@ -129,6 +134,7 @@ impl Partial {
                 missing_memory: memory,
                 ..Cost::default()
             },
+            on_idle_cores: 0,
             room: 0,
             to_gpus: vec![u64::MAX; nodes.first().map_or(0, |node| node.to_gpus.len())],
             to_members: vec![0; nodes.len()],
@@ -160,7 +166,7 @@ impl Partial {
         count.saturating_sub(self.cost.free + from_later)
     }
 
-    fn cost_with(&self, nodes: &[Candidate], index: usize, memory: u64) -> Cost {
+    fn cost_with(&self, nodes: &[Candidate], index: usize, count: usize, memory: u64) -> Cost {
         let node = &nodes[index];
         Cost {
             gpu_distance: self
@@ -169,20 +175,24 @@ impl Partial {
                 .zip(&node.to_gpus)
                 .map(|(old, new)| old.min(new))
                 .sum(),
+            on_busy_cores: count
+                .min(self.cost.free + node.free)
+                .saturating_sub(self.on_idle_cores + node.on_idle_cores),
             missing_memory: memory.saturating_sub(self.room.saturating_add(node.room)),
             distance: self.cost.distance + self.to_members[index],
             free: self.cost.free + node.free,
         }
     }
 
-    fn with(&self, nodes: &[Candidate], index: usize, memory: u64) -> Self {
+    fn with(&self, nodes: &[Candidate], index: usize, count: usize, memory: u64) -> Self {
         let node = &nodes[index];
         let mut is_member = self.is_member.clone();
         is_member[index] = true;
         let there_and_back = |other: usize| node.to_others[other] + nodes[other].to_others[index];
         Self {
             is_member,
-            cost: self.cost_with(nodes, index, memory),
+            cost: self.cost_with(nodes, index, count, memory),
+            on_idle_cores: self.on_idle_cores + node.on_idle_cores,
             room: self.room.saturating_add(node.room),
             to_gpus: self
                 .to_gpus

@@ -1,6 +1,7 @@
-//! Within one NUMA node: the fewest L3 caches, whole cores, the tightest fit, the lowest numbers.
+//! Chooses among some units of one NUMA node: the fewest L3 caches, whole cores, the tightest fit,
+//! the lowest numbers.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use crate::{machine::Machine, sets::Cpus};
 
@@ -8,20 +9,29 @@ use crate::{machine::Machine, sets::Cpus};
 #[derive(Clone, Copy)]
 pub struct Unit<'a> {
     cpus: &'a Cpus,
-    cache: u32,
+    pub cache: u32,
     core: u32,
+    /// Another job has a thread of its core.
+    pub is_on_busy_core: bool,
 }
 
 #[derive(Default)]
 pub struct Packing<'a> {
     pub units: Vec<&'a Cpus>,
-    /// How many the units touch.
-    pub caches: usize,
+    /// The caches that the units touch.
+    pub caches: BTreeSet<u32>,
+    /// How many cores they touch.
     pub cores: usize,
 }
 
 /// In the order of `Machine::domains`. The units of one cache, and of one core, are side by side.
-pub fn by_domain<'a>(machine: &Machine, free: &[&'a Cpus]) -> Vec<Vec<Unit<'a>>> {
+/// `busy` are the CPUs of other jobs.
+pub fn by_domain<'a>(machine: &Machine, free: &[&'a Cpus], busy: &Cpus) -> Vec<Vec<Unit<'a>>> {
+    let in_use = machine
+        .threads
+        .iter()
+        .filter(|thread| busy.contains(thread.cpu));
+    let busy_cores: Cpus = in_use.map(|thread| thread.core).collect();
     let mut threads: Vec<_> = machine.threads.iter().collect();
     threads.sort_by_key(|thread| thread.cpu);
     let mut domains = vec![Vec::new(); machine.domains.len()];
@@ -32,6 +42,7 @@ pub fn by_domain<'a>(machine: &Machine, free: &[&'a Cpus]) -> Vec<Vec<Unit<'a>>>
                 cpus,
                 cache: thread.cache,
                 core: thread.core,
+                is_on_busy_core: busy_cores.contains(thread.core),
             });
         }
     }
@@ -50,7 +61,7 @@ impl<'a> Packing<'a> {
             count,
             cores_touched,
         ) {
-            self.caches += 1;
+            self.caches.insert(cache[0].cache);
             for (core, count) in best_cores(cache, count) {
                 self.cores += 1;
                 self.units
@@ -60,7 +71,7 @@ impl<'a> Packing<'a> {
     }
 }
 
-/// An odd thread goes to a core that is shared already, which keeps whole ones whole.
+/// An odd thread goes to the core with fewest free threads, which keeps whole ones whole.
 fn best_cores<'s, 'a>(cache: &'s [Unit<'a>], count: usize) -> Vec<(&'s [Unit<'a>], usize)> {
     fewest_groups(cache.chunk_by(|a, b| a.core == b.core), count, |_, _| 0)
 }

@@ -174,14 +174,19 @@ fn each_point_of_the_ranking_decides_and_outranks_the_next() {
         &slots("0-1"),
         &[busy("0,2,4,6")],
         "8-9",
-        "whole cores",
+        "idle cores",
     );
+    let half_usable = Machine {
+        usable: "0,2,4,6,8-15".parse().unwrap(),
+        ..machine(2, 1, 4, 2)
+    };
+    assert_aligned(&half_usable, &slots("0-1"), &[], "8-9", "whole cores");
     assert_aligned(&two, &slots("0-1"), &[busy("8-12")], "13-14", "tightest");
     assert_aligned(&two, &slots("8-9"), &[], "0-1", "lowest");
 }
 
 #[test]
-fn within_a_node_a_job_takes_the_tightest_cache_and_a_shared_core_for_its_odd_thread() {
+fn within_a_node_a_job_takes_idle_cores_and_the_tightest_cache() {
     assert_aligned(
         &machine(1, 3, 4, 1),
         &slots("0-1"),
@@ -196,13 +201,7 @@ fn within_a_node_a_job_takes_the_tightest_cache_and_a_shared_core_for_its_odd_th
         "6-11",
         "",
     );
-    assert_aligned(
-        &machine(1, 1, 4, 2),
-        &slots("0-2"),
-        &[busy("6")],
-        "0-1,7",
-        "",
-    );
+    assert_aligned(&machine(1, 1, 4, 2), &slots("0-2"), &[busy("6")], "0-2", "");
     assert_aligned(
         &machine(1, 2, 3, 2),
         &slots("0-1"),
@@ -217,6 +216,53 @@ fn within_a_node_a_job_takes_the_tightest_cache_and_a_shared_core_for_its_odd_th
         "4-5",
         "",
     );
+}
+
+#[test]
+fn a_job_shares_a_core_only_when_its_numa_nodes_have_no_idle_one() {
+    let machine = machine(2, 1, 2, 2);
+    let mut holders = Vec::new();
+    for slot in 0..6 {
+        holders.push(job(&machine, ALIGN, &slots(&slot.to_string()), &holders));
+    }
+    let cpus = holders.iter().map(|holder| holder.layout.cpus.to_string());
+    assert!(cpus.eq(["0", "2", "4", "6", "1", "3"]));
+
+    // Two idle cores would take two NUMA nodes.
+    assert_aligned(&machine, &slots("0-2"), &[busy("0,4")], "1-3", "fits");
+    let near_gpu = Request {
+        near: Mems::single(0),
+        ..slots("0")
+    };
+    assert_aligned(&machine, &near_gpu, &[busy("0,2")], "1", "GPUs");
+    // The last thread comes from the cache that has the job's idle core.
+    let two_caches = self::machine(1, 2, 2, 2);
+    assert_aligned(&two_caches, &slots("0-2"), &[busy("0,2,4")], "5-7", "");
+}
+
+#[test]
+fn no_set_of_as_few_nodes_has_fewer_threads_on_other_jobs_cores() {
+    for seed in 0..300 {
+        let mut random = Rng::with_seed(seed);
+        let machine = machine(6, 2, 2, 2);
+        let held: Cpus = (1..48).filter(|_| random.u8(..3) == 0).collect();
+        let count = random.usize(1..=48 - held.len());
+        let on_busy_cores = |cpus: &Cpus| cpus.iter().filter(|cpu| held.contains(cpu ^ 1)).count();
+        let best = (1..64u32).filter_map(|bits| {
+            let cpus: Cpus = (0..48).filter(|cpu| bits >> (cpu / 8) & 1 == 1).collect();
+            let free = cpus.without(&held);
+            let shared = count.saturating_sub(free.len() - on_busy_cores(&free));
+            (free.len() >= count).then_some((bits.count_ones() as usize, shared))
+        });
+        let request = Request {
+            slots: (0..count as u32).collect(),
+            ..Request::default()
+        };
+        let placed = job(&machine, ALIGN, &request, &[busy(&held.to_string())]);
+        let cpus = placed.layout.cpus;
+        let found = (machine.domains_of(&cpus).count(), on_busy_cores(&cpus));
+        assert_eq!(Some(found), best.min(), "seed {seed}");
+    }
 }
 
 #[test]
