@@ -344,3 +344,18 @@ def test_an_idle_job_keeps_its_cpuset_since_the_holder_is_revived(node, guest, c
     guest.run(f"kill {pid}; sleep 1")
     assert node.placement(task(node)).cpus == "2-3"
     node.cpusetctl("destroy 7")
+
+
+@pytest.mark.guests("v1")
+@WITHOUT_TORQUES_CGROUPS
+def test_a_sister_does_not_take_an_earlier_runs_cpuset_for_the_moms_own(cluster, guest):
+    node, job = cluster.sister, cluster.submit("tg036:ppn=1+tg037:ppn=1")
+    # The earlier run has had no epilogue, and has lost its record. Only its ticket is left.
+    node.cpusetctl(f"create {job.id} --exec-host tg037/5 --user {USER}")
+    guest.remove(f"/run/cpusetctl/jobs/{job.id}.json", host=node.name)
+
+    assert cluster.run(job).task_placement(node.name).cpus == "0"
+    cluster.finish(job)
+
+    wait_for("the sister's epilogue", lambda: not node.records())
+    assert node.cpusets() == []

@@ -15,7 +15,8 @@ use crate::{
         Jobs, Mom,
         health::{self, Health},
         start::{self, Reason, StartRequest},
-        stop, unconfined,
+        stop::{self, Cleanup},
+        unconfined,
     },
     pbs::{Host, Job, JobId},
     placement::{Mode, Request},
@@ -77,7 +78,27 @@ impl Prologue<'_> {
             ..
         } = *self;
         jobs.hierarchy()?;
+        let (earlier, leader) = (jobs.get(id)?, self.calling_fork());
         stop::withdraw_earlier_ticket(jobs, &mom.home, id)?;
+        // Only that ticket showed whose this cgroup is. A sister's start would take it for the mom's.
+        if earlier.record.is_none()
+            && earlier.cgroup.is_some()
+            && leader.is_none()
+            && earlier
+                .ticket
+                .as_ref()
+                .is_some_and(|ticket| ticket.cpuset.is_some())
+        {
+            stop::end(
+                jobs,
+                mom,
+                mom.settings,
+                &earlier,
+                Cleanup::Everything,
+                deadline,
+            )
+            .context("its earlier run")?;
+        }
         let allocation = deadline.retry(|| self.allocation())?;
         let job = &allocation.job;
         let host = job.exec_host.host(&jobs.host)?;
@@ -94,9 +115,7 @@ impl Prologue<'_> {
                 grant.stated_memory(),
             ),
             grant,
-            reason: Reason::NewRun {
-                leader: self.calling_fork(),
-            },
+            reason: Reason::NewRun { leader },
         };
         Ok((allocation, request))
     }

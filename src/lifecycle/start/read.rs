@@ -185,6 +185,7 @@ pub fn is_made_by_mom(jobs: &Jobs, mom: &dyn Mom, request: &StartRequest, job: &
     match (&job.record, request.leader()) {
         (Some(record), _) if record.cgroup.is_some() => record.made_by_mom,
         (_, Some(leader)) => cgroup.contains(leader.pid),
-        (_, None) => job.ticket.is_none(),
+        // The prologue has already removed a cgroup that an earlier run's ticket showed to be ours.
+        (_, None) => true,
     }
 }
