@@ -26,11 +26,12 @@ pub struct Command {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
-    /// It changes the node, so it forgets what it has inherited, and drops most capabilities.
+    /// It changes the node, or pbs_mom runs it as root. So it forgets what it has inherited, drops
+    /// most capabilities, and reads only settings that are root's alone.
     Root,
     /// To keep the owners of a site's files.
     AllCapabilities,
-    /// To hide GPUs.
+    /// To hide GPUs, or to read which are hidden.
     Devices,
     /// To tell why the kernel has killed a process.
     KernelLog,
@@ -90,7 +91,7 @@ const ALL: &[Command] = commands! {
         "Run a command in one of your own jobs on this node, and take your ssh login along",
     destroy "destroy" [Root, KernelLog, Priority]
         "Kill a job's processes and remove its cpuset",
-    report "report" []
+    report "report" [Root, Devices]
         "Print the kernel's state as one line, for pbs_mom",
     prologue "prologue" [Root, Devices, KernelLog, JobsOutput]
         "What pbs_mom calls before a job",

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::{LocalJob, RunId, holding};
 use crate::{
-    cgroup::{Cgroup, Hierarchy, JobCgroup},
+    cgroup::{Cgroup, Controller, Hierarchy, JobCgroup},
     machine::{Machine, SlotKind, SlotMap, gpu::Inventory},
     pbs::JobId,
     placement::Holder,
@@ -150,10 +150,13 @@ impl Jobs {
     }
 
     /// Those that it can open, if it was started with the others hidden. The kernel tells only root,
-    /// so anyone else gets what was read back at the start.
+    /// so anyone else gets what was read back at the start, unless the cgroup with the rule is gone.
     pub fn open_gpus(&self, job: &LocalJob) -> Result<Option<Gpus>> {
         let given = job.record.as_ref().and_then(Record::only_gpus);
-        if given.is_none() || !job.phase().is_settled() || !privilege::may_touch_devices() {
+        let has_rule = |cgroup: &JobCgroup| cgroup.controllers().contains(&Controller::Devices);
+        let is_unreadable =
+            || !privilege::may_touch_devices() && job.cgroup.as_ref().is_none_or(has_rule);
+        if given.is_none() || !job.phase().is_settled() || is_unreadable() {
             return Ok(given.cloned());
         }
         let open = self.gpus_by_kernel(job.cgroup.as_ref());

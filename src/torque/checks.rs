@@ -4,10 +4,15 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Torque, mom_config, permission, setup, support};
+use super::{
+    Torque, mom_config, permission,
+    setup::{self, RESTART},
+    support,
+};
 use crate::{
     doctor::{Check, Verdict, advice, fault, fine, skipped, unlisted},
     pbs::ServerNode,
+    placement::Mode,
     settings,
     setup::{Programs, word},
     sys::{Deadline, files, privilege},
@@ -19,7 +24,7 @@ const MOMS_SECONDS: u64 = 10;
 
 pub fn of_wiring(mom: &Torque) -> Vec<Check> {
     vec![
-        Check::of("programs", programs()),
+        Check::of("programs", programs(mom)),
         Check::of("hooks", hooks(mom)),
         Check::of("mom config", config(mom)),
         Check::of("running mom", daemon(mom)),
@@ -36,9 +41,12 @@ pub fn of_server(mom: &Torque, listing: Option<&ServerNode>, deadline: Deadline)
     vec![Check::of("permission", verdict)]
 }
 
-fn programs() -> Result<Verdict> {
+fn programs(mom: &Torque) -> Result<Verdict> {
     let programs = Programs::find()?;
     programs.check()?;
+    if mom.settings.mode != Mode::Observe {
+        setup::check_restrictions(&mom.home, &programs)?;
+    }
     fine(programs.starter.display())
 }
 
@@ -150,7 +158,7 @@ fn own_memory_limits(mom: &Torque) -> Result<Verdict> {
             missing.join(" and ")
         ),
         format!(
-            "put {} true at the top of {}, and restart pbs_mom with -p",
+            "put {} true at the top of {}, and {RESTART}",
             missing.join(" true and "),
             path.display()
         ),
@@ -174,7 +182,7 @@ fn time_limits(mom: &Torque) -> Result<Verdict> {
                 "a hook can take {needed} s, but with $prologalarm {alarm} the mom kills it after {allowed} s"
             ),
             format!(
-                "put $prologalarm {} in the mom's config, or lower start_timeout and kill_timeout",
+                "put $prologalarm {} in the mom's config and {RESTART}, or lower start_timeout and kill_timeout",
                 needed + 2 * MOMS_SECONDS
             ),
         );

@@ -29,6 +29,8 @@ class Cluster(ABC):
     answers_until_reloaded = 2
     # Whether the moms make cpusets by themselves.
     makes_cpusets = False
+    # A command that Torque's moms are started through, such as `setpriv --no-new-privs`.
+    mom_wrapper = ""
 
     def __init__(self, guest: Guest, prefix: str) -> None:
         self.guest = guest

@@ -66,7 +66,7 @@ class StandIn(Cluster):
         wait_for("the server", self._server_answers)
 
     def _start_mom(self, node: Node, options: str = "") -> None:
-        command = f"exec python3 -S {PREFIX}/mom.pyc {node.pbs_home} {options} >>{LOG} 2>&1"
+        command = f"exec {self.mom_wrapper} python3 -S {PREFIX}/mom.pyc {node.pbs_home} {options} >>{LOG} 2>&1"
         self.guest.spawn(command, host=node.name)
 
     def logs(self) -> str:

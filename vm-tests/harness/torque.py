@@ -57,9 +57,8 @@ class Torque(Cluster):
         if node is self.sister:
             options += f" -m -M {node.mom_port - 1} -R {node.mom_port} -A {node.name} -d {node.pbs_home}"
         # A mom that was killed can keep its ports for a moment.
-        wait_for(
-            "the mom", lambda: self.client(f"pbs_mom {options}", host=node.name, check=False).status == 0
-        )
+        command = f"{self.mom_wrapper} pbs_mom {options}"
+        wait_for("the mom", lambda: self.client(command, host=node.name, check=False).status == 0)
 
     def restart_mom(self, node: Node, options: str = "") -> None:
         super().restart_mom(node, options)

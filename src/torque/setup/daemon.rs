@@ -54,7 +54,9 @@ const XAUTH_PATHS: [&str; 3] = [
 ];
 /// pbs_mom's options that take a value.
 const OPTIONS_WITH_VALUE: &str = "aAcCdHlLMRsS";
-const RESTART: &str = "restart pbs_mom with -p, which keeps its jobs running";
+/// A systemd unit without `KillMode=process` kills the jobs when the mom stops, whatever `-p` says.
+pub const RESTART: &str = "restart pbs_mom with -p, which keeps its jobs running (under systemd, first mend any fault that doctor finds in its unit)";
+const WHILE_STOPPED: &str = "stop pbs_mom, run this again, and start it with -p, which keeps its jobs (under systemd, first mend any fault that doctor finds in its unit)";
 
 pub struct Daemon<'a> {
     mom: &'a Torque<'a>,
@@ -116,7 +118,7 @@ impl<'a> Daemon<'a> {
         }
         Err(ErrorKind::Node.error(
             format!("pbs_mom runs, but can't be asked for the settings that a reload would reset: {cause}"),
-            "mend momctl -q version on this node; or stop pbs_mom, run this again, and start it with -p, which keeps its jobs",
+            format!("mend momctl -q version on this node; or {WHILE_STOPPED}"),
         ))
     }
 
@@ -196,11 +198,9 @@ impl<'a> Daemon<'a> {
                 continue;
             };
             if line.len() > mom_config::MAX_LINE || line.contains(['#', '\n']) {
-                let cure =
-                    "stop pbs_mom, run this again, and start it with -p, which keeps its jobs";
                 return Err(ErrorKind::Node.error(
                     format!("a reload would lose this, which no config can hold: {line}"),
-                    cure,
+                    WHILE_STOPPED,
                 ));
             }
             live += &format!("{line}\n");

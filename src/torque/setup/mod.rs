@@ -2,6 +2,7 @@
 
 mod config;
 mod daemon;
+mod restrictions;
 mod site;
 mod steps;
 mod wiring;
@@ -21,7 +22,8 @@ use self::{
     },
 };
 pub use self::{
-    daemon::Daemon,
+    daemon::{Daemon, RESTART},
+    restrictions::check_restrictions,
     site::sites_hooks,
     steps::{Done, set_up, undo},
     wiring::{broken_wiring, check_moms_hook, is_wired, wired_moms},

@@ -4,7 +4,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 
-use super::{Daemon, daemon::finish_reload};
+use super::{Daemon, RESTART, check_restrictions, daemon::finish_reload};
 use crate::{
     lifecycle::{Jobs, parent, unconfined},
     pbs::{MomHome, access},
@@ -37,7 +37,7 @@ pub fn set_up(jobs: &Jobs, mom: &Torque, dry_run: bool) -> Result<Done> {
     let checked = programs
         .check()
         .and_then(|()| support::check_boards(&mom.home))
-        .and_then(|()| check_node(jobs, mom))
+        .and_then(|()| check_node(jobs, mom, &programs))
         .and_then(|()| Daemon::running(mom))
         .and_then(|daemons| {
             daemons.iter().try_for_each(Daemon::check_version)?;
@@ -127,7 +127,7 @@ pub fn undo(jobs: &Jobs, mom: &Torque, dry_run: bool) -> Result<Done> {
     let mut unfinished = (!kept.is_empty()).then(|| {
         ErrorKind::Node.error(
             "this version of pbs_mom keeps its job starter until it restarts, so our hooks have to stay until then",
-            "restart pbs_mom with -p, which keeps its jobs running, and run setup --undo again",
+            format!("{RESTART}, and run setup --undo again"),
         )
     });
     let mut notes = Vec::new();
@@ -176,12 +176,13 @@ fn prepare(mom: &MomHome, dry_run: bool) -> Result<()> {
 }
 
 /// Refuses a node on which starts would fail.
-fn check_node(jobs: &Jobs, mom: &Torque) -> Result<()> {
+fn check_node(jobs: &Jobs, mom: &Torque, programs: &Programs) -> Result<()> {
     // A node's image is set up in a chroot, which has no cgroups and no running mom.
     if mom.settings.mode == Mode::Observe || mom.home.running_daemons().next().is_none() {
         return Ok(());
     }
     jobs.hierarchy()?;
+    check_restrictions(&mom.home, programs)?;
     parent::check_against_reserved(jobs, mom, mom.settings, mom.settings.start_deadline())
 }
 

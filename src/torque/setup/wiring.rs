@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{HEALTH_NAME, STARTER_LINK, WIRED, sites_hooks};
+use super::{HEALTH_NAME, STARTER_LINK, WIRED, check_restrictions, sites_hooks};
 use crate::{
     pbs::MomHome,
     problem::ErrorKind,
@@ -29,7 +29,7 @@ pub fn check_moms_hook(path: &Path) -> Result<()> {
                     found.uid(),
                     found.mode() & 0o7777
                 ),
-                format!("chown root {0} && chmod 755 {0}", word(path)),
+                format!("first check that nobody has changed it, since it runs as root, then chown root {0} && chmod 755 {0}", word(path)),
             )),
         _ => Ok(()),
     }
@@ -81,6 +81,10 @@ pub fn broken_wiring(mom: &MomHome, confines: bool) -> Option<&'static str> {
                 .is_err()
         {
             return Some("the starter or its helper is missing or has the wrong owner or mode");
+        }
+        let is_restricted = |programs| check_restrictions(mom, &programs).is_err();
+        if confines && Programs::find().is_ok_and(is_restricted) {
+            return Some("pbs_mom runs under a restriction that stops jobs or their tasks");
         }
         let is_refused = |hook: &PathBuf| privilege::check_sites_script(hook).is_err();
         sites_hooks(mom)
