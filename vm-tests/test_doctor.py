@@ -28,7 +28,7 @@ def faults(node):
 def test_each_fault_is_found_and_its_cure_mends_it(cluster):
     node = cluster.first
     assert faults(node) == {}
-    # Without a command to mend it, the cure is one and is run as it is printed.
+    # Without a command to mend it, the cure is one, and is run as printed from any "then" on.
     for check, breaks, cure, mends in [
         ("settings", f"chmod 666 {SETTINGS}", "chmod go-w", None),
         ("programs", f"chmod 755 {HELPER}", "chmod 4755", None),
@@ -56,12 +56,12 @@ def test_each_fault_is_found_and_its_cure_mends_it(cluster):
             "/usr/bin/",
             "rm /etc/pam.d/sshd",
         ),
-        ("np", "qmgr -c 'set node tg036 np=20'", "np=16", None),
+        ("np", "qmgr -c 'set node tg036 np=20'", "np=16", "qmgr -c 'set node tg036 np=16'"),
     ]:
         cluster.client(breaks)
         found = faults(node)
         assert list(found) == [check] and cure in found[check], (breaks, found)
-        cluster.client(mends or found[check])
+        cluster.client(mends or found[check].rpartition(" then ")[2])
     assert faults(node) == {}
 
 

@@ -185,7 +185,9 @@ def test_the_scope_stops_after_the_mom_and_doctor_names_the_limits_that_jobs_lea
     try:
         found = check()
         assert (found["status"], "MemoryMax=943718400" in found["detail"]) == ("advice", True)
-        guest.run(found["cure"])
+        first, _, command = found["cure"].partition(" then ")
+        assert "drain" in first
+        guest.run(command)
         assert check()["status"] == "ok"
     finally:
         # As at a shutdown, both are stopped in one go.

@@ -92,7 +92,7 @@ impl Kind {
                 "cpusetctl reconcile on that node; a job that already uses more keeps its limit until it uses less"
             }
             Self::Stuck => {
-                "free its processes (often a hung mount) and run cpusetctl reconcile, or reboot the node"
+                "free its processes (often a hung mount) and run cpusetctl reconcile, or drain the node and reboot it"
             }
             Self::Unpublished => {
                 "cpusetctl reconcile on that node; on OpenPBS, wait two minutes for the hook"

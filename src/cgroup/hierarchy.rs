@@ -59,8 +59,8 @@ impl Hierarchy {
         usual_v2().or_else(Self::usual_v1).or_else(Self::v1).or_else(Self::v2_elsewhere).ok_or_else(|| {
             ErrorKind::Node.error(
                 "no mounted cgroup hierarchy has the cpuset controller",
-                "mount -t cgroup2 none /sys/fs/cgroup, or on v1 mount -t cgroup -o cpuset none /sys/fs/cgroup/cpuset; \
-                 and see that the kernel wasn't booted with cgroup_disable=cpuset",
+                "if /sys/fs/cgroup is empty, mount -t cgroup2 none /sys/fs/cgroup, and if it has v1's hierarchies, \
+                 mount -t cgroup -o cpuset none /sys/fs/cgroup/cpuset; and see that the kernel wasn't booted with cgroup_disable=cpuset",
             )
         })
     }

@@ -58,7 +58,12 @@ fn count(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
     for (number, gpu) in &inventory.gpus {
         detail += &format!("; {number} is {}", gpu.address);
     }
-    let cure = format!("qmgr -c 'set node {} {attribute}={found}'", here.name);
+    let cure = match (here.flavor, found) {
+        (Flavor::Torque, 0) => {
+            "drain the node, and then delete it and create it anew with qmgr, since Torque refuses gpus=0".to_owned()
+        }
+        _ => format!("qmgr -c 'set node {} {attribute}={found}'", here.name),
+    };
     match listed {
         _ if listed == found => fine(detail),
         _ if listed < found => advice(detail, cure),

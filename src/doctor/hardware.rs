@@ -19,7 +19,7 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
     } else {
         "np"
     };
-    let set_np = renumbering(host, attribute, machine, map);
+    let set_np = renumbering(host, attribute, here.np, machine, map);
     let unusable = (0..np.min(map.units.len()) as u32)
         .collect::<Slots>()
         .without(&usable);
@@ -124,7 +124,7 @@ mod tests {
                 SlotKind::Core,
                 32,
                 Status::Fault,
-                "np=16', or set slots = \"logical\"",
+                "np=16' and pbsnodes -c n, or set slots = \"logical\"",
             ),
             (
                 "core:4 pu:1(indexes=0,1,8,9)",
@@ -150,6 +150,25 @@ mod tests {
                 found.0 == status && found.1.contains(cure),
                 "{topology} {count}: {found:?}"
             );
+        }
+    }
+
+    #[test]
+    fn only_a_lower_np_on_torque_has_to_wait_for_a_drained_node() {
+        let machine = from_description(PLAIN).unwrap();
+        let map = SlotMap::new(&machine, SlotKind::Os, &Cpus::default());
+        for (flavor, count, start) in [
+            (Flavor::Torque, 20, "first drain the node"),
+            (Flavor::Torque, 12, "qmgr"),
+            (Flavor::OpenPbs, 20, "qmgr"),
+        ] {
+            let here = ServerNode {
+                flavor,
+                np: Some(count),
+                ..ServerNode::default()
+            };
+            let (_, cure) = summary(np(&here, &machine, &map, Mode::Exact));
+            assert!(cure.starts_with(start), "{cure}");
         }
     }
 

@@ -60,7 +60,7 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
                 cgroup.path().display(),
                 size(bytes)
             ),
-            "lift that limit, or raise reserved_memory until jobs are left no more than it",
+            "lift that limit, or drain the node and raise reserved_memory until jobs are left no more than it",
         );
     }
     let capacity = size(capacity);
@@ -127,7 +127,7 @@ fn swap(doctor: &Doctor) -> Result<Verdict> {
     } else {
         advice(
             "the kernel has no swap accounting, so a job over its limit can swap instead of dying",
-            "boot with swapaccount=1, or swapoff -a",
+            "first drain the node, then boot with swapaccount=1 or run swapoff -a",
         )
     }
 }
@@ -145,6 +145,6 @@ fn left_in_tmpfs(doctor: &Doctor) -> Result<Verdict> {
             "jobs that have ended still hold {} of memory, as files in tmpfs or as shared memory",
             size(left)
         ),
-        "remove what they have left: see du -sh /dev/shm/*, df -t tmpfs and ipcs -m",
+        "list it with du -sh /dev/shm/*, df -t tmpfs and ipcs -m, and remove only what belongs to users who have no job here",
     )
 }

@@ -113,7 +113,11 @@ fn left_behind(doctor: &Doctor, unit: &str, moms: &BTreeMap<String, String>) -> 
                 "jobs run outside {unit}, so this doesn't reach them: {}",
                 lost.join(" ")
             ),
-            cures.join("; "),
+            // A limit on the slice acts at once on the jobs that are running.
+            format!(
+                "first drain the node, since jobs that run can be killed or cut off, then {}",
+                cures.join(" && ")
+            ),
         );
     }
     let is_active = scope

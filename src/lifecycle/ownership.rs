@@ -36,7 +36,7 @@ pub fn other_mom(jobs: &Jobs, mom: &MomHome, job: &LocalJob) -> Option<OtherMom>
                 "the mom in {}, which keeps its records in this /run",
                 home.display()
             ),
-            cure: format!("cpusetctl destroy {}", job.id),
+            cure: format!("cpusetctl destroy {}, which kills the job", job.id),
         });
     }
     if job.cgroup.is_none() || job.ticket.is_some() {

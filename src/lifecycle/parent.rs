@@ -103,7 +103,7 @@ pub fn check_against_reserved(
         "the jobs' parent cpuset lacks CPUs {withheld}, so jobs on their slots can't start"
     );
     let cure = format!(
-        "set reserved = \"{reserved}\" in {file}, and lower np to match; \
+        "drain the node, set reserved = \"{reserved}\" in {file}, and lower np to match; \
          or, if it lost them by their going offline, add them to the CPUs of {}",
         parent.path().display()
     );

@@ -105,7 +105,7 @@ impl Inventory {
             ),
             None => (
                 format!("there is no GPU {number}, only {all}"),
-                "lower the number of GPUs that the server counts on this node, or list all their PCI addresses in the gpus setting",
+                "drain the node and lower the number of GPUs that the server counts on this node, or list all their PCI addresses in the gpus setting",
             ),
             Some(gpu) if gpu.devices.is_empty() => (
                 format!("GPU {number}, at {}, has no driver", gpu.address),
@@ -113,7 +113,7 @@ impl Inventory {
             ),
             Some(gpu) if gpu.is_split => (
                 format!("GPU {number} is split by MIG, whose instances can't be given to jobs"),
-                "remove them with nvidia-smi mig -dci and -dgi, or switch hide_gpus off",
+                "drain the node and remove them with nvidia-smi mig -dci and -dgi, or switch hide_gpus off",
             ),
             Some(_) => return Ok(()),
         };

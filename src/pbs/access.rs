@@ -36,6 +36,10 @@ impl Access {
     }
 }
 
+/// The cure for a node that may not read jobs. It opens them to users too, so it says that first.
+pub const SHOW_ALL_JOBS: &str =
+    "if all users may read each other's jobs, qmgr -c 'set server query_other_jobs = true'";
+
 pub fn operator_command(node: &str) -> String {
     // The server knows a caller by its host, and not by the name of a NUMA board.
     let own = nix::unistd::gethostname().unwrap_or_default();

@@ -43,7 +43,7 @@ impl Refusal {
         } else {
             format!(", or reserve fewer CPUs (now the list is {})", map.reserved)
         };
-        let renumber = renumbering(host, "np", machine, map);
+        let renumber = renumbering(host, "np", None, machine, map);
         let set_np = format!("{renumber}{or_reserve_fewer}");
         match self {
             Self::NoSlots => ErrorKind::Input.error(
@@ -69,7 +69,7 @@ impl Refusal {
             }
             Self::Held { cpus, by, stuck: true } => ErrorKind::Node.error(
                 format!("CPUs {cpus} are held by job {by}, which has ended but is stuck: its processes can't be killed"),
-                "free them (often a hung mount) and run cpusetctl reconcile, or reboot the node",
+                "free them (often a hung mount) and run cpusetctl reconcile, or drain the node and reboot it",
             ),
             Self::Held { cpus, by, stuck: false } => ErrorKind::Node.error(
                 format!("CPUs {cpus} are held by {by} under other slots, and with publishing off no others can stand in"),
@@ -88,8 +88,14 @@ impl Refusal {
 }
 
 /// The settings and the count under which each of the server's slots has CPUs that jobs should use.
-/// `attribute` is what the server calls that count.
-pub fn renumbering(host: &str, attribute: &str, machine: &Machine, map: &SlotMap) -> String {
+/// `attribute` is what the server calls that count, and `listed` is its value there, if known.
+pub fn renumbering(
+    host: &str,
+    attribute: &str,
+    listed: Option<usize>,
+    machine: &Machine,
+    map: &SlotMap,
+) -> String {
     let not_for_jobs = machine
         .online()
         .without(&machine.usable)
@@ -108,12 +114,18 @@ pub fn renumbering(host: &str, attribute: &str, machine: &Machine, map: &SlotMap
         mended = SlotMap::new(machine, SlotKind::Logical, &reserved);
         changes.push("slots = \"logical\"".to_owned());
     }
-    let command = format!(
-        "qmgr -c 'set node {host} {attribute}={}'",
-        mended.usable_units(machine).count()
-    );
-    match changes.is_empty() {
+    let count = mended.usable_units(machine).count();
+    let command = format!("qmgr -c 'set node {host} {attribute}={count}'");
+    let steps = match changes.is_empty() {
         true => command,
         false => format!("set {} and run {command}", changes.join(" and ")),
+    };
+    // Torque frees none of the slots of a job that started under a higher `np`.
+    if attribute == "np" && listed.is_none_or(|listed| count < listed) {
+        format!(
+            "first drain the node with pbsnodes -o {host} and wait for its jobs to end, or Torque loses their slots, then {steps} and pbsnodes -c {host}"
+        )
+    } else {
+        steps
     }
 }

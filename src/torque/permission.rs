@@ -30,12 +30,13 @@ pub fn check(mom: &Torque, here: &ServerNode, deadline: Deadline) -> Result<Verd
         Access::Reader => fine("root may read jobs, and nothing is published"),
         Access::Neither if mom.settings.memory.limits => advice(
             "root may not read jobs, so it can't see -L, nor always work out this node's share of a job's memory",
-            "qmgr -c 'set server query_other_jobs = true'",
+            access::SHOW_ALL_JOBS,
         ),
         Access::Neither => advice(
             "root may not read jobs. Starts manage with pbsnodes, but reconcile can't tell that a job is over until the server forgets it",
             format!(
-                "qmgr -c 'set server query_other_jobs = true', or {}",
+                "{}, or else {}",
+                access::SHOW_ALL_JOBS,
                 access::operator_command(&here.name)
             ),
         ),

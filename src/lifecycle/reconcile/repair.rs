@@ -11,7 +11,7 @@ use crate::{
         strays, unconfined,
     },
     machine,
-    pbs::{Answer, Host, Job, JobId},
+    pbs::{Answer, Host, Job, JobId, access},
     placement::MemoryNodes,
     problem::ErrorKind,
     settings::Settings,
@@ -205,7 +205,7 @@ impl Repairer<'_> {
         uids.find(|&uid| uid != 0).ok_or_else(|| {
             ErrorKind::Node.error(
                 "nothing on this node shows whose it is",
-                "qmgr -c 'set server query_other_jobs = true'",
+                access::SHOW_ALL_JOBS,
             )
         })
     }

@@ -6,6 +6,7 @@ use super::{Reason, StartRequest, plan::Snapshot};
 use crate::{
     lifecycle::{GrantedGpus, Phase},
     machine::{Machine, gpu::Inventory},
+    pbs::access,
     problem::{ErrorKind, NodeFault},
     sets::{Cpus, Gpus},
 };
@@ -36,7 +37,7 @@ pub fn choices(snapshot: &Snapshot, request: &StartRequest) -> Result<Vec<Option
         {
             return Err(ErrorKind::Input.error(
                 format!("it is here already, with the GPUs \"{own}\""),
-                "give those, or destroy it first",
+                "give those, or destroy it first, which kills its processes",
             ));
         }
         (&GrantedGpus::Count(count), Some(own), Some(inventory)) if count < own.len() => {
@@ -64,7 +65,7 @@ pub fn choices(snapshot: &Snapshot, request: &StartRequest) -> Result<Vec<Option
         (GrantedGpus::Unknown, None, Some(_)) => {
             return Err(NodeFault::NotThisNode.mark(ErrorKind::Node.error(
                 "its GPUs are unknown, since qstat won't show it to this node",
-                "qmgr -c 'set server query_other_jobs = true'",
+                access::SHOW_ALL_JOBS,
             )));
         }
     };
@@ -90,7 +91,7 @@ fn free(snapshot: &Snapshot, inventory: &Inventory, count: usize, host: &str) ->
     if idle.len() >= count {
         return Err(NodeFault::NotThisNode.mark(ErrorKind::Node.error(
             format!("{cause}, since suspended jobs keep theirs"),
-            "have the scheduler count those, with qmgr -c 'set server restrict_res_to_release_on_suspend = ncpus'",
+            "have the scheduler count those, with qmgr -c 'set server restrict_res_to_release_on_suspend += ncpus', and take ngpus off that list if it is there",
         )));
     }
     inventory

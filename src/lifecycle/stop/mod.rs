@@ -284,6 +284,6 @@ fn mark_stuck(locked: &LockedJob, host: &str) -> anyhow::Error {
             "stuck: processes {} survive SIGKILL, so CPUs {cpus} stay held",
             pids.join(" ")
         ),
-        "free them (often a hung mount) and run cpusetctl reconcile, or reboot the node",
+        "free them (often a hung mount) and run cpusetctl reconcile, or drain the node and reboot it",
     )
 }

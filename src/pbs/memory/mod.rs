@@ -96,7 +96,7 @@ impl UnknownShare {
             ),
             Self::Hidden => ErrorKind::Node.error(
                 "it can't be given a memory limit, since its share on this node depends on the rest of the job, which qstat won't show here",
-                "qmgr -c 'set server query_other_jobs = true', or ask for nodes=N:ppn=M",
+                format!("ask for nodes=N:ppn=M, or {}", super::access::SHOW_ALL_JOBS),
             ),
         })
     }
