@@ -8,12 +8,11 @@ from harness.guest import wait_for
 from harness.testbed import ANY_KIND
 from marks import REAL, WITHOUT_TORQUES_CGROUPS
 
-# A server that has lost a slot is of no use to other tests.
-pytestmark = [pytest.mark.guests(*ANY_KIND, cores=3), REAL, WITHOUT_TORQUES_CGROUPS]
+pytestmark = [pytest.mark.guests(*ANY_KIND), REAL, WITHOUT_TORQUES_CGROUPS]
 
 
 def test_following_doctors_cure_for_np_on_a_busy_node_loses_no_slot(cluster, node):
-    cluster.qmgr("set node tg036 np=8")
+    cluster.qmgr("set node tg036 np=20")
     job = cluster.start("tg036:ppn=1")
     checks = node.cpusetctl("doctor --json", check=False).json()["checks"]
     [cure] = [check["cure"] for check in checks if check["name"] == "np"]
@@ -26,4 +25,4 @@ def test_following_doctors_cure_for_np_on_a_busy_node_loses_no_slot(cluster, nod
     cluster.drain()
 
     wait_for("the node", lambda: cluster.pbsnodes(node)["state"] == "free")
-    assert cluster.start("tg036:ppn=6").placement().cpus == "0-5"
+    assert cluster.start("tg036:ppn=16").placement().cpus == "0-15"
