@@ -38,6 +38,11 @@ def test_a_second_jobs_sessions_run_in_it_and_outlive_the_first_job(cluster, nod
     assert socket_directories(guest) == []
 
 
+@pytest.mark.guests("v1", "v2-systemd", openpbs=True)
+def test_they_do_under_openpbs_too(cluster, node, guest):
+    test_a_second_jobs_sessions_run_in_it_and_outlive_the_first_job(cluster, node, guest)
+
+
 @pytest.fixture
 def three_jobs(node):
     """Jobs 1 and 2 are one user's, and job 3 is another's."""
