@@ -62,7 +62,8 @@ def test_a_mom_that_is_restricted_after_setup_is_taken_out_unless_it_only_observ
         cluster.finish(job)
 
         node.configure()
-        assert "ERROR cpusetctl: pbs_mom runs under a restriction" in node.cpusetctl("health", check=False).stdout
+        health = node.cpusetctl("health", check=False).stdout
+        assert health.startswith("ERROR cpusetctl: pbs_mom runs under a restriction")
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def test_report_drops_roots_powers_writes_nothing_and_shows_the_gpus(node, guest
 
     assert "//1;end" in traced.stdout
     assert [word for word in ("mkdir", "rmdir", "O_WRONLY", "O_RDWR") if word in traced.stderr] == []
-    assert "capset" in traced.stderr
+    assert "capset" in traced.stderr and "CAP_SYS_MODULE" not in traced.stderr
 
     cgroup = f"{node.parent_in('devices')}/1.s"
     if guest.kind.v1:

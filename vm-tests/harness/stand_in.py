@@ -66,8 +66,8 @@ class StandIn(Cluster):
         wait_for("the server", self._server_answers)
 
     def _start_mom(self, node: Node, options: str = "") -> None:
-        command = f"exec {self.mom_wrapper} python3 -S {PREFIX}/mom.pyc {node.pbs_home} {options} >>{LOG} 2>&1"
-        self.guest.spawn(command, host=node.name)
+        mom = f"python3 -S {PREFIX}/mom.pyc {node.pbs_home} {options}"
+        self.guest.spawn(f"exec {self.mom_wrapper} {mom} >>{LOG} 2>&1", host=node.name)
 
     def logs(self) -> str:
         return self.guest.read(LOG) or ""
