@@ -40,7 +40,8 @@ def mom_under(cluster, wrapper):
     ],
 )
 def test_setup_refuses_a_restricted_mom_and_doctor_names_it(bare_cluster, node, guest, wrapper, cause):
-    with mom_under(bare_cluster, wrapper.format(cgroups=guest.kind.root)):
+    cgroups = guest.kind.root if guest.kind.v1 else "/sys/fs/cgroup"
+    with mom_under(bare_cluster, wrapper.format(cgroups=cgroups)):
         files = f"{node.mom_priv}/config", f"{node.mom_priv}/*logue*", f"{node.pbs_home}/*/cpusetctl*"
         before = guest.describe(*files)
 

@@ -188,7 +188,6 @@ pub(super) fn end_dead_job(
         ..Stop::new(jobs, mom, settings)
     };
     let is_ended = stop.run(job, Cleanup::Everything, deadline)?.is_some();
-    jobs.store.remove_discarded_sockets();
     if is_ended {
         syslog::warning(&format!("job {}: reaped, since {reason}", job.id));
     }

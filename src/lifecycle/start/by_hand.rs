@@ -36,8 +36,10 @@ pub fn plan_start(snapshot: &mut Snapshot, request: &StartRequest) -> Result<Pla
 /// makes up the number from the highest free ones, since servers hand out the lowest first. On a
 /// full node it stays where it is. Pure.
 pub fn moves(snapshot: &Snapshot, request: &StartRequest, taken: &Cpus) -> Vec<(JobId, Cpus)> {
-    let (by_hand, others): (Vec<_>, Vec<_>) =
+    let (by_hand, mut others): (Vec<_>, Vec<_>) =
         (snapshot.neighbours.iter()).partition(|other| gives_way(other, snapshot, request));
+    // A job that may use the whole node keeps no CPU from a start, and so none from a move.
+    others.retain(|other| !other.holder.exclusive);
     let cpus_of =
         |jobs: &[&Neighbour]| Cpus::union_of(jobs.iter().map(|other| &other.holder.layout.cpus));
     let held = cpus_of(&others).union(taken);

@@ -60,7 +60,6 @@ pub fn end(
     deadline: Deadline,
 ) -> Result<Outcome> {
     let outcome = Stop::new(jobs, mom, settings).run(job, cleanup, deadline)?;
-    jobs.store.remove_discarded_sockets();
     if outcome.is_some() && job.run != RunId::Absent {
         let freed = match &job.record {
             Some(Record {
@@ -137,6 +136,7 @@ impl<'a> Stop<'a> {
         deadline: Deadline,
     ) -> Result<Option<Outcome>> {
         let outcome = self.run_rounds(seen, cleanup, deadline)?;
+        self.jobs.store.remove_discarded_sockets();
         if let Some(writer) = outcome.as_ref().and_then(|it| it.history_writer.as_ref())
             && !writer.wait(deadline.at_most(history_writer::PATIENCE))
         {
