@@ -85,14 +85,14 @@ impl Kind {
                 "cpusetctl reconcile --move on that node; if the server gave both the same slots, suspend or requeue one"
             }
             Self::Orphan => {
-                "cpusetctl reconcile on that node; that spares a job that the mom still has, and cpusetctl destroy JOBID doesn't"
+                "cpusetctl reconcile on that node; that spares a job that the mom still has or that was made by hand, and cpusetctl destroy JOBID kills such a job too"
             }
             Self::Escaped | Self::Unready | Self::Gpus => "cpusetctl reconcile on that node",
             Self::Limit => {
                 "cpusetctl reconcile on that node; a job that already uses more keeps its limit until it uses less"
             }
             Self::Stuck => {
-                "free its processes (often a hung mount) and run cpusetctl reconcile, or reboot the node"
+                "free its processes (often a hung mount) and run cpusetctl reconcile, or drain the node and reboot it"
             }
             Self::Unpublished => {
                 "cpusetctl reconcile on that node; on OpenPBS, wait two minutes for the hook"

@@ -159,6 +159,13 @@ pub fn may_admit(placed: &Record, job: &LocalJob) -> bool {
     is_where_placed && job.cgroup.is_some() && !job.phase().is_over()
 }
 
+/// Whether the user has a job here besides the one that is starting. A job that is over doesn't
+/// count, since no tmux or screen of it is left to connect to.
+pub fn has_another_job(snapshot: &Snapshot, uid: u32) -> bool {
+    let mut others = snapshot.neighbours.iter().map(|other| &other.job);
+    others.any(|job| job.uid() == Some(uid) && !job.phase().is_over())
+}
+
 fn is_its_run_gone(reason: &Reason, job: &LocalJob) -> bool {
     match reason {
         Reason::NewRun { .. } | Reason::ByHand => false,
@@ -364,6 +371,11 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
             .flat_map(|record| record.controllers.clone())
             .collect(),
     };
+    let had_it = |same_run: &Record| same_run.mom_had_it;
+    let has_it = |moms_jobs: &MomsJobs| moms_jobs.include(&request.id);
+    record.mom_had_it = request.is_new_run()
+        || snapshot.job.record.as_ref().is_some_and(had_it)
+        || snapshot.moms_jobs.as_ref().is_some_and(has_it);
     if request.is_new_run() {
         record.leader = request.leader();
         record.mom = Some(snapshot.mom_home.clone());

@@ -136,6 +136,7 @@ impl<'a> Stop<'a> {
         deadline: Deadline,
     ) -> Result<Option<Outcome>> {
         let outcome = self.run_rounds(seen, cleanup, deadline)?;
+        self.jobs.store.remove_discarded_sockets();
         if let Some(writer) = outcome.as_ref().and_then(|it| it.history_writer.as_ref())
             && !writer.wait(deadline.at_most(history_writer::PATIENCE))
         {
@@ -283,6 +284,6 @@ fn mark_stuck(locked: &LockedJob, host: &str) -> anyhow::Error {
             "stuck: processes {} survive SIGKILL, so CPUs {cpus} stay held",
             pids.join(" ")
         ),
-        "free them (often a hung mount) and run cpusetctl reconcile, or reboot the node",
+        "free them (often a hung mount) and run cpusetctl reconcile, or drain the node and reboot it",
     )
 }
