@@ -1,6 +1,7 @@
 """Runs three jobs in each mode on a guest of 2x8 cores, and shows the server's view beside the kernel's.
 
-The first three have the default settings, and the aligned ones a memset of their own. A last job outgrows its memory, and is told so.
+The first three have the default settings, and the aligned ones a memset of their own.
+A last job outgrows its memory, and is told so.
 """
 
 import sys

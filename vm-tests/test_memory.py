@@ -92,7 +92,7 @@ def cached_megabytes(guest, path):
 
 @BOTH_VERSIONS
 def test_pages_are_local_after_a_job_has_filled_the_node_with_file_cache(node, guest, create):
-    node.configure(pbs_bin="/vm/none")
+    node.configure(mems="all", pbs_bin="/vm/none")
     with ext4(guest, "/vm/disk") as disk:
         guest.run(f"truncate -s 1000M {disk}/input")
         create(8)

@@ -81,9 +81,8 @@ def test_a_job_is_confined_limited_published_and_cleared_on_both(hosts):
 
     shown = hosts.qstat(job)
     assert shown["exec_host"] == f"{first.name}/0-1+{sister.name}/1-2"
-    assert (
-        shown["comment"] == f"cpuset {first.name}:0-1+{sister.name}:2-3 memset {first.name}:0-1+{sister.name}:0-1"
-    )
+    memset = f"memset {first.name}:0-1+{sister.name}:0-1"
+    assert shown["comment"] == f"cpuset {first.name}:0-1+{sister.name}:2-3 {memset}"
     assert job.placement() == placement(hosts, job, first) == ("0-1", "0-1")
     assert placement(hosts, job, sister) == ("2-3", "0-1") and small.placement() == ("0", "0-1")
     assert [node.memory_limit(job.id) for node in hosts.nodes] == [100, 100]
