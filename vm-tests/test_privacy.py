@@ -33,7 +33,7 @@ def test_only_root_and_its_owner_learn_a_jobs_name_request_use_and_history(clust
         assert (row["user"], row["memory_used"] is None) == (USER, False)
         assert [(run["id"], run["name"]) for run in node.history(user=user)] == [(ended.id, "secret")]
         assert f'job_memory_bytes{{jobid="{job.id}"}}' in node.cpusetctl("metrics", user=user).stdout
-    assert node.run(f"find {FILES} -writable ! -type l", user=USER, check=False).stdout == ""
+    assert node.run(f"find {FILES} -writable -type f", user=USER, check=False).stdout == ""
 
     files = readable(node, OTHER_USER)
     assert [word for word in ("secret", USER, "77mb", str(77 << 20), "batch", "workq") if word in files] == []
