@@ -5,6 +5,7 @@ loaded already; `subprocess` alone would take longer than cpusetctl does.
 """
 
 import os
+import time
 
 import pbs
 
@@ -14,6 +15,14 @@ if MYPY:
 
 # `cpusetctl setup` fills this in.
 COMMAND = ["@CPUSETCTL@"]
+
+# Linux allows an argument or a variable 128 KiB, with its name.
+LONGEST_ARGUMENT = 131000
+# The longest wait for a job's output, which can be on a file system that hangs.
+OUTPUT_SECONDS = 5
+# The class of the mom's log messages that has a task's environment.
+PBSEVENT_DEBUG2 = 0x100
+SIGKILL = 9
 
 EVENTS = {
     pbs.EXECJOB_BEGIN: "begin",
@@ -29,20 +38,54 @@ EVENTS = {
 }
 
 
-def run(arguments: "List[str]", variables: "Dict[str, str]") -> "Tuple[bool, str, str]":
-    """Whether it succeeded, its answer, and its message."""
-    # A node of an earlier release would refuse a new flag, and ignores a variable.
-    environment = {"PATH": "/usr/bin:/bin", "CPUSETCTL_HOOK_SETS_STATE": "1", **variables}
-    environment["CPUSETCTL_HOOK_SERVES_JOB"] = "1"
-    pipes = [os.pipe(), os.pipe()]
+def fork(work: "Callable[[], object]") -> int:
+    """Starts a child process that does `work` and exits. Returns the child's pid."""
     pid = os.fork()
     if pid == 0:
         try:
-            os.dup2(pipes[0][1], 1)
-            os.dup2(pipes[1][1], 2)
-            os.execve(COMMAND[0], COMMAND + arguments, environment)
+            work()
         finally:
             os._exit(127)
+    return pid
+
+
+def do_within(seconds: float, what: str, work: "Callable[[], object]") -> None:
+    """Does `work` in a child process, and kills that child when the time is up.
+
+    The mom does nothing else until the hook has exited. A process that waits for a hung file system
+    can survive SIGKILL, so that process must not be the hook itself.
+    """
+
+    def work_in_own_group() -> None:
+        os.setpgid(0, 0)
+        work()
+
+    pid, deadline = fork(work_in_own_group), time.monotonic() + seconds
+    while os.waitpid(pid, os.WNOHANG)[0] == 0:
+        if time.monotonic() > deadline:
+            os.kill(-pid if os.getpgid(pid) == pid else pid, SIGKILL)
+            pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: gave up on {what} after {seconds} s")
+            return
+        time.sleep(0.005)
+
+
+def run(arguments: "List[str]", variables: "Dict[str, str]", text: str) -> "Tuple[bool, str, str]":
+    """Runs cpusetctl with `text` as its input. Returns whether it succeeded, its answer and its message."""
+    environment = {f"CPUSETCTL_{name}": value for name, value in variables.items()}
+    # On a node that still has release 1.0.1, the program gives its whole answer only with these two.
+    environment.update(CPUSETCTL_HOOK_SETS_STATE="1", CPUSETCTL_HOOK_SERVES_JOB="1", PATH="/usr/bin:/bin")
+    if "PBS_CONF_FILE" in os.environ:
+        environment["PBS_CONF_FILE"] = os.environ["PBS_CONF_FILE"]
+    pipes = [os.pipe(), os.pipe()]
+
+    def become_the_program() -> None:
+        if text:
+            os.dup2(pipe_from(text), 0)
+        os.dup2(pipes[0][1], 1)
+        os.dup2(pipes[1][1], 2)
+        os.execve(COMMAND[0], COMMAND + arguments, environment)
+
+    pid = fork(become_the_program)
     texts = []
     # The message is a few lines, which wait in their pipe.
     for reader, writer in pipes:
@@ -52,28 +95,64 @@ def run(arguments: "List[str]", variables: "Dict[str, str]") -> "Tuple[bool, str
     return os.waitpid(pid, 0)[1] == 0, texts[0], texts[1]
 
 
-def variables(job: "pbs.Job") -> "Dict[str, str]":
-    texts = {"SELECT": job.schedselect, "JOB_NAME": job.Job_Name, "QUEUE": job.queue}
-    # A mom isn't sent exec_host. This names each chunk's mom; whole, it can be too long for a variable.
-    moms = str(job.exec_host2).split("+")
-    texts["EXEC_HOST"] = "+".join(mom.split(":")[0].split(".")[0] for mom in moms)
-    return {f"CPUSETCTL_{key}": str(text) for key, text in texts.items() if text is not None}
+def pipe_from(text: str) -> int:
+    """Returns a pipe to read `text` from. A child fills the pipe, and dies if the reader exits early."""
+    reader, writer = os.pipe()
+
+    def fill() -> None:
+        os.close(reader)
+        with open(writer, "wb") as pipe:
+            pipe.write(text.encode("utf-8", "replace"))
+
+    fork(fill)
+    os.close(writer)
+    return reader
 
 
-def describe(event: "pbs.Event", name: str) -> "List[str]":
+def describe(event: "pbs.Event", name: str) -> "Tuple[List[str], Dict[str, str], str]":
+    """Returns the arguments, the variables and the input that tell cpusetctl of the event.
+
+    A node with an earlier release would refuse a new flag, but ignores a new variable.
+    """
     if name == "periodic":
-        return list(event.job_list.keys())
+        return list(event.job_list.keys()), {}, ""
     job = event.job
     # The launch hook is a child of the process that becomes the task.
     pid = event.pid if name == "attach" else os.getppid()
-    facts = {
-        "user": job.euser,
-        "exec-vnode": job.exec_vnode,
-        "place": job.Resource_List["place"],
-        "run": job.run_count,
-        "pid": pid,
-    }
-    return [f"--{key}={value!s}" for key, value in facts.items() if value is not None] + [job.id]
+    flags = {"user": job.euser, "place": job.Resource_List["place"], "run": job.run_count, "pid": pid}
+    variables = {"JOB_NAME": job.Job_Name, "QUEUE": job.queue}
+    # A mom isn't sent exec_host, but exec_host2 also names each chunk's mom.
+    hosts = "+".join(mom.split(":")[0].split(".")[0] for mom in str(job.exec_host2).split("+"))
+    # These three have an entry for each chunk, so they can be of any length.
+    lists = [str(job.exec_vnode or ""), str(job.schedselect or ""), hosts]
+    if all(len(each.encode("utf-8", "replace")) <= LONGEST_ARGUMENT for each in lists):
+        flags["exec-vnode"], variables["SELECT"], variables["EXEC_HOST"] = lists
+        text = ""
+    else:
+        variables["CHUNKS_ON_STDIN"] = "1"
+        text = "\0".join(lists)
+    return (
+        [f"--{key}={value!s}" for key, value in flags.items() if value is not None] + [job.id],
+        {key: str(value) for key, value in variables.items() if value is not None},
+        text,
+    )
+
+
+def keep_task_out_of_log() -> bool:
+    """Stops this process from logging the task's environment. Returns whether that has worked.
+
+    When a launch hook has run, pbs_python compares the task's environment with the one before. If
+    they differ, it writes both to the mom's log, which every user can read. The `pbs` module has no
+    switch for that, so this clears the messages' class in the log mask of this one process.
+    """
+    try:
+        import ctypes
+
+        mask = ctypes.POINTER(ctypes.c_long).in_dll(ctypes.CDLL(None), "log_event_mask")
+        mask[0] &= ~PBSEVENT_DEBUG2
+    except (ImportError, OSError, ValueError):
+        return False
+    return True
 
 
 def set_state(event: "pbs.Event", verb: str, name: str, comment: str) -> None:
@@ -137,19 +216,26 @@ def run_sites_epilogue(job: "pbs.Job") -> None:
     alarms = ["30"] + [line.split()[-1] for line in config if line.split()[:1] == ["$prologalarm"]]
     facts = [job.id, job.euser, job.egroup, job.Job_Name, job.session_id or 0, job.Resource_List]
     facts += [job.resources_used, job.queue, job.Account_Name or "null", job.Exit_status or 0]
-    outputs = [open_output(job, is_errors, False) for is_errors in (False, True)]
-    pid = os.fork()
-    if pid == 0:
-        try:
-            for number, output in enumerate([None, *outputs]):
-                os.dup2(os.open(os.devnull, os.O_RDWR) if output is None else output, number)
-            home = job.jobdir or pwd.getpwnam(str(job.euser)).pw_dir
-            os.chdir(str(home) if os.access(str(home), os.X_OK) else "/")
-            os.environ["PBS_JOBDIR"] = str(home)
-            os.execv("/usr/bin/timeout", ["timeout", "-s", "KILL", alarms[-1], script, *map(str, facts)])
-        finally:
-            os._exit(127)
-    os.waitpid(pid, 0)
+
+    def become_the_script() -> None:
+        outputs = [open_output(job, is_errors, False) for is_errors in (False, True)]
+        for number, output in enumerate([None, *outputs]):
+            os.dup2(os.open(os.devnull, os.O_RDWR) if output is None else output, number)
+        home = job.jobdir or pwd.getpwnam(str(job.euser)).pw_dir
+        os.chdir(str(home) if os.access(str(home), os.X_OK) else "/")
+        os.environ["PBS_JOBDIR"] = str(home)
+        os.execv(script, [script, *map(str, facts)])
+
+    do_within(int(alarms[-1]), f"{script} for job {job.id}", become_the_script)
+
+
+def tell_owner(job: "pbs.Job", text: str, is_delivered: bool) -> None:
+    def append() -> None:
+        output = open_output(job, False, is_delivered)
+        if output is not None:
+            os.write(output, text.encode())
+
+    do_within(OUTPUT_SECONDS, f"the output of job {job.id}", append)
 
 
 def apply(event: "pbs.Event", name: str, node: str, answer: str, succeeded: bool) -> None:
@@ -160,31 +246,44 @@ def apply(event: "pbs.Event", name: str, node: str, answer: str, succeeded: bool
             set_state(event, target, resource, value)
         elif target == "tell":
             for_owner += f"{resource} {value}\n"
-        elif target == "env":
+        elif target == "env" and keep_task_out_of_log():
             event.env[resource] = value.replace(",", "\\,")
+        elif target == "env":
+            pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: {resource} is not set, since this Python lacks ctypes")
         elif succeeded and target == "node":
             event.vnode_list[node].resources_available[resource] = value
         elif succeeded:
             job = event.job_list[target] if name == "periodic" else event.job
             convert = {"cput": pbs.duration, "mem": pbs.size, "vmem": pbs.size}.get(resource, str)
             job.resources_used[resource] = convert(value)
-    output = open_output(event.job, False, name != "epilogue") if for_owner else None
-    if output is not None:
-        os.write(output, for_owner.encode())
+    if for_owner:
+        tell_owner(event.job, for_owner, name != "epilogue")
+
+
+def is_scripts_launch(job: "pbs.Job") -> bool:
+    """Whether a launch is that of the job's script, and not that of a later task."""
+    if hasattr(pbs, "JOB_SUBSTATE_RUNNING"):
+        return job.in_ms_mom() and job.substate != pbs.JOB_SUBSTATE_RUNNING
+    # A mom of OpenPBS 20.0 doesn't update the substate, but shows a session only once the script runs.
+    return job.in_ms_mom() and not job.session_id
 
 
 def pass_on(event: "pbs.Event", name: str) -> None:
+    # Even an environment that no hook has changed is logged, if pbs_python has spelled it another way.
+    if name == "launch":
+        keep_task_out_of_log()
     # Every mom gets the hook, and has to run jobs whether or not it has the program.
     if not os.path.exists(COMMAND[0]):
         pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: there is no {COMMAND[0]}, so jobs are not confined here")
         return
     node = pbs.get_local_nodename()
-    arguments = ["hook", name, f"--node={node}", *describe(event, name)]
-    succeeded, answer, message = run(arguments, {} if name == "periodic" else variables(event.job))
+    arguments, variables, text = describe(event, name)
+    variables["HOOK_HIDES_ENVIRONMENT"] = "1"
+    succeeded, answer, message = run(["hook", name, f"--node={node}", *arguments], variables, text)
     apply(event, name, node, answer, succeeded)
     if not succeeded and name != "epilogue":
         # The mom deletes a job whose script's launch is rejected. A later task's failure is that task's.
-        if name == "launch" and event.job.in_ms_mom() and event.job.substate != pbs.JOB_SUBSTATE_RUNNING:
+        if name == "launch" and is_scripts_launch(event.job):
             event.job.rerun()
         event.reject(" ".join(message.split()) or "cpusetctl was killed, or can't be run")
 

@@ -1,6 +1,8 @@
 //! `cpusetctl hook`, which OpenPBS's hook calls.
 
-use anyhow::Result;
+use std::io;
+
+use anyhow::{Context, Result};
 
 use super::{Call, Outcome, output};
 use crate::{
@@ -68,7 +70,6 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
             .clone()
             .unwrap_or_else(openpbs::usual_home),
     );
-    let select = call.inherited.select.clone().unwrap_or_default();
     let hook = Hook {
         jobs: &Jobs::on_this_node(&settings)?,
         mom: &OpenPbs::new(home, &settings),
@@ -77,21 +78,34 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
         user: &args.user,
         name: call.inherited.job_name.as_deref().unwrap_or(""),
         queue: call.inherited.queue.as_deref().unwrap_or(""),
-        vnodes: Vnodes {
-            exec_vnode: args.exec_vnode.clone(),
-            exec_host: call.inherited.exec_host.clone().unwrap_or_default(),
-            place: args.place.clone(),
-            select,
-            run_count: args.run,
-        },
+        vnodes: vnodes(call, args)?,
         pid: args.pid,
         moms_name: &args.node,
-        sets_state: call.inherited.hook_sets_state,
-        serves_job: call.inherited.hook_serves_job,
+        hides_environment: call.inherited.hook_hides_environment,
     };
     let mut lines = String::new();
     let result = hook.answer(invalid, &mut lines);
     result.and(output::print(&lines))
+}
+
+/// What the server has granted to the event's job.
+fn vnodes(call: &Call, args: &Args) -> Result<Vnodes> {
+    let mut vnodes = Vnodes {
+        exec_vnode: args.exec_vnode.clone(),
+        exec_host: call.inherited.exec_host.clone().unwrap_or_default(),
+        place: args.place.clone(),
+        select: call.inherited.select.clone().unwrap_or_default(),
+        run_count: args.run,
+    };
+    if call.inherited.has_chunks_on_stdin {
+        let input = io::read_to_string(io::stdin()).context("can't read the job's chunks")?;
+        let lists = Vec::from_iter(input.split('\0').map(str::to_owned));
+        [vnodes.exec_vnode, vnodes.select, vnodes.exec_host] = lists
+            .try_into()
+            .ok()
+            .context("the hook's list of the job's chunks is cut short")?;
+    }
+    Ok(vnodes)
 }
 
 /// Falls back to the last valid copy, and then also returns what is wrong with the file. Running

@@ -49,7 +49,7 @@ impl JobEvent<'_> {
                 syslog::warning(&format!("job {id}: {}", text::message(&error)));
             }
             syslog::info(&format!(
-                "job {id}: observed for {user} on {}: not confined",
+                "job {id}: observed for {user} on {:.200}: not confined",
                 self.vnodes.exec_vnode
             ));
             return Ok(None);

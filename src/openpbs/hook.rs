@@ -59,10 +59,8 @@ pub struct Hook<'a> {
     pub pid: Pid,
     /// The mom's own name, which is that of the vnode that the hook would put the report on.
     pub moms_name: &'a str,
-    /// It understands lines about vnodes. One that an earlier release imported doesn't.
-    pub sets_state: bool,
-    /// The same, for lines about the job's output, environment and GPUs.
-    pub serves_job: bool,
+    /// The hook can change a task's environment without the mom logging all of it.
+    pub hides_environment: bool,
 }
 
 impl Hook<'_> {
@@ -134,13 +132,22 @@ impl Hook<'_> {
                 record.only_gpus(),
                 chunks.iter().any(|chunk| chunk.ngpus > 0),
             );
-            if self.event == Event::Launch && self.serves_job {
-                for (name, value) in jobs.store.task_notes(id).unwrap_or_default().variables() {
-                    *answer += &format!("env {name} {value}\n");
-                }
+            if self.event == Event::Launch {
+                *answer += &self.variables(id);
             }
         }
         Ok(())
+    }
+
+    /// With the hook of release 1.0.1, any variable gets the task's whole environment logged. So
+    /// that hook is given only the variable that a job with hidden GPUs needs.
+    fn variables(&self, id: &JobId) -> String {
+        let notes = self.jobs.store.task_notes(id).unwrap_or_default();
+        notes
+            .variables()
+            .filter(|(name, _)| self.hides_environment || *name == "CUDA_VISIBLE_DEVICES")
+            .map(|(name, value)| format!("env {name} {value}\n"))
+            .collect()
     }
 
     fn end(&self, event: &JobEvent, answer: &mut String) -> Result<()> {
@@ -150,7 +157,7 @@ impl Hook<'_> {
                 &accounting::lines(event.id, outcome.usage, outcome.memory_peak_without_cache);
         }
         let summary = outcome.summary.iter().filter(|_| event.is_on_first_node());
-        for line in summary.chain(&outcome.notice).filter(|_| self.serves_job) {
+        for line in summary.chain(&outcome.notice) {
             *answer += &format!("tell {line}\n");
         }
         Ok(())
@@ -250,9 +257,6 @@ impl Hook<'_> {
         answer: &mut String,
     ) {
         let Self { jobs, mom, .. } = *self;
-        if !self.sets_state {
-            return;
-        }
         let fault = if are_settings_valid {
             Health::within(health::TIME_LIMIT, jobs, mom, mom.settings).fault()
         } else {
@@ -289,7 +293,6 @@ impl Hook<'_> {
     /// The first node drops its sisters' values of a resource that it hasn't set itself.
     fn gpus(&self, id: &JobId, here: Option<&Gpus>, has_any: bool) -> String {
         match here.filter(|gpus| !gpus.is_empty() || has_any) {
-            _ if !self.serves_job => String::new(),
             Some(gpus) => format!("{id} gpuset {}\n", json!({ &self.jobs.host: gpus })),
             None if has_any => format!("{id} gpuset {{}}\n"),
             None => String::new(),

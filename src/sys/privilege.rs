@@ -46,10 +46,11 @@ pub struct Inherited {
     pub pam_rhost: Option<String>,
     /// Only for the log.
     pub sudo_user: Option<String>,
-    /// OpenPBS's hook understands lines about vnodes. One that an earlier release imported doesn't.
-    pub hook_sets_state: bool,
-    /// The same, for lines about a job's output, environment and GPUs.
-    pub hook_serves_job: bool,
+    /// OpenPBS's hook keeps a task's environment out of the mom's log. The hook that release 1.0.1
+    /// stored on a server doesn't.
+    pub hook_hides_environment: bool,
+    /// The job's lists of chunks are too long for arguments, so OpenPBS's hook sends them as input.
+    pub has_chunks_on_stdin: bool,
     /// The job's request, hosts, name and queue. They are no flags, since the server sends the hook to
     /// nodes of earlier releases too.
     pub select: Option<String>,
@@ -72,8 +73,8 @@ pub fn start_clean() -> Inherited {
         exec_host: variable("CPUSETCTL_EXEC_HOST"),
         job_name: variable("CPUSETCTL_JOB_NAME"),
         queue: variable("CPUSETCTL_QUEUE"),
-        hook_sets_state: variable("CPUSETCTL_HOOK_SETS_STATE").is_some(),
-        hook_serves_job: variable("CPUSETCTL_HOOK_SERVES_JOB").is_some(),
+        hook_hides_environment: variable("CPUSETCTL_HOOK_HIDES_ENVIRONMENT").is_some(),
+        has_chunks_on_stdin: variable("CPUSETCTL_CHUNKS_ON_STDIN").is_some(),
     };
     // SAFETY: called first in `main`, with one thread and nothing of ours open.
     unsafe {

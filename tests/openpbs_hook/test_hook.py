@@ -1,12 +1,14 @@
 """hooks/openpbs/hook.py between a fake `pbs` module and a fake cpusetctl. Runs on Python 3.6 too."""
 
 import ast
+import ctypes
 import json
 import os
 import pwd
 import re
 import sys
 import tempfile
+import time
 import unittest
 from pathlib import Path
 from types import SimpleNamespace
@@ -39,6 +41,8 @@ def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
         Resource_List={"place": place},
         resources_used={},
         substate=41,
+        session_id=None,
+        is_checkpointed=lambda: False,
         in_ms_mom=lambda: True,
         rerun=mock.Mock(),
     )
@@ -54,6 +58,9 @@ class Hook(unittest.TestCase):
         self.vnode = SimpleNamespace(resources_available={})
         self.vnodes = {"n1": self.vnode}
         self.log: List[str] = []
+        self.environment = {"TOKEN": "secret"}
+        self.constants = {"JOB_SUBSTATE_RUNNING": 42}
+        self.source = SOURCE
 
     def install(self, script: str = "") -> None:
         self.program.write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" >"$0.arguments"\n{script}\n')
@@ -63,7 +70,7 @@ class Hook(unittest.TestCase):
         return self.program.with_suffix(".arguments").read_text().splitlines()
 
     def fire(self, name: str) -> None:
-        event = SimpleNamespace(type=name, reject=reject, vnode_list=self.vnodes)
+        event = SimpleNamespace(type=name, reject=reject, vnode_list=self.vnodes, env=self.environment)
         if name == "EXECHOST_PERIODIC":
             event.job_list = self.others
         else:
@@ -79,13 +86,13 @@ class Hook(unittest.TestCase):
             size=lambda text: [text],
             pbs_conf={"PBS_HOME": str(self.program.parent)},
             LOG_WARNING=0,
-            JOB_SUBSTATE_RUNNING=42,
             ND_FREE="free",
             ND_OFFLINE="offline",
+            **self.constants,
             **{each: each for each in EVENTS},
         )
         with mock.patch.dict(sys.modules, pbs=pbs):
-            exec(SOURCE.replace('["@CPUSETCTL@"]', json.dumps([str(self.program)])), {})
+            exec(self.source.replace('["@CPUSETCTL@"]', json.dumps([str(self.program)])), {})
 
     def test_each_event_that_setup_asks_for_is_passed_on_by_name(self) -> None:
         self.install()
@@ -99,8 +106,37 @@ class Hook(unittest.TestCase):
     def test_a_launch_gives_the_jobs_facts_and_the_hooks_parent(self) -> None:
         self.install()
         self.fire("EXECJOB_LAUNCH")
-        facts = "--user=ann --exec-vnode=(n1:ncpus=2)+(n2[0]:ncpus=1) --place=scatter:excl --run=3"
-        self.assertEqual(self.arguments(), f"hook launch --node=n1 {facts} --pid={os.getppid()} 7.s".split())
+        facts = f"--user=ann --place=scatter:excl --run=3 --pid={os.getppid()}"
+        facts += " --exec-vnode=(n1:ncpus=2)+(n2[0]:ncpus=1)"
+        self.assertEqual(self.arguments(), f"hook launch --node=n1 {facts} 7.s".split())
+
+    def test_the_lists_of_a_job_of_100000_chunks_are_the_programs_input(self) -> None:
+        self.job.exec_vnode = "+".join(["(n1:ncpus=0:mem=4kb)"] * 100_000)
+        self.job.exec_host2 = "+".join(["n1.site:15002/0"] * 100_000)
+        self.install('test "$CPUSETCTL_CHUNKS_ON_STDIN" && cat >"$0.input"')
+        self.fire("EXECJOB_BEGIN")
+        lists = [self.job.exec_vnode, self.job.schedselect, "+".join(["n1"] * 100_000)]
+        self.assertTrue(self.program.with_suffix(".input").read_text().split("\0") == lists)
+        # An earlier release reads no input.
+        self.install()
+        self.fire("EXECJOB_END")
+
+    def test_a_variable_is_set_only_once_the_log_mask_lacks_the_class_that_would_show_it(self) -> None:
+        self.install("echo 'env CUDA_VISIBLE_DEVICES 0,1'")
+        self.fire("EXECJOB_LAUNCH")
+        self.assertEqual(list(self.environment), ["TOKEN"])
+        self.assertIn("CUDA_VISIBLE_DEVICES is not set", self.log[0])
+
+        mask = [0xFFF]
+        with mock.patch.object(ctypes, "POINTER", return_value=SimpleNamespace(in_dll=lambda *_: mask)):
+            self.fire("EXECJOB_LAUNCH")
+        self.assertEqual((mask, self.environment["CUDA_VISIBLE_DEVICES"]), ([0xEFF], "0\\,1"))
+
+    def test_the_program_is_told_where_the_moms_pbs_conf_is(self) -> None:
+        self.install('echo "7.s seen $PBS_CONF_FILE"')
+        with mock.patch.dict(os.environ, PBS_CONF_FILE="/etc/other.conf"):
+            self.fire("EXECJOB_BEGIN")
+        self.assertEqual(self.job.resources_used, {"seen": "/etc/other.conf"})
 
     def test_an_attach_gives_the_events_pid(self) -> None:
         self.install()
@@ -157,6 +193,28 @@ class Hook(unittest.TestCase):
             with self.assertRaises(Rejected):
                 self.fire("EXECJOB_LAUNCH")
             self.assertEqual(self.job.rerun.call_count, reruns)
+
+    def test_on_openpbs_20_the_launch_of_the_script_is_known_by_its_lack_of_a_session(self) -> None:
+        self.install("exit 3")
+        self.constants = {}
+        for session, reruns in (None, 1), (4242, 0):
+            self.job = make_job("7.s")
+            self.job.session_id = session
+            with self.assertRaises(Rejected):
+                self.fire("EXECJOB_LAUNCH")
+            self.assertEqual(self.job.rerun.call_count, reruns)
+
+    def test_an_output_that_hangs_costs_the_line_and_nothing_else(self) -> None:
+        self.install("echo 'tell cpusetctl: a b'")
+        self.source = SOURCE.replace("OUTPUT_SECONDS = 5", "OUTPUT_SECONDS = 0.1")
+        self.job.euser, self.job.Join_Path = pwd.getpwuid(os.getuid()).pw_name, "n"
+        self.job.Output_Path = "login:/hung/7.s.OU"
+        started = time.monotonic()
+        hung = mock.patch("os.path.isdir", side_effect=lambda _path: time.sleep(20))
+        with mock.patch("os.initgroups"), mock.patch("os.setgroups"), hung:
+            self.fire("EXECJOB_END")
+        self.assertLess(time.monotonic() - started, 10)
+        self.assertEqual(self.log, ["cpusetctl: gave up on the output of job 7.s after 0.1 s"])
 
     def test_a_program_that_is_killed_or_cannot_be_run_rejects(self) -> None:
         self.install("kill -KILL $$")
