@@ -23,6 +23,9 @@ OUTPUT_SECONDS = 5
 # The class of the mom's log messages that has a task's environment.
 PBSEVENT_DEBUG2 = 0x100
 SIGKILL = 9
+# The variables that name the socket directories of tmux and screen, and where a job's own directory is.
+SOCKET_VARIABLES = ("TMUX_TMPDIR", "SCREENDIR")
+SOCKETS = "/run/cpusetctl/sockets/"
 
 EVENTS = {
     pbs.EXECJOB_BEGIN: "begin",
@@ -121,6 +124,8 @@ def describe(event: "pbs.Event", name: str) -> "Tuple[List[str], Dict[str, str],
     pid = event.pid if name == "attach" else os.getppid()
     flags = {"user": job.euser, "place": job.Resource_List["place"], "run": job.run_count, "pid": pid}
     variables = {"JOB_NAME": job.Job_Name, "QUEUE": job.queue}
+    if job.is_checkpointed():
+        variables["CHECKPOINTED"] = "1"
     # A mom isn't sent exec_host, but exec_host2 also names each chunk's mom.
     hosts = "+".join(mom.split(":")[0].split(".")[0] for mom in str(job.exec_host2).split("+"))
     # These three have an entry for each chunk, so they can be of any length.
@@ -153,6 +158,23 @@ def keep_task_out_of_log() -> bool:
     except (ImportError, OSError, ValueError):
         return False
     return True
+
+
+def set_variables(environment: "Dict[str, str]", given: "Dict[str, str]") -> None:
+    """Gives a task its variables, by the rules that the starter follows under Torque."""
+    if not keep_task_out_of_log():
+        if given:
+            pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: without ctypes, a task can't get {', '.join(given)}")
+        return
+    # `qsub -V` in another job passes on that job's socket directory, which the user hasn't chosen.
+    inherited = [name for name in SOCKET_VARIABLES if environment.get(name, "").startswith(SOCKETS)]
+    if inherited or any(name in given for name in SOCKET_VARIABLES):
+        # TMUX and STY name the session that the job was submitted from, and outrank any directory.
+        for name in ["TMUX", "STY", *inherited]:
+            environment.pop(name, None)
+    for name, value in given.items():
+        if name not in SOCKET_VARIABLES or name not in environment:
+            environment[name] = value.replace(",", "\\,")
 
 
 def set_state(event: "pbs.Event", verb: str, name: str, comment: str) -> None:
@@ -239,23 +261,23 @@ def tell_owner(job: "pbs.Job", text: str, is_delivered: bool) -> None:
 
 
 def apply(event: "pbs.Event", name: str, node: str, answer: str, succeeded: bool) -> None:
-    for_owner = ""
+    for_owner, for_task = "", {}
     for line in answer.splitlines():
         target, resource, value = line.split(" ", 2)
         if target in ("offline", "online", "comment"):
             set_state(event, target, resource, value)
         elif target == "tell":
             for_owner += f"{resource} {value}\n"
-        elif target == "env" and keep_task_out_of_log():
-            event.env[resource] = value.replace(",", "\\,")
         elif target == "env":
-            pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: {resource} is not set, since this Python lacks ctypes")
+            for_task[resource] = value
         elif succeeded and target == "node":
             event.vnode_list[node].resources_available[resource] = value
         elif succeeded:
             job = event.job_list[target] if name == "periodic" else event.job
             convert = {"cput": pbs.duration, "mem": pbs.size, "vmem": pbs.size}.get(resource, str)
             job.resources_used[resource] = convert(value)
+    if name == "launch":
+        set_variables(event.env, for_task)
     if for_owner:
         tell_owner(event.job, for_owner, name != "epilogue")
 
@@ -269,9 +291,6 @@ def is_scripts_launch(job: "pbs.Job") -> bool:
 
 
 def pass_on(event: "pbs.Event", name: str) -> None:
-    # Even an environment that no hook has changed is logged, if pbs_python has spelled it another way.
-    if name == "launch":
-        keep_task_out_of_log()
     # Every mom gets the hook, and has to run jobs whether or not it has the program.
     if not os.path.exists(COMMAND[0]):
         pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: there is no {COMMAND[0]}, so jobs are not confined here")

@@ -76,7 +76,7 @@ impl Call {
         }
     }
 
-    fn load(&self) -> Result<Resolved> {
+    pub fn load(&self) -> Result<Resolved> {
         if self.changes_the_node && self.config.exists() {
             privilege::check_trusted(&self.config)
                 .map_err(|error| Subject::Settings.mark(error))?;

@@ -36,7 +36,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         File::parse(&content),
         args.host.as_ref().unwrap_or(&this_host),
     );
-    let Resolved { settings, faults } = file.on_host(host);
+    let Resolved {
+        mut settings,
+        faults,
+        ..
+    } = file.on_host(host);
     let (faults, doubts) = match args.host {
         Some(_) => (faults, Vec::new()),
         None => file.faults_anywhere(host),
@@ -54,7 +58,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         let detail = format!("line {line}: mems = \"auto\" is read as \"all\"");
         remarks.push(advice(detail, "write \"all\", or \"local\" for a fence")?);
     }
-    let running = same_host(host, &this_host).then(|| on_this_node(call, &settings, &mut remarks));
+    let running =
+        same_host(host, &this_host).then(|| on_this_node(call, &mut settings, &mut remarks));
     let running = running.transpose()?.flatten();
 
     let queue = args.queue.as_deref();
@@ -84,6 +89,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 origin.line,
                 origin.section.unwrap_or_default()
             ),
+            None if *key == "slots" && settings.slots != Settings::default().slots => {
+                "worked out".to_owned()
+            }
             None if *key == "publish" || value.is_null() => "worked out".to_owned(),
             None => "default".to_owned(),
         };
@@ -100,10 +108,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     Ok(Outcome::Fine)
 }
 
-/// How many jobs there are, if this host has a mom or any job.
+/// How many jobs there are, if this host has a mom or any job. It also works out `slots`.
 fn on_this_node(
     call: &Call,
-    settings: &Settings,
+    settings: &mut Settings,
     remarks: &mut Vec<Verdict>,
 ) -> Result<Option<usize>> {
     let (jobs, mom) = (Jobs::on_this_node(settings)?, AnyMom::detect(settings));
@@ -120,8 +128,9 @@ fn on_this_node(
     }
     // The check has to work without a server too.
     let server = mom.get().server(Deadline::after(settings.client_timeout));
-    if let Ok(listing) = server.node(&jobs.host) {
-        let map = jobs.slot_map(settings, &machine, false)?;
+    let listing = server.node(&jobs.host).ok();
+    let map = jobs.slot_map_as_listed(settings, &machine, listing.as_ref())?;
+    if let Some(listing) = listing {
         let np = Verdict::of(hardware::np(
             &listing,
             &machine,
@@ -131,6 +140,10 @@ fn on_this_node(
         remarks.extend((np.status == Status::Fault).then_some(np));
     }
     remarks.extend(running_jobs::conflicts(&jobs, mom.get(), settings, &local)?);
+    settings.slots = map.kind;
+    for (_, of_queue) in &mut settings.queues {
+        of_queue.slots = map.kind;
+    }
     Ok(Some(local.len()))
 }
 

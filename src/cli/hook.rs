@@ -12,7 +12,7 @@ use crate::{
         hook::{Event, Hook},
     },
     pbs::{MomHome, exec_vnode::Vnodes},
-    settings::Settings,
+    settings::{Resolved, Settings},
     store::Store,
     sys::{privilege, process::Pid, syslog},
     text,
@@ -58,10 +58,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 
 fn answer(call: &Call, args: &Args) -> Result<()> {
     privilege::require_root("hook")?;
-    let (settings, invalid) = settings(call, args.event);
+    let (of_node, invalid) = settings(call, args.event);
     let mut settings = match (args.event, &call.inherited.queue) {
-        (Event::Periodic, _) => settings.for_any_queue(),
-        (_, queue) => settings.for_queue(queue.as_deref().unwrap_or("")),
+        (Event::Periodic, _) => of_node.clone().for_any_queue(),
+        (_, queue) => of_node.for_queue(queue.as_deref().unwrap_or("")),
     };
     settings.node_name.get_or_insert(args.node.clone());
     let home = MomHome::at(
@@ -73,6 +73,7 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
     let hook = Hook {
         jobs: &Jobs::on_this_node(&settings)?,
         mom: &OpenPbs::new(home, &settings),
+        settings: &of_node,
         event: args.event,
         ids: &args.jobs,
         user: &args.user,
@@ -81,6 +82,7 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
         vnodes: vnodes(call, args)?,
         pid: args.pid,
         moms_name: &args.node,
+        is_checkpointed: call.inherited.is_checkpointed,
         hides_environment: call.inherited.hook_hides_environment,
     };
     let mut lines = String::new();
@@ -113,10 +115,13 @@ fn vnodes(call: &Call, args: &Args) -> Result<Vnodes> {
 /// scheduler tries again without a pause.
 fn settings(call: &Call, event: Event) -> (Settings, Option<anyhow::Error>) {
     let store = Store::of_this_node();
-    match call.settings() {
-        Ok(settings) => {
+    let loaded = call
+        .load()
+        .and_then(|found| found.error().map_or(Ok(found), Err));
+    match loaded {
+        Ok(Resolved { settings, text, .. }) => {
             if matches!(event, Event::Begin | Event::Periodic) {
-                store.keep_settings(&settings.path);
+                store.keep_settings(&text);
             }
             (settings, None)
         }

@@ -56,7 +56,7 @@ impl<'a> AnyMom<'a> {
         homes_in_use().find(|path| path.canonicalize().ok() != own)
     }
 
-    /// The strongest first. `has_pbs_conf` says that `/etc/pbs.conf` names a home.
+    /// The strongest first. `has_pbs_conf` says that `pbs.conf` names a home.
     fn signs_of_use(&self, has_pbs_conf: bool) -> [bool; 3] {
         let mom = self.get();
         let is_running = mom.home().running_daemons().next().is_some();

@@ -161,7 +161,9 @@ impl Doctor<'_> {
 
     fn hardware(&self, listing: Option<&ServerNode>) -> Result<Vec<Check>> {
         let (machine, mode) = (machine::this_machine()?, self.mom.policy().mode);
-        let map = self.jobs.slot_map(self.settings, &machine, false)?;
+        let map = self
+            .jobs
+            .slot_map_as_listed(self.settings, &machine, listing)?;
         let np = listing.map_or_else(unlisted, |listing| {
             hardware::np(listing, &machine, &map, mode)
         });

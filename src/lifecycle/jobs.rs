@@ -8,7 +8,7 @@ use super::{LocalJob, RunId, holding};
 use crate::{
     cgroup::{Cgroup, Controller, Hierarchy, JobCgroup},
     machine::{Machine, SlotKind, SlotMap, gpu::Inventory},
-    pbs::JobId,
+    pbs::{Flavor, JobId, ServerNode},
     placement::Holder,
     problem::ErrorKind,
     sets::{Cpus, Gpus},
@@ -184,7 +184,11 @@ impl Jobs {
         machine: &Machine,
         any_job_lives: bool,
     ) -> Result<SlotMap> {
-        let (kind, reserved) = (settings.slots, &settings.reserved_on(machine));
+        let ncpus = self.store.kept_ncpus().map(|each| each.values().sum());
+        let (kind, reserved) = (
+            settings.slots_for(machine, ncpus),
+            &settings.reserved_on(machine),
+        );
         let kept = if any_job_lives && kind != SlotKind::Os {
             self.store.kept_slot_map()?
         } else {
@@ -192,6 +196,21 @@ impl Jobs {
         };
         let kept = kept.filter(|map| map.kind == kind && map.reserved == *reserved);
         Ok(kept.unwrap_or_else(|| SlotMap::new(machine, kind, reserved)))
+    }
+
+    /// The map for the node as the server has just listed it, even before a start has asked.
+    pub fn slot_map_as_listed(
+        &self,
+        settings: &Settings,
+        machine: &Machine,
+        listing: Option<&ServerNode>,
+    ) -> Result<SlotMap> {
+        let Some(listing) = listing else {
+            return self.slot_map(settings, machine, false);
+        };
+        let ncpus = listing.np.filter(|_| listing.flavor == Flavor::OpenPbs);
+        let kind = settings.slots_for(machine, ncpus);
+        Ok(SlotMap::new(machine, kind, &settings.reserved_on(machine)))
     }
 
     /// Makes a process one of the job's. Like the starter's helper it takes no lock: a job that is

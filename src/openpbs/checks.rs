@@ -91,8 +91,9 @@ fn vnode(mom: &OpenPbs, deadline: Deadline) -> Result<Verdict> {
                 natural.vnode
             ),
             format!(
-                "put PBS_MOM_NODE_NAME={} into /etc/pbs.conf and restart pbs_mom with -p; if pbsnodes -v {name} shows a vnode, qmgr -c 'delete node {name}'",
-                natural.vnode
+                "put PBS_MOM_NODE_NAME={} into {} and restart pbs_mom with -p; if pbsnodes -v {name} shows a vnode, qmgr -c 'delete node {name}'",
+                natural.vnode,
+                conf::file().display()
             ),
         ),
         Ok(None) => skipped("the server has no vnode for this host"),

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{OpenPbs, grant, stock_jobs};
+use super::{OpenPbs, grant, ncpus, stock_jobs};
 use crate::{
     lifecycle::{
         Jobs, RunId,
@@ -12,7 +12,7 @@ use crate::{
     },
     pbs::{JobId, exec_vnode::Vnodes},
     placement::{Mode, Request},
-    problem::ErrorKind,
+    problem::{ErrorKind, NodeFault},
     store::{Description, Record},
     sys::{
         Deadline,
@@ -63,6 +63,11 @@ impl JobEvent<'_> {
             .inspect_err(|error| note_failure(error, None))?;
         self.start(&request)
             .inspect_err(|error| note_failure(error, Some(&request.grant.request)))
+    }
+
+    /// For a run that has begun with no event. Does nothing if the job has a record or a cgroup.
+    pub fn begin_late(&self) -> Result<Option<Record>> {
+        self.start(&self.request(Reason::Restart)?)
     }
 
     /// Also after a resize. A job that began before `setup` stays as it is.
@@ -171,13 +176,20 @@ impl JobEvent<'_> {
 
     /// The hook publishes the layout from our answer, before any task starts.
     fn start(&self, request: &StartRequest) -> Result<Option<Record>> {
-        start::start(
-            self.jobs,
-            self.mom,
-            self.mom.settings,
-            request,
-            self.deadline,
-            |_| Ok(()),
-        )
+        let Self {
+            jobs,
+            mom,
+            deadline,
+            ..
+        } = *self;
+        let start = || start::start(jobs, mom, mom.settings, request, deadline, |_| Ok(()));
+        // An admin can have raised `ncpus` since the last clean-up, so that a CPU is a thread now.
+        start().or_else(|error| {
+            let has_no_room = NodeFault::of(&error) == Some(NodeFault::Placement);
+            match has_no_room && ncpus::refresh(mom, &jobs.host, deadline) {
+                true => start(),
+                false => Err(error),
+            }
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::OpenPbs;
+use super::{OpenPbs, ncpus};
 use crate::{
     lifecycle::{Basis, Grant, GrantedGpus, Mom},
     machine::Machine,
@@ -33,6 +33,7 @@ pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> 
             "set node_name in the settings to the name of this node's vnodes",
         )));
     }
+    ncpus::learn(mom, host, &here, deadline);
     let has_numa_vnodes = here.iter().any(|chunk| chunk.index.is_some());
     let machine = has_numa_vnodes.then(|| mom.store.machine()).transpose()?;
     let sharing = sharing(mom, host, vnodes.place.contains("excl"), deadline);

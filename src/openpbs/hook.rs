@@ -9,7 +9,8 @@ use serde_json::json;
 use super::{
     OpenPbs, accounting,
     events::JobEvent,
-    grant,
+    grant, ncpus,
+    restart::Restarts,
     service::{self, Change},
     stock_jobs,
 };
@@ -21,11 +22,12 @@ use crate::{
         privacy, reap,
     },
     pbs::{
-        Answer, JobId, MomsJobs, ServerNode,
+        Answer, Job, JobId, MomsJobs, ServerNode,
         exec_vnode::Vnodes,
         report::{Flags, Report, Reported},
     },
     sets::{Cpus, Gpus, Mems},
+    settings::Settings,
     sys::{Deadline, privilege, process::Pid, syslog},
     text,
 };
@@ -48,6 +50,8 @@ pub enum Event {
 pub struct Hook<'a> {
     pub jobs: &'a Jobs,
     pub mom: &'a OpenPbs<'a>,
+    /// The node's, before any queue's section is applied.
+    pub settings: &'a Settings,
     pub event: Event,
     /// The event's job; for `Periodic`, all of the mom's.
     pub ids: &'a [String],
@@ -59,6 +63,8 @@ pub struct Hook<'a> {
     pub pid: Pid,
     /// The mom's own name, which is that of the vnode that the hook would put the report on.
     pub moms_name: &'a str,
+    /// The mom has a checkpoint of the event's job.
+    pub is_checkpointed: bool,
     /// The hook can change a task's environment without the mom logging all of it.
     pub hides_environment: bool,
 }
@@ -79,6 +85,12 @@ impl Hook<'_> {
             Err(error) => syslog::warning(&text::message(&error)),
             Ok(()) => {}
         }
+        let deadline = self.mom.settings.start_deadline();
+        if self.is_checkpointed && matches!(self.event, Event::Launch | Event::Attach) {
+            let ids = self.listed();
+            let traceless = self.traceless(&ids, deadline)?;
+            self.restarts(deadline).confine(&ids, &traceless);
+        }
         if !matches!(
             self.event,
             Event::Begin | Event::Resume | Event::Resize | Event::Periodic
@@ -86,11 +98,11 @@ impl Hook<'_> {
             privilege::give_up_devices()?;
         }
         let result = match (self.event, invalid_settings) {
-            (Event::Periodic, _) => return self.periodic(are_settings_valid, answer),
+            (Event::Periodic, _) => return self.periodic(are_settings_valid, deadline, answer),
             (Event::Begin, Some(error)) => {
                 Err(error.context(format!("job {}", self.ids.join(" "))))
             }
-            _ => self.job_event(answer),
+            _ => self.job_event(deadline, answer),
         };
         if self.event == Event::Begin && result.is_err() {
             self.service_state(None, are_settings_valid, answer);
@@ -98,7 +110,7 @@ impl Hook<'_> {
         result
     }
 
-    fn job_event(&self, answer: &mut String) -> Result<()> {
+    fn job_event(&self, deadline: Deadline, answer: &mut String) -> Result<()> {
         let Self {
             jobs, mom, user, ..
         } = *self;
@@ -111,7 +123,7 @@ impl Hook<'_> {
             vnodes: &self.vnodes,
             name: self.name,
             queue: self.queue,
-            deadline: mom.settings.start_deadline(),
+            deadline,
         };
         let record = match self.event {
             Event::Begin => event.begin(),
@@ -177,12 +189,20 @@ impl Hook<'_> {
         Ok(())
     }
 
-    /// Reaps, takes the node out of service or brings it back, and publishes what the kernel has.
-    fn periodic(&self, are_settings_valid: bool, answer: &mut String) -> Result<()> {
+    /// Reaps, confines restarted jobs, takes the node out of service or brings it back, and publishes
+    /// what the kernel has.
+    fn periodic(
+        &self,
+        are_settings_valid: bool,
+        deadline: Deadline,
+        answer: &mut String,
+    ) -> Result<()> {
         let Self { jobs, mom, .. } = *self;
-        let deadline = mom.settings.start_deadline();
-        let listed: Vec<_> = self.ids.iter().filter_map(|id| id.parse().ok()).collect();
+        let listed = self.listed();
         let own_vnode = grant::natural_vnode(mom, &jobs.host, deadline).unwrap_or_default();
+        if own_vnode.is_some() {
+            ncpus::refresh(mom, &jobs.host, deadline);
+        }
         let swept = reap::sweep(
             jobs,
             mom,
@@ -190,7 +210,13 @@ impl Hook<'_> {
             &MomsJobs::listed(&listed),
             deadline,
         );
-        let report = swept.and_then(|()| self.report(&listed, deadline));
+        let report = swept.and_then(|()| {
+            let traceless = self.traceless(&listed, deadline)?;
+            for id in self.restarts(deadline).confine(&listed, &traceless) {
+                *answer += &format!("{id} cpuset {{}}\n{id} memset {{}}\n");
+            }
+            self.report(&traceless)
+        });
         // A node whose clean-up fails has to leave service all the more.
         self.service_state(own_vnode.as_ref(), are_settings_valid, answer);
         let report = report?;
@@ -220,18 +246,36 @@ impl Hook<'_> {
         Ok(())
     }
 
+    fn listed(&self) -> Vec<JobId> {
+        self.ids.iter().filter_map(|id| id.parse().ok()).collect()
+    }
+
+    /// What the server says about those of `ids` that have neither record nor cgroup here.
+    fn traceless(&self, ids: &[JobId], deadline: Deadline) -> Result<Vec<Job>> {
+        let known = self.jobs.ids()?;
+        let ids: Vec<_> = ids.iter().filter(|id| !known.contains(id)).collect();
+        let answers = self.mom.server(deadline).answers(&ids).unwrap_or_default();
+        Ok(answers
+            .values()
+            .filter_map(Answer::found)
+            .cloned()
+            .collect())
+    }
+
+    fn restarts(&self, deadline: Deadline) -> Restarts<'_> {
+        Restarts {
+            jobs: self.jobs,
+            mom: self.mom,
+            settings: self.settings,
+            deadline,
+        }
+    }
+
     /// Also names the jobs that run without a cpuset, since OpenPBS tells the head node nothing by
     /// which it could know them from jobs that began after the report.
-    fn report(&self, listed: &[JobId], deadline: Deadline) -> Result<Report> {
-        let known = self.jobs.ids()?;
-        let traceless: Vec<_> = listed.iter().filter(|id| !known.contains(id)).collect();
-        let answers = self
-            .mom
-            .server(deadline)
-            .answers(&traceless)
-            .unwrap_or_default();
+    fn report(&self, traceless: &[Job]) -> Result<Report> {
         let mut report = self.jobs.report_on(&self.jobs.all()?, self.mom.settings)?;
-        for job in answers.values().filter_map(Answer::found) {
+        for job in traceless {
             let is_past_begin = job.is_running() && job.session.is_some();
             if is_past_begin && report.jobs.iter().all(|known| known.id != job.id) {
                 let flags = Flags {

@@ -6,6 +6,8 @@ pub mod checks;
 mod events;
 mod grant;
 pub mod hook;
+mod ncpus;
+mod restart;
 mod service;
 pub mod setup;
 mod stock_hook;
@@ -43,9 +45,16 @@ impl<'a> OpenPbs<'a> {
     }
 }
 
-/// The one that `/etc/pbs.conf` names.
+/// The mom's home, as `pbs.conf` names it.
 pub fn named_home() -> Option<PathBuf> {
-    conf::path("PBS_HOME")
+    conf::path("PBS_MOM_HOME").or_else(|| conf::path("PBS_HOME"))
+}
+
+/// The server's home, which `PBS_MOM_HOME` sets apart from the mom's. It can then be on a shared
+/// file system, so only `setup` may read it.
+fn servers_home(mom: &MomHome) -> MomHome {
+    let named = conf::path("PBS_HOME").filter(|_| named_home().as_ref() == Some(&mom.path));
+    named.map_or_else(|| mom.clone(), MomHome::at)
 }
 
 pub fn usual_home() -> PathBuf {

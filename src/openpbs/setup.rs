@@ -1,11 +1,11 @@
 //! The `qmgr` commands that wire OpenPBS, and those that take that back. The server sends the hook
 //! to every mom, and lets only root on its own host manage hooks.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Context, Result};
 
-use super::{OpenPbs, accounting, service, stock_hook, stock_settings};
+use super::{OpenPbs, accounting, servers_home, service, stock_hook, stock_settings};
 use crate::{
     lifecycle::Mom,
     pbs::{MomHome, Server},
@@ -29,7 +29,9 @@ const RESOURCES: [(&str, &str); 4] = [
 ];
 /// In the server's home: the names of the hooks that `--take-over` has switched off.
 const TAKEN_OVER: &str = "cpusetctl-took-over";
-/// For starting Python.
+/// Earlier releases of OpenPBS lack the events of a suspension, a resume and an abort.
+const OLDEST_RELEASE: u32 = 20;
+/// For starting Python, and for a job's output that hangs.
 const SPARE_SECONDS: u64 = 10;
 /// The mom's default `$prologalarm`.
 const EPILOGUE_SECONDS: u64 = 30;
@@ -52,34 +54,25 @@ pub struct Done {
 pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
     let (server, programs) = (mom.server(mom.settings.start_deadline()), Programs::find()?);
     privilege::check_roots_alone(&programs.main).context("nothing was changed")?;
-    let rivals = stock_hook::enabled(&mom.home)?;
+    let home = &servers_home(&mom.home);
+    let rivals = stock_hook::enabled(home)?;
     let translate = |(name, config): &(String, _)| stock_settings::translate(name, config);
     let same_settings: Vec<_> = rivals.iter().flat_map(translate).collect();
-    if !takes_over && let Err(error) = stock_hook::check_leaves_cpusets_alone(&mom.home) {
+    if !takes_over && let Err(error) = stock_hook::check_leaves_cpusets_alone(home) {
         return Ok(Done {
             commands: Vec::new(),
             notes: same_settings,
             unfinished: Some(error.context("nothing was changed")),
         });
     }
-    let mut steps = wire(&server, &programs, mom)?;
-    for (name, _) in rivals.iter().filter(|_| takes_over) {
-        let mut names = taken_over(&mom.home)?;
-        if !dry_run && !names.contains(name) {
-            names.push(name.clone());
-            files::replace(&mom.home.path.join(TAKEN_OVER), names.join("\n").as_bytes())?;
-        }
-        // Just before ours gets its events, so that no job has both and hardly any has neither.
-        let command = format!("set hook {name} enabled = false");
-        steps.insert(
-            steps.len().saturating_sub(1),
-            Step {
-                command,
-                input: None,
-            },
-        );
-    }
-    let mut done = run(&server, &mom.home, &steps, dry_run)?;
+    let steps = wire(&server, &programs, mom)?;
+    check_version(server.attributes()?.get("pbs_version")).context("nothing was changed")?;
+    let rivals = rivals.into_iter().filter(|_| takes_over);
+    let rivals: Vec<_> = rivals.map(|(name, _)| name).collect();
+    let mut done = match rivals.is_empty() {
+        true => run(&server, home, &steps, dry_run)?,
+        false => take_over(mom, &server, &rivals, steps, dry_run)?,
+    };
     done.notes.extend(same_settings);
     done.notes.push(format!(
         "The server sends the hook to every mom. Each needs {}; one without it confines nothing.",
@@ -88,16 +81,74 @@ pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
     Ok(done)
 }
 
+/// A version that isn't a number is left to the server to judge.
+fn check_version(version: &str) -> Result<()> {
+    let release = version
+        .split('.')
+        .next()
+        .and_then(|first| first.parse::<u32>().ok());
+    if release.is_none_or(|release| release >= OLDEST_RELEASE) {
+        return Ok(());
+    }
+    Err(ErrorKind::Input.error(
+        format!("the server is OpenPBS {version}, which lacks hook events that cpusetctl needs"),
+        format!("upgrade to OpenPBS {OLDEST_RELEASE} or later"),
+    ))
+}
+
+/// Runs `steps`, and switches the hooks in `rivals` off. If anything fails, it switches them on again.
+fn take_over(
+    mom: &OpenPbs,
+    server: &Server,
+    rivals: &[String],
+    mut steps: Vec<Step>,
+    dry_run: bool,
+) -> Result<Done> {
+    let home = &servers_home(&mom.home);
+    // Just before ours gets its events, so that no job has both and hardly any has neither.
+    let last = steps.len().saturating_sub(1);
+    let switch_off = |name| Step {
+        command: format!("set hook {name} enabled = false"),
+        input: None,
+    };
+    steps.splice(last..last, rivals.iter().map(switch_off));
+    if !dry_run {
+        // This comes first, so that `--undo` knows the hooks even if this call is killed.
+        let mut names = BTreeSet::from_iter(taken_over(home)?);
+        names.extend(rivals.iter().cloned());
+        let names = Vec::from_iter(names).join("\n");
+        files::replace(&home.path.join(TAKEN_OVER), names.as_bytes())?;
+    }
+    run(server, home, &steps, dry_run).map_err(|error| {
+        // The failure can have used up the first deadline.
+        let server = mom.server(mom.settings.start_deadline());
+        let switch_on = |name| format!("set hook {name} enabled = true");
+        let mut left: Vec<_> = rivals.iter().map(switch_on).collect();
+        left.retain(|command| server.qmgr(command, None).is_err());
+        if left.is_empty() {
+            return error.context(format!("{} is still on", rivals.join(", ")));
+        }
+        ErrorKind::Node.error(
+            format!(
+                "the stock hook may be off, so that no job is confined: {}",
+                text::cause(&error)
+            ),
+            format!("qmgr -c '{}'", left.join("; ")),
+        )
+    })
+}
+
 pub fn undo(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
     let server = mom.server(mom.settings.start_deadline());
+    let home = &servers_home(&mom.home);
     let done = run(
         &server,
-        &mom.home,
-        &unwire(&server, &taken_over(&mom.home)?)?,
+        home,
+        &unwire(&server, &taken_over(home)?)?,
         dry_run,
     )?;
     if !dry_run {
-        files::remove(&mom.home.path.join(TAKEN_OVER))?;
+        files::remove(&home.path.join(TAKEN_OVER))?;
     }
     Ok(done)
 }
@@ -238,7 +289,7 @@ fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>
         let sorted = |list: &str| {
             list.split(',')
                 .map(|item| item.trim_matches(['"', ' ']).to_owned())
-                .collect::<std::collections::BTreeSet<_>>()
+                .collect::<BTreeSet<_>>()
         };
         if current
             .as_ref()

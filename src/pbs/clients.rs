@@ -80,6 +80,9 @@ impl Clients {
     }
 
     pub fn command(&self, client: &str) -> Result<Command> {
+        if self.flavor == Flavor::OpenPbs {
+            conf::check_trusted().map_err(|error| NodeFault::Clients.mark(error))?;
+        }
         let path = self.path(client).ok_or_else(|| {
             let place = self
                 .bin

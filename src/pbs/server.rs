@@ -276,6 +276,14 @@ impl Server {
             .find(|vnode| vnode.vnode.eq_ignore_ascii_case(name)))
     }
 
+    /// OpenPBS's vnodes of those names. Unlike a host's name, they need no listing of the cluster.
+    pub fn vnodes_named<'a>(
+        &self,
+        names: impl Iterator<Item = &'a str>,
+    ) -> Result<Vec<ServerNode>> {
+        self.pbsnodes(&Vec::from_iter(["-v"].into_iter().chain(names)))
+    }
+
     pub fn vnodes(&self) -> Result<Vec<ServerNode>> {
         self.pbsnodes(&["-a", "-v"])
     }

@@ -27,7 +27,7 @@ impl Settings {
     pub(super) fn set(&mut self, key: &str, value: &DeValue) -> Result<bool> {
         match key {
             "mode" => self.mode = choice(value)?,
-            "slots" => self.slots = choice(value)?,
+            "slots" => (self.slots, self.states_slots) = (choice(value)?, true),
             "mems" => self.mems = choice(value)?,
             "reserved" => self.reserved = cpus(value).context("a CPU list such as \"0-1\"")?,
             "reserved_cores" => self.reserved_cores = count(value)?,

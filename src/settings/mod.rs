@@ -25,7 +25,7 @@ pub use self::{
     resolve::{BadLine, Resolved},
 };
 use crate::{
-    machine::{Machine, SlotKind},
+    machine::{Machine, SlotKind, SlotMap},
     placement::{MemoryNodes, Mode, Policy},
     problem::{ErrorKind, Subject},
     sets::Cpus,
@@ -45,7 +45,10 @@ pub enum NodeAccess {
 pub struct Settings {
     pub path: PathBuf,
     pub mode: Mode,
+    /// Under OpenPBS, see `slots_for`.
     pub slots: SlotKind,
+    /// The file has the key `slots`.
+    pub states_slots: bool,
     pub mems: MemoryNodes,
     /// See `reserved_on` for all that are kept from jobs.
     pub reserved: Cpus,
@@ -78,6 +81,7 @@ impl Default for Settings {
             path: DEFAULT_PATH.into(),
             mode: Mode::Exact,
             slots: SlotKind::Os,
+            states_slots: false,
             mems: MemoryNodes::All,
             reserved: Cpus::default(),
             reserved_cores: 0,
@@ -182,6 +186,26 @@ impl Settings {
     pub fn reserved_on(&self, machine: &Machine) -> Cpus {
         let cores: Vec<_> = machine.cores().take(self.reserved_cores).collect();
         Cpus::union_of(cores.iter().chain([&self.reserved]))
+    }
+
+    /// What one of OpenPBS's CPUs is, on a host with that `ncpus`. Unless the file says otherwise, it
+    /// is a core where cores have several threads and the server counts no more than the cores.
+    pub fn slots_for(&self, machine: &Machine, ncpus: Option<usize>) -> SlotKind {
+        let Some(ncpus) = ncpus.filter(|_| !self.states_slots) else {
+            return self.slots;
+        };
+        let reserved = self.reserved_on(machine);
+        let count = |kind| {
+            SlotMap::new(machine, kind, &reserved)
+                .usable_units(machine)
+                .count()
+        };
+        let cores = count(SlotKind::Core);
+        if (1..=cores).contains(&ncpus) && cores < count(SlotKind::Logical) {
+            SlotKind::Core
+        } else {
+            self.slots
+        }
     }
 
     /// Refuses settings under which qstat would show other CPUs than the kernel.

@@ -21,6 +21,8 @@ pub struct Resolved {
     /// From the lines that are valid.
     pub settings: Settings,
     pub faults: Vec<BadLine>,
+    /// The text that the settings and the faults are from.
+    pub text: String,
 }
 
 #[derive(Debug, Serialize)]
@@ -48,6 +50,7 @@ impl File<'_> {
         Resolved {
             settings,
             faults: self.lines(faults),
+            text: self.text.to_owned(),
         }
     }
 

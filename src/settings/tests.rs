@@ -154,7 +154,9 @@ fn all_faults_are_found_at_once_and_the_valid_lines_still_count() {
     let text = "mdoe = 'align'\nslots = core\ncgroup_parent = 'pbs'\nmems = 'near'\n\
                 [queue.a]\nmode = 'exact'\n[nodes.n1]\nmode = 'exact'\n\
                 [node.'n[1-16]']\n[node.n1.example.org]\n[queue.'a*']\n";
-    let Resolved { settings, faults } = File::parse(text).on_host("n1");
+    let Resolved {
+        settings, faults, ..
+    } = File::parse(text).on_host("n1");
     assert_eq!(lines(&faults), [1, 2, 4, 6, 7, 9, 10, 11]);
     assert_eq!(faults[0].cure, "remove it, or spell it mode");
     assert_eq!(

@@ -1,6 +1,6 @@
 //! Copies of what can be found out again. One that is torn or can't be written is as good as none.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeMap, fs};
 
 use anyhow::Result;
 use serde::{Serialize, de::DeserializeOwned};
@@ -14,6 +14,7 @@ use crate::{
 
 const MACHINE: &str = "machine.json";
 const SETTINGS: &str = "settings.toml";
+const NCPUS: &str = "ncpus.json";
 
 impl Store {
     pub fn recall<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
@@ -40,11 +41,19 @@ impl Store {
         Ok(machine)
     }
 
-    /// Copies a settings file that has just been found valid, or its absence.
-    pub fn keep_settings(&self, path: &Path) {
-        let content = fs::read(path).unwrap_or_default();
-        if fs::read(self.path(SETTINGS)).unwrap_or_default() != content {
-            self.keep(SETTINGS, &content);
+    /// The `ncpus` of each of this host's vnodes, as an OpenPBS server last told them.
+    pub fn kept_ncpus(&self) -> Option<BTreeMap<String, usize>> {
+        self.recall(NCPUS)
+    }
+
+    pub fn keep_ncpus(&self, by_vnode: &BTreeMap<String, usize>) {
+        self.remember(NCPUS, by_vnode);
+    }
+
+    /// `text` has just been found valid. The file itself can have changed since.
+    pub fn keep_settings(&self, text: &str) {
+        if fs::read(self.path(SETTINGS)).unwrap_or_default() != text.as_bytes() {
+            self.keep(SETTINGS, text.as_bytes());
         }
     }
 

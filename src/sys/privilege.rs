@@ -51,6 +51,8 @@ pub struct Inherited {
     pub hook_hides_environment: bool,
     /// The job's lists of chunks are too long for arguments, so OpenPBS's hook sends them as input.
     pub has_chunks_on_stdin: bool,
+    /// OpenPBS's mom has a checkpoint of the job.
+    pub is_checkpointed: bool,
     /// The job's request, hosts, name and queue. They are no flags, since the server sends the hook to
     /// nodes of earlier releases too.
     pub select: Option<String>,
@@ -74,12 +76,18 @@ pub fn start_clean() -> Inherited {
         job_name: variable("CPUSETCTL_JOB_NAME"),
         queue: variable("CPUSETCTL_QUEUE"),
         hook_hides_environment: variable("CPUSETCTL_HOOK_HIDES_ENVIRONMENT").is_some(),
+        is_checkpointed: variable("CPUSETCTL_CHECKPOINTED").is_some(),
         has_chunks_on_stdin: variable("CPUSETCTL_CHUNKS_ON_STDIN").is_some(),
     };
+    // `pbs/conf.rs` checks this file before it is used. At a login, the user can have set the variable.
+    let pbs_conf = env::var_os("PBS_CONF_FILE").filter(|_| inherited.pam_type.is_none());
     // SAFETY: called first in `main`, with one thread and nothing of ours open.
     unsafe {
         libc::clearenv();
         env::set_var("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+        if let Some(path) = pbs_conf {
+            env::set_var("PBS_CONF_FILE", path);
+        }
         close_all_but_standard_streams();
     }
     inherited

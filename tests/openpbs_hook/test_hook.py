@@ -12,7 +12,7 @@ import time
 import unittest
 from pathlib import Path
 from types import SimpleNamespace
-from typing import List, Optional
+from typing import ContextManager, List, Optional
 from unittest import mock
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -26,6 +26,11 @@ class Rejected(SystemExit):
 
 def reject(message: str) -> None:
     raise Rejected(message)
+
+
+def log_mask(mask: List[int]) -> ContextManager[object]:
+    """Stands in for the variable that pbs_python has."""
+    return mock.patch.object(ctypes, "POINTER", return_value=SimpleNamespace(in_dll=lambda *_: mask))
 
 
 def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
@@ -125,12 +130,27 @@ class Hook(unittest.TestCase):
         self.install("echo 'env CUDA_VISIBLE_DEVICES 0,1'")
         self.fire("EXECJOB_LAUNCH")
         self.assertEqual(list(self.environment), ["TOKEN"])
-        self.assertIn("CUDA_VISIBLE_DEVICES is not set", self.log[0])
+        self.assertIn("can't get CUDA_VISIBLE_DEVICES", self.log[0])
 
         mask = [0xFFF]
-        with mock.patch.object(ctypes, "POINTER", return_value=SimpleNamespace(in_dll=lambda *_: mask)):
+        with log_mask(mask):
             self.fire("EXECJOB_LAUNCH")
         self.assertEqual((mask, self.environment["CUDA_VISIBLE_DEVICES"]), ([0xEFF], "0\\,1"))
+
+    def test_the_users_own_socket_directory_stays_and_that_of_another_job_does_not(self) -> None:
+        own, others = "/run/cpusetctl/sockets/1", "/run/cpusetctl/sockets/2"
+        given = f"echo env TMUX_TMPDIR {own}; echo env SCREENDIR {own}/screen"
+        for script, before, after in [
+            ("", {"TMUX": "a"}, {"TMUX": "a"}),
+            ("", {"TMUX": "a", "STY": "b", "TMUX_TMPDIR": others}, {}),
+            (given, {"TMUX": "a", "SCREENDIR": "/mine"}, {"TMUX_TMPDIR": own, "SCREENDIR": "/mine"}),
+            (given, {"TMUX_TMPDIR": others}, {"TMUX_TMPDIR": own, "SCREENDIR": f"{own}/screen"}),
+        ]:
+            self.install(script)
+            self.environment = before
+            with log_mask([0]):
+                self.fire("EXECJOB_LAUNCH")
+            self.assertEqual(self.environment, after)
 
     def test_the_program_is_told_where_the_moms_pbs_conf_is(self) -> None:
         self.install('echo "7.s seen $PBS_CONF_FILE"')

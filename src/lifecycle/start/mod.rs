@@ -100,8 +100,8 @@ pub fn start(
         let Some(placement) = placement else {
             return Ok(None);
         };
-        // `reconcile` can have more jobs to move.
-        if !matches!(request.reason, Reason::Relocate { .. }) {
+        // `reconcile` and OpenPBS's clean-up may have to set the next job's GPU rule too.
+        if !matches!(request.reason, Reason::Relocate { .. } | Reason::Restart) {
             privilege::give_up_devices()?;
         }
         publish(&placement.record)?;

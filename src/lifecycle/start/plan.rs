@@ -100,9 +100,9 @@ pub fn plan_for_existing(
     has_processes: bool,
 ) -> Result<Existing> {
     match (&request.reason, &job.record) {
-        (Reason::NewRun { .. }, _) if job.run == RunId::Absent => Ok(Existing::Replace),
+        (Reason::NewRun { .. } | Reason::Restart, _) if job.run == RunId::Absent => Ok(Existing::Replace),
         (Reason::NewRun { .. }, _) => Ok(Existing::KillFirst),
-        (Reason::Resume { .. } | Reason::Relocate { .. }, _) => Ok(Existing::Keep),
+        (Reason::Restart | Reason::Resume { .. } | Reason::Relocate { .. }, _) => Ok(Existing::Keep),
         (Reason::ByHand, Some(record))
             if has_processes && (record.slots != request.grant.request.slots || job.phase() == Phase::Stuck) =>
         {
@@ -169,6 +169,7 @@ pub fn has_another_job(snapshot: &Snapshot, uid: u32) -> bool {
 fn is_its_run_gone(reason: &Reason, job: &LocalJob) -> bool {
     match reason {
         Reason::NewRun { .. } | Reason::ByHand => false,
+        Reason::Restart => job.run != RunId::Absent,
         Reason::Resume { run } => job.run != *run || job.phase().is_over(),
         Reason::Relocate { run, .. } => job.run != *run || !job.phase().is_settled(),
     }

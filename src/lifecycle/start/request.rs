@@ -25,6 +25,9 @@ pub enum Reason {
     /// The mom starts a new run, which ends any earlier one. `leader` is the mom's fork that will
     /// become the job's script, if that is on this node and exists by now.
     NewRun { leader: Option<Identity> },
+    /// The mom has restarted the job from a checkpoint, and has not called us. The run is new to us,
+    /// but it is under way, so nothing of it may be killed.
+    Restart,
     /// `cpusetctl create`, which an admin may well be repeating for a job that runs.
     ByHand,
     /// The mom resumes or resizes `run`, which has to be placed anew.
@@ -39,7 +42,7 @@ pub enum Reason {
 
 impl StartRequest {
     pub fn is_new_run(&self) -> bool {
-        matches!(self.reason, Reason::NewRun { .. })
+        matches!(self.reason, Reason::NewRun { .. } | Reason::Restart)
     }
 
     pub fn leader(&self) -> Option<Identity> {
