@@ -36,3 +36,41 @@ def test_a_job_is_placed_suspended_resumed_and_ended(node, guest):
     event(node, "end", "1.s", run=2)
     event(node, "abort", "2.s")
     assert (node.cpusets(), guest.processes()) == ([], {})
+
+
+def test_a_job_of_100000_chunks_starts(node, guest):
+    node.configure(pbs_bin="/vm/none", limit_memory=True)
+    exec_vnode = "+".join([f"({FIRST}:ncpus=2:mem=100mb)", *[f"({FIRST}:ncpus=0:mem=4kb)"] * 100_000])
+    select = "+".join(["1:ncpus=2:mem=100mb", *["1:ncpus=0:mem=4kb"] * 100_000])
+    guest.write("/tmp/chunks", "\0".join([exec_vnode, select, "+".join([FIRST] * 100_001)]))
+    hook = f"CPUSETCTL_CHUNKS_ON_STDIN=1 cpusetctl hook {{}} --node={FIRST} --user={USER} 1.s </tmp/chunks"
+
+    node.run(hook.format("begin"))
+
+    assert (node.cpuset("1.s").cpus, node.memory_limit("1.s")) == ("0-1", 490)
+    event(node, "end", "1.s")
+
+
+def test_the_settings_that_are_kept_are_those_that_were_checked(node, guest):
+    # Each reader of this pipe gets the next text, as if an admin were editing the file.
+    guest.run("mkfifo /run/edited.toml")
+    valid = 'pbs_bin = "/vm/none"\n'
+    editor = guest.spawn(f"printf '{valid}' >/run/edited.toml; sleep 1; echo 'mode =' >/run/edited.toml")
+
+    event(node, "begin", "1.s", "--config /run/edited.toml")
+
+    guest.run(f"kill {editor}; rm /run/edited.toml", check=False)
+    assert guest.read("/run/cpusetctl/settings.toml") == valid
+    event(node, "end", "1.s")
+
+
+def test_a_hook_that_would_get_the_environment_logged_is_given_no_socket_directory(node, guest):
+    node.configure(pbs_bin="/vm/none")
+    for job in "1.s", "2.s":
+        event(node, "begin", job)
+    launch = f"cpusetctl hook launch --node={FIRST} --pid={sleeper(guest)} 2.s"
+
+    assert "env " not in node.run(launch).stdout
+    assert "env TMUX_TMPDIR" in node.run(f"CPUSETCTL_HOOK_HIDES_ENVIRONMENT=1 {launch}").stdout
+    for job in "1.s", "2.s":
+        event(node, "end", job)

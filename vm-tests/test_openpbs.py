@@ -206,3 +206,26 @@ def test_the_head_node_audits_the_cluster_from_the_periodic_hooks_reports(cluste
     assert (finding["job"], finding["kernel"]) == (job.id, "0,2")
     cluster.sister.cpusetctl("reconcile")
     assert cluster.sister.cpuset(job.id).cpus == "0-2"
+
+
+def test_a_job_with_more_chunks_than_fit_into_an_argument_runs(cluster):
+    cluster.first.configure(limit_memory=True)
+    job = cluster.start("tg036:ppn=1:mem=100mb+6000:tg036:ppn=0:mem=4kb")
+
+    assert (job.placement().cpus, cluster.first.memory_limit(job.id)) == ("0", 123)
+    cluster.finish(job)
+
+
+def test_tmux_in_a_users_second_job_runs_in_that_job(cluster, guest):
+    first, second = cluster.start("tg036:ppn=1"), cluster.start("tg036:ppn=2", "-v", "TOKEN=hunter2")
+    first.run("tmux -f /dev/null new -d sleep 1001")
+    second.run("tmux -f /dev/null new -d sleep 1002")
+    second.task("tmux new -d sleep 1003")
+
+    def cpus_of(command):
+        pids = wait_for(command, lambda: [pid for pid, line in guest.processes().items() if line == command])
+        return cluster.first.placement(pids[0]).cpus
+
+    assert [cpus_of(f"sleep {seconds}") for seconds in (1001, 1002, 1003)] == ["0", "2-3", "2-3"]
+    cluster.finish(first)
+    assert cpus_of("sleep 1002") == "2-3" and "hunter2" not in cluster.log("mom_logs")

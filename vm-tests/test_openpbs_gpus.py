@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness.gpus import OPENABLE
-from harness.guest import wait_for
+from harness.guest import USER, wait_for
 from test_doctor import checks
 from test_gpus import (  # noqa: F401
     gpus,
@@ -83,3 +83,17 @@ def test_the_stock_hooks_jobs_run_on_after_a_takeover_and_undo_brings_it_back(cl
     cluster.wait_for_hook(STOCK)
     again = cluster.start("tg036:ppn=1:mem=100mb")
     assert stock_cgroups(again) and node.records() == []
+
+
+@pytest.mark.parametrize("interactive", [False, True], ids=["batch", "interactive"])
+def test_tasks_get_their_variables_and_the_moms_log_gets_nothing_of_the_users(hiding, guest, interactive):  # noqa: F811
+    guest.write(f"/vm/home/{USER}/.profile", "export LOGIN_SHELL=$0\n")
+    chunks = "tg036:ppn=1:ngpus=2+tg037:ppn=1:ngpus=2"
+    job = hiding.start(chunks, "-v", "TOKEN=hunter2", interactive=interactive)
+
+    tell = "echo $CUDA_VISIBLE_DEVICES $TOKEN"
+    assert job.run(f"{tell} $LOGIN_SHELL").stdout == "0,1 hunter2 -bash\n"
+    for node in hiding.nodes:
+        assert job.task(f"{tell} argument7", node.name) == "0,1 hunter2 argument7\n"
+        assert node.run(f"grep -rlE 'hunter2|argument7' {node.pbs_home}/mom_logs", check=False).stdout == ""
+    hiding.finish(job)

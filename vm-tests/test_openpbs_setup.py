@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness.guest import FIRST, SISTER, wait_for
+from harness.guest import FIRST, SISTER, USER, wait_for
 
 pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
 
@@ -68,7 +68,7 @@ def configure_stock_hook(cluster, *, cpuset):
     cluster.qmgr(f"import hook {STOCK} application/x-config default /tmp/stock.json")
 
 
-def test_setup_and_doctor_refuse_the_stock_hook_while_it_manages_cpusets(cluster):
+def enable_idle_stock_hook(cluster):
     configure_stock_hook(cluster, cpuset=True)
     # With no event to run at, it leaves the guest's cgroups alone.
     events = cluster.client(f"qmgr -c 'list hook {STOCK} event'").stdout.partition("=")[2]
@@ -77,6 +77,10 @@ def test_setup_and_doctor_refuse_the_stock_hook_while_it_manages_cpusets(cluster
     cluster.change(f"set hook {STOCK} event=execjob_end", undo=f'set hook {STOCK} event="{events}"')
     cluster.change(f"set hook {STOCK} enabled=true", undo=f"set hook {STOCK} enabled=false")
     cluster.wait_for_hook(STOCK)
+
+
+def test_setup_and_doctor_refuse_the_stock_hook_while_it_manages_cpusets(cluster):
+    enable_idle_stock_hook(cluster)
 
     refusal = cluster.first.cpusetctl("setup", check=False)
 
@@ -169,3 +173,56 @@ def test_a_move_goes_by_the_jobs_vnodes_and_keeps_its_run_count(cluster):
         assert (placed, node.cpusets()) == ("2", [job.id])
         cluster.finish(job)
         wait_for("its own end to free it", lambda: not node.cpusets())
+
+
+@pytest.mark.parametrize(
+    "client, wrapper, said",
+    [
+        ("qmgr", 'case $2 in *"event ="*) exit 1; esac; REAL "$@"', f"{STOCK} is still on"),
+        ("qstat", 'REAL "$@" | sed "s/pbs_version = .*/pbs_version = 19.1.3/"', "upgrade to OpenPBS 20"),
+    ],
+    ids=["last-step", "old-server"],
+)
+def test_a_take_over_that_fails_leaves_the_stock_hook_on(cluster, guest, client, wrapper, said):
+    cluster.qmgr("delete hook cpusetctl")
+    enable_idle_stock_hook(cluster)
+    real = f"{cluster.prefix}/bin"
+    guest.run(f"rm -rf /run/clients; mkdir /run/clients; ln -s {real}/* /run/clients; rm /run/clients/{client}")
+    script = f"#!/bin/sh\n{wrapper.replace('REAL', f'{real}/{client}')}\n"
+    guest.write(f"/run/clients/{client}", script, mode=0o755)
+    cluster.first.configure(pbs_bin="/run/clients")
+
+    failure = cluster.first.cpusetctl("setup --take-over", check=False)
+
+    guest.remove(f"{cluster.first.pbs_home}/cpusetctl-took-over")
+    assert "enabled = true" in cluster.client(f"qmgr -c 'list hook {STOCK} enabled'").stdout
+    assert failure.status != 0 and said in failure.stderr
+
+
+def test_a_mom_with_a_home_and_a_pbs_conf_of_its_own_is_found(cluster, guest):
+    node, other = cluster.sister, "/run/other.conf"
+    usual = guest.read("/etc/pbs.conf", host=SISTER)
+    guest.run("mkdir -p /var/spool/shared/mom_priv/jobs")
+    moved = usual.replace("PBS_HOME=", "PBS_HOME=/var/spool/shared\nPBS_MOM_HOME=")
+    try:
+        guest.write("/etc/pbs.conf", moved, host=SISTER)
+        assert faults(node) == []
+
+        guest.write(other, moved, host=SISTER)
+        guest.write("/etc/pbs.conf", "", host=SISTER)
+        cluster.restart_mom_with_conf(node, other)
+        job = cluster.start("tg037:ppn=1")
+        # Only pbsnodes can have told the hook of the vnode's sharing.
+        assert "default_shared" in guest.read("/run/cpusetctl/vnode.json", host=SISTER)
+        assert node.pbs_home in guest.read(f"/run/cpusetctl/jobs/{job.id}.json", host=SISTER)
+        cluster.wait_for_session(job)
+        node.run(f"export PBS_CONF_FILE={other}; cpusetctl doctor && cpusetctl reconcile")
+
+        node.run(f"chown {USER} {other}")
+        refusal = node.run(f"PBS_CONF_FILE={other} cpusetctl reconcile", check=False)
+        assert f"{other} is not root's alone" in refusal.stderr
+    finally:
+        node.run(f"chown root {other}", check=False)
+        cluster.drain()
+        guest.write("/etc/pbs.conf", usual, host=SISTER)
+        cluster.restart_mom(node)

@@ -17,6 +17,7 @@ use crate::{
     problem::ErrorKind,
     sets::{Cpus, MAX_NUMBER, Mems, Slots},
     settings::{self, NodeAccess, Settings},
+    store::Store,
 };
 
 #[derive(clap::Args)]
@@ -71,12 +72,16 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .collect::<Result<Vec<ExecHost>>>()?;
     let (node_name, mut settings) = host_and_its_settings(call, args.host, &jobs[0])?;
     settings.mode = args.mode.unwrap_or(settings.mode);
-    settings.slots = args.slots.unwrap_or(settings.slots);
     let mut machine = args
         .topology
         .as_deref()
         .map_or_else(machine::this_machine, machine::from_description)?;
     machine.set_aside(&Default::default());
+    let of_this_node = Store::of_this_node()
+        .kept_ncpus()
+        .filter(|_| args.topology.is_none());
+    let ncpus = of_this_node.map(|each| each.values().sum());
+    settings.slots = args.slots.unwrap_or(settings.slots_for(&machine, ncpus));
     let map = SlotMap::new(&machine, settings.slots, &settings.reserved_on(&machine));
     let memory = args
         .mem

@@ -356,3 +356,17 @@ fn unwire(server: &Server, taken_over: &[String]) -> Result<Vec<Step>> {
         })
         .collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_server_that_is_known_to_be_too_old_is_refused() {
+        let versions = ["19.1.3", "20.0.1", "23.06.06", "2022.1.0", ""];
+        assert_eq!(
+            versions.map(|version| check_version(version).is_ok()),
+            [false, true, true, true, true]
+        );
+    }
+}

@@ -220,3 +220,24 @@ fn reserved_cores_are_whole_however_their_threads_are_numbered() {
     let settings = Settings::parse("reserved_cores = 2\nreserved = '7'").unwrap();
     assert_eq!(settings.reserved_on(&machine).to_string(), "0-1,4-5,7");
 }
+
+#[test]
+fn a_cpu_is_a_core_where_ncpus_counts_no_more_than_the_cores_for_jobs() {
+    let smt = "pack:2 core:2 pu:2";
+    for (content, topology, ncpus, expected) in [
+        ("", smt, Some(4), SlotKind::Core),
+        ("", smt, Some(1), SlotKind::Core),
+        ("", smt, Some(5), SlotKind::Os),
+        ("", smt, Some(0), SlotKind::Os),
+        ("", smt, None, SlotKind::Os),
+        ("", "pack:2 core:2 pu:1", Some(4), SlotKind::Os),
+        ("slots = 'os'", smt, Some(4), SlotKind::Os),
+        ("slots = 'core'", smt, Some(8), SlotKind::Core),
+        ("reserved_cores = 1", smt, Some(4), SlotKind::Os),
+        ("reserved_cores = 1", smt, Some(3), SlotKind::Core),
+    ] {
+        let machine = crate::machine::from_description(topology).unwrap();
+        let found = Settings::parse(content).unwrap().slots_for(&machine, ncpus);
+        assert_eq!(found, expected, "{content} {topology} {ncpus:?}");
+    }
+}

@@ -84,12 +84,7 @@ class Cluster(ABC):
         scratch = f"/vm/home/{user}/qsub-{self._submissions}"
         qsub = ["qsub", "-l", f"nodes={nodes}", *options]
         if interactive:
-            # qsub insists on a terminal. Nothing is typed into it: /etc/bash.bashrc starts the script.
-            terminal = f"script -qc {quote(join([*qsub, '-I']))} /dev/null <>{scratch}.keys >{scratch}"
-            self.client(f"mkfifo {scratch}.keys; {terminal} &", user=user)
-            job_id = wait_for("qsub -I", lambda: re.search(r"job (\S+) to", self.guest.read(scratch) or ""))[
-                1
-            ]
+            job_id = self._submit_interactive(qsub, scratch, user)
         else:
             qsub += ["-j", "oe", "-o", f"{scratch}/", "/vm/job"]
             job_id = self.client(f"mkdir {scratch}; {join(qsub)}", user=user).stdout.strip()
@@ -97,6 +92,13 @@ class Cluster(ABC):
         job = Job(self.guest, job_id, user, vnodes, f"{self.prefix}/bin/pbsdsh", scratch)
         self.jobs.append(job)
         return job
+
+    def _submit_interactive(self, qsub: list[str], scratch: str, user: str) -> str:
+        """Returns the job's id."""
+        # qsub insists on a terminal. Nothing is typed into it: /etc/bash.bashrc starts the script.
+        terminal = f"script -qc {quote(join([*qsub, '-I']))} /dev/null <>{scratch}.keys >{scratch}"
+        self.client(f"mkfifo {scratch}.keys; {terminal} &", user=user)
+        return wait_for("qsub -I", lambda: re.search(r"job (\S+) to", self.guest.read(scratch) or ""))[1]
 
     def asking_for(self, nodes: str, **megabytes_each: int) -> tuple[str, ...]:
         """The arguments of `submit` for a job with so much `mem` or `vmem` on each of its hosts."""

@@ -85,16 +85,18 @@ class OpenPbs(Cluster):
 
     def submit(self, nodes: str, *options: str, user: str = USER, interactive: bool = False) -> Job:
         """`nodes` is as for Torque, with a chunk for each part: `tg036:ppn=2:mem=1mb+tg036[1]:ppn=1`."""
-        if interactive:
-            raise NotImplementedError("interactive jobs under OpenPBS")
         self._submissions += 1
         scratch = f"/vm/home/{user}/qsub-{self._submissions}"
         select = re.sub(
             r"(\w+):ppn=", r"host=\1:ncpus=", re.sub(r"(\w+\[\d+]):ppn=", r"vnode=\1:ncpus=", nodes)
         )
-        # Without -f, qsub leaves a daemon behind.
-        qsub = ["qsub", "-f", "-l", f"select={select}", *options, "-j", "oe", "-o", f"{scratch}/", "/vm/job"]
-        job_id = self.client(f"mkdir {scratch}; {join(qsub)}", user=user).stdout.strip()
+        qsub = ["qsub", "-l", f"select={select}", *options]
+        if interactive:
+            job_id = self._submit_interactive(qsub, scratch, user)
+        else:
+            # Without -f, qsub leaves a daemon behind.
+            qsub += ["-f", "-j", "oe", "-o", f"{scratch}/", "/vm/job"]
+            job_id = self.client(f"mkdir {scratch}; {join(qsub)}", user=user).stdout.strip()
         hosts = re.findall(r"(\w+)(?:\[\d+])?:ppn=", nodes)
         job = OpenPbsJob(self.guest, job_id, user, hosts, f"{self.prefix}/bin/pbsdsh", scratch)
         self.jobs.append(job)
@@ -181,6 +183,22 @@ class OpenPbs(Cluster):
         self.setup()
 
     @contextmanager
+    def mom_config(self, lines: str) -> Iterator[None]:
+        """Restarts both moms, which have no jobs, with more lines in their config."""
+
+        def restart_with(config: str) -> None:
+            for node in self.nodes:
+                self.guest.write(f"{node.mom_priv}/config", config)
+                self._restart_mom(node)
+
+        restart_with(MOM_CONFIG + lines)
+        try:
+            yield
+        finally:
+            self.drain()
+            restart_with(MOM_CONFIG)
+
+    @contextmanager
     def numa_vnodes(self, node: Node) -> Iterator[None]:
         """Splits a host that has no jobs into a vnode for each socket."""
         machine = self.guest.machine
@@ -224,10 +242,19 @@ class OpenPbs(Cluster):
     def restart_mom(self, node: Node, options: str = "") -> None:
         self._restart_mom(node)
 
-    def _restart_mom(self, node: Node, *commands: str) -> None:
+    def restart_mom_with_conf(self, node: Node, path: str) -> None:
+        """Gives the mom, and no other program, `path` as its PBS_CONF_FILE."""
+        self._stop_mom(node)
+        self.client(f"PBS_CONF_FILE={path} pbs_mom", host=node.name)
+        self._wait_for_free_nodes()
+
+    def _stop_mom(self, node: Node) -> None:
         pid = node.mom_pid
         self.guest.run(f"kill {pid}")
         wait_for("the mom to stop", lambda: not self.guest.read(f"/proc/{pid}/cmdline"))
+
+    def _restart_mom(self, node: Node, *commands: str) -> None:
+        self._stop_mom(node)
         self._start_mom(node)
         if commands:
             self.qmgr(*commands)
