@@ -10,7 +10,7 @@ CHECKPOINT = "#!/bin/sh\nmkdir -p $2; pkill -KILL -s $1; exit 0\n"
 # As `su -` does, it gives the user's process none of the mom's variables.
 RESTART = "#!/bin/sh\nsetpriv --reuid $1 --regid $2 --clear-groups env -i /bin/sleep 100$PBS_NODENUM\n"
 # This one runs the job's script anew.
-RERUN = "#!/bin/sh\nexec setpriv --reuid $1 --regid $2 --clear-groups /vm/job\n"
+RERUN = "#!/bin/sh\nPBS_ENVIRONMENT=PBS_BATCH exec setpriv --reuid $1 --regid $2 --clear-groups /vm/job\n"
 CONFIG = """$action checkpoint_abort 30 !/vm/checkpoint %sid %path
 $action restart 30 !/vm/restart %uid %gid
 $restart_transmogrify true

@@ -203,6 +203,7 @@ def test_a_mom_with_a_home_and_a_pbs_conf_of_its_own_is_found(cluster, guest):
     node, other = cluster.sister, "/run/other.conf"
     usual = guest.read("/etc/pbs.conf", host=SISTER)
     guest.run("mkdir -p /var/spool/shared/mom_priv/jobs")
+    guest.run(f"cp {node.pbs_home}/pbs_environment /var/spool/shared")
     moved = usual.replace("PBS_HOME=", "PBS_HOME=/var/spool/shared\nPBS_MOM_HOME=")
     try:
         guest.write("/etc/pbs.conf", moved, host=SISTER)
