@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from harness.disk import ext4, frozen
 from harness.guest import FIRST, SISTER, USER, wait_for
 from harness.node import SETTINGS
 from test_health import held_lock, no_inodes
@@ -120,34 +121,15 @@ def test_jobs_that_keep_to_their_memory_live_and_qstat_follows_their_memory_node
     wait_for("qstat to follow", lambda: cluster.shown(first) == {FIRST: cluster.first.cpuset(first.id)})
 
 
-# Lets any program open the files in a directory, except OpenPBS's Python, which then waits for ever.
-HANG_FOR_HOOKS = """
-import ctypes, os, struct, sys
-FAN_CLASS_CONTENT, FAN_MARK_ADD, FAN_OPEN_PERM, FAN_EVENT_ON_CHILD, FAN_ALLOW = 4, 1, 1 << 16, 1 << 27, 1
-libc = ctypes.CDLL(None)
-events = libc.fanotify_init(FAN_CLASS_CONTENT, os.O_RDONLY)
-mask = ctypes.c_uint64(FAN_OPEN_PERM | FAN_EVENT_ON_CHILD)
-assert libc.fanotify_mark(events, FAN_MARK_ADD, mask, -100, sys.argv[1].encode()) == 0
-open("/tmp/hanging", "w").close()
-while True:
-    file, pid = struct.unpack("16xii", os.read(events, 24))
-    if open(f"/proc/{pid}/comm").read() != "pbs_python\\n":
-        os.write(events, struct.pack("iI", file, FAN_ALLOW))
-"""
-
-
 def test_an_output_that_hangs_costs_the_summary_and_nothing_else(cluster, guest):
     cluster.first.configure(job_summary=True)
-    job = cluster.start("tg036:ppn=1")
-    guest.write("/tmp/hang.py", HANG_FOR_HOOKS)
-    hang = guest.spawn(f"exec /usr/bin/python3 /tmp/hang.py {job.output_directory}")
-    try:
-        wait_for("the hang", lambda: guest.glob("/tmp/hanging"))
-        job.tell_to_exit()
+    # With `-k d` the job writes straight to its output, so the mom itself has nothing to copy.
+    job = cluster.submit("tg036:ppn=1", "-k", "oed")
+    with ext4(guest, job.output_directory) as disk:
+        cluster.run(job)
+        with frozen(guest, disk):
+            job.tell_to_exit()
 
-        # The mom would kill the hook after 60 s.
-        wait_for("the job's end", lambda: cluster.state(job) == "C", limit=40)
-        assert f"gave up on the output of job {job.id}" in cluster.log("mom_logs")
-        assert cluster.start("tg036:ppn=1").placement().cpus == "0"
-    finally:
-        guest.run(f"kill {hang}; rm /tmp/hanging")
+            wait_for("the job's end", lambda: cluster.state(job) == "C", limit=40)
+            assert f"gave up on the output of job {job.id}" in cluster.log("mom_logs")
+            assert cluster.start("tg036:ppn=1").placement().cpus == "0"
