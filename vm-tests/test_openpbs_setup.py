@@ -187,7 +187,7 @@ def test_a_take_over_that_fails_leaves_the_stock_hook_on(cluster, guest, client,
     cluster.qmgr("delete hook cpusetctl")
     enable_idle_stock_hook(cluster)
     real = f"{cluster.prefix}/bin"
-    guest.run(f"rm -rf /run/clients; mkdir /run/clients; ln -s {real}/* /run/clients; rm /run/clients/{client}")
+    guest.run(f"rm -rf /run/clients; mkdir /run/clients; cd /run/clients; ln -s {real}/* .; rm {client}")
     script = f"#!/bin/sh\n{wrapper.replace('REAL', f'{real}/{client}')}\n"
     guest.write(f"/run/clients/{client}", script, mode=0o755)
     cluster.first.configure(pbs_bin="/run/clients")
