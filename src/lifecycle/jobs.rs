@@ -8,7 +8,7 @@ use super::{LocalJob, RunId, holding};
 use crate::{
     cgroup::{Cgroup, Controller, Hierarchy, JobCgroup},
     machine::{Machine, SlotKind, SlotMap, gpu::Inventory},
-    pbs::{Flavor, JobId, ServerNode},
+    pbs::{JobId, ServerNode},
     placement::Holder,
     problem::ErrorKind,
     sets::{Cpus, Gpus},
@@ -208,8 +208,7 @@ impl Jobs {
         let Some(listing) = listing else {
             return self.slot_map(settings, machine, false);
         };
-        let ncpus = listing.np.filter(|_| listing.flavor == Flavor::OpenPbs);
-        let kind = settings.slots_for(machine, ncpus);
+        let kind = settings.slots_for(machine, listing.ncpus());
         Ok(SlotMap::new(machine, kind, &settings.reserved_on(machine)))
     }
 

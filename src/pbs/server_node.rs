@@ -168,6 +168,11 @@ impl ServerNode {
         listed.into_iter().chain(of_only_job).min()
     }
 
+    /// OpenPBS's count of CPUs. Torque's `np` numbers slots instead, and gives `None`.
+    pub fn ncpus(&self) -> Option<usize> {
+        self.np.filter(|_| self.flavor == Flavor::OpenPbs)
+    }
+
     pub fn lists(&self, id: &JobId) -> bool {
         self.jobs.iter().any(|(listed, _)| listed.matches(id))
     }
