@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from harness.disk import ext4, frozen
 from harness.guest import FIRST, SISTER, USER, wait_for
 from harness.node import SETTINGS
 from test_health import held_lock, no_inodes
@@ -118,3 +119,17 @@ def test_jobs_that_keep_to_their_memory_live_and_qstat_follows_their_memory_node
     assert set(pids) <= set(guest.processes())
     cluster.run_periodic_hook()
     wait_for("qstat to follow", lambda: cluster.shown(first) == {FIRST: cluster.first.cpuset(first.id)})
+
+
+def test_an_output_that_hangs_costs_the_summary_and_nothing_else(cluster, guest):
+    cluster.first.configure(job_summary=True)
+    # With `-k d` the job writes straight to its output, so the mom itself has nothing to copy.
+    job = cluster.submit("tg036:ppn=1", "-k", "oed")
+    with ext4(guest, job.output_directory) as disk:
+        cluster.run(job)
+        with frozen(guest, disk):
+            job.tell_to_exit()
+
+            wait_for("the job's end", lambda: cluster.state(job) == "C", limit=40)
+            assert f"gave up on the output of job {job.id}" in cluster.log("mom_logs")
+            assert cluster.start("tg036:ppn=1").placement().cpus == "0"

@@ -1,6 +1,8 @@
 //! `cpusetctl hook`, which OpenPBS's hook calls.
 
-use anyhow::Result;
+use std::io;
+
+use anyhow::{Context, Result};
 
 use super::{Call, Outcome, output};
 use crate::{
@@ -10,7 +12,7 @@ use crate::{
         hook::{Event, Hook},
     },
     pbs::{MomHome, exec_vnode::Vnodes},
-    settings::Settings,
+    settings::{Resolved, Settings},
     store::Store,
     sys::{privilege, process::Pid, syslog},
     text,
@@ -56,10 +58,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 
 fn answer(call: &Call, args: &Args) -> Result<()> {
     privilege::require_root("hook")?;
-    let (settings, invalid) = settings(call, args.event);
+    let (of_node, invalid) = settings(call, args.event);
     let mut settings = match (args.event, &call.inherited.queue) {
-        (Event::Periodic, _) => settings.for_any_queue(),
-        (_, queue) => settings.for_queue(queue.as_deref().unwrap_or("")),
+        (Event::Periodic, _) => of_node.clone().for_any_queue(),
+        (_, queue) => of_node.for_queue(queue.as_deref().unwrap_or("")),
     };
     settings.node_name.get_or_insert(args.node.clone());
     let home = MomHome::at(
@@ -68,30 +70,44 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
             .clone()
             .unwrap_or_else(openpbs::usual_home),
     );
-    let select = call.inherited.select.clone().unwrap_or_default();
     let hook = Hook {
         jobs: &Jobs::on_this_node(&settings)?,
         mom: &OpenPbs::new(home, &settings),
+        settings: &of_node,
         event: args.event,
         ids: &args.jobs,
         user: &args.user,
         name: call.inherited.job_name.as_deref().unwrap_or(""),
         queue: call.inherited.queue.as_deref().unwrap_or(""),
-        vnodes: Vnodes {
-            exec_vnode: args.exec_vnode.clone(),
-            exec_host: call.inherited.exec_host.clone().unwrap_or_default(),
-            place: args.place.clone(),
-            select,
-            run_count: args.run,
-        },
+        vnodes: vnodes(call, args)?,
         pid: args.pid,
         moms_name: &args.node,
-        sets_state: call.inherited.hook_sets_state,
-        serves_job: call.inherited.hook_serves_job,
+        is_checkpointed: call.inherited.is_checkpointed,
+        hides_environment: call.inherited.hook_hides_environment,
     };
     let mut lines = String::new();
     let result = hook.answer(invalid, &mut lines);
     result.and(output::print(&lines))
+}
+
+/// What the server has granted to the event's job.
+fn vnodes(call: &Call, args: &Args) -> Result<Vnodes> {
+    let mut vnodes = Vnodes {
+        exec_vnode: args.exec_vnode.clone(),
+        exec_host: call.inherited.exec_host.clone().unwrap_or_default(),
+        place: args.place.clone(),
+        select: call.inherited.select.clone().unwrap_or_default(),
+        run_count: args.run,
+    };
+    if call.inherited.has_chunks_on_stdin {
+        let input = io::read_to_string(io::stdin()).context("can't read the job's chunks")?;
+        let lists = Vec::from_iter(input.split('\0').map(str::to_owned));
+        [vnodes.exec_vnode, vnodes.select, vnodes.exec_host] = lists
+            .try_into()
+            .ok()
+            .context("the hook's list of the job's chunks is cut short")?;
+    }
+    Ok(vnodes)
 }
 
 /// Falls back to the last valid copy, and then also returns what is wrong with the file. Running
@@ -99,10 +115,13 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
 /// scheduler tries again without a pause.
 fn settings(call: &Call, event: Event) -> (Settings, Option<anyhow::Error>) {
     let store = Store::of_this_node();
-    match call.settings() {
-        Ok(settings) => {
+    let loaded = call
+        .load()
+        .and_then(|found| found.error().map_or(Ok(found), Err));
+    match loaded {
+        Ok(Resolved { settings, text, .. }) => {
             if matches!(event, Event::Begin | Event::Periodic) {
-                store.keep_settings(&settings.path);
+                store.keep_settings(&text);
             }
             (settings, None)
         }
