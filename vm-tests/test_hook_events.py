@@ -17,12 +17,12 @@ def event(node, name, job, *flags, ncpus=8, run=1, check=True):
 def test_a_job_is_placed_suspended_resumed_and_ended(node, guest):
     node.configure(pbs_bin="/vm/none")
     answer = event(node, "begin", "1.s", run=2).stdout
-    assert answer == '1.s cpuset {"tg036":"0-7"}\n1.s memset {"tg036":"0"}\n'
+    assert answer == '1.s cpuset {"tg036":"0-7"}\n1.s memset {"tg036":"0-1"}\n'
     task, others = sleeper(guest), guest.spawn("exec sleep 1000", user=OTHER_USER)
     event(node, "launch", "1.s", f"--pid={task}")
     assert "not its user's" in event(node, "attach", "1.s", f"--pid={others}", check=False).stderr
     guest.run(f"kill {others}")
-    assert node.placement(task) == ("0-7", "0")
+    assert node.placement(task) == ("0-7", "0-1")
 
     event(node, "suspend", "1.s")
     assert '"0-7"' in event(node, "begin", "2.s").stdout

@@ -22,7 +22,7 @@ def wait_until_shown(cluster, job, expected):
 
 def test_the_schedulers_jobs_of_1_2_and_1_cpus_get_0_then_2_3_then_1(cluster):
     cluster.change("set server scheduling=true", undo="set server scheduling=false")
-    for size, expected in [(1, ("0", "0")), (2, ("2-3", "1")), (1, ("1", "0"))]:
+    for size, expected in [(1, ("0", "0-1")), (2, ("2-3", "0-1")), (1, ("1", "0-1"))]:
         job = cluster.submit(f"tg036:ppn={size}")
         wait_for("the job to start", job.is_listening)
 
@@ -35,7 +35,7 @@ def test_each_host_adds_up_its_chunks_and_qstat_shows_them_all(cluster):
     job = cluster.start("tg036:ppn=1+tg037:ppn=2+tg036:ppn=2")
 
     kernel = {node.name: node.cpuset(job.id) for node in cluster.nodes}
-    assert kernel == {FIRST: ("0-2", "0-1"), SISTER: ("2-3", "1")}
+    assert kernel == {FIRST: ("0-2", "0-1"), SISTER: ("2-3", "0-1")}
     assert job.placement() == job.task_placement() == kernel[FIRST]
     assert job.task_placement(SISTER) == kernel[SISTER]
     wait_until_shown(cluster, job, kernel)
@@ -71,8 +71,8 @@ def test_a_rerun_is_placed_anew(cluster):
 
     cluster.run(job)
 
-    assert [job.placement(), job.task_placement(SISTER)] == [("2-3", "1"), ("1", "0")]
-    wait_until_shown(cluster, job, {FIRST: ("2-3", "1"), SISTER: ("1", "0")})
+    assert [job.placement(), job.task_placement(SISTER)] == [("2-3", "0-1"), ("1", "0-1")]
+    wait_until_shown(cluster, job, {FIRST: ("2-3", "0-1"), SISTER: ("1", "0-1")})
 
 
 def test_pbs_attach_confines_the_users_process_and_refuses_anothers(cluster, guest):
@@ -93,7 +93,7 @@ def test_pbs_attach_confines_the_users_process_and_refuses_anothers(cluster, gue
 
 def test_a_resumed_job_shares_nothing_with_the_job_that_took_its_cpus(cluster):
     job = cluster.start("tg036:ppn=2+tg037:ppn=2")
-    wait_until_shown(cluster, job, {FIRST: ("0-1", "0"), SISTER: ("0-1", "0")})
+    wait_until_shown(cluster, job, {FIRST: ("0-1", "0-1"), SISTER: ("0-1", "0-1")})
     cluster.suspend(job)
     urgent = cluster.start("tg036:ppn=2+tg037:ppn=1", user=OTHER_USER)
     assert [node.cpuset(urgent.id).cpus for node in cluster.nodes] == ["0-1", "0"]
@@ -101,19 +101,19 @@ def test_a_resumed_job_shares_nothing_with_the_job_that_took_its_cpus(cluster):
 
     cluster.resume(job)
 
-    assert Placement.of_status(job.run(STATUS).stdout) == job.task_placement(SISTER) == ("2-3", "1")
-    wait_until_shown(cluster, job, {FIRST: ("2-3", "1"), SISTER: ("2-3", "1")})
+    assert Placement.of_status(job.run(STATUS).stdout) == job.task_placement(SISTER) == ("2-3", "0-1")
+    wait_until_shown(cluster, job, {FIRST: ("2-3", "0-1"), SISTER: ("2-3", "0-1")})
     cluster.first.cpusetctl("audit")
 
 
 def test_a_released_host_is_freed_and_the_rest_of_the_job_stays(cluster):
     job = cluster.start("tg036:ppn=2+tg037:ppn=2")
-    wait_until_shown(cluster, job, {FIRST: ("0-1", "0"), SISTER: ("0-1", "0")})
+    wait_until_shown(cluster, job, {FIRST: ("0-1", "0-1"), SISTER: ("0-1", "0-1")})
 
     cluster.client(f"pbs_release_nodes -j {job.id} {SISTER}", user=USER)
 
     wait_for("the sister to be freed", lambda: not cluster.sister.cpusets())
-    assert cluster.first.cpuset(job.id) == job.task_placement() == ("0-1", "0")
+    assert cluster.first.cpuset(job.id) == job.task_placement() == ("0-1", "0-1")
     cluster.first.cpusetctl("audit")
 
 
@@ -134,13 +134,13 @@ def test_a_failed_begin_leaves_nothing_and_requeues_with_its_reason(cluster, gue
     wait_for("empty nodes", lambda: not any(node.cpusets() or node.records() for node in cluster.nodes))
     node.configure()
     cluster.client(f"pbsnodes -r {host}")
-    assert cluster.run(job).task_placement(SISTER) == ("0-1", "0")
+    assert cluster.run(job).task_placement(SISTER) == ("0-1", "0-1")
 
 
 def test_a_running_job_goes_on_by_the_last_good_settings_after_a_slip(cluster, guest):
     cluster.sister.configure(reserved="0")
     job = cluster.start("tg036:ppn=1+tg037:ppn=1")
-    wait_until_shown(cluster, job, {FIRST: ("0", "0"), SISTER: ("1", "0")})
+    wait_until_shown(cluster, job, {FIRST: ("0", "0-1"), SISTER: ("1", "0-1")})
     cluster.suspend(job)
     cluster.start("tg037:ppn=1")
     assert "ok, suspended" in cluster.first.cpusetctl("show").stdout
@@ -148,7 +148,7 @@ def test_a_running_job_goes_on_by_the_last_good_settings_after_a_slip(cluster, g
 
     cluster.resume(job)
 
-    assert job.task_placement(SISTER) == ("2", "1")
+    assert job.task_placement(SISTER) == ("2", "0-1")
     cluster.finish(job)
     wait_for("the sister to be freed", lambda: job.id not in cluster.sister.cpusets())
     assert f"running jobs keep the last good settings: {SETTINGS}" in guest.syslog()
@@ -170,10 +170,10 @@ def test_show_audit_usage_and_reconcile_work(cluster, guest):
     cluster.start("tg036:ppn=1", user=OTHER_USER)
     job = cluster.start("tg036:ppn=2+tg037:ppn=3")
     first = cluster.first
-    wait_until_shown(cluster, job, {FIRST: ("2-3", "1"), SISTER: ("0-2", "0-1")})
+    wait_until_shown(cluster, job, {FIRST: ("2-3", "0-1"), SISTER: ("0-2", "0-1")})
 
     [shown] = first.cpusetctl(f"show --json {job.id}", user=OTHER_USER).json()["jobs"]
-    assert (shown["cpus"], shown["mems"]) == ("2-3", "1")
+    assert (shown["cpus"], shown["mems"]) == ("2-3", "0-1")
     # The sister's audit would take the first host's processes for its own, since they share a kernel.
     assert first.cpusetctl("audit --json").json()["checked"] == 2
     rows = first.cpusetctl("usage --json").json()["rows"]

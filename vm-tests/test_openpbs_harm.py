@@ -109,7 +109,7 @@ def test_a_vnodes_sharing_decides_with_the_jobs_place(cluster, sharing, place, e
         assert [job.placement().cpus for job in jobs] == expected
 
 
-def test_jobs_that_keep_to_their_memory_live_and_qstat_follows_their_memory_nodes(cluster, guest):
+def test_jobs_that_keep_to_their_memory_live_whichever_touches_it_first(cluster, guest):
     first = cluster.start("tg036:ppn=1:mem=650mb")
     cluster.start("tg036:ppn=2")
     second = cluster.start("tg036:ppn=1:vmem=650mb")
@@ -117,8 +117,7 @@ def test_jobs_that_keep_to_their_memory_live_and_qstat_follows_their_memory_node
     pids = [second.use_memory(580), first.use_memory(580)]
 
     assert set(pids) <= set(guest.processes())
-    cluster.run_periodic_hook()
-    wait_for("qstat to follow", lambda: cluster.shown(first) == {FIRST: cluster.first.cpuset(first.id)})
+    assert cluster.shown(first) == {FIRST: ("0", "0-1")}
 
 
 def test_an_output_that_hangs_costs_the_summary_and_nothing_else(cluster, guest):

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness.guest import wait_for
+from test_hangs import test_jobs_start_and_end_beside_a_frozen_history_and_their_lines_follow  # noqa: F401
 from test_history import (  # noqa: F401
     MEGABYTES,
     SECONDS,
@@ -14,6 +15,7 @@ from test_history import (  # noqa: F401
     test_nodes_tells_a_user_where_there_is_room,
 )
 from test_limits import OVERFILL, notices
+from test_privacy import test_only_root_and_its_owner_learn_a_jobs_name_request_use_and_history  # noqa: F401
 
 pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
 

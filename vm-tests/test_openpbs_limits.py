@@ -38,3 +38,25 @@ def test_a_job_that_releases_a_vnode_gives_back_its_memory(cluster):
         cluster.client(f"pbs_release_nodes -j {job.id} 'tg037[0]'")
 
         wait_for("the limit to follow", lambda: node.memory_limit(job.id) == 200)
+
+
+def test_a_job_without_cpus_gets_one_cpus_share_of_the_memory_and_counts_as_none(cluster):
+    node = cluster.first
+    node.configure(limit_memory=True, default_memory="share")
+
+    one, none = cluster.start("tg036:ppn=1"), cluster.start("tg036:ppn=0")
+
+    assert node.memory_limit(none.id) == node.memory_limit(one.id) < 600
+    cluster.finish(none)
+    assert wait_for("its line", node.history)[0]["cpu_count"] == 0
+
+
+def test_a_job_behind_a_fence_keeps_it_when_it_resumes_on_another_numa_node(cluster):
+    cluster.first.configure(mems="local")
+    job = cluster.start("tg036:ppn=2")
+    cluster.suspend(job)
+    assert cluster.start("tg036:ppn=2").placement() == job.placement() == ("0-1", "0")
+
+    cluster.resume(job)
+
+    assert job.task_placement() == ("2-3", "0")

@@ -50,7 +50,7 @@ def vnodes_of_other_names(cluster):
 def test_a_preempted_job_gives_up_its_cpus_and_goes_on_with_others(cluster, order, state):
     schedule_with_preemption(cluster, order)
     victim = started(cluster, "tg036:ppn=2+tg037:ppn=2", "-r", "y")
-    assert victim.placement() == victim.task_placement(SISTER) == ("0-1", "0")
+    assert victim.placement() == victim.task_placement(SISTER) == ("0-1", "0-1")
 
     urgent = started(cluster, "tg036:ppn=3+tg037:ppn=3", "-q", "urgent", user=OTHER_USER)
 
@@ -65,12 +65,12 @@ def test_a_preempted_job_gives_up_its_cpus_and_goes_on_with_others(cluster, orde
     cluster.finish(urgent)
     wait_for("the sister to be freed", lambda: urgent.id not in cluster.sister.cpusets())
     squatter = cluster.start("tg036:ppn=2+tg037:ppn=2", "-q", "urgent")
-    assert squatter.placement() == ("0-1", "0")
+    assert squatter.placement() == ("0-1", "0-1")
     cluster.qmgr("set server scheduling=true")
     cluster.wait(victim, "R")
 
-    assert placement_now(victim) == victim.task_placement(SISTER) == ("2-3", "1")
-    wait_until_shown(cluster, victim, dict.fromkeys([FIRST, SISTER], ("2-3", "1")))
+    assert placement_now(victim) == victim.task_placement(SISTER) == ("2-3", "0-1")
+    wait_until_shown(cluster, victim, dict.fromkeys([FIRST, SISTER], ("2-3", "0-1")))
     assert_clean(cluster, 2)
 
 
@@ -82,7 +82,7 @@ def test_a_job_on_vnodes_of_any_name_gets_their_sum_and_is_preempted_and_resumed
         assert victim.placement() == ("0-3", "0-1")
 
         urgent = started(cluster, "tg037:ppn=2", "-q", "urgent", user=OTHER_USER)
-        assert (cluster.state(victim), urgent.placement()) == ("S", ("0-1", "0"))
+        assert (cluster.state(victim), urgent.placement()) == ("S", ("0-1", "0-1"))
         cluster.finish(urgent)
 
         cluster.wait(victim, "R")

@@ -101,7 +101,7 @@ def test_the_stock_hook_can_stay_for_memory_limits(cluster):
     assert f"left to the hook {STOCK}" in cluster.first.cpusetctl("doctor").stdout
     job = cluster.start("tg036:ppn=2:mem=200mb")
 
-    assert job.placement() == job.task_placement() == ("0-1", "0")
+    assert job.placement() == job.task_placement() == ("0-1", "0-1")
     limit = job.run(
         "cat /sys/fs/cgroup/memory$(sed -n 's/.*:memory://p' /proc/self/cgroup)/memory.limit_in_bytes"
     )
@@ -113,14 +113,14 @@ def test_a_job_gets_the_numa_vnodes_that_the_scheduler_gave_it(cluster):
     with cluster.numa_vnodes(cluster.sister):
         small = cluster.start("tg037[1]:ppn=1")
         alone = cluster.start("tg037[0]:ppn=1", "-l", "place=excl")
-        assert [small.placement(), alone.placement()] == [("2", "1"), ("0", "0")]
+        assert [small.placement(), alone.placement()] == [("2", "0-1"), ("0", "0-1")]
         wait_for("qstat to show both jobs", lambda: cluster.shown(small) and cluster.shown(alone))
         assert cluster.sister.cpusetctl("audit --json").json()["checked"] == 2
         cluster.delete(alone)
 
         wide = cluster.start("tg036:ppn=1+tg037:ppn=3")
         assert "tg037[0]" in cluster.qstat(wide)["exec_vnode"]
-        expected = {FIRST: ("0", "0"), SISTER: ("0-1,3", "0-1")}
+        expected = {FIRST: ("0", "0-1"), SISTER: ("0-1,3", "0-1")}
         assert wide.task_placement(SISTER) == expected[SISTER]
         wait_for("qstat to show both hosts", lambda: cluster.shown(wide) == expected)
         assert faults(cluster.sister) == []
@@ -134,13 +134,13 @@ def test_a_job_that_releases_one_vnode_of_a_host_keeps_the_others_cpus(cluster):
 
         cluster.client(f"pbs_release_nodes -j {job.id} 'tg037[0]'")
 
-        wait_for("the kernel to follow", lambda: cluster.sister.cpuset(job.id) == ("2-3", "1"))
+        wait_for("the kernel to follow", lambda: cluster.sister.cpuset(job.id) == ("2-3", "0-1"))
         # OpenPBS drops what a resize hook sets, so qstat lags. That must not draw the job back.
         cluster.sister.cpusetctl("reconcile --move", check=False)
-        assert cluster.sister.cpuset(job.id) == ("2-3", "1")
+        assert cluster.sister.cpuset(job.id) == ("2-3", "0-1")
         cluster.run_periodic_hook()
-        wait_for("qstat to follow", lambda: cluster.shown(job).get(SISTER) == ("2-3", "1"))
-        assert job.task_placement(SISTER) == ("2-3", "1")
+        wait_for("qstat to follow", lambda: cluster.shown(job).get(SISTER) == ("2-3", "0-1"))
+        assert job.task_placement(SISTER) == ("2-3", "0-1")
 
 
 def test_an_abort_with_no_end_frees_the_first_node(cluster, guest):

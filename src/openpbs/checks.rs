@@ -91,7 +91,7 @@ fn vnode(mom: &OpenPbs, deadline: Deadline) -> Result<Verdict> {
                 natural.vnode
             ),
             format!(
-                "put PBS_MOM_NODE_NAME={} into {} and restart pbs_mom with -p; if pbsnodes -v {name} shows a vnode, qmgr -c 'delete node {name}'",
+                "put PBS_MOM_NODE_NAME={} into {} and restart pbs_mom with -p (under systemd, first mend any fault that doctor finds in its unit); if pbsnodes -v {name} shows a vnode that has no jobs, qmgr -c 'delete node {name}'",
                 natural.vnode,
                 conf::file().display()
             ),
