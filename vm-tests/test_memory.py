@@ -86,6 +86,27 @@ def test_a_job_that_outgrows_its_fence_is_told(fenced, guest):
     assert not re.search(f"job {neighbour.id}: .*kernel", guest.syslog())
 
 
+def test_a_fence_that_the_settings_no_longer_ask_for_is_named_and_lifted(cluster, guest):
+    node = cluster.first
+    node.configure(mems="local", publish=True)
+    earlier = cluster.start("tg036:ppn=2", "-l", "mem=300mb")
+    pinned = earlier.use_memory(50)
+    guest.run(f"taskset -pc 1 {pinned}")
+    assert "Nothing to repair" in node.cpusetctl("reconcile --move").stdout
+
+    node.configure(publish=True)
+    assert f"job {earlier.id} is still fenced" in node.cpusetctl("doctor", check=False).stdout
+    assert "Nothing to repair" in node.cpusetctl("reconcile").stdout
+    assert "unfence: mems 0-1" in node.cpusetctl("reconcile --move").stdout
+
+    assert earlier.task_placement() == ("0-1", "0-1")
+    assert "memset tg036:0-1" in cluster.qstat(earlier)["comment"]
+    assert guest.run(f"taskset -pc {pinned}").stdout.endswith(": 1\n")
+    assert "still fenced" not in node.cpusetctl("doctor", check=False).stdout
+    later = cluster.start("tg036:ppn=2", "-l", "mem=1000mb", user=OTHER_USER)
+    assert {later.use_memory(950), earlier.use_memory(150), pinned} <= set(guest.processes())
+
+
 def cached_megabytes(guest, path):
     return int(guest.run(f"fincore --bytes --noheadings --output RES {path}").stdout) // MB
 
@@ -124,6 +145,28 @@ def test_a_small_file_cache_stays_and_one_that_is_not_yet_written_goes(node, gue
 
         assert cached_megabytes(guest, f"{disk}/input") == 40
         assert cached_megabytes(guest, f"{disk}/output") < 16
+
+
+@BOTH_VERSIONS
+def test_file_cache_that_another_job_has_mapped_stays(node, guest, create):
+    node.configure(pbs_bin="/vm/none")
+    with ext4(guest, "/vm/disk") as disk:
+        guest.run(f"truncate -s 150M {disk}/shared")
+        create(8)
+        create(9)
+        in_job(node, 8, f"dd if={disk}/shared of=/dev/null bs=4M")
+        flags = "flags=mmap.MAP_SHARED | mmap.MAP_POPULATE, prot=mmap.PROT_READ"
+        program = f"file = open('{disk}/shared'); kept = mmap.mmap(file.fileno(), 0, {flags})"
+        program += "; open('/tmp/mapped', 'w'); time.sleep(600)"
+        guest.write("/tmp/map.py", f"import mmap, time; {program}")
+        in_job(node, 9, "setsid -f python3 -S /tmp/map.py >/dev/null 2>&1")
+        wait_for("the mapping", lambda: guest.glob("/tmp/mapped"))
+
+        node.cpusetctl("destroy 8")
+
+        left = cached_megabytes(guest, f"{disk}/shared")
+        node.run("cpusetctl destroy 9; rm /tmp/map.py /tmp/mapped")
+        assert left == 150
 
 
 @pytest.mark.parametrize("resource", ["vmem", "pvmem"])

@@ -195,6 +195,12 @@ impl JobCgroup {
         !self.apart(&[Controller::Memory]).is_empty()
     }
 
+    /// The bytes of its files that processes have mapped. Once it has ended, those are others'.
+    pub fn mapped_bytes(&self) -> Result<u64> {
+        let cgroup = self.of(Controller::Memory);
+        cgroup.map_or(Ok(0), |cgroup| memory::mapped(&cgroup))
+    }
+
     /// Drops the file cache of a job that has ended. It can block in the kernel past `deadline`.
     ///
     /// v1 waits for pages that are being written, for ever if their disk hangs. So there the memory

@@ -238,6 +238,15 @@ pub(super) fn cache_by_node(cgroup: &Cgroup, cache: u64) -> Result<BTreeMap<u32,
     ))
 }
 
+/// How much of its file cache and shared memory some process has mapped, in whichever cgroup.
+pub(super) fn mapped(cgroup: &Cgroup) -> Result<u64> {
+    let name = match cgroup.version {
+        Version::V2 => "file_mapped",
+        _ => "mapped_file",
+    };
+    Ok(Stat::read(cgroup)?.get(name).unwrap_or(0))
+}
+
 /// How those lines of `memory.numa_stat` start, on v1 and on v2.
 const USED_LINES: [&str; 3] = ["hierarchical_anon=", "anon ", "shmem "];
 const CACHE_LINES: [&str; 3] = ["hierarchical_file=", "active_file ", "inactive_file "];

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{Doctor, Status, Verdict, advice, fault, fine};
 use crate::{
     audit::Kind,
-    lifecycle::{Jobs, LocalJob, Mom, Phase, ownership, reconcile::inspect},
+    lifecycle::{Jobs, LocalJob, Mom, Phase, memory::fence, ownership, reconcile::inspect},
     placement::Mode,
     settings::Settings,
 };
@@ -115,6 +115,15 @@ pub fn conflicts(
                 "change cgroup_parent on an empty node",
             )?);
         }
+    }
+    for (job, _) in fence::left_over(jobs, settings, local)? {
+        verdicts.push(advice(
+            format!(
+                "job {} is still fenced to some memory nodes, so it or a neighbour is killed if they fill up",
+                job.id
+            ),
+            "first check that no job waits for a hung disk or uses numactl --membind, then run cpusetctl reconcile --move",
+        )?);
     }
     Ok(verdicts)
 }

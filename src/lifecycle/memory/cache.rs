@@ -39,7 +39,9 @@ pub fn give_back(
     };
     let cgroup = (job.cgroup.as_ref()).filter(|_| job.record.as_ref().is_some_and(is_ours))?;
     let cache = usage.cache.filter(|&bytes| bytes >= NOTABLE_BYTES)?;
-    if !crowds_any_node(jobs, cgroup, cache).map_err(warn).ok()? {
+    // The kernel can't be told to spare mapped pages, so a cache that others work in stays whole.
+    let is_in_use = cgroup.mapped_bytes().map_err(warn).ok()? > cache / 4;
+    if is_in_use || !crowds_any_node(jobs, cgroup, cache).map_err(warn).ok()? {
         return None;
     }
     let reclaim = || cgroup.drop_cache(deadline).unwrap_or_else(warn);

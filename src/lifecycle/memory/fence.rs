@@ -1,12 +1,16 @@
-//! Reads what is needed to size the fence of `mems = "local"`: how much memory is really free.
+//! The fence of `mems = "local"`: how much memory is really free for one, and which running jobs are
+//! still behind one that the settings no longer ask for.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 
 use crate::{
-    lifecycle::LocalJob,
-    machine::{Machine, meminfo::NodeMemory},
+    lifecycle::{Jobs, LocalJob},
+    machine::{self, Machine, meminfo::NodeMemory},
+    placement::MemoryNodes,
+    sets::Mems,
+    settings::Settings,
 };
 
 /// By NUMA node, the bytes that are in use and that no request of `neighbours` covers. They are the
@@ -36,4 +40,33 @@ pub fn memory_beyond_requests<'a>(
         }
     }
     Ok(in_use)
+}
+
+/// The jobs of `local` that have fewer memory nodes than `mems = "all"` would give them, each with
+/// those nodes. Jobs that start later can fill such a job's nodes, and the kernel then kills one of
+/// them.
+pub fn left_over(
+    jobs: &Jobs,
+    settings: &Settings,
+    local: &[LocalJob],
+) -> Result<Vec<(LocalJob, Mems)>> {
+    let Some(hierarchy) = jobs.hierarchy.as_ref().filter(|_| !local.is_empty()) else {
+        return Ok(Vec::new());
+    };
+    let available = hierarchy.available(&jobs.parent_name)?.mems;
+    let all: Mems = (machine::this_machine()?.nodes.iter())
+        .filter(|node| node.usable && available.contains(node.id))
+        .map(|node| node.id)
+        .collect();
+    let is_left_over = |job: &&LocalJob| {
+        let is_confined = job.cgroup.is_some() && job.phase().is_settled();
+        job.record.as_ref().is_some_and(|record| {
+            is_confined
+                && record.cgroup.is_some()
+                && !all.is_subset(&record.layout.mems)
+                && settings.for_queue(&record.description.queue).mems == MemoryNodes::All
+        })
+    };
+    let fenced = local.iter().filter(is_left_over);
+    Ok(fenced.map(|job| (job.clone(), all.clone())).collect())
 }

@@ -2,7 +2,7 @@
 //! the kernel's kills.
 
 pub(super) mod cache;
-pub(super) mod fence;
+pub mod fence;
 pub mod joint;
 pub(super) mod kills;
 pub mod limit;

@@ -320,6 +320,7 @@ impl Node {
             inspection,
             online_cpus: set("0-7"),
             ticketless: Vec::new(),
+            fenced: Vec::new(),
             policy: self.policy,
             habits: self.habits,
         };

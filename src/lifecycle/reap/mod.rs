@@ -88,23 +88,22 @@ pub(super) fn reap(
     deadline: Deadline,
 ) -> Result<BTreeMap<JobId, Job>> {
     let grace = settings.orphan_grace;
+    let mut noted = Vec::new();
+    for suspect in suspects {
+        if let Some(locked) = gate.same_run(&suspect.job)? {
+            let missing_for = suspect.is_missing.then(|| locked.note_missing());
+            noted.push((suspect, missing_for.transpose()?));
+        }
+    }
+    // A case may read a process's environment, which waits while that process waits for a disk.
+    drop(gate);
     let mut cases = Vec::new();
-    for Suspect {
-        job,
-        mom_has_it,
-        is_missing,
-    } in suspects
-    {
-        let Some(locked) = gate.same_run(&job)? else {
-            continue;
-        };
-        let missing_for = is_missing.then(|| locked.note_missing()).transpose()?;
+    for (suspect, missing_for) in noted {
         cases.push(Case {
             missing_for,
-            ..open_case(jobs, mom, job, mom_has_it)?
+            ..open_case(jobs, mom, suspect.job, suspect.mom_has_it)?
         });
     }
-    drop(gate);
     ask_server(&mom.server(deadline), &mut cases, grace, deadline);
 
     for (job, reason) in plan::jobs_to_reap(&cases, grace) {

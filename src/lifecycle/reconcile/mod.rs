@@ -158,6 +158,7 @@ fn verb(repair: &Repair) -> &'static str {
         Repair::RenewTicket | Repair::LetPass(_) => "readmit",
         Repair::RebuildRecord(_) => "rebuild",
         Repair::Move { .. } => "move",
+        Repair::Unfence(_) => "unfence",
         Repair::Attach(_) => "attach",
         Repair::Publish(_) => "publish",
     }

@@ -12,7 +12,7 @@ use crate::{
     },
     pbs::{Answer, Host, Job, JobId, Shown},
     placement::Policy,
-    sets::Cpus,
+    sets::{Cpus, Mems},
     store::Record,
     sys::process::Identity,
 };
@@ -43,6 +43,8 @@ pub struct Snapshot {
     /// Jobs that the mom runs and whose tasks are being refused, since they have neither record nor
     /// ticket.
     pub ticketless: Vec<Job>,
+    /// Jobs behind a fence that the settings no longer ask for, with the memory nodes they would get.
+    pub fenced: Vec<(LocalJob, Mems)>,
     pub policy: Policy,
     pub habits: Habits,
 }
@@ -75,6 +77,8 @@ pub enum Repair {
         job: Job,
         awaiting_move: Vec<JobId>,
     },
+    /// Give it these memory nodes, and leave its CPUs as they are.
+    Unfence(Mems),
     Attach(Vec<Identity>),
     Publish(Job),
 }
@@ -109,7 +113,12 @@ pub fn plan_repairs(stage: Stage, snapshot: &Snapshot) -> Vec<Planned> {
                 follow_request(finding, snapshot).or_else(|| hide_gpus(finding, snapshot))
             })
             .collect(),
-        Stage::Moves => moves(snapshot),
+        Stage::Moves => (snapshot.fenced.iter())
+            .filter_map(|(job, all)| {
+                planned(job, Repair::Unfence(all.clone()), format!("mems {all}"))
+            })
+            .chain(moves(snapshot))
+            .collect(),
         Stage::AttachAndPublish => findings
             .filter_map(|finding| attach(finding, snapshot).or_else(|| publish(finding, snapshot)))
             .collect(),

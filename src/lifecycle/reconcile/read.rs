@@ -9,7 +9,9 @@ use super::{
 use crate::{
     audit::Kind,
     lifecycle::{
-        Jobs, LocalJob, Mom, Phase, ownership,
+        Jobs, LocalJob, Mom, Phase,
+        memory::fence,
+        ownership,
         reap::{self, plan::Case},
         unconfined,
     },
@@ -44,6 +46,7 @@ pub fn with_server(jobs: &Jobs, mom: &dyn Mom, settings: &Settings) -> Result<Sn
         .iter()
         .any(|finding| finding.kind == Kind::Unconfined);
     let mut snapshot = snapshot(jobs, mom, inspection.jobs.clone(), inspection)?;
+    snapshot.fenced = fence::left_over(jobs, settings, &snapshot.inspection.jobs)?;
     if any_is_unconfined && mom.is_wired() && settings.mode != Mode::Observe {
         // Only root can list the mom's jobs, and a dry run needn't be root's.
         snapshot.ticketless = unconfined::ticketless(jobs, mom).unwrap_or_default();
@@ -87,6 +90,7 @@ fn snapshot(
         inspection,
         online_cpus: machine::online_cpus()?,
         ticketless: Vec::new(),
+        fenced: Vec::new(),
         policy: mom.policy(),
         habits: mom.habits(),
     })

@@ -14,6 +14,7 @@ use crate::{
     pbs::{Answer, Host, Job, JobId, access},
     placement::MemoryNodes,
     problem::ErrorKind,
+    sets::Mems,
     settings::Settings,
     store::{Description, Record},
     sys::{
@@ -54,6 +55,7 @@ pub fn apply(
         Repair::Move { job, awaiting_move } => {
             repairer.relocate(job, job.exec_host.host(host)?, awaiting_move)
         }
+        Repair::Unfence(mems) => repairer.unfence(mems),
         Repair::Attach(processes) => repairer.attach(processes),
         Repair::Publish(job) => repairer.publish(job),
     }
@@ -139,6 +141,26 @@ impl Repairer<'_> {
                         ..locked.job.read_limits()?
                     };
                     locked.apply(record, &cpuset).map(|()| true)
+                }
+                _ => Ok(false),
+            }
+        })?;
+        Ok(changed == Some(true))
+    }
+
+    /// A later stage publishes the new memory nodes.
+    fn unfence(&self, mems: &Mems) -> Result<bool> {
+        let changed = self.jobs.change(self.seen, self.deadline, |locked| {
+            match locked.job.record.clone() {
+                Some(mut record) if locked.job.phase().is_settled() => {
+                    record.layout.mems = mems.clone();
+                    locked.write_record(&record)?;
+                    let wider = Limits {
+                        mems: mems.clone(),
+                        memory: None,
+                        ..locked.job.read_limits()?
+                    };
+                    locked.apply(&record, &wider).map(|()| true)
                 }
                 _ => Ok(false),
             }

@@ -47,6 +47,7 @@ fn snapshot(jobs: Vec<(LocalJob, Option<Answer<Job>>)>) -> Snapshot {
         inspection,
         online_cpus: set("0-7"),
         ticketless: Vec::new(),
+        fenced: Vec::new(),
         policy: EXACT,
         habits: SLOTS,
     }

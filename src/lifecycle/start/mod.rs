@@ -7,7 +7,8 @@
 //! 4. Move the mom's fork in, and under the lock issue the ticket. Only now can a task start.
 //!
 //! A resume or a move is a start too, of a run that is already here, and its failure leaves that
-//! run in place. No failure erases a published layout. A start never changes another running job.
+//! run in place. No failure erases a published layout. A start never changes another running job of
+//! the server's; one that was made by hand gives way (`by_hand.rs`).
 
 mod by_hand;
 mod gpus;
