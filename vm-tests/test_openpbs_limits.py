@@ -60,3 +60,18 @@ def test_a_job_behind_a_fence_keeps_it_when_it_resumes_on_another_numa_node(clus
     cluster.resume(job)
 
     assert job.task_placement() == ("2-3", "0")
+
+
+def test_a_fence_that_the_settings_no_longer_ask_for_is_lifted_and_qstat_follows(cluster):
+    node = cluster.first
+    node.configure(mems="local")
+    job = cluster.start("tg036:ppn=1")
+    cluster.wait_for_session(job)
+    wait_for("the layout", lambda: cluster.shown(job) == {node.name: ("0", "0")})
+    node.configure()
+
+    assert "unfence: mems 0-1" in node.cpusetctl("reconcile --move").stdout
+
+    assert job.task_placement() == ("0", "0-1")
+    cluster.run_periodic_hook()
+    wait_for("the new layout", lambda: cluster.shown(job) == {node.name: ("0", "0-1")})

@@ -81,8 +81,21 @@ impl Reconciler<'_> {
             snapshot = read::with_server(jobs, mom, settings)?;
         }
         let mut findings = snapshot.inspection.audit.findings;
-        findings.retain(|finding| !(mom.habits().republishes && finding.kind == Kind::Unpublished));
+        findings.retain(|finding| !self.is_left_to_the_mom(finding));
         Ok(findings)
+    }
+
+    /// A mom that publishes by itself shows a job's new layout at its next clean-up.
+    fn is_left_to_the_mom(&self, finding: &Finding) -> bool {
+        let gave_new_layout = |action: &Action| {
+            action.job == finding.job
+                && action.error.is_none()
+                && matches!(action.action, "move" | "unfence")
+        };
+        let has_new_layout = !self.dry_run && self.actions.iter().any(gave_new_layout);
+        self.mom.habits().republishes
+            && (finding.kind == Kind::Unpublished
+                || finding.kind == Kind::Mismatch && has_new_layout)
     }
 
     /// Returns how each repair went that was tried; a dry run tries none.
