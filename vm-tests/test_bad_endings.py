@@ -113,7 +113,10 @@ def test_a_job_without_a_whole_record_still_holds_starts_tasks_and_ends(node, gu
 
 
 def test_a_dead_jobs_cpuset_is_reaped_for_the_next_job(cluster, guest):
+    # The mom has the job at first, so it isn't one that root has made up.
+    guest.write(f"{cluster.first.mom_priv}/jobs/9999.tg036.SC", "")
     create(cluster.first, "9999.tg036", "0-1")
+    guest.remove(f"{cluster.first.mom_priv}/jobs/9999.tg036.SC")
     pid = task(cluster.first, job="9999.tg036")
 
     job = cluster.start("tg036:ppn=2")

@@ -33,6 +33,19 @@ def test_jobs_start_and_end_beside_a_frozen_history_and_their_lines_follow(clust
         wait_for("the lines", lambda: {run["id"] for run in node.history()} == {job.id for job in jobs})
 
 
+def test_the_line_outlives_a_kill_of_the_hooks_process_group(node, guest, create):
+    node.configure(pbs_bin="/vm/none")
+    create(1)
+    # The child that writes the line is slow to leave the group.
+    slowly = "strace -f -o /dev/null -e trace=setsid -e inject=setsid:delay_enter=2s"
+    guest.run(
+        f"setsid {slowly} cpusetctl destroy 1 >/dev/null 2>&1 & "
+        "while [ -e /run/cpusetctl/jobs/1.s.json ]; do sleep 0.05; done; /bin/kill -KILL -- -$! || true"
+    )
+
+    assert [run["id"] for run in wait_for("its line", node.history)] == ["1.s"]
+
+
 @pytest.mark.parametrize(
     "command", ["epilogue 1.s", f"prologue 2.s {USER}"], ids=["a summary", "a refusal"]
 )

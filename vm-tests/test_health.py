@@ -136,7 +136,7 @@ def test_a_sites_hook_is_checked_at_every_run(bare_cluster, guest, damage):
     statuses = [node.run(f"{node.mom_priv}/{hook} 7.tg036 {USER}", check=False).status for hook in hooks]
 
     assert (guest.read(calls), statuses) == (None, [2, 0, 2, 0])
-    assert "the site's script was not run" in guest.syslog() and "mend it with: ch" in guest.syslog()
+    assert re.search("the site's script was not run.*mend it with: .*chmod", guest.syslog())
     assert health(node).startswith("ERROR")
     guest.run(f"{site}; chown root {' '.join(hooks)}; chmod 755 {' '.join(hooks)}")
     assert health(node) == "OK\n"

@@ -5,7 +5,7 @@
 
 use std::{
     fs::File,
-    io::{self, PipeReader},
+    io::{self, PipeReader, Read},
     os::fd::{AsFd, BorrowedFd},
     time::Duration,
 };
@@ -26,7 +26,7 @@ use super::{Deadline, privilege, process::Pid};
 
 pub struct Background {
     pub pid: Pid,
-    /// The child has the other end, which closes when it exits.
+    /// The child has the other end. It sends one byte when it has detached, and closes when it exits.
     pipe: PipeReader,
 }
 
@@ -35,13 +35,16 @@ impl Background {
     /// lock nor a pipe that the mom reads to its end. Only `output` stays, as its standard output.
     #[allow(unsafe_code)]
     pub fn start(output: Option<BorrowedFd>, work: impl FnOnce()) -> Result<Self> {
-        let (pipe, childs_end) = io::pipe()?;
+        let (mut pipe, childs_end) = io::pipe()?;
         // SAFETY: the program's only other threads, which ask sisters, end before their caller goes on.
         match unsafe { unistd::fork() }.context("can't fork")? {
-            ForkResult::Parent { child } => Ok(Self {
-                pid: child.as_raw(),
-                pipe,
-            }),
+            ForkResult::Parent { child } => {
+                // Until it has detached, a kill of our process group would take the child too.
+                drop(childs_end);
+                pipe.read_exact(&mut [0]).context("the child has died")?;
+                let pid = child.as_raw();
+                Ok(Self { pid, pipe })
+            }
             ForkResult::Child => {
                 if detach(childs_end.as_fd(), output).is_ok() {
                     // SAFETY: `work` opens its own files, and `_exit` drops none of the caller's.
@@ -69,6 +72,7 @@ impl Background {
 fn detach(kept: BorrowedFd, output: Option<BorrowedFd>) -> io::Result<()> {
     let null = File::options().write(true).open("/dev/null")?;
     unistd::setsid()?;
+    unistd::write(kept, &[0])?;
     unistd::dup2_stdin(kept)?;
     unistd::dup2_stdout(output.unwrap_or(null.as_fd()))?;
     Ok(unistd::dup2_stderr(null)?)

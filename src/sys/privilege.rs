@@ -246,7 +246,7 @@ pub fn check_roots_alone(path: &Path) -> Result<()> {
                     step.display()
                 );
                 return Err(ErrorKind::Input
-                    .error(cause, format!("move it to a place that is root's alone; or, if it is unchanged and nobody else needs to write to {word}, chown -h root {word} && chmod go-w {word}")));
+                    .error(cause, format!("move it to a place that is root's alone; or, if it is unchanged and nobody else needs to write to {word}, then chown -h root {word} && chmod go-w {word}")));
             }
             if found.is_symlink() && links < MAX_LINKS {
                 links += 1;
