@@ -82,7 +82,7 @@ def test_create_is_whole_or_nothing_at_every_system_call(node, guest, all_on, fa
         # The filter spares a stop at each of the other calls, but signals need those stops.
         quickly = "-f --seccomp-bpf" if fault == "error=EIO" else ""
         result = guest.run(f"strace {quickly} -o /tmp/trace {call}:{fault} {CREATE}", check=False)
-        assert has_met_its_fault(guest), call
+        assert has_met_its_fault(guest), (call, result)
         is_ready = bool(guest.glob("/run/cpusetctl/ready/*"))
 
         assert not is_ready or (node.cpuset(JOB), node.memory_limit(JOB)) == (("6-9", "0-1"), 64), call

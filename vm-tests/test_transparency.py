@@ -34,8 +34,9 @@ def inheritance(cluster, guest, interactive):
     def probed():
         text = guest.read(f"/vm/home/{USER}/probed").replace(job.id, "JOBID")
         if TORQUE_PREFIX:
-            # A real mom passes on whichever of its own it has open.
-            text = re.sub(r"(?m)^sockets .*\n", "", text)
+            # A real mom passes on whichever sockets of its own it has open. It skips a task number
+            # if it hasn't yet noticed that the last pbsdsh has gone.
+            text = re.sub(r"(?m)^(sockets |PBS_TASKNUM=).*\n", "", text)
         return re.sub(r"(?m)^PBS_JOBCOOKIE=.*\n", "", text).splitlines()
 
     job.run('/vm/home/user1/probe "$@"')

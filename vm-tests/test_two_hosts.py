@@ -157,10 +157,7 @@ def test_while_the_server_is_away_jobs_go_on_and_end_and_nothing_is_killed(hosts
         wait_for("the mom to miss the server", lambda n=node: "for 3 MOM status update" in n.guest.syslog())
         assert node.cpusetctl("reconcile", check=False).status == 3
         assert node.cpusetctl("health").stdout == "OK\n"
-        assert placement(hosts, staying, node) == ("0-1", "0-1") and placement(hosts, ending, node) == (
-            "2",
-            "1",
-        )
+        assert [placement(hosts, job, node) for job in (staying, ending)] == [("0-1", "0-1"), ("2", "0-1")]
     ending.tell_to_exit()
     wait_for("the epilogues", lambda: first.records() == sister.records() == [staying.id])
     assert first.cpusets() == sister.cpusets() == [staying.id]
