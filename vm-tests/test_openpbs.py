@@ -193,6 +193,7 @@ def test_show_audit_usage_and_reconcile_work(cluster, guest):
 
 def test_the_head_node_audits_the_cluster_from_the_periodic_hooks_reports(cluster, guest):
     job = cluster.start("tg036:ppn=1+tg037:ppn=3")
+    wait_until_shown(cluster, job, {FIRST: ("0", "0-1"), SISTER: ("0-2", "0-1")})
     guest.write(f"{cluster.sister.parent_cpuset}/{job.id}/cpuset.cpus", "0,2")
 
     def audit():

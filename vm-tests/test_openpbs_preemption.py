@@ -51,6 +51,7 @@ def test_a_preempted_job_gives_up_its_cpus_and_goes_on_with_others(cluster, orde
     schedule_with_preemption(cluster, order)
     victim = started(cluster, "tg036:ppn=2+tg037:ppn=2", "-r", "y")
     assert victim.placement() == victim.task_placement(SISTER) == ("0-1", "0-1")
+    wait_until_shown(cluster, victim, dict.fromkeys([FIRST, SISTER], ("0-1", "0-1")))
 
     urgent = started(cluster, "tg036:ppn=3+tg037:ppn=3", "-q", "urgent", user=OTHER_USER)
 

@@ -44,7 +44,8 @@ def placement(hosts, job, node):
 
 def leave_stray(hosts, job, node):
     """A process that pbs_mom misses, since it kills by session."""
-    hosts.task(job, node, "setsid -f sleep 1001")
+    # The task stays until the stray has left its session, which the mom kills at the task's end.
+    hosts.task(job, node, "setsid -f sleep 1001; until pgrep -fx 'sleep 1001'; do sleep 0.1; done")
     wait_for("the stray", lambda: "sleep 1001" in node.guest.processes().values())
 
 
