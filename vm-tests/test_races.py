@@ -99,6 +99,17 @@ def test_create_is_whole_or_nothing_at_every_system_call(node, guest, all_on, fa
     guest.run(DESTROY)
 
 
+@pytest.mark.guests("v2")
+def test_a_signal_that_interrupts_the_loading_of_the_gpu_rule_costs_no_start(node, guest, all_on):
+    guest.run(f"strace -o /tmp/trace -e trace=bpf {CREATE} && {DESTROY}")
+    number = re.findall(r"bpf\((\w+)", guest.read("/tmp/trace")).index("BPF_PROG_LOAD") + 1
+
+    guest.run(f"strace -o /tmp/trace -e trace=bpf -e inject=bpf:error=EAGAIN:when={number} {CREATE}")
+
+    assert has_met_its_fault(guest) and node.records() == [JOB]
+    guest.run(DESTROY)
+
+
 @pytest.mark.parametrize("fault", ["signal=KILL", "error=EIO"])
 def test_destroy_can_be_run_again_after_any_system_call(node, guest, all_on, fault):
     def start():

@@ -60,6 +60,13 @@ impl Program {
         request.point(8, instructions.as_ptr());
         request.point(16, c"MIT".as_ptr());
         request.put(48, name.as_bytes());
+        // The kernel's verifier gives up with EAGAIN whenever a signal is pending.
+        for _ in 0..4 {
+            match request.open(PROG_LOAD) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                done => return done,
+            }
+        }
         request.open(PROG_LOAD)
     }
 
