@@ -145,6 +145,12 @@ impl LocalJob {
         })
     }
 
+    /// Asks the kernel whose its processes are, not counting root's.
+    pub fn read_uid_of_processes(&self) -> Result<Option<u32>> {
+        let pids = self.read_processes()?.into_iter();
+        Ok(pids.filter_map(process::real_uid).find(|&uid| uid != 0))
+    }
+
     /// The bytes of huge pages that its processes have mapped, which the memory controller leaves out.
     /// A page that several processes share counts for each. `None` if the caller can see no process.
     pub fn read_huge_pages(&self) -> Result<Option<u64>> {

@@ -6,7 +6,7 @@ use nix::unistd::getuid;
 use super::{Jobs, LocalJob, history_writer};
 use crate::{
     settings::Settings,
-    sys::{Deadline, privilege, process, syslog},
+    sys::{Deadline, privilege, syslog},
 };
 
 /// The value of the setting that the files on this node were last made to follow.
@@ -15,12 +15,7 @@ const IN_FORCE: &str = "show-other-users.json";
 /// Whether the caller may be told whose job that is, what it has asked for, and what it uses.
 pub fn may_see(jobs: &Jobs, job: &LocalJob) -> bool {
     // A job that we didn't start is known only by its processes.
-    let by_processes = || {
-        let pids = job.read_processes().ok()?;
-        pids.into_iter()
-            .filter_map(process::real_uid)
-            .find(|&uid| uid != 0)
-    };
+    let by_processes = || job.read_uid_of_processes().ok()?;
     jobs.shows_other_users
         || privilege::is_root()
         || job.uid().or_else(by_processes) == Some(getuid().as_raw())

@@ -219,12 +219,7 @@ impl Repairer<'_> {
         if !job.user.is_empty() {
             return self.settings.uid_of(&job.user, self.deadline);
         }
-        let mut uids = self
-            .seen
-            .read_processes()?
-            .into_iter()
-            .filter_map(process::real_uid);
-        uids.find(|&uid| uid != 0).ok_or_else(|| {
+        self.seen.read_uid_of_processes()?.ok_or_else(|| {
             ErrorKind::Node.error(
                 "nothing on this node shows whose it is",
                 access::SHOW_ALL_JOBS,

@@ -15,6 +15,9 @@ pub fn plan_start(snapshot: &mut Snapshot, request: &StartRequest) -> Result<Pla
         .filter(|other| gives_way(other, snapshot, request))
         .map(|other| other.job.id.clone())
         .collect();
+    if ids.is_empty() {
+        return plan::plan_start(snapshot, request);
+    }
     let gives_way = |other: &Neighbour| ids.contains(&other.job.id);
     for other in snapshot
         .neighbours
