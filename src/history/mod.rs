@@ -71,6 +71,11 @@ impl Run {
         self.cpu_count.map(u64::from).or(in_layout)
     }
 
+    /// The CPU time that it could have used.
+    pub fn held_seconds(&self) -> Option<f64> {
+        Some(self.seconds()? * self.cpus_granted()? as f64)
+    }
+
     /// What it needed, as nearly as is known.
     pub fn memory_needed(&self) -> Option<u64> {
         self.memory_peak_without_cache.or(self.memory_peak)

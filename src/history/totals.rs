@@ -110,10 +110,7 @@ pub fn total<'a>(run: &[&'a Run]) -> Total<'a> {
             .try_fold(0, |sum: u64, line| Some(sum.saturating_add(figure(line)?)))
     };
     let cpu_seconds = run.iter().map(|line| line.cpu_seconds).sum();
-    let held_seconds = run
-        .iter()
-        .map(|line| Some(line.seconds()? * line.cpus_granted()? as f64))
-        .sum();
+    let held_seconds = run.iter().map(|line| line.held_seconds()).sum();
     let (memory_needed, memory_request) = (
         count(Run::memory_needed),
         count(|line| line.memory_request.or(line.memory_limit)),
