@@ -67,6 +67,30 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// A figure that is known to lie between two ends: `12mb-412mb`, or `12mb+` or `<=412mb` if one end
+/// is unknown.
+pub fn between<T>(least: Option<T>, most: Option<T>, spell: impl Fn(T) -> String) -> String {
+    match (least.map(&spell), most.map(&spell)) {
+        (Some(least), Some(most)) if least == most => most,
+        (Some(least), Some(most)) => format!("{least}-{most}"),
+        (Some(least), None) => format!("{least}+"),
+        (None, Some(most)) => format!("<={most}"),
+        (None, None) => "unknown".to_owned(),
+    }
+}
+
+/// Whether two ends of a size are too near for the lower one to be worth showing.
+pub fn are_near(least: u64, most: u64) -> bool {
+    most.saturating_sub(least) <= (most / 20).max(4 << 20)
+}
+
+pub fn size_between(least: Option<u64>, most: Option<u64>) -> String {
+    match least.zip(most) {
+        Some((least, most)) if are_near(least, most) => size(most),
+        _ => between(least, most, size),
+    }
+}
+
 /// As PBS spells it: `01:58:00`.
 pub fn duration(seconds: f64) -> String {
     let whole = seconds.round() as u64;

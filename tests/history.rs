@@ -44,7 +44,7 @@ fn histories_and_both_servers_logs_give_a_row_for_each_run_and_a_sum_for_each_us
     assert_eq!(
         ran.rows("totals", &fields),
         [
-            r#"12.head ["n1","n2"] 8 0.25 1073741824 0.5"#,
+            r#"12.head ["n1","n2"] 8 0.25 1610612736 0.75"#,
             r#"20.head ["n3","n4"] 8 0.5 536870912 0.25"#,
             r#"21[1].head ["n1","n2"] 4 1.0 null null"#,
         ]
@@ -58,6 +58,42 @@ fn histories_and_both_servers_logs_give_a_row_for_each_run_and_a_sum_for_each_us
     );
     assert!(history("--by host", all()).stdout.contains("4-7"));
     assert!(history("--by user", all()).stdout.contains("67%"));
+}
+
+#[test]
+fn a_table_shows_what_is_only_a_bound_as_one() {
+    let cells = |flags, line: &str| {
+        let table = history(flags, line).stdout;
+        let row = table.lines().nth(1).unwrap();
+        row.split_whitespace().collect::<Vec<_>>().join(" ")
+    };
+    let part = LINE.replace(
+        r#""host":"n1""#,
+        r#""host":"n1","host_count":2,"other_hosts":["n2"]"#,
+    );
+    let reaped = LINE.replace(r#""reaped":false"#, r#""reaped":true"#);
+    for (flags, line, expected) in [
+        ("", LINE, "00:30:00 4 00:30:00 25% 512mb-768mb 1gb 50%-75%"),
+        (
+            "",
+            &part,
+            "4+ 00:30:00+ unknown 512mb+ 1gb+ unknown missing: n2",
+        ),
+        (
+            "--by host",
+            &part,
+            "25% 512mb-768mb 1gb 50%-75% missing: n2",
+        ),
+        ("--by user", &part, "ann 1 2.00+ 0.50+ unknown unknown 0+"),
+        (
+            "",
+            &reaped,
+            "<=00:30:00 4 00:30:00 unknown 512mb-768mb 1gb 50%-75% reaped",
+        ),
+    ] {
+        let row = cells(flags, line);
+        assert!(row.ends_with(expected), "{row}");
+    }
 }
 
 #[test]
@@ -115,7 +151,7 @@ fn a_damaged_line_is_named_and_the_rest_is_read() {
 fn a_jobs_name_is_text_on_a_terminal() {
     let table = history("", LINE.replace("solve", r"\u001b[2J\n\tx")).stdout;
     assert!(
-        !table.contains(['\x1b', '\t']) && table.lines().count() == 2,
+        !table.contains(['\x1b', '\t']) && table.lines().count() == 3,
         "{table}"
     );
 }

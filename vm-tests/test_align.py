@@ -26,6 +26,19 @@ def comment(cluster, job):
     return cluster.qstat(job).get("comment", "").strip()
 
 
+@SMT_WITH_GPU
+def test_a_job_that_keeps_both_threads_of_its_core_busy_is_no_more_than_fully_efficient(cluster):
+    configure(cluster, slots="core")
+    job = cluster.start("tg036:ppn=1")
+
+    job.run("/vm/work 1 2 & /vm/work 1 2; wait")
+    cluster.finish(job)
+
+    total = cluster.first.total(job.id)
+    assert (total["cpu_count"], total["thread_count"]) == (1, 2)
+    assert total["cpu_efficiency"] == pytest.approx(total["cpu_seconds"] / total["walltime"] / 2, abs=0.01)
+
+
 def test_three_jobs_are_aligned_and_qstat_shows_it_before_their_first_instruction(cluster, guest):
     configure(cluster, mode="align", mems="local")
     # A login shell reads this before the job's script.

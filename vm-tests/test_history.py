@@ -1,5 +1,7 @@
 """History, summaries and `nodes` under a mom. test_openpbs_history.py runs most of these under OpenPBS."""
 
+import time
+
 import pytest
 
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
@@ -31,7 +33,7 @@ def run_known_work(cluster):
 
 @SLOW
 @MOMS_APART
-def test_known_work_on_two_hosts_is_reported_within_a_twentieth_and_20_mb(cluster, guest):
+def test_known_work_on_two_hosts_is_reported_within_a_twentieth_and_40_mb(cluster, guest):
     job = run_known_work(cluster)
     guest.write("/tmp/sister", guest.read(HISTORY, host=SISTER))
 
@@ -40,7 +42,8 @@ def test_known_work_on_two_hosts_is_reported_within_a_twentieth_and_20_mb(cluste
     print(total)
     assert sorted(total["hosts"]) == ["tg036", "tg037"] and total["cpu_count"] == 4
     assert total["cpu_seconds"] == pytest.approx(SECONDS, rel=0.05)
-    assert total["memory_needed"] / MB == pytest.approx(MEGABYTES, abs=20)
+    assert total["memory_needed_at_least"] / MB < MEGABYTES + 20
+    assert MEGABYTES <= total["memory_needed"] / MB < MEGABYTES + 40
     assert total["memory_request"] == 800 * MB
 
 
@@ -64,6 +67,57 @@ def test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_tex
     assert [(run["id"], run["name"], run["reaped"]) for run in runs] == [(job.id, name, False)] * 2
     assert "\x1b" not in guest.read(HISTORY) + node.cpusetctl("history").stdout
     assert node.history(f"--user {OTHER_USER}") == []
+
+
+@MOMS_APART
+def test_one_host_names_the_others_and_gives_no_advice(cluster, guest):
+    cluster.first.configure(job_summary=True)
+    job = cluster.start(*cluster.asking_for("tg036:ppn=3+tg037:ppn=1", mem=600))
+    assert cluster.sister.shown(job.id)["missing_hosts"] == ["tg036"]
+
+    job.exit_after("echo own; sleep 2")
+    cluster.wait(job)
+
+    assert "missing:   what it used on tg037," in wait_for("the summary", lambda: notices(job))[-1]
+    assert "advice" not in job.output()
+    totals = [node.total(job.id) for node in cluster.nodes]
+    assert [total["missing_hosts"] for total in totals] == [["tg037"], ["tg036"]]
+    assert {total["memory_needed"] for total in totals} == {None}
+    assert "missing: tg037" in cluster.first.cpusetctl(f"history --job {job.id}").stdout
+    guest.write("/tmp/sister", guest.read(HISTORY, host=SISTER))
+    whole = cluster.first.total(job.id, HISTORY, "/tmp/sister")
+    assert whole["missing_hosts"] == [] and whole["memory_needed"] > 0
+
+
+def servers_walltime(cluster, job):
+    return cluster.first.total(job.id, f"{cluster.first.pbs_home}/server_priv/accounting/*")["walltime"]
+
+
+def check_walltime_of_a_suspended_job(cluster):
+    job = cluster.start("tg036:ppn=1")
+    cluster.wait_for_session(job)
+    cluster.suspend(job)
+    time.sleep(6)
+    cluster.resume(job)
+    cluster.finish(job)
+
+    assert cluster.first.total(job.id)["walltime"] == pytest.approx(servers_walltime(cluster, job), abs=1)
+
+
+@REAL
+def test_the_walltime_leaves_out_a_suspension(cluster):
+    check_walltime_of_a_suspended_job(cluster)
+
+
+@REAL
+def test_a_job_from_before_setup_has_its_whole_walltime(bare_cluster):
+    job = bare_cluster.start("tg036:ppn=1")
+    time.sleep(6)
+    bare_cluster.setup()
+    bare_cluster.finish(job)
+
+    walltime = bare_cluster.first.total(job.id)["walltime"]
+    assert walltime > 6 and walltime == pytest.approx(servers_walltime(bare_cluster, job), abs=1)
 
 
 def test_a_reaped_job_is_in_the_history(cluster):

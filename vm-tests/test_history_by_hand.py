@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from harness.by_hand import MB, STARTER, hold, in_job
+from harness.by_hand import MB, STARTER, hold, in_job, touch
+from harness.disk import ext4
 from harness.guest import USER, wait_for
 from harness.node import HISTORY
 from harness.testbed import HIERARCHIES
@@ -33,6 +34,34 @@ def test_a_run_is_one_line_that_counts_a_detached_child_and_tells_the_cache_apar
     assert 1.5 <= shown["cpu_seconds"] <= run["cpu_seconds"] < 3.5
     assert 40 < run["memory_peak_without_cache"] / MB < 50 and run["memory_peak"] >= shown["memory_used"]
     assert list(shown["memory_by_node"]) == ["0"] and run["ended"] - run["started"] >= 1
+
+
+@pytest.mark.guests("v1", "v2")
+def test_what_a_job_held_lies_between_the_two_ends_whatever_it_does_with_files(node, guest, create):
+    node.configure(pbs_bin="/vm/none")
+    with ext4(guest, "/vm/disk") as disk:
+        guest.run(f"truncate -s 300M {disk}/input")
+        for number, held, script in [
+            (1, 200, touch(200)),
+            (2, 200, f"({touch(200)}); dd if={disk}/input of=/dev/null bs=1M"),
+            (3, 1, f"dd if=/dev/zero of={disk}/scratch bs=1M count=200; rm {disk}/scratch"),
+        ]:
+            create(number, "--mem 600mb")
+            assert in_job(node, number, script).status == 0
+            shown = node.shown(f"{number}.s")
+            node.cpusetctl(f"destroy {number}")
+
+            for figures in shown, node.total(number):
+                least, most = figures["memory_needed_at_least"], figures["memory_needed"]
+                print(script, least, most)
+                assert (least or 0) / MB < held + 10 and most / MB >= held
+    assert node.total(1)["memory_needed_at_least"] / MB > 190 and node.total(1)["memory_needed"] / MB < 220
+
+
+def test_a_host_without_a_history_says_so(node, guest):
+    guest.run("rm -rf /var/log/cpusetctl")
+    for user in USER, "root":
+        assert node.cpusetctl("history", user=user).stdout.startswith("this host has no history")
 
 
 @pytest.mark.guests("legacy")

@@ -42,12 +42,19 @@ def test_a_job_over_its_limit_dies_alone_and_its_owner_is_told(limited, guest):
     [line] = wait_for("the line", lambda: notices(job))
     assert line.startswith(f"cpusetctl: job {job.id}: the kernel killed its process")
     told = "its own limit. Its limit there was 100mb, and its peak was 100mb."
-    told += " Next time ask for twice as much (200mb there)"
+    told += " Next time ask for more: -l "
     assert "on tg036" in line and told in line and line.removeprefix("cpusetctl") in guest.syslog()
     assert kept in guest.processes() and guest.read(f"/proc/{mom}/cmdline")
     neighbour.exit_after("echo fine")
     limited.wait(neighbour)
     assert notices(neighbour) == []
+
+    flag = line.rpartition(": -l ")[2]
+    if guest.machine.openpbs:
+        again = limited.start(flag.removeprefix("select="))
+    else:
+        again = limited.start("tg036:ppn=1", "-l", flag)
+    assert limited.first.memory_limit(again.id) == 200 and again.run(OVERFILL).status == 0
 
 
 @OUR_LIMITS

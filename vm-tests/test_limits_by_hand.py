@@ -6,6 +6,7 @@ from shlex import quote
 import pytest
 
 from harness.by_hand import MB, hold, in_job, touch
+from harness.disk import ext4
 from harness.guest import OTHER_USER, USER, wait_for
 from harness.testbed import HIERARCHIES
 from test_doctor import checks, faults
@@ -94,13 +95,46 @@ def swap(guest):
     guest.run("swapoff /dev/zram0; echo 1 >/sys/block/zram0/reset")
 
 
-def test_a_job_swaps_only_what_vmem_adds(node, create, swap):
+def test_a_job_swaps_only_what_vmem_adds(node, guest, create, swap):
     for number, flags in enumerate(["--mem 32mb", "--vmem 32mb", "--mem 32mb --vmem 64mb"]):
         create(number + 1, flags)
 
     assert [in_job(node, number, touch(44)).status == 0 for number in (1, 2, 3)] == [False, False, True]
     assert in_job(node, 3, touch(80)).status != 0
     assert checks(node)["swap"]["status"] == "ok"
+    for number, flag in (1, "mem=64mb"), (2, "vmem=64mb"), (3, "vmem=128mb"):
+        node.cpusetctl(f"destroy {number}")
+        assert re.search(f"job {number}.s: the kernel killed .*: -l {flag}$", guest.syslog(), re.MULTILINE)
+    assert node.total(3)["memory_needed"] >= 60 * MB
+
+
+@pytest.mark.guests("v1", "v2")
+def test_a_victim_within_its_request_that_has_read_files_is_not_told_to_ask_for_more(node, guest, create):
+    total = sum(map(int, re.findall(r"MemTotal: *(\d+)", guest.read("/proc/meminfo")))) >> 10
+    node.configure(reserved_memory=f"{total - 250}mb", pbs_bin="/vm/none")
+    create(1, "--mem 100mb")
+    create(2)
+    with ext4(guest, "/vm/disk") as disk:
+        guest.run(f"truncate -s 200M {disk}/input")
+        in_job(node, 1, f"dd if={disk}/input of=/dev/null bs=1M")
+        victim = hold(node, 1, 60)
+        guest.write(f"/proc/{victim}/oom_score_adj", "1000")
+
+        assert in_job(node, 2, touch(210)).status == 0
+
+        node.cpusetctl("destroy 1")
+    [line] = re.findall("job 1.s: the kernel killed .*", guest.syslog())
+    assert line.endswith("Nothing shows that it needed more than that: run it again, and tell an admin")
+
+
+def test_a_job_that_outgrows_its_own_binding_is_told_to_change_that(node, guest, create):
+    create(1, "--mem 1500mb")
+
+    assert in_job(node, 1, touch(1100).replace("exec", "exec numactl --membind=1")).status != 0
+
+    node.cpusetctl("destroy 1")
+    [line] = re.findall("job 1.s: the kernel killed .*", guest.syslog())
+    assert "had bound its memory to NUMA node 1" in line and "admin" not in line
 
 
 @pytest.mark.guests("v1", "v2")

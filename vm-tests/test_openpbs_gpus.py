@@ -78,6 +78,8 @@ def test_the_stock_hooks_jobs_run_on_after_a_takeover_and_undo_brings_it_back(cl
         cluster.finish(job)
     wait_for("the cgroups to go", lambda: not stock_cgroups(old) + stock_cgroups(brief))
     assert node.history(f"--job {old.id}")[0]["memory_limit"] == 200 << 20
+    logged = node.total(old.id, f"{node.pbs_home}/server_priv/accounting/*")
+    assert node.total(old.id)["walltime"] == pytest.approx(logged["walltime"], abs=1)
 
     node.cpusetctl("setup --undo", check=False)
     cluster.wait_for_hook(STOCK)

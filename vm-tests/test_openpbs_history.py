@@ -1,18 +1,23 @@
 """test_history.py under OpenPBS, and `accounting`."""
 
 import re
+import time
 
 import pytest
 
+from harness.by_hand import touch
+from harness.disk import ext4
 from harness.guest import wait_for
 from test_hangs import test_jobs_start_and_end_beside_a_frozen_history_and_their_lines_follow  # noqa: F401
 from test_history import (  # noqa: F401
     MEGABYTES,
     SECONDS,
+    check_walltime_of_a_suspended_job,
     run_known_work,
     test_a_reaped_job_is_in_the_history,
     test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_text,
     test_nodes_tells_a_user_where_there_is_room,
+    test_one_host_names_the_others_and_gives_no_advice,
 )
 from test_limits import OVERFILL, notices
 from test_privacy import test_only_root_and_its_owner_learn_a_jobs_name_request_use_and_history  # noqa: F401
@@ -52,8 +57,31 @@ def test_known_work_on_two_hosts_is_in_qstat_the_accounting_log_and_the_history(
     assert (logged["cpu_seconds"], logged["memory_peak"], logged["cpu_count"]) == (seconds, mem << 10, 4)
     for figure in seconds, sum(run["cpu_seconds"] for run in runs):
         assert figure == pytest.approx(SECONDS, rel=0.05)
-    for figure in mem >> 10, vmem >> 10, sum(run["memory_peak_without_cache"] for run in runs) >> 20:
-        assert figure == pytest.approx(MEGABYTES, abs=20)
+    for figure in mem >> 10, vmem >> 10, sum(run["memory_peak"] for run in runs) >> 20:
+        assert MEGABYTES <= figure < MEGABYTES + 40
+
+
+def test_the_walltime_leaves_out_hooks_and_a_suspension(cluster):
+    check_walltime_of_a_suspended_job(cluster)
+
+
+def test_qstat_has_no_less_than_the_job_held_and_its_file_cache_does_not_get_it_killed(accounted, guest):
+    def megabytes():
+        return int(accounted.qstat(job).get("resources_used.mem", "0kb").removesuffix("kb")) >> 10
+
+    polls = "$enforce mem\n$min_check_poll 1\n$max_check_poll 2\n"
+    with accounted.mom_config(polls), ext4(guest, "/vm/disk") as disk:
+        set_accounting(accounted, True)
+        guest.run(f"truncate -s 400M {disk}/input")
+        job = accounted.start("tg036:ppn=1:mem=250mb")
+        job.run(f"({touch(150)}); dd if={disk}/input of=/dev/null bs=1M")
+
+        accounted.run_periodic_hook()
+        wait_for("the hook's figure", lambda: megabytes() == 250)
+        time.sleep(5)
+        accounted.finish(job)
+
+    assert megabytes() >= 400 and accounted.qstat(job)["Exit_status"] == "0"
 
 
 def test_the_sites_epilogue_runs_once_with_the_same_arguments_and_a_rerun_survives(accounted, guest):

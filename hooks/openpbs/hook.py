@@ -124,6 +124,8 @@ def describe(event: "pbs.Event", name: str) -> "Tuple[List[str], Dict[str, str],
     pid = event.pid if name == "attach" else os.getppid()
     flags = {"user": job.euser, "place": job.Resource_List["place"], "run": job.run_count, "pid": pid}
     variables = {"JOB_NAME": job.Job_Name, "QUEUE": job.queue}
+    if name in ("epilogue", "end"):
+        variables["WALLTIME"] = job.resources_used["walltime"]
     if job.is_checkpointed():
         variables["CHECKPOINTED"] = "1"
     # A mom isn't sent exec_host, but exec_host2 also names each chunk's mom.

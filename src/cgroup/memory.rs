@@ -3,10 +3,11 @@
 use std::{collections::BTreeMap, fmt};
 
 use anyhow::{Result, ensure};
+use nix::unistd::{SysconfVar, sysconf};
 use serde::{Deserialize, Serialize};
 
 use super::{Cgroup, Version, directory::counter};
-use crate::{sys::Deadline, text::size};
+use crate::{machine::meminfo, sys::Deadline, text::size};
 
 /// The kernel rounds a limit down to whole pages, and no common kernel has larger ones.
 const LARGEST_PAGE: u64 = 64 << 10;
@@ -30,9 +31,11 @@ pub struct MemoryUsage {
     pub used: Option<u64>,
     /// With the page cache.
     pub peak: Option<u64>,
+    /// What the processes are likely to have had at that peak, erring on the low side.
+    pub peak_less_cache: Option<u64>,
     /// The page cache now.
     pub cache: Option<u64>,
-    /// The most that was in swap; or what is there now, on v2 before Linux 6.5.
+    /// The most that was in swap. On v2 before Linux 6.5, it is the most that can have been there.
     pub swap_peak: Option<u64>,
     /// The part of `used` that is files in tmpfs and shared memory, which can outlive a job.
     pub shared: Option<u64>,
@@ -40,6 +43,13 @@ pub struct MemoryUsage {
     pub oom_kills: Option<u64>,
     /// It has run into its own limit. v1 doesn't tell.
     pub has_met_its_limit: Option<bool>,
+}
+
+impl MemoryUsage {
+    /// The job has never held more, in memory and swap together.
+    pub fn most(self) -> Option<u64> {
+        Some(self.peak?.saturating_add(self.swap_peak.unwrap_or(0)))
+    }
 }
 
 impl MemoryLimit {
@@ -212,17 +222,34 @@ pub fn usage(cgroup: &Cgroup) -> Result<MemoryUsage> {
     } else if let Some(bytes) = cgroup.read_number("memory.swap.peak")? {
         Some(bytes)
     } else {
-        cgroup.read_number("memory.swap.current")?
+        Some(most_ever_swapped(cgroup, &stat)?)
     };
     Ok(MemoryUsage {
         used: stat.get(anonymous).map(|bytes| bytes + shared.unwrap_or(0)),
         peak,
+        peak_less_cache: peak.and_then(|peak| stat.less_cache(peak, page_size())),
         cache: stat.cache(),
         swap_peak,
         shared,
         oom_kills: counter(&events, "oom_kill"),
         has_met_its_limit: counter(&events, "oom").map(|count| count > 0),
     })
+}
+
+/// v2 has no peak of swap before Linux 6.5. But only pages that were reclaimed can have been there.
+fn most_ever_swapped(cgroup: &Cgroup, stat: &Stat) -> Result<u64> {
+    let reclaimed = stat.get("pgsteal").unwrap_or(0);
+    if reclaimed == 0 {
+        return Ok(0);
+    }
+    let allowed = cgroup.read_number(V2_SWAP)?.unwrap_or(u64::MAX);
+    let bytes = reclaimed.saturating_mul(page_size());
+    Ok(bytes.min(allowed).min(meminfo::swap_total()?))
+}
+
+fn page_size() -> u64 {
+    let size = sysconf(SysconfVar::PAGE_SIZE).ok().flatten();
+    size.map_or(LARGEST_PAGE, |size| size as u64)
 }
 
 /// How `used` bytes of processes' memory and shared memory are spread over the nodes.
@@ -314,6 +341,24 @@ impl Stat {
     fn cache(&self) -> Option<u64> {
         Some(self.get("active_file")? + self.get("inactive_file")?)
     }
+
+    /// `peak` less all the cache that can have been part of it: the cache that is still here, and
+    /// the cache that has gone since, because it was reclaimed or its file was deleted.
+    fn less_cache(&self, peak: u64, page: u64) -> Option<u64> {
+        // Events are counted in pages. No common machine has smaller huge pages than these.
+        let huge_page = 2 << 20;
+        let bytes = |event, each: u64| self.get(event).unwrap_or(0).saturating_mul(each);
+        let (cache, faulted) = (self.cache()?, bytes("pgfault", page));
+        Some(if self.get("pgpgin").is_some() {
+            // v1 counts every page that was charged. Those that came without a fault were cache.
+            peak.saturating_sub(cache.max(bytes("pgpgin", page).saturating_sub(faulted)))
+        } else {
+            // v2 counts what was reclaimed. And processes can't have had more than they faulted in.
+            let touched = faulted.saturating_add(bytes("thp_fault_alloc", huge_page));
+            let all_cache = cache.saturating_add(bytes("pgsteal", page));
+            peak.saturating_sub(all_cache).min(touched)
+        })
+    }
 }
 
 #[cfg(test)]
@@ -329,6 +374,29 @@ mod tests {
             assert_eq!(spread(text, USED_LINES, 400), [(0, 100), (8, 300)].into());
         }
         assert!(spread("", USED_LINES, 400).is_empty());
+    }
+
+    #[test]
+    fn cache_that_was_reclaimed_or_deleted_is_not_taken_for_the_processes_memory() {
+        // The peak is 1,000 pages, and 100 are still cached.
+        for (events, pages) in [
+            ("pgfault 5000\npgsteal 0", 900),
+            ("pgfault 5000\npgsteal 600", 300),
+            ("pgfault 50\npgsteal 0", 50),
+            ("pgfault 50\nthp_fault_alloc 1", 562),
+            ("pgpgin 1000\npgfault 950", 900),
+            ("pgpgin 1000\npgfault 50", 50),
+        ] {
+            let stat = Stat {
+                text: format!("active_file 0\ninactive_file 409600\n{events}\n"),
+                prefix: "",
+            };
+            assert_eq!(
+                stat.less_cache(1000 << 12, 1 << 12),
+                Some(pages << 12),
+                "{events}"
+            );
+        }
     }
 
     #[test]

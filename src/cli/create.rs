@@ -1,6 +1,7 @@
 //! `cpusetctl create`
 
 use anyhow::{Context, Result};
+use itertools::Itertools;
 use serde_json::json;
 
 use super::{Call, Outcome, moms::AnyMom, output};
@@ -104,12 +105,16 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
             "set pbs_bin, or give --no-publish",
         ));
     }
+    let sizes = [("mem", &args.mem), ("vmem", &args.vmem)].into_iter();
+    let mut sizes = sizes.filter_map(|(name, size)| Some(format!("{name}={}", size.as_ref()?)));
+    let description = Description::new("", "", &sizes.join(","), grant.stated_memory())
+        .on_hosts(&host.name, job.all_hosts());
     let request = StartRequest {
         id: id.clone(),
         user: args.user.clone(),
         uid,
         host: host.name,
-        description: Description::new("", "", "", grant.stated_memory()),
+        description,
         grant,
         reason: Reason::ByHand,
     };

@@ -8,7 +8,7 @@ use super::{Call, Outcome, moms::AnyMom};
 use crate::{
     lifecycle::{
         Jobs, LocalJob,
-        stop::{self, Cleanup},
+        stop::{Cleanup, Stop},
     },
     pbs::{Answer, JobId, Server},
     problem::ErrorKind,
@@ -31,14 +31,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let settings = &call.settings()?;
     let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
     let end = |job: &LocalJob| {
-        stop::end(
-            jobs,
-            mom.get(),
-            settings,
-            job,
-            Cleanup::Everything,
-            settings.start_deadline(),
-        )
+        let stop = Stop::new(jobs, mom.get(), settings);
+        stop.end(job, Cleanup::Everything, settings.start_deadline())
     };
     let Some(job) = jobs.find(&id)? else {
         // A killed call can have left a ticket or a draft.

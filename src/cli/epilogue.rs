@@ -57,6 +57,17 @@ fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
             settings: &settings,
         },
     );
-    output::tell_owner(&epilogue::run(&jobs, &mom, is_mom_certain, id, session)?);
+    let used = arguments
+        .get(6)
+        .and_then(|word| word.to_str())
+        .unwrap_or("");
+    output::tell_owner(&epilogue::run(
+        &jobs,
+        &mom,
+        is_mom_certain,
+        id,
+        session,
+        used,
+    )?);
     Ok(())
 }

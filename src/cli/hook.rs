@@ -80,6 +80,7 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
         name: call.inherited.job_name.as_deref().unwrap_or(""),
         queue: call.inherited.queue.as_deref().unwrap_or(""),
         vnodes: vnodes(call, args)?,
+        walltime: call.inherited.walltime.as_deref(),
         pid: args.pid,
         moms_name: &args.node,
         is_checkpointed: call.inherited.is_checkpointed,

@@ -2,7 +2,7 @@
 
 use std::{
     cell::Cell,
-    io::{self, ErrorKind, IsTerminal, Write},
+    io::{self, BufWriter, ErrorKind, IsTerminal, Write},
     os::fd::{AsFd, BorrowedFd},
     time::Duration,
 };
@@ -29,7 +29,11 @@ thread_local! {
 /// A reader that has seen enough, such as `head`, is no error.
 pub fn print(text: &str) -> Result<()> {
     let mut out = io::stdout().lock();
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+    written(out.write_all(text.as_bytes()).and_then(|()| out.flush()))
+}
+
+fn written(result: io::Result<()>) -> Result<()> {
+    match result {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         other => other.context("can't write to standard output"),
     }
@@ -91,6 +95,42 @@ pub fn json(body: &impl Serialize) -> Result<()> {
     }
     RESULT.set(Some(text::json(&Versioned { version: 1, body })?));
     Ok(())
+}
+
+/// Starts a result that is too large to keep. Each list is printed as it is added.
+pub struct LongJson(BufWriter<io::StdoutLock<'static>>);
+
+impl LongJson {
+    pub fn start() -> Self {
+        let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+        // This only fills the buffer.
+        let _ = out.write_all(br#"{"version":1"#);
+        RESULT.set(Some("}".to_owned()));
+        Self(out)
+    }
+
+    /// `items` gives each item as JSON.
+    pub fn list(
+        &mut self,
+        name: &str,
+        items: impl Iterator<Item = serde_json::Result<String>>,
+    ) -> Result<()> {
+        let write = || {
+            write!(self.0, ",\"{name}\":[")?;
+            for (index, item) in items.enumerate() {
+                write!(self.0, "{}{}", if index > 0 { "," } else { "" }, item?)?;
+            }
+            write!(self.0, "]")?;
+            self.0.flush()
+        };
+        written({ write }())
+    }
+
+    /// The fields of `rest` are kept for `finish_json`, as with `json`.
+    pub fn finish(self, rest: &impl Serialize) -> Result<()> {
+        RESULT.set(Some(text::json(rest)?.replacen('{', ",", 1)));
+        Ok(())
+    }
 }
 
 /// Prints the one object of a call with `--json`: its result, its failure, or both.

@@ -2,12 +2,15 @@
 
 mod accounting;
 pub mod file;
+pub mod join;
+pub mod packed;
 pub mod read;
 pub mod readers;
 pub mod summary;
 #[cfg(test)]
 mod tests;
 pub mod totals;
+pub mod users;
 
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
@@ -29,11 +32,19 @@ pub struct Run {
     pub queue: Option<CompactString>,
     /// Several are joined by `+`.
     pub host: CompactString,
+    /// How many hosts the job had. `None` if this one couldn't tell.
+    pub host_count: Option<u32>,
+    /// The next few of those after this one, so that a host whose line is missing can be named.
+    #[serde(default)]
+    pub other_hosts: Vec<CompactString>,
     /// Since 1970.
     pub started: Option<u64>,
     pub ended: u64,
-    /// By a clock that nobody can set. It includes any suspension.
+    /// How long the job ran here, by a clock that nobody can set.
     pub walltime: Option<f64>,
+    /// `walltime` agrees with the mom's count, which leaves out hooks and any suspension.
+    #[serde(default)]
+    pub walltime_is_checked: bool,
     /// Tells two runs apart that started in one second.
     pub run: Option<u64>,
     /// No epilogue came, so `ended` is when that was noticed.
@@ -43,6 +54,8 @@ pub struct Run {
     pub memory_request: Option<u64>,
     /// As the server counts them.
     pub cpu_count: Option<u32>,
+    /// For a job that was resized: the CPU time that it held beyond that of its last CPUs.
+    pub extra_held_seconds: Option<f64>,
     pub cpus: Option<Cpus>,
     pub mems: Option<Mems>,
     pub gpus: Option<Gpus>,
@@ -50,8 +63,9 @@ pub struct Run {
     pub cpu_seconds: Option<f64>,
     /// With the page cache.
     pub memory_peak: Option<u64>,
-    /// An estimate.
+    /// The least that the job has held at its peak.
     pub memory_peak_without_cache: Option<u64>,
+    pub swap_peak: Option<u64>,
     pub oom_kills: Option<u64>,
     /// It is from the server's accounting log.
     #[serde(default)]
@@ -59,11 +73,18 @@ pub struct Run {
 }
 
 impl Run {
+    /// A node that has no `walltime` didn't see the job start, so its `started` tells nothing.
     pub fn seconds(&self) -> Option<f64> {
-        let by_the_clock = self
-            .started
-            .map(|started| self.ended.saturating_sub(started) as f64);
+        let started = self.started.filter(|_| self.from_server);
+        let by_the_clock = started.map(|started| self.ended.saturating_sub(started) as f64);
         self.walltime.or(by_the_clock)
+    }
+
+    /// How long it ran on this host, given that the whole job ran for `of_job`. A reaped run ended at
+    /// some time before that was noticed, so its own count is too high.
+    pub fn seconds_within(&self, of_job: Option<f64>) -> Option<f64> {
+        let own = self.seconds().filter(|_| !self.reaped);
+        own.into_iter().chain(of_job).reduce(f64::min)
     }
 
     pub fn cpus_granted(&self) -> Option<u64> {
@@ -71,13 +92,48 @@ impl Run {
         self.cpu_count.map(u64::from).or(in_layout)
     }
 
-    /// The CPU time that it could have used.
-    pub fn held_seconds(&self) -> Option<f64> {
-        Some(self.seconds()? * self.cpus_granted()? as f64)
+    /// The kernel counts CPU time for each hardware thread, and a CPU of the server's can be a core
+    /// with several.
+    pub fn threads(&self) -> Option<u64> {
+        let granted = self.cpus_granted()?;
+        let cpuset = self
+            .cpus
+            .as_ref()
+            .filter(|_| !self.from_server && granted > 0);
+        Some(cpuset.map_or(granted, |cpus| cpus.len() as u64))
     }
 
-    /// What it needed, as nearly as is known.
-    pub fn memory_needed(&self) -> Option<u64> {
-        self.memory_peak_without_cache.or(self.memory_peak)
+    /// The CPU time that it could have used.
+    pub fn held_seconds(&self) -> Option<f64> {
+        self.held_seconds_within(None)
     }
+
+    pub fn held_seconds_within(&self, of_job: Option<f64>) -> Option<f64> {
+        let (threads, extra) = (self.threads()?, self.extra_held_seconds.unwrap_or(0.0));
+        let held = self.seconds_within(of_job)? * threads as f64 + extra;
+        // A mom counts whole seconds, by which a short job can seem to use more than its cpuset has.
+        let is_confined = self.cpus.is_some() && !self.from_server && threads > 0;
+        Some(held.max(self.cpu_seconds.filter(|_| is_confined).unwrap_or(0.0)))
+    }
+
+    /// The job has never held more, in memory and swap together.
+    pub fn memory_at_most(&self) -> Option<u64> {
+        Some(
+            self.memory_peak?
+                .saturating_add(self.swap_peak.unwrap_or(0)),
+        )
+    }
+
+    /// File cache alone can have taken it there.
+    pub fn has_met_its_limit(&self) -> bool {
+        let sizes = self.memory_peak.zip(self.memory_limit);
+        sizes.is_some_and(|(peak, limit)| peak >= limit - limit / 64)
+    }
+}
+
+/// A node's own clock is the more exact. But where PBS, which counts whole seconds, disagrees with
+/// it, the node has counted hooks or a suspension, or has missed the job's start.
+pub fn best_walltime(own: Option<f64>, by_pbs: Option<f64>) -> Option<f64> {
+    let agrees = |own: &f64| by_pbs.is_none_or(|by_pbs| (own - by_pbs).abs() <= 1.0);
+    own.filter(agrees).or(by_pbs)
 }

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use anyhow::{Result, anyhow, ensure};
 use flate2::bufread::MultiGzDecoder;
 
-use super::{Run, VERSION, accounting};
+use super::{Run, VERSION, accounting, packed::Runs};
 use crate::{pbs::JobId, saved::AccountingRecord, text};
 
 const GZIP: &[u8] = b"\x1f\x8b";
@@ -24,7 +24,7 @@ pub struct Filter {
 
 #[derive(Default)]
 pub struct History {
-    pub runs: Vec<Run>,
+    pub runs: Runs,
     /// The place and cause of the first few.
     pub damage: Vec<String>,
     pub damaged: usize,
@@ -92,6 +92,9 @@ impl History {
         let mut input = BufReader::with_capacity(1 << 16, text::decode(unpacked));
         let mut line = String::new();
         loop {
+            if self.runs.check_size().is_err() {
+                return Ok(());
+            }
             *number += 1;
             line.clear();
             match input.by_ref().take(LONGEST_LINE).read_line(&mut line)? as u64 {
@@ -102,7 +105,8 @@ impl History {
                     ));
                 }
                 _ => match parse(line.trim(), filter) {
-                    Ok(run) => self.runs.extend(run.filter(|run| filter.is_in_time(run))),
+                    Ok(Some(run)) if filter.is_in_time(&run) => self.runs.push(run),
+                    Ok(_) => {}
                     Err(error) => self.reject(source, *number, &error),
                 },
             }

@@ -102,8 +102,9 @@ impl Readers<'_> {
         for path in paths {
             let mut history = History::default();
             history.read("", File::open(path)?, &Filter::default());
-            history.runs.sort_by(|one, other| one.user.cmp(&other.user));
-            for runs in history.runs.chunk_by(|one, other| one.user == other.user) {
+            let mut all: Vec<_> = history.runs.into_batches().flatten().collect();
+            all.sort_by_key(|run| (run.user.clone(), run.ended));
+            for runs in all.chunk_by(|one, other| one.user == other.user) {
                 let Some(name) = &runs[0].user else { continue };
                 let uid = uids
                     .entry(name.clone())

@@ -1,7 +1,10 @@
 use super::{
     Run, VERSION, file,
+    join::{InOrder, Joined, join},
+    packed::Runs,
     read::{Filter, History},
     summary, totals,
+    users::Users,
 };
 
 const VERSION_1: &str = include_str!("../../tests/formats/history-1.jsonl");
@@ -16,6 +19,7 @@ fn run(id: &str, host: &str, started: u64) -> Run {
         host: host.into(),
         started: Some(started),
         ended: started + 100,
+        walltime: Some(100.0),
         cpus: "0-3".parse().ok(),
         mems: "0".parse().ok(),
         cpu_seconds: Some(100.0),
@@ -33,14 +37,38 @@ fn read(input: &[u8]) -> History {
     history
 }
 
-fn hosts_of_each_run(mut lines: Vec<Run>) -> Vec<String> {
-    let hosts = |run: Vec<&Run>| totals::total(&run).hosts.join(" ");
-    totals::group(&mut lines).into_iter().map(hosts).collect()
+fn lines_of(history: History) -> Vec<Run> {
+    history.runs.into_batches().flatten().collect()
+}
+
+fn hosts_of_each_run(lines: Vec<Run>) -> Vec<String> {
+    let mut runs = Runs::default();
+    lines.into_iter().for_each(|line| runs.push(line));
+    let hosts = |run: Joined| totals::total(&run).hosts.join(" ");
+    InOrder::of(runs).iter().map(hosts).collect()
+}
+
+fn one_run(lines: &[Run]) -> Joined {
+    let mut runs = join(lines.to_vec());
+    assert_eq!(runs.len(), 1);
+    runs.remove(0)
+}
+
+/// Job 1.s on that host, of the three hosts n1, n2 and n3.
+fn part(host: &str) -> Run {
+    let others = ["n1", "n2", "n3"]
+        .into_iter()
+        .filter(|&other| other != host);
+    Run {
+        host_count: Some(3),
+        other_hosts: others.map(Into::into).collect(),
+        ..run("1.s", host, 0)
+    }
 }
 
 #[test]
 fn a_line_of_version_1_opens_whole() {
-    let kept = serde_json::to_value(&read(VERSION_1.as_bytes()).runs[0]).unwrap();
+    let kept = serde_json::to_value(&lines_of(read(VERSION_1.as_bytes()))[0]).unwrap();
     let stored: serde_json::Value = VERSION_1.parse().unwrap();
     for (field, value) in stored.as_object().unwrap() {
         assert_eq!(&kept[field], value, "{field}");
@@ -61,8 +89,8 @@ fn a_line_that_a_crash_has_cut_spoils_no_other_and_a_name_stays_on_its_line() {
     let text = std::fs::read_to_string(path).unwrap();
     assert!(!text.contains(['\x1b', '\u{9b}']));
     let history = read(text.as_bytes());
-    assert_eq!(history.runs, [named]);
     assert_eq!(history.damage, ["file, line 1: it is cut short"]);
+    assert_eq!(lines_of(history), [named]);
 }
 
 #[test]
@@ -99,16 +127,16 @@ fn a_figure_that_one_host_lacks_is_unknown_and_left_out_of_the_users_efficiency(
         memory_peak_without_cache: None,
         ..other.clone()
     };
-    let runs = [
-        totals::total(&[&one, &other]),
-        totals::total(&[&one, &blind]),
-    ];
+    let joined = [one_run(&[one.clone(), other]), one_run(&[one, blind])];
+    let runs = joined.each_ref().map(totals::total);
     let figures =
         |run: &totals::Total| (run.cpu_seconds, run.cpu_efficiency, run.memory_efficiency);
-    assert_eq!(figures(&runs[0]), (Some(200.0), Some(0.25), Some(0.25)));
+    assert_eq!(figures(&runs[0]), (Some(200.0), Some(0.25), Some(0.3)));
     assert_eq!(figures(&runs[1]), (None, None, None));
 
-    let ann = &totals::by_user(&runs)[0];
+    let mut users = Users::default();
+    runs.iter().for_each(|run| users.add(run));
+    let ann = &users.finish()[0];
     assert_eq!(
         (ann.held_cpu_seconds, ann.cpu_seconds),
         (Some(1600.0), Some(200.0))
@@ -120,13 +148,167 @@ fn a_figure_that_one_host_lacks_is_unknown_and_left_out_of_the_users_efficiency(
 }
 
 #[test]
+fn memory_has_both_ends_and_the_upper_one_includes_swap() {
+    let swapped = Run {
+        swap_peak: Some(800 * MB),
+        ..run("1.s", "n1", 0)
+    };
+    assert!(summary::lines(&swapped)[3].ends_with("peak memory 1000mb-2000mb"));
+    let joined = one_run(&[swapped]);
+    let total = totals::total(&joined);
+    assert_eq!(
+        (total.memory_needed_at_least, total.memory_needed),
+        (Some(1000 * MB), Some(2000 * MB))
+    );
+    assert_eq!(
+        (total.memory_efficiency_at_least, total.memory_efficiency),
+        (Some(0.25), Some(0.5))
+    );
+}
+
+#[test]
+fn a_limit_from_default_memory_is_no_request() {
+    let joined = one_run(&[Run {
+        memory_request: None,
+        memory_limit: Some(4000 * MB),
+        ..run("1.s", "n1", 0)
+    }]);
+    let total = totals::total(&joined);
+    assert_eq!(
+        (total.memory_request, total.memory_efficiency),
+        (None, None)
+    );
+}
+
+#[test]
+fn a_part_names_the_missing_hosts_and_has_no_efficiency_and_no_advice() {
+    let joined = one_run(&[part("n1"), part("n3")]);
+    let total = totals::total(&joined);
+    assert_eq!(
+        (&total.missing_hosts[..], total.is_whole),
+        (&["n2"][..], false)
+    );
+    assert_eq!(
+        (total.cpu_efficiency, total.memory_efficiency),
+        (None, None)
+    );
+    assert_eq!(
+        (total.memory_needed_at_least, total.memory_needed),
+        (Some(2000 * MB), None)
+    );
+    let lines = summary::lines(&part("n1"));
+    assert!(lines.len() == 5 && lines[4].contains("missing:   what it used on n2, n3,"));
+
+    let joined = one_run(&["n1", "n2", "n3"].map(part));
+    assert_eq!(totals::total(&joined).memory_needed, Some(3600 * MB));
+}
+
+#[test]
+fn a_line_that_counts_no_hosts_is_a_part_if_the_job_asked_for_more_cpus() {
+    for (request, is_whole) in [
+        ("mem=1gb,nodes=2:ppn=4", false),
+        ("procs=8", false),
+        ("select=2:ncpus=4:mem=1gb", false),
+        ("nodes=2:ppn=2", true),
+        ("ncpus=8", true),
+    ] {
+        let joined = one_run(&[Run {
+            request: Some(request.into()),
+            ..run("1.s", "n1", 0)
+        }]);
+        assert_eq!(totals::total(&joined).is_whole, is_whole, "{request}");
+    }
+}
+
+#[test]
+fn efficiency_counts_the_threads_of_cores_and_the_cpus_that_were_given_up() {
+    let on_cores = Run {
+        cpu_count: Some(2),
+        cpu_seconds: Some(376.0),
+        ..run("1.s", "n1", 0)
+    };
+    assert!(summary::lines(&on_cores)[3].contains("3.8 of the 4 threads of 2 CPUs"));
+    let shrunk = Run {
+        extra_held_seconds: Some(100.0),
+        ..run("1.s", "n1", 0)
+    };
+    for (line, expected) in [(on_cores, 0.94), (shrunk, 0.2)] {
+        assert_eq!(
+            totals::total(&one_run(&[line])).cpu_efficiency,
+            Some(expected)
+        );
+    }
+}
+
+#[test]
+fn the_servers_figures_replace_those_that_a_node_lacks_or_has_wrong() {
+    let servers = Run {
+        from_server: true,
+        walltime: Some(37.0),
+        cpu_seconds: Some(74.0),
+        memory_peak_without_cache: None,
+        ..run("1.s", "n1", 0)
+    };
+    let late = Run {
+        started: Some(94),
+        walltime: None,
+        cpu_seconds: None,
+        memory_peak: None,
+        memory_peak_without_cache: None,
+        ..run("1.s", "n1", 0)
+    };
+    let reaped = Run {
+        reaped: true,
+        cpu_seconds: Some(74.0),
+        ..run("1.s", "n1", 0)
+    };
+    for nodes in [late, reaped] {
+        let alone = one_run(std::slice::from_ref(&nodes));
+        let total = totals::total(&alone);
+        assert!(total.walltime.is_none() || total.may_have_been_shorter);
+        assert_eq!(total.cpu_efficiency, None);
+
+        let merged = one_run(&[servers.clone(), nodes]);
+        let total = totals::total(&merged);
+        assert_eq!(
+            (total.walltime, total.cpu_efficiency, total.memory_needed),
+            (Some(37.0), Some(0.5), Some(1200 * MB))
+        );
+    }
+}
+
+#[test]
+fn a_sisters_time_counts_only_as_far_as_the_first_host_ran_the_job() {
+    let first = Run {
+        walltime: Some(50.0),
+        walltime_is_checked: true,
+        ..run("1.s", "n1", 0)
+    };
+    let joined = one_run(&[first, run("1.s", "n2", 0)]);
+    let total = totals::total(&joined);
+    assert_eq!(
+        (total.walltime, total.cpu_efficiency),
+        (Some(50.0), Some(0.5))
+    );
+}
+
+#[test]
+fn a_job_that_has_met_its_limit_is_not_told_to_ask_for_less() {
+    let thrashed = Run {
+        memory_limit: Some(1200 * MB),
+        ..run("1.s", "n1", 0)
+    };
+    assert_eq!(summary::lines(&thrashed).len(), 4);
+}
+
+#[test]
 fn a_summary_has_one_piece_of_advice_where_that_is_plain() {
     for (cpu_seconds, peak, kills, advice) in [
         (
             Some(100.0),
             1200,
             0,
-            Some("it used 1.0 of 4 CPUs, so ask for 1 here"),
+            Some("it used 1.0 of 4 CPUs on average, so ask for 1 here"),
         ),
         (
             Some(390.0),
@@ -168,5 +350,5 @@ fn a_run_that_was_requeued_counts_if_the_log_has_its_figures() {
                03/01/2024 13:00:00;E;2.s;user=bob start=300 exec_host=c/0*2 end=400\n";
     let history = read(log.as_bytes());
     assert_eq!(history.damaged, 0);
-    assert_eq!(hosts_of_each_run(history.runs), ["c", "c"]);
+    assert_eq!(hosts_of_each_run(lines_of(history)), ["c", "c"]);
 }

@@ -1,194 +1,228 @@
-//! Joins the lines of one run over its hosts, and sums runs by user. Pure.
+//! The figures of one run, over all its hosts. Pure.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
+use itertools::Itertools;
 use serde::Serialize;
 
-use super::Run;
-use crate::pbs::short_name;
+use super::{Run, join::Joined};
+use crate::pbs::{asked, short_name};
 
-/// Nodes' clocks differ, and a sister starts before the first node.
-const SLACK_SECONDS: u64 = 5;
-
-/// One run on all the hosts that the input has it on. A figure is `None` if any host lacks it.
+/// A figure is `None` if any host lacks it.
+///
+/// If `is_whole` is false, the input lacks some of the run's hosts. The sums are then those of
+/// `hosts`, and so less than the job's. What would mislead as a part is `None`.
 #[derive(Debug, Serialize)]
 pub struct Total<'a> {
-    #[serde(skip)]
-    pub first: &'a Run,
     pub id: &'a str,
+    #[serde(skip)]
+    pub user: Option<&'a str>,
+    #[serde(skip)]
+    pub name: Option<&'a str>,
     pub hosts: Vec<&'a str>,
+    pub is_whole: bool,
+    /// As far as the lines name them.
+    pub missing_hosts: Vec<&'a str>,
+    pub missing_host_count: Option<usize>,
     pub ended: u64,
     pub walltime: Option<f64>,
+    /// The run was reaped, so it ended at some time before `walltime` was over.
+    #[serde(skip)]
+    pub may_have_been_shorter: bool,
     pub cpu_count: Option<u64>,
+    /// The hardware threads of its CPUs, which are more than `cpu_count` where a CPU is a core.
+    pub thread_count: Option<u64>,
     pub cpu_seconds: Option<f64>,
-    pub cpu_efficiency: Option<f64>,
-    /// The sum of each host's peak, without cache where that is known.
-    pub memory_needed: Option<u64>,
-    pub memory_request: Option<u64>,
-    pub memory_efficiency: Option<f64>,
-    pub oom_kills: Option<u64>,
-    pub reaped: bool,
     /// The CPU time that it could have used.
     #[serde(skip)]
-    held_seconds: Option<f64>,
-}
-
-/// Each efficiency is over the runs for which it is known.
-#[derive(Debug, Serialize)]
-pub struct UserTotal<'a> {
-    pub user: Option<&'a str>,
-    pub runs: usize,
-    pub held_cpu_seconds: Option<f64>,
-    pub cpu_seconds: Option<f64>,
-    /// The runs that `cpu_seconds` lacks.
-    pub runs_without_cpu_time: usize,
+    pub held_seconds: Option<f64>,
     pub cpu_efficiency: Option<f64>,
+    /// Never less than what the job held. It is the sum of each host's peak.
+    pub memory_needed: Option<u64>,
+    /// The lower end, where that differs from `memory_needed`.
+    pub memory_needed_at_least: Option<u64>,
+    pub memory_request: Option<u64>,
     pub memory_efficiency: Option<f64>,
+    pub memory_efficiency_at_least: Option<f64>,
+    /// The memory is from an accounting log, and so it is what the mom has seen.
+    #[serde(skip)]
+    pub is_memory_the_moms: bool,
+    /// The job may have held less than `memory_needed`.
+    #[serde(skip)]
+    pub is_memory_in_doubt: bool,
     pub oom_kills: Option<u64>,
+    pub reaped: bool,
 }
 
-/// The lines of each run, the run that ended first first. A line that comes twice counts once, and so
-/// does a run that both the server and its nodes tell of.
-pub fn group(lines: &mut [Run]) -> Vec<Vec<&Run>> {
-    // Of a line that a killed call has doubled, the first has the counters.
-    lines.sort_by(|a, b| {
-        (&a.id, a.started, a.run, a.ended).cmp(&(&b.id, b.started, b.run, b.ended))
-    });
-    let mut runs: Vec<Vec<&Run>> = Vec::new();
-    for of_job in lines.chunk_by(|a, b| a.id == b.id) {
-        let (mut seen, mut hosts, mut ended) = (HashSet::new(), HashSet::new(), None);
-        for line in of_job {
-            let start = line.started.unwrap_or(line.ended);
-            if !seen.insert((&line.host, line.run.unwrap_or(start), line.from_server)) {
-                continue;
-            }
-            let host = (
-                if line.from_server { "" } else { &line.host },
-                line.from_server,
-            );
-            match runs.last_mut() {
-                Some(run)
-                    if ended
-                        .is_some_and(|ended: u64| start <= ended.saturating_add(SLACK_SECONDS))
-                        && hosts.insert(host) =>
-                {
-                    run.push(line);
-                    ended = ended.max(Some(line.ended));
-                }
-                _ => {
-                    runs.push(vec![line]);
-                    (hosts, ended) = (HashSet::from([host]), Some(line.ended));
-                }
-            }
+#[derive(Default)]
+struct MissingHosts<'a> {
+    names: Vec<&'a str>,
+    /// `None` if some are missing, and nothing tells how many.
+    count: Option<usize>,
+}
+
+/// For the whole job.
+pub fn total(run: &Joined) -> Total<'_> {
+    let missing = match run.servers {
+        Some(_) => MissingHosts::none(),
+        None => MissingHosts::among(&run.lines),
+    };
+    sum_up(&run.lines, run.servers.as_deref(), walltime(run), missing)
+}
+
+/// For one of a run's lines alone. `whole` is the run's `total`.
+pub fn part<'a>(line: &'a Run, whole: &Total) -> Total<'a> {
+    let of_job = whole.walltime.filter(|_| !whole.may_have_been_shorter);
+    let lines = std::slice::from_ref(line);
+    sum_up(
+        lines,
+        None,
+        line.seconds_within(of_job),
+        MissingHosts::none(),
+    )
+}
+
+/// The server and the first host's mom know how long the job ran. A sister only knows how long it
+/// kept the job's CPUs, which includes hooks and any suspension.
+fn walltime(run: &Joined) -> Option<f64> {
+    let servers = run.servers.as_ref().and_then(|line| line.seconds());
+    let checked = run.lines.iter().find(|line| line.walltime_is_checked);
+    let each = run.lines.iter().map(|line| line.seconds_within(None));
+    let nodes = match checked {
+        Some(line) => line.walltime,
+        None => each.reduce(|one, other| Some(one?.max(other?))).flatten(),
+    };
+    super::best_walltime(nodes, servers)
+}
+
+fn sum_up<'a>(
+    lines: &'a [Run],
+    servers: Option<&'a Run>,
+    walltime: Option<f64>,
+    missing: MissingHosts<'a>,
+) -> Total<'a> {
+    let sum = |figure: fn(&Run) -> Option<u64>| {
+        let add = |sum: u64, line| Some(sum.saturating_add(figure(line)?));
+        lines.iter().try_fold(0, add)
+    };
+    let text = |field: fn(&Run) -> Option<&str>| lines.iter().chain(servers).find_map(field);
+    let is_whole = missing.count == Some(0);
+    let reaped = lines.iter().any(|line| line.reaped);
+
+    let cpu_seconds = lines.iter().map(|line| line.cpu_seconds).sum::<Option<_>>();
+    let cpu_seconds = cpu_seconds.or_else(|| servers?.cpu_seconds);
+    let held = lines.iter().map(|line| line.held_seconds_within(walltime));
+    let held_seconds = held.sum::<Option<_>>().or_else(|| servers?.held_seconds());
+
+    let (nodes_most, least) = (sum(Run::memory_at_most), memory_at_least(lines));
+    let moms = servers.and_then(Run::memory_at_most);
+    let most = nodes_most.or(moms.filter(|&moms| Some(moms) >= least));
+    let is_memory_the_moms = most.is_some() && (lines[0].from_server || nodes_most.is_none());
+    let memory_needed = most.filter(|_| is_whole);
+    let memory_needed_at_least = least.filter(|&least| Some(least) != memory_needed);
+    let memory_request = sum(|line| line.memory_request).or_else(|| servers?.memory_request);
+    let of_request = |bytes: Option<u64>| {
+        let (bytes, request) = bytes.zip(memory_request).filter(|_| is_whole)?;
+        ratio(bytes as f64, request as f64)
+    };
+
+    let longest = lines.iter().filter_map(Run::seconds).reduce(f64::max);
+    Total {
+        id: &lines[0].id,
+        user: text(|line| line.user.as_deref()),
+        name: text(|line| line.name.as_deref()),
+        hosts: lines.iter().flat_map(|line| line.host.split('+')).collect(),
+        is_whole,
+        missing_hosts: missing.names,
+        missing_host_count: missing.count,
+        ended: lines.iter().map(|line| line.ended).max().unwrap_or(0),
+        walltime: walltime.or(longest.filter(|_| reaped)),
+        may_have_been_shorter: reaped && walltime.is_none(),
+        cpu_count: sum(Run::cpus_granted).or_else(|| servers?.cpus_granted()),
+        thread_count: sum(Run::threads),
+        cpu_seconds,
+        held_seconds,
+        cpu_efficiency: (cpu_seconds.zip(held_seconds).filter(|_| is_whole))
+            .and_then(|(used, held)| ratio(used, held)),
+        memory_needed,
+        memory_needed_at_least,
+        memory_request,
+        memory_efficiency: of_request(memory_needed),
+        memory_efficiency_at_least: of_request(memory_needed_at_least),
+        is_memory_the_moms,
+        is_memory_in_doubt: least != most && (least.is_some() || !is_memory_the_moms),
+        oom_kills: sum(|line| line.oom_kills),
+        reaped,
+    }
+}
+
+/// A host whose figure is unknown adds nothing, which leaves the sum a lower bound.
+fn memory_at_least(lines: &[Run]) -> Option<u64> {
+    let known = lines
+        .iter()
+        .filter_map(|line| line.memory_peak_without_cache);
+    known.reduce(u64::saturating_add)
+}
+
+/// To three places.
+pub(super) fn ratio(used: f64, held: f64) -> Option<f64> {
+    (held > 0.0).then(|| (used / held * 1000.0).round() / 1000.0)
+}
+
+impl<'a> MissingHosts<'a> {
+    fn none() -> Self {
+        Self {
+            names: Vec::new(),
+            count: Some(0),
         }
     }
-    runs.iter_mut().for_each(keep_one_source);
-    runs.sort_by_key(|run| run.iter().map(|line| line.ended).max());
-    runs
-}
 
-/// The nodes' lines are the more exact, if the input has all of them.
-fn keep_one_source(run: &mut Vec<&Run>) {
-    let Some(servers) = run.iter().find(|line| line.from_server) else {
-        return;
-    };
-    let of_nodes: HashSet<_> = run
-        .iter()
-        .filter(|line| !line.from_server)
-        .map(|line| short_name(&line.host))
-        .collect();
-    let has_all = servers
-        .host
-        .split('+')
-        .all(|host| of_nodes.contains(&short_name(host)));
-    run.retain(|line| line.from_server != has_all);
-}
-
-pub fn total<'a>(run: &[&'a Run]) -> Total<'a> {
-    let count = |figure: fn(&Run) -> Option<u64>| {
-        run.iter()
-            .try_fold(0, |sum: u64, line| Some(sum.saturating_add(figure(line)?)))
-    };
-    let cpu_seconds = run.iter().map(|line| line.cpu_seconds).sum();
-    let held_seconds = run.iter().map(|line| line.held_seconds()).sum();
-    let (memory_needed, memory_request) = (
-        count(Run::memory_needed),
-        count(|line| line.memory_request.or(line.memory_limit)),
-    );
-    Total {
-        first: run[0],
-        id: &run[0].id,
-        hosts: run.iter().flat_map(|line| line.host.split('+')).collect(),
-        ended: run.iter().map(|line| line.ended).max().unwrap_or(0),
-        walltime: run
-            .iter()
-            .filter_map(|line| line.seconds())
-            .reduce(f64::max),
-        cpu_count: count(Run::cpus_granted),
-        cpu_seconds,
-        cpu_efficiency: ratio([cpu_seconds.zip(held_seconds)]),
-        memory_needed,
-        memory_request,
-        memory_efficiency: ratio([bytes(memory_needed, memory_request)]),
-        oom_kills: count(|line| line.oom_kills),
-        reaped: run.iter().any(|line| line.reaped),
-        held_seconds,
-    }
-}
-
-/// The user who held most comes first.
-pub fn by_user<'a>(totals: &[Total<'a>]) -> Vec<UserTotal<'a>> {
-    let mut users = BTreeMap::<_, Vec<_>>::new();
-    for total in totals {
-        users
-            .entry(total.first.user.as_deref())
-            .or_default()
-            .push(total);
-    }
-    let mut sums = Vec::new();
-    for (user, runs) in users {
-        let sum = |figure: fn(&Total) -> Option<f64>| {
-            runs.iter()
-                .filter_map(|run| figure(run))
-                .reduce(|sum, seconds| sum + seconds)
+    fn among(lines: &'a [Run]) -> Self {
+        let Some(all) = lines.iter().filter_map(|line| line.host_count).max() else {
+            return match lacks_requested_cpus(lines) {
+                true => Self::default(),
+                false => Self::none(),
+            };
         };
-        // A long run keeps its memory from others for longer.
-        let memory_over_time = |run: &&Total| {
-            let ((needed, asked), seconds) =
-                (bytes(run.memory_needed, run.memory_request)?, run.walltime?);
-            Some((needed * seconds, asked * seconds))
-        };
-        sums.push(UserTotal {
-            user,
-            runs: runs.len(),
-            held_cpu_seconds: sum(|run| run.held_seconds),
-            cpu_seconds: sum(|run| run.cpu_seconds),
-            runs_without_cpu_time: runs.iter().filter(|run| run.cpu_seconds.is_none()).count(),
-            cpu_efficiency: ratio(runs.iter().map(|run| run.cpu_seconds.zip(run.held_seconds))),
-            memory_efficiency: ratio(runs.iter().map(memory_over_time)),
-            oom_kills: runs
-                .iter()
-                .filter_map(|run| run.oom_kills)
-                .reduce(u64::saturating_add),
-        });
+        if all as usize <= lines.len() {
+            return Self::none();
+        }
+        let present: HashSet<_> = lines.iter().map(|line| short_name(&line.host)).collect();
+        let named = lines.iter().flat_map(|line| &line.other_hosts);
+        let absent = named.filter(|host| !present.contains(&short_name(host)));
+        Self {
+            names: absent.map(|host| host.as_str()).sorted().dedup().collect(),
+            count: Some(all as usize - lines.len()),
+        }
     }
-    sums.sort_by(|a, b| {
-        b.held_cpu_seconds
-            .unwrap_or(0.0)
-            .total_cmp(&a.held_cpu_seconds.unwrap_or(0.0))
-    });
-    sums
 }
 
-fn bytes(needed: Option<u64>, asked: Option<u64>) -> Option<(f64, f64)> {
-    Some((needed? as f64, asked? as f64))
+/// For lines that don't count their job's hosts, such as that of a Torque sister which may not see
+/// the job. They are a part if the job has asked for more CPUs than they have.
+fn lacks_requested_cpus(lines: &[Run]) -> bool {
+    let granted: Option<u64> = lines.iter().map(Run::cpus_granted).sum();
+    let request = lines[0]
+        .request
+        .as_deref()
+        .filter(|_| !lines[0].from_server);
+    let asked = request.and_then(asked::cpus_in_resources);
+    asked
+        .zip(granted)
+        .is_some_and(|(asked, granted)| asked as u64 > granted)
 }
 
-/// Of the sums of the pairs that are known, to three places.
-fn ratio(pairs: impl IntoIterator<Item = Option<(f64, f64)>>) -> Option<f64> {
-    let (used, held) = pairs
-        .into_iter()
-        .flatten()
-        .fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
-    (held > 0.0).then(|| (used / held * 1000.0).round() / 1000.0)
+impl Total<'_> {
+    /// Such as `n2, n3 and 5 more hosts`.
+    pub fn missing_in_words(&self) -> String {
+        let named = &self.missing_hosts[..self.missing_hosts.len().min(4)];
+        let unnamed = self
+            .missing_host_count
+            .map(|all| all.saturating_sub(named.len()));
+        match (named.join(", "), unnamed) {
+            (_, None) => "its other hosts".to_owned(),
+            (names, Some(0)) => names,
+            (names, Some(count)) if names.is_empty() => format!("{count} more of its hosts"),
+            (names, Some(count)) => format!("{names} and {count} more of its hosts"),
+        }
+    }
 }

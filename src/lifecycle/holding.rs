@@ -62,7 +62,10 @@ pub fn rebuilt_record(job: &Job, host: &Host, limits: Limits, map: &SlotMap, now
         }
     }
     let bytes = job.memory_on(host);
-    record.description = Description::new("", &job.queue, "", bytes);
+    let request = job.vnodes.as_ref().map(|vnodes| vnodes.request());
+    let share = job.share_on(host).unwrap_or_default().resident();
+    record.description = Description::new("", &job.queue, &request.unwrap_or_default(), share)
+        .on_hosts(&host.name, job.all_hosts());
     (record.started, record.is_late) = (job.start_time, true);
     let memory = mems.first().filter(|_| bytes > 0).map(|node| (node, bytes));
     record.layout = Layout {

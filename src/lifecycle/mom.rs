@@ -62,8 +62,6 @@ pub struct Habits {
     pub may_make_cgroups: bool,
     /// It publishes every job's layout anew from time to time.
     pub republishes: bool,
-    /// How a user asks for memory.
-    pub memory_option: &'static str,
 }
 
 /// What the server has given a job on this node, and how that is to be placed.

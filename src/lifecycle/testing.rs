@@ -43,14 +43,12 @@ pub const SLOTS: Habits = Habits {
     reports_suspension: false,
     may_make_cgroups: true,
     republishes: false,
-    memory_option: "",
 };
 pub const COUNTS: Habits = Habits {
     grants_slots: false,
     reports_suspension: true,
     may_make_cgroups: false,
     republishes: true,
-    memory_option: "",
 };
 
 /// Two NUMA nodes of four CPUs and 8 GiB.

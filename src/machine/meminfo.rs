@@ -1,4 +1,4 @@
-//! What a NUMA node's memory is used for right now.
+//! What the memory of a NUMA node, or of the host, is used for right now.
 
 use anyhow::Result;
 
@@ -32,6 +32,12 @@ impl NodeMemory {
     pub fn available(self) -> u64 {
         self.free + self.file_cache + self.reclaimable_slab
     }
+}
+
+/// The size of all the host's swap devices together.
+pub fn swap_total() -> Result<u64> {
+    let meminfo = files::read("/proc/meminfo".as_ref())?.unwrap_or_default();
+    Ok(bytes(&meminfo, "SwapTotal:"))
 }
 
 /// A text that changes with the size of the host's pools of huge pages.

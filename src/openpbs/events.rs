@@ -8,7 +8,7 @@ use crate::{
         Jobs, RunId,
         health::{self, Health},
         start::{self, Reason, StartRequest},
-        stop::{self, Cleanup, EndNotice, Outcome},
+        stop::{self, Cleanup, EndNotice, Outcome, Stop},
     },
     pbs::{JobId, exec_vnode::Vnodes},
     placement::{Mode, Request},
@@ -117,8 +117,9 @@ impl JobEvent<'_> {
         changed.map(drop)
     }
 
-    /// For epilogue, end and abort, of which any or none can come.
-    pub fn end(&self) -> Result<Outcome> {
+    /// For epilogue, end and abort, of which any or none can come. `walltime` is the job's
+    /// `resources_used.walltime`, which only the mom of its first node counts.
+    pub fn end(&self, walltime: Option<&str>) -> Result<Outcome> {
         let Self {
             jobs,
             mom,
@@ -136,7 +137,12 @@ impl JobEvent<'_> {
         ) {
             return Ok(Outcome::default());
         }
-        let outcome = stop::end(jobs, mom, mom.settings, &job, Cleanup::Everything, deadline)?;
+        let walltime = walltime.filter(|_| self.is_on_first_node());
+        let stop = Stop {
+            moms_walltime: walltime.and_then(|used| mom.home.real_walltime(used)),
+            ..Stop::new(jobs, mom, mom.settings)
+        };
+        let outcome = stop.end(&job, Cleanup::Everything, deadline)?;
         stock_jobs::clear_rest(jobs, &job);
         Ok(outcome)
     }
@@ -157,17 +163,18 @@ impl JobEvent<'_> {
         } = *self;
         let look_up = || mom.settings.uid_of(self.user, deadline);
         let grant = grant::grant(mom, self.vnodes, &jobs.host, deadline)?;
-        let request = format!("select={}", self.vnodes.select);
-        let request = if self.vnodes.select.is_empty() {
-            ""
-        } else {
-            &request
-        };
+        let (request, chunks) = (self.vnodes.request(), self.vnodes.chunks()?);
+        let hosts = chunks.iter().map(|chunk| match chunk.is_on(&jobs.host) {
+            true => jobs.host.as_str(),
+            false => chunk.host.as_str(),
+        });
+        let description = Description::new(self.name, self.queue, &request, grant.stated_memory())
+            .on_hosts(&jobs.host, hosts);
         Ok(StartRequest {
             id: self.id.clone(),
             user: self.user.to_owned(),
             host: jobs.host.clone(),
-            description: Description::new(self.name, self.queue, request, grant.stated_memory()),
+            description,
             grant,
             uid: deadline.retry(look_up)?,
             reason,

@@ -59,6 +59,8 @@ pub struct Hook<'a> {
     pub name: &'a str,
     pub queue: &'a str,
     pub vnodes: Vnodes,
+    /// The job's `resources_used.walltime`, at its end.
+    pub walltime: Option<&'a str>,
     /// The process to attach.
     pub pid: Pid,
     /// The mom's own name, which is that of the vnode that the hook would put the report on.
@@ -132,7 +134,11 @@ impl Hook<'_> {
             Event::Suspend => event.suspend().map(|()| None),
             Event::Resume | Event::Resize => event.resume(),
             // A sister can tell the owner nothing until the output is delivered, so it ends later.
-            Event::Epilogue if !event.is_on_first_node() => self.account(id, answer).map(|()| None),
+            // The job goes on if it has only released this host, and these figures count towards it.
+            Event::Epilogue if !event.is_on_first_node() => {
+                let may_be_killed = accounting::enforces_memory(&mom.home);
+                self.account(id, may_be_killed, answer).map(|()| None)
+            }
             Event::Epilogue | Event::End | Event::Abort => self.end(&event, answer).map(|()| None),
             Event::Periodic => Ok(None),
         };
@@ -163,10 +169,9 @@ impl Hook<'_> {
     }
 
     fn end(&self, event: &JobEvent, answer: &mut String) -> Result<()> {
-        let outcome = event.end()?;
+        let outcome = event.end(self.walltime)?;
         if self.event == Event::Epilogue && self.mom.settings.accounting {
-            *answer +=
-                &accounting::lines(event.id, outcome.usage, outcome.memory_peak_without_cache);
+            *answer += &accounting::lines(event.id, outcome.record.as_ref(), outcome.usage, false);
         }
         let summary = outcome.summary.iter().filter(|_| event.is_on_first_node());
         for line in summary.chain(&outcome.notice) {
@@ -176,15 +181,11 @@ impl Hook<'_> {
     }
 
     /// What the job has used so far.
-    fn account(&self, id: &JobId, answer: &mut String) -> Result<()> {
+    fn account(&self, id: &JobId, may_be_killed: bool, answer: &mut String) -> Result<()> {
         if self.mom.settings.accounting {
             let job = self.jobs.get(id)?;
             let usage = job.read_usage()?;
-            *answer += &accounting::lines(
-                id,
-                usage,
-                samples::peak_without_cache(job.record.as_ref(), usage.memory),
-            );
+            *answer += &accounting::lines(id, job.record.as_ref(), usage, may_be_killed);
         }
         Ok(())
     }
@@ -235,7 +236,7 @@ impl Hook<'_> {
                 *answer += &self.layout(id, cpus, mems);
                 *answer += &self.gpus(id, gpus.as_ref(), false);
                 if has_final_figures {
-                    self.account(id, answer)?;
+                    self.account(id, true, answer)?;
                 }
             }
         }

@@ -79,7 +79,6 @@ impl Mom for OpenPbs<'_> {
             reports_suspension: true,
             may_make_cgroups: false,
             republishes: true,
-            memory_option: "mem=SIZE in each chunk of select",
         }
     }
 

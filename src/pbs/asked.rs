@@ -71,6 +71,22 @@ impl Asked {
     }
 }
 
+/// The CPUs that a job is sure to be granted, by its resources as a mom lists them, such as
+/// `mem=1gb,nodes=2:ppn=4`. Torque grants `ncpus=4` a single slot, so that doesn't count.
+pub fn cpus_in_resources(resources: &str) -> Option<usize> {
+    let value = |name: &str| {
+        let mut parts = resources.split(',');
+        parts.find_map(|part| part.strip_prefix(name)).unwrap_or("")
+    };
+    let nodes = value("nodes=").split('#').next().unwrap_or("");
+    let counts = [
+        sum_of_parts(value("select="), "ncpus="),
+        sum_of_parts(nodes, "ppn="),
+        value("procs=").parse().ok(),
+    ];
+    counts.into_iter().flatten().reduce(usize::saturating_add)
+}
+
 /// A stock Torque adds `nodes=1` to a job that names no nodes.
 fn has_default_node(attributes: &Attributes) -> bool {
     let typed = attributes.get("submit_args");

@@ -38,6 +38,14 @@ impl Vnodes {
         })
     }
 
+    /// As qsub takes it after `-l`. Empty if the source lacks it.
+    pub fn request(&self) -> String {
+        match self.select.as_str() {
+            "" => String::new(),
+            select => format!("select={select}"),
+        }
+    }
+
     pub fn chunks(&self) -> Result<Vec<Chunk>> {
         let mut chunks = parse(&self.exec_vnode)?;
         add_unscheduled(&mut chunks, &self.select)?;

@@ -300,6 +300,16 @@ impl Job {
         }
     }
 
+    /// The names of its hosts, or none if the source shows only one host's part of the job.
+    pub fn all_hosts(&self) -> impl Iterator<Item = &str> {
+        let hosts = self
+            .exec_host
+            .0
+            .iter()
+            .filter(|_| self.detail != Detail::NodeList);
+        hosts.map(|host| host.name.as_str())
+    }
+
     /// The bytes that it has asked for, over all its hosts; `None` if it states none.
     pub fn memory_in_all(&self) -> Option<u64> {
         let sum = match &self.vnodes {

@@ -31,6 +31,32 @@ impl MomHome {
         self.path.join("mom_priv")
     }
 
+    /// The value of each line of the mom's config that starts with `name`, such as `$enforce`.
+    pub fn directives(&self, name: &str) -> Vec<String> {
+        let config = files::read(&self.private().join("config")).ok().flatten();
+        let value = |line: &str| {
+            let mut words = line.split_whitespace();
+            let is_wanted = words.next()?.eq_ignore_ascii_case(name);
+            Some(words.next().filter(|_| is_wanted)?.to_owned())
+        };
+        config
+            .unwrap_or_default()
+            .lines()
+            .filter_map(value)
+            .collect()
+    }
+
+    /// How long a job has run, by the mom's `resources_used.walltime`. Both moms multiply that by
+    /// `$wallmult`, which a site can set for its faster or slower nodes.
+    pub fn real_walltime(&self, used: &str) -> Option<f64> {
+        let seconds = super::parse_duration(used)?;
+        let factor = self
+            .directives("$wallmult")
+            .pop()
+            .and_then(|it| it.parse().ok());
+        Some(seconds / factor.filter(|&factor: &f64| factor > 0.0).unwrap_or(1.0))
+    }
+
     pub fn jobs_directory(&self) -> PathBuf {
         self.private().join("jobs")
     }

@@ -2,10 +2,13 @@
 
 use std::path::PathBuf;
 
+use compact_str::CompactString;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     cgroup::{Controller, Limits, MemoryLimit},
+    pbs::same_host,
     placement::Layout,
     sets::{Gpus, Slots},
     sys::process::Identity,
@@ -15,6 +18,7 @@ use crate::{
 const VERSION: u32 = 1;
 /// Each start reads every record, and a request can name thousands of hosts.
 const LONGEST_TEXT: usize = 256;
+const MOST_OTHER_HOSTS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -93,6 +97,9 @@ pub struct Record {
     /// The process that gives the job's file cache back, once the job has ended.
     #[serde(default)]
     pub cache_reclaimer: Option<Identity>,
+    /// For a job that was resized: the CPU time that it has held beyond that of its present CPUs.
+    #[serde(default)]
+    pub extra_held_seconds: Option<f64>,
 }
 
 /// What only the history needs. The texts are the user's, and empty where they are unknown.
@@ -105,6 +112,10 @@ pub struct Description {
     pub request: String,
     /// This host's share, in bytes.
     pub memory_request: Option<u64>,
+    /// How many hosts the job has. `None` if this host can't tell.
+    pub host_count: Option<u32>,
+    /// The next few of those after this host.
+    pub other_hosts: Vec<CompactString>,
 }
 
 impl Description {
@@ -115,7 +126,37 @@ impl Description {
             queue: cut(queue),
             request: cut(request),
             memory_request: (memory > 0).then_some(memory),
+            ..Self::default()
         }
+    }
+
+    /// Adds the job's hosts, which can name one several times. Each host notes those that follow it,
+    /// and the last goes on with the first. So every host is named by others, however many there are.
+    pub fn on_hosts<'a>(self, own: &str, all: impl IntoIterator<Item = &'a str>) -> Self {
+        let all: Vec<_> = all.into_iter().unique().collect();
+        let exact = all.iter().position(|host| *host == own);
+        let Some(index) = exact.or_else(|| all.iter().position(|host| same_host(host, own))) else {
+            return self;
+        };
+        let others = all[index + 1..].iter().chain(&all[..index]);
+        Self {
+            host_count: u32::try_from(all.len()).ok(),
+            other_hosts: others
+                .take(MOST_OTHER_HOSTS)
+                .map(|&host| host.into())
+                .collect(),
+            ..self
+        }
+    }
+
+    pub fn is_request_cut(&self) -> bool {
+        self.request.chars().count() >= LONGEST_TEXT
+    }
+
+    /// Whether it is certain that the job has stated no memory, for any of its hosts.
+    pub fn states_no_memory(&self) -> bool {
+        let is_known = !self.request.is_empty() && !self.is_request_cut();
+        is_known && self.memory_request.is_none() && !self.request.contains("mem=")
     }
 }
 
@@ -154,6 +195,7 @@ impl Record {
             has_summary: None,
             holds_no_cpus: false,
             cache_reclaimer: None,
+            extra_held_seconds: None,
         }
     }
 
@@ -240,6 +282,15 @@ mod tests {
         for (field, value) in stored.as_object().unwrap() {
             assert_eq!(&kept[field], value, "{field}");
         }
+    }
+
+    #[test]
+    fn a_host_notes_how_many_hosts_its_job_has_and_the_next_few() {
+        let names: Vec<_> = (0..100).map(|number| format!("n{}", number / 2)).collect();
+        let noted = Description::default().on_hosts("n48.site", names.iter().map(String::as_str));
+        assert_eq!(noted.host_count, Some(50));
+        assert_eq!(noted.other_hosts[..3], ["n49", "n0", "n1"]);
+        assert_eq!(noted.other_hosts.len(), MOST_OTHER_HOSTS);
     }
 
     #[test]

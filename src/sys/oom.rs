@@ -19,6 +19,8 @@ pub struct Victim {
     pub pid: Pid,
     pub name: String,
     pub uid: u32,
+    /// The bytes that it held, without the files that it had mapped.
+    pub resident: Option<u64>,
     /// The kernel leaves it out when it kills often, and for those that die along with a victim.
     pub cause: Option<Cause>,
 }
@@ -37,8 +39,10 @@ pub struct Cause {
 pub enum Shortage {
     /// The limit of that cgroup was reached.
     Limit(PathBuf),
-    /// Those memory nodes were full.
+    /// The memory nodes of the asker's cpuset were full.
     Nodes(String),
+    /// The nodes that the asker had bound its memory to, as with `numactl --membind`, were full.
+    Policy(String),
     Host,
 }
 
@@ -98,7 +102,7 @@ fn parse_cause(details: &str) -> Option<Cause> {
         "CONSTRAINT_CPUSET" => {
             Shortage::Nodes(after(",mems_allowed=")?.split(",global_oom").next()?.into())
         }
-        "CONSTRAINT_MEMORY_POLICY" => Shortage::Nodes(between(",nodemask=", ",cpuset=")?.into()),
+        "CONSTRAINT_MEMORY_POLICY" => Shortage::Policy(between(",nodemask=", ",cpuset=")?.into()),
         "CONSTRAINT_NONE" => Shortage::Host,
         _ => return None,
     };
@@ -118,7 +122,9 @@ fn parse(text: &str, cause: Option<Cause>) -> Option<Victim> {
             .split_whitespace()
             .find_map(|field| field.strip_prefix(name))
     };
+    let bytes = |name| Some(field(name)?.split_once("kB")?.0.parse::<u64>().ok()? << 10);
     Some(Victim {
+        resident: bytes("anon-rss:").map(|own| own + bytes("shmem-rss:").unwrap_or(0)),
         pid: pid.parse().ok()?,
         name: name.to_owned(),
         uid: field("UID:")?.parse().ok()?,
@@ -144,7 +150,7 @@ mod tests {
             ),
             (
                 "MEMORY_POLICY,nodemask=1,cpuset=1.s,mems_allowed=0-1,global_oom",
-                Shortage::Nodes("1".into()),
+                Shortage::Policy("1".into()),
             ),
             (
                 "NONE,nodemask=(null),cpuset=1.s,mems_allowed=0-1,global_oom",
@@ -172,6 +178,7 @@ mod tests {
                 pid: 7,
                 name: ") UID:0 x".into(),
                 uid: 2001,
+                resident: Some(8 << 10),
                 cause: None
             })
         );

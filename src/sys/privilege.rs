@@ -53,12 +53,13 @@ pub struct Inherited {
     pub has_chunks_on_stdin: bool,
     /// OpenPBS's mom has a checkpoint of the job.
     pub is_checkpointed: bool,
-    /// The job's request, hosts, name and queue. They are no flags, since the server sends the hook to
+    /// The job's request, hosts, name, queue and walltime. They are no flags, since the server sends the hook to
     /// nodes of earlier releases too.
     pub select: Option<String>,
     pub exec_host: Option<String>,
     pub job_name: Option<String>,
     pub queue: Option<String>,
+    pub walltime: Option<String>,
 }
 
 /// For the commands that change the node. pbs_mom leaks its pipes and sockets into a hook.
@@ -75,6 +76,7 @@ pub fn start_clean() -> Inherited {
         exec_host: variable("CPUSETCTL_EXEC_HOST"),
         job_name: variable("CPUSETCTL_JOB_NAME"),
         queue: variable("CPUSETCTL_QUEUE"),
+        walltime: variable("CPUSETCTL_WALLTIME"),
         hook_hides_environment: variable("CPUSETCTL_HOOK_HIDES_ENVIRONMENT").is_some(),
         is_checkpointed: variable("CPUSETCTL_CHECKPOINTED").is_some(),
         has_chunks_on_stdin: variable("CPUSETCTL_CHUNKS_ON_STDIN").is_some(),

@@ -7,8 +7,10 @@ use fastrand::Rng;
 use crate::{
     audit::{self, Scope, room, usage},
     history::{
+        join,
         read::{Filter, History},
         summary, totals,
+        users::Users,
     },
     pbs::{ExecHost, JobId, comment, exec_vnode, json, parse_size, report::Report, xml},
     saved::Saved,
@@ -164,16 +166,12 @@ fn feed(text: &str) {
 
     let mut history = History::default();
     history.read("input", text.as_bytes(), &Filter::default());
-    assert!(
-        history
-            .runs
-            .iter()
-            .flat_map(summary::lines)
-            .all(|line| !line.contains(char::is_control))
-    );
-    let runs = totals::group(&mut history.runs);
-    let runs: Vec<_> = runs.iter().map(|run| totals::total(run)).collect();
-    assert!(totals::by_user(&runs).len() <= runs.len());
+    let lines: Vec<_> = history.runs.into_batches().flatten().collect();
+    let mut summaries = lines.iter().flat_map(summary::lines);
+    assert!(summaries.all(|line| !line.contains(char::is_control)));
+    let (runs, mut users) = (join::join(lines), Users::default());
+    runs.iter().for_each(|run| users.add(&totals::total(run)));
+    assert!(users.finish().len() <= runs.len());
 
     let mut saved = Saved::default();
     saved.read("input", text.as_bytes()).unwrap();

@@ -7,7 +7,7 @@ use super::Torque;
 use crate::{
     lifecycle::{
         Jobs,
-        stop::{self, Cleanup, EndNotice},
+        stop::{self, Cleanup, EndNotice, Stop},
     },
     pbs::{JobId, MomHome},
     sys::{
@@ -17,13 +17,15 @@ use crate::{
 };
 
 /// `is_mom_certain` says that the mom is the hook's caller, and no guess. `session` is the job's,
-/// which a sister isn't given. Returns the lines for the job's output.
+/// which a sister isn't given. `used` is its `resources_used`. Returns
+/// the lines for the job's output.
 pub fn run(
     jobs: &Jobs,
     mom: &Torque,
     is_mom_certain: bool,
     id: &JobId,
     session: Option<Pid>,
+    used: &str,
 ) -> Result<Vec<String>> {
     let job = jobs.get(id)?;
     let started_by = job.record.as_ref().and_then(|record| record.mom.as_ref());
@@ -44,14 +46,16 @@ pub fn run(
         ));
         return Ok(Vec::new());
     }
-    let outcome = stop::end(
-        jobs,
-        mom,
-        mom.settings,
-        &job,
-        Cleanup::KeepMomsCgroup,
-        mom.settings.start_deadline(),
-    )?;
+    let walltime = used
+        .split(',')
+        .find_map(|part| part.strip_prefix("walltime="));
+    // A sister's figure is from its last poll.
+    let walltime = walltime.filter(|_| session.is_some());
+    let stop = Stop {
+        moms_walltime: walltime.and_then(|used| mom.home.real_walltime(used)),
+        ..Stop::new(jobs, mom, mom.settings)
+    };
+    let outcome = stop.end(&job, Cleanup::KeepMomsCgroup, mom.settings.start_deadline())?;
     Ok(outcome.summary.into_iter().chain(outcome.notice).collect())
 }
 

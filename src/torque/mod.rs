@@ -62,7 +62,6 @@ impl Mom for Torque<'_> {
             reports_suspension: false,
             may_make_cgroups: true,
             republishes: false,
-            memory_option: "-l mem=SIZE, which is for all its hosts together",
         }
     }
 

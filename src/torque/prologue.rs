@@ -15,7 +15,7 @@ use crate::{
         Jobs, Mom,
         health::{self, Health},
         start::{self, Reason, StartRequest},
-        stop::{self, Cleanup},
+        stop::{self, Cleanup, Stop},
         unconfined,
     },
     pbs::{Host, Job, JobId},
@@ -89,15 +89,9 @@ impl Prologue<'_> {
                 .as_ref()
                 .is_some_and(|ticket| ticket.cpuset.is_some())
         {
-            stop::end(
-                jobs,
-                mom,
-                mom.settings,
-                &earlier,
-                Cleanup::Everything,
-                deadline,
-            )
-            .context("its earlier run")?;
+            Stop::new(jobs, mom, mom.settings)
+                .end(&earlier, Cleanup::Everything, deadline)
+                .context("its earlier run")?;
         }
         let allocation = deadline.retry(|| self.allocation())?;
         let job = &allocation.job;
@@ -113,7 +107,8 @@ impl Prologue<'_> {
                 self.queue,
                 &without_neednodes(self.resources),
                 grant.stated_memory(),
-            ),
+            )
+            .on_hosts(&host.name, job.all_hosts()),
             grant,
             reason: Reason::NewRun { leader },
         };

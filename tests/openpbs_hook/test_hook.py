@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import unittest
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 from typing import ContextManager, List, Optional
@@ -44,7 +45,7 @@ def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
         Job_Name="run",
         queue="batch",
         Resource_List={"place": place},
-        resources_used={},
+        resources_used=defaultdict(lambda: None),
         substate=41,
         session_id=None,
         is_checkpointed=lambda: False,

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from .guest import FIRST, USER, Guest, Result
+from .guest import FIRST, USER, Guest, Result, wait_for
 
 SETTINGS = "/etc/cpusetctl.toml"
 HISTORY = "/var/log/cpusetctl/history.jsonl"
@@ -74,6 +74,12 @@ class Node:
     def history(self, arguments: str = "", user: str = USER) -> list[dict[str, Any]]:
         """The runs that `history` tells that user of."""
         return list(self.cpusetctl(f"history --json {arguments}", user=user).json()["jobs"])
+
+    def total(self, job_id: str, *files: str) -> dict[str, Any]:
+        """The figures of the job's one run, once it is in this node's history or in `files`."""
+        command = f"history --json --job {job_id} {' '.join(files)}"
+        [total] = wait_for("the job's line", lambda: self.cpusetctl(command).json()["totals"])
+        return dict(total)
 
     def parent_in(self, controller: str) -> str:
         """The jobs' parent in the hierarchy that has that controller."""

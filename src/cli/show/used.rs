@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use compact_str::CompactString;
 use serde::Serialize;
 
 use crate::{
@@ -11,9 +12,10 @@ use crate::{
         output::{self, Ink, known},
         picture,
     },
-    lifecycle::{LocalJob, load::JobLoad},
+    lifecycle::{LocalJob, load::JobLoad, memory::samples},
     pbs::JobId,
-    text::{duration, size},
+    sys::process,
+    text::{duration, size, size_between},
 };
 
 /// `None` is unknown, or no limit.
@@ -24,7 +26,17 @@ pub struct Used {
     cpu_seconds: Option<f64>,
     memory_limit: Option<u64>,
     memory_used: Option<u64>,
+    /// With the file cache.
     memory_peak: Option<u64>,
+    /// It has never held more on this host.
+    memory_needed: Option<u64>,
+    /// The lower end, where that differs.
+    memory_needed_at_least: Option<u64>,
+    /// The job's other hosts, which these figures leave out. Of many, only the first few are named.
+    missing_hosts: Vec<CompactString>,
+    missing_host_count: Option<u32>,
+    #[serde(skip)]
+    peak_without_cache: Option<u64>,
     pub memory_by_node: BTreeMap<u32, u64>,
     /// What its processes have mapped, so a page that several of them share counts for each.
     huge_pages_mapped: Option<u64>,
@@ -50,8 +62,16 @@ impl Used {
 
     pub fn read(job: &LocalJob, limit: Option<MemoryLimit>) -> Result<Self> {
         let usage = job.read_usage()?;
+        let record = job.record.as_ref();
+        let description = record.map(|record| &record.description);
+        let least = samples::peak_without_cache(record, usage.memory, process::uptime());
         Ok(Self {
             hidden: false,
+            memory_needed: usage.memory.most(),
+            memory_needed_at_least: least.filter(|_| least != usage.memory.most()),
+            missing_hosts: description.map_or(Vec::new(), |it| it.other_hosts.clone()),
+            missing_host_count: description.and_then(|it| Some(it.host_count?.saturating_sub(1))),
+            peak_without_cache: least,
             huge_pages_mapped: job.read_huge_pages()?,
             cpu_seconds: usage.cpu_time.map(|time| time.as_millis() as f64 / 1000.0),
             memory_limit: limit.map(|limit| limit.bytes),
@@ -87,6 +107,11 @@ pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) ->
                 size(bytes)
             );
         }
+        if let Some(others @ 1..) = used.missing_host_count {
+            let hosts = others + 1;
+            remarks +=
+                &format!("job {id}: these figures are of this host only, one of its {hosts}\n");
+        }
         let mut row = vec![picture::mark(ink, index), known(used.cpu_seconds, duration)];
         if let Some(load) = &used.load {
             row.push(known(load.busy_cpus, |busy| format!("{busy:.1}")));
@@ -99,7 +124,7 @@ pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) ->
         }
         row.extend([
             known(used.memory_used, size),
-            known(used.memory_peak, size),
+            size_between(used.peak_without_cache, used.memory_needed),
             used.memory_limit.map_or("none".to_owned(), size),
             known(used.oom_kills, |count| count.to_string()),
         ]);

@@ -1,5 +1,8 @@
-//! A job's peak without the page cache, which no kernel counts. There is no daemon to watch it, so
-//! it is estimated from the samples of calls that come anyway.
+//! The least that a job has held at its peak.
+//!
+//! The kernel's own peak includes the file cache, so it is only an upper bound. No kernel counts a
+//! peak without the cache, and there is no daemon to watch one. So the lower bound comes from
+//! samples, which are taken by calls that come anyway.
 
 use std::time::Duration;
 
@@ -14,6 +17,8 @@ use crate::{
 
 /// A smaller part of a job's use is not worth a write.
 const NOTABLE_PART: u64 = 32;
+/// A job that has run for this long has been sampled a few times.
+const SAMPLED_AFTER: Duration = Duration::from_secs(300);
 
 /// It waits for nobody: a held lock only costs a sample.
 pub fn take(jobs: &Jobs) -> Result<()> {
@@ -37,17 +42,24 @@ pub fn take(jobs: &Jobs) -> Result<()> {
     Ok(())
 }
 
-/// The cache that a job has filled mostly stays when its processes have gone, so the peak less that
-/// is what they had.
-pub fn peak_without_cache(record: Option<&Record>, usage: MemoryUsage) -> Option<u64> {
-    let by_difference = usage
-        .peak
-        .zip(usage.cache)
-        .map(|(peak, cache)| peak.saturating_sub(cache));
+/// The most that the job has been seen to hold, now or earlier.
+pub fn highest(record: Option<&Record>, usage: MemoryUsage) -> Option<u64> {
     let sampled = record.and_then(|record| record.memory_sampled);
-    by_difference
-        .max(sampled)
-        .max(usage.used)
+    sampled.max(usage.used).filter(|&bytes| bytes > 0)
+}
+
+/// `now` is in nanoseconds since boot.
+///
+/// A short job has too few samples, so the kernel's counters are used for it too. They are not used
+/// for a long job, which can have made and deleted large files without leaving a sign in them.
+pub fn peak_without_cache(record: Option<&Record>, usage: MemoryUsage, now: u64) -> Option<u64> {
+    let is_well_sampled = record.is_some_and(|record| {
+        let age = Duration::from_nanos(now.saturating_sub(record.run_started()));
+        record.memory_sampled.is_some() && age > SAMPLED_AFTER
+    });
+    let by_counters = usage.peak_less_cache.filter(|_| !is_well_sampled);
+    highest(record, usage)
+        .max(by_counters)
         .filter(|&bytes| bytes > 0)
 }
 
@@ -56,24 +68,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_highest_sign_counts_and_without_any_the_peak_is_unknown() {
-        for (peak, cache, sampled, expected) in [
-            (Some(300), Some(100), None, Some(200)),
-            (Some(300), Some(290), Some(150), Some(150)),
-            (None, Some(100), Some(150), Some(150)),
-            (None, Some(100), None, None),
+    fn the_counters_count_until_there_are_samples_enough_and_without_either_it_is_unknown() {
+        for (by_counters, sampled, seconds, expected) in [
+            (Some(200), None, 1000, Some(200)),
+            (Some(200), Some(150), 10, Some(200)),
+            (Some(200), Some(150), 1000, Some(150)),
+            (Some(10), Some(150), 10, Some(150)),
+            (None, Some(150), 10, Some(150)),
+            (Some(0), None, 10, None),
         ] {
             let record = Record {
                 memory_sampled: sampled,
                 ..Record::new("", None, "", 0)
             };
             let usage = MemoryUsage {
-                peak,
-                cache,
+                peak_less_cache: by_counters,
                 used: Some(0),
                 ..MemoryUsage::default()
             };
-            assert_eq!(peak_without_cache(Some(&record), usage), expected);
+            let now = seconds * 1_000_000_000;
+            assert_eq!(peak_without_cache(Some(&record), usage, now), expected);
         }
     }
 }

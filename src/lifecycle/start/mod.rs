@@ -57,11 +57,9 @@ pub fn start(
     let existing = plan::plan_for_existing(request, &found, !found.read_processes()?.is_empty())?;
     let made_by_mom = read::is_made_by_mom(jobs, mom, request, &found);
     let stop = Stop {
-        jobs,
-        mom,
-        settings,
         new_leader: request.leader(),
         is_reaping: true,
+        ..Stop::new(jobs, mom, settings)
     };
     if existing == Existing::KillFirst {
         ownership::check_sole_mom(jobs, mom.home(), [&found])?;

@@ -387,10 +387,21 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
         (record.description, record.started) = (same_run.description.clone(), same_run.started);
         (record.is_late, record.memory_sampled) = (same_run.is_late, same_run.memory_sampled);
         record.mom = same_run.mom.clone();
+        record.extra_held_seconds = extra_held_seconds(same_run, &record, snapshot.now);
         record.has_summary = same_run.has_summary;
         record.oom_kills_before = same_run.oom_kills_before.or(record.oom_kills_before);
     }
     record
+}
+
+/// A job that gives up two CPUs after a minute has held two minutes more than its last CPUs show.
+fn extra_held_seconds(before: &Record, after: &Record, now: u64) -> Option<f64> {
+    let given_up = before.layout.cpus.len() as f64 - after.layout.cpus.len() as f64;
+    if given_up == 0.0 {
+        return before.extra_held_seconds;
+    }
+    let seconds = now.saturating_sub(before.run_started()) as f64 / 1e9;
+    Some(before.extra_held_seconds.unwrap_or(0.0) + given_up * seconds)
 }
 
 fn explain(refusal: &Refusal, snapshot: &Snapshot, request: &StartRequest) -> anyhow::Error {

@@ -50,30 +50,6 @@ pub fn must_spare(notice: EndNotice, job: &LocalJob) -> bool {
     })
 }
 
-/// Ends a job on the word of the mom or an admin, and logs that.
-pub fn end(
-    jobs: &Jobs,
-    mom: &dyn Mom,
-    settings: &Settings,
-    job: &LocalJob,
-    cleanup: Cleanup,
-    deadline: Deadline,
-) -> Result<Outcome> {
-    let outcome = Stop::new(jobs, mom, settings).run(job, cleanup, deadline)?;
-    if outcome.is_some() && job.run != RunId::Absent {
-        let freed = match &job.record {
-            Some(Record {
-                cgroup: Some(_),
-                layout,
-                ..
-            }) => format!(": cpus {} mems {} are free", layout.cpus, layout.mems),
-            _ => String::new(),
-        };
-        syslog::info(&format!("job {}: ended{freed}", job.id));
-    }
-    Ok(outcome.unwrap_or_default())
-}
-
 /// Before a run that is only observed.
 pub fn end_earlier_run(
     jobs: &Jobs,
@@ -85,14 +61,7 @@ pub fn end_earlier_run(
     let earlier = jobs.get(id)?;
     ownership::check_sole_mom(jobs, mom.home(), [&earlier])?;
     if earlier.record.is_some() {
-        end(
-            jobs,
-            mom,
-            settings,
-            &earlier,
-            Cleanup::KeepMomsCgroup,
-            deadline,
-        )?;
+        Stop::new(jobs, mom, settings).end(&earlier, Cleanup::KeepMomsCgroup, deadline)?;
     }
     Ok(())
 }
@@ -106,7 +75,7 @@ pub fn withdraw_earlier_ticket(jobs: &Jobs, mom: &MomHome, id: &JobId) -> Result
     Ok(())
 }
 
-pub(super) struct Stop<'a> {
+pub struct Stop<'a> {
     pub jobs: &'a Jobs,
     pub mom: &'a dyn Mom,
     pub settings: &'a Settings,
@@ -114,6 +83,8 @@ pub(super) struct Stop<'a> {
     pub new_leader: Option<Identity>,
     /// No epilogue has come for it.
     pub is_reaping: bool,
+    /// The seconds that the job has run, if the mom has said.
+    pub moms_walltime: Option<f64>,
 }
 
 impl<'a> Stop<'a> {
@@ -124,12 +95,30 @@ impl<'a> Stop<'a> {
             settings,
             new_leader: None,
             is_reaping: false,
+            moms_walltime: None,
         }
+    }
+
+    /// Ends a job on the word of the mom or an admin, and logs that.
+    pub fn end(&self, job: &LocalJob, cleanup: Cleanup, deadline: Deadline) -> Result<Outcome> {
+        let outcome = self.run(job, cleanup, deadline)?;
+        if outcome.is_some() && job.run != RunId::Absent {
+            let freed = match &job.record {
+                Some(Record {
+                    cgroup: Some(_),
+                    layout,
+                    ..
+                }) => format!(": cpus {} mems {} are free", layout.cpus, layout.mems),
+                _ => String::new(),
+            };
+            syslog::info(&format!("job {}: ended{freed}", job.id));
+        }
+        Ok(outcome.unwrap_or_default())
     }
 
     /// `None` if the run in `seen` has gone by other means. Each round checks the run first, so a
     /// later one is left alone, unless it starts in the very moment of a round that has no lock.
-    pub fn run(
+    pub(super) fn run(
         &self,
         seen: &LocalJob,
         cleanup: Cleanup,

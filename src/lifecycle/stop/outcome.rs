@@ -8,7 +8,7 @@ use crate::{
         LocalJob,
         gate::LockedJob,
         history_writer,
-        memory::{kills::Kills, samples},
+        memory::{advice::Killed, kills::Kills, limit, samples},
     },
     store::Record,
     sys::{background::Background, process, syslog},
@@ -21,7 +21,7 @@ pub struct Outcome {
     /// The lines that `job_summary` asks for.
     pub summary: Vec<String>,
     pub usage: Usage,
-    pub memory_peak_without_cache: Option<u64>,
+    pub record: Option<Record>,
     /// The child that is adding the run to the history.
     pub(super) history_writer: Option<Background>,
 }
@@ -35,14 +35,15 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
     }
     let warn = |error: &anyhow::Error| syslog::warning(&format!("job {}: {error:#}", job.id));
     let usage = job.read_usage().inspect_err(warn).unwrap_or_default();
-    let record = job.record.as_ref();
+    let (record, uptime) = (job.record.as_ref(), process::uptime());
     let kills = record.and_then(|record| Kills::read(&job.id, record, usage.memory));
     let mut run = Run {
         host: stop.jobs.host.as_str().into(),
         reaped: stop.is_reaping,
         cpu_seconds: usage.cpu_time.map(|time| time.as_millis() as f64 / 1000.0),
         memory_peak: usage.memory.peak,
-        memory_peak_without_cache: samples::peak_without_cache(record, usage.memory),
+        memory_peak_without_cache: samples::peak_without_cache(record, usage.memory, uptime),
+        swap_peak: usage.memory.swap_peak,
         oom_kills: usage.memory.oom_kills.or(kills
             .as_ref()
             .map(|kills| kills.count)
@@ -55,7 +56,8 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         }
         _ => job.read_limits().inspect_err(warn).unwrap_or_default(),
     };
-    describe(&mut run, job, limits, process::now(), process::uptime());
+    describe(&mut run, job, limits);
+    set_times(&mut run, record, stop.moms_walltime, process::now(), uptime);
     let append = || {
         history_writer::append(stop.jobs, stop.settings, &run, seen.uid())
             .inspect_err(warn)
@@ -64,8 +66,17 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
     let history_writer = stop.settings.history.then(append).flatten();
 
     let notice = kills.zip(record).map(|(kills, record)| {
-        let option = stop.mom.habits().memory_option;
-        let line = kills.explain(&job.id, record, usage.memory, option);
+        let capacity = (stop.jobs.store.machine())
+            .and_then(|machine| limit::for_all_jobs(&machine, stop.settings.memory));
+        let killed = Killed {
+            id: &job.id,
+            record,
+            kills: &kills,
+            usage: usage.memory,
+            at_least: run.memory_peak_without_cache,
+            capacity: capacity.ok(),
+        };
+        let line = killed.explain();
         syslog::warning(&line);
         let _ = locked.add_oom_kills(kills.count).inspect_err(warn);
         format!("cpusetctl: {line}")
@@ -81,13 +92,13 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
             Vec::new()
         },
         usage,
-        memory_peak_without_cache: run.memory_peak_without_cache,
+        record: record.cloned(),
         history_writer,
     }
 }
 
-fn describe(run: &mut Run, job: &LocalJob, limits: Limits, now: u64, uptime: u64) {
-    (run.version, run.id, run.ended) = (history::VERSION, job.id.as_str().into(), now);
+fn describe(run: &mut Run, job: &LocalJob, limits: Limits) {
+    (run.version, run.id) = (history::VERSION, job.id.as_str().into());
     run.memory_limit = limits.memory.map(|limit| limit.bytes);
     if !limits.cpus.is_empty() {
         (run.cpus, run.mems) = (Some(limits.cpus), Some(limits.mems));
@@ -104,17 +115,59 @@ fn describe(run: &mut Run, job: &LocalJob, limits: Limits, now: u64, uptime: u64
     run.host = record.host.as_str().into();
     run.request = Some(description.request.clone()).filter(|request| !request.is_empty());
     run.gpus = record.gpus.clone();
-    run.memory_request = description.memory_request;
+    (run.host_count, run.other_hosts) = (description.host_count, description.other_hosts.clone());
+    // A limit above the request at the start shows that an operator has raised the request.
+    let raised = record.memory_limit.map(|limit| limit.bytes);
+    let raised = raised.filter(|&bytes| bytes > limit::FLOOR).unwrap_or(0);
+    run.memory_request = description.memory_request.map(|bytes| bytes.max(raised));
+    run.extra_held_seconds = record.extra_held_seconds;
     run.cpu_count = u32::try_from(record.cpu_count())
         .ok()
         .filter(|&count| count > 0 || record.holds_no_cpus);
-    let milliseconds = uptime.saturating_sub(record.run_started()) / 1_000_000;
     run.run = Some(record.run_started());
-    run.started = Some(
-        record
-            .started
-            .unwrap_or(now.saturating_sub(milliseconds / 1000)),
-    );
-    // A record that was made for a running job is younger than the job.
-    run.walltime = (!record.is_late).then_some(milliseconds as f64 / 1000.0);
+}
+
+/// `now` is in seconds since 1970, and `uptime` in nanoseconds.
+fn set_times(run: &mut Run, record: Option<&Record>, moms: Option<f64>, now: u64, uptime: u64) {
+    let own = record.and_then(|record| match record.is_late {
+        // The record was made for a job that was running, so it is younger than the job.
+        true => Some(now.saturating_sub(record.started?) as f64),
+        false => Some((uptime.saturating_sub(record.run_started()) / 1_000_000) as f64 / 1000.0),
+    });
+    // After a restart from a checkpoint, the mom's count includes the earlier runs.
+    let moms = moms.map(|moms| own.map_or(moms, |own| own.min(moms)));
+    (run.walltime, run.walltime_is_checked) = (history::best_walltime(own, moms), moms.is_some());
+    run.ended = now;
+    let by_walltime = run
+        .walltime
+        .map(|seconds| now.saturating_sub(seconds as u64));
+    run.started = record.and_then(|record| record.started).or(by_walltime);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_walltime_leaves_out_what_the_mom_does_and_is_never_the_age_of_a_late_record() {
+        // The record is 6.5 s old, and the time is 1000.
+        for (is_late, started, moms, walltime, start) in [
+            (false, Some(994), None, Some(6.5), Some(994)),
+            (false, Some(994), Some(6.0), Some(6.5), Some(994)),
+            (false, Some(994), Some(3.0), Some(3.0), Some(994)),
+            (false, Some(994), Some(90.0), Some(6.5), Some(994)),
+            (true, None, Some(37.0), Some(37.0), Some(963)),
+            (true, Some(963), None, Some(37.0), Some(963)),
+            (true, None, None, None, None),
+        ] {
+            let record = Record {
+                is_late,
+                started,
+                ..Record::new("", None, "", 0)
+            };
+            let mut run = Run::default();
+            set_times(&mut run, Some(&record), moms, 1000, 6_500_000_000);
+            assert_eq!((run.seconds(), run.started), (walltime, start));
+        }
+    }
 }

@@ -4,6 +4,7 @@ import os
 import pwd
 import signal
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
@@ -86,7 +87,10 @@ def run_hook(name: str, files: Files, session: int = 0) -> int:
     if name.startswith("prologue"):
         rest = [limits, "batch", job.account]
     else:
-        used = "cput=00:00:00,vmem=0kb,walltime=00:00:03,mem=0kb,energy_used=0"
+        # The node file is as old as the run. A sister has none.
+        seconds = time.time() - os.stat(files.nodefile).st_mtime if os.path.exists(files.nodefile) else 0
+        walltime = time.strftime("%H:%M:%S", time.gmtime(seconds))
+        used = f"cput=00:00:00,vmem=0kb,walltime={walltime},mem=0kb,energy_used=0"
         rest = [str(session), limits, used, "batch", job.account, str(job.exit_status or 0)]
     if not IS_OLD:
         rest.append(files.private("SC"))

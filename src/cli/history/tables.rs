@@ -1,0 +1,203 @@
+//! The tables that `history` prints. A figure that ends in `+` is a lower bound, one that starts with
+//! `<=` is an upper bound, and `12mb-412mb` lies between those ends.
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use crate::{
+    cli::output::{self, cell, known},
+    history::{
+        Run,
+        join::{self, InOrder},
+        packed::Runs,
+        totals::{self, Total},
+        users::{UserTotal, Users},
+    },
+    sys::calendar,
+    text::{are_near, between, duration, printable, size},
+};
+
+const FIGURES: &str = "WALLTIME\tCPUS\tCPU TIME\tCPU EFF\tMEMORY\tASKED\tMEM EFF\t";
+/// A table is aligned and printed in parts of so many rows, so that it needn't fit into memory.
+const ROWS_AT_ONCE: usize = 20_000;
+
+/// What has to be said below a table, about the figures in it.
+#[derive(Default)]
+struct Notes {
+    has_range: bool,
+    has_moms_memory: bool,
+    has_part: bool,
+}
+
+pub fn by_job(runs: Runs) -> Result<()> {
+    let (runs, mut notes) = (InOrder::of(runs), Notes::default());
+    let rows = runs
+        .iter()
+        .map(|run| job_row(notes.see(&totals::total(&run))));
+    print(&format!("JOB\tUSER\tNAME\tHOSTS\tENDED\t{FIGURES}"), rows)?;
+    notes.print()
+}
+
+pub fn by_host(runs: Runs) -> Result<()> {
+    let (runs, mut notes) = (InOrder::of(runs), Notes::default());
+    let rows = runs.iter().flat_map(|run| {
+        let whole = totals::total(&run);
+        let row = |line| host_row(line, notes.see(&totals::part(line, &whole)), &whole);
+        run.lines.iter().map(row).collect_vec()
+    });
+    print(
+        &format!("JOB\tHOST\tCPUSET\tMEMS\tGPUS\tLIMIT\t{FIGURES}"),
+        rows,
+    )?;
+    notes.print()
+}
+
+pub fn by_user(runs: Runs) -> Result<()> {
+    let (mut users, mut notes) = (Users::default(), Notes::default());
+    for run in runs.into_batches().flat_map(join::join) {
+        users.add(notes.see(&totals::total(&run)));
+    }
+    let header = "USER\tRUNS\tCPU HOURS HELD\tUSED\tCPU EFF\tMEM EFF\tOOM KILLS";
+    print(header, users.finish().iter().map(user_row))?;
+    notes.print()
+}
+
+fn print(mut header: &str, rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
+    for some in &rows.chunks(ROWS_AT_ONCE) {
+        output::print(&output::table(std::mem::take(&mut header), some)?)?;
+    }
+    Ok(())
+}
+
+impl Notes {
+    fn see<'a, 'b>(&mut self, total: &'a Total<'b>) -> &'a Total<'b> {
+        self.has_range |= total.memory_needed.is_some() && !is_memory_exact(total);
+        self.has_moms_memory |= total.is_memory_the_moms;
+        self.has_part |= !total.is_whole;
+        total
+    }
+
+    fn print(&self) -> Result<()> {
+        let notes = [
+            (
+                self.has_range,
+                "the upper end of memory includes file cache, which the kernel's peak doesn't tell apart; size a job by that end",
+            ),
+            (
+                self.has_moms_memory,
+                "memory from an accounting log is what the mom saw at its polls, which can miss a short peak",
+            ),
+            (
+                self.has_part,
+                "+ marks a sum that lacks some hosts; for whole jobs, give those hosts' histories or the accounting log",
+            ),
+        ];
+        let wanted = notes.iter().filter(|(is_wanted, _)| *is_wanted);
+        output::print(&wanted.map(|(_, note)| format!("note: {note}\n")).join(""))
+    }
+}
+
+fn is_memory_exact(total: &Total) -> bool {
+    let is_near = |most| {
+        total
+            .memory_needed_at_least
+            .is_some_and(|least| are_near(least, most))
+    };
+    total
+        .memory_needed
+        .is_some_and(|most| is_near(most) || !total.is_memory_in_doubt)
+}
+
+/// `whole` is the job that `total` is all or a part of.
+fn figures(total: &Total, whole: &Total) -> [String; 8] {
+    let sum = |figure: Option<String>| known(figure, |text| at_least(text, !total.is_whole));
+    let is_exact = is_memory_exact(total);
+    let memory = match total.memory_needed {
+        Some(most) if is_exact => size(most),
+        most => between(total.memory_needed_at_least, most, size),
+    };
+    let memory_efficiency = match total.memory_efficiency {
+        _ if total.memory_request.is_none() => "-".to_owned(),
+        Some(most) if is_exact => percent(most),
+        most => between(total.memory_efficiency_at_least, most, percent),
+    };
+    let threads = total
+        .thread_count
+        .filter(|_| total.thread_count > total.cpu_count);
+    let notes = [
+        (total.oom_kills > Some(0)).then(|| "killed for memory".to_owned()),
+        total.reaped.then(|| "reaped".to_owned()),
+        threads.map(|count| format!("{count} threads")),
+        (!whole.is_whole).then(|| format!("missing: {}", printable(&whole.missing_in_words()))),
+    ];
+    let shortest = total.walltime.filter(|_| !total.may_have_been_shorter);
+    [
+        between(shortest, total.walltime, duration),
+        sum(total.cpu_count.map(|count| count.to_string())),
+        sum(total.cpu_seconds.map(duration)),
+        known(total.cpu_efficiency, percent),
+        memory,
+        (total.memory_request).map_or("-".to_owned(), |bytes| sum(Some(size(bytes)))),
+        memory_efficiency,
+        notes.iter().flatten().join(", "),
+    ]
+}
+
+fn job_row(total: &Total) -> Vec<String> {
+    let hosts = match total.hosts[..] {
+        [first, _, _, ..] => format!("{first} and {} more", total.hosts.len() - 1),
+        _ => total.hosts.join("+"),
+    };
+    let about = [
+        total.id,
+        total.user.unwrap_or(""),
+        &format!("{:.20}", total.name.unwrap_or("")),
+        &hosts,
+        &calendar::spell(total.ended),
+    ]
+    .map(|text| cell(&text));
+    about.into_iter().chain(figures(total, total)).collect()
+}
+
+fn host_row(line: &Run, part: &Total, whole: &Total) -> Vec<String> {
+    // An accounting log doesn't tell whether a job had a limit.
+    let no_limit = if line.from_server { "unknown" } else { "-" };
+    let about = [
+        cell(&line.id),
+        cell(&format!("{:.40}", line.host)),
+        known(line.cpus.as_ref(), cell),
+        known(line.mems.as_ref(), cell),
+        known(line.gpus.as_ref(), cell),
+        line.memory_limit.map_or(no_limit.to_owned(), size),
+    ];
+    about.into_iter().chain(figures(part, whole)).collect()
+}
+
+fn user_row(sum: &UserTotal) -> Vec<String> {
+    let lacks = |runs: usize| runs + sum.runs_in_part > 0;
+    let hours = |seconds, lacking| {
+        known(seconds, |seconds: f64| {
+            at_least(format!("{:.2}", seconds / 3600.0), lacks(lacking))
+        })
+    };
+    let least = sum.memory_efficiency_at_least.or(sum.memory_efficiency);
+    vec![
+        cell(&sum.user.as_deref().unwrap_or("?")),
+        cell(&sum.runs),
+        hours(sum.held_cpu_seconds, sum.runs_without_held_time),
+        hours(sum.cpu_seconds, sum.runs_without_cpu_time),
+        known(sum.cpu_efficiency, percent),
+        between(least, sum.memory_efficiency, percent),
+        known(sum.oom_kills, |count| {
+            at_least(count.to_string(), lacks(sum.runs_without_oom_kills))
+        }),
+    ]
+}
+
+fn at_least(figure: String, is_bound: bool) -> String {
+    if is_bound { figure + "+" } else { figure }
+}
+
+fn percent(part: f64) -> String {
+    format!("{:.0}%", part * 100.0)
+}
