@@ -48,15 +48,19 @@ def machine(cpus: int) -> Iterator[str]:
 
 def main() -> None:
     query = ["history", "--json", "--user", "u7"]
+    by_user = ["history", "--by", "user"]
+    history = (FORMATS / "history-1.jsonl").read_text()
     cases = [
-        ("history", copies((FORMATS / "history-1.jsonl").read_text()), 1_000_000, query, USERS, '"runs":{},'),
+        ("history", copies(history), 1_000_000, query, USERS, '"runs":{},'),
         ("accounting log", copies(RECORD), 1_000_000, query, USERS, '"runs":{},'),
+        ("all runs, by user", copies(history), 2_000_000, by_user, USERS, " {} "),
+        ("all records, by user", copies(RECORD), 2_000_000, by_user, USERS, " {} "),
         ("pbsnodes", as_listing, 10_000, ["nodes"], 1, "nodes: {},"),
         ("one job's hosts", wide_job, 100_000, ["audit"], 1, "checked: 1, unchecked: 0; findings: 0"),
         ("jobs on vnodes", vnodes, 100_000, ["usage", "--json"], 1, '"requested":{},'),
         ("CPUs", machine, 2_000, ["plan", "--mode", "align", "n/0-7", "--topology"], 1, "fits NUMA"),
     ]
-    print("\ncommand  input                            seconds  MB resident  time against a tenth")
+    print("\ncommand  input                                     seconds  MB resident  time against a tenth")
     with tempfile.TemporaryDirectory() as scratch:
         for name, make, size, command, divisor, expected in cases:
             paths = {count: Path(scratch, str(count)) for count in (size // 10, size)}
@@ -69,7 +73,7 @@ def main() -> None:
                 runs[count].append(measure(argv, expected.format(count // divisor)))
             (tenth, _), (whole, resident) = (min(times) for times in runs.values())
             about = f"{name}, {size:,}, {paths[size].stat().st_size >> 20} MB"
-            print(f"{command[0]:<9}{about:<33}{whole:7.2f}{resident:13}{whole / tenth:22.1f}")
+            print(f"{command[0]:<9}{about:<42}{whole:7.2f}{resident:13}{whole / tenth:22.1f}")
 
 
 if __name__ == "__main__":
