@@ -36,6 +36,8 @@ pub struct Largest {
     /// Of the requests for the same number of CPUs on each node, that with most CPUs.
     pub nodes: usize,
     pub cpus_each: usize,
+    /// The free CPUs of some node are unknown, so a larger job may fit.
+    pub is_at_least: bool,
 }
 
 /// In the order of the input. `single_job` says that every job has its nodes to itself.
@@ -63,14 +65,16 @@ pub fn rooms(saved: &Saved, single_job: bool) -> Vec<Room> {
 }
 
 fn fold(vnodes: &[&ServerNode], jobs: &GpusOfJobs, single_job: bool) -> Room {
-    let is_taken = single_job && vnodes.iter().any(|vnode| !vnode.jobs.is_empty());
+    let has_jobs = |vnode: &&ServerNode| !vnode.jobs.is_empty() || vnode.has_unnamed_jobs;
+    let is_taken = single_job && vnodes.iter().any(has_jobs);
     let sum = |count: &dyn Fn(&ServerNode) -> Option<usize>| {
         vnodes.iter().map(|vnode| count(vnode)).sum()
     };
     let free = |vnode: &ServerNode, all: Option<usize>, used: Option<usize>| match all {
-        _ if is_taken || !takes_jobs(vnode) => Some(0),
+        _ if is_taken || takes_jobs(vnode) == Some(false) => Some(0),
         Some(0) => Some(0),
-        _ => Some(all?.saturating_sub(used?)),
+        _ => Some(all?.saturating_sub(used?))
+            .filter(|&unused| unused == 0 || takes_jobs(vnode).is_some()),
     };
     // The vnode that stands for the whole host often has no count of its own.
     let cpus = |vnode: &ServerNode| vnode.np.or((vnodes.len() > 1).then_some(0));
@@ -99,15 +103,15 @@ fn fold(vnodes: &[&ServerNode], jobs: &GpusOfJobs, single_job: bool) -> Room {
     }
 }
 
-/// `<various>` is a host whose vnodes differ.
-fn takes_jobs(vnode: &ServerNode) -> bool {
-    let is_open = |state: &str| {
-        matches!(
-            state.trim(),
-            "" | "free" | "job-sharing" | "time-shared" | "<various>"
-        )
-    };
-    !vnode.is_asleep && vnode.state.to_ascii_lowercase().split(',').all(is_open)
+/// `None` if the state doesn't tell. `<various>` is a host whose vnodes differ, and none of them
+/// need be free: one can be offline, and the other offline and busy.
+fn takes_jobs(vnode: &ServerNode) -> Option<bool> {
+    let is_open = |state: &str| matches!(state.trim(), "free" | "job-sharing" | "time-shared");
+    match vnode.state.as_str() {
+        _ if vnode.is_asleep => Some(false),
+        "" | "<various>" => None,
+        states => Some(states.to_ascii_lowercase().split(',').all(is_open)),
+    }
 }
 
 /// OpenPBS's JSON lists a node's jobs without their slots.
@@ -149,5 +153,6 @@ pub fn largest(rooms: &[Room]) -> Largest {
         on_one_node: free.first().copied().unwrap_or(0),
         nodes,
         cpus_each,
+        is_at_least: rooms.iter().any(|room| room.free_cpus.is_none()),
     }
 }

@@ -38,6 +38,7 @@ struct Json<'a> {
     nodes: &'a [&'a Room],
     largest_job: Largest,
     damaged: &'a [String],
+    notes: &'a [String],
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
@@ -64,10 +65,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             nodes: &listed,
             largest_job,
             damaged: &damage,
+            notes: &saved.notes,
         })?;
     } else {
         let mut text = table(&listed)? + "\n" + &totals(&rooms, &largest_job);
         text += &output::damage_lines(&damage);
+        text += &sources::note_lines(&saved.notes);
         output::print(&text)?;
     }
     failure.map_or(Ok(Outcome::Fine), Err)
@@ -145,7 +148,7 @@ fn totals(rooms: &[Room], largest: &Largest) -> String {
             rooms.iter().filter_map(count).sum::<usize>()
         )
     };
-    let with_room = rooms.iter().filter(|room| room.free_cpus > Some(0)).count();
+    let with_room = sum(|room| Some(room.free_cpus?.min(1)));
     let mut text = format!(
         "nodes: {}, with room: {with_room}; CPUs: {}, in use (#): {}, free (.): {}",
         rooms.len(),
@@ -164,13 +167,22 @@ fn totals(rooms: &[Room], largest: &Largest) -> String {
         on_one_node,
         nodes,
         cpus_each,
-    } = largest;
-    text + "\nthe largest job that fits now: "
-        + &match nodes {
-            0 => "none\n".to_owned(),
-            1 => format!("{on_one_node} CPUs on one node\n"),
-            _ => {
-                format!("{on_one_node} CPUs on one node, or {cpus_each} on each of {nodes} nodes\n")
-            }
-        }
+        is_at_least,
+    } = *largest;
+    text += "\nthe largest job that fits now: ";
+    text += &match nodes {
+        0 if is_at_least => "unknown".to_owned(),
+        0 => "none".to_owned(),
+        1 => format!("{on_one_node} CPUs on one node"),
+        _ => format!("{on_one_node} CPUs on one node, or {cpus_each} on each of {nodes} nodes"),
+    };
+    if is_at_least {
+        text += if nodes > 0 {
+            "; a larger one may fit"
+        } else {
+            ""
+        };
+        text += "\nnote: the input doesn't tell every node's free CPUs; all of pbsnodes -a, or on OpenPBS of pbsnodes -av, does";
+    }
+    text + "\n"
 }

@@ -1,8 +1,8 @@
 //! Where `audit`, `usage` and `nodes` get the server's side from.
 
 use std::{
-    fs::File,
-    io::{self, BufReader, Read},
+    io::BufRead,
+    mem::take,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -11,7 +11,12 @@ use anyhow::Result;
 
 use super::moms::AnyMom;
 use crate::{
-    pbs::server::Listing, problem::ErrorKind, saved::Saved, settings::Settings, sys::Deadline, text,
+    pbs::server::Listing,
+    problem::ErrorKind,
+    saved::Saved,
+    settings::Settings,
+    sys::{Deadline, input},
+    text,
 };
 
 /// A large server takes its time over a full listing, and no job waits for this one.
@@ -24,15 +29,44 @@ pub fn read(paths: &[PathBuf], settings: &Settings, nodes: Listing) -> Result<&'
     if paths.is_empty() {
         ask(settings, &[nodes, Listing::Jobs], saved)?;
     }
+    let mut useless = Vec::new();
     for path in paths {
-        let (name, input) = open(path, "a file of saved output")?;
-        saved.read(
-            &name,
-            BufReader::with_capacity(1 << 16, text::decode(input)),
-        )?;
+        useless.extend(read_file(path, saved)?);
+    }
+    // If no file gives anything, the command says what it needs.
+    if saved.records() > 0 || saved.is_idle {
+        useless.into_iter().for_each(|why| saved.add_damage(why));
     }
     saved.add_logged_jobs();
     Ok(saved)
+}
+
+/// Returns what to say of a file that has text, and gives nothing.
+fn read_file(path: &Path, saved: &mut Saved) -> Result<Option<String>> {
+    let (name, mut text) = input::open(path, "a file of saved output")?;
+    // The log of a quiet day is empty, and so is the output of qstat on an idle server.
+    if text.fill_buf().is_ok_and(<[u8]>::is_empty) {
+        saved.notes.push(format!("{name} is empty"));
+        return Ok(None);
+    }
+    let (records, was_idle, unread) = (
+        saved.records(),
+        take(&mut saved.is_idle),
+        saved.unread.take(),
+    );
+    saved.read(&name, text)?;
+    let why = saved
+        .unread
+        .map_or(String::new(), |form| format!(": {form}"));
+    let is_useless = saved.records() == records && !saved.is_idle;
+    if !is_useless && saved.unread.is_some() {
+        saved
+            .notes
+            .push(format!("a part of {name} is left out{why}"));
+    }
+    saved.is_idle |= was_idle;
+    saved.unread = unread.or(saved.unread);
+    Ok(is_useless.then(|| format!("{name} has no jobs, nodes or cpusets{why}")))
 }
 
 /// For an input that has none of `what`.
@@ -43,18 +77,9 @@ pub fn lacks(saved: &Saved, what: &str, cure: &str) -> anyhow::Error {
     ErrorKind::Input.error(format!("the input has no {what}{why}"), cure)
 }
 
-/// With its name for messages. `kind` is what the command takes.
-pub fn open(path: &Path, kind: &str) -> Result<(String, Box<dyn Read>)> {
-    if path == Path::new("-") {
-        return Ok(("standard input".to_owned(), Box::new(io::stdin().lock())));
-    }
-    let file = File::open(path).map_err(|error| {
-        ErrorKind::Input.error(
-            format!("can't read {}: {error}", path.display()),
-            format!("give {kind}, or - for standard input"),
-        )
-    })?;
-    Ok((path.display().to_string(), Box::new(file)))
+pub fn note_lines(notes: &[String]) -> String {
+    let line = |note: &String| format!("note: {}\n", text::printable(note));
+    notes.iter().map(line).collect()
 }
 
 pub fn ask(settings: &Settings, listings: &[Listing], saved: &mut Saved) -> Result<()> {

@@ -37,6 +37,7 @@ pub struct Args {
 struct Json<'a> {
     rows: &'a [Row],
     damaged: &'a [String],
+    notes: &'a [String],
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
@@ -59,6 +60,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         output::json(&Json {
             rows: &rows,
             damaged: &damage,
+            notes: &saved.notes,
         })?;
     } else {
         let ink = Ink::for_stdout();
@@ -90,7 +92,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             "{}\tJOBS\tREQUESTED\tGRANTED\tHELD\t",
             format!("{:?}", args.by).to_uppercase()
         );
-        let damage = output::damage_lines(&damage);
+        let damage = output::damage_lines(&damage) + &sources::note_lines(&saved.notes);
         output::print(&(output::table(&header, rows.iter().map(line))? + &damage))?;
     }
     match failure {

@@ -4,6 +4,7 @@ mod accounting;
 pub mod file;
 pub mod join;
 pub mod packed;
+mod phases;
 pub mod read;
 pub mod readers;
 pub mod summary;
@@ -15,7 +16,7 @@ pub mod users;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use crate::sets::{Cpus, Gpus, Mems};
+use crate::sets::{Cpus, Gpus, Mems, Slots};
 
 /// Lines outlive upgrades: a new field needs a default, and anything else a new version.
 pub const VERSION: u32 = 1;
@@ -54,7 +55,8 @@ pub struct Run {
     pub memory_request: Option<u64>,
     /// As the server counts them.
     pub cpu_count: Option<u32>,
-    /// For a job that was resized: the CPU time that it held beyond that of its last CPUs.
+    /// For a job that was resized: the CPU time that it held beyond that of its last CPUs. The
+    /// server's record of a job that has released vnodes has its first CPUs, and so less than 0 here.
     pub extra_held_seconds: Option<f64>,
     pub cpus: Option<Cpus>,
     pub mems: Option<Mems>,
@@ -70,6 +72,11 @@ pub struct Run {
     /// It is from the server's accounting log.
     #[serde(default)]
     pub from_server: bool,
+    /// The numbers in Torque's `exec_host`, for a run on one host. The CPUs can have been others.
+    pub slots: Option<Slots>,
+    /// The run has released vnodes, and the input lacks the records that say when.
+    #[serde(default)]
+    pub lacks_phases: bool,
 }
 
 impl Run {
@@ -109,7 +116,8 @@ impl Run {
     }
 
     pub fn held_seconds_within(&self, of_job: Option<f64>) -> Option<f64> {
-        let (threads, extra) = (self.threads()?, self.extra_held_seconds.unwrap_or(0.0));
+        let threads = self.threads().filter(|_| !self.lacks_phases)?;
+        let extra = self.extra_held_seconds.unwrap_or(0.0);
         let held = self.seconds_within(of_job)? * threads as f64 + extra;
         // A mom counts whole seconds, by which a short job can seem to use more than its cpuset has.
         let is_confined = self.cpus.is_some() && !self.from_server && threads > 0;

@@ -1,14 +1,17 @@
 //! Reads nodes' histories and accounting logs, in any mix. It streams, and keeps only what is wanted.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufRead, Read};
 
-use anyhow::{Result, anyhow, ensure};
-use flate2::bufread::MultiGzDecoder;
+use anyhow::{Context, Result, anyhow, ensure};
 
-use super::{Run, VERSION, accounting, packed::Runs};
-use crate::{pbs::JobId, saved::AccountingRecord, text};
+use super::{Run, VERSION, accounting, packed::Runs, phases::Phases};
+use crate::{
+    pbs::JobId,
+    saved::{AccountingRecord, Event},
+    sys::input,
+    text,
+};
 
-const GZIP: &[u8] = b"\x1f\x8b";
 /// An accounting record names every host of its job.
 const LONGEST_LINE: u64 = 16 << 20;
 const MOST_NOTES: usize = 100;
@@ -28,6 +31,13 @@ pub struct History {
     /// The place and cause of the first few.
     pub damage: Vec<String>,
     pub damaged: usize,
+    /// What the input lacks, though nothing in it is damaged.
+    pub notes: Vec<String>,
+    phases: Phases,
+    /// Torque's `R` records.
+    requeued: usize,
+    /// No line of the present input has been read yet.
+    starts_input: bool,
 }
 
 impl Filter {
@@ -56,98 +66,157 @@ impl Filter {
     }
 
     fn is_in_time(&self, run: &Run) -> bool {
+        // After a restart from a checkpoint, the server's start is that of the restart.
+        let by_walltime = run.ended.saturating_sub(run.walltime.unwrap_or(0.0) as u64);
+        let started = run.started.unwrap_or(run.ended).min(by_walltime);
         self.since.is_none_or(|since| run.ended >= since)
-            && self
-                .until
-                .is_none_or(|until| run.started.unwrap_or(run.ended) <= until)
+            && self.until.is_none_or(|until| started <= until)
     }
 }
 
 impl History {
-    /// Adds one input, which may be compressed with gzip.
-    pub fn read(&mut self, source: &str, input: impl Read, filter: &Filter) {
-        let mut number = 0;
-        if let Err(error) = self.read_lines(source, input, filter, &mut number) {
-            self.reject(
-                source,
-                number,
-                &anyhow!("{error}; the rest of it is left out"),
-            );
-        }
-    }
-
-    fn read_lines(
-        &mut self,
-        source: &str,
-        input: impl Read,
-        filter: &Filter,
-        number: &mut usize,
-    ) -> io::Result<()> {
-        let mut bytes = BufReader::with_capacity(1 << 16, input);
-        let unpacked: Box<dyn Read> = if bytes.fill_buf()?.starts_with(GZIP) {
-            Box::new(MultiGzDecoder::new(bytes))
-        } else {
-            Box::new(bytes)
-        };
-        let mut input = BufReader::with_capacity(1 << 16, text::decode(unpacked));
-        let mut line = String::new();
-        loop {
-            if self.runs.check_size().is_err() {
-                return Ok(());
-            }
-            *number += 1;
+    /// Adds one input, which has to be UTF-8 already. Fails only past a limit. Call `finish` after the
+    /// last input.
+    pub fn read(&mut self, source: &str, mut input: impl BufRead, filter: &Filter) -> Result<()> {
+        let (mut line, mut has_runs, damaged) = (String::new(), false, self.damaged);
+        self.starts_input = true;
+        for number in 1.. {
             line.clear();
-            match input.by_ref().take(LONGEST_LINE).read_line(&mut line)? as u64 {
-                0 => return Ok(()),
-                LONGEST_LINE => {
-                    return Err(io::Error::other(
-                        "a line is longer than the limit of 16 MiB",
-                    ));
+            let added = match input.by_ref().take(LONGEST_LINE).read_line(&mut line) {
+                Ok(0) => break,
+                Ok(length) if length as u64 == LONGEST_LINE => {
+                    let cause = format!("line {number} is longer than the limit of 16 MiB");
+                    return Err(input::too_large(source, cause));
                 }
-                _ => match parse(line.trim(), filter) {
-                    Ok(Some(run)) if filter.is_in_time(&run) => self.runs.push(run),
-                    Ok(_) => {}
-                    Err(error) => self.reject(source, *number, &error),
-                },
+                Ok(_) => self.add_line(line.trim(), filter),
+                Err(error) if input::is_past_limit(&error) => {
+                    return Err(input::too_large(source, error));
+                }
+                Err(error) => {
+                    self.reject(format!(
+                        "{source}, line {number}: {error}; the rest of it is left out"
+                    ));
+                    break;
+                }
+            };
+            match added {
+                Ok(is_run) => has_runs |= is_run,
+                Err(error) => {
+                    self.reject(format!("{source}, line {number}: {}", text::cause(&error)))
+                }
             }
+            self.runs.check_size()?;
+            if self.damaged > input::MOST_DAMAGED {
+                let first = &self.damage[0];
+                let cause =
+                    format!("more than the limit of 100,000 lines are damaged; the first: {first}");
+                return Err(input::too_large(source, cause));
+            }
+        }
+        if !has_runs && self.damaged == damaged {
+            self.note(format!("{source} has no run that has ended"));
+        }
+        Ok(())
+    }
+
+    /// Adds the runs whose records can be in several inputs.
+    pub fn finish(&mut self, filter: &Filter) {
+        let (runs, without_end) = std::mem::take(&mut self.phases).finish();
+        for run in runs {
+            if run.lacks_phases && filter.is_in_time(&run) {
+                self.note(format!(
+                    "job {} has released nodes, and its CPU time held is unknown: add the logs of each day that it ran",
+                    run.id
+                ));
+            }
+            self.keep(run, filter);
+        }
+        for id in without_end {
+            self.reject(format!("job {id}: no E record follows its e record"));
+        }
+        if self.requeued > 0 {
+            self.notes.push(format!(
+                "runs that Torque requeued are left out, since its log has no figures of them; the logs have {} in all",
+                self.requeued
+            ));
         }
     }
 
-    fn reject(&mut self, source: &str, line: usize, error: &anyhow::Error) {
+    /// Returns whether the line tells of a run that has ended, wanted or not.
+    fn add_line(&mut self, line: &str, filter: &Filter) -> Result<bool> {
+        if line.is_empty() {
+            return Ok(false);
+        }
+        ensure!(
+            !line.contains('\r'),
+            "its lines end in CR alone, which tr '\\r' '\\n' mends"
+        );
+        let starts_input = std::mem::take(&mut self.starts_input);
+        let Some(record) = AccountingRecord::of(line) else {
+            let run = parse(line)?;
+            if filter.wants(&run.id, run.user.as_deref()) {
+                self.keep(run, filter);
+            }
+            return Ok(true);
+        };
+        let is_wanted = || filter.wants(record.id, record.user());
+        // For a record that doesn't name its user.
+        let may_be_wanted = || filter.wants(record.id, filter.user.as_deref());
+        match record.event() {
+            Event::Started | Event::Stopped | Event::Other => return Ok(false),
+            Event::Suspended | Event::GoesOn => {
+                self.phases.add_suspension(&record);
+                return Ok(false);
+            }
+            Event::Requeued if record.user().is_none() => {
+                self.requeued += usize::from(may_be_wanted())
+            }
+            _ if !is_wanted() => {}
+            Event::Ended | Event::Requeued => {
+                let run = accounting::run_of(&record)?;
+                if let Some(run) =
+                    run.and_then(|run| self.phases.add_end(&record, run, starts_input))
+                {
+                    self.keep(run, filter);
+                }
+            }
+            Event::Pruned | Event::PhaseEnded | Event::PhaseBegan | Event::LastPhaseEnded => {
+                self.phases.add_change(&record)?
+            }
+        }
+        Ok(true)
+    }
+
+    fn keep(&mut self, run: Run, filter: &Filter) {
+        if filter.is_in_time(&run) {
+            self.runs.push(run);
+        }
+    }
+
+    fn reject(&mut self, place_and_cause: String) {
         self.damaged += 1;
         if self.damage.len() < MOST_NOTES {
-            self.damage
-                .push(format!("{source}, line {line}: {}", text::cause(error)));
+            self.damage.push(place_and_cause);
+        }
+    }
+
+    fn note(&mut self, note: String) {
+        if self.notes.len() < MOST_NOTES {
+            self.notes.push(note);
         }
     }
 }
 
-/// `None` for a line that is sound, and not wanted.
-fn parse(line: &str, filter: &Filter) -> Result<Option<Run>> {
-    ensure!(
-        !line.contains('\r'),
-        "its lines end in CR alone, which tr '\\r' '\\n' mends"
-    );
-    if let Some(record) = AccountingRecord::of(line) {
-        let is_wanted = matches!(record.kind, "E" | "R") && filter.wants(record.id, record.user());
-        return if is_wanted {
-            accounting::run_of(&record)
-        } else {
-            Ok(None)
-        };
-    }
+/// A line of a node's history.
+fn parse(line: &str) -> Result<Run> {
     // pdsh and grep put a name in front of each line.
-    let Some(start) = line.find('{') else {
-        ensure!(
-            line.is_empty(),
-            "it is neither a line of a history nor an accounting record"
-        );
-        return Ok(None);
-    };
+    let start = line
+        .find('{')
+        .context("it is neither a line of a history nor an accounting record")?;
     let run: Run = serde_json::from_str(&line[start..]).map_err(|error| match error.is_eof() {
         true => anyhow!("it is cut short"),
         false => anyhow!("{}", error.to_string().replace(" at line 1 ", " at ")),
     })?;
     ensure!(run.version <= VERSION, "it is from a later release");
-    Ok(filter.wants(&run.id, run.user.as_deref()).then_some(run))
+    Ok(run)
 }

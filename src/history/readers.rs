@@ -19,7 +19,7 @@ use super::{
     read::{Filter, History},
 };
 use crate::{
-    sys::{acl, files, syslog},
+    sys::{acl, files, input, syslog},
     text,
 };
 
@@ -101,7 +101,9 @@ impl Readers<'_> {
         let mut uids = HashMap::new();
         for path in paths {
             let mut history = History::default();
-            history.read("", File::open(path)?, &Filter::default());
+            // A file that can't be read whole costs the users only what is left out of it.
+            let _ = input::open(path, "a history")
+                .and_then(|(name, text)| history.read(&name, text, &Filter::default()));
             let mut all: Vec<_> = history.runs.into_batches().flatten().collect();
             all.sort_by_key(|run| (run.user.clone(), run.ended));
             for runs in all.chunk_by(|one, other| one.user == other.user) {

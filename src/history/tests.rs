@@ -33,7 +33,8 @@ fn run(id: &str, host: &str, started: u64) -> Run {
 
 fn read(input: &[u8]) -> History {
     let mut history = History::default();
-    history.read("file", input, &Filter::default());
+    history.read("file", input, &Filter::default()).unwrap();
+    history.finish(&Filter::default());
     history
 }
 

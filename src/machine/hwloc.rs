@@ -1,6 +1,6 @@
 //! Turns hwloc's tree into a [`Machine`]. The only user of hwlocality.
 
-use std::{collections::BTreeMap, fs::File, io, path::Path};
+use std::{collections::BTreeMap, io::Read, path::Path};
 
 use anyhow::{Context, Result};
 use hwlocality::{
@@ -19,7 +19,7 @@ use super::{
 use crate::{
     problem::ErrorKind,
     sets::{Cpus, MAX_NUMBER, Mems},
-    text,
+    sys::input,
 };
 
 /// The most CPUs that Linux can be built for.
@@ -52,11 +52,14 @@ pub fn from_description(description: &str) -> Result<Machine> {
         )
     };
     let source = match Path::new(description).metadata() {
-        Ok(file) if file.len() > MAX_XML_BYTES => return Err(refuse("is larger than 64 MiB")),
         Ok(_) => {
-            let read =
-                File::open(description).and_then(|file| io::read_to_string(text::decode(file)));
-            let xml = read.map_err(|error| refuse(&format!("can't be read: {error}")))?;
+            let (_, file) = input::open(description.as_ref(), "an XML file from lstopo")?;
+            let mut xml = String::new();
+            let read = file.take(MAX_XML_BYTES + 1).read_to_string(&mut xml);
+            let length = read.map_err(|error| refuse(&format!("can't be read: {error}")))?;
+            if length as u64 > MAX_XML_BYTES {
+                return Err(refuse("is larger than 64 MiB"));
+            }
             builder()?.from_xml(&for_hwloc_2(&xml)).ok()
         }
         Err(_) if level_sizes(description).fold(1, u64::saturating_mul) > MAX_CPUS => {

@@ -2,6 +2,9 @@
 
 use super::Attributes;
 
+/// Where Torque keeps a job's `-L` options, from the command line or the script.
+pub const L_REQUEST: &str = "L_Request";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Asked {
     pub cpus: usize,
@@ -31,6 +34,7 @@ impl Asked {
                 | "Resource_List.ncpus"
                 | "Resource_List.select"
                 | "submit_args"
+                | L_REQUEST
                 | "request_version"
         ) || attribute
             .strip_prefix("req_information.")
@@ -172,10 +176,15 @@ fn tasks(attributes: &Attributes) -> Option<usize> {
     })
 }
 
-/// The values of `-L` on qsub's command line.
+/// The values of `-L`. Without `L_Request`, only those on qsub's command line are known.
 pub fn typed_tasks(attributes: &Attributes) -> impl Iterator<Item = &str> {
+    let source = if attributes.has(L_REQUEST) {
+        L_REQUEST
+    } else {
+        "submit_args"
+    };
     let values = attributes
-        .get("submit_args")
+        .get(source)
         .split("-L")
         .skip(1)
         .filter_map(|rest| rest.split_whitespace().next());

@@ -36,6 +36,8 @@ pub struct ServerNode {
     pub is_asleep: bool,
     /// Suspended jobs are missing here.
     pub jobs: Vec<(JobId, Slots)>,
+    /// Some of its jobs have a garbled id, and so are missing from `jobs`.
+    pub has_unnamed_jobs: bool,
     pub port: Option<u16>,
     pub flavor: Flavor,
     /// Whether it is the sum of a host's vnodes, as `pbsnodes -a` has them. `None` if it doesn't say.
@@ -85,10 +87,10 @@ impl ServerNode {
     }
 
     pub fn from_attributes(attributes: Attributes) -> Result<Self> {
-        let attributes = if attributes.has("State") {
+        let (attributes, has_unnamed_jobs) = if attributes.has("State") {
             from_summary(&attributes)?
         } else {
-            attributes
+            (attributes, false)
         };
         let names = [
             attributes.get("resources_available.host"),
@@ -136,6 +138,7 @@ impl ServerNode {
             },
             is_asleep: !matches!(attributes.get("power_state"), "" | "Running"),
             jobs: jobs.with_context(|| format!("the jobs of {name}"))?,
+            has_unnamed_jobs,
             port: attributes.get("mom_manager_port").parse().ok(),
             status: if has_openpbs_form {
                 openpbs_status(attributes.get("resources_available.cpusets"))
@@ -162,7 +165,8 @@ impl ServerNode {
 
     /// How many CPUs one of its jobs has here, from that job's `slots`. `None` if it doesn't tell.
     pub fn cpus_of(&self, slots: &Slots) -> Option<usize> {
-        let of_only_job = self.assigned_cpus.filter(|_| self.jobs.len() == 1);
+        let has_one_job = self.jobs.len() == 1 && !self.has_unnamed_jobs;
+        let of_only_job = self.assigned_cpus.filter(|_| has_one_job);
         let listed = Some(slots.len()).filter(|&count| count > 0);
         // A job without CPUs is listed with one slot, and a reservation's CPUs count as assigned.
         listed.into_iter().chain(of_only_job).min()
@@ -218,19 +222,23 @@ impl ServerNode {
     }
 }
 
-/// `pbsnodes -Sj` has names of its own, and `FREE/TOTAL` for each amount.
-fn from_summary(summary: &Attributes) -> Result<Attributes> {
-    let mut attributes: Attributes = [("name", "name"), ("state", "State"), ("jobs", "jobs")]
-        .into_iter()
-        .map(|(ours, theirs)| {
-            (
-                ours,
-                Some(summary.get(theirs))
-                    .filter(|&text| text != "--")
-                    .unwrap_or(""),
-            )
-        })
-        .collect();
+/// `pbsnodes -Sj` has names of its own, and `FREE/TOTAL` for each amount. It joins the jobs' ids in
+/// the buffer that it reads them from, which can garble any but the first. Also returns whether it has.
+fn from_summary(summary: &Attributes) -> Result<(Attributes, bool)> {
+    let given = |name| {
+        Some(summary.get(name))
+            .filter(|&text| text != "--")
+            .unwrap_or("")
+    };
+    let (sound, garbled): (Vec<_>, Vec<_>) =
+        items(given("jobs")).partition(|id| id.parse::<JobId>().is_ok());
+    let mut attributes: Attributes = [
+        ("name", given("name")),
+        ("state", given("State")),
+        ("jobs", &sound.join(",")),
+    ]
+    .into_iter()
+    .collect();
     for resource in ["ncpus", "ngpus"] {
         let text = summary.get(&format!("{resource} f/t"));
         let numbers = text
@@ -248,7 +256,7 @@ fn from_summary(summary: &Attributes) -> Result<Attributes> {
             &all.abs_diff(free).to_string(),
         )?;
     }
-    Ok(attributes)
+    Ok((attributes, !garbled.is_empty()))
 }
 
 /// `0/ID, 1/ID` or `1-3,17-22/ID,27-28/ID`, where a comma ends a job only after its id.

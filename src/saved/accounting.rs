@@ -1,115 +1,114 @@
 //! A line of either server's accounting log: `03/02/2024 08:30:05;E;119.head;user=bob queue=batch …`.
 
-use std::collections::HashMap;
-
 use anyhow::Result;
-use compact_str::CompactString;
 
-use super::{Line, Saved};
-use crate::pbs::{Attributes, Job};
+use crate::pbs::{Attributes, Flavor, Job, asked::L_REQUEST};
 
 /// A time, and the name of a file that grep has put before it.
 const LONGEST_START: usize = 256;
-
-/// The jobs that run at the end of the logs. Files can come in any order.
-#[derive(Debug, Default)]
-pub(super) struct Log {
-    pub lines: usize,
-    running: HashMap<CompactString, Job>,
-    /// When each job's last run that has ended began.
-    ended: HashMap<CompactString, u64>,
-}
-
-/// Whether the line was a record.
-pub(super) fn feed(line: &Line, saved: &mut Saved) -> bool {
-    let start = &line.text.as_bytes()[..line.text.len().min(LONGEST_START)];
-    let may_be_one = !line.is_continued && memchr::memchr(b';', start).is_some();
-    let Some(record) = may_be_one
-        .then(|| AccountingRecord::of(line.text))
-        .flatten()
-    else {
-        return false;
-    };
-    saved.is_idle = true;
-    saved.log.lines += 1;
-    if let Err(error) = saved.log.add(&record) {
-        saved.reject(&error);
-    }
-    true
-}
-
-impl Log {
-    fn add(&mut self, record: &AccountingRecord) -> Result<()> {
-        let start = || {
-            record
-                .attributes(|name| name == "start")
-                .get("start")
-                .parse()
-                .ok()
-        };
-        match record.kind {
-            // Started, restarted from a checkpoint, or going on with fewer vnodes.
-            "S" | "T" | "c" => {
-                let mut job = Job::from_attributes(record.attributes(Job::wants))?;
-                (job.user, job.state) = (record.user().unwrap_or("").into(), "R".into());
-                (job.start_time, job.exec_gpus) = (start(), None);
-                let is_over = self
-                    .ended
-                    .get(record.id)
-                    .is_some_and(|&last| job.start_time.is_some_and(|start| start <= last));
-                let is_older = self
-                    .running
-                    .get(record.id)
-                    .is_some_and(|known| known.start_time > job.start_time);
-                if !(is_over || is_older || job.exec_host.0.is_empty()) {
-                    self.running.insert(record.id.into(), job);
-                }
-            }
-            // Ended, rerun, aborted, or checkpointed and held.
-            "E" | "R" | "A" | "C" => {
-                let start = start().filter(|&start| start > 0);
-                let is_later = |job: &Job| start.is_some() && job.start_time > start;
-                if !self.running.get(record.id).is_some_and(is_later) {
-                    self.running.remove(record.id);
-                }
-                let last = self.ended.entry(record.id.into()).or_default();
-                *last = start.unwrap_or(0).max(*last);
-            }
-            // OpenPBS's suspension and resumption.
-            "z" | "r" => {
-                if let Some(job) = self.running.get_mut(record.id) {
-                    job.state = if record.kind == "z" { "S" } else { "R" }.into();
-                }
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    pub fn take_running(&mut self) -> Vec<Job> {
-        let mut jobs: Vec<_> = self.running.drain().map(|(_, job)| job).collect();
-        jobs.sort_by_cached_key(|job| job.id.sort_key());
-        jobs
-    }
-}
+/// What Torque's log calls `L_Request`.
+const LOGGED_L_REQUEST: &str = "Resource_Request_2.0";
 
 pub struct AccountingRecord<'a> {
-    /// `S` for a job's start and `E` for its end, among others.
-    pub kind: &'a str,
+    time: &'a str,
+    kind: &'a str,
     pub id: &'a str,
     fields: &'a str,
+}
+
+/// What a record says has happened to its job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Event {
+    /// `S`.
+    Started,
+    /// OpenPBS's `s`: the job has given its spare nodes back before its script began.
+    Pruned,
+    /// OpenPBS's `u`: the job releases vnodes. The record has the allocation up to now.
+    PhaseEnded,
+    /// OpenPBS's `c`, which follows `u` and has the allocation from now on.
+    PhaseBegan,
+    /// OpenPBS's `e`, which comes just before the `E` of a job whose allocation has changed, and has
+    /// the last allocation. After a release, the `E` has the first.
+    LastPhaseEnded,
+    /// `E`.
+    Ended,
+    /// `R`. OpenPBS's has the last allocation and the run's figures, and Torque's has nothing.
+    Requeued,
+    /// `A`, or a `C` after which the job waits in its checkpoint. It has left its nodes.
+    Stopped,
+    /// OpenPBS's `z`.
+    Suspended,
+    /// OpenPBS's `r`, or `T`, a restart from a checkpoint: the job runs on its earlier hosts. The
+    /// same holds after the `C` that Torque writes for `qchkpt`. None of the three has attributes.
+    GoesOn,
+    /// Any record that leaves the job's CPUs as they are, such as `Q`, or the `D` before an `E`.
+    Other,
 }
 
 impl<'a> AccountingRecord<'a> {
     /// `None` if the line is no such record. grep can have put a file's name in front of it.
     pub fn of(line: &'a str) -> Option<Self> {
-        let mut parts = line.splitn(4, ';');
-        let (time, kind, id, fields) = (parts.next()?, parts.next()?, parts.next()?, parts.next()?);
-        let is_time = time.ends_with(|last: char| last.is_ascii_digit())
-            && time.contains('/')
-            && time.contains(':')
-            && !time.contains('{');
-        (is_time && kind.len() == 1).then_some(Self { kind, id, fields })
+        let (time, rest) = after_time(line)?;
+        let (kind, rest) = rest.split_once(';')?;
+        let (id, fields) = rest.split_once(';')?;
+        (kind.len() == 1).then_some(Self {
+            time,
+            kind,
+            id,
+            fields,
+        })
+    }
+
+    /// For a line that is no record: whether it is the head or the tail of one.
+    pub fn is_fragment(line: &str) -> bool {
+        let is_head = |(_, rest): (&str, &str)| rest.split(';').next().unwrap_or("").len() <= 1;
+        after_time(line).is_some_and(is_head)
+            || line.contains(" exec_host=") && line.contains(" start=")
+    }
+
+    pub fn event(&self) -> Event {
+        match self.kind {
+            "S" => Event::Started,
+            "s" => Event::Pruned,
+            "u" => Event::PhaseEnded,
+            "c" => Event::PhaseBegan,
+            "e" => Event::LastPhaseEnded,
+            "E" => Event::Ended,
+            "R" => Event::Requeued,
+            "C" if self.fields.trim() == "Checkpointed" => Event::GoesOn,
+            "A" | "C" => Event::Stopped,
+            "z" => Event::Suspended,
+            "T" | "r" => Event::GoesOn,
+            _ => Event::Other,
+        }
+    }
+
+    /// When the record was written, in seconds since 1970 on the server's wall clock, whose time zone
+    /// the log doesn't tell.
+    pub fn clock(&self) -> Option<u64> {
+        let mut numbers = self.time.rsplit(|sign: char| !sign.is_ascii_digit());
+        let mut next = || numbers.next()?.parse::<u16>().ok().map(u64::from);
+        let (second, minute, hour) = (next()?, next()?, next()?);
+        let (year, day, month) = (next()?, next()?, next()?);
+        // With years that start in March, the leap day comes last.
+        let (year, month) = match month {
+            3.. => (year, month - 3),
+            _ => (year.checked_sub(1)?, month + 9),
+        };
+        let days = year * 365 + year / 4 - year / 100 + year / 400 + (153 * month + 2) / 5 + day;
+        Some(days.checked_sub(719_469)? * 86_400 + hour * 3600 + minute * 60 + second)
+    }
+
+    /// When the run began, in seconds since 1970. All records of one run have the same, unless it
+    /// is restarted from a checkpoint.
+    pub fn start(&self) -> Option<u64> {
+        let (_, start) = self.pairs().filter(|(name, _)| *name == "start").last()?;
+        start.parse().ok().filter(|&start| start > 0)
+    }
+
+    /// Whether it has a field of that name.
+    pub fn has(&self, name: &str) -> bool {
+        self.fields.contains(name) && self.pairs().any(|(other, _)| other == name)
     }
 
     /// It comes before any text of the user's.
@@ -128,12 +127,41 @@ impl<'a> AccountingRecord<'a> {
             .collect()
     }
 
+    /// The job, from this record's `attributes`.
+    pub fn job(&self, attributes: Attributes) -> Result<Job> {
+        let names_gpus = attributes.has("exec_gpus");
+        let mut job = Job::from_attributes(attributes)?;
+        job.user = self.user().unwrap_or("").into();
+        // Torque logs that a job has asked for GPUs, and not which it has got.
+        if job.flavor == Flavor::Torque && !names_gpus && self.asks_for_gpus() {
+            job.exec_gpus = None;
+        }
+        Ok(job)
+    }
+
+    fn asks_for_gpus(&self) -> bool {
+        let is_some = |count: &str| !count.starts_with('0');
+        self.fields.contains("gpus=")
+            && self.pairs().any(|(name, value)| match name {
+                "Resource_List.gpus" => is_some(value),
+                "Resource_List.nodes" | "Resource_List.neednodes" | L_REQUEST => {
+                    value.split(":gpus=").skip(1).any(is_some)
+                }
+                _ => false,
+            })
+    }
+
     /// OpenPBS puts a value that has blanks into quotes.
     fn pairs(&self) -> impl Iterator<Item = (&'a str, &'a str)> {
         let mut rest = self.fields;
         std::iter::from_fn(move || {
             let (before, after) = rest.split_once('=')?;
             let name = before.rsplit([' ', '\t']).next()?;
+            if name == LOGGED_L_REQUEST {
+                let value;
+                (value, rest) = split_l_request(after);
+                return Some((L_REQUEST, value));
+            }
             let quoted = |quote| after.strip_prefix(quote)?.split_once(quote);
             // Torque quotes nothing, so there a quote can be the start of a name.
             let quoted = quoted('\'')
@@ -145,5 +173,41 @@ impl<'a> AccountingRecord<'a> {
             rest = others;
             Some((name, value))
         })
+    }
+}
+
+/// The time with which a record starts, and what follows its `;`.
+fn after_time(line: &str) -> Option<(&str, &str)> {
+    let end = memchr::memchr(b';', &line.as_bytes()[..line.len().min(LONGEST_START)])?;
+    let time = &line[..end];
+    let is_time = time.ends_with(|last: char| last.is_ascii_digit())
+        && time.contains('/')
+        && time.contains(':')
+        && !time.contains('{');
+    is_time.then(|| (time, &line[end + 1..]))
+}
+
+/// Parts `-L tasks=2:lprocs=8 -L tasks=1` from the fields that follow it.
+fn split_l_request(text: &str) -> (&str, &str) {
+    let words = text.split_inclusive([' ', '\t']);
+    let is_part = |word: &&str| word.starts_with("-L") || word.starts_with("tasks=");
+    text.split_at(words.take_while(is_part).map(str::len).sum())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_clock_counts_through_months_and_leap_days() {
+        for (time, expected) in [
+            ("03/10/2025 09:46:40", Some(1_741_600_000)),
+            ("logs/20240229:02/29/2024 23:59:59", Some(1_709_251_199)),
+            ("n1: 01/01/2025 00:00:00", Some(1_735_689_600)),
+            ("1/1 0:0", None),
+        ] {
+            let line = format!("{time};T;1.s;");
+            assert_eq!(AccountingRecord::of(&line).unwrap().clock(), expected);
+        }
     }
 }

@@ -15,6 +15,8 @@ pub struct Line<'a> {
     /// It goes on from the piece before.
     pub is_continued: bool,
     pub number: usize,
+    /// No client prints that byte.
+    pub has_nul: bool,
 }
 
 pub struct Lines<R> {
@@ -49,10 +51,9 @@ impl<R: BufRead> Lines<R> {
             return Ok(None);
         }
         // No early exit, so that the compiler can check many bytes at once.
-        let is_plain = !self
-            .bytes
-            .iter()
-            .fold(false, |odd, &byte| odd | (byte >= 0x80) | (byte == ESCAPE));
+        let is_plain = !self.bytes.iter().fold(false, |odd, &byte| {
+            odd | (byte >= 0x80) | (byte == ESCAPE) | (byte == 0)
+        });
         let text = match str::from_utf8(&self.bytes) {
             Ok(text) if is_plain => text,
             _ => {
@@ -76,6 +77,7 @@ impl<R: BufRead> Lines<R> {
             indent,
             is_continued,
             number,
+            has_nul: !is_plain && self.bytes.contains(&0),
         }))
     }
 

@@ -7,10 +7,10 @@
 mod accounting;
 mod cpuset_lines;
 mod delimited;
-
 mod lines;
 mod node_table;
 mod row;
+mod running;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -21,7 +21,7 @@ use std::io::BufRead;
 
 use anyhow::Result;
 
-pub use accounting::AccountingRecord;
+pub use accounting::{AccountingRecord, Event};
 pub use cpuset_lines::ListedCpuset;
 
 use crate::pbs::{
@@ -29,10 +29,12 @@ use crate::pbs::{
     json::{self, Kind},
     xml::MAX_RECORD_BYTES,
 };
-use crate::problem::ErrorKind;
+use crate::{problem::ErrorKind, sys::input};
 use lines::{Line, Lines};
 
 const MAX_NOTES: usize = 100;
+/// Ten times what the largest clusters have.
+const MOST_RECORDS: usize = 1_000_000;
 const OF_QUEUES: &str = "qstat -q, -Q and -B show queues and servers, and no jobs";
 
 #[derive(Debug, Default)]
@@ -49,7 +51,9 @@ pub struct Saved {
     pub is_idle: bool,
     /// That the input has a form which tells nothing of jobs, by its name.
     pub unread: Option<&'static str>,
-    log: accounting::Log,
+    log: running::Log,
+    /// The entries in the lists of jobs that `nodes` have. Each can become a job.
+    listed_jobs: usize,
     /// The input and the line that is being read, for those messages.
     source: String,
     line: usize,
@@ -65,6 +69,7 @@ struct Readers {
     table: table::Reader,
     node_table: node_table::Reader,
     text: text::Reader,
+    has_binary_data: bool,
 }
 
 impl Saved {
@@ -85,13 +90,17 @@ impl Saved {
             let position = lines.position;
             if self.records() != records {
                 (records, record_start) = (self.records(), position);
+                self.check_limits()?;
             }
-            let line = lines.next().map_err(|error| {
-                ErrorKind::Input.error(
-                    format!("can't read {source}: {error}"),
-                    "give a file of saved output",
-                )
-            })?;
+            let line = lines
+                .next()
+                .map_err(|error| match input::is_past_limit(&error) {
+                    true => input::too_large(source, error),
+                    false => ErrorKind::Input.error(
+                        format!("can't read {source}: {error}"),
+                        "give a whole file of saved output",
+                    ),
+                })?;
             match line {
                 _ if position - record_start > MAX_RECORD_BYTES => {
                     let cause = format!(
@@ -111,11 +120,27 @@ impl Saved {
             }
         }
         readers.finish(self);
-        Ok(())
+        self.check_limits()
     }
 
-    fn records(&self) -> usize {
-        self.jobs.len() + self.nodes.len() + self.cpusets.len() + self.damaged + self.log.lines
+    /// How many have been read, damaged ones included.
+    pub fn records(&self) -> usize {
+        self.jobs.len() + self.nodes.len() + self.cpusets.len() + self.damaged + self.log.records
+    }
+
+    fn check_limits(&self) -> Result<()> {
+        let jobs = self.jobs.len() + self.log.allocated + self.listed_jobs;
+        let cause = if jobs + self.nodes.len() + self.cpusets.len() > MOST_RECORDS {
+            "the input has more than the limit of 1,000,000 jobs, nodes and cpusets".to_owned()
+        } else if self.damaged > input::MOST_DAMAGED {
+            format!(
+                "more than the limit of 100,000 records are damaged; the first: {}",
+                self.damage[0]
+            )
+        } else {
+            return Ok(());
+        };
+        Err(input::too_large(&self.source, cause))
     }
 
     /// Those that the accounting logs show as running. Call it after the last input.
@@ -129,9 +154,32 @@ impl Saved {
             Kind::Node if attributes.has("State") && !attributes.has("ncpus f/t") => {
                 return self.unread = Some(node_table::WITHOUT_JOBS);
             }
-            Kind::Node => ServerNode::from_attributes(attributes).map(|node| self.nodes.push(node)),
+            Kind::Node => ServerNode::from_attributes(attributes).map(|node| self.add_node(node)),
         };
         added.unwrap_or_else(|error| self.reject(&error));
+    }
+
+    fn add_node(&mut self, node: ServerNode) {
+        if node.has_unnamed_jobs {
+            self.note(&format!(
+                "the list of jobs on {} has a garbled id, which is left out; the node's own counts are sound",
+                node.vnode
+            ));
+        }
+        self.listed_jobs += node.jobs.len();
+        self.nodes.push(node);
+    }
+
+    /// Whether the line was a record of an accounting log.
+    fn add_logged(&mut self, line: &Line) -> bool {
+        let Some(record) = AccountingRecord::of(line.text).filter(|_| !line.is_continued) else {
+            return false;
+        };
+        self.is_idle = true;
+        if let Err(error) = self.log.add(&record) {
+            self.reject(&error);
+        }
+        true
     }
 
     fn add_all(&mut self, records: json::Ended) {
@@ -144,14 +192,15 @@ impl Saved {
     }
 
     fn reject(&mut self, error: &anyhow::Error) {
+        let cause = crate::text::cause(error);
+        self.add_damage(format!("{}, by line {}: {cause}", self.source, self.line));
+    }
+
+    /// `message` names the place and the cause.
+    pub fn add_damage(&mut self, message: String) {
         self.damaged += 1;
         if self.damage.len() < MAX_NOTES {
-            self.damage.push(format!(
-                "{}, by line {}: {}",
-                self.source,
-                self.line,
-                crate::text::cause(error)
-            ));
+            self.damage.push(message);
         }
     }
 
@@ -168,6 +217,11 @@ impl Readers {
         if line.text.is_empty() {
             return;
         }
+        if line.has_nul && !std::mem::replace(&mut self.has_binary_data, true) {
+            saved.reject(&anyhow::anyhow!(
+                "there is binary data, as when a compressed file is joined to a plain one"
+            ));
+        }
         if self.cpusets.feed(line, saved) {
             self.xml.interrupt(saved);
         } else if self.xml.ignores(line) && self.text.take_attribute(line) {
@@ -175,7 +229,7 @@ impl Readers {
         } else if let Some(record) = delimited::record(line).filter(|_| !self.text.is_fold(line)) {
             self.finish(saved);
             saved.add_all(vec![record]);
-        } else if accounting::feed(line, saved) {
+        } else if saved.add_logged(line) {
             // Nothing more to do.
         } else if let Some(id) = text::job_header(line) {
             self.finish(saved);
@@ -184,6 +238,8 @@ impl Readers {
             // Nothing more to do.
         } else if self.node_table.feed(line, saved) || self.table.feed(line, saved) {
             self.text.finish(saved);
+        } else if !self.text.is_fold(line) && AccountingRecord::is_fragment(line.text) {
+            saved.reject(&anyhow::anyhow!("an accounting record is cut short"));
         } else {
             saved.unread = saved.unread.or_else(|| form_without_jobs(line.text));
             self.text.feed(line, saved);

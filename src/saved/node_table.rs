@@ -14,6 +14,8 @@ const NAME_WIDTH: usize = 15;
 pub struct Reader {
     /// Those of this table that fill their column.
     long_names: HashSet<String>,
+    /// The number of the line after the last heading or row.
+    next_row: Option<usize>,
 }
 
 impl Reader {
@@ -23,27 +25,19 @@ impl Reader {
         if line.text.contains('=') {
             return false;
         }
-        let cells: Vec<_> = line.text.split_whitespace().take(11).collect();
+        // A size below 1,000 bytes has a blank, as in `0 b/0 b`. Without its unit it is one cell.
+        let words = line.text.split_whitespace().enumerate();
+        let cells = words.filter(|&(at, word)| at < 6 || word != "b" && !word.starts_with("b/"));
+        let cells: Vec<_> = cells.map(|(_, word)| word).take(10).collect();
         let is_count = |cell: &str| cell.parse::<u32>().is_ok();
+        let is_in_table = self.next_row == Some(line.number);
         match cells[..] {
             ["vnode", "state", "OS", ..] => saved.unread = Some(WITHOUT_JOBS),
             ["vnode", "state", "njobs", ..] => self.long_names.clear(),
-            [
-                name,
-                state,
-                all,
-                running,
-                suspended,
-                memory,
-                cpus,
-                _,
-                gpus,
-                jobs,
-            ] if [all, running, suspended].into_iter().all(is_count) && memory.contains('/') => {
-                if name.len() == NAME_WIDTH && !self.long_names.insert(name.to_owned()) {
-                    saved.reject(&anyhow!("the name {name} is cut short: add -L to pbsnodes"));
-                    return true;
-                }
+            [dashes, ..] if is_in_table && dashes.starts_with("-----") => {}
+            [name, state, all, running, suspended, _, cpus, _, gpus, jobs]
+                if [all, running, suspended].into_iter().all(is_count) && gpus.contains('/') =>
+            {
                 let fields = [
                     ("name", name),
                     ("State", state),
@@ -51,10 +45,29 @@ impl Reader {
                     ("ngpus f/t", gpus),
                     ("jobs", jobs),
                 ];
-                saved.add(Kind::Node, fields.into_iter().collect());
+                if name.len() == NAME_WIDTH && !self.long_names.insert(name.to_owned()) {
+                    saved.reject(&anyhow!("the name {name} is cut short: add -L to pbsnodes"));
+                } else {
+                    saved.add(Kind::Node, fields.into_iter().collect());
+                }
+            }
+            [name, state, ref rest @ ..]
+                if is_state(state)
+                    && rest.iter().take(3).all(|cell| is_count(cell))
+                    && (is_in_table || rest.len() > 3) =>
+            {
+                saved.reject(&anyhow!("the row of {name:.80} is cut short or misshapen"));
             }
             _ => return false,
         }
+        self.next_row = Some(line.number + 1);
         true
     }
+}
+
+/// Whether the cell starts as one of OpenPBS's states of a vnode does.
+fn is_state(cell: &str) -> bool {
+    const STARTS: &str = "free job- busy offline down Stale state-unknown resv- provisioning wait- \
+        maintenance initializing unresolvable sleep <various>";
+    STARTS.split(' ').any(|start| cell.starts_with(start))
 }

@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 
-use crate::pbs::{Asked, Detail, ExecHost, Flavor, Job, asked::Way};
+use crate::pbs::{Asked, Detail, ExecHost, Flavor, Job, JobId, asked::Way};
 
 /// Id, user, queue, name, session, nodes, tasks, memory, time, state and elapsed time.
 pub const COLUMNS: usize = 11;
@@ -25,6 +25,13 @@ pub fn is_start(text: &str) -> bool {
         && cells.skip(3).take(3).filter(|cell| is_number(cell)).count() == 3
 }
 
+/// Whether the line's first word is a job's id with its server.
+pub fn starts_with_id(text: &str) -> bool {
+    let first = text.split_whitespace().next().unwrap_or("");
+    let id = first.trim_end_matches('*').parse::<JobId>();
+    id.is_ok_and(|id| id.server().starts_with(char::is_alphabetic))
+}
+
 /// `None` if the line is no row.
 pub fn parse(text: &str, flavor: Flavor) -> Option<Result<Cells>> {
     if !text.starts_with(|first: char| first.is_ascii_digit()) {
@@ -43,7 +50,8 @@ pub fn parse(text: &str, flavor: Flavor) -> Option<Result<Cells>> {
     match (with_name.or_else(of_disks), &cells[..]) {
         (Some(at), _) => Some(wide(&cells, at, flavor)),
         (None, &[id, _, .., user, used, state, queue])
-            if is_id(id) && is_state(state) && is_time(used) =>
+            // Torque can be set to leave the server out of ids.
+            if (is_id(id) || id.parse::<JobId>().is_ok()) && is_state(state) && is_time(used) =>
         {
             Some(
                 job(id, [user, queue, state], Detail::Brief).map(|job| Cells {

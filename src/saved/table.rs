@@ -14,6 +14,8 @@ pub struct Reader {
     /// The start of a row that a mail program has wrapped.
     wrapped: Option<String>,
     flavor: Flavor,
+    /// The number of the line after the last heading or row.
+    next_row: Option<usize>,
 }
 
 struct Row {
@@ -26,6 +28,14 @@ struct Row {
 impl Reader {
     /// Whether the line was a row, or certainly a part of one.
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
+        let is_part = self.read(line, saved);
+        if is_part || line.text.starts_with("-----") && line.text.contains(" -") {
+            self.next_row = Some(line.number + 1);
+        }
+        is_part
+    }
+
+    fn read(&mut self, line: &Line, saved: &mut Saved) -> bool {
         let joined = |start: &String| row::parse(&format!("{start} {}", line.text), self.flavor);
         let mut found = (!line.is_continued)
             .then(|| row::parse(line.text, self.flavor))
@@ -46,7 +56,8 @@ impl Reader {
             return true;
         }
         self.finish(saved);
-        if row::is_start(line.text) {
+        let is_in_table = self.next_row == Some(line.number);
+        if row::is_start(line.text) || is_in_table && row::starts_with_id(line.text) {
             self.wrapped = Some(line.text.to_owned());
             return true;
         }

@@ -107,6 +107,11 @@ impl Reader {
             ));
         }
         let Some(record) = &mut self.record else {
+            if let Some((name @ ("exec_host" | "np" | "resources_available.ncpus"), _)) = found {
+                saved.note(&format!(
+                    "{name} is left out, since no line before it names its job or node"
+                ));
+            }
             return;
         };
         match found {

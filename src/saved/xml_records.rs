@@ -61,7 +61,10 @@ impl Reader {
         match xml::parse(&self.record) {
             Ok(records) => {
                 saved.jobs.extend(records.jobs);
-                saved.nodes.extend(records.nodes);
+                records
+                    .nodes
+                    .into_iter()
+                    .for_each(|node| saved.add_node(node));
             }
             Err(error) => saved.reject(&error.context(self.name())),
         }

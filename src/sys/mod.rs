@@ -8,6 +8,7 @@ pub mod calendar;
 pub mod child;
 mod deadline;
 pub mod files;
+pub mod input;
 pub mod kill;
 pub mod oom;
 pub mod privilege;

@@ -21,7 +21,7 @@ use crate::{
     torque::mom_config,
 };
 
-const SAMPLES: [&str; 27] = [
+const SAMPLES: [&str; 30] = [
     "limit_memory = true\n[node.\"n[1-3]*\"]\nreserved_cores = 2\n[node.n1]\nmode = 'align'\n[queue.q]\ndefault_memory = '1gb'\n",
     "2001 /torque/7.s /sys/fs/cgroup/cpuset\n4:memory:/torque/7.s\n0::/a",
     "(v[0]:ncpus=2:mem=1gb:ngpus=1+v[1]:vmem=2gb)+(w:ncpus=0)\nv+w\nscatter:excl\n1:ncpus=2:mem=1gb+1:vmem=1gb",
@@ -40,6 +40,9 @@ const SAMPLES: [&str; 27] = [
     include_str!("../../tests/captures/openpbs/qstat-f.json"),
     include_str!("../../tests/captures/openpbs/qstat-f.txt"),
     include_str!("../../tests/captures/openpbs/pbsnodes-av.json"),
+    include_str!("../../tests/captures/openpbs/accounting-released.log"),
+    include_str!("../../tests/sites/numa-request.log"),
+    include_str!("../../tests/sites/size-with-blank.txt"),
     include_str!("../../tests/formats/record-1.json"),
     include_str!("../../tests/captures/torque/mismatch/cpusets.txt"),
     "n1.example.org/0-3,8+n2:15002/14*2+n1/9",
@@ -165,7 +168,10 @@ fn feed(text: &str) {
     assert!(vnodes.chunks().unwrap_or_default().len() <= text.len());
 
     let mut history = History::default();
-    history.read("input", text.as_bytes(), &Filter::default());
+    history
+        .read("input", text.as_bytes(), &Filter::default())
+        .unwrap();
+    history.finish(&Filter::default());
     let lines: Vec<_> = history.runs.into_batches().flatten().collect();
     let mut summaries = lines.iter().flat_map(summary::lines);
     assert!(summaries.all(|line| !line.contains(char::is_control)));

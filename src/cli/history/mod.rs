@@ -27,7 +27,7 @@ use crate::{
         users::{UserTotal, Users},
     },
     problem::ErrorKind,
-    sys::process,
+    sys::{input, process},
     text,
 };
 
@@ -55,7 +55,7 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// Nodes' histories and accounting logs, in any mix, plain or gzipped; - is standard input [default: this node's history]
+    /// Nodes' histories and accounting logs, in any mix, plain or packed with gzip or xz; - is standard input [default: this node's history]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
 }
@@ -73,6 +73,7 @@ enum By {
 struct RestOfJson<'a> {
     users: Vec<UserTotal>,
     damaged: &'a [String],
+    notes: &'a [String],
     /// Other users' runs are hidden from the caller.
     only_own: bool,
     /// No files were given, and this host keeps none.
@@ -91,6 +92,7 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
     let own_only = (args.files.is_empty())
         .then(directory_of_own_runs)
         .flatten();
+    let has_files = !args.files.is_empty();
     let paths = match &own_only {
         Some(directory) => file::paths(directory)?,
         None if args.files.is_empty() => file::paths(file::DIRECTORY.as_ref())?,
@@ -99,10 +101,12 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
     let no_history = paths.is_empty() && own_only.is_none();
     let mut history = History::default();
     for path in paths {
-        let (name, input) = sources::open(&path, "a node's history or an accounting log")?;
-        history.read(&name, input, &filter);
-        history.runs.check_size()?;
+        let (name, input) = input::open(&path, "a node's history or an accounting log")?;
+        history.read(&name, input, &filter)?;
     }
+    history.finish(&filter);
+    // The node's own file is empty after each rotation.
+    let notes = if has_files { &history.notes[..] } else { &[] };
 
     if args.json {
         let (runs, mut users) = (InOrder::of(history.runs), Users::default());
@@ -118,6 +122,7 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
         json.finish(&RestOfJson {
             users: users.finish(),
             damaged: &history.damage,
+            notes,
             only_own: own_only.is_some(),
             no_history,
         })?;
@@ -134,6 +139,7 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
             output::print("note: this node shows you only your own runs\n")?;
         }
         output::print(&output::damage_lines(&history.damage))?;
+        output::print(&sources::note_lines(notes))?;
     }
     match history.damage.first() {
         Some(first) => Err(ErrorKind::Input.error(

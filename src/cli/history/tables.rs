@@ -165,7 +165,10 @@ fn host_row(line: &Run, part: &Total, whole: &Total) -> Vec<String> {
     let about = [
         cell(&line.id),
         cell(&format!("{:.40}", line.host)),
-        known(line.cpus.as_ref(), cell),
+        match &line.slots {
+            Some(slots) => format!("slots {slots}"),
+            None => known(line.cpus.as_ref(), cell),
+        },
         known(line.mems.as_ref(), cell),
         known(line.gpus.as_ref(), cell),
         line.memory_limit.map_or(no_limit.to_owned(), size),

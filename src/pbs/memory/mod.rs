@@ -246,9 +246,15 @@ impl Memory {
             (field("tasks"), FIELDS.map(field))
         });
         let mut read = |(count, [slots, memory, swap]): (&str, [&str; 3])| {
+            // In `-L`, a size without a unit is in kilobytes.
+            let mut size =
+                |name, text: &str| match text.ends_with(|last: char| last.is_ascii_digit()) {
+                    true => self.size(name, &format!("{text}kb")),
+                    false => self.size(name, text),
+                };
             let each = Share {
-                mem: self.size("memory", memory),
-                vmem: self.size("swap", swap),
+                mem: size("memory", memory),
+                vmem: size("swap", swap),
             };
             let (count, slots_each) = (count.parse().ok()?, slots.parse().unwrap_or(1).max(1));
             (each != Share::default()).then_some(Tasks {

@@ -1,0 +1,117 @@
+//! The jobs that run at the end of the accounting logs, each with its latest allocation. Daily files
+//! can come in any order, so a record counts by its time and not by its place in the input.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
+use compact_str::CompactString;
+
+use super::{AccountingRecord, Event};
+use crate::pbs::{Detail, Job};
+
+#[derive(Debug, Default)]
+pub struct Log {
+    pub records: usize,
+    /// How many of `jobs` have an allocation.
+    pub allocated: usize,
+    jobs: HashMap<CompactString, Logged>,
+}
+
+/// A record's time, and for those of one second their order. One number holds both, since a year's
+/// logs have millions of jobs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Moment(u64);
+
+#[derive(Debug, Default)]
+struct Logged {
+    /// The latest allocation of a run whose end hasn't been seen.
+    allocation: Option<Box<(Moment, Job)>>,
+    /// When the last run that has ended began.
+    ended_run: u64,
+    /// The latest record without an allocation.
+    change: Option<(Moment, Event)>,
+}
+
+impl Log {
+    pub fn add(&mut self, record: &AccountingRecord) -> Result<()> {
+        const ORDER_BITS: u32 = 30;
+        self.records += 1;
+        let event = record.event();
+        // A `u` is followed by a `c`. An array's parent has records of its own, and holds nothing.
+        if matches!(event, Event::Other | Event::PhaseEnded) || record.id.contains("[]") {
+            return Ok(());
+        }
+        let moment = Moment((record.clock().unwrap_or(0) << ORDER_BITS) | self.records as u64);
+        let logged = self.jobs.entry(record.id.into()).or_default();
+        let had_allocation = logged.allocation.is_some();
+        match event {
+            Event::Started | Event::Pruned | Event::PhaseBegan => {
+                logged.allocate(record, moment)?
+            }
+            _ => logged.note_change(event, record.start(), moment),
+        }
+        self.allocated += usize::from(logged.allocation.is_some());
+        self.allocated -= usize::from(had_allocation);
+        Ok(())
+    }
+
+    /// With those that are suspended.
+    pub fn take_running(&mut self) -> Vec<Job> {
+        self.allocated = 0;
+        let all = std::mem::take(&mut self.jobs).into_iter();
+        let mut jobs: Vec<_> = all.filter_map(|(id, job)| job.at_the_end(&id)).collect();
+        jobs.sort_by_cached_key(|job| job.id.sort_key());
+        jobs
+    }
+}
+
+impl Logged {
+    fn allocate(&mut self, record: &AccountingRecord, moment: Moment) -> Result<()> {
+        let start = record.start();
+        let is_over = start.is_some_and(|start| start <= self.ended_run);
+        let known = self.allocation.as_deref();
+        if is_over || known.is_some_and(|(then, job)| (job.start_time, *then) > (start, moment)) {
+            return Ok(());
+        }
+        let mut job = record.job(record.attributes(Job::wants))?;
+        ensure!(
+            !job.exec_host.0.is_empty(),
+            "the record of job {} has no exec_host, and may be cut short",
+            job.id
+        );
+        (job.state, job.start_time, job.exec_gpus) = ("R".into(), start, None);
+        self.allocation = Some(Box::new((moment, job)));
+        Ok(())
+    }
+
+    fn note_change(&mut self, event: Event, start: Option<u64>, moment: Moment) {
+        if self.change.is_none_or(|(then, _)| then < moment) {
+            // A record that names its run ends only that run and the earlier ones.
+            let event = if start.is_some() { Event::Other } else { event };
+            self.change = Some((moment, event));
+        }
+        if let Some(start) = start {
+            self.ended_run = self.ended_run.max(start);
+            self.allocation
+                .take_if(|known| known.1.start_time <= Some(start));
+        }
+    }
+
+    fn at_the_end(self, id: &str) -> Option<Job> {
+        let Some((allocated, mut job)) = self.allocation.map(|known| *known) else {
+            // The job runs, but it began before the first log.
+            self.change.filter(|(_, event)| *event == Event::GoesOn)?;
+            return Some(Job {
+                detail: Detail::Brief,
+                state: "R".into(),
+                ..Job::new(id.parse().ok()?)
+            });
+        };
+        match self.change.filter(|&(moment, _)| moment > allocated) {
+            None | Some((_, Event::GoesOn | Event::Other)) => {}
+            Some((_, Event::Suspended)) => job.state = "S".into(),
+            Some(_) => return None,
+        }
+        Some(job)
+    }
+}
