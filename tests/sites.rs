@@ -252,6 +252,11 @@ fn a_row_or_record_that_gives_nothing_is_named() {
     ] {
         piped(command, input).assert_refused(2, &["cut short"]);
     }
+    let traced = "03/15/2025 00:53:20  A    user=x start=1 exec_host=g1/0-3\n";
+    assert_eq!(
+        held(piped("usage --json", format!("{jobs}{traced}"))),
+        "ann 1"
+    );
     let end = lines(&log)[1];
     piped("history", &end[..90]).assert_refused(2, &["cut short"]);
     piped("history", &end[..end.len() - 4]).assert_refused(2, &["bad resources_used.walltime"]);

@@ -62,8 +62,10 @@ impl<'a> AccountingRecord<'a> {
     /// For a line that is no record: whether it is the head or the tail of one.
     pub fn is_fragment(line: &str) -> bool {
         let is_head = |(_, rest): (&str, &str)| rest.split(';').next().unwrap_or("").len() <= 1;
+        // tracejob prints a record's fields after a date and blanks.
+        let is_traced = || matches!(line.as_bytes(), [_, _, b'/', _, _, b'/', ..]);
         after_time(line).is_some_and(is_head)
-            || line.contains(" exec_host=") && line.contains(" start=")
+            || line.contains(" exec_host=") && line.contains(" start=") && !is_traced()
     }
 
     pub fn event(&self) -> Event {

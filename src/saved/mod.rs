@@ -69,7 +69,7 @@ struct Readers {
     table: table::Reader,
     node_table: node_table::Reader,
     text: text::Reader,
-    has_binary_data: bool,
+    has_had_nul: bool,
 }
 
 impl Saved {
@@ -217,9 +217,9 @@ impl Readers {
         if line.text.is_empty() {
             return;
         }
-        if line.has_nul && !std::mem::replace(&mut self.has_binary_data, true) {
+        if line.has_nul && !std::mem::replace(&mut self.has_had_nul, true) {
             saved.reject(&anyhow::anyhow!(
-                "there is binary data, as when a compressed file is joined to a plain one"
+                "it has a NUL byte, as when a compressed file is joined to a plain one"
             ));
         }
         if self.cpusets.feed(line, saved) {
@@ -238,7 +238,7 @@ impl Readers {
             // Nothing more to do.
         } else if self.node_table.feed(line, saved) || self.table.feed(line, saved) {
             self.text.finish(saved);
-        } else if !self.text.is_fold(line) && AccountingRecord::is_fragment(line.text) {
+        } else if line.indent <= 1 && AccountingRecord::is_fragment(line.text) {
             saved.reject(&anyhow::anyhow!("an accounting record is cut short"));
         } else {
             saved.unread = saved.unread.or_else(|| form_without_jobs(line.text));
