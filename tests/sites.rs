@@ -335,5 +335,8 @@ fn too_much_input_is_refused_with_its_limit() {
     let ids: Vec<_> = (0..1000).map(|id| id.to_string()).collect();
     let row = format!("n free 1 1 0 1gb/1gb 0/8 0/0 0/0 {}\n", ids.join(","));
     piped("nodes", row.repeat(1000)).assert_refused(2, &["limit of 1,000,000"]);
+    let hosts: Vec<_> = ids.iter().map(|id| format!("n{id}")).collect();
+    let wide = format!("Job Id: 1.s\nexec_host = {}\n", hosts.join("+"));
+    piped("audit", wide.repeat(1001)).assert_refused(2, &["limit of 1,000,000"]);
     run(&["plan", "n/0", "--topology", "/dev/zero"]).assert_refused(2, &["16 MiB"]);
 }

@@ -33,8 +33,10 @@ use crate::{problem::ErrorKind, sys::input};
 use lines::{Line, Lines};
 
 const MAX_NOTES: usize = 100;
-/// Ten times what the largest clusters have.
+/// A cluster of 100,000 jobs on 10,000 nodes comes to a fifth of this.
 const MOST_RECORDS: usize = 1_000_000;
+/// A table of that many takes 500 MB, and doubles soon after.
+const MOST_LOGGED_JOBS: usize = 7_000_000;
 const OF_QUEUES: &str = "qstat -q, -Q and -B show queues and servers, and no jobs";
 
 #[derive(Debug, Default)]
@@ -52,8 +54,8 @@ pub struct Saved {
     /// That the input has a form which tells nothing of jobs, by its name.
     pub unread: Option<&'static str>,
     log: running::Log,
-    /// The entries in the lists of jobs that `nodes` have. Each can become a job.
-    listed_jobs: usize,
+    /// A job counts once for each of its hosts, and again on each node that lists it.
+    job_parts: usize,
     /// The input and the line that is being read, for those messages.
     source: String,
     line: usize,
@@ -129,9 +131,11 @@ impl Saved {
     }
 
     fn check_limits(&self) -> Result<()> {
-        let jobs = self.jobs.len() + self.log.allocated + self.listed_jobs;
+        let jobs = self.job_parts + self.log.hosts;
         let cause = if jobs + self.nodes.len() + self.cpusets.len() > MOST_RECORDS {
             "the input has more than the limit of 1,000,000 jobs, nodes and cpusets".to_owned()
+        } else if self.log.jobs() > MOST_LOGGED_JOBS {
+            "the logs have more than the limit of 7,000,000 jobs".to_owned()
         } else if self.damaged > input::MOST_DAMAGED {
             format!(
                 "more than the limit of 100,000 records are damaged; the first: {}",
@@ -150,13 +154,18 @@ impl Saved {
 
     fn add(&mut self, kind: Kind, attributes: Attributes) {
         let added = match kind {
-            Kind::Job => Job::from_attributes(attributes).map(|job| self.jobs.push(job)),
+            Kind::Job => Job::from_attributes(attributes).map(|job| self.add_job(job)),
             Kind::Node if attributes.has("State") && !attributes.has("ncpus f/t") => {
                 return self.unread = Some(node_table::WITHOUT_JOBS);
             }
             Kind::Node => ServerNode::from_attributes(attributes).map(|node| self.add_node(node)),
         };
         added.unwrap_or_else(|error| self.reject(&error));
+    }
+
+    fn add_job(&mut self, job: Job) {
+        self.job_parts += job.exec_host.0.len().max(1);
+        self.jobs.push(job);
     }
 
     fn add_node(&mut self, node: ServerNode) {
@@ -166,7 +175,7 @@ impl Saved {
                 node.vnode
             ));
         }
-        self.listed_jobs += node.jobs.len();
+        self.job_parts += node.jobs.len();
         self.nodes.push(node);
     }
 

@@ -12,8 +12,8 @@ use crate::pbs::{Detail, Job};
 #[derive(Debug, Default)]
 pub struct Log {
     pub records: usize,
-    /// How many of `jobs` have an allocation.
-    pub allocated: usize,
+    /// The hosts of all the allocations in `jobs`.
+    pub hosts: usize,
     jobs: HashMap<CompactString, Logged>,
 }
 
@@ -43,21 +43,25 @@ impl Log {
         }
         let moment = Moment((record.clock().unwrap_or(0) << ORDER_BITS) | self.records as u64);
         let logged = self.jobs.entry(record.id.into()).or_default();
-        let had_allocation = logged.allocation.is_some();
+        let earlier_hosts = logged.hosts();
         match event {
             Event::Started | Event::Pruned | Event::PhaseBegan => {
                 logged.allocate(record, moment)?
             }
             _ => logged.note_change(event, record.start(), moment),
         }
-        self.allocated += usize::from(logged.allocation.is_some());
-        self.allocated -= usize::from(had_allocation);
+        self.hosts = self.hosts + logged.hosts() - earlier_hosts;
         Ok(())
+    }
+
+    /// How many it remembers, with those that have ended.
+    pub fn jobs(&self) -> usize {
+        self.jobs.len()
     }
 
     /// With those that are suspended.
     pub fn take_running(&mut self) -> Vec<Job> {
-        self.allocated = 0;
+        self.hosts = 0;
         let all = std::mem::take(&mut self.jobs).into_iter();
         let mut jobs: Vec<_> = all.filter_map(|(id, job)| job.at_the_end(&id)).collect();
         jobs.sort_by_cached_key(|job| job.id.sort_key());
@@ -66,6 +70,11 @@ impl Log {
 }
 
 impl Logged {
+    fn hosts(&self) -> usize {
+        let allocation = self.allocation.as_deref();
+        allocation.map_or(0, |(_, job)| job.exec_host.0.len())
+    }
+
     fn allocate(&mut self, record: &AccountingRecord, moment: Moment) -> Result<()> {
         let start = record.start();
         let is_over = start.is_some_and(|start| start <= self.ended_run);

@@ -96,7 +96,7 @@ impl Reader {
                 Err(error) => return saved.reject(&error),
             }
         }
-        saved.jobs.push(job);
+        saved.add_job(job);
     }
 }
 

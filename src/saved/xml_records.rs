@@ -60,7 +60,7 @@ impl Reader {
     fn parse(&mut self, saved: &mut Saved) {
         match xml::parse(&self.record) {
             Ok(records) => {
-                saved.jobs.extend(records.jobs);
+                records.jobs.into_iter().for_each(|job| saved.add_job(job));
                 records
                     .nodes
                     .into_iter()

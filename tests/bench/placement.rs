@@ -16,6 +16,11 @@ mod text;
 #[cfg(target_feature = "crt-static")]
 #[path = "../../src/sys/udev_stubs.rs"]
 mod udev_stubs;
+#[path = "../../src/sys"]
+mod sys {
+    mod files;
+    pub mod input;
+}
 #[path = "../../src/machine"]
 mod machine {
     mod hwloc;
