@@ -167,6 +167,8 @@ bench: first-release stage test-tools
 	$(PYTHON) tests/bench/growth.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
 	$(PYTHON) vm-tests/bench_start.py target/floor $$(ls target/first-release/$(MAIN))
+	$(CC) -O2 -static -pthread -o target/threads tests/bench/threads.c
+	$(PYTHON) vm-tests/bench_threads.py target/threads
 	$(CC) -O2 -fopenmp -o target/bound tests/bench/bound.c
 	$(PYTHON) vm-tests/bench_binding.py target/bound
 

@@ -13,7 +13,7 @@ use crate::{
     cgroup::JobCgroup,
     machine::{Machine, busy},
     sets::{Cpus, Mems},
-    sys::process::{self, Process},
+    sys::process,
     text::size,
 };
 
@@ -52,11 +52,9 @@ pub fn watch(jobs: &[LocalJob]) -> Result<Load> {
     for _ in 0..LOOKS {
         thread::sleep(PAUSE);
         for (job, load) in jobs.iter().zip(&mut loads) {
-            let threads = job.read_processes()?.into_iter().flat_map(process::threads);
-            let running = threads
-                .filter_map(Process::find)
-                .filter(|thread| thread.is_runnable);
-            load.running_threads += running.count() as f64 / f64::from(LOOKS);
+            let processes = job.read_processes()?.into_iter();
+            let running: usize = processes.map(process::runnable_threads).sum();
+            load.running_threads += running as f64 / f64::from(LOOKS);
         }
     }
     for ((before, after), load) in before.into_iter().zip(cpu_times()?).zip(&mut loads) {

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::LocalJob;
 use crate::{
     sets::Cpus,
-    sys::process::{self, Pid, Process},
+    sys::process::{self, Pid},
 };
 
 #[derive(Default, Serialize)]
@@ -23,20 +23,14 @@ pub struct Member {
 /// Those that the caller can see.
 pub fn members(job: &LocalJob) -> Result<Vec<Member>> {
     let read = |pid| {
-        let threads = process::threads(pid);
-        let allowed = |&thread| {
-            process::status_field(thread, "Cpus_allowed_list:")?
-                .parse()
-                .ok()
-        };
-        let masks: Vec<Cpus> = threads.iter().filter_map(allowed).collect();
-        let states = threads.iter().copied().filter_map(Process::find);
+        let lists = process::affinities(pid);
+        let masks: Vec<Cpus> = lists.filter_map(|list| list.parse().ok()).collect();
         Some(Member {
             pid,
             name: process::status_field(pid, "Name:")?,
-            threads: threads.len(),
+            threads: masks.len(),
             affinity: Cpus::union_of(&masks),
-            running_threads: states.filter(|thread| thread.is_runnable).count(),
+            running_threads: process::runnable_threads(pid),
         })
     };
     Ok(job.read_processes()?.into_iter().filter_map(read).collect())

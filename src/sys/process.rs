@@ -121,13 +121,12 @@ pub fn real_uid(pid: Pid) -> Option<u32> {
 }
 
 pub fn status_field(pid: Pid, name: &str) -> Option<String> {
-    Some(
-        read(pid, "status")?
-            .lines()
-            .find_map(|line| line.strip_prefix(name))?
-            .trim()
-            .to_owned(),
-    )
+    field(&read(pid, "status")?, name)
+}
+
+fn field(status: &str, name: &str) -> Option<String> {
+    let value = status.lines().find_map(|line| line.strip_prefix(name))?;
+    Some(value.trim().to_owned())
 }
 
 /// As in `/proc/PID/cgroup`: `/torque/113051.server`.
@@ -141,6 +140,25 @@ pub fn cgroup(pid: Pid, controller: &str) -> Option<PathBuf> {
 
 pub fn threads(pid: Pid) -> Vec<Pid> {
     numbers_in(&format!("/proc/{pid}/task"))
+}
+
+/// How many threads of the process are on a CPU, or wait for one.
+pub fn runnable_threads(pid: Pid) -> usize {
+    let stats = read_each_thread(pid, "stat");
+    let threads = stats.filter_map(|stat| parse_stat(pid, &stat));
+    threads.filter(|thread| thread.is_runnable).count()
+}
+
+/// For each thread of the process, the list of the CPUs that it may run on.
+pub fn affinities(pid: Pid) -> impl Iterator<Item = String> {
+    read_each_thread(pid, "status").filter_map(|status| field(&status, "Cpus_allowed_list:"))
+}
+
+/// A thread's files must be read below `task`. For `/proc/THREAD/stat` the kernel sums over all
+/// threads of the process, so reading that for each thread takes quadratic time.
+fn read_each_thread(pid: Pid, file: &str) -> impl Iterator<Item = String> {
+    let threads = threads(pid).into_iter();
+    threads.filter_map(move |thread| read(pid, &format!("task/{thread}/{file}")))
 }
 
 pub fn all() -> impl Iterator<Item = Process> {
@@ -196,6 +214,12 @@ pub fn now() -> u64 {
 pub fn uptime() -> u64 {
     let now = nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME);
     now.map_or(0, |now| std::time::Duration::from(now).as_nanos() as u64)
+}
+
+/// The CPU time that this process has used.
+pub fn own_cpu_time() -> std::time::Duration {
+    let used = nix::time::clock_gettime(nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID);
+    used.map(Into::into).unwrap_or_default()
 }
 
 /// The clock tick, of which `/proc` counts 100 a second, that an `uptime` falls in.
