@@ -86,6 +86,7 @@ def test_a_read_only_memory_hierarchy_stops_only_jobs_that_need_it(cluster, gues
         assert re.search("start-refused.*can't be limited.*Read-only.*mend it with", guest.syslog())
         assert node.cpusets() == node.other_cgroups() == node.records() == []
         assert "the kernel refuses" in health(node)
+        assert "only root can tell" in node.cpusetctl("health", user=job.user, check=False).stdout
 
         node.configure()
         assert health(node) == "OK\n"

@@ -80,6 +80,19 @@ def test_tasks_on_a_sister_and_logins_count_against_that_hosts_share(limited, gu
 
 
 @OUR_LIMITS
+@pytest.mark.guests("v2")
+def test_audit_does_not_call_the_default_a_request(cluster, guest):
+    node = cluster.first
+    node.configure(limit_memory=True, default_memory="100mb")
+    job = cluster.start("tg036:ppn=1")
+
+    guest.write(node.memory_limit_file(job.id), "300M")
+
+    said = node.cpusetctl("audit", check=False).stdout
+    assert "default_memory 100mb, kernel 300mb" in said and "request" not in said and "asked" not in said
+
+
+@OUR_LIMITS
 def test_audit_finds_a_wrong_limit_and_reconcile_never_goes_below_what_is_used(limited, guest):
     node = limited.first
     job = limited.start(*limited.asking_for("tg036:ppn=1", mem=100))

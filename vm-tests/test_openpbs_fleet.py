@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.guest import wait_for
 from test_fleet import (  # noqa: F401
     test_a_job_keeps_the_settings_of_its_queue_and_node_when_the_file_changes,
 )
@@ -39,3 +40,30 @@ def test_a_refused_start_is_in_both_logs_and_told_by_show(cluster):
     )
     [row] = cluster.first.cpusetctl(f"show --json {job.id}", user=job.user).json()["jobs"]
     assert row["status"] == "refused" and "tracejob" in row["refusal"]
+
+
+def test_a_job_that_the_scheduler_keeps_sending_to_a_node_that_refuses_it_is_not_running(cluster):
+    cluster.sister.configure(limit_memory=True, reserved_memory="1500mb")
+    job = cluster.submit("tg037:ppn=1:mem=900mb")
+    cluster.change("set server scheduling=true", undo="set server scheduling=false")
+    wait_for("a second try", lambda: int(cluster.qstat(job).get("run_count", 0)) > 1)
+
+    def rows_in_state_r():
+        rows = cluster.first.cpusetctl(f"show --json {job.id}", user=job.user).json()["jobs"]
+        return [row["status"] for row in rows if row["state"] == "R"]
+
+    assert wait_for("one more try", rows_in_state_r) == ["refused"]
+    cluster.qmgr("set server scheduling=false")
+
+
+def test_the_picture_has_only_the_cpus_that_jobs_hold(cluster):
+    node = cluster.first
+    one, _ = cluster.start("tg036:ppn=1"), cluster.start("tg036:ppn=0")
+    assert node.picture() == node.picture(one.id) == "A..."
+    assert node.cpusetctl("show --json").json()["free_cpus"] == "1-3"
+
+    node.configure(mode="observe")
+    observed = cluster.start("tg036:ppn=2")
+
+    assert (node.picture(), node.cpusetctl("show --json").json()["free_cpus"]) == ("A???", None)
+    assert f"job {observed.id} holds 2 of the CPUs" in node.cpusetctl("show").stdout

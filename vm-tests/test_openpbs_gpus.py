@@ -59,6 +59,10 @@ def test_the_stock_hooks_jobs_run_on_after_a_takeover_and_undo_brings_it_back(cl
     cluster.wait_for_hook(STOCK)
     old, brief = cluster.start("tg036:ppn=2:mem=200mb"), cluster.start("tg036:ppn=1:mem=100mb")
     assert len(stock_cgroups(old)) >= 3
+    cluster.wait_for_session(brief)
+    audit, shown = node.cpusetctl("audit --json", check=False).json(), node.shown(old.id)
+    assert (audit["findings"], audit["unchecked"], node.picture().count(".")) == ([], 2, 1)
+    assert (shown["cpus"], shown["memory_limit"]) == (old.placement().cpus, 200 << 20)
 
     printed = node.cpusetctl("setup", check=False)
     assert printed.status == 3 and "--take-over" in printed.stderr and "manage_rlimit_as" in printed.stdout
@@ -74,6 +78,9 @@ def test_the_stock_hooks_jobs_run_on_after_a_takeover_and_undo_brings_it_back(cl
     assert "pbs_jobs.service" in old.task("grep :memory: /proc/self/cgroup")
     assert old.task_placement() == old.placement()
     wait_for("qstat", lambda: json.dumps(held[0]) in cluster.qstat(old).get("resources_used.cpuset", ""))
+    findings = node.cpusetctl("audit --json", check=False).json()["findings"]
+    assert {finding["kind"] for finding in findings} <= {"unpublished"}
+    assert node.shown(old.id)["memory_limit"] == 200 << 20
     for job in old, brief, new:
         cluster.finish(job)
     wait_for("the cgroups to go", lambda: not stock_cgroups(old) + stock_cgroups(brief))

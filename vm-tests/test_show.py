@@ -111,3 +111,70 @@ def test_on_its_node_a_jobs_processes_are_listed_and_a_crowd_is_named(cluster):
     assert (
         "crowd onto CPUs 1, though it has 0-1" in cluster.first.cpusetctl(f"show {job.id}", user=USER).stdout
     )
+
+
+def test_the_slots_of_an_unconfined_job_are_not_free_and_its_processes_are_unknown(cluster):
+    node = cluster.first
+    node.configure(mode="observe", reserved_cores=1)
+    cluster.start("tg036:ppn=2")
+    node.configure(reserved_cores=1)
+    confined = cluster.start("tg036:ppn=1")
+
+    shown = node.cpusetctl("show --json --load").json()
+
+    assert fields(shown["jobs"], "verdict", "processes", "running_threads")[0] == ("unconfined", None, None)
+    assert shown["free_cpus"] == show(cluster, confined.id).json()["free_cpus"] == "4-15"
+    assert (node.picture(), node.picture(confined.id)) == ("-AAB" + "." * 12, "---A" + "." * 12)
+
+
+def test_a_named_job_is_not_ok_while_another_runs_on_its_cpus(cluster, guest):
+    node = cluster.first
+    named, other = cluster.start("tg036:ppn=1"), cluster.start("tg036:ppn=1")
+    cpus_file = guest.kind.cpus_file.replace(".effective", "").replace("effective_", "")
+
+    guest.write(f"{node.parent_cpuset}/{other.id}/{cpus_file}", "0-1")
+
+    assert node.shown(named.id)["verdict"] == "overlap"
+
+
+@MOMS_APART
+def test_other_memory_nodes_than_the_published_are_a_mismatch_from_any_host(cluster, guest):
+    cluster.sister.configure(publish=True)
+    job = cluster.start("tg037:ppn=1")
+    mems_file = guest.kind.mems_file.replace(".effective", "").replace("effective_", "")
+
+    guest.write(f"{cluster.sister.parent_cpuset}/{job.id}/{mems_file}", "0")
+
+    [row] = wait_for("the report", lambda: [row for row in kernels_word(cluster, job) if row["mems"] == "0"])
+    assert row["verdict"] == "mismatch"
+    assert "memory nodes: server 0-1, kernel 0" in cluster.first.cpusetctl(f"show {job.id}").stdout
+
+
+def test_inside_a_job_show_does_not_count_itself(cluster):
+    job = cluster.start("tg036:ppn=1")
+
+    [row] = job.run(f"cpusetctl show --load --json {job.id}").json()["jobs"]
+
+    names = [member["name"] for member in row["members"]]
+    assert (row["running_threads"], row["processes"]) == (0, len(names)) and "cpusetctl" not in names
+
+
+@REAL
+def test_a_job_that_is_sent_again_after_a_refusal_is_not_running(cluster, guest):
+    cluster.sister.configure(reserved="1-15")
+    job = cluster.submit("tg036:ppn=2+tg037:ppn=2")
+    assert not cluster.try_run(job)
+    cluster.sister.configure()
+    cluster.refresh(cluster.sister)
+
+    # While the sister's mom is stopped, the start neither fails nor succeeds.
+    guest.run(f"kill -STOP {cluster.sister.mom_pid}")
+    try:
+        guest.spawn(f"{cluster.prefix}/bin/qrun {job.id}")
+        cluster.wait(job, "R")
+        assert fields(show(cluster, job.id).json()["jobs"], "state", "status") == [("R", "refused")]
+    finally:
+        guest.run(f"kill -CONT {cluster.sister.mom_pid}")
+
+    wait_for("the script", job.is_listening)
+    assert cluster.first.shown(job.id)["status"] == "running"

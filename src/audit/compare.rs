@@ -63,6 +63,14 @@ impl Audit {
         }
     }
 
+    /// The findings that name the job, as either of the two in an overlap too.
+    pub fn findings_about<'a>(&'a self, id: &'a JobId) -> impl Iterator<Item = &'a Finding> {
+        self.findings.iter().filter(move |finding| {
+            let mut named = [&finding.job].into_iter().chain(&finding.other);
+            named.any(|job| job.matches(id))
+        })
+    }
+
     pub fn unchecked_jobs(&self) -> usize {
         self.unchecked
             .values()
@@ -72,7 +80,23 @@ impl Audit {
     }
 }
 
+/// What a node's report says of a job whose start there is complete.
+pub struct Sighting<'a> {
+    pub job: &'a JobId,
+    pub host: &'a str,
+    pub claim: &'a Claim,
+    /// That of the report, in seconds since 1970.
+    pub time: u64,
+    /// The server's side was known too, so the two were compared.
+    pub is_checked: bool,
+}
+
 pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
+    audit_telling(saved, scope, |_| {})
+}
+
+/// An audit that also hands `tell` each job of each report that it has relied on.
+pub fn audit_telling(saved: &mut Saved, scope: &Scope, mut tell: impl FnMut(Sighting)) -> Audit {
     let mut audit = Audit {
         notes: saved.notes.clone(),
         ..Audit::default()
@@ -138,11 +162,23 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
                 } else {
                     unseen.insert(number)
                 };
-                for verdict in claims.as_ref().map_or_else(
-                    |reason| vec![Err(*reason)],
-                    |claims| claims.iter().map(|claim| place.judge(claim)).collect(),
-                ) {
+                if let Err(reason) = claims {
+                    audit.skip(&job.id, reason);
+                }
+                for claim in claims.iter().flatten() {
+                    let verdict = place.judge(claim);
                     is_checked |= verdict.is_ok();
+                    if let Some(Ok(report)) = kernel.reports.get(&number)
+                        && !claim.flags.not_ready
+                    {
+                        tell(Sighting {
+                            job: &job.id,
+                            host: &host.name,
+                            claim,
+                            time: report.time,
+                            is_checked: verdict.is_ok(),
+                        });
+                    }
                     match verdict {
                         Ok(finding) => audit.findings.extend(finding),
                         Err(reason) => audit.skip(&job.id, reason),
@@ -166,8 +202,13 @@ pub fn audit(saved: &mut Saved, scope: &Scope) -> Audit {
                 {
                     audit.note("An OpenPBS node reports every two minutes, so a job that was resumed, resized or rerun since then shows as a mismatch. Confirm it with cpusetctl audit on its node.");
                 }
-                // An OpenPBS job without CPUs may use anyone's.
-                if job.is_running() && !(job.flavor == Flavor::OpenPbs && host.count == 0) {
+                // An OpenPBS job without CPUs may use anyone's. `pbsnodes` lists it with one, and
+                // then only its node's report tells, by giving it the whole node.
+                let has_whole_node = || claims.iter().flatten().any(|claim| claim.flags.exclusive);
+                let has_no_cpus = job.flavor == Flavor::OpenPbs
+                    && (host.count == 0
+                        || job.detail == Detail::NodeList && host.count == 1 && has_whole_node());
+                if job.is_running() && !has_no_cpus {
                     let in_kernel = claims
                         .ok()
                         .and_then(|claims| claims.into_iter().next())
@@ -427,6 +468,19 @@ mod tests {
             let mut saved = Saved::default();
             saved.read("input", input.as_bytes()).unwrap();
             assert_eq!(audit(&mut saved, &scope).findings.len(), findings);
+        }
+    }
+
+    #[test]
+    fn a_job_without_cpus_that_only_pbsnodes_lists_overlaps_with_no_other() {
+        let input = "b\n     Mom = b\n     state = free\n     jobs = 1.s/0, 2.s/1\n     \
+             resources_available.ncpus = 8\n     \
+             resources_available.cpusets = v1;1100;0-7;@s;1:0/0/p;2:0-7/0/px;end\n";
+        for (flags, findings) in [("px", 0), ("p", 1)] {
+            let mut saved = Saved::default();
+            let input = input.replace("px", flags);
+            saved.read("input", input.as_bytes()).unwrap();
+            assert_eq!(audit(&mut saved, &Scope::Files).findings.len(), findings);
         }
     }
 

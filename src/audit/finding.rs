@@ -8,6 +8,8 @@ use crate::{
     sets::{Cpus, Gpus, Mems},
 };
 
+const PIDS_SHOWN: usize = 10;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -68,7 +70,7 @@ impl Kind {
             Self::Unready => {
                 "the job has lost its ticket on this node, so its new tasks are refused"
             }
-            Self::Limit => "the job's memory limit is not what it asked for",
+            Self::Limit => "the job's memory limit is not the one that it should have",
             Self::Gpus => "the job can open other GPUs than the server shows",
         }
     }
@@ -101,6 +103,17 @@ impl Kind {
     }
 }
 
+/// Where the memory limit that a job should have comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LimitOrigin {
+    Request,
+    /// The job states no memory, so the setting of that name applies.
+    DefaultMemory,
+    /// The limit is not the request: that is too small or too large for one, or is unknown.
+    Other,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
     pub kind: Kind,
@@ -123,6 +136,8 @@ pub struct Finding {
     /// For a memory limit, on the job's own node: what it should be, and the kernel's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<(MemoryLimit, Option<MemoryLimit>)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_origin: Option<LimitOrigin>,
     /// For GPUs: the server's and the kernel's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpus: Option<(Gpus, Gpus)>,
@@ -148,6 +163,7 @@ impl Finding {
             shared: None,
             pids: Vec::new(),
             memory: None,
+            memory_origin: None,
             gpus: None,
             cure: kind.cure(),
         }
@@ -157,7 +173,12 @@ impl Finding {
     pub fn detail(&self) -> String {
         if let Some((wanted, in_kernel)) = self.memory {
             let in_kernel = in_kernel.map_or("none".to_owned(), |limit| limit.to_string());
-            return format!("memory limit: request {wanted}, kernel {in_kernel}");
+            let origin = match self.memory_origin {
+                Some(LimitOrigin::Request) => "request",
+                Some(LimitOrigin::DefaultMemory) => "default_memory",
+                Some(LimitOrigin::Other) | None => "should be",
+            };
+            return format!("memory limit: {origin} {wanted}, kernel {in_kernel}");
         }
         if let Some(sides) = &self.gpus {
             let [server, kernel] = [&sides.0, &sides.1].map(|gpus| {
@@ -175,15 +196,28 @@ impl Finding {
             }
             (_, Some((other, shared))) => format!("shares {shared} with {other}"),
             _ if self.pids.is_empty() => String::new(),
-            _ => format!(
-                "pids {}",
-                self.pids
-                    .iter()
-                    .take(10)
-                    .map(i32::to_string)
-                    .collect::<Vec<_>>()
-                    .join(" ")
-            ),
+            _ => {
+                let (shown, rest) = self.pids.split_at(self.pids.len().min(PIDS_SHOWN));
+                let shown: Vec<_> = shown.iter().map(i32::to_string).collect();
+                match rest.len() {
+                    0 => format!("pids {}", shown.join(" ")),
+                    more => format!("pids {} and {more} more", shown.join(" ")),
+                }
+            }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_of_pids_that_is_cut_says_so() {
+        let finding = Finding {
+            pids: (1..=12).collect(),
+            ..Finding::new(Kind::Escaped, &JobId::none(), "n1", None, None)
+        };
+        assert_eq!(finding.detail(), "pids 1 2 3 4 5 6 7 8 9 10 and 2 more");
     }
 }

@@ -10,5 +10,6 @@ pub mod room;
 mod roster;
 pub mod usage;
 
-pub use compare::{Audit, Scope, UncheckedNode, audit};
-pub use finding::{Finding, Kind};
+pub use compare::{Audit, Scope, UncheckedNode, audit, audit_telling};
+pub use finding::{Finding, Kind, LimitOrigin};
+pub use kernel::Claim;

@@ -80,7 +80,6 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             mom.get(),
             &settings,
             &jobs.all()?,
-            true,
             settings.start_deadline(),
         );
         inspected
@@ -128,7 +127,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             format!("the kernel's side is unknown on {blind} of the nodes that have jobs"),
             "mend any that is down; run cpusetctl audit on them, or after setup wait two minutes for their reports; or, for Torque's own cpusets: (qstat -f -t; pdsh -a 'grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus') | cpusetctl audit -",
         )),
-        _ if audit.checked.is_empty() && audit.unchecked_jobs() > 0 => Err(ErrorKind::Node.error("no job could be checked", "run it as a server operator, or again in two minutes")),
+        _ if audit.checked.is_empty() && audit.unchecked_jobs() > 0 => Err(ErrorKind::Node.error("no job could be checked", "see the reasons above; for a job that is hidden or under way, run it as a server operator, or again in two minutes")),
         _ => Ok(Outcome::Fine),
     }
 }

@@ -28,14 +28,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let (settings, fault) = &call.settings_to_look()?;
     let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
     let local = jobs.all()?;
-    let inspection = inspect::inspect(
-        jobs,
-        mom.get(),
-        settings,
-        &local,
-        true,
-        settings.start_deadline(),
-    );
+    let inspection = inspect::inspect(jobs, mom.get(), settings, &local, settings.start_deadline());
     let findings = inspection.ok().map(|inspection| inspection.audit.findings);
     let (report, held) = (jobs.report_on(&local, settings)?, jobs.held_cpus()?);
     let mut text = exposition(

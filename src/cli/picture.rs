@@ -20,12 +20,14 @@ pub fn mark(ink: Ink, job: usize) -> String {
 }
 
 /// `kept_back` are CPUs that no job can have, apart from those that the machine says are unusable.
+/// Of the CPUs in `doubtful`, some are free and some are not.
 /// `busy` adds a row of digits: how many tenths of its time each CPU has worked.
 pub fn draw(
     ink: Ink,
     machine: &Machine,
     jobs: &[&Cpus],
     kept_back: &Cpus,
+    doubtful: &Cpus,
     busy: Option<&BTreeMap<u32, f64>>,
 ) -> Result<String> {
     let sign = |cpu: u32| {
@@ -34,6 +36,7 @@ pub fn draw(
             (Some(job), None) => mark(ink, job),
             (Some(_), Some(_)) => ink.paint(ALARM, "*"),
             (None, _) if kept_back.contains(cpu) || !machine.usable.contains(cpu) => "-".to_owned(),
+            (None, _) if doubtful.contains(cpu) => "?".to_owned(),
             (None, _) => ".".to_owned(),
         }
     };
@@ -58,10 +61,9 @@ pub fn draw(
                 format!("CPUs {numbers}"),
             ]);
             if let Some(busy) = busy {
-                let tenths = |cpu| {
-                    ((busy.get(cpu).unwrap_or(&0.0) * 10.0) as u8)
-                        .min(9)
-                        .to_string()
+                let tenths = |cpu| match busy.get(cpu) {
+                    Some(part) => ((part * 10.0) as u8).min(9).to_string(),
+                    None => "-".to_owned(),
                 };
                 rows.push(vec![
                     String::new(),

@@ -191,7 +191,14 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             cell(&row.why),
         ]
     });
-    let picture = picture::draw(ink, &machine, &held, &busy.union(&map.reserved), None)?;
+    let picture = picture::draw(
+        ink,
+        &machine,
+        &held,
+        &busy.union(&map.reserved),
+        &Cpus::default(),
+        None,
+    )?;
     output::print(&format!(
         "{picture}\n{}{}",
         output::table("\tSLOTS\tCPUS\tMEMS\tWHY", lines)?,

@@ -52,7 +52,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let (actions, findings) = (&reconciler.actions, left.as_deref().unwrap_or_default());
     if args.json {
         output::json(
-            &json!({ "dry_run": args.dry_run, "actions": actions, "findings": findings }),
+            &json!({ "dry_run": args.dry_run, "actions": actions, "findings": left.as_ref().ok() }),
         )?;
     } else {
         let action = |Action {

@@ -35,7 +35,7 @@ pub fn check(doctor: &Doctor) -> Result<Verdict> {
     }
 
     // The check "node name" says if the server can't be asked.
-    let findings = inspect::inspect(jobs, mom, settings, &local, true, deadline)
+    let findings = inspect::inspect(jobs, mom, settings, &local, deadline)
         .unwrap_or_default()
         .audit
         .findings;

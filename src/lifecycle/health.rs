@@ -223,6 +223,10 @@ impl<'a> Health<'a> {
                     "another mom has jobs in the same state or parent cpuset",
                 )
             }
+            _ if !privilege::is_root() => (
+                false,
+                "a start has failed and only root can tell whether its fault is mended",
+            ),
             _ => match self.jobs.lock(self.deadline) {
                 Ok(gate) if gate.check_writable().is_ok() => (
                     self.probe_kernel(&gate).is_ok(),

@@ -26,7 +26,7 @@ pub fn holder(job: &LocalJob, in_kernel: Option<Cpus>) -> Holder {
     if record.is_some_and(|record| record.slots.is_empty()) {
         layout.units.clear();
     }
-    if record.is_some_and(|record| record.suspended) && !stuck {
+    if record.is_some_and(|record| record.suspended || record.holds_no_cpus) && !stuck {
         layout.cpus = Cpus::default();
     }
     Holder {
@@ -146,6 +146,13 @@ mod tests {
                 "{phase:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_job_that_has_asked_for_no_cpu_holds_none_of_those_that_it_may_use() {
+        let job = job_in(Phase::Running, 1, "0-7");
+        let job = with(job, |record| record.holds_no_cpus = true);
+        assert_eq!(holder(&job, Some(set("0-7"))).layout.cpus, set(""));
     }
 
     #[test]

@@ -123,6 +123,14 @@ impl LocalJob {
             .map_or(Ok(Vec::new()), JobCgroup::processes)
     }
 
+    /// Its processes, less this one, which a user can have started in the job. `None` for a job
+    /// without a cgroup, whose processes are unknown.
+    pub fn read_other_processes(&self) -> Result<Option<Vec<Pid>>> {
+        let mut pids = self.read_processes()?;
+        pids.retain(|&pid| pid != process::own_pid());
+        Ok(self.cgroup.is_some().then_some(pids))
+    }
+
     /// Asks the kernel. Empty for a job without a cgroup.
     pub fn read_limits(&self) -> Result<Limits> {
         self.cgroup

@@ -7,10 +7,10 @@ use std::{
 };
 
 use anyhow::Result;
+use nix::sched::sched_getcpu;
 
 use super::LocalJob;
 use crate::{
-    cgroup::JobCgroup,
     machine::{Machine, busy},
     sets::{Cpus, Mems},
     sys::process,
@@ -35,26 +35,27 @@ pub struct Load {
 pub struct JobLoad {
     /// `None` where the kernel doesn't count the job's CPU time.
     pub busy_cpus: Option<f64>,
-    /// Those that were on a CPU or waiting for one, on average.
-    pub running_threads: f64,
+    /// Those that were on a CPU or waiting for one, on average. `None` for a job without a cgroup.
+    pub running_threads: Option<f64>,
 }
 
-/// Takes a second.
+/// Takes a second. The work of this process is left out, since a user can have started it in a job.
 pub fn watch(jobs: &[LocalJob]) -> Result<Load> {
-    let cpu_times = || -> Result<Vec<_>> {
-        let time = |job: &LocalJob| job.cgroup.as_ref().map_or(Ok(None), JobCgroup::cpu_time);
-        jobs.iter()
-            .map(|job| Ok(time(job)?.map(|time| (time, Instant::now()))))
-            .collect()
-    };
-    let (ticks, before) = (busy::ticks()?, cpu_times()?);
+    let cpu_times = || jobs.iter().map(read_cpu_time).collect::<Result<Vec<_>>>();
+    let (began, ticks, before) = (Instant::now(), busy::ticks()?, cpu_times()?);
     let mut loads = vec![JobLoad::default(); jobs.len()];
+    let mut own_work = BTreeMap::<u32, Duration>::new();
     for _ in 0..LOOKS {
         thread::sleep(PAUSE);
+        let own_so_far = process::own_cpu_time();
         for (job, load) in jobs.iter().zip(&mut loads) {
-            let processes = job.read_processes()?.into_iter();
-            let running: usize = processes.map(process::runnable_threads).sum();
-            load.running_threads += running as f64 / f64::from(LOOKS);
+            if let Some(pids) = job.read_other_processes()? {
+                let running: usize = pids.into_iter().map(process::runnable_threads).sum();
+                *load.running_threads.get_or_insert(0.0) += running as f64 / f64::from(LOOKS);
+            }
+        }
+        if let Ok(cpu) = sched_getcpu() {
+            *own_work.entry(cpu as u32).or_default() += process::own_cpu_time() - own_so_far;
         }
     }
     for ((before, after), load) in before.into_iter().zip(cpu_times()?).zip(&mut loads) {
@@ -62,10 +63,26 @@ pub fn watch(jobs: &[LocalJob]) -> Result<Load> {
             (by_now.saturating_sub(used).div_duration_f64(now - then) * 100.0).round() / 100.0
         });
     }
-    Ok(Load {
-        cpus: busy::since(&ticks)?,
-        jobs: loads,
-    })
+    let mut cpus = busy::since(&ticks)?;
+    for (cpu, work) in own_work {
+        let own = work.div_duration_f64(began.elapsed());
+        cpus.entry(cpu)
+            .and_modify(|busy| *busy = (*busy - own).max(0.0));
+    }
+    Ok(Load { cpus, jobs: loads })
+}
+
+/// The job's CPU time without that of this process, and when it was read.
+fn read_cpu_time(job: &LocalJob) -> Result<Option<(Duration, Instant)>> {
+    let Some(cgroup) = &job.cgroup else {
+        return Ok(None);
+    };
+    let own = match cgroup.contains(process::own_pid()) {
+        true => process::own_cpu_time(),
+        false => Duration::ZERO,
+    };
+    let time = cgroup.cpu_time()?;
+    Ok(time.map(|time| (time.saturating_sub(own), Instant::now())))
 }
 
 /// `count` is the job's CPUs as the server counts them, and `memory` its bytes by node. Pure.
@@ -78,9 +95,11 @@ pub fn remarks(
 ) -> Vec<String> {
     let mut remarks = Vec::new();
     let busy_of = |cpu| busy.get(&cpu).copied().unwrap_or(0.0);
-    let used = load
-        .busy_cpus
-        .unwrap_or_else(|| cpus.iter().map(busy_of).sum());
+    // Without the job's own counter, the load on its CPUs can include other processes' work.
+    let (used, bound) = match load.busy_cpus {
+        Some(used) => (used, ""),
+        None => (cpus.iter().map(busy_of).sum(), "at most "),
+    };
     let idle: Cpus = cpus.iter().filter(|&cpu| busy_of(cpu) < IDLE).collect();
     if used < count as f64 * 0.75 && count as f64 - used > 0.8 {
         let which = if idle.is_empty() {
@@ -89,13 +108,13 @@ pub fn remarks(
             format!("; CPUs {idle} are idle")
         };
         remarks.push(format!(
-            "it keeps {used:.1} of its {count} CPUs busy{which}"
+            "it keeps {bound}{used:.1} of its {count} CPUs busy{which}"
         ));
     }
-    if load.running_threads > cpus.len() as f64 * 1.1 + 0.5 {
+    let too_many = |&threads: &f64| threads > cpus.len() as f64 * 1.1 + 0.5;
+    if let Some(threads) = load.running_threads.filter(too_many) {
         remarks.push(format!(
-            "it has {:.0} running threads on {} CPU{}, so they wait for each other",
-            load.running_threads,
+            "it has {threads:.0} running threads on {} CPU{}, so they wait for each other",
             cpus.len(),
             if cpus.len() == 1 { "" } else { "s" }
         ));
@@ -123,11 +142,18 @@ mod tests {
     use crate::lifecycle::testing::{MACHINE, set};
 
     #[test]
+    fn the_load_on_its_cpus_is_only_a_bound_on_a_jobs_own() {
+        let (busy, cpus) = ([(0, 1.0)].into(), (&set("0-3"), 4));
+        let remarks = remarks(&MACHINE, &busy, JobLoad::default(), cpus, &BTreeMap::new());
+        assert!(remarks[0].starts_with("it keeps at most 1.0 of its 4 CPUs busy"));
+    }
+
+    #[test]
     fn idle_cpus_too_many_threads_and_remote_memory_are_each_told_and_a_sound_job_is_not() {
         let remarks = |busy: &[f64], running_threads, memory: [u64; 2]| {
             let load = JobLoad {
                 busy_cpus: Some(busy.iter().sum()),
-                running_threads,
+                running_threads: Some(running_threads),
             };
             let memory = (0..).zip(memory.map(|megabytes| megabytes << 20)).collect();
             remarks(

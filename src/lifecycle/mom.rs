@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 
-use super::Jobs;
+use super::{Jobs, LocalJob};
 use crate::{
     cgroup::Controller,
     pbs::{Host, Job, JobId, MomHome, Server, Share, UnknownShare},
@@ -36,6 +36,10 @@ pub trait Mom {
 
     /// On v1: who else puts its jobs into cgroups of that controller, in words for a message.
     fn other_manager(&self, controller: Controller) -> Option<String>;
+
+    /// The cpusets that another manager keeps for this mom's jobs outside our parent cpuset, as jobs
+    /// without a record. Some can be of jobs that have ended. They are only to be looked at.
+    fn foreign_jobs(&self, jobs: &Jobs) -> Result<Vec<LocalJob>>;
 
     /// Whether `setup` has given it our hooks.
     fn is_wired(&self) -> bool;

@@ -33,7 +33,8 @@ pub fn members(job: &LocalJob) -> Result<Vec<Member>> {
             running_threads: process::runnable_threads(pid),
         })
     };
-    Ok(job.read_processes()?.into_iter().filter_map(read).collect())
+    let pids = job.read_other_processes()?.into_iter().flatten();
+    Ok(pids.filter_map(read).collect())
 }
 
 /// The job's shell is bound to nothing, so only the processes that are count. Pure.

@@ -275,7 +275,10 @@ impl Hook<'_> {
     /// Also names the jobs that run without a cpuset, since OpenPBS tells the head node nothing by
     /// which it could know them from jobs that began after the report.
     fn report(&self, traceless: &[Job]) -> Result<Report> {
-        let mut report = self.jobs.report_on(&self.jobs.all()?, self.mom.settings)?;
+        let mut local = self.mom.foreign_jobs(self.jobs)?;
+        local.retain(|foreign| traceless.iter().any(|job| job.id == foreign.id));
+        local.extend(self.jobs.all()?);
+        let mut report = self.jobs.report_on(&local, self.mom.settings)?;
         for job in traceless {
             let is_past_begin = job.is_running() && job.session.is_some();
             if is_past_begin && report.jobs.iter().all(|known| known.id != job.id) {

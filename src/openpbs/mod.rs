@@ -20,7 +20,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     cgroup::Controller,
-    lifecycle::{Grant, Habits, Jobs, Mom},
+    lifecycle::{Grant, Habits, Jobs, LocalJob, Mom},
     pbs::{Answer, Clients, Flavor, Host, Job, JobId, MomHome, Server, conf},
     placement::{Mode, Policy},
     settings::Settings,
@@ -121,6 +121,10 @@ impl Mom for OpenPbs<'_> {
     fn other_manager(&self, controller: Controller) -> Option<String> {
         let name = stock_hook::manager_of(&self.home, controller.name()).ok()??;
         Some(format!("the hook {name}"))
+    }
+
+    fn foreign_jobs(&self, jobs: &Jobs) -> Result<Vec<LocalJob>> {
+        stock_jobs::not_taken_over(jobs)
     }
 
     fn is_wired(&self) -> bool {

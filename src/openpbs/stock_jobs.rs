@@ -1,5 +1,5 @@
-//! The jobs that the stock hook has started, once it is switched off. It ran on v1 only, and has each
-//! job in `/PREFIX.service/jobid/JOBID` of several hierarchies.
+//! The jobs that the stock hook has started. It runs on v1 only, and has each job in
+//! `/PREFIX.service/jobid/JOBID` of several hierarchies.
 
 use anyhow::{Context, Result};
 
@@ -12,14 +12,11 @@ use crate::{
 
 const PARENT: &str = "jobid";
 
-/// Gives each one that the mom still has a record, and removes what the others have left.
-pub fn take_over(jobs: &Jobs, mom: &OpenPbs) -> Result<()> {
-    let Some(hierarchy) = jobs
-        .hierarchy
-        .as_ref()
-        .filter(|found| found.version != Version::V2)
-    else {
-        return Ok(());
+/// The jobs that have a cpuset of the stock hook's, and neither a record nor a cpuset of ours.
+pub fn not_taken_over(jobs: &Jobs) -> Result<Vec<LocalJob>> {
+    let hierarchy = jobs.hierarchy.as_ref();
+    let Some(hierarchy) = hierarchy.filter(|found| found.version != Version::V2) else {
+        return Ok(Vec::new());
     };
     let mut found = Vec::new();
     let root = hierarchy.cpuset("/");
@@ -30,27 +27,31 @@ pub fn take_over(jobs: &Jobs, mom: &OpenPbs) -> Result<()> {
     {
         let parent = root.child(service).child(PARENT);
         for name in parent.child_names()? {
-            found.extend(
-                name.parse::<JobId>()
-                    .ok()
-                    .map(|id| (id, parent.child(name))),
-            );
+            let cgroup = JobCgroup::at(hierarchy, &parent.child(&name).name);
+            if let (Ok(id), Some(inode)) = (name.parse::<JobId>(), cgroup.inode())
+                && jobs.get(&id)?.run == RunId::Absent
+            {
+                found.push(LocalJob::new(id, None, None, Some((cgroup, inode))));
+            }
         }
     }
+    Ok(found)
+}
+
+/// Gives each one that the mom still has a record, and removes what the others have left.
+pub fn take_over(jobs: &Jobs, mom: &OpenPbs) -> Result<()> {
+    let found = not_taken_over(jobs)?;
     if found.is_empty() || stock_hook::manager_of(&mom.home, "cpuset")?.is_some() {
         return Ok(());
     }
-    let moms_jobs = mom.home.job_files();
-    for (id, cpuset) in found {
-        if jobs.get(&id)?.run != RunId::Absent {
-            continue;
-        }
+    let (hierarchy, moms_jobs) = (jobs.hierarchy()?, mom.home.job_files());
+    for LocalJob { id, cgroup, .. } in found {
+        let Some(cgroup) = cgroup else { continue };
         if moms_jobs.as_ref().is_none_or(|files| files.include(&id)) {
-            let cgroup = JobCgroup::at(hierarchy, &cpuset.name);
             inherit::take_in(jobs, mom, mom.settings, &id, &cgroup)
                 .with_context(|| format!("can't take job {id} over from the stock hook"))?;
         } else {
-            remove_everywhere(hierarchy, &cpuset);
+            remove_everywhere(&hierarchy, &hierarchy.cpuset(cgroup.name()));
         }
     }
     Ok(())

@@ -16,6 +16,9 @@ use super::{
 };
 use crate::sets::{Cpus, Gpus, Mems};
 
+/// On both servers, a job in this `substate` has been sent to its mom and hasn't begun.
+const NOT_BEGUN: &str = "41";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Job {
     pub id: JobId,
@@ -50,6 +53,8 @@ pub struct Job {
     pub start_time: Option<u64>,
     /// Set once the job's script has started.
     pub session: Option<i32>,
+    /// The server has sent it to its nodes more than once, and has no word that this start succeeded.
+    pub is_being_retried: bool,
 }
 
 /// How much the source tells. Where a job is in two, the fuller counts.
@@ -102,7 +107,12 @@ impl Job {
         );
         let is_about_run = matches!(
             attribute,
-            "execution_uid" | "start_time" | "session_id" | "run_count"
+            "execution_uid"
+                | "start_time"
+                | "session_id"
+                | "run_count"
+                | "start_count"
+                | "substate"
         );
         let is_allocation = matches!(
             attribute,
@@ -153,6 +163,14 @@ impl Job {
         let has_openpbs_form = attributes.has("exec_vnode")
             || attributes.has("run_count")
             || attributes.get("exec_host").contains('*');
+        let session = attributes.get("session_id").parse().ok();
+        let session = session.filter(|&session| session > 0);
+        let is_not_first_start = ["start_count", "run_count"].iter().any(|name| {
+            attributes
+                .get(name)
+                .parse()
+                .is_ok_and(|count: u32| count > 1)
+        });
         Self {
             id,
             detail: Detail::Full,
@@ -181,11 +199,10 @@ impl Job {
             asked: Asked::of(attributes),
             memory: Memory::of(attributes),
             start_time: attributes.get("start_time").parse().ok(),
-            session: attributes
-                .get("session_id")
-                .parse()
-                .ok()
-                .filter(|&session| session > 0),
+            session,
+            is_being_retried: is_not_first_start
+                && attributes.get("job_state") == "R"
+                && (session.is_none() || attributes.get("substate") == NOT_BEGUN),
             // Without a state, the record has been through grep, and a comment may have been lost.
             comment: (attributes.has("comment") || attributes.has("job_state"))
                 .then(|| attributes.get("comment").into()),

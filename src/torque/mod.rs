@@ -20,7 +20,7 @@ use anyhow::Result;
 use self::allocation::{Allocation, Source};
 use crate::{
     cgroup::Controller,
-    lifecycle::{Grant, Habits, Jobs, Mom},
+    lifecycle::{Grant, Habits, Jobs, LocalJob, Mom},
     pbs::{Clients, Flavor, Host, Job, JobId, MomHome, Server},
     placement::{Mode, Policy},
     settings::Settings,
@@ -94,6 +94,11 @@ impl Mom for Torque<'_> {
         // Only some builds hide GPUs, and our rule goes well with theirs, in the same cgroup.
         (controller != Controller::Devices && own_cgroups::include(&self.home, controller))
             .then(|| "Torque's own cgroups".to_owned())
+    }
+
+    /// Torque makes its own cpusets in our parent cpuset.
+    fn foreign_jobs(&self, _: &Jobs) -> Result<Vec<LocalJob>> {
+        Ok(Vec::new())
     }
 
     fn is_wired(&self) -> bool {

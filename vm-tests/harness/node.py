@@ -71,6 +71,11 @@ class Node:
         [row] = self.cpusetctl(f"show --json {job_id}", user=user).json()["jobs"]
         return dict(row)
 
+    def picture(self, job_id: str = "") -> str:
+        """The sign that `show` draws for each CPU."""
+        lines = self.cpusetctl(f"show {job_id}").stdout.splitlines()
+        return "".join(line.split()[2] for line in lines if line.startswith("NUMA"))
+
     def history(self, arguments: str = "", user: str = USER) -> list[dict[str, Any]]:
         """The runs that `history` tells that user of."""
         return list(self.cpusetctl(f"history --json {arguments}", user=user).json()["jobs"])

@@ -5,9 +5,12 @@ use std::collections::HashMap;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::status::{self, Status};
 use crate::{
+    audit::{self, Claim, Finding, Kind, Scope},
     cli::output::{self, ALARM, Ink, cell, known},
-    pbs::{Detail, Flavor, Job, JobId, ServerNode, Shown, comment, report::Report, short_name},
+    pbs::{Detail, Flavor, Job, JobId, ServerNode, Shown, same_host, short_name},
+    saved::Saved,
     sets::{Cpus, Gpus, Mems, Slots},
     text::printable,
 };
@@ -15,11 +18,11 @@ use crate::{
 /// One host of a job; or, without a host, a job that is on none.
 #[derive(Serialize)]
 pub struct Part {
-    id: JobId,
+    pub id: JobId,
     pub host: Option<String>,
     user: Option<String>,
     state: Option<String>,
-    status: &'static str,
+    status: Status,
     /// `HOST: CAUSE`
     refusal: Option<String>,
     slots: Option<Slots>,
@@ -34,47 +37,47 @@ pub struct Part {
     verdict: &'static str,
     #[serde(skip)]
     shown: Shown,
+    /// What `audit` has found, in words.
+    #[serde(skip)]
+    complaint: Option<String>,
 }
 
-/// OpenPBS's server and Torque's pbs_sched write these words over any comment. Only OpenPBS's
-/// server logs ours.
-fn refusal(job: &Job) -> Option<&str> {
-    let text = job.comment.as_deref()?;
-    let is_rejected = [
-        "Execution server rejected request",
-        "too many failed attempts to run",
-    ]
-    .iter()
-    .any(|words| text.contains(words));
-    let in_log = match job.flavor {
-        Flavor::OpenPbs => "a node: on the server, tracejob tells which, and why",
-        Flavor::Torque => {
-            "a node: on the server, tracejob tells which; there, syslog or cpusetctl doctor tells why"
-        }
-    };
-    comment::refusal(text).or(is_rejected.then_some(in_log))
+/// What a node's report says of one job.
+struct Reported {
+    claim: Claim,
+    age: u64,
+    is_checked: bool,
 }
 
-pub fn status(job: &Job) -> &'static str {
-    match job.state.as_str() {
-        "S" | "U" => "suspended",
-        "C" | "F" | "X" => "ended",
-        _ if job.is_on_nodes() => "running",
-        _ if refusal(job).is_some() => "refused",
-        _ => "queued",
-    }
-}
-
-pub fn parts<'a>(jobs: impl Iterator<Item = &'a Job>, nodes: &[ServerNode], now: u64) -> Vec<Part> {
-    let report =
-        |node: &'_ ServerNode| Some((short_name(&node.name), node.status.report.clone()?.ok()?));
-    let reports: HashMap<_, Report> = nodes.iter().filter_map(report).collect();
+/// Each verdict is that of `audit --cluster`, which is run on those jobs and nodes.
+pub fn parts(jobs: &[&Job], nodes: Vec<ServerNode>, now: u64) -> Vec<Part> {
+    let mut sides = Saved::of(jobs.iter().copied().cloned().collect(), nodes);
+    let mut reports = HashMap::new();
+    let audit = audit::audit_telling(&mut sides, &Scope::Cluster { now }, |seen| {
+        let reported = Reported {
+            claim: seen.claim.clone(),
+            age: now.saturating_sub(seen.time),
+            is_checked: seen.is_checked,
+        };
+        reports.insert((seen.job.clone(), short_name(seen.host)), reported);
+    });
     let mut parts = Vec::new();
-    for job in jobs {
-        if !job.is_on_nodes() || job.exec_host.0.is_empty() {
-            parts.push(Part::of(job));
+    for &job in jobs {
+        let reported_by = |host: &str| reports.get(&(job.id.clone(), short_name(host)));
+        // Torque's first host is the last to get ready. OpenPBS's is ready before any sister refuses.
+        let first_host = job.exec_host.0.first();
+        let has_begun = job.flavor == Flavor::Torque
+            && first_host
+                .and_then(|host| reported_by(&host.name))
+                .is_some_and(|reported| {
+                    !reported.claim.cpus.is_empty() || reported.claim.flags.unconfined
+                });
+        let status = Status::of(job, has_begun);
+        if !job.is_on_nodes() || first_host.is_none() || status == Status::Refused {
+            parts.push(Part::of(job, status));
             continue;
         }
+        let findings: Vec<_> = audit.findings_about(&job.id).collect();
         for ((host, shown), gpus) in job.exec_host.0.iter().zip(job.shown()).zip(job.gpus()) {
             // `pbsnodes` has the slots, but not a layout that would overrule them.
             let shown = if job.detail == Detail::NodeList {
@@ -94,12 +97,14 @@ pub fn parts<'a>(jobs: impl Iterator<Item = &'a Job>, nodes: &[ServerNode], now:
                 mems,
                 gpus,
                 shown,
-                ..Part::of(job)
+                ..Part::of(job, status)
             };
-            // An older report would be of an earlier run.
-            let report = reports.get(&short_name(&host.name));
-            if let Some(report) = report.filter(|report| Some(report.time) >= job.start_time) {
-                part.take_kernels_word(report, now);
+            if let Some(reported) = reported_by(&host.name) {
+                part.take_kernels_word(reported);
+            }
+            if let Some(finding) = findings.iter().find(|it| same_host(&it.host, &host.name)) {
+                part.verdict = finding.kind.name();
+                part.complaint = Some(complaint(finding, &job.id));
             }
             parts.push(part);
         }
@@ -107,16 +112,30 @@ pub fn parts<'a>(jobs: impl Iterator<Item = &'a Job>, nodes: &[ServerNode], now:
     parts
 }
 
+fn complaint(finding: &Finding, id: &JobId) -> String {
+    let detail = match finding.kind {
+        Kind::Mismatch if finding.server != finding.kernel => {
+            format!("the server shows {}", finding.server)
+        }
+        Kind::Overlap if !finding.job.matches(id) => format!("shares CPUs with {}", finding.job),
+        _ => finding.detail(),
+    };
+    let gap = if detail.is_empty() { "" } else { ": " };
+    format!("{}{gap}{detail}", finding.kind.name())
+}
+
 impl Part {
-    fn of(job: &Job) -> Self {
+    fn of(job: &Job, status: Status) -> Self {
         let known = |text: &str| (!text.is_empty()).then(|| text.to_owned());
         Self {
             id: job.id.clone(),
             host: None,
             user: known(&job.user),
             state: known(&job.state),
-            status: status(job),
-            refusal: refusal(job).filter(|_| !job.is_on_nodes()).and_then(known),
+            status,
+            refusal: status::refusal(job)
+                .filter(|_| status == Status::Refused || !job.is_on_nodes())
+                .and_then(known),
             slots: None,
             published: None,
             cpus: None,
@@ -126,38 +145,32 @@ impl Part {
             age: None,
             verdict: "unchecked",
             shown: Shown::Nothing,
+            complaint: None,
         }
     }
 
-    fn take_kernels_word(&mut self, report: &Report, now: u64) {
-        let found = report.jobs.iter().find(|job| job.id.matches(&self.id));
-        let Some(job) = found.filter(|job| !job.flags.not_ready) else {
-            return;
-        };
-        self.verdict = match &self.shown {
-            _ if job.cpus.is_empty() => "unconfined",
-            Shown::Nothing => "unchecked",
-            shown if *shown.cpus().unwrap_or(&report.cpus) == job.cpus => "ok",
-            _ => "mismatch",
-        };
-        let is_confined = !job.cpus.is_empty();
-        self.cpus = is_confined.then(|| job.cpus.clone());
-        self.mems = is_confined.then(|| job.mems.clone());
-        self.gpus = job.gpus.clone().or(self.gpus.take());
-        (self.source, self.age) = ("kernel", Some(now.saturating_sub(report.time)));
+    fn take_kernels_word(&mut self, reported: &Reported) {
+        let Claim {
+            cpus, mems, gpus, ..
+        } = &reported.claim;
+        let is_confined = !cpus.is_empty();
+        self.cpus = is_confined.then(|| cpus.clone());
+        self.mems = is_confined.then(|| mems.clone());
+        self.gpus = gpus.as_deref().cloned().or(self.gpus.take());
+        (self.source, self.age) = ("kernel", Some(reported.age));
+        if reported.is_checked {
+            self.verdict = "ok";
+        }
     }
 
     fn row(&self, ink: Ink) -> Option<Vec<String>> {
-        let word = match (self.age, self.verdict) {
-            (None, _) => "the server's".to_owned(),
-            (Some(age), "mismatch") => {
-                let shown = self.shown.cpus().map_or("all".to_owned(), cell);
-                ink.paint(
-                    ALARM,
-                    &format!("the kernel's, {age} s ago; the server shows {shown}"),
-                )
-            }
-            (Some(age), _) => format!("the kernel's, {age} s ago"),
+        let source = match self.age {
+            None => "the server's".to_owned(),
+            Some(age) => format!("the kernel's, {age} s ago"),
+        };
+        let word = match &self.complaint {
+            Some(complaint) => ink.paint(ALARM, &format!("{source}; {complaint}")),
+            None => source,
         };
         let cpus = match (&self.cpus, &self.shown) {
             _ if self.verdict == "unconfined" => "unconfined".to_owned(),
@@ -167,7 +180,7 @@ impl Part {
         Some(vec![
             cell(&self.id),
             known(self.user.as_ref(), cell),
-            self.status.to_owned(),
+            self.status.name(),
             cell(self.host.as_ref()?),
             cpus,
             known(self.mems.as_ref(), cell),
@@ -178,8 +191,13 @@ impl Part {
 
     fn sentence(&self) -> String {
         let words = match (self.status, self.state.as_deref()) {
-            ("ended", _) => "has ended; cpusetctl history on its nodes tells what it used",
-            ("running" | "suspended", _) => "is on its way to its nodes",
+            (Status::Ended, _) => "has ended; cpusetctl history on its nodes tells what it used",
+            (Status::Refused, Some("R" | "E")) => "has not begun, and the server is trying again",
+            (Status::Starting | Status::Running | Status::Suspended, _) => {
+                "is on its way to its nodes"
+            }
+            (Status::Exiting, _) => "is exiting",
+            (_, Some("M")) => "has moved to another server",
             (_, Some("H")) => "is held, and has no CPUs yet",
             _ => "is queued, and has no CPUs yet",
         };
@@ -215,49 +233,54 @@ mod tests {
     use super::*;
     use crate::pbs::test_job;
 
-    #[test]
-    fn a_refusal_that_pbs_sched_wrote_over_is_traced_on_the_node() {
-        let comment =
-            "Not Running - PBS Error: Execution server rejected request MSG=cannot send job to mom";
-        let job = test_job(&[("job_state", "Q"), ("comment", comment)]);
-        assert!(refusal(&job).unwrap().contains("cpusetctl doctor"));
+    /// Source, verdict and CPUs of job 1, which has slots 0-1 of n1 since 100.
+    fn told(comment: &str, report: &str, now: u64) -> String {
+        let job = test_job(&[
+            ("job_state", "R"),
+            ("exec_host", "n1/0-1"),
+            ("start_time", "100"),
+            ("session_id", "7"),
+            ("comment", comment),
+        ]);
+        let mut node = ServerNode {
+            name: "n1.example.org".to_owned(),
+            jobs: vec![("2.srv".parse().unwrap(), "2".parse().unwrap())],
+            ..ServerNode::default()
+        };
+        node.status.report = Some(Ok(format!("v1;{report};end").parse().unwrap()));
+        let part = parts(&[&job], vec![node], now).remove(0);
+        let cpus = part.cpus.unwrap_or_default();
+        format!("{} {} {cpus}", part.source, part.verdict)
     }
 
     #[test]
     fn a_report_counts_if_it_has_the_run_ready_and_then_overrules_the_server() {
-        let running = [
-            ("job_state", "R"),
-            ("exec_host", "n1/0-1"),
-            ("start_time", "100"),
-        ];
-        for (report, expected) in [
-            ("v1;110;0-7;@srv;1:0-1/0/;end", ("kernel", "ok", "0-1")),
-            (
-                "v1;110;0-7;@srv;1:4-5/1/;end",
-                ("kernel", "mismatch", "4-5"),
-            ),
-            ("v1;110;0-7;@srv;1://u;end", ("kernel", "unconfined", "")),
-            (
-                "v1;90;0-7;@srv;1:4-5/1/;end",
-                ("server", "unchecked", "0-1"),
-            ),
-            (
-                "v1;110;0-7;@srv;1:4-5/1/n;end",
-                ("server", "unchecked", "0-1"),
-            ),
-            (
-                "v1;110;0-7;@srv;2:4-5/1/;end",
-                ("server", "unchecked", "0-1"),
-            ),
+        for (report, now, expected) in [
+            ("110;0-7;@srv;1:0-1/0/", 120, "kernel ok 0-1"),
+            ("110;0-7;@srv;1:4-5/1/", 120, "kernel mismatch 4-5"),
+            ("110;0-7;@srv;1://u", 120, "kernel unconfined "),
+            ("90;0-7;@srv;1:4-5/1/", 120, "server unchecked 0-1"),
+            ("110;0-7;@srv;1:4-5/1/n", 120, "server unchecked 0-1"),
+            ("110;0-7;@srv;2:4-5/1/", 120, "server unchecked 0-1"),
+            ("110;0-7;@srv;1:0-1/0/", 999, "server unchecked 0-1"),
         ] {
-            let mut node = ServerNode {
-                name: "n1.example.org".to_owned(),
-                ..ServerNode::default()
-            };
-            node.status.report = Some(Ok(report.parse().unwrap()));
-            let part = parts([&test_job(&running)].into_iter(), &[node], 120).remove(0);
-            let cpus = part.cpus.unwrap_or_default().to_string();
-            assert_eq!((part.source, part.verdict, &*cpus), expected, "{report}");
+            assert_eq!(told("", report, now), expected, "{report}");
+        }
+    }
+
+    #[test]
+    fn a_job_on_the_right_cpus_is_not_ok_where_an_audit_finds_something_else() {
+        const LAYOUT: &str = "cpuset n1:0-1 memset n1:0";
+        for (comment, jobs, verdict) in [
+            (LAYOUT, "1:0-1/0/p", "ok"),
+            (LAYOUT, "1:0-1/1/p", "mismatch"),
+            ("", "1:0-1/0/p", "unpublished"),
+            ("", "1:0-1/0/m", "limit"),
+            ("", "1:0-1/0//3", "gpus"),
+            ("", "1:0-1/0/;2:1/0/", "overlap"),
+        ] {
+            let told = told(comment, &format!("110;0-7;@srv;{jobs}"), 120);
+            assert_eq!(told, format!("kernel {verdict} 0-1"), "{jobs}");
         }
     }
 }

@@ -3,8 +3,12 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::used::{self, Used};
+use super::{
+    status::Status,
+    used::{self, Used},
+};
 use crate::{
+    audit::Kind,
     cli::{
         output::{self, ALARM, Ink, cell, known},
         picture,
@@ -34,6 +38,7 @@ pub struct Row {
     mems: Mems,
     /// `None` where nobody has said which it has.
     gpus: Option<Gpus>,
+    /// `None` for another user's job, and for a job without a cpuset.
     processes: Option<usize>,
     /// The server's letter, where it tells.
     state: Option<String>,
@@ -41,7 +46,7 @@ pub struct Row {
     #[serde(skip)]
     flavor: Flavor,
     verdict: &'static str,
-    status: &'static str,
+    status: Status,
     source: &'static str,
     /// Those of its CPUs that the settings now keep from jobs.
     on_reserved: Cpus,
@@ -59,14 +64,6 @@ struct Pinning {
 }
 
 impl Row {
-    /// What it keeps from others.
-    pub fn held(&self) -> Cpus {
-        match self.suspended {
-            true => Cpus::default(),
-            false => self.cpus.clone(),
-        }
-    }
-
     pub fn add_pinning(&mut self, job: &LocalJob) -> Result<()> {
         if self.used.hidden {
             return Ok(());
@@ -86,7 +83,7 @@ impl Row {
             .record
             .as_ref()
             .map_or(self.cpus.len(), Record::cpu_count);
-        let remarks = match self.held().is_empty() {
+        let remarks = match self.status != Status::Running || self.cpus.is_empty() {
             true => Vec::new(),
             false => load::remarks(
                 machine,
@@ -133,10 +130,9 @@ pub fn tables(ink: Ink, rows: &[Row]) -> Result<String> {
             cell(&row.cpus),
             cell(&row.mems) + &gpus_of(row),
             row.processes.map_or(cell(&""), |count| cell(&count)),
-            if row.suspended {
-                format!("{verdict}, suspended")
-            } else {
-                verdict
+            match row.status {
+                Status::Running => verdict,
+                status => format!("{verdict}, {}", status.name()),
             },
         ]
     });
@@ -210,15 +206,10 @@ pub fn row(
     let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
     let limits = local.read_limits()?;
     let shown = entry.map(|(job, host)| job.shown_on(host));
-    let verdict = match inspection
-        .audit
-        .findings
-        .iter()
-        .find(|finding| finding.job == local.id || finding.other.as_ref() == Some(&local.id))
-    {
+    let verdict = match inspection.audit.findings_about(&local.id).next() {
         Some(finding) => finding.kind.name(),
         None if local.phase() == Phase::Stuck => "stuck",
-        None if local.cgroup.is_none() => "unconfined",
+        None if local.phase() == Phase::Unconfined && local.cgroup.is_none() => "unconfined",
         None if inspection.audit.checked.contains(&local.id) => "ok",
         None => "unchecked",
     };
@@ -226,12 +217,7 @@ pub fn row(
     let suspended = local.is_suspended(habits, answer, inspection.listing.as_ref(), all);
     Ok(Row {
         on_reserved: limits.cpus.intersection(reserved),
-        status: match job {
-            Some(job) if !job.is_on_nodes() => super::elsewhere::status(job),
-            _ if local.phase().is_over() => "ended",
-            _ if suspended => "suspended",
-            _ => "running",
-        },
+        status: status(local, inspection, suspended)?,
         source: "kernel",
         pinning: None,
         id: local.id.clone(),
@@ -253,7 +239,7 @@ pub fn row(
         gpus: jobs
             .open_gpus(local)?
             .or(record.and_then(|record| record.gpus.clone())),
-        processes: may_see.then_some(local.read_processes()?.len()),
+        processes: (local.read_other_processes()?.filter(|_| may_see)).map(|pids| pids.len()),
         state: job.map(|job| job.state.to_string()),
         suspended,
         flavor: job.map(|job| job.flavor).unwrap_or_default(),
@@ -262,5 +248,20 @@ pub fn row(
             true => Used::read(local, limits.memory)?,
             false => Used::hidden(),
         },
+    })
+}
+
+fn status(local: &LocalJob, inspection: &Inspection, is_suspended: bool) -> Result<Status> {
+    let job = inspection.answers.get(&local.id).and_then(Answer::found);
+    let has_begun = local.read_uid_of_processes()?.is_some();
+    // The server has forgotten such a job, or runs it on other hosts by now.
+    let is_left_over = inspection.has_found(&local.id, Kind::Orphan) && !local.is_made_by_hand();
+    Ok(match job.map(|job| Status::of(job, has_begun)) {
+        Some(status @ (Status::Queued | Status::Refused)) => status,
+        _ if local.phase().is_over() || is_left_over => Status::Ended,
+        _ if is_suspended => Status::Suspended,
+        _ if local.phase() == Phase::Starting && !has_begun => Status::Starting,
+        Some(status) => status,
+        None => Status::Running,
     })
 }

@@ -2,13 +2,15 @@
 
 mod elsewhere;
 mod here;
+mod holdings;
 mod named;
+mod status;
 mod used;
 
 use anyhow::Result;
 use serde_json::json;
 
-use self::{elsewhere::Part, here::Row, named::Named};
+use self::{elsewhere::Part, here::Row, holdings::Holdings, named::Named, status::Status};
 use super::{
     Call, Outcome,
     moms::AnyMom,
@@ -23,7 +25,7 @@ use crate::{
         reconcile::inspect::{self, Inspection},
     },
     machine::{self, Machine},
-    pbs::{Answer, Job, JobId, Server},
+    pbs::{Job, JobId, Server},
     sets::Cpus,
     settings::Settings,
     sys::process,
@@ -47,6 +49,9 @@ struct NodeView {
     machine: Machine,
     reserved: Cpus,
     rows: Vec<Row>,
+    holdings: Holdings,
+    /// `None` if it is unknown which CPUs are free.
+    free: Option<Cpus>,
     load: Option<Load>,
     inspection: Inspection,
 }
@@ -57,31 +62,33 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let (settings, fault) = &call.settings_to_look()?;
     let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
     let server = mom.get().server(settings.start_deadline());
-    let named = Named::find(jobs, &server, &ids)?;
-    let local = if ids.is_empty() {
-        jobs.all()?
-    } else {
-        named.here
-    };
-    let view = (ids.is_empty() || !local.is_empty())
-        .then(|| look(jobs, mom.get(), settings, local, &args))
+    let named = Named::find(jobs, mom.get(), &server, &ids)?;
+    let view = (ids.is_empty() || !named.here.is_empty())
+        .then(|| look(jobs, mom.get(), settings, named.here, &args))
         .transpose()?;
 
     if args.load && !named.elsewhere.is_empty() {
         output::complain("--load watches only the jobs on this node");
     }
 
-    let answers = view
-        .iter()
-        .flat_map(|view| view.inspection.answers.values());
-    // A start that another host has refused can leave a cpuset here.
-    let is_not_just_here = |job: &&Job| job.exec_host.0.len() > 1 || !job.is_on_nodes();
-    let spanning = answers.filter_map(Answer::found);
-    let spanning: Vec<_> = spanning
-        .filter(|job| !ids.is_empty() && is_not_just_here(job))
-        .collect();
-    let [mut other_hosts, other_jobs] =
-        parts(&server, [spanning, named.elsewhere.iter().collect()]);
+    // A job that is here can have other hosts too, and so can the leftover of a refused start.
+    let is_not_just_here = |job: &&Job| {
+        let is_plain = Status::of(job, false) == Status::Running;
+        !is_plain || job.exec_host.0.len() > 1 || job.exec_host.host(&jobs.host).is_err()
+    };
+    let answers = view.iter().flat_map(|view| {
+        let rows = view.rows.iter().filter(|_| !ids.is_empty());
+        rows.filter_map(|row| view.inspection.answers.get(&row.id)?.found())
+    });
+    let mut others = parts(
+        &server,
+        answers
+            .filter(is_not_just_here)
+            .chain(&named.elsewhere)
+            .collect(),
+    );
+    let is_of_job_here = |part: &mut Part| named.elsewhere.iter().all(|job| job.id != part.id);
+    let mut other_hosts: Vec<_> = others.extract_if(.., is_of_job_here).collect();
     let is_here = |host: &String| crate::pbs::same_host(host, &jobs.host);
     other_hosts.retain(|part| !part.host.as_ref().is_some_and(is_here));
 
@@ -90,27 +97,19 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             .iter()
             .flat_map(|view| &view.rows)
             .map(|row| json!(row));
-        let rows: Vec<_> = rows
-            .chain(other_jobs.iter().map(|part| json!(part)))
-            .collect();
-        let free = view
-            .as_ref()
-            .map(|view| view.free(jobs, settings))
-            .transpose()?;
+        let rows: Vec<_> = rows.chain(others.iter().map(|part| json!(part))).collect();
         output::json(&json!({
             "jobs": rows,
             "other_hosts": other_hosts,
             "mode": view.as_ref().map(|_| format!("{:?}", settings.mode).to_lowercase()),
-            "free_cpus": free,
+            "free_cpus": view.as_ref().map(|view| &view.free),
             "reserved_cpus": view.as_ref().map(|view| &view.reserved),
             "settings_fault": fault.as_ref().map(text::cause),
         }))?;
     } else {
         let ink = Ink::for_stdout();
-        other_hosts.extend(other_jobs);
-        let of_node = view
-            .map(|view| view.text(ink, jobs, !ids.is_empty()))
-            .transpose()?;
+        other_hosts.extend(others);
+        let of_node = view.map(|view| view.text(ink, jobs)).transpose()?;
         let of_others = Some(elsewhere::text(ink, &other_hosts)?).filter(|text| !text.is_empty());
         output::print(&Vec::from_iter(of_node.into_iter().chain(of_others)).join("\n"))?;
     }
@@ -118,78 +117,88 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 }
 
 /// The server's word will do where the nodes' reports can't be had.
-fn parts(server: &Server, lists: [Vec<&Job>; 2]) -> [Vec<Part>; 2] {
-    let on_nodes = lists.iter().flatten().filter(|job| job.is_on_nodes());
+fn parts(server: &Server, jobs: Vec<&Job>) -> Vec<Part> {
+    let on_nodes = jobs.iter().filter(|job| job.is_on_nodes());
     let hosts: Vec<_> = on_nodes.flat_map(|job| &job.exec_host.0).take(2).collect();
     let nodes = match hosts[..] {
         [] => Vec::new(),
         [only] => Vec::from_iter(server.node(&only.name)),
         _ => server.nodes().unwrap_or_default(),
     };
-    lists.map(|jobs| elsewhere::parts(jobs.into_iter(), &nodes, process::now()))
+    elsewhere::parts(&jobs, nodes, process::now())
 }
 
+/// It looks at the whole node even if only the `named` jobs are shown, since their verdicts and the
+/// free CPUs depend on the others.
 fn look(
     jobs: &Jobs,
     mom: &dyn Mom,
     settings: &Settings,
-    mut shown: Vec<LocalJob>,
+    named: Vec<LocalJob>,
     args: &Args,
 ) -> Result<NodeView> {
-    let (is_whole_node, deadline) = (args.jobs.is_empty(), settings.start_deadline());
+    let (mut all, deadline) = (jobs.all()?, settings.start_deadline());
     // The kernel's side is worth showing without the server's.
-    let inspection =
-        inspect::inspect(jobs, mom, settings, &shown, is_whole_node, deadline).unwrap_or_default();
+    let inspection = inspect::inspect(jobs, mom, settings, &all, deadline).unwrap_or_default();
+    all.extend(inspection.foreign.iter().cloned());
     // A job that began without us has left no trace here.
     for finding in &inspection.audit.findings {
-        if finding.kind == Kind::Unconfined && shown.iter().all(|local| local.id != finding.job) {
-            shown.push(jobs.get(&finding.job)?);
+        if finding.kind == Kind::Unconfined && all.iter().all(|local| local.id != finding.job) {
+            all.push(LocalJob::absent(&finding.job));
         }
     }
-    shown.sort_by_cached_key(|local| local.id.sort_key());
-    let (machine, all) = (machine::this_machine()?, jobs.all()?);
+    all.sort_by_cached_key(|local| local.id.sort_key());
+    let shown = if args.jobs.is_empty() { &all } else { &named };
+
+    let machine = machine::this_machine()?;
     let reserved = settings.reserved_on(&machine);
     let read = |local| here::row(jobs, local, &all, &inspection, &reserved, mom.habits());
     let mut rows = shown.iter().map(read).collect::<Result<Vec<_>>>()?;
-    let load = args.load.then(|| load::watch(&shown)).transpose()?;
-    for (index, (row, local)) in rows.iter_mut().zip(&shown).enumerate() {
+    let load = args.load.then(|| load::watch(shown)).transpose()?;
+    for (index, (row, local)) in rows.iter_mut().zip(shown).enumerate() {
         if let Some(load) = &load {
             row.add_load(local, &machine, load, index);
         }
-        if !is_whole_node {
+        if !args.jobs.is_empty() {
             row.add_pinning(local)?;
         }
     }
+
+    let map = jobs.slot_map_as_listed(settings, &machine, inspection.listing.as_ref())?;
+    let for_jobs = jobs.report_on(&[], settings)?.cpus;
+    let tenures = holdings::read_tenures(jobs, mom, &all, &inspection)?;
+    let holdings = Holdings::new(tenures, &map, &for_jobs);
     Ok(NodeView {
+        free: holdings.free(&map, &for_jobs),
         machine,
         reserved,
         rows,
+        holdings,
         load,
         inspection,
     })
 }
 
 impl NodeView {
-    fn free(&self, jobs: &Jobs, settings: &Settings) -> Result<Cpus> {
-        let for_jobs = jobs.report_on(&[], settings)?.cpus;
-        // Only the server knows that Torque has suspended a job, and lends its CPUs.
-        let held: Vec<_> = self.rows.iter().map(Row::held).collect();
-        let mut unlisted = jobs.holders()?;
-        unlisted.retain(|holder| self.rows.iter().all(|row| row.id.as_str() != holder.name));
-        let unlisted = unlisted.iter().map(|holder| &holder.layout.cpus);
-        Ok(for_jobs.without(&Cpus::union_of(held.iter().chain(unlisted))))
-    }
-
-    fn text(&self, ink: Ink, jobs: &Jobs, has_unlisted: bool) -> Result<String> {
-        let held: Vec<_> = self.rows.iter().map(Row::held).collect();
-        let unlisted = has_unlisted.then(|| jobs.held_cpus()).transpose()?;
-        let picture = picture::draw(
+    fn text(&self, ink: Ink, jobs: &Jobs) -> Result<String> {
+        let (holdings, usable) = (&self.holdings, &self.machine.usable);
+        let held: Vec<_> = self.rows.iter().map(|row| holdings.of(&row.id)).collect();
+        let (kept_back, doubtful) = match &self.free {
+            Some(free) => (usable.without(free), Cpus::default()),
+            None => (holdings.taken.union(&self.reserved), usable.clone()),
+        };
+        let mut picture = picture::draw(
             ink,
             &self.machine,
             &held.iter().collect::<Vec<_>>(),
-            &unlisted.unwrap_or_default().union(&self.reserved),
+            &kept_back,
+            &doubtful,
             self.load.as_ref().map(|load| &load.cpus),
         )?;
+        for (id, count) in &holdings.unplaced {
+            picture +=
+                &format!("job {id} holds {count} of the CPUs, and has no cpuset to say which\n");
+        }
         let hierarchy = jobs.hierarchy.as_ref().map(ToString::to_string);
         Ok(format!(
             "{}: {}\n\n{picture}\n{}",

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::{
-    lifecycle::{Jobs, LocalJob},
+    lifecycle::{Jobs, LocalJob, Mom},
     pbs::{Answer, Job, JobId, Server},
     problem::{ErrorKind, NodeFault, Subject},
 };
@@ -18,10 +18,16 @@ pub struct Named {
 }
 
 impl Named {
-    pub fn find(jobs: &Jobs, server: &Server, ids: &[JobId]) -> Result<Self> {
+    pub fn find(jobs: &Jobs, mom: &dyn Mom, server: &Server, ids: &[JobId]) -> Result<Self> {
         let mut named = Self::default();
         for id in ids {
             named.add(jobs, server, id)?;
+        }
+        for job in mom.foreign_jobs(jobs)? {
+            let is_it = |described: &mut Job| described.id == job.id && described.is_on_nodes();
+            if named.elsewhere.extract_if(.., is_it).count() > 0 {
+                named.here.push(job);
+            }
         }
         named.here.sort_by_cached_key(|job| job.id.sort_key());
         named.here.dedup_by(|one, other| one.id == other.id);

@@ -48,7 +48,7 @@ pub struct Used {
 #[derive(Serialize)]
 struct Watched {
     busy_cpus: Option<f64>,
-    running_threads: f64,
+    running_threads: Option<f64>,
     remarks: Vec<String>,
 }
 
@@ -84,7 +84,7 @@ impl Used {
     }
 
     pub fn add_load(&mut self, load: JobLoad, remarks: Vec<String>) {
-        let running_threads = (load.running_threads * 10.0).round() / 10.0;
+        let running_threads = (load.running_threads).map(|mean| (mean * 10.0).round() / 10.0);
         self.load = Some(Watched {
             busy_cpus: load.busy_cpus,
             running_threads,

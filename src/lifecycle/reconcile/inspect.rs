@@ -27,6 +27,8 @@ pub struct Inspection {
     pub audit: Audit,
     /// The jobs that were here, in the same run, both before and after the server was asked.
     pub jobs: Vec<LocalJob>,
+    /// The listed jobs that another manager has confined. No repair may go by their cgroups.
+    pub foreign: Vec<LocalJob>,
     /// `qstat`'s, about those and about the listed jobs of which nothing is here.
     pub answers: BTreeMap<JobId, Answer<Job>>,
     /// The server's name for this node.
@@ -69,6 +71,7 @@ impl Inspection {
         Self {
             audit,
             jobs,
+            foreign: Vec::new(),
             answers,
             host,
             listing: Some(listing),
@@ -110,20 +113,19 @@ impl Inspection {
     }
 }
 
-/// `before` was read before this call. With `whole_node`, jobs that are not among those count too.
+/// `before` was read before this call. The other jobs that the server lists here count too.
 pub fn inspect(
     jobs: &Jobs,
     mom: &dyn Mom,
     settings: &Settings,
     before: &[LocalJob],
-    whole_node: bool,
     deadline: Deadline,
 ) -> Result<Inspection> {
     let server = mom.server(deadline);
     let mut listing = server.node(&jobs.host)?;
     check_name(&listing.name, before)?;
     let runs: BTreeMap<_, _> = before.iter().map(|job| (&job.id, job.run)).collect();
-    let listed = listing.jobs.iter().map(|(id, _)| id).filter(|_| whole_node);
+    let listed = listing.jobs.iter().map(|(id, _)| id);
     let ids: BTreeSet<_> = runs.keys().copied().chain(listed).collect();
     let mut answers = server.answers(&Vec::from_iter(ids.iter().copied()))?;
 
@@ -143,8 +145,11 @@ pub fn inspect(
     }
     listing.jobs.retain(|(id, _)| answers.contains_key(id));
 
-    let report = jobs.report_on(&unchanged, settings)?;
+    let mut foreign = mom.foreign_jobs(jobs)?;
+    foreign.retain(|job| answers.contains_key(&job.id));
+    let report = jobs.report_on(&[&unchanged[..], &foreign].concat(), settings)?;
     let mut inspection = Inspection::comparing(unchanged, answers, listing, report);
+    inspection.foreign = foreign;
 
     inspection.escaped = escaped::find(
         jobs,
@@ -153,7 +158,7 @@ pub fn inspect(
         &inspection.answers,
         |name| settings.uid_of(name, deadline),
     )?;
-    add_escapes(jobs, &mut inspection, whole_node)?;
+    add_escapes(jobs, &mut inspection)?;
     limits::add_findings(jobs, mom, settings, &mut inspection)?;
     for job in &inspection.jobs {
         if inspection.runs_here(&job.id) && has_lost_its_ticket(jobs, mom, settings, job) {
@@ -169,7 +174,7 @@ pub fn inspect(
     Ok(inspection)
 }
 
-fn add_escapes(jobs: &Jobs, inspection: &mut Inspection, whole_node: bool) -> Result<()> {
+fn add_escapes(jobs: &Jobs, inspection: &mut Inspection) -> Result<()> {
     let Inspection {
         audit,
         host,
@@ -216,7 +221,7 @@ fn add_escapes(jobs: &Jobs, inspection: &mut Inspection, whole_node: bool) -> Re
         audit.findings.push(Finding { pids, ..finding });
         escaped.insert(job.id.clone(), outside);
     }
-    if whole_node && !unowned.is_empty() {
+    if !unowned.is_empty() {
         let finding = Finding::new(Kind::Escaped, &JobId::none(), host, None, None);
         audit.findings.push(Finding {
             pids: unowned,

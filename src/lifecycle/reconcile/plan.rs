@@ -180,7 +180,7 @@ fn follow_request(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {
     planned(
         &job,
         Repair::Limit(wanted),
-        format!("memory {wanted}, as it now asks"),
+        format!("memory {wanted}, since its request has changed"),
     )
 }
 

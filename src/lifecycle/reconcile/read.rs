@@ -31,15 +31,8 @@ pub fn without_server(jobs: &Jobs, mom: &dyn Mom) -> Result<Snapshot> {
 }
 
 pub fn with_server(jobs: &Jobs, mom: &dyn Mom, settings: &Settings) -> Result<Snapshot> {
-    let inspection = inspect::inspect(
-        jobs,
-        mom,
-        settings,
-        &jobs.all()?,
-        true,
-        settings.start_deadline(),
-    )
-    .context("no job was judged, since the server can't be asked")?;
+    let inspection = inspect::inspect(jobs, mom, settings, &jobs.all()?, settings.start_deadline())
+        .context("no job was judged, since the server can't be asked")?;
     let any_is_unconfined = inspection
         .audit
         .findings
