@@ -114,6 +114,8 @@ def test_on_its_node_a_jobs_processes_are_listed_and_a_crowd_is_named(cluster):
 
 
 def test_the_slots_of_an_unconfined_job_are_not_free_and_its_processes_are_unknown(cluster):
+    if cluster.makes_cpusets:
+        pytest.skip("this Torque confines every job by itself")
     node = cluster.first
     node.configure(mode="observe", reserved_cores=1)
     cluster.start("tg036:ppn=2")
@@ -127,23 +129,21 @@ def test_the_slots_of_an_unconfined_job_are_not_free_and_its_processes_are_unkno
     assert (node.picture(), node.picture(confined.id)) == ("-AAB" + "." * 12, "---A" + "." * 12)
 
 
-def test_a_named_job_is_not_ok_while_another_runs_on_its_cpus(cluster, guest):
+def test_a_named_job_is_not_ok_while_another_runs_on_its_cpus(cluster):
     node = cluster.first
     named, other = cluster.start("tg036:ppn=1"), cluster.start("tg036:ppn=1")
-    cpus_file = guest.kind.cpus_file.replace(".effective", "").replace("effective_", "")
 
-    guest.write(f"{node.parent_cpuset}/{other.id}/{cpus_file}", "0-1")
+    node.alter_cpuset(other.id, "cpus", "0-1")
 
     assert node.shown(named.id)["verdict"] == "overlap"
 
 
 @MOMS_APART
-def test_other_memory_nodes_than_the_published_are_a_mismatch_from_any_host(cluster, guest):
+def test_other_memory_nodes_than_the_published_are_a_mismatch_from_any_host(cluster):
     cluster.sister.configure(publish=True)
     job = cluster.start("tg037:ppn=1")
-    mems_file = guest.kind.mems_file.replace(".effective", "").replace("effective_", "")
 
-    guest.write(f"{cluster.sister.parent_cpuset}/{job.id}/{mems_file}", "0")
+    cluster.sister.alter_cpuset(job.id, "mems", "0")
 
     [row] = wait_for("the report", lambda: [row for row in kernels_word(cluster, job) if row["mems"] == "0"])
     assert row["verdict"] == "mismatch"

@@ -117,6 +117,11 @@ class Node:
         files = self.guest.kind.cpus_file, self.guest.kind.mems_file
         return Placement(*(self._text(f"{self.parent_cpuset}/{job_id}/{name}") for name in files))
 
+    def alter_cpuset(self, job_id: str, name: str, value: str) -> None:
+        """Writes the job's `cpus` or `mems` behind cpusetctl's back."""
+        prefix = "cpuset." if self.guest.kind.cpus_file.startswith("cpuset.") else ""
+        self.guest.write(f"{self.parent_cpuset}/{job_id}/{prefix}{name}", value)
+
     def placement(self, pid: int) -> Placement:
         return Placement.of_status(self._text(f"/proc/{pid}/status"))
 
