@@ -71,6 +71,11 @@ class Node:
         [row] = self.cpusetctl(f"show --json {job_id}", user=user).json()["jobs"]
         return dict(row)
 
+    def picture(self, job_id: str = "") -> str:
+        """The sign that `show` draws for each CPU."""
+        lines = self.cpusetctl(f"show {job_id}").stdout.splitlines()
+        return "".join(line.split()[2] for line in lines if line.startswith("NUMA"))
+
     def history(self, arguments: str = "", user: str = USER) -> list[dict[str, Any]]:
         """The runs that `history` tells that user of."""
         return list(self.cpusetctl(f"history --json {arguments}", user=user).json()["jobs"])
@@ -111,6 +116,11 @@ class Node:
         """What the kernel grants to that job's cpuset."""
         files = self.guest.kind.cpus_file, self.guest.kind.mems_file
         return Placement(*(self._text(f"{self.parent_cpuset}/{job_id}/{name}") for name in files))
+
+    def alter_cpuset(self, job_id: str, name: str, value: str) -> None:
+        """Writes the job's `cpus` or `mems` behind cpusetctl's back."""
+        prefix = "cpuset." if self.guest.kind.cpus_file.startswith("cpuset.") else ""
+        self.guest.write(f"{self.parent_cpuset}/{job_id}/{prefix}{name}", value)
 
     def placement(self, pid: int) -> Placement:
         return Placement.of_status(self._text(f"/proc/{pid}/status"))
