@@ -91,6 +91,21 @@ pub fn size_between(least: Option<u64>, most: Option<u64>) -> String {
     }
 }
 
+/// As PBS spells a size, in the largest unit that loses no byte.
+pub fn exact_size(bytes: u64) -> String {
+    let power = (bytes.trailing_zeros() / 10).min(3);
+    let unit = ["b", "kb", "mb", "gb"][power as usize];
+    format!("{}{unit}", bytes >> (10 * power))
+}
+
+/// The first `length` characters, and three dots if there were more.
+pub fn cut(text: &str, length: usize) -> String {
+    match text.char_indices().nth(length) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
 /// As PBS spells it: `01:58:00`.
 pub fn duration(seconds: f64) -> String {
     let whole = seconds.round() as u64;

@@ -141,3 +141,28 @@ fn a_result_and_its_failure_share_the_object() {
         (&json!(0), &json!("input"))
     );
 }
+
+#[test]
+fn a_fraction_without_a_unit_is_an_error_however_small() {
+    for size in ["1.5", "0.1"] {
+        let file = format!("reserved_memory = \"{size}\"");
+        with(&file, "config").assert_refused(2, &["line 1", "a size with its unit"]);
+    }
+}
+
+#[test]
+fn a_range_of_hosts_is_told_the_patterns_that_were_meant() {
+    let meant = "write [node.\"n0[1-9]\"] and [node.\"n1[0-6]\"]";
+    for name in ["'n{01..16}'", "'n01-n16'", "'n[01-16]'", "n[01-16]"] {
+        let file = format!("[node.{name}]\nmode = 'align'");
+        with(&file, "config").assert_refused(2, &["line 1", "a shell's", meant]);
+    }
+}
+
+#[test]
+fn a_size_is_shown_to_the_byte_and_a_line_is_cut_with_a_sign() {
+    let text = with("reserved_memory = '100.5gb'", "config --host elsewhere").stdout;
+    assert!(text.contains("\"102912mb\""), "{text}");
+    let long = format!("pbs_bin = '{}'", "x".repeat(80));
+    with(&long, "config").assert_refused(2, &["xxx...)"]);
+}

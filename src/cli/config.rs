@@ -8,18 +8,18 @@ use serde_json::{Map, Value, json};
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
     doctor::{Status, Verdict, advice, hardware, reserved, running_jobs},
-    lifecycle::Jobs,
+    lifecycle::{Jobs, memory::limit},
     machine,
     pbs::same_host,
     problem::{ErrorKind, Subject},
-    settings::{self, BadLine, DefaultMemory, File, Resolved, Settings},
+    settings::{self, BadLine, DefaultMemory, File, MAX_FAULTS, Resolved, Settings},
     sys::{Deadline, privilege},
     text::{self, printable},
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The settings of that node, and only the errors that would stop it [default: this host, and all errors]
+    /// The settings of that node, and only the errors that concern it [default: this host, and all errors]
     #[arg(long, value_name = "NAME")]
     host: Option<String>,
     /// The settings of that queue's jobs
@@ -41,11 +41,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         faults,
         ..
     } = file.on_host(host);
-    let (faults, doubts) = match args.host {
+    let (mut faults, doubts) = match args.host {
         Some(_) => (faults, Vec::new()),
         None => file.faults_anywhere(host),
     };
+    faults.extend(file.misread_lines());
     if !faults.is_empty() {
+        faults.sort_by_key(|fault| fault.line);
         return refuse(call, &faults, args.json);
     }
     let doubt = |doubt: &BadLine| {
@@ -53,6 +55,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         advice(detail, &doubt.cure)
     };
     let mut remarks = doubts.iter().map(doubt).collect::<Result<Vec<_>>>()?;
+    for line in file.doubtful_lines() {
+        remarks.push(advice(line.place_and_cause(), &line.cure)?);
+    }
     remarks.extend(default_without_limits(&settings));
     for line in file.lines_with("mems", "auto") {
         let detail = format!("line {line}: mems = \"auto\" is read as \"all\"");
@@ -102,13 +107,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let mut text = format!("{}\n\n", printable(&heading));
     text += &output::table("KEY\tVALUE\tFROM", values.iter().map(row))?;
     text.extend(running.map(|count| {
-        format!("\nJobs on this node: {count}. Each keeps the CPUs, limits and GPUs that it started with.\n")
+        format!("\nJobs on this node that cpusetctl knows: {count}. Each keeps the CPUs, limits and GPUs that it started with.\n")
     }));
     output::print(&(text + &output::remark_lines(&remarks)))?;
     Ok(Outcome::Fine)
 }
 
-/// How many jobs there are, if this host has a mom or any job. It also works out `slots`.
+/// How many jobs there are, if this host has a mom or any job. It also works out `slots` and `publish`.
 fn on_this_node(
     call: &Call,
     settings: &mut Settings,
@@ -121,6 +126,8 @@ fn on_this_node(
     }
     let machine = machine::this_machine()?;
     remarks.extend(reserved::remarks(settings, &machine));
+    let no_memory = limit::for_all_jobs(&machine, settings.memory).err();
+    remarks.extend(no_memory.map(|error| Verdict::of(Err(error))));
     // A file that is only being tried can be anyone's.
     if call.config == Path::new(settings::DEFAULT_PATH) && call.config.exists() {
         let trust = privilege::check_roots_alone(&call.config).err();
@@ -140,9 +147,11 @@ fn on_this_node(
         remarks.extend((np.status == Status::Fault).then_some(np));
     }
     remarks.extend(running_jobs::conflicts(&jobs, mom.get(), settings, &local)?);
-    settings.slots = map.kind;
+    // OpenPBS always publishes, whatever the file says.
+    let publish = Some(mom.get().policy().may_deviate);
+    (settings.slots, settings.publish) = (map.kind, publish);
     for (_, of_queue) in &mut settings.queues {
-        of_queue.slots = map.kind;
+        (of_queue.slots, of_queue.publish) = (map.kind, publish);
     }
     Ok(Some(local.len()))
 }
@@ -160,7 +169,7 @@ fn default_without_limits(settings: &Settings) -> Option<Verdict> {
 
 fn spell(key: &str, value: &Value) -> String {
     match value.as_u64() {
-        Some(bytes @ 1..) if key.ends_with("_memory") => format!("\"{}\"", text::size(bytes)),
+        Some(bytes @ 1..) if key.ends_with("_memory") => format!("\"{}\"", text::exact_size(bytes)),
         _ if value.is_null() => "-".to_owned(),
         _ => printable(&value.to_string()),
     }
@@ -176,8 +185,9 @@ fn refuse(call: &Call, faults: &[BadLine], in_json: bool) -> Result<Outcome> {
     if in_json {
         output::json(&json!({ "errors": faults }))?;
     }
-    Err(Subject::Settings.mark(ErrorKind::Input.error(
-        format!("{path} is invalid"),
-        "correct each line that is named",
-    )))
+    let cure = match faults.len() {
+        ..MAX_FAULTS => "correct each line that is named",
+        _ => "correct each line that is named, and run this again, since there may be more",
+    };
+    Err(Subject::Settings.mark(ErrorKind::Input.error(format!("{path} is invalid"), cure)))
 }

@@ -196,6 +196,26 @@ pub fn is_address(text: &str) -> bool {
     text.bytes().all(is_allowed) && text.matches(':').count() == 2
 }
 
+/// A PCI address as the kernel spells it. `nvidia-smi` prints the domain with eight digits, `lspci`
+/// leaves out a domain of 0, and NVIDIA's driver logs an address without its function.
+pub fn kernels_address(text: &str) -> Option<String> {
+    let (place, function) = text.split_once('.').unwrap_or((text, "0"));
+    let parts: Vec<_> = place.split(':').collect();
+    let (domain, bus, device) = match parts[..] {
+        [domain, bus, device] => (domain, bus, device),
+        [bus, device] if text.contains('.') => ("0", bus, device),
+        _ => return None,
+    };
+    let number = |digits, most| u32::from_str_radix(digits, 16).ok().filter(|&n| n <= most);
+    Some(format!(
+        "{:04x}:{:02x}:{:02x}.{:x}",
+        number(domain, u32::MAX)?,
+        number(bus, 0xff)?,
+        number(device, 0x1f)?,
+        number(function, 7)?
+    ))
+}
+
 #[cfg(test)]
 impl Inventory {
     /// One of NVIDIA's on each of those NUMA nodes.

@@ -25,7 +25,7 @@ pub fn parse_size(text: &str) -> Result<u64> {
     match number.parse::<f64>().ok().zip(factor) {
         Some((number, factor)) => Ok((number * factor * 1024f64.powi(power as i32)) as u64),
         None => Err(ErrorKind::Input.error(
-            format!("\"{text:.40}\" is not a size"),
+            format!("\"{}\" is not a size", crate::text::cut(text, 40)),
             "write it as 512mb or 4gb",
         )),
     }

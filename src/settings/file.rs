@@ -5,13 +5,13 @@ use std::collections::HashSet;
 use toml::de::{DeTable, DeValue};
 
 use super::{
-    Settings,
+    MAX_FAULTS, Pattern, Settings, cures,
     keys::{self, OF_ONE_JOB},
-    pattern::Pattern,
 };
+use crate::text::cut;
 
 /// `config` compares every two.
-const MAX_SECTIONS: usize = 2000;
+pub const MAX_SECTIONS: usize = 2000;
 const SECTIONS: &str = "start a section with [node.\"PATTERN\"] or [queue.NAME]";
 
 pub struct File<'a> {
@@ -25,6 +25,8 @@ pub(super) struct Section<'a> {
     pub scope: Scope,
     /// As in `[queue.batch]`.
     pub header: String,
+    /// The header's offset in the text.
+    pub at: usize,
     /// Only those that are valid.
     pub entries: Vec<Entry<'a>>,
 }
@@ -60,7 +62,7 @@ impl<'a> File<'a> {
         let (table, errors) = DeTable::parse_recoverable(text);
         let (headers, entries): (Vec<_>, Vec<_>) = items(table.into_inner())
             .partition(|item| item.value.is_table() || matches!(&*item.key, "node" | "queue"));
-        file.add_section(Scope::All, String::new(), entries);
+        file.add_section(Scope::All, String::new(), 0, entries);
         for header in headers {
             file.add_sections(header);
         }
@@ -71,7 +73,7 @@ impl<'a> File<'a> {
     /// `kind` is the first word of their headers, with all that is below it.
     fn add_sections(&mut self, kind: Entry<'a>) {
         let (DeValue::Table(table), "node" | "queue") = (kind.value, &*kind.key) else {
-            let cause = format!("\"{:.60}\" is no kind of section", kind.key);
+            let cause = format!("\"{}\" is no kind of section", cut(&kind.key, 60));
             return self.fault(kind.at, cause, SECTIONS);
         };
         if table.len() > MAX_SECTIONS {
@@ -83,19 +85,18 @@ impl<'a> File<'a> {
                 self.fault(at, format!("its [{}] has no name", kind.key), SECTIONS);
                 continue;
             };
-            let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
             let (scope, header) = match &*kind.key {
-                "node" => (key.parse().map(Scope::Nodes), format!("[node.\"{key}\"]")),
-                _ if !key.is_empty() && key.bytes().all(is_plain) => {
+                "node" => {
+                    let pattern = key.parse().map_err(|rule| cures::for_pattern(&key, &rule));
+                    (pattern.map(Scope::Nodes), format!("[node.\"{key}\"]"))
+                }
+                _ if cures::is_queue_name(&key) => {
                     (Ok(Scope::Queue(key.clone())), format!("[queue.{key}]"))
                 }
-                _ => (
-                    Err(anyhow::anyhow!("name one queue in full")),
-                    String::new(),
-                ),
+                _ => (Err("name one queue in full".to_owned()), String::new()),
             };
             match scope {
-                Ok(scope) => self.add_section(scope, header, items(entries)),
+                Ok(scope) => self.add_section(scope, header, at, items(entries)),
                 Err(cure) => self.fault(at, format!("bad name for a {} section", kind.key), cure),
             }
         }
@@ -105,6 +106,7 @@ impl<'a> File<'a> {
         &mut self,
         scope: Scope,
         header: String,
+        at: usize,
         entries: impl IntoIterator<Item = Entry<'a>>,
     ) {
         let (mut valid, mut trial) = (Vec::<Entry>::new(), Settings::default());
@@ -115,10 +117,14 @@ impl<'a> File<'a> {
                     format!("{header} has a section in it"),
                     "leave the domain out of a node's name, and put a queue's in quotes".to_owned(),
                 ),
-                Ok(false) => (
-                    format!("unknown setting \"{key:.60}\""),
-                    format!("remove it, or spell it {}", keys::nearest(key)),
-                ),
+                Ok(false) => {
+                    let mut cure = cures::for_unknown_key(key);
+                    let meant = keys::nearest(key);
+                    if let Some(Err(wanted)) = meant.map(|key| trial.set(key, &entry.value)) {
+                        cure += &format!(" and give it {wanted:#}");
+                    }
+                    (format!("unknown setting \"{}\"", cut(key, 60)), cure)
+                }
                 _ if matches!(scope, Scope::Queue(_)) && !OF_ONE_JOB.contains(&&**key) => (
                     format!("{key} is for a whole node, and can't be in {header}"),
                     format!(
@@ -143,6 +149,7 @@ impl<'a> File<'a> {
         self.sections.push(Section {
             scope,
             header,
+            at,
             entries: valid,
         });
     }
@@ -160,22 +167,24 @@ impl<'a> File<'a> {
             let line = line_of(at);
             if lines.insert(line) {
                 let start = line.checked_sub(1).map_or(0, |before| ends[before] + 1);
-                let mut code = self.text[start..]
-                    .chars()
-                    .take_while(|&each| !"#\n".contains(each));
+                let code = self.text[start..].split(['#', '\n']).next().unwrap_or("");
+                // Nobody reads the cures of a whole file that is no TOML, and each takes a while.
+                let meant = (faults.len() < MAX_FAULTS).then(|| cures::for_syntax(code));
+                let (cause, cure) = meant.flatten().unwrap_or_else(|| {
+                    (
+                        error.message().to_owned(),
+                        cures::for_message(error.message()).to_owned(),
+                    )
+                });
                 // Text that is pasted from a page can look right, and have its quotes and blanks.
-                let cause = match code.find(|each| !each.is_ascii()) {
+                let cause = match code.chars().find(|each| !each.is_ascii()) {
                     Some(odd) => format!(
                         "it has the character U+{:04X}, which is not ASCII",
                         u32::from(odd)
                     ),
-                    None => error.message().to_owned(),
+                    None => cause,
                 };
-                faults.push(Fault {
-                    at,
-                    cause,
-                    cure: "put text in straight quotes, as in reserved = \"0-1\" or [node.\"n*\"]; write each setting and section once, and start other lines with #".to_owned(),
-                });
+                faults.push(Fault { at, cause, cure });
             }
         }
         let is_sound = |at: usize| !lines.contains(&line_of(at));

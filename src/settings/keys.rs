@@ -107,9 +107,12 @@ fn time(time: std::time::Duration) -> Value {
     }
 }
 
-pub(super) fn nearest(unknown: &str) -> &'static str {
+/// `None` if no key is much like it.
+pub(super) fn nearest(unknown: &str) -> Option<&'static str> {
+    const ALIKE: u32 = 730;
     let unknown: String = unknown.chars().take(40).collect();
     let likeness = |key: &&str| (strsim::jaro(key, &unknown) * 1000.0) as u32;
     let keys = Settings::default().values().into_iter().map(|(key, _)| key);
-    keys.max_by_key(likeness).expect("there are keys")
+    keys.max_by_key(likeness)
+        .filter(|key| likeness(key) >= ALIKE)
 }

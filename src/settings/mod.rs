@@ -1,8 +1,11 @@
 //! The settings that are in force on one host, and the file that they come from.
 
+mod cures;
 mod file;
+mod host_list;
 mod keys;
 mod memory;
+mod misread;
 mod pattern;
 mod resolve;
 #[cfg(test)]
@@ -20,9 +23,10 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 pub use self::{
-    file::File,
+    file::{File, MAX_SECTIONS},
     memory::{DefaultMemory, MemoryRules},
-    resolve::{BadLine, Resolved},
+    pattern::Pattern,
+    resolve::{BadLine, MAX_FAULTS, Resolved},
 };
 use crate::{
     machine::{Machine, SlotKind, SlotMap},

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Nobody reads more.
-const MAX_FAULTS: usize = 100;
+pub const MAX_FAULTS: usize = 100;
 
 pub struct Resolved {
     /// From the lines that are valid.
@@ -152,15 +152,15 @@ impl File<'_> {
         1 + memchr::memchr_iter(b'\n', &self.text.as_bytes()[..at]).count()
     }
 
-    fn lines(&self, mut faults: Vec<Fault>) -> Vec<BadLine> {
+    pub(super) fn lines(&self, mut faults: Vec<Fault>) -> Vec<BadLine> {
         faults.sort_unstable();
         faults.dedup_by_key(|fault| fault.at);
         let locate = |Fault { at, cause, cure }| {
             let line = self.line_number(at);
-            let text = self.text.lines().nth(line - 1).unwrap_or("").trim();
+            let whole = self.text.lines().nth(line - 1).unwrap_or("").trim();
             BadLine {
                 line,
-                text: format!("{text:.60}"),
+                text: text::cut(whole, 60),
                 cause,
                 cure,
             }

@@ -174,7 +174,8 @@ fn every_key_is_shown_and_is_the_nearest_to_a_slip_in_it() {
                 .iter()
                 .all(|fault| fault.cause.starts_with("bad value"))
         );
-        assert_eq!(keys::nearest(&format!("{}x{}", &key[..2], &key[2..])), key);
+        let slip = format!("{}x{}", &key[..2], &key[2..]);
+        assert_eq!(keys::nearest(&slip), Some(key));
     }
 }
 
@@ -240,4 +241,84 @@ fn a_cpu_is_a_core_where_ncpus_counts_no_more_than_the_cores_for_jobs() {
         let found = Settings::parse(content).unwrap().slots_for(&machine, ncpus);
         assert_eq!(found, expected, "{content} {topology} {ncpus:?}");
     }
+}
+
+#[test]
+fn a_gpu_has_the_kernels_address_whichever_tool_printed_it() {
+    let file =
+        "gpus = ['00000000:1A:00.0', 'b1:00.0', '0:3:0.1', '0000:d8:00', '00010000:01:00.0']";
+    assert_eq!(
+        Settings::parse(file).unwrap().gpus.join(" "),
+        "0000:1a:00.0 0000:b1:00.0 0000:03:00.1 0000:d8:00.0 10000:01:00.0"
+    );
+}
+
+#[test]
+fn the_cure_for_a_line_that_is_no_toml_is_the_line_that_was_meant() {
+    for (typed, meant) in [
+        ("limit_memory = yes", "limit_memory = true"),
+        ("limit_memory = on # now", "limit_memory = true"),
+        ("limit_memory = True", "limit_memory = true"),
+        ("History: OFF", "history = false"),
+        ("hide_gpus true", "hide_gpus = true"),
+        ("mode = “align”", "mode = \"align\""),
+        ("reserved = 0-1,8", "reserved = \"0-1,8\""),
+        ("reserved_cores: 1", "reserved_cores = 1"),
+        ("reserved_memory = 4 GB;", "reserved_memory = \"4 GB\""),
+        ("gpus = [0000:3b:00.0]", "gpus = [\"0000:3b:00.0\"]"),
+        ("[node.gpu*]", "[node.\"gpu*\"]"),
+        ("[queue batch]", "[queue.\"batch\"]"),
+    ] {
+        let faults = File::parse(typed).on_host("").faults;
+        let cures: Vec<_> = faults.into_iter().map(|fault| fault.cure).collect();
+        assert_eq!(cures, [format!("write {meant}")], "{typed}");
+        Settings::parse(meant).unwrap();
+    }
+}
+
+#[test]
+fn quotes_are_not_advised_where_they_would_be_refused_too() {
+    for (typed, cure) in [
+        ("limit_memory = maybe", "give it true or false"),
+        ("kill_timeout = 10s", "give it a number of seconds"),
+        ("mode = fast", "give it one of"),
+        ("limit_memroy = yes", "remove it, or spell it limit_memory"),
+        ("histroy = 'no'", "remove it, or spell it history and give"),
+        ("zzz = 1", "remove it; "),
+        ("history = true\nhistory = false", "write each setting"),
+        ("# ours\rhistory = true\r", "save the file with Unix"),
+        ("reserved = [\n'0'\n'1'\n]", "put a comma"),
+        ("settings", "write it as KEY = VALUE"),
+    ] {
+        let faults = File::parse(typed).on_host("").faults;
+        assert!(faults[0].cure.starts_with(cure), "{faults:?}");
+    }
+}
+
+#[test]
+fn a_line_that_is_read_as_something_else_is_found_and_stops_no_job() {
+    for (text, is_misread) in [
+        ("reserved_memory = '0.1'", true),
+        ("default_memory = '0.5b'", true),
+        ("default_memory = '99999999pb'", true),
+        ("gpus = ['3b::']", true),
+        ("gpus = ['0000:3b:00.0', '00000000:3B:00.0']", true),
+        ("kill_timeout = 1e-12", true),
+        ("[node.n01-n16]", true),
+        ("reserved_memory = '0.0gb'", false),
+        ("default_memory = 'share'", false),
+        ("[node.r01-n16]", false),
+        ("[node.'n01[-]n16']", false),
+    ] {
+        let found = File::parse(text).misread_lines();
+        assert_eq!(found.len(), usize::from(is_misread), "{text}");
+        Settings::parse(text).unwrap();
+    }
+}
+
+#[test]
+fn a_line_that_may_be_meant_otherwise_is_doubted() {
+    let text = "reserved = 2\nreserved_memory = '4.096mb'\ndefault_memory = '1gb'\n\
+                [node.n01-16]\n[node.n01-17]\n";
+    assert_eq!(lines(&File::parse(text).doubtful_lines()), [1, 2, 4]);
 }

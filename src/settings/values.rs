@@ -16,6 +16,7 @@ use crate::{
 };
 
 const MAX_SECONDS: f64 = 3600.0;
+pub const A_SIZE: &str = "a size with its unit, such as \"512mb\" or \"4gb\"";
 
 pub fn choice<T: ValueEnum>(value: &Value) -> Result<T> {
     let given = value.as_str().unwrap_or("").trim();
@@ -24,7 +25,7 @@ pub fn choice<T: ValueEnum>(value: &Value) -> Result<T> {
         let names: Vec<_> = names
             .map(|name| format!("\"{}\"", name.get_name()))
             .collect();
-        bail!("one of {}, not \"{given:.40}\"", names.join(", "))
+        bail!("one of {}", names.join(", "))
     })
 }
 
@@ -75,7 +76,7 @@ pub fn cgroup_path(value: &Value) -> Result<PathBuf> {
 pub fn addresses(value: &Value) -> Option<Vec<String>> {
     let address = |item: &Value| {
         let text = item.as_str()?.trim().to_ascii_lowercase();
-        gpu::is_address(&text).then_some(text)
+        gpu::kernels_address(&text).or(gpu::is_address(&text).then_some(text))
     };
     value
         .as_array()?
@@ -112,7 +113,7 @@ pub fn size(value: &Value) -> Result<u64> {
         }
         _ => None,
     };
-    bytes.context("a size with its unit, such as \"512mb\" or \"4gb\"")
+    bytes.context(A_SIZE)
 }
 
 pub fn seconds(value: &Value) -> Result<Duration> {

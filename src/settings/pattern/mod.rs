@@ -1,6 +1,8 @@
 //! The shell patterns of `[node."PATTERN"]`. libc could match one against a name, but not tell
 //! whether two of them share a name.
 
+mod parts;
+
 use std::{
     collections::{HashSet, VecDeque},
     str::FromStr,
@@ -14,9 +16,12 @@ const MAX_LENGTH: usize = 255;
 const ALPHABET: &[u8] = b"0123456789abcdefghijklmnopqrstuvwxyz-_.";
 
 #[derive(Clone, Debug)]
-pub struct Pattern(Vec<Step>);
+pub struct Pattern {
+    steps: Vec<Step>,
+    text: String,
+}
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Step {
     /// One character, of a set that has a bit for each of ASCII's.
     One(u128),
@@ -26,7 +31,15 @@ enum Step {
 impl Pattern {
     pub fn fits(&self, name: &str) -> bool {
         let steps = name.bytes().map(|byte| Step::One(bit(byte)));
-        self.shared_name(&Self(steps.collect())).is_some()
+        let name = Self {
+            steps: steps.collect(),
+            text: String::new(),
+        };
+        self.shared_name(&name).is_some()
+    }
+
+    pub fn as_written(&self) -> &str {
+        &self.text
     }
 
     /// Its shortest name.
@@ -36,7 +49,7 @@ impl Pattern {
 
     /// The shortest name that fits both.
     pub fn shared_name(&self, other: &Self) -> Option<String> {
-        let (ours, theirs) = (&self.0, &other.0);
+        let (ours, theirs) = (&self.steps, &other.steps);
         // Most pairs differ before their first star, or after their last.
         if differ(ours.iter().zip(theirs)) || differ(ours.iter().rev().zip(theirs.iter().rev())) {
             return None;
@@ -111,7 +124,8 @@ impl FromStr for Pattern {
             steps.push(step);
             rest = &rest[length..];
         }
-        Ok(Self(steps))
+        let text = text.trim().to_owned();
+        Ok(Self { steps, text })
     }
 }
 
@@ -128,7 +142,7 @@ fn bracket(inside: &[u8]) -> Result<u128> {
                 has_range |= from.is_ascii_digit();
                 rest
             }
-            [single, rest @ ..] if single.is_ascii_alphanumeric() => {
+            [single, rest @ ..] if single.is_ascii_alphanumeric() || *single == b'_' => {
                 set |= bit(*single);
                 has_digit |= single.is_ascii_digit();
                 rest
