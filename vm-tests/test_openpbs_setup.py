@@ -60,11 +60,11 @@ def test_setup_can_be_repeated_previewed_and_undone(cluster):
     assert cluster.start("tg036:ppn=1").placement().cpus == "1"
 
 
-def configure_stock_hook(cluster, *, cpuset):
+def configure_stock_hook(cluster, *, cpuset, **keys):
     config = json.loads(cluster.guest.read(f"{cluster.prefix}/lib/python/altair/pbs_hooks/{STOCK}.CF"))
     config["cgroup"]["cpuset"]["enabled"] = cpuset
     config["cgroup"]["memory"]["reserve_amount"] = "0MB"
-    cluster.guest.write("/tmp/stock.json", json.dumps(config))
+    cluster.guest.write("/tmp/stock.json", json.dumps(config | keys))
     cluster.qmgr(f"import hook {STOCK} application/x-config default /tmp/stock.json")
 
 
@@ -106,6 +106,21 @@ def test_the_stock_hook_can_stay_for_memory_limits(cluster):
         "cat /sys/fs/cgroup/memory$(sed -n 's/.*:memory://p' /proc/self/cgroup)/memory.limit_in_bytes"
     )
     assert int(limit.stdout) == 200 << 20 and cluster.first.shown(job.id)["memory_limit"] is None
+    cluster.finish(job)
+
+
+@pytest.mark.guests("v1", cores=2, openpbs=True)
+def test_a_host_that_the_stock_hook_leaves_out_gets_our_limits_and_a_section(cluster):
+    configure_stock_hook(cluster, cpuset=False, exclude_hosts=["tg03[7-9]"])
+    cluster.change(f"set hook {STOCK} enabled=true", undo=f"set hook {STOCK} enabled=false")
+    cluster.wait_for_hook(STOCK)
+    cluster.sister.configure(limit_memory=True)
+
+    job = cluster.start("tg037:ppn=1:mem=200mb")
+
+    assert cluster.sister.memory_limit(job.id) == 200
+    assert "pbs_jobs" not in job.run("cat /proc/self/cgroup").stdout
+    assert '[node."tg03[7-9]"]\nmode = "observe"' in cluster.first.cpusetctl("setup --dry-run").stdout
     cluster.finish(job)
 
 

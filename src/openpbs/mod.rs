@@ -11,6 +11,7 @@ mod restart;
 mod service;
 pub mod setup;
 mod stock_hook;
+mod stock_hosts;
 mod stock_jobs;
 mod stock_settings;
 
@@ -119,7 +120,7 @@ impl Mom for OpenPbs<'_> {
     }
 
     fn other_manager(&self, controller: Controller) -> Option<String> {
-        let name = stock_hook::manager_of(&self.home, controller.name()).ok()??;
+        let name = stock_hook::manager_here(&self.home, controller.name()).ok()??;
         Some(format!("the hook {name}"))
     }
 

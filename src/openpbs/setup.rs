@@ -55,9 +55,9 @@ pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
     let (server, programs) = (mom.server(mom.settings.start_deadline()), Programs::find()?);
     privilege::check_roots_alone(&programs.main).context("nothing was changed")?;
     let home = &servers_home(&mom.home);
+    stock_hook::check_configs(home).context("nothing was changed")?;
     let rivals = stock_hook::enabled(home)?;
-    let translate = |(name, config): &(String, _)| stock_settings::translate(name, config);
-    let same_settings: Vec<_> = rivals.iter().flat_map(translate).collect();
+    let same_settings = stock_settings::translate_all(&rivals);
     if !takes_over && let Err(error) = stock_hook::check_leaves_cpusets_alone(home) {
         return Ok(Done {
             commands: Vec::new(),

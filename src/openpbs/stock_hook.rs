@@ -3,10 +3,40 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::{pbs::MomHome, problem::ErrorKind, sys::files};
+use super::stock_hosts::Hosts;
+use crate::{
+    pbs::{MomHome, conf, short_name},
+    problem::ErrorKind,
+    settings,
+    sys::files,
+};
 
 /// Each one's name and config.
 pub fn enabled(mom: &MomHome) -> Result<Vec<(String, Value)>> {
+    let read = |(name, text): (String, String)| {
+        let config: Value = serde_json::from_str(&text).ok()?;
+        config["cgroup"].is_object().then_some((name, config))
+    };
+    Ok(configs(mom)?.into_iter().filter_map(read).collect())
+}
+
+/// Refuses a config that is meant for the stock hook and is no JSON, since `enabled` leaves it out.
+pub fn check_configs(mom: &MomHome) -> Result<()> {
+    for (name, text) in configs(mom)? {
+        if let Err(error) = serde_json::from_str::<Value>(&text)
+            && (name == "pbs_cgroups" || text.contains("\"cgroup\""))
+        {
+            return Err(ErrorKind::Input.error(
+                format!("the hook {name} is enabled, and its config is no JSON: {error}"),
+                format!("import a correct one, or run qmgr -c 'set hook {name} enabled = false'"),
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// The name of every enabled hook that has a config, with that config's text.
+fn configs(mom: &MomHome) -> Result<Vec<(String, String)>> {
     // The server's copy is the newer, where there is one.
     let places = [
         mom.path.join("server_priv/hooks"),
@@ -17,13 +47,8 @@ pub fn enabled(mom: &MomHome) -> Result<Vec<(String, Value)>> {
         let files = files::names(&hooks).unwrap_or_default();
         for name in files.iter().filter_map(|file| file.strip_suffix(".CF")) {
             let read = |kind: &str| files::read(&hooks.join(format!("{name}.{kind}")));
-            if read("HK")?.is_none_or(|hook| hook.contains("enabled=false")) {
-                continue;
-            }
-            let config: Value =
-                serde_json::from_str(&read("CF")?.unwrap_or_default()).unwrap_or_default();
-            if config["cgroup"].is_object() {
-                found.push((name.to_owned(), config));
+            if read("HK")?.is_some_and(|hook| !hook.contains("enabled=false")) {
+                found.push((name.to_owned(), read("CF")?.unwrap_or_default()));
             }
         }
         if files.iter().any(|file| file.ends_with(".HK")) {
@@ -33,18 +58,36 @@ pub fn enabled(mom: &MomHome) -> Result<Vec<(String, Value)>> {
     Ok(found)
 }
 
-/// A string is a condition, such as `host in: n*`, which holds somewhere.
-pub fn is_on(switch: &Value) -> bool {
-    *switch == true || switch.is_string()
+/// Each one's name, with the hosts on which it manages `controller`.
+fn managers(mom: &MomHome, controller: &str) -> Result<impl Iterator<Item = (String, Hosts)>> {
+    Ok(enabled(mom)?.into_iter().map(move |(name, config)| {
+        let hosts = Hosts::of_hook(&config).and(Hosts::of_controller(&config, controller));
+        (name, hosts)
+    }))
 }
 
-/// The name of one that manages `controller`.
+/// The name of one that manages `controller` on any host.
 pub fn manager_of(mom: &MomHome, controller: &str) -> Result<Option<String>> {
-    let manages = |(_, config): &(_, Value)| is_on(&config["cgroup"][controller]["enabled"]);
-    Ok(enabled(mom)?
-        .into_iter()
-        .find(manages)
-        .map(|(name, _)| name))
+    let manager = managers(mom, controller)?.find(|(_, hosts)| hosts.may_include_any());
+    Ok(manager.map(|(name, _)| name))
+}
+
+/// The name of one that manages `controller` on this mom's host.
+pub fn manager_here(mom: &MomHome, controller: &str) -> Result<Option<String>> {
+    let mut managers = managers(mom, controller)?.peekable();
+    if managers.peek().is_none() {
+        return Ok(None);
+    }
+    let name = match conf::path("PBS_MOM_NODE_NAME") {
+        Some(name) => name.display().to_string(),
+        None => settings::this_host()?,
+    };
+    // The hook keeps a copy of the node's `vntype` in this file.
+    let vntype = files::read(&mom.private().join("vntype"))?;
+    let vntype = vntype.as_deref().and_then(|text| text.lines().next());
+    let is_here = |hosts: &Hosts| hosts.include(Some(&short_name(&name)), vntype.map(str::trim));
+    let manager = managers.find(|(_, hosts)| is_here(hosts));
+    Ok(manager.map(|(name, _)| name))
 }
 
 pub fn check_leaves_cpusets_alone(mom: &MomHome) -> Result<()> {
@@ -55,4 +98,39 @@ pub fn check_leaves_cpusets_alone(mom: &MomHome) -> Result<()> {
         format!("the hook {name} manages cpusets too, and the two would undo each other's work"),
         "on the server's host, cpusetctl setup prints the settings that mean the same, and cpusetctl setup --take-over switches that hook off",
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hook_is_found_by_all_its_switches_and_a_broken_config_is_named() {
+        let directory = temp_dir::TempDir::new().unwrap();
+        let home = MomHome::at(directory.path().to_owned());
+        let hooks = home.private().join("hooks");
+        std::fs::create_dir_all(&hooks).unwrap();
+        std::fs::write(hooks.join("site.HK"), "enabled=true\n").unwrap();
+        std::fs::write(home.private().join("vntype"), "gpu\n").unwrap();
+        // Whether it manages memory anywhere, whether it does so here, and whether it can be read.
+        for (memory, expected) in [
+            (r#""enabled": true"#, [true, true, true]),
+            (r#""include_hosts": ["*"]"#, [true, true, true]),
+            (
+                r#""enabled": true, "exclude_hosts": ["*"]"#,
+                [true, false, true],
+            ),
+            (r#""enabled": "vntype not in: gpu""#, [true, false, true]),
+            (r#""enabled": true,"#, [false, false, false]),
+        ] {
+            let config = format!(r#"{{"cgroup": {{"memory": {{{memory}}}}}}}"#);
+            std::fs::write(hooks.join("site.CF"), config).unwrap();
+            let found = [
+                manager_of(&home, "memory").unwrap().is_some(),
+                manager_here(&home, "memory").unwrap().is_some(),
+                check_configs(&home).is_ok(),
+            ];
+            assert_eq!(found, expected, "{memory}");
+        }
+    }
 }

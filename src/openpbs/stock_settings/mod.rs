@@ -1,0 +1,380 @@
+//! The stock hook's config as our settings, with comments on what has no counterpart. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+
+use super::stock_hosts::{self, HOST_LISTS, Hosts, TYPE_LIST};
+use crate::{
+    pbs::parse_size,
+    sets::Cpus,
+    settings::{MAX_SECTIONS, Pattern, Settings},
+    text,
+};
+
+/// By the end of a key.
+const HINTS: [(&str, &str); 8] = [
+    (
+        "vnode_per_numa_node",
+        "such vnodes are honoured but not made: define them with pbs_mom -s insert",
+    ),
+    ("devices.allow", "all devices but other GPUs are open"),
+    ("reserve_percent", "add it to reserved_memory"),
+    ("soft_limit", "limits are hard or off"),
+    (
+        "manage_rlimit_as",
+        "if sched_config has vmem among its resources, the mom limits each process's address space to it, and nothing lifts that limit",
+    ),
+    (
+        "online_offlined_nodes",
+        "a node that was taken out always comes back by itself",
+    ),
+    ("periodic_resc_update", "it comes with accounting"),
+    (
+        "discover_gpus",
+        "set each node's ngpus with qmgr; cpusetctl doctor gives the line",
+    ),
+];
+/// Up to so many hosts get a section each. More are joined into patterns.
+const MAX_SINGLE_HOSTS: usize = 64;
+
+/// A setting that has one value on some hosts, and another on the rest.
+struct Choice {
+    key: &'static str,
+    hosts: Hosts,
+    there: String,
+    elsewhere: String,
+    /// Whether `elsewhere` is our default, and so needs no line above the sections.
+    is_default: bool,
+}
+
+struct Translation<'a> {
+    config: &'a Value,
+    /// The keys that are still to be accounted for, such as `memory.default`.
+    left: BTreeMap<String, Value>,
+    choices: Vec<Choice>,
+    comments: Vec<String>,
+}
+
+/// The lines of one settings file. Each hook but the first is there as comments.
+pub fn translate_all(hooks: &[(String, Value)]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (name, config) in hooks {
+        let mark = if lines.is_empty() { "" } else { "# " };
+        let its = translate(name, config).into_iter();
+        lines.extend(its.map(|line| text::printable(&format!("{mark}{line}"))));
+    }
+    lines
+}
+
+fn translate(hook: &str, config: &Value) -> Vec<String> {
+    let mut file = Translation {
+        config,
+        left: flatten(config),
+        choices: Vec::new(),
+        comments: Vec::new(),
+    };
+    file.name_odd_hosts();
+    file.placement();
+    file.limits();
+    file.name_types();
+    let sections = file.sections();
+    file.name_the_rest();
+    let mut lines = vec![format!(
+        "# /etc/cpusetctl.toml for every node and the server's host, from the config of {hook}"
+    )];
+    lines.extend(file.choices.iter().filter_map(Choice::usual_line));
+    lines.extend(file.comments.iter().map(|comment| format!("# {comment}")));
+    lines.extend(sections);
+    lines
+}
+
+fn flatten(config: &Value) -> BTreeMap<String, Value> {
+    let fields = |value: &Value| value.as_object().cloned().unwrap_or_default();
+    let mut keys: BTreeMap<_, _> = fields(config).into_iter().collect();
+    for (controller, section) in fields(&keys.remove("cgroup").unwrap_or_default()) {
+        if Hosts::of_controller(config, &controller).may_include_any() {
+            keys.extend(
+                fields(&section)
+                    .into_iter()
+                    .map(|(key, value)| (format!("{controller}.{key}"), value)),
+            );
+        } else {
+            keys.insert(format!("{controller}.enabled"), false.into());
+        }
+    }
+    keys
+}
+
+impl Choice {
+    fn line(&self, is_there: bool) -> String {
+        let value = if is_there {
+            &self.there
+        } else {
+            &self.elsewhere
+        };
+        format!("{} = {value}", self.key)
+    }
+
+    /// The line for a host that no list names.
+    fn usual_line(&self) -> Option<String> {
+        let is_there = self.hosts.include(None, None);
+        (is_there || !self.is_default).then(|| self.line(is_there))
+    }
+}
+
+impl Translation<'_> {
+    fn switch(&mut self, key: &str, default: bool) -> Hosts {
+        Hosts::of_switch(&self.left.remove(key).unwrap_or_default(), default)
+    }
+
+    /// `prefix` is that of a section's keys, such as `memory.`.
+    fn account_for_lists(&mut self, prefix: &str) {
+        for key in HOST_LISTS.iter().chain(&[TYPE_LIST, "enabled"]) {
+            self.left.remove(&format!("{prefix}{key}"));
+        }
+    }
+
+    fn controller(&mut self, name: &str) -> Hosts {
+        self.account_for_lists(&format!("{name}."));
+        Hosts::of_controller(self.config, name)
+    }
+
+    /// `default` is our value for a key that is left out.
+    fn set(&mut self, key: &'static str, hosts: &Hosts, there: &str, default: &str) {
+        self.choices.push(Choice {
+            key,
+            hosts: hosts.clone(),
+            there: there.to_owned(),
+            elsewhere: default.to_owned(),
+            is_default: true,
+        });
+    }
+
+    /// Like `set`, for a key that gets a line whichever value it has.
+    fn state(&mut self, key: &'static str, hosts: &Hosts, there: &str, elsewhere: &str) {
+        self.set(key, hosts, there, elsewhere);
+        self.choices.last_mut().expect("just added").is_default = false;
+    }
+
+    /// Our spelling of a key's value. A value that can't be made one of ours stays among the rest.
+    fn convert(
+        &mut self,
+        key: &str,
+        setting: &str,
+        spell: impl Fn(&Value) -> Option<Value>,
+    ) -> Option<String> {
+        let value = spell(self.left.get(key).filter(|value| !is_blank(value))?)?;
+        Settings::parse(&format!("{setting} = {value}")).ok()?;
+        self.left.remove(key);
+        Some(value.to_string())
+    }
+
+    fn placement(&mut self) {
+        self.account_for_lists("");
+        let (mut confined, cpuset) = (Hosts::of_hook(self.config), self.controller("cpuset"));
+        // A site that takes over from a hook without any cpusets wants ours.
+        if cpuset.may_include_any() {
+            confined = confined.and(cpuset.clone());
+            self.name_limits_without_cpusets(&confined);
+        }
+        self.set("mode", &confined.not(), "\"observe\"", "\"exact\"");
+        for (key, setting) in [
+            ("cgroup_prefix", "cgroup_parent"),
+            ("kill_timeout", "kill_timeout"),
+        ] {
+            if let Some(value) = self.convert(key, setting, |value| Some(value.clone())) {
+                self.set(setting, &Hosts::All(true), &value, "");
+            }
+        }
+        let threads = self.switch("use_hyperthreads", false);
+        let cores = match threads.include(None, None) {
+            true => "\"core\"",
+            false => "\"core\" # a job gets all threads of its cores, not one of each",
+        };
+        let logical = threads.and(self.switch("ncpus_are_cores", false).not());
+        self.state("slots", &logical, "\"logical\"", cores);
+        let is_fenced = self.switch("cpuset.mem_fences", cpuset.may_include_any());
+        self.state("mems", &is_fenced, "\"local\"", "\"all\"");
+        if let Some(cpus) = self.convert("cpuset.exclude_cpus", "reserved", cpu_list) {
+            self.set("reserved", &Hosts::All(true), &cpus, "");
+        }
+    }
+
+    fn limits(&mut self) {
+        let [cpuacct, memory, swap, devices] =
+            ["cpuacct", "memory", "memsw", "devices"].map(|name| self.controller(name));
+        let soft = Hosts::of_switch(&self.config["cgroup"]["memory"]["soft_limit"], false);
+        let limited = memory.clone().and(soft.not());
+        if limited.may_include_any() {
+            let on = match swap.include(None, None) {
+                true => "true",
+                false => "true # a job can then swap only what its vmem adds, not without bound",
+            };
+            self.set("limit_memory", &limited, on, "false");
+            let with_default = limited.and(self.switch("memory.enforce_default", true));
+            if !with_default.may_include_any() {
+                self.left.remove("memory.default");
+            } else if let Some(size) = self.convert("memory.default", "default_memory", size) {
+                let size = format!("{size} # for each CPU, not for the whole job");
+                self.set("default_memory", &with_default, &size, "\"none\"");
+            }
+        }
+        if let Some(size) = self.convert("memory.reserve_amount", "reserved_memory", size) {
+            self.set("reserved_memory", &memory, &size, "0");
+        }
+        self.set("hide_gpus", &devices, "true", "false");
+        // `setup` goes by the value on the server's host, which a list of nodes would leave out.
+        let counts = cpuacct.or(memory).may_include_any();
+        self.set("accounting", &Hosts::All(counts), "true", "false");
+    }
+
+    /// A section for each pattern of hosts that differ from the lines at the top.
+    fn sections(&mut self) -> Vec<String> {
+        let mut sections = BTreeMap::<String, Vec<String>>::new();
+        for choice in &self.choices {
+            let line = choice.line(!choice.hosts.include(None, None));
+            let line = without_comment(&line);
+            let mut found = choice.hosts.exceptions();
+            if found.patterns.len() > MAX_SINGLE_HOSTS {
+                found.patterns = Pattern::joined(&found.patterns);
+            }
+            let names = found.patterns.iter().map(Pattern::as_written);
+            for name in BTreeSet::from_iter(names.map(str::to_ascii_lowercase)) {
+                sections.entry(name).or_default().push(line.to_owned());
+            }
+            self.comments.extend(found.undecided.iter().map(|pattern| {
+                format!(
+                    "TO DO: some of the hosts {} need a section with {line}, and no pattern can say which",
+                    pattern.as_written()
+                )
+            }));
+        }
+        if sections.len() > MAX_SECTIONS {
+            self.comments.push(format!(
+                "TO DO: a file can have {MAX_SECTIONS} sections, so let patterns stand for these hosts"
+            ));
+        }
+        let lines = sections.into_iter().map(|(name, lines)| {
+            [vec![String::new(), format!("[node.\"{name}\"]")], lines].concat()
+        });
+        lines.flatten().collect()
+    }
+
+    /// Only the server knows which hosts have a `vntype`.
+    fn name_types(&mut self) {
+        let mut needs = BTreeMap::<&str, BTreeSet<String>>::new();
+        for choice in &self.choices {
+            let (names, types) = choice.hosts.patterns();
+            for vntype in types {
+                let hosts = names.iter().map(|name| Some(name.example()));
+                let changed = std::iter::once(None).chain(hosts).find_map(|host| {
+                    let is_there = |vntype| choice.hosts.include(host.as_deref(), vntype);
+                    let example = vntype.example();
+                    Some(is_there(Some(&example))).filter(|&typed| typed != is_there(None))
+                });
+                if let Some(is_there) = changed {
+                    let line = without_comment(&choice.line(is_there)).to_owned();
+                    needs.entry(vntype.as_written()).or_default().insert(line);
+                }
+            }
+        }
+        self.comments.extend(needs.into_iter().map(|(vntype, lines)| {
+            format!(
+                "TO DO: if pbsnodes -av shows hosts whose vntype is {vntype}, give each a section with {}",
+                Vec::from_iter(lines).join(" and ")
+            )
+        }));
+    }
+
+    fn name_limits_without_cpusets(&mut self, confined: &Hosts) {
+        for controller in ["memory", "devices"] {
+            let its =
+                Hosts::of_hook(self.config).and(Hosts::of_controller(self.config, controller));
+            let lost = its.and(confined.clone().not());
+            if lost.include(None, None) || !lost.exceptions().patterns.is_empty() {
+                self.comments.push(format!(
+                    "no counterpart: {controller} on hosts without cpuset: those only observe, and so limit nothing"
+                ));
+            }
+        }
+    }
+
+    /// Names each host in a list that the hook reads otherwise than it looks.
+    fn name_odd_hosts(&mut self) {
+        for (key, value) in &self.left {
+            let is_list = HOST_LISTS.iter().any(|list| key.ends_with(list));
+            let items = match stock_hosts::condition(value) {
+                Some((kind, items)) if kind.starts_with("host") => items,
+                None if is_list && value.as_str().is_some_and(|text| !text.is_empty()) => {
+                    let odd = "is no list, so the hook takes each character for a host";
+                    self.comments.push(format!("{key} = {value} {odd}"));
+                    continue;
+                }
+                None if is_list => stock_hosts::items(value),
+                _ => continue,
+            };
+            for item in items {
+                let odd = match stock_hosts::host_pattern(&item) {
+                    None => "fits no host, in the hook too".to_owned(),
+                    Some(ours) if item.contains('.') => format!(
+                        "is taken as {}; for the hook it fits only a mom whose PBS_MOM_NODE_NAME has the domain",
+                        ours.as_written()
+                    ),
+                    Some(ours) if ours.as_written() != item => {
+                        format!("means {} to the hook", ours.as_written())
+                    }
+                    Some(_) => continue,
+                };
+                self.comments.push(format!("\"{item}\" in {key} {odd}"));
+            }
+        }
+    }
+
+    fn name_the_rest(&mut self) {
+        let (blank, set): (Vec<_>, Vec<_>) =
+            self.left.iter().partition(|(_, value)| is_blank(value));
+        for (key, value) in set {
+            let hint = HINTS.iter().find(|(end, _)| key.ends_with(end));
+            let hint = hint.map_or(String::new(), |(_, hint)| format!(": {hint}"));
+            self.comments
+                .push(format!("no counterpart: {key} = {value}{hint}"));
+        }
+        for keys in blank.chunks(4) {
+            let keys: Vec<_> = keys.iter().map(|(key, _)| key.as_str()).collect();
+            self.comments
+                .push(format!("off or empty, so not needed: {}", keys.join(", ")));
+        }
+    }
+}
+
+fn without_comment(line: &str) -> &str {
+    line.split(" # ").next().unwrap_or(line)
+}
+
+fn cpu_list(cpus: &Value) -> Option<Value> {
+    let spell = |item: &Value| item.as_str().map_or(item.to_string(), str::to_owned);
+    let items = cpus
+        .as_array()
+        .map_or(vec![spell(cpus)], |items| items.iter().map(spell).collect());
+    Some(items.join(",").parse::<Cpus>().ok()?.to_string().into())
+}
+
+/// The hook reads a whole number and the letter after it, so `"1.5GB"` and `"1 GB"` are one byte to
+/// it. Such a size is not converted, since neither reading is safe to go by.
+fn size(value: &Value) -> Option<Value> {
+    let text = value.as_str().map_or(value.to_string(), str::to_owned);
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    let bytes = parse_size(&text).ok().filter(|_| is_plain)?;
+    Some(text::exact_size(bytes).into())
+}
+
+fn is_blank(value: &Value) -> bool {
+    let is_no_size = value
+        .as_str()
+        .is_some_and(|text| parse_size(text).is_ok_and(|bytes| bytes == 0));
+    *value == false || *value == 0 || value.as_array().is_some_and(Vec::is_empty) || is_no_size
+}
+
+#[cfg(test)]
+mod tests;
