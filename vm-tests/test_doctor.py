@@ -4,6 +4,7 @@ import pytest
 
 from harness.guest import wait_for
 from harness.testbed import ANY_KIND
+from marks import REAL
 
 HELPER = "/usr/libexec/cpusetctl/cpusetctl-join"
 LIBEXEC = "/usr/libexec/cpusetctl"
@@ -63,6 +64,28 @@ def test_each_fault_is_found_and_its_cure_mends_it(cluster):
         assert list(found) == [check] and cure in found[check], (breaks, found)
         cluster.client(mends or found[check].rpartition(" then ")[2])
     assert faults(node) == {}
+
+
+@REAL
+@pytest.mark.guests(*ANY_KIND)
+def test_a_time_limit_that_only_the_running_mom_still_has_is_found(cluster, guest):
+    node = cluster.first
+    guest.run(f"sed -i '1i $prologalarm 30' {PRIVATE}/config")
+    cluster.restart_mom(node)
+    guest.run(f"sed -i 1d {PRIVATE}/config")
+    assert list(faults(node)) == ["time limits"]
+    cluster.restart_mom(node)
+    assert faults(node) == {}
+
+
+@pytest.mark.guests(*ANY_KIND)
+def test_doctor_claims_only_what_is_so(cluster):
+    node = cluster.first
+    node.configure(mode="observe", limit_memory=True, reserved_memory="0.1", gpus=["00000000:1A:00.0"])
+    found = checks(node)
+    assert found["memory limits"]["detail"].startswith("off while the mode is observe")
+    assert (found["settings"]["status"], "its unit" in found["settings"]["cure"]) == ("advice", True)
+    assert "this node has 0; 0 is 0000:1a:00.0, where no driver" in found["GPUs"]["detail"]
 
 
 @pytest.mark.guests("v1")

@@ -149,6 +149,8 @@ def test_doctor_names_the_moms_own_limits(limited, guest):
     node = limited.first
     assert "$ignmem true and $ignvmem true" in checks(node)["mom's limits"]["cure"]
     guest.run(f"sed -i '1i $ignmem true\\n$ignvmem true' {node.mom_priv}/config")
+    assert checks(node)["mom's limits"]["status"] == "skipped"
+    limited.restart_mom(node)
     assert checks(node)["mom's limits"]["status"] == "ok"
 
 

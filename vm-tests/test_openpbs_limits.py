@@ -27,6 +27,16 @@ def test_chunks_add_up_and_vmem_that_the_scheduler_ignores_gives_swap(cluster, s
     node.cpusetctl("audit")
 
 
+def test_the_mom_limits_address_space_for_pvmem_and_not_for_vmem_as_doctor_says(cluster):
+    node = cluster.first
+    node.configure(limit_memory=True)
+    jobs = cluster.start("tg036:ppn=1:vmem=200mb"), cluster.start("tg036:ppn=1", "-l", "pvmem=200mb")
+
+    assert [job.run("bash -c 'ulimit -v'").stdout for job in jobs] == ["unlimited\n", f"{200 << 10}\n"]
+    assert "vmem does only if sched_config has it" in node.cpusetctl("doctor", check=False).stdout
+    assert node.cpusetctl("config --json").json()["settings"]["publish"] is True
+
+
 def test_a_job_that_releases_a_vnode_gives_back_its_memory(cluster):
     node = cluster.sister
     node.configure(limit_memory=True)

@@ -139,6 +139,8 @@ def test_a_job_gets_the_numa_vnodes_that_the_scheduler_gave_it(cluster):
         assert wide.task_placement(SISTER) == expected[SISTER]
         wait_for("qstat to show both hosts", lambda: cluster.shown(wide) == expected)
         assert faults(cluster.sister) == []
+        cluster.sister.configure(reserved="0")
+        assert "so that they add up to 3" in cluster.sister.cpusetctl("doctor", check=False).stdout
 
 
 def test_a_job_that_releases_one_vnode_of_a_host_keeps_the_others_cpus(cluster):

@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 
-use super::{Check, Doctor, Verdict, advice, fault, fine, skipped, unlisted};
+use super::{
+    Check, Doctor, Verdict, advice, fault, fine, hardware::set_on_server, skipped, unlisted,
+};
 use crate::{
     cgroup::{Controller, Version, devices},
     lifecycle::controllers,
@@ -44,7 +46,7 @@ fn hiding(doctor: &Doctor) -> Result<Verdict> {
             "remove hide_gpus, or switch that off",
         );
     }
-    fine("a job can open its own and no others")
+    doctor.in_force("a job can open its own and no others")
 }
 
 fn count(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
@@ -53,19 +55,31 @@ fn count(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
         Flavor::OpenPbs => "resources_available.ngpus",
         Flavor::Torque => "gpus",
     };
-    let (listed, found) = (here.gpus, inventory.gpus.len());
+    // The `gpus` setting can name an address at which there is nothing.
+    let with_driver = inventory
+        .gpus
+        .values()
+        .filter(|gpu| !gpu.devices.is_empty());
+    let (listed, found) = (here.gpus, with_driver.count());
     let mut detail = format!("the server has {attribute}={listed}, and this node has {found}");
     for (number, gpu) in &inventory.gpus {
         detail += &format!("; {number} is {}", gpu.address);
+        if gpu.devices.is_empty() {
+            detail += ", where no driver has a GPU";
+        }
     }
     let cure = match (here.flavor, found) {
         (Flavor::Torque, 0) => {
             "drain the node, and then delete it and create it anew with qmgr, since Torque refuses gpus=0".to_owned()
         }
-        _ => format!("qmgr -c 'set node {} {attribute}={found}'", here.name),
+        _ => set_on_server(here, attribute, found),
+    };
+    let cure = match found < inventory.gpus.len() {
+        true => "correct the gpus setting".to_owned(),
+        false => cure,
     };
     match listed {
-        _ if listed == found => fine(detail),
+        _ if listed == found && found == inventory.gpus.len() => fine(detail),
         _ if listed < found => advice(detail, cure),
         _ if is_hiding => fault(detail, format!("load the GPUs' driver, or {cure}")),
         _ => advice(detail, format!("load the GPUs' driver, or {cure}")),

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Verdict, advice, fault, fine};
+use super::{Verdict, advice, fault, fine, skipped};
 use crate::{
     machine::{Machine, SlotKind, SlotMap},
     pbs::{Flavor, ServerNode},
@@ -11,7 +11,10 @@ use crate::{
 };
 
 pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Result<Verdict> {
-    let (np, host, noun) = (here.np.unwrap_or(0), &here.name, map.noun());
+    let Some(np) = here.np else {
+        return skipped("the server gave no number of CPUs for this node");
+    };
+    let (host, noun) = (&here.name, map.noun());
     let usable: Slots = map.usable_units(machine).map(|(slot, _)| slot).collect();
     let count = usable.len();
     let attribute = if here.flavor == Flavor::OpenPbs {
@@ -19,19 +22,23 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
     } else {
         "np"
     };
-    let set_np = renumbering(host, attribute, here.np, machine, map);
+    let set_np = renumbering(host, attribute, here.np, machine, map, |count| {
+        set_on_server(here, attribute, count)
+    });
     let unusable = (0..np.min(map.units.len()) as u32)
         .collect::<Slots>()
         .without(&usable);
     if mode != Mode::Align && here.flavor == Flavor::Torque && !unusable.is_empty() {
         return Err(Refusal::Unusable(unusable).explain(host, machine, map));
     }
-    let cores = SlotMap::new(machine, SlotKind::Core, &map.reserved)
-        .usable_units(machine)
-        .count();
+    let [cores, threads] = [SlotKind::Core, SlotKind::Logical].map(|kind| {
+        SlotMap::new(machine, kind, &map.reserved)
+            .usable_units(machine)
+            .count()
+    });
     let for_system = machine.system_cpus().without(&map.reserved);
     if np > count {
-        let or_threads = if map.kind == SlotKind::Core && np <= machine.usable.len() {
+        let or_threads = if map.kind == SlotKind::Core && np <= threads {
             ", or set slots = \"logical\""
         } else {
             ""
@@ -59,6 +66,17 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
         )
     } else {
         fine(format!("{attribute}={np}, and there are as many {noun}"))
+    }
+}
+
+/// How to give the host that value. A host of several vnodes shows their sum, which no one command sets.
+pub fn set_on_server(here: &ServerNode, attribute: &str, value: impl std::fmt::Display) -> String {
+    let host = &here.name;
+    match here.is_sum {
+        Some(true) => format!(
+            "qmgr -c 'set node VNODE {attribute}=AMOUNT' for each vnode of {host} in pbsnodes -av, so that they add up to {value}"
+        ),
+        _ => format!("qmgr -c 'set node {host} {attribute}={value}'"),
     }
 }
 
@@ -151,6 +169,26 @@ mod tests {
                 "{topology} {count}: {found:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_cure_is_offered_only_where_it_gives_the_right_count() {
+        let machine = from_description(SMT).unwrap();
+        let map = SlotMap::new(&machine, SlotKind::Core, &"0,16".parse().unwrap());
+        let check = |count, is_sum| {
+            let here = ServerNode {
+                name: "n".into(),
+                flavor: Flavor::OpenPbs,
+                np: count,
+                is_sum,
+                ..ServerNode::default()
+            };
+            summary(np(&here, &machine, &map, Mode::Align))
+        };
+        assert_eq!(check(None, None).0, Status::Skipped);
+        assert!(check(Some(30), None).1.contains("logical"));
+        assert!(check(Some(32), None).1.ends_with("ncpus=15'"));
+        assert!(check(Some(32), Some(true)).1.ends_with("add up to 15"));
     }
 
     #[test]

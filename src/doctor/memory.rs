@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Check, Doctor, Verdict, advice, fault, fine, skipped};
+use super::{Check, Doctor, Verdict, advice, fault, fine, hardware::set_on_server, skipped};
 use crate::{
     cgroup::{Controller, Version, memory},
     lifecycle::{
@@ -73,33 +73,29 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
             "remove limit_memory, or switch those off",
         ),
         Some(other) => fine(format!("they are left to {other}")),
-        None if rules.limits => fine(format!(
+        None if rules.limits => doctor.in_force(format!(
             "with limit_memory a job gets its request, and all together {capacity}"
         )),
         None if rules.default != DefaultMemory::None => advice(
             "default_memory has no effect without limit_memory",
             "set limit_memory = true",
         ),
-        None if rules.reserved > 0 => fine(format!("all jobs together get {capacity}")),
+        None if rules.reserved > 0 => doctor.in_force(format!("all jobs together get {capacity}")),
         None if hierarchy.has_memory()? => fine("none are asked for"),
         None => fine("none are asked for, and there is no memory controller to count with"),
     }
 }
 
 /// What OpenPBS's scheduler counts on, against what jobs can have.
-pub fn on_server(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
+pub fn on_server(doctor: &Doctor, here: &ServerNode, listed: u64) -> Result<Verdict> {
     let capacity = limit::for_all_jobs(&machine::this_machine()?, doctor.settings.memory)?;
-    let (listed, attribute) = (here.memory.unwrap_or(0), "resources_available.mem");
+    let attribute = "resources_available.mem";
     let detail = format!(
         "the server has {attribute}={}, and jobs can have {}",
         size(listed),
         size(capacity)
     );
-    let cure = format!(
-        "qmgr -c 'set node {} {attribute}={}mb'",
-        here.name,
-        capacity >> 20
-    );
+    let cure = set_on_server(here, attribute, format!("{}mb", capacity >> 20));
     if listed > capacity + capacity / 100 {
         fault(detail, cure)
     } else if listed < capacity - capacity / NOTABLE_PART {
@@ -119,9 +115,16 @@ fn swap(doctor: &Doctor) -> Result<Verdict> {
     };
     // v1's root has the files, and v2's doesn't.
     let is_v2 = doctor.jobs.hierarchy()?.version == Version::V2;
+    if let Some(other) = doctor
+        .mom
+        .other_manager(Controller::Memory)
+        .filter(|_| !is_v2)
+    {
+        return fine(format!("it is left to {other}"));
+    }
     let cgroup = if is_v2 { parent } else { parent.root() };
     if memory::counts_swap(&cgroup) {
-        fine("a job swaps only what its vmem adds to its mem")
+        doctor.in_force("a job with a limit swaps only what its vmem adds to its mem")
     } else if !memory::is_enabled(&cgroup) {
         skipped("no job has started yet")
     } else {
@@ -133,18 +136,25 @@ fn swap(doctor: &Doctor) -> Result<Verdict> {
 }
 
 fn left_in_tmpfs(doctor: &Doctor) -> Result<Verdict> {
+    if joint::parent(doctor.jobs).is_none() {
+        return skipped("there is no memory controller to count with");
+    }
     let left = joint::left_by_ended_jobs(doctor.jobs)?;
     let capacity = machine::this_machine()?
         .ordinary_memory()
         .saturating_sub(doctor.settings.memory.reserved);
+    if left == 0 {
+        return fine("no memory is charged to jobs that have ended");
+    }
+    let detail = format!(
+        "jobs that have ended still hold {} of memory, as files in tmpfs or as shared memory",
+        size(left)
+    );
     if left <= capacity.max(limit::FLOOR) / NOTABLE_PART {
-        return fine("jobs that have ended hold little or no memory");
+        return fine(detail);
     }
     advice(
-        format!(
-            "jobs that have ended still hold {} of memory, as files in tmpfs or as shared memory",
-            size(left)
-        ),
+        detail,
         "list it with du -sh /dev/shm/*, df -t tmpfs and ipcs -m, and remove only what belongs to users who have no job here",
     )
 }

@@ -19,7 +19,7 @@ use crate::{
     machine,
     pbs::ServerNode,
     placement::Mode,
-    settings::Settings,
+    settings::{self, File, Settings},
     setup::word,
     sys::{Deadline, privilege},
     text,
@@ -74,8 +74,8 @@ impl Doctor<'_> {
             )]
         };
         checks.extend(self.hardware(listing.as_ref()).unwrap_or_else(unreadable));
-        if let Some(here) = listing.as_ref().filter(|here| here.memory.is_some()) {
-            checks.push(Check::of("mem", memory::on_server(self, here)));
+        if let Some((here, listed)) = listing.as_ref().and_then(|here| Some((here, here.memory?))) {
+            checks.push(Check::of("mem", memory::on_server(self, here, listed)));
         }
         checks.extend(gpus::checks(self, listing.as_ref()));
         checks.extend(of_server(listing.as_ref()));
@@ -101,6 +101,10 @@ impl Doctor<'_> {
                 );
             }
         }
+        let text = settings::read(&settings.path)?;
+        if let Some(line) = File::parse(&text).misread_lines().first() {
+            return advice(line.place_and_cause(), &line.cure);
+        }
         // The check "np" says if the topology can't be read.
         let remarks = machine::this_machine().map(|machine| reserved::remarks(settings, &machine));
         if let Some(verdict) = remarks.unwrap_or_default().into_iter().next() {
@@ -117,6 +121,14 @@ impl Doctor<'_> {
             )
             .to_lowercase(),
         )
+    }
+
+    /// For a check that passes, and says what the settings do to a job. They do nothing in observe mode.
+    fn in_force(&self, detail: impl std::fmt::Display) -> Result<Verdict> {
+        match self.settings.mode {
+            Mode::Observe => fine(format!("off while the mode is observe; otherwise {detail}")),
+            _ => fine(detail),
+        }
     }
 
     fn hierarchy(&self) -> Result<Verdict> {

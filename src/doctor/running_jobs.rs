@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::{Doctor, Status, Verdict, advice, fault, fine};
+use super::{Doctor, Status, Verdict, advice, fault, fine, skipped};
 use crate::{
     audit::Kind,
     lifecycle::{Jobs, LocalJob, Mom, Phase, memory::fence, ownership, reconcile::inspect},
@@ -35,10 +35,9 @@ pub fn check(doctor: &Doctor) -> Result<Verdict> {
     }
 
     // The check "node name" says if the server can't be asked.
-    let findings = inspect::inspect(jobs, mom, settings, &local, true, deadline)
-        .unwrap_or_default()
-        .audit
-        .findings;
+    let inspected = inspect::inspect(jobs, mom, settings, &local, true, deadline);
+    let is_checked = inspected.is_ok();
+    let findings = inspected.unwrap_or_default().audit.findings;
     let ids_with = |kind| {
         findings
             .iter()
@@ -64,6 +63,10 @@ pub fn check(doctor: &Doctor) -> Result<Verdict> {
             format!("job {}: {}", finding.job, finding.kind.meaning()),
             "cpusetctl audit",
         ),
+        None if unconfined.is_empty() && !is_checked => skipped(format!(
+            "at least {} here, which can't be compared with the server's",
+            local.len()
+        )),
         None if unconfined.is_empty() => fine(format!("{} here", local.len())),
         None if settings.mode == Mode::Observe => fine(format!("{} observed", unconfined.len())),
         None => advice(

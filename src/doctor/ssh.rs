@@ -23,9 +23,7 @@ pub fn check() -> Result<Verdict> {
             format!("{PAM} calls {missing}, which is not there"),
             format!("put {} in its place", Programs::find()?.main.display()),
         ),
-        None if programs.is_empty() => {
-            fine(format!("logins are left alone: {PAM} doesn't call adopt"))
-        }
+        None if programs.is_empty() => fine(format!("{PAM} has no line that calls adopt")),
         None => fine(format!("{PAM} calls adopt")),
     }
 }

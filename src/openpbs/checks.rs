@@ -109,10 +109,7 @@ fn own_memory_limits(mom: &OpenPbs) -> Result<Verdict> {
     let Ok(config) = files::read(&path).map(Option::unwrap_or_default) else {
         return skipped("only root can read the mom's config");
     };
-    if config
-        .lines()
-        .any(|line| line.split_whitespace().take(2).eq(["$enforce", "mem"]))
-    {
+    if enforces_mem(&config) {
         return advice(
             "with $enforce mem, the mom kills a job by its own count, which has shared pages many times",
             format!(
@@ -121,7 +118,20 @@ fn own_memory_limits(mom: &OpenPbs) -> Result<Verdict> {
             ),
         );
     }
-    fine("only vmem and pvmem act first, as limits on each process's address space")
+    // The mom learns of `vmem` from `exec_vnode`, which has only what the scheduler counts.
+    fine(
+        "its config has no $enforce mem; pvmem limits each process's address space, and vmem does only if sched_config has it among its resources",
+    )
+}
+
+/// The last line about it counts, and `!mem` switches it off.
+fn enforces_mem(config: &str) -> bool {
+    let switch = |line: &str| match line.split_whitespace().take(2).collect::<Vec<_>>()[..] {
+        ["$enforce", "mem"] => Some(true),
+        ["$enforce", "!mem"] => Some(false),
+        _ => None,
+    };
+    config.lines().rev().find_map(switch) == Some(true)
 }
 
 fn other_hooks(mom: &OpenPbs) -> Result<Verdict> {
@@ -130,4 +140,17 @@ fn other_hooks(mom: &OpenPbs) -> Result<Verdict> {
     }
     super::stock_hook::check_leaves_cpusets_alone(&mom.home)?;
     fine("none manages cpusets")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_last_line_about_mem_counts() {
+        let configs = [
+            "$enforce !mem\n$enforce mem\n$enforce cpuburst",
+            "$enforce mem\n$enforce !mem",
+            "#$enforce mem",
+        ];
+        assert_eq!(configs.map(super::enforces_mem), [true, false, false]);
+    }
 }

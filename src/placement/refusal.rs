@@ -43,7 +43,9 @@ impl Refusal {
         } else {
             format!(", or reserve fewer CPUs (now the list is {})", map.reserved)
         };
-        let renumber = renumbering(host, "np", None, machine, map);
+        let renumber = renumbering(host, "np", None, machine, map, |count| {
+            format!("qmgr -c 'set node {host} np={count}'")
+        });
         let set_np = format!("{renumber}{or_reserve_fewer}");
         match self {
             Self::NoSlots => ErrorKind::Input.error(
@@ -89,12 +91,14 @@ impl Refusal {
 
 /// The settings and the count under which each of the server's slots has CPUs that jobs should use.
 /// `attribute` is what the server calls that count, and `listed` is its value there, if known.
+/// `command` spells the command that sets it.
 pub fn renumbering(
     host: &str,
     attribute: &str,
     listed: Option<usize>,
     machine: &Machine,
     map: &SlotMap,
+    command: impl Fn(usize) -> String,
 ) -> String {
     let not_for_jobs = machine
         .online()
@@ -115,7 +119,7 @@ pub fn renumbering(
         changes.push("slots = \"logical\"".to_owned());
     }
     let count = mended.usable_units(machine).count();
-    let command = format!("qmgr -c 'set node {host} {attribute}={count}'");
+    let command = command(count);
     let steps = match changes.is_empty() {
         true => command,
         false => format!("set {} and run {command}", changes.join(" and ")),

@@ -1,6 +1,11 @@
 //! `doctor`'s checks of whether a Torque mom is wired, and will keep to that.
 
-use std::path::Path;
+use std::{
+    fs::Metadata,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use anyhow::Result;
 
@@ -15,7 +20,10 @@ use crate::{
     placement::Mode,
     settings,
     setup::{Programs, word},
-    sys::{Deadline, files, privilege},
+    sys::{
+        Deadline, files, privilege,
+        process::{self, Pid, Process},
+    },
 };
 
 /// The mom's default `$prologalarm`, and what it keeps of that for itself.
@@ -150,7 +158,14 @@ fn own_memory_limits(mom: &Torque) -> Result<Verdict> {
     let mut missing = vec!["$ignmem", "$ignvmem"];
     missing.retain(|name| mom_config::switch(&config, name) != Some(true));
     if missing.is_empty() {
-        return fine("its config leaves memory to ours, once pbs_mom has been restarted with it");
+        // `momctl` doesn't tell these two, so only a config that is older than the mom is proof.
+        let daemons: Vec<_> = mom.home.running_daemons().collect();
+        return match daemons.iter().all(|&pid| started_after_change(pid, &path)) {
+            true => fine("its config has $ignmem and $ignvmem, so it sets none"),
+            false => skipped(format!(
+                "its config has $ignmem and $ignvmem, but is newer than pbs_mom, which can't be asked for them; if they are new, {RESTART}"
+            )),
+        };
     }
     advice(
         format!(
@@ -165,13 +180,34 @@ fn own_memory_limits(mom: &Torque) -> Result<Verdict> {
     )
 }
 
+/// Whether the process began after the last change to the file, and to a link at `path`.
+fn started_after_change(pid: Pid, path: &Path) -> bool {
+    let Some(daemon) = Process::find(pid) else {
+        return false;
+    };
+    let ticks = process::tick_of(process::uptime()).saturating_sub(daemon.started);
+    let started = SystemTime::now() - Duration::from_millis(10 * ticks);
+    // Unlike its modification time, a file's change time is not kept by `cp -p` or `rsync`.
+    let is_older = |file: Metadata| {
+        UNIX_EPOCH + Duration::new(file.ctime() as u64, file.ctime_nsec() as u32) <= started
+    };
+    [path.metadata(), path.symlink_metadata()]
+        .into_iter()
+        .all(|file| file.is_ok_and(is_older))
+}
+
 fn time_limits(mom: &Torque) -> Result<Verdict> {
     let Ok(config) = files::read(&mom.home.private().join("config")) else {
         return skipped("only root can read the mom's config");
     };
-    let alarm = mom_config::directive(&config.unwrap_or_default(), "$prologalarm")
+    let in_config = mom_config::directive(&config.unwrap_or_default(), "$prologalarm")
         .and_then(|seconds| seconds.parse().ok())
+        .filter(|&seconds| seconds > 0)
         .unwrap_or(ALARM_SECONDS);
+    // The running mom goes by an earlier config until it is restarted, and then by this one.
+    let daemons = setup::Daemon::running(mom).unwrap_or_default();
+    let in_force = daemons.iter().filter_map(setup::Daemon::prologue_alarm);
+    let alarm = in_force.fold(in_config, u64::min);
     let needed = (mom.settings.start_timeout + mom.settings.kill_timeout)
         .as_secs_f64()
         .ceil() as u64;

@@ -159,6 +159,14 @@ impl<'a> Daemon<'a> {
         ))
     }
 
+    /// Its `$prologalarm`, in seconds. The mom tells it only if it has a prologue or an epilogue.
+    pub fn prologue_alarm(&self) -> Option<u64> {
+        let diagnosis = self.momctl(&["-d", "1"]).ok()?;
+        let mut lines = diagnosis.lines().filter(|line| line.starts_with("Prolog"));
+        let (_, time) = lines.find_map(|line| line.split_once("Alarm Time:"))?;
+        time.split_whitespace().next()?.parse().ok()
+    }
+
     pub fn has_our_config(&self) -> bool {
         self.setting("cpusets").is_ok_and(|report| report.is_some())
     }
