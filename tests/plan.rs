@@ -278,3 +278,26 @@ fn an_id_that_is_a_path_is_refused_before_anything_is_touched() {
     run(&["create", "12[].srv", "--exec-host", "n/0", "--user", "root"])
         .assert_refused(2, &["whole array"]);
 }
+
+#[test]
+fn more_memory_than_the_machine_has_is_refused_as_a_start_would_or_else_pointed_out() {
+    let plan = |settings, more: &str| {
+        let topology = "pack:2 [numa(memory=32GiB)] core:8 pu:1";
+        let mut arguments = vec!["plan", "--json", "--topology", topology];
+        arguments.extend(more.split(' '));
+        run_with(settings, &arguments, b"")
+    };
+    let limited = "limit_memory = true\nreserved_memory = '4gb'";
+    plan(limited, "--mem 61gb n/0").assert_refused(2, &["61gb", "has 61440mb for jobs"]);
+    for (settings, more, remarks) in [
+        (limited, "--mem 60gb n/0", 0),
+        (limited, "--mem 31gb n/0 n/1", 1),
+        ("", "--mem 64gb n/0", 0),
+        ("", "--mem 65gb n/0", 1),
+        ("mode = 'observe'", "n/0", 1),
+    ] {
+        let found = plan(settings, more).rows("remarks", &["detail"]);
+        assert_eq!(found.len(), remarks, "{more}: {found:?}");
+    }
+    plan("", "--busy 15-17 n/0").assert_refused(2, &["--busy has 16-17"]);
+}

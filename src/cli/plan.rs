@@ -10,14 +10,16 @@ use super::{
     picture,
 };
 use crate::{
-    doctor::reserved,
+    doctor::{Verdict, advice, reserved},
+    lifecycle::memory::limit,
     machine::{self, SlotKind, SlotMap},
-    pbs::{ExecHost, Host, parse_size},
+    pbs::{ExecHost, Host, Share, parse_size},
     placement::{self, Holder, Layout, Mode, Request},
     problem::ErrorKind,
     sets::{Cpus, MAX_NUMBER, Mems, Slots},
     settings::{self, NodeAccess, Settings},
     store::Store,
+    text::exact_size,
 };
 
 #[derive(clap::Args)]
@@ -76,6 +78,14 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .topology
         .as_deref()
         .map_or_else(machine::this_machine, machine::from_description)?;
+    let capacity = limit::for_all_jobs(&machine, settings.memory)?;
+    let mut remarks = reserved::remarks(&settings, &machine);
+    if settings.mode == Mode::Observe {
+        remarks.push(advice(
+            "the mode is observe, so these jobs would not be confined, and could use all CPUs",
+            "set mode = \"exact\" or \"align\" to have them placed",
+        )?);
+    }
     machine.set_aside(&Default::default());
     let of_this_node = Store::of_this_node()
         .kept_ncpus()
@@ -89,6 +99,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .map(parse_size)
         .transpose()?
         .unwrap_or(0);
+    remarks.extend(check_memory(
+        memory,
+        jobs.len(),
+        capacity,
+        &settings,
+        &node_name,
+    )?);
     // OpenPBS's `n/0*4` has a count, and a number that is no slot.
     let are_counts = args.exec_host.iter().any(|text| text.contains('*'));
     if are_counts {
@@ -108,6 +125,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         ));
     }
     let busy = args.busy.unwrap_or_default();
+    let absent = busy.without(&machine.online().union(&machine.offline));
+    if !absent.is_empty() {
+        return Err(ErrorKind::Input.error(
+            format!("--busy has {absent}, but the CPUs are {}", machine.online()),
+            "give the kernel's CPU numbers, as cpusetctl show has them",
+        ));
+    }
     let mut holders = vec![Holder {
         name: "--busy".to_owned(),
         layout: Layout {
@@ -170,7 +194,6 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         rows.push(row);
     }
 
-    let remarks = reserved::remarks(&settings, &machine);
     if args.json {
         output::json(&json!({ "jobs": rows, "remarks": remarks }))?;
         return Ok(Outcome::Fine);
@@ -198,6 +221,32 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         output::remark_lines(&remarks)
     ))?;
     Ok(Outcome::Fine)
+}
+
+/// Refuses a request that a start would refuse. A start takes any other, even if the node is too
+/// small for it, and those get a remark. `capacity` is what all jobs together can have.
+fn check_memory(
+    each: u64,
+    jobs: usize,
+    capacity: u64,
+    settings: &Settings,
+    host: &str,
+) -> Result<Option<Verdict>> {
+    if settings.memory.limits && settings.mode != Mode::Observe {
+        let share = Share { mem: each, vmem: 0 };
+        limit::of_request(share, capacity, host).context("job 1")?;
+    }
+    let wanted = each.saturating_mul(jobs as u64);
+    if wanted <= capacity {
+        return Ok(None);
+    }
+    let detail = format!(
+        "{} of memory is asked for in all, and {host} has {}mb for jobs: the kernel would kill a job before they had that much, unless it can swap",
+        exact_size(wanted),
+        capacity >> 20
+    );
+    let cure = "lower --mem; a --topology description states memory as in [numa(memory=64GiB)]";
+    advice(detail, cure).map(Some)
 }
 
 fn host_and_its_settings(
