@@ -66,6 +66,18 @@ def test_show_other_users_opens_and_closes_what_is_there(node, create):
     assert [run["id"] for run in node.history()] == ["2.s", "3.s"]
 
 
+def test_setup_says_that_it_opens_or_closes_the_history(cluster):
+    node = cluster.first
+    cluster.finish(cluster.start("tg036:ppn=1"))
+    for is_shown, action in (True, "open"), (False, "close"):
+        node.configure(show_other_users=is_shown)
+        assert node.cpusetctl("setup --check", check=False).status == 1
+        changes = node.cpusetctl("setup --json").json()["changes"]
+        assert changes == [{"action": action, "path": "/var/log/cpusetctl"}]
+        assert bool(node.history(user=OTHER_USER)) == is_shown
+        assert node.cpusetctl("setup --check").stdout.startswith("Nothing to change.")
+
+
 def test_what_an_earlier_release_left_readable_is_closed_and_owners_keep_their_runs(node, guest, create):
     run = json.loads((FORMATS / "history-1.jsonl").read_text())
 

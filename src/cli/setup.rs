@@ -10,6 +10,7 @@ use crate::{
     lifecycle::{Jobs, privacy},
     openpbs::{self, OpenPbs},
     problem::ErrorKind,
+    settings::Settings,
     sys::privilege,
     text,
     torque::{self, Torque},
@@ -60,9 +61,6 @@ pub fn run(call: &Call, mut args: Args) -> Result<Outcome> {
     if !args.dry_run {
         privilege::require_root("setup")?;
     }
-    if !args.dry_run && !args.undo {
-        privacy::follow_setting(&Jobs::on_this_node(&settings)?, &settings);
-    }
     match &mom {
         AnyMom::Torque(_) if args.take_over => Err(ErrorKind::Input.error(
             "--take-over is for OpenPBS, and this mom is Torque's",
@@ -106,7 +104,14 @@ fn on_torque(mom: &Torque, args: &Args) -> Result<Outcome> {
                 .map(|line| format!("    {line}")),
         );
     }
-    finish(args, (&objects, lines), has_other_work, &notes, unfinished)
+    finish(
+        mom.settings,
+        args,
+        (objects, lines),
+        has_other_work,
+        &notes,
+        unfinished,
+    )
 }
 
 fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Outcome> {
@@ -128,18 +133,44 @@ fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Outcome> {
             if args.dry_run { "would run " } else { "" }
         ));
     }
-    finish(args, (&objects, lines), false, &notes, unfinished)
+    finish(
+        mom.settings,
+        args,
+        (objects, lines),
+        false,
+        &notes,
+        unfinished,
+    )
 }
 
 /// `objects` and `lines` are the same changes, for programs and for people. `unfinished` is why not
 /// all that was asked is done.
 fn finish(
+    settings: &Settings,
     args: &Args,
-    (objects, mut lines): (&[serde_json::Value], Vec<String>),
+    (mut objects, mut lines): (Vec<serde_json::Value>, Vec<String>),
     has_other_work: bool,
     notes: &[String],
     unfinished: Option<anyhow::Error>,
 ) -> Result<Outcome> {
+    if !args.undo && unfinished.is_none() {
+        let jobs = Jobs::on_this_node(settings)?;
+        let action = if settings.show_other_users {
+            "open"
+        } else {
+            "close"
+        };
+        for path in privacy::pending(&jobs, settings) {
+            objects.push(json!({ "action": action, "path": path }));
+            lines.push(format!(
+                "{}{action} each user's jobs in {path} to other users (show_other_users)",
+                if args.dry_run { "would " } else { "" }
+            ));
+        }
+        if !args.dry_run {
+            privacy::follow_setting(&jobs, settings);
+        }
+    }
     let changed = has_other_work || !objects.is_empty();
     if args.json {
         output::json(
