@@ -60,11 +60,11 @@ def test_setup_can_be_repeated_previewed_and_undone(cluster):
     assert cluster.start("tg036:ppn=1").placement().cpus == "1"
 
 
-def configure_stock_hook(cluster, *, cpuset):
+def configure_stock_hook(cluster, *, cpuset, **keys):
     config = json.loads(cluster.guest.read(f"{cluster.prefix}/lib/python/altair/pbs_hooks/{STOCK}.CF"))
     config["cgroup"]["cpuset"]["enabled"] = cpuset
     config["cgroup"]["memory"]["reserve_amount"] = "0MB"
-    cluster.guest.write("/tmp/stock.json", json.dumps(config))
+    cluster.guest.write("/tmp/stock.json", json.dumps(config | keys))
     cluster.qmgr(f"import hook {STOCK} application/x-config default /tmp/stock.json")
 
 
@@ -109,6 +109,21 @@ def test_the_stock_hook_can_stay_for_memory_limits(cluster):
     cluster.finish(job)
 
 
+@pytest.mark.guests("v1", cores=2, openpbs=True)
+def test_a_host_that_the_stock_hook_leaves_out_gets_our_limits_and_a_section(cluster):
+    configure_stock_hook(cluster, cpuset=False, exclude_hosts=["tg03[7-9]"])
+    cluster.change(f"set hook {STOCK} enabled=true", undo=f"set hook {STOCK} enabled=false")
+    cluster.wait_for_hook(STOCK)
+    cluster.sister.configure(limit_memory=True)
+
+    job = cluster.start("tg037:ppn=1:mem=200mb")
+
+    assert cluster.sister.memory_limit(job.id) == 200
+    assert "pbs_jobs" not in job.run("cat /proc/self/cgroup").stdout
+    assert '[node."tg03[7-9]"]\nmode = "observe"' in cluster.first.cpusetctl("setup --dry-run").stdout
+    cluster.finish(job)
+
+
 def test_a_job_gets_the_numa_vnodes_that_the_scheduler_gave_it(cluster):
     with cluster.numa_vnodes(cluster.sister):
         small = cluster.start("tg037[1]:ppn=1")
@@ -124,6 +139,8 @@ def test_a_job_gets_the_numa_vnodes_that_the_scheduler_gave_it(cluster):
         assert wide.task_placement(SISTER) == expected[SISTER]
         wait_for("qstat to show both hosts", lambda: cluster.shown(wide) == expected)
         assert faults(cluster.sister) == []
+        cluster.sister.configure(reserved="0")
+        assert "so that they add up to 3" in cluster.sister.cpusetctl("doctor", check=False).stdout
 
 
 def test_a_job_that_releases_one_vnode_of_a_host_keeps_the_others_cpus(cluster):
