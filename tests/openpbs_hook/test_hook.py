@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 import unittest
-from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 from typing import ContextManager, List, Optional
@@ -34,6 +33,13 @@ def log_mask(mask: List[int]) -> ContextManager[object]:
     return mock.patch.object(ctypes, "POINTER", return_value=SimpleNamespace(in_dll=lambda *_: mask))
 
 
+class Resources(dict):
+    """OpenPBS gives None for a resource that isn't set."""
+
+    def __missing__(self, name: str) -> None:
+        return None
+
+
 def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
     return SimpleNamespace(
         id=job_id,
@@ -45,7 +51,7 @@ def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
         Job_Name="run",
         queue="batch",
         Resource_List={"place": place},
-        resources_used=defaultdict(lambda: None),
+        resources_used=Resources(),
         substate=41,
         session_id=None,
         is_checkpointed=lambda: False,
