@@ -9,9 +9,8 @@
 
 #[path = "../src/sys/affinity.rs"]
 mod affinity;
-#[path = "../src/task_notes.rs"]
+#[path = "ticket/task_notes.rs"]
 mod task_notes;
-#[path = "../src/ticket/mod.rs"]
 mod ticket;
 
 use std::{

@@ -18,10 +18,12 @@ mod settings;
 mod setup;
 mod store;
 mod sys;
+#[path = "../hooks/ticket/task_notes.rs"]
 mod task_notes;
 #[cfg(test)]
 mod tests;
 mod text;
+#[path = "../hooks/ticket/mod.rs"]
 mod ticket;
 mod torque;
 

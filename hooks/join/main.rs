@@ -14,7 +14,7 @@ extern crate alloc;
 
 #[allow(unsafe_code)]
 mod sys;
-#[path = "../../src/ticket/format.rs"]
+#[path = "../ticket/format.rs"]
 mod ticket;
 
 use alloc::{
