@@ -131,11 +131,15 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     })?;
     let record = started.context("it was ended meanwhile")?;
 
-    let (slots, cpus, mems) = (&record.slots, &record.layout.cpus, &record.layout.mems);
-    let limit = record.memory_limit;
+    let (slots, cpus, mems) = (
+        &record.placement.slots,
+        &record.placement.layout.cpus,
+        &record.placement.layout.mems,
+    );
+    let limit = record.placement.memory_limit;
     if args.json {
         return output::json(
-            &json!({ "jobs": [{ "id": id, "host": record.host, "slots": slots, "cpus": cpus, "mems": mems, "memory_limit": limit.map(|limit| limit.bytes), "gpus": record.gpus }] }),
+            &json!({ "jobs": [{ "id": id, "host": record.run.host, "slots": slots, "cpus": cpus, "mems": mems, "memory_limit": limit.map(|limit| limit.bytes), "gpus": record.placement.gpus }] }),
         );
     }
 

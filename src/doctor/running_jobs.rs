@@ -93,7 +93,8 @@ pub fn conflicts(
             continue;
         };
         let cpus = jobs.holder(job)?.layout.cpus;
-        let is_off_its_slots = !record.exclusive && !cpus.is_subset(&record.slots.literally());
+        let is_off_its_slots =
+            !record.placement.exclusive && !cpus.is_subset(&record.placement.slots.literally());
         if mom.policy().must_be_literal() && is_off_its_slots && !job.is_made_by_hand() {
             verdicts.push(Verdict::of(fault(
                 format!("job {id} holds CPUs {cpus} under other slots, so a job that is given those can't start"),
@@ -109,8 +110,8 @@ pub fn conflicts(
                 "wait for its end, or requeue it",
             )?);
         }
-        if let (Some(own), Some(parent)) = (&record.cgroup, &parent)
-            && !record.is_late
+        if let (Some(own), Some(parent)) = (&record.placement.cgroup, &parent)
+            && !record.run.is_late
             && !own.starts_with(&parent.name)
         {
             verdicts.push(advice(

@@ -38,7 +38,7 @@ pub fn jobs_of(jobs: &Jobs, mom: &dyn Mom, uid: u32, deadline: Deadline) -> Resu
         .iter()
         .filter(|job| job.ticket.is_some() && job.uid() == Some(uid))
         .collect();
-    own.sort_by_key(|job| Reverse(job.record.as_ref().map(Record::run_started)));
+    own.sort_by_key(|job| Reverse(job.record.as_ref().map(|record| record.run.began)));
     // The server is needed to choose among several jobs, and to learn of a suspension.
     let needs_server = own.len() > 1 || !mom.habits().reports_suspension;
     let ids: Vec<_> = own
@@ -140,7 +140,7 @@ fn keep_off_lent_cpus(jobs: &Jobs, own: &[UsersJob], sshd: Identity) -> Result<O
         let set = if is_own { &mut lent } else { &mut taken };
         *set = set.union(
             &job.record
-                .map(|record| record.layout.cpus)
+                .map(|record| record.placement.layout.cpus)
                 .unwrap_or_default(),
         );
     }

@@ -103,7 +103,7 @@ impl LockedJob<'_> {
     pub fn apply(&self, record: &Record, limits: &Limits) -> Result<()> {
         let jobs = self.gate.jobs;
         let cgroup = jobs.cgroup_for(&self.job.id, Some(record))?;
-        cgroup.apply(limits, &record.controllers)?;
+        cgroup.apply(limits, &record.run.controllers)?;
         match record.only_gpus().filter(|_| jobs.hides_gpus) {
             Some(own) => cgroup.hide_gpus(&jobs.gpus()?, own),
             None => Ok(()),
@@ -114,15 +114,16 @@ impl LockedJob<'_> {
     pub fn issue_ticket(&self, record: &Record, mom: &MomHome) -> Result<()> {
         let (jobs, id) = (self.gate.jobs, &self.job.id);
         let cgroup = record
+            .placement
             .cgroup
             .is_some()
             .then(|| jobs.cgroup_for(id, Some(record)))
             .transpose()?;
         let ticket = Ticket {
-            uid: record.uid,
+            uid: record.run.uid,
             cpuset: cgroup.as_ref().map(JobCgroup::address),
         };
-        let shell = match record.leader {
+        let shell = match record.run.leader {
             Some(leader) => Some(leader.pid),
             // With the daemon known, the prologue would have found a shell that is on this node.
             None if mom.running_daemons().next().is_some() => Some(SHELL_IS_ELSEWHERE),
@@ -199,10 +200,8 @@ mod tests {
         );
         let jobs = jobs_in(&directory);
         let write = |created, first_created| {
-            let record = Record {
-                first_created,
-                ..Record::new("user", None, HOST, created)
-            };
+            let mut record = Record::new("user", None, HOST, created);
+            record.run.began = Option::unwrap_or(first_created, created);
             jobs.lock(deadline)
                 .unwrap()
                 .read_locked(&id(1))

@@ -19,20 +19,23 @@ pub fn holder(job: &LocalJob, in_kernel: Option<Cpus>) -> Holder {
     let is_promised = in_kernel.is_some() || job.is_recorded_as_unconfined();
     let mut layout = record
         .filter(|_| is_promised)
-        .map(|record| record.layout.clone())
+        .map(|record| record.placement.layout.clone())
         .unwrap_or_default();
     layout.cpus = layout.cpus.union(&in_kernel.unwrap_or_default());
     // Units that are only numbered are no slots that a later job could be given too.
-    if record.is_some_and(|record| record.slots.is_empty()) {
+    if record.is_some_and(|record| record.placement.slots.is_empty()) {
         layout.units.clear();
     }
-    if record.is_some_and(|record| record.suspended || record.holds_no_cpus) && !stuck {
+    if record
+        .is_some_and(|record| record.state.has_lent_its_cpus() || record.placement.holds_no_cpus)
+        && !stuck
+    {
         layout.cpus = Cpus::default();
     }
     Holder {
         name: job.id.to_string(),
         layout,
-        exclusive: record.is_some_and(|record| record.exclusive),
+        exclusive: record.is_some_and(|record| record.placement.exclusive),
         stuck,
     }
 }
@@ -48,27 +51,29 @@ pub fn rebuilt_record(job: &Job, host: &Host, limits: Limits, map: &SlotMap, now
         cpus
     };
     let mut record = Record::new(&job.user, job.uid, &host.name, now);
-    record.exclusive = job.exclusive;
-    record.gpus = job.gpus_on(host);
-    record.published = matches!(job.shown_on(host), Shown::Published { .. });
+    record.placement.exclusive = job.exclusive;
+    record.placement.gpus = job.gpus_on(host);
+    record.placement.published = matches!(job.shown_on(host), Shown::Published { .. });
     match &job.vnodes {
-        None => record.slots = host.slots.clone(),
+        None => record.placement.slots = host.slots.clone(),
         Some(vnodes) => {
-            record.run_count = Some(vnodes.run_count);
-            record.suspended = job.state == "S";
+            record.placement.run_count = Some(vnodes.run_count);
+            if job.state == "S" {
+                record.state = record.state.suspended();
+            }
             // A job with no CPUs on this host may use all of them.
-            record.holds_no_cpus = host.count == 0 && !job.exclusive;
-            record.exclusive |= host.count == 0;
+            record.placement.holds_no_cpus = host.count == 0 && !job.exclusive;
+            record.placement.exclusive |= host.count == 0;
         }
     }
     let bytes = job.memory_on(host);
     let request = job.vnodes.as_ref().map(|vnodes| vnodes.request());
     let share = job.share_on(host).unwrap_or_default().resident();
-    record.description = Description::new("", &job.queue, &request.unwrap_or_default(), share)
+    record.run.description = Description::new("", &job.queue, &request.unwrap_or_default(), share)
         .on_hosts(&host.name, job.all_hosts());
-    (record.started, record.is_late) = (job.start_time, true);
+    (record.run.started, record.run.is_late) = (job.start_time, true);
     let memory = mems.first().filter(|_| bytes > 0).map(|node| (node, bytes));
-    record.layout = Layout {
+    record.placement.layout = Layout {
         units: pair_up(&host.slots, &cpus, map),
         cpus,
         mems,
@@ -108,7 +113,12 @@ impl LocalJob {
             return false;
         };
         let has_taken_over = |other: &Record| {
-            other.created > record.created && other.layout.cpus.intersects(&record.layout.cpus)
+            other.placement.since > record.placement.since
+                && other
+                    .placement
+                    .layout
+                    .cpus
+                    .intersects(&record.placement.layout.cpus)
         };
         match (answer, listing) {
             _ if habits.reports_suspension => self.phase() == Phase::Suspended,
@@ -151,7 +161,7 @@ mod tests {
     #[test]
     fn a_job_that_has_asked_for_no_cpu_holds_none_of_those_that_it_may_use() {
         let job = job_in(Phase::Running, 1, "0-7");
-        let job = with(job, |record| record.holds_no_cpus = true);
+        let job = with(job, |record| record.placement.holds_no_cpus = true);
         assert_eq!(holder(&job, Some(set("0-7"))).layout.cpus, set(""));
     }
 
@@ -175,10 +185,19 @@ mod tests {
             &[("exec_host", "n1/0-1"), ("Resource_List.mem", "1kb")],
             "4-5",
         );
-        assert_eq!((record.slots, record.run_count), (set("0-1"), None));
-        assert_eq!(record.layout.units, [(0, set("4")), (1, set("5"))].into());
-        assert_eq!(record.layout.memory, [(1, 1024)].into());
-        assert_eq!(rebuilt(&[("exec_host", "n1/2")], "").layout.cpus, set("2"));
+        assert_eq!(
+            (record.placement.slots, record.placement.run_count),
+            (set("0-1"), None)
+        );
+        assert_eq!(
+            record.placement.layout.units,
+            [(0, set("4")), (1, set("5"))].into()
+        );
+        assert_eq!(record.placement.layout.memory, [(1, 1024)].into());
+        assert_eq!(
+            rebuilt(&[("exec_host", "n1/2")], "").placement.layout.cpus,
+            set("2")
+        );
 
         for (count, is_exclusive) in [("2", false), ("0", true)] {
             let (host, vnode) = (format!("n1/0*{count}"), format!("(n1:ncpus={count})"));
@@ -192,10 +211,14 @@ mod tests {
                 "4-5",
             );
             assert_eq!(
-                (record.run_count, record.suspended, record.exclusive),
+                (
+                    record.placement.run_count,
+                    record.state.has_lent_its_cpus(),
+                    record.placement.exclusive
+                ),
                 (Some(3), true, is_exclusive)
             );
-            assert!(record.slots.is_empty() && record.layout.memory.is_empty());
+            assert!(record.placement.slots.is_empty() && record.placement.layout.memory.is_empty());
         }
     }
 

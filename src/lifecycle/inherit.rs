@@ -33,25 +33,23 @@ pub fn take_in(
                 let map = jobs.slot_map(settings, &machine, true)?;
                 holding::rebuilt_record(job, host, limits, &map, now)
             }
-            None => Record {
-                exclusive: machine.usable.is_subset(&limits.cpus),
-                layout: Layout {
-                    cpus: limits.cpus,
-                    mems: limits.mems,
-                    ..Layout::default()
-                },
-                is_late: true,
-                ..Record::new("", None, &jobs.host, now)
-            },
+            None => {
+                let mut record = Record::new("", None, &jobs.host, now);
+                record.run.is_late = true;
+                record.placement.exclusive = machine.usable.is_subset(&limits.cpus);
+                record.placement.layout.cpus = limits.cpus;
+                record.placement.layout.mems = limits.mems;
+                record
+            }
         };
     let mut owners = cgroup
         .processes()?
         .into_iter()
         .filter_map(process::real_uid);
-    record.uid =
-        (owners.find(|&uid| uid != 0)).or_else(|| settings.uid_of(&record.user, deadline).ok());
-    (record.cgroup, record.published) = (Some(cgroup.name().to_owned()), true);
-    record.controllers = cgroup.controllers();
+    record.run.uid =
+        (owners.find(|&uid| uid != 0)).or_else(|| settings.uid_of(&record.run.user, deadline).ok());
+    (record.placement.cgroup, record.placement.published) = (Some(cgroup.name().to_owned()), true);
+    record.run.controllers = cgroup.controllers();
     recover_gpus(jobs, cgroup, &mut record)?;
     jobs.change(&LocalJob::absent(id), deadline, |locked| {
         locked.write_record(&record)?;
@@ -63,8 +61,8 @@ pub fn take_in(
 
 pub(super) fn recover_gpus(jobs: &Jobs, cgroup: &JobCgroup, record: &mut Record) -> Result<()> {
     if let Some(open) = jobs.gpus_by_kernel(Some(cgroup))? {
-        record.hides_gpus = true;
-        record.gpus.get_or_insert(open);
+        record.placement.hides_gpus = true;
+        record.placement.gpus.get_or_insert(open);
     }
     Ok(())
 }

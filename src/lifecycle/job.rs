@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{
     cgroup::{Controller, JobCgroup, Limits, Usage},
     pbs::JobId,
-    store::Record,
+    store::{Record, State},
     sys::process::{self, Pid},
     ticket::Ticket,
 };
@@ -61,7 +61,7 @@ impl LocalJob {
         cgroup: Option<(JobCgroup, u64)>,
     ) -> Self {
         let run = match (&record, &cgroup) {
-            (Some(record), _) => RunId::Recorded(record.run_started()),
+            (Some(record), _) => RunId::Recorded(record.run.began),
             (None, Some((_, inode))) => RunId::CgroupOnly(*inode),
             (None, None) => RunId::Absent,
         };
@@ -81,17 +81,17 @@ impl LocalJob {
     pub fn phase(&self) -> Phase {
         match &self.record {
             None => Phase::Unrecorded,
-            Some(record) if record.stuck => Phase::Stuck,
-            Some(record) if record.ending => Phase::Ending,
+            Some(record) if record.state.is_stuck() => Phase::Stuck,
+            Some(record) if matches!(record.state, State::Ending { .. }) => Phase::Ending,
             Some(_) if self.ticket.is_none() => Phase::Starting,
-            Some(record) if record.cgroup.is_none() => Phase::Unconfined,
-            Some(record) if record.suspended => Phase::Suspended,
+            Some(record) if record.placement.cgroup.is_none() => Phase::Unconfined,
+            Some(record) if record.state == State::Suspended => Phase::Suspended,
             Some(_) => Phase::Running,
         }
     }
 
     pub fn uid(&self) -> Option<u32> {
-        let recorded = self.record.as_ref().and_then(|record| record.uid);
+        let recorded = self.record.as_ref().and_then(|record| record.run.uid);
         recorded.or_else(|| self.ticket.as_ref()?.uid)
     }
 
@@ -99,14 +99,17 @@ impl LocalJob {
     pub fn is_recorded_as_unconfined(&self) -> bool {
         self.record
             .as_ref()
-            .is_some_and(|record| record.cgroup.is_none())
+            .is_some_and(|record| record.placement.cgroup.is_none())
     }
 
     /// `create` has made it, nothing here shows that it ever was the server's job, and no `destroy`
     /// has begun on it.
     pub fn is_made_by_hand(&self) -> bool {
         let is_by_hand = |record: &Record| {
-            record.mom.is_none() && !record.mom_had_it && !record.is_late && record.cgroup.is_some()
+            record.run.mom.is_none()
+                && !record.placement.mom_had_it
+                && !record.run.is_late
+                && record.placement.cgroup.is_some()
         };
         self.record.as_ref().is_some_and(is_by_hand) && !self.phase().is_over()
     }

@@ -61,13 +61,15 @@ impl Jobs {
     /// changed.
     pub fn cgroup_for(&self, id: &JobId, record: Option<&Record>) -> Result<JobCgroup> {
         let hierarchy = self.hierarchy.as_ref().context("no cpuset hierarchy")?;
-        Ok(match record.and_then(|record| record.cgroup.as_ref()) {
-            Some(recorded) => JobCgroup::at(hierarchy, recorded),
-            None => JobCgroup::at(
-                hierarchy,
-                hierarchy.parent(&self.parent_name).name.join(id.as_str()),
-            ),
-        })
+        Ok(
+            match record.and_then(|record| record.placement.cgroup.as_ref()) {
+                Some(recorded) => JobCgroup::at(hierarchy, recorded),
+                None => JobCgroup::at(
+                    hierarchy,
+                    hierarchy.parent(&self.parent_name).name.join(id.as_str()),
+                ),
+            },
+        )
     }
 
     /// A job that isn't here comes back with `RunId::Absent`.

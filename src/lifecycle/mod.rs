@@ -14,8 +14,6 @@ mod job;
 mod jobs;
 pub mod load;
 pub mod memory;
-#[cfg(test)]
-mod model;
 mod mom;
 pub mod ownership;
 pub mod parent;

@@ -28,6 +28,7 @@ pub fn other_mom(jobs: &Jobs, mom: &MomHome, job: &LocalJob) -> Option<OtherMom>
         // Without `pbs_home`, a command that no mom has called can have guessed a home that isn't
         // there.
         let home = record
+            .run
             .mom
             .as_ref()
             .filter(|home| **home != mom.path && mom.private().is_dir())?;

@@ -66,10 +66,10 @@ impl Jobs {
 
 pub fn reported(job: &LocalJob, limits: Limits) -> Reported {
     let record = job.record.as_ref();
-    let given = record.and_then(|record| record.memory_limit);
+    let given = record.and_then(|record| record.placement.memory_limit);
     let flags = Flags {
-        published: record.is_some_and(|record| record.published),
-        exclusive: record.is_some_and(|record| record.exclusive),
+        published: record.is_some_and(|record| record.placement.published),
+        exclusive: record.is_some_and(|record| record.placement.exclusive),
         unconfined: job.is_recorded_as_unconfined(),
         stuck: job.phase() == Phase::Stuck,
         not_ready: !job.phase().is_settled(),

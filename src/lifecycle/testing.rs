@@ -13,7 +13,7 @@ use crate::{
     pbs::{Answer, Job, JobId, ServerNode, test_job},
     placement::{Layout, MemoryNodes, Mode, Policy, Request},
     sets::{Cpus, Set},
-    store::Record,
+    store::{Record, State},
     ticket::Ticket,
 };
 
@@ -90,20 +90,23 @@ pub fn job_in(phase: Phase, number: u32, list: &str) -> LocalJob {
         .map(|cpu| (cpu, set(&cpu.to_string())))
         .collect();
     let has_cgroup = phase != Phase::Unconfined;
-    let record = Record {
-        slots: set(list),
-        layout: Layout {
-            cpus,
-            mems: set("0"),
-            units,
-            ..Layout::default()
+    let mut record = Record::new("user", Some(UID), HOST, u64::from(number) * 1_000_000_000);
+    record.placement.slots = set(list);
+    record.placement.layout = Layout {
+        cpus,
+        mems: set("0"),
+        units,
+        ..Layout::default()
+    };
+    record.placement.cgroup = has_cgroup.then(|| cgroup_path(&id));
+    record.placement.mom_had_it = true;
+    record.state = match phase {
+        Phase::Suspended => State::Suspended,
+        Phase::Ending => State::Active.ending(None),
+        Phase::Stuck => State::Stuck {
+            cache_reclaimer: None,
         },
-        cgroup: has_cgroup.then(|| cgroup_path(&id)),
-        suspended: phase == Phase::Suspended,
-        ending: phase == Phase::Ending,
-        stuck: phase == Phase::Stuck,
-        mom_had_it: true,
-        ..Record::new("user", Some(UID), HOST, u64::from(number) * 1_000_000_000)
+        _ => State::Active,
     };
     let ticket = phase.is_settled().then_some(Ticket {
         uid: Some(UID),

@@ -48,8 +48,10 @@ pub fn observe(
     let map = jobs.slot_map(settings, &machine, false)?;
     let mut record =
         holding::rebuilt_record(job, host, seen.read_limits()?, &map, process::uptime());
-    record.published = false;
-    record.first_created = seen.record.as_ref().map(Record::run_started);
+    record.placement.published = false;
+    if let Some(same_run) = &seen.record {
+        record.run.began = same_run.run.began;
+    }
     jobs.change(seen, deadline, |locked| locked.write_record(&record))?;
 
     let grant = mom.grant(job, host, deadline)?;
@@ -104,8 +106,8 @@ pub fn let_running_pass(
             }
             Err(_) => Record::new(&job.user, None, &jobs.host, now),
         };
-        record.uid = job.uid;
-        record.made_by_mom = locked.job.cgroup.is_some();
+        record.run.uid = job.uid;
+        record.run.made_by_mom = locked.job.cgroup.is_some();
         locked.write_record(&record)?;
         locked.issue_ticket(&record, mom.home())?;
     }

@@ -41,7 +41,7 @@ pub fn lines(id: &JobId, record: Option<&Record>, usage: Usage, may_be_killed: b
         .cpu_time
         .map(|time| format!("{id} cput {:.0}\n", time.as_secs_f64()));
     let seen = samples::highest(record, usage.memory);
-    let ceiling = match record.map(|record| &record.description) {
+    let ceiling = match record.map(|record| &record.run.description) {
         _ if !may_be_killed => u64::MAX,
         Some(description) if description.states_no_memory() => u64::MAX,
         description => description.and_then(|it| it.memory_request).unwrap_or(0),
@@ -69,10 +69,8 @@ mod tests {
             ("select=1:ncpus=1", 0, 10, true, 400),
             ("select=1:ncpus=1+1:mem=100kb", 0, 10, true, 10),
         ] {
-            let record = Record {
-                description: Description::new("", "", request, asked << 10),
-                ..Record::new("", None, "", 0)
-            };
+            let mut record = Record::new("", None, "", 0);
+            record.run.description = Description::new("", "", request, asked << 10);
             let usage = Usage {
                 cpu_time: None,
                 memory: MemoryUsage {

@@ -112,7 +112,7 @@ impl JobEvent<'_> {
     pub fn suspend(&self) -> Result<()> {
         let seen = self.jobs.get(self.id)?;
         let changed = self.jobs.change(&seen, self.deadline, |locked| {
-            locked.amend_record(|record| record.suspended = true)
+            locked.amend_record(|record| record.state = record.state.suspended())
         });
         changed.map(drop)
     }

@@ -143,7 +143,11 @@ impl Hook<'_> {
             Event::Periodic => Ok(None),
         };
         if let Some(record) = record.with_context(|| format!("job {id}"))? {
-            *answer += &self.layout(id, &record.layout.cpus, &record.layout.mems);
+            *answer += &self.layout(
+                id,
+                &record.placement.layout.cpus,
+                &record.placement.layout.mems,
+            );
             let chunks = self.vnodes.chunks().unwrap_or_default();
             *answer += &self.gpus(
                 id,

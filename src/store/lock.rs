@@ -94,6 +94,7 @@ impl<'a> Lock<'a> {
             let mut file = files::create(draft, 0o600)?;
             // On a /run without ACLs, the owner reads the copy too.
             let _ = record
+                .run
                 .uid
                 .map(|uid| acl::open_to_one_user(&file, uid, acl::READ));
             file.write_all(&content)

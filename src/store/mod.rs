@@ -2,9 +2,11 @@
 //! all but the records. Changes to a job need the [`Lock`], and go through `lifecycle/gate.rs`.
 
 mod cache;
+mod description;
 mod endings;
 mod failures;
 mod lock;
+mod migration;
 mod record;
 mod sockets;
 
@@ -18,9 +20,10 @@ use anyhow::Result;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 pub use self::{
+    description::Description,
     failures::Failures,
     lock::Lock,
-    record::{Description, Record},
+    record::{Placement, Record, Run, State},
 };
 use crate::{
     machine::SlotMap,

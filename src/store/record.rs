@@ -1,263 +1,246 @@
-//! What the kernel can't hold about a job: `/run/cpusetctl/jobs/JOBID.json`.
+//! A job's record: what we need to know about a job, and the kernel can't hold.
 
 use std::path::PathBuf;
 
-use compact_str::CompactString;
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::{Description, migration};
 use crate::{
     cgroup::{Controller, Limits, MemoryLimit},
-    pbs::same_host,
     placement::Layout,
     sets::{Gpus, Slots},
     sys::process::Identity,
 };
 
-/// Jobs outlive upgrades: a new field needs a default, and anything else a new version.
-const VERSION: u32 = 1;
-/// Each start reads every record, and a request can name thousands of hosts.
-const LONGEST_TEXT: usize = 256;
-const MOST_OTHER_HOSTS: usize = 16;
+/// Jobs outlive upgrades. So a new field needs a default, and any other change needs a new version
+/// and a step in `migration.rs`.
+pub(super) const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    pub version: u32,
+    pub(super) version: u32,
+    pub run: Run,
+    pub placement: Placement,
+    pub state: State,
+    /// The most bytes that the job was seen to use, without file cache.
+    pub memory_sampled: Option<u64>,
+}
+
+/// The facts of one run of a job, which never change. A job that is requeued begins a new run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
     pub user: String,
     pub uid: Option<u32>,
     /// This node's name in the job's `exec_host`.
     pub host: String,
-    /// Empty where the server grants only a number of CPUs. The layout's units are then just
-    /// numbered.
-    pub slots: Slots,
-    pub exclusive: bool,
-    pub layout: Layout,
-    /// As in `/proc/PID/cgroup`. `None` for a job whose tasks pass unconfined.
-    pub cgroup: Option<PathBuf>,
-    /// The layout belongs in the job's comment.
-    pub published: bool,
-    /// The mom made the cpuset, and will remove it.
-    pub made_by_mom: bool,
-    /// The job has ended, and its processes can't be killed.
-    pub stuck: bool,
-    /// When the job got this layout, in nanoseconds since boot. A move renews it.
-    pub created: u64,
-    /// The leader of the job's session, on its first node.
-    pub leader: Option<Identity>,
-    /// The server's count of the job's runs, where it keeps one, as OpenPBS does.
-    #[serde(default, rename = "openpbs_run")]
-    pub run_count: Option<u32>,
-    /// OpenPBS has given its CPUs away. Torque doesn't tell.
-    #[serde(default)]
-    pub suspended: bool,
-    /// The home of the mom that started it. `None` for one that was made by hand.
-    #[serde(default)]
-    pub mom: Option<PathBuf>,
-    /// The mom had the job when it was placed, so it is the server's job whoever placed it.
-    #[serde(default)]
-    pub mom_had_it: bool,
-    /// How many processes the kernel had killed for memory when it started.
-    #[serde(default)]
-    pub oom_kills_before: Option<u64>,
-    /// The `created` of the run's first record, if the job has been placed again since.
-    #[serde(default)]
-    pub first_created: Option<u64>,
-    /// Its processes are being killed.
-    #[serde(default)]
-    pub ending: bool,
-    /// Those besides cpuset that we have given it from its start, so that their counters are whole.
-    #[serde(default)]
-    pub controllers: Vec<Controller>,
-    /// `None` if we have set none.
-    #[serde(default)]
-    pub memory_limit: Option<MemoryLimit>,
-    #[serde(default)]
-    pub description: Description,
-    /// When its run began, in seconds since 1970.
-    #[serde(default)]
+    /// When the run's first record was made, in nanoseconds since boot. This number tells one run of
+    /// a job from the next.
+    pub began: u64,
+    /// When the run began, in seconds since 1970.
     pub started: Option<u64>,
-    /// The record was made while the job was running.
-    #[serde(default)]
+    /// The job was already running when its record was made, as when it began before `setup`.
     pub is_late: bool,
-    /// The most bytes that it was seen to use, without page cache.
-    #[serde(default)]
-    pub memory_sampled: Option<u64>,
-    /// `None` where nobody has said which it has.
-    #[serde(default)]
-    pub gpus: Option<Gpus>,
-    /// It can open those and no others.
-    #[serde(default)]
-    pub hides_gpus: bool,
-    /// The setting `job_summary` that it started with, where that is known.
-    #[serde(default)]
+    /// The process that leads the job's session. Only the job's first node has one.
+    pub leader: Option<Identity>,
+    /// The home of the mom that started the job. `None` for a job that was made by hand.
+    pub mom: Option<PathBuf>,
+    /// The mom has made the job's cpuset, and will remove it.
+    pub made_by_mom: bool,
+    /// The controllers besides cpuset that we have given the job. Their counters cover the whole run.
+    pub controllers: Vec<Controller>,
+    /// How many processes the kernel had killed for memory, on the whole host, before this run.
+    pub oom_kills_before: Option<u64>,
+    /// The setting `job_summary` when the run began, if that is known.
     pub has_summary: Option<bool>,
-    /// It has asked for no CPU here, and runs on other jobs' CPUs.
-    #[serde(default)]
+    pub description: Description,
+}
+
+/// What the job has been given. A resume, a resize or a move replaces it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    /// When the job was placed here, in nanoseconds since boot.
+    pub since: u64,
+    /// The slots that the server has granted. Empty where it grants only a number of CPUs.
+    pub slots: Slots,
+    /// The server's count of the job's runs, where it keeps one.
+    pub run_count: Option<u32>,
+    /// The job may use the whole node.
+    pub exclusive: bool,
+    /// The job has asked for no CPU here, and runs on other jobs' CPUs.
     pub holds_no_cpus: bool,
-    /// The process that gives the job's file cache back, once the job has ended.
-    #[serde(default)]
-    pub cache_reclaimer: Option<Identity>,
+    /// The mom had the job when it was placed. It is then the server's job, even if an admin has
+    /// placed it by hand.
+    pub mom_had_it: bool,
+    pub layout: Layout,
+    /// The server has to show this layout, because it can differ from the job's slots.
+    pub published: bool,
+    /// The job's cgroup, as `/proc/PID/cgroup` names it. `None` for a job that runs unconfined.
+    pub cgroup: Option<PathBuf>,
+    /// `None` if we have set no limit.
+    pub memory_limit: Option<MemoryLimit>,
+    /// `None` if nobody has said which GPUs the job has.
+    pub gpus: Option<Gpus>,
+    /// The job can open only its own GPUs.
+    pub hides_gpus: bool,
     /// For a job that was resized: the CPU time that it has held beyond that of its present CPUs.
-    #[serde(default)]
     pub extra_held_seconds: Option<f64>,
 }
 
-/// What only the history needs. The texts are the user's, and empty where they are unknown.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Description {
-    pub name: String,
-    pub queue: String,
-    /// As the mom spells it, such as `nodes=2:ppn=4,mem=1gb`.
-    pub request: String,
-    /// This host's share, in bytes.
-    pub memory_request: Option<u64>,
-    /// How many hosts the job has. `None` if this host can't tell.
-    pub host_count: Option<u32>,
-    /// The next few of those after this host.
-    pub other_hosts: Vec<CompactString>,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    #[default]
+    Active,
+    /// The server has lent the job's CPUs to other jobs. Only some moms tell us of that.
+    Suspended,
+    /// The job's processes are being killed.
+    Ending {
+        was_suspended: bool,
+        /// The child of ours that is dropping the job's file cache.
+        cache_reclaimer: Option<Identity>,
+    },
+    /// The job has ended, but some of its processes, or that child, can't be killed.
+    Stuck { cache_reclaimer: Option<Identity> },
 }
 
-impl Description {
-    pub fn new(name: &str, queue: &str, request: &str, memory: u64) -> Self {
-        let cut = |text: &str| text.chars().take(LONGEST_TEXT).collect();
-        Self {
-            name: cut(name),
-            queue: cut(queue),
-            request: cut(request),
-            memory_request: (memory > 0).then_some(memory),
-            ..Self::default()
+impl State {
+    pub fn is_stuck(self) -> bool {
+        matches!(self, Self::Stuck { .. })
+    }
+
+    /// A suspended job doesn't take its CPUs back in order to end.
+    pub fn has_lent_its_cpus(self) -> bool {
+        matches!(
+            self,
+            Self::Suspended
+                | Self::Ending {
+                    was_suspended: true,
+                    ..
+                }
+        )
+    }
+
+    pub fn cache_reclaimer(self) -> Option<Identity> {
+        match self {
+            Self::Ending {
+                cache_reclaimer, ..
+            }
+            | Self::Stuck { cache_reclaimer } => cache_reclaimer,
+            Self::Active | Self::Suspended => None,
         }
     }
 
-    /// Adds the job's hosts, which can name one several times. Each host notes those that follow it,
-    /// and the last goes on with the first. So every host is named by others, however many there are.
-    pub fn on_hosts<'a>(self, own: &str, all: impl IntoIterator<Item = &'a str>) -> Self {
-        let all: Vec<_> = all.into_iter().unique().collect();
-        let exact = all.iter().position(|host| *host == own);
-        let Some(index) = exact.or_else(|| all.iter().position(|host| same_host(host, own))) else {
-            return self;
-        };
-        let others = all[index + 1..].iter().chain(&all[..index]);
-        Self {
-            host_count: u32::try_from(all.len()).ok(),
-            other_hosts: others
-                .take(MOST_OTHER_HOSTS)
-                .map(|&host| host.into())
-                .collect(),
-            ..self
+    /// The state once the job's end has begun. A job that is stuck stays so.
+    pub fn ending(self, new_reclaimer: Option<Identity>) -> Self {
+        let cache_reclaimer = new_reclaimer.or(self.cache_reclaimer());
+        match self {
+            Self::Stuck { .. } => Self::Stuck { cache_reclaimer },
+            _ => Self::Ending {
+                was_suspended: self.has_lent_its_cpus(),
+                cache_reclaimer,
+            },
         }
     }
 
-    pub fn is_request_cut(&self) -> bool {
-        self.request.chars().count() >= LONGEST_TEXT
-    }
-
-    /// Whether it is certain that the job has stated no memory, for any of its hosts.
-    pub fn states_no_memory(&self) -> bool {
-        let is_known = !self.request.is_empty() && !self.is_request_cut();
-        is_known && self.memory_request.is_none() && !self.request.contains("mem=")
+    /// The state once the mom has reported a suspension. A job that is over stays so.
+    pub fn suspended(self) -> Self {
+        if self == Self::Active {
+            Self::Suspended
+        } else {
+            self
+        }
     }
 }
 
 impl Record {
-    /// For a job that holds nothing yet.
+    /// A record for a job that holds nothing yet. `now` is in nanoseconds since boot.
     pub fn new(user: &str, uid: Option<u32>, host: &str, now: u64) -> Self {
-        Self {
-            version: VERSION,
+        let run = Run {
             user: user.to_owned(),
             uid,
             host: host.to_owned(),
-            slots: Slots::default(),
-            exclusive: false,
-            layout: Layout::default(),
-            cgroup: None,
-            published: false,
-            made_by_mom: false,
-            stuck: false,
-            created: now,
-            leader: None,
-            run_count: None,
-            suspended: false,
-            mom: None,
-            mom_had_it: false,
-            oom_kills_before: None,
-            first_created: None,
-            ending: false,
-            controllers: Vec::new(),
-            memory_limit: None,
-            description: Description::default(),
-            started: None,
-            is_late: false,
+            began: now,
+            ..Run::default()
+        };
+        let placement = Placement {
+            since: now,
+            ..Placement::default()
+        };
+        Self::of(run, placement)
+    }
+
+    pub fn of(run: Run, placement: Placement) -> Self {
+        Self {
+            version: VERSION,
+            run,
+            placement,
+            state: State::Active,
             memory_sampled: None,
-            gpus: None,
-            hides_gpus: false,
-            has_summary: None,
-            holds_no_cpus: false,
-            cache_reclaimer: None,
-            extra_held_seconds: None,
         }
     }
 
-    /// `None` for one that is torn, or of a version that this release doesn't know.
+    /// `None` for a record that is torn, or of a version that this release doesn't know.
     pub fn parse(text: &str) -> Option<Self> {
-        serde_json::from_str(text)
-            .ok()
-            .filter(|record: &Self| record.version == VERSION)
+        let current = serde_json::from_str::<Self>(text).ok();
+        current
+            .filter(|record| record.version == VERSION)
+            .or_else(|| migration::record_of_version_1(text))
     }
 
-    /// Without whose job it is, what it has asked for, and what it has used.
+    /// A copy that doesn't tell whose job it is, what it has asked for, or what it has used.
     pub fn for_other_users(&self) -> Self {
-        let mut public = Self {
-            user: String::new(),
-            uid: None,
-            description: Description::default(),
-            memory_limit: None,
-            memory_sampled: None,
-            ..self.clone()
-        };
-        public.layout.memory.clear();
+        let mut public = self.clone();
+        public.run.user.clear();
+        public.run.uid = None;
+        public.run.description = Description::default();
+        public.placement.memory_limit = None;
+        public.placement.layout.memory.clear();
+        public.memory_sampled = None;
         public
-    }
-
-    /// In nanoseconds since boot. It tells one run of a job from the next.
-    pub fn run_started(&self) -> u64 {
-        self.first_created.unwrap_or(self.created)
     }
 
     /// Whether that controller's counters, where the job has any, cover its whole run.
     pub fn is_counted_by(&self, controller: Controller) -> bool {
-        self.controllers.contains(&controller) || self.made_by_mom
+        self.run.controllers.contains(&controller) || self.run.made_by_mom
     }
 
-    /// As the server counts them, so a core with its threads can be one.
+    /// The job's CPUs as the server counts them, so a core with its threads can be one.
     pub fn cpu_count(&self) -> usize {
-        match self.layout.units.len() {
-            _ if self.holds_no_cpus => 0,
-            0 => self.layout.cpus.len(),
+        let layout = &self.placement.layout;
+        match layout.units.len() {
+            _ if self.placement.holds_no_cpus => 0,
+            0 => layout.cpus.len(),
             units => units,
         }
     }
 
-    /// Its GPUs, if all others are hidden from it.
+    /// The job's GPUs, if all other GPUs are hidden from it.
     pub fn only_gpus(&self) -> Option<&Gpus> {
-        self.gpus.as_ref().filter(|_| self.hides_gpus)
+        let placement = &self.placement;
+        placement.gpus.as_ref().filter(|_| placement.hides_gpus)
     }
 
-    /// What it has been given, for an admin.
+    /// What the job has been given, in words for an admin.
     pub fn summary(&self) -> String {
-        let mut text = format!("cpus {} mems {}", self.layout.cpus, self.layout.mems);
-        text.extend(self.memory_limit.map(|limit| format!(" memory {limit}")));
-        let gpus = self.gpus.as_ref().filter(|gpus| !gpus.is_empty());
+        let Placement {
+            layout,
+            memory_limit,
+            gpus,
+            ..
+        } = &self.placement;
+        let mut text = format!("cpus {} mems {}", layout.cpus, layout.mems);
+        text.extend(memory_limit.map(|limit| format!(" memory {limit}")));
+        let gpus = gpus.as_ref().filter(|gpus| !gpus.is_empty());
         text.extend(gpus.map(|gpus| format!(" gpus {gpus}")));
         text
     }
 
+    /// What the job's cgroup should have.
     pub fn limits(&self) -> Limits {
         Limits {
-            cpus: self.layout.cpus.clone(),
-            mems: self.layout.mems.clone(),
-            memory: self.memory_limit,
+            cpus: self.placement.layout.cpus.clone(),
+            mems: self.placement.layout.mems.clone(),
+            memory: self.placement.memory_limit,
         }
     }
 }
@@ -266,38 +249,14 @@ impl Record {
 mod tests {
     use super::*;
 
-    const VERSION_1: &str = include_str!("../../tests/formats/record-1.json");
-
-    #[test]
-    fn a_record_of_version_1_opens_whole() {
-        let record = Record::parse(VERSION_1).unwrap();
-        assert_eq!(
-            (record.slots.to_string(), record.layout.cpus.to_string()),
-            ("4-5".into(), "8-9".into())
-        );
-        let (stored, kept): (serde_json::Value, _) = (
-            VERSION_1.parse().unwrap(),
-            serde_json::to_value(record).unwrap(),
-        );
-        for (field, value) in stored.as_object().unwrap() {
-            assert_eq!(&kept[field], value, "{field}");
-        }
-    }
-
-    #[test]
-    fn a_host_notes_how_many_hosts_its_job_has_and_the_next_few() {
-        let names: Vec<_> = (0..100).map(|number| format!("n{}", number / 2)).collect();
-        let noted = Description::default().on_hosts("n48.site", names.iter().map(String::as_str));
-        assert_eq!(noted.host_count, Some(50));
-        assert_eq!(noted.other_hosts[..3], ["n49", "n0", "n1"]);
-        assert_eq!(noted.other_hosts.len(), MOST_OTHER_HOSTS);
-    }
-
     #[test]
     fn a_torn_or_newer_record_counts_as_missing() {
-        assert_eq!(Record::parse(&VERSION_1[..VERSION_1.len() / 2]), None);
+        let record = Record::new("ann", Some(7), "n1", 5);
+        let text = serde_json::to_string(&record).unwrap();
+        assert_eq!(Record::parse(&text), Some(record));
+        assert_eq!(Record::parse(&text[..text.len() / 2]), None);
         assert_eq!(
-            Record::parse(&VERSION_1.replace("\"version\": 1", "\"version\": 2")),
+            Record::parse(&text.replace(r#""version":2"#, r#""version":3"#)),
             None
         );
     }

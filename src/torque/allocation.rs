@@ -160,8 +160,8 @@ pub fn shortfall(
     if asked > granted && allocation.source == Source::Pbsnodes {
         granted = granted.max(slots_in_node_file(&mom.home, &job.id).unwrap_or(0));
     }
-    let on_whole_nodes = record.layout.cpus.len() * job.exec_host.0.len();
-    if asked <= granted || record.exclusive && asked <= on_whole_nodes {
+    let on_whole_nodes = record.placement.layout.cpus.len() * job.exec_host.0.len();
+    if asked <= granted || record.placement.exclusive && asked <= on_whole_nodes {
         return None;
     }
     let machine = jobs.store.machine().ok()?;

@@ -28,7 +28,10 @@ pub fn run(
     used: &str,
 ) -> Result<Vec<String>> {
     let job = jobs.get(id)?;
-    let started_by = job.record.as_ref().and_then(|record| record.mom.as_ref());
+    let started_by = job
+        .record
+        .as_ref()
+        .and_then(|record| record.run.mom.as_ref());
     if is_mom_certain && started_by.is_some_and(|home| *home != mom.home.path) {
         syslog::info(&format!(
             "job {id}: the epilogue spared another mom's part of it"

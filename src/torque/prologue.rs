@@ -154,7 +154,7 @@ impl Prologue<'_> {
             Deadline::after(settings.kill_timeout),
         )?;
         let mut record = Record::new(self.user, self.uid().ok(), &jobs.host, process::uptime());
-        record.leader = self.calling_fork();
+        record.run.leader = self.calling_fork();
         let passed = unconfined::let_pass(
             jobs,
             mom,
@@ -167,7 +167,7 @@ impl Prologue<'_> {
         let allocation = self.allocation()?;
         let job = Job {
             user: self.user.into(),
-            uid: record.uid,
+            uid: record.run.uid,
             ..allocation.job.clone()
         };
         let observed =
@@ -175,7 +175,7 @@ impl Prologue<'_> {
         // Its sisters may confine it, and an earlier run can have left a layout.
         let host = job.exec_host.host(&jobs.host)?;
         if self.is_first_node(host) {
-            record.host = host.name.clone();
+            record.run.host = host.name.clone();
             publish::publish(&mom.server(deadline), &allocation, &record)?;
         }
         observed.and_then(|()| jobs.hierarchy().map(drop))

@@ -35,7 +35,7 @@ pub fn publish(server: &Server, allocation: &Allocation, record: &Record) -> Res
     let mut hosts = allocation.job.clone();
     let mut shown = (allocation.source == Source::Qstat).then(|| allocation.job.clone());
     if allocation.source == Source::Pbsnodes {
-        if !record.published {
+        if !record.placement.published {
             return Ok(());
         }
         hosts = shown.insert(read_job(server, id, record)?).clone();
@@ -61,7 +61,7 @@ pub fn publish(server: &Server, allocation: &Allocation, record: &Record) -> Res
         // The job starts even if this node may not take another's refusal off it.
         let old = shown.comment.as_deref().unwrap_or("");
         if comment::refusal(old).is_some() {
-            let _ = server.set_comment(id, &comment::write(&[], old), &record.host);
+            let _ = server.set_comment(id, &comment::write(&[], old), &record.run.host);
         }
         return Ok(());
     }
@@ -72,7 +72,7 @@ pub fn publish(server: &Server, allocation: &Allocation, record: &Record) -> Res
         server,
         &shown,
         &layout.collect::<Result<Vec<_>>>()?,
-        &record.host,
+        &record.run.host,
     )
 }
 
@@ -93,7 +93,7 @@ fn read_job(server: &Server, id: &JobId, record: &Record) -> Result<Job> {
     match server.retry(|| server.job(id))? {
         Answer::Found(job) => Ok(job),
         Answer::Unknown => Err(server::unknown_job()),
-        Answer::Refused => Err(access::not_an_operator(&record.host)),
+        Answer::Refused => Err(access::not_an_operator(&record.run.host)),
     }
 }
 
@@ -114,28 +114,31 @@ fn write(server: &Server, job: &Job, layout: &[Entry], host: &str) -> Result<()>
 fn parts(server: &Server, job: &Job, record: &Record) -> Result<Vec<Result<Part>>> {
     let hosts = &job.exec_host.0;
     let nodes = match hosts.len() > 1 && job.exec_port.is_empty() {
-        true if record.published => server.retry(|| server.nodes())?,
+        true if record.placement.published => server.retry(|| server.nodes())?,
         true => server.nodes().unwrap_or_default(),
         false => Vec::new(),
     };
     let part = |host: &Host| {
-        if host.name == record.host {
-            let (cpus, mems) = (record.layout.cpus.clone(), Some(record.layout.mems.clone()));
-            let entry = record.cgroup.as_ref().map(|_| Entry {
+        if host.name == record.run.host {
+            let (cpus, mems) = (
+                record.placement.layout.cpus.clone(),
+                Some(record.placement.layout.mems.clone()),
+            );
+            let entry = record.placement.cgroup.as_ref().map(|_| Entry {
                 host: host.name.clone(),
                 cpus,
                 mems,
             });
             return Ok(Part {
                 entry,
-                must_be_published: record.published,
+                must_be_published: record.placement.published,
             });
         }
         let port = job
             .port_of(host)
             .or_else(|| find_host(&nodes, |node| &node.name, &host.name)?.port);
         let ask = || ask_sister(server, job, host, port);
-        if record.published {
+        if record.placement.published {
             server.retry(ask)
         } else {
             ask()

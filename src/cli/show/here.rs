@@ -202,7 +202,7 @@ pub fn row(
     let answer = inspection.answers.get(&local.id);
     let job = answer.and_then(Answer::found);
     let record = local.record.as_ref();
-    let host = record.map_or(&jobs.host, |record| &record.host);
+    let host = record.map_or(&jobs.host, |record| &record.run.host);
     let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
     let limits = local.read_limits()?;
     let shown = entry.map(|(job, host)| job.shown_on(host));
@@ -222,12 +222,14 @@ pub fn row(
         pinning: None,
         id: local.id.clone(),
         host: host.to_owned(),
-        user: (record.filter(|_| may_see).map(|record| record.user.clone()))
-            .filter(|user| !user.is_empty())
-            .or(job.map(|job| job.user.to_string())),
+        user: (record
+            .filter(|_| may_see)
+            .map(|record| record.run.user.clone()))
+        .filter(|user| !user.is_empty())
+        .or(job.map(|job| job.user.to_string())),
         slots: entry
             .map(|(_, host)| host.slots.clone())
-            .or(record.map(|record| record.slots.clone()))
+            .or(record.map(|record| record.placement.slots.clone()))
             .unwrap_or_default(),
         published: if let Some(Shown::Published { cpus, .. }) = shown {
             Some(cpus)
@@ -238,7 +240,7 @@ pub fn row(
         mems: limits.mems,
         gpus: jobs
             .open_gpus(local)?
-            .or(record.and_then(|record| record.gpus.clone())),
+            .or(record.and_then(|record| record.placement.gpus.clone())),
         processes: (local.read_other_processes()?.filter(|_| may_see)).map(|pids| pids.len()),
         state: job.map(|job| job.state.to_string()),
         suspended,

@@ -109,8 +109,8 @@ pub fn read_tenures(
                 };
                 Tenure::Cpuset { cpus, promised }
             }
-            Some(record) if answer.is_none() && record.exclusive => Tenure::WholeNode,
-            Some(record) if answer.is_none() => Tenure::Slots(record.slots.clone()),
+            Some(record) if answer.is_none() && record.placement.exclusive => Tenure::WholeNode,
+            Some(record) if answer.is_none() => Tenure::Slots(record.placement.slots.clone()),
             _ => continue,
         };
         tenures.insert(&local.id, tenure);

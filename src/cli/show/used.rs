@@ -63,7 +63,7 @@ impl Used {
     pub fn read(job: &LocalJob, limit: Option<MemoryLimit>) -> Result<Self> {
         let usage = job.read_usage()?;
         let record = job.record.as_ref();
-        let description = record.map(|record| &record.description);
+        let description = record.map(|record| &record.run.description);
         let least = samples::peak_without_cache(record, usage.memory, process::uptime());
         Ok(Self {
             hidden: false,

@@ -33,7 +33,7 @@ enum Cause<'a> {
 impl Killed<'_> {
     /// One line.
     pub fn explain(&self) -> String {
-        let (id, host) = (self.id, &self.record.host);
+        let (id, host) = (self.id, &self.record.run.host);
         let whom = match (&self.kills.victim, self.kills.count) {
             (Some(Victim { pid, name, .. }), 0) => {
                 return format!(
@@ -134,7 +134,11 @@ impl Killed<'_> {
 
     /// No more is advised than this host has, unless that would hardly be more than `held`.
     fn ask_for(&self, bytes: u64, held: u64) -> String {
-        let swap = self.record.memory_limit.and_then(|limit| limit.swap);
+        let swap = self
+            .record
+            .placement
+            .memory_limit
+            .and_then(|limit| limit.swap);
         let swaps = swap.zip(self.usage.swap_peak);
         let is_out_of_swap = swaps.is_some_and(|(limit, used)| limit > 0 && used >= limit / 8 * 7);
         let capacity = self
@@ -145,7 +149,7 @@ impl Killed<'_> {
             true => (bytes.min(capacity >> 20 << 20), ""),
             false => (bytes, ", which takes a larger host than this one"),
         };
-        let description = &self.record.description;
+        let description = &self.record.run.description;
         let more = MoreMemory {
             bytes,
             asked: self.asked(),
@@ -162,12 +166,12 @@ impl Killed<'_> {
     }
 
     fn limit(&self) -> Option<u64> {
-        self.record.memory_limit.map(|limit| limit.bytes)
+        self.record.placement.memory_limit.map(|limit| limit.bytes)
     }
 
     /// 0 if the job stated no memory. A limit from `default_memory` is no request.
     fn asked(&self) -> u64 {
-        self.record.description.memory_request.unwrap_or(0)
+        self.record.run.description.memory_request.unwrap_or(0)
     }
 
     fn least(&self) -> Option<u64> {
@@ -206,8 +210,8 @@ mod tests {
     fn told(case: Case) -> String {
         let bytes = |megabytes: Option<u64>| megabytes.map(|megabytes| megabytes << 20);
         let mut record = job_in(Phase::Running, 1, "0").record.unwrap();
-        record.description = Description::new("", "", case.request, case.asked << 20);
-        record.memory_limit = bytes(case.limit).map(|bytes| MemoryLimit {
+        record.run.description = Description::new("", "", case.request, case.asked << 20);
+        record.placement.memory_limit = bytes(case.limit).map(|bytes| MemoryLimit {
             bytes,
             swap: Some(case.swap << 20),
         });

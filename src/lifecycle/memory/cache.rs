@@ -35,7 +35,8 @@ pub fn give_back(
         syslog::warning(&format!("job {}: its file cache stays: {error:#}", job.id));
     };
     let is_ours = |record: &Record| {
-        record.controllers.contains(&Controller::Memory) && record.cache_reclaimer.is_none()
+        record.run.controllers.contains(&Controller::Memory)
+            && record.state.cache_reclaimer().is_none()
     };
     let cgroup = (job.cgroup.as_ref()).filter(|_| job.record.as_ref().is_some_and(is_ours))?;
     let cache = usage.cache.filter(|&bytes| bytes >= NOTABLE_BYTES)?;
@@ -46,18 +47,18 @@ pub fn give_back(
     }
     let reclaim = || cgroup.drop_cache(deadline).unwrap_or_else(warn);
     let reclaimer = Background::start(None, reclaim).map_err(warn).ok()?;
-    let _ = locked.amend_record(|record| {
-        record.ending = true;
-        record.cache_reclaimer =
-            Identity::of(reclaimer.pid).filter(|_| !cgroup.can_set_memory_aside());
-    });
+    let blocking = Identity::of(reclaimer.pid).filter(|_| !cgroup.can_set_memory_aside());
+    let _ = locked.amend_record(|record| record.state = record.state.ending(blocking));
     Some(reclaimer)
 }
 
 /// Removing a cgroup waits for any write to its files, and holds up every cgroup of the host
 /// meanwhile. So the job's cgroup has to stay for as long as that child writes to it.
 pub fn blocks_removal(record: &Record) -> bool {
-    record.cache_reclaimer.is_some_and(Identity::is_alive)
+    record
+        .state
+        .cache_reclaimer()
+        .is_some_and(Identity::is_alive)
 }
 
 fn crowds_any_node(jobs: &Jobs, cgroup: &JobCgroup, cache: u64) -> Result<bool> {

@@ -30,7 +30,10 @@ pub fn memory_beyond_requests<'a>(
         }
     }
     for job in neighbours {
-        let requested = job.record.as_ref().map(|record| &record.layout.memory);
+        let requested = job
+            .record
+            .as_ref()
+            .map(|record| &record.placement.layout.memory);
         let Some(requested) = requested.filter(|by_node| !by_node.is_empty()) else {
             continue;
         };
@@ -62,9 +65,9 @@ pub fn left_over(
         let is_confined = job.cgroup.is_some() && job.phase().is_settled();
         job.record.as_ref().is_some_and(|record| {
             is_confined
-                && record.cgroup.is_some()
-                && !all.is_subset(&record.layout.mems)
-                && settings.for_queue(&record.description.queue).mems == MemoryNodes::All
+                && record.placement.cgroup.is_some()
+                && !all.is_subset(&record.placement.layout.mems)
+                && settings.for_queue(&record.run.description.queue).mems == MemoryNodes::All
         })
     };
     let fenced = local.iter().filter(is_left_over);

@@ -23,12 +23,12 @@ impl Kills {
         let on_the_node = match usage.oom_kills {
             Some(0) => return None,
             Some(_) => u64::MAX,
-            None => oom::kill_count()?.saturating_sub(record.oom_kills_before?),
+            None => oom::kill_count()?.saturating_sub(record.run.oom_kills_before?),
         };
         Self::among(
             oom::last_victims(on_the_node),
             id,
-            record.uid,
+            record.run.uid,
             usage.oom_kills,
         )
     }

@@ -54,7 +54,7 @@ pub fn highest(record: Option<&Record>, usage: MemoryUsage) -> Option<u64> {
 /// for a long job, which can have made and deleted large files without leaving a sign in them.
 pub fn peak_without_cache(record: Option<&Record>, usage: MemoryUsage, now: u64) -> Option<u64> {
     let is_well_sampled = record.is_some_and(|record| {
-        let age = Duration::from_nanos(now.saturating_sub(record.run_started()));
+        let age = Duration::from_nanos(now.saturating_sub(record.run.began));
         record.memory_sampled.is_some() && age > SAMPLED_AFTER
     });
     let by_counters = usage.peak_less_cache.filter(|_| !is_well_sampled);
@@ -77,10 +77,8 @@ mod tests {
             (None, Some(150), 10, Some(150)),
             (Some(0), None, 10, None),
         ] {
-            let record = Record {
-                memory_sampled: sampled,
-                ..Record::new("", None, "", 0)
-            };
+            let mut record = Record::new("", None, "", 0);
+            record.memory_sampled = sampled;
             let usage = MemoryUsage {
                 peak_less_cache: by_counters,
                 used: Some(0),

@@ -136,7 +136,7 @@ pub(super) fn open_case(
         host: job
             .record
             .as_ref()
-            .map_or(&jobs.host, |record| &record.host)
+            .map_or(&jobs.host, |record| &record.run.host)
             .clone(),
         answer: None,
         is_listed: None,

@@ -148,7 +148,9 @@ fn a_silent_server_lets_only_an_empty_cgroup_go_and_only_after_the_grace_period(
 fn a_job_that_was_made_by_hand_is_dead_only_if_the_server_knows_it_or_it_was_never_finished() {
     let is_dead = |phase, answer, has_processes| {
         is_dead(Case {
-            job: with(job_in(phase, 1, "0"), |record| record.mom_had_it = false),
+            job: with(job_in(phase, 1, "0"), |record| {
+                record.placement.mom_had_it = false
+            }),
             missing_for: Some(GRACE),
             has_processes,
             ..case(phase, answer)

@@ -77,7 +77,7 @@ impl<'a> Signs<'a> {
 
         let mut pids = job.read_processes()?;
         let leader = record
-            .and_then(|record| record.leader)
+            .and_then(|record| record.run.leader)
             .filter(|leader| leader.is_alive());
         pids.extend(leader.map(|leader| leader.pid));
         // The server's session number is one of the job's first node.
@@ -86,7 +86,7 @@ impl<'a> Signs<'a> {
                 .exec_host
                 .0
                 .first()
-                .is_some_and(|first| first.name == record.host)
+                .is_some_and(|first| first.name == record.run.host)
         {
             pids.extend(described.session);
         }

@@ -192,7 +192,7 @@ fn add_escapes(jobs: &Jobs, inspection: &mut Inspection) -> Result<()> {
             && job.phase().is_settled()
         {
             let limiting = [
-                record.memory_limit.map(|_| Controller::Memory),
+                record.placement.memory_limit.map(|_| Controller::Memory),
                 record.only_gpus().map(|_| Controller::Devices),
             ];
             for controller in limiting.into_iter().flatten() {
@@ -242,7 +242,7 @@ fn has_lost_its_ticket(jobs: &Jobs, mom: &dyn Mom, settings: &Settings, job: &Lo
         (Phase::Starting, Some(record)) => {
             let longest_start = (settings.start_timeout + settings.kill_timeout).as_nanos() as u64;
             jobs.store.task_notes(&job.id).is_some()
-                || process::uptime() > record.created + longest_start
+                || process::uptime() > record.placement.since + longest_start
         }
         (Phase::Unrecorded, _) => {
             mom.is_wired()
@@ -257,8 +257,8 @@ fn has_lost_its_ticket(jobs: &Jobs, mom: &dyn Mom, settings: &Settings, job: &Lo
 pub fn check_name(name: &str, jobs: &[LocalJob]) -> Result<()> {
     let records = jobs.iter().filter_map(|job| job.record.as_ref());
     let started_on: Vec<_> = records
-        .filter(|record| record.cgroup.is_some())
-        .map(|record| &record.host)
+        .filter(|record| record.placement.cgroup.is_some())
+        .map(|record| &record.run.host)
         .collect();
     match started_on.first() {
         Some(other) if !started_on.iter().any(|host| same_host(host, name)) => {

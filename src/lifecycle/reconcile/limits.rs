@@ -20,7 +20,10 @@ pub fn add_findings(
 ) -> Result<()> {
     let (mut findings, mut capacity) = (Vec::new(), None);
     for job in &inspection.jobs {
-        let given = job.record.as_ref().and_then(|record| record.memory_limit);
+        let given = job
+            .record
+            .as_ref()
+            .and_then(|record| record.placement.memory_limit);
         let Some(given) = given.filter(|_| job.cgroup.is_some() && job.phase().is_settled()) else {
             continue;
         };
@@ -59,7 +62,7 @@ fn request(job: &LocalJob, mom: &dyn Mom, inspection: &Inspection) -> Option<Sha
 
 fn origin(wanted: MemoryLimit, share: Option<Share>, job: &LocalJob) -> LimitOrigin {
     let record = job.record.as_ref();
-    let at_start = record.and_then(|record| record.description.memory_request);
+    let at_start = record.and_then(|record| record.run.description.memory_request);
     let now = share.map(|share| share.resident());
     match now.filter(|&bytes| bytes > 0).or(at_start) {
         Some(bytes) if bytes == wanted.bytes => LimitOrigin::Request,

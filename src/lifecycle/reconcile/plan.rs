@@ -146,7 +146,11 @@ fn mend_kernel(examined: &Examined, snapshot: &Snapshot) -> Option<Planned> {
         _ => return None,
     };
     let wanted = Limits {
-        cpus: record.layout.cpus.intersection(&snapshot.online_cpus),
+        cpus: record
+            .placement
+            .layout
+            .cpus
+            .intersection(&snapshot.online_cpus),
         ..record.limits()
     };
     let mut others = snapshot
@@ -154,8 +158,8 @@ fn mend_kernel(examined: &Examined, snapshot: &Snapshot) -> Option<Planned> {
         .iter()
         .filter_map(|other| other.case.job.record.as_ref());
     let is_taken = others.any(|other| {
-        other.created > record.created
-            && other.layout.cpus.intersects(&wanted.cpus)
+        other.placement.since > record.placement.since
+            && other.placement.layout.cpus.intersects(&wanted.cpus)
             && !may_share(record, other)
     });
     let has = &examined.limits;
@@ -174,7 +178,7 @@ fn mend_kernel(examined: &Examined, snapshot: &Snapshot) -> Option<Planned> {
 /// `Stage::Kernel` has tried the limit that is on record.
 fn follow_request(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {
     let ((wanted, _), job) = (finding.memory?, snapshot.inspection.local(&finding.job));
-    if wanted.is_met_by(job.record.as_ref()?.memory_limit) {
+    if wanted.is_met_by(job.record.as_ref()?.placement.memory_limit) {
         return None;
     }
     planned(
@@ -203,8 +207,11 @@ fn hide_gpus(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {
 
 /// Whether the server meant both to have the same CPUs.
 fn may_share(one: &Record, other: &Record) -> bool {
-    let shares_with_any = |record: &Record| record.exclusive || record.suspended;
-    shares_with_any(one) || shares_with_any(other) || one.slots.intersects(&other.slots)
+    let shares_with_any =
+        |record: &Record| record.placement.exclusive || record.state.has_lent_its_cpus();
+    shares_with_any(one)
+        || shares_with_any(other)
+        || one.placement.slots.intersects(&other.placement.slots)
 }
 
 fn mend_store(examined: &Examined, snapshot: &Snapshot) -> Option<Planned> {
@@ -289,9 +296,10 @@ fn needs_move(job: &Job, host: &Host, snapshot: &Snapshot) -> bool {
     let has_found = |kind| snapshot.inspection.has_found(&job.id, kind);
     let record = local.record.as_ref();
     // A layout that is published is mended by publishing it again.
-    let is_published = record.is_some_and(|record| record.published);
-    let is_off_its_slots = record
-        .is_some_and(|record| !record.exclusive && record.layout.cpus != host.slots.literally());
+    let is_published = record.is_some_and(|record| record.placement.published);
+    let is_off_its_slots = record.is_some_and(|record| {
+        !record.placement.exclusive && record.placement.layout.cpus != host.slots.literally()
+    });
     local.phase() == Phase::Unconfined
         || has_found(Kind::Unconfined)
         || has_overlap_to_mend(&job.id, &snapshot.inspection)
@@ -301,7 +309,12 @@ fn needs_move(job: &Job, host: &Host, snapshot: &Snapshot) -> bool {
 
 /// Jobs that the server has given the same slot share its CPUs wherever they are moved.
 fn has_overlap_to_mend(id: &JobId, inspection: &Inspection) -> bool {
-    let slots = |id: &JobId| inspection.local(id).record.map(|record| record.slots);
+    let slots = |id: &JobId| {
+        inspection
+            .local(id)
+            .record
+            .map(|record| record.placement.slots)
+    };
     let share_a_slot = |other: &JobId| {
         let both = slots(id).zip(slots(other));
         both.is_some_and(|(ours, theirs)| ours.intersects(&theirs))
@@ -330,12 +343,12 @@ fn publish(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {
     let local = snapshot.inspection.local(&job.id);
     let record = local.record.as_ref()?;
     let shows_a_layout = matches!(job.shown_on(host), Shown::Published { .. });
-    let is_as_promised = record.layout.cpus == finding.kernel;
+    let is_as_promised = record.placement.layout.cpus == finding.kernel;
     let detail = match finding.kind {
         Kind::Unpublished | Kind::Mismatch
-            if is_as_promised && (record.published || shows_a_layout) =>
+            if is_as_promised && (record.placement.published || shows_a_layout) =>
         {
-            format!("cpus {}", record.layout.cpus)
+            format!("cpus {}", record.placement.layout.cpus)
         }
         Kind::Unconfined if shows_a_layout && local.is_recorded_as_unconfined() => {
             "that it has no cpuset here".to_owned()

@@ -113,16 +113,20 @@ impl Repairer<'_> {
         else {
             return Ok(false);
         };
-        let Some(record) = locked.job.record.clone() else {
+        let Some(mut record) = locked.job.record.clone() else {
             return Ok(false);
         };
-        let mut record = Record {
-            memory_limit: Some(limit),
-            ..record
-        };
-        let first_node = record.layout.mems.first().unwrap_or(0);
-        let more = limit.bytes.saturating_sub(record.layout.promised());
-        *record.layout.memory.entry(first_node).or_default() += more;
+        record.placement.memory_limit = Some(limit);
+        let first_node = record.placement.layout.mems.first().unwrap_or(0);
+        let more = limit
+            .bytes
+            .saturating_sub(record.placement.layout.promised());
+        *record
+            .placement
+            .layout
+            .memory
+            .entry(first_node)
+            .or_default() += more;
         locked.write_record(&record)?;
         let in_kernel = Limits {
             memory: Some(limit),
@@ -153,7 +157,7 @@ impl Repairer<'_> {
         let changed = self.jobs.change(self.seen, self.deadline, |locked| {
             match locked.job.record.clone() {
                 Some(mut record) if locked.job.phase().is_settled() => {
-                    record.layout.mems = mems.clone();
+                    record.placement.layout.mems = mems.clone();
                     locked.write_record(&record)?;
                     let wider = Limits {
                         mems: mems.clone(),
@@ -177,7 +181,7 @@ impl Repairer<'_> {
             return Ok(false);
         };
         // A start that was killed can have left the cgroup half made.
-        if record.cgroup.is_some() {
+        if record.placement.cgroup.is_some() {
             parent::prepare(self.jobs, &gate, self.deadline)?;
             locked.apply(record, &record.limits())?;
         }
@@ -192,19 +196,20 @@ impl Repairer<'_> {
             .slot_map(self.settings, &machine::this_machine()?, true)?;
         let mut record =
             holding::rebuilt_record(job, host, seen.read_limits()?, &map, process::uptime());
-        record.uid = Some(self.owner(job)?);
-        record.cgroup = seen.cgroup.as_ref().map(|cgroup| cgroup.name().to_owned());
+        record.run.uid = Some(self.owner(job)?);
+        record.placement.cgroup = seen.cgroup.as_ref().map(|cgroup| cgroup.name().to_owned());
         if let Some(cgroup) = seen.cgroup.as_ref().filter(|_| seen.ticket.is_some()) {
             let is_v2 = self.jobs.hierarchy()?.version == Version::V2;
-            record.controllers = cgroup.controllers();
+            record.run.controllers = cgroup.controllers();
             record
+                .run
                 .controllers
                 .retain(|&each| is_v2 || self.mom.other_manager(each).is_none());
-            let is_ours = record.controllers.contains(&Controller::Memory);
-            record.memory_limit = seen.read_limits()?.memory.filter(|_| is_ours);
+            let is_ours = record.run.controllers.contains(&Controller::Memory);
+            record.placement.memory_limit = seen.read_limits()?.memory.filter(|_| is_ours);
             inherit::recover_gpus(self.jobs, cgroup, &mut record)?;
         }
-        record.published |= seen.ticket.is_some() && self.settings.publishes();
+        record.placement.published |= seen.ticket.is_some() && self.settings.publishes();
         let changed = self.jobs.change(seen, self.deadline, |locked| {
             locked.write_record(&record)?;
             locked.issue_ticket(&record, self.mom.home())
@@ -262,7 +267,7 @@ impl Repairer<'_> {
         let Some(record) = moved else {
             return Ok(false);
         };
-        if record.published || !job.published.is_empty() {
+        if record.placement.published || !job.published.is_empty() {
             self.mom.publish(job, &record, self.deadline)?;
         }
         Ok(true)

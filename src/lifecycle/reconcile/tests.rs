@@ -113,8 +113,11 @@ fn a_cgroup_gets_back_only_cpus_that_are_online_and_not_given_away() {
         || job_in(Running, 2, "0-1"),
         Some(Repair::Restore(limits("0-1"))),
     );
-    let on_its_cpu =
-        |phase, number| with(job_in(phase, number, "1"), |record| record.slots = set("7"));
+    let on_its_cpu = |phase, number| {
+        with(job_in(phase, number, "1"), |record| {
+            record.placement.slots = set("7")
+        })
+    };
     let apart = || job_in(Running, 3, "5");
     assert_eq!(
         restored("0,5", job(), apart()),
@@ -124,7 +127,7 @@ fn a_cgroup_gets_back_only_cpus_that_are_online_and_not_given_away() {
     assert_eq!(
         restored(
             "0-7",
-            with(job(), |record| record.layout.mems = set("")),
+            with(job(), |record| record.placement.layout.mems = set("")),
             apart()
         ),
         None
@@ -135,7 +138,7 @@ fn a_cgroup_gets_back_only_cpus_that_are_online_and_not_given_away() {
         restored(
             "0-7",
             job(),
-            with(on_its_cpu(Running, 3), |record| record.created =
+            with(on_its_cpu(Running, 3), |record| record.placement.since =
                 2_000_000_000)
         ),
         whole
@@ -145,7 +148,7 @@ fn a_cgroup_gets_back_only_cpus_that_are_online_and_not_given_away() {
     assert_eq!(
         restored(
             "0-7",
-            with(job(), |record| record.exclusive = true),
+            with(job(), |record| record.placement.exclusive = true),
             on_its_cpu(Running, 3)
         ),
         whole
@@ -232,12 +235,14 @@ fn a_job_is_moved_only_when_it_is_settled_and_nothing_else_mends_it() {
             );
         }
     }
-    let aligned = with(job_in(Running, 1, "4-5"), |record| record.published = true);
+    let aligned = with(job_in(Running, 1, "4-5"), |record| {
+        record.placement.published = true
+    });
     assert!(needs(Stage::Moves, &running(aligned.clone(), SHOWN)));
     assert!(!needs(
         Stage::Moves,
         &running(
-            with(aligned.clone(), |record| record.exclusive = true),
+            with(aligned.clone(), |record| record.placement.exclusive = true),
             SHOWN
         )
     ));
@@ -328,7 +333,7 @@ fn a_layout_is_published_only_if_the_kernel_has_what_the_record_says() {
         (Running, false, SHOWN, Kind::Unconfined, "", false),
     ] {
         let job = with(job_in(phase, 1, "0-1"), |record| {
-            record.published = is_published
+            record.placement.published = is_published
         });
         let node = finding(running(job, comment), kind, in_kernel);
         assert_eq!(
@@ -354,7 +359,7 @@ fn a_memory_limit_goes_back_to_the_record_and_then_follows_the_request() {
         swap: Some(0),
     });
     let job = with(job_in(Running, 1, "0-1"), |record| {
-        record.memory_limit = Some(given)
+        record.placement.memory_limit = Some(given)
     });
     let mut node = running(job, "");
     assert_eq!(repairs(Stage::Kernel, &node), []);

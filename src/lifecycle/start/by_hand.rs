@@ -88,8 +88,8 @@ fn move_to(gate: &Gate, id: &JobId, cpus: &Cpus) -> Result<()> {
     let Some(mut record) = locked.job.record.clone() else {
         return Ok(());
     };
-    record.layout.cpus = cpus.clone();
-    record.layout.units.clear();
+    record.placement.layout.cpus = cpus.clone();
+    record.placement.layout.units.clear();
     // The record comes first, so that `reconcile` finishes a move that was cut short.
     locked.write_record(&record)?;
     let limits = Limits {

@@ -25,7 +25,7 @@ pub fn choices(snapshot: &Snapshot, request: &StartRequest) -> Result<Vec<Option
         .record
         .as_ref()
         .filter(|_| snapshot.offer.is_none());
-    let own = same_run.and_then(|record| record.gpus.clone());
+    let own = same_run.and_then(|record| record.placement.gpus.clone());
     let inventory = snapshot.gpus.as_ref().map(|node| &node.inventory);
     let pick = |inventory, from: &Gpus, count| {
         let sets = nearest_sets(&snapshot.machine, inventory, from, count);
@@ -77,7 +77,7 @@ fn free(snapshot: &Snapshot, inventory: &Inventory, count: usize, host: &str) ->
     let held = |is_suspended: bool| {
         let jobs = snapshot.neighbours.iter().map(|other| &other.job);
         let jobs = jobs.filter(|job| (job.phase() == Phase::Suspended) == is_suspended);
-        Gpus::union_of(jobs.filter_map(|job| job.record.as_ref()?.gpus.as_ref()))
+        Gpus::union_of(jobs.filter_map(|job| job.record.as_ref()?.placement.gpus.as_ref()))
     };
     let unrecorded = Gpus::union_of(snapshot.gpus.iter().map(|node| &node.unrecorded));
     let usable = inventory.usable();

@@ -22,7 +22,7 @@ use anyhow::{Context, Result};
 
 pub use self::request::{Reason, StartRequest};
 use self::{
-    plan::{Existing, Placement, Plan},
+    plan::{Decision, Existing, Plan},
     read::Reader,
 };
 use super::{
@@ -130,7 +130,7 @@ fn place(
     reader: &Reader,
     deadline: Deadline,
     written: &mut Option<Record>,
-) -> Result<Option<Placement>> {
+) -> Result<Option<Decision>> {
     let Reader {
         jobs,
         mom,
@@ -152,7 +152,8 @@ fn place(
             }
             Plan::Place(placement) => {
                 keep_slot_map(jobs, &gate, &snapshot.map)?;
-                let moves = by_hand::moves(&snapshot, request, &placement.record.layout.cpus);
+                let moves =
+                    by_hand::moves(&snapshot, request, &placement.record.placement.layout.cpus);
                 by_hand::make_way(&gate, moves, &request.id);
                 // The record comes first, so that a cgroup without one is never ours and half made.
                 locked.write_record(&placement.record)?;
@@ -208,7 +209,7 @@ fn take_back(stop: &Stop, request: &StartRequest, written: &Record) -> Result<()
     if job
         .record
         .as_ref()
-        .is_some_and(|record| record.created == written.created)
+        .is_some_and(|record| record.placement.since == written.placement.since)
     {
         // The start's own time can be up.
         stop.run(
@@ -234,10 +235,10 @@ fn log(request: &StartRequest, existing: Existing, record: &Record, why: &str) {
     } else {
         "started"
     };
-    let slots = if record.slots.is_empty() {
+    let slots = if record.placement.slots.is_empty() {
         String::new()
     } else {
-        format!(" on slots {}", record.slots)
+        format!(" on slots {}", record.placement.slots)
     };
     let (id, user, given) = (&request.id, &request.user, record.summary());
     syslog::info(&format!(

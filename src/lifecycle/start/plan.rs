@@ -84,11 +84,11 @@ pub enum Plan {
     Abandon,
     /// These jobs may be dead. Let go of the lock, reap those that are, and plan again.
     Reap(Vec<Suspect>),
-    Place(Box<Placement>),
+    Place(Box<Decision>),
 }
 
 #[derive(Debug)]
-pub struct Placement {
+pub struct Decision {
     pub record: Record,
     /// The reason for the layout.
     pub why: String,
@@ -104,10 +104,10 @@ pub fn plan_for_existing(
         (Reason::NewRun { .. }, _) => Ok(Existing::KillFirst),
         (Reason::Restart | Reason::Resume { .. } | Reason::Relocate { .. }, _) => Ok(Existing::Keep),
         (Reason::ByHand, Some(record))
-            if has_processes && (record.slots != request.grant.request.slots || job.phase() == Phase::Stuck) =>
+            if has_processes && (record.placement.slots != request.grant.request.slots || job.phase() == Phase::Stuck) =>
         {
             Err(ErrorKind::Input.error(
-                format!("it has processes here already, on slots {}", record.slots),
+                format!("it has processes here already, on slots {}", record.placement.slots),
                 "give those slots, or requeue the job with others; cpusetctl reconcile --move gives it those that the server shows",
             ))
         }
@@ -139,22 +139,19 @@ pub fn plan_start(snapshot: &Snapshot, request: &StartRequest) -> Result<Plan> {
         },
         None => placed.map_err(|refusal| explain(&refusal, snapshot, request))?,
     };
-    Ok(Plan::Place(Box::new(Placement {
-        record: Record {
-            memory_limit,
-            gpus,
-            hides_gpus: snapshot.gpus.is_some(),
-            ..new_record(snapshot, request, layout)
-        },
-        why,
-    })))
+    let mut record = new_record(snapshot, request, layout);
+    record.placement.memory_limit = memory_limit;
+    record.placement.gpus = gpus;
+    record.placement.hides_gpus = snapshot.gpus.is_some();
+    Ok(Plan::Place(Box::new(Decision { record, why })))
 }
 
 /// Whether the job that was placed as in `placed` may have its ticket. The lock was let go in
 /// between, so it can have been ended, or placed elsewhere by another call.
 pub fn may_admit(placed: &Record, job: &LocalJob) -> bool {
     let is_where_placed = job.record.as_ref().is_some_and(|record| {
-        record.layout.cpus == placed.layout.cpus && record.layout.units == placed.layout.units
+        record.placement.layout.cpus == placed.placement.layout.cpus
+            && record.placement.layout.units == placed.placement.layout.units
     });
     is_where_placed && job.cgroup.is_some() && !job.phase().is_over()
 }
@@ -183,7 +180,7 @@ fn memory_limit(snapshot: &Snapshot, request: &StartRequest) -> Result<Option<Me
             .job
             .record
             .as_ref()
-            .and_then(|record| record.memory_limit);
+            .and_then(|record| record.placement.memory_limit);
         let share = grant
             .share
             .as_ref()
@@ -281,7 +278,7 @@ fn place(
         && grant.basis != Basis::Slots
         && !grant.request.exclusive
     {
-        let usable = machine.usable.intersection(&record.layout.cpus);
+        let usable = machine.usable.intersection(&record.placement.layout.cpus);
         if let Ok(placed) = place_on(&Machine {
             usable,
             ..machine.clone()
@@ -330,8 +327,9 @@ fn layout_to_keep(snapshot: &Snapshot, request: &StartRequest) -> Option<Layout>
         return None;
     }
     if let Some(record) = &job.record {
-        let is_reusable = record.cgroup.is_some() && job.phase() != Phase::Stuck;
-        return (is_reusable && record.slots == *slots).then(|| record.layout.clone());
+        let is_reusable = record.placement.cgroup.is_some() && job.phase() != Phase::Stuck;
+        return (is_reusable && record.placement.slots == *slots)
+            .then(|| record.placement.layout.clone());
     }
     // Its record is lost, but a ticket shows that we placed it.
     let Limits { cpus, mems, .. } = snapshot.limits.clone();
@@ -353,55 +351,62 @@ fn new_record(snapshot: &Snapshot, request: &StartRequest, layout: Layout) -> Re
         snapshot.now,
     );
     match grant.basis {
-        Basis::Slots => record.slots = grant.request.slots.clone(),
-        Basis::Count { run_count } => record.run_count = Some(run_count),
+        Basis::Slots => record.placement.slots = grant.request.slots.clone(),
+        Basis::Count { run_count } => record.placement.run_count = Some(run_count),
     }
-    record.exclusive = grant.request.exclusive;
-    record.holds_no_cpus = grant.holds_no_cpus;
-    record.published = grant.policy.may_deviate;
-    record.cgroup = Some(snapshot.cgroup.clone());
-    record.made_by_mom = snapshot.made_by_mom;
-    record.oom_kills_before = snapshot.oom_kills;
-    record.layout = layout;
-    record.has_summary = snapshot.offer.as_ref().map(|offer| offer.has_summary);
-    (record.description, record.started) = (request.description.clone(), Some(snapshot.time));
-    record.controllers = match (&snapshot.offer, &snapshot.job.record) {
+    record.placement.exclusive = grant.request.exclusive;
+    record.placement.holds_no_cpus = grant.holds_no_cpus;
+    record.placement.published = grant.policy.may_deviate;
+    record.placement.cgroup = Some(snapshot.cgroup.clone());
+    record.run.made_by_mom = snapshot.made_by_mom;
+    record.run.oom_kills_before = snapshot.oom_kills;
+    record.placement.layout = layout;
+    record.run.has_summary = snapshot.offer.as_ref().map(|offer| offer.has_summary);
+    (record.run.description, record.run.started) =
+        (request.description.clone(), Some(snapshot.time));
+    record.run.controllers = match (&snapshot.offer, &snapshot.job.record) {
         (Some(offer), _) => offer.controllers.clone(),
         (None, same_run) => same_run
             .iter()
-            .flat_map(|record| record.controllers.clone())
+            .flat_map(|record| record.run.controllers.clone())
             .collect(),
     };
-    let had_it = |same_run: &Record| same_run.mom_had_it;
+    let had_it = |same_run: &Record| same_run.placement.mom_had_it;
     let has_it = |moms_jobs: &MomsJobs| moms_jobs.include(&request.id);
-    record.mom_had_it = request.is_new_run()
+    record.placement.mom_had_it = request.is_new_run()
         || snapshot.job.record.as_ref().is_some_and(had_it)
         || snapshot.moms_jobs.as_ref().is_some_and(has_it);
     if request.is_new_run() {
-        record.leader = request.leader();
-        record.mom = Some(snapshot.mom_home.clone());
+        record.run.leader = request.leader();
+        record.run.mom = Some(snapshot.mom_home.clone());
     } else if let Some(same_run) = &snapshot.job.record {
-        record.first_created = Some(same_run.run_started());
-        record.run_count = record.run_count.max(same_run.run_count);
-        record.leader = same_run.leader;
-        (record.description, record.started) = (same_run.description.clone(), same_run.started);
-        (record.is_late, record.memory_sampled) = (same_run.is_late, same_run.memory_sampled);
-        record.mom = same_run.mom.clone();
-        record.extra_held_seconds = extra_held_seconds(same_run, &record, snapshot.now);
-        record.has_summary = same_run.has_summary;
-        record.oom_kills_before = same_run.oom_kills_before.or(record.oom_kills_before);
+        record.run.began = same_run.run.began;
+        record.placement.run_count = record.placement.run_count.max(same_run.placement.run_count);
+        record.run.leader = same_run.run.leader;
+        (record.run.description, record.run.started) =
+            (same_run.run.description.clone(), same_run.run.started);
+        (record.run.is_late, record.memory_sampled) =
+            (same_run.run.is_late, same_run.memory_sampled);
+        record.run.mom = same_run.run.mom.clone();
+        record.placement.extra_held_seconds = extra_held_seconds(same_run, &record, snapshot.now);
+        record.run.has_summary = same_run.run.has_summary;
+        record.run.oom_kills_before = same_run
+            .run
+            .oom_kills_before
+            .or(record.run.oom_kills_before);
     }
     record
 }
 
 /// A job that gives up two CPUs after a minute has held two minutes more than its last CPUs show.
 fn extra_held_seconds(before: &Record, after: &Record, now: u64) -> Option<f64> {
-    let given_up = before.layout.cpus.len() as f64 - after.layout.cpus.len() as f64;
+    let given_up =
+        before.placement.layout.cpus.len() as f64 - after.placement.layout.cpus.len() as f64;
     if given_up == 0.0 {
-        return before.extra_held_seconds;
+        return before.placement.extra_held_seconds;
     }
-    let seconds = now.saturating_sub(before.run_started()) as f64 / 1e9;
-    Some(before.extra_held_seconds.unwrap_or(0.0) + given_up * seconds)
+    let seconds = now.saturating_sub(before.run.began) as f64 / 1e9;
+    Some(before.placement.extra_held_seconds.unwrap_or(0.0) + given_up * seconds)
 }
 
 fn explain(refusal: &Refusal, snapshot: &Snapshot, request: &StartRequest) -> anyhow::Error {

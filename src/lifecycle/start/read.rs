@@ -70,7 +70,10 @@ impl Reader<'_> {
                 .map(|offer| offer.controllers.contains(&controller))
         };
         let is_counted = gets(Controller::Memory) == Some(true);
-        let hid_so_far = job.record.as_ref().is_some_and(|record| record.hides_gpus);
+        let hid_so_far = job
+            .record
+            .as_ref()
+            .is_some_and(|record| record.placement.hides_gpus);
         let hides_gpus = gets(Controller::Devices).unwrap_or(hid_so_far);
 
         let mut others = jobs.all()?;
@@ -169,7 +172,10 @@ impl Reader<'_> {
 /// has moved its fork in by then.
 pub fn is_made_by_mom(jobs: &Jobs, mom: &dyn Mom, request: &StartRequest, job: &LocalJob) -> bool {
     if !request.is_new_run() {
-        return job.record.as_ref().is_some_and(|record| record.made_by_mom);
+        return job
+            .record
+            .as_ref()
+            .is_some_and(|record| record.run.made_by_mom);
     }
     let is_v1 = jobs
         .hierarchy
@@ -183,7 +189,7 @@ pub fn is_made_by_mom(jobs: &Jobs, mom: &dyn Mom, request: &StartRequest, job: &
         return false;
     };
     match (&job.record, request.leader()) {
-        (Some(record), _) if record.cgroup.is_some() => record.made_by_mom,
+        (Some(record), _) if record.placement.cgroup.is_some() => record.run.made_by_mom,
         (_, Some(leader)) => cgroup.contains(leader.pid),
         // The prologue has already removed a cgroup that an earlier run's ticket showed to be ours.
         (_, None) => true,

@@ -33,7 +33,9 @@ fn snapshot(job: LocalJob, neighbours: &[LocalJob]) -> Snapshot {
     let neighbour = |job: &LocalJob| Neighbour {
         holder: holding::holder(
             job,
-            job.record.as_ref().map(|record| record.layout.cpus.clone()),
+            job.record
+                .as_ref()
+                .map(|record| record.placement.layout.cpus.clone()),
         ),
         job: job.clone(),
     };
@@ -58,7 +60,7 @@ fn snapshot(job: LocalJob, neighbours: &[LocalJob]) -> Snapshot {
     }
 }
 
-fn placement(plan: Result<Plan>) -> Placement {
+fn placement(plan: Result<Plan>) -> Decision {
     match plan.unwrap() {
         Plan::Place(placement) => *placement,
         other => panic!("{other:?}"),
@@ -68,6 +70,7 @@ fn placement(plan: Result<Plan>) -> Placement {
 fn cpus(snapshot: &Snapshot, request: &StartRequest) -> String {
     placement(plan_start(snapshot, request))
         .record
+        .placement
         .layout
         .cpus
         .to_string()
@@ -97,10 +100,10 @@ fn a_job_that_was_made_by_hand_gives_way_only_where_its_cpus_are_needed() {
         ("0-4", ALIGN, "3", "0,4-7", Some("1-2")),
     ] {
         let by_hand = with(job_in(Running, 2, "0-2"), |record| {
-            record.mom_had_it = false
+            record.placement.mom_had_it = false
         });
         let busy = with(job_in(Running, 3, busy), |record| {
-            record.layout.units.clear()
+            record.placement.layout.units.clear()
         });
         let mut snapshot = Snapshot {
             moms_jobs: Some(MomsJobs::listed(&[id(1), id(3)])),
@@ -108,8 +111,8 @@ fn a_job_that_was_made_by_hand_gives_way_only_where_its_cpus_are_needed() {
         };
         let request = request(1, slots, policy, NEW_RUN);
         let record = placement(super::by_hand::plan_start(&mut snapshot, &request)).record;
-        let moves = super::by_hand::moves(&snapshot, &request, &record.layout.cpus);
-        assert_eq!(record.layout.cpus, set(placed), "{slots}");
+        let moves = super::by_hand::moves(&snapshot, &request, &record.placement.layout.cpus);
+        assert_eq!(record.placement.layout.cpus, set(placed), "{slots}");
         assert_eq!(moves, Vec::from_iter(moved.map(|cpus| (id(2), set(cpus)))));
     }
 }
@@ -198,23 +201,26 @@ fn a_move_or_a_resume_is_abandoned_if_its_run_is_gone_or_ending() {
 fn a_move_keeps_the_runs_identity_and_a_rerun_gets_a_new_one() {
     let leader = |pid| Some(Identity { pid, started: 1 });
     let job = with(job_in(Running, 1, "0"), |record| {
-        (record.leader, record.mom, record.run_count) =
-            (leader(40), Some("/first".into()), Some(3));
-        record.oom_kills_before = Some(2);
+        (
+            record.run.leader,
+            record.run.mom,
+            record.placement.run_count,
+        ) = (leader(40), Some("/first".into()), Some(3));
+        record.run.oom_kills_before = Some(2);
     });
     let summary = |request: &StartRequest| {
         let record = placement(plan_start(&snapshot(job.clone(), &[]), request)).record;
         assert_eq!(
-            (record.created, &record.cgroup),
+            (record.placement.since, &record.placement.cgroup),
             (NOW, &Some(cgroup_path(&job.id)))
         );
-        let run = RunId::Recorded(record.run_started());
+        let run = RunId::Recorded(record.run.began);
         (
             run,
-            record.leader,
-            record.mom.unwrap(),
-            record.run_count,
-            record.oom_kills_before,
+            record.run.leader,
+            record.run.mom.unwrap(),
+            record.placement.run_count,
+            record.run.oom_kills_before,
         )
     };
     assert_eq!(
@@ -253,7 +259,7 @@ fn the_server_is_asked_once_about_jobs_that_are_in_the_way_or_that_the_mom_lacks
     let asked = |request: &StartRequest| {
         let mut neighbours = neighbours.clone();
         if request.grant.basis != Basis::Slots {
-            neighbours = neighbours.map(|job| with(job, |record| record.slots = set("")));
+            neighbours = neighbours.map(|job| with(job, |record| record.placement.slots = set("")));
         }
         let moms_jobs = Some(MomsJobs::listed(&[id(3), id(4)]));
         match plan_start(
@@ -286,7 +292,7 @@ fn after_a_silent_server_a_neighbour_keeps_cpus_that_it_holds_under_other_slots(
         .filter(|phase| !matches!(phase, Unrecorded | Suspended))
     {
         let neighbour = with(job_in(phase, 2, "0"), |record| {
-            record.layout.units = [(7, set("0"))].into()
+            record.placement.layout.units = [(7, set("0"))].into()
         });
         let node = snapshot(absent(), &[neighbour]);
         let refusal = plan_start(&node, &request(1, "0", EXACT, NEW_RUN)).unwrap_err();
@@ -315,7 +321,9 @@ fn after_a_silent_server_a_neighbour_keeps_cpus_that_it_holds_under_other_slots(
 
 #[test]
 fn a_refusal_names_the_cure_for_what_the_server_grants() {
-    let neighbour = with(job_in(Running, 2, "0-5"), |record| record.slots = set(""));
+    let neighbour = with(job_in(Running, 2, "0-5"), |record| {
+        record.placement.slots = set("")
+    });
     let refusal = |request| {
         plan_start(
             &snapshot(absent(), std::slice::from_ref(&neighbour)),
@@ -365,7 +373,7 @@ fn a_repeated_create_leaves_a_job_where_we_placed_it() {
         let mut job = job_in(phase, 1, "6-7");
         job.record
             .iter_mut()
-            .for_each(|record| record.slots = set("0-1"));
+            .for_each(|record| record.placement.slots = set("0-1"));
         job
     };
     let mom_made = LocalJob {
@@ -416,7 +424,7 @@ fn a_repeated_create_leaves_a_job_where_we_placed_it() {
 #[test]
 fn a_fence_holds_the_request_beside_other_requests_and_what_is_in_use() {
     let neighbour = with(job_in(Running, 2, "1"), |record| {
-        record.layout.memory = [(0, 3 << 30)].into()
+        record.placement.layout.memory = [(0, 3 << 30)].into()
     });
     let mut large = request(1, "0", EXACT, NEW_RUN);
     large.grant.request.memory = 4 << 30;
@@ -425,7 +433,11 @@ fn a_fence_holds_the_request_beside_other_requests_and_what_is_in_use() {
             other_memory: [(0, in_use)].into(),
             ..snapshot(absent(), std::slice::from_ref(&neighbour))
         };
-        placement(plan_start(&node, &large)).record.layout.mems
+        placement(plan_start(&node, &large))
+            .record
+            .placement
+            .layout
+            .mems
     };
     assert_eq!([mems(0), mems(2 << 30)], [set("0"), set("0-1")]);
 }
@@ -435,13 +447,18 @@ fn a_resumed_job_keeps_its_memory_nodes_and_gets_cpus_near_them_if_there_are_any
     let job = job_in(Suspended, 1, "0-1");
     let resume = counted("0-1", Reason::Resume { run: job.run });
     for (taken, cpus) in [("0-1,4-5", "2-3"), ("0-2", "4-5")] {
-        let neighbour = with(job_in(Running, 2, taken), |record| record.slots = set(""));
+        let neighbour = with(job_in(Running, 2, taken), |record| {
+            record.placement.slots = set("")
+        });
         let node = Snapshot {
             limits: limits("0-1"),
             has_reaped: true,
             ..snapshot(job.clone(), &[neighbour])
         };
-        let layout = placement(plan_start(&node, &resume)).record.layout;
+        let layout = placement(plan_start(&node, &resume))
+            .record
+            .placement
+            .layout;
         assert_eq!((layout.cpus, layout.mems), (set(cpus), set("0")));
     }
 }
@@ -459,15 +476,17 @@ fn a_job_gets_its_ticket_only_if_it_is_still_as_it_was_placed() {
     }
     assert!(may_admit(
         &placed,
-        &with(starting.clone(), |record| record.layout.mems = set("0-1"))
+        &with(starting.clone(), |record| record.placement.layout.mems =
+            set("0-1"))
     ));
     assert!(!may_admit(
         &placed,
-        &with(starting.clone(), |record| record.layout.cpus = set("2-3"))
+        &with(starting.clone(), |record| record.placement.layout.cpus =
+            set("2-3"))
     ));
     assert!(!may_admit(
         &placed,
-        &with(starting, |record| record.layout.units.clear())
+        &with(starting, |record| record.placement.layout.units.clear())
     ));
 }
 
@@ -494,7 +513,10 @@ fn asking(mem: u64, reason: Reason) -> StartRequest {
 }
 
 fn limit(node: &Snapshot, request: &StartRequest) -> Option<u64> {
-    let limit = placement(plan_start(node, request)).record.memory_limit;
+    let limit = placement(plan_start(node, request))
+        .record
+        .placement
+        .memory_limit;
     limit.map(|limit| limit.bytes >> 30)
 }
 
@@ -513,10 +535,13 @@ fn a_new_run_gets_its_request_or_the_default_on_memory_nodes_that_hold_it() {
     ))
     .record;
     assert_eq!(
-        (record.layout.promised(), record.layout.mems),
+        (
+            record.placement.layout.promised(),
+            record.placement.layout.mems
+        ),
         (10 << 30, set("0-1"))
     );
-    assert_eq!(record.controllers, [Controller::Memory]);
+    assert_eq!(record.run.controllers, [Controller::Memory]);
 }
 
 #[test]
@@ -538,7 +563,7 @@ fn an_unknown_share_is_refused_only_where_limits_are_on() {
 fn a_run_that_is_here_gets_no_new_limit_and_changes_its_own_only_when_resized() {
     let unlimited = job_in(Running, 1, "0-1");
     let limited = with(unlimited.clone(), |record| {
-        record.memory_limit = Some(MemoryLimit {
+        record.placement.memory_limit = Some(MemoryLimit {
             bytes: 3 << 30,
             swap: Some(0),
         });
@@ -575,7 +600,7 @@ fn with_gpus(job: LocalJob, neighbours: &[(Phase, &str, &str)]) -> Snapshot {
 }
 
 fn holding_gpus(mut job: LocalJob, gpus: &str) -> LocalJob {
-    job.record.as_mut().unwrap().gpus = Some(set(gpus));
+    job.record.as_mut().unwrap().placement.gpus = Some(set(gpus));
     job
 }
 
@@ -586,7 +611,7 @@ fn given(snapshot: &Snapshot, cpus: &str, gpus: GrantedGpus, reason: Reason) -> 
     match plan_start(snapshot, &request) {
         Ok(Plan::Place(placed)) => format!(
             "{} {:?}",
-            placed.record.layout.cpus,
+            placed.record.placement.layout.cpus,
             placed.record.only_gpus().map(ToString::to_string)
         ),
         Ok(other) => format!("{other:?}"),

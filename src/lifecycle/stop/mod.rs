@@ -30,7 +30,7 @@ use crate::{
     pbs::{JobId, MomHome},
     problem::ErrorKind,
     settings::Settings,
-    store::Record,
+    store::{Record, State},
     sys::{
         Deadline,
         process::{self, Identity},
@@ -45,7 +45,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 /// spared.
 pub fn must_spare(notice: EndNotice, job: &LocalJob) -> bool {
     job.record.as_ref().is_some_and(|record| {
-        let living_leader = record.leader.filter(|leader| leader.is_alive());
+        let living_leader = record.run.leader.filter(|leader| leader.is_alive());
         plan::is_of_earlier_run(notice, record, living_leader.map(|leader| leader.pid))
     })
 }
@@ -103,12 +103,13 @@ impl<'a> Stop<'a> {
     pub fn end(&self, job: &LocalJob, cleanup: Cleanup, deadline: Deadline) -> Result<Outcome> {
         let outcome = self.run(job, cleanup, deadline)?;
         if outcome.is_some() && job.run != RunId::Absent {
-            let freed = match &job.record {
-                Some(Record {
-                    cgroup: Some(_),
-                    layout,
-                    ..
-                }) => format!(": cpus {} mems {} are free", layout.cpus, layout.mems),
+            let freed = match job.record.as_ref().map(|record| &record.placement) {
+                Some(placed) if placed.cgroup.is_some() => {
+                    format!(
+                        ": cpus {} mems {} are free",
+                        placed.layout.cpus, placed.layout.mems
+                    )
+                }
                 _ => String::new(),
             };
             syslog::info(&format!("job {}: ended{freed}", job.id));
@@ -235,14 +236,14 @@ fn remove(jobs: &Jobs, job: &LocalJob, treatment: Treatment) -> Result<bool> {
     match &job.record {
         Some(record) if cache::blocks_removal(record) => Ok(false),
         _ if treatment == Treatment::Remove && job.cgroup.is_some() => cgroup.remove(),
-        Some(record) => cgroup.remove_controllers(&record.controllers),
+        Some(record) => cgroup.remove_controllers(&record.run.controllers),
         None => Ok(true),
     }
 }
 
 /// The killing goes on even if `/run` is full.
 fn mark_ending(locked: &LockedJob) {
-    let _ = locked.amend_record(|record| record.ending = true);
+    let _ = locked.amend_record(|record| record.state = record.state.ending(None));
 }
 
 /// Returns the error for the admin.
@@ -252,8 +253,9 @@ fn mark_stuck(locked: &LockedJob, host: &str) -> anyhow::Error {
         .record
         .clone()
         .unwrap_or_else(|| Record::new("", None, host, process::uptime()));
-    record.stuck = true;
-    record.cgroup = cgroup.map(|cgroup| cgroup.name().to_owned());
+    let cache_reclaimer = record.state.cache_reclaimer();
+    record.state = State::Stuck { cache_reclaimer };
+    record.placement.cgroup = cgroup.map(|cgroup| cgroup.name().to_owned());
     if let Err(error) = locked.write_record(&record) {
         syslog::error(&format!("job {}: {error:#}", job.id));
     }
@@ -261,7 +263,7 @@ fn mark_stuck(locked: &LockedJob, host: &str) -> anyhow::Error {
         .read_processes()
         .unwrap_or_default()
         .into_iter()
-        .chain(record.cache_reclaimer.map(|process| process.pid))
+        .chain(cache_reclaimer.map(|process| process.pid))
         .take(10)
         .map(|pid| pid.to_string())
         .collect();

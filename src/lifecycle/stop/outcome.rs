@@ -51,7 +51,11 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         ..Run::default()
     };
     let limits = match record {
-        Some(record) if record.cgroup.is_some() && !record.made_by_mom && !record.is_late => {
+        Some(record)
+            if record.placement.cgroup.is_some()
+                && !record.run.made_by_mom
+                && !record.run.is_late =>
+        {
             record.limits()
         }
         _ => job.read_limits().inspect_err(warn).unwrap_or_default(),
@@ -81,7 +85,7 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         let _ = locked.add_oom_kills(kills.count).inspect_err(warn);
         format!("cpusetctl: {line}")
     });
-    let has_summary = record.and_then(|record| record.has_summary);
+    let has_summary = record.and_then(|record| record.run.has_summary);
     let has_summary =
         has_summary.unwrap_or(stop.settings.job_summary) && !job.is_recorded_as_unconfined();
     Outcome {
@@ -103,36 +107,37 @@ fn describe(run: &mut Run, job: &LocalJob, limits: Limits) {
     if !limits.cpus.is_empty() {
         (run.cpus, run.mems) = (Some(limits.cpus), Some(limits.mems));
     }
-    let Some(record @ Record { description, .. }) = &job.record else {
+    let Some(record) = &job.record else {
         return;
     };
+    let description = &record.run.description;
     let known = |text: &str| (!text.is_empty()).then(|| text.into());
     (run.user, run.name, run.queue) = (
-        known(&record.user),
+        known(&record.run.user),
         known(&description.name),
         known(&description.queue),
     );
-    run.host = record.host.as_str().into();
+    run.host = record.run.host.as_str().into();
     run.request = Some(description.request.clone()).filter(|request| !request.is_empty());
-    run.gpus = record.gpus.clone();
+    run.gpus = record.placement.gpus.clone();
     (run.host_count, run.other_hosts) = (description.host_count, description.other_hosts.clone());
     // A limit above the request at the start shows that an operator has raised the request.
-    let raised = record.memory_limit.map(|limit| limit.bytes);
+    let raised = record.placement.memory_limit.map(|limit| limit.bytes);
     let raised = raised.filter(|&bytes| bytes > limit::FLOOR).unwrap_or(0);
     run.memory_request = description.memory_request.map(|bytes| bytes.max(raised));
-    run.extra_held_seconds = record.extra_held_seconds;
+    run.extra_held_seconds = record.placement.extra_held_seconds;
     run.cpu_count = u32::try_from(record.cpu_count())
         .ok()
-        .filter(|&count| count > 0 || record.holds_no_cpus);
-    run.run = Some(record.run_started());
+        .filter(|&count| count > 0 || record.placement.holds_no_cpus);
+    run.run = Some(record.run.began);
 }
 
 /// `now` is in seconds since 1970, and `uptime` in nanoseconds.
 fn set_times(run: &mut Run, record: Option<&Record>, moms: Option<f64>, now: u64, uptime: u64) {
-    let own = record.and_then(|record| match record.is_late {
+    let own = record.and_then(|record| match record.run.is_late {
         // The record was made for a job that was running, so it is younger than the job.
-        true => Some(now.saturating_sub(record.started?) as f64),
-        false => Some((uptime.saturating_sub(record.run_started()) / 1_000_000) as f64 / 1000.0),
+        true => Some(now.saturating_sub(record.run.started?) as f64),
+        false => Some((uptime.saturating_sub(record.run.began) / 1_000_000) as f64 / 1000.0),
     });
     // After a restart from a checkpoint, the mom's count includes the earlier runs.
     let moms = moms.map(|moms| own.map_or(moms, |own| own.min(moms)));
@@ -141,7 +146,7 @@ fn set_times(run: &mut Run, record: Option<&Record>, moms: Option<f64>, now: u64
     let by_walltime = run
         .walltime
         .map(|seconds| now.saturating_sub(seconds as u64));
-    run.started = record.and_then(|record| record.started).or(by_walltime);
+    run.started = record.and_then(|record| record.run.started).or(by_walltime);
 }
 
 #[cfg(test)]
@@ -160,11 +165,8 @@ mod tests {
             (true, Some(963), None, Some(37.0), Some(963)),
             (true, None, None, None, None),
         ] {
-            let record = Record {
-                is_late,
-                started,
-                ..Record::new("", None, "", 0)
-            };
+            let mut record = Record::new("", None, "", 0);
+            (record.run.is_late, record.run.started) = (is_late, started);
             let mut run = Run::default();
             set_times(&mut run, Some(&record), moms, 1000, 6_500_000_000);
             assert_eq!((run.seconds(), run.started), (walltime, start));

@@ -82,14 +82,18 @@ pub fn is_of_earlier_run(notice: EndNotice, record: &Record, living_leader: Opti
         .is_some_and(|(session, leader)| session != leader);
     let began_since = notice
         .sent
-        .is_some_and(|sent| tick_of(record.run_started()) > sent);
-    let has_higher_count = notice.run_count.is_some() && record.run_count > notice.run_count;
+        .is_some_and(|sent| tick_of(record.run.began) > sent);
+    let has_higher_count =
+        notice.run_count.is_some() && record.placement.run_count > notice.run_count;
     has_other_session || began_since || has_higher_count
 }
 
 /// Killing needs no lock, but removing does.
 pub fn treatment(job: &LocalJob, cleanup: Cleanup, lock: LockState) -> Treatment {
-    let made_by_mom = job.record.as_ref().is_some_and(|record| record.made_by_mom);
+    let made_by_mom = job
+        .record
+        .as_ref()
+        .is_some_and(|record| record.run.made_by_mom);
     match cleanup {
         Cleanup::KeepMomsCgroup | Cleanup::FailedStart if job.is_recorded_as_unconfined() => {
             Treatment::Leave

@@ -11,7 +11,7 @@ fn a_late_notice_spares_a_later_run_in_any_phase_and_only_that() {
     // The run began in tick 500, and was moved in tick 2,000.
     for phase in PHASES.into_iter().filter(|&phase| phase != Unrecorded) {
         let mut record = job_in(phase, 20, "0").record.unwrap();
-        (record.first_created, record.run_count) = (Some(5_000_000_000), Some(2));
+        (record.run.began, record.placement.run_count) = (5_000_000_000, Some(2));
         for (notice, living_leader, is_spared) in [
             (notice(Some(40), Some(900), None), None, false),
             (notice(Some(40), Some(900), None), Some(40), false),
@@ -37,7 +37,7 @@ fn a_late_notice_spares_a_later_run_in_any_phase_and_only_that() {
 fn a_cgroup_is_removed_only_under_the_lock_and_never_behind_the_moms_back() {
     use {Cleanup::*, LockState::*, Treatment::*};
     let (ours, unconfined) = (job_in(Running, 1, "0"), job_in(Unconfined, 1, "0"));
-    let moms = with(ours.clone(), |record| record.made_by_mom = true);
+    let moms = with(ours.clone(), |record| record.run.made_by_mom = true);
     for (job, cleanup, lock, expected) in [
         (&ours, Everything, Held, Remove),
         (&ours, KeepMomsCgroup, Held, Remove),

@@ -1,0 +1,171 @@
+//! Reads what releases up to 1.1.0 have stored, for the jobs that run on through an upgrade.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::{Description, Placement, Record, Run, State};
+use crate::{
+    cgroup::{Controller, MemoryLimit},
+    placement::Layout,
+    sets::{Gpus, Slots},
+    sys::process::Identity,
+};
+
+/// Version 1 had all fields at one level, and gained most of them over several releases.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct FlatRecord {
+    version: u32,
+    user: String,
+    uid: Option<u32>,
+    host: String,
+    slots: Slots,
+    exclusive: bool,
+    layout: Layout,
+    cgroup: Option<PathBuf>,
+    published: bool,
+    made_by_mom: bool,
+    stuck: bool,
+    created: u64,
+    leader: Option<Identity>,
+    #[serde(rename = "openpbs_run")]
+    run_count: Option<u32>,
+    suspended: bool,
+    mom: Option<PathBuf>,
+    mom_had_it: bool,
+    oom_kills_before: Option<u64>,
+    first_created: Option<u64>,
+    ending: bool,
+    controllers: Vec<Controller>,
+    memory_limit: Option<MemoryLimit>,
+    description: Description,
+    started: Option<u64>,
+    is_late: bool,
+    memory_sampled: Option<u64>,
+    gpus: Option<Gpus>,
+    hides_gpus: bool,
+    has_summary: Option<bool>,
+    holds_no_cpus: bool,
+    cache_reclaimer: Option<Identity>,
+    extra_held_seconds: Option<f64>,
+}
+
+pub(super) fn record_of_version_1(text: &str) -> Option<Record> {
+    let old: FlatRecord = serde_json::from_str(text).ok()?;
+    if old.version != 1 || old.host.is_empty() {
+        return None;
+    }
+    let cache_reclaimer = old.cache_reclaimer;
+    let state = if old.stuck {
+        State::Stuck { cache_reclaimer }
+    } else if old.ending {
+        State::Ending {
+            was_suspended: old.suspended,
+            cache_reclaimer,
+        }
+    } else if old.suspended {
+        State::Suspended
+    } else {
+        State::Active
+    };
+    let run = Run {
+        user: old.user,
+        uid: old.uid,
+        host: old.host,
+        began: old.first_created.unwrap_or(old.created),
+        started: old.started,
+        is_late: old.is_late,
+        leader: old.leader,
+        mom: old.mom,
+        made_by_mom: old.made_by_mom,
+        controllers: old.controllers,
+        oom_kills_before: old.oom_kills_before,
+        has_summary: old.has_summary,
+        description: old.description,
+    };
+    let placement = Placement {
+        since: old.created,
+        slots: old.slots,
+        run_count: old.run_count,
+        exclusive: old.exclusive,
+        holds_no_cpus: old.holds_no_cpus,
+        mom_had_it: old.mom_had_it,
+        layout: old.layout,
+        published: old.published,
+        cgroup: old.cgroup,
+        memory_limit: old.memory_limit,
+        gpus: old.gpus,
+        hides_gpus: old.hides_gpus,
+        extra_held_seconds: old.extra_held_seconds,
+    };
+    Some(Record {
+        state,
+        memory_sampled: old.memory_sampled,
+        ..Record::of(run, placement)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    const OF_0_2_0: &str = include_str!("../../tests/formats/record-1.json");
+    /// Every field that version 1 came to have, each with a value that is not its default.
+    const OF_1_1_0: &str = include_str!("../../tests/formats/record-1-full.json");
+
+    #[test]
+    fn a_record_of_version_1_opens_whole() {
+        for text in [OF_0_2_0, OF_1_1_0] {
+            let stored: Value = text.parse().unwrap();
+            let new = serde_json::to_value(Record::parse(text).unwrap()).unwrap();
+            for (field, value) in stored.as_object().unwrap() {
+                let name = match field.as_str() {
+                    "version" | "stuck" | "ending" | "suspended" | "cache_reclaimer" => continue,
+                    "first_created" if value.is_null() => continue,
+                    "first_created" => "began",
+                    "created" => "since",
+                    "openpbs_run" => "run_count",
+                    same => same,
+                };
+                let parts = [&new["run"], &new["placement"], &new];
+                assert_eq!(
+                    parts.iter().find_map(|part| part.get(name)),
+                    Some(value),
+                    "{field}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn its_flags_become_one_state() {
+        let cache_reclaimer = Some(Identity { pid: 9, started: 8 });
+        let ending = |was_suspended| State::Ending {
+            was_suspended,
+            cache_reclaimer,
+        };
+        for (flags, expected) in [
+            (&[][..], State::Active),
+            (&["suspended"], State::Suspended),
+            (&["ending"], ending(false)),
+            (&["suspended", "ending"], ending(true)),
+            (
+                &["suspended", "ending", "stuck"],
+                State::Stuck { cache_reclaimer },
+            ),
+        ] {
+            let mut stored: Value = OF_1_1_0.parse().unwrap();
+            flags.iter().for_each(|&flag| stored[flag] = true.into());
+            assert_eq!(Record::parse(&stored.to_string()).unwrap().state, expected);
+        }
+    }
+
+    #[test]
+    fn a_torn_record_of_version_1_counts_as_missing() {
+        assert_eq!(Record::parse(&OF_0_2_0[..OF_0_2_0.len() / 2]), None);
+        assert_eq!(Record::parse(r#"{"version":1}"#), None);
+    }
+}
