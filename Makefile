@@ -176,7 +176,7 @@ bench: first-release stage test-tools
 fuzz: stubs
 	@test -n '$(LIBFUZZER)' || { echo 'install libFuzzer, such as libfuzzer-14-dev, or set LIBFUZZER' >&2; exit 1; }
 	RUSTFLAGS='--cfg fuzzing $(COVERAGE) -C link-arg=$(LIBFUZZER) -C link-arg=-lstdc++' FUZZ_SECONDS=$(FUZZ_SECONDS) \
-	    $(CARGO) test --locked --target $(TRIPLE) --target-dir target/fuzz --bin cpusetctl \
+	    $(CARGO) test --locked --target $(TRIPLE) --target-dir target/fuzz -p cpusetctl --bin cpusetctl \
 	    guided_by_coverage -- --test-threads=1 --nocapture
 
 build-tools:

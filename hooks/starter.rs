@@ -7,7 +7,7 @@
 // Rust's own start-up would leave SIGPIPE ignored and reopen closed descriptors for the task.
 #![no_main]
 
-#[path = "../src/sys/affinity.rs"]
+#[path = "../src/linux/sys/affinity.rs"]
 mod affinity;
 #[path = "ticket/task_notes.rs"]
 mod task_notes;

@@ -1,31 +1,29 @@
 //! cpusetctl: a cpuset manager for pbs_mom. See `docs/architecture.md` for the way through the
 //! code.
 
-mod audit;
-mod cgroup;
+// ALIASES
+#[allow(unused_imports)]
+use cpusetctl_inspect::{audit, history, saved};
+#[allow(unused_imports)]
+use cpusetctl_linux::{cgroup, machine, problem, sets, sys, task_notes, text, ticket};
+#[allow(unused_imports)]
+use cpusetctl_moms::{openpbs, setup, torque};
+#[allow(unused_imports)]
+use cpusetctl_node::{self as lifecycle, store};
+#[allow(unused_imports)]
+use cpusetctl_pbs as pbs;
+#[allow(unused_imports)]
+use cpusetctl_place as placement;
+#[allow(unused_imports)]
+use cpusetctl_settings as settings;
+// END
+
+mod adopt;
 mod cli;
 mod doctor;
-mod history;
-mod lifecycle;
-mod machine;
-mod openpbs;
-mod pbs;
-mod placement;
-mod problem;
-mod saved;
-mod sets;
-mod settings;
-mod setup;
-mod store;
-mod sys;
-#[path = "../hooks/ticket/task_notes.rs"]
-mod task_notes;
+mod reconcile;
 #[cfg(test)]
 mod tests;
-mod text;
-#[path = "../hooks/ticket/mod.rs"]
-mod ticket;
-mod torque;
 
 fn main() -> std::process::ExitCode {
     cli::main().into()

@@ -1,13 +1,11 @@
 //! `cpusetctl adopt`, for `pam_exec`. Its parent is the sshd of one connection.
 
 use anyhow::{Context, Result};
+use cpusetctl_moms::PbsNode;
 
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
-    lifecycle::{
-        Jobs,
-        adopt::{self, Login},
-    },
+    adopt::{self, Login},
     problem::ErrorKind,
     sys::{Deadline, privilege, process::Identity, syslog},
     text,
@@ -60,13 +58,14 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 fn adopt(call: &Call, name: &str, moves: bool, refuses: bool) -> Result<bool> {
     privilege::require_root("adopt")?;
     let settings = &call.settings()?;
-    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+    let mom = AnyMom::detect(settings);
+    let node = &PbsNode::of(mom.get())?;
     let uid = settings.uid_of(name, settings.start_deadline())?;
     if uid == 0 {
         return Ok(true);
     }
     let deadline = Deadline::after(adopt::TIME_LIMIT);
-    let own = adopt::jobs_of(jobs, mom.get(), uid, deadline)?;
+    let own = adopt::jobs_of(node, uid, deadline)?;
     if moves && !own.is_empty() {
         let parent = Identity::of(nix::unistd::getppid().as_raw());
         let sshd = parent
@@ -77,8 +76,8 @@ fn adopt(call: &Call, name: &str, moves: bool, refuses: bool) -> Result<bool> {
             sshd,
             origin: call.inherited.pam_rhost.as_deref(),
         };
-        adopt::adopt(jobs, &own, &login, deadline)?;
+        adopt::adopt(node, &own, &login, deadline)?;
     }
     let has_running_job = own.iter().any(|job| !job.is_suspended);
-    Ok(has_running_job || refuses && mom.get().has_traceless_job(jobs, name, deadline)?)
+    Ok(has_running_job || refuses && mom.get().has_traceless_job(node, name, deadline)?)
 }

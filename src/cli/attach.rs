@@ -1,10 +1,11 @@
 //! `cpusetctl attach`
 
 use anyhow::{Context, Result};
+use cpusetctl_moms::PbsNode;
 
 use super::{Call, Outcome, moms::AnyMom};
 use crate::{
-    lifecycle::{Jobs, LocalJob},
+    lifecycle::LocalJob,
     pbs::JobId,
     problem::ErrorKind,
     sys::{
@@ -31,11 +32,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 fn attach(call: &Call, id: &JobId, pids: &[Pid]) -> Result<()> {
     privilege::require_root("attach")?;
     let settings = &call.settings()?;
-    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
-    jobs.hierarchy()?;
+    let mom = AnyMom::detect(settings);
+    let node = &PbsNode::of(mom.get())?;
+    node.hierarchy()?;
     // A cpuset that is half made would give all the parent's CPUs on v2.
     let is_ready = |job: &LocalJob| job.cgroup.is_some() && job.ticket.is_some();
-    let job = jobs.find(id)?.filter(is_ready).ok_or_else(|| {
+    let job = node.find(id)?.filter(is_ready).ok_or_else(|| {
         ErrorKind::Input.error(
             "it has no cpuset that is ready on this node",
             "make one with cpusetctl create, or see cpusetctl show",
@@ -59,5 +61,5 @@ fn attach(call: &Call, id: &JobId, pids: &[Pid]) -> Result<()> {
     }
     processes
         .into_iter()
-        .try_for_each(|process| jobs.attach(&job, process))
+        .try_for_each(|process| node.attach(&job, process))
 }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_moms::PbsNode;
 use serde::Serialize;
 
 use super::{
@@ -16,9 +17,9 @@ use super::{
 };
 use crate::{
     audit::{self, Audit, Finding, Scope, UncheckedNode},
-    lifecycle::{Jobs, reconcile::inspect},
     pbs::{Job, JobId, server::Listing},
     problem::{ErrorKind, Subject},
+    reconcile::inspect,
     saved::Saved,
     sys::process,
     text::{self, printable},
@@ -74,14 +75,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             let cure = "see cpusetctl config";
             Subject::Settings.mark(ErrorKind::Input.error("this node's settings are invalid", cure))
         });
-        let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
-        let inspected = inspect::inspect(
-            &jobs,
-            mom.get(),
-            &settings,
-            &jobs.all()?,
-            settings.start_deadline(),
-        );
+        let mom = AnyMom::detect(&settings);
+        let node = &PbsNode::of(mom.get())?;
+        let inspected = inspect::inspect(&node, &node.all()?, settings.start_deadline());
         inspected
             .map_err(|error| {
                 error.context("can't audit this node (for others, use --cluster or give files)")

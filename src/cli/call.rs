@@ -38,7 +38,7 @@ impl Call {
     }
 
     /// For what has to work whatever state the file is in: its valid lines, or else the defaults.
-    pub fn settings_at_any_rate(&self) -> (Settings, Option<anyhow::Error>) {
+    pub fn settings_or_defaults(&self) -> (Settings, Option<anyhow::Error>) {
         match self.load() {
             Ok(resolved) => {
                 let fault = resolved.error();
@@ -50,7 +50,7 @@ impl Call {
 
     /// Observe mode is the off switch, so it has to work with a slip elsewhere in the file.
     pub fn settings_for_a_start(&self) -> Result<Settings> {
-        match self.settings_at_any_rate() {
+        match self.settings_or_defaults() {
             (settings, None) => Ok(settings),
             (settings, Some(error)) if self.asks_to_observe() => {
                 syslog::warning(&format!(

@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use anyhow::Result;
+use cpusetctl_moms::PbsNode;
 use serde_json::{Map, Value, json};
 
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
     doctor::{Status, Verdict, advice, hardware, reserved, running_jobs},
-    lifecycle::{Jobs, memory::limit},
+    lifecycle::memory::limit,
     machine,
     pbs::same_host,
     problem::{ErrorKind, Subject},
@@ -119,8 +120,9 @@ fn on_this_node(
     settings: &mut Settings,
     remarks: &mut Vec<Verdict>,
 ) -> Result<Option<usize>> {
-    let (jobs, mom) = (Jobs::on_this_node(settings)?, AnyMom::detect(settings));
-    let local = jobs.all()?;
+    let mom = AnyMom::detect(settings);
+    let node = &PbsNode::of(mom.get())?;
+    let local = node.all()?;
     if local.is_empty() && !mom.get().home().private().is_dir() {
         return Ok(None);
     }
@@ -135,8 +137,8 @@ fn on_this_node(
     }
     // The check has to work without a server too.
     let server = mom.get().server(Deadline::after(settings.client_timeout));
-    let listing = server.node(&jobs.host).ok();
-    let map = jobs.slot_map_as_listed(settings, &machine, listing.as_ref())?;
+    let listing = server.node(&node.host).ok();
+    let map = node.slot_map_as_listed(&machine, listing.as_ref())?;
     if let Some(listing) = listing {
         let np = Verdict::of(hardware::np(
             &listing,
@@ -146,7 +148,7 @@ fn on_this_node(
         ));
         remarks.extend((np.status == Status::Fault).then_some(np));
     }
-    remarks.extend(running_jobs::conflicts(&jobs, mom.get(), settings, &local)?);
+    remarks.extend(running_jobs::conflicts(&node, &local)?);
     // OpenPBS always publishes, whatever the file says.
     let publish = Some(mom.get().policy().may_deviate);
     (settings.slots, settings.publish) = (map.kind, publish);

@@ -1,20 +1,18 @@
 //! `cpusetctl create`
 
 use anyhow::{Context, Result};
+use cpusetctl_moms::PbsNode;
 use itertools::Itertools;
 use serde_json::json;
 
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
-    lifecycle::{
-        Jobs,
-        start::{self, Reason, StartRequest},
-    },
+    lifecycle::start::JobRequest,
     pbs::{Job, JobId, Share, parse_size},
     placement::Mode,
     problem::ErrorKind,
     sets::Gpus,
-    store::Description,
+    store::{Description, Record},
     sys::privilege,
     torque::{
         allocation::{self, Allocation, Source},
@@ -95,7 +93,8 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     (grant.request.memory, grant.share) = (share.resident(), Ok(share));
     privilege::require_root("create")?;
 
-    let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
+    let mom = AnyMom::detect(&settings);
+    let node = &PbsNode::of(mom.get())?;
     let (mom, deadline) = (mom.get(), settings.start_deadline());
     let uid = settings.uid_of(&args.user, deadline)?;
     let publishes = settings.publishes() && !args.no_publish && host.entry == 0;
@@ -109,26 +108,26 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     let mut sizes = sizes.filter_map(|(name, size)| Some(format!("{name}={}", size.as_ref()?)));
     let description = Description::new("", "", &sizes.join(","), grant.stated_memory())
         .on_hosts(&host.name, job.all_hosts());
-    let request = StartRequest {
+    let request = JobRequest {
         id: id.clone(),
         user: args.user.clone(),
         uid,
         host: host.name,
         description,
         grant,
-        reason: Reason::ByHand,
     };
     let allocation = Allocation {
         job,
         source: Source::JobFile,
     };
-    let started = start::start(&jobs, mom, &settings, &request, deadline, |record| {
+    let publish = |record: &Record| {
         if publishes {
             publish::publish(&mom.server(deadline), &allocation, record)
         } else {
             Ok(())
         }
-    })?;
+    };
+    let started = node.create(&request, &publish, deadline)?;
     let record = started.context("it was ended meanwhile")?;
 
     let (slots, cpus, mems) = (

@@ -3,11 +3,12 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result};
+use cpusetctl_moms::PbsNode;
 
 use super::{Call, Outcome, moms::AnyMom};
 use crate::{
     lifecycle::{
-        Jobs, LocalJob,
+        LocalJob,
         stop::{Cleanup, Stop},
     },
     pbs::{Answer, JobId, Server},
@@ -29,14 +30,15 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let id: JobId = args.job.parse()?;
     privilege::require_root("destroy")?;
     let settings = &call.settings()?;
-    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+    let mom = AnyMom::detect(settings);
+    let node = &PbsNode::of(mom.get())?;
     let end = |job: &LocalJob| {
-        let stop = Stop::new(jobs, mom.get(), settings);
+        let stop = Stop::new(node);
         stop.end(job, Cleanup::Everything, settings.start_deadline())
     };
-    let Some(job) = jobs.find(&id)? else {
+    let Some(job) = node.find(&id)? else {
         // A killed call can have left a ticket or a draft.
-        return end(&jobs.get(&id)?).map(|_| Outcome::Fine);
+        return end(&node.get(&id)?).map(|_| Outcome::Fine);
     };
     let id = &job.id;
     if !args.yes && io::stdin().is_terminal() && io::stderr().is_terminal() {

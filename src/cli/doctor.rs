@@ -1,6 +1,7 @@
 //! `cpusetctl doctor`
 
 use anyhow::Result;
+use cpusetctl_moms::PbsNode;
 use serde_json::json;
 
 use super::{
@@ -9,12 +10,9 @@ use super::{
     output::{self, ALARM, Ink},
 };
 use crate::{
-    doctor::{Check, Doctor, Status},
-    lifecycle::Jobs,
-    openpbs,
+    doctor::{Check, Doctor, Status, openpbs, torque},
     settings::Settings,
     text::printable,
-    torque,
 };
 
 #[derive(clap::Args)]
@@ -25,7 +23,7 @@ pub struct Args {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let (settings, fault) = call.settings_at_any_rate();
+    let (settings, fault) = call.settings_or_defaults();
     let checks = examine(&settings.for_any_queue(), fault.map_or(Ok(()), Err))?;
     if args.json {
         output::json(&json!({ "checks": checks }))?;
@@ -65,25 +63,23 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 }
 
 fn examine(settings: &Settings, loaded: Result<()>) -> Result<Vec<Check>> {
-    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+    let mom = AnyMom::detect(settings);
+    let node = &PbsNode::of(mom.get())?;
     let (other_home, deadline) = (mom.other_home(), settings.start_deadline());
     let doctor = Doctor {
-        jobs,
-        mom: mom.get(),
-        settings,
+        node,
+
         other_home: other_home.as_deref(),
         deadline,
     };
     Ok(match &mom {
         AnyMom::Torque(mom) => doctor.examine(
             loaded,
-            || torque::checks::of_wiring(mom),
-            |listing| torque::checks::of_server(mom, listing, deadline),
+            || torque::of_wiring(mom),
+            |listing| torque::of_server(mom, listing, deadline),
         ),
-        AnyMom::OpenPbs(mom) => doctor.examine(
-            loaded,
-            || openpbs::checks::of_wiring(mom, deadline),
-            |_| Vec::new(),
-        ),
+        AnyMom::OpenPbs(mom) => {
+            doctor.examine(loaded, || openpbs::of_wiring(mom, deadline), |_| Vec::new())
+        }
     })
 }

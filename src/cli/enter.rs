@@ -4,15 +4,10 @@
 use std::{ffi::OsString, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Context, Result};
+use cpusetctl_moms::PbsNode;
 
 use super::{Call, Outcome, moms::AnyMom};
-use crate::{
-    lifecycle::{Jobs, adopt},
-    pbs::JobId,
-    problem::ErrorKind,
-    setup::Programs,
-    sys::Deadline,
-};
+use crate::{adopt, pbs::JobId, problem::ErrorKind, setup::Programs, sys::Deadline};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,10 +27,11 @@ pub struct Args {
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let id: JobId = args.job.parse()?;
     let settings = &call.settings()?;
-    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+    let mom = AnyMom::detect(settings);
+    let node = &PbsNode::of(mom.get())?;
 
     let uid = nix::unistd::getuid().as_raw();
-    let Some(job) = jobs
+    let Some(job) = node
         .find(&id)?
         .filter(|job| job.ticket.is_some() && job.uid() == Some(uid))
     else {
@@ -44,7 +40,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             "see cpusetctl show",
         ));
     };
-    let own = adopt::jobs_of(jobs, mom.get(), uid, Deadline::after(adopt::TIME_LIMIT))?;
+    let own = adopt::jobs_of(node, uid, Deadline::after(adopt::TIME_LIMIT))?;
     if own
         .iter()
         .any(|own| own.job.id == job.id && own.is_suspended)

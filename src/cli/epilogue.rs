@@ -3,10 +3,10 @@
 use std::{ffi::OsString, path::Path};
 
 use anyhow::{Context, Result};
+use cpusetctl_moms::PbsNode;
 
 use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
 use crate::{
-    lifecycle::Jobs,
     pbs::JobId,
     sys::{background, privilege, syslog},
     text,
@@ -37,7 +37,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
     privilege::require_root("epilogue")?;
     // Invalid settings must not leave a job's processes running. Its record says where they are.
-    let (settings, fault) = call.settings_at_any_rate();
+    let (settings, fault) = call.settings_or_defaults();
     if let Some(error) = fault {
         syslog::error(&format!("job {id}: {}", text::message(&error)));
     }
@@ -50,19 +50,17 @@ fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
         .get(4)
         .and_then(|word| word.to_str()?.parse().ok())
         .filter(|&session| session > 0);
-    let (jobs, mom) = (
-        Jobs::on_this_node(&settings)?,
-        Torque {
-            home,
-            settings: &settings,
-        },
-    );
+    let mom = Torque {
+        home,
+        settings: &settings,
+    };
+    let node = PbsNode::of(&mom)?;
     let used = arguments
         .get(6)
         .and_then(|word| word.to_str())
         .unwrap_or("");
     output::tell_owner(&epilogue::run(
-        &jobs,
+        &node,
         &mom,
         is_mom_certain,
         id,

@@ -1,12 +1,12 @@
 //! `cpusetctl health`: one line for `$node_check_script` or NHC.
 
 use anyhow::Result;
+use cpusetctl_moms::PbsNode;
 use serde_json::json;
 
 use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
 use crate::{
     lifecycle::{
-        Jobs,
         health::{self, Health},
         memory::samples,
         privacy,
@@ -26,12 +26,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let fault = match call.settings_for_a_start() {
         Ok(settings) => {
             let settings = settings.for_any_queue();
-            let (jobs, mom) = (Jobs::on_this_node(&settings)?, AnyMom::detect(&settings));
-            let health = Health::within(health::TIME_LIMIT, &jobs, mom.get(), &settings);
+            let mom = AnyMom::detect(&settings);
+            let node = &PbsNode::of(mom.get())?;
+            let health = Health::within(health::TIME_LIMIT, &node);
             // The mom calls this every minute or so, and nothing else as often.
             if privilege::is_root() {
-                let _ = samples::take(&jobs);
-                privacy::follow_setting(&jobs, &settings);
+                let _ = samples::take(&node);
+                privacy::follow_setting(&node);
             }
             health.fault()
         }

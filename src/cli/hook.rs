@@ -3,10 +3,11 @@
 use std::io;
 
 use anyhow::{Context, Result};
+use cpusetctl_moms::PbsNode;
 
 use super::{Call, Outcome, output};
 use crate::{
-    lifecycle::{Jobs, start},
+    lifecycle::start,
     openpbs::{
         self, OpenPbs,
         hook::{Event, Hook},
@@ -70,9 +71,10 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
             .clone()
             .unwrap_or_else(openpbs::usual_home),
     );
+    let mom = &OpenPbs::new(home, &settings);
     let hook = Hook {
-        jobs: &Jobs::on_this_node(&settings)?,
-        mom: &OpenPbs::new(home, &settings),
+        node: &PbsNode::of(mom)?,
+        mom,
         settings: &of_node,
         event: args.event,
         ids: &args.jobs,

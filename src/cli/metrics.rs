@@ -4,15 +4,17 @@
 use std::{fmt::Display, path::PathBuf};
 
 use anyhow::Result;
+use cpusetctl_moms::PbsNode;
 
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
     audit::{Finding, Kind},
     cgroup::{MemoryLimit, Usage},
-    lifecycle::{Jobs, privacy, reconcile::inspect},
+    lifecycle::privacy,
     machine::{self, Machine},
     pbs::{JobId, report::Report},
     problem::ErrorKind,
+    reconcile::inspect,
     sets::Cpus,
     sys::files,
 };
@@ -26,11 +28,12 @@ pub struct Args {
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let (settings, fault) = &call.settings_to_look()?;
-    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
-    let local = jobs.all()?;
-    let inspection = inspect::inspect(jobs, mom.get(), settings, &local, settings.start_deadline());
+    let mom = AnyMom::detect(settings);
+    let node = &PbsNode::of(mom.get())?;
+    let local = node.all()?;
+    let inspection = inspect::inspect(node, &local, settings.start_deadline());
     let findings = inspection.ok().map(|inspection| inspection.audit.findings);
-    let (report, held) = (jobs.report_on(&local, settings)?, jobs.held_cpus()?);
+    let (report, held) = (node.report_on(&local)?, node.held_cpus()?);
     let mut text = exposition(
         &machine::this_machine()?,
         &report,
@@ -38,11 +41,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         findings.as_deref(),
     );
     let mut used = Vec::new();
-    let (mut huge_pages, mut kills) = (Vec::new(), jobs.store.oom_kills());
+    let (mut huge_pages, mut kills) = (Vec::new(), node.store.facts().oom_kills);
     for job in &local {
         let usage = job.read_usage()?;
         kills += usage.memory.oom_kills.unwrap_or(0);
-        if privacy::may_see(jobs, job) {
+        if privacy::may_see(node, job) {
             used.push((&job.id, usage, job.read_limits()?.memory));
             let label = format!("{{jobid=\"{}\"}}", job.id);
             huge_pages.extend(job.read_huge_pages()?.map(|bytes| (label, bytes)));

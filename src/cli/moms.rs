@@ -2,8 +2,9 @@
 
 use std::{cmp::Reverse, path::PathBuf};
 
+use cpusetctl_moms::PbsMom;
+
 use crate::{
-    lifecycle::Mom,
     openpbs::{self, OpenPbs},
     pbs::MomHome,
     settings::Settings,
@@ -42,7 +43,7 @@ impl<'a> AnyMom<'a> {
         })
     }
 
-    pub fn get(&self) -> &dyn Mom {
+    pub fn get(&self) -> &dyn PbsMom {
         match self {
             Self::Torque(mom) => mom,
             Self::OpenPbs(mom) => mom,

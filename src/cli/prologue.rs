@@ -3,10 +3,11 @@
 use std::{ffi::OsString, path::Path, time::Instant};
 
 use anyhow::{Context, Result};
+use cpusetctl_moms::{PbsMom, PbsNode};
 
 use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
 use crate::{
-    lifecycle::{Jobs, Mom, start},
+    lifecycle::start,
     pbs::JobId,
     settings::Settings,
     sys::{Deadline, background, privilege},
@@ -54,9 +55,10 @@ fn prologue(call: &Call, id: &JobId, args: &Args) -> Result<()> {
     let settings = &call.settings_for_a_start()?.for_queue(queue);
     privilege::require_root("prologue")?;
     background::die_after(settings.start_timeout + settings.kill_timeout + OVERTIME);
+    let mom = &args.mom(settings);
     let prologue = Prologue {
-        jobs: &Jobs::on_this_node(settings)?,
-        mom: &args.mom(settings),
+        node: &PbsNode::of(mom)?,
+        mom,
         id,
         user: args.word(1),
         name: args.word(3),
@@ -72,7 +74,7 @@ fn prologue(call: &Call, id: &JobId, args: &Args) -> Result<()> {
 
 /// In what is left of the start's time. The settings themselves can be why it was refused.
 fn note_refusal(call: &Call, id: &JobId, args: &Args, began: Instant, error: &anyhow::Error) {
-    let (settings, _) = &call.settings_at_any_rate();
+    let (settings, _) = &call.settings_or_defaults();
     if privilege::is_root()
         && let Some(left) = settings.start_timeout.checked_sub(began.elapsed())
         && let Ok(host) = settings.node_name()

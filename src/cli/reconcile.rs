@@ -1,17 +1,15 @@
 //! `cpusetctl reconcile`
 
 use anyhow::Result;
+use cpusetctl_moms::PbsNode;
 use serde_json::json;
 
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
     audit::Finding,
-    lifecycle::{
-        Jobs,
-        reconcile::{Action, Reconciler},
-    },
     placement::Mode,
     problem::ErrorKind,
+    reconcile::{Action, Reconciler},
     sys::privilege,
 };
 
@@ -41,9 +39,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     }
     let mom = AnyMom::detect(&settings);
     let mut reconciler = Reconciler {
-        jobs: &Jobs::on_this_node(&settings)?,
-        mom: mom.get(),
-        settings: &settings,
+        node: &PbsNode::of(mom.get())?,
+
         dry_run: args.dry_run,
         may_move: args.may_move,
         actions: Vec::new(),

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use cpusetctl_moms::{PbsMom, PbsNode};
 use serde_json::json;
 
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
-    lifecycle::{Jobs, privacy},
+    lifecycle::privacy,
     openpbs::{self, OpenPbs},
     problem::ErrorKind,
-    settings::Settings,
     sys::privilege,
     text,
     torque::{self, Torque},
@@ -42,7 +42,7 @@ pub fn run(call: &Call, mut args: Args) -> Result<Outcome> {
     args.dry_run |= args.check;
     // Backing out has to work whatever state the settings are in.
     let settings = match args.undo {
-        true => call.settings_at_any_rate().0,
+        true => call.settings_or_defaults().0,
         false => call.settings()?,
     };
     let mom = match &args.pbs_home {
@@ -82,7 +82,7 @@ fn on_torque(mom: &Torque, args: &Args) -> Result<Outcome> {
         mut notes,
         has_other_work,
         unfinished,
-    } = run(&Jobs::on_this_node(mom.settings)?, mom, args.dry_run)?;
+    } = run(&PbsNode::of(mom)?, mom, args.dry_run)?;
     if !args.undo && mom.home.path != AnyMom::detect(mom.settings).get().home().path {
         let (home, file) = (mom.home.path.display(), mom.settings.path.display());
         notes.push(format!(
@@ -105,7 +105,7 @@ fn on_torque(mom: &Torque, args: &Args) -> Result<Outcome> {
         );
     }
     finish(
-        mom.settings,
+        mom,
         args,
         (objects, lines),
         has_other_work,
@@ -133,20 +133,13 @@ fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Outcome> {
             if args.dry_run { "would run " } else { "" }
         ));
     }
-    finish(
-        mom.settings,
-        args,
-        (objects, lines),
-        false,
-        &notes,
-        unfinished,
-    )
+    finish(mom, args, (objects, lines), false, &notes, unfinished)
 }
 
 /// `objects` and `lines` are the same changes, for programs and for people. `unfinished` is why not
 /// all that was asked is done.
 fn finish(
-    settings: &Settings,
+    mom: &dyn PbsMom,
     args: &Args,
     (mut objects, mut lines): (Vec<serde_json::Value>, Vec<String>),
     has_other_work: bool,
@@ -154,13 +147,13 @@ fn finish(
     unfinished: Option<anyhow::Error>,
 ) -> Result<Outcome> {
     if !args.undo && unfinished.is_none() {
-        let jobs = Jobs::on_this_node(settings)?;
+        let (node, settings) = (PbsNode::of(mom)?, mom.settings());
         let action = if settings.show_other_users {
             "open"
         } else {
             "close"
         };
-        for path in privacy::pending(&jobs, settings) {
+        for path in privacy::pending(&node) {
             objects.push(json!({ "action": action, "path": path }));
             lines.push(format!(
                 "{}{action} each user's jobs in {path} to other users (show_other_users)",
@@ -168,7 +161,7 @@ fn finish(
             ));
         }
         if !args.dry_run {
-            privacy::follow_setting(&jobs, settings);
+            privacy::follow_setting(&node);
         }
     }
     let changed = has_other_work || !objects.is_empty();

@@ -21,10 +21,10 @@ pub fn checks(doctor: &Doctor, listing: Option<&ServerNode>) -> Vec<Check> {
 }
 
 fn hiding(doctor: &Doctor) -> Result<Verdict> {
-    if !doctor.settings.hide_gpus {
+    if !doctor.node.settings.hide_gpus {
         return fine("hide_gpus is off");
     }
-    let (hierarchy, inventory) = (doctor.jobs.hierarchy()?, doctor.jobs.gpus()?);
+    let (hierarchy, inventory) = (doctor.node.hierarchy()?, doctor.node.gpus()?);
     controllers::check_has_devices(&hierarchy)?;
     inventory
         .gpus
@@ -40,7 +40,7 @@ fn hiding(doctor: &Doctor) -> Result<Verdict> {
                 "boot a kernel with CONFIG_CGROUP_BPF, and let the mom call bpf(2); or switch hide_gpus off",
             );
         }
-    } else if let Some(other) = doctor.mom.other_manager(Controller::Devices) {
+    } else if let Some(other) = doctor.node.mom.other_manager(Controller::Devices) {
         return advice(
             format!("it is left to {other}, whatever hide_gpus says"),
             "remove hide_gpus, or switch that off",
@@ -50,7 +50,7 @@ fn hiding(doctor: &Doctor) -> Result<Verdict> {
 }
 
 fn count(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
-    let (inventory, is_hiding) = (doctor.jobs.gpus()?, doctor.settings.hide_gpus);
+    let (inventory, is_hiding) = (doctor.node.gpus()?, doctor.node.settings.hide_gpus);
     let attribute = match here.flavor {
         Flavor::OpenPbs => "resources_available.ngpus",
         Flavor::Torque => "gpus",

@@ -23,7 +23,7 @@ const NOTABLE_PART: u64 = 20;
 
 pub fn checks(doctor: &Doctor) -> Vec<Check> {
     let mut checks = vec![Check::of("memory limits", limits(doctor))];
-    if doctor.settings.memory.limits {
+    if doctor.node.settings.memory.limits {
         checks.push(Check::of("swap", swap(doctor)));
     }
     checks.push(Check::of("tmpfs", left_in_tmpfs(doctor)));
@@ -31,17 +31,12 @@ pub fn checks(doctor: &Doctor) -> Vec<Check> {
 }
 
 fn limits(doctor: &Doctor) -> Result<Verdict> {
-    let Doctor {
-        jobs,
-        mom,
-        deadline,
-        ..
-    } = *doctor;
-    let rules = doctor.settings.memory;
-    let Some(hierarchy) = &jobs.hierarchy else {
+    let Doctor { node, deadline, .. } = *doctor;
+    let rules = doctor.node.settings.memory;
+    let Some(hierarchy) = &node.cgroups else {
         return skipped("there is no hierarchy");
     };
-    if !controllers::is_systemd_harmless(jobs, hierarchy, deadline)? {
+    if !controllers::is_systemd_harmless(node, hierarchy, deadline)? {
         return fault(
             controllers::HARMFUL_SYSTEMD,
             "upgrade systemd to 252.5 or later, and remove any OOMPolicy of cpusetctl.scope",
@@ -51,7 +46,7 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
         controllers::check_has_memory(hierarchy)?;
     }
     let capacity = limit::for_all_jobs(&machine::this_machine()?, rules)?;
-    if let Some((bytes, cgroup)) = joint::sites_limit(jobs)?
+    if let Some((bytes, cgroup)) = joint::sites_limit(node)?
         && bytes < capacity - capacity / NOTABLE_PART
     {
         return advice(
@@ -64,7 +59,8 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
         );
     }
     let capacity = size(capacity);
-    let other = mom
+    let other = node
+        .mom
         .other_manager(Controller::Memory)
         .filter(|_| hierarchy.version != Version::V2);
     match other {
@@ -88,7 +84,7 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
 
 /// What OpenPBS's scheduler counts on, against what jobs can have.
 pub fn on_server(doctor: &Doctor, here: &ServerNode, listed: u64) -> Result<Verdict> {
-    let capacity = limit::for_all_jobs(&machine::this_machine()?, doctor.settings.memory)?;
+    let capacity = limit::for_all_jobs(&machine::this_machine()?, doctor.node.settings.memory)?;
     let attribute = "resources_available.mem";
     let detail = format!(
         "the server has {attribute}={}, and jobs can have {}",
@@ -110,12 +106,13 @@ fn swap(doctor: &Doctor) -> Result<Verdict> {
     if devices.lines().count() < 2 {
         return fine("this node has none");
     }
-    let Some(parent) = joint::parent(doctor.jobs) else {
+    let Some(parent) = joint::parent(doctor.node) else {
         return skipped("there is no memory controller");
     };
     // v1's root has the files, and v2's doesn't.
-    let is_v2 = doctor.jobs.hierarchy()?.version == Version::V2;
+    let is_v2 = doctor.node.hierarchy()?.version == Version::V2;
     if let Some(other) = doctor
+        .node
         .mom
         .other_manager(Controller::Memory)
         .filter(|_| !is_v2)
@@ -136,13 +133,13 @@ fn swap(doctor: &Doctor) -> Result<Verdict> {
 }
 
 fn left_in_tmpfs(doctor: &Doctor) -> Result<Verdict> {
-    if joint::parent(doctor.jobs).is_none() {
+    if joint::parent(doctor.node).is_none() {
         return skipped("there is no memory controller to count with");
     }
-    let left = joint::left_by_ended_jobs(doctor.jobs)?;
+    let left = joint::left_by_ended_jobs(doctor.node)?;
     let capacity = machine::this_machine()?
         .ordinary_memory()
-        .saturating_sub(doctor.settings.memory.reserved);
+        .saturating_sub(doctor.node.settings.memory.reserved);
     if left == 0 {
         return fine("no memory is charged to jobs that have ended");
     }

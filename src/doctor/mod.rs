@@ -3,32 +3,35 @@
 mod gpus;
 pub mod hardware;
 mod memory;
+pub mod openpbs;
+mod permission;
 pub mod reserved;
 pub mod running_jobs;
 mod ssh;
 mod systemd;
+pub mod torque;
 mod verdict;
 
 use std::{os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::Result;
+use cpusetctl_moms::{PbsNode, pbs_node};
 
 pub use self::verdict::{Check, Status, Verdict, advice, fault, fine, skipped, unlisted};
 use crate::{
-    lifecycle::{Jobs, Mom, health::Health, parent, reconcile::inspect},
+    lifecycle::{health::Health, parent},
     machine,
     pbs::ServerNode,
     placement::Mode,
-    settings::{self, File, Settings},
+    reconcile::inspect,
+    settings::{self, File},
     setup::word,
     sys::{Deadline, privilege},
     text,
 };
 
 pub struct Doctor<'a> {
-    pub jobs: &'a Jobs,
-    pub mom: &'a dyn Mom,
-    pub settings: &'a Settings,
+    pub node: &'a PbsNode<'a>,
     /// Another usual home that has a mom's files, and could be taken for this mom's.
     pub other_home: Option<&'a Path>,
     pub deadline: Deadline,
@@ -91,7 +94,7 @@ impl Doctor<'_> {
     }
 
     fn settings_file(&self) -> Result<Verdict> {
-        let settings = self.settings;
+        let settings = self.node.settings;
         if settings.path.exists() {
             privilege::check_roots_alone(&settings.path)?;
             if settings.path.metadata()?.mode() & 0o004 == 0 {
@@ -110,7 +113,7 @@ impl Doctor<'_> {
         if let Some(verdict) = remarks.unwrap_or_default().into_iter().next() {
             return Ok(verdict);
         }
-        if !self.mom.habits().grants_slots && settings.mode != Mode::Observe {
+        if !self.node.mom.behaviour().grants_slots && settings.mode != Mode::Observe {
             return fine("OpenPBS always aligns and publishes");
         }
         let publishing = if settings.publishes() { "on" } else { "off" };
@@ -125,15 +128,15 @@ impl Doctor<'_> {
 
     /// For a check that passes, and says what the settings do to a job. They do nothing in observe mode.
     fn in_force(&self, detail: impl std::fmt::Display) -> Result<Verdict> {
-        match self.settings.mode {
+        match self.node.settings.mode {
             Mode::Observe => fine(format!("off while the mode is observe; otherwise {detail}")),
             _ => fine(detail),
         }
     }
 
     fn hierarchy(&self) -> Result<Verdict> {
-        match self.jobs.hierarchy() {
-            Err(error) if self.settings.mode == Mode::Observe => {
+        match self.node.hierarchy() {
+            Err(error) if self.node.settings.mode == Mode::Observe => {
                 advice(text::cause(&error), text::cure(&error).unwrap_or_default())
             }
             found => fine(found?),
@@ -141,8 +144,11 @@ impl Doctor<'_> {
     }
 
     fn home(&self) -> Result<Verdict> {
-        let home = self.mom.home().path.display();
-        match self.other_home.filter(|_| self.settings.pbs_home.is_none()) {
+        let home = self.node.mom.home().path.display();
+        match self
+            .other_home
+            .filter(|_| self.node.settings.pbs_home.is_none())
+        {
             Some(other) => advice(
                 format!(
                     "{} has a mom's files too, and commands go by {home}",
@@ -155,8 +161,8 @@ impl Doctor<'_> {
     }
 
     fn parent_cpuset(&self) -> Result<Verdict> {
-        parent::check_against_reserved(self.jobs, self.mom, self.settings, self.deadline)?;
-        match parent::withheld(self.jobs, &self.jobs.reserved(self.settings)?)? {
+        pbs_node::check_against_reserved(self.node, self.deadline)?;
+        match parent::withheld(self.node, &self.node.reserved()?)? {
             cpus if cpus.is_empty() => fine("it has every CPU that isn't reserved"),
             cpus => advice(
                 format!("it lacks CPUs {cpus}, which no job gets"),
@@ -166,16 +172,14 @@ impl Doctor<'_> {
     }
 
     fn listing(&self) -> Result<ServerNode> {
-        let listing = self.mom.server(self.deadline).node(&self.jobs.host)?;
-        inspect::check_name(&listing.name, &self.jobs.all()?)?;
+        let listing = self.node.mom.server(self.deadline).node(&self.node.host)?;
+        inspect::check_name(&listing.name, &self.node.all()?)?;
         Ok(listing)
     }
 
     fn hardware(&self, listing: Option<&ServerNode>) -> Result<Vec<Check>> {
-        let (machine, mode) = (machine::this_machine()?, self.mom.policy().mode);
-        let map = self
-            .jobs
-            .slot_map_as_listed(self.settings, &machine, listing)?;
+        let (machine, mode) = (machine::this_machine()?, self.node.mom.policy().mode);
+        let map = self.node.slot_map_as_listed(&machine, listing)?;
         let np = listing.map_or_else(unlisted, |listing| {
             hardware::np(listing, &machine, &map, mode)
         });
@@ -186,7 +190,7 @@ impl Doctor<'_> {
     }
 
     fn health(&self) -> Result<Verdict> {
-        match Health::within(self.deadline.left(), self.jobs, self.mom, self.settings).fault() {
+        match Health::within(self.deadline.left(), self.node).fault() {
             Some(cause) => fault(
                 cause,
                 "see the checks above, and the failed start in journalctl -t cpusetctl",

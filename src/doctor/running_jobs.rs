@@ -3,39 +3,34 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use cpusetctl_moms::PbsNode;
 
 use super::{Doctor, Status, Verdict, advice, fault, fine, skipped};
 use crate::{
     audit::Kind,
-    lifecycle::{Jobs, LocalJob, Mom, Phase, memory::fence, ownership, reconcile::inspect},
+    lifecycle::{LocalJob, Phase, ownership},
     placement::Mode,
-    settings::Settings,
+    reconcile::{fences, inspect},
 };
 
 pub fn check(doctor: &Doctor) -> Result<Verdict> {
-    let Doctor {
-        jobs,
-        mom,
-        settings,
-        deadline,
-        ..
-    } = *doctor;
-    let local = jobs.all()?;
-    ownership::check_sole_mom(jobs, mom.home(), &local)?;
+    let Doctor { node, deadline, .. } = *doctor;
+    let local = node.all()?;
+    ownership::check_sole_mom(node, node.mom.home(), &local)?;
     if let Some(stuck) = local.iter().find(|job| job.phase() == Phase::Stuck) {
         return fault(
             format!("job {} is stuck, and holds its CPUs", stuck.id),
             Kind::Stuck.cure(),
         );
     }
-    let mut conflicts = conflicts(jobs, mom, settings, &local)?;
+    let mut conflicts = conflicts(node, &local)?;
     conflicts.sort_by_key(|verdict| verdict.status != Status::Fault);
     if let Some(verdict) = conflicts.into_iter().next() {
         return Ok(verdict);
     }
 
     // The check "node name" says if the server can't be asked.
-    let inspected = inspect::inspect(jobs, mom, settings, &local, deadline);
+    let inspected = inspect::inspect(node, &local, deadline);
     let is_checked = inspected.is_ok();
     let findings = inspected.unwrap_or_default().audit.findings;
     let ids_with = |kind| {
@@ -68,7 +63,9 @@ pub fn check(doctor: &Doctor) -> Result<Verdict> {
             local.len()
         )),
         None if unconfined.is_empty() => fine(format!("{} here", local.len())),
-        None if settings.mode == Mode::Observe => fine(format!("{} observed", unconfined.len())),
+        None if node.settings.mode == Mode::Observe => {
+            fine(format!("{} observed", unconfined.len()))
+        }
         None => advice(
             format!(
                 "jobs without a cpuset, as from before setup: {}",
@@ -80,22 +77,17 @@ pub fn check(doctor: &Doctor) -> Result<Verdict> {
 }
 
 /// Where jobs that run, and keep what they started with, are at odds with `settings`.
-pub fn conflicts(
-    jobs: &Jobs,
-    mom: &dyn Mom,
-    settings: &Settings,
-    local: &[LocalJob],
-) -> Result<Vec<Verdict>> {
-    let (reserved, parent) = (jobs.reserved(settings)?, jobs.parent());
+pub fn conflicts(node: &PbsNode, local: &[LocalJob]) -> Result<Vec<Verdict>> {
+    let (reserved, parent) = (node.reserved()?, node.parent());
     let mut verdicts = Vec::new();
     for job in local {
         let (id, Some(record)) = (&job.id, &job.record) else {
             continue;
         };
-        let cpus = jobs.holder(job)?.layout.cpus;
+        let cpus = node.holder(job)?.layout.cpus;
         let is_off_its_slots =
             !record.placement.exclusive && !cpus.is_subset(&record.placement.slots.literally());
-        if mom.policy().must_be_literal() && is_off_its_slots && !job.is_made_by_hand() {
+        if node.mom.policy().must_be_literal() && is_off_its_slots && !job.is_made_by_hand() {
             verdicts.push(Verdict::of(fault(
                 format!("job {id} holds CPUs {cpus} under other slots, so a job that is given those can't start"),
                 "cpusetctl reconcile --move, or set publish = true",
@@ -120,7 +112,7 @@ pub fn conflicts(
             )?);
         }
     }
-    for (job, _) in fence::left_over(jobs, settings, local)? {
+    for (job, _) in fences::left_over(node, local)? {
         verdicts.push(advice(
             format!(
                 "job {} is still fenced to some memory nodes, so it or a neighbour is killed if they fill up",

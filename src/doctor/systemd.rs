@@ -32,22 +32,22 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
         return fine("no systemd");
     }
     let has_scope = doctor
-        .jobs
-        .hierarchy
+        .node
+        .cgroups
         .as_ref()
         .is_some_and(|hierarchy| hierarchy.under_systemd);
-    let Some(pid) = doctor.mom.home().running_daemons().next() else {
+    let Some(pid) = doctor.node.mom.home().running_daemons().next() else {
         return skipped("pbs_mom is not running");
     };
     let Some(unit) = process::service(pid) else {
         return fine("pbs_mom is no systemd service");
     };
     let moms = show(doctor, &[&unit])?;
-    if has_scope && doctor.settings.mode != Mode::Observe {
+    if has_scope && doctor.node.settings.mode != Mode::Observe {
         return left_behind(doctor, &unit, &moms);
     }
     // On v1, systemd takes a unit's processes back into its own cgroups when it reloads.
-    if (doctor.settings.memory.need_the_controller() || doctor.settings.hide_gpus)
+    if (doctor.node.settings.memory.need_the_controller() || doctor.node.settings.hide_gpus)
         && !has_scope
         && moms.get("Delegate").is_some_and(|value| value == "no")
     {
@@ -90,7 +90,7 @@ fn left_behind(doctor: &Doctor, unit: &str, moms: &BTreeMap<String, String>) -> 
             || manager.get(&format!("Default{name}")) == Some(value);
         let cure = match name.as_str() {
             _ if is_default || slice.get(name) == Some(value) => continue,
-            "AllowedCPUs" | "CPUAffinity" if doctor.settings.reserves_cpus() => continue,
+            "AllowedCPUs" | "CPUAffinity" if doctor.node.settings.reserves_cpus() => continue,
             "AllowedCPUs" | "CPUAffinity" => {
                 "put the CPUs that jobs must stay off in reserved".to_owned()
             }
@@ -140,7 +140,7 @@ fn left_behind(doctor: &Doctor, unit: &str, moms: &BTreeMap<String, String>) -> 
 fn show(doctor: &Doctor, unit: &[&str]) -> Result<BTreeMap<String, String>> {
     let asked = child::run(
         Command::new("systemctl").arg("show").args(unit),
-        doctor.deadline.at_most(doctor.settings.client_timeout),
+        doctor.deadline.at_most(doctor.node.settings.client_timeout),
     )?;
     let pairs = asked.output.lines().filter_map(|line| line.split_once('='));
     Ok(pairs

@@ -1,6 +1,7 @@
 //! What a Torque server lets a node's root do with other users' jobs.
 
 use anyhow::Result;
+pub use cpusetctl_node::SHOW_ALL_JOBS;
 
 use super::{Attributes, exec_host::board_number, same_host};
 use crate::problem::{ErrorKind, NodeFault};
@@ -35,10 +36,6 @@ impl Access {
         )
     }
 }
-
-/// The cure for a node that may not read jobs. It opens them to users too, so it says that first.
-pub const SHOW_ALL_JOBS: &str =
-    "if all users may read each other's jobs, qmgr -c 'set server query_other_jobs = true'";
 
 pub fn operator_command(node: &str) -> String {
     // The server knows a caller by its host, and not by the name of a NUMA board.

@@ -4,6 +4,8 @@ use std::{collections::HashMap, str::FromStr};
 
 use anyhow::{Context, Result, ensure};
 
+use cpusetctl_linux::host_name::{is_host_name, same_host};
+
 use crate::{
     problem::{ErrorKind, NodeFault},
     sets::Slots,
@@ -109,36 +111,6 @@ fn parse_entry(entry: &str) -> Result<(&str, Slots, usize)> {
         None => slots.len(),
     };
     Ok((name, slots, count))
-}
-
-pub fn is_host_name(name: &str) -> bool {
-    name.len() <= 255
-        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
-}
-
-/// `n1` is `n1.example.org`, but neither `n10` nor, in full, `n1.example.com`.
-pub fn same_host(a: &str, b: &str) -> bool {
-    let (short, long) = if a.len() <= b.len() { (a, b) } else { (b, a) };
-    long.split_at_checked(short.len())
-        .is_some_and(|(start, rest)| {
-            start.eq_ignore_ascii_case(short) && (rest.is_empty() || rest.starts_with('.'))
-        })
-}
-
-/// What all spellings of one host have in common, for use as a key. An address is its own.
-pub fn short_name(name: &str) -> compact_str::CompactString {
-    let is_address = name
-        .bytes()
-        .all(|byte| byte.is_ascii_digit() || byte == b'.');
-    compact_str::CompactString::from(if is_address {
-        name
-    } else {
-        name.split('.').next().unwrap_or("")
-    })
-    .to_ascii_lowercase()
 }
 
 /// The number of `name` among the NUMA boards of `host`. A Torque that is built with them has the

@@ -6,12 +6,12 @@ use anyhow::{Context, Result};
 use compact_str::CompactString;
 
 use super::{
-    Asked, Attributes, ExecHost, Flavor, Hold, Host, JobId,
+    Asked, Attributes, ExecHost, Flavor, Hold, Host, JobId, Share, UnknownShare,
     attributes::TASK_USAGE,
     comment,
     comment::Entry,
     exec_vnode::{Chunk, Vnodes},
-    memory::{Memory, Share, UnknownShare},
+    memory::Memory,
     same_host, short_name,
 };
 use crate::sets::{Cpus, Gpus, Mems};
@@ -426,14 +426,15 @@ fn cpus_of_tasks(attributes: &Attributes, all: &ExecHost) -> Result<Vec<(String,
         .collect())
 }
 
-#[cfg(test)]
-pub mod tests {
-    use super::*;
+/// For the tests of this crate and of others: job 1 with those attributes.
+pub fn example(attributes: &[(&str, &str)]) -> Job {
+    let pairs = [("Job_Id", "1.srv")].iter().chain(attributes);
+    Job::from_attributes(pairs.copied().collect()).unwrap()
+}
 
-    pub fn job(attributes: &[(&str, &str)]) -> Job {
-        let pairs = [("Job_Id", "1.srv")].iter().chain(attributes);
-        Job::from_attributes(pairs.copied().collect()).unwrap()
-    }
+#[cfg(test)]
+mod tests {
+    use super::{example as job, *};
 
     #[test]
     fn gpus_and_ports_are_those_of_the_host() {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io::BufRead, path::Path, time::Duration};
 use anyhow::Result;
 
 use super::{
-    Attributes, Flavor, Job, JobId, ServerNode, access::not_an_operator, clients::Clients,
+    Answer, Attributes, Flavor, Job, JobId, ServerNode, access::not_an_operator, clients::Clients,
     find_host, json, report::Report, xml,
 };
 use crate::{
@@ -26,25 +26,6 @@ const NO_TRQAUTHD: i32 = 33;
 const NO_SERVER: i32 = 111;
 /// A mom's answer about a name that its config lacks.
 pub const NO_SUCH_RESOURCE: &str = "? 15201";
-
-#[derive(Clone, Debug)]
-pub enum Answer<T> {
-    Found(T),
-    /// The server says that there is no such thing.
-    Unknown,
-    /// The server won't tell this caller.
-    Refused,
-}
-
-impl<T> Answer<T> {
-    pub fn found(&self) -> Option<&T> {
-        if let Self::Found(found) = self {
-            Some(found)
-        } else {
-            None
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub enum Listing {

@@ -8,7 +8,7 @@ use super::{
     file::{Entry, Fault, File, Scope, Section},
 };
 use crate::{
-    pbs::short_name,
+    host_name::short_name,
     placement::Mode,
     problem::{ErrorKind, Subject},
     text,

@@ -10,9 +10,10 @@ use clap::ValueEnum;
 use toml::de::DeValue as Value;
 
 use crate::{
+    host_name::is_host_name,
     machine::gpu,
-    pbs::{is_host_name, parse_size},
     sets::{Cpus, MAX_NUMBER},
+    size::parse_size,
 };
 
 const MAX_SECONDS: f64 = 3600.0;

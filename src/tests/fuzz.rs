@@ -9,7 +9,7 @@ use crate::{
     history::{
         join,
         read::{Filter, History},
-        summary, totals,
+        totals,
         users::Users,
     },
     pbs::{ExecHost, JobId, comment, exec_vnode, json, parse_size, report::Report, xml},
@@ -173,7 +173,7 @@ fn feed(text: &str) {
         .unwrap();
     history.finish(&Filter::default());
     let lines: Vec<_> = history.runs.into_batches().flatten().collect();
-    let mut summaries = lines.iter().flat_map(summary::lines);
+    let mut summaries = lines.iter().flat_map(cpusetctl_moms::summary::lines);
     assert!(summaries.all(|line| !line.contains(char::is_control)));
     let (runs, mut users) = (join::join(lines), Users::default());
     runs.iter().for_each(|run| users.add(&totals::total(run)));

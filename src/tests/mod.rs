@@ -1,4 +1,3 @@
-//! Tests that span the folders.
+//! Tests that span the crates.
 
 mod fuzz;
-mod structure;

@@ -2,42 +2,15 @@
 //!
 //! Run it with `cargo bench --bench placement`. It fails if a job is split that need not have been.
 
-// The crate has no library, so its pure parts are compiled in here, and not all of them are used.
-#![allow(dead_code, unused_imports)]
-
-#[path = "../../src/placement/mod.rs"]
-mod placement;
-#[path = "../../src/problem.rs"]
-mod problem;
-#[path = "../../src/sets.rs"]
-mod sets;
-#[path = "../../src/text.rs"]
-mod text;
-#[cfg(target_feature = "crt-static")]
-#[path = "../../src/sys/udev_stubs.rs"]
-mod udev_stubs;
-#[path = "../../src/sys"]
-mod sys {
-    mod files;
-    pub mod input;
-}
-#[path = "../../src/machine"]
-mod machine {
-    mod hwloc;
-    mod model;
-    mod slot_map;
-    pub use {hwloc::from_description, model::*, slot_map::*};
-}
-
 use std::{
     cmp::Reverse,
     time::{Duration, Instant},
 };
 
+use cpusetctl_linux::machine::{self, Machine, SlotKind, SlotMap};
+use cpusetctl_linux::sets::Cpus;
+use cpusetctl_place::{self as placement, Holder, Layout, Mode, Policy, Request};
 use fastrand::Rng;
-use machine::{Machine, SlotKind, SlotMap};
-use placement::{Holder, Layout, Mode, Policy, Request};
-use sets::Cpus;
 
 const STARTS: usize = 10_000;
 const SEEDS: u64 = 3;

@@ -128,7 +128,7 @@ fn figures(total: &Total, whole: &Total) -> [String; 8] {
         (total.oom_kills > Some(0)).then(|| "killed for memory".to_owned()),
         total.reaped.then(|| "reaped".to_owned()),
         threads.map(|count| format!("{count} threads")),
-        (!whole.is_whole).then(|| format!("missing: {}", printable(&whole.missing_in_words()))),
+        (!whole.is_whole).then(|| format!("missing: {}", printable(&whole.missing.in_words()))),
     ];
     let shortest = total.walltime.filter(|_| !total.may_have_been_shorter);
     [

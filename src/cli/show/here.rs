@@ -1,6 +1,7 @@
 //! The part of `show` about this node.
 
 use anyhow::Result;
+use cpusetctl_moms::{PbsNode, described};
 use serde::Serialize;
 
 use super::{
@@ -12,16 +13,15 @@ use crate::{
     cli::{
         output::{self, ALARM, Ink, cell, known},
         picture,
+        show::{
+            load::{self, Load},
+            pinning::{self, Member},
+        },
     },
-    lifecycle::{
-        Habits, Jobs, LocalJob, Phase,
-        load::{self, Load},
-        pinning::{self, Member},
-        privacy,
-        reconcile::inspect::Inspection,
-    },
+    lifecycle::{LocalJob, MomBehaviour, Phase, privacy},
     machine::Machine,
     pbs::{Answer, Flavor, JobId, Shown},
+    reconcile::inspect::Inspection,
     sets::{Cpus, Gpus, Mems, Slots},
     store::Record,
 };
@@ -192,17 +192,17 @@ fn details(ink: Ink, rows: &[Row]) -> Result<String> {
 }
 
 pub fn row(
-    jobs: &Jobs,
+    node: &PbsNode,
     local: &LocalJob,
     all: &[LocalJob],
     inspection: &Inspection,
     reserved: &Cpus,
-    habits: Habits,
+    behaviour: MomBehaviour,
 ) -> Result<Row> {
     let answer = inspection.answers.get(&local.id);
     let job = answer.and_then(Answer::found);
     let record = local.record.as_ref();
-    let host = record.map_or(&jobs.host, |record| &record.run.host);
+    let host = record.map_or(&node.host, |record| &record.run.host);
     let entry = job.and_then(|job| Some((job, job.exec_host.host(host).ok()?)));
     let limits = local.read_limits()?;
     let shown = entry.map(|(job, host)| job.shown_on(host));
@@ -213,8 +213,9 @@ pub fn row(
         None if inspection.audit.checked.contains(&local.id) => "ok",
         None => "unchecked",
     };
-    let may_see = privacy::may_see(jobs, local);
-    let suspended = local.is_suspended(habits, answer, inspection.listing.as_ref(), all);
+    let may_see = privacy::may_see(node, local);
+    let suspended =
+        described::is_suspended(local, behaviour, answer, inspection.listing.as_ref(), all);
     Ok(Row {
         on_reserved: limits.cpus.intersection(reserved),
         status: status(local, inspection, suspended)?,
@@ -238,7 +239,7 @@ pub fn row(
         },
         cpus: limits.cpus,
         mems: limits.mems,
-        gpus: jobs
+        gpus: node
             .open_gpus(local)?
             .or(record.and_then(|record| record.placement.gpus.clone())),
         processes: (local.read_other_processes()?.filter(|_| may_see)).map(|pids| pids.len()),

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use cpusetctl_moms::{PbsNode, described};
 
 use crate::{
-    lifecycle::{Jobs, LocalJob, Mom, reconcile::inspect::Inspection},
+    lifecycle::LocalJob,
     machine::SlotMap,
     pbs::{Answer, Flavor, JobId},
+    reconcile::inspect::Inspection,
     sets::{Cpus, Slots},
 };
 
@@ -86,8 +88,7 @@ fn cpus_of(slots: &Slots, map: &SlotMap) -> Cpus {
 
 /// For the jobs of `all`, and for those that the server is starting here.
 pub fn read_tenures(
-    jobs: &Jobs,
-    mom: &dyn Mom,
+    node: &PbsNode,
     all: &[LocalJob],
     inspection: &Inspection,
 ) -> Result<Vec<(JobId, Tenure)>> {
@@ -97,12 +98,21 @@ pub fn read_tenures(
         let (answer, listing) = (inspection.answers.get(&local.id), &inspection.listing);
         let tenure = match &local.record {
             // Only the server knows that Torque has suspended a job, and lends its CPUs.
-            _ if local.is_suspended(mom.habits(), answer, listing.as_ref(), all) => Tenure::Nothing,
+            _ if described::is_suspended(
+                local,
+                node.mom.behaviour(),
+                answer,
+                listing.as_ref(),
+                all,
+            ) =>
+            {
+                Tenure::Nothing
+            }
             None if matches!(answer, Some(Answer::Found(job)) if job.state == "S") => {
                 Tenure::Nothing
             }
             _ if local.cgroup.is_some() => {
-                let promised = jobs.holder(local)?.layout.cpus;
+                let promised = node.holder(local)?.layout.cpus;
                 let cpus = match promised.is_empty() {
                     true => Cpus::default(),
                     false => local.read_limits()?.cpus,

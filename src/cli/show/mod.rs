@@ -3,11 +3,14 @@
 mod elsewhere;
 mod here;
 mod holdings;
+mod load;
 mod named;
+mod pinning;
 mod status;
 mod used;
 
 use anyhow::Result;
+use cpusetctl_moms::PbsNode;
 use serde_json::json;
 
 use self::{elsewhere::Part, here::Row, holdings::Holdings, named::Named, status::Status};
@@ -19,15 +22,12 @@ use super::{
 };
 use crate::{
     audit::Kind,
-    lifecycle::{
-        Jobs, LocalJob, Mom,
-        load::{self, Load},
-        reconcile::inspect::{self, Inspection},
-    },
+    cli::show::load::Load,
+    lifecycle::LocalJob,
     machine::{self, Machine},
     pbs::{Job, JobId, Server},
+    reconcile::inspect::{self, Inspection},
     sets::Cpus,
-    settings::Settings,
     sys::process,
     text,
 };
@@ -60,11 +60,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let ids = args.jobs.iter().map(|id| id.parse());
     let ids = ids.collect::<Result<Vec<JobId>>>()?;
     let (settings, fault) = &call.settings_to_look()?;
-    let (jobs, mom) = (&Jobs::on_this_node(settings)?, AnyMom::detect(settings));
+    let mom = AnyMom::detect(settings);
+    let node = &PbsNode::of(mom.get())?;
     let server = mom.get().server(settings.start_deadline());
-    let named = Named::find(jobs, mom.get(), &server, &ids)?;
+    let named = Named::find(node, &server, &ids)?;
     let view = (ids.is_empty() || !named.here.is_empty())
-        .then(|| look(jobs, mom.get(), settings, named.here, &args))
+        .then(|| look(node, named.here, &args))
         .transpose()?;
 
     if args.load && !named.elsewhere.is_empty() {
@@ -74,7 +75,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     // A job that is here can have other hosts too, and so can the leftover of a refused start.
     let is_not_just_here = |job: &&Job| {
         let is_plain = Status::of(job, false) == Status::Running;
-        !is_plain || job.exec_host.0.len() > 1 || job.exec_host.host(&jobs.host).is_err()
+        !is_plain || job.exec_host.0.len() > 1 || job.exec_host.host(&node.host).is_err()
     };
     let answers = view.iter().flat_map(|view| {
         let rows = view.rows.iter().filter(|_| !ids.is_empty());
@@ -89,7 +90,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     );
     let is_of_job_here = |part: &mut Part| named.elsewhere.iter().all(|job| job.id != part.id);
     let mut other_hosts: Vec<_> = others.extract_if(.., is_of_job_here).collect();
-    let is_here = |host: &String| crate::pbs::same_host(host, &jobs.host);
+    let is_here = |host: &String| crate::pbs::same_host(host, &node.host);
     other_hosts.retain(|part| !part.host.as_ref().is_some_and(is_here));
 
     if args.json {
@@ -109,7 +110,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     } else {
         let ink = Ink::for_stdout();
         other_hosts.extend(others);
-        let of_node = view.map(|view| view.text(ink, jobs)).transpose()?;
+        let of_node = view.map(|view| view.text(ink, node)).transpose()?;
         let of_others = Some(elsewhere::text(ink, &other_hosts)?).filter(|text| !text.is_empty());
         output::print(&Vec::from_iter(of_node.into_iter().chain(of_others)).join("\n"))?;
     }
@@ -130,16 +131,10 @@ fn parts(server: &Server, jobs: Vec<&Job>) -> Vec<Part> {
 
 /// It looks at the whole node even if only the `named` jobs are shown, since their verdicts and the
 /// free CPUs depend on the others.
-fn look(
-    jobs: &Jobs,
-    mom: &dyn Mom,
-    settings: &Settings,
-    named: Vec<LocalJob>,
-    args: &Args,
-) -> Result<NodeView> {
-    let (mut all, deadline) = (jobs.all()?, settings.start_deadline());
+fn look(node: &PbsNode, named: Vec<LocalJob>, args: &Args) -> Result<NodeView> {
+    let (mut all, deadline) = (node.all()?, node.settings.start_deadline());
     // The kernel's side is worth showing without the server's.
-    let inspection = inspect::inspect(jobs, mom, settings, &all, deadline).unwrap_or_default();
+    let inspection = inspect::inspect(node, &all, deadline).unwrap_or_default();
     all.extend(inspection.foreign.iter().cloned());
     // A job that began without us has left no trace here.
     for finding in &inspection.audit.findings {
@@ -151,8 +146,17 @@ fn look(
     let shown = if args.jobs.is_empty() { &all } else { &named };
 
     let machine = machine::this_machine()?;
-    let reserved = settings.reserved_on(&machine);
-    let read = |local| here::row(jobs, local, &all, &inspection, &reserved, mom.habits());
+    let reserved = node.settings.reserved_on(&machine);
+    let read = |local| {
+        here::row(
+            node,
+            local,
+            &all,
+            &inspection,
+            &reserved,
+            node.mom.behaviour(),
+        )
+    };
     let mut rows = shown.iter().map(read).collect::<Result<Vec<_>>>()?;
     let load = args.load.then(|| load::watch(shown)).transpose()?;
     for (index, (row, local)) in rows.iter_mut().zip(shown).enumerate() {
@@ -164,9 +168,9 @@ fn look(
         }
     }
 
-    let map = jobs.slot_map_as_listed(settings, &machine, inspection.listing.as_ref())?;
-    let for_jobs = jobs.report_on(&[], settings)?.cpus;
-    let tenures = holdings::read_tenures(jobs, mom, &all, &inspection)?;
+    let map = node.slot_map_as_listed(&machine, inspection.listing.as_ref())?;
+    let for_jobs = node.report_on(&[])?.cpus;
+    let tenures = holdings::read_tenures(node, &all, &inspection)?;
     let holdings = Holdings::new(tenures, &map, &for_jobs);
     Ok(NodeView {
         free: holdings.free(&map, &for_jobs),
@@ -180,7 +184,7 @@ fn look(
 }
 
 impl NodeView {
-    fn text(&self, ink: Ink, jobs: &Jobs) -> Result<String> {
+    fn text(&self, ink: Ink, node: &PbsNode) -> Result<String> {
         let (holdings, usable) = (&self.holdings, &self.machine.usable);
         let held: Vec<_> = self.rows.iter().map(|row| holdings.of(&row.id)).collect();
         let (kept_back, doubtful) = match &self.free {
@@ -199,10 +203,10 @@ impl NodeView {
             picture +=
                 &format!("job {id} holds {count} of the CPUs, and has no cpuset to say which\n");
         }
-        let hierarchy = jobs.hierarchy.as_ref().map(ToString::to_string);
+        let hierarchy = node.cgroups.as_ref().map(ToString::to_string);
         Ok(format!(
             "{}: {}\n\n{picture}\n{}",
-            jobs.host,
+            node.host,
             hierarchy.as_deref().unwrap_or("no cpuset controller"),
             here::tables(ink, &self.rows)?
         ))

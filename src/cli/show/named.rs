@@ -1,9 +1,10 @@
 //! Finds the jobs that `show` is given: on this node, or else at the server.
 
 use anyhow::Result;
+use cpusetctl_moms::PbsNode;
 
 use crate::{
-    lifecycle::{Jobs, LocalJob, Mom},
+    lifecycle::LocalJob,
     pbs::{Answer, Job, JobId, Server},
     problem::{ErrorKind, NodeFault, Subject},
 };
@@ -18,12 +19,12 @@ pub struct Named {
 }
 
 impl Named {
-    pub fn find(jobs: &Jobs, mom: &dyn Mom, server: &Server, ids: &[JobId]) -> Result<Self> {
+    pub fn find(node: &PbsNode, server: &Server, ids: &[JobId]) -> Result<Self> {
         let mut named = Self::default();
         for id in ids {
-            named.add(jobs, server, id)?;
+            named.add(node, server, id)?;
         }
-        for job in mom.foreign_jobs(jobs)? {
+        for job in node.mom.foreign_jobs(node)? {
             let is_it = |described: &mut Job| described.id == job.id && described.is_on_nodes();
             if named.elsewhere.extract_if(.., is_it).count() > 0 {
                 named.here.push(job);
@@ -38,15 +39,15 @@ impl Named {
         Ok(named)
     }
 
-    fn add(&mut self, jobs: &Jobs, server: &Server, id: &JobId) -> Result<()> {
-        if let Some(job) = jobs.find(id)? {
+    fn add(&mut self, node: &PbsNode, server: &Server, id: &JobId) -> Result<()> {
+        if let Some(job) = node.find(id)? {
             self.here.push(job);
             return Ok(());
         }
-        let mut members = jobs.ids()?;
+        let mut members = node.ids()?;
         members.retain(|member| id.includes(member));
         for member in &members {
-            self.here.push(jobs.get(member)?);
+            self.here.push(node.get(member)?);
         }
         match ask(server, id) {
             Ok(described) => {

@@ -11,8 +11,9 @@ use crate::{
     cli::{
         output::{self, Ink, known},
         picture,
+        show::load::JobLoad,
     },
-    lifecycle::{LocalJob, load::JobLoad, memory::samples},
+    lifecycle::{LocalJob, memory::samples},
     pbs::JobId,
     sys::process,
     text::{duration, size, size_between},

@@ -2,25 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Attributes, ExecHost, Host, asked, parse_size};
-use crate::problem::{ErrorKind, NodeFault};
-
-/// In bytes; 0 where the job states nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Share {
-    pub mem: u64,
-    /// Memory and swap together.
-    pub vmem: u64,
-}
-
-/// Why a host's share can't be known.
-#[derive(Clone, Debug, PartialEq)]
-pub enum UnknownShare {
-    /// With the attribute, as it was given.
-    BadSize(String),
-    /// It depends on parts of the job that this host may not see.
-    Hidden,
-}
+use super::{Attributes, ExecHost, Host, Share, UnknownShare, asked, parse_size};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Memory {
@@ -46,60 +28,6 @@ struct Tasks {
     slots_each: usize,
     /// Only `-L` states it.
     each: Share,
-}
-
-impl Share {
-    /// A virtual size includes the resident one, and so counts only without it.
-    pub fn resident(self) -> u64 {
-        if self.mem > 0 { self.mem } else { self.vmem }
-    }
-
-    /// One part can state only `mem` and another only `vmem`.
-    pub fn sum(parts: impl IntoIterator<Item = Self>) -> Self {
-        let (mut sum, mut states) = (Self::default(), Self::default());
-        for part in parts {
-            sum.mem = sum.mem.saturating_add(part.resident());
-            sum.vmem = sum.vmem.saturating_add(part.vmem.max(part.mem));
-            states = states.larger(part);
-        }
-        Self {
-            mem: if states.mem > 0 { sum.mem } else { 0 },
-            vmem: if states.vmem > 0 { sum.vmem } else { 0 },
-        }
-    }
-
-    fn scaled(self, times: usize, divisor: usize) -> Self {
-        let scale = |bytes| {
-            let scaled = (u128::from(bytes) * times as u128).div_ceil(divisor.max(1) as u128);
-            u64::try_from(scaled).unwrap_or(u64::MAX)
-        };
-        Self {
-            mem: scale(self.mem),
-            vmem: scale(self.vmem),
-        }
-    }
-
-    fn larger(self, other: Self) -> Self {
-        Self {
-            mem: self.mem.max(other.mem),
-            vmem: self.vmem.max(other.vmem),
-        }
-    }
-}
-
-impl UnknownShare {
-    pub fn explain(&self) -> anyhow::Error {
-        NodeFault::NotThisNode.mark(match self {
-            Self::BadSize(attribute) => ErrorKind::Input.error(
-                format!("it can't be given a memory limit, since {attribute} is not a size"),
-                "submit it with a size such as 512mb or 4gb",
-            ),
-            Self::Hidden => ErrorKind::Node.error(
-                "it can't be given a memory limit, since its share on this node depends on the rest of the job, which qstat won't show here",
-                format!("ask for nodes=N:ppn=M, or {}", super::access::SHOW_ALL_JOBS),
-            ),
-        })
-    }
 }
 
 impl Memory {

@@ -1,0 +1,80 @@
+//! Which CPUs each process of a job has bound itself to. It needs no root.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::{
+    lifecycle::LocalJob,
+    sets::Cpus,
+    sys::process::{self, Pid},
+};
+
+#[derive(Default, Serialize)]
+pub struct Member {
+    pub pid: Pid,
+    pub name: String,
+    pub threads: usize,
+    /// Of all its threads together.
+    pub affinity: Cpus,
+    #[serde(skip)]
+    running_threads: usize,
+}
+
+/// Those that the caller can see.
+pub fn members(job: &LocalJob) -> Result<Vec<Member>> {
+    let read = |pid| {
+        let lists = process::affinities(pid);
+        let masks: Vec<Cpus> = lists.filter_map(|list| list.parse().ok()).collect();
+        Some(Member {
+            pid,
+            name: process::status_field(pid, "Name:")?,
+            threads: masks.len(),
+            affinity: Cpus::union_of(&masks),
+            running_threads: process::runnable_threads(pid),
+        })
+    };
+    let pids = job.read_other_processes()?.into_iter().flatten();
+    Ok(pids.filter_map(read).collect())
+}
+
+/// The job's shell is bound to nothing, so only the processes that are count. Pure.
+pub fn crowding(members: &[Member], cpus: &Cpus) -> Option<String> {
+    let bound = || {
+        members
+            .iter()
+            .filter(|member| !cpus.is_subset(&member.affinity))
+    };
+    let used = Cpus::union_of(bound().map(|member| &member.affinity));
+    // A library's helper threads sleep, and crowd nobody.
+    let count: usize = bound().map(|member| member.running_threads.max(1)).sum();
+    (count > used.len() && used.len() < cpus.len()).then(|| {
+        format!(
+            "{count} of its processes or threads crowd onto CPUs {used}, though it has {cpus}: check how its launcher binds them"
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_more_work_than_cpus_beside_unused_cpus_is_a_crowd() {
+        for (members, is_crowded) in [
+            (&[("0-3", 0), ("0", 0), ("0", 0)][..], true),
+            (&[("0-3", 0), ("0-1", 4)], true),
+            (&[("0-3", 0), ("0", 1), ("1", 1)], false),
+            (&[("0-1", 4), ("2-3", 4)], false),
+            (&[("0-3", 9)], false),
+        ] {
+            let member = |&(list, running_threads): &(&str, usize)| Member {
+                affinity: list.parse().unwrap(),
+                running_threads,
+                ..Member::default()
+            };
+            let all: Vec<_> = members.iter().map(member).collect();
+            let found = crowding(&all, &"0-3".parse().unwrap());
+            assert_eq!(found.is_some(), is_crowded, "{members:?}");
+        }
+    }
+}

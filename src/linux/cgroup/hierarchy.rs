@@ -1,0 +1,266 @@
+//! Finds the mount that has the cpuset controller, and makes the jobs' parent in it.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
+};
+
+use anyhow::Result;
+use cgroups_rs::fs::hierarchies::{Mountinfo, is_cgroup2_unified_mode, mountinfo_self};
+
+use nix::sys::statfs::{CGROUP_SUPER_MAGIC, statfs};
+
+use super::{Cgroup, Controller, CpusAndMems, directory::SUBTREE_CONTROL, scope};
+use crate::{
+    problem::ErrorKind,
+    sys::{Deadline, files},
+};
+
+pub(super) const ROOT_ONLY_FILE: &str = "release_agent";
+pub(super) const V2_MOUNT: &str = "/sys/fs/cgroup";
+/// Where sites' tools look. Any other mount, such as a container runtime's, comes after these.
+const V1_MOUNTS: [&str; 2] = ["/sys/fs/cgroup/cpuset", "/dev/cpuset"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    V1,
+    /// v1 mounted with `noprefix`, where `cpuset.cpus` is just `cpus`.
+    Legacy,
+    V2,
+}
+
+#[derive(Clone, Debug)]
+pub struct Hierarchy {
+    pub version: Version,
+    pub mount: Arc<Path>,
+    /// On v2, systemd owns every cgroup that it hasn't delegated.
+    pub under_systemd: bool,
+    /// On v1, the mount of each of `Controller::ALL`.
+    other_mounts: Arc<[OnceLock<Option<Arc<Path>>>; Controller::ALL.len()]>,
+}
+
+impl Hierarchy {
+    pub fn new(version: Version, mount: impl Into<PathBuf>) -> Self {
+        Self {
+            version,
+            mount: mount.into().into(),
+            under_systemd: false,
+            other_mounts: Arc::default(),
+        }
+    }
+
+    /// When a CPU goes offline, v1 takes it out of every cpuset for good. If a job has no CPU left, v1
+    /// moves its processes to the parent cpuset. v2 undoes both when the CPU comes back.
+    pub fn loses_offline_cpus(&self) -> bool {
+        self.version != Version::V2
+    }
+
+    /// On v1 each controller is mounted by itself, so another program can manage one controller
+    /// while we manage another. v2 has all of them in one tree.
+    pub fn has_separate_controllers(&self) -> bool {
+        self.version != Version::V2
+    }
+
+    pub fn find() -> Result<Self> {
+        let usual_v2 = || {
+            is_cgroup2_unified_mode()
+                .then(|| Self::v2_at(V2_MOUNT))
+                .flatten()
+        };
+        usual_v2().or_else(Self::usual_v1).or_else(Self::v1).or_else(Self::v2_elsewhere).ok_or_else(|| {
+            ErrorKind::Node.error(
+                "no mounted cgroup hierarchy has the cpuset controller",
+                "if /sys/fs/cgroup is empty, mount -t cgroup2 none /sys/fs/cgroup, and if it has v1's hierarchies, \
+                 mount -t cgroup -o cpuset none /sys/fs/cgroup/cpuset; and see that the kernel wasn't booted with cgroup_disable=cpuset",
+            )
+        })
+    }
+
+    /// Spares most nodes the reading of their whole mount table.
+    fn usual_v1() -> Option<Self> {
+        let mount = Path::new(V1_MOUNTS[0]);
+        // Only the root has this file.
+        let is_root = statfs(&mount.join("cpuset.memory_pressure_enabled"))
+            .is_ok_and(|found| found.filesystem_type() == CGROUP_SUPER_MAGIC);
+        is_root.then(|| Self::new(Version::V1, mount))
+    }
+
+    fn v1() -> Option<Self> {
+        let has = |options: &[String], name: &str| options.iter().any(|option| option == name);
+        let rank = |mount: &Path| {
+            V1_MOUNTS
+                .iter()
+                .position(|usual| mount == Path::new(usual))
+                .unwrap_or(V1_MOUNTS.len())
+        };
+        let mount = (v1_mounts().iter())
+            .filter(|mount| has(&mount.super_opts, "cpuset") && mount.mount_root == Path::new("/"))
+            // Another mount can lie on top of it.
+            .filter(|mount| mount.mount_point.join(ROOT_ONLY_FILE).exists())
+            .min_by_key(|mount| rank(&mount.mount_point))?;
+        let version = if has(&mount.super_opts, "noprefix") {
+            Version::Legacy
+        } else {
+            Version::V1
+        };
+        Some(Self::new(version, &mount.mount_point))
+    }
+
+    fn v2_elsewhere() -> Option<Self> {
+        let mounts = files::read(Path::new("/proc/self/mounts")).ok()??;
+        mounts
+            .lines()
+            .find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+                [_, mount, "cgroup2", ..] => Self::v2_at(mount),
+                _ => None,
+            })
+    }
+
+    fn v2_at(mount: &str) -> Option<Self> {
+        let controllers = files::read(&Path::new(mount).join("cgroup.controllers")).ok()??;
+        controllers
+            .split_whitespace()
+            .any(|name| name == "cpuset")
+            .then(|| Self {
+                under_systemd: Path::new("/run/systemd/system").is_dir(),
+                ..Self::new(Version::V2, mount)
+            })
+    }
+
+    /// `cgroup` is a path as in `/proc/PID/cgroup`.
+    pub fn cpuset(&self, cgroup: impl AsRef<Path>) -> Cgroup {
+        Cgroup {
+            version: self.version,
+            mount: self.mount.clone(),
+            name: Path::new("/").join(cgroup).into(),
+        }
+    }
+
+    /// Where `controller`'s files for the same path as `cpuset` are, or would be. `None` if v1
+    /// hasn't mounted it.
+    pub fn beside(&self, cpuset: &Cgroup, controller: Controller) -> Option<Cgroup> {
+        if self.version == Version::V2 {
+            return Some(cpuset.clone());
+        }
+        let mount = self.other_mounts[controller as usize].get_or_init(|| controller.v1_mount());
+        Some(cpuset.in_mount(mount.clone()?))
+    }
+
+    /// Whether the jobs in `parent` can have that controller. On v2 this is known only after
+    /// `prepare`.
+    pub fn offers(&self, parent: &Cgroup, controller: Controller) -> Result<bool> {
+        match self.version {
+            Version::V2 if controller != Controller::Memory => Ok(true),
+            Version::V2 => parent.lists(SUBTREE_CONTROL, controller.name()),
+            _ => Ok(self.beside(parent, controller).is_some()),
+        }
+    }
+
+    /// Whether the kernel has that controller in this hierarchy, or on v1 in any.
+    pub fn has_memory(&self) -> Result<bool> {
+        let (root, controller) = (self.cpuset("/"), Controller::Memory);
+        match self.version {
+            Version::V2 => root.lists("cgroup.controllers", controller.name()),
+            _ => self.offers(&root, controller),
+        }
+    }
+
+    /// On v1: the same path as `cpuset` in every hierarchy, whatever its controllers.
+    pub fn everywhere(&self, cpuset: &Cgroup) -> Vec<Cgroup> {
+        let mounts = v1_mounts().iter().map(|mount| mount.mount_point.as_path());
+        mounts.map(|mount| cpuset.in_mount(mount.into())).collect()
+    }
+
+    /// The highest cgroup that is ours to arrange.
+    pub fn base(&self) -> Cgroup {
+        self.cpuset(if self.under_systemd {
+            scope::CGROUP
+        } else {
+            "/"
+        })
+    }
+
+    /// The jobs' parent, which need not exist.
+    pub fn parent(&self, name: &Path) -> Cgroup {
+        self.base().child(name)
+    }
+
+    /// Where a process goes that is taken out of a job and must live on.
+    pub fn outside(&self) -> Cgroup {
+        if self.under_systemd {
+            self.base().child(scope::HOLDER)
+        } else {
+            self.base()
+        }
+    }
+
+    /// Makes the jobs' parent, and says what it has to give. Needs the node's lock.
+    pub fn prepare(&self, name: &Path, deadline: Deadline) -> Result<CpusAndMems> {
+        let mut level = self.base();
+        if self.under_systemd {
+            scope::ensure(&level, deadline)?;
+        }
+        let mut given = CpusAndMems::default();
+        for part in name {
+            let above = level;
+            level = above.child(part);
+            delegate(&above)?;
+            level.make()?;
+            given = level.effective()?;
+            // On v1 a new cpuset is empty. One that is not can be the site's, and narrow on
+            // purpose.
+            if self.version != Version::V2 && given.is_unset() {
+                given = above.left_for_child()?;
+                level.set(&given)?;
+            }
+        }
+        delegate(&level)?;
+        Ok(given)
+    }
+
+    /// What `prepare` would say, without making anything. Unset if there is no telling.
+    pub fn available(&self, name: &Path) -> Result<CpusAndMems> {
+        let parent = self.parent(name);
+        let given = parent.effective()?;
+        if given.is_unset() && self.version != Version::V2 {
+            parent.above().left_for_child()
+        } else {
+            Ok(given)
+        }
+    }
+
+    /// systemd removes the scope, and idle jobs' cpusets with it, as soon as it has no process.
+    pub fn has_lost_its_holder(&self) -> Result<bool> {
+        Ok(
+            self.under_systemd
+                && self.base().exists()
+                && self.outside().own_processes()?.is_empty(),
+        )
+    }
+}
+
+/// Read once, since a node with containers or an automounter can have thousands of other mounts.
+pub(super) fn v1_mounts() -> &'static [Mountinfo] {
+    static MOUNTS: OnceLock<Vec<Mountinfo>> = OnceLock::new();
+    MOUNTS.get_or_init(mountinfo_self)
+}
+
+fn delegate(cgroup: &Cgroup) -> Result<()> {
+    cgroup.enable_for_children("cpuset")?;
+    // Jobs run without it too. A start that needs it asks `offers`.
+    let _ = cgroup.enable_for_children(Controller::Memory.name());
+    Ok(())
+}
+
+impl fmt::Display for Hierarchy {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match self.version {
+            Version::V1 => "cgroup v1",
+            Version::Legacy => "legacy cpusets",
+            Version::V2 if self.under_systemd => "cgroup v2 under systemd",
+            Version::V2 => "cgroup v2",
+        };
+        write!(out, "{name} at {}", self.mount.display())
+    }
+}

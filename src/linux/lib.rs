@@ -1,0 +1,17 @@
+//! All that cpusetctl asks of Linux: cgroups, processes, privileges, hwloc and GPUs.
+//!
+//! This crate also has the small types that every other crate needs: errors with cures, sets of
+//! numbers, sizes and safe text.
+
+pub mod cgroup;
+pub mod host_name;
+pub mod machine;
+pub mod problem;
+pub mod sets;
+pub mod size;
+pub mod sys;
+#[path = "../../hooks/ticket/task_notes.rs"]
+pub mod task_notes;
+pub mod text;
+#[path = "../../hooks/ticket/mod.rs"]
+pub mod ticket;

@@ -1,0 +1,179 @@
+//! OpenPBS's pbs_mom. It calls our Python hook at each event, which decides nothing and calls
+//! `hook.rs`.
+
+mod accounting;
+mod events;
+pub mod grant;
+pub mod hook;
+mod ncpus;
+mod restart;
+mod service;
+pub mod setup;
+pub mod stock_hook;
+mod stock_hosts;
+mod stock_jobs;
+mod stock_settings;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::{
+    PbsMom,
+    cgroup::Controller,
+    kill_advice,
+    lifecycle::{Grant, LocalJob, Mom, MomBehaviour, Node, ServerView, memory::kills::Killed},
+    pbs::{Answer, Clients, Flavor, Host, Job, JobId, MomHome, Server, conf},
+    placement::{Mode, Policy},
+    settings::Settings,
+    store::{Record, Store},
+    sys::{Deadline, files},
+};
+
+pub struct OpenPbs<'a> {
+    pub home: MomHome,
+    pub settings: &'a Settings,
+    /// Where the server's last word about this host's vnode is kept.
+    store: Store,
+}
+
+impl<'a> OpenPbs<'a> {
+    pub fn new(home: MomHome, settings: &'a Settings) -> Self {
+        Self {
+            home,
+            settings,
+            store: Store::of_this_node(),
+        }
+    }
+}
+
+/// The mom's home, as `pbs.conf` names it.
+pub fn named_home() -> Option<PathBuf> {
+    conf::path("PBS_MOM_HOME").or_else(|| conf::path("PBS_HOME"))
+}
+
+/// The server's home, which `PBS_MOM_HOME` sets apart from the mom's. It can then be on a shared
+/// file system, so only `setup` may read it.
+fn servers_home(mom: &MomHome) -> MomHome {
+    let named = conf::path("PBS_HOME").filter(|_| named_home().as_ref() == Some(&mom.path));
+    named.map_or_else(|| mom.clone(), MomHome::at)
+}
+
+pub fn usual_home() -> PathBuf {
+    named_home().unwrap_or_else(|| "/var/spool/pbs".into())
+}
+
+/// Whether it is an OpenPBS mom's, or its server's.
+pub fn recognizes(home: &MomHome) -> bool {
+    home.path.join("pbs_version").exists()
+        || home.private().join("hooks/tmp").exists()
+        || named_home().as_ref() == Some(&home.path)
+}
+
+impl Mom for OpenPbs<'_> {
+    fn home(&self) -> &MomHome {
+        &self.home
+    }
+
+    fn behaviour(&self) -> MomBehaviour {
+        MomBehaviour {
+            grants_slots: false,
+            reports_suspension: true,
+            may_make_cgroups: false,
+            republishes: true,
+        }
+    }
+
+    /// OpenPBS has no core numbers, so we always choose the CPUs, and always publish them.
+    fn policy(&self) -> Policy {
+        Policy {
+            mode: Mode::Align,
+            may_deviate: true,
+            mems: self.settings.mems,
+        }
+    }
+
+    fn other_manager(&self, controller: Controller) -> Option<String> {
+        let name = stock_hook::manager_here(&self.home, controller.name()).ok()??;
+        Some(format!("the hook {name}"))
+    }
+
+    /// A mom whose hook is missing or disabled still starts jobs.
+    fn broken_wiring(&self) -> Option<&'static str> {
+        None
+    }
+
+    fn server_view(&self, deadline: Deadline) -> Box<dyn ServerView> {
+        Box::new(self.server(deadline))
+    }
+
+    fn explain_kill(&self, job: &Killed) -> String {
+        kill_advice::explain(job)
+    }
+}
+
+impl PbsMom for OpenPbs<'_> {
+    fn settings(&self) -> &Settings {
+        self.settings
+    }
+
+    fn server(&self, deadline: Deadline) -> Server {
+        let clients = Clients::find(
+            self.settings.pbs_bin.as_deref(),
+            &self.home,
+            Flavor::OpenPbs,
+        );
+        Server::new(clients, self.settings.client_timeout, deadline)
+    }
+
+    fn grant(&self, job: &Job, host: &Host, deadline: Deadline) -> Result<Grant> {
+        let vnodes = job
+            .vnodes
+            .as_ref()
+            .context("the server shows no exec_vnode for it")?;
+        grant::grant(self, vnodes, &host.name, deadline)
+    }
+
+    /// Its job files are binary.
+    fn job(&self, _: &JobId) -> Option<Job> {
+        None
+    }
+
+    /// Only a hook can set a job's resources, and the next periodic one does.
+    fn publish(&self, _: &Job, _: &Record, _: Deadline) -> Result<()> {
+        Ok(())
+    }
+
+    fn foreign_jobs(&self, node: &Node) -> Result<Vec<LocalJob>> {
+        stock_jobs::not_taken_over(node)
+    }
+
+    fn is_wired(&self) -> bool {
+        self.home
+            .private()
+            .join(format!("hooks/{}.HK", setup::HOOK))
+            .exists()
+    }
+
+    /// The hook lets the tasks of a job that we know nothing of pass.
+    fn jobs_needing_tickets(&self) -> Result<Vec<Job>> {
+        Ok(Vec::new())
+    }
+
+    /// One that is observed, or began before `setup`. The mom's files alone don't tell: some
+    /// outlive their job.
+    fn has_traceless_job(&self, node: &Node, user: &str, deadline: Deadline) -> Result<bool> {
+        let (known, names) = (node.ids()?, files::names(&self.home.jobs_directory())?);
+        let ids: Vec<JobId> = names
+            .iter()
+            .filter_map(|name| name.strip_suffix(".JB")?.parse().ok())
+            .collect();
+        let traceless: Vec<_> = ids.iter().filter(|id| !known.contains(id)).collect();
+        let answers = self.server(deadline).answers(&traceless)?;
+        Ok(answers.values().any(|answer| match answer {
+            Answer::Found(job) => job.is_running() && job.user == user,
+            Answer::Refused => true,
+            Answer::Unknown => false,
+        }))
+    }
+}

@@ -1,0 +1,372 @@
+//! The `qmgr` commands that wire OpenPBS, and those that take that back. The server sends the hook
+//! to every mom, and lets only root on its own host manage hooks.
+
+use std::{collections::BTreeSet, path::Path};
+
+use anyhow::{Context, Result};
+
+use super::{OpenPbs, accounting, servers_home, service, stock_hook, stock_settings};
+use crate::{
+    PbsMom,
+    pbs::{MomHome, Server},
+    problem::ErrorKind,
+    settings::{self, Settings},
+    setup::Programs,
+    sys::{files, privilege},
+    text,
+};
+
+pub const HOOK: &str = "cpusetctl";
+const SCRIPT: &str = include_str!("../../../hooks/openpbs/hook.py");
+const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
+                          execjob_resize,execjob_end,execjob_abort,exechost_periodic";
+/// The three that jobs show, which only a mom can set, and the one that holds a node's report.
+const RESOURCES: [(&str, &str); 4] = [
+    ("cpuset", "r"),
+    ("memset", "r"),
+    ("gpuset", "r"),
+    ("cpusets", "rh"),
+];
+/// In the server's home: the names of the hooks that `--take-over` has switched off.
+const TAKEN_OVER: &str = "cpusetctl-took-over";
+/// Earlier releases of OpenPBS lack the events of a suspension, a resume and an abort.
+const OLDEST_RELEASE: u32 = 20;
+/// For starting Python, and for a job's output that hangs.
+const SPARE_SECONDS: u64 = 10;
+/// The mom's default `$prologalarm`.
+const EPILOGUE_SECONDS: u64 = 30;
+
+struct Step {
+    command: String,
+    /// The script, for an import.
+    input: Option<String>,
+}
+
+pub struct Done {
+    /// As an admin would type them.
+    pub commands: Vec<String>,
+    pub notes: Vec<String>,
+    /// Why not all that was asked is done.
+    pub unfinished: Option<anyhow::Error>,
+}
+
+/// `takes_over` switches the stock hook off.
+pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
+    let (server, programs) = (mom.server(mom.settings.start_deadline()), Programs::find()?);
+    privilege::check_roots_alone(&programs.main).context("nothing was changed")?;
+    let home = &servers_home(&mom.home);
+    stock_hook::check_configs(home).context("nothing was changed")?;
+    let rivals = stock_hook::enabled(home)?;
+    let same_settings = stock_settings::translate_all(&rivals);
+    if !takes_over && let Err(error) = stock_hook::check_leaves_cpusets_alone(home) {
+        return Ok(Done {
+            commands: Vec::new(),
+            notes: same_settings,
+            unfinished: Some(error.context("nothing was changed")),
+        });
+    }
+    let steps = wire(&server, &programs, mom)?;
+    check_version(server.attributes()?.get("pbs_version")).context("nothing was changed")?;
+    let rivals = rivals.into_iter().filter(|_| takes_over);
+    let rivals: Vec<_> = rivals.map(|(name, _)| name).collect();
+    let mut done = match rivals.is_empty() {
+        true => run(&server, home, &steps, dry_run)?,
+        false => take_over(mom, &server, &rivals, steps, dry_run)?,
+    };
+    done.notes.extend(same_settings);
+    done.notes.push(format!(
+        "The server sends the hook to every mom. Each needs {}; one without it confines nothing.",
+        programs.main.display()
+    ));
+    Ok(done)
+}
+
+/// A version that isn't a number is left to the server to judge.
+fn check_version(version: &str) -> Result<()> {
+    let release = version
+        .split('.')
+        .next()
+        .and_then(|first| first.parse::<u32>().ok());
+    if release.is_none_or(|release| release >= OLDEST_RELEASE) {
+        return Ok(());
+    }
+    Err(ErrorKind::Input.error(
+        format!("the server is OpenPBS {version}, which lacks hook events that cpusetctl needs"),
+        format!("upgrade to OpenPBS {OLDEST_RELEASE} or later"),
+    ))
+}
+
+/// Runs `steps`, and switches the hooks in `rivals` off. If anything fails, it switches them on again.
+fn take_over(
+    mom: &OpenPbs,
+    server: &Server,
+    rivals: &[String],
+    mut steps: Vec<Step>,
+    dry_run: bool,
+) -> Result<Done> {
+    let home = &servers_home(&mom.home);
+    // Just before ours gets its events, so that no job has both and hardly any has neither.
+    let last = steps.len().saturating_sub(1);
+    let switch_off = |name| Step {
+        command: format!("set hook {name} enabled = false"),
+        input: None,
+    };
+    steps.splice(last..last, rivals.iter().map(switch_off));
+    if !dry_run {
+        // This comes first, so that `--undo` knows the hooks even if this call is killed.
+        let mut names = BTreeSet::from_iter(taken_over(home)?);
+        names.extend(rivals.iter().cloned());
+        let names = Vec::from_iter(names).join("\n");
+        files::replace(&home.path.join(TAKEN_OVER), names.as_bytes())?;
+    }
+    run(server, home, &steps, dry_run).map_err(|error| {
+        // The failure can have used up the first deadline.
+        let server = mom.server(mom.settings.start_deadline());
+        let switch_on = |name| format!("set hook {name} enabled = true");
+        let mut left: Vec<_> = rivals.iter().map(switch_on).collect();
+        left.retain(|command| server.qmgr(command, None).is_err());
+        if left.is_empty() {
+            return error.context(format!("{} is still on", rivals.join(", ")));
+        }
+        ErrorKind::Node.error(
+            format!(
+                "the stock hook may be off, so that no job is confined: {}",
+                text::cause(&error)
+            ),
+            format!("qmgr -c '{}'", left.join("; ")),
+        )
+    })
+}
+
+pub fn undo(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
+    let server = mom.server(mom.settings.start_deadline());
+    let home = &servers_home(&mom.home);
+    let done = run(
+        &server,
+        home,
+        &unwire(&server, &taken_over(home)?)?,
+        dry_run,
+    )?;
+    if !dry_run {
+        files::remove(&home.path.join(TAKEN_OVER))?;
+    }
+    Ok(done)
+}
+
+fn taken_over(mom: &MomHome) -> Result<Vec<String>> {
+    let names = files::read(&mom.path.join(TAKEN_OVER))?.unwrap_or_default();
+    Ok(names.split_whitespace().map(str::to_owned).collect())
+}
+
+fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<Done> {
+    let (file, mut in_use) = (mom.path.join("cpusetctl-hook.py"), Vec::new());
+    for step in steps.iter().filter(|_| !dry_run) {
+        if let Some(script) = &step.input {
+            files::replace(&file, script.as_bytes())?;
+        }
+        let ran = server.qmgr(&step.command, step.input.as_ref().map(|_| file.as_path()));
+        files::remove(&file)?;
+        match ran {
+            Err(error) if step.command.starts_with("delete resource") => {
+                in_use.push(text::cause(&error))
+            }
+            ran => drop(ran?),
+        }
+    }
+    let unfinished = (!in_use.is_empty()).then(|| {
+        ErrorKind::Node.error(
+            format!(
+                "the hook is gone and jobs run as before, but resources are left: {}",
+                in_use.join("; ")
+            ),
+            "run setup --undo again once no job has them, even in the history",
+        )
+    });
+    let commands = steps
+        .iter()
+        .map(|step| format!("qmgr -c '{}'", step.command))
+        .collect();
+    Ok(Done {
+        commands,
+        notes: Vec::new(),
+        unfinished,
+    })
+}
+
+pub fn script(programs: &Programs, settings: &Settings) -> Result<String> {
+    let mut command = vec![programs.main.clone()];
+    if settings.path != Path::new(settings::DEFAULT_PATH) {
+        command.extend(["--config".into(), std::path::absolute(&settings.path)?]);
+    }
+    // A JSON list of strings is a Python one too.
+    Ok(SCRIPT.replace("[\"@CPUSETCTL@\"]", &serde_json::to_string(&command)?))
+}
+
+/// With `accounting`, the hook also runs the site's epilogue, for as long as the mom would let it.
+pub fn alarm(mom: &OpenPbs) -> u64 {
+    let settings = mom.settings;
+    let own = (settings.start_timeout + settings.kill_timeout).as_secs() + SPARE_SECONDS;
+    if !settings.accounting {
+        return own;
+    }
+    let config = files::read(&mom.home.private().join("config"))
+        .ok()
+        .flatten()
+        .unwrap_or_default();
+    let seconds = |line: &str| {
+        line.trim()
+            .strip_prefix("$prologalarm")?
+            .trim()
+            .parse()
+            .ok()
+    };
+    own + config
+        .lines()
+        .rev()
+        .find_map(seconds)
+        .unwrap_or(EPILOGUE_SECONDS)
+}
+
+pub fn events(settings: &Settings) -> String {
+    match settings.accounting {
+        true => format!("{EVENTS},{}", accounting::EVENT),
+        false => EVENTS.to_owned(),
+    }
+}
+
+fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>> {
+    let settings = mom.settings;
+    let step = |command| Step {
+        command,
+        input: None,
+    };
+    let mut steps = Vec::new();
+    for (name, flags) in RESOURCES {
+        if server.describe(&format!("list resource {name}"))?.is_none() {
+            steps.push(step(format!(
+                "create resource {name} type=string,flag={flags}"
+            )));
+        }
+    }
+    let (current, script) = (
+        server.describe(&format!("list hook {HOOK}"))?,
+        script(programs, settings)?,
+    );
+    if current.is_none() {
+        steps.push(step(format!("create hook {HOOK}")));
+    }
+    let exported = current
+        .as_ref()
+        .map(|_| {
+            server.qmgr(
+                &format!("export hook {HOOK} application/x-python default"),
+                None,
+            )
+        })
+        .and_then(Result::ok);
+    if exported.as_deref().map(str::trim) != Some(script.trim()) {
+        steps.push(Step {
+            command: format!("import hook {HOOK} application/x-python default"),
+            input: Some(script),
+        });
+    }
+    // The events come last: until it has one, the hook does nothing. `freq` keeps its default of
+    // 120 s, since setting it on an enabled hook has the server run that hook too, until it
+    // restarts.
+    // Another node's settings can need a longer alarm than this host's.
+    let alarm_so_far = current
+        .as_ref()
+        .and_then(|current| current.get("alarm").parse().ok());
+    let wanted = [
+        (
+            "alarm",
+            alarm(mom).max(alarm_so_far.unwrap_or(0)).to_string(),
+        ),
+        ("enabled", "true".to_owned()),
+        ("event", events(settings)),
+    ];
+    for (name, value) in wanted {
+        let sorted = |list: &str| {
+            list.split(',')
+                .map(|item| item.trim_matches(['"', ' ']).to_owned())
+                .collect::<BTreeSet<_>>()
+        };
+        if current
+            .as_ref()
+            .is_none_or(|current| sorted(current.get(name)) != sorted(&value))
+        {
+            steps.push(step(format!(
+                "set hook {HOOK} {name} = {}",
+                if value.contains(',') {
+                    format!("\"{value}\"")
+                } else {
+                    value
+                }
+            )));
+        }
+    }
+    Ok(steps)
+}
+
+fn unwire(server: &Server, taken_over: &[String]) -> Result<Vec<Step>> {
+    let mut commands = Vec::new();
+    for object in [format!("hook {HOOK}")]
+        .into_iter()
+        .chain(RESOURCES.map(|(name, _)| format!("resource {name}")))
+    {
+        if server.describe(&format!("list {object}"))?.is_some() {
+            commands.push(format!("delete {object}"));
+        }
+    }
+    for name in taken_over {
+        if server.describe(&format!("list hook {name}"))?.is_some() {
+            // Right after ours has gone.
+            commands.insert(
+                commands.len().min(1),
+                format!("set hook {name} enabled = true"),
+            );
+        }
+    }
+    // With the hook gone, nothing would bring back the vnodes that it has taken offline.
+    for change in server
+        .vnodes()
+        .unwrap_or_default()
+        .iter()
+        .filter_map(|vnode| service::change(vnode, None))
+    {
+        let vnode = &change.vnode;
+        commands.extend(
+            change
+                .is_offline
+                .map(|_| format!("set node {vnode} state -= offline")),
+        );
+        commands.push(match change.comment.as_str() {
+            "" => format!("unset node {vnode} comment"),
+            comment => format!(
+                "set node {vnode} comment = \"{}\"",
+                comment.replace('"', "'")
+            ),
+        });
+    }
+    Ok(commands
+        .into_iter()
+        .map(|command| Step {
+            command,
+            input: None,
+        })
+        .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_server_that_is_known_to_be_too_old_is_refused() {
+        let versions = ["19.1.3", "20.0.1", "23.06.06", "2022.1.0", ""];
+        assert_eq!(
+            versions.map(|version| check_version(version).is_ok()),
+            [false, true, true, true, true]
+        );
+    }
+}

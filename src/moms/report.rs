@@ -1,0 +1,86 @@
+//! This node's kernel state, in the form that other nodes get it in.
+
+use anyhow::Result;
+
+use crate::{
+    PbsNode,
+    cgroup::Limits,
+    lifecycle::{LocalJob, Phase},
+    machine,
+    pbs::{
+        JobId, MomHome,
+        report::{Flags, Report, Reported},
+    },
+    sets::Cpus,
+    sys::process,
+};
+
+impl PbsNode<'_> {
+    pub fn report_on(&self, local: &[LocalJob]) -> Result<Report> {
+        let mut jobs = Vec::new();
+        for job in local {
+            jobs.push(Reported {
+                gpus: self.open_gpus(job)?,
+                ..reported(job, job.read_limits()?)
+            });
+        }
+        jobs.sort_by_cached_key(|job| job.id.sort_key());
+        Ok(Report {
+            time: process::now(),
+            cpus: self.parents_cpus()?.without(&self.reserved()?),
+            jobs,
+        })
+    }
+
+    /// Marks the jobs that have ended here, and that the mom is not yet done with.
+    pub fn add_ending(&self, report: &mut Report, local: &[LocalJob], mom: &MomHome) {
+        let mut ids = self.store.just_ended();
+        let runs_again = |job: &LocalJob| !job.is_cleared().unwrap_or(false);
+        ids.retain(|id| !local.iter().any(|job| job.id == *id && runs_again(job)));
+        ids.sort_by_cached_key(JobId::sort_key);
+        ids.dedup();
+        let moms_jobs = mom.job_files();
+        ids.retain(|id| moms_jobs.as_ref().is_some_and(|jobs| jobs.include(id)));
+        report.jobs.retain(|job| !ids.contains(&job.id));
+        report.jobs.extend(ids.iter().map(|id| {
+            let mut ending = reported(&LocalJob::absent(id), Limits::default());
+            ending.flags.not_ready = true;
+            ending
+        }));
+    }
+
+    /// Before the first start there is no parent, and it would get all.
+    fn parents_cpus(&self) -> Result<Cpus> {
+        let given = self
+            .parent()
+            .map(|parent| parent.effective())
+            .transpose()?
+            .unwrap_or_default();
+        if given.cpus.is_empty() {
+            machine::online_cpus()
+        } else {
+            Ok(given.cpus)
+        }
+    }
+}
+
+pub fn reported(job: &LocalJob, limits: Limits) -> Reported {
+    let record = job.record.as_ref();
+    let given = record.and_then(|record| record.placement.memory_limit);
+    let flags = Flags {
+        published: record.is_some_and(|record| record.placement.published),
+        exclusive: record.is_some_and(|record| record.placement.exclusive),
+        unconfined: job.is_recorded_as_unconfined(),
+        stuck: job.phase() == Phase::Stuck,
+        not_ready: !job.phase().is_settled(),
+        wrong_limit: given
+            .is_some_and(|given| job.cgroup.is_some() && !given.is_met_by(limits.memory)),
+    };
+    Reported {
+        id: job.id.clone(),
+        cpus: limits.cpus,
+        mems: limits.mems,
+        flags,
+        gpus: None,
+    }
+}

@@ -1,0 +1,134 @@
+//! Torque's pbs_mom. It calls `prologue.rs` and `epilogue.rs`, and starts each task through our
+//! starter.
+
+pub mod allocation;
+pub mod epilogue;
+mod job_files;
+pub mod mom_config;
+mod own_cgroups;
+pub mod prologue;
+pub mod publish;
+pub mod setup;
+pub mod support;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use self::allocation::{Allocation, Source};
+use crate::{
+    PbsMom,
+    cgroup::Controller,
+    kill_advice,
+    lifecycle::{Grant, LocalJob, Mom, MomBehaviour, Node, ServerView, memory::kills::Killed},
+    pbs::{Clients, Flavor, Host, Job, JobId, MomHome, Server},
+    placement::{Mode, Policy},
+    settings::Settings,
+    store::Record,
+    sys::Deadline,
+};
+
+/// Torque's own default, and that of Fedora's and EPEL's packages.
+pub const USUAL_HOMES: [&str; 2] = ["/var/spool/torque", "/var/lib/torque"];
+
+pub struct Torque<'a> {
+    pub home: MomHome,
+    pub settings: &'a Settings,
+}
+
+/// The home of the mom that has called a hook. Before 5.1.3, and in 6.0.0, it passes no `script`.
+pub fn calling_home(script: Option<&Path>) -> Option<MomHome> {
+    script
+        .and_then(home_of_script)
+        .or_else(|| setup::wired_moms().find(|mom| mom.calling_child().is_some()))
+}
+
+/// A job's script is `HOME/mom_priv/jobs/NAME.SC`.
+fn home_of_script(script: &Path) -> Option<MomHome> {
+    let jobs = script
+        .parent()
+        .filter(|jobs| jobs.is_absolute() && jobs.ends_with("mom_priv/jobs"))?;
+    Some(MomHome::at(jobs.ancestors().nth(2)?.to_owned()))
+}
+
+impl Mom for Torque<'_> {
+    fn home(&self) -> &MomHome {
+        &self.home
+    }
+
+    fn behaviour(&self) -> MomBehaviour {
+        MomBehaviour {
+            grants_slots: true,
+            reports_suspension: false,
+            may_make_cgroups: true,
+            republishes: false,
+        }
+    }
+
+    fn policy(&self) -> Policy {
+        self.settings.policy()
+    }
+
+    fn other_manager(&self, controller: Controller) -> Option<String> {
+        // Only some builds hide GPUs, and our rule goes well with theirs, in the same cgroup.
+        (controller != Controller::Devices && own_cgroups::include(&self.home, controller))
+            .then(|| "Torque's own cgroups".to_owned())
+    }
+
+    fn broken_wiring(&self) -> Option<&'static str> {
+        setup::broken_wiring(&self.home, self.settings.mode != Mode::Observe)
+    }
+
+    fn server_view(&self, deadline: Deadline) -> Box<dyn ServerView> {
+        Box::new(self.server(deadline))
+    }
+
+    fn explain_kill(&self, job: &Killed) -> String {
+        kill_advice::explain(job)
+    }
+}
+
+impl PbsMom for Torque<'_> {
+    fn settings(&self) -> &Settings {
+        self.settings
+    }
+
+    fn server(&self, deadline: Deadline) -> Server {
+        let clients = Clients::find(self.settings.pbs_bin.as_deref(), &self.home, Flavor::Torque);
+        Server::new(clients, self.settings.client_timeout, deadline)
+    }
+
+    fn grant(&self, job: &Job, host: &Host, _: Deadline) -> Result<Grant> {
+        Ok(allocation::grant(job, host, self.settings))
+    }
+
+    fn job(&self, id: &JobId) -> Option<Job> {
+        job_files::find(&self.home, id)
+    }
+
+    fn publish(&self, job: &Job, record: &Record, deadline: Deadline) -> Result<()> {
+        let allocation = Allocation {
+            job: job.clone(),
+            source: Source::Qstat,
+        };
+        publish::publish(&self.server(deadline), &allocation, record)
+    }
+
+    /// Torque makes its own cpusets in our parent cpuset.
+    fn foreign_jobs(&self, _: &Node) -> Result<Vec<LocalJob>> {
+        Ok(Vec::new())
+    }
+
+    fn is_wired(&self) -> bool {
+        setup::is_wired(&self.home)
+    }
+
+    fn jobs_needing_tickets(&self) -> Result<Vec<Job>> {
+        job_files::all(&self.home)
+    }
+
+    /// Every job gets a record, from its prologue or from `setup`.
+    fn has_traceless_job(&self, _: &Node, _: &str, _: Deadline) -> Result<bool> {
+        Ok(false)
+    }
+}

@@ -1,0 +1,301 @@
+//! The changes that wire a Torque mom, and those that take them back.
+
+mod config;
+mod daemon;
+mod restrictions;
+mod site;
+mod steps;
+mod wiring;
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+
+use self::{
+    config::{Config, starter_options},
+    site::{
+        hook_names, is_draft, is_hook, is_ours, keep_sites_hook, links_to_neighbours,
+        neighbour_link, unused_name,
+    },
+};
+pub use self::{
+    daemon::{Daemon, RESTART},
+    restrictions::check_restrictions,
+    site::sites_hooks,
+    steps::{Done, set_up, undo},
+    wiring::{broken_wiring, check_moms_hook, is_wired, wired_moms},
+};
+use super::mom_config;
+use crate::{
+    pbs::MomHome,
+    problem::ErrorKind,
+    settings,
+    setup::{Change, Entry, Programs, word},
+    sys::{files, privilege},
+};
+
+pub const HOOKS: [&str; 4] = [
+    "epilogue",
+    "epilogue.parallel",
+    "prologue",
+    "prologue.parallel",
+];
+
+const PROLOGUE: &str = include_str!("../../../../hooks/torque/prologue");
+const EPILOGUE: &str = include_str!("../../../../hooks/torque/epilogue");
+const HEALTH: &str = include_str!("../../../../hooks/torque/health");
+const HEALTH_NAME: &str = "cpusetctl-health";
+const SIGNATURE: &[u8] = b"#!/bin/sh\n# Written by cpusetctl setup.";
+const SITE: &str = "cpusetctl-site";
+/// A link to each wired mom's home, so that removing the package can unwire them all.
+const WIRED: &str = "/var/lib/cpusetctl";
+/// The site's config, while the mom is being reloaded from a copy.
+const KEPT_CONFIG: &str = ".config.kept";
+/// In scripts that earlier releases wrote. It is no edit of the site's.
+const RETIRED_LINE: &str = "if [ -x \"$site\" ]; then";
+const STARTER_LINK: &str = "cpusetctl-starter";
+const STARTER_OPTIONS: &str = "cpusetctl-starter.conf";
+
+/// pbs_mom runs a new hook at once, but reads its config only when it is told to.
+pub struct Plan {
+    pub hooks: Vec<Change>,
+    pub config: Option<Change>,
+    /// Ours in the config.
+    pub lines: Vec<String>,
+}
+
+pub fn wire(mom: &MomHome, programs: &Programs, settings_path: &Path) -> Result<Plan> {
+    let (private, site) = (mom.private(), mom.path.join(SITE));
+    let mut command = word(&programs.main);
+    let is_default = settings_path == Path::new(settings::DEFAULT_PATH);
+    let settings_path = (!is_default)
+        .then(|| std::path::absolute(settings_path))
+        .transpose()?;
+    command.extend(
+        settings_path
+            .iter()
+            .map(|path| format!(" --config {}", word(path))),
+    );
+    let config = Config::read(mom)?;
+    let (mut kept, mut wrappers) = (Vec::new(), Vec::new());
+    let hooks = hook_names(&private)?;
+    for name in &hooks {
+        let path = private.join(name);
+        kept.extend(keep_sites_hook(&path, &site.join(name))?);
+        wrappers.extend(keep_edits(mom, name)?);
+        let script = template_of(name)
+            .replace("@CPUSETCTL@", &command)
+            .replace("@SITE@", &word(&site.join(name)));
+        wrappers.extend(
+            Change::to(path, Entry::file(script, 0o755))?
+                .map(|change| change.noted(format!("runs cpusetctl {}", &name[..8]))),
+        );
+    }
+    if !kept.is_empty() {
+        kept.extend(links_to_neighbours(&private, &site, &hooks)?);
+    }
+
+    let options = starter_options(
+        config.site.as_deref().unwrap_or(""),
+        settings_path.as_deref(),
+    )?;
+    let starter = if options.is_empty() {
+        programs.starter.clone()
+    } else {
+        site.join(STARTER_LINK)
+    };
+    if !options.is_empty() {
+        kept.extend(Change::to(
+            site.join(STARTER_OPTIONS),
+            Entry::file(options, 0o644),
+        )?);
+        kept.extend(Change::to(
+            starter.clone(),
+            Entry::Link(programs.starter.clone()),
+        )?);
+    }
+    let site_config = config.site.as_deref().unwrap_or("");
+    let health = private.join(HEALTH_NAME);
+    let sites_check = mom_config::directive(site_config, "$node_check_script")
+        .filter(|path| !path.ends_with(HEALTH_NAME));
+    sites_check
+        .map(Path::new)
+        .iter()
+        .filter(|path| path.exists())
+        .try_for_each(|path| privilege::check_trusted(path))?;
+    let script = HEALTH
+        .replace("@CPUSETCTL@", &command)
+        .replace("@SITE@", &word(Path::new(sites_check.unwrap_or(""))));
+    wrappers.extend(
+        Change::to(health.clone(), Entry::file(script, 0o755))?
+            .map(|change| change.noted("runs cpusetctl health")),
+    );
+    let mut lines = vec![
+        format!("$job_starter {}", starter.display()),
+        format!("$node_check_script {}", health.display()),
+        format!("cpusets !{command} report"),
+    ];
+    if let Some(line) = lines.iter().find(|line| {
+        line.len() > mom_config::MAX_LINE || line.contains(['#', '%', '\n']) || !line.is_ascii()
+    }) {
+        let cause = format!(
+            "a line of the mom's config has to be ASCII without # or %, and at most {} characters: {line}",
+            mom_config::MAX_LINE
+        );
+        return Err(ErrorKind::Input.error(
+            cause,
+            "use shorter, plainer paths for cpusetctl and its settings",
+        ));
+    }
+    lines.insert(2, mom_config::check_interval(site_config));
+    let registry = [
+        Change::to(WIRED.into(), Entry::Directory)?,
+        Change::to(registered(mom), Entry::Link(mom.path.clone()))?,
+    ];
+    let directory = if kept.is_empty() {
+        None
+    } else {
+        Change::to(site, Entry::Directory)?
+    };
+    Ok(Plan {
+        hooks: registry
+            .into_iter()
+            .flatten()
+            .chain(directory)
+            .chain(kept)
+            .chain(wrappers)
+            .collect(),
+        config: config.change_to(Some(mom_config::wire(config.site.as_deref(), &lines)))?,
+        lines,
+    })
+}
+
+pub fn unwire(mom: &MomHome) -> Result<Plan> {
+    let (private, site) = (mom.private(), mom.path.join(SITE));
+    let config = Config::read(mom)?;
+    let (mut hooks, mut spent) = (
+        drafts(mom, &config)?,
+        BTreeSet::from([STARTER_LINK.to_owned(), STARTER_OPTIONS.to_owned()]),
+    );
+    // Prologues first, so that no job is started whose epilogue is gone.
+    for name in files::names(&private)?
+        .into_iter()
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .rev()
+        .filter(|name| is_hook(name))
+    {
+        let (current, original) = (
+            Entry::at(&private.join(&name))?,
+            Entry::at(&site.join(&name))?,
+        );
+        if is_ours(&current) || current == original {
+            hooks.extend(keep_edits(mom, &name)?);
+            let note = if original == Entry::Absent {
+                "ours"
+            } else {
+                "with the site's own"
+            };
+            hooks.extend(
+                Change::to(private.join(&name), original)?.map(|change| change.noted(note)),
+            );
+            spent.insert(name);
+        }
+    }
+    hooks.extend(Change::to(private.join(HEALTH_NAME), Entry::Absent)?);
+    let mut emptied = true;
+    for name in files::names(&site)?
+        .into_iter()
+        .filter(|name| !is_draft(name))
+    {
+        if spent.contains(&name) || Entry::at(&site.join(&name))? == neighbour_link(&name) {
+            hooks.extend(Change::to(site.join(name), Entry::Absent)?);
+        } else {
+            emptied = false;
+        }
+    }
+    if emptied {
+        hooks.extend(Change::to(site, Entry::Absent)?);
+    }
+    hooks.extend(Change::to(registered(mom), Entry::Absent)?);
+    if files::names(Path::new(WIRED))?.iter().all(|name| {
+        registered(mom).ends_with(name) || files::draft_of(&registered(mom)).ends_with(name)
+    }) {
+        hooks.extend(Change::to(WIRED.into(), Entry::Absent)?);
+    }
+    Ok(Plan {
+        hooks,
+        config: config.change_to(config.site.clone())?,
+        lines: Vec::new(),
+    })
+}
+
+/// What a killed `setup` was in the middle of writing.
+fn drafts(mom: &MomHome, config: &Config) -> Result<Vec<Change>> {
+    let mut paths = BTreeSet::from([
+        files::draft_of(&config.path),
+        files::draft_of(&registered(mom)),
+    ]);
+    for directory in [mom.private(), mom.path.join(SITE), mom.path.clone()] {
+        let is_ours = |name: &str| {
+            directory.ends_with(SITE) || is_hook(name) || [HEALTH_NAME, "config"].contains(&name)
+        };
+        let mut names = files::names(&directory)?;
+        names.retain(|name| {
+            name.strip_prefix('.')
+                .and_then(|name| name.strip_suffix(".new"))
+                .is_some_and(is_ours)
+        });
+        paths.extend(names.iter().map(|name| directory.join(name)));
+    }
+    paths
+        .into_iter()
+        .filter_map(|path| Change::to(path, Entry::Absent).transpose())
+        .collect()
+}
+
+/// A copy of a hook of ours that someone has added to, before it is replaced or removed.
+fn keep_edits(mom: &MomHome, name: &str) -> Result<Option<Change>> {
+    let current = Entry::at(&mom.private().join(name))?;
+    let text = String::from_utf8_lossy(current.content().unwrap_or_default()).into_owned();
+    let fits =
+        |ours: &str, line: &str| match ours.split_once("@CPUSETCTL@").or(ours.split_once("@SITE@"))
+        {
+            Some((before, after)) => line.starts_with(before) && line.ends_with(after),
+            None => ours == line,
+        };
+    let is_as_written =
+        |line| line == RETIRED_LINE || template_of(name).lines().any(|ours| fits(ours, line));
+    if !is_ours(&current) || text.lines().all(is_as_written) {
+        return Ok(None);
+    }
+    let note = format!(
+        "it was edited, and the edits no longer run: put them in {}",
+        mom.path.join(SITE).join(name).display()
+    );
+    Ok(Change::to(
+        unused_name(&mom.path.join(format!("{name}.edited"))),
+        current,
+    )?
+    .map(|change| change.noted(note)))
+}
+
+fn template_of(hook: &str) -> &'static str {
+    if hook.starts_with("prologue") {
+        PROLOGUE
+    } else {
+        EPILOGUE
+    }
+}
+
+fn registered(mom: &MomHome) -> PathBuf {
+    Path::new(WIRED).join(
+        mom.path
+            .to_string_lossy()
+            .trim_matches('/')
+            .replace('/', "-"),
+    )
+}

@@ -1,0 +1,201 @@
+//! Makes a plan's changes, in an order in which a mom that is in use loses no job.
+
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+
+use super::{Daemon, RESTART, check_restrictions, daemon::finish_reload};
+use crate::{
+    PbsNode,
+    pbs::{MomHome, access},
+    pbs_node,
+    placement::Mode,
+    problem::{ErrorKind, Subject},
+    setup::{Change, Programs},
+    text,
+    torque::{Torque, support},
+    unconfined,
+};
+
+pub struct Done {
+    pub changes: Vec<Change>,
+    pub notes: Vec<String>,
+    /// Besides the files: the mom has to read its config, or running jobs need their tickets.
+    pub has_other_work: bool,
+    /// Why not all that was asked is done, or would be.
+    pub unfinished: Option<anyhow::Error>,
+}
+
+/// Hooks, then passes for the jobs that missed them, and only then the starter that asks for
+/// either.
+pub fn set_up(node: &PbsNode, mom: &Torque, dry_run: bool) -> Result<Done> {
+    prepare(&mom.home, dry_run)?;
+    let programs = Programs::find()?;
+    let plan = super::wire(&mom.home, &programs, &mom.settings.path)?;
+    let checked = programs
+        .check()
+        .and_then(|()| support::check_boards(&mom.home))
+        .and_then(|()| check_node(node, mom, &programs))
+        .and_then(|()| Daemon::running(mom))
+        .and_then(|daemons| {
+            daemons.iter().try_for_each(Daemon::check_version)?;
+            let damage = daemons
+                .iter()
+                .filter_map(|daemon| daemon.check_delivers_output().err());
+            let damage: Vec<_> = damage.collect();
+            // A `setup` that was killed can have written the config, and not told the mom.
+            let is_due = |daemon: &Daemon| plan.config.is_some() || !daemon.has_our_config();
+            Ok((with_pins(daemons.into_iter().filter(is_due))?, damage))
+        });
+    let ((reloads, damage), mut unfinished) = match checked {
+        Err(error) if dry_run => (Default::default(), Some(error.context("setup would stop"))),
+        checked => (checked.context("nothing was changed")?, None),
+    };
+    if !dry_run {
+        plan.hooks.iter().try_for_each(Change::apply)?;
+    }
+    let (running, mut notes) = (unconfined::ticketless(node)?, Vec::new());
+    if !running.is_empty() {
+        let ids: Vec<_> = running.iter().map(|job| job.id.as_str()).collect();
+        notes.push(format!(
+            "Running already, and left as they are: {}. To confine them now: cpusetctl reconcile --move",
+            ids.join(" ")
+        ));
+    }
+    if !dry_run {
+        unconfined::let_running_pass(node, &running, mom.settings.start_deadline())?;
+        plan.config.iter().try_for_each(Change::apply)?;
+        if plan.config.is_some() || !reloads.is_empty() {
+            unfinished = reload(&reloads, true, &mut notes).err();
+        }
+    } else if plan.config.is_none() && !reloads.is_empty() {
+        notes.push("pbs_mom has yet to read its config.".to_owned());
+    }
+    notes.extend(damage.into_iter().map(|error| {
+        format!(
+            "Before this run, {}",
+            text::message(&error).replace("\n  ", "; ")
+        )
+    }));
+    if mom.settings.publishes() {
+        let command = access::operator_command(&node.host);
+        notes.push(format!(
+            "To publish layouts, this node's root has to be a server operator. If doctor says that it isn't, run on the server: {command}"
+        ));
+        notes.push(
+            "So has the root of any node that can be the first of a job that includes this one."
+                .to_owned(),
+        );
+    }
+    Ok(Done {
+        has_other_work: !reloads.is_empty() || !running.is_empty(),
+        changes: plan.hooks.into_iter().chain(plan.config).collect(),
+        notes,
+        unfinished,
+    })
+}
+
+/// The starter goes first, since it would refuse any job that had missed our prologue.
+pub fn undo(node: &PbsNode, mom: &Torque, dry_run: bool) -> Result<Done> {
+    prepare(&mom.home, dry_run)?;
+    let plan = super::unwire(&mom.home)?;
+    let is_needed = plan.config.is_some() || !plan.hooks.is_empty();
+    let reloads = if is_needed {
+        Daemon::running(mom)
+            .and_then(with_pins)
+            .context("nothing was changed")?
+    } else {
+        Vec::new()
+    };
+    let awaited = node.store.facts().awaiting_restart;
+    let old = reloads
+        .iter()
+        .map(|(daemon, _)| daemon)
+        .filter(|daemon| daemon.keeps_its_starter());
+    let kept: Vec<_> = old
+        .map(|old| old.identity)
+        .filter(|old| plan.config.is_some() || awaited.contains(old))
+        .collect();
+    let mut unfinished = (!kept.is_empty()).then(|| {
+        ErrorKind::Node.error(
+            "this version of pbs_mom keeps its job starter until it restarts, so our hooks have to stay until then",
+            format!("{RESTART}, and run setup --undo again"),
+        )
+    });
+    let mut notes = Vec::new();
+    if !dry_run && is_needed {
+        if !kept.is_empty() {
+            let gate = node.lock(node.settings.start_deadline())?;
+            gate.amend_facts(|facts| facts.awaiting_restart.extend(kept))?;
+        }
+        plan.config.iter().try_for_each(Change::apply)?;
+        unfinished = unfinished.or_else(|| reload(&reloads, false, &mut notes).err());
+    }
+    let hooks = if unfinished.is_none() {
+        plan.hooks
+    } else {
+        Vec::new()
+    };
+    hooks
+        .iter()
+        .filter(|_| !dry_run)
+        .try_for_each(Change::apply)?;
+    if unfinished.is_none() && node.all()?.iter().any(|job| job.cgroup.is_some()) {
+        notes.push(
+            "Running jobs keep their cpusets, but their new tasks are not confined. Once they have ended, remove those with cpusetctl reconcile, or by a reboot."
+                .to_owned(),
+        );
+    }
+    Ok(Done {
+        has_other_work: false,
+        changes: plan.config.into_iter().chain(hooks).collect(),
+        notes,
+        unfinished,
+    })
+}
+
+/// Finishes what a killed call has left half done.
+fn prepare(mom: &MomHome, dry_run: bool) -> Result<()> {
+    let private = mom.private();
+    if fs::read_dir(&private).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
+        let cause = format!(
+            "only root can read {}, even for --dry-run or --check",
+            private.display()
+        );
+        return Err(Subject::NeedsRoot.mark(ErrorKind::Node.error(cause, "run it as root")));
+    }
+    if dry_run { Ok(()) } else { finish_reload(mom) }
+}
+
+/// Refuses a node on which starts would fail.
+fn check_node(node: &PbsNode, mom: &Torque, programs: &Programs) -> Result<()> {
+    // A node's image is set up in a chroot, which has no cgroups and no running mom.
+    if mom.settings.mode == Mode::Observe || mom.home.running_daemons().next().is_none() {
+        return Ok(());
+    }
+    node.hierarchy()?;
+    check_restrictions(&mom.home, programs)?;
+    pbs_node::check_against_reserved(node, mom.settings.start_deadline())
+}
+
+/// A running mom, and what a reload has to keep for it.
+type Reload<'a> = (Daemon<'a>, (String, String));
+
+fn with_pins<'a>(daemons: impl IntoIterator<Item = Daemon<'a>>) -> Result<Vec<Reload<'a>>> {
+    daemons
+        .into_iter()
+        .map(|daemon| daemon.pins().map(|pins| (daemon, pins)))
+        .collect()
+}
+
+fn reload(reloads: &[Reload], is_wired: bool, notes: &mut Vec<String>) -> Result<()> {
+    reloads
+        .iter()
+        .try_for_each(|(daemon, pins)| daemon.reload(pins, is_wired))?;
+    notes.push(match reloads {
+        [] => "pbs_mom is not running, and will read its config when it starts.".to_owned(),
+        _ => "pbs_mom has read its config again, and has kept its other settings; running jobs go on."
+            .to_owned(),
+    });
+    Ok(())
+}

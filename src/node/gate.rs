@@ -1,0 +1,283 @@
+//! The one way to change a job: take the node's lock, and see that the job is still in the same
+//! run.
+//!
+//! A decision can be seconds old when it is applied, since the server is never asked under the
+//! lock. By then the job can have ended, or have been started again. Two things need no lock:
+//!
+//! - withdrawing a ticket and killing, so that a job can end whoever holds the lock (`stop/`);
+//! - attaching a process, since an end kills whatever arrives (`Node::attach`).
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{LocalJob, Node};
+use crate::{
+    JobId,
+    cgroup::{JobCgroup, Limits},
+    sets::Gpus,
+    store::{Facts, Lock, Record},
+    sys::{Deadline, process},
+    task_notes::TaskNotes,
+    ticket::Ticket,
+};
+
+/// In the task notes, in place of the pid of the job's shell.
+const SHELL_IS_ELSEWHERE: i32 = 0;
+
+/// The node's lock, for as long as this lives.
+pub struct Gate<'a> {
+    node: &'a Node<'a>,
+    lock: Lock<'a>,
+}
+
+/// A job as it was read under the lock, and the changes that can be made to it.
+pub struct LockedJob<'a> {
+    pub job: LocalJob,
+    gate: &'a Gate<'a>,
+}
+
+impl Node<'_> {
+    pub fn lock(&self, deadline: Deadline) -> Result<Gate<'_>> {
+        Ok(Gate {
+            node: self,
+            lock: Lock::take(&self.store, deadline)?,
+        })
+    }
+
+    /// Makes `change` under the lock. `None` if the run in `seen` has gone, and then nothing is
+    /// changed.
+    pub fn change<T>(
+        &self,
+        seen: &LocalJob,
+        deadline: Deadline,
+        change: impl FnOnce(&LockedJob) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let gate = self.lock(deadline)?;
+        gate.same_run(seen)?.as_ref().map(change).transpose()
+    }
+}
+
+impl Gate<'_> {
+    /// `None` if the run in `seen` has gone.
+    pub fn same_run(&self, seen: &LocalJob) -> Result<Option<LockedJob<'_>>> {
+        Ok(Some(self.read_locked(&seen.id)?).filter(|current| current.job.run == seen.run))
+    }
+
+    /// Whichever run is there. It checks none, so it is only for a change that is decided from this
+    /// very reading, with the lock held throughout.
+    pub fn read_locked(&self, id: &JobId) -> Result<LockedJob<'_>> {
+        Ok(self.locked(self.node.get(id)?))
+    }
+
+    /// `job` must have been read while this gate was held.
+    pub(crate) fn locked(&self, job: LocalJob) -> LockedJob<'_> {
+        LockedJob { job, gate: self }
+    }
+
+    pub fn amend_facts(&self, amend: impl FnOnce(&mut Facts)) -> Result<()> {
+        self.lock.amend_facts(amend)
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        self.lock.check_writable()
+    }
+}
+
+impl LockedJob<'_> {
+    pub fn write_record(&self, record: &Record) -> Result<()> {
+        let Gate { node, lock } = self.gate;
+        lock.write_record(&self.job.id, record, node.settings.show_other_users)
+    }
+
+    /// Does nothing for a job without a record.
+    pub fn amend_record(&self, amend: impl FnOnce(&mut Record)) -> Result<()> {
+        let Some(mut record) = self.job.record.clone() else {
+            return Ok(());
+        };
+        amend(&mut record);
+        self.write_record(&record)
+    }
+
+    /// Creates its cgroup if that is missing.
+    pub fn apply(&self, record: &Record, limits: &Limits) -> Result<()> {
+        let node = self.gate.node;
+        let cgroup = node.cgroup_for(&self.job.id, Some(record))?;
+        cgroup.apply(limits, &record.run.controllers)?;
+        match record.only_gpus().filter(|_| node.settings.hide_gpus) {
+            Some(own) => cgroup.hide_gpus(node.gpus()?, own),
+            None => Ok(()),
+        }
+    }
+
+    /// Lets the job's tasks start.
+    pub fn issue_ticket(&self, record: &Record) -> Result<()> {
+        let (node, id) = (self.gate.node, &self.job.id);
+        let cgroup = record
+            .placement
+            .cgroup
+            .is_some()
+            .then(|| node.cgroup_for(id, Some(record)))
+            .transpose()?;
+        let ticket = Ticket {
+            uid: record.run.uid,
+            cpuset: cgroup.as_ref().map(JobCgroup::address),
+        };
+        let shell = match record.run.leader {
+            Some(leader) => Some(leader.pid),
+            // With the daemon known, the prologue would have found a shell that is on this node.
+            None if node.mom.home().running_daemons().next().is_some() => Some(SHELL_IS_ELSEWHERE),
+            None => None,
+        };
+        self.gate.lock.write_ticket(
+            id,
+            &ticket,
+            TaskNotes {
+                shell,
+                gpus: record.only_gpus().map(Gpus::len),
+                other_mounts: cgroup
+                    .map(|cgroup| cgroup.other_mounts())
+                    .unwrap_or_default(),
+                ..TaskNotes::default()
+            },
+        )
+    }
+
+    /// Gives the job a directory of its own for the sockets of tmux and screen.
+    pub fn make_socket_directory(&self) -> Result<()> {
+        self.gate.lock.make_socket_directory(&self.job.id)
+    }
+
+    /// For how long the mom has been known to have no file for the job, counting from the first
+    /// call.
+    pub fn note_missing(&self) -> Duration {
+        let (now, id) = (process::uptime(), self.job.id.to_string());
+        let mut since = now;
+        // On a full `/run` the mark is lost, which can only put a reaping off.
+        let _ = self
+            .gate
+            .amend_facts(|facts| since = *facts.missing.entry(id).or_insert(now));
+        Duration::from_nanos(now.saturating_sub(since))
+    }
+
+    pub fn add_oom_kills(&self, count: u64) -> Result<()> {
+        self.gate.amend_facts(|facts| facts.oom_kills += count)
+    }
+
+    /// The job ends whether or not this works.
+    pub fn note_ending(&self) {
+        let _ = self
+            .gate
+            .amend_facts(|facts| facts.add_ending(&self.job.id, process::uptime()));
+    }
+
+    /// Removes all that the store has about it.
+    pub fn forget(&self) -> Result<()> {
+        self.gate.lock.forget(&self.job.id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        Mom, MomBehaviour, MomHome, ServerView,
+        cgroup::Controller,
+        memory::kills::Killed,
+        placement::Policy,
+        problem::ErrorKind,
+        settings::Settings,
+        store::Store,
+        testing::{EXACT, HOST, SLOTS, id},
+    };
+
+    struct IdleMom(MomHome);
+
+    impl Mom for IdleMom {
+        fn home(&self) -> &MomHome {
+            &self.0
+        }
+        fn behaviour(&self) -> MomBehaviour {
+            SLOTS
+        }
+        fn policy(&self) -> Policy {
+            EXACT
+        }
+        fn server_view(&self, _: Deadline) -> Box<dyn ServerView> {
+            panic!("the gate never asks the server")
+        }
+        fn other_manager(&self, _: Controller) -> Option<String> {
+            None
+        }
+        fn broken_wiring(&self) -> Option<&'static str> {
+            None
+        }
+        fn explain_kill(&self, _: &Killed) -> String {
+            String::new()
+        }
+    }
+
+    fn node_in<'a>(
+        directory: &temp_dir::TempDir,
+        mom: &'a IdleMom,
+        settings: &'a Settings,
+    ) -> Node<'a> {
+        Node {
+            store: Store::at(directory.path().join("store").to_str().unwrap()),
+            cgroups: None,
+            mom,
+            settings,
+            host: HOST.to_owned(),
+            inventory: Default::default(),
+        }
+    }
+
+    #[test]
+    fn a_change_reaches_a_job_that_was_moved_but_not_one_that_has_ended_or_been_rerun() {
+        let (directory, deadline) = (
+            temp_dir::TempDir::new().unwrap(),
+            Deadline::after(Duration::ZERO),
+        );
+        let (mom, settings) = (IdleMom(MomHome::at("/nowhere".into())), Settings::default());
+        let node = node_in(&directory, &mom, &settings);
+        let write = |created, first_created| {
+            let mut record = Record::new("user", None, HOST, created);
+            record.run.began = Option::unwrap_or(first_created, created);
+            node.lock(deadline)
+                .unwrap()
+                .read_locked(&id(1))
+                .unwrap()
+                .write_record(&record)
+                .unwrap();
+        };
+        write(10, None);
+        let seen = node.get(&id(1)).unwrap();
+        let is_reached = || node.change(&seen, deadline, |_| Ok(())).unwrap().is_some();
+
+        write(20, Some(10));
+        assert!(is_reached());
+        node.change(&seen, deadline, |job| job.forget()).unwrap();
+        assert!(!is_reached());
+        write(30, None);
+        assert!(!is_reached());
+    }
+
+    #[test]
+    fn a_lock_that_is_held_is_a_transient_error_and_nothing_is_changed() {
+        let (directory, deadline) = (
+            temp_dir::TempDir::new().unwrap(),
+            Deadline::after(Duration::ZERO),
+        );
+        let (mom, settings) = (IdleMom(MomHome::at("/nowhere".into())), Settings::default());
+        let node = node_in(&directory, &mom, &settings);
+        let _held = node.lock(deadline).unwrap();
+        let record = Record::new("user", None, HOST, 1);
+        let error = node
+            .change(&LocalJob::absent(&id(1)), deadline, |job| {
+                job.write_record(&record)
+            })
+            .unwrap_err();
+        assert_eq!(ErrorKind::of(&error), ErrorKind::Transient);
+        assert!(node.ids().unwrap().is_empty());
+    }
+}

@@ -1,0 +1,65 @@
+//! Every write to the history is made by a child process, because `/var/log` can hang.
+//!
+//! The children take turns. So on a frozen file system only one of them hangs, and the others give
+//! up after a while.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::Node;
+use crate::{
+    history::{Run, file, readers::Readers},
+    store::Turn,
+    sys::{Deadline, background::Background, syslog},
+};
+
+/// How long a hook waits for the child.
+pub const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a line waits for a disk that is slow.
+const LONGEST_QUEUE: Duration = Duration::from_secs(60);
+
+/// `uid` is that of the run's owner.
+pub fn append(node: &Node, run: &Run, uid: Option<u32>) -> Result<Background> {
+    Background::start(None, || {
+        let written = in_turn(node, LONGEST_QUEUE, |readers| readers.append(run, uid));
+        if let Err(error) = written {
+            syslog::warning(&format!("job {}: {error:#}", run.id));
+        }
+    })
+}
+
+/// Has the files' permissions follow `show_other_users`, and calls `when_done` if that works.
+pub fn arrange(node: &Node, when_done: impl FnOnce()) -> Result<Background> {
+    Background::start(None, || {
+        match in_turn(node, Duration::ZERO, |readers| readers.arrange()) {
+            Ok(()) => when_done(),
+            Err(error) => syslog::warning(&format!("show_other_users has to wait: {error:#}")),
+        }
+    })
+}
+
+fn in_turn(
+    node: &Node,
+    patience: Duration,
+    write: impl FnOnce(&Readers) -> Result<()>,
+) -> Result<()> {
+    let turn = node
+        .store
+        .take_turn(Turn::History, Deadline::after(patience))?;
+    let _turn = turn.with_context(|| {
+        format!(
+            "can't write to {}, where an earlier write is still under way",
+            file::DIRECTORY
+        )
+    })?;
+    write(&Readers {
+        directory: file::DIRECTORY.as_ref(),
+        is_public: node.settings.show_other_users,
+        uid_of: &|name| {
+            node.settings
+                .uid_of(name, node.settings.start_deadline())
+                .ok()
+        },
+    })
+}

@@ -1,0 +1,138 @@
+//! What a job holds, also where its record doesn't say. Pure.
+
+use std::collections::BTreeMap;
+
+use super::{LocalJob, Part, Phase};
+use crate::{
+    cgroup::Limits,
+    machine::SlotMap,
+    placement::{Holder, Layout},
+    sets::{Cpus, Slots},
+    store::{Placement, Record, Run, State},
+};
+
+/// What the job keeps from others: the CPUs of its cgroup, which are `in_kernel` if it has one, and
+/// any that its record promises besides, which `reconcile` would give back.
+pub fn holder(job: &LocalJob, in_kernel: Option<Cpus>) -> Holder {
+    let (record, stuck) = (job.record.as_ref(), job.phase() == Phase::Stuck);
+    let is_promised = in_kernel.is_some() || job.is_recorded_as_unconfined();
+    let mut layout = record
+        .filter(|_| is_promised)
+        .map(|record| record.placement.layout.clone())
+        .unwrap_or_default();
+    layout.cpus = layout.cpus.union(&in_kernel.unwrap_or_default());
+    // Units that are only numbered are no slots that a later job could be given too.
+    if record.is_some_and(|record| record.placement.slots.is_empty()) {
+        layout.units.clear();
+    }
+    if record
+        .is_some_and(|record| record.state.has_lent_its_cpus() || record.placement.holds_no_cpus)
+        && !stuck
+    {
+        layout.cpus = Cpus::default();
+    }
+    Holder {
+        name: job.id.to_string(),
+        layout,
+        exclusive: record.is_some_and(|record| record.placement.exclusive),
+        stuck,
+    }
+}
+
+/// The placement of a job that has no record, from the server's description of its `part` here and
+/// from the `limits` of its cgroup, which are empty without one.
+///
+/// It names no cgroup, because the caller decides whether the job's tasks are to be confined.
+fn rebuilt_placement(part: &Part, limits: Limits, map: &SlotMap, now: u64) -> Placement {
+    let Limits { cpus, mems, .. } = limits;
+    let cpus = if cpus.is_empty() {
+        part.slots.literally()
+    } else {
+        cpus
+    };
+    let memory = mems
+        .first()
+        .filter(|_| part.memory > 0)
+        .map(|node| (node, part.memory));
+    Placement {
+        since: now,
+        slots: if part.run_count.is_none() {
+            part.slots.clone()
+        } else {
+            Slots::default()
+        },
+        run_count: part.run_count,
+        exclusive: part.exclusive,
+        holds_no_cpus: part.holds_no_cpus,
+        layout: Layout {
+            units: pair_up(&part.slots, &cpus, map),
+            cpus,
+            mems,
+            memory: memory.into_iter().collect(),
+        },
+        ..Placement::default()
+    }
+}
+
+/// The same as a whole record, which doesn't say whose job it is.
+pub fn rebuilt_record(part: &Part, limits: Limits, map: &SlotMap, now: u64) -> Record {
+    let run = Run {
+        began: now,
+        is_late: true,
+        ..Run::default()
+    };
+    let mut record = Record::of(run, rebuilt_placement(part, limits, map, now));
+    if part.has_lent_its_cpus {
+        record.state = State::Suspended;
+    }
+    record
+}
+
+/// Which slot has which unit, for a job that we didn't place. Any pairing will do, as long as every
+/// caller arrives at the same. It is empty if the CPUs are not one unit for each slot.
+pub fn pair_up(slots: &Slots, cpus: &Cpus, map: &SlotMap) -> BTreeMap<u32, Cpus> {
+    let units: Vec<_> = map
+        .units
+        .iter()
+        .filter(|unit| unit.is_subset(cpus))
+        .cloned()
+        .collect();
+    if units.len() == slots.len() {
+        slots.iter().zip(units).collect()
+    } else {
+        BTreeMap::new()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::*;
+
+    #[test]
+    fn a_job_holds_what_the_kernel_gives_it_and_what_it_was_promised() {
+        for (phase, in_kernel, held) in [
+            (Phase::Running, Some("1-2"), "0-2"),
+            (Phase::Running, None, ""),
+            (Phase::Starting, Some(""), "0-1"),
+            (Phase::Unconfined, None, "0-1"),
+            (Phase::Unrecorded, Some("3"), "3"),
+            (Phase::Suspended, Some("0-1"), ""),
+            (Phase::Stuck, Some("0-1"), "0-1"),
+        ] {
+            let holder = holder(&job_in(phase, 1, "0-1"), in_kernel.map(set));
+            assert_eq!(
+                (holder.layout.cpus, holder.stuck),
+                (set(held), phase == Phase::Stuck),
+                "{phase:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_job_that_has_asked_for_no_cpu_holds_none_of_those_that_it_may_use() {
+        let job = job_in(Phase::Running, 1, "0-7");
+        let job = with(job, |record| record.placement.holds_no_cpus = true);
+        assert_eq!(holder(&job, Some(set("0-7"))).layout.cpus, set(""));
+    }
+}

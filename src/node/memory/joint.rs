@@ -1,0 +1,115 @@
+//! The limit on all jobs together, which keeps `reserved_memory` for the system.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::{
+    Node,
+    cgroup::{Cgroup, Controller, memory},
+    problem::ErrorKind,
+    store::Turn,
+    sys::{Deadline, background::Background, syslog},
+    text::size,
+};
+
+/// How long a start waits for the kernel to take the limit.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Sets or lifts the limit. `capacity` is what is left for jobs after `reserved`. The caller must
+/// not hold the lock.
+pub(crate) fn keep(node: &Node, capacity: u64, reserved: u64) -> Result<()> {
+    let is_set = node.store.facts().has_joint_limit;
+    let Some(parent) = (is_set || reserved > 0).then(|| parent(node)).flatten() else {
+        return Ok(());
+    };
+    // Files that ended jobs have left would use the limit up for good, while the node has room.
+    let wanted =
+        (reserved > 0).then(|| anyhow::Ok(capacity + left_by_ended_jobs(node)?.min(reserved / 2)));
+    let wanted = wanted.transpose()?;
+    if is_set == wanted.is_some() && memory::has_joint_limit(&parent, wanted)? {
+        return Ok(());
+    }
+    let (used, is_lower) = (memory::unreclaimable(&parent)?, |bytes| {
+        anyhow::Ok(memory::limit(&parent)?.is_none_or(|limit| bytes < limit.bytes))
+    });
+    if let Some(bytes) = wanted.filter(|&bytes| bytes <= used)
+        && is_lower(bytes)?
+    {
+        syslog::warning(&format!(
+            "reserved_memory is not in force yet, since jobs use {} and would be left {}",
+            size(used),
+            size(bytes)
+        ));
+        return Ok(());
+    }
+    let setter = Background::start(None, || {
+        if let Err(error) = set(node, &parent, wanted) {
+            syslog::warning(&format!("reserved_memory is not in force yet: {error:#}"));
+        }
+    })?;
+    if setter.wait(Deadline::after(PATIENCE))
+        && wanted.is_some()
+        && memory::limit(&parent)?.is_none()
+    {
+        return Err(ErrorKind::Node.error(
+            format!(
+                "reserved_memory can't be set on {}",
+                parent.path().display()
+            ),
+            "see why in journalctl -t cpusetctl, or remove reserved_memory",
+        ));
+    }
+    Ok(())
+}
+
+/// The mark comes before our limit and goes after it. A call that is killed in between must not leave
+/// a limit that passes for the site's, and so stays for good.
+fn set(node: &Node, parent: &Cgroup, wanted: Option<u64>) -> Result<()> {
+    let turn = node
+        .store
+        .take_turn(Turn::JointLimit, Deadline::after(2 * PATIENCE))?;
+    let _turn = turn.context("the kernel is still busy with an earlier change")?;
+    let mark = |is_ours| {
+        let gate = node.lock(Deadline::after(PATIENCE))?;
+        gate.amend_facts(|facts| facts.has_joint_limit = is_ours)
+    };
+    mark(true)?;
+    memory::set_joint_limit(parent, wanted)?;
+    if wanted.is_none() {
+        mark(false)?;
+    }
+    Ok(())
+}
+
+/// The bytes in tmpfs and shared memory that are charged to the jobs' parent, and to no job in it.
+pub fn left_by_ended_jobs(node: &Node) -> Result<u64> {
+    let Some(parent) = parent(node) else {
+        return Ok(0);
+    };
+    let shared = |cgroup: &Cgroup| anyhow::Ok(memory::usage(cgroup)?.shared.unwrap_or(0));
+    let mut left = shared(&parent)?;
+    if left > 0 {
+        for name in parent.child_names()? {
+            left = left.saturating_sub(shared(&parent.child(name))?);
+        }
+    }
+    Ok(left)
+}
+
+/// The lowest limit that the site has set on the jobs' parent or above it, and where.
+pub fn sites_limit(node: &Node) -> Result<Option<(u64, Cgroup)>> {
+    let is_ours = node.store.facts().has_joint_limit;
+    let above = |cgroup: &Cgroup| cgroup.name.parent().map(|_| cgroup.above());
+    let mut limits = Vec::new();
+    for cgroup in std::iter::successors(parent(node), above).skip(is_ours.into()) {
+        limits.extend(memory::limit(&cgroup)?.map(|limit| (limit.bytes, cgroup)));
+    }
+    Ok(limits.into_iter().min_by_key(|&(bytes, _)| bytes))
+}
+
+pub fn parent(node: &Node) -> Option<Cgroup> {
+    node.cgroups
+        .as_ref()?
+        .beside(&node.parent()?, Controller::Memory)
+}

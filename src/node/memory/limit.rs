@@ -1,0 +1,152 @@
+//! Decides a job's memory limit. Pure.
+
+use anyhow::Result;
+
+use crate::{
+    Share,
+    cgroup::MemoryLimit,
+    machine::Machine,
+    problem::{ErrorKind, NodeFault},
+    settings::{DefaultMemory, MemoryRules},
+    text::size,
+};
+
+/// A smaller limit can kill a job's shell before it runs anything.
+pub const FLOOR: u64 = 32 << 20;
+
+/// What all jobs together may have, in bytes.
+pub fn for_all_jobs(machine: &Machine, rules: MemoryRules) -> Result<u64> {
+    let total = machine.ordinary_memory();
+    let left = total.saturating_sub(rules.reserved);
+    if left < FLOOR && rules.reserved > 0 {
+        return Err(ErrorKind::Input.error(
+            format!(
+                "reserved_memory is {}, which leaves jobs nothing of this node's {}",
+                size(rules.reserved),
+                size(total)
+            ),
+            "lower reserved_memory",
+        ));
+    }
+    Ok(left)
+}
+
+/// `None` if the job states no memory. `capacity` is from `for_all_jobs`.
+pub fn of_request(share: Share, capacity: u64, host: &str) -> Result<Option<MemoryLimit>> {
+    if share.mem > capacity {
+        return Err(NodeFault::NotThisNode.mark(ErrorKind::Input.error(
+            format!("it asks for {} of memory on {host}, which has {}mb for jobs", size(share.mem), capacity >> 20),
+            "ask for less or for a larger node; or have an admin lower reserved_memory, or the memory that the scheduler counts on here",
+        )));
+    }
+    let bytes = share.resident().min(capacity).max(FLOOR);
+    let swap = if share.mem > 0 {
+        share.vmem.saturating_sub(bytes)
+    } else {
+        0
+    };
+    Ok((share.resident() > 0).then_some(MemoryLimit {
+        bytes,
+        swap: Some(swap),
+    }))
+}
+
+/// For a job that states no memory, and has `cpus` of the `all_cpus` that jobs can have.
+pub fn by_default(
+    default: DefaultMemory,
+    capacity: u64,
+    cpus: usize,
+    all_cpus: usize,
+) -> Option<MemoryLimit> {
+    let bytes = match default {
+        DefaultMemory::None => return None,
+        DefaultMemory::Share => {
+            (u128::from(capacity) * cpus as u128 / all_cpus.max(1) as u128) as u64
+        }
+        DefaultMemory::EachCpu(bytes) => bytes.saturating_mul(cpus as u64),
+    };
+    Some(MemoryLimit {
+        bytes: bytes.min(capacity).max(FLOOR),
+        swap: Some(0),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::MACHINE;
+
+    fn in_megabytes(limit: Option<MemoryLimit>) -> Option<(u64, u64)> {
+        limit.map(|limit| (limit.bytes >> 20, limit.swap.unwrap() >> 20))
+    }
+
+    #[test]
+    fn a_limit_is_the_request_and_swap_is_what_vmem_adds_to_it() {
+        let limit = |mem: u64, vmem: u64| {
+            of_request(
+                Share {
+                    mem: mem << 20,
+                    vmem: vmem << 20,
+                },
+                1000 << 20,
+                "n1",
+            )
+        };
+        for (mem, vmem, expected) in [
+            (0, 0, None),
+            (100, 0, Some((100, 0))),
+            (100, 300, Some((100, 200))),
+            (100, 50, Some((100, 0))),
+            (0, 300, Some((300, 0))),
+            (0, 5000, Some((1000, 0))),
+            (1000, 0, Some((1000, 0))),
+            (1, 0, Some((32, 0))),
+            (1, 100, Some((32, 68))),
+        ] {
+            assert_eq!(
+                in_megabytes(limit(mem, vmem).unwrap()),
+                expected,
+                "{mem} {vmem}"
+            );
+        }
+        let refusal = limit(1001, 0).unwrap_err().to_string();
+        assert!(
+            refusal.contains("1001mb of memory on n1, which has 1000mb"),
+            "{refusal}"
+        );
+    }
+
+    #[test]
+    fn a_default_goes_by_the_jobs_cpus_and_stays_within_the_node() {
+        use DefaultMemory::{EachCpu, Share};
+        for (default, cpus, expected) in [
+            (DefaultMemory::None, 2, None),
+            (Share, 2, Some(250)),
+            (Share, 8, Some(1000)),
+            (EachCpu(200 << 20), 2, Some(400)),
+            (EachCpu(200 << 20), 8, Some(1000)),
+            (EachCpu(1), 2, Some(32)),
+        ] {
+            let limit = in_megabytes(by_default(default, 1000 << 20, cpus, 8));
+            assert_eq!(limit, expected.map(|bytes| (bytes, 0)), "{default:?}");
+        }
+    }
+
+    #[test]
+    fn the_reserve_is_kept_from_all_jobs_and_must_leave_them_something() {
+        let left = |reserved| {
+            for_all_jobs(
+                &MACHINE,
+                MemoryRules {
+                    reserved,
+                    ..MemoryRules::default()
+                },
+            )
+            .ok()
+        };
+        assert_eq!(
+            [left(0), left(1 << 30), left(16 << 30)],
+            [Some(16 << 30), Some(15 << 30), None]
+        );
+    }
+}

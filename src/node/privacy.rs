@@ -1,0 +1,70 @@
+//! What users can learn about each other's jobs: the setting `show_other_users`.
+
+use std::{
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use nix::unistd::getuid;
+
+use super::{LocalJob, Node, history};
+use crate::{
+    history::{file, readers},
+    store::Cache,
+    sys::{Deadline, privilege, syslog},
+    ticket::STORE,
+};
+
+/// Whether the caller may be told whose job that is, what it has asked for, and what it uses.
+pub fn may_see(node: &Node, job: &LocalJob) -> bool {
+    // A job that we didn't start is known only by its processes.
+    let by_processes = || job.read_uid_of_processes().ok()?;
+    node.settings.show_other_users
+        || privilege::is_root()
+        || job.uid().or_else(by_processes) == Some(getuid().as_raw())
+}
+
+/// Closes or opens the records and the history that are already there, after an upgrade or a change
+/// of the setting. Otherwise it costs one read. A failure is logged, and the next call tries again.
+pub fn follow_setting(node: &Node) {
+    let wanted = node.settings.show_other_users;
+    if node.store.recall(Cache::Privacy) == Some(wanted) {
+        return;
+    }
+    let deadline = Deadline::after(history::writer::PATIENCE);
+    let remember = || node.store.remember(Cache::Privacy, &wanted);
+    match rewrite_records(node, deadline).and_then(|()| history::writer::arrange(node, remember)) {
+        Ok(child) => _ = child.wait(deadline),
+        Err(error) => syslog::warning(&format!("show_other_users has to wait: {error:#}")),
+    }
+}
+
+/// The directories whose files `follow_setting` would close or open now.
+pub fn pending(node: &Node) -> Vec<&'static str> {
+    let wanted = node.settings.show_other_users;
+    if node.store.recall(Cache::Privacy) == Some(wanted) {
+        return Vec::new();
+    }
+    let directory = Path::new(file::DIRECTORY);
+    let has_users_copies = readers::directory_of_user(directory, 0).is_some();
+    let differs = |path: &PathBuf| {
+        let is_open = path.metadata().is_ok_and(|file| file.mode() & 0o004 != 0);
+        is_open != wanted || has_users_copies == wanted
+    };
+    let has_history = file::paths(directory).is_ok_and(|paths| paths.iter().any(differs));
+    let has_records = node.store.recorded_ids().is_ok_and(|ids| !ids.is_empty());
+    let directories = [
+        has_history.then_some(file::DIRECTORY),
+        has_records.then_some(STORE),
+    ];
+    directories.into_iter().flatten().collect()
+}
+
+fn rewrite_records(node: &Node, deadline: Deadline) -> Result<()> {
+    let gate = node.lock(deadline)?;
+    for id in node.store.recorded_ids()? {
+        gate.read_locked(&id)?.amend_record(|_| {})?;
+    }
+    Ok(())
+}

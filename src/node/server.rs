@@ -1,0 +1,108 @@
+//! The few questions that a node asks its server, and their answers. The crate `cpusetctl-pbs` runs
+//! the clients and reads their output.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::{JobId, sets::Slots};
+
+/// `host` is always the server's name for this node.
+pub trait ServerView {
+    /// Whether the server's clients are installed here. Without them nothing can be asked.
+    fn has_clients(&self) -> bool;
+
+    fn client_paths(&self) -> Vec<PathBuf>;
+
+    /// Asks `qstat`.
+    fn ask_about_job(&self, id: &JobId, host: &str) -> Result<Answer<JobOnServer>>;
+
+    /// Asks `pbsnodes`.
+    fn ask_about_node(&self, host: &str) -> Result<NodeListing>;
+
+    /// Whether the server lets this node's root write a layout into a job.
+    fn may_publish(&self, host: &str) -> Result<bool>;
+}
+
+#[derive(Clone, Debug)]
+pub enum Answer<T> {
+    Found(T),
+    /// The server says that there is no such thing.
+    Unknown,
+    /// The server won't tell this caller.
+    Refused,
+}
+
+impl<T> Answer<T> {
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Answer<U> {
+        match self {
+            Self::Found(found) => Answer::Found(convert(found)),
+            Self::Unknown => Answer::Unknown,
+            Self::Refused => Answer::Refused,
+        }
+    }
+
+    pub fn found(&self) -> Option<&T> {
+        if let Self::Found(found) = self {
+            Some(found)
+        } else {
+            None
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct JobOnServer {
+    pub state: JobState,
+    pub whereabouts: Whereabouts,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum JobState {
+    /// The job is waiting to run, or is held.
+    Queued,
+    Running,
+    Suspended,
+    /// The job's script has ended, and the moms are cleaning up.
+    Exiting,
+    Finished,
+    /// Any other state, such as that of a job on its way to a node; or the server hasn't said.
+    Other,
+}
+
+#[derive(Clone, Debug)]
+pub enum Whereabouts {
+    /// The job's hosts include this node.
+    Here(Part),
+    Elsewhere,
+    /// The server names no hosts for the job.
+    Unstated,
+}
+
+/// What the server shows a job to have on this node. It stands in for a record that is missing.
+#[derive(Clone, Debug, Default)]
+pub struct Part {
+    pub slots: Slots,
+    /// Only a server that grants a number of CPUs counts runs. Its `slots` then only carry that number.
+    pub run_count: Option<u32>,
+    pub exclusive: bool,
+    pub holds_no_cpus: bool,
+    /// The job is suspended, and the server gives its CPUs to others meanwhile.
+    pub has_lent_its_cpus: bool,
+    /// In bytes; 0 if the job has stated none.
+    pub memory: u64,
+}
+
+/// What the server says about this node.
+pub struct NodeListing {
+    /// The jobs that run here. A suspended job is not among them.
+    pub jobs: Vec<JobId>,
+    /// How many slots or CPUs the server counts on this node.
+    pub slot_count: Option<usize>,
+}
+
+impl NodeListing {
+    pub fn lists(&self, id: &JobId) -> bool {
+        self.jobs.iter().any(|listed| listed.matches(id))
+    }
+}

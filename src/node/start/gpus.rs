@@ -1,0 +1,140 @@
+//! Decides which GPUs a job can get. Pure.
+
+use anyhow::Result;
+
+use super::{
+    JobRequest,
+    plan::{Snapshot, same_run},
+    request::Purpose,
+};
+use crate::{
+    GrantedGpus, Phase, SHOW_ALL_JOBS,
+    machine::{Machine, gpu::Inventory},
+    problem::{ErrorKind, NodeFault},
+    sets::{Cpus, Gpus},
+};
+
+/// For a job that others are to be hidden from.
+pub struct NodesGpus {
+    pub inventory: Inventory,
+    /// What the kernel allows to the jobs whose records are lost.
+    pub unrecorded: Gpus,
+}
+
+/// At least one set, and several if we pick. `None` is that nobody says which it has.
+pub fn choices(
+    snapshot: &Snapshot,
+    request: &JobRequest,
+    purpose: &Purpose,
+) -> Result<Vec<Option<Gpus>>> {
+    let own = same_run(snapshot, purpose).and_then(|record| record.placement.gpus.clone());
+    let inventory = snapshot.gpus.as_ref().map(|node| &node.inventory);
+    let pick = |inventory, from: &Gpus, count| {
+        let sets = nearest_sets(&snapshot.machine, inventory, from, count);
+        Ok(sets.into_iter().map(Some).collect())
+    };
+    let only = match (&request.grant.gpus, own, inventory) {
+        (GrantedGpus::These(given), Some(own), _)
+            if purpose.is_by_hand() && !given.is_empty() && *given != own =>
+        {
+            return Err(ErrorKind::Input.error(
+                format!("it is here already, with the GPUs \"{own}\""),
+                "give those, or destroy it first, which kills its processes",
+            ));
+        }
+        (&GrantedGpus::Count(count), Some(own), Some(inventory)) if count < own.len() => {
+            return pick(inventory, &own, count);
+        }
+        (_, Some(own), _) => Some(own),
+        (GrantedGpus::These(given), None, _) => {
+            let check =
+                |inventory: &Inventory| given.iter().try_for_each(|number| inventory.check(number));
+            inventory.map_or(Ok(()), check)?;
+            Some(given.clone())
+        }
+        (GrantedGpus::Count(0), None, _) => Some(Gpus::default()),
+        (_, None, None) => None,
+        (&GrantedGpus::Count(count), None, Some(inventory)) => {
+            return pick(
+                inventory,
+                &free(snapshot, inventory, count, &request.host)?,
+                count,
+            );
+        }
+        (GrantedGpus::Unknown, None, Some(inventory)) if inventory.gpus.is_empty() => {
+            Some(Gpus::default())
+        }
+        (GrantedGpus::Unknown, None, Some(_)) => {
+            return Err(NodeFault::NotThisNode.mark(ErrorKind::Node.error(
+                "its GPUs are unknown, since qstat won't show it to this node",
+                SHOW_ALL_JOBS,
+            )));
+        }
+    };
+    Ok(vec![only])
+}
+
+/// An error if they are fewer than `count`. A suspended job keeps its own, which have its data.
+fn free(snapshot: &Snapshot, inventory: &Inventory, count: usize, host: &str) -> Result<Gpus> {
+    let held = |is_suspended: bool| {
+        let jobs = snapshot.neighbours.iter().map(|other| &other.job);
+        let jobs = jobs.filter(|job| (job.phase() == Phase::Suspended) == is_suspended);
+        Gpus::union_of(jobs.filter_map(|job| job.record.as_ref()?.placement.gpus.as_ref()))
+    };
+    let unrecorded = Gpus::union_of(snapshot.gpus.iter().map(|node| &node.unrecorded));
+    let usable = inventory.usable();
+    let idle = usable.without(&held(false)).without(&unrecorded);
+    let free = idle.without(&held(true));
+    if free.len() >= count {
+        return Ok(free);
+    }
+    let (all, left) = (usable.len(), free.len());
+    let cause = format!("it needs {count} of {host}'s {all} GPUs, which has {left} free");
+    if idle.len() >= count {
+        return Err(NodeFault::NotThisNode.mark(ErrorKind::Node.error(
+            format!("{cause}, since suspended jobs keep theirs"),
+            "have the scheduler count those, with qmgr -c 'set server restrict_res_to_release_on_suspend += ncpus', and take ngpus off that list if it is there",
+        )));
+    }
+    inventory
+        .gpus
+        .keys()
+        .try_for_each(|&number| inventory.check(number))?;
+    Err(NodeFault::NotThisNode.mark(ErrorKind::Node.error(
+        cause,
+        format!("qmgr -c 'set node {host} resources_available.ngpus = {all}', and see that ngpus is on the resources line of sched_config"),
+    )))
+}
+
+/// For each NUMA node, the `count` nearest to it. A set from the node with fewest comes first, which
+/// leaves the larger groups whole.
+fn nearest_sets(machine: &Machine, inventory: &Inventory, from: &Gpus, count: usize) -> Vec<Gpus> {
+    let mut sets = Vec::new();
+    for domain in &machine.domains {
+        let mut gpus: Vec<_> = from.iter().collect();
+        let away = |number| distance(machine, inventory, &Gpus::single(number), &domain.cpus);
+        gpus.sort_by_key(|&number| away(number));
+        let equally_near = gpus
+            .iter()
+            .filter(|&&number| away(number) == away(gpus[0]))
+            .count();
+        sets.push((equally_near, gpus.into_iter().take(count).collect()));
+    }
+    sets.sort();
+    sets.dedup();
+    sets.into_iter().map(|(_, gpus)| gpus).collect()
+}
+
+/// The sum of each GPU's distance to the nearest of those CPUs.
+pub fn distance(machine: &Machine, inventory: &Inventory, gpus: &Gpus, cpus: &Cpus) -> u64 {
+    let to_nearest = |number| {
+        let node = inventory.gpus.get(&number)?.node?;
+        let homes = machine
+            .domains_of(cpus)
+            .filter_map(|domain| domain.home().first());
+        homes.map(|home| machine.distance(home, node)).min()
+    };
+    gpus.iter()
+        .map(|number| to_nearest(number).unwrap_or(u32::MAX.into()))
+        .sum()
+}

@@ -1,0 +1,459 @@
+//! Decides where a job goes, and whether the server has to be asked about other jobs first. Pure.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use anyhow::Result;
+
+use super::{
+    gpus::{self, NodesGpus},
+    request::{JobRequest, Move, Origin, Purpose},
+};
+use crate::{
+    Basis, LocalJob, MomsJobs, Phase, RunId,
+    cgroup::{Limits, MemoryLimit},
+    controllers::Controllers,
+    holding,
+    machine::{Machine, SlotMap},
+    memory::limit,
+    placement::{self, Holder, Layout, Placed, Refusal, Request},
+    problem::{ErrorKind, NodeFault},
+    reap::plan::{Candidate, Suspect, suspects},
+    sets::{Gpus, Mems},
+    store::{Placement, Record, Run},
+};
+
+/// The node, as read under the lock.
+pub struct Snapshot {
+    /// Only the part that jobs may use.
+    pub machine: Machine,
+    /// By NUMA node, the bytes that are in use and that no neighbour's request covers. Read only
+    /// where a fence has to be sized.
+    pub other_memory: BTreeMap<u32, u64>,
+    pub map: SlotMap,
+    /// What is here of the job itself.
+    pub job: LocalJob,
+    /// Those of its cgroup; empty without one.
+    pub limits: Limits,
+    /// Where its cgroup is or goes.
+    pub cgroup: PathBuf,
+    /// Those that a new run gets. A run that is already here keeps the ones in its record.
+    pub controllers: Controllers,
+    /// The setting `job_summary`.
+    pub has_summary: bool,
+    /// The bytes that all jobs together may have.
+    pub capacity: u64,
+    /// The other jobs, less those that the request ignores.
+    pub neighbours: Vec<Neighbour>,
+    /// `None` if there is no telling.
+    pub moms_jobs: Option<MomsJobs>,
+    pub mom_home: PathBuf,
+    /// This start has already asked the server about its neighbours, and reaped the dead.
+    pub has_reaped: bool,
+    /// Nanoseconds since boot.
+    pub now: u64,
+    /// Seconds since 1970.
+    pub time: u64,
+    /// How many processes the kernel has killed for memory since boot, unless it counts them by job.
+    pub oom_kills: Option<u64>,
+    /// `None` if none are to be hidden from the job.
+    pub gpus: Option<NodesGpus>,
+}
+
+pub struct Neighbour {
+    pub job: LocalJob,
+    pub holder: Holder,
+}
+
+#[derive(Debug)]
+pub enum Plan {
+    /// The run that was to be placed anew is gone or ending. Do nothing.
+    Abandon,
+    /// These jobs may be dead. Let go of the lock, reap those that are, and plan again.
+    Reap(Vec<Suspect>),
+    Place {
+        record: Box<Record>,
+        /// The reason for the layout.
+        why: String,
+    },
+}
+
+/// For `create`: whether the `job` that it finds has to be kept, and not replaced.
+pub fn is_in_use(request: &JobRequest, job: &LocalJob, has_processes: bool) -> Result<bool> {
+    if let Some(record) = job.record.as_ref().filter(|_| has_processes)
+        && (record.placement.slots != request.grant.request.slots || job.phase() == Phase::Stuck)
+    {
+        return Err(ErrorKind::Input.error(
+            format!("it has processes here already, on slots {}", record.placement.slots),
+            "give those slots, or requeue the job with others; cpusetctl reconcile --move gives it those that the server shows",
+        ));
+    }
+    Ok(has_processes || job.ticket.is_some())
+}
+
+/// An error says why the job can't be placed.
+pub fn plan_start(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) -> Result<Plan> {
+    if is_its_run_gone(purpose, &snapshot.job) {
+        return Ok(Plan::Abandon);
+    }
+    let memory_limit = match purpose {
+        Purpose::NewRun { .. } => limit_for_new_run(snapshot, request)?,
+        Purpose::SameRun { .. } => limit_for_same_run(snapshot, request, purpose),
+    };
+    let best = gpus::choices(snapshot, request, purpose)
+        .map(|choices| place_near_gpus(snapshot, request, purpose, memory_limit, choices));
+    if !snapshot.has_reaped {
+        let is_crowded = matches!(best, Err(_) | Ok((_, Err(Refusal::TooFew { .. }))));
+        let suspects = neighbours_to_ask_about(snapshot, request, purpose, is_crowded);
+        if !suspects.is_empty() {
+            return Ok(Plan::Reap(suspects));
+        }
+    }
+    let (gpus, placed) = best?;
+    let Placed { layout, why } = match layout_to_keep(snapshot, request, purpose) {
+        Some(layout) => Placed {
+            layout,
+            why: "where it already was".to_owned(),
+        },
+        None => placed.map_err(|refusal| explain(&refusal, snapshot, request))?,
+    };
+    let placement = Placement {
+        memory_limit,
+        gpus,
+        ..new_placement(snapshot, request, purpose, layout)
+    };
+    let mut record = Box::new(Record::of(run(snapshot, request, purpose), placement));
+    record.memory_sampled = same_run(snapshot, purpose).and_then(|it| it.memory_sampled);
+    Ok(Plan::Place { record, why })
+}
+
+/// The record that a relocation replaces. A job can be running without one.
+pub fn same_run<'a>(snapshot: &'a Snapshot, purpose: &Purpose) -> Option<&'a Record> {
+    snapshot
+        .job
+        .record
+        .as_ref()
+        .filter(|_| purpose.is_same_run())
+}
+
+/// Whether the job that was placed as in `placed` may have its ticket. The lock was let go in
+/// between, so it can have been ended, or placed elsewhere by another call.
+pub fn may_admit(placed: &Record, job: &LocalJob) -> bool {
+    let is_where_placed = job.record.as_ref().is_some_and(|record| {
+        record.placement.layout.cpus == placed.placement.layout.cpus
+            && record.placement.layout.units == placed.placement.layout.units
+    });
+    is_where_placed && job.cgroup.is_some() && !job.phase().is_over()
+}
+
+/// Whether the user has a job here besides the one that is starting. A job that is over doesn't
+/// count, since no tmux or screen of it is left to connect to.
+pub fn has_another_job(snapshot: &Snapshot, uid: u32) -> bool {
+    let mut others = snapshot.neighbours.iter().map(|other| &other.job);
+    others.any(|job| job.uid() == Some(uid) && !job.phase().is_over())
+}
+
+fn is_its_run_gone(purpose: &Purpose, job: &LocalJob) -> bool {
+    match purpose {
+        Purpose::NewRun { origin, .. } => *origin == Origin::Checkpoint && job.run != RunId::Absent,
+        Purpose::SameRun { run, .. } if job.run != *run => true,
+        Purpose::SameRun { cause, .. } => match cause {
+            Move::Resume => job.phase().is_over(),
+            Move::Repair { .. } => !job.phase().is_settled(),
+            Move::ByHand => false,
+        },
+    }
+}
+
+/// A run without a limit gets none. A run that has a limit keeps it, unless the mom has resized the job.
+fn limit_for_same_run(
+    snapshot: &Snapshot,
+    request: &JobRequest,
+    purpose: &Purpose,
+) -> Option<MemoryLimit> {
+    let so_far = same_run(snapshot, purpose)?.placement.memory_limit?;
+    let share = request
+        .grant
+        .share
+        .as_ref()
+        .ok()
+        .filter(|_| purpose.is_resume());
+    let resized =
+        share.and_then(|&share| limit::of_request(share, snapshot.capacity, &request.host).ok()?);
+    Some(resized.unwrap_or(so_far))
+}
+
+fn limit_for_new_run(snapshot: &Snapshot, request: &JobRequest) -> Result<Option<MemoryLimit>> {
+    let (grant, capacity, rules) = (
+        &request.grant,
+        snapshot.capacity,
+        snapshot.controllers.rules,
+    );
+    if !rules.limits {
+        return Ok(None);
+    }
+    let share = grant.share.as_ref().map_err(|unknown| unknown.explain())?;
+    let all_cpus = snapshot.map.usable_units(&snapshot.machine).count();
+    let cpus = if grant.holds_no_cpus {
+        1
+    } else if grant.request.exclusive {
+        all_cpus
+    } else {
+        grant.request.slots.len()
+    };
+    let requested = limit::of_request(*share, capacity, &request.host)?;
+    Ok(requested.or_else(|| limit::by_default(rules.default, capacity, cpus, all_cpus)))
+}
+
+/// Of the sets of GPUs that it can get, the first with which it comes nearest to them.
+fn place_near_gpus(
+    snapshot: &Snapshot,
+    request: &JobRequest,
+    purpose: &Purpose,
+    limit: Option<MemoryLimit>,
+    choices: Vec<Option<Gpus>>,
+) -> (Option<Gpus>, Result<Placed, Refusal>) {
+    let attempt = |gpus: Option<Gpus>| {
+        let known = snapshot.gpus.as_ref().zip(gpus.as_ref());
+        // The server's own choice of NUMA nodes stands.
+        let near = match known {
+            Some((node, gpus)) if request.grant.request.near.is_empty() => {
+                node.inventory.nodes_of(gpus)
+            }
+            _ => request.grant.request.near.clone(),
+        };
+        let placed = place(snapshot, request, purpose, limit, near);
+        let distance = known
+            .zip(placed.as_ref().ok())
+            .map(|((node, gpus), placed)| {
+                gpus::distance(
+                    &snapshot.machine,
+                    &node.inventory,
+                    gpus,
+                    &placed.layout.cpus,
+                )
+            });
+        (distance, (gpus, placed))
+    };
+    let best = choices
+        .into_iter()
+        .map(attempt)
+        .min_by_key(|(distance, _)| *distance);
+    best.expect("there is always a choice").1
+}
+
+fn place(
+    snapshot: &Snapshot,
+    request: &JobRequest,
+    purpose: &Purpose,
+    limit: Option<MemoryLimit>,
+    near: Mems,
+) -> Result<Placed, Refusal> {
+    let mut machine = snapshot.machine.clone();
+    machine.set_aside(&snapshot.other_memory);
+    let holders: Vec<_> = snapshot
+        .neighbours
+        .iter()
+        .map(|other| other.holder.clone())
+        .collect();
+    let grant = &request.grant;
+    // A job that stays behind its fence needs CPUs that are near it.
+    let is_fence =
+        |mems: &&Mems| (machine.nodes.iter()).any(|it| it.usable && !mems.contains(it.id));
+    let fence = mems_to_keep(snapshot, purpose).filter(is_fence);
+    let wanted = Request {
+        memory: limit.map_or(grant.request.memory, |limit| limit.bytes),
+        near: fence.filter(|_| near.is_empty()).cloned().unwrap_or(near),
+        ..grant.request.clone()
+    };
+    let place_on = |machine: &Machine| {
+        let mut placed = placement::place(machine, &snapshot.map, grant.policy, &wanted, &holders)?;
+        if let Some(mems) = mems_to_keep(snapshot, purpose) {
+            placed.layout.mems = mems.clone();
+        }
+        Ok(placed)
+    };
+    // A running job that may have any CPUs stays on its own if it can, and so by its memory.
+    if let Some(record) = same_run(snapshot, purpose)
+        && grant.basis != Basis::Slots
+        && !grant.request.exclusive
+    {
+        let usable = machine.usable.intersection(&record.placement.layout.cpus);
+        if let Ok(placed) = place_on(&Machine {
+            usable,
+            ..machine.clone()
+        }) {
+            return Ok(placed);
+        }
+    }
+    place_on(&machine)
+}
+
+/// A job that is resumed or resized keeps its memory nodes. A change would rebind its memory
+/// policies, and can block in the kernel for as long as one of its processes waits for a disk.
+fn mems_to_keep<'a>(snapshot: &'a Snapshot, purpose: &Purpose) -> Option<&'a Mems> {
+    Some(&snapshot.limits.mems).filter(|mems| purpose.is_resume() && !mems.is_empty())
+}
+
+/// The server gives a new job what a neighbour holds only if that neighbour is suspended or dead.
+fn neighbours_to_ask_about(
+    snapshot: &Snapshot,
+    request: &JobRequest,
+    purpose: &Purpose,
+    is_crowded: bool,
+) -> Vec<Suspect> {
+    let grant = &request.grant;
+    let candidates = snapshot.neighbours.iter().map(|other| {
+        let has_our_slots = grant.basis == Basis::Slots
+            && other
+                .holder
+                .competes_with(&grant.request, &snapshot.map, grant.policy.mode);
+        Candidate {
+            job: &other.job,
+            is_in_the_way: is_crowded || has_our_slots,
+        }
+    });
+    suspects(
+        candidates,
+        snapshot.moms_jobs.as_ref(),
+        purpose.is_moms_new_run(),
+    )
+}
+
+/// An admin's second `create` leaves a job where it is.
+fn layout_to_keep(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) -> Option<Layout> {
+    let (job, slots) = (&snapshot.job, &request.grant.request.slots);
+    if !purpose.is_by_hand() || job.cgroup.is_none() {
+        return None;
+    }
+    if let Some(record) = &job.record {
+        let is_reusable = record.placement.cgroup.is_some() && job.phase() != Phase::Stuck;
+        return (is_reusable && record.placement.slots == *slots)
+            .then(|| record.placement.layout.clone());
+    }
+    // Its record is lost, but a ticket shows that we placed it.
+    let Limits { cpus, mems, .. } = snapshot.limits.clone();
+    let units = holding::pair_up(slots, &cpus, &snapshot.map);
+    (job.ticket.is_some() && !units.is_empty()).then(|| Layout {
+        cpus,
+        mems,
+        units,
+        memory: BTreeMap::new(),
+    })
+}
+
+fn run(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) -> Run {
+    let new = Run {
+        user: request.user.clone(),
+        uid: Some(request.uid),
+        host: request.host.clone(),
+        began: snapshot.now,
+        started: Some(snapshot.time),
+        oom_kills_before: snapshot.oom_kills,
+        description: request.description.clone(),
+        ..Run::default()
+    };
+    match (purpose, same_run(snapshot, purpose)) {
+        (
+            Purpose::NewRun {
+                origin,
+                made_by_mom,
+                ..
+            },
+            _,
+        ) => Run {
+            leader: origin.leader(),
+            mom: (*origin != Origin::ByHand).then(|| snapshot.mom_home.clone()),
+            made_by_mom: *made_by_mom,
+            controllers: snapshot.controllers.given.clone(),
+            has_summary: Some(snapshot.has_summary),
+            ..new
+        },
+        // The record of a job that has run unconfined can lack these facts.
+        (_, Some(record)) => Run {
+            user: new.user,
+            uid: new.uid,
+            host: new.host,
+            oom_kills_before: record.run.oom_kills_before.or(new.oom_kills_before),
+            ..record.run.clone()
+        },
+        (_, None) if purpose.is_by_hand() => new,
+        (_, None) => Run {
+            is_late: true,
+            started: None,
+            ..new
+        },
+    }
+}
+
+/// Without the job's memory limit and GPUs.
+fn new_placement(
+    snapshot: &Snapshot,
+    request: &JobRequest,
+    purpose: &Purpose,
+    layout: Layout,
+) -> Placement {
+    let (grant, same_run) = (&request.grant, same_run(snapshot, purpose));
+    let (slots, run_count) = match grant.basis {
+        Basis::Slots => (grant.request.slots.clone(), None),
+        Basis::Count { run_count } => (Default::default(), Some(run_count)),
+    };
+    let mom_had_it = snapshot
+        .job
+        .record
+        .as_ref()
+        .is_some_and(|it| it.placement.mom_had_it);
+    let mom_has_it = snapshot
+        .moms_jobs
+        .as_ref()
+        .is_some_and(|jobs| jobs.include(&request.id));
+    Placement {
+        since: snapshot.now,
+        slots,
+        run_count: run_count.max(same_run.and_then(|it| it.placement.run_count)),
+        exclusive: grant.request.exclusive,
+        holds_no_cpus: grant.holds_no_cpus,
+        mom_had_it: purpose.is_moms_new_run() || mom_had_it || mom_has_it,
+        published: grant.policy.may_deviate,
+        cgroup: Some(snapshot.cgroup.clone()),
+        hides_gpus: snapshot.gpus.is_some(),
+        extra_held_seconds: same_run.and_then(|it| extra_held_seconds(it, &layout, snapshot.now)),
+        layout,
+        memory_limit: None,
+        gpus: None,
+    }
+}
+
+/// A job that gives up two CPUs after a minute has held two minutes more than its last CPUs show.
+fn extra_held_seconds(before: &Record, after: &Layout, now: u64) -> Option<f64> {
+    let given_up = before.placement.layout.cpus.len() as f64 - after.cpus.len() as f64;
+    if given_up == 0.0 {
+        return before.placement.extra_held_seconds;
+    }
+    let seconds = now.saturating_sub(before.run.began) as f64 / 1e9;
+    Some(before.placement.extra_held_seconds.unwrap_or(0.0) + given_up * seconds)
+}
+
+fn explain(refusal: &Refusal, snapshot: &Snapshot, request: &JobRequest) -> anyhow::Error {
+    let (machine, map, host) = (&snapshot.machine, &snapshot.map, &request.host);
+    let (count, wanted) = (
+        map.usable_units(machine).count(),
+        request.grant.request.slots.len(),
+    );
+    let too_few = |free| {
+        ErrorKind::Node.error(
+            format!("it needs {wanted} {}, but only {free} of {host}'s {count} are free", map.noun()),
+            format!("wait for other jobs to end, or qmgr -c 'set node {host} resources_available.ncpus = {count}'"),
+        )
+    };
+    let error = match (refusal, request.grant.basis) {
+        (Refusal::NoSuchCpu(_), Basis::Count { .. }) => too_few(count),
+        (Refusal::TooFew { free, .. }, Basis::Count { .. }) => too_few(*free),
+        _ => refusal.explain(host, machine, map),
+    };
+    let fault = if *refusal == Refusal::NoSlots {
+        NodeFault::NotThisNode
+    } else {
+        NodeFault::Placement
+    };
+    fault.mark(error)
+}

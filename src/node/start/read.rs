@@ -1,0 +1,165 @@
+//! Reads all that a job's place is decided from. Nothing here changes the node.
+
+use anyhow::Result;
+
+use super::{
+    JobRequest, Origin,
+    gpus::NodesGpus,
+    plan::{Neighbour, Snapshot},
+    request::Purpose,
+};
+use crate::{
+    LocalJob, Node, Part, Phase, RunId,
+    cgroup::{Controller, CpusAndMems},
+    controllers::{self, Controllers},
+    holding,
+    machine::SlotMap,
+    memory::{fence, limit},
+    ownership,
+    placement::{Holder, MemoryNodes},
+    reap::Survivors,
+    sets::Gpus,
+    sys::{oom, process},
+};
+
+/// The caller holds the lock. `all` are the node's jobs, and `available` is what their parent cpuset
+/// has. `survivors` is `None` until the server has been asked about the other jobs.
+pub fn snapshot(
+    node: &Node,
+    request: &JobRequest,
+    purpose: &Purpose,
+    all: Vec<LocalJob>,
+    available: &CpusAndMems,
+    survivors: Option<&Survivors>,
+) -> Result<Snapshot> {
+    let job = node.get(&request.id)?;
+    let others = jobs_that_count(node, all, &job, purpose);
+    let mut machine = node.store.machine()?;
+    machine.restrict(&available.cpus, &available.mems);
+    let map = node.slot_map(&machine, !others.is_empty() || job.run != RunId::Absent)?;
+
+    let (controllers, hides_gpus) = match purpose {
+        Purpose::NewRun { origin, rules, .. } => {
+            let chosen = controllers::choose(node, *rules, *origin != Origin::ByHand)?;
+            let hides_gpus = chosen.given.contains(&Controller::Devices);
+            (chosen, hides_gpus)
+        }
+        Purpose::SameRun { .. } => {
+            let hid_so_far = job
+                .record
+                .as_ref()
+                .is_some_and(|it| it.placement.hides_gpus);
+            (Controllers::default(), hid_so_far)
+        }
+    };
+    let gpus = hides_gpus.then(|| gpus(node, &others)).transpose()?;
+    let other_memory = match request.grant.policy.mems {
+        MemoryNodes::Local => fence::memory_beyond_requests(&machine, others.iter())?,
+        MemoryNodes::All => Default::default(),
+    };
+
+    let mut neighbours = Vec::new();
+    for other in others {
+        let part = survivors.and_then(|survivors| survivors.get(&other.id));
+        let holder = holder(node, &other, part, &map)?;
+        neighbours.push(Neighbour { job: other, holder });
+    }
+    // Listing the mom's files takes time, and tells a mom's job on an empty node nothing.
+    let needs_moms_jobs = !neighbours.is_empty() || !purpose.is_moms_new_run();
+    let counts_own_kills = controllers.given.contains(&Controller::Memory);
+    Ok(Snapshot {
+        capacity: limit::for_all_jobs(&machine, controllers.rules)?,
+        limits: job.read_limits()?,
+        cgroup: node
+            .cgroup_for(&job.id, job.record.as_ref())?
+            .name()
+            .to_owned(),
+        moms_jobs: needs_moms_jobs
+            .then(|| node.mom.home().job_files())
+            .flatten(),
+        mom_home: node.mom.home().path.clone(),
+        has_summary: node.settings.job_summary,
+        has_reaped: survivors.is_some(),
+        now: process::uptime(),
+        time: process::now(),
+        oom_kills: (!counts_own_kills).then(oom::kill_count).flatten(),
+        machine,
+        other_memory,
+        map,
+        job,
+        controllers,
+        neighbours,
+        gpus,
+    })
+}
+
+/// The other jobs whose CPUs `job` can't have.
+fn jobs_that_count(
+    node: &Node,
+    mut all: Vec<LocalJob>,
+    job: &LocalJob,
+    purpose: &Purpose,
+) -> Vec<LocalJob> {
+    all.retain(|other| other.id != job.id && !purpose.will_move(&other.id));
+    let mom_makes_cgroups = match purpose {
+        Purpose::NewRun { made_by_mom, .. } => *made_by_mom,
+        Purpose::SameRun { .. } => job.record.as_ref().is_some_and(|it| it.run.made_by_mom),
+    };
+    // Such a cgroup has whatever CPUs the mom chose, until its own prologue rewrites it.
+    all.retain(|other| !(mom_makes_cgroups && awaits_its_prologue(node, other)));
+    all
+}
+
+fn awaits_its_prologue(node: &Node, job: &LocalJob) -> bool {
+    let is_new_to_us =
+        job.cgroup.is_some() && job.phase() == Phase::Unrecorded && job.ticket.is_none();
+    let is_empty = || job.read_processes().is_ok_and(|pids| pids.is_empty());
+    is_new_to_us && (is_empty() || ownership::has_only_moms_fork(node.mom.home(), job))
+}
+
+fn gpus(node: &Node, others: &[LocalJob]) -> Result<NodesGpus> {
+    let mut unrecorded = Gpus::default();
+    for other in others.iter().filter(|other| other.record.is_none()) {
+        let open = node.gpus_by_kernel(other.cgroup.as_ref())?;
+        unrecorded = unrecorded.union(&open.unwrap_or_default());
+    }
+    Ok(NodesGpus {
+        inventory: node.gpus()?.clone(),
+        unrecorded,
+    })
+}
+
+/// A job that has lost its record gets its slots from `part`, which is what the server says it has.
+fn holder(node: &Node, job: &LocalJob, part: Option<&Part>, map: &SlotMap) -> Result<Holder> {
+    let Some(part) = part.filter(|_| job.phase() == Phase::Unrecorded) else {
+        return node.holder(job);
+    };
+    let record = holding::rebuilt_record(part, job.read_limits()?, map, process::uptime());
+    node.holder(&LocalJob {
+        record: Some(record),
+        ..job.clone()
+    })
+}
+
+/// Whether the mom has made the cgroup that a start has `found`. Torque, when it is built with
+/// cgroups, makes a job's cgroup before the prologue. On the job's first node it has also moved its
+/// fork into that cgroup by then.
+pub fn is_made_by_mom(node: &Node, origin: Origin, found: &LocalJob) -> bool {
+    if origin == Origin::ByHand {
+        return found.record.as_ref().is_some_and(|it| it.run.made_by_mom);
+    }
+    let can_be_shared = node
+        .cgroups
+        .as_ref()
+        .is_some_and(|it| it.has_separate_controllers());
+    let mom_may_have = can_be_shared && node.mom.behaviour().may_make_cgroups;
+    let Some(cgroup) = found.cgroup.as_ref().filter(|_| mom_may_have) else {
+        return false;
+    };
+    match (&found.record, origin.leader()) {
+        (Some(record), _) if record.placement.cgroup.is_some() => record.run.made_by_mom,
+        (_, Some(leader)) => cgroup.contains(leader.pid),
+        // If an earlier run's ticket had shown the cgroup to be ours, the prologue would have removed it.
+        (_, None) => true,
+    }
+}

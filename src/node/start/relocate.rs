@@ -1,0 +1,76 @@
+//! Places a run that is already here anew: when it is resumed or resized, or on an admin's word.
+//!
+//! Unlike a start, a relocation kills nothing, and its failure leaves the run in place.
+
+use anyhow::Result;
+
+use super::{
+    JobRequest, Move, Origin, Publish, by_hand,
+    place::{self, Decided},
+    plan,
+    request::Purpose,
+};
+use crate::{
+    Node, RunId, privacy,
+    store::Record,
+    sys::{Deadline, privilege},
+};
+
+impl Node<'_> {
+    /// Returns the job's new record, or `None` if `run` has ended meanwhile.
+    pub fn relocate(
+        &self,
+        request: &JobRequest,
+        run: RunId,
+        cause: Move,
+        publish: Publish,
+        deadline: Deadline,
+    ) -> Result<Option<Record>> {
+        self.hierarchy()?;
+        // These two can wait for a disk or for a driver. So they come before the lock.
+        privacy::follow_setting(self);
+        self.read_gpus_early()?;
+
+        let is_repair = matches!(cause, Move::Repair { .. });
+        let purpose = Purpose::SameRun { run, cause };
+        let Some(decided) = place::decide(self, request, &purpose, deadline)? else {
+            return Ok(None);
+        };
+        let Decided {
+            gate,
+            record,
+            why,
+            snapshot,
+            moves,
+        } = decided;
+
+        by_hand::make_way(&gate, moves, &request.id);
+        place::write_record_and_cgroup(&gate, &snapshot, &record)?;
+        drop(gate);
+
+        // `reconcile` keeps CAP_SYS_ADMIN, because it may have to set the next job's GPU rule too.
+        if !is_repair {
+            privilege::give_up_devices()?;
+        }
+        publish(&record)?;
+        place::issue_ticket(self, &request.id, &record, deadline)?;
+
+        place::log(request, "placed again", &record, &why);
+        Ok(Some(record))
+    }
+
+    /// `cpusetctl create`. An admin may well repeat that command for a job that is running.
+    pub fn create(
+        &self,
+        request: &JobRequest,
+        publish: Publish,
+        deadline: Deadline,
+    ) -> Result<Option<Record>> {
+        let found = self.get(&request.id)?;
+        if plan::is_in_use(request, &found, !found.read_processes()?.is_empty())? {
+            self.relocate(request, found.run, Move::ByHand, publish, deadline)
+        } else {
+            self.start(request, Origin::ByHand, publish, deadline)
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! What a start or a relocation is asked to do.
+
+use crate::{
+    Grant, JobId, RunId, settings::MemoryRules, store::Description, sys::process::Identity,
+};
+
+#[derive(Clone, Debug)]
+pub struct JobRequest {
+    pub id: JobId,
+    pub user: String,
+    pub uid: u32,
+    /// This node's name in the job's `exec_host`.
+    pub host: String,
+    pub grant: Grant,
+    /// Used only if the job has no record yet.
+    pub description: Description,
+}
+
+/// Who begins a new run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Origin {
+    /// The mom, through its hook. `leader` is the mom's fork that will become the job's script, if
+    /// that fork is on this node and exists by now.
+    Mom { leader: Option<Identity> },
+    /// The mom has restarted the job from a checkpoint, without calling us. The run is new to us, but
+    /// it is under way, so nothing of it may be killed.
+    Checkpoint,
+    /// An admin, with `cpusetctl create`.
+    ByHand,
+}
+
+/// Why a run that is already here has to be placed anew.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Move {
+    /// The mom resumes the job, or has changed its size.
+    Resume,
+    /// `reconcile --move` puts the job where the server shows it. The jobs in `awaiting_move` count
+    /// as holding nothing, so that two jobs can swap their CPUs.
+    Repair { awaiting_move: Vec<JobId> },
+    /// An admin has repeated `cpusetctl create` for a job that is in use.
+    ByHand,
+}
+
+/// Whom a place is looked for.
+#[derive(Clone, Debug)]
+pub enum Purpose {
+    NewRun {
+        origin: Origin,
+        /// The mom has already made the job's cgroup, as Torque does when it is built with cgroups.
+        made_by_mom: bool,
+        /// The settings on memory, as far as systemd lets us follow them.
+        rules: MemoryRules,
+    },
+    SameRun {
+        run: RunId,
+        cause: Move,
+    },
+}
+
+impl Origin {
+    pub fn leader(self) -> Option<Identity> {
+        match self {
+            Self::Mom { leader } => leader,
+            Self::Checkpoint | Self::ByHand => None,
+        }
+    }
+}
+
+impl Purpose {
+    pub fn is_same_run(&self) -> bool {
+        matches!(self, Self::SameRun { .. })
+    }
+
+    pub fn is_by_hand(&self) -> bool {
+        match self {
+            Self::NewRun { origin, .. } => *origin == Origin::ByHand,
+            Self::SameRun { cause, .. } => *cause == Move::ByHand,
+        }
+    }
+
+    pub fn is_moms_new_run(&self) -> bool {
+        !self.is_same_run() && !self.is_by_hand()
+    }
+
+    pub fn is_resume(&self) -> bool {
+        matches!(
+            self,
+            Self::SameRun {
+                cause: Move::Resume,
+                ..
+            }
+        )
+    }
+
+    /// Whether that other job is about to be moved too, so that its CPUs count as free.
+    pub fn will_move(&self, other: &JobId) -> bool {
+        matches!(self, Self::SameRun { cause: Move::Repair { awaiting_move }, .. } if awaiting_move.contains(other))
+    }
+}

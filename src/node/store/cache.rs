@@ -1,0 +1,69 @@
+//! Reads and writes each [`Cache`].
+
+use std::{collections::BTreeMap, fs};
+
+use anyhow::Result;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Cache, Store};
+use crate::{
+    machine::{self, Machine},
+    settings::{self, Resolved, Settings},
+    sys::files,
+};
+
+impl Store {
+    pub fn recall<T: DeserializeOwned>(&self, cache: Cache) -> Option<T> {
+        serde_json::from_str(&files::read(&self.path(cache.file())).ok()??).ok()
+    }
+
+    pub fn remember(&self, cache: Cache, value: &impl Serialize) {
+        self.keep(cache, &serde_json::to_vec(value).unwrap_or_default());
+    }
+
+    /// hwloc reads hundreds of files, which would be most of a start. So its answer is kept for as
+    /// long as the hardware stays the same.
+    pub fn machine(&self) -> Result<Machine> {
+        let fingerprint = machine::fingerprint()?;
+        let kept = self.recall::<(String, Machine)>(Cache::Machine);
+        if let Some((_, machine)) = kept.filter(|(kept, _)| *kept == fingerprint) {
+            return Ok(machine);
+        }
+        let machine = machine::this_machine()?;
+        // A CPU can have gone while hwloc was reading.
+        if machine::fingerprint()? == fingerprint {
+            self.remember(Cache::Machine, &(fingerprint, &machine));
+        }
+        Ok(machine)
+    }
+
+    /// The `ncpus` of each of this host's vnodes, as an OpenPBS server last told them.
+    pub fn kept_ncpus(&self) -> Option<BTreeMap<String, usize>> {
+        self.recall(Cache::Ncpus)
+    }
+
+    pub fn total_ncpus(&self) -> Option<usize> {
+        Some(self.kept_ncpus()?.values().sum())
+    }
+
+    pub fn keep_ncpus(&self, by_vnode: &BTreeMap<String, usize>) {
+        self.remember(Cache::Ncpus, by_vnode);
+    }
+
+    /// `text` has just been found valid. The file itself can have changed since.
+    pub fn keep_settings(&self, text: &str) {
+        if fs::read(self.path(Cache::Settings.file())).unwrap_or_default() != text.as_bytes() {
+            self.keep(Cache::Settings, text.as_bytes());
+        }
+    }
+
+    pub fn kept_settings(&self) -> Settings {
+        let loaded = settings::this_host()
+            .and_then(|host| settings::load(&self.path(Cache::Settings.file()), &host));
+        loaded.and_then(Resolved::valid).unwrap_or_default()
+    }
+
+    fn keep(&self, cache: Cache, content: &[u8]) {
+        let _ = self.write_file(&self.path(cache.file()), content);
+    }
+}

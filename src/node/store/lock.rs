@@ -1,0 +1,190 @@
+//! The node's lock, and the writes that need it.
+
+use std::{
+    fs::{File, OpenOptions, TryLockError},
+    io::Write,
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+
+use super::{FACTS, Facts, LOCK, PUBLIC_RECORDS, RECORDS, Record, Store, Turn, migration};
+use crate::{
+    JobId,
+    problem::ErrorKind,
+    sys::{Deadline, acl, files, syslog},
+    task_notes::TaskNotes,
+    ticket::{TASK_NOTES, TICKETS, Ticket},
+};
+
+/// The kernel lets go of it if we are killed.
+pub struct Lock<'a> {
+    store: &'a Store,
+    file: File,
+}
+
+impl Store {
+    /// Waits until no other process does that work. The turn lasts as long as the returned file is
+    /// open. `None` if `deadline` passes first.
+    pub fn take_turn(&self, turn: Turn, deadline: Deadline) -> Result<Option<File>> {
+        self.lock_file(turn.file(), deadline)
+    }
+
+    fn lock_file(&self, name: &str, deadline: Deadline) -> Result<Option<File>> {
+        let path = self.path(name);
+        let name = path.display();
+        // A user who could open it could hold it.
+        let file = self.in_directory(&path, || {
+            OpenOptions::new()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .mode(0o600)
+                .open(&path)
+                .with_context(|| format!("can't open {name}"))
+        })?;
+        // A new deadline starts with short pauses.
+        let deadline = Deadline::after(deadline.left());
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(Some(file)),
+                Err(TryLockError::WouldBlock) if deadline.pause() => {}
+                Err(TryLockError::WouldBlock) => return Ok(None),
+                Err(TryLockError::Error(error)) => {
+                    return Err(error).with_context(|| format!("can't lock {name}"));
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Lock<'_> {
+    /// Closing the file would not do while a child that was just forked still shares it.
+    fn drop(&mut self) {
+        let _ = self.file.unlock();
+    }
+}
+
+impl<'a> Lock<'a> {
+    /// A lock that stays taken until `deadline` is a transient error.
+    pub fn take(store: &'a Store, deadline: Deadline) -> Result<Self> {
+        let file = store.lock_file(LOCK, deadline)?.ok_or_else(|| {
+            let path = store.path(LOCK);
+            ErrorKind::Transient.error(
+                "another cpusetctl has held the node's lock for too long",
+                format!(
+                    "find the call that hangs with fuser -v {}, and kill it",
+                    path.display()
+                ),
+            )
+        })?;
+        Ok(Self { store, file })
+    }
+
+    /// Unless `is_public`, only root and the job's owner can read the record, and other users get a
+    /// copy that has just the job's place on the node.
+    pub fn write_record(&self, id: &JobId, record: &Record, is_public: bool) -> Result<()> {
+        let (store, content) = (self.store, serde_json::to_vec(record)?);
+        let path = store.record_path(id);
+        if is_public {
+            return store.write_file(&path, &content).map_err(suggest_room);
+        }
+        let write = |draft: &Path| {
+            let mut file = files::create(draft, 0o600)?;
+            // On a /run without ACLs, the owner reads the copy too.
+            let _ = record
+                .run
+                .uid
+                .map(|uid| acl::open_to_one_user(&file, uid, acl::READ));
+            file.write_all(&content)
+        };
+        store
+            .in_directory(&path, || files::replace_with(&path, write))
+            .map_err(suggest_room)?;
+        let copy = serde_json::to_vec(&record.for_other_users())?;
+        // Only other users' view of the job depends on the copy.
+        if let Err(error) = store.write_file(&store.path_for(PUBLIC_RECORDS, id), &copy) {
+            syslog::warning(&format!("job {id}: {error:#}"));
+        }
+        Ok(())
+    }
+
+    /// Makes and removes a file wherever a start would.
+    pub fn check_writable(&self) -> Result<()> {
+        for name in [RECORDS, TASK_NOTES, TICKETS] {
+            let directory = self.store.path(name);
+            files::make_directory(&directory)?;
+            files::replace(&directory.join("probe"), b"probe")?;
+            files::remove(&directory.join("probe"))?;
+        }
+        Ok(())
+    }
+
+    /// The file is written only if `amend` changes something.
+    pub fn amend_facts(&self, amend: impl FnOnce(&mut Facts)) -> Result<()> {
+        let (store, before) = (self.store, self.store.facts());
+        let mut facts = before.clone();
+        amend(&mut facts);
+        if facts == before {
+            return Ok(());
+        }
+        let path = store.path(FACTS);
+        let is_first = !path.exists();
+        store
+            .write_file(&path, &serde_json::to_vec(&facts)?)
+            .map_err(suggest_room)?;
+        if is_first {
+            migration::remove_files_of_facts(store);
+        }
+        Ok(())
+    }
+
+    pub fn write_ticket(&self, id: &JobId, ticket: &Ticket, notes: TaskNotes) -> Result<()> {
+        let field =
+            |number: Option<i32>| number.map_or("-".to_owned(), |number| number.to_string());
+        let mut words = vec![field(None), field(notes.shell)];
+        words.extend(
+            notes
+                .other_mounts
+                .iter()
+                .map(|mount| mount.display().to_string()),
+        );
+        words.extend(notes.gpus.map(|count| format!("gpus={count}")));
+        let mut text = ticket.uid.map_or("*".to_owned(), |uid| uid.to_string());
+        if let Some(address) = &ticket.cpuset {
+            text += &format!(" {} {}", address.cgroup.display(), address.mount.display());
+        }
+        for (directory, text) in [(TASK_NOTES, words.join(" ")), (TICKETS, text)] {
+            let path = self.store.path_for(directory, id);
+            self.store.write_link(&path, &text).map_err(suggest_room)?;
+        }
+        Ok(())
+    }
+
+    pub fn make_socket_directory(&self, id: &JobId) -> Result<()> {
+        self.store.make_socket_directory(id).map_err(suggest_room)
+    }
+
+    /// The record goes last, so that a call that is killed here leaves a job that can still be
+    /// found.
+    pub fn forget(&self, id: &JobId) -> Result<()> {
+        // On a full `/run` the mark and the directory stay, and the job ends all the same.
+        let _ = self.amend_facts(|facts| _ = facts.missing.remove(id.as_str()));
+        let _ = self.store.discard_socket_directory(id);
+        files::remove(&self.store.path_for(PUBLIC_RECORDS, id))?;
+        for directory in [PUBLIC_RECORDS, TASK_NOTES, TICKETS] {
+            files::remove(&files::draft_of(&self.store.path_for(directory, id)))?;
+        }
+        let record = self.store.record_path(id);
+        files::remove(&files::draft_of(&record))?;
+        files::remove(&record)
+    }
+}
+
+fn suggest_room(error: anyhow::Error) -> anyhow::Error {
+    ErrorKind::Node.error(
+        format!("{error:#}"),
+        "see that /run is writable and has room (df /run; df -i /run)",
+    )
+}

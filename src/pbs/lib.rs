@@ -1,0 +1,53 @@
+//! What Torque and OpenPBS have in common: their spellings, their live answers and their clients.
+
+// ALIASES
+#[allow(unused_imports)]
+use cpusetctl_linux::{cgroup, machine, problem, sets, sys, task_notes, text, ticket};
+#[allow(unused_imports)]
+extern crate self as pbs;
+// END
+
+pub mod access;
+pub mod asked;
+mod attributes;
+mod clients;
+pub mod comment;
+pub mod conf;
+mod duration;
+mod exec_host;
+pub mod exec_vnode;
+mod hold;
+mod job;
+pub mod json;
+mod memory;
+pub mod missing_hosts;
+pub mod more_memory;
+pub mod report;
+pub mod server;
+mod server_node;
+mod server_view;
+pub mod xml;
+
+pub use asked::Asked;
+pub use attributes::Attributes;
+pub use clients::Clients;
+pub use cpusetctl_linux::{
+    host_name::{is_host_name, same_host, short_name},
+    size::parse_size,
+};
+pub use cpusetctl_node::{Answer, JobId, JobState, MomHome, MomsJobs, Share, UnknownShare};
+pub use duration::parse_duration;
+pub use exec_host::{ExecHost, Host, find_host};
+pub use hold::Hold;
+pub use job::example as test_job;
+pub use job::{Detail, Job, Shown};
+pub use server::Server;
+pub use server_node::{ServerNode, Status};
+
+/// Which PBS a record or a client belongs to. In OpenPBS's `exec_host` the numbers are no cores.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Flavor {
+    #[default]
+    Torque,
+    OpenPbs,
+}

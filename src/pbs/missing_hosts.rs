@@ -1,0 +1,75 @@
+//! Finds the hosts of a job that some lines of the history lack. Pure.
+
+use std::collections::HashSet;
+
+use cpusetctl_node::history::Run;
+use itertools::Itertools;
+use serde::Serialize;
+
+use crate::{asked, short_name};
+
+#[derive(Debug, Default, Serialize)]
+pub struct MissingHosts<'a> {
+    /// As far as the lines name them.
+    #[serde(rename = "missing_hosts")]
+    pub names: Vec<&'a str>,
+    /// `None` if some are missing, and nothing tells how many.
+    #[serde(rename = "missing_host_count")]
+    pub count: Option<usize>,
+}
+
+impl<'a> MissingHosts<'a> {
+    pub fn none() -> Self {
+        Self {
+            names: Vec::new(),
+            count: Some(0),
+        }
+    }
+
+    pub fn among(lines: &'a [Run]) -> Self {
+        let Some(all) = lines.iter().filter_map(|line| line.host_count).max() else {
+            return match lacks_requested_cpus(lines) {
+                true => Self::default(),
+                false => Self::none(),
+            };
+        };
+        if all as usize <= lines.len() {
+            return Self::none();
+        }
+        let present: HashSet<_> = lines.iter().map(|line| short_name(&line.host)).collect();
+        let named = lines.iter().flat_map(|line| &line.other_hosts);
+        let absent = named.filter(|host| !present.contains(&short_name(host)));
+        Self {
+            names: absent.map(|host| host.as_str()).sorted().dedup().collect(),
+            count: Some(all as usize - lines.len()),
+        }
+    }
+}
+
+/// For lines that don't count their job's hosts, such as that of a Torque sister which may not see
+/// the job. They are a part if the job has asked for more CPUs than they have.
+fn lacks_requested_cpus(lines: &[Run]) -> bool {
+    let granted: Option<u64> = lines.iter().map(Run::cpus_granted).sum();
+    let request = lines[0]
+        .request
+        .as_deref()
+        .filter(|_| !lines[0].from_server);
+    let asked = request.and_then(asked::cpus_in_resources);
+    asked
+        .zip(granted)
+        .is_some_and(|(asked, granted)| asked as u64 > granted)
+}
+
+impl MissingHosts<'_> {
+    /// Such as `n2, n3 and 5 more hosts`.
+    pub fn in_words(&self) -> String {
+        let named = &self.names[..self.names.len().min(4)];
+        let unnamed = self.count.map(|all| all.saturating_sub(named.len()));
+        match (named.join(", "), unnamed) {
+            (_, None) => "its other hosts".to_owned(),
+            (names, Some(0)) => names,
+            (names, Some(count)) if names.is_empty() => format!("{count} more of its hosts"),
+            (names, Some(count)) => format!("{names} and {count} more of its hosts"),
+        }
+    }
+}

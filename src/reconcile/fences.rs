@@ -1,0 +1,31 @@
+//! Finds running jobs that are still behind a fence which the settings no longer ask for.
+
+use anyhow::Result;
+use cpusetctl_moms::PbsNode;
+
+use crate::{lifecycle::LocalJob, machine, placement::MemoryNodes, sets::Mems};
+
+/// The jobs of `local` that have fewer memory nodes than `mems = "all"` would give them, each with
+/// those nodes. Jobs that start later can fill such a job's nodes, and the kernel then kills one of
+/// them.
+pub fn left_over(node: &PbsNode, local: &[LocalJob]) -> Result<Vec<(LocalJob, Mems)>> {
+    let Some(hierarchy) = node.cgroups.as_ref().filter(|_| !local.is_empty()) else {
+        return Ok(Vec::new());
+    };
+    let available = hierarchy.available(&node.settings.cgroup_parent)?.mems;
+    let all: Mems = (machine::this_machine()?.nodes.iter())
+        .filter(|node| node.usable && available.contains(node.id))
+        .map(|node| node.id)
+        .collect();
+    let is_left_over = |job: &&LocalJob| {
+        let is_confined = job.cgroup.is_some() && job.phase().is_settled();
+        job.record.as_ref().is_some_and(|record| {
+            is_confined
+                && record.placement.cgroup.is_some()
+                && !all.is_subset(&record.placement.layout.mems)
+                && node.settings.for_queue(&record.run.description.queue).mems == MemoryNodes::All
+        })
+    };
+    let fenced = local.iter().filter(is_left_over);
+    Ok(fenced.map(|job| (job.clone(), all.clone())).collect())
+}

@@ -1,0 +1,267 @@
+//! Audits this node as it is now, whoever made its cgroups. It changes nothing, and needs no root.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use cpusetctl_moms::PbsNode;
+
+use super::{escaped, limits};
+use crate::{
+    audit::{self, Audit, Finding, Kind, Scope},
+    cgroup::Controller,
+    lifecycle::{LocalJob, Phase, RunId, ownership, strays},
+    pbs::{Answer, Host, Job, JobId, ServerNode, Status, report::Report, same_host},
+    placement::Mode,
+    problem::ErrorKind,
+    saved::Saved,
+    sys::{
+        Deadline,
+        process::{self, Identity},
+    },
+};
+
+const STRAYS_CURE: &str = "they are in the jobs' parent cpuset, and nothing shows whose they are: look at them with ps, and kill them or use cpusetctl attach";
+
+#[derive(Default)]
+pub struct Inspection {
+    pub audit: Audit,
+    /// The jobs that were here, in the same run, both before and after the server was asked.
+    pub jobs: Vec<LocalJob>,
+    /// The listed jobs that another manager has confined. No repair may go by their cgroups.
+    pub foreign: Vec<LocalJob>,
+    /// `qstat`'s, about those and about the listed jobs of which nothing is here.
+    pub answers: BTreeMap<JobId, Answer<Job>>,
+    /// The server's name for this node.
+    pub host: String,
+    /// What `pbsnodes` says about this node.
+    pub listing: Option<ServerNode>,
+    /// The processes of each finding of the kind `Escaped`.
+    pub escaped: BTreeMap<JobId, Vec<Identity>>,
+}
+
+impl Inspection {
+    /// The server's side against the kernel's, which is `report`. Pure.
+    pub fn comparing(
+        jobs: Vec<LocalJob>,
+        answers: BTreeMap<JobId, Answer<Job>>,
+        listing: ServerNode,
+        report: Report,
+    ) -> Self {
+        let as_job = |(id, answer): (&JobId, &Answer<Job>)| match answer {
+            Answer::Found(job) => Some(job.clone()),
+            Answer::Unknown if !listing.lists(id) => Some(Job {
+                state: "C".into(),
+                ..Job::new(id.clone())
+            }),
+            Answer::Unknown | Answer::Refused => None,
+        };
+        let status = Status {
+            report: Some(Ok(report)),
+            ..Status::default()
+        };
+        let mut sides = Saved::of(
+            answers.iter().filter_map(as_job).collect(),
+            vec![ServerNode {
+                status,
+                ..listing.clone()
+            }],
+        );
+        let host = listing.name.clone();
+        let audit = audit::audit(&mut sides, &Scope::Node(host.clone()));
+        Self {
+            audit,
+            jobs,
+            foreign: Vec::new(),
+            answers,
+            host,
+            listing: Some(listing),
+            escaped: BTreeMap::new(),
+        }
+    }
+
+    pub fn has_found(&self, id: &JobId, kind: Kind) -> bool {
+        self.audit
+            .findings
+            .iter()
+            .any(|finding| finding.job == *id && finding.kind == kind)
+    }
+
+    /// For a job that is among the `answers`.
+    pub fn local(&self, id: &JobId) -> LocalJob {
+        let found = self.jobs.iter().find(|job| job.id == *id);
+        found.map_or_else(|| LocalJob::absent(id), LocalJob::clone)
+    }
+
+    /// The server's description of the job and of its part here, if the server has it on this node.
+    pub fn on_this_node(&self, id: &JobId) -> Option<(&Job, &Host)> {
+        let job = self
+            .answers
+            .get(id)?
+            .found()
+            .filter(|job| job.is_on_nodes())?;
+        Some((job, job.exec_host.host(&self.host).ok()?))
+    }
+
+    fn runs_here(&self, id: &JobId) -> bool {
+        match self.answers.get(id).and_then(Answer::found) {
+            Some(job) => matches!(job.state.as_str(), "R" | "S") && self.on_this_node(id).is_some(),
+            None => self
+                .listing
+                .as_ref()
+                .is_some_and(|listing| listing.lists(id)),
+        }
+    }
+}
+
+/// `before` was read before this call. The other jobs that the server lists here count too.
+pub fn inspect(node: &PbsNode, before: &[LocalJob], deadline: Deadline) -> Result<Inspection> {
+    let server = node.mom.server(deadline);
+    let mut listing = server.node(&node.host)?;
+    check_name(&listing.name, before)?;
+    let runs: BTreeMap<_, _> = before.iter().map(|job| (&job.id, job.run)).collect();
+    let listed = listing.jobs.iter().map(|(id, _)| id);
+    let ids: BTreeSet<_> = runs.keys().copied().chain(listed).collect();
+    let mut answers = server.answers(&Vec::from_iter(ids.iter().copied()))?;
+
+    // The server's answer can be older than a job that has started or ended meanwhile.
+    let (mut unchanged, just_ended) = (Vec::new(), node.store.just_ended());
+    for id in ids {
+        let now = node.get(id)?;
+        // A cgroup that outlasts the server's listing is an orphan.
+        let is_ending = just_ended.contains(id)
+            && (now.cgroup.is_none() || listing.lists(id))
+            && now.is_cleared()?;
+        if is_ending || now.run != runs.get(id).copied().unwrap_or(RunId::Absent) {
+            answers.remove(id);
+        } else if runs.contains_key(id) {
+            unchanged.push(now);
+        }
+    }
+    listing.jobs.retain(|(id, _)| answers.contains_key(id));
+
+    let mut foreign = node.mom.foreign_jobs(node)?;
+    foreign.retain(|job| answers.contains_key(&job.id));
+    let report = node.report_on(&[&unchanged[..], &foreign].concat())?;
+    let mut inspection = Inspection::comparing(unchanged, answers, listing, report);
+    inspection.foreign = foreign;
+
+    inspection.escaped = escaped::find(
+        node,
+        node.mom.home(),
+        &inspection.jobs,
+        &inspection.answers,
+        |name| node.settings.uid_of(name, deadline),
+    )?;
+    add_escapes(node, &mut inspection)?;
+    limits::add_findings(node, &mut inspection)?;
+    for job in &inspection.jobs {
+        if inspection.runs_here(&job.id) && has_lost_its_ticket(node, job) {
+            inspection.audit.findings.push(Finding::new(
+                Kind::Unready,
+                &job.id,
+                &inspection.host,
+                None,
+                None,
+            ));
+        }
+    }
+    Ok(inspection)
+}
+
+fn add_escapes(node: &PbsNode, inspection: &mut Inspection) -> Result<()> {
+    let Inspection {
+        audit,
+        host,
+        escaped,
+        ..
+    } = inspection;
+    let mut unowned = strays::all(node)?;
+    let has_strays = !unowned.is_empty();
+    for job in &inspection.jobs {
+        let mut outside = escaped.remove(&job.id).unwrap_or_default();
+        if has_strays {
+            outside.extend(strays::of(node, job)?);
+        }
+        if let (Some(cgroup), Some(record)) = (&job.cgroup, &job.record)
+            && job.phase().is_settled()
+        {
+            let limiting = [
+                record.placement.memory_limit.map(|_| Controller::Memory),
+                record.only_gpus().map(|_| Controller::Devices),
+            ];
+            for controller in limiting.into_iter().flatten() {
+                outside.extend(
+                    cgroup
+                        .outside(controller)?
+                        .into_iter()
+                        .filter_map(Identity::of),
+                );
+            }
+        }
+        outside.sort_by_key(|process| process.pid);
+        outside.dedup();
+        if outside.is_empty() {
+            continue;
+        }
+        let pids: Vec<_> = outside.iter().map(|process| process.pid).collect();
+        unowned.retain(|pid| pids.binary_search(pid).is_err());
+        let finding = Finding::new(
+            Kind::Escaped,
+            &job.id,
+            host,
+            None,
+            Some(&job.read_limits()?.cpus),
+        );
+        audit.findings.push(Finding { pids, ..finding });
+        escaped.insert(job.id.clone(), outside);
+    }
+    if !unowned.is_empty() {
+        let finding = Finding::new(Kind::Escaped, &JobId::none(), host, None, None);
+        audit.findings.push(Finding {
+            pids: unowned,
+            cure: STRAYS_CURE,
+            ..finding
+        });
+    }
+    Ok(())
+}
+
+/// For a job that the server runs here. One whose start is under way has no ticket yet, and has
+/// lost none.
+fn has_lost_its_ticket(node: &PbsNode, job: &LocalJob) -> bool {
+    if job.ticket.is_some() || ownership::other_mom(node, node.mom.home(), job).is_some() {
+        return false;
+    }
+    match (job.phase(), &job.record) {
+        (Phase::Starting, Some(record)) => {
+            let longest_start =
+                (node.settings.start_timeout + node.settings.kill_timeout).as_nanos() as u64;
+            node.store.task_notes(&job.id).is_some()
+                || process::uptime() > record.placement.since + longest_start
+        }
+        (Phase::Unrecorded, _) => {
+            node.mom.is_wired()
+                && node.settings.mode != Mode::Observe
+                && !ownership::has_only_moms_fork(node.mom.home(), job)
+        }
+        _ => false,
+    }
+}
+
+/// Under another node's name, every job here would look as if it ran elsewhere.
+pub fn check_name(name: &str, jobs: &[LocalJob]) -> Result<()> {
+    let records = jobs.iter().filter_map(|job| job.record.as_ref());
+    let started_on: Vec<_> = records
+        .filter(|record| record.placement.cgroup.is_some())
+        .map(|record| &record.run.host)
+        .collect();
+    match started_on.first() {
+        Some(other) if !started_on.iter().any(|host| same_host(host, name)) => {
+            Err(ErrorKind::Input.error(
+                format!("this node goes by {name}, but its jobs were started on {other}"),
+                "set node_name in the settings to this node's own name, or remove it",
+            ))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,302 @@
+//! Makes one repair that `plan.rs` has chosen.
+
+use anyhow::Result;
+use cpusetctl_moms::{PbsNode, described, inherit, unconfined};
+
+use super::plan::Repair;
+use crate::{
+    cgroup::{Controller, CpusAndMems, Limits, MemoryLimit},
+    lifecycle::{
+        LocalJob, Phase, RunId, parent, reap,
+        start::{JobRequest, Move, NO_PUBLISHING},
+        strays,
+    },
+    machine,
+    pbs::{Answer, Host, Job, JobId, access},
+    placement::MemoryNodes,
+    problem::ErrorKind,
+    sets::Mems,
+    store::Description,
+    sys::{
+        Deadline,
+        process::{self, Identity},
+    },
+};
+
+/// False if the run in `seen` is gone or ending, and then nothing is changed. `host` is the
+/// server's name for this node. Each repair has a time limit of its own.
+pub fn apply(node: &PbsNode, seen: &LocalJob, repair: &Repair, host: &str) -> Result<bool> {
+    let deadline = node.settings.start_deadline();
+    let repairer = Repairer {
+        node,
+
+        seen,
+        deadline,
+    };
+    match repair {
+        Repair::Reap(reason) => reap::end_dead_job(node, seen, reason, deadline),
+        Repair::Restore(limits) => repairer.restore(limits),
+        Repair::Limit(limit) => repairer.limit(*limit),
+        Repair::HideGpus => repairer.hide_gpus(),
+        Repair::RenewTicket => repairer.renew_ticket(),
+        Repair::RebuildRecord(job) => repairer.rebuild_record(job, job.exec_host.host(host)?),
+        Repair::LetPass(job) => {
+            unconfined::let_running_pass(node, std::slice::from_ref(job), deadline).map(|()| true)
+        }
+        Repair::Move { job, awaiting_move } => {
+            repairer.relocate(job, job.exec_host.host(host)?, awaiting_move)
+        }
+        Repair::Unfence(mems) => repairer.unfence(mems),
+        Repair::Attach(processes) => repairer.attach(processes),
+        Repair::Publish(job) => repairer.publish(job),
+    }
+}
+
+struct Repairer<'a> {
+    node: &'a PbsNode<'a>,
+    seen: &'a LocalJob,
+    deadline: Deadline,
+}
+
+impl Repairer<'_> {
+    fn restore(&self, wanted: &Limits) -> Result<bool> {
+        let (node, gate) = (self.node, self.node.lock(self.deadline)?);
+        let Some(locked) = gate.same_run(self.seen)? else {
+            return Ok(false);
+        };
+        // `wanted` is out of date if the job has been moved or limited anew since.
+        let (Some(record), Some(seen)) = (&locked.job.record, &self.seen.record) else {
+            return Ok(false);
+        };
+        if record.limits() != seen.limits() || !locked.job.phase().is_settled() {
+            return Ok(false);
+        }
+        let available = parent::prepare(node, &gate, self.deadline)?;
+        let hierarchy = node.hierarchy()?;
+        // v1 takes CPUs that go offline from the parent too, and they were the job's whatever the
+        // site keeps from others.
+        if hierarchy.loses_offline_cpus() && !wanted.cpus.is_subset(&available.cpus) {
+            let cgroup = node.cgroup_for(&self.seen.id, self.seen.record.as_ref())?;
+            let above = hierarchy.cpuset(cgroup.name()).above();
+            above.set(&CpusAndMems {
+                cpus: available.cpus.union(&wanted.cpus),
+                ..available
+            })?;
+        }
+        // They are listed first, since only the job's empty cpuset shows whose some of them are.
+        let strays = strays::of(node, &locked.job)?;
+        locked.apply(record, wanted)?;
+        let restored = node.get(&self.seen.id)?;
+        for stray in strays {
+            // The audit that follows finds any that didn't go.
+            let _ = node.attach(&restored, stray);
+        }
+        check_limit(&restored, wanted.memory).map(|()| true)
+    }
+
+    fn limit(&self, limit: MemoryLimit) -> Result<bool> {
+        let gate = self.node.lock(self.deadline)?;
+        let Some(locked) = gate
+            .same_run(self.seen)?
+            .filter(|locked| locked.job.phase().is_settled())
+        else {
+            return Ok(false);
+        };
+        let Some(mut record) = locked.job.record.clone() else {
+            return Ok(false);
+        };
+        record.placement.memory_limit = Some(limit);
+        let first_node = record.placement.layout.mems.first().unwrap_or(0);
+        let more = limit
+            .bytes
+            .saturating_sub(record.placement.layout.promised());
+        *record
+            .placement
+            .layout
+            .memory
+            .entry(first_node)
+            .or_default() += more;
+        locked.write_record(&record)?;
+        let in_kernel = Limits {
+            memory: Some(limit),
+            ..locked.job.read_limits()?
+        };
+        locked.apply(&record, &in_kernel)?;
+        check_limit(&locked.job, Some(limit)).map(|()| true)
+    }
+
+    fn hide_gpus(&self) -> Result<bool> {
+        let changed = self.node.change(self.seen, self.deadline, |locked| {
+            match &locked.job.record {
+                Some(record) if locked.job.phase().is_settled() => {
+                    let cpuset = Limits {
+                        memory: None,
+                        ..locked.job.read_limits()?
+                    };
+                    locked.apply(record, &cpuset).map(|()| true)
+                }
+                _ => Ok(false),
+            }
+        })?;
+        Ok(changed == Some(true))
+    }
+
+    /// A later stage publishes the new memory nodes.
+    fn unfence(&self, mems: &Mems) -> Result<bool> {
+        let changed = self.node.change(self.seen, self.deadline, |locked| {
+            match locked.job.record.clone() {
+                Some(mut record) if locked.job.phase().is_settled() => {
+                    record.placement.layout.mems = mems.clone();
+                    locked.write_record(&record)?;
+                    let wider = Limits {
+                        mems: mems.clone(),
+                        memory: None,
+                        ..locked.job.read_limits()?
+                    };
+                    locked.apply(&record, &wider).map(|()| true)
+                }
+                _ => Ok(false),
+            }
+        })?;
+        Ok(changed == Some(true))
+    }
+
+    fn renew_ticket(&self) -> Result<bool> {
+        let gate = self.node.lock(self.deadline)?;
+        let Some(locked) = gate.same_run(self.seen)? else {
+            return Ok(false);
+        };
+        let (Phase::Starting, Some(record)) = (locked.job.phase(), &locked.job.record) else {
+            return Ok(false);
+        };
+        // A start that was killed can have left the cgroup half made.
+        if record.placement.cgroup.is_some() {
+            parent::prepare(self.node, &gate, self.deadline)?;
+            locked.apply(record, &record.limits())?;
+        }
+        locked.issue_ticket(record)?;
+        Ok(true)
+    }
+
+    fn rebuild_record(&self, job: &Job, host: &Host) -> Result<bool> {
+        let seen = self.seen;
+        let map = self.node.slot_map(&machine::this_machine()?, true)?;
+        let mut record =
+            described::rebuilt_record(job, host, seen.read_limits()?, &map, process::uptime());
+        record.run.uid = Some(self.owner(job)?);
+        record.placement.cgroup = seen.cgroup.as_ref().map(|cgroup| cgroup.name().to_owned());
+        if let Some(cgroup) = seen.cgroup.as_ref().filter(|_| seen.ticket.is_some()) {
+            let is_one_tree = !self.node.hierarchy()?.has_separate_controllers();
+            record.run.controllers = cgroup.controllers();
+            record
+                .run
+                .controllers
+                .retain(|&each| is_one_tree || self.node.mom.other_manager(each).is_none());
+            let is_ours = record.run.controllers.contains(&Controller::Memory);
+            record.placement.memory_limit = seen.read_limits()?.memory.filter(|_| is_ours);
+            inherit::recover_gpus(self.node, cgroup, &mut record)?;
+        }
+        record.placement.published |= seen.ticket.is_some() && self.node.settings.publishes();
+        let changed = self.node.change(seen, self.deadline, |locked| {
+            locked.write_record(&record)?;
+            locked.issue_ticket(&record)
+        })?;
+        Ok(changed.is_some())
+    }
+
+    fn owner(&self, job: &Job) -> Result<u32> {
+        if let Some(uid) = self.seen.uid().or(job.uid) {
+            return Ok(uid);
+        }
+        if !job.user.is_empty() {
+            return self.node.settings.uid_of(&job.user, self.deadline);
+        }
+        self.seen.read_uid_of_processes()?.ok_or_else(|| {
+            ErrorKind::Node.error(
+                "nothing on this node shows whose it is",
+                access::SHOW_ALL_JOBS,
+            )
+        })
+    }
+
+    fn relocate(&self, job: &Job, host: &Host, awaiting_move: &[JobId]) -> Result<bool> {
+        let mut grant = self.node.mom.grant(job, host, self.deadline)?;
+        // The job can already use more memory than its new CPUs' nodes have, and a fence would have
+        // it killed for that.
+        grant.policy.mems = MemoryNodes::All;
+        let request = JobRequest {
+            id: job.id.clone(),
+            user: job.user.to_string(),
+            uid: self.node.settings.uid_of(&job.user, self.deadline)?,
+            host: host.name.clone(),
+            description: Description::new("", &job.queue, "", grant.stated_memory()),
+            grant,
+        };
+        // The end of a job that has left no trace here changes no `RunId`, so only the server can
+        // tell of it.
+        if self.seen.run == RunId::Absent && !self.is_still_as(job)? {
+            return Ok(false);
+        }
+        // Publishing comes after the ticket: a move can't be taken back, and the next call would
+        // publish.
+        let cause = Move::Repair {
+            awaiting_move: awaiting_move.to_vec(),
+        };
+        let moved =
+            self.node
+                .relocate(&request, self.seen.run, cause, NO_PUBLISHING, self.deadline)?;
+        let Some(record) = moved else {
+            return Ok(false);
+        };
+        if record.placement.published || !job.published.is_empty() {
+            self.node.mom.publish(job, &record, self.deadline)?;
+        }
+        Ok(true)
+    }
+
+    fn is_still_as(&self, job: &Job) -> Result<bool> {
+        Ok(match self.node.mom.server(self.deadline).job(&job.id)? {
+            Answer::Found(now) => {
+                now.state == job.state && now.exec_host == job.exec_host && now.vnodes == job.vnodes
+            }
+            Answer::Unknown | Answer::Refused => false,
+        })
+    }
+
+    fn attach(&self, processes: &[Identity]) -> Result<bool> {
+        let attached = self.node.change(self.seen, self.deadline, |locked| {
+            for &process in processes {
+                match self.node.attach(&locked.job, process) {
+                    Err(error) if process.is_alive() => return Err(error),
+                    _ => {}
+                }
+            }
+            Ok(())
+        })?;
+        Ok(attached.is_some())
+    }
+
+    /// The server is written to without the lock.
+    fn publish(&self, job: &Job) -> Result<bool> {
+        let current = self.node.change(self.seen, self.deadline, |locked| {
+            Ok(locked.job.record.clone())
+        })?;
+        let Some(record) = current.flatten() else {
+            return Ok(false);
+        };
+        self.node
+            .mom
+            .publish(job, &record, self.deadline)
+            .map(|()| true)
+    }
+}
+
+fn check_limit(job: &LocalJob, wanted: Option<MemoryLimit>) -> Result<()> {
+    match wanted {
+        Some(limit) if !limit.is_met_by(job.read_limits()?.memory) => Err(ErrorKind::Node.error(
+            format!("it already uses more than {limit}, so that limit would kill it"),
+            "run cpusetctl reconcile again when it uses less, or end the job",
+        )),
+        _ => Ok(()),
+    }
+}
