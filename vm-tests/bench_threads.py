@@ -41,7 +41,12 @@ def measure(cluster: Cluster, job: Job, threads: int) -> list[float]:
     def status() -> str:
         return guest.read(f"/proc/{pid}/status") or ""
 
-    wait_for("the threads to start", lambda: f"Threads:\t{threads}\n" in status(), TIME_LIMIT)
+    def have_started() -> bool:
+        if not status():
+            raise RuntimeError(f"the guest has no room for {threads} threads")
+        return f"Threads:\t{threads}\n" in status()
+
+    wait_for("the threads to start", have_started, TIME_LIMIT)
     times = [shortest_time(guest, command.replace("JOB", job.id)) for command in COMMANDS]
     guest.run(f"kill {pid}")
     wait_for("the threads to end", lambda: "Threads:\t1\n" in status() or not status(), TIME_LIMIT)
@@ -57,6 +62,8 @@ def main() -> int:
         cluster = testbed.cluster()
         cluster.ensure_setup()
         job = cluster.start("tg036:ppn=2")
+        # The kernel has set each user's limit by the guest's memory.
+        guest.run(f"prlimit --nproc=unlimited --pid {int(job.run('echo $$').stdout)}")
         columns = [measure(cluster, job, threads) for threads in (small, large)]
     print(f"{'threads':<16}{small:>9}{large:>9}{large / small:>7.1f}")
     for command, few, many in zip(COMMANDS, *columns, strict=True):
