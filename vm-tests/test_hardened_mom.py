@@ -85,7 +85,9 @@ def test_report_drops_roots_powers_writes_nothing_and_shows_the_gpus(node, guest
 
     assert "//1;end" in traced.stdout
     assert [word for word in ("mkdir", "rmdir", "O_WRONLY", "O_RDWR") if word in traced.stderr] == []
-    assert "capset" in traced.stderr and "CAP_SYS_MODULE" not in traced.stderr
+    # The first capset shrinks only the effective set, and the second the permitted set.
+    changes = [line for line in traced.stderr.splitlines() if line.startswith("capset")]
+    assert len(changes) > 1 and "CAP_SYS_MODULE" not in "".join(changes[1:])
 
     cgroup = f"{node.parent_in('devices')}/1.s"
     if guest.kind.v1:

@@ -45,7 +45,7 @@ pub struct Set<K> {
 }
 
 impl<K> Set<K> {
-    fn from_ranges(mut ranges: Ranges) -> Self {
+    pub(crate) fn from_ranges(mut ranges: Ranges) -> Self {
         ranges.sort_unstable();
         ranges.dedup_by(|next, kept| {
             let touches = next.0 <= kept.1.saturating_add(1);

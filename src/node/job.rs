@@ -165,12 +165,10 @@ impl LocalJob {
     /// The bytes of huge pages that its processes have mapped, which the memory controller leaves out.
     /// A page that several processes share counts for each. `None` if the caller can see no process.
     pub fn read_huge_pages(&self) -> Result<Option<u64>> {
-        let kilobytes = |pid| {
-            let figure = process::status_field(pid, "HugetlbPages:")?;
-            figure.strip_suffix(" kB")?.parse::<u64>().ok()
-        };
-        let each = self.read_processes()?.into_iter().filter_map(kilobytes);
-        Ok(each.reduce(u64::saturating_add).map(|sum| sum << 10))
+        let pids = self.read_processes()?.into_iter();
+        Ok(pids
+            .filter_map(process::huge_page_bytes)
+            .reduce(u64::saturating_add))
     }
 
     /// Asks the kernel how the memory in `usage` is spread over the NUMA nodes. Empty if unknown.

@@ -77,9 +77,7 @@ impl MomHome {
 
     /// A lock file outlives its daemon, and its pid can have passed to another program.
     pub fn running_daemons(&self) -> impl Iterator<Item = Pid> + '_ {
-        let is_mom = |&pid: &Pid| {
-            process::status_field(pid, "Name:").is_some_and(|name| name.contains("pbs_mom"))
-        };
+        let is_mom = |&pid: &Pid| process::name(pid).is_some_and(|name| name.contains("pbs_mom"));
         self.daemons().iter().copied().filter(is_mom)
     }
 

@@ -116,8 +116,7 @@ impl<'a> Signs<'a> {
         };
         let &(job, owner) = self.by_id.get(id.as_str())?;
         // Our starter is on its way in.
-        let is_entering =
-            process::status_field(pid, "Name:").is_some_and(|name| name.starts_with("cpusetctl-"));
+        let is_entering = process::name(pid).is_some_and(|name| name.starts_with("cpusetctl-"));
         (owner == uid && !job.cgroup.as_ref()?.contains(pid) && !is_entering).then_some(job)
     }
 }

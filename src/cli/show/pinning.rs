@@ -23,11 +23,10 @@ pub struct Member {
 /// Those that the caller can see.
 pub fn members(job: &LocalJob) -> Result<Vec<Member>> {
     let read = |pid| {
-        let lists = process::affinities(pid);
-        let masks: Vec<Cpus> = lists.filter_map(|list| list.parse().ok()).collect();
+        let masks: Vec<Cpus> = process::affinities(pid).collect();
         Some(Member {
             pid,
-            name: process::status_field(pid, "Name:")?,
+            name: process::name(pid)?,
             threads: masks.len(),
             affinity: Cpus::union_of(&masks),
             running_threads: process::runnable_threads(pid),

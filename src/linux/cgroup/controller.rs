@@ -64,8 +64,7 @@ impl Controller {
         let elsewhere = || {
             // The task notes separate mounts by blanks.
             v1_mounts()
-                .iter()
-                .filter(|mount| mount.super_opts.iter().any(|option| option == self.name()))
+                .filter(|mount| mount.super_options.contains_key(self.name()))
                 .map(|mount| mount.mount_point.as_path())
                 .filter(|mount| !mount.to_string_lossy().contains(' '))
                 .find(is_its_root)

@@ -7,9 +7,9 @@ use std::{
 };
 
 use anyhow::Result;
-use cgroups_rs::fs::hierarchies::{Mountinfo, is_cgroup2_unified_mode, mountinfo_self};
-
+use cgroups_rs::fs::hierarchies::is_cgroup2_unified_mode;
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, statfs};
+use procfs::process::MountInfo;
 
 use super::{Cgroup, Controller, CpusAndMems, directory::SUBTREE_CONTROL, scope};
 use crate::{
@@ -65,7 +65,7 @@ impl Hierarchy {
     pub fn find() -> Result<Self> {
         let usual_v2 = || {
             is_cgroup2_unified_mode()
-                .then(|| Self::v2_at(V2_MOUNT))
+                .then(|| Self::v2_at(Path::new(V2_MOUNT)))
                 .flatten()
         };
         usual_v2().or_else(Self::usual_v1).or_else(Self::v1).or_else(Self::v2_elsewhere).ok_or_else(|| {
@@ -87,19 +87,18 @@ impl Hierarchy {
     }
 
     fn v1() -> Option<Self> {
-        let has = |options: &[String], name: &str| options.iter().any(|option| option == name);
         let rank = |mount: &Path| {
             V1_MOUNTS
                 .iter()
                 .position(|usual| mount == Path::new(usual))
                 .unwrap_or(V1_MOUNTS.len())
         };
-        let mount = (v1_mounts().iter())
-            .filter(|mount| has(&mount.super_opts, "cpuset") && mount.mount_root == Path::new("/"))
+        let mount = v1_mounts()
+            .filter(|mount| mount.super_options.contains_key("cpuset") && mount.root == "/")
             // Another mount can lie on top of it.
             .filter(|mount| mount.mount_point.join(ROOT_ONLY_FILE).exists())
             .min_by_key(|mount| rank(&mount.mount_point))?;
-        let version = if has(&mount.super_opts, "noprefix") {
+        let version = if mount.super_options.contains_key("noprefix") {
             Version::Legacy
         } else {
             Version::V1
@@ -108,17 +107,13 @@ impl Hierarchy {
     }
 
     fn v2_elsewhere() -> Option<Self> {
-        let mounts = files::read(Path::new("/proc/self/mounts")).ok()??;
-        mounts
-            .lines()
-            .find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
-                [_, mount, "cgroup2", ..] => Self::v2_at(mount),
-                _ => None,
-            })
+        cgroup_mounts()
+            .filter(|mount| mount.fs_type == "cgroup2")
+            .find_map(|mount| Self::v2_at(&mount.mount_point))
     }
 
-    fn v2_at(mount: &str) -> Option<Self> {
-        let controllers = files::read(&Path::new(mount).join("cgroup.controllers")).ok()??;
+    fn v2_at(mount: &Path) -> Option<Self> {
+        let controllers = files::read(&mount.join("cgroup.controllers")).ok()??;
         controllers
             .split_whitespace()
             .any(|name| name == "cpuset")
@@ -168,7 +163,7 @@ impl Hierarchy {
 
     /// On v1: the same path as `cpuset` in every hierarchy, whatever its controllers.
     pub fn everywhere(&self, cpuset: &Cgroup) -> Vec<Cgroup> {
-        let mounts = v1_mounts().iter().map(|mount| mount.mount_point.as_path());
+        let mounts = v1_mounts().map(|mount| mount.mount_point.as_path());
         mounts.map(|mount| cpuset.in_mount(mount.into())).collect()
     }
 
@@ -240,10 +235,21 @@ impl Hierarchy {
     }
 }
 
-/// Read once, since a node with containers or an automounter can have thousands of other mounts.
-pub(super) fn v1_mounts() -> &'static [Mountinfo] {
-    static MOUNTS: OnceLock<Vec<Mountinfo>> = OnceLock::new();
-    MOUNTS.get_or_init(mountinfo_self)
+pub(super) fn v1_mounts() -> impl Iterator<Item = &'static MountInfo> {
+    cgroup_mounts().filter(|mount| mount.fs_type == "cgroup")
+}
+
+fn cgroup_mounts() -> impl Iterator<Item = &'static MountInfo> {
+    static MOUNTS: OnceLock<Vec<MountInfo>> = OnceLock::new();
+    let read = || {
+        let table = files::read(Path::new("/proc/self/mountinfo"));
+        let table = table.ok().flatten().unwrap_or_default();
+        let lines = table.lines().filter(|line| line.contains(" - cgroup"));
+        lines
+            .filter_map(|line| MountInfo::from_line(line).ok())
+            .collect()
+    };
+    MOUNTS.get_or_init(read).iter()
 }
 
 fn delegate(cgroup: &Cgroup) -> Result<()> {

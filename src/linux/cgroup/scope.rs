@@ -115,8 +115,7 @@ fn start(scope: &Cgroup, deadline: Deadline) -> Result<bool> {
             .args(SLEEP),
     )?;
     // systemd-run becomes the holder once systemd has finished with the scope.
-    let has_become_holder =
-        |pid| process::status_field(pid, "Name:").is_some_and(|name| name == SLEEP[0]);
+    let has_become_holder = |pid| process::name(pid).is_some_and(|name| name == SLEEP[0]);
     while holder.try_wait()?.is_none() {
         if scope.own_processes()?.into_iter().any(has_become_holder) {
             return Ok(true);

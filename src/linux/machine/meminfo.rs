@@ -1,6 +1,7 @@
 //! What the memory of a NUMA node, or of the host, is used for right now.
 
 use anyhow::Result;
+use procfs::Meminfo;
 
 use crate::sys::files;
 
@@ -36,17 +37,18 @@ impl NodeMemory {
 
 /// The size of all the host's swap devices together.
 pub fn swap_total() -> Result<u64> {
-    let meminfo = files::read("/proc/meminfo".as_ref())?.unwrap_or_default();
-    Ok(bytes(&meminfo, "SwapTotal:"))
+    Ok(host_meminfo()?.map_or(0, |meminfo| meminfo.swap_total))
 }
 
 /// A text that changes with the size of the host's pools of huge pages.
 pub fn huge_page_pools() -> Result<String> {
-    let meminfo = files::read("/proc/meminfo".as_ref())?.unwrap_or_default();
     // Kernels before 4.16 have only the first, which is about the default size of huge pages.
-    let is_pool =
-        |line: &&str| line.starts_with("HugePages_Total:") || line.starts_with("Hugetlb:");
-    Ok(meminfo.lines().filter(is_pool).collect())
+    let pools = host_meminfo()?.map(|meminfo| (meminfo.hugepages_total, meminfo.hugetlb));
+    Ok(format!("{pools:?}"))
+}
+
+fn host_meminfo() -> Result<Option<Meminfo>> {
+    files::read_procfs("/proc/meminfo".as_ref())
 }
 
 fn bytes(meminfo: &str, name: &str) -> u64 {

@@ -10,6 +10,7 @@ use std::{
 };
 
 use nix::libc;
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 const PROG_LOAD: u32 = 5;
 const PROG_ATTACH: u32 = 8;
@@ -112,12 +113,12 @@ impl Program {
 
 /// Before Linux 5.11 all of root's programs together count against the caller's locked memory.
 pub fn lift_memory_limit() {
-    let unlimited = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: libc::RLIM_INFINITY,
+    let unlimited = Rlimit {
+        current: None,
+        maximum: None,
     };
-    // SAFETY: the kernel only reads it. After a failure the limit stays, and mostly suffices.
-    unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &unlimited) };
+    // If this fails, the old limit stays, and that is usually enough.
+    let _ = setrlimit(Resource::Memlock, unlimited);
 }
 
 /// `union bpf_attr`, by the offsets of its fields in `linux/bpf.h`. The rest has to be zero.

@@ -1,39 +1,19 @@
-//! Dates in the node's time zone, through the C library.
+//! Dates and times in the node's time zone.
 
-use std::{ffi::CString, mem::zeroed};
+use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 
-use nix::libc;
-
-/// `2024-03-02 08:30`, from seconds since 1970.
-#[allow(unsafe_code)]
+/// Formats seconds since 1970 as `2024-03-02 08:30`. A time past the year 9999 is shown as 1970.
 pub fn spell(time: u64) -> String {
-    // SAFETY: any bytes are a `tm`, and the call writes only to that.
-    let local = unsafe {
-        let mut local: libc::tm = zeroed();
-        libc::localtime_r(&time.try_into().unwrap_or(0), &mut local);
-        local
-    };
-    let (year, month) = (i64::from(local.tm_year) + 1900, local.tm_mon + 1);
-    format!(
-        "{year}-{month:02}-{:02} {:02}:{:02}",
-        local.tm_mday, local.tm_hour, local.tm_min
-    )
+    let seconds = i64::try_from(time).unwrap_or(0);
+    let timestamp = Timestamp::from_second(seconds).unwrap_or_default();
+    let local = TimeZone::system().to_datetime(timestamp);
+    local.strftime("%Y-%m-%d %H:%M").to_string()
 }
 
-/// Seconds since 1970, if all of `text` is a date that there is, in `strptime`'s `format`.
-#[allow(unsafe_code)]
+/// Parses all of `text` by a `strptime` format, and returns seconds since 1970. A date that doesn't
+/// exist, such as 30 February, gives `None`.
 pub fn parse(text: &str, format: &str) -> Option<u64> {
-    let (text, format) = (CString::new(text).ok()?, CString::new(format).ok()?);
-    // SAFETY: both strings end with a NUL, and what strptime returns is null or points into the first.
-    unsafe {
-        let mut local = libc::tm {
-            tm_isdst: -1,
-            ..zeroed()
-        };
-        let rest = libc::strptime(text.as_ptr(), format.as_ptr(), &mut local);
-        let day = local.tm_mday;
-        let time = (!rest.is_null() && *rest == 0).then(|| libc::mktime(&mut local))?;
-        // The 30th of February would pass for a day in March.
-        time.try_into().ok().filter(|_| local.tm_mday == day)
-    }
+    let local = DateTime::strptime(format, text).ok()?;
+    let timestamp = TimeZone::system().to_timestamp(local).ok()?;
+    timestamp.as_second().try_into().ok()
 }

@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use nix::libc::ENODEV;
+use procfs::FromRead;
 
 const USUAL_SIZE: usize = 1024;
 
@@ -36,6 +37,13 @@ pub fn read(path: &Path) -> Result<Option<String>> {
         let (text, _) = encoding_rs::UTF_8.decode_without_bom_handling(&bytes);
         text.into_owned()
     }))
+}
+
+pub fn read_procfs<T: FromRead>(path: &Path) -> Result<Option<T>> {
+    let parsed = read(path)?.map(|text| T::from_read(text.as_bytes()));
+    parsed
+        .transpose()
+        .with_context(|| format!("can't read {}", path.display()))
 }
 
 /// The names in a directory; none if it is missing.

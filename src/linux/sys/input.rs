@@ -10,7 +10,7 @@ use anyhow::Result;
 use flate2::bufread::MultiGzDecoder;
 use lzma_rust2::XzReader;
 
-use super::files;
+use super::process::own_allocated_kb;
 use crate::{problem::ErrorKind, text};
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -150,7 +150,7 @@ impl Limited {
             Some("it has more than the limit of 50,000,000 lines")
         } else if self.repeated_bytes > MOST_REPEATED_BYTES {
             Some("it repeats the same text for more than the limit of 16 MiB")
-        } else if self.chunks % 4 == 1 && allocated_kb() > Some(MOST_MEMORY_KB) {
+        } else if self.chunks % 4 == 1 && own_allocated_kb() > Some(MOST_MEMORY_KB) {
             Some("the input so far needs more than the limit of 1 GiB of memory")
         } else {
             None
@@ -183,14 +183,6 @@ impl Read for Limited {
 /// Whether the chunk's first half comes again in it, as in the output of `yes`.
 fn repeats_itself(chunk: &[u8]) -> bool {
     chunk.len() > 1 && memchr::memmem::find(&chunk[1..], &chunk[..chunk.len() / 2]).is_some()
-}
-
-/// What this process has allocated. A short record can stand for many hosts or jobs, so no count of
-/// bytes or records bounds that.
-fn allocated_kb() -> Option<u64> {
-    let status = files::read(Path::new("/proc/self/status")).ok()??;
-    let (_, rest) = status.split_once("VmData:")?;
-    rest.split_whitespace().next()?.parse().ok()
 }
 
 #[cfg(test)]
@@ -232,6 +224,6 @@ mod tests {
         let records: String = (0..99).map(|id| format!("job {id} has ended\n")).collect();
         assert!(!repeats_itself(records.as_bytes()));
         assert!(repeats_itself(&records.repeat(3).as_bytes()[7..]));
-        assert!(allocated_kb() > Some(0));
+        assert!(own_allocated_kb() > Some(0));
     }
 }

@@ -1,12 +1,17 @@
 //! SIGKILL, sent so that it can't hit a process that has only taken over a pid.
 
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use nix::{
-    errno::Errno,
     libc,
     poll::{PollFd, PollFlags, PollTimeout, poll},
+};
+use rustix::{
+    io::Errno,
+    process::{
+        PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal, setpriority_process,
+    },
 };
 
 use super::{
@@ -24,14 +29,10 @@ pub struct Target {
 }
 
 impl Target {
-    #[allow(unsafe_code)]
     pub fn open(pid: Pid) -> Self {
-        // SAFETY: pidfd_open takes no pointer, and nothing else owns the descriptor that it
-        // returns.
-        let pidfd = unsafe {
-            let number = libc::syscall(libc::SYS_pidfd_open, pid, 0);
-            (number >= 0).then(|| OwnedFd::from_raw_fd(number as i32))
-        };
+        let pidfd = positive(pid)
+            .and_then(|pid| pidfd_open(pid, PidfdFlags::empty()))
+            .ok();
         Self { pid, pidfd }
     }
 
@@ -43,26 +44,21 @@ impl Target {
     }
 
     /// A process that has gone meanwhile is no error.
-    #[allow(unsafe_code)]
     pub fn kill(&self) -> Result<()> {
-        // SAFETY: the only pointer, to the signal's details, may be null.
-        let result = unsafe {
-            match &self.pidfd {
-                Some(pidfd) => libc::syscall(
-                    libc::SYS_pidfd_send_signal,
-                    pidfd.as_raw_fd(),
-                    libc::SIGKILL,
-                    0usize,
-                    0,
-                ),
-                None => libc::kill(self.pid, libc::SIGKILL).into(),
-            }
+        let sent = match &self.pidfd {
+            Some(pidfd) => pidfd_send_signal(pidfd, Signal::KILL),
+            None => positive(self.pid).and_then(|pid| kill_process(pid, Signal::KILL)),
         };
-        match Errno::result(result) {
-            Ok(_) | Err(Errno::ESRCH) => Ok(()),
+        match sent {
+            Ok(()) | Err(Errno::SRCH) => Ok(()),
             Err(error) => Err(error).with_context(|| format!("can't kill process {}", self.pid)),
         }
     }
+}
+
+/// Refuses 0 and negative numbers, which kill(2) takes for whole groups of processes.
+fn positive(pid: Pid) -> Result<rustix::process::Pid, Errno> {
+    rustix::process::Pid::from_raw(pid.max(0)).ok_or(Errno::INVAL)
 }
 
 pub fn kill(process: Identity) -> Result<()> {
@@ -78,7 +74,7 @@ pub fn kill(process: Identity) -> Result<()> {
 /// would otherwise leave it too little time to kill them. Real time can be closed to our cgroup.
 #[allow(unsafe_code)]
 pub fn outrun_jobs() {
-    use libc::{PRIO_PROCESS, SCHED_FIFO, SCHED_OTHER, SCHED_RESET_ON_FORK, sched_param};
+    use libc::{SCHED_FIFO, SCHED_OTHER, SCHED_RESET_ON_FORK, sched_param};
     // SAFETY: the kernel only reads the parameter.
     let set_policy = |policy, sched_priority| unsafe {
         libc::sched_setscheduler(
@@ -89,8 +85,7 @@ pub fn outrun_jobs() {
     };
     if !set_policy(SCHED_FIFO, 1) {
         set_policy(SCHED_OTHER, 0);
-        // SAFETY: it takes no pointer.
-        unsafe { libc::setpriority(PRIO_PROCESS, 0, -20) };
+        let _ = setpriority_process(None, -20);
     }
 }
 

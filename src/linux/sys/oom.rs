@@ -8,6 +8,8 @@ use std::{
     sync::OnceLock,
 };
 
+use procfs::VmStat;
+
 use super::{files, process::Pid};
 
 static LOG: OnceLock<Option<File>> = OnceLock::new();
@@ -59,10 +61,8 @@ pub fn open_log() {
 
 /// How many processes the kernel has killed for memory since boot.
 pub fn kill_count() -> Option<u64> {
-    let counters = files::read("/proc/vmstat".as_ref()).ok()??;
-    counters
-        .lines()
-        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    let VmStat(counters) = files::read_procfs("/proc/vmstat".as_ref()).ok()??;
+    u64::try_from(*counters.get("oom_kill")?).ok()
 }
 
 /// The last `count` processes that were killed, or as many as the log has, the first first.

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use capctl::{Cap, CapSet, CapState, bounding};
+use caps::{CapSet, Capability, CapsHashSet};
 use nix::{
     libc,
     sys::stat::{Mode, umask},
@@ -20,19 +20,19 @@ use crate::{
     text::shell_word,
 };
 
-const NEEDED: [Cap; 5] = [
+const NEEDED: [Capability; 5] = [
     // The root of a cgroup hierarchy has mode 0555.
-    Cap::DAC_OVERRIDE,
-    Cap::KILL,
+    Capability::CAP_DAC_OVERRIDE,
+    Capability::CAP_KILL,
     // The affinity of other users' processes.
-    Cap::SYS_NICE,
+    Capability::CAP_SYS_NICE,
     // `/proc/PID/exe` of pbs_mom, and all of `/proc` under `hidepid`.
-    Cap::SYS_PTRACE,
+    Capability::CAP_SYS_PTRACE,
     // momctl and pbs_iff prove that they are root by their port.
-    Cap::NET_BIND_SERVICE,
+    Capability::CAP_NET_BIND_SERVICE,
 ];
 /// To set and read a cgroup's rule on devices. They are in effect only during `on_devices`.
-const FOR_DEVICES: [Cap; 2] = [Cap::SYS_ADMIN, Cap::NET_ADMIN];
+const FOR_DEVICES: [Capability; 2] = [Capability::CAP_SYS_ADMIN, Capability::CAP_NET_ADMIN];
 const MAX_LINKS: usize = 40;
 
 /// The little that a command which changes the node takes from its caller's environment.
@@ -156,48 +156,46 @@ pub fn require_root(command: &str) -> Result<()> {
 pub fn drop_capabilities(may_hide_gpus: bool) -> Result<()> {
     // Without this, root would get every capability back in each program that it starts.
     nix::sys::prctl::set_no_new_privs()?;
-    let permitted = CapState::get_current()?.permitted;
-    let kept = permitted & CapSet::from_iter(NEEDED);
+    let permitted = caps::read(None, CapSet::Permitted)?;
+    let kept = &permitted & &CapsHashSet::from(NEEDED);
     // No program that we start gets one that is out of the bounding set.
-    let is_kept = |&capability: &Cap| {
-        may_hide_gpus && permitted.has(capability) && bounding::drop(capability).is_ok()
+    let can_reserve = |&capability: &Capability| {
+        may_hide_gpus
+            && permitted.contains(&capability)
+            && caps::drop(None, CapSet::Bounding, capability).is_ok()
     };
-    let in_reserve: CapSet = FOR_DEVICES.into_iter().filter(is_kept).collect();
+    let in_reserve: CapsHashSet = FOR_DEVICES.into_iter().filter(can_reserve).collect();
     if !in_reserve.is_empty() {
         super::bpf::lift_memory_limit();
     }
-    let reduced = CapState {
-        effective: kept,
-        permitted: kept | in_reserve,
-        inheritable: CapSet::empty(),
-    };
-    reduced.set_current().context("can't drop capabilities")
+    // The effective set shrinks first, because it may never be larger than the permitted set.
+    caps::set(None, CapSet::Effective, &kept)
+        .and_then(|()| caps::set(None, CapSet::Permitted, &(&kept | &in_reserve)))
+        .and_then(|()| caps::clear(None, CapSet::Inheritable))
+        .context("can't drop capabilities")
 }
 
 pub fn may_touch_devices() -> bool {
-    CapState::get_current()
-        .is_ok_and(|own| own.permitted.issuperset(CapSet::from_iter(FOR_DEVICES)))
+    caps::read(None, CapSet::Permitted)
+        .is_ok_and(|permitted| permitted.is_superset(&FOR_DEVICES.into()))
 }
 
 /// Does `work` with the capabilities for devices.
 pub fn on_devices<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let usual = CapState::get_current()?;
-    let mut raised = usual;
-    raised.effective.add_all(FOR_DEVICES);
-    raised
-        .set_current()
+    let usual = caps::read(None, CapSet::Effective)?;
+    let raised = &usual | &CapsHashSet::from(FOR_DEVICES);
+    caps::set(None, CapSet::Effective, &raised)
         .context("it takes the capabilities SYS_ADMIN and NET_ADMIN")?;
     let result = work();
-    usual.set_current()?;
+    caps::set(None, CapSet::Effective, &usual)?;
     result
 }
 
 /// For good.
 pub fn give_up_devices() -> Result<()> {
-    let mut own = CapState::get_current()?;
-    if own.permitted != own.effective {
-        own.permitted = own.effective;
-        own.set_current()?;
+    let effective = caps::read(None, CapSet::Effective)?;
+    if caps::read(None, CapSet::Permitted)? != effective {
+        caps::set(None, CapSet::Permitted, &effective)?;
     }
     Ok(())
 }

@@ -2,7 +2,14 @@
 
 use std::{fs, path::PathBuf};
 
+use procfs::{
+    FromRead, ProcessCGroups,
+    process::{Stat, Status},
+};
 use serde::{Deserialize, Serialize};
+
+use super::files;
+use crate::sets::Cpus;
 
 pub type Pid = i32;
 
@@ -30,7 +37,16 @@ pub struct Identity {
 
 impl Process {
     pub fn find(pid: Pid) -> Option<Self> {
-        parse_stat(pid, &read(pid, "stat")?)
+        let stat: Stat = parse(pid, "stat")?;
+        Some(Self {
+            pid,
+            parent: stat.ppid,
+            session: stat.session,
+            started: stat.starttime,
+            // A process whose first thread has exited shows as a zombie while its others run.
+            is_zombie: matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1,
+            is_runnable: stat.state == 'R',
+        })
     }
 
     pub fn identity(self) -> Identity {
@@ -52,25 +68,6 @@ impl Identity {
     pub fn is_alive(self) -> bool {
         Self::of(self.pid) == Some(self)
     }
-}
-
-/// The name in the second field is the user's, and can hold blanks and brackets.
-fn parse_stat(pid: Pid, stat: &str) -> Option<Process> {
-    let fields: Vec<_> = stat
-        .rsplit_once(')')?
-        .1
-        .split_ascii_whitespace()
-        .take(20)
-        .collect();
-    Some(Process {
-        pid,
-        // A process whose first thread has exited shows as a zombie while its others run.
-        is_zombie: matches!(*fields.first()?, "Z" | "X") && matches!(*fields.get(17)?, "0" | "1"),
-        is_runnable: *fields.first()? == "R",
-        parent: fields.get(1)?.parse().ok()?,
-        session: fields.get(3)?.parse().ok()?,
-        started: fields.get(19)?.parse().ok()?,
-    })
 }
 
 /// The process itself, its parent, and so on up to init.
@@ -101,32 +98,37 @@ pub fn own_pid() -> Pid {
 
 /// Who logged in to start this process. sudo and su don't change it.
 pub fn login_uid() -> Option<u32> {
-    read(own_pid(), "loginuid")?
-        .trim()
-        .parse()
-        .ok()
-        .filter(|&uid| uid != u32::MAX)
+    let uid = procfs::process::Process::myself().ok()?.loginuid().ok()?;
+    Some(uid).filter(|&uid| uid != u32::MAX)
 }
 
 pub fn executable(pid: Pid) -> Option<PathBuf> {
     fs::read_link(format!("/proc/{pid}/exe")).ok()
 }
 
+pub fn name(pid: Pid) -> Option<String> {
+    Some(read(pid, "comm")?.trim().to_owned())
+}
+
 pub fn real_uid(pid: Pid) -> Option<u32> {
-    status_field(pid, "Uid:")?
-        .split_whitespace()
-        .next()?
-        .parse()
-        .ok()
+    Some(status(pid)?.ruid)
 }
 
-pub fn status_field(pid: Pid, name: &str) -> Option<String> {
-    field(&read(pid, "status")?, name)
+pub fn has_no_new_privs(pid: Pid) -> bool {
+    status(pid).is_some_and(|status| status.nonewprivs == Some(1))
 }
 
-fn field(status: &str, name: &str) -> Option<String> {
-    let value = status.lines().find_map(|line| line.strip_prefix(name))?;
-    Some(value.trim().to_owned())
+pub fn huge_page_bytes(pid: Pid) -> Option<u64> {
+    Some(status(pid)?.hugetlbpages? << 10)
+}
+
+pub fn own_allocated_kb() -> Option<u64> {
+    let status: Status = files::read_procfs("/proc/self/status".as_ref()).ok()??;
+    status.vmdata
+}
+
+fn status(pid: Pid) -> Option<Status> {
+    parse(pid, "status")
 }
 
 /// As in `/proc/PID/cgroup`: `/torque/113051.server`.
@@ -144,21 +146,21 @@ pub fn threads(pid: Pid) -> Vec<Pid> {
 
 /// How many threads of the process are on a CPU, or wait for one.
 pub fn runnable_threads(pid: Pid) -> usize {
-    let stats = read_each_thread(pid, "stat");
-    let threads = stats.filter_map(|stat| parse_stat(pid, &stat));
-    threads.filter(|thread| thread.is_runnable).count()
+    let stats = parse_each_thread::<Stat>(pid, "stat");
+    stats.filter(|stat| stat.state == 'R').count()
 }
 
 /// For each thread of the process, the list of the CPUs that it may run on.
-pub fn affinities(pid: Pid) -> impl Iterator<Item = String> {
-    read_each_thread(pid, "status").filter_map(|status| field(&status, "Cpus_allowed_list:"))
+pub fn affinities(pid: Pid) -> impl Iterator<Item = Cpus> {
+    let statuses = parse_each_thread::<Status>(pid, "status");
+    statuses.filter_map(|status| Some(Cpus::from_ranges(status.cpus_allowed_list?.into())))
 }
 
 /// A thread's files must be read below `task`. For `/proc/THREAD/stat` the kernel sums over all
 /// threads of the process, so reading that for each thread takes quadratic time.
-fn read_each_thread(pid: Pid, file: &str) -> impl Iterator<Item = String> {
+fn parse_each_thread<T: FromRead>(pid: Pid, file: &str) -> impl Iterator<Item = T> {
     let threads = threads(pid).into_iter();
-    threads.filter_map(move |thread| read(pid, &format!("task/{thread}/{file}")))
+    threads.filter_map(move |thread| parse(pid, &format!("task/{thread}/{file}")))
 }
 
 pub fn all() -> impl Iterator<Item = Process> {
@@ -183,23 +185,27 @@ pub fn arguments(pid: Pid) -> Vec<String> {
 
 /// The systemd service that it runs in.
 pub fn service(pid: Pid) -> Option<String> {
-    let membership = read(pid, "cgroup")?;
-    let systemds = membership
-        .lines()
-        .filter(|line| line.contains(":name=systemd:") || line.starts_with("0::"));
-    systemds
-        .flat_map(|line| line.rsplit('/'))
+    let ProcessCGroups(cgroups) = parse(pid, "cgroup")?;
+    let managed_by_systemd = cgroups
+        .iter()
+        .filter(|cgroup| cgroup.hierarchy == 0 || cgroup.controllers == ["name=systemd"]);
+    managed_by_systemd
+        .flat_map(|cgroup| cgroup.pathname.rsplit('/'))
         .find(|name| name.ends_with(".service"))
         .map(str::to_owned)
 }
 
 fn numbers_in(directory: &str) -> Vec<Pid> {
-    let names = super::files::names(directory.as_ref()).unwrap_or_default();
+    let names = files::names(directory.as_ref()).unwrap_or_default();
     names.iter().filter_map(|name| name.parse().ok()).collect()
 }
 
 fn read(pid: Pid, file: &str) -> Option<String> {
-    super::files::read(format!("/proc/{pid}/{file}").as_ref()).ok()?
+    files::read(format!("/proc/{pid}/{file}").as_ref()).ok()?
+}
+
+fn parse<T: FromRead>(pid: Pid, file: &str) -> Option<T> {
+    files::read_procfs(format!("/proc/{pid}/{file}").as_ref()).ok()?
 }
 
 /// Seconds since 1970.
@@ -232,22 +238,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_with_blanks_and_brackets_does_not_shift_the_fields() {
-        let stat = "7 (a b) c) S 3 7 5 0 -1 4194560 1 0 0 0 0 0 0 0 20 0 1 0 1234 0 0";
-        let expected = Process {
-            pid: 7,
-            parent: 3,
-            session: 5,
-            started: 1234,
-            is_zombie: false,
-            is_runnable: false,
+    fn a_name_with_brackets_a_colon_and_bad_utf8_hides_nothing() {
+        let checks = || {
+            fs::write("/proc/thread-self/comm", b"a: b) Z \xff").unwrap();
+            let thread = nix::unistd::gettid().as_raw();
+            assert_eq!(name(thread).unwrap(), "a: b) Z \u{fffd}");
+            assert_eq!(real_uid(thread), Some(nix::unistd::getuid().as_raw()));
+            let found = Process::find(thread).unwrap();
+            assert_eq!(found.parent, nix::unistd::getppid().as_raw());
+            assert!(found.is_runnable && !found.is_zombie);
         };
-        assert_eq!(parse_stat(7, stat), Some(expected));
-        assert!(
-            parse_stat(7, &stat.replace(") S", ") Z"))
-                .unwrap()
-                .is_zombie
-        );
+        std::thread::spawn(checks).join().unwrap();
     }
 
     #[test]

@@ -41,7 +41,7 @@ fn restriction(mom: Pid, programs: &Programs) -> Option<(String, &'static str)> 
             "{why}, which disables the setuid bit of {helper}, so tasks can't enter their cpusets"
         )
     };
-    if process::status_field(mom, "NoNewPrivs:").is_some_and(|flag| flag == "1") {
+    if process::has_no_new_privs(mom) {
         return Some((
             disabled("pbs_mom runs with NoNewPrivileges"),
             "NoNewPrivileges",
