@@ -20,9 +20,9 @@ pub struct Records {
 
 /// From a client or a file. Root never asks for more than one node's jobs, or for all the nodes.
 pub fn read(input: impl Read) -> Result<Records> {
-    let mut text = String::new();
-    input.take(MAX_ANSWER_BYTES).read_to_string(&mut text)?;
-    parse(&text)
+    let mut bytes = Vec::new();
+    input.take(MAX_ANSWER_BYTES).read_to_end(&mut bytes)?;
+    parse(&String::from_utf8_lossy(&bytes))
 }
 
 /// All or nothing, since root acts on the result. No text at all is an empty list, as with qstat.

@@ -140,7 +140,7 @@ pub fn read(path: &Path) -> Result<String> {
         Ok(size) if size as u64 > MAX_BYTES => {
             ErrorKind::Input.error("larger than 1 MiB", "give --config the settings file")
         }
-        Ok(_) => return Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned()),
+        Ok(_) => return Ok(io::read_to_string(crate::text::decode(&bytes[..]))?),
     };
     Err(Subject::Settings.mark(error.context(path.display().to_string())))
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::Deadline;
-use crate::{problem::ErrorKind, text};
+use crate::problem::ErrorKind;
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 const MAX_MESSAGE_BYTES: usize = 4096;
@@ -26,10 +26,10 @@ pub struct Finished<T> {
 
 pub fn run(command: &mut Command, deadline: Deadline) -> Result<Finished<String>> {
     stream(command, deadline, |output| {
-        let mut text = String::new();
-        // `stream` reports a time-out, and decoded text has no other way to fail.
-        let _ = output.take(MAX_TEXT_BYTES).read_to_string(&mut text);
-        text
+        let mut bytes = Vec::new();
+        // Reading fails only at the deadline, and `stream` reports that.
+        let _ = output.take(MAX_TEXT_BYTES).read_to_end(&mut bytes);
+        String::from_utf8_lossy(&bytes).into_owned()
     })
 }
 
@@ -58,7 +58,7 @@ pub fn stream<T>(
         message: Vec::new(),
         deadline,
     };
-    let mut stdout = BufReader::new(text::decode(&mut pipes));
+    let mut stdout = BufReader::new(&mut pipes);
     let output = consume(&mut stdout);
     let drained = io::copy(&mut stdout, &mut io::sink());
     drop(stdout);

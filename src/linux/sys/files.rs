@@ -33,10 +33,7 @@ pub fn read(path: &Path) -> Result<Option<String>> {
     // small steps.
     let mut bytes = Vec::with_capacity(USUAL_SIZE);
     let read = File::open(path).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
-    Ok(optional(read, "read", path)?.map(|_| {
-        let (text, _) = encoding_rs::UTF_8.decode_without_bom_handling(&bytes);
-        text.into_owned()
-    }))
+    Ok(optional(read, "read", path)?.map(|_| String::from_utf8_lossy(&bytes).into_owned()))
 }
 
 pub fn read_procfs<T: FromRead>(path: &Path) -> Result<Option<T>> {

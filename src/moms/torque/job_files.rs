@@ -7,15 +7,11 @@ use anyhow::Result;
 use crate::{
     pbs::{Job, JobId, MomHome, xml},
     sys::files,
-    text,
 };
 
 /// `None` for a `.JB` file that is missing, half written, or binary as before Torque 4.5.
 pub fn read(path: &Path) -> Option<Job> {
-    xml::read(text::decode(File::open(path).ok()?))
-        .ok()?
-        .jobs
-        .pop()
+    xml::read(File::open(path).ok()?).ok()?.jobs.pop()
 }
 
 pub fn find(mom: &MomHome, id: &JobId) -> Option<Job> {
