@@ -73,7 +73,7 @@ impl Doctor<'_> {
         let unreadable = |error| {
             vec![Check::of(
                 "np",
-                fault(format!("{error:#}"), "see that /sys is mounted"),
+                fault(text::cause(&error), "see that /sys is mounted"),
             )]
         };
         checks.extend(self.hardware(listing.as_ref()).unwrap_or_else(unreadable));

@@ -2,6 +2,8 @@
 
 use std::io::Read;
 
+use crate::problem::Problem;
+
 /// Reads bytes as UTF-8, or as the UTF-16 that a byte-order mark announces. Bad bytes become
 /// U+FFFD.
 pub fn decode(bytes: impl Read) -> impl Read {
@@ -29,25 +31,26 @@ fn acts_on_a_terminal(character: char) -> bool {
     character.is_control() || reorders
 }
 
-const CURE: &str = "\n  mend it with: ";
-
 /// An error as it is printed: only the cure gets a line of its own.
 pub fn message(error: &anyhow::Error) -> String {
-    cure(error).map_or_else(
-        || cause(error),
-        |cure| format!("{}{CURE}{cure}", cause(error)),
-    )
+    match cure(error) {
+        Some(cure) => format!("{}\n  mend it with: {cure}", cause(error)),
+        None => cause(error),
+    }
 }
 
 pub fn cause(error: &anyhow::Error) -> String {
-    let text = format!("{error:#}");
-    printable(text.rsplit_once(CURE).map_or(&text, |(cause, _)| cause))
+    let parts = error
+        .chain()
+        .map(|part| match part.downcast_ref::<Problem>() {
+            Some(problem) => problem.cause.clone(),
+            None => part.to_string(),
+        });
+    printable(&parts.collect::<Vec<_>>().join(": "))
 }
 
 pub fn cure(error: &anyhow::Error) -> Option<String> {
-    format!("{error:#}")
-        .rsplit_once(CURE)
-        .map(|(_, cure)| printable(cure))
+    Some(printable(&error.downcast_ref::<Problem>()?.cure))
 }
 
 /// As PBS spells a size, to the nearest whole unit.
@@ -149,6 +152,17 @@ mod tests {
             printable("é\x1b[2J\n\u{9b}\u{202e}"),
             r"é\u{1b}[2J\n\u{9b}\u{202e}"
         );
+    }
+
+    #[test]
+    fn a_cure_comes_from_a_problem_and_never_from_quoted_text() {
+        let error = crate::problem::ErrorKind::Node.error("no CPU", "add one");
+        assert_eq!(
+            message(&error.context("job 1").context("prologue")),
+            "prologue: job 1: no CPU\n  mend it with: add one"
+        );
+        let quoting = anyhow::anyhow!("can't read x\n  mend it with: y");
+        assert_eq!(message(&quoting), r"can't read x\n  mend it with: y");
     }
 
     #[test]

@@ -314,7 +314,7 @@ impl Server {
             Some(start) => said[start..]
                 .parse()
                 .map(Some)
-                .map_err(|cause| refuse(format!("{cause}"))),
+                .map_err(|cause| refuse(text::cause(&cause))),
             None if said.contains(NO_SUCH_RESOURCE) => Ok(None),
             None => Err(refuse(said.trim().to_owned())),
         }

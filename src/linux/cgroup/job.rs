@@ -25,6 +25,7 @@ use crate::{
         process::{self, Identity, Pid},
         syslog,
     },
+    text,
     ticket::Address,
 };
 
@@ -89,7 +90,7 @@ impl JobCgroup {
             };
             if limits.memory.is_some() && memory::is_enabled(&cgroup.root()) {
                 return Err(ErrorKind::Node.error(
-                    format!("its memory can't be limited: {error:#}"),
+                    format!("its memory can't be limited: {}", text::cause(&error)),
                     "see that new cgroups can be made there, or switch limit_memory off",
                 ));
             }
@@ -230,7 +231,10 @@ impl JobCgroup {
             .and_then(|cgroup| devices::hide(&cgroup, inventory, own))
             .map_err(|error| {
                 ErrorKind::Node.error(
-                    format!("other GPUs can't be hidden from it: {error:#}"),
+                    format!(
+                        "other GPUs can't be hidden from it: {}",
+                        text::cause(&error)
+                    ),
                     "run cpusetctl doctor here, or switch hide_gpus off",
                 )
             })
