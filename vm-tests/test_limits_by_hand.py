@@ -266,13 +266,19 @@ def test_counting_takes_no_job_out_of_the_sites_limit_on_the_mom(node, guest, cr
 
 
 @pytest.mark.guests("v2-systemd")
-def test_a_scope_from_before_the_upgrade_gets_the_controller_and_keeps_its_process(node, guest, create):
+def test_a_scope_without_the_memory_controller_is_mended_by_the_cure_given(node, guest, create):
     scope = "--scope --unit=cpusetctl.scope --slice=cpusetctl.slice -p Delegate=cpuset -p MemoryAccounting=no"
     guest.run("systemctl stop cpusetctl.scope cpusetctl.slice; systemctl reset-failed", check=False)
     holder = guest.spawn(f"exec systemd-run {scope} sleep infinity")
     wait_for("the scope", lambda: guest.read(f"/proc/{holder}/comm") == "sleep\n")
     assert "memory" not in guest.read(f"{guest.kind.root}/cgroup.controllers")
+    cure = "systemctl set-property --runtime cpusetctl.scope MemoryAccounting=yes"
 
+    refused = node.run(f"cpusetctl create 1.s --exec-host tg036/1 --user {USER} --mem 40mb", check=False)
+    assert refused.status == 3 and refused.stderr.endswith(f"mend it with: {cure}\n")
+    assert faults(node)["memory limits"] == cure
+
+    guest.run(cure)
     create(1, "--mem 40mb")
     guest.run("systemctl daemon-reload")
 

@@ -33,9 +33,6 @@ pub(super) fn memory_rules(node: &Node, deadline: Deadline) -> Result<MemoryRule
         check_has_memory(&hierarchy)?;
         // The first start after a boot has to make the scope, before systemd can say anything of it.
         parent::prepare(node, &node.lock(deadline)?, deadline)?;
-        if !hierarchy.offers(&parent, Controller::Memory)? {
-            scope::ask_for_memory(deadline)?;
-        }
     }
     if is_systemd_harmless(node, &hierarchy, deadline)? {
         return Ok(node.settings.memory);
@@ -57,6 +54,7 @@ pub(super) fn choose(
     let is_needed = rules.need_the_controller();
     if is_needed && !hierarchy.offers(&parent, Controller::Memory)? {
         check_has_memory(&hierarchy)?;
+        hierarchy.check_scope_has_memory()?;
         return Err(ErrorKind::Node.error(
             format!("the memory controller can't be enabled in {}", parent.path().display()),
             "see that each cgroup above it lists memory in cgroup.subtree_control, or switch limit_memory and reserved_memory off",

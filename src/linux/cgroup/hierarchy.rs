@@ -161,6 +161,14 @@ impl Hierarchy {
         }
     }
 
+    /// Under systemd, fails if our scope exists without the memory controller.
+    pub fn check_scope_has_memory(&self) -> Result<()> {
+        if self.under_systemd {
+            scope::check_has_memory(&self.base())?;
+        }
+        Ok(())
+    }
+
     /// On v1: the same path as `cpuset` in every hierarchy, whatever its controllers.
     pub fn everywhere(&self, cpuset: &Cgroup) -> Vec<Cgroup> {
         let mounts = v1_mounts().map(|mount| mount.mount_point.as_path());

@@ -60,11 +60,17 @@ pub fn ensure(scope: &Cgroup, deadline: Deadline) -> Result<()> {
     holders.into_iter().try_for_each(|pid| leaf.move_in(pid))
 }
 
-/// A scope that an earlier release has made has no memory controller, unless systemd counts memory
-/// anyway. `Delegate` can't be changed, but this has the same effect.
-pub fn ask_for_memory(deadline: Deadline) -> Result<()> {
-    let arguments = ["set-property", "--runtime", UNIT, "MemoryAccounting=yes"];
-    child::run(Command::new("systemctl").args(arguments), deadline).map(drop)
+/// Fails if the scope exists without the memory controller. Release 0.2.0 didn't ask systemd for
+/// that controller, and its scope lasts until the next boot. `Delegate` can't be changed on a running
+/// scope, but `MemoryAccounting` has the same effect.
+pub(super) fn check_has_memory(scope: &Cgroup) -> Result<()> {
+    if !scope.exists() || scope.lists("cgroup.controllers", "memory")? {
+        return Ok(());
+    }
+    Err(ErrorKind::Node.error(
+        format!("the settings limit memory, but systemd has given {UNIT} no memory controller"),
+        format!("systemctl set-property --runtime {UNIT} MemoryAccounting=yes"),
+    ))
 }
 
 /// Whether systemd lets the other jobs live when the kernel kills a process of one for memory.
