@@ -308,8 +308,10 @@ fn merged(jobs: BTreeMap<JobId, Vec<Slots>>) -> Vec<(JobId, Slots)> {
 
 /// The hook has reaped the dead just before it reports, so the mom had all the report's jobs.
 fn openpbs_status(line: &str) -> Status {
-    let report =
-        (!line.is_empty()).then(|| line.parse::<Report>().map_err(|error| format!("{error:#}")));
+    let report = (!line.is_empty()).then(|| {
+        line.parse::<Report>()
+            .map_err(|error| crate::text::cause(&error))
+    });
     let jobs = report
         .iter()
         .flatten()
@@ -360,7 +362,7 @@ fn parse_status(text: &str) -> Status {
         report: report.map(|line| match line.parse() {
             // It passes on the command in its config, without running it.
             Err(_) if line.starts_with('!') => Err(NO_REPORT_FROM_OLD_MOM.to_owned()),
-            parsed => parsed.map_err(|error| format!("{error:#}")),
+            parsed => parsed.map_err(|error| crate::text::cause(&error)),
         }),
     }
 }
