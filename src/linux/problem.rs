@@ -1,21 +1,24 @@
-//! Errors that name their cure, and the exit status that each kind gets.
+//! Errors that say what to do about them, and the exit status that each kind of error gets.
 
 use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
-    /// A bad call or bad input.
+    /// The command line or an input file is wrong.
     Input,
     /// The node or the server failed, and will fail again.
     Node,
-    /// The node or the server failed in a way that is worth another try.
+    /// The node or the server failed, but another try may succeed. A busy server is an example.
     Transient,
 }
 
+/// An error with its cure. Make one with [`ErrorKind::error`].
 #[derive(Debug)]
 pub struct Problem {
     pub kind: ErrorKind,
+    /// What went wrong.
     pub cause: String,
+    /// What to do about it, if possible as a command that can be pasted.
     pub cure: String,
     pub fault: Option<NodeFault>,
     pub subject: Option<Subject>,
@@ -41,14 +44,16 @@ impl ErrorKind {
         .into()
     }
 
-    /// An error that doesn't say otherwise is a failed system call, and so the node's.
+    /// The kind of any error. An error that is not a `Problem` comes from a failed system call, so
+    /// it counts as the node's.
     pub fn of(error: &anyhow::Error) -> Self {
         error
             .downcast_ref::<Problem>()
             .map_or(Self::Node, |problem| problem.kind)
     }
 
-    /// For a command that only works on what it was given, where no node can be at fault.
+    /// Turns an error into an input error. A command such as `plan` works only on what it was
+    /// given, so no node can be at fault.
     pub fn on_input(mut error: anyhow::Error) -> anyhow::Error {
         if let Some(problem) = error.downcast_mut::<Problem>() {
             problem.kind = Self::Input;
@@ -64,23 +69,28 @@ impl ErrorKind {
     }
 }
 
-/// Which part of the node made a start fail, and so what `health` has to try again. For an error
-/// that is marked with none of these, it tries the kernel.
+/// The part of the node that made a start fail. `health` tests that part again to see whether the
+/// node has recovered. If an error has no such mark, `health` tests the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeFault {
+    /// The job can't be placed on this node's CPUs and memory.
     Placement,
+    /// The server, or the job's list of hosts, doesn't have this node's name.
     Name,
+    /// The server refuses a request, such as publishing a job's layout.
     Permission,
+    /// A PBS client, such as `qstat`, is missing or broken.
     Clients,
-    /// A client failed, but the server may just be down.
+    /// A PBS client failed, but the reason may only be that the server is down.
     Server,
-    /// Another mom uses this one's state or parent cpuset.
+    /// Another mom on this host uses the same state directory or the same parent cpuset.
     SecondMom,
-    /// The fault is the job's or another host's.
+    /// This node is fine. The fault lies with the job or with another host.
     NotThisNode,
 }
 
 impl NodeFault {
+    /// Attaches this fault to an error. Only a `Problem` can carry the mark.
     pub fn mark(self, mut error: anyhow::Error) -> anyhow::Error {
         if let Some(problem) = error.downcast_mut::<Problem>() {
             problem.fault = Some(self);
@@ -93,7 +103,7 @@ impl NodeFault {
     }
 }
 
-/// What an error is about, where a script would act on that.
+/// What an error is about, for the cases that a script may want to tell apart. See [`json_kind`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {
     Usage,
@@ -103,6 +113,7 @@ pub enum Subject {
 }
 
 impl Subject {
+    /// Attaches this subject to an error. Only a `Problem` can carry the mark.
     pub fn mark(self, mut error: anyhow::Error) -> anyhow::Error {
         if let Some(problem) = error.downcast_mut::<Problem>() {
             problem.subject = Some(self);
@@ -111,7 +122,7 @@ impl Subject {
     }
 }
 
-/// The `kind` of a failure in JSON. The manual lists them.
+/// The value of `kind` when a failure is printed as JSON. The manual lists these values.
 pub fn json_kind(error: &anyhow::Error) -> &'static str {
     let Some(problem) = error.downcast_ref::<Problem>() else {
         return "node";

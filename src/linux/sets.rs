@@ -1,29 +1,30 @@
-//! Sets of numbers, spelled as the kernel spells them: `0-3,8`.
+//! Sets of numbers, written as the kernel writes them: `0-3,8`.
 //!
-//! Slots, CPUs, memory nodes and GPUs are each a type, so that one can't be taken for another by
-//! accident.
+//! Slots, CPUs, memory nodes and GPUs each have their own type, so the compiler refuses code that
+//! uses a slot number as a CPU number.
 
 use std::{fmt, marker::PhantomData, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// The highest number in a list. Linux can be built for 8,192 CPUs at most.
+/// The highest number that a list may contain. Linux can be built for 8,192 CPUs at most.
 pub const MAX_NUMBER: u32 = 65_535;
 
-/// The server's numbers in `exec_host`.
+/// Slot numbers, as the server gives them in `exec_host`.
 pub type Slots = Set<kind::Slot>;
 /// The kernel's CPU numbers.
 pub type Cpus = Set<kind::Cpu>;
 /// The kernel's NUMA node numbers.
 pub type Mems = Set<kind::Mem>;
-/// The numbers in `exec_gpus`.
+/// GPU numbers, as the server gives them in `exec_gpus`.
 pub type Gpus = Set<kind::Gpu>;
 /// The minor numbers of devices.
 pub type Minors = Set<kind::Minor>;
 
-/// Most sets are one range, and then need no allocation.
+/// Pairs of a first and a last number. Most sets have one or two ranges, which need no allocation.
 type Ranges = smallvec::SmallVec<[(u32, u32); 2]>;
 
+/// Marker types that tell the kinds of set apart.
 pub mod kind {
     #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
     pub struct Slot;
@@ -39,12 +40,13 @@ pub mod kind {
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Set<K> {
-    /// Inclusive, ascending, and neither overlapping nor touching.
+    /// The ranges are sorted and include both ends. No two ranges overlap or touch.
     ranges: Ranges,
     kind: PhantomData<K>,
 }
 
 impl<K> Set<K> {
+    /// Sorts the ranges, and merges any that overlap or touch.
     pub(crate) fn from_ranges(mut ranges: Ranges) -> Self {
         ranges.sort_unstable();
         ranges.dedup_by(|next, kept| {
@@ -79,7 +81,7 @@ impl<K> Set<K> {
         self.ranges.iter().flat_map(|&(first, last)| first..=last)
     }
 
-    /// Inclusive and ascending.
+    /// The first and last number of each range, in ascending order.
     pub fn ranges(&self) -> &[(u32, u32)] {
         &self.ranges
     }
@@ -160,7 +162,7 @@ impl<K> Set<K> {
 }
 
 impl Slots {
-    /// The slots read as kernel CPU numbers, which is how users read `exec_host`.
+    /// Reads slot N as kernel CPU N, which is how users read `exec_host`.
     pub fn literally(&self) -> Cpus {
         Set {
             ranges: self.ranges.clone(),

@@ -1,11 +1,12 @@
-//! Keeps other people's text from acting on a terminal, a log or a shell.
+//! Formats errors, sizes and times for people. Also escapes text that users control, such as a
+//! job's name, so that it can't act on a terminal, a log or a shell.
 
 use std::io::Read;
 
 use crate::problem::Problem;
 
-/// Reads bytes as UTF-8, or as the UTF-16 that a byte-order mark announces. Bad bytes become
-/// U+FFFD.
+/// Decodes a file that a user wrote or saved. The file is UTF-8, unless a byte-order mark says that
+/// it is UTF-16, as Windows tools write. Invalid bytes become U+FFFD.
 pub fn decode(bytes: impl Read) -> impl Read {
     encoding_rs_io::DecodeReaderBytesBuilder::new()
         .encoding(Some(encoding_rs::UTF_8))
@@ -13,7 +14,8 @@ pub fn decode(bytes: impl Read) -> impl Read {
         .build(bytes)
 }
 
-/// One line, with control characters and those that reorder text spelled out.
+/// Makes text safe to print on one line. Control characters, and Unicode characters that change the
+/// direction of text, become escapes such as `\n` and `\u{1b}`.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
@@ -31,7 +33,7 @@ fn acts_on_a_terminal(character: char) -> bool {
     character.is_control() || reorders
 }
 
-/// An error as it is printed: only the cure gets a line of its own.
+/// An error as it is printed: the cause on one line, and the cure, if there is one, on the next.
 pub fn message(error: &anyhow::Error) -> String {
     match cure(error) {
         Some(cure) => format!("{}\n  mend it with: {cure}", cause(error)),
@@ -39,6 +41,8 @@ pub fn message(error: &anyhow::Error) -> String {
     }
 }
 
+/// What went wrong, with its context and without the cure: `job 7.server: there is no GPU 3`. Use
+/// this to quote an error inside another error.
 pub fn cause(error: &anyhow::Error) -> String {
     let parts = error
         .chain()
@@ -53,7 +57,7 @@ pub fn cure(error: &anyhow::Error) -> Option<String> {
     Some(printable(&error.downcast_ref::<Problem>()?.cure))
 }
 
-/// As PBS spells a size, to the nearest whole unit.
+/// Formats a size as PBS does, rounded to a whole unit: `1536mb` or `8gb`.
 pub fn size(bytes: u64) -> String {
     let (shift, unit) = if bytes < 1 << 20 {
         (10, "kb")
@@ -70,8 +74,8 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-/// A figure that is known to lie between two ends: `12mb-412mb`, or `12mb+` or `<=412mb` if one end
-/// is unknown.
+/// Formats a figure of which only the bounds are known: `12mb-412mb`. If one bound is unknown too,
+/// the result is `12mb+` or `<=412mb`.
 pub fn between<T>(least: Option<T>, most: Option<T>, spell: impl Fn(T) -> String) -> String {
     match (least.map(&spell), most.map(&spell)) {
         (Some(least), Some(most)) if least == most => most,
@@ -82,7 +86,7 @@ pub fn between<T>(least: Option<T>, most: Option<T>, spell: impl Fn(T) -> String
     }
 }
 
-/// Whether two ends of a size are too near for the lower one to be worth showing.
+/// Whether two bounds of a size are so close (5% or 4 MiB) that the upper bound is enough to show.
 pub fn are_near(least: u64, most: u64) -> bool {
     most.saturating_sub(least) <= (most / 20).max(4 << 20)
 }
@@ -94,14 +98,14 @@ pub fn size_between(least: Option<u64>, most: Option<u64>) -> String {
     }
 }
 
-/// As PBS spells a size, in the largest unit that loses no byte.
+/// Formats a size as PBS does, without rounding: 1,025 KiB is `1025kb`.
 pub fn exact_size(bytes: u64) -> String {
     let power = (bytes.trailing_zeros() / 10).min(3);
     let unit = ["b", "kb", "mb", "gb"][power as usize];
     format!("{}{unit}", bytes >> (10 * power))
 }
 
-/// The first `length` characters, and three dots if there were more.
+/// Shortens text to its first `length` characters, and adds `...` if anything was cut off.
 pub fn cut(text: &str, length: usize) -> String {
     match text.char_indices().nth(length) {
         Some((end, _)) => format!("{}...", &text[..end]),
@@ -109,7 +113,7 @@ pub fn cut(text: &str, length: usize) -> String {
     }
 }
 
-/// As PBS spells it: `01:58:00`.
+/// Formats a duration as PBS does: `01:58:00`.
 pub fn duration(seconds: f64) -> String {
     let whole = seconds.round() as u64;
     format!(
@@ -120,7 +124,8 @@ pub fn duration(seconds: f64) -> String {
     )
 }
 
-/// On one line. JSON allows DEL and the C1 controls, on which a terminal acts.
+/// Formats a value as one line of JSON that is safe to print. JSON allows DEL and the C1 control
+/// characters unescaped, but a terminal acts on them, so this escapes them too.
 pub fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
     let plain = serde_json::to_string(value)?;
     if !plain.contains(acts_on_a_terminal) {
@@ -133,7 +138,7 @@ pub fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
     Ok(plain.chars().map(spelled).collect())
 }
 
-/// One word for `sh`.
+/// Quotes text, where that is needed, so that `sh` reads it as one word.
 pub fn shell_word(text: &str) -> String {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-+:@,=".contains(&byte);
     if !text.is_empty() && text.bytes().all(plain) {

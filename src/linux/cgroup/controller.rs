@@ -1,4 +1,4 @@
-//! The controllers besides cpuset. On v1 each can have a hierarchy of its own.
+//! The controllers that we use besides cpuset. On v1, each can be mounted as a separate hierarchy.
 
 use std::{path::Path, sync::Arc};
 
@@ -31,7 +31,7 @@ impl Controller {
         }
     }
 
-    /// A file that only this controller has, on v1.
+    /// A file that shows that a v1 hierarchy has this controller.
     pub fn v1_file(self) -> &'static str {
         match self {
             Self::Memory => "memory.limit_in_bytes",
@@ -40,8 +40,9 @@ impl Controller {
         }
     }
 
-    /// On v1: whether the site has limited this process in the hierarchy of `cgroup`, as by the mom's
-    /// unit. A job that we put into `cgroup` would leave that limit.
+    /// On v1, whether the site has put a limit of this controller on our own process, for example
+    /// through the mom's systemd unit. Jobs inherit that limit, and would escape it if we moved
+    /// them to another cgroup. `cgroup` is any cgroup of the controller's hierarchy.
     pub fn limits_this_process(self, cgroup: &Cgroup) -> Result<bool> {
         let path = process::cgroup(process::own_pid(), self.name());
         let Some(path) = path.filter(|path| path.parent().is_some()) else {
@@ -51,18 +52,20 @@ impl Controller {
         match self {
             Self::Memory => memory::is_under_a_limit(&own),
             Self::Cpuacct => cpu::has_a_quota(&own),
-            // A job joins it only where the settings ask for that.
+            // A job gets a devices cgroup only if the site has asked for that, with `hide_gpus`.
             Self::Devices => Ok(false),
         }
     }
 
-    /// The usual place spares most nodes the reading of their whole mount table.
+    /// Where this controller is mounted on v1. The usual place is tried first, so that most nodes
+    /// never read their mount table.
     pub(super) fn v1_mount(self) -> Option<Arc<Path>> {
         let is_its_root = |mount: &&Path| {
             mount.join(self.v1_file()).exists() && mount.join(ROOT_ONLY_FILE).exists()
         };
         let elsewhere = || {
-            // The task notes separate mounts by blanks.
+            // A path with a blank can't be used, because tasks get the mounts as a list that is
+            // separated by blanks.
             v1_mounts()
                 .filter(|mount| mount.super_options.contains_key(self.name()))
                 .map(|mount| mount.mount_point.as_path())

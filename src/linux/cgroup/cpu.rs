@@ -1,4 +1,4 @@
-//! CPU time: v1's cpuacct controller, and on v2 a file that every cgroup has.
+//! CPU time. On v1 the cpuacct controller counts it. On v2 every cgroup does, in `cpu.stat`.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{Cgroup, Version, directory::counter};
 
-/// Of all the processes that have ever been in it.
+/// The CPU time that processes have used in this cgroup, including processes that have exited.
 pub(super) fn time(cgroup: &Cgroup) -> Result<Option<Duration>> {
     Ok(match cgroup.version {
         Version::V2 => counter(&cgroup.read("cpu.stat")?, "usage_usec").map(Duration::from_micros),
@@ -16,7 +16,8 @@ pub(super) fn time(cgroup: &Cgroup) -> Result<Option<Duration>> {
     })
 }
 
-/// On v1, where cpuacct mostly shares its hierarchy with the controller that sets quotas.
+/// On v1, whether this cpuacct cgroup has a CPU quota. Quotas belong to the cpu controller, which
+/// is usually mounted together with cpuacct.
 pub(super) fn has_a_quota(cgroup: &Cgroup) -> Result<bool> {
     Ok(!matches!(
         cgroup.read("cpu.cfs_quota_us")?.trim(),

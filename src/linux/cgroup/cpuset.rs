@@ -29,7 +29,8 @@ impl CpusAndMems {
 }
 
 impl Cgroup {
-    /// What was last written, which on v2 includes CPUs that are offline for now.
+    /// The CPUs that were last written to the cpuset. On v2 this includes CPUs that are now
+    /// offline.
     pub fn requested_cpus(&self) -> Result<Cpus> {
         self.read_list(&self.file("cpus"))
     }
@@ -41,10 +42,12 @@ impl Cgroup {
         })
     }
 
-    /// What its processes really get. Empty if the cpuset is gone.
+    /// The CPUs and memory nodes that the cpuset's processes really get. Both are empty if the
+    /// cpuset doesn't exist.
     pub fn effective(&self) -> Result<CpusAndMems> {
-        // v1 refuses what it can't give, so there the files that were written are the truth, on
-        // kernels before 3.17 too. v2 accepts anything, and silently gives something else.
+        // v1 refuses a value that it can't give, so the written value is the real one. (Its
+        // `effective` files are missing before Linux 3.17.) v2 accepts any value, and may silently
+        // give something else.
         if self.version != Version::V2 {
             return self.requested();
         }
@@ -54,7 +57,9 @@ impl Cgroup {
         })
     }
 
-    /// Writes only what differs, since a write wipes the pinning of a job's ranks, and reads back.
+    /// Sets the CPUs and memory nodes, and reads them back. A value that is already right isn't
+    /// written again, because a write resets the affinity of every process, and so unpins a job's
+    /// MPI ranks.
     pub fn set(&self, wanted: &CpusAndMems) -> Result<()> {
         let current = self.requested()?;
         if current == *wanted && self.version != Version::V2 {
@@ -63,7 +68,8 @@ impl Cgroup {
         self.change(&current, wanted)
     }
 
-    /// Makes it, or rewrites the one that is there. Returns whether it is new.
+    /// Creates the cpuset with these CPUs and memory nodes, or changes it if it exists. Returns
+    /// whether the cpuset is new.
     pub fn establish(&self, wanted: &CpusAndMems) -> Result<bool> {
         let is_new = self.make()?;
         if is_new {
@@ -98,8 +104,11 @@ impl Cgroup {
         ))
     }
 
-    /// Changes a cpuset that is in use. On v1 a child has to fit its parent at every moment, so all
-    /// are widened from the top, and then narrowed from the bottom.
+    /// Changes a cpuset that may have processes and child cpusets.
+    ///
+    /// On v1, a child must be a subset of its parent at every moment. So each cpuset is first
+    /// widened to both its old and its new CPUs, parents first. Then each is narrowed to its new
+    /// CPUs, children first.
     fn rewrite(&self, wanted: &CpusAndMems) -> Result<()> {
         if self.version == Version::V2 {
             return self.set(wanted);
@@ -110,12 +119,12 @@ impl Cgroup {
         }
         let mut shares = Vec::new();
         for cpuset in &tree {
-            // v2 moves a job's pages along with it, and v1 only when asked.
+            // v2 always moves a job's pages to its new memory nodes. v1 does so only when asked.
             cpuset.write(&self.file("memory_migrate"), "1")?;
             let mut share = wanted.clone();
             if tree.len() > 1 {
                 let own = cpuset.requested()?;
-                share.cpus = same_places(&own.cpus, &before.cpus, &wanted.cpus);
+                share.cpus = same_positions(&own.cpus, &before.cpus, &wanted.cpus);
                 cpuset.set(&own.union(wanted))?;
             }
             shares.push((cpuset, share));
@@ -126,8 +135,8 @@ impl Cgroup {
             .try_for_each(|(cpuset, share)| cpuset.set(share))
     }
 
-    /// What a new child can have on v1: all but what an exclusive child, or a site's `boot`, keeps
-    /// for itself.
+    /// The CPUs and memory nodes that a new child can have on v1. That leaves out whatever an
+    /// exclusive child has, and the CPUs of a site's `boot` cpuset.
     pub(super) fn left_for_child(&self) -> Result<CpusAndMems> {
         let mut left = self.effective()?;
         for name in self.child_names()? {
@@ -154,17 +163,17 @@ impl Cgroup {
         write: fn(&CpuSetController, &str) -> cgroups_rs::fs::error::Result<()>,
     ) -> Result<()> {
         let (file, list) = (self.file(name), list.to_string());
-        // cgroups-rs doesn't know the legacy names.
+        // cgroups-rs doesn't know the legacy file names, which have no `cpuset.` in front.
         if self.version == Version::Legacy {
             return self.write(&file, &list);
         }
         write(&self.controller(), &list)
-            .map_err(kernels_answer)
+            .map_err(system_error)
             .with_context(|| format!("can't write {list} to {}", self.path_of(&file).display()))
     }
 
-    /// Made from a path that we have checked: the crate's own discovery takes a missing mount for
-    /// success, and enables every controller.
+    /// The cgroups-rs handle for this cpuset. We give it the path ourselves, because the crate's
+    /// own search treats a missing mount as success, and enables every controller.
     pub(super) fn controller(&self) -> CpuSetController {
         CpuSetController::new(
             self.path(),
@@ -188,10 +197,13 @@ impl Cgroup {
     }
 }
 
-/// The CPUs that have the places in `after` which `part` has in `before`, so that the cpusets that
-/// Torque makes for a job's tasks keep their sizes and stay apart. They overlap only where `after`
-/// is too small. A part that had all CPUs, or none yet, gets all.
-fn same_places(part: &Cpus, before: &Cpus, after: &Cpus) -> Cpus {
+/// The new CPUs of a child cpuset, when its job moves from the CPUs `before` to the CPUs `after`.
+///
+/// The child keeps its positions in the job's list of CPUs. For example, when a job moves from 8-11
+/// to 4-7, a child on 10-11 moves to 6-7. So the cpusets that Torque makes for a job's tasks keep
+/// their sizes, and overlap only if `after` is too small. A child that had all of the job's CPUs,
+/// or none yet, gets all of `after`.
+fn same_positions(part: &Cpus, before: &Cpus, after: &Cpus) -> Cpus {
     if part.is_empty() || part == before {
         return after.clone();
     }
@@ -203,8 +215,9 @@ fn same_places(part: &Cpus, before: &Cpus, after: &Cpus) -> Cpus {
         .collect()
 }
 
-/// The errno alone, where the crate's message would repeat ours.
-pub(super) fn kernels_answer(error: cgroups_rs::fs::error::Error) -> anyhow::Error {
+/// Reduces an error of cgroups-rs to the system's error. The rest of the crate's message would
+/// repeat the path and the value, which we add ourselves.
+pub(super) fn system_error(error: cgroups_rs::fs::error::Error) -> anyhow::Error {
     anyhow::anyhow!(
         std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
     )
@@ -226,7 +239,7 @@ mod tests {
             ("", "0-3", "4-7", "4-7"),
         ] {
             let [part, before, after] = [part, before, after].map(|list| list.parse().unwrap());
-            assert_eq!(same_places(&part, &before, &after).to_string(), expected);
+            assert_eq!(same_positions(&part, &before, &after).to_string(), expected);
         }
     }
 }

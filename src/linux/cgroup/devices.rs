@@ -1,5 +1,7 @@
-//! Hides GPUs: on v1 with the devices controller, and on v2 with a program that the kernel runs at
-//! each open. All else is allowed, and so is mknod, without which no container could start.
+//! Hides from a job the GPUs that aren't its own. On v1 the devices controller does that. On v2 a
+//! BPF program does, which the kernel runs each time that a device is opened.
+//!
+//! All other devices stay allowed. So does mknod, because containers can't start without it.
 
 use std::{fs::File, io};
 
@@ -15,11 +17,13 @@ use crate::{
     },
 };
 
-/// Our program's name is this and a mask of its GPUs, so the kernel tells which it allows.
+/// Our BPF program's name is this prefix and a hexadecimal mask of the GPUs that it allows:
+/// `gpus_0000000005` allows GPUs 0 and 2. So we can learn a job's GPUs from the kernel alone.
 const PREFIX: &str = "gpus_";
 const MASK_DIGITS: usize = 10;
 
-/// Leaves `own` open and no other GPU, and reads that back. A repeat adds nothing.
+/// Allows the GPUs in `own`, denies all others, and reads the result back. Calling it again is
+/// harmless.
 pub(super) fn hide(cgroup: &Cgroup, inventory: &Inventory, own: &Gpus) -> Result<()> {
     let denied = inventory.denied_beside(own);
     let own = &own.intersection(&with_drivers(inventory).map(|(number, _)| number).collect());
@@ -44,7 +48,7 @@ pub(super) fn hide(cgroup: &Cgroup, inventory: &Inventory, own: &Gpus) -> Result
     Ok(())
 }
 
-/// Those that its processes can open. `None` if it has no rule that hides any.
+/// The GPUs that the cgroup's processes can open. `None` if the cgroup has no rule that hides GPUs.
 pub(super) fn open_gpus(cgroup: &Cgroup, inventory: &Inventory) -> Result<Option<Gpus>> {
     privilege::on_devices(|| match cgroup.version {
         Version::V2 => {
@@ -58,12 +62,12 @@ pub(super) fn open_gpus(cgroup: &Cgroup, inventory: &Inventory) -> Result<Option
     })
 }
 
-/// Whether the kernel takes a device program at all.
+/// Checks that this kernel can load a device program.
 pub fn check_programs_load() -> Result<()> {
     privilege::on_devices(|| load("trial", &Devices::new()).map(drop))
 }
 
-/// Each with the device that programs compute through.
+/// The GPUs that have a driver: each GPU's number, and the device that programs open to compute.
 fn with_drivers(inventory: &Inventory) -> impl Iterator<Item = (u32, Device)> {
     let gpus = inventory.gpus.iter();
     gpus.filter_map(|(&number, gpu)| Some((number, *gpu.devices.first()?)))
@@ -73,7 +77,8 @@ fn rule((major, minor): Device) -> String {
     format!("c {major}:{minor} rw")
 }
 
-/// v1 doesn't list what it denies, but refuses to allow that to a cgroup below.
+/// Finds out which GPUs a v1 cgroup allows. v1 doesn't list the devices that a cgroup denies, but
+/// it refuses to allow such a device in a child cgroup. So we make a child, and try each GPU there.
 fn probe(cgroup: &Cgroup, inventory: &Inventory) -> Result<Option<Gpus>> {
     let below = cgroup.child(format!("probe-{}", process::own_pid()));
     let is_open = |device| match below.write("devices.allow", &rule(device)) {
@@ -100,7 +105,8 @@ fn is_refusal(error: &anyhow::Error) -> bool {
     cause.is_some_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied)
 }
 
-/// The new program comes before an earlier one goes, so nothing is open in between.
+/// Replaces our device program on a v2 cgroup. The new program is attached before the old one is
+/// detached, so there is no moment at which all GPUs are open.
 fn attach(cgroup: &Cgroup, name: &str, denied: &Devices) -> Result<()> {
     let directory = File::open(cgroup.path())?;
     let earlier = our_programs(&directory)?;
@@ -115,7 +121,7 @@ fn attach(cgroup: &Cgroup, name: &str, denied: &Devices) -> Result<()> {
     Ok(())
 }
 
-/// With their names.
+/// The cgroup's device programs that cpusetctl has attached, with their names.
 fn our_programs(cgroup: &File) -> Result<Vec<(String, Program)>> {
     let mut ours = Vec::new();
     for program in Program::attached_to(cgroup).context("can't list device programs")? {
@@ -140,7 +146,10 @@ fn gpus_in(name: &str) -> Option<Gpus> {
     Some((0..u64::BITS).filter(|bit| mask >> bit & 1 == 1).collect())
 }
 
-/// The program is given three words: access and kind, major, and minor. It returns 1 to allow.
+/// Builds and loads a device program that refuses to read or write the devices in `denied`.
+///
+/// The kernel passes the program three 32-bit words: the kind of access together with the kind of
+/// device, the major number, and the minor number. The program returns 1 to allow and 0 to deny.
 fn load(name: &str, denied: &Devices) -> Result<Program> {
     const READ_OR_WRITE: u32 = 6 << 16;
     const CHARACTER_DEVICE: u32 = 2;
@@ -155,9 +164,11 @@ fn load(name: &str, denied: &Devices) -> Result<Program> {
     let exit = Instruction::new(0x95, 0, 0, 0, 0);
 
     let mut program = vec![read(access, 0), read(major, 1), read(minor, 2), answer(1)];
+    // Allow at once anything but reading or writing a character device.
     for bits in [READ_OR_WRITE, CHARACTER_DEVICE] {
         program.extend([skip(1, IF_ANY_BIT, access, bits), exit]);
     }
+    // Deny a device that lies in one of the ranges. Each test that fails skips to the next range.
     for (&number, minors) in denied {
         for &(first, last) in minors.ranges() {
             program.extend([

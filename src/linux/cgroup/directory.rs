@@ -1,4 +1,5 @@
-//! One cgroup of one hierarchy, whatever its controllers: a directory and its control files.
+//! One cgroup in one hierarchy: a directory and its control files. What is specific to a controller
+//! is in that controller's file.
 
 use std::{
     ffi::OsString,
@@ -15,14 +16,14 @@ use super::Version;
 use crate::sys::files;
 
 pub(super) const SUBTREE_CONTROL: &str = "cgroup.subtree_control";
-/// With room for a control file's name.
+/// Enough for the usual path of a cgroup, and a control file's name after it.
 const USUAL_PATH_BYTES: usize = 160;
 
 #[derive(Clone, Debug)]
 pub struct Cgroup {
     pub(super) version: Version,
     pub(super) mount: Arc<Path>,
-    /// As in `/proc/PID/cgroup`, so it starts with a slash.
+    /// The cgroup's path in its hierarchy, as in `/proc/PID/cgroup`. It starts with a slash.
     pub name: Arc<Path>,
 }
 
@@ -31,17 +32,17 @@ impl Cgroup {
         self.named(self.name.join(name))
     }
 
-    /// The cgroup that this one is in.
+    /// The parent cgroup. The root is its own parent.
     pub fn above(&self) -> Self {
         self.named(self.name.parent().unwrap_or(&self.name))
     }
 
-    /// That of its hierarchy.
+    /// The root cgroup of the same hierarchy.
     pub fn root(&self) -> Self {
         self.named(Path::new("/"))
     }
 
-    /// Another one of the same hierarchy.
+    /// The cgroup with another path in the same hierarchy.
     pub(super) fn named(&self, name: impl Into<Arc<Path>>) -> Self {
         Self {
             name: name.into(),
@@ -49,7 +50,7 @@ impl Cgroup {
         }
     }
 
-    /// The one of the same name in another hierarchy of v1.
+    /// The cgroup with the same path in another v1 hierarchy.
     pub(super) fn in_mount(&self, mount: Arc<Path>) -> Self {
         Self {
             version: Version::V1,
@@ -74,29 +75,32 @@ impl Cgroup {
         self.inode().is_some()
     }
 
-    /// Tells this cgroup from a later one of the same name.
+    /// The directory's inode number, or `None` if the cgroup doesn't exist. A cgroup that is
+    /// removed and made again gets a new number.
     pub fn inode(&self) -> Option<u64> {
         fs::metadata(self.path()).ok().map(|found| found.ino())
     }
 
-    /// Returns whether the cgroup had to be made.
+    /// Makes the cgroup unless it exists. Returns whether the cgroup is new.
     pub fn make(&self) -> Result<bool> {
         files::make_directory(&self.path())
     }
 
-    /// For v1's other hierarchies, where a new cgroup needs no settings.
+    /// Makes the cgroup and any missing parents. Not for v1's cpusets, where each new parent would
+    /// need CPUs and memory nodes.
     pub(super) fn make_with_parents(&self) -> Result<()> {
         let above = self.above();
         if self.make().is_err() && above.name != self.name {
             above.make_with_parents()?;
-            // Only an empty cgroup takes it, and one that isn't empty is somebody else's.
+            // This fails if the parent already has children. Such a parent is someone else's, and
+            // is left as it is.
             let _ = super::memory::count_children(&above);
             self.make()?;
         }
         Ok(())
     }
 
-    /// Only v1 can. It stays in the same parent.
+    /// Renames the cgroup within its parent. Only v1 allows that.
     pub(super) fn rename(&self, name: &str) -> Result<Self> {
         let renamed = self.above().child(name);
         fs::rename(self.path(), renamed.path())
@@ -105,8 +109,8 @@ impl Cgroup {
     }
 
     pub fn child_names(&self) -> Result<Vec<String>> {
-        // Each child adds a link, and most cgroups have none. That spares listing their control
-        // files.
+        // A directory without subdirectories has a link count of 2. Most cgroups have no children,
+        // so this check saves listing all their control files.
         let path = self.path();
         if fs::metadata(&path).is_ok_and(|found| found.nlink() == 2) {
             return Ok(Vec::new());
@@ -122,7 +126,7 @@ impl Cgroup {
             .collect())
     }
 
-    /// This cgroup and all below it, each parent before its children.
+    /// This cgroup and all its descendants. Each parent comes before its children.
     pub(super) fn tree(&self) -> Result<Vec<Self>> {
         let mut tree = vec![self.clone()];
         let mut next = 0;
@@ -133,9 +137,9 @@ impl Cgroup {
         Ok(tree)
     }
 
-    /// Removes it and all below it. False while it still has processes.
+    /// Removes the cgroup and its descendants. Returns false if it still has processes.
     pub fn remove(&self) -> Result<bool> {
-        // One call is enough for a job that has left nothing behind.
+        // Most jobs leave no child cgroups, so try a single rmdir first.
         if self.remove_alone()? {
             return Ok(true);
         }
@@ -151,7 +155,7 @@ impl Cgroup {
         let path = self.path();
         match fs::remove_dir(&path) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(false),
-            // A read-only mount refuses before it looks.
+            // On a read-only mount, rmdir fails this way even if the directory doesn't exist.
             Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem && !self.exists() => {
                 Ok(true)
             }
@@ -159,7 +163,7 @@ impl Cgroup {
         }
     }
 
-    /// On v2 a cgroup has a controller's files only if its parent says so.
+    /// On v2, enables a controller for this cgroup's children, which otherwise lack its files.
     pub(super) fn enable_for_children(&self, controller: &str) -> Result<()> {
         if self.version == Version::V2 && !self.lists(SUBTREE_CONTROL, controller)? {
             self.write(SUBTREE_CONTROL, &format!("+{controller}"))?;
@@ -172,16 +176,18 @@ impl Cgroup {
         Ok(())
     }
 
+    /// Whether a control file contains this word.
     pub(super) fn lists(&self, file: &str, word: &str) -> Result<bool> {
         Ok(self.read(file)?.split_whitespace().any(|each| each == word))
     }
 
-    /// Empty if there is no such file.
+    /// Reads a control file. A missing file counts as empty.
     pub(super) fn read(&self, file: &str) -> Result<String> {
         Ok(files::read(&self.path_of(file))?.unwrap_or_default())
     }
 
-    /// `None` if there is no such file. `max` is `u64::MAX`.
+    /// Reads a control file that holds one number. `max` is read as `u64::MAX`, and a missing file
+    /// gives `None`.
     pub(super) fn read_number(&self, file: &str) -> Result<Option<u64>> {
         match self.read(file)?.trim() {
             "" => Ok(None),
@@ -197,7 +203,7 @@ impl Cgroup {
         self.write_each(file, [value])
     }
 
-    /// Each in a call of its own, as a control file takes them.
+    /// Writes several values to a control file. The kernel takes only one value for each write.
     pub(super) fn write_each(
         &self,
         file: &str,
@@ -213,8 +219,8 @@ impl Cgroup {
         })
     }
 
-    /// For a file that only some kernels have.
-    pub(super) fn write_if_offered(&self, file: &str, value: &str) -> Result<()> {
+    /// Writes to a control file that only some kernels have. A missing file is not an error.
+    pub(super) fn write_if_exists(&self, file: &str, value: &str) -> Result<()> {
         match self.write(file, value) {
             Err(_) if !self.path_of(file).exists() => Ok(()),
             written => written,
@@ -222,7 +228,7 @@ impl Cgroup {
     }
 }
 
-/// From a file of `NAME NUMBER` lines.
+/// Finds a number by its name, in a file of `NAME NUMBER` lines such as `memory.stat`.
 pub(super) fn counter(text: &str, name: &str) -> Option<u64> {
     text.lines()
         .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())

@@ -1,4 +1,4 @@
-//! Finds the mount that has the cpuset controller, and makes the jobs' parent in it.
+//! Finds the cgroup mount that has the cpuset controller, and makes the jobs' parent cpuset in it.
 
 use std::{
     fmt,
@@ -17,9 +17,11 @@ use crate::{
     sys::{Deadline, files},
 };
 
+/// A file that only the root cgroup of a v1 hierarchy has.
 pub(super) const ROOT_ONLY_FILE: &str = "release_agent";
 pub(super) const V2_MOUNT: &str = "/sys/fs/cgroup";
-/// Where sites' tools look. Any other mount, such as a container runtime's, comes after these.
+/// The usual mounts of v1's cpusets, where sites' own tools look. If cpusets are also mounted
+/// elsewhere, as by a container runtime, these mounts are preferred.
 const V1_MOUNTS: [&str; 2] = ["/sys/fs/cgroup/cpuset", "/dev/cpuset"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,9 +36,10 @@ pub enum Version {
 pub struct Hierarchy {
     pub version: Version,
     pub mount: Arc<Path>,
-    /// On v2, systemd owns every cgroup that it hasn't delegated.
+    /// Whether this is v2 and systemd is running. systemd then owns every cgroup that it hasn't
+    /// delegated, so the jobs live in a scope: see [`scope`].
     pub under_systemd: bool,
-    /// On v1, the mount of each of `Controller::ALL`.
+    /// On v1, the mount of each controller in `Controller::ALL`. Each is looked up on first use.
     other_mounts: Arc<[OnceLock<Option<Arc<Path>>>; Controller::ALL.len()]>,
 }
 
@@ -77,10 +80,11 @@ impl Hierarchy {
         })
     }
 
-    /// Spares most nodes the reading of their whole mount table.
+    /// Looks for v1's cpusets in their usual place, so that most nodes never read their mount
+    /// table.
     fn usual_v1() -> Option<Self> {
         let mount = Path::new(V1_MOUNTS[0]);
-        // Only the root has this file.
+        // Only the root cpuset has this file.
         let is_root = statfs(&mount.join("cpuset.memory_pressure_enabled"))
             .is_ok_and(|found| found.filesystem_type() == CGROUP_SUPER_MAGIC);
         is_root.then(|| Self::new(Version::V1, mount))
@@ -95,7 +99,7 @@ impl Hierarchy {
         };
         let mount = v1_mounts()
             .filter(|mount| mount.super_options.contains_key("cpuset") && mount.root == "/")
-            // Another mount can lie on top of it.
+            // Skip a mount that is hidden by another mount on top of it.
             .filter(|mount| mount.mount_point.join(ROOT_ONLY_FILE).exists())
             .min_by_key(|mount| rank(&mount.mount_point))?;
         let version = if mount.super_options.contains_key("noprefix") {
@@ -123,7 +127,7 @@ impl Hierarchy {
             })
     }
 
-    /// `cgroup` is a path as in `/proc/PID/cgroup`.
+    /// The cpuset with this path, as in `/proc/PID/cgroup`. The cpuset need not exist.
     pub fn cpuset(&self, cgroup: impl AsRef<Path>) -> Cgroup {
         Cgroup {
             version: self.version,
@@ -132,8 +136,9 @@ impl Hierarchy {
         }
     }
 
-    /// Where `controller`'s files for the same path as `cpuset` are, or would be. `None` if v1
-    /// hasn't mounted it.
+    /// The cgroup that has `controller`'s files for this cpuset. On v2 that is the cpuset itself.
+    /// On v1 it is the same path in the controller's hierarchy, and need not exist. `None` if v1
+    /// hasn't mounted the controller.
     pub fn beside(&self, cpuset: &Cgroup, controller: Controller) -> Option<Cgroup> {
         if self.version == Version::V2 {
             return Some(cpuset.clone());
@@ -142,8 +147,8 @@ impl Hierarchy {
         Some(cpuset.in_mount(mount.clone()?))
     }
 
-    /// Whether the jobs in `parent` can have that controller. On v2 this is known only after
-    /// `prepare`.
+    /// Whether the jobs in `parent` can use this controller. On v2, call `prepare` first, because
+    /// that enables the memory controller.
     pub fn offers(&self, parent: &Cgroup, controller: Controller) -> Result<bool> {
         match self.version {
             Version::V2 if controller != Controller::Memory => Ok(true),
@@ -152,7 +157,7 @@ impl Hierarchy {
         }
     }
 
-    /// Whether the kernel has that controller in this hierarchy, or on v1 in any.
+    /// Whether the node has a memory controller that can be used together with these cpusets.
     pub fn has_memory(&self) -> Result<bool> {
         let (root, controller) = (self.cpuset("/"), Controller::Memory);
         match self.version {
@@ -169,13 +174,14 @@ impl Hierarchy {
         Ok(())
     }
 
-    /// On v1: the same path as `cpuset` in every hierarchy, whatever its controllers.
+    /// The cgroups with the same path as `cpuset` in every v1 hierarchy, even in hierarchies that
+    /// we don't use.
     pub fn everywhere(&self, cpuset: &Cgroup) -> Vec<Cgroup> {
         let mounts = v1_mounts().map(|mount| mount.mount_point.as_path());
         mounts.map(|mount| cpuset.in_mount(mount.into())).collect()
     }
 
-    /// The highest cgroup that is ours to arrange.
+    /// The highest cgroup that we may change: our scope under systemd, and otherwise the root.
     pub fn base(&self) -> Cgroup {
         self.cpuset(if self.under_systemd {
             scope::CGROUP
@@ -184,21 +190,22 @@ impl Hierarchy {
         })
     }
 
-    /// The jobs' parent, which need not exist.
+    /// The cpuset that contains all jobs' cpusets. It need not exist yet.
     pub fn parent(&self, name: &Path) -> Cgroup {
         self.base().child(name)
     }
 
-    /// Where a process goes that is taken out of a job and must live on.
+    /// The cgroup for a process that is taken out of a job and has to keep running.
     pub fn outside(&self) -> Cgroup {
         if self.under_systemd {
-            self.base().child(scope::HOLDER)
+            self.base().child(scope::KEEP_ALIVE_CGROUP)
         } else {
             self.base()
         }
     }
 
-    /// Makes the jobs' parent, and says what it has to give. Needs the node's lock.
+    /// Makes the jobs' parent cpuset, and returns the CPUs and memory nodes that it can give to
+    /// jobs. The caller must hold the node's lock.
     pub fn prepare(&self, name: &Path, deadline: Deadline) -> Result<CpusAndMems> {
         let mut level = self.base();
         if self.under_systemd {
@@ -208,21 +215,22 @@ impl Hierarchy {
         for part in name {
             let above = level;
             level = above.child(part);
-            delegate(&above)?;
+            enable_controllers(&above)?;
             level.make()?;
             given = level.effective()?;
-            // On v1 a new cpuset is empty. One that is not can be the site's, and narrow on
-            // purpose.
+            // On v1 a new cpuset has no CPUs, so it has to be filled. A cpuset that already has
+            // CPUs is left alone, because the site may have narrowed it on purpose.
             if self.version != Version::V2 && given.is_unset() {
                 given = above.left_for_child()?;
                 level.set(&given)?;
             }
         }
-        delegate(&level)?;
+        enable_controllers(&level)?;
         Ok(given)
     }
 
-    /// What `prepare` would say, without making anything. Unset if there is no telling.
+    /// What `prepare` would return, but without changing anything. The sets are empty if that can't
+    /// be known yet.
     pub fn available(&self, name: &Path) -> Result<CpusAndMems> {
         let parent = self.parent(name);
         let given = parent.effective()?;
@@ -233,7 +241,8 @@ impl Hierarchy {
         }
     }
 
-    /// systemd removes the scope, and idle jobs' cpusets with it, as soon as it has no process.
+    /// Whether the `sleep` that keeps our scope alive has died. systemd removes a scope as soon as
+    /// it has no process, and the cpusets of idle jobs would go with it.
     pub fn has_lost_its_holder(&self) -> Result<bool> {
         Ok(
             self.under_systemd
@@ -247,6 +256,8 @@ pub(super) fn v1_mounts() -> impl Iterator<Item = &'static MountInfo> {
     cgroup_mounts().filter(|mount| mount.fs_type == "cgroup")
 }
 
+/// The cgroup mounts of both versions. The mount table is read only once, and its other lines
+/// aren't parsed, because a node with containers or an automounter can have thousands of mounts.
 fn cgroup_mounts() -> impl Iterator<Item = &'static MountInfo> {
     static MOUNTS: OnceLock<Vec<MountInfo>> = OnceLock::new();
     let read = || {
@@ -260,9 +271,10 @@ fn cgroup_mounts() -> impl Iterator<Item = &'static MountInfo> {
     MOUNTS.get_or_init(read).iter()
 }
 
-fn delegate(cgroup: &Cgroup) -> Result<()> {
+/// On v2, enables the cpuset and memory controllers for the cgroup's children.
+fn enable_controllers(cgroup: &Cgroup) -> Result<()> {
     cgroup.enable_for_children("cpuset")?;
-    // Jobs run without it too. A start that needs it asks `offers`.
+    // Jobs can run without the memory controller. A start that needs it checks with `offers`.
     let _ = cgroup.enable_for_children(Controller::Memory.name());
     Ok(())
 }

@@ -1,7 +1,7 @@
-//! A job's cgroup: all that the life cycle does to the kernel goes through it.
+//! A job's cgroup. Starting, moving and ending a job all change the kernel through [`JobCgroup`].
 //!
-//! On v2 a job has one directory. On v1 it has one for each controller in use, all under the
-//! same path.
+//! On v2 a job has one directory. On v1 it has a directory in the hierarchy of each controller that
+//! it uses, with the same path in each.
 
 use std::{
     collections::BTreeMap,
@@ -29,16 +29,16 @@ use crate::{
     ticket::Address,
 };
 
-/// What a job may use, over all controllers.
+/// The CPUs, memory nodes and memory that a job may use.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Limits {
     pub cpus: Cpus,
     pub mems: Mems,
-    /// `None` leaves whatever limit the cgroup has, which is then not ours.
+    /// With `None`, we set no limit. A limit that someone else has put on the cgroup stays.
     pub memory: Option<MemoryLimit>,
 }
 
-/// What a job has used so far. `None` is what the kernel doesn't tell.
+/// What a job has used so far. A figure is `None` if the kernel doesn't report it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
     pub cpu_time: Option<Duration>,
@@ -52,7 +52,7 @@ pub struct JobCgroup {
 }
 
 impl JobCgroup {
-    /// `path` is as in `/proc/PID/cgroup`. The cgroup need not exist.
+    /// The job's cgroup at `path`, as in `/proc/PID/cgroup`. The cgroup need not exist.
     pub fn at(hierarchy: &Hierarchy, path: impl AsRef<Path>) -> Self {
         Self {
             cpuset: hierarchy.cpuset(path),
@@ -60,7 +60,7 @@ impl JobCgroup {
         }
     }
 
-    /// As in `/proc/PID/cgroup`.
+    /// The cgroup's path, as in `/proc/PID/cgroup`.
     pub fn name(&self) -> &Path {
         &self.cpuset.name
     }
@@ -72,19 +72,22 @@ impl JobCgroup {
         }
     }
 
-    /// `None` if it doesn't exist. It tells this cgroup from a later one of the same name.
+    /// The cpuset's inode number, or `None` if it doesn't exist. A later cgroup with the same name
+    /// has a different number.
     pub fn inode(&self) -> Option<u64> {
         self.cpuset.inode()
     }
 
-    /// Creates it if it is missing, on v1 for `controllers` too, sets the limits and reads them back.
-    /// A memory limit stays as it is if the job already uses more than the new one.
+    /// Creates the cgroup if it is missing, sets its limits, and reads them back. On v1 it also
+    /// creates a directory for each of `controllers`.
+    ///
+    /// If the job already uses more memory than the new limit, the old limit stays.
     pub fn apply(&self, limits: &Limits, controllers: &[Controller]) -> Result<()> {
         let is_new = self.cpuset.establish(&CpusAndMems {
             cpus: limits.cpus.clone(),
             mems: limits.mems.clone(),
         })?;
-        for cgroup in self.apart(controllers) {
+        for cgroup in self.separate_directories(controllers) {
             let Err(error) = cgroup.make_with_parents() else {
                 continue;
             };
@@ -94,12 +97,13 @@ impl JobCgroup {
                     "see that new cgroups can be made there, or switch limit_memory off",
                 ));
             }
-            // One that only counts is no reason to refuse a job, and `hide_gpus` fails by itself.
+            // A controller that only measures usage is no reason to refuse a job. If the devices
+            // cgroup is missing, `hide_gpus` reports that later.
             syslog::warning(&format!("{error:#}"));
         }
         if let Some(limit) = limits.memory {
             let cgroup = self
-                .of(Controller::Memory)
+                .for_controller(Controller::Memory)
                 .context("no memory controller")?;
             if is_new || memory::unreclaimable(&cgroup)? < limit.bytes {
                 memory::set_limit(&cgroup, limit)?;
@@ -108,24 +112,29 @@ impl JobCgroup {
         Ok(())
     }
 
-    /// On v1: makes its directories for those controllers, and removes them again.
+    /// On v1, tests that directories can be made for these controllers, and removes them again.
     pub fn try_controllers(&self, controllers: &[Controller]) -> Result<()> {
         let made = self
-            .apart(controllers)
+            .separate_directories(controllers)
             .iter()
             .try_for_each(Cgroup::make_with_parents);
         self.remove_controllers(controllers).and(made)
     }
 
-    fn of(&self, controller: Controller) -> Option<Cgroup> {
+    /// The job's cgroup that has this controller's files.
+    fn for_controller(&self, controller: Controller) -> Option<Cgroup> {
         self.hierarchy.beside(&self.cpuset, controller)
     }
 
-    /// The directories of those controllers that have a hierarchy of their own, each once. They
-    /// need not exist.
-    fn apart(&self, controllers: &[Controller]) -> Vec<Cgroup> {
+    /// The job's directories for these controllers, without the cpuset's own directory. The list is
+    /// empty on v2. Controllers that are mounted together give one directory. The directories need
+    /// not exist.
+    fn separate_directories(&self, controllers: &[Controller]) -> Vec<Cgroup> {
         let mut cgroups: Vec<Cgroup> = Vec::new();
-        for cgroup in controllers.iter().filter_map(|&each| self.of(each)) {
+        for cgroup in controllers
+            .iter()
+            .filter_map(|&each| self.for_controller(each))
+        {
             let is_known = |known: &Cgroup| known.mount == cgroup.mount;
             if !is_known(&self.cpuset) && !cgroups.iter().any(is_known) {
                 cgroups.push(cgroup);
@@ -134,81 +143,89 @@ impl JobCgroup {
         cgroups
     }
 
-    /// Those that a process has to join besides the cpuset, whoever has made them.
-    fn others(&self) -> Vec<Cgroup> {
-        let mut others = self.apart(&Controller::ALL);
-        others.retain(Cgroup::exists);
-        others
+    /// The job's existing directories besides the cpuset, even if another program has made them. A
+    /// process has to join all of them.
+    fn other_directories(&self) -> Vec<Cgroup> {
+        let mut cgroups = self.separate_directories(&Controller::ALL);
+        cgroups.retain(Cgroup::exists);
+        cgroups
     }
 
     pub fn other_mounts(&self) -> Vec<PathBuf> {
-        let others = self.others().into_iter();
-        others.map(|cgroup| cgroup.mount.to_path_buf()).collect()
+        let cgroups = self.other_directories().into_iter();
+        cgroups.map(|cgroup| cgroup.mount.to_path_buf()).collect()
     }
 
-    /// Those that it has files of.
+    /// The controllers that the job's cgroup has now.
     pub fn controllers(&self) -> Vec<Controller> {
         let is_there = |&controller: &Controller| {
             let is_offered = self.hierarchy.offers(&self.cpuset.above(), controller);
-            is_offered.unwrap_or(false) && self.of(controller).is_some_and(|cgroup| cgroup.exists())
+            is_offered.unwrap_or(false)
+                && self
+                    .for_controller(controller)
+                    .is_some_and(|cgroup| cgroup.exists())
         };
         Controller::ALL.into_iter().filter(is_there).collect()
     }
 
-    /// What its processes really get. Empty if it is gone.
+    /// The limits that the kernel really applies to the job. They are empty if the cgroup is gone.
     pub fn limits(&self) -> Result<Limits> {
         let CpusAndMems { cpus, mems } = self.cpuset.effective()?;
         let memory = self
-            .of(Controller::Memory)
+            .for_controller(Controller::Memory)
             .as_ref()
             .map_or(Ok(None), memory::limit)?;
         Ok(Limits { cpus, mems, memory })
     }
 
     pub fn memory_usage(&self) -> Result<MemoryUsage> {
-        self.of(Controller::Memory)
+        self.for_controller(Controller::Memory)
             .as_ref()
             .map_or(Ok(MemoryUsage::default()), memory::usage)
     }
 
     pub fn cpu_time(&self) -> Result<Option<Duration>> {
-        self.of(Controller::Cpuacct)
+        self.for_controller(Controller::Cpuacct)
             .as_ref()
             .map_or(Ok(None), cpu::time)
     }
 
-    /// How `used` bytes are spread over the memory nodes. Empty if the kernel doesn't tell.
+    /// Divides the job's `used` bytes among the memory nodes that hold them. The map is empty if
+    /// the kernel doesn't report that.
     pub fn memory_by_node(&self, used: u64) -> Result<BTreeMap<u32, u64>> {
-        let cgroup = self.of(Controller::Memory);
+        let cgroup = self.for_controller(Controller::Memory);
         cgroup.map_or(Ok(BTreeMap::new()), |cgroup| memory::by_node(&cgroup, used))
     }
 
-    /// The same, for `cache` bytes of file cache.
+    /// Like `memory_by_node`, for the job's `cache` bytes of file cache.
     pub fn cache_by_node(&self, cache: u64) -> Result<BTreeMap<u32, u64>> {
-        let cgroup = self.of(Controller::Memory);
+        let cgroup = self.for_controller(Controller::Memory);
         cgroup.map_or(Ok(BTreeMap::new()), |cgroup| {
             memory::cache_by_node(&cgroup, cache)
         })
     }
 
-    /// Whether its memory cgroup is a directory of its own, as on v1, which can rename that.
+    /// Whether the job's memory cgroup is a separate directory, as on v1. `drop_cache` can then
+    /// rename it, and the rest of the job can be removed meanwhile.
     pub fn can_set_memory_aside(&self) -> bool {
-        !self.apart(&[Controller::Memory]).is_empty()
+        !self.separate_directories(&[Controller::Memory]).is_empty()
     }
 
-    /// The bytes of its files that processes have mapped. Once it has ended, those are others'.
+    /// How much of the job's file cache some process has mapped. After the job has ended, these
+    /// pages are in use by processes outside the job.
     pub fn mapped_bytes(&self) -> Result<u64> {
-        let cgroup = self.of(Controller::Memory);
+        let cgroup = self.for_controller(Controller::Memory);
         cgroup.map_or(Ok(0), |cgroup| memory::mapped(&cgroup))
     }
 
-    /// Drops the file cache of a job that has ended. It can block in the kernel past `deadline`.
+    /// Drops the file cache of a job that has ended. This can block in the kernel past `deadline`.
     ///
-    /// v1 waits for pages that are being written, for ever if their disk hangs. So there the memory
-    /// cgroup first gets another name, under which nobody else waits to remove it.
+    /// v1 waits for pages that are being written to disk, and waits for ever if the disk hangs. So
+    /// on v1 the memory cgroup is renamed first. Whoever removes the job's cgroups then doesn't
+    /// wait for it.
     pub fn drop_cache(&self, deadline: Deadline) -> Result<()> {
         let cgroup = self
-            .of(Controller::Memory)
+            .for_controller(Controller::Memory)
             .context("no memory controller")?;
         ensure!(
             cgroup.processes()?.is_empty(),
@@ -219,13 +236,13 @@ impl JobCgroup {
         }
         let aside = cgroup.rename(&format!("ended-{}", process::uptime()))?;
         let dropped = memory::drop_cache(&aside, deadline);
-        remove_shortly(&aside).and(dropped)
+        remove_with_retries(&aside).and(dropped)
     }
 
-    /// Leaves `own` open to its processes, and no other GPU.
+    /// Lets the job's processes open the GPUs in `own`, and no others.
     pub fn hide_gpus(&self, inventory: &Inventory, own: &Gpus) -> Result<()> {
         let cgroup = self
-            .of(Controller::Devices)
+            .for_controller(Controller::Devices)
             .context("no devices controller");
         cgroup
             .and_then(|cgroup| devices::hide(&cgroup, inventory, own))
@@ -240,24 +257,30 @@ impl JobCgroup {
             })
     }
 
-    /// `None` if it has no rule that hides any.
+    /// The GPUs that the job can open. `None` if the job has no rule that hides GPUs.
     pub fn open_gpus(&self, inventory: &Inventory) -> Result<Option<Gpus>> {
-        let cgroup = self.of(Controller::Devices);
+        let cgroup = self.for_controller(Controller::Devices);
         cgroup.map_or(Ok(None), |cgroup| devices::open_gpus(&cgroup, inventory))
     }
 
-    /// Processes that are in its cpuset, but that v1 has in another cgroup of that controller.
+    /// On v1, the processes that are in the job's cpuset but not in its cgroup for `controller`.
     pub fn outside(&self, controller: Controller) -> Result<Vec<Pid>> {
-        let Some(cgroup) = self.apart(&[controller]).pop().filter(Cgroup::exists) else {
+        let Some(cgroup) = self
+            .separate_directories(&[controller])
+            .pop()
+            .filter(Cgroup::exists)
+        else {
             return Ok(Vec::new());
         };
-        // A process joins the cpuset last.
+        // List the cpuset first. A process joins the cpuset last, so a process that is joining
+        // right now isn't reported.
         let (mut pids, inside) = (self.processes()?, cgroup.processes()?);
         pids.retain(|pid| inside.binary_search(pid).is_err());
         Ok(pids)
     }
 
-    /// Unlike `limits`, on v2 this includes CPUs that are offline for now.
+    /// The CPUs that were written to the cpuset. Unlike `limits`, on v2 this includes CPUs that are
+    /// now offline.
     pub fn requested_cpus(&self) -> Result<Cpus> {
         self.cpuset.requested_cpus()
     }
@@ -270,15 +293,17 @@ impl JobCgroup {
         self.cpuset.contains(pid)
     }
 
-    /// Moves a process in with all its threads, and lets each use all the CPUs.
+    /// Moves a process and all its threads into the job, and lets each thread use all the job's
+    /// CPUs.
     pub fn attach(&self, process: Identity) -> Result<()> {
         let pid = process.pid;
         ensure!(process.is_alive(), "process {pid} has exited");
-        // The cpuset comes last, so that whatever is in it is in all.
-        for cgroup in self.others().iter().chain([&self.cpuset]) {
+        // The cpuset comes last, so a process that is in the cpuset is in all the job's cgroups.
+        for cgroup in self.other_directories().iter().chain([&self.cpuset]) {
             cgroup.move_in(pid)?;
         }
-        // The kernel takes only a number, which can have passed to another process since the check.
+        // The kernel moves a process by its pid. If our process has exited since the check above,
+        // we may have moved another process that got its pid. Move that process out again.
         if !process.is_alive() {
             if self.contains(pid) {
                 self.evict(pid)?;
@@ -302,18 +327,21 @@ impl JobCgroup {
         Ok(())
     }
 
-    /// Moves a process out, to where no job is.
+    /// Moves a process out of the job, into a cgroup that belongs to no job.
     pub fn evict(&self, pid: Pid) -> Result<()> {
         let outside = self.hierarchy.outside();
         outside.make()?;
-        self.others()
+        self.other_directories()
             .iter()
             .try_for_each(|cgroup| cgroup.root().move_in(pid))?;
         outside.move_in(pid)
     }
 
-    /// Kills for a moment, which a forking tree can outlast. Returns the processes that it has
-    /// spared, once they are all that is left.
+    /// Kills the job's processes, except those that `is_spared` names. Returns the spared processes
+    /// once no others are left.
+    ///
+    /// Returns `None` if others are still there after about 20 ms, as when the job keeps forking.
+    /// The caller can then call it again.
     pub fn kill_except(&self, is_spared: impl Fn(Pid) -> bool) -> Result<Option<Vec<Pid>>> {
         let mut moment = None;
         loop {
@@ -337,13 +365,16 @@ impl JobCgroup {
         }
     }
 
-    /// Removes what v1 has for those controllers. False while that still has processes. Call it when
-    /// the cpuset is empty: what is left then has been taken out of the job, and is let go.
+    /// On v1, removes the job's directories for these controllers. Returns false if a directory
+    /// still has processes.
+    ///
+    /// Call this only when the cpuset is empty. A process that is still in another directory has
+    /// then been taken out of the job, so it is moved to the root cgroup and not killed.
     pub fn remove_controllers(&self, controllers: &[Controller]) -> Result<bool> {
-        for cgroup in self.apart(controllers) {
-            if !remove_shortly(&cgroup)? {
+        for cgroup in self.separate_directories(controllers) {
+            if !remove_with_retries(&cgroup)? {
                 for pid in cgroup.processes()? {
-                    // The next try finds any that didn't go.
+                    // If the move fails, the next call finds the process again.
                     let _ = cgroup.root().move_in(pid);
                 }
                 return Ok(false);
@@ -352,14 +383,16 @@ impl JobCgroup {
         Ok(true)
     }
 
-    /// False while it still has processes. The cpuset goes last, since a job is found by it.
+    /// Removes all the job's directories. Returns false if one still has processes. The cpuset goes
+    /// last, because we find a job by its cpuset.
     pub fn remove(&self) -> Result<bool> {
-        Ok(self.remove_controllers(&Controller::ALL)? && remove_shortly(&self.cpuset)?)
+        Ok(self.remove_controllers(&Controller::ALL)? && remove_with_retries(&self.cpuset)?)
     }
 }
 
-/// A process that is exiting is no longer listed, but still keeps its cgroup busy.
-fn remove_shortly(cgroup: &Cgroup) -> Result<bool> {
+/// Removes a cgroup, and retries for a moment. A process that is exiting is no longer listed in
+/// `cgroup.procs`, but it still keeps the cgroup from being removed.
+fn remove_with_retries(cgroup: &Cgroup) -> Result<bool> {
     let moment = Deadline::after(USUAL_EXIT_TIME);
     while !cgroup.remove()? {
         if !moment.pause() {

@@ -9,50 +9,54 @@ use serde::{Deserialize, Serialize};
 use super::{Cgroup, Version, directory::counter};
 use crate::{machine::meminfo, sys::Deadline, text::size};
 
-/// The kernel rounds a limit down to whole pages, and no common kernel has larger ones.
+/// The largest page size of any common kernel. The kernel rounds a limit down to whole pages, so a
+/// limit that is read back can be lower by up to this much.
 const LARGEST_PAGE: u64 = 64 << 10;
-/// v1 spells "no limit" as the largest signed number of whole pages.
+/// Any limit from this size up means "no limit". v1 shows that as a number close to `i64::MAX`.
 const NO_LIMIT_FROM: u64 = 1 << 62;
-/// Memory and swap together.
+/// v1's limit on memory and swap together.
 const V1_WITH_SWAP: &str = "memory.memsw.limit_in_bytes";
+/// v2's limit on swap alone.
 const V2_SWAP: &str = "memory.swap.max";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MemoryLimit {
     pub bytes: u64,
-    /// On top of `bytes`. `None` where the kernel doesn't count swap.
+    /// The swap that is allowed in addition to `bytes`. `None` if the kernel doesn't count swap.
     pub swap: Option<u64>,
 }
 
-/// In bytes. `None` is what the kernel doesn't tell.
+/// A cgroup's use of memory, in bytes. A figure is `None` if the kernel doesn't report it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct MemoryUsage {
-    /// Now, without the page cache.
+    /// The memory in use now, without the page cache.
     pub used: Option<u64>,
-    /// With the page cache.
+    /// The most memory that was ever in use, including the page cache.
     pub peak: Option<u64>,
-    /// What the processes are likely to have had at that peak, erring on the low side.
+    /// A low estimate of how much of `peak` the processes themselves held, without the page cache.
     pub peak_less_cache: Option<u64>,
     /// The page cache now.
     pub cache: Option<u64>,
-    /// The most that was in swap. On v2 before Linux 6.5, it is the most that can have been there.
+    /// The most that was ever in swap. On v2 before Linux 6.5, this is only an upper bound.
     pub swap_peak: Option<u64>,
-    /// The part of `used` that is files in tmpfs and shared memory, which can outlive a job.
+    /// The part of `used` that is shared memory or files in tmpfs. These can outlive the job.
     pub shared: Option<u64>,
-    /// Processes that were killed for any lack of memory.
+    /// How many processes the kernel has killed for lack of memory, whether the cgroup's limit or
+    /// the host ran out.
     pub oom_kills: Option<u64>,
-    /// It has run into its own limit. v1 doesn't tell.
+    /// Whether the cgroup has run out of memory at its own limit. v1 doesn't report that.
     pub has_met_its_limit: Option<bool>,
 }
 
 impl MemoryUsage {
-    /// The job has never held more, in memory and swap together.
+    /// An upper bound on what the job has ever held, in memory and swap together.
     pub fn most(self) -> Option<u64> {
         Some(self.peak?.saturating_add(self.swap_peak.unwrap_or(0)))
     }
 }
 
 impl MemoryLimit {
+    /// Whether the kernel's limit equals this limit, allowing for rounding to whole pages.
     pub fn is_met_by(self, in_kernel: Option<Self>) -> bool {
         let is_alike = |one: u64, other: u64| one.abs_diff(other) < LARGEST_PAGE;
         in_kernel.is_some_and(|given| {
@@ -86,7 +90,7 @@ fn read_bytes_limit(cgroup: &Cgroup) -> Result<Option<u64>> {
     Ok(bytes.filter(|&bytes| bytes < NO_LIMIT_FROM))
 }
 
-/// `None` if it has none.
+/// The cgroup's own memory limit, or `None` if it has no limit.
 pub fn limit(cgroup: &Cgroup) -> Result<Option<MemoryLimit>> {
     let Some(bytes) = read_bytes_limit(cgroup)? else {
         return Ok(None);
@@ -104,11 +108,12 @@ pub(super) fn set_limit(cgroup: &Cgroup, wanted: MemoryLimit) -> Result<()> {
     let set_bytes = || cgroup.write(limit_file(cgroup), &bytes.to_string());
     if cgroup.version == Version::V2 {
         set_bytes()?;
-        cgroup.write_if_offered(V2_SWAP, &swap.to_string())?;
+        cgroup.write_if_exists(V2_SWAP, &swap.to_string())?;
     } else if let Some(both_so_far) = cgroup.read_number(V1_WITH_SWAP)? {
         let both = bytes.saturating_add(swap);
         let set_both = || cgroup.write(V1_WITH_SWAP, &both.to_string());
-        // At no moment may the limit on memory be above that on both.
+        // v1 refuses a limit on memory that is above the limit on memory and swap together. So the
+        // order of the writes depends on whether the limits go up or down.
         if both > both_so_far {
             set_both().and_then(|()| set_bytes())?;
         } else {
@@ -128,7 +133,8 @@ pub(super) fn set_limit(cgroup: &Cgroup, wanted: MemoryLimit) -> Result<()> {
     Ok(())
 }
 
-/// Whether all the jobs in `parent` together have that limit, or none.
+/// Whether the limit on all jobs together, which is set on `parent`, is `bytes`. `None` means no
+/// limit.
 pub fn has_joint_limit(parent: &Cgroup, bytes: Option<u64>) -> Result<bool> {
     Ok(match (bytes, read_bytes_limit(parent)?) {
         (Some(wanted), Some(given)) => wanted.abs_diff(given) < LARGEST_PAGE,
@@ -136,8 +142,10 @@ pub fn has_joint_limit(parent: &Cgroup, bytes: Option<u64>) -> Result<bool> {
     })
 }
 
-/// Limits all the jobs in `parent` together, or lifts that limit. Their swap stays as it is. A lower
-/// limit makes the kernel drop cache first, which on v1 can wait for a disk.
+/// Sets the limit on all the jobs in `parent` together, or lifts it for `None`. The limit on swap
+/// doesn't change.
+///
+/// To meet a lower limit the kernel first drops file cache. On v1 that can wait for a disk.
 pub fn set_joint_limit(parent: &Cgroup, bytes: Option<u64>) -> Result<()> {
     let none = if parent.version == Version::V2 {
         "max"
@@ -158,17 +166,20 @@ pub fn set_joint_limit(parent: &Cgroup, bytes: Option<u64>) -> Result<()> {
     Ok(())
 }
 
-/// Before Linux 5.11, v1 counts a child's pages against its parent only when asked.
+/// Makes a cgroup's limit and usage cover its children. Before Linux 5.11, v1 does that only when
+/// asked.
 pub(super) fn count_children(parent: &Cgroup) -> Result<()> {
-    parent.write_if_offered("memory.use_hierarchy", "1")
+    parent.write_if_exists("memory.use_hierarchy", "1")
 }
 
-/// A limit below this would kill on v2, and be refused on v1.
+/// The cgroup's memory that isn't file cache, so the kernel can't simply drop it. With a limit
+/// below this, v2 would kill a process, and v1 would refuse the limit.
 pub fn unreclaimable(cgroup: &Cgroup) -> Result<u64> {
     let (charged, stat) = (charged(cgroup)?, Stat::read(cgroup)?);
     Ok(charged.saturating_sub(stat.cache().unwrap_or(0)))
 }
 
+/// All the memory that the kernel counts against the cgroup, including file cache.
 fn charged(cgroup: &Cgroup) -> Result<u64> {
     let file = match cgroup.version {
         Version::V2 => "memory.current",
@@ -177,8 +188,11 @@ fn charged(cgroup: &Cgroup) -> Result<u64> {
     Ok(cgroup.read_number(file)?.unwrap_or(0))
 }
 
-/// For a cgroup without processes. The kernel drops cache to meet a lower limit, so this lowers one
-/// in steps, and looks at the time between them. Unlike `memory.reclaim`, every kernel has that.
+/// Drops the file cache of a cgroup that has no processes.
+///
+/// The kernel drops cache to meet a lower limit. So this lowers the limit in steps, and checks the
+/// deadline between the steps. That works on every kernel, whereas only recent ones have
+/// `memory.reclaim`.
 pub(super) fn drop_cache(cgroup: &Cgroup, deadline: Deadline) -> Result<()> {
     const STEP: u64 = 256 << 20;
     const LEFTOVER: u64 = 1 << 20;
@@ -197,10 +211,12 @@ pub(super) fn drop_cache(cgroup: &Cgroup, deadline: Deadline) -> Result<()> {
             "time ran out with {} left",
             size(cache)
         );
-        // v1 gives an error where it falls short.
+        // On v1 the write fails if the kernel can't free enough. That matters only if nothing was
+        // freed.
         let written = cgroup.write(file, &before.saturating_sub(cache.min(STEP)).to_string());
         if charged(cgroup)? >= before {
-            // Pages that wait for their disk can go later. Any others are in use by someone else.
+            // Nothing was freed. Pages that are waiting to be written to disk can be freed later,
+            // so wait for those. Any other pages are in use by someone else, so give up.
             if stat.get(dirty).max(stat.get(writeback)) <= Some(0) {
                 return written;
             }
@@ -227,7 +243,7 @@ pub fn usage(cgroup: &Cgroup) -> Result<MemoryUsage> {
     Ok(MemoryUsage {
         used: stat.get(anonymous).map(|bytes| bytes + shared.unwrap_or(0)),
         peak,
-        peak_less_cache: peak.and_then(|peak| stat.less_cache(peak, page_size())),
+        peak_less_cache: peak.and_then(|peak| stat.without_cache(peak, page_size())),
         cache: stat.cache(),
         swap_peak,
         shared,
@@ -236,7 +252,8 @@ pub fn usage(cgroup: &Cgroup) -> Result<MemoryUsage> {
     })
 }
 
-/// v2 has no peak of swap before Linux 6.5. But only pages that were reclaimed can have been there.
+/// An upper bound on the peak of swap, which v2 doesn't report before Linux 6.5. A page can only
+/// have been in swap if the kernel has reclaimed it, and the kernel counts reclaimed pages.
 fn most_ever_swapped(cgroup: &Cgroup, stat: &Stat) -> Result<u64> {
     let reclaimed = stat.get("pgsteal").unwrap_or(0);
     if reclaimed == 0 {
@@ -252,7 +269,8 @@ fn page_size() -> u64 {
     size.map_or(LARGEST_PAGE, |size| size as u64)
 }
 
-/// How `used` bytes of processes' memory and shared memory are spread over the nodes.
+/// Divides `used` bytes, the processes' own and shared memory, among the memory nodes that hold
+/// them.
 pub(super) fn by_node(cgroup: &Cgroup, used: u64) -> Result<BTreeMap<u32, u64>> {
     Ok(spread(&cgroup.read("memory.numa_stat")?, USED_LINES, used))
 }
@@ -265,7 +283,8 @@ pub(super) fn cache_by_node(cgroup: &Cgroup, cache: u64) -> Result<BTreeMap<u32,
     ))
 }
 
-/// How much of its file cache and shared memory some process has mapped, in whichever cgroup.
+/// How much of the cgroup's file cache and shared memory is mapped by any process, even by a
+/// process in another cgroup.
 pub(super) fn mapped(cgroup: &Cgroup) -> Result<u64> {
     let name = match cgroup.version {
         Version::V2 => "file_mapped",
@@ -274,11 +293,13 @@ pub(super) fn mapped(cgroup: &Cgroup) -> Result<u64> {
     Ok(Stat::read(cgroup)?.get(name).unwrap_or(0))
 }
 
-/// How those lines of `memory.numa_stat` start, on v1 and on v2.
+/// How the lines of `memory.numa_stat` that we want begin. The first entry is v1's, and the other
+/// two are v2's.
 const USED_LINES: [&str; 3] = ["hierarchical_anon=", "anon ", "shmem "];
 const CACHE_LINES: [&str; 3] = ["hierarchical_file=", "active_file ", "inactive_file "];
 
-/// v1 counts pages and v2 bytes, so the figures in the `wanted` lines serve as the weights of `used`.
+/// Divides `used` among the memory nodes, in proportion to the figures in the `wanted` lines. Using
+/// proportions makes the unit irrelevant: v1 counts pages, and v2 counts bytes.
 fn spread(numa_stat: &str, wanted: [&str; 3], used: u64) -> BTreeMap<u32, u64> {
     let mut weights = BTreeMap::<u32, u128>::new();
     for line in numa_stat.lines() {
@@ -298,24 +319,26 @@ fn spread(numa_stat: &str, wanted: [&str; 3], used: u64) -> BTreeMap<u32, u64> {
     weights.into_iter().map(share).collect()
 }
 
-/// On v1: whether it or a cgroup above it has a limit.
+/// On v1, whether this cgroup or any cgroup above it has a memory limit.
 pub(super) fn is_under_a_limit(cgroup: &Cgroup) -> Result<bool> {
     let bytes = counter(&cgroup.read("memory.stat")?, "hierarchical_memory_limit");
     Ok(bytes.is_some_and(|bytes| bytes < NO_LIMIT_FROM))
 }
 
+/// Whether the cgroup has the memory controller's files.
 pub fn is_enabled(cgroup: &Cgroup) -> bool {
     cgroup.path_of(limit_file(cgroup)).exists()
 }
 
-/// For any cgroup but v2's root.
+/// Whether the kernel counts and limits swap. Don't ask this of v2's root, which never has the
+/// file.
 pub fn counts_swap(cgroup: &Cgroup) -> bool {
     [V2_SWAP, V1_WITH_SWAP]
         .iter()
         .any(|file| cgroup.path_of(file).exists())
 }
 
-/// `memory.stat`, with the figures of the cgroups below included.
+/// The figures in `memory.stat`, including those of the cgroup's descendants.
 struct Stat {
     text: String,
     prefix: &'static str,
@@ -337,23 +360,26 @@ impl Stat {
         counter(&self.text, &format!("{}{name}", self.prefix))
     }
 
-    /// Files in tmpfs are not on these lists.
+    /// The file cache that the kernel can drop. Files in tmpfs are not part of it.
     fn cache(&self) -> Option<u64> {
         Some(self.get("active_file")? + self.get("inactive_file")?)
     }
 
-    /// `peak` less all the cache that can have been part of it: the cache that is still here, and
-    /// the cache that has gone since, because it was reclaimed or its file was deleted.
-    fn less_cache(&self, peak: u64, page: u64) -> Option<u64> {
-        // Events are counted in pages. No common machine has smaller huge pages than these.
+    /// Subtracts from `peak` all the file cache that may have been part of it. That is the cache
+    /// that is still here, and the cache that has since been reclaimed, or whose file was deleted.
+    fn without_cache(&self, peak: u64, page: u64) -> Option<u64> {
+        // The kernel counts events in pages. No common machine has huge pages below 2 MiB, so this
+        // size errs on the low side.
         let huge_page = 2 << 20;
         let bytes = |event, each: u64| self.get(event).unwrap_or(0).saturating_mul(each);
         let (cache, faulted) = (self.cache()?, bytes("pgfault", page));
         Some(if self.get("pgpgin").is_some() {
-            // v1 counts every page that was charged. Those that came without a fault were cache.
+            // v1 counts every page that was ever charged. A page that came without a page fault was
+            // file cache.
             peak.saturating_sub(cache.max(bytes("pgpgin", page).saturating_sub(faulted)))
         } else {
-            // v2 counts what was reclaimed. And processes can't have had more than they faulted in.
+            // v2 counts the pages that were reclaimed. Also, the processes can't have held more
+            // pages than they faulted in.
             let touched = faulted.saturating_add(bytes("thp_fault_alloc", huge_page));
             let all_cache = cache.saturating_add(bytes("pgsteal", page));
             peak.saturating_sub(all_cache).min(touched)
@@ -392,7 +418,7 @@ mod tests {
                 prefix: "",
             };
             assert_eq!(
-                stat.less_cache(1000 << 12, 1 << 12),
+                stat.without_cache(1000 << 12, 1 << 12),
                 Some(pages << 12),
                 "{events}"
             );

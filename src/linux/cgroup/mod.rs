@@ -1,5 +1,8 @@
-//! The kernel's side: cgroup v1, the legacy cpuset mount and cgroup v2. The only writer of
-//! cgroupfs.
+//! Reads and changes cgroups, on cgroup v1, on the legacy cpuset mount and on cgroup v2. In the
+//! main program, only this module writes to the cgroup file systems.
+//!
+//! [`Hierarchy`] is the mounted cgroup tree, [`Cgroup`] is one directory in it, and [`JobCgroup`]
+//! is all the directories of one job.
 
 mod controller;
 mod cpu;

@@ -1,8 +1,11 @@
-//! The scope that systemd delegates to us on cgroup v2.
+//! The systemd scope that holds all jobs on cgroup v2.
 //!
-//! systemd takes controllers away from cgroups that it doesn't know when it reloads, and a
-//! delegated service loses its jobs when it restarts. A scope in a slice of its own survives both.
-//! It lasts while it has a process, so a sleeping holder keeps it between jobs.
+//! When systemd reloads, it takes controllers away from cgroups that it doesn't know. So the jobs
+//! need a unit that systemd has delegated to us. The mom's service won't do, because a delegated
+//! service loses its jobs when it restarts. A scope in a slice of its own survives both events.
+//!
+//! systemd removes a scope that has no process. So a `sleep infinity`, the keep-alive process,
+//! stays in the scope between jobs.
 
 use std::{
     os::unix::process::CommandExt,
@@ -19,11 +22,12 @@ use crate::{
 
 pub const CGROUP: &str = "/cpusetctl.slice/cpusetctl.scope";
 const UNIT: &str = "cpusetctl.scope";
-/// A leaf, since a cgroup with processes of its own can't give a controller to its children.
-pub const HOLDER: &str = "holder";
+/// The child cgroup that the keep-alive process runs in. The process can't stay in the scope's own
+/// cgroup, because a cgroup with processes can't enable controllers for its children.
+pub const KEEP_ALIVE_CGROUP: &str = "holder";
 
-/// As Torque, Debian and OpenPBS call them. A hook adds the one that it runs in.
-const MOMS_UNITS: &str = "pbs_mom.service torque-mom.service pbs.service";
+/// The names of the mom's service in Torque, in Debian's Torque and in OpenPBS.
+const MOM_UNITS: &str = "pbs_mom.service torque-mom.service pbs.service";
 const SLEEP: [&str; 2] = ["sleep", "infinity"];
 const SYSTEMD_RUN: [&str; 7] = [
     "--scope",
@@ -35,14 +39,16 @@ const SYSTEMD_RUN: [&str; 7] = [
     "--property=TasksMax=infinity",
 ];
 
-/// Picks up wherever a killed call stopped. Needs the node's lock.
+/// Makes sure that the scope exists and has its keep-alive process. If an earlier call was killed
+/// halfway, this finishes its work. The caller must hold the node's lock.
 pub fn ensure(scope: &Cgroup, deadline: Deadline) -> Result<()> {
-    let leaf = scope.child(HOLDER);
+    let leaf = scope.child(KEEP_ALIVE_CGROUP);
     if !leaf.own_processes()?.is_empty() {
         return Ok(());
     }
     let deadline = Deadline::after(deadline.left());
-    // systemd is about to remove a scope that has no process, and refuses its name until then.
+    // systemd may be about to remove an empty scope of the same name, and refuses to start a new
+    // scope until it has. So retry.
     while scope.processes()?.is_empty() && !start(scope, deadline)? {
         if !deadline.pause() {
             return Err(ErrorKind::Transient.error(
@@ -52,17 +58,17 @@ pub fn ensure(scope: &Cgroup, deadline: Deadline) -> Result<()> {
         }
     }
     leaf.make()?;
-    let mut holders = scope.own_processes()?;
-    if holders.is_empty() {
-        // The holder has died, and the jobs have kept the scope alive.
-        holders.push(detach(Command::new(SLEEP[0]).args(&SLEEP[1..]))?.id() as i32);
+    let mut sleepers = scope.own_processes()?;
+    if sleepers.is_empty() {
+        // The keep-alive process has died, but running jobs have kept the scope alive.
+        sleepers.push(detach(Command::new(SLEEP[0]).args(&SLEEP[1..]))?.id() as i32);
     }
-    holders.into_iter().try_for_each(|pid| leaf.move_in(pid))
+    sleepers.into_iter().try_for_each(|pid| leaf.move_in(pid))
 }
 
-/// Fails if the scope exists without the memory controller. Release 0.2.0 didn't ask systemd for
-/// that controller, and its scope lasts until the next boot. `Delegate` can't be changed on a running
-/// scope, but `MemoryAccounting` has the same effect.
+/// Fails if the scope exists without the memory controller. Releases before 0.4.0 didn't ask
+/// systemd for that controller, and their scope lasts until the next boot. `Delegate` can't be
+/// changed on a running scope, but `MemoryAccounting` has the same effect.
 pub(super) fn check_has_memory(scope: &Cgroup) -> Result<()> {
     if !scope.exists() || scope.lists("cgroup.controllers", "memory")? {
         return Ok(());
@@ -73,7 +79,8 @@ pub(super) fn check_has_memory(scope: &Cgroup) -> Result<()> {
     ))
 }
 
-/// Whether systemd lets the other jobs live when the kernel kills a process of one for memory.
+/// Whether systemd leaves the scope running when the kernel kills a process in it for lack of
+/// memory. If not, one job that exceeds its limit would end all jobs.
 pub fn outlives_an_oom_kill(deadline: Deadline) -> Result<bool> {
     let show = |arguments: &[&str]| {
         let shown = child::run(
@@ -87,7 +94,8 @@ pub fn outlives_an_oom_kill(deadline: Deadline) -> Result<bool> {
         );
         Ok(shown.output)
     };
-    // Every systemd has `Id`, so an answer that is lost can't pass for one without a policy.
+    // An old systemd prints nothing for `OOMPolicy`. Asking for `Id` too, which every systemd has,
+    // lets us tell that from an answer that was lost.
     let shown = show(&["--property=Id,OOMPolicy", UNIT])?;
     let policy = shown
         .lines()
@@ -97,7 +105,9 @@ pub fn outlives_an_oom_kill(deadline: Deadline) -> Result<bool> {
     })
 }
 
-/// Scopes got a policy in 252.5. From 252 until then, systemd killed the whole scope.
+/// Decides by the scope's `OOMPolicy`, or by systemd's version if there is no policy. Scopes have
+/// had a policy since systemd 252.5. From 252 to 252.4, systemd always killed the whole scope.
+/// Before 252 it never did.
 fn is_harmless(policy: &str, version: impl FnOnce() -> Result<String>) -> Result<bool> {
     if !policy.is_empty() {
         return Ok(policy == "continue");
@@ -108,33 +118,35 @@ fn is_harmless(policy: &str, version: impl FnOnce() -> Result<String>) -> Result
     Ok(major.is_some_and(|major| major < 252))
 }
 
-/// Whether the scope came up.
+/// Asks systemd for the scope, and returns whether it came up.
 fn start(scope: &Cgroup, deadline: Deadline) -> Result<bool> {
-    // Units stop in the reverse of their order, so at a shutdown the mom gets to end its jobs
-    // itself.
+    // systemd stops units in the reverse of their order. With the scope ordered before the mom, the
+    // mom stops first at a shutdown, and can end its jobs itself. The mom's service may have
+    // another name at this site, so the service that we run in is added.
     let caller = process::service(process::own_pid()).unwrap_or_default();
-    let order = format!("--property=Before={MOMS_UNITS} {caller}");
-    let mut holder = detach(
+    let order = format!("--property=Before={MOM_UNITS} {caller}");
+    let mut systemd_run = detach(
         Command::new("systemd-run")
             .args(SYSTEMD_RUN)
             .arg(order.trim_end())
             .args(SLEEP),
     )?;
-    // systemd-run becomes the holder once systemd has finished with the scope.
-    let has_become_holder = |pid| process::name(pid).is_some_and(|name| name == SLEEP[0]);
-    while holder.try_wait()?.is_none() {
-        if scope.own_processes()?.into_iter().any(has_become_holder) {
+    // systemd-run executes `sleep` once systemd has finished setting up the scope.
+    let has_become_sleep = |pid| process::name(pid).is_some_and(|name| name == SLEEP[0]);
+    while systemd_run.try_wait()?.is_none() {
+        if scope.own_processes()?.into_iter().any(has_become_sleep) {
             return Ok(true);
         }
         if !deadline.pause() {
-            holder.kill()?;
+            systemd_run.kill()?;
             break;
         }
     }
     Ok(false)
 }
 
-/// In a session of its own, or pbs_mom would count it as the job's and kill it with the job.
+/// Starts a program in a session of its own. Otherwise pbs_mom would count the program as part of
+/// the job whose prologue is running, and would kill it with that job.
 #[allow(unsafe_code)]
 fn detach(command: &mut Command) -> Result<std::process::Child> {
     // SAFETY: setsid may be called between fork and exec.

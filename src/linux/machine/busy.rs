@@ -1,4 +1,7 @@
-//! How busy each CPU is, from `/proc/stat`.
+//! Measures how busy each CPU is, from `/proc/stat`.
+//!
+//! The file is parsed here because the `procfs` crate drops the CPUs' numbers. With a CPU offline,
+//! the positions in its list would name the wrong CPUs.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +9,7 @@ use anyhow::Result;
 
 use crate::sys::files;
 
-/// By CPU, the clock ticks since boot in which it worked, and all of them.
+/// For each CPU, the clock ticks since boot in which it was busy, and its ticks in total.
 pub type Ticks = BTreeMap<u32, (u64, u64)>;
 
 pub fn ticks() -> Result<Ticks> {
@@ -15,7 +18,7 @@ pub fn ticks() -> Result<Ticks> {
     ))
 }
 
-/// By CPU, from 0 to 1.
+/// For each CPU, the fraction of the time since `before` in which it was busy, from 0 to 1.
 pub fn since(before: &Ticks) -> Result<BTreeMap<u32, f64>> {
     let part = |(cpu, (worked, all)): (u32, (u64, u64))| {
         let (worked_then, all_then) = before.get(&cpu)?;

@@ -1,6 +1,7 @@
-//! This node's GPUs: each one's number, NUMA node and devices.
+//! Lists this node's GPUs, each with its number, NUMA node and devices.
 //!
-//! Nothing here looks at `/dev`, where a GPU's nodes may not exist until its first use.
+//! The facts come from `/proc` and `/sys`, and never from `/dev`, where a GPU's device files may
+//! not exist until the GPU is first used.
 
 use std::{collections::BTreeMap, fs, ops::Range, path::Path};
 
@@ -16,41 +17,48 @@ const NVIDIA_DRIVER: &str = "/proc/driver/nvidia";
 const DRM_CLASS: &str = "/sys/class/drm";
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 
+/// The major numbers of NVIDIA's devices, and of DRM devices (`/dev/dri`).
 const NVIDIA: u32 = 195;
 const DRM: u32 = 226;
-/// All that can be one GPU's. NVIDIA's higher minors are shared, as `/dev/kfd` is.
+/// The minor numbers that can belong to a single GPU. NVIDIA's higher minors, such as that of
+/// `/dev/nvidiactl`, are shared by all GPUs and stay open, as AMD's `/dev/kfd` does.
 const NVIDIA_MINORS: Range<u32> = 0..32;
 const CARD_MINORS: Range<u32> = 0..64;
 const RENDER_MINORS: Range<u32> = 128..192;
-/// One that any rule of ours denies, short of a job with 32 GPUs.
+/// A device that all our rules deny, unless a job has 32 GPUs. Testing it shows whether a cgroup
+/// has such a rule.
 pub const UNUSED_DEVICE: Device = (NVIDIA, NVIDIA_MINORS.end - 1);
 
-/// A character device's major and minor.
+/// The major and minor number of a character device.
 pub type Device = (u32, u32);
-/// By their major.
+/// A set of devices: the minor numbers for each major number.
 pub type Devices = BTreeMap<u32, Minors>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Gpu {
+    /// The GPU's PCI address.
     pub address: String,
-    /// `None` if the firmware gives none.
+    /// The GPU's NUMA node, or `None` if the firmware doesn't say.
     pub node: Option<u32>,
-    /// Programs compute through the first. Empty if it has no driver.
+    /// The GPU's devices. Programs open the first device to compute. The list is empty if the GPU
+    /// has no driver.
     pub devices: Vec<Device>,
-    /// MIG has split it.
+    /// Whether NVIDIA's MIG has split the GPU into instances.
     pub is_split: bool,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Inventory {
     pub gpus: BTreeMap<u32, Gpu>,
-    /// The DRM minors of cards that only drive a screen, as a BMC's does.
+    /// The DRM minors of cards that only drive a screen, such as the BMC's. They are never hidden.
     pub screens: Minors,
 }
 
 impl Inventory {
-    /// A GPU's number is its index in `addresses`, the `gpus` setting. Without that it is NVIDIA's
-    /// minor, or else the rank of its address among those with a render node.
+    /// Finds and numbers the GPUs. If the `gpus` setting lists PCI `addresses`, a GPU's number is
+    /// its position in that list. Otherwise NVIDIA's GPUs are numbered by their minor numbers.
+    /// Without NVIDIA's driver, the cards that have a DRM render node are numbered in the order of
+    /// their addresses.
     pub fn read(addresses: &[String]) -> Result<Self> {
         let (nvidia, drm) = (nvidia_minors()?, drm_minors()?);
         let renders = |minors: &Minors| minors.last() >= Some(RENDER_MINORS.start);
@@ -87,7 +95,7 @@ impl Inventory {
         Ok(Self { gpus, screens })
     }
 
-    /// Those that a job can be given.
+    /// The GPUs that a job can be given.
     pub fn usable(&self) -> Gpus {
         let numbers = self.gpus.keys().copied();
         numbers
@@ -95,7 +103,7 @@ impl Inventory {
             .collect()
     }
 
-    /// Says why a job can't be given that one.
+    /// Fails, with the reason, if a job can't be given this GPU.
     pub fn check(&self, number: u32) -> Result<()> {
         let all: Gpus = self.gpus.keys().copied().collect();
         let (cause, cure) = match self.gpus.get(&number) {
@@ -120,7 +128,7 @@ impl Inventory {
         Err(ErrorKind::Input.error(cause, cure))
     }
 
-    /// Those that the firmware tells.
+    /// The NUMA nodes of these GPUs, as far as the firmware reports them.
     pub fn nodes_of(&self, gpus: &Gpus) -> Mems {
         gpus.iter()
             .filter_map(|number| self.gpus.get(&number)?.node)
@@ -132,7 +140,8 @@ impl Inventory {
         found.flat_map(|gpu| gpu.devices.clone()).collect()
     }
 
-    /// Every device that is another GPU's, or could be once a driver is loaded.
+    /// The devices to deny to a job that has the GPUs in `own`. These are the devices of all other
+    /// GPUs, and all devices that could become a GPU's when a driver is loaded later.
     pub fn denied_beside(&self, own: &Gpus) -> Devices {
         let cards = CARD_MINORS.filter(|&minor| !self.screens.contains(minor));
         let possible = (NVIDIA_MINORS.map(|minor| (NVIDIA, minor)))
@@ -148,7 +157,7 @@ impl Inventory {
     }
 }
 
-/// By PCI address.
+/// The minor number of each NVIDIA GPU, by its PCI address.
 fn nvidia_minors() -> Result<BTreeMap<String, u32>> {
     let (directory, mut minors) = (Path::new(NVIDIA_DRIVER).join("gpus"), BTreeMap::new());
     for address in files::names(&directory)? {
@@ -170,7 +179,8 @@ fn has_mig_instances(minor: u32) -> Result<bool> {
         .any(|name| name.starts_with("gi")))
 }
 
-/// By PCI address, or by its path for a device that is on no PCI bus.
+/// The DRM minor numbers of each card, by its PCI address. A card that isn't on a PCI bus is listed
+/// under its path in sysfs.
 fn drm_minors() -> Result<BTreeMap<String, Minors>> {
     let mut by_device = BTreeMap::<String, Minors>::new();
     for name in files::names(Path::new(DRM_CLASS))? {
@@ -190,14 +200,15 @@ fn drm_minors() -> Result<BTreeMap<String, Minors>> {
     Ok(by_device)
 }
 
-/// Such as `0000:3b:00.0`.
+/// Whether the text looks like a PCI address, such as `0000:3b:00.0`.
 pub fn is_address(text: &str) -> bool {
     let is_allowed = |byte: u8| byte.is_ascii_hexdigit() || b":.".contains(&byte);
     text.bytes().all(is_allowed) && text.matches(':').count() == 2
 }
 
-/// A PCI address as the kernel spells it. `nvidia-smi` prints the domain with eight digits, `lspci`
-/// leaves out a domain of 0, and NVIDIA's driver logs an address without its function.
+/// Rewrites a PCI address in the kernel's form, `0000:3b:00.0`. Other tools write it differently:
+/// `nvidia-smi` prints `00000000:3B:00.0`, `lspci` prints `3b:00.0`, and NVIDIA's driver logs
+/// `0000:3b:00`.
 pub fn kernels_address(text: &str) -> Option<String> {
     let (place, function) = text.split_once('.').unwrap_or((text, "0"));
     let parts: Vec<_> = place.split(':').collect();
@@ -217,7 +228,7 @@ pub fn kernels_address(text: &str) -> Option<String> {
 }
 
 impl Inventory {
-    /// One of NVIDIA's on each of those NUMA nodes.
+    /// An inventory with one NVIDIA GPU on each of these NUMA nodes.
     pub fn on_nodes(nodes: &[u32]) -> Self {
         let gpu = |(number, &node)| {
             let devices = vec![(NVIDIA, number)];

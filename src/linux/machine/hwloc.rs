@@ -1,4 +1,4 @@
-//! Turns hwloc's tree into a [`Machine`]. The only user of hwlocality.
+//! Turns hwloc's topology into a [`Machine`]. No other file uses the hwlocality crate.
 
 use std::{collections::BTreeMap, io::Read, path::Path};
 
@@ -24,15 +24,17 @@ use crate::{
 
 /// The most CPUs that Linux can be built for.
 const MAX_CPUS: u64 = 8192;
-/// hwloc takes cubic time over an object's children, and no machine has more in one place.
+/// The most children that one object of a description may have. hwloc takes cubic time in that
+/// number, and no real machine has more.
 const MAX_CHILDREN: u64 = 1024;
 const MAX_XML_BYTES: u64 = 64 << 20;
 const VERSION_3: &str = "<topology version=\"3.";
 
-/// Everything online, whatever cpuset the caller is in.
+/// Describes this machine, with all its online CPUs and memory, even if the caller is in a cpuset.
 pub fn this_machine() -> Result<Machine> {
-    // The x86 component binds to each CPU in turn, and so waits for the busy ones. An hwloc that
-    // was built without it, as on ARM and POWER, refuses its name.
+    // Leave out hwloc's x86 component. It runs on each CPU in turn, and so has to wait for CPUs
+    // that jobs keep busy. On ARM and POWER, hwloc has no such component, and refuses to leave it
+    // out.
     let topology = builder()?
         .without_component("x86")
         .or_else(|_| builder())?
@@ -43,7 +45,8 @@ pub fn this_machine() -> Result<Machine> {
     ))
 }
 
-/// An hwloc XML file, or a synthetic description such as `pack:2 numa:1 core:8 pu:1`.
+/// Describes another machine. `description` is the path of an hwloc XML file, or a synthetic
+/// description such as `pack:2 numa:1 core:8 pu:1`.
 pub fn from_description(description: &str) -> Result<Machine> {
     let refuse = |cause: &str| {
         ErrorKind::Input.error(
@@ -77,14 +80,18 @@ pub fn from_description(description: &str) -> Result<Machine> {
     ))
 }
 
-/// Known before hwloc sets out to allocate them all.
+/// The counts in a synthetic description: 2 and 8 for `pack:2 core:8`. They are checked before
+/// hwloc starts to allocate that many objects.
 fn level_sizes(description: &str) -> impl Iterator<Item = u64> {
     let count = |level: &str| level.split('(').next()?.rsplit(':').next()?.parse().ok();
     description.split_whitespace().filter_map(count)
 }
 
-/// The topology alone. What we read of hwloc 3's differs only in its version, which hwloc refuses
-/// before 2.10, and in `info` at the top, after which it reads no more.
+/// Removes any text before `<topology`, and rewrites a file from hwloc 3 so that hwloc 2 can read
+/// it.
+///
+/// Only two differences matter to us. hwloc before 2.10 refuses the version number 3. And hwloc 2
+/// stops reading at an `<info>` element at the top level.
 fn for_hwloc_2(file: &str) -> String {
     let xml = &file[file.find("<topology").unwrap_or(0)..];
     let lines = xml.lines().map(str::trim).filter(|line| {
@@ -95,14 +102,17 @@ fn for_hwloc_2(file: &str) -> String {
 }
 
 fn builder() -> Result<TopologyBuilder> {
-    // Without the disallowed resources, a caller inside a cpuset would see other logical numbers.
+    // Include the CPUs and memory that the caller may not use. Otherwise a caller inside a cpuset
+    // would get different logical numbers.
     Ok(Topology::builder()
         .with_flags(BuildFlags::INCLUDE_DISALLOWED)?
         .with_cpu_cache_type_filter(TypeFilter::KeepNone)?
         .with_type_filter(ObjectType::L3Cache, TypeFilter::KeepAll)?)
 }
 
-fn describe(topology: &Topology, heed_allowed: bool) -> Machine {
+/// With `only_allowed`, whatever the topology marks as not allowed is unusable for jobs. That suits
+/// a saved file. On this machine the mark only reflects the caller's own cpuset.
+fn describe(topology: &Topology, only_allowed: bool) -> Machine {
     let mut numa: Vec<_> = topology.objects_with_type(ObjectType::NUMANode).collect();
     numa.sort_by_key(|node| os_index(node));
     let domains = domains(topology, &numa);
@@ -122,13 +132,13 @@ fn describe(topology: &Topology, heed_allowed: bool) -> Machine {
             domain,
         })
     };
-    // Some sources give no sizes at all. That means unknown, not a machine without memory.
+    // Some descriptions give no memory sizes at all. The sizes are then unknown, and not zero.
     let sizes_known = numa.iter().any(|node| node.total_memory() > 0);
     let memory_node = |node: &&TopologyObject| MemoryNode {
         id: os_index(node),
         bytes: node.total_memory().saturating_sub(huge_page_pools(node)),
         usable: (node.total_memory() > 0 || !sizes_known)
-            && (!heed_allowed || topology.allowed_nodeset().is_set(os_index(node) as usize)),
+            && (!only_allowed || topology.allowed_nodeset().is_set(os_index(node) as usize)),
         is_gpu: is_gpu(node),
     };
     let online = cpus(&topology.cpuset());
@@ -138,7 +148,7 @@ fn describe(topology: &Topology, heed_allowed: bool) -> Machine {
             .filter_map(thread)
             .collect(),
         offline: cpus(&topology.complete_cpuset()).without(&online),
-        usable: if heed_allowed {
+        usable: if only_allowed {
             cpus(&topology.allowed_cpuset()).intersection(&online)
         } else {
             online
@@ -149,8 +159,9 @@ fn describe(topology: &Topology, heed_allowed: bool) -> Machine {
     }
 }
 
-/// Each CPU belongs to the smallest node that covers it: hwloc gives a node without CPUs of its
-/// own, such as a memory expander, all those of the package or machine that it hangs from.
+/// Groups the CPUs by NUMA node. Each CPU goes to the smallest node that covers it. Several nodes
+/// can cover a CPU, because hwloc gives a node without CPUs, such as a memory expander, all the
+/// CPUs of the socket or machine that it is attached to.
 fn domains(topology: &Topology, numa: &[&TopologyObject]) -> Vec<Domain> {
     let mut nodes: Vec<_> = numa
         .iter()
@@ -174,7 +185,8 @@ fn domains(topology: &Topology, numa: &[&TopologyObject]) -> Vec<Domain> {
             left = left.without(covered);
         }
     }
-    // hwloc can have left out a node without memory.
+    // Some CPUs may still have no node, because hwloc can leave out a node that has no memory.
+    // Group these CPUs by their socket and their nearest nodes.
     let mut without_node = BTreeMap::<_, Vec<u32>>::new();
     for unit in topology
         .objects_with_type(ObjectType::PU)
@@ -211,8 +223,9 @@ fn domains(topology: &Topology, numa: &[&TopologyObject]) -> Vec<Domain> {
     domains
 }
 
+/// The firmware's latencies between the NUMA nodes, row by row in the order of `numa`.
 fn distances(topology: &Topology, numa: &[&TopologyObject]) -> Option<Vec<u64>> {
-    // Matrices have names only since hwloc 2.1.
+    // Matrices have names only since hwloc 2.1, so the name is preferred but not required.
     let matrices = topology
         .distances_with_type(None, ObjectType::NUMANode)
         .ok()?;
@@ -234,12 +247,13 @@ fn distances(topology: &Topology, numa: &[&TopologyObject]) -> Option<Vec<u64>> 
     )
 }
 
-/// In bytes. hwloc counts them as part of the node, though no ordinary page can come from them.
+/// The bytes in a NUMA node's pools of huge pages. hwloc counts them in the node's size, but
+/// ordinary allocations can't use them.
 fn huge_page_pools(node: &TopologyObject) -> u64 {
     let Some(ObjectAttributes::NUMANode(memory)) = node.attributes() else {
         return 0;
     };
-    // The first and smallest size is that of ordinary pages.
+    // Skip the first and smallest page size, which is that of ordinary pages.
     let pools = memory.page_types().iter().skip(1);
     pools.fold(0, |sum, pool| {
         sum.saturating_add(pool.size().get().saturating_mul(pool.count()))

@@ -1,21 +1,22 @@
-//! What the memory of a NUMA node, or of the host, is used for right now.
+//! How the memory of a NUMA node, or of the whole host, is being used now.
 
 use anyhow::Result;
 use procfs::Meminfo;
 
 use crate::sys::files;
 
-/// In bytes.
+/// The memory of one NUMA node, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct NodeMemory {
     pub free: u64,
-    /// Files in tmpfs are not part of it.
+    /// The file cache that the kernel can drop. Files in tmpfs are not part of it.
     pub file_cache: u64,
     pub reclaimable_slab: u64,
 }
 
 impl NodeMemory {
-    /// `None` on a kernel without NUMA, which has no second node to choose either.
+    /// Returns `None` on a kernel without NUMA. There is then only one node, so placement has no
+    /// choice to make.
     pub fn read(node: u32) -> Result<Option<Self>> {
         let text = files::read(format!("/sys/devices/system/node/node{node}/meminfo").as_ref())?;
         Ok(text.as_deref().map(Self::parse))
@@ -29,7 +30,7 @@ impl NodeMemory {
         }
     }
 
-    /// What a job can get without anything being killed.
+    /// The memory that a job can get on this node without the kernel killing anything.
     pub fn available(self) -> u64 {
         self.free + self.file_cache + self.reclaimable_slab
     }
@@ -40,9 +41,10 @@ pub fn swap_total() -> Result<u64> {
     Ok(host_meminfo()?.map_or(0, |meminfo| meminfo.swap_total))
 }
 
-/// A text that changes with the size of the host's pools of huge pages.
+/// A text that changes whenever the host's pools of huge pages change in size.
 pub fn huge_page_pools() -> Result<String> {
-    // Kernels before 4.16 have only the first, which is about the default size of huge pages.
+    // `hugetlb` covers huge pages of all sizes, but is missing before Linux 4.16. `hugepages_total`
+    // covers only the default size.
     let pools = host_meminfo()?.map(|meminfo| (meminfo.hugepages_total, meminfo.hugetlb));
     Ok(format!("{pools:?}"))
 }
@@ -51,6 +53,8 @@ fn host_meminfo() -> Result<Option<Meminfo>> {
     files::read_procfs("/proc/meminfo".as_ref())
 }
 
+/// Finds a figure in a NUMA node's `meminfo`. That file is in sysfs, and has another format than
+/// `/proc/meminfo`.
 fn bytes(meminfo: &str, name: &str) -> u64 {
     let kilobytes = meminfo
         .split_once(name)

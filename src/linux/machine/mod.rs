@@ -1,4 +1,5 @@
-//! The hardware as a plain value, and which part of it each slot stands for.
+//! Describes the node's hardware as plain values, and says which CPUs each of the server's slots
+//! stands for.
 
 pub mod busy;
 pub mod gpu;
@@ -17,7 +18,7 @@ pub use slot_map::{SlotKind, SlotMap};
 
 use crate::{sets::Cpus, sys::files};
 
-/// Without the cost of loading the topology.
+/// The CPUs that are online. This is much quicker than loading the topology.
 pub fn online_cpus() -> Result<Cpus> {
     const ONLINE: &str = "/sys/devices/system/cpu/online";
     Ok(files::read(ONLINE.as_ref())?
@@ -25,14 +26,15 @@ pub fn online_cpus() -> Result<Cpus> {
         .parse()?)
 }
 
-/// Changes when the CPU goes offline and comes back, since the kernel makes that directory anew.
+/// A number that changes when the CPU goes offline and comes back. It is the inode of a sysfs
+/// directory that the kernel makes again each time.
 pub fn plug_id(cpu: u32) -> u64 {
     std::fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology"))
         .map_or(0, |found| found.ino())
 }
 
-/// Changes whenever `this_machine` could: with the CPUs and memory that are online, with the pools
-/// of huge pages, and with the release.
+/// A text that changes whenever the result of `this_machine` may have changed, so that the result
+/// can be cached. It covers the online CPUs and memory, the pools of huge pages, and our release.
 pub fn fingerprint() -> Result<String> {
     // A kernel without NUMA has no such file.
     let nodes = files::read("/sys/devices/system/node/has_memory".as_ref())?.unwrap_or_default();

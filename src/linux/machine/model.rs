@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::sets::{Cpus, Mems};
 
-/// The kernel's distances for a node to itself, and its default between two nodes.
+/// The kernel's distance from a NUMA node to itself.
 pub(super) const LOCAL_DISTANCE: u64 = 10;
+/// The kernel's default distance between two different NUMA nodes.
 pub(super) const REMOTE_DISTANCE: u64 = 20;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -18,36 +19,40 @@ pub struct Machine {
     pub usable: Cpus,
     pub offline: Cpus,
     pub domains: Vec<Domain>,
-    /// By ascending id.
+    /// The NUMA nodes, sorted by id.
     pub nodes: Vec<MemoryNode>,
-    /// Row by row in the order of `nodes`. Empty if the firmware gives none.
+    /// The matrix of distances between the NUMA nodes, row by row in the order of `nodes`. It is
+    /// empty if the firmware gives no distances.
     pub distances: Vec<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Thread {
     pub cpu: u32,
-    /// The lowest CPU of its core.
+    /// Identifies the thread's core, by the core's lowest CPU number.
     pub core: u32,
-    /// The lowest CPU of its L3 cache, or of its domain where there is none.
+    /// Identifies the thread's L3 cache, by the lowest CPU number that shares it. Without an L3
+    /// cache, this is the lowest CPU number of the thread's domain.
     pub cache: u32,
     /// An index into `Machine::domains`.
     pub domain: usize,
 }
 
-/// The CPUs of one NUMA node. Nodes with the same CPUs, such as DDR and its HBM, are one domain.
+/// The CPUs that belong to one NUMA node. Several nodes can have the same CPUs, as ordinary memory
+/// and high-bandwidth memory do. Such nodes form a single domain.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Domain {
     pub cpus: Cpus,
-    /// The NUMA nodes of these CPUs, with or without memory. GPUs' nodes are left out.
+    /// The NUMA nodes of these CPUs, even nodes without memory. Nodes of GPU memory are left out.
     pub nodes: Mems,
-    /// For CPUs that have no node: those of the CPUs that they share most with.
+    /// If these CPUs have no NUMA node, the nodes of the nearest CPUs that do, such as the other
+    /// CPUs of the same socket.
     #[serde(default)]
     pub neighbours: Mems,
 }
 
 impl Domain {
-    /// What distances from its CPUs are measured from.
+    /// The NUMA nodes from which distances are measured for these CPUs.
     pub fn home(&self) -> &Mems {
         if self.nodes.is_empty() {
             &self.neighbours
@@ -60,9 +65,9 @@ impl Domain {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MemoryNode {
     pub id: u32,
-    /// Without its pools of huge pages.
+    /// The node's size, without its pools of huge pages.
     pub bytes: u64,
-    /// It has memory, and a job may be given it.
+    /// Whether the node has memory, and jobs may use it.
     pub usable: bool,
     pub is_gpu: bool,
 }
@@ -72,20 +77,21 @@ impl Machine {
         self.threads.iter().map(|thread| thread.cpu).collect()
     }
 
-    /// Each with its threads, in hwloc's order.
+    /// The CPUs of each core, in hwloc's order.
     pub fn cores(&self) -> impl Iterator<Item = Cpus> {
         let cores = self.threads.chunk_by(|one, next| one.core == next.core);
         cores.map(|core| core.iter().map(|thread| thread.cpu).collect())
     }
 
-    /// In bytes, on the nodes that jobs may use, less those of GPUs.
+    /// The total bytes of the NUMA nodes that jobs may use, without GPU memory.
     pub fn ordinary_memory(&self) -> u64 {
         let ordinary = self.nodes.iter().filter(|node| node.usable && !node.is_gpu);
         ordinary.map(|node| node.bytes).sum()
     }
 
-    /// Cores that are meant for the system, as A64FX's assistant cores: each is alone in a NUMA node
-    /// with hardly any memory, beside larger ones.
+    /// The cores that the hardware sets aside for the operating system, such as the assistant cores
+    /// of an A64FX. Such a core is alone in a NUMA node with less than 1 GiB, on a machine that
+    /// also has large nodes.
     pub fn system_cpus(&self) -> Cpus {
         const LITTLE: u64 = 1 << 30;
         let bytes = |domain: &Domain| -> u64 {
@@ -105,7 +111,7 @@ impl Machine {
         Cpus::union_of(small.map(|domain| &domain.cpus))
     }
 
-    /// Leaves only what the jobs' parent cpuset has to give.
+    /// Marks as unusable all CPUs and memory nodes that the jobs' parent cpuset doesn't have.
     pub fn restrict(&mut self, cpus: &Cpus, mems: &Mems) {
         self.usable = self.usable.intersection(cpus);
         for node in &mut self.nodes {
@@ -113,8 +119,9 @@ impl Machine {
         }
     }
 
-    /// Leaves the memory that jobs can be promised. `held` is what the system has taken on each
-    /// node. A twentieth more goes to the kernel's watermarks, and to the jobs' page tables.
+    /// Reduces each NUMA node's size to what can be promised to jobs. `held` is the memory that the
+    /// system uses on each node. Another 5% is taken off for the kernel's reserves and the jobs'
+    /// page tables.
     pub fn set_aside(&mut self, held: &BTreeMap<u32, u64>) {
         for node in &mut self.nodes {
             node.bytes = (node.bytes - node.bytes / 20)

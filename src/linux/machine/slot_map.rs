@@ -20,8 +20,10 @@ pub enum SlotKind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SlotMap {
     pub kind: SlotKind,
+    /// The CPUs that are kept for the system. No slot stands for them.
     pub reserved: Cpus,
-    /// By slot. Under `os` a unit can be a CPU that is offline or doesn't exist.
+    /// The CPUs of each slot, indexed by slot number. Each such set is called a unit. With
+    /// `SlotKind::Os`, a unit can be a CPU that is offline or doesn't exist.
     pub units: Vec<Cpus>,
 }
 
@@ -54,7 +56,7 @@ impl SlotMap {
         self.units.get(slot as usize)
     }
 
-    /// The units that a job can be given, with their slots.
+    /// The units that a job can be given, each with its slot number.
     pub fn usable_units<'a>(
         &'a self,
         machine: &'a Machine,
@@ -64,7 +66,7 @@ impl SlotMap {
             .filter(|(_, unit)| unit.is_subset(&machine.usable))
     }
 
-    /// What a number of units is called in a message.
+    /// The word for units in a message, as in "4 cores" or "4 CPUs".
     pub fn noun(&self) -> &'static str {
         if self.kind == SlotKind::Core {
             "cores"

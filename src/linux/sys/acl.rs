@@ -1,4 +1,5 @@
-//! Lets one user read a file that stays root's, so that the user can't change it.
+//! Uses a POSIX ACL to let one user read a file. Root still owns the file, so the user can't change
+//! it.
 
 use std::{fs::File, io};
 
@@ -7,8 +8,9 @@ use rustix::fs::{XattrFlags, fsetxattr};
 pub const READ: u16 = 4;
 pub const READ_AND_SEARCH: u16 = 5;
 
-/// Replaces the file's permissions: its owner can write too, `uid` gets `rights`, and nobody else
-/// gets any. The layout of the attribute is that of `linux/posix_acl_xattr.h`.
+/// Replaces the file's permissions. The user `uid` gets `rights`, the owner gets `rights` and may
+/// also write, and nobody else gets anything. `linux/posix_acl_xattr.h` defines the attribute's
+/// layout.
 pub fn open_to_one_user(file: &File, uid: u32, rights: u16) -> io::Result<()> {
     const VERSION: u32 = 2;
     const WRITE: u16 = 2;

@@ -1,12 +1,16 @@
-//! Since Linux 6.2 a process keeps its own affinity when it enters a cpuset, so the job of a
-//! pinned mom would get only the CPUs that both have. The starter shares this file.
+//! Sets the CPUs that a thread may run on. The starter compiles this file too.
+//!
+//! Since Linux 6.2, a process keeps its own affinity when it enters a cpuset. A job inherits its
+//! affinity from pbs_mom. If the mom is pinned and the affinity isn't reset, the job gets only the
+//! CPUs that are both in the mom's affinity and in the cpuset.
 
 use nix::{errno::Errno, libc};
 
-/// Room for the 8,192 CPUs that Linux can be built for; a `cpu_set_t` ends at 1,024.
+/// One bit for each of the 8,192 CPUs that Linux can be built for. The masks of libc, nix and
+/// rustix end at 1,024 CPUs, which is why this file makes the system call itself.
 pub type Mask = [u64; 128];
 
-/// Lets a thread (0 for the caller) use all of its cpuset.
+/// Lets a thread run on every CPU of its cpuset. Thread 0 is the caller.
 pub fn reset(thread: i32) -> nix::Result<()> {
     set(thread, &[u64::MAX; 128])
 }

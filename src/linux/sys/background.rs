@@ -1,7 +1,8 @@
-//! Work that can hang, such as a write to a frozen file system, is done in a child process.
+//! Runs work that can hang, such as a write to a frozen file system, in a child process.
 //!
-//! No signal ends such a write, and a process can't exit while one of its threads is in it. A child
-//! process can be left behind, so that pbs_mom never waits for it.
+//! A thread wouldn't do: no signal interrupts such a write, and a process can't exit while one of
+//! its threads is stuck in it. A child process can be left behind, so pbs_mom never has to wait for
+//! it.
 
 use std::{
     fs::File,
@@ -26,20 +27,24 @@ use super::{Deadline, privilege, process::Pid};
 
 pub struct Background {
     pub pid: Pid,
-    /// The child has the other end. It sends one byte when it has detached, and closes when it exits.
+    /// The child holds the other end of this pipe. The child sends one byte once it has detached,
+    /// and the pipe closes when the child exits.
     pipe: PipeReader,
 }
 
 impl Background {
-    /// Starts `work`. The child has none of the caller's open files, so it holds neither the node's
-    /// lock nor a pipe that the mom reads to its end. Only `output` stays, as its standard output.
+    /// Starts `work` in a child process. The child closes all of the caller's files, so it holds
+    /// neither the node's lock nor a pipe that the mom is waiting on. `output` becomes the child's
+    /// standard output.
     #[allow(unsafe_code)]
     pub fn start(output: Option<BorrowedFd>, work: impl FnOnce()) -> Result<Self> {
         let (mut pipe, childs_end) = io::pipe()?;
-        // SAFETY: the program's only other threads, which ask sisters, end before their caller goes on.
+        // SAFETY: no other thread is running. The program starts threads only to query the job's
+        // other nodes, and joins them before it goes on.
         match unsafe { unistd::fork() }.context("can't fork")? {
             ForkResult::Parent { child } => {
-                // Until it has detached, a kill of our process group would take the child too.
+                // Wait until the child has detached. Until then, a signal to our process group
+                // would kill the child too.
                 drop(childs_end);
                 pipe.read_exact(&mut [0]).context("the child has died")?;
                 let pid = child.as_raw();
@@ -51,13 +56,14 @@ impl Background {
                     unsafe { privilege::close_all_but_standard_streams() };
                     work();
                 }
-                // SAFETY: it takes no pointer.
+                // SAFETY: `_exit` takes no pointer.
                 unsafe { libc::_exit(0) }
             }
         }
     }
 
-    /// Whether the work is done by `deadline`. If not, it goes on by itself.
+    /// Waits for the work, and returns whether it finished by `deadline`. If it didn't, the child
+    /// keeps running.
     pub fn wait(&self, deadline: Deadline) -> bool {
         let limit = PollTimeout::try_from(deadline.left()).unwrap_or(PollTimeout::MAX);
         poll(
@@ -67,8 +73,9 @@ impl Background {
     }
 }
 
-/// The child gets a session of its own, because OpenPBS kills a hook's process group when the hook
-/// returns. `kept` takes the place of its standard input, so that it stays open.
+/// Gives the child a session of its own, because OpenPBS kills a hook's process group when the hook
+/// returns. The pipe `kept` becomes standard input, so that it stays open when the other files are
+/// closed.
 fn detach(kept: BorrowedFd, output: Option<BorrowedFd>) -> io::Result<()> {
     let null = File::options().write(true).open("/dev/null")?;
     unistd::setsid()?;
@@ -78,8 +85,8 @@ fn detach(kept: BorrowedFd, output: Option<BorrowedFd>) -> io::Result<()> {
     Ok(unistd::dup2_stderr(null)?)
 }
 
-/// Has the kernel kill this process after `limit`. That ends any wait that a signal can end, such as
-/// one for a full pipe or for a program on an NFS server that is down.
+/// Asks the kernel to kill this process after `limit`. That ends any wait that a signal can
+/// interrupt, such as a write to a full pipe, or loading a program from an NFS server that is down.
 pub fn die_after(limit: Duration) {
     let event = SigEvent::new(SigevNotify::SigevSignal {
         signal: Signal::SIGKILL,

@@ -1,4 +1,4 @@
-//! Runs another program, never past a deadline.
+//! Runs another program, such as `qstat`, and kills it if it runs past a deadline.
 
 use std::{
     io::{self, BufRead, BufReader, Read},
@@ -17,13 +17,15 @@ const MAX_TEXT_BYTES: u64 = 1 << 20;
 const MAX_MESSAGE_BYTES: usize = 4096;
 
 pub struct Finished<T> {
-    /// `None` if a signal ended it.
+    /// The exit status, or `None` if a signal killed the program.
     pub status: Option<i32>,
     pub output: T,
-    /// The last two lines of its standard error, which hold the cause and the status.
+    /// The last two lines of the program's standard error. PBS's clients print the cause of a
+    /// failure and their status there.
     pub message: String,
 }
 
+/// Runs the program and returns the first MiB of its output.
 pub fn run(command: &mut Command, deadline: Deadline) -> Result<Finished<String>> {
     stream(command, deadline, |output| {
         let mut bytes = Vec::new();
@@ -33,7 +35,8 @@ pub fn run(command: &mut Command, deadline: Deadline) -> Result<Finished<String>
     })
 }
 
-/// Hands the program's output to `consume` as it comes.
+/// Runs the program, and lets `consume` read its output while it runs. The output is raw bytes, and
+/// need not be valid UTF-8.
 pub fn stream<T>(
     command: &mut Command,
     deadline: Deadline,
@@ -66,7 +69,8 @@ pub fn stream<T>(
         .ok()
         .and_then(|_| wait(&mut child, deadline, &mut pipes))
     else {
-        // The child may be unkillable, so it is not waited for long.
+        // Wait only briefly after the kill, because a child that is stuck in the kernel doesn't
+        // die.
         let _ = child.kill();
         wait(
             &mut child,
@@ -93,11 +97,13 @@ pub fn stream<T>(
     })
 }
 
+/// Waits for the program to exit. Returns `None` if the deadline passes first.
 fn wait(child: &mut Child, deadline: Deadline, pipes: &mut Pipes) -> Option<ExitStatus> {
     let deadline = Deadline::after(deadline.left());
     loop {
         let status = child.try_wait().ok()?;
-        // The pipe can outlive the program, in a child of its own, so its end is not waited for.
+        // Read what is there, but don't wait for the pipe to close. The program may have started a
+        // child that keeps the pipe open.
         while pipes.take_message() && !deadline.has_passed() {}
         if status.is_some() || !deadline.pause() {
             return status;
@@ -105,19 +111,19 @@ fn wait(child: &mut Child, deadline: Deadline, pipes: &mut Pipes) -> Option<Exit
     }
 }
 
-/// Reads standard output until a deadline. It empties standard error meanwhile, which would
-/// otherwise fill up and block the program.
+/// Reads a program's standard output until a deadline. It also empties standard error, because a
+/// full pipe would block the program.
 struct Pipes {
     stdout: ChildStdout,
-    /// `None` once it has ended.
+    /// `None` once the program has closed its standard error.
     stderr: Option<ChildStderr>,
-    /// The end of what came through it.
+    /// The last bytes that came through standard error.
     message: Vec<u8>,
     deadline: Deadline,
 }
 
 impl Pipes {
-    /// Never waits. Whether there was any.
+    /// Reads from standard error without waiting, and returns whether there was anything to read.
     fn take_message(&mut self) -> bool {
         let Some(stderr) = &mut self.stderr else {
             return false;

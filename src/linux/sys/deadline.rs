@@ -28,7 +28,8 @@ impl Deadline {
         }
     }
 
-    /// A deadline for one step: after `limit`, and no later than this one.
+    /// A deadline for one step of the work. It ends after `limit`, or at this deadline if that is
+    /// sooner.
     pub fn at_most(self, limit: Duration) -> Self {
         Self::after(limit.min(self.left()))
     }
@@ -41,13 +42,15 @@ impl Deadline {
         self.left().is_zero()
     }
 
-    /// The second half of a start's time is for the steps that can't be left out.
+    /// Whether half of the time is used up. A start then skips optional steps, to leave time for
+    /// the necessary ones.
     pub fn is_half_gone(self) -> bool {
         self.left() <= (self.end - self.start) / 2
     }
 
-    /// Repeats `attempt` after a transient error, for up to half the time. Torque requeues a failed
-    /// start at once and without limit, so such a fault is better waited out here.
+    /// Repeats `attempt` after a transient error, for up to half of the time. Waiting here is
+    /// better than failing, because Torque requeues a failed start at once, and does so again and
+    /// again.
     pub fn retry<T>(self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         loop {
             match attempt() {
@@ -61,7 +64,8 @@ impl Deadline {
         }
     }
 
-    /// Sleeps between two tries, longer as the wait goes on. False once the time is up.
+    /// Sleeps between two tries. The pauses get longer as the wait goes on. Returns false if the
+    /// time was already up.
     pub fn pause(self) -> bool {
         let left = self.left();
         thread::sleep(

@@ -14,7 +14,8 @@ use procfs::FromRead;
 
 const USUAL_SIZE: usize = 1024;
 
-/// `None` for what isn't there. A cgroup that is removed while it is being read gives ENODEV.
+/// Turns "no such file" into `None`, and adds the operation and the path to any other error. ENODEV
+/// counts as "no such file", because the kernel returns it when a cgroup is removed during a read.
 pub fn optional<T>(result: io::Result<T>, operation: &str, path: &Path) -> Result<Option<T>> {
     match result {
         Err(error)
@@ -28,14 +29,17 @@ pub fn optional<T>(result: io::Result<T>, operation: &str, path: &Path) -> Resul
     }
 }
 
+/// Reads a text file, or returns `None` if it is missing. Invalid UTF-8 becomes U+FFFD.
 pub fn read(path: &Path) -> Result<Option<String>> {
-    // `fs::read` would ask for the size, which the kernel's files don't tell, and then read in
-    // small steps.
+    // `fs::read` would first ask for the file's size. The kernel's files report no size, so it
+    // would then read them in many small steps. `take` avoids that.
     let mut bytes = Vec::with_capacity(USUAL_SIZE);
     let read = File::open(path).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
     Ok(optional(read, "read", path)?.map(|_| String::from_utf8_lossy(&bytes).into_owned()))
 }
 
+/// Reads a file in `/proc` and parses it with the `procfs` crate. The crate's own readers fail on
+/// invalid UTF-8, which any user can put into a process's name, so the text goes through [`read`].
 pub fn read_procfs<T: FromRead>(path: &Path) -> Result<Option<T>> {
     let parsed = read(path)?.map(|text| T::from_read(text.as_bytes()));
     parsed
@@ -43,7 +47,7 @@ pub fn read_procfs<T: FromRead>(path: &Path) -> Result<Option<T>> {
         .with_context(|| format!("can't read {}", path.display()))
 }
 
-/// The names in a directory; none if it is missing.
+/// The names in a directory. A missing directory counts as empty.
 pub fn names(directory: &Path) -> Result<Vec<String>> {
     let names = fs::read_dir(directory).and_then(|entries| {
         entries
@@ -53,11 +57,12 @@ pub fn names(directory: &Path) -> Result<Vec<String>> {
     Ok(optional(names, "list", directory)?.unwrap_or_default())
 }
 
+/// Removes a file. A missing file is not an error.
 pub fn remove(path: &Path) -> Result<()> {
     optional(fs::remove_file(path), "remove", path).map(drop)
 }
 
-/// Returns whether the directory had to be made.
+/// Makes a directory unless it exists. Returns whether the directory is new.
 pub fn make_directory(path: &Path) -> Result<bool> {
     match fs::create_dir(path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
@@ -67,12 +72,12 @@ pub fn make_directory(path: &Path) -> Result<bool> {
     }
 }
 
-/// Has `make` build the new file under another name, so that readers see the old one or the new.
-/// `make` must refuse a name that is taken.
+/// Replaces a file atomically, so that readers see either the old file or the whole new file.
+/// `make` creates the new file under a temporary name, and must fail if that name already exists.
 pub fn replace_with(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> Result<()> {
     let draft = draft_of(path);
     let made = match make(&draft) {
-        // A killed call has left it behind.
+        // An earlier call was killed, and left its temporary file behind.
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             fs::remove_file(&draft).and_then(|()| make(&draft))
         }
@@ -83,7 +88,7 @@ pub fn replace_with(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> Resu
         .with_context(|| format!("can't write {}", path.display()))
 }
 
-/// Refuses a name that is taken.
+/// Creates a new file, and fails if the name already exists.
 pub fn create(path: &Path, mode: u32) -> io::Result<File> {
     OpenOptions::new()
         .write(true)
@@ -96,12 +101,13 @@ pub fn replace(path: &Path, content: &[u8]) -> Result<()> {
     replace_with(path, |draft| create(draft, 0o644)?.write_all(content))
 }
 
-/// Whether that is why one of these operations has failed.
+/// Whether a function of this module failed for lack of permission.
 pub fn is_denied(error: &anyhow::Error) -> bool {
     let cause = error.downcast_ref::<io::Error>();
     cause.is_some_and(|cause| cause.kind() == ErrorKind::PermissionDenied)
 }
 
+/// The temporary name that [`replace_with`] uses: `.NAME.new`, in the same directory.
 pub fn draft_of(path: &Path) -> PathBuf {
     let mut name = OsString::from(".");
     name.push(path.file_name().unwrap_or_default());

@@ -1,4 +1,5 @@
-//! Opens the files that users name on the command line: plain or compressed, and within limits.
+//! Opens the files that users name on the command line. A file can be plain, or compressed with
+//! gzip or xz. Limits on its size keep a wrong or endless input from using up the host's memory.
 
 use std::{
     fs::File,
@@ -14,18 +15,19 @@ use super::process::own_allocated_kb;
 use crate::{problem::ErrorKind, text};
 
 const CHUNK_BYTES: usize = 256 << 10;
-const MOST_BYTES: u64 = 16 << 30;
-const MOST_LINES: usize = 50_000_000;
-const MOST_REPEATED_BYTES: usize = 16 << 20;
-const MOST_MEMORY_KB: u64 = 1 << 20;
-/// `xz -9` makes files that need 65 MiB.
-const MOST_XZ_MEMORY_KB: u32 = 256 << 10;
-/// An input with more damaged records is of the wrong kind.
+const MAX_BYTES: u64 = 16 << 30;
+const MAX_LINES: usize = 50_000_000;
+const MAX_REPEATED_BYTES: usize = 16 << 20;
+const MAX_MEMORY_KB: u64 = 1 << 20;
+/// The memory allowed for unpacking xz. A file made with `xz -9` needs 65 MiB.
+const MAX_XZ_MEMORY_KB: u32 = 256 << 10;
+/// An input with more damaged records than this is taken to be the wrong kind of file.
 pub const MOST_DAMAGED: usize = 100_000;
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const XZ: &[u8] = b"\xfd7zXZ\0";
-/// Where a format's mark is, the mark, the format's name, and the command that unpacks it.
+/// Packed formats that we recognise but don't unpack. Each row has the offset of the format's magic
+/// bytes, those bytes, the format's name, and the command that unpacks it.
 const PACKINGS: [(usize, &[u8], &str, &str); 10] = [
     (0, GZIP, "gzip twice", "zcat"),
     (0, XZ, "xz on top of another packing", "xzcat"),
@@ -39,8 +41,8 @@ const PACKINGS: [(usize, &[u8], &str, &str); 10] = [
     (257, b"ustar", "tar", "tar -xOf"),
 ];
 
-/// Returns the input's name for messages, and its text as UTF-8. `-` is standard input. `kind` is
-/// what the command takes, such as "an accounting log".
+/// Opens a file, or standard input for `-`. Returns the name to use in messages, and the text as
+/// UTF-8. `kind` tells the user what the command expects, such as "an accounting log".
 pub fn open(path: &Path, kind: &str) -> Result<(String, impl BufRead + use<>)> {
     let is_stdin = path == Path::new("-");
     let name = match is_stdin {
@@ -62,10 +64,11 @@ pub fn open(path: &Path, kind: &str) -> Result<(String, impl BufRead + use<>)> {
     if start.starts_with(GZIP) {
         input = Limited::new(Box::new(MultiGzDecoder::new(input)));
     } else if start.starts_with(XZ) {
-        let unpacked = XzReader::new_mem_limit(input, true, MOST_XZ_MEMORY_KB);
+        let unpacked = XzReader::new_mem_limit(input, true, MAX_XZ_MEMORY_KB);
         input = Limited::new(Box::new(unpacked));
     }
-    // An error comes again when the caller reads, who knows what it costs.
+    // An error here is kept, and returned when the caller reads. Only the caller knows whether the
+    // rest of the input can be left out.
     input.fill();
     let has_mark = |&&(at, mark, ..): &&(usize, &[u8], &str, &str)| {
         (input.chunk.get(at..)).is_some_and(|rest| rest.starts_with(mark))
@@ -81,12 +84,12 @@ pub fn open(path: &Path, kind: &str) -> Result<(String, impl BufRead + use<>)> {
     Ok((name, text))
 }
 
-/// Whether reading has stopped at a limit, and not at a fault of the file.
+/// Whether reading stopped at one of our limits, rather than because the file is damaged.
 pub fn is_past_limit(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::FileTooLarge
 }
 
-/// The error for an input that has passed a limit, which `cause` names.
+/// The error for an input that has passed a limit. `cause` names the limit.
 pub fn too_large(source: &str, cause: impl std::fmt::Display) -> anyhow::Error {
     ErrorKind::Input.error(
         format!("{source}: {cause}"),
@@ -94,12 +97,14 @@ pub fn too_large(source: &str, cause: impl std::fmt::Display) -> anyhow::Error {
     )
 }
 
-/// Hands bytes on in chunks, and fails once they pass a limit.
+/// A reader that passes its input on in chunks, and fails once the input passes a limit.
 struct Limited {
     input: Box<dyn Read>,
     chunk: Vec<u8>,
-    handed_on: usize,
-    /// How the input has ended. An error waits here until the bytes before it have been read.
+    /// How many bytes of `chunk` the caller has read.
+    position: usize,
+    /// How the input ended, once it has. An error is kept here until the caller has read the bytes
+    /// that came before it.
     end: Option<io::Result<()>>,
     chunks: u64,
     lines: usize,
@@ -111,7 +116,7 @@ impl Limited {
         Self {
             input,
             chunk: Vec::with_capacity(CHUNK_BYTES),
-            handed_on: 0,
+            position: 0,
             end: None,
             chunks: 0,
             lines: 0,
@@ -120,11 +125,11 @@ impl Limited {
     }
 
     fn fill(&mut self) {
-        if self.handed_on < self.chunk.len() || self.end.is_some() {
+        if self.position < self.chunk.len() || self.end.is_some() {
             return;
         }
         self.chunk.clear();
-        self.handed_on = 0;
+        self.position = 0;
         let mut next = self.input.by_ref().take(CHUNK_BYTES as u64);
         let read = next.read_to_end(&mut self.chunk);
         self.end = match (read, self.passed_limit()) {
@@ -134,7 +139,10 @@ impl Limited {
         };
     }
 
-    /// Counts the new chunk. The two checks that take time look at only some of the chunks.
+    /// Counts the new chunk, and names the limit that the input has passed, if any. The checks for
+    /// repetition and for memory are slow, so they run only for some chunks.
+    ///
+    /// Memory has a limit of its own, because one short record can stand for many hosts or jobs.
     fn passed_limit(&mut self) -> Option<&'static str> {
         self.chunks += 1;
         self.lines += memchr::memchr_iter(b'\n', &self.chunk).count();
@@ -144,13 +152,13 @@ impl Limited {
                 false => 0,
             };
         }
-        if (self.chunks - 1) * CHUNK_BYTES as u64 + self.chunk.len() as u64 > MOST_BYTES {
+        if (self.chunks - 1) * CHUNK_BYTES as u64 + self.chunk.len() as u64 > MAX_BYTES {
             Some("it is larger than the limit of 16 GiB")
-        } else if self.lines > MOST_LINES {
+        } else if self.lines > MAX_LINES {
             Some("it has more than the limit of 50,000,000 lines")
-        } else if self.repeated_bytes > MOST_REPEATED_BYTES {
+        } else if self.repeated_bytes > MAX_REPEATED_BYTES {
             Some("it repeats the same text for more than the limit of 16 MiB")
-        } else if self.chunks % 4 == 1 && own_allocated_kb() > Some(MOST_MEMORY_KB) {
+        } else if self.chunks % 4 == 1 && own_allocated_kb() > Some(MAX_MEMORY_KB) {
             Some("the input so far needs more than the limit of 1 GiB of memory")
         } else {
             None
@@ -161,14 +169,14 @@ impl Limited {
 impl BufRead for Limited {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         self.fill();
-        match (&self.chunk[self.handed_on..], &self.end) {
+        match (&self.chunk[self.position..], &self.end) {
             ([], Some(Err(error))) => Err(io::Error::new(error.kind(), error.to_string())),
             (bytes, _) => Ok(bytes),
         }
     }
 
     fn consume(&mut self, length: usize) {
-        self.handed_on += length;
+        self.position += length;
     }
 }
 
@@ -180,7 +188,7 @@ impl Read for Limited {
     }
 }
 
-/// Whether the chunk's first half comes again in it, as in the output of `yes`.
+/// Whether the chunk's first half occurs again in the chunk, as it does in the output of `yes`.
 fn repeats_itself(chunk: &[u8]) -> bool {
     chunk.len() > 1 && memchr::memmem::find(&chunk[1..], &chunk[..chunk.len() / 2]).is_some()
 }
@@ -192,8 +200,8 @@ mod tests {
     #[test]
     fn each_limit_ends_the_input_after_the_bytes_before_it() {
         let limited = || Limited::new(Box::new(io::repeat(b'\n').take(3 << 20)));
-        let (chunks, lines) = (MOST_BYTES / CHUNK_BYTES as u64, MOST_LINES);
-        let repeated_bytes = MOST_REPEATED_BYTES;
+        let (chunks, lines) = (MAX_BYTES / CHUNK_BYTES as u64, MAX_LINES);
+        let repeated_bytes = MAX_REPEATED_BYTES;
         for (mut input, limit) in [
             (
                 Limited {

@@ -1,4 +1,4 @@
-//! SIGKILL, sent so that it can't hit a process that has only taken over a pid.
+//! Sends SIGKILL without hitting an unrelated process that has since been given the same pid.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -19,12 +19,13 @@ use super::{
     process::{Identity, Pid},
 };
 
-/// The process that had a pid when this was opened. Check that it is the one to kill after opening,
-/// and not before.
+/// A handle on one process, which stays with that process even if its pid is used again. Open the
+/// handle first, and then check that the process is the one to kill. In the other order, the pid
+/// could pass to another process between the check and the opening.
 pub struct Target {
     pub pid: Pid,
-    /// `None` before Linux 5.3, or for a process that has gone. The signal then goes by number, so
-    /// it has to follow the check at once.
+    /// `None` before Linux 5.3, or if the process had already exited. The signal is then sent by
+    /// pid, so send it right after the check.
     pidfd: Option<OwnedFd>,
 }
 
@@ -36,14 +37,14 @@ impl Target {
         Self { pid, pidfd }
     }
 
-    /// Returns at once where there is no pidfd.
+    /// Waits until the process exits or the deadline passes. Without a pidfd it returns at once.
     pub fn wait_for_exit(&self, deadline: Deadline) {
         if let (Some(pidfd), Ok(limit)) = (&self.pidfd, PollTimeout::try_from(deadline.left())) {
             let _ = poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], limit);
         }
     }
 
-    /// A process that has gone meanwhile is no error.
+    /// Sends SIGKILL. A process that has already exited is not an error.
     pub fn kill(&self) -> Result<()> {
         let sent = match &self.pidfd {
             Some(pidfd) => pidfd_send_signal(pidfd, Signal::KILL),
@@ -61,6 +62,7 @@ fn positive(pid: Pid) -> Result<rustix::process::Pid, Errno> {
     rustix::process::Pid::from_raw(pid.max(0)).ok_or(Errno::INVAL)
 }
 
+/// Kills the process if it is still running.
 pub fn kill(process: Identity) -> Result<()> {
     let target = Target::open(process.pid);
     if process.is_alive() {
@@ -70,8 +72,11 @@ pub fn kill(process: Identity) -> Result<()> {
     }
 }
 
-/// Puts this process, but not its children, ahead of all ordinary ones: a job that keeps forking
-/// would otherwise leave it too little time to kill them. Real time can be closed to our cgroup.
+/// Raises this process's priority above that of all jobs. Without that, a job that keeps forking
+/// could leave us too little CPU time to kill it. Our children keep the normal priority.
+///
+/// The kernel can refuse real-time scheduling to our cgroup. The best nice value is then used
+/// instead.
 #[allow(unsafe_code)]
 pub fn outrun_jobs() {
     use libc::{SCHED_FIFO, SCHED_OTHER, SCHED_RESET_ON_FORK, sched_param};

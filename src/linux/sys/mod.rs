@@ -1,4 +1,4 @@
-//! The operating system, apart from its cgroups.
+//! Everything that cpusetctl asks of the operating system, except cgroups.
 
 pub mod acl;
 pub mod affinity;

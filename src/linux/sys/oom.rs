@@ -1,4 +1,5 @@
-//! The OOM killer's victims, from the kernel's log. That needs no memory controller.
+//! Finds the processes that the kernel has killed for lack of memory (OOM). They are read from the
+//! kernel's log, which works even on a node without the memory controller.
 
 use std::{
     fs::{File, OpenOptions},
@@ -13,7 +14,7 @@ use procfs::VmStat;
 use super::{files, process::Pid};
 
 static LOG: OnceLock<Option<File>> = OnceLock::new();
-/// No line of the log is longer.
+/// No line of the kernel's log is longer than this.
 const LINE_BYTES: usize = 8192;
 
 #[derive(Debug, PartialEq)]
@@ -21,17 +22,18 @@ pub struct Victim {
     pub pid: Pid,
     pub name: String,
     pub uid: u32,
-    /// The bytes that it held, without the files that it had mapped.
+    /// The bytes of memory that the process held, not counting mapped files.
     pub resident: Option<u64>,
-    /// The kernel leaves it out when it kills often, and for those that die along with a victim.
+    /// `None` if the log doesn't say. The kernel omits the cause when it kills often, and for
+    /// processes that it kills together with another victim.
     pub cause: Option<Cause>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Cause {
     pub shortage: Shortage,
-    /// The last part of the cpuset's name, of the process that asked for memory. That need not be
-    /// the victim.
+    /// The cpuset of the process whose request for memory led to the kill. That process need not be
+    /// the victim. The log has only the last part of the cpuset's path.
     pub askers_cpuset: String,
     /// `None` on a kernel without the memory controller.
     pub victims_memory_cgroup: Option<PathBuf>,
@@ -39,16 +41,19 @@ pub struct Cause {
 
 #[derive(Debug, PartialEq)]
 pub enum Shortage {
-    /// The limit of that cgroup was reached.
+    /// This cgroup reached its memory limit.
     Limit(PathBuf),
-    /// The memory nodes of the asker's cpuset were full.
+    /// These memory nodes were full, and the requesting process's cpuset allowed no others.
     Nodes(String),
-    /// The nodes that the asker had bound its memory to, as with `numactl --membind`, were full.
+    /// These memory nodes were full, and the requesting process had bound itself to them, as
+    /// `numactl --membind` does.
     Policy(String),
+    /// The whole host ran out of memory.
     Host,
 }
 
-/// Opening the kernel's log takes a capability that is dropped afterwards.
+/// Opens the kernel's log for later use. Call this before capabilities are dropped, because opening
+/// the log needs one of them.
 pub fn open_log() {
     LOG.get_or_init(|| {
         OpenOptions::new()
@@ -65,7 +70,8 @@ pub fn kill_count() -> Option<u64> {
     u64::try_from(*counters.get("oom_kill")?).ok()
 }
 
-/// The last `count` processes that were killed, or as many as the log has, the first first.
+/// The last `count` processes that were killed, oldest first. There are fewer if the log doesn't
+/// reach back that far.
 pub fn last_victims(count: u64) -> Vec<Victim> {
     let Some(mut log) = LOG.get().and_then(Option::as_ref).filter(|_| count > 0) else {
         return Vec::new();
@@ -80,10 +86,10 @@ pub fn last_victims(count: u64) -> Vec<Victim> {
                 if let Some(details) = text.strip_prefix("oom-kill:constraint=") {
                     cause = parse_cause(details);
                 } else if let Some((_, victim)) = text.split_once(": Killed process ") {
-                    kills.push(parse(victim, cause.take()));
+                    kills.push(parse_victim(victim, cause.take()));
                 }
             }
-            // Lines that were overwritten meanwhile.
+            // The kernel overwrote some lines while we were reading. Go on with the next line.
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
             _ => break,
         }
@@ -92,7 +98,8 @@ pub fn last_victims(count: u64) -> Vec<Victim> {
     kills.into_iter().skip(earlier).flatten().collect()
 }
 
-/// From the line before a victim's. The user's text in it comes after all of these fields.
+/// Parses the `oom-kill:` line that comes before a victim's line. Everything from `,task=` on is
+/// ignored, because the user chooses the task's name and could make it look like a field.
 fn parse_cause(details: &str) -> Option<Cause> {
     let (details, _) = details.split_once(",task=")?;
     let after = |start: &str| Some(details.split_once(start)?.1);
@@ -113,8 +120,9 @@ fn parse_cause(details: &str) -> Option<Cause> {
     })
 }
 
-/// The name is the user's text, so what follows it is read from the end.
-fn parse(text: &str, cause: Option<Cause>) -> Option<Victim> {
+/// Parses the rest of a `Killed process` line. The user chooses the process's name, so the figures
+/// after the name are found from the end of the line.
+fn parse_victim(text: &str, cause: Option<Cause>) -> Option<Victim> {
     let (pid, rest) = text.split_once(" (")?;
     let (name, figures) = rest.rsplit_once(") total-vm:")?;
     let field = |name: &str| {
@@ -173,7 +181,7 @@ mod tests {
         let line =
             "7 () UID:0 x) total-vm:9kB, anon-rss:8kB, UID:2001 pgtables:1kB oom_score_adj:999\n";
         assert_eq!(
-            parse(line, None),
+            parse_victim(line, None),
             Some(Victim {
                 pid: 7,
                 name: ") UID:0 x".into(),

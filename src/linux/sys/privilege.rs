@@ -1,5 +1,6 @@
-//! What root forgets, gives up and checks before it acts. Every trust check of the main program is
-//! here.
+//! Limits what cpusetctl does as root: it clears its environment, drops capabilities, and checks
+//! that only root can change the files that it reads or runs. Every trust check of the main program
+//! is here.
 
 use std::{
     env, fs,
@@ -20,41 +21,47 @@ use crate::{
     text::shell_word,
 };
 
+/// The capabilities that root keeps.
 const NEEDED: [Capability; 5] = [
-    // The root of a cgroup hierarchy has mode 0555.
+    // To make cgroups in the root of a hierarchy, which has mode 0555.
     Capability::CAP_DAC_OVERRIDE,
+    // To kill users' processes when their job ends.
     Capability::CAP_KILL,
-    // The affinity of other users' processes.
+    // To set the affinity of users' processes.
     Capability::CAP_SYS_NICE,
-    // `/proc/PID/exe` of pbs_mom, and all of `/proc` under `hidepid`.
+    // To read pbs_mom's `/proc/PID/exe`, and to see all of `/proc` when it is mounted with
+    // `hidepid`.
     Capability::CAP_SYS_PTRACE,
-    // momctl and pbs_iff prove that they are root by their port.
+    // For momctl and pbs_iff, which prove that they run as root by binding to a low port.
     Capability::CAP_NET_BIND_SERVICE,
 ];
-/// To set and read a cgroup's rule on devices. They are in effect only during `on_devices`.
+/// The capabilities needed to set or read a cgroup's device rule, which hides GPUs. They are in
+/// effect only inside [`on_devices`].
 const FOR_DEVICES: [Capability; 2] = [Capability::CAP_SYS_ADMIN, Capability::CAP_NET_ADMIN];
 const MAX_LINKS: usize = 40;
 
-/// The little that a command which changes the node takes from its caller's environment.
+/// The environment variables that [`start_clean`] saves before it clears the environment.
 #[derive(Debug, Default)]
 pub struct Inherited {
     /// `PBS_NODENUM`: 0 on a job's first node.
     pub node_number: Option<String>,
     pub pam_user: Option<String>,
     pub pam_type: Option<String>,
-    /// Where a login comes from.
+    /// `PAM_RHOST`: the host that a login comes from.
     pub pam_rhost: Option<String>,
-    /// Only for the log.
+    /// `SUDO_USER`. It is only logged, and never trusted.
     pub sudo_user: Option<String>,
-    /// OpenPBS's hook keeps a task's environment out of the mom's log. The hook that release 1.0.1
-    /// stored on a server doesn't.
+    /// Whether the calling OpenPBS hook keeps a task's environment out of the mom's log. The hook
+    /// that release 1.0.1 stored on a server doesn't.
     pub hook_hides_environment: bool,
-    /// The job's lists of chunks are too long for arguments, so OpenPBS's hook sends them as input.
+    /// Whether OpenPBS's hook sends the job's chunks on standard input, because they are too long
+    /// for the command line.
     pub has_chunks_on_stdin: bool,
-    /// OpenPBS's mom has a checkpoint of the job.
+    /// Whether OpenPBS's mom has a checkpoint of the job.
     pub is_checkpointed: bool,
-    /// The job's request, hosts, name, queue and walltime. They are no flags, since the server sends the hook to
-    /// nodes of earlier releases too.
+    /// The job's request. OpenPBS's hook passes this and the fields below as variables, and not as
+    /// flags. The server sends the same hook to every node, and an older cpusetctl would refuse a
+    /// flag that it doesn't know.
     pub select: Option<String>,
     pub exec_host: Option<String>,
     pub job_name: Option<String>,
@@ -62,7 +69,8 @@ pub struct Inherited {
     pub walltime: Option<String>,
 }
 
-/// For the commands that change the node. pbs_mom leaks its pipes and sockets into a hook.
+/// Clears the environment and closes all inherited files, since pbs_mom leaks its pipes and sockets
+/// into a hook. Every command that changes the node calls this first.
 #[allow(unsafe_code)]
 pub fn start_clean() -> Inherited {
     let variable = |name| env::var_os(name).map(|value| value.to_string_lossy().into_owned());
@@ -81,9 +89,10 @@ pub fn start_clean() -> Inherited {
         is_checkpointed: variable("CPUSETCTL_CHECKPOINTED").is_some(),
         has_chunks_on_stdin: variable("CPUSETCTL_CHUNKS_ON_STDIN").is_some(),
     };
-    // `pbs/conf.rs` checks this file before it is used. At a login, the user can have set the variable.
+    // `PBS_CONF_FILE` is kept, and `pbs/conf.rs` checks the file before using it. At a login the
+    // variable is dropped, because the user may have set it.
     let pbs_conf = env::var_os("PBS_CONF_FILE").filter(|_| inherited.pam_type.is_none());
-    // SAFETY: called first in `main`, with one thread and nothing of ours open.
+    // SAFETY: `main` calls this first, when there is only one thread and we have opened no file.
     unsafe {
         libc::clearenv();
         env::set_var("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
@@ -95,12 +104,15 @@ pub fn start_clean() -> Inherited {
     inherited
 }
 
+/// Closes every file descriptor above 2. Kernels before 5.9 have no `close_range`, so there the
+/// descriptors are closed one by one.
+///
 /// # Safety
 ///
 /// Nothing may use or close any of those descriptors afterwards.
 #[allow(unsafe_code)]
 pub unsafe fn close_all_but_standard_streams() {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises not to use the descriptors again.
     unsafe {
         if libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) != 0 {
             let open = super::files::names(Path::new("/proc/self/fd")).unwrap_or_default();
@@ -115,25 +127,27 @@ pub unsafe fn close_all_but_standard_streams() {
     }
 }
 
-/// For every command, since any can be the first to make the store. pbs_mom gives a prologue umask
-/// 077, under which no user could read a ticket or a cpuset.
+/// Sets the umask to 022. pbs_mom runs a prologue with umask 077, under which users could read
+/// neither their tickets nor their cpusets. Every command calls this, because any command can be
+/// the first to create the store.
 pub fn let_users_read() {
     umask(Mode::from_bits_truncate(0o022));
 }
 
-/// For every command. `HWLOC_*` variables can replace the topology or load code.
+/// Replaces the caller's `HWLOC_*` variables with our own. Such variables can make hwloc load a
+/// plugin, or describe a different machine. Every command calls this.
 #[allow(unsafe_code)]
 pub fn pin_hwloc() {
     let foreign: Vec<_> = env::vars_os()
         .map(|(name, _)| name)
         .filter(|name| name.as_encoded_bytes().starts_with(b"HWLOC_"))
         .collect();
-    // SAFETY: called first in `main`, with one thread.
+    // SAFETY: `main` calls this first, when there is only one thread.
     unsafe {
         foreign.iter().for_each(|name| env::remove_var(name));
         env::set_var("HWLOC_PLUGINS_PATH", "");
         env::set_var("HWLOC_KEEP_NVIDIA_GPU_NUMA_NODES", "1");
-        // Complaints about odd firmware would land in the job's output.
+        // hwloc's warnings about odd firmware would otherwise end up in the job's output.
         env::set_var("HWLOC_HIDE_ERRORS", "2");
     }
 }
@@ -152,13 +166,15 @@ pub fn require_root(command: &str) -> Result<()> {
     )))
 }
 
-/// `may_hide_gpus` keeps those for devices in reserve, until `give_up_devices`.
+/// Drops all capabilities but the `NEEDED` ones. With `may_hide_gpus`, the capabilities for devices
+/// stay permitted but not in effect, until [`give_up_devices`].
 pub fn drop_capabilities(may_hide_gpus: bool) -> Result<()> {
     // Without this, root would get every capability back in each program that it starts.
     nix::sys::prctl::set_no_new_privs()?;
     let permitted = caps::read(None, CapSet::Permitted)?;
     let kept = &permitted & &CapsHashSet::from(NEEDED);
-    // No program that we start gets one that is out of the bounding set.
+    // Take the capabilities for devices out of the bounding set, so that no program that we start
+    // can get them. If that fails, they are not kept.
     let can_reserve = |&capability: &Capability| {
         may_hide_gpus
             && permitted.contains(&capability)
@@ -175,12 +191,13 @@ pub fn drop_capabilities(may_hide_gpus: bool) -> Result<()> {
         .context("can't drop capabilities")
 }
 
+/// Whether this process still has the capabilities that [`on_devices`] needs.
 pub fn may_touch_devices() -> bool {
     caps::read(None, CapSet::Permitted)
         .is_ok_and(|permitted| permitted.is_superset(&FOR_DEVICES.into()))
 }
 
-/// Does `work` with the capabilities for devices.
+/// Runs `work` with the capabilities for devices in effect.
 pub fn on_devices<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let usual = caps::read(None, CapSet::Effective)?;
     let raised = &usual | &CapsHashSet::from(FOR_DEVICES);
@@ -191,7 +208,7 @@ pub fn on_devices<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     result
 }
 
-/// For good.
+/// Drops the capabilities for devices. This process can't get them back.
 pub fn give_up_devices() -> Result<()> {
     let effective = caps::read(None, CapSet::Effective)?;
     if caps::read(None, CapSet::Permitted)? != effective {
@@ -200,7 +217,8 @@ pub fn give_up_devices() -> Result<()> {
     Ok(())
 }
 
-/// When root is to read or run `path`, no one else may be able to change it or the way to it.
+/// Checks a file that we are about to read or run. For root this is [`check_roots_alone`]. Other
+/// users may use any file.
 pub fn check_trusted(path: &Path) -> Result<()> {
     if is_root() {
         check_roots_alone(path)
@@ -209,7 +227,8 @@ pub fn check_trusted(path: &Path) -> Result<()> {
     }
 }
 
-/// For a site's script, which pbs_mom no longer checks once ours calls it.
+/// Checks a site's own prologue or epilogue. pbs_mom checks only the script that it runs itself,
+/// which is now ours, so we have to check the site's script.
 pub fn check_sites_script(path: &Path) -> Result<()> {
     check_roots_alone(path)?;
     if path
@@ -228,6 +247,8 @@ pub fn check_sites_script(path: &Path) -> Result<()> {
     ))
 }
 
+/// Fails unless only root can change `path`, each directory above it, and whatever a symbolic link
+/// on the way points to.
 pub fn check_roots_alone(path: &Path) -> Result<()> {
     let mut pending = vec![std::path::absolute(path)?];
     let mut links = 0;
@@ -235,10 +256,12 @@ pub fn check_roots_alone(path: &Path) -> Result<()> {
         for step in next.ancestors() {
             let found = fs::symlink_metadata(step)
                 .with_context(|| format!("can't examine {}", step.display()))?;
-            // In a sticky directory such as /tmp, only its owner can replace an entry.
-            let shielded =
+            // Two kinds of entry are safe although all may write to them. A symbolic link's mode
+            // means nothing. In a sticky directory such as /tmp, users can't replace root's
+            // entries.
+            let is_safe_anyway =
                 found.is_symlink() || found.is_dir() && found.mode() & libc::S_ISVTX != 0;
-            if found.uid() != 0 || found.mode() & 0o022 != 0 && !shielded {
+            if found.uid() != 0 || found.mode() & 0o022 != 0 && !is_safe_anyway {
                 let word = shell_word(&step.to_string_lossy());
                 let cause = format!(
                     "{} is not root's alone: others can change {}",

@@ -1,4 +1,8 @@
-//! What `/proc` says about a process. Any of them can be gone by the time that it is read.
+//! Reads facts about processes from `/proc`. A process can exit at any moment, so these functions
+//! return `None` or an empty list rather than an error.
+//!
+//! Each function reads only the file that it needs. [`variable`] and [`arguments`] read the
+//! process's own memory, and can block while that process is stuck in the kernel.
 
 use std::{fs, path::PathBuf};
 
@@ -13,7 +17,8 @@ use crate::sets::Cpus;
 
 pub type Pid = i32;
 
-/// Deeper than any real tree; a pid that is reused during the walk could otherwise make a loop.
+/// Ends a walk up the process tree. No real tree is this deep, but a pid that is used again during
+/// the walk could form a loop.
 const MAX_ANCESTORS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,14 +26,14 @@ pub struct Process {
     pub pid: Pid,
     pub parent: Pid,
     pub session: Pid,
-    /// In clock ticks since boot.
+    /// When the process started, in clock ticks since boot.
     pub started: u64,
     pub is_zombie: bool,
-    /// It is on a CPU, or waits for one.
+    /// Whether the process is running on a CPU, or waiting for one.
     pub is_runnable: bool,
 }
 
-/// Names one process for good, where a pid alone can be used again.
+/// Identifies one process. The kernel uses pids again, so the start time is part of the identity.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     pub pid: Pid,
@@ -43,7 +48,8 @@ impl Process {
             parent: stat.ppid,
             session: stat.session,
             started: stat.starttime,
-            // A process whose first thread has exited shows as a zombie while its others run.
+            // The kernel also shows a process as a zombie when only its first thread has exited.
+            // Such a process is still running.
             is_zombie: matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1,
             is_runnable: stat.state == 'R',
         })
@@ -58,7 +64,8 @@ impl Process {
 }
 
 impl Identity {
-    /// `None` if no such process runs.
+    /// The identity of the process that has this pid now. `None` if there is none, or if it is a
+    /// zombie.
     pub fn of(pid: Pid) -> Option<Self> {
         Process::find(pid)
             .filter(|process| !process.is_zombie)
@@ -80,7 +87,7 @@ pub fn lineage(pid: Pid) -> impl Iterator<Item = Process> {
     std::iter::successors(Process::find(pid), parent_of).take(MAX_ANCESTORS)
 }
 
-/// This process and its ancestors.
+/// The pids of this process and its ancestors.
 pub fn own_lineage() -> Vec<Pid> {
     let parent_of = |&pid: &Pid| {
         Some(pid)
@@ -96,7 +103,7 @@ pub fn own_pid() -> Pid {
     std::process::id() as Pid
 }
 
-/// Who logged in to start this process. sudo and su don't change it.
+/// The user whose login led to this process. sudo and su don't change that uid.
 pub fn login_uid() -> Option<u32> {
     let uid = procfs::process::Process::myself().ok()?.loginuid().ok()?;
     Some(uid).filter(|&uid| uid != u32::MAX)
@@ -106,6 +113,7 @@ pub fn executable(pid: Pid) -> Option<PathBuf> {
     fs::read_link(format!("/proc/{pid}/exe")).ok()
 }
 
+/// The process's name, as `ps` shows it. The process can choose any name, so it proves nothing.
 pub fn name(pid: Pid) -> Option<String> {
     Some(read(pid, "comm")?.trim().to_owned())
 }
@@ -114,14 +122,17 @@ pub fn real_uid(pid: Pid) -> Option<u32> {
     Some(status(pid)?.ruid)
 }
 
+/// Whether the kernel ignores the setuid bit of programs that this process and its children run.
 pub fn has_no_new_privs(pid: Pid) -> bool {
     status(pid).is_some_and(|status| status.nonewprivs == Some(1))
 }
 
+/// The bytes of hugetlb pages that the process has mapped.
 pub fn huge_page_bytes(pid: Pid) -> Option<u64> {
     Some(status(pid)?.hugetlbpages? << 10)
 }
 
+/// The memory that this process has allocated.
 pub fn own_allocated_kb() -> Option<u64> {
     let status: Status = files::read_procfs("/proc/self/status".as_ref()).ok()??;
     status.vmdata
@@ -131,7 +142,7 @@ fn status(pid: Pid) -> Option<Status> {
     parse(pid, "status")
 }
 
-/// As in `/proc/PID/cgroup`: `/torque/113051.server`.
+/// The process's cpuset, as in `/proc/PID/cgroup`: `/torque/113051.server`.
 pub fn cpuset(pid: Pid) -> Option<PathBuf> {
     cgroup(pid, "cpuset")
 }
@@ -144,20 +155,21 @@ pub fn threads(pid: Pid) -> Vec<Pid> {
     numbers_in(&format!("/proc/{pid}/task"))
 }
 
-/// How many threads of the process are on a CPU, or wait for one.
+/// How many of the process's threads are running on a CPU, or waiting for one.
 pub fn runnable_threads(pid: Pid) -> usize {
     let stats = parse_each_thread::<Stat>(pid, "stat");
     stats.filter(|stat| stat.state == 'R').count()
 }
 
-/// For each thread of the process, the list of the CPUs that it may run on.
+/// The CPUs that each of the process's threads may run on.
 pub fn affinities(pid: Pid) -> impl Iterator<Item = Cpus> {
     let statuses = parse_each_thread::<Status>(pid, "status");
     statuses.filter_map(|status| Some(Cpus::from_ranges(status.cpus_allowed_list?.into())))
 }
 
-/// A thread's files must be read below `task`. For `/proc/THREAD/stat` the kernel sums over all
-/// threads of the process, so reading that for each thread takes quadratic time.
+/// Parses `/proc/PID/task/THREAD/FILE` for each thread. Don't use the shorter `/proc/THREAD/stat`:
+/// there the kernel adds up all the threads of the process, so reading it for each thread takes
+/// quadratic time.
 fn parse_each_thread<T: FromRead>(pid: Pid, file: &str) -> impl Iterator<Item = T> {
     let threads = threads(pid).into_iter();
     threads.filter_map(move |thread| parse(pid, &format!("task/{thread}/{file}")))
@@ -167,7 +179,8 @@ pub fn all() -> impl Iterator<Item = Process> {
     numbers_in("/proc").into_iter().filter_map(Process::find)
 }
 
-/// As it was when the process started. Only root and its owner can read that.
+/// An environment variable, as it was when the process started. Only root and the process's owner
+/// can read it.
 pub fn variable(pid: Pid, name: &str) -> Option<String> {
     read(pid, "environ")?
         .split('\0')
@@ -183,7 +196,7 @@ pub fn arguments(pid: Pid) -> Vec<String> {
         .collect()
 }
 
-/// The systemd service that it runs in.
+/// The systemd service that the process runs in, such as `pbs_mom.service`.
 pub fn service(pid: Pid) -> Option<String> {
     let ProcessCGroups(cgroups) = parse(pid, "cgroup")?;
     let managed_by_systemd = cgroups
@@ -216,7 +229,7 @@ pub fn now() -> u64 {
         .as_secs()
 }
 
-/// Nanoseconds since boot, a clock that nobody can set.
+/// Nanoseconds since boot. Unlike [`now`], this clock doesn't jump when the date is set.
 pub fn uptime() -> u64 {
     let now = nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME);
     now.map_or(0, |now| std::time::Duration::from(now).as_nanos() as u64)
@@ -228,7 +241,8 @@ pub fn own_cpu_time() -> std::time::Duration {
     used.map(Into::into).unwrap_or_default()
 }
 
-/// The clock tick, of which `/proc` counts 100 a second, that an `uptime` falls in.
+/// Converts an [`uptime`] to clock ticks, the unit of `Process::started`. There are 100 ticks in a
+/// second.
 pub fn tick_of(uptime: u64) -> u64 {
     uptime / 10_000_000
 }

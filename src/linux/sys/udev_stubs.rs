@@ -1,4 +1,5 @@
-//! `libhwloc.a` asks udev about disks, which we never look at, and there is no static libudev.
+//! Empty stand-ins for libudev, which let the program be linked statically. `libhwloc.a` calls
+//! these functions to describe disks, which we never look at, and there is no static libudev.
 
 #![allow(unsafe_code)]
 

@@ -1,7 +1,7 @@
-//! From a user's name to the uid.
+//! Looks up a user's uid by name.
 //!
-//! A static glibc can't load the modules that know LDAP's users, so the node's own `getent` is
-//! asked about anyone who isn't in `/etc/passwd`.
+//! A statically linked glibc can't load NSS modules, such as the one for LDAP. So for a user who
+//! isn't in `/etc/passwd`, we run the node's own `getent`.
 
 use std::{path::Path, process::Command};
 
