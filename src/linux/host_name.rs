@@ -8,7 +8,8 @@ pub fn is_host_name(name: &str) -> bool {
             .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
-/// `n1` is `n1.example.org`, but neither `n10` nor, in full, `n1.example.com`.
+/// Whether two names mean the same host. `n1` matches `n1.example.org`. But `n1` doesn't match
+/// `n10`, and `n1.example.org` doesn't match `n1.example.com`.
 pub fn same_host(a: &str, b: &str) -> bool {
     let (short, long) = if a.len() <= b.len() { (a, b) } else { (b, a) };
     long.split_at_checked(short.len())
@@ -17,7 +18,8 @@ pub fn same_host(a: &str, b: &str) -> bool {
         })
 }
 
-/// What all spellings of one host have in common, for use as a key. An address is its own.
+/// The name in lower case and without its domain, for use as a key: `N1.example.org` gives `n1`. An
+/// IP address is kept whole.
 pub fn short_name(name: &str) -> compact_str::CompactString {
     let is_address = name
         .bytes()

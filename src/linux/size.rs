@@ -6,7 +6,8 @@ use crate::problem::ErrorKind;
 
 const WORD_BYTES: f64 = 8.0;
 
-/// In bytes. Every prefix is a power of 1,024.
+/// Parses a size into bytes. Every prefix is a power of 1,024, and the unit `w` is a word of 8
+/// bytes.
 pub fn parse_size(text: &str) -> Result<u64> {
     let lower = text.trim().to_ascii_lowercase();
     let digits = lower.find(|character: char| !character.is_ascii_digit() && character != '.');

@@ -42,8 +42,8 @@ impl Deadline {
         self.left().is_zero()
     }
 
-    /// Whether half of the time is used up. A start then skips optional steps, to leave time for
-    /// the necessary ones.
+    /// Whether half of the time is used up. A start keeps the second half for the steps that it
+    /// can't leave out.
     pub fn is_half_gone(self) -> bool {
         self.left() <= (self.end - self.start) / 2
     }
