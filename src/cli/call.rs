@@ -84,7 +84,7 @@ impl Call {
         let resolved = settings::load(&self.config, &settings::this_host()?)?;
         if self.changes_the_node && resolved.faults.is_empty() && !resolved.settings.may_hide_gpus()
         {
-            privilege::give_up_devices()?;
+            privilege::drop_device_capabilities()?;
         }
         Ok(resolved)
     }

@@ -132,7 +132,7 @@ fn on_this_node(
     remarks.extend(no_memory.map(|error| Verdict::of(Err(error))));
     // A file that is only being tried can be anyone's.
     if call.config == Path::new(settings::DEFAULT_PATH) && call.config.exists() {
-        let trust = privilege::check_roots_alone(&call.config).err();
+        let trust = privilege::check_only_root_can_change(&call.config).err();
         remarks.extend(trust.map(|error| Verdict::of(Err(error))));
     }
     // The check has to work without a server too.

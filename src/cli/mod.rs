@@ -96,11 +96,11 @@ fn run(command: &Command, mut given: clap::ArgMatches) -> Result<Outcome> {
         changes_the_node: needs(Need::Root),
     };
     if !needs(Need::Environment) {
-        privilege::pin_hwloc();
+        privilege::reset_hwloc_variables();
         privilege::let_users_read();
     }
     if needs(Need::Priority) {
-        kill::outrun_jobs();
+        kill::raise_priority_above_jobs();
     }
     if needs(Need::KernelLog) {
         oom::open_log();

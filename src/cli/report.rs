@@ -19,7 +19,7 @@ pub fn run(call: &Call, _: Args) -> Result<Outcome> {
     let node = PbsNode::of(mom.get())?;
     // v1 tells a job's GPUs only through a trial write, and a report writes nothing.
     if (node.cgroups.as_ref()).is_none_or(|hierarchy| hierarchy.version != Version::V2) {
-        privilege::give_up_devices()?;
+        privilege::drop_device_capabilities()?;
     }
     let local = node.all()?;
     let mut report = node.report_on(&local)?;

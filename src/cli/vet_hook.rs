@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 pub fn run(_: &Call, args: Args) -> Result<Outcome> {
-    privilege::check_sites_script(&args.script)
+    privilege::check_site_script(&args.script)
         .context("the site's script was not run")
         .inspect_err(|error| syslog::error(&text::message(error)))?;
     Ok(Outcome::Fine)

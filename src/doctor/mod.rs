@@ -96,7 +96,7 @@ impl Doctor<'_> {
     fn settings_file(&self) -> Result<Verdict> {
         let settings = self.node.settings;
         if settings.path.exists() {
-            privilege::check_roots_alone(&settings.path)?;
+            privilege::check_only_root_can_change(&settings.path)?;
             if settings.path.metadata()?.mode() & 0o004 == 0 {
                 return advice(
                     "users can't read them, so show fails for users",

@@ -86,7 +86,7 @@ pub fn conflicts(node: &PbsNode, local: &[LocalJob]) -> Result<Vec<Verdict>> {
         };
         let cpus = node.holder(job)?.layout.cpus;
         let is_off_its_slots =
-            !record.placement.exclusive && !cpus.is_subset(&record.placement.slots.literally());
+            !record.placement.exclusive && !cpus.is_subset(&record.placement.slots.as_cpus());
         if node.mom.policy().must_be_literal() && is_off_its_slots && !job.is_made_by_hand() {
             verdicts.push(Verdict::of(fault(
                 format!("job {id} holds CPUs {cpus} under other slots, so a job that is given those can't start"),

@@ -103,7 +103,7 @@ fn hooks(mom: &Torque) -> Result<Verdict> {
     }
     setup::sites_hooks(&mom.home)?
         .iter()
-        .try_for_each(|hook| privilege::check_sites_script(hook))?;
+        .try_for_each(|hook| privilege::check_site_script(hook))?;
     fine(format!("in {}", mom.home.private().display()))
 }
 
@@ -127,7 +127,7 @@ fn config(mom: &Torque) -> Result<Verdict> {
         );
     }
     // The mom ignores a config that others can change.
-    privilege::check_roots_alone(&path)?;
+    privilege::check_only_root_can_change(&path)?;
     fine(path.display())
 }
 

@@ -163,7 +163,7 @@ impl<K> Set<K> {
 
 impl Slots {
     /// Reads slot N as kernel CPU N, which is how users read `exec_host`.
-    pub fn literally(&self) -> Cpus {
+    pub fn as_cpus(&self) -> Cpus {
         Set {
             ranges: self.ranges.clone(),
             kind: PhantomData,

@@ -79,7 +79,7 @@ fn cause<'a>(job: &Killed<'a>) -> Cause<'a> {
         Shortage::Limit(_) => {
             Cause::Shared("the host was full, as far as jobs may fill it".to_owned())
         }
-        Shortage::Policy(nodes) if logged.askers_cpuset == job.id.as_str() => {
+        Shortage::Policy(nodes) if logged.requester_cpuset == job.id.as_str() => {
             Cause::OwnPolicy(nodes)
         }
         Shortage::Policy(nodes) | Shortage::Nodes(nodes) => {
@@ -200,8 +200,8 @@ mod tests {
             resident: bytes(case.least),
             cause: case.shortage.map(|shortage| oom::Cause {
                 shortage,
-                askers_cpuset: case.asker.into(),
-                victims_memory_cgroup: None,
+                requester_cpuset: case.asker.into(),
+                victim_memory_cgroup: None,
             }),
         };
         explain(&Killed {

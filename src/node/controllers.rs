@@ -67,7 +67,7 @@ pub(super) fn choose(
     let mut controllers = Vec::new();
     let is_wanted = |&each: &Controller| each != Controller::Devices || node.settings.hide_gpus;
     for controller in Controller::ALL.into_iter().filter(is_wanted) {
-        let Some(cgroup) = hierarchy.beside(&parent, controller) else {
+        let Some(cgroup) = hierarchy.controller_cgroup(&parent, controller) else {
             continue;
         };
         let is_memory = controller == Controller::Memory;

@@ -291,9 +291,9 @@ impl<'a> Health<'a> {
 
 /// Under systemd, a sleeping process keeps our scope from being removed: see `cgroup/scope.rs`.
 pub fn has_lost_scope_keeper(node: &Node) -> Result<bool> {
-    node.cgroups
-        .as_ref()
-        .map_or(Ok(false), |hierarchy| hierarchy.has_lost_its_holder())
+    node.cgroups.as_ref().map_or(Ok(false), |hierarchy| {
+        hierarchy.has_lost_keep_alive_process()
+    })
 }
 
 pub fn revive_scope_keeper(node: &Node, deadline: Deadline) -> Result<()> {

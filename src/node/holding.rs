@@ -46,7 +46,7 @@ pub fn holder(job: &LocalJob, in_kernel: Option<Cpus>) -> Holder {
 fn rebuilt_placement(part: &Part, limits: Limits, map: &SlotMap, now: u64) -> Placement {
     let Limits { cpus, mems, .. } = limits;
     let cpus = if cpus.is_empty() {
-        part.slots.literally()
+        part.slots.as_cpus()
     } else {
         cpus
     };

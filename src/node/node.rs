@@ -144,7 +144,7 @@ impl<'a> Node<'a> {
 
     /// The GPUs that the kernel allows to a cgroup. `None` if it hides none, or won't tell us.
     pub fn gpus_by_kernel(&self, cgroup: Option<&JobCgroup>) -> Result<Option<Gpus>> {
-        match cgroup.filter(|_| privilege::may_touch_devices()) {
+        match cgroup.filter(|_| privilege::has_device_capabilities()) {
             Some(cgroup) => cgroup.open_gpus(self.gpus()?),
             None => Ok(None),
         }
@@ -156,7 +156,7 @@ impl<'a> Node<'a> {
         let given = job.record.as_ref().and_then(Record::only_gpus);
         let has_rule = |cgroup: &JobCgroup| cgroup.controllers().contains(&Controller::Devices);
         let is_unreadable =
-            || !privilege::may_touch_devices() && job.cgroup.as_ref().is_none_or(has_rule);
+            || !privilege::has_device_capabilities() && job.cgroup.as_ref().is_none_or(has_rule);
         if given.is_none() || !job.phase().is_settled() || is_unreadable() {
             return Ok(given.cloned());
         }

@@ -296,7 +296,7 @@ impl Job {
                 None if self.flavor == Flavor::OpenPbs => Shown::Nothing,
                 None if self.exclusive => Shown::WholeNode,
                 None if host.slots.is_empty() => Shown::Nothing,
-                None => Shown::Literal(host.slots.literally()),
+                None => Shown::Literal(host.slots.as_cpus()),
             }
         };
         self.exec_host.0.iter().map(shown).collect()

@@ -192,7 +192,7 @@ fn add_escapes(node: &PbsNode, inspection: &mut Inspection) -> Result<()> {
             for controller in limiting.into_iter().flatten() {
                 outside.extend(
                     cgroup
-                        .outside(controller)?
+                        .processes_missing_from(controller)?
                         .into_iter()
                         .filter_map(Identity::of),
                 );

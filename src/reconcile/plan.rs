@@ -298,7 +298,7 @@ fn needs_move(job: &Job, host: &Host, snapshot: &Snapshot) -> bool {
     // A layout that is published is mended by publishing it again.
     let is_published = record.is_some_and(|record| record.placement.published);
     let is_off_its_slots = record.is_some_and(|record| {
-        !record.placement.exclusive && record.placement.layout.cpus != host.slots.literally()
+        !record.placement.exclusive && record.placement.layout.cpus != host.slots.as_cpus()
     });
     local.phase() == Phase::Unconfined
         || has_found(Kind::Unconfined)

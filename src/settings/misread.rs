@@ -80,7 +80,7 @@ fn misread_value(Entry { key, value, .. }: &Entry) -> Option<Objection> {
         }
         "gpus" => {
             let (addresses, mut seen) = (values::addresses(value)?, HashSet::new());
-            let is_sound = |each| gpu::kernels_address(each).is_some() && seen.insert(each);
+            let is_sound = |each| gpu::normalize_address(each).is_some() && seen.insert(each);
             (!addresses.iter().map(String::as_str).all(is_sound))
                 .then_some("each GPU's whole PCI address once, as in [\"0000:3b:00.0\"]")
         }

@@ -77,7 +77,7 @@ pub fn cgroup_path(value: &Value) -> Result<PathBuf> {
 pub fn addresses(value: &Value) -> Option<Vec<String>> {
     let address = |item: &Value| {
         let text = item.as_str()?.trim().to_ascii_lowercase();
-        gpu::kernels_address(&text).or(gpu::is_address(&text).then_some(text))
+        gpu::normalize_address(&text).or(gpu::is_address(&text).then_some(text))
     };
     value
         .as_array()?

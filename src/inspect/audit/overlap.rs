@@ -33,7 +33,7 @@ impl<'a> Tenant<'a> {
         let given = if job.flavor == Flavor::OpenPbs {
             shown.clone().unwrap_or_default()
         } else {
-            host.slots.literally()
+            host.slots.as_cpus()
         };
         Self {
             job: index,

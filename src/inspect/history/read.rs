@@ -106,7 +106,7 @@ impl History {
                 }
             }
             self.runs.check_size()?;
-            if self.damaged > input::MOST_DAMAGED {
+            if self.damaged > input::MAX_DAMAGED {
                 let first = &self.damage[0];
                 let cause =
                     format!("more than the limit of 100,000 lines are damaged; the first: {first}");

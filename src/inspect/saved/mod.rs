@@ -136,7 +136,7 @@ impl Saved {
             "the input has more than the limit of 1,000,000 jobs, nodes and cpusets".to_owned()
         } else if self.log.jobs() > MOST_LOGGED_JOBS {
             "the logs have more than the limit of 7,000,000 jobs".to_owned()
-        } else if self.damaged > input::MOST_DAMAGED {
+        } else if self.damaged > input::MAX_DAMAGED {
             format!(
                 "more than the limit of 100,000 records are damaged; the first: {}",
                 self.damage[0]

@@ -25,9 +25,9 @@ const MASK_DIGITS: usize = 10;
 /// Allows the GPUs in `own`, denies all others, and reads the result back. Calling it again is
 /// harmless.
 pub(super) fn hide(cgroup: &Cgroup, inventory: &Inventory, own: &Gpus) -> Result<()> {
-    let denied = inventory.denied_beside(own);
+    let denied = inventory.devices_to_deny(own);
     let own = &own.intersection(&with_drivers(inventory).map(|(number, _)| number).collect());
-    privilege::on_devices(|| match cgroup.version {
+    privilege::with_device_capabilities(|| match cgroup.version {
         Version::V2 => attach(cgroup, &name_for(own)?, &denied),
         _ => {
             for (major, minors) in &denied {
@@ -50,7 +50,7 @@ pub(super) fn hide(cgroup: &Cgroup, inventory: &Inventory, own: &Gpus) -> Result
 
 /// The GPUs that the cgroup's processes can open. `None` if the cgroup has no rule that hides GPUs.
 pub(super) fn open_gpus(cgroup: &Cgroup, inventory: &Inventory) -> Result<Option<Gpus>> {
-    privilege::on_devices(|| match cgroup.version {
+    privilege::with_device_capabilities(|| match cgroup.version {
         Version::V2 => {
             let directory = files::optional(File::open(cgroup.path()), "open", &cgroup.path())?;
             let programs = directory.as_ref().map_or(Ok(Vec::new()), our_programs)?;
@@ -64,7 +64,7 @@ pub(super) fn open_gpus(cgroup: &Cgroup, inventory: &Inventory) -> Result<Option
 
 /// Checks that this kernel can load a device program.
 pub fn check_programs_load() -> Result<()> {
-    privilege::on_devices(|| load("trial", &Devices::new()).map(drop))
+    privilege::with_device_capabilities(|| load("trial", &Devices::new()).map(drop))
 }
 
 /// The GPUs that have a driver: each GPU's number, and the device that programs open to compute.

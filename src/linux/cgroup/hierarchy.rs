@@ -139,7 +139,7 @@ impl Hierarchy {
     /// The cgroup that has `controller`'s files for this cpuset. On v2 that is the cpuset itself.
     /// On v1 it is the same path in the controller's hierarchy, and need not exist. `None` if v1
     /// hasn't mounted the controller.
-    pub fn beside(&self, cpuset: &Cgroup, controller: Controller) -> Option<Cgroup> {
+    pub fn controller_cgroup(&self, cpuset: &Cgroup, controller: Controller) -> Option<Cgroup> {
         if self.version == Version::V2 {
             return Some(cpuset.clone());
         }
@@ -153,7 +153,7 @@ impl Hierarchy {
         match self.version {
             Version::V2 if controller != Controller::Memory => Ok(true),
             Version::V2 => parent.lists(SUBTREE_CONTROL, controller.name()),
-            _ => Ok(self.beside(parent, controller).is_some()),
+            _ => Ok(self.controller_cgroup(parent, controller).is_some()),
         }
     }
 
@@ -176,7 +176,7 @@ impl Hierarchy {
 
     /// The cgroups with the same path as `cpuset` in every v1 hierarchy, even in hierarchies that
     /// we don't use.
-    pub fn everywhere(&self, cpuset: &Cgroup) -> Vec<Cgroup> {
+    pub fn in_every_v1_hierarchy(&self, cpuset: &Cgroup) -> Vec<Cgroup> {
         let mounts = v1_mounts().map(|mount| mount.mount_point.as_path());
         mounts.map(|mount| cpuset.in_mount(mount.into())).collect()
     }
@@ -196,7 +196,7 @@ impl Hierarchy {
     }
 
     /// The cgroup for a process that is taken out of a job and has to keep running.
-    pub fn outside(&self) -> Cgroup {
+    pub fn cgroup_for_evicted(&self) -> Cgroup {
         if self.under_systemd {
             self.base().child(scope::KEEP_ALIVE_CGROUP)
         } else {
@@ -243,12 +243,10 @@ impl Hierarchy {
 
     /// Whether the `sleep` that keeps our scope alive has died. systemd removes a scope as soon as
     /// it has no process, and the cpusets of idle jobs would go with it.
-    pub fn has_lost_its_holder(&self) -> Result<bool> {
-        Ok(
-            self.under_systemd
-                && self.base().exists()
-                && self.outside().own_processes()?.is_empty(),
-        )
+    pub fn has_lost_keep_alive_process(&self) -> Result<bool> {
+        Ok(self.under_systemd
+            && self.base().exists()
+            && self.cgroup_for_evicted().own_processes()?.is_empty())
     }
 }
 

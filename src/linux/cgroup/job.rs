@@ -123,7 +123,7 @@ impl JobCgroup {
 
     /// The job's cgroup that has this controller's files.
     fn for_controller(&self, controller: Controller) -> Option<Cgroup> {
-        self.hierarchy.beside(&self.cpuset, controller)
+        self.hierarchy.controller_cgroup(&self.cpuset, controller)
     }
 
     /// The job's directories for these controllers, without the cpuset's own directory. The list is
@@ -264,7 +264,7 @@ impl JobCgroup {
     }
 
     /// On v1, the processes that are in the job's cpuset but not in its cgroup for `controller`.
-    pub fn outside(&self, controller: Controller) -> Result<Vec<Pid>> {
+    pub fn processes_missing_from(&self, controller: Controller) -> Result<Vec<Pid>> {
         let Some(cgroup) = self
             .separate_directories(&[controller])
             .pop()
@@ -329,7 +329,7 @@ impl JobCgroup {
 
     /// Moves a process out of the job, into a cgroup that belongs to no job.
     pub fn evict(&self, pid: Pid) -> Result<()> {
-        let outside = self.hierarchy.outside();
+        let outside = self.hierarchy.cgroup_for_evicted();
         outside.make()?;
         self.other_directories()
             .iter()
@@ -356,7 +356,7 @@ impl JobCgroup {
                 return Ok(None);
             }
             if moment.is_none() {
-                kill::outrun_jobs();
+                kill::raise_priority_above_jobs();
             }
             if !(spared.is_empty() && self.cpuset.kill_all_at_once()?) {
                 self.cpuset.kill_members(&doomed)?;

@@ -142,7 +142,7 @@ impl Inventory {
 
     /// The devices to deny to a job that has the GPUs in `own`. These are the devices of all other
     /// GPUs, and all devices that could become a GPU's when a driver is loaded later.
-    pub fn denied_beside(&self, own: &Gpus) -> Devices {
+    pub fn devices_to_deny(&self, own: &Gpus) -> Devices {
         let cards = CARD_MINORS.filter(|&minor| !self.screens.contains(minor));
         let possible = (NVIDIA_MINORS.map(|minor| (NVIDIA, minor)))
             .chain(cards.chain(RENDER_MINORS).map(|minor| (DRM, minor)))
@@ -209,7 +209,7 @@ pub fn is_address(text: &str) -> bool {
 /// Rewrites a PCI address in the kernel's form, `0000:3b:00.0`. Other tools write it differently:
 /// `nvidia-smi` prints `00000000:3B:00.0`, `lspci` prints `3b:00.0`, and NVIDIA's driver logs
 /// `0000:3b:00`.
-pub fn kernels_address(text: &str) -> Option<String> {
+pub fn normalize_address(text: &str) -> Option<String> {
     let (place, function) = text.split_once('.').unwrap_or((text, "0"));
     let parts: Vec<_> = place.split(':').collect();
     let (domain, bus, device) = match parts[..] {
@@ -264,7 +264,7 @@ mod tests {
             .unwrap()
             .devices
             .extend([(DRM, 129), (DRM, 2)]);
-        let denied = inventory.denied_beside(&Gpus::single(1));
+        let denied = inventory.devices_to_deny(&Gpus::single(1));
         assert_eq!(
             [&NVIDIA, &DRM].map(|major| denied[major].to_string()),
             ["0,2-31", "1,3-63,128,130-191"]

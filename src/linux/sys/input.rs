@@ -22,7 +22,7 @@ const MAX_MEMORY_KB: u64 = 1 << 20;
 /// The memory allowed for unpacking xz. A file made with `xz -9` needs 65 MiB.
 const MAX_XZ_MEMORY_KB: u32 = 256 << 10;
 /// An input with more damaged records than this is taken to be the wrong kind of file.
-pub const MOST_DAMAGED: usize = 100_000;
+pub const MAX_DAMAGED: usize = 100_000;
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const XZ: &[u8] = b"\xfd7zXZ\0";

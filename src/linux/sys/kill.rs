@@ -78,7 +78,7 @@ pub fn kill(process: Identity) -> Result<()> {
 /// The kernel can refuse real-time scheduling to our cgroup. The best nice value is then used
 /// instead.
 #[allow(unsafe_code)]
-pub fn outrun_jobs() {
+pub fn raise_priority_above_jobs() {
     use libc::{SCHED_FIFO, SCHED_OTHER, SCHED_RESET_ON_FORK, sched_param};
     // SAFETY: the kernel only reads the parameter.
     let set_policy = |policy, sched_priority| unsafe {

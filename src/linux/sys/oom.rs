@@ -34,9 +34,9 @@ pub struct Cause {
     pub shortage: Shortage,
     /// The cpuset of the process whose request for memory led to the kill. That process need not be
     /// the victim. The log has only the last part of the cpuset's path.
-    pub askers_cpuset: String,
+    pub requester_cpuset: String,
     /// `None` on a kernel without the memory controller.
-    pub victims_memory_cgroup: Option<PathBuf>,
+    pub victim_memory_cgroup: Option<PathBuf>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -115,8 +115,8 @@ fn parse_cause(details: &str) -> Option<Cause> {
     };
     Some(Cause {
         shortage,
-        askers_cpuset: between(",cpuset=", ",mems_allowed=")?.into(),
-        victims_memory_cgroup: after(",task_memcg=").map(PathBuf::from),
+        requester_cpuset: between(",cpuset=", ",mems_allowed=")?.into(),
+        victim_memory_cgroup: after(",task_memcg=").map(PathBuf::from),
     })
 }
 
@@ -169,8 +169,8 @@ mod tests {
                 parse_cause(&format!("CONSTRAINT_{details},{task}")),
                 Some(Cause {
                     shortage: expected,
-                    askers_cpuset: "1.s".into(),
-                    victims_memory_cgroup: Some("/t/2.s".into()),
+                    requester_cpuset: "1.s".into(),
+                    victim_memory_cgroup: Some("/t/2.s".into()),
                 })
             );
         }

@@ -36,7 +36,7 @@ const NEEDED: [Capability; 5] = [
     Capability::CAP_NET_BIND_SERVICE,
 ];
 /// The capabilities needed to set or read a cgroup's device rule, which hides GPUs. They are in
-/// effect only inside [`on_devices`].
+/// effect only inside [`with_device_capabilities`].
 const FOR_DEVICES: [Capability; 2] = [Capability::CAP_SYS_ADMIN, Capability::CAP_NET_ADMIN];
 const MAX_LINKS: usize = 40;
 
@@ -137,7 +137,7 @@ pub fn let_users_read() {
 /// Replaces the caller's `HWLOC_*` variables with our own. Such variables can make hwloc load a
 /// plugin, or describe a different machine. Every command calls this.
 #[allow(unsafe_code)]
-pub fn pin_hwloc() {
+pub fn reset_hwloc_variables() {
     let foreign: Vec<_> = env::vars_os()
         .map(|(name, _)| name)
         .filter(|name| name.as_encoded_bytes().starts_with(b"HWLOC_"))
@@ -167,7 +167,7 @@ pub fn require_root(command: &str) -> Result<()> {
 }
 
 /// Drops all capabilities but the `NEEDED` ones. With `may_hide_gpus`, the capabilities for devices
-/// stay permitted but not in effect, until [`give_up_devices`].
+/// stay permitted but not in effect, until [`drop_device_capabilities`].
 pub fn drop_capabilities(may_hide_gpus: bool) -> Result<()> {
     // Without this, root would get every capability back in each program that it starts.
     nix::sys::prctl::set_no_new_privs()?;
@@ -191,14 +191,14 @@ pub fn drop_capabilities(may_hide_gpus: bool) -> Result<()> {
         .context("can't drop capabilities")
 }
 
-/// Whether this process still has the capabilities that [`on_devices`] needs.
-pub fn may_touch_devices() -> bool {
+/// Whether this process still has the capabilities that [`with_device_capabilities`] needs.
+pub fn has_device_capabilities() -> bool {
     caps::read(None, CapSet::Permitted)
         .is_ok_and(|permitted| permitted.is_superset(&FOR_DEVICES.into()))
 }
 
 /// Runs `work` with the capabilities for devices in effect.
-pub fn on_devices<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn with_device_capabilities<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let usual = caps::read(None, CapSet::Effective)?;
     let raised = &usual | &CapsHashSet::from(FOR_DEVICES);
     caps::set(None, CapSet::Effective, &raised)
@@ -209,7 +209,7 @@ pub fn on_devices<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// Drops the capabilities for devices. This process can't get them back.
-pub fn give_up_devices() -> Result<()> {
+pub fn drop_device_capabilities() -> Result<()> {
     let effective = caps::read(None, CapSet::Effective)?;
     if caps::read(None, CapSet::Permitted)? != effective {
         caps::set(None, CapSet::Permitted, &effective)?;
@@ -217,11 +217,11 @@ pub fn give_up_devices() -> Result<()> {
     Ok(())
 }
 
-/// Checks a file that we are about to read or run. For root this is [`check_roots_alone`]. Other
-/// users may use any file.
+/// Checks a file that we are about to read or run. For root this is
+/// [`check_only_root_can_change`]. Other users may use any file.
 pub fn check_trusted(path: &Path) -> Result<()> {
     if is_root() {
-        check_roots_alone(path)
+        check_only_root_can_change(path)
     } else {
         Ok(())
     }
@@ -229,8 +229,8 @@ pub fn check_trusted(path: &Path) -> Result<()> {
 
 /// Checks a site's own prologue or epilogue. pbs_mom checks only the script that it runs itself,
 /// which is now ours, so we have to check the site's script.
-pub fn check_sites_script(path: &Path) -> Result<()> {
-    check_roots_alone(path)?;
+pub fn check_site_script(path: &Path) -> Result<()> {
+    check_only_root_can_change(path)?;
     if path
         .metadata()
         .is_ok_and(|found| found.is_file() && found.mode() & 0o500 == 0o500)
@@ -249,7 +249,7 @@ pub fn check_sites_script(path: &Path) -> Result<()> {
 
 /// Fails unless only root can change `path`, each directory above it, and whatever a symbolic link
 /// on the way points to.
-pub fn check_roots_alone(path: &Path) -> Result<()> {
+pub fn check_only_root_can_change(path: &Path) -> Result<()> {
     let mut pending = vec![std::path::absolute(path)?];
     let mut links = 0;
     while let Some(next) = pending.pop() {

@@ -98,7 +98,7 @@ impl Hook<'_> {
             self.event,
             Event::Begin | Event::Resume | Event::Resize | Event::Periodic
         ) {
-            privilege::give_up_devices()?;
+            privilege::drop_device_capabilities()?;
         }
         let result = match (self.event, invalid_settings) {
             (Event::Periodic, _) => return self.periodic(are_settings_valid, deadline, answer),

@@ -53,7 +53,7 @@ pub struct Done {
 /// `takes_over` switches the stock hook off.
 pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
     let (server, programs) = (mom.server(mom.settings.start_deadline()), Programs::find()?);
-    privilege::check_roots_alone(&programs.main).context("nothing was changed")?;
+    privilege::check_only_root_can_change(&programs.main).context("nothing was changed")?;
     let home = &servers_home(&mom.home);
     stock_hook::check_configs(home).context("nothing was changed")?;
     let rivals = stock_hook::enabled(home)?;

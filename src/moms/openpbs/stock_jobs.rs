@@ -71,7 +71,7 @@ pub fn clear_rest(node: &PbsNode, job: &LocalJob) {
 
 /// One that has processes stays.
 fn remove_everywhere(hierarchy: &Hierarchy, cpuset: &Cgroup) {
-    for cgroup in hierarchy.everywhere(cpuset) {
+    for cgroup in hierarchy.in_every_v1_hierarchy(cpuset) {
         let _ = cgroup.remove();
     }
 }

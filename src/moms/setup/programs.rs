@@ -66,7 +66,7 @@ impl Programs {
             }
         }
         for program in [&self.main, &self.starter, &self.helper] {
-            privilege::check_roots_alone(program)?;
+            privilege::check_only_root_can_change(program)?;
         }
         let helper = word(&self.helper);
         if self.helper.metadata()?.mode() & 0o4000 == 0 {

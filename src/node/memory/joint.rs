@@ -111,5 +111,5 @@ pub fn sites_limit(node: &Node) -> Result<Option<(u64, Cgroup)>> {
 pub fn parent(node: &Node) -> Option<Cgroup> {
     node.cgroups
         .as_ref()?
-        .beside(&node.parent()?, Controller::Memory)
+        .controller_cgroup(&node.parent()?, Controller::Memory)
 }

@@ -55,9 +55,9 @@ impl Kills {
         let is_owners = |victim: &Victim| counted.is_none() && Some(victim.uid) == uid;
         let is_jobs = |victim: &Victim| {
             victim.cause.as_ref().is_some_and(|cause| {
-                let cgroup = cause.victims_memory_cgroup.as_deref();
+                let cgroup = cause.victim_memory_cgroup.as_deref();
                 cgroup.is_some_and(|cgroup| is_of_job(cgroup, id))
-                    || is_owners(victim) && cause.askers_cpuset == id.as_str()
+                    || is_owners(victim) && cause.requester_cpuset == id.as_str()
             })
         };
         let (mut own, mut others): (Vec<_>, Vec<_>) = victims.into_iter().partition(is_jobs);
@@ -94,8 +94,8 @@ mod tests {
                 resident: None,
                 cause: Some(oom::Cause {
                     shortage: Shortage::Host,
-                    askers_cpuset: asker.into(),
-                    victims_memory_cgroup: Some(cgroup.into()),
+                    requester_cpuset: asker.into(),
+                    victim_memory_cgroup: Some(cgroup.into()),
                 }),
             };
             let kills = Kills::among(vec![victim], &id(1), Some(UID), counted);

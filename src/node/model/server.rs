@@ -46,7 +46,7 @@ impl ServersJob {
     pub fn shown(&self, habits: Habits) -> Option<Cpus> {
         self.published
             .clone()
-            .or(habits.grants_slots.then(|| self.slots.literally()))
+            .or(habits.grants_slots.then(|| self.slots.as_cpus()))
     }
 }
 

@@ -105,7 +105,7 @@ impl Node<'_> {
         joint::keep(self, snapshot.capacity, snapshot.controllers.rules.reserved)?;
         // OpenPBS's clean-up can have several restarted jobs to confine, each with a rule on GPUs.
         if origin != Origin::Checkpoint {
-            privilege::give_up_devices()?;
+            privilege::drop_device_capabilities()?;
         }
         publish(&record)?;
         if let Some(leader) = origin.leader() {

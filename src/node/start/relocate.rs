@@ -50,7 +50,7 @@ impl Node<'_> {
 
         // `reconcile` keeps CAP_SYS_ADMIN, because it may have to set the next job's GPU rule too.
         if !is_repair {
-            privilege::give_up_devices()?;
+            privilege::drop_device_capabilities()?;
         }
         publish(&record)?;
         place::issue_ticket(self, &request.id, &record, deadline)?;

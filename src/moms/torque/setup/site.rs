@@ -67,7 +67,7 @@ pub fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
     }
     // pbs_mom checks who can change a hook, but won't see this one any more.
     if path.exists() {
-        privilege::check_sites_script(path)?;
+        privilege::check_site_script(path)?;
     }
     let kept = match &current {
         // Followed as it is, such a link would lead back to one of our hooks.

@@ -86,7 +86,7 @@ pub fn broken_wiring(mom: &MomHome, confines: bool) -> Option<&'static str> {
         if confines && Programs::find().is_ok_and(is_restricted) {
             return Some("pbs_mom runs under a restriction that stops jobs or their tasks");
         }
-        let is_refused = |hook: &PathBuf| privilege::check_sites_script(hook).is_err();
+        let is_refused = |hook: &PathBuf| privilege::check_site_script(hook).is_err();
         sites_hooks(mom)
             .unwrap_or_default()
             .iter()
