@@ -73,7 +73,7 @@ impl Doctor<'_> {
         let unreadable = |error| {
             vec![Check::of(
                 "np",
-                fault(format!("{error:#}"), "see that /sys is mounted"),
+                fault(text::cause(&error), "see that /sys is mounted"),
             )]
         };
         checks.extend(self.hardware(listing.as_ref()).unwrap_or_else(unreadable));
@@ -96,7 +96,7 @@ impl Doctor<'_> {
     fn settings_file(&self) -> Result<Verdict> {
         let settings = self.node.settings;
         if settings.path.exists() {
-            privilege::check_roots_alone(&settings.path)?;
+            privilege::check_only_root_can_change(&settings.path)?;
             if settings.path.metadata()?.mode() & 0o004 == 0 {
                 return advice(
                     "users can't read them, so show fails for users",

@@ -1,12 +1,17 @@
-//! SIGKILL, sent so that it can't hit a process that has only taken over a pid.
+//! Sends SIGKILL without hitting an unrelated process that has since been given the same pid.
 
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use nix::{
-    errno::Errno,
     libc,
     poll::{PollFd, PollFlags, PollTimeout, poll},
+};
+use rustix::{
+    io::Errno,
+    process::{
+        PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal, setpriority_process,
+    },
 };
 
 use super::{
@@ -14,57 +19,50 @@ use super::{
     process::{Identity, Pid},
 };
 
-/// The process that had a pid when this was opened. Check that it is the one to kill after opening,
-/// and not before.
+/// A handle on one process, which stays with that process even if its pid is used again. Open the
+/// handle first, and then check that the process is the one to kill. In the other order, the pid
+/// could pass to another process between the check and the opening.
 pub struct Target {
     pub pid: Pid,
-    /// `None` before Linux 5.3, or for a process that has gone. The signal then goes by number, so
-    /// it has to follow the check at once.
+    /// `None` before Linux 5.3, or if the process had already exited. The signal is then sent by
+    /// pid, so send it right after the check.
     pidfd: Option<OwnedFd>,
 }
 
 impl Target {
-    #[allow(unsafe_code)]
     pub fn open(pid: Pid) -> Self {
-        // SAFETY: pidfd_open takes no pointer, and nothing else owns the descriptor that it
-        // returns.
-        let pidfd = unsafe {
-            let number = libc::syscall(libc::SYS_pidfd_open, pid, 0);
-            (number >= 0).then(|| OwnedFd::from_raw_fd(number as i32))
-        };
+        let pidfd = positive(pid)
+            .and_then(|pid| pidfd_open(pid, PidfdFlags::empty()))
+            .ok();
         Self { pid, pidfd }
     }
 
-    /// Returns at once where there is no pidfd.
+    /// Waits until the process exits or the deadline passes. Without a pidfd it returns at once.
     pub fn wait_for_exit(&self, deadline: Deadline) {
         if let (Some(pidfd), Ok(limit)) = (&self.pidfd, PollTimeout::try_from(deadline.left())) {
             let _ = poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], limit);
         }
     }
 
-    /// A process that has gone meanwhile is no error.
-    #[allow(unsafe_code)]
+    /// Sends SIGKILL. A process that has already exited is not an error.
     pub fn kill(&self) -> Result<()> {
-        // SAFETY: the only pointer, to the signal's details, may be null.
-        let result = unsafe {
-            match &self.pidfd {
-                Some(pidfd) => libc::syscall(
-                    libc::SYS_pidfd_send_signal,
-                    pidfd.as_raw_fd(),
-                    libc::SIGKILL,
-                    0usize,
-                    0,
-                ),
-                None => libc::kill(self.pid, libc::SIGKILL).into(),
-            }
+        let sent = match &self.pidfd {
+            Some(pidfd) => pidfd_send_signal(pidfd, Signal::KILL),
+            None => positive(self.pid).and_then(|pid| kill_process(pid, Signal::KILL)),
         };
-        match Errno::result(result) {
-            Ok(_) | Err(Errno::ESRCH) => Ok(()),
+        match sent {
+            Ok(()) | Err(Errno::SRCH) => Ok(()),
             Err(error) => Err(error).with_context(|| format!("can't kill process {}", self.pid)),
         }
     }
 }
 
+/// Refuses 0 and negative numbers, which kill(2) takes for whole groups of processes.
+fn positive(pid: Pid) -> Result<rustix::process::Pid, Errno> {
+    rustix::process::Pid::from_raw(pid.max(0)).ok_or(Errno::INVAL)
+}
+
+/// Kills the process if it is still running.
 pub fn kill(process: Identity) -> Result<()> {
     let target = Target::open(process.pid);
     if process.is_alive() {
@@ -74,11 +72,14 @@ pub fn kill(process: Identity) -> Result<()> {
     }
 }
 
-/// Puts this process, but not its children, ahead of all ordinary ones: a job that keeps forking
-/// would otherwise leave it too little time to kill them. Real time can be closed to our cgroup.
+/// Raises this process's priority above that of all jobs. Without that, a job that keeps forking
+/// could leave us too little CPU time to kill it. Our children keep the normal priority.
+///
+/// The kernel can refuse real-time scheduling to our cgroup. The best nice value is then used
+/// instead.
 #[allow(unsafe_code)]
-pub fn outrun_jobs() {
-    use libc::{PRIO_PROCESS, SCHED_FIFO, SCHED_OTHER, SCHED_RESET_ON_FORK, sched_param};
+pub fn raise_priority_above_jobs() {
+    use libc::{SCHED_FIFO, SCHED_OTHER, SCHED_RESET_ON_FORK, sched_param};
     // SAFETY: the kernel only reads the parameter.
     let set_policy = |policy, sched_priority| unsafe {
         libc::sched_setscheduler(
@@ -89,8 +90,7 @@ pub fn outrun_jobs() {
     };
     if !set_policy(SCHED_FIFO, 1) {
         set_policy(SCHED_OTHER, 0);
-        // SAFETY: it takes no pointer.
-        unsafe { libc::setpriority(PRIO_PROCESS, 0, -20) };
+        let _ = setpriority_process(None, -20);
     }
 }
 
