@@ -1,10 +1,12 @@
 """Gives each test a guest. Tests are sorted by machine, so that each machine boots once."""
 
 import os
+import re
 from collections import Counter
 
 import pytest
 
+from harness.gpus import COUNT, nvidia_gpus
 from harness.guest import USER
 from harness.kernel import NoKernel
 from harness.machine import KINDS, Machine
@@ -23,10 +25,22 @@ def pytest_report_header():
     return f"guests: {', '.join(CHOSEN)}; Torque: {torque}; OpenPBS: {PBS_EXEC or 'none'}"
 
 
+def machines(guests, prefix="", marks=()):
+    """Yields a parameter for each machine that a `guests` mark names."""
+    for kind in guests.args or KINDS:
+        machine = Machine(kind, **guests.kwargs)
+        selector = [pytest.mark.openpbs] if machine.openpbs else []
+        yield pytest.param(machine, id=prefix + kind, marks=[*marks, *selector])
+
+
 def pytest_generate_tests(metafunc):
-    marker = metafunc.definition.get_closest_marker("guests") or pytest.mark.guests.mark
-    machines = [Machine(kind, **marker.kwargs) for kind in marker.args or KINDS]
-    metafunc.parametrize("machine", machines, ids=[machine.kind for machine in machines])
+    """Runs a test on the machines of its nearest `guests` mark, and on those of each `also` mark."""
+    test = metafunc.definition
+    parameters = list(machines(test.get_closest_marker("guests") or pytest.mark.guests))
+    for also in test.iter_markers("also"):
+        name, guests, *marks = also.args
+        parameters += machines(guests, f"{name}-", marks)
+    metafunc.parametrize("machine", parameters)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -36,16 +50,22 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if machine(item).kind not in CHOSEN])
     items[:] = [item for item in items if machine(item).kind in CHOSEN]
+    for item in items:
+        if item.get_closest_marker("real_daemons") and not (TORQUE_PREFIX or machine(item).openpbs):
+            item.add_marker(pytest.mark.skip(reason="needs a real TORQUE_PREFIX"))
     counts = Counter(machine(item) for item in items if PBS_EXEC or not machine(item).openpbs)
     numbers = {each: number for number, each in enumerate(sorted({machine(item) for item in items}))}
 
-    # With -n, a machine that has few tests stays with one worker, and all workers share the others last.
+    # With -n, all tests of a machine go to one worker, so that the machine boots once. A machine that has
+    # over a third of the tests would keep that worker busy too long, so all workers share its tests, last.
     def is_shared(item):
         return counts[machine(item)] > counts.total() / 3
 
-    # Daemons outlive their test, and a job made by hand is an orphan once a server disowns it.
+    # Tests without PBS come first. The daemons keep running after the test that started them, and a server
+    # that doesn't know a job made by hand would get that job reported as an orphan.
     def stage(item):
-        return "cluster" in item.fixturenames, "bare_cluster" in item.fixturenames
+        spoils_guest = bool(item.get_closest_marker("spoils_guest"))
+        return spoils_guest, "cluster" in item.fixturenames, "bare_cluster" in item.fixturenames
 
     items.sort(key=lambda item: (is_shared(item), machine(item), stage(item)))
     for item in items:
@@ -84,6 +104,9 @@ def testbed(request, booted, machine):
         except NoKernel as reason:
             pytest.skip(str(reason))
     testbed = request.node.testbed = booted[machine]
+    if machine.kernel_package:
+        release = testbed.guest.read("/proc/sys/kernel/osrelease")
+        assert [int(number) for number in re.findall(r"\d+", release)[:2]] < [5, 11], "OLD_KERNEL is too new"
     if "cluster" not in request.fixturenames:
         testbed.unwire()
     yield testbed
@@ -133,3 +156,24 @@ def create(node):
     yield create
     node.configure(pbs_bin="/vm/none")
     node.run("; ".join(f"cpusetctl destroy {job}" for job in node.records()) or "true")
+
+
+@pytest.fixture
+def gpu_cluster(cluster, guest):
+    """A cluster with `hide_gpus`, whose server counts the GPUs of `harness/gpus.py` on each node."""
+    cluster.configure(hide_gpus=True)
+    cluster.count_gpus(COUNT)
+    with nvidia_gpus(guest):
+        yield cluster
+        cluster.drain()
+    if guest.machine.openpbs:
+        cluster.count_gpus(0)
+
+
+@pytest.fixture
+def swap(guest):
+    """Gives the guest 256 MB of swap."""
+    guest.load_modules("swap")
+    guest.run("echo 256M >/sys/block/zram0/disksize && mkswap /dev/zram0 && swapon /dev/zram0")
+    yield
+    guest.run("swapoff /dev/zram0; echo 1 >/sys/block/zram0/reset")

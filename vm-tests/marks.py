@@ -1,10 +1,15 @@
 """Marks that several files of tests share."""
 
+import os
+
 import pytest
 
+from harness.initramfs import missing
+from harness.machine import ARM
+from harness.schedulers import MAUI_PREFIX
 from harness.testbed import FULL, TORQUE_HAS_CGROUPS, TORQUE_PREFIX
 
-REAL = pytest.mark.skipif(not TORQUE_PREFIX, reason="needs a real TORQUE_PREFIX")
+REAL = pytest.mark.real_daemons
 WITHOUT_TORQUES_CGROUPS = pytest.mark.skipif(
     TORQUE_HAS_CGROUPS, reason="a Torque with cgroups refuses this job by itself"
 )
@@ -14,3 +19,24 @@ MOMS_APART = pytest.mark.skipif(
 OUR_LIMITS = pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="a Torque with cgroups sets the limits itself")
 SLOW = pytest.mark.skipif(not (FULL or TORQUE_PREFIX), reason="slow: needs FULL=1, or a real TORQUE_PREFIX")
 STAND_IN = pytest.mark.skipif(bool(TORQUE_PREFIX), reason="needs the stand-in, which can play an old Torque")
+MAUI = pytest.mark.skipif(not MAUI_PREFIX, reason="MAUI_PREFIX doesn't name an installed Maui")
+
+# Each of these can be a file's `pytestmark`, so that the file's tests run only there.
+UNDER_OPENPBS = [pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)]
+ON_ARM = [
+    pytest.mark.guests("v2", architecture=ARM, cores=4),
+    pytest.mark.skipif(bool(missing(ARM)), reason=missing(ARM)),
+    pytest.mark.skipif(bool(TORQUE_PREFIX), reason="an ARM guest can't run this machine's Torque"),
+]
+OLD_KERNEL = os.environ.get("OLD_KERNEL", "")
+ON_AN_OLD_KERNEL = [
+    pytest.mark.guests("v1", "v2", kernel_package=OLD_KERNEL),
+    pytest.mark.skipif(
+        not OLD_KERNEL, reason="OLD_KERNEL doesn't name a kernel package, such as Debian 11's"
+    ),
+]
+
+# Each of these runs a test there as well as on its usual guests.
+ALSO_UNDER_OPENPBS = pytest.mark.also("openpbs", *UNDER_OPENPBS)
+ALSO_ON_ARM = pytest.mark.also("arm", *ON_ARM)
+ALSO_ON_AN_OLD_KERNEL = pytest.mark.also("old-kernel", *ON_AN_OLD_KERNEL)

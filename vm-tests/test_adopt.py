@@ -1,4 +1,4 @@
-"""Logins through a real sshd and pam_exec. test_openpbs_adopt.py runs the same under OpenPBS."""
+"""Logins through a real sshd and pam_exec."""
 
 from contextlib import closing
 
@@ -8,6 +8,7 @@ from harness.guest import FIRST, OTHER_USER, SISTER, USER, wait_for
 from harness.node import SETTINGS
 from harness.ssh import Sshd, logind
 from harness.testbed import ANY_KIND
+from marks import ALSO_UNDER_OPENPBS
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
@@ -22,6 +23,7 @@ def whole_node(guest):
     return f"0-{guest.machine.cpus - 1}", "0-1"
 
 
+@ALSO_UNDER_OPENPBS
 def test_a_login_lands_in_the_users_newest_job_and_ends_with_it(cluster, guest, sshd):
     older, newer = cluster.start("tg037:ppn=1"), cluster.start("tg036:ppn=1+tg037:ppn=2")
     assert sshd.placement(OTHER_USER) == sshd.placement("root") == whole_node(guest)
@@ -38,6 +40,7 @@ def test_a_login_lands_in_the_users_newest_job_and_ends_with_it(cluster, guest, 
     assert sshd.placement() == cluster.sister.cpuset(older.id)
 
 
+@ALSO_UNDER_OPENPBS
 def test_a_login_stays_off_the_cpus_that_a_suspended_job_has_lent(cluster, guest, sshd):
     running, suspended = cluster.start("tg037:ppn=1"), cluster.start("tg037:ppn=1")
     cluster.suspend(suspended)
@@ -54,6 +57,7 @@ def test_a_login_stays_off_the_cpus_that_a_suspended_job_has_lent(cluster, guest
     assert sshd.run("true", check=False).status == 255
 
 
+@ALSO_UNDER_OPENPBS
 def test_a_login_lands_in_the_job_that_it_comes_from_or_in_the_one_that_it_names(cluster, guest, sshd):
     wide, newer = cluster.start("tg036:ppn=1+tg037:ppn=1"), cluster.start("tg037:ppn=1")
     assert sshd.placement() == cluster.sister.cpuset(wide.id)
@@ -76,6 +80,7 @@ def test_a_login_lands_in_the_job_that_it_comes_from_or_in_the_one_that_it_names
     assert "you have no job" in sshd.run(f"cpusetctl enter {wide.id} true", OTHER_USER, check=False).stderr
 
 
+@ALSO_UNDER_OPENPBS
 def test_a_site_can_refuse_users_without_a_job_and_no_fault_locks_root_out(cluster, guest, sshd):
     sshd.configure(refuse=True)
     job = cluster.start("tg037:ppn=1")
@@ -98,6 +103,7 @@ def test_a_site_can_refuse_users_without_a_job_and_no_fault_locks_root_out(clust
     assert sshd.placement() == whole_node(guest)
 
 
+@ALSO_UNDER_OPENPBS
 def test_the_owner_of_a_job_that_is_only_observed_is_let_in_unconfined(cluster, guest, sshd):
     cluster.sister.configure(mode="observe")
     sshd.configure(refuse=True)

@@ -17,18 +17,9 @@ SMT_WITH_GPU = pytest.mark.guests(
 )
 
 
-def configure(cluster, **settings):
-    for node in cluster.nodes:
-        node.configure(**settings)
-
-
-def comment(cluster, job):
-    return cluster.qstat(job).get("comment", "").strip()
-
-
 @SMT_WITH_GPU
 def test_a_job_that_keeps_both_threads_of_its_core_busy_is_no_more_than_fully_efficient(cluster):
-    configure(cluster, slots="core")
+    cluster.configure(slots="core")
     job = cluster.start("tg036:ppn=1")
 
     job.run("/vm/work 1 2 & /vm/work 1 2; wait")
@@ -40,7 +31,7 @@ def test_a_job_that_keeps_both_threads_of_its_core_busy_is_no_more_than_fully_ef
 
 
 def test_three_jobs_are_aligned_and_qstat_shows_it_before_their_first_instruction(cluster, guest):
-    configure(cluster, mode="align", mems="local")
+    cluster.configure(mode="align", mems="local")
     # A login shell reads this before the job's script.
     guest.write("/vm/home/user1/.profile", f"{cluster.prefix}/bin/qstat -x $PBS_JOBID >~/first-$PBS_JOBID\n")
     jobs = [cluster.start(f"tg036:ppn={size}") for size in (4, 8, 4)]
@@ -55,22 +46,22 @@ def test_three_jobs_are_aligned_and_qstat_shows_it_before_their_first_instructio
 
 
 def test_the_first_node_publishes_all_hosts_and_a_rerun_replaces_only_the_layout(cluster):
-    configure(cluster, mode="align", mems="local")
+    cluster.configure(mode="align", mems="local")
     blocker = cluster.start("tg037:ppn=6", user=OTHER_USER)
     job = cluster.submit("tg036:ppn=2+tg037:ppn=4")
     cluster.client(f"qalter -W 'comment=\"ask ops, x=1\"' {job.id}")
     cluster.run(job)
 
-    assert comment(cluster, job) == "cpuset tg036:0-1+tg037:8-11 memset tg036:0+tg037:1 | ask ops, x=1"
+    assert cluster.comment(job) == "cpuset tg036:0-1+tg037:8-11 memset tg036:0+tg037:1 | ask ops, x=1"
     assert job.task_placement(SISTER) == ("8-11", "1")
     cluster.requeue(job)
     cluster.finish(blocker)
     cluster.run(job)
-    assert comment(cluster, job) == "cpuset tg036:0-1+tg037:0-3 memset tg036:0+tg037:0 | ask ops, x=1"
+    assert cluster.comment(job) == "cpuset tg036:0-1+tg037:0-3 memset tg036:0+tg037:0 | ask ops, x=1"
 
 
 def test_a_job_does_not_start_when_the_server_refuses_its_layout(cluster, guest):
-    configure(cluster, mode="align")
+    cluster.configure(mode="align")
     cure = "qmgr -c 'set server operators += root@tg037'"
     assert cure in cluster.sister.setup().stdout
     cluster.permit("query")
@@ -98,23 +89,23 @@ def test_a_start_leaves_nothing_when_the_server_is_down(cluster):
 
 def test_changing_the_mode_under_running_jobs_shares_no_cpu_and_breaks_no_task(cluster):
     small = cluster.start("tg036:ppn=4")
-    configure(cluster, mode="align")
+    cluster.configure(mode="align")
     large = cluster.start("tg036:ppn=8")
-    configure(cluster, mode="exact", publish=True)
+    cluster.configure(mode="exact", publish=True)
     last = cluster.start("tg036:ppn=4")
 
     assert [job.task_placement().cpus for job in (small, large, last)] == ["0-3", "8-15", "4-7"]
-    assert comment(cluster, last).startswith("cpuset tg036:4-7 ")
+    assert cluster.comment(last).startswith("cpuset tg036:4-7 ")
     cluster.finish(last)
 
     # Without publishing nothing can stand in for 12-15, until the large job has moved to its slots.
-    configure(cluster, mode="exact")
+    cluster.configure(mode="exact")
     refused = cluster.submit("tg036:ppn=4")
     assert not cluster.try_run(refused)
     assert "reconcile --move" in cluster.first.cpusetctl("doctor", check=False).stdout
     cluster.first.cpusetctl("reconcile --move")
     assert large.run("grep Cpus_allowed_list /proc/self/status").stdout.split()[1] == "4-11"
-    assert comment(cluster, large).startswith("cpuset tg036:4-11 ")
+    assert cluster.comment(large).startswith("cpuset tg036:4-11 ")
     cluster.refresh(cluster.first)
     assert cluster.run(refused).placement().cpus == "12-15"
 
@@ -134,7 +125,7 @@ def test_a_job_from_before_setup_keeps_its_cpus_from_new_jobs_and_can_be_moved_i
     moved = node.cpuset(old.id).cpus
     assert moved == "0-5" == old.task_placement().cpus
     assert old.run("grep Cpus_allowed_list /proc/self/status").stdout.split()[1] == moved
-    assert comment(cluster, old).startswith(f"cpuset tg036:{moved} ")
+    assert cluster.comment(old).startswith(f"cpuset tg036:{moved} ")
 
 
 @pytest.mark.skipif(not TORQUE_HAS_CGROUPS, reason="needs a TORQUE_PREFIX that is built with cgroups")

@@ -6,21 +6,13 @@ import subprocess
 import pytest
 
 from harness.guest import SISTER, wait_for
-from harness.initramfs import missing
 from harness.machine import ARM
-from harness.paths import CHECKOUT, STAGES
-from harness.testbed import TORQUE_PREFIX
-from test_gpus_by_hand import hiding, test_a_job_opens_its_own_gpus_and_all_other_devices  # noqa: F401
-from test_limits_by_hand import test_a_job_over_its_limit_dies_alone_and_that_is_counted  # noqa: F401
-from test_packages import newest_package
+from harness.paths import CHECKOUT, STAGES, newest_package
+from marks import ON_ARM
 
 TRIPLE = f"{ARM}-unknown-linux-gnu"
 PROGRAMS = ["bin/cpusetctl", "libexec/cpusetctl/cpusetctl-starter", "libexec/cpusetctl/cpusetctl-join"]
-pytestmark = [
-    pytest.mark.guests("v2", architecture=ARM, cores=4),
-    pytest.mark.skipif(bool(missing(ARM)), reason=missing(ARM)),
-    pytest.mark.skipif(bool(TORQUE_PREFIX), reason="an ARM guest can't run this machine's Torque"),
-]
+pytestmark = ON_ARM
 
 
 def package(kind):

@@ -12,11 +12,6 @@ from marks import REAL, WITHOUT_TORQUES_CGROUPS
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
 
-def findings(node, arguments="", user="root"):
-    found = node.cpusetctl(f"audit --json {arguments}", user=user, check=False).json()["findings"]
-    return [(one["kind"], one["job"]) for one in found]
-
-
 def move_out(guest, pid):
     root = "/sys/fs/cgroup/init.scope" if "systemd" in guest.machine.kind else guest.kind.root
     guest.write(f"{root}/cgroup.procs", str(pid))
@@ -27,7 +22,7 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
     node = cluster.first
     node.configure(mode="align")
     drifted, escaped, erased, torn = jobs = [cluster.start("tg036:ppn=2") for _ in range(4)]
-    assert findings(node, user=USER) == []
+    assert node.findings(user=USER) == []
 
     guest.write(f"{node.parent_cpuset}/{drifted.id}/cpuset.cpus", "1-2")
     runaway = int(escaped.run("setsid sleep 1000 >/dev/null 2>&1 & echo $!").stdout)
@@ -46,7 +41,7 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
         ("escaped", escaped.id),
     ]
     assert node.cpusetctl("reconcile --dry-run", check=False).status == 1
-    assert findings(node) == broken
+    assert node.findings() == broken
 
     done = node.cpusetctl("reconcile --json").json()
 
@@ -57,7 +52,7 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
         "rebuild",
         "restore",
     ]
-    assert findings(node) == done["findings"] == []
+    assert node.findings() == done["findings"] == []
     assert node.cpusets() == node.records() == sorted(job.id for job in jobs)
     assert [node.cpuset(drifted.id).cpus, node.placement(runaway).cpus, torn.task_placement().cpus] == [
         "0-1",

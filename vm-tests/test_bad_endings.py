@@ -2,14 +2,13 @@
 
 import pytest
 
+from harness.by_hand import JOB, STARTER, create_job, start_task
 from harness.guest import SISTER, USER, wait_for
 from harness.testbed import ANY_KIND, HIERARCHIES
 from marks import REAL, SLOW, WITHOUT_TORQUES_CGROUPS
 
 pytestmark = pytest.mark.guests(*HIERARCHIES)
 
-JOB = "7.tg036"
-STARTER = "/usr/libexec/cpusetctl/cpusetctl-starter"
 # 800 processes, of which each does the work for ever. The first says when they are all there.
 CHURN = """import os, resource
 resource.setrlimit(resource.RLIMIT_NPROC, (800, 800))
@@ -30,21 +29,8 @@ while True:
 """
 
 
-def create(node, job=JOB, slots="2-3", check=True):
-    return node.cpusetctl(f"create {job} --exec-host tg036/{slots} --user {USER}", check=check)
-
-
-def task(node, command="sleep 1000", job=JOB):
-    started = node.run(f"PBS_JOBID={job} {STARTER} sh -c '{command} >/dev/null 2>&1 & echo $!'", user=USER)
-    return int(started.stdout)
-
-
-def health(node):
-    return node.cpusetctl("health", check=False).stdout
-
-
 def test_forking_trees_daemons_stopped_processes_and_nested_cgroups_all_end(node, guest):
-    create(node)
+    create_job(node)
     # Each generation starts the next in a new session and exits, so a list of them is stale at once.
     guest.write("/vm/hop", "#!/bin/sh\nsetsid /vm/hop &\n", mode=0o755)
     guest.run("cp /bin/sleep '/vm/a b) c'")
@@ -53,10 +39,10 @@ def test_forking_trees_daemons_stopped_processes_and_nested_cgroups_all_end(node
         f"mkdir -p {nested}/b; cd {nested};"
         "test ! -e cpuset.cpus || { echo 2 >cpuset.cpus; echo 0 >cpuset.mems; }"
     )
-    guest.write(f"{nested}/cgroup.procs", str(task(node)))
-    guest.run(f"kill -STOP {task(node)}")
-    task(node, 'setsid "/vm/a b) c" 1000')
-    task(node, "/vm/hop & /vm/hop")
+    guest.write(f"{nested}/cgroup.procs", str(start_task(node)))
+    guest.run(f"kill -STOP {start_task(node)}")
+    start_task(node, 'setsid "/vm/a b) c" 1000')
+    start_task(node, "/vm/hop & /vm/hop")
 
     node.cpusetctl(f"epilogue {JOB}")
 
@@ -66,21 +52,21 @@ def test_forking_trees_daemons_stopped_processes_and_nested_cgroups_all_end(node
 
 def test_an_unkillable_job_is_stuck_and_holds_its_cpus_until_it_dies(node, guest):
     node.configure(kill_timeout=1)
-    create(node)
+    create_job(node)
     # Nothing kills a process that v1's freezer holds.
     guest.run("mkdir -p /vm/freezer; mount -t cgroup -o freezer none /vm/freezer; mkdir /vm/freezer/ice")
-    guest.write("/vm/freezer/ice/cgroup.procs", str(task(node)))
+    guest.write("/vm/freezer/ice/cgroup.procs", str(start_task(node)))
     guest.write("/vm/freezer/ice/freezer.state", "FROZEN")
     try:
         ended = node.cpusetctl(f"epilogue {JOB}", check=False)
         assert (ended.status, "stuck" in ended.stderr) == (3, True)
         assert node.cpusetctl("show --json").json()["jobs"][0]["verdict"] == "stuck"
-        assert "stuck" in create(node, "8.tg036", "3-4", check=False).stderr
+        assert "stuck" in create_job(node, "8.tg036", "3-4", check=False).stderr
         assert node.cpusets() == [JOB]
-        assert health(node).startswith("ERROR")
+        assert node.health().startswith("ERROR")
     finally:
         guest.write("/vm/freezer/ice/freezer.state", "THAWED")
-    wait_for("health to reap it", lambda: health(node) == "OK\n")
+    wait_for("health to reap it", lambda: node.health() == "OK\n")
     assert node.cpusets() == []
     guest.run("rmdir /vm/freezer/ice; umount /vm/freezer")
 
@@ -88,26 +74,26 @@ def test_an_unkillable_job_is_stuck_and_holds_its_cpus_until_it_dies(node, guest
 def test_a_full_run_fails_starts_whole_and_stops_no_task_or_end(node, guest):
     guest.run("mkdir -p /run/cpusetctl; mount -t tmpfs -o size=64k,mode=755 none /run/cpusetctl")
     try:
-        create(node)
+        create_job(node)
         guest.run("cat /dev/zero >/run/cpusetctl/filler", check=False)
-        refused = create(node, "8.tg036", "4", check=False)
+        refused = create_job(node, "8.tg036", "4", check=False)
         assert (refused.status, "df /run" in refused.stderr, node.cpusets()) == (3, True, [JOB])
-        assert health(node).startswith("ERROR")
-        assert node.placement(task(node)).cpus == "2-3"
+        assert node.health().startswith("ERROR")
+        assert node.placement(start_task(node)).cpus == "2-3"
         node.cpusetctl(f"epilogue {JOB}")
-        assert (node.cpusets(), guest.processes(), health(node)) == ([], {}, "OK\n")
+        assert (node.cpusets(), guest.processes(), node.health()) == ([], {}, "OK\n")
     finally:
         guest.run("umount /run/cpusetctl")
 
 
 @pytest.mark.parametrize("damage", ["rm", "truncate -s 40"])
 def test_a_job_without_a_whole_record_still_holds_starts_tasks_and_ends(node, guest, damage):
-    create(node, slots="0-1")
+    create_job(node, slots="0-1")
     guest.run(f"{damage} /run/cpusetctl/jobs/{JOB}.json")
 
     node.cpusetctl(f"create 8.tg036 --exec-host tg036/2-3 --user {USER} --mode align --no-publish")
 
-    assert [node.placement(task(node)).cpus, node.cpuset("8.tg036").cpus] == ["0-1", "2-3"]
+    assert [node.placement(start_task(node)).cpus, node.cpuset("8.tg036").cpus] == ["0-1", "2-3"]
     node.run(f"cpusetctl epilogue {JOB}; cpusetctl epilogue 8.tg036")
     assert guest.processes() == {}
 
@@ -115,9 +101,9 @@ def test_a_job_without_a_whole_record_still_holds_starts_tasks_and_ends(node, gu
 def test_a_dead_jobs_cpuset_is_reaped_for_the_next_job(cluster, guest):
     # The mom has the job at first, so it isn't one that root has made up.
     guest.write(f"{cluster.first.mom_priv}/jobs/9999.tg036.SC", "")
-    create(cluster.first, "9999.tg036", "0-1")
+    create_job(cluster.first, "9999.tg036", "0-1")
     guest.remove(f"{cluster.first.mom_priv}/jobs/9999.tg036.SC")
-    pid = task(cluster.first, job="9999.tg036")
+    pid = start_task(cluster.first, job="9999.tg036")
 
     job = cluster.start("tg036:ppn=2")
 
@@ -154,17 +140,17 @@ def test_jobs_get_their_cpus_back_after_those_were_offline(cluster, guest):
 
 @pytest.mark.guests("v2-systemd")
 def test_jobs_outlive_systemds_reexecution_and_the_holders_death(node, guest):
-    create(node)
-    pid = task(node)
+    create_job(node)
+    pid = start_task(node)
     kill_holder = f"kill $(cat {guest.kind.root}/holder/cgroup.procs)"
 
     guest.run(f"systemctl daemon-reexec; systemctl daemon-reload; {kill_holder}")
-    create(node, "8.tg036", "4")
+    create_job(node, "8.tg036", "4")
 
-    assert node.placement(pid).cpus == node.placement(task(node)).cpus == "2-3"
+    assert node.placement(pid).cpus == node.placement(start_task(node)).cpus == "2-3"
     guest.run(f"cpusetctl destroy 7; cpusetctl destroy 8; {kill_holder}")
-    create(node)
-    assert node.placement(task(node)).cpus == "2-3"
+    create_job(node)
+    assert node.placement(start_task(node)).cpus == "2-3"
     node.cpusetctl("destroy 7")
 
 
@@ -187,17 +173,17 @@ def test_a_server_that_hangs_fails_a_start_in_time_and_kills_nothing(node, guest
     for client in "qstat", "pbsnodes":
         guest.write(f"/vm/hung/{client}", "#!/bin/sh\nexec sleep 1000\n", mode=0o755)
     node.configure(pbs_bin="/vm/hung", start_timeout=4, client_timeout=1)
-    create(node)
-    pid = task(node)
+    create_job(node)
+    pid = start_task(node)
 
     refused = node.cpusetctl(f"prologue 8.tg036 {USER}", check=False)
-    create(node, "9.tg036", "2-3")
+    create_job(node, "9.tg036", "2-3")
     guest.run("ln -s clients /run/cpusetctl/fault")
     node.configure(pbs_bin="/vm/hung", client_timeout=1000)
 
     assert (refused.status, "didn't finish" in refused.stderr) == (3, True)
     assert (node.cpusets(), pid in guest.processes()) == ([JOB, "9.tg036"], True)
-    assert health(node).startswith("ERROR")
+    assert node.health().startswith("ERROR")
     node.run("cpusetctl destroy 7; cpusetctl destroy 9")
 
 
@@ -261,10 +247,10 @@ def test_a_purged_job_does_not_disturb_the_one_that_gets_its_slots(cluster):
 
 @pytest.mark.guests("v1", "legacy")
 def test_a_job_whose_cpus_were_all_offline_is_found_and_ends(node, guest):
-    create(node, slots="3")
-    create(node, "8.tg036", "4")
-    pids = [task(node, "setsid sleep 1000"), task(node, "setsid env -i sleep 1000")]
-    neighbour = task(node, job="8.tg036")
+    create_job(node, slots="3")
+    create_job(node, "8.tg036", "4")
+    pids = [start_task(node, "setsid sleep 1000"), start_task(node, "setsid env -i sleep 1000")]
+    neighbour = start_task(node, job="8.tg036")
     guest.write("/sys/devices/system/cpu/cpu3/online", "0")
     wait_for("the kernel's move", lambda: all(node.cpuset_path(pid) == "/torque" for pid in pids))
     guest.write("/sys/devices/system/cpu/cpu3/online", "1")
@@ -272,7 +258,7 @@ def test_a_job_whose_cpus_were_all_offline_is_found_and_ends(node, guest):
     node.cpusetctl(f"epilogue {JOB}")
 
     assert list(guest.processes()) == [neighbour]
-    create(node, slots="3")
+    create_job(node, slots="3")
     node.run("cpusetctl destroy 7; cpusetctl destroy 8")
 
 
@@ -294,7 +280,7 @@ def test_a_process_in_the_jobs_parent_is_a_finding(cluster, guest):
 @pytest.mark.parametrize("work", ["os.fork()", "pass"])
 def test_a_job_that_keeps_forking_or_spinning_on_every_cpu_ends(node, guest, work):
     node.configure(kill_timeout=1)
-    create(node, slots="0-15")
+    create_job(node, slots="0-15")
     guest.write("/vm/churn.py", CHURN.format(work))
     end = f"read -r _ </tmp/go; exec cpusetctl epilogue {JOB}"
     guest.run("rm -f /tmp/go; mkfifo -m 666 /tmp/go")
@@ -307,8 +293,8 @@ def test_a_job_that_keeps_forking_or_spinning_on_every_cpu_ends(node, guest, wor
 
 def test_an_epilogue_kills_without_the_lock(node, guest):
     node.configure(start_timeout=3)
-    create(node)
-    task(node, "setsid sleep 1000")
+    create_job(node)
+    start_task(node, "setsid sleep 1000")
 
     node.run(f"flock /run/cpusetctl/lock cpusetctl epilogue {JOB}", check=False)
 
@@ -336,8 +322,8 @@ def test_a_lost_ticket_is_a_finding_and_reconcile_mends_it(cluster, guest, lost,
 @pytest.mark.guests("v2-systemd")
 @pytest.mark.parametrize("command", ["health", "reconcile"])
 def test_an_idle_job_keeps_its_cpuset_since_the_holder_is_revived(node, guest, command):
-    create(node)
-    pid = task(node)
+    create_job(node)
+    pid = start_task(node)
     holder = f"{guest.kind.root}/holder/cgroup.procs"
     guest.run(f"kill $(cat {holder})")
     wait_for("the holder to die", lambda: not guest.read(holder))
@@ -345,7 +331,7 @@ def test_an_idle_job_keeps_its_cpuset_since_the_holder_is_revived(node, guest, c
     node.cpusetctl(command, check=False)
 
     guest.run(f"kill {pid}; sleep 1")
-    assert node.placement(task(node)).cpus == "2-3"
+    assert node.placement(start_task(node)).cpus == "2-3"
     node.cpusetctl("destroy 7")
 
 

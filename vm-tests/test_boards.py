@@ -7,9 +7,6 @@ import pytest
 from harness.guest import OTHER_USER, wait_for
 from harness.node import SETTINGS
 from harness.torque import TorqueWithBoards
-from test_audit import findings
-from test_doctor import faults
-from test_setup import files
 
 PREFIX = os.environ.get("TORQUE_NUMA_PREFIX", "")
 pytestmark = [
@@ -29,7 +26,7 @@ def epel(testbed, guest):
 
 def test_a_mom_with_one_board_needs_no_setting_from_setup_to_undo(epel, guest):
     node = epel.first
-    original = files(node)
+    original = node.mom_files()
     assert "pbs_home" not in node.cpusetctl("setup").stdout
 
     first, second = epel.start("1:ppn=3"), epel.start("1:ppn=2", user=OTHER_USER)
@@ -39,16 +36,16 @@ def test_a_mom_with_one_board_needs_no_setting_from_setup_to_undo(epel, guest):
     assert second.placement() == second.task_placement() == ("3-4", "0-1")
     [shown] = node.cpusetctl(f"show --json {second.id}").json()["jobs"]
     assert (shown["host"], shown["slots"], shown["cpus"], shown["verdict"]) == ("tg036-0", "3-4", "3-4", "ok")
-    assert faults(node) == {} and findings(node) == []
+    assert node.faults() == {} and node.findings() == []
     epel.refresh(node)
     assert "before 6.0.2 sends no report" in node.cpusetctl("audit --cluster", check=False).stdout
     listed = epel.client("(qstat -f -t; grep -H . /dev/cpuset/torque/*/cpus) | cpusetctl audit -")
     assert listed.stdout == "jobs checked: 2, unchecked: 0; findings: 0\n"
 
     guest.write(f"{node.parent_cpuset}/{first.id}/cpus", "7")
-    assert first.id in [job for _, job in findings(node)]
+    assert first.id in [job for _, job in node.findings()]
     node.cpusetctl("reconcile")
-    assert first.task_placement().cpus == "0-2" and findings(node) == []
+    assert first.task_placement().cpus == "0-2" and node.findings() == []
 
     first.run("setsid sleep 1001 >/dev/null 2>&1 &")
     epel.finish(first)
@@ -62,7 +59,7 @@ def test_a_mom_with_one_board_needs_no_setting_from_setup_to_undo(epel, guest):
     node.cpusetctl("setup --undo")
     # This version keeps its copy of the output that it has delivered, with cpusetctl or without.
     guest.remove(f"{node.pbs_home}/spool/*.OU")
-    assert files(node) == original
+    assert node.mom_files() == original
     assert epel.start("1:ppn=1").task("echo ran") == "ran\n"
 
 
@@ -76,19 +73,19 @@ def test_align_mode_publishes_its_cpus_under_the_boards_name(epel, guest):
 
     assert job.placement() == job.task_placement() == ("4-7", "0-1")
     assert epel.qstat(job)["comment"] == "cpuset tg036-0:4-7 memset tg036-0:0-1"
-    assert findings(node) == []
+    assert node.findings() == []
 
 
 def test_several_boards_are_refused_until_the_cure_has_joined_them(epel):
     node = epel.first
     epel.set_boards("0", "1")
-    original = files(node)
+    original = node.mom_files()
 
     refused = node.cpusetctl("setup", check=False)
 
     assert refused.status == 3 and "make nodes=0,1 the file's only line" in refused.stderr
-    assert files(node) == original
-    assert "num_node_boards=1" in faults(node)["running mom"]
+    assert node.mom_files() == original
+    assert "num_node_boards=1" in node.faults()["running mom"]
     epel.set_boards("0,1")
     node.cpusetctl("setup")
     assert node.shown(epel.start("1:ppn=6").id)["cpus"] == "0-5"

@@ -2,7 +2,8 @@
 
 import pytest
 
-from harness.guest import OTHER_USER, USER, wait_for
+from harness.by_hand import sleeper
+from harness.guest import OTHER_USER, USER
 
 JOB = "7.tg036"
 
@@ -13,12 +14,6 @@ def job(node):
     node.cpusetctl(f"create {JOB} --exec-host tg036/6-7+tg035/0-3+tg036/8-9 --user {USER}")
     yield JOB
     node.cpusetctl(f"destroy {JOB}")
-
-
-def sleeper(guest, prefix=""):
-    pid = guest.spawn(f"exec {prefix} sleep 1000", user=USER)
-    wait_for("sleep to start", lambda: guest.processes().get(pid) == "sleep 1000")
-    return pid
 
 
 def test_a_process_is_confined_by_attach_and_ended_by_destroy(node, guest, job):

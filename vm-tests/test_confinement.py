@@ -1,8 +1,10 @@
 """Everything that a job starts is in its cpuset, on every kind of hierarchy."""
 
 from harness.guest import OTHER_USER, SISTER, wait_for
+from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_UNDER_OPENPBS
 
 
+@ALSO_ON_AN_OLD_KERNEL
 def test_three_jobs_run_on_the_cores_that_the_server_shows(cluster):
     expected = [("0-3", "0-1"), ("4-11", "0-1"), ("12-15", "0-1")]
     jobs = [cluster.start(f"tg036:ppn={size}") for size in (4, 8, 4)]
@@ -19,6 +21,7 @@ def test_three_jobs_run_on_the_cores_that_the_server_shows(cluster):
     assert cluster.first.cpusets() == cluster.first.records() == sorted([jobs[0].id, jobs[2].id])
 
 
+@ALSO_ON_AN_OLD_KERNEL
 def test_each_node_confines_its_own_part_of_a_job_and_no_mom_is_confined(cluster):
     def moms():
         # systemd gives its own slices cpusets when our scope asks for one, so the path can change.
@@ -47,6 +50,8 @@ def test_a_job_does_not_inherit_the_affinity_of_a_pinned_mom(cluster, guest):
     assert [node.placement(node.mom_pid).cpus for node in cluster.nodes] == ["0-2", "0-2"]
 
 
+@ALSO_ON_AN_OLD_KERNEL
+@ALSO_UNDER_OPENPBS
 def test_the_epilogues_leave_no_process_and_no_cpuset(cluster, guest):
     job = cluster.start("tg036:ppn=2+tg037:ppn=2")
     # pbs_mom kills by session, so it misses these.

@@ -12,23 +12,10 @@ PRIVATE = "/var/spool/torque/mom_priv"
 SETTINGS = "/etc/cpusetctl.toml"
 
 
-def checks(node):
-    return {check["name"]: check for check in node.cpusetctl("doctor --json", check=False).json()["checks"]}
-
-
-def faults(node):
-    result = node.cpusetctl("doctor --json", check=False)
-    found = {
-        check["name"]: check.get("cure") for check in result.json()["checks"] if check["status"] == "fault"
-    }
-    assert result.status == (1 if found else 0)
-    return found
-
-
 @pytest.mark.guests(*ANY_KIND)
 def test_each_fault_is_found_and_its_cure_mends_it(cluster):
     node = cluster.first
-    assert faults(node) == {}
+    assert node.faults() == {}
     # Without a command to mend it, the cure is one, and is run as printed from any "then" on.
     for check, breaks, cure, mends in [
         ("settings", f"chmod 666 {SETTINGS}", "chmod go-w", None),
@@ -60,10 +47,10 @@ def test_each_fault_is_found_and_its_cure_mends_it(cluster):
         ("np", "qmgr -c 'set node tg036 np=20'", "np=16", "qmgr -c 'set node tg036 np=16'"),
     ]:
         cluster.client(breaks)
-        found = faults(node)
+        found = node.faults()
         assert list(found) == [check] and cure in found[check], (breaks, found)
         cluster.client(mends or found[check].rpartition(" then ")[2])
-    assert faults(node) == {}
+    assert node.faults() == {}
 
 
 @REAL
@@ -73,16 +60,16 @@ def test_a_time_limit_that_only_the_running_mom_still_has_is_found(cluster, gues
     guest.run(f"sed -i '1i $prologalarm 30' {PRIVATE}/config")
     cluster.restart_mom(node)
     guest.run(f"sed -i 1d {PRIVATE}/config")
-    assert list(faults(node)) == ["time limits"]
+    assert list(node.faults()) == ["time limits"]
     cluster.restart_mom(node)
-    assert faults(node) == {}
+    assert node.faults() == {}
 
 
 @pytest.mark.guests(*ANY_KIND)
 def test_doctor_claims_only_what_is_so(cluster):
     node = cluster.first
     node.configure(mode="observe", limit_memory=True, reserved_memory="0.1", gpus=["00000000:1A:00.0"])
-    found = checks(node)
+    found = node.checks()
     assert found["memory limits"]["detail"].startswith("off while the mode is observe")
     assert (found["settings"]["status"], "its unit" in found["settings"]["cure"]) == ("advice", True)
     assert "this node has 0; 0 is 0000:1a:00.0, where no driver" in found["GPUs"]["detail"]
@@ -90,10 +77,10 @@ def test_doctor_claims_only_what_is_so(cluster):
 
 @pytest.mark.guests("v1")
 def test_a_missing_hierarchy_is_found(node, guest):
-    assert "hierarchy" not in faults(node)
+    assert "hierarchy" not in node.faults()
     guest.run(f"umount {guest.kind.root}")
     try:
-        assert "mount" in faults(node)["hierarchy"]
+        assert "mount" in node.faults()["hierarchy"]
         assert node.cpusetctl("health", check=False).stdout.startswith("ERROR")
     finally:
         guest.run(f"mount -t cgroup -o cpuset cgroup {guest.kind.root}")
@@ -108,10 +95,10 @@ def test_a_unit_that_would_kill_jobs_is_found(node, guest):
     guest.write("/etc/systemd/system/pbs_mom.service", unit)
     guest.run("systemctl start pbs_mom; systemctl show -P MainPID pbs_mom >/vm/mom/mom_priv/mom.lock")
     try:
-        cure = wait_for("the mom", lambda: faults(node).get("systemd unit"))
+        cure = wait_for("the mom", lambda: node.faults().get("systemd unit"))
         assert "KillMode=process" in cure
         guest.run(cure)
-        assert "systemd unit" not in faults(node)
+        assert "systemd unit" not in node.faults()
     finally:
         guest.run(
             "systemctl stop pbs_mom; rm -r /vm/mom /etc/systemd/system/pbs_mom.*; systemctl daemon-reload"

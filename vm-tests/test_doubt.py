@@ -1,31 +1,14 @@
 """Nothing is killed on a doubt."""
 
-from contextlib import contextmanager
-
 import pytest
 
+from harness.by_hand import JOB, create_job, start_task
+from harness.faults import clients
 from harness.guest import SISTER, USER
 from harness.testbed import ANY_KIND
 from marks import WITHOUT_TORQUES_CGROUPS
-from test_bad_endings import JOB, create, task
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
-
-
-@contextmanager
-def clients(cluster, node, settings=None, **scripts):
-    """Puts scripts in place of some of the node's clients. Each finds the real one in `$real`."""
-    guest, wrapped = cluster.guest, "/vm/wrapped"
-    guest.run(f"mkdir -p {wrapped}; ln -sf {cluster.prefix}/bin/* {cluster.prefix}/sbin/momctl {wrapped}")
-    for name, script in scripts.items():
-        guest.run(f"rm {wrapped}/{name}")
-        text = f"#!/bin/sh\nreal={cluster.prefix}/bin/{name}\n{script}\n"
-        guest.write(f"{wrapped}/{name}", text, mode=0o755)
-    node.configure(pbs_bin=wrapped, **settings or {})
-    try:
-        yield
-    finally:
-        node.configure(**settings or {})
 
 
 def test_a_qstat_that_denies_a_running_job_kills_nothing(cluster):
@@ -113,7 +96,7 @@ def test_destroy_asks_at_a_terminal_and_leaves_a_trace(cluster, guest):
     assert (asked.status, "The server still runs" in asked.stdout, node.cpusets()) == (2, True, [job.id])
     node.run(f"echo y | SUDO_USER=ann script -qec 'cpusetctl destroy {job.id}' /dev/null")
     assert f"job {job.id}: destroyed by root for ann; processes killed: 2" in guest.syslog()
-    create(node)
-    task(node)
+    create_job(node)
+    start_task(node)
     assert node.cpusetctl(f"destroy {JOB}").stdout == ""
     assert f"job {JOB}: destroyed by root; processes killed: 1" in guest.syslog()

@@ -9,7 +9,7 @@ from harness.guest import OTHER_USER, SISTER, wait_for
 from harness.node import SETTINGS
 from harness.paths import CHECKOUT
 from harness.testbed import ANY_KIND
-from marks import OUR_LIMITS, REAL, SLOW
+from marks import ALSO_UNDER_OPENPBS, OUR_LIMITS, REAL, SLOW
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
@@ -23,11 +23,8 @@ def push(cluster, text):
         cluster.guest.write(SETTINGS, cluster.guest.read(SETTINGS, host=node.name) + text, host=node.name)
 
 
-def comment(cluster, job):
-    return cluster.qstat(job).get("comment", "").strip()
-
-
 @OUR_LIMITS
+@ALSO_UNDER_OPENPBS
 def test_a_job_keeps_the_settings_of_its_queue_and_node_when_the_file_changes(cluster):
     queue = "workq" if cluster.guest.machine.openpbs else "batch"
     push(
@@ -147,7 +144,7 @@ def test_the_manuals_play_converges_and_the_sites_prologue_keeps_running(bare_cl
     assert (changes(), changes()) == (("2", "0"), ("0", "0"))
     assert cluster.first.cpusetctl("health").stdout == "OK\n"
     job = cluster.start("tg036:ppn=1")
-    assert comment(cluster, job).startswith("cpuset tg036:")
+    assert cluster.comment(job).startswith("cpuset tg036:")
     cluster.finish(job)
     assert "the site has run" in wait_for("the output", job.output)
 
@@ -161,7 +158,7 @@ def test_a_refused_start_is_in_the_log_and_on_the_job_until_it_starts(cluster, h
     assert not cluster.try_run(job)
 
     assert f"start-refused: user user1: job {job.id}: slots 1 have no CPU" in cluster.guest.syslog()
-    assert comment(cluster, job).startswith(f"cpusetctl: refused on {host}: slots 1 have no CPU")
+    assert cluster.comment(job).startswith(f"cpusetctl: refused on {host}: slots 1 have no CPU")
     # The host that didn't refuse can have made its cpuset.
     for each in cluster.nodes:
         shown = each.cpusetctl(f"show --json {job.id}", user=job.user).json()
@@ -171,22 +168,22 @@ def test_a_refused_start_is_in_the_log_and_on_the_job_until_it_starts(cluster, h
     for each in cluster.nodes:
         cluster.refresh(each)
     cluster.run(job)
-    assert comment(cluster, job) == ""
+    assert cluster.comment(job) == ""
 
 
 @SLOW
 def test_one_node_leaves_a_cluster_that_aligns_and_comes_back(cluster):
     push(cluster, 'mode = "align"\n[node.tg037]\nmode = "observe"\n')
     jobs = [cluster.start(BOTH), cluster.start("tg037:ppn=1+tg036:ppn=1")]
-    assert [comment(cluster, job).split()[1] for job in jobs] == ["tg036:0", "tg036:1"]
+    assert [cluster.comment(job).split()[1] for job in jobs] == ["tg036:0", "tg036:1"]
 
     push(cluster, 'mode = "align"\n')
     cluster.sister.cpusetctl("reconcile --move")
 
     assert [job.task_placement(SISTER).cpus for job in jobs] == ["0", "1"]
-    assert "tg037:0" in comment(cluster, jobs[0]) and "tg037:1" in comment(cluster, jobs[1])
+    assert "tg037:0" in cluster.comment(jobs[0]) and "tg037:1" in cluster.comment(jobs[1])
     cluster.sister.setup("--undo")
-    assert comment(cluster, cluster.start(BOTH)).split()[1] == "tg036:2"
+    assert cluster.comment(cluster.start(BOTH)).split()[1] == "tg036:2"
     cluster.sister.setup()
 
 

@@ -2,31 +2,10 @@
 
 import pytest
 
+from harness.forms import differing, figures
 from harness.guest import OTHER_USER, USER, wait_for
 from harness.testbed import ANY_KIND, FULL
 from marks import REAL, SLOW
-
-
-def figures(cluster, *commands):
-    """By job: requested, granted and held, with + for a lower bound. Or the message of a refusal."""
-    printed = cluster.client("; ".join(commands), check=False).stdout
-    cluster.guest.write("/tmp/printed", printed)
-    ran = cluster.first.cpusetctl("usage --json --by job /tmp/printed", check=False)
-    print(f"$ {'; '.join(commands)}\n{printed[:1500]}{ran}")
-    if ran.status != 0:
-        return ran.stderr
-    rows = sorted(ran.json()["rows"], key=lambda row: int(row["name"].split(".")[0]))
-    return [f"{r['requested']} {r['granted']} {r['held']}{'+' * r['held_is_at_least']}" for r in rows]
-
-
-def differing(cluster, expected):
-    """`expected` has figures, or words of a refusal, for each command."""
-    found = {command: figures(cluster, command) for command in expected}
-
-    def is_right(wanted, given):
-        return wanted in given if isinstance(wanted, str) else wanted == given
-
-    return {command: given for command, given in found.items() if not is_right(expected[command], given)}
 
 
 @REAL

@@ -8,8 +8,7 @@ from harness.by_hand import STARTER, in_job, touch
 from harness.gpus import DRIVER, OPENABLE, make_device_nodes, nvidia_gpus
 from harness.guest import USER
 from harness.machine import V1_UNDER_SYSTEMD
-from marks import SLOW
-from test_doctor import checks, faults
+from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_ON_ARM, SLOW
 
 pytestmark = pytest.mark.guests("v1", "v2", "v2-systemd")
 
@@ -38,6 +37,8 @@ def openable(node, number):
     return run_in(node, number, OPENABLE).split()
 
 
+@ALSO_ON_ARM
+@ALSO_ON_AN_OLD_KERNEL
 def test_a_job_opens_its_own_gpus_and_all_other_devices(node, guest, hiding):
     guest.remove("/dev/nvidia*")
     assert hiding(1, "--gpus 0,2").stdout.endswith("gpus 0,2\n")
@@ -122,9 +123,9 @@ def test_a_gpu_that_is_missing_or_split_is_refused_and_so_is_a_kernel_without_bp
     assert "there is no GPU 7, only 0-2" in hiding(1, "--gpus 7", check=False).stderr
     guest.run(f"mkdir -p {DRIVER}/capabilities/gpu2/mig/gi1")
     assert "split by MIG" in hiding(1, "--gpus 2", check=False).stderr
-    assert "nvidia-smi mig" in faults(node)["hiding GPUs"]
+    assert "nvidia-smi mig" in node.faults()["hiding GPUs"]
     guest.remove(f"{DRIVER}/capabilities")
-    assert checks(node)["hiding GPUs"]["status"] == "ok"
+    assert node.checks()["hiding GPUs"]["status"] == "ok"
 
     without_bpf = "strace -o /dev/null -e trace=bpf -e inject=bpf:error=ENOSYS cpusetctl"
     refusal = guest.run(f"{without_bpf} create 1.s --exec-host tg036/1 --user {USER}", check=False)
@@ -137,7 +138,7 @@ def test_a_gpu_that_is_missing_or_split_is_refused_and_so_is_a_kernel_without_bp
 @pytest.mark.guests("legacy")
 def test_without_the_controller_no_job_starts(node, hiding):
     assert "no devices controller" in hiding(1, check=False).stderr
-    assert "mount -t cgroup -o devices" in faults(node)["hiding GPUs"]
+    assert "mount -t cgroup -o devices" in node.faults()["hiding GPUs"]
     assert node.cpusetctl("health", check=False).status == 1 and node.cpusets() == []
 
 

@@ -6,7 +6,7 @@ from harness.by_hand import in_job
 from harness.disk import ext4, frozen
 from harness.guest import USER, wait_for
 from harness.testbed import ANY_KIND, FULL, HIERARCHIES
-from marks import SLOW
+from marks import ALSO_UNDER_OPENPBS, SLOW
 
 pytestmark = pytest.mark.guests(*HIERARCHIES)
 
@@ -16,6 +16,7 @@ def hung_processes(guest):
 
 
 @pytest.mark.guests(*ANY_KIND)
+@ALSO_UNDER_OPENPBS
 def test_jobs_start_and_end_beside_a_frozen_history_and_their_lines_follow(cluster, guest):
     node = cluster.first
     with ext4(guest, "/var/log/cpusetctl") as log:
@@ -46,9 +47,7 @@ def test_the_line_outlives_a_kill_of_the_hooks_process_group(node, guest, create
     assert [run["id"] for run in wait_for("its line", node.history)] == ["1.s"]
 
 
-@pytest.mark.parametrize(
-    "command", ["epilogue 1.s", f"prologue 2.s {USER}"], ids=["a summary", "a refusal"]
-)
+@pytest.mark.parametrize("command", ["epilogue 1.s", f"prologue 2.s {USER}"], ids=["a summary", "a refusal"])
 def test_a_full_pipe_holds_up_no_hook(node, guest, create, command):
     node.configure(job_summary=True, pbs_bin="/vm/none")
     create(1)

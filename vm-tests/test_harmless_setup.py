@@ -4,19 +4,13 @@ import pytest
 
 from harness.cluster import MOM_CONFIG
 from harness.guest import USER, wait_for
+from harness.strace import changing_calls
 from harness.testbed import ANY_KIND, TORQUE_PREFIX
 from marks import SLOW, STAND_IN, WITHOUT_TORQUES_CGROUPS
-from test_doctor import faults
-from test_races import changing_calls
-from test_setup import files
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
 SETTINGS = ["rcpcmd", "loglevel", "status_update_time", "check_poll_time", "cuda_visible_devices"]
-
-
-def try_setup(node, flags=""):
-    return node.cpusetctl(f"setup --pbs-home {node.pbs_home} {flags}", check=False)
 
 
 def deliver(cluster, job, word):
@@ -57,12 +51,12 @@ def test_doctor_finds_a_mom_that_a_plain_sighup_has_damaged(cluster, guest):
     node = cluster.first
     guest.run(f"kill -HUP {node.mom_pid}")
 
-    cure = wait_for("the fault", lambda: faults(node).get("running mom"), limit=10)
+    cure = wait_for("the fault", lambda: node.faults().get("running mom"), limit=10)
 
     assert "restart pbs_mom with -p" in cure
     assert "restart pbs_mom with -p" in node.setup().stdout
     cluster.restart_mom(node)
-    assert faults(node) == {}
+    assert node.faults() == {}
 
 
 def test_a_mom_with_another_config_is_refused_until_that_is_linked(bare_cluster, guest):
@@ -70,10 +64,10 @@ def test_a_mom_with_another_config_is_refused_until_that_is_linked(bare_cluster,
     guest.write("/vm/site.conf", MOM_CONFIG + "site !echo mine\n")
     bare_cluster.restart_mom(node, "-c /vm/site.conf")
     try:
-        original = files(node)
-        assert try_setup(node, "--dry-run").status == 3
-        refused = try_setup(node)
-        assert (refused.status, files(node)) == (3, original)
+        original = node.mom_files()
+        assert node.try_setup("--dry-run").status == 3
+        refused = node.try_setup()
+        assert (refused.status, node.mom_files()) == (3, original)
 
         guest.run(refused.stderr.partition("mend it with: ")[2])
         node.setup()
@@ -89,17 +83,19 @@ def test_a_mom_with_another_config_is_refused_until_that_is_linked(bare_cluster,
 def test_a_config_that_is_a_link_to_nowhere_is_left_alone(bare_cluster, guest):
     node = bare_cluster.first
     guest.run(f"ln -sfn /vm/unmounted/config {node.mom_priv}/config")
-    original = files(node)
+    original = node.mom_files()
 
     for flags in "", "--dry-run", "--undo":
-        refused = try_setup(node, flags)
-        assert (refused.status, "leads nowhere" in refused.stderr, files(node)) == (3, True, original), flags
+        refused = node.try_setup(flags)
+        assert (refused.status, "leads nowhere" in refused.stderr, node.mom_files()) == (3, True, original), (
+            flags
+        )
 
 
 def test_a_dry_run_of_a_setup_that_would_stop_fails(bare_cluster, guest):
     helper = "/usr/libexec/cpusetctl/cpusetctl-join"
     guest.run(f"chmod 755 {helper}")
-    shown = try_setup(bare_cluster.first, "--dry-run")
+    shown = bare_cluster.first.try_setup("--dry-run")
     guest.run(f"chmod 4755 {helper}")
 
     assert (shown.status, "chmod 4755" in shown.stderr) == (3, True)
@@ -109,7 +105,7 @@ def test_a_dry_run_of_a_setup_that_would_stop_fails(bare_cluster, guest):
 def test_undo_restores_the_files_wherever_setup_was_killed(bare_cluster, guest):
     node = bare_cluster.first
     guest.write(f"{node.mom_priv}/prologue", "#!/bin/sh\n", mode=0o500)
-    original = files(node)
+    original = node.mom_files()
     renames = [call for call in changing_calls(guest, "cpusetctl setup") if "rename" in call]
     assert len(renames) > 5
     node.setup("--undo")
@@ -117,7 +113,7 @@ def test_undo_restores_the_files_wherever_setup_was_killed(bare_cluster, guest):
     for call in renames:
         assert guest.run(f"strace -o /dev/null {call}:signal=KILL cpusetctl setup", check=False).status != 0
         node.setup("--undo")
-        assert files(node) == original, call
+        assert node.mom_files() == original, call
         assert bare_cluster.momctl(node, "rcpcmd") == "rcpcmd=/usr/bin/scp -rpB", call
 
 
@@ -127,10 +123,10 @@ def test_an_old_mom_keeps_the_hooks_until_it_has_dropped_the_starter(bare_cluste
     guest.write("/vm/stand_in/old-version", "")
     bare_cluster.restart_mom(node)
     guest.run("rm /vm/stand_in/old-version")
-    original = files(node)
+    original = node.mom_files()
     node.setup()
 
-    undone = [try_setup(node, "--undo") for _ in range(2)]
+    undone = [node.try_setup("--undo") for _ in range(2)]
 
     try:
         bare_cluster.finish(bare_cluster.start("tg036:ppn=1"))
@@ -138,7 +134,7 @@ def test_an_old_mom_keeps_the_hooks_until_it_has_dropped_the_starter(bare_cluste
         bare_cluster.restart_mom(node)
     assert [(each.status, "restart pbs_mom" in each.stderr) for each in undone] == [(3, True)] * 2
     node.setup("--undo")
-    assert files(node) == original
+    assert node.mom_files() == original
 
 
 @WITHOUT_TORQUES_CGROUPS
@@ -151,14 +147,14 @@ def test_a_boot_cpuset_keeps_its_cpus(bare_cluster, guest, has_parent):
         guest.write(f"{guest.kind.root}/{name}/cpuset.mems", "0-1")
     guest.write(f"{guest.kind.root}/boot/cpuset.cpu_exclusive", "1")
     try:
-        refused = try_setup(node)
+        refused = node.try_setup()
         assert (refused.status, 'reserved = "0"' in refused.stderr) == (3, True)
         node.configure(reserved="0")
         bare_cluster.qmgr("set node tg036 np=15")
         node.setup()
 
         assert bare_cluster.start("tg036:ppn=2").placement().cpus == "1-2"
-        assert (guest.read(f"{node.parent_cpuset}/cpuset.cpus"), faults(node)) == ("1-15\n", {})
+        assert (guest.read(f"{node.parent_cpuset}/cpuset.cpus"), node.faults()) == ("1-15\n", {})
     finally:
         guest.run(f"rmdir {guest.kind.root}/boot")
 

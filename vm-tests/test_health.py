@@ -1,38 +1,16 @@
 """`health` is bad while starts fail for the node's own reasons, and good again once that is mended."""
 
 import re
-from contextlib import contextmanager
 
 import pytest
 
+from harness.faults import clients, held_lock, no_inodes
 from harness.guest import SISTER, USER, wait_for
 from harness.node import SETTINGS
 from harness.testbed import ANY_KIND, TORQUE_HAS_CGROUPS
 from marks import REAL, SLOW
-from test_bad_endings import health
-from test_doubt import clients
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
-
-
-@contextmanager
-def no_inodes(node):
-    node.run("mkdir -p /run/cpusetctl; mount -t tmpfs -o nr_inodes=1,mode=755 none /run/cpusetctl")
-    try:
-        yield
-    finally:
-        node.run("umount /run/cpusetctl")
-
-
-@contextmanager
-def held_lock(node):
-    node.run("mkdir -p /run/cpusetctl")
-    pid = node.guest.spawn("exec flock -F /run/cpusetctl/lock sleep 1000", host=node.name)
-    wait_for("the lock", lambda: "sleep" in (node.guest.read(f"/proc/{pid}/comm") or ""))
-    try:
-        yield
-    finally:
-        node.run(f"kill {pid}")
 
 
 QUICK = {"start_timeout": 6, "kill_timeout": 2}
@@ -51,9 +29,9 @@ FAULTS = {
 
 def fail_until_unhealthy(cluster, node, job):
     for _ in range(2):
-        if health(node) == "OK\n":
+        if node.health() == "OK\n":
             assert not cluster.try_run(job)
-    assert health(node).startswith("ERROR cpusetctl: ")
+    assert node.health().startswith("ERROR cpusetctl: ")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +47,7 @@ def test_health_is_bad_within_two_failed_starts_and_good_once_the_node_is_mended
         fail_until_unhealthy(cluster, node, job)
 
     assert "pbs_server is up" not in guest.syslog()
-    wait_for("health", lambda: health(node) == "OK\n", limit=10)
+    wait_for("health", lambda: node.health() == "OK\n", limit=10)
     cluster.refresh(node)
     assert cluster.run(job).placement().cpus == "0-1"
 
@@ -85,11 +63,11 @@ def test_a_read_only_memory_hierarchy_stops_only_jobs_that_need_it(cluster, gues
         assert not cluster.try_run(job)
         assert re.search("start-refused.*can't be limited.*Read-only.*mend it with", guest.syslog())
         assert node.cpusets() == node.other_cgroups() == node.records() == []
-        assert "the kernel refuses" in health(node)
+        assert "the kernel refuses" in node.health()
         assert "only root can tell" in node.cpusetctl("health", user=job.user, check=False).stdout
 
         node.configure()
-        assert health(node) == "OK\n"
+        assert node.health() == "OK\n"
         cluster.refresh(node)
         cluster.finish(cluster.run(job))
         assert node.cpusets() == node.other_cgroups() == node.records() == []
@@ -120,7 +98,7 @@ def test_observe_mode_refuses_no_job(cluster, guest, fault):
     with FAULTS.get(fault, FAULTS["no inodes"])(cluster, node):
         job = cluster.start("tg036:ppn=1")
         assert job.task("echo ran") == "ran\n"
-        assert health(node) == "OK\n"
+        assert node.health() == "OK\n"
         cluster.finish(job)
 
 
@@ -138,9 +116,9 @@ def test_a_sites_hook_is_checked_at_every_run(bare_cluster, guest, damage):
 
     assert (guest.read(calls), statuses) == (None, [2, 0, 2, 0])
     assert re.search("the site's script was not run.*mend it with: .*chmod", guest.syslog())
-    assert health(node).startswith("ERROR")
+    assert node.health().startswith("ERROR")
     guest.run(f"{site}; chown root {' '.join(hooks)}; chmod 755 {' '.join(hooks)}")
-    assert health(node) == "OK\n"
+    assert node.health() == "OK\n"
     cluster.refresh(node)
     cluster.finish(cluster.start("tg036:ppn=1"))
     assert guest.read(calls) == "prologue\nepilogue\n"
@@ -163,6 +141,6 @@ def test_a_replaced_starter_and_a_prologue_that_the_mom_refuses_are_unhealthy(cl
     node = cluster.first
     for damage in "echo '$job_starter /usr/bin/env' >>config", "chmod 644 prologue":
         guest.run(f"cd {node.mom_priv}; {damage}")
-        assert health(node).startswith("ERROR"), damage
+        assert node.health().startswith("ERROR"), damage
         node.setup()
-        assert health(node) == "OK\n", damage
+        assert node.health() == "OK\n", damage

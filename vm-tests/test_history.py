@@ -1,4 +1,4 @@
-"""History, summaries and `nodes` under a mom. test_openpbs_history.py runs most of these under OpenPBS."""
+"""History, summaries and `nodes` under a mom."""
 
 import time
 
@@ -7,28 +7,12 @@ import pytest
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
 from harness.node import HISTORY
 from harness.testbed import ANY_KIND, TORQUE_PREFIX
-from marks import MOMS_APART, REAL, SLOW
-from test_limits import notices
+from harness.work import MEGABYTES, SECONDS, run_known_work
+from marks import ALSO_UNDER_OPENPBS, MOMS_APART, REAL, SLOW
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
 MB = 1 << 20
-# Seconds and megabytes of the script, of its detached child, and of a task on the sister.
-WORK = (40, 60), (15, 50), (15, 90)
-SECONDS, MEGABYTES = map(sum, zip(*WORK, strict=True))
-
-
-def run_known_work(cluster):
-    """Returns when both hosts have ended the job."""
-    job = cluster.start(*cluster.asking_for("tg036:ppn=2+tg037:ppn=2", mem=400))
-    script, child, task = (f"/vm/work {megabytes} {seconds}" for seconds, megabytes in WORK)
-    job.run(f"setsid {child} {job.directory}/done >/dev/null 2>&1 &")
-    job.pbsdsh(task.split(), SISTER)
-    wait_for("the child", lambda: cluster.guest.glob(f"{job.directory}/done"))
-    job.exit_after(f"echo working; {script}")
-    wait_for("the end", lambda: all(node.history() for node in cluster.nodes), limit=180)
-    cluster.wait(job)
-    return job
 
 
 @SLOW
@@ -47,6 +31,7 @@ def test_known_work_on_two_hosts_is_reported_within_a_twentieth_and_40_mb(cluste
     assert total["memory_request"] == 800 * MB
 
 
+@ALSO_UNDER_OPENPBS
 def test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_text(cluster, guest):
     node = cluster.first
     node.configure(job_summary=True)
@@ -59,7 +44,7 @@ def test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_tex
     job.exit_after("echo own; sleep 2")
     cluster.wait(job)
 
-    lines = wait_for("the summary", lambda: notices(job)[-5:])
+    lines = wait_for("the summary", lambda: job.notices()[-5:])
     assert lines[0].startswith(f"cpusetctl: job {job.id} ran for") and job.output().endswith("all 3\n")
     assert "=3" in lines[1] and "CPUs 0-2, memory nodes 0" in lines[2] and "of 3 CPUs" in lines[4]
     assert "neednodes" not in lines[1]
@@ -70,6 +55,7 @@ def test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_tex
 
 
 @MOMS_APART
+@ALSO_UNDER_OPENPBS
 def test_one_host_names_the_others_and_gives_no_advice(cluster, guest):
     cluster.first.configure(job_summary=True)
     job = cluster.start(*cluster.asking_for("tg036:ppn=3+tg037:ppn=1", mem=600))
@@ -78,7 +64,7 @@ def test_one_host_names_the_others_and_gives_no_advice(cluster, guest):
     job.exit_after("echo own; sleep 2")
     cluster.wait(job)
 
-    assert "missing:   what it used on tg037," in wait_for("the summary", lambda: notices(job))[-1]
+    assert "missing:   what it used on tg037," in wait_for("the summary", lambda: job.notices())[-1]
     assert "advice" not in job.output()
     totals = [node.total(job.id) for node in cluster.nodes]
     assert [total["missing_hosts"] for total in totals] == [["tg037"], ["tg036"]]
@@ -93,7 +79,9 @@ def servers_walltime(cluster, job):
     return cluster.first.total(job.id, f"{cluster.first.pbs_home}/server_priv/accounting/*")["walltime"]
 
 
-def check_walltime_of_a_suspended_job(cluster):
+@REAL
+@ALSO_UNDER_OPENPBS
+def test_the_walltime_leaves_out_a_suspension(cluster):
     job = cluster.start("tg036:ppn=1")
     cluster.wait_for_session(job)
     cluster.suspend(job)
@@ -102,11 +90,6 @@ def check_walltime_of_a_suspended_job(cluster):
     cluster.finish(job)
 
     assert cluster.first.total(job.id)["walltime"] == pytest.approx(servers_walltime(cluster, job), abs=1)
-
-
-@REAL
-def test_the_walltime_leaves_out_a_suspension(cluster):
-    check_walltime_of_a_suspended_job(cluster)
 
 
 @REAL
@@ -120,6 +103,7 @@ def test_a_job_from_before_setup_has_its_whole_walltime(bare_cluster):
     assert walltime > 6 and walltime == pytest.approx(servers_walltime(bare_cluster, job), abs=1)
 
 
+@ALSO_UNDER_OPENPBS
 def test_a_reaped_job_is_in_the_history(cluster):
     node = cluster.first
     node.leave_orphan("999.tg036", "1", USER)
@@ -129,6 +113,7 @@ def test_a_reaped_job_is_in_the_history(cluster):
     assert [(run["id"], run["reaped"]) for run in node.history()] == [("999.tg036", True)]
 
 
+@ALSO_UNDER_OPENPBS
 def test_nodes_tells_a_user_where_there_is_room(cluster, guest):
     cpus = guest.machine.cpus
     cluster.start("tg036:ppn=3")

@@ -2,9 +2,9 @@
 
 import pytest
 
+from harness.by_hand import sleeper
 from harness.guest import FIRST, OTHER_USER, USER
 from harness.testbed import ANY_KIND
-from test_by_hand import sleeper
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 

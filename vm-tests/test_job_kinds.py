@@ -4,6 +4,7 @@ import pytest
 
 from harness.guest import OTHER_USER, SISTER, wait_for
 from harness.testbed import ANY_KIND
+from marks import ALSO_UNDER_OPENPBS
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
@@ -18,6 +19,7 @@ def test_an_interactive_job_is_confined_and_keeps_its_terminal(cluster):
     assert job.id not in cluster.first.cpusets()
 
 
+@ALSO_UNDER_OPENPBS
 def test_each_member_of_an_array_has_its_own_cpuset(cluster):
     one, two = (cluster.run(job) for job in cluster.submit_array("tg036:ppn=2+tg037:ppn=2", 2))
 
@@ -75,6 +77,7 @@ def test_a_suspended_job_lends_its_cores_and_is_still_confined_when_it_resumes(c
     assert job.task_placement().cpus == "0-3"
 
 
+@ALSO_UNDER_OPENPBS
 def test_a_deleted_job_is_removed_from_both_nodes(cluster):
     job = cluster.start("tg036:ppn=2+tg037:ppn=2")
     assert cluster.first.cpusets() == cluster.sister.cpusets() == [job.id]

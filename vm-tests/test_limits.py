@@ -1,4 +1,4 @@
-"""Memory limits under a mom. test_openpbs_limits.py runs most of these under OpenPBS."""
+"""Memory limits under a mom."""
 
 import re
 from contextlib import closing
@@ -8,15 +8,11 @@ import pytest
 from harness.guest import OTHER_USER, SISTER, wait_for
 from harness.ssh import Sshd
 from harness.testbed import FULL, TORQUE_HAS_CGROUPS
-from marks import OUR_LIMITS, REAL, SLOW
-from test_doctor import checks
+from harness.work import OVERFILL
+from marks import ALSO_UNDER_OPENPBS, OUR_LIMITS, REAL, SLOW
 
 KINDS = ("v1", "v2", "v2-systemd") if FULL else ("v1", "v2")
 pytestmark = pytest.mark.guests(*KINDS)
-
-# Two processes of 60 MB at once, so that no limit of the mom's on a single process acts first.
-BLOCK = "dd bs=60M count=1 iflag=fullblock status=none"
-OVERFILL = f"{BLOCK} </dev/zero | {BLOCK} >/dev/null"
 
 
 @pytest.fixture
@@ -26,11 +22,8 @@ def limited(cluster):
     return cluster
 
 
-def notices(job):
-    return re.findall(r"^cpusetctl.*", wait_for("the job's output", job.output), re.MULTILINE)
-
-
 @OUR_LIMITS
+@ALSO_UNDER_OPENPBS
 def test_a_job_over_its_limit_dies_alone_and_its_owner_is_told(limited, guest):
     neighbour = limited.start(*limited.asking_for("tg036:ppn=1", mem=100), user=OTHER_USER)
     job = limited.start(*limited.asking_for("tg036:ppn=1", mem=100))
@@ -39,7 +32,7 @@ def test_a_job_over_its_limit_dies_alone_and_its_owner_is_told(limited, guest):
     job.exit_after(f"echo filling; {OVERFILL}")
     limited.wait(job)
 
-    [line] = wait_for("the line", lambda: notices(job))
+    [line] = wait_for("the line", lambda: job.notices())
     assert line.startswith(f"cpusetctl: job {job.id}: the kernel killed its process")
     told = "its own limit. Its limit there was 100mb, and its peak was 100mb."
     told += " Next time ask for more: -l "
@@ -47,7 +40,7 @@ def test_a_job_over_its_limit_dies_alone_and_its_owner_is_told(limited, guest):
     assert kept in guest.processes() and guest.read(f"/proc/{mom}/cmdline")
     neighbour.exit_after("echo fine")
     limited.wait(neighbour)
-    assert notices(neighbour) == []
+    assert neighbour.notices() == []
 
     flag = line.rpartition(": -l ")[2]
     if guest.machine.openpbs:
@@ -58,6 +51,7 @@ def test_a_job_over_its_limit_dies_alone_and_its_owner_is_told(limited, guest):
 
 
 @OUR_LIMITS
+@ALSO_UNDER_OPENPBS
 def test_tasks_on_a_sister_and_logins_count_against_that_hosts_share(limited, guest):
     job = limited.start(*limited.asking_for("tg036:ppn=1+tg037:ppn=3", mem=100))
     assert [node.memory_limit(job.id) for node in limited.nodes] == [100, 100]
@@ -76,7 +70,7 @@ def test_tasks_on_a_sister_and_logins_count_against_that_hosts_share(limited, gu
     told = "on tg037 for lack of memory: the job went over its own limit"
     wait_for("the sister's log", lambda: told in guest.syslog())
     if guest.machine.openpbs:
-        wait_for("the sister's line", lambda: told in "".join(notices(job)))
+        wait_for("the sister's line", lambda: told in "".join(job.notices()))
 
 
 @OUR_LIMITS
@@ -93,6 +87,7 @@ def test_audit_does_not_call_the_default_a_request(cluster, guest):
 
 
 @OUR_LIMITS
+@ALSO_UNDER_OPENPBS
 def test_audit_finds_a_wrong_limit_and_reconcile_never_goes_below_what_is_used(limited, guest):
     node = limited.first
     job = limited.start(*limited.asking_for("tg036:ppn=1", mem=100))
@@ -130,6 +125,7 @@ def test_audit_finds_a_wrong_limit_and_reconcile_never_goes_below_what_is_used(l
 
 
 @OUR_LIMITS
+@ALSO_UNDER_OPENPBS
 def test_a_job_from_before_the_setting_runs_on_without_a_limit(cluster, guest):
     job = cluster.start(*cluster.asking_for("tg036:ppn=1", mem=100))
     cluster.first.configure(limit_memory=True, default_memory="share", reserved_memory="200mb")
@@ -148,7 +144,7 @@ def test_a_sister_that_may_not_read_the_job_works_out_its_share_or_says_why_not(
     limited.permit("none")
     job = limited.start("tg036:ppn=1+tg037:ppn=3", "-l", "mem=200mb")
     assert [node.memory_limit(job.id) for node in limited.nodes] == [100, 100]
-    assert "query_other_jobs" in checks(limited.sister)["permission"]["cure"]
+    assert "query_other_jobs" in limited.sister.checks()["permission"]["cure"]
 
     # Its three slots can be one task of the three, or two.
     hidden = f"{limited.sister.mom_priv}/prologue.parallel {job.id} user1 user1 name"
@@ -160,22 +156,23 @@ def test_a_sister_that_may_not_read_the_job_works_out_its_share_or_says_why_not(
 @pytest.mark.guests(*KINDS if FULL else ["v2"])
 def test_doctor_names_the_moms_own_limits(limited, guest):
     node = limited.first
-    assert "$ignmem true and $ignvmem true" in checks(node)["mom's limits"]["cure"]
+    assert "$ignmem true and $ignvmem true" in node.checks()["mom's limits"]["cure"]
     guest.run(f"sed -i '1i $ignmem true\\n$ignvmem true' {node.mom_priv}/config")
-    assert checks(node)["mom's limits"]["status"] == "skipped"
+    assert node.checks()["mom's limits"]["status"] == "skipped"
     limited.restart_mom(node)
-    assert checks(node)["mom's limits"]["status"] == "ok"
+    assert node.checks()["mom's limits"]["status"] == "ok"
 
 
 @SLOW
 @OUR_LIMITS
+@ALSO_UNDER_OPENPBS
 def test_a_full_host_is_told_with_limits_off(cluster, guest):
     job = cluster.start("tg036:ppn=1")
 
     job.exit_after(f"echo filling; {OVERFILL.replace('60M', '1100M')}")
     wait_for("the kill", lambda: cluster.state(job) == "C", limit=300)
 
-    assert "the host was full. It asked for no memory" in wait_for("the line", lambda: notices(job))[0]
+    assert "the host was full. It asked for no memory" in wait_for("the line", lambda: job.notices())[0]
 
 
 @REAL
@@ -213,8 +210,8 @@ def test_torques_own_limits_are_left_to_it_and_its_kills_are_told(cluster, guest
     unlimited, job = cluster.start("tg036:ppn=1"), cluster.start("tg036:ppn=1", "-l", "mem=100mb")
 
     assert [node.memory_limit(each.id) for each in (unlimited, job)] == [None, 100]
-    assert "left to Torque's own cgroups" in checks(node)["memory limits"]["detail"]
+    assert "left to Torque's own cgroups" in node.checks()["memory limits"]["detail"]
     assert "left to Torque's own cgroups" in guest.syslog()
     job.exit_after(f"echo filling; {OVERFILL}")
     cluster.wait(job)
-    assert "its own limit" in notices(job)[0]
+    assert "its own limit" in job.notices()[0]

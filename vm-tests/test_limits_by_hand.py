@@ -9,11 +9,12 @@ from harness.by_hand import MB, hold, in_job, touch
 from harness.disk import ext4
 from harness.guest import OTHER_USER, USER, wait_for
 from harness.testbed import HIERARCHIES
-from test_doctor import checks, faults
+from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_ON_ARM
 
 pytestmark = pytest.mark.guests("v1", "v2", "v2-systemd")
 
 
+@ALSO_ON_ARM
 def test_a_job_over_its_limit_dies_alone_and_that_is_counted(node, guest, create):
     assert create(1, "--mem 40mb").stdout.endswith("mems 0-1 memory 40mb\n")
     create(2, "--mem 50mb")
@@ -64,7 +65,7 @@ def test_a_pool_of_huge_pages_is_not_the_jobs_memory_and_their_use_is_shown(node
 
     assert pool > 100 and node.memory_limit() == pytest.approx(without_pool - pool, abs=2)
     assert node.memory_limit("2.s") == pytest.approx((without_pool - pool) / 2, abs=2)
-    assert re.search(rf"together {node.memory_limit()}mb", checks(node)["memory limits"]["detail"])
+    assert re.search(rf"together {node.memory_limit()}mb", node.checks()["memory limits"]["detail"])
     huge = "import mmap, time; m = mmap.mmap(-1, 8 << 20, 0x40022); m.write(bytes(8 << 20)); time.sleep(999)"
     in_job(node, 2, f"setsid python3 -ISc '{huge}' >/dev/null 2>&1 &")
     wait_for("the huge pages", lambda: node.shown("2")["huge_pages_mapped"] == 8 * MB)
@@ -87,21 +88,13 @@ def test_a_start_that_is_killed_never_leaves_a_reserve_that_passes_for_the_sites
     assert node.memory_limit() is None
 
 
-@pytest.fixture
-def swap(guest):
-    guest.load_modules("swap")
-    guest.run("echo 256M >/sys/block/zram0/disksize && mkswap /dev/zram0 && swapon /dev/zram0")
-    yield
-    guest.run("swapoff /dev/zram0; echo 1 >/sys/block/zram0/reset")
-
-
 def test_a_job_swaps_only_what_vmem_adds(node, guest, create, swap):
     for number, flags in enumerate(["--mem 32mb", "--vmem 32mb", "--mem 32mb --vmem 64mb"]):
         create(number + 1, flags)
 
     assert [in_job(node, number, touch(44)).status == 0 for number in (1, 2, 3)] == [False, False, True]
     assert in_job(node, 3, touch(80)).status != 0
-    assert checks(node)["swap"]["status"] == "ok"
+    assert node.checks()["swap"]["status"] == "ok"
     for number, flag in (1, "mem=64mb"), (2, "vmem=64mb"), (3, "vmem=128mb"):
         node.cpusetctl(f"destroy {number}")
         assert re.search(f"job {number}.s: the kernel killed .*: -l {flag}$", guest.syslog(), re.MULTILINE)
@@ -138,6 +131,7 @@ def test_a_job_that_outgrows_its_own_binding_is_told_to_change_that(node, guest,
 
 
 @pytest.mark.guests("v1", "v2")
+@ALSO_ON_AN_OLD_KERNEL
 def test_the_reserve_holds_against_all_jobs_and_files_in_tmpfs_do_not_use_it_up(node, guest, create):
     total = sum(map(int, re.findall(r"MemTotal: *(\d+)", guest.read("/proc/meminfo")))) >> 10
     node.configure(reserved_memory=f"{total - 64}mb", pbs_bin="/vm/none")
@@ -149,7 +143,7 @@ def test_the_reserve_holds_against_all_jobs_and_files_in_tmpfs_do_not_use_it_up(
     node.cpusetctl("destroy 1")
     try:
         assert "the host was full, as far as jobs may fill it" in guest.syslog()
-        assert "still hold 48mb" in checks(node)["tmpfs"]["detail"]
+        assert "still hold 48mb" in node.checks()["tmpfs"]["detail"]
         create(1)
         assert in_job(node, 1, touch(40)).status == 0
     finally:
@@ -188,7 +182,7 @@ def test_a_limit_is_never_guessed(node, create):
         assert refusal.status == 2 and all(word in refusal.stderr for word in words), refusal
     node.configure(reserved_memory="9gb")
     assert "leaves jobs nothing" in create(1, check=False).stderr
-    assert "lower reserved_memory" in faults(node)["memory limits"]
+    assert "lower reserved_memory" in node.faults()["memory limits"]
     assert node.cpusetctl("health", check=False).stdout.startswith("ERROR")
     assert node.cpusets() == node.other_cgroups() == node.records() == []
 
@@ -196,7 +190,7 @@ def test_a_limit_is_never_guessed(node, create):
 @pytest.mark.guests("legacy")
 def test_without_the_controller_limits_are_refused_and_use_is_unknown(node, create):
     assert "no memory controller" in create(1, "--mem 100mb", check=False).stderr
-    assert "mount -t cgroup -o memory" in faults(node)["memory limits"]
+    assert "mount -t cgroup -o memory" in node.faults()["memory limits"]
     assert node.cpusets() == node.records() == []
 
     node.configure(pbs_bin="/vm/none")
@@ -210,15 +204,15 @@ def test_doctor_names_a_limit_of_the_sites_above_the_jobs(node, guest, create):
     node.configure(**settings, reserved_memory="256mb")
     create(1)
     node.cpusetctl("destroy 1.s")
-    assert checks(node)["memory limits"]["status"] == "ok"
+    assert node.checks()["memory limits"]["status"] == "ok"
     limit_file = node.memory_limit_file().replace("/torque/.", "/site")
 
     guest.run(f"echo 900M >{limit_file}")
 
-    check = checks(node)["memory limits"]
+    check = node.checks()["memory limits"]
     assert check["status"] != "ok" and "/site limits all jobs together to 900mb" in check["detail"]
     node.configure(**settings, reserved_memory="1200mb")
-    assert checks(node)["memory limits"]["status"] == "ok"
+    assert node.checks()["memory limits"]["status"] == "ok"
     roots = {node.parent_in(each).removesuffix("/torque") for each in ("cpuset", "memory", "cpuacct")}
     guest.run("; ".join(f"rmdir {root}/site/pbs {root}/site" for root in roots))
     guest.remove("/run/cpusetctl/joint-limit.json")
@@ -291,6 +285,6 @@ def test_no_limit_is_set_where_systemd_would_kill_all_jobs_for_one(node, guest, 
     try:
         create(1, "--mem 40mb")
         assert node.memory_limit("1.s") is None and "so no limit is set" in guest.syslog()
-        assert "upgrade systemd" in faults(node)["memory limits"]
+        assert "upgrade systemd" in node.faults()["memory limits"]
     finally:
         guest.run("systemctl stop cpusetctl.scope")

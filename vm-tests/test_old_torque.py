@@ -7,9 +7,6 @@ import pytest
 from harness.guest import wait_for
 from harness.testbed import ANY_KIND
 from marks import STAND_IN
-from test_doctor import faults
-from test_harmless_setup import try_setup
-from test_setup import files
 
 pytestmark = [pytest.mark.guests(*ANY_KIND), STAND_IN]
 
@@ -32,23 +29,23 @@ def play(bare_cluster, guest):
 
 def test_a_mom_that_gives_tasks_no_starter_is_refused_and_can_still_be_unwired(bare_cluster, play):
     node = bare_cluster.first
-    original = files(node)
+    original = node.mom_files()
     play(node, "4.2.1")
 
     for flags in "--dry-run", "":
-        refused = try_setup(node, flags)
+        refused = node.try_setup(flags)
         assert refused.status == 3 and "upgrade Torque to 4.2.2" in refused.stderr
-    assert files(node) == original
+    assert node.mom_files() == original
 
     play(node, "4.2.2")
     node.setup()
-    assert faults(node) == {}
+    assert node.faults() == {}
     play(node, "2.5.13")
-    assert faults(node) == {"running mom": "upgrade Torque to 4.2.2 or later"}
-    assert "restart pbs_mom" in try_setup(node, "--undo").stderr
+    assert node.faults() == {"running mom": "upgrade Torque to 4.2.2 or later"}
+    assert "restart pbs_mom" in node.try_setup("--undo").stderr
     play(node, "2.5.13")
     node.setup("--undo")
-    assert files(node) == original
+    assert node.mom_files() == original
 
 
 def test_hooks_that_are_given_no_script_know_their_mom_in_any_home(bare_cluster, guest, play):
@@ -69,10 +66,10 @@ def test_hooks_that_are_given_no_script_know_their_mom_in_any_home(bare_cluster,
 def test_several_boards_are_refused_with_the_layout_that_joins_them(bare_cluster, guest):
     node = bare_cluster.first
     guest.write(f"{node.mom_priv}/mom.layout", "nodes=0\nnodes=1\n")
-    original = files(node)
+    original = node.mom_files()
 
-    refused = try_setup(node)
+    refused = node.try_setup()
 
     assert refused.status == 3 and "make nodes=0,1 the file's only line" in refused.stderr
-    assert files(node) == original
-    assert "num_node_boards=1" in faults(node)["running mom"]
+    assert node.mom_files() == original
+    assert "num_node_boards=1" in node.faults()["running mom"]

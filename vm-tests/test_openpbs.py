@@ -5,19 +5,9 @@ import pytest
 from harness.guest import FIRST, OTHER_USER, SISTER, USER, wait_for
 from harness.job import STATUS
 from harness.node import SETTINGS, Placement
+from marks import UNDER_OPENPBS
 
-# These hold for either kind of mom, and run here under this module's mark.
-from test_confinement import test_the_epilogues_leave_no_process_and_no_cpuset  # noqa: F401
-from test_job_kinds import (  # noqa: F401
-    test_a_deleted_job_is_removed_from_both_nodes,
-    test_each_member_of_an_array_has_its_own_cpuset,
-)
-
-pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
-
-
-def wait_until_shown(cluster, job, expected):
-    wait_for(f"qstat to show {expected}", lambda: cluster.shown(job) == expected)
+pytestmark = UNDER_OPENPBS
 
 
 def test_the_schedulers_jobs_of_1_2_and_1_cpus_get_0_then_2_3_then_1(cluster):
@@ -27,7 +17,7 @@ def test_the_schedulers_jobs_of_1_2_and_1_cpus_get_0_then_2_3_then_1(cluster):
         wait_for("the job to start", job.is_listening)
 
         assert job.placement() == cluster.first.cpuset(job.id) == expected
-        wait_until_shown(cluster, job, {FIRST: expected})
+        cluster.wait_until_shown(job, {FIRST: expected})
 
 
 def test_each_host_adds_up_its_chunks_and_qstat_shows_them_all(cluster):
@@ -38,7 +28,7 @@ def test_each_host_adds_up_its_chunks_and_qstat_shows_them_all(cluster):
     assert kernel == {FIRST: ("0-2", "0-1"), SISTER: ("2-3", "0-1")}
     assert job.placement() == job.task_placement() == kernel[FIRST]
     assert job.task_placement(SISTER) == kernel[SISTER]
-    wait_until_shown(cluster, job, kernel)
+    cluster.wait_until_shown(job, kernel)
     assert [node.placement(node.mom_pid).cpus for node in cluster.nodes] == ["0-3", "0-3"]
 
     cluster.finish(job)
@@ -50,7 +40,7 @@ def test_an_exclusive_job_gets_the_whole_of_each_host(cluster):
     job = cluster.start("tg036:ppn=1+tg037:ppn=1", "-l", "place=scatter:excl")
 
     assert job.placement() == job.task_placement(SISTER) == ("0-3", "0-1")
-    wait_until_shown(cluster, job, {FIRST: ("0-3", "0-1"), SISTER: ("0-3", "0-1")})
+    cluster.wait_until_shown(job, {FIRST: ("0-3", "0-1"), SISTER: ("0-3", "0-1")})
     cluster.first.cpusetctl("audit")
 
 
@@ -60,7 +50,7 @@ def test_a_job_with_no_cpus_may_use_all_and_holds_none(cluster):
     after = cluster.start("tg036:ppn=3")
 
     assert [each.placement().cpus for each in (before, job, after)] == ["0", "0-3", "1-3"]
-    wait_until_shown(cluster, job, {FIRST: ("0-3", "0-1")})
+    cluster.wait_until_shown(job, {FIRST: ("0-3", "0-1")})
     cluster.first.cpusetctl("audit")
 
 
@@ -72,7 +62,7 @@ def test_a_rerun_is_placed_anew(cluster):
     cluster.run(job)
 
     assert [job.placement(), job.task_placement(SISTER)] == [("2-3", "0-1"), ("1", "0-1")]
-    wait_until_shown(cluster, job, {FIRST: ("2-3", "0-1"), SISTER: ("1", "0-1")})
+    cluster.wait_until_shown(job, {FIRST: ("2-3", "0-1"), SISTER: ("1", "0-1")})
 
 
 def test_pbs_attach_confines_the_users_process_and_refuses_anothers(cluster, guest):
@@ -93,7 +83,7 @@ def test_pbs_attach_confines_the_users_process_and_refuses_anothers(cluster, gue
 
 def test_a_resumed_job_shares_nothing_with_the_job_that_took_its_cpus(cluster):
     job = cluster.start("tg036:ppn=2+tg037:ppn=2")
-    wait_until_shown(cluster, job, {FIRST: ("0-1", "0-1"), SISTER: ("0-1", "0-1")})
+    cluster.wait_until_shown(job, {FIRST: ("0-1", "0-1"), SISTER: ("0-1", "0-1")})
     cluster.suspend(job)
     urgent = cluster.start("tg036:ppn=2+tg037:ppn=1", user=OTHER_USER)
     assert [node.cpuset(urgent.id).cpus for node in cluster.nodes] == ["0-1", "0"]
@@ -102,13 +92,13 @@ def test_a_resumed_job_shares_nothing_with_the_job_that_took_its_cpus(cluster):
     cluster.resume(job)
 
     assert Placement.of_status(job.run(STATUS).stdout) == job.task_placement(SISTER) == ("2-3", "0-1")
-    wait_until_shown(cluster, job, {FIRST: ("2-3", "0-1"), SISTER: ("2-3", "0-1")})
+    cluster.wait_until_shown(job, {FIRST: ("2-3", "0-1"), SISTER: ("2-3", "0-1")})
     cluster.first.cpusetctl("audit")
 
 
 def test_a_released_host_is_freed_and_the_rest_of_the_job_stays(cluster):
     job = cluster.start("tg036:ppn=2+tg037:ppn=2")
-    wait_until_shown(cluster, job, {FIRST: ("0-1", "0-1"), SISTER: ("0-1", "0-1")})
+    cluster.wait_until_shown(job, {FIRST: ("0-1", "0-1"), SISTER: ("0-1", "0-1")})
 
     cluster.client(f"pbs_release_nodes -j {job.id} {SISTER}", user=USER)
 
@@ -140,7 +130,7 @@ def test_a_failed_begin_leaves_nothing_and_requeues_with_its_reason(cluster, gue
 def test_a_running_job_goes_on_by_the_last_good_settings_after_a_slip(cluster, guest):
     cluster.sister.configure(reserved="0")
     job = cluster.start("tg036:ppn=1+tg037:ppn=1")
-    wait_until_shown(cluster, job, {FIRST: ("0", "0-1"), SISTER: ("1", "0-1")})
+    cluster.wait_until_shown(job, {FIRST: ("0", "0-1"), SISTER: ("1", "0-1")})
     cluster.suspend(job)
     cluster.start("tg037:ppn=1")
     assert "ok, suspended" in cluster.first.cpusetctl("show").stdout
@@ -170,7 +160,7 @@ def test_show_audit_usage_and_reconcile_work(cluster, guest):
     cluster.start("tg036:ppn=1", user=OTHER_USER)
     job = cluster.start("tg036:ppn=2+tg037:ppn=3")
     first = cluster.first
-    wait_until_shown(cluster, job, {FIRST: ("2-3", "0-1"), SISTER: ("0-2", "0-1")})
+    cluster.wait_until_shown(job, {FIRST: ("2-3", "0-1"), SISTER: ("0-2", "0-1")})
 
     [shown] = first.cpusetctl(f"show --json {job.id}", user=OTHER_USER).json()["jobs"]
     assert (shown["cpus"], shown["mems"]) == ("2-3", "0-1")
@@ -193,7 +183,7 @@ def test_show_audit_usage_and_reconcile_work(cluster, guest):
 
 def test_the_head_node_audits_the_cluster_from_the_periodic_hooks_reports(cluster, guest):
     job = cluster.start("tg036:ppn=1+tg037:ppn=3")
-    wait_until_shown(cluster, job, {FIRST: ("0", "0-1"), SISTER: ("0-2", "0-1")})
+    cluster.wait_until_shown(job, {FIRST: ("0", "0-1"), SISTER: ("0-2", "0-1")})
     guest.write(f"{cluster.sister.parent_cpuset}/{job.id}/cpuset.cpus", "0,2")
 
     def audit():

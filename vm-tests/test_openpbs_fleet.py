@@ -1,22 +1,9 @@
-"""The sections of test_fleet.py and `show` of test_show.py under OpenPBS, and what differs there."""
-
-import pytest
+"""What `setup`, `show` and a refused start do under OpenPBS only."""
 
 from harness.guest import wait_for
-from test_fleet import (  # noqa: F401
-    test_a_job_keeps_the_settings_of_its_queue_and_node_when_the_file_changes,
-)
-from test_show import (  # noqa: F401
-    array_members,
-    test_jobs_that_run_elsewhere_wait_have_ended_or_are_unknown_are_told_as_such,
-    test_on_its_node_a_jobs_processes_are_listed_and_a_crowd_is_named,
-)
+from marks import UNDER_OPENPBS
 
-pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
-
-
-def test_an_array_lists_its_members(cluster):
-    array_members(cluster)
+pytestmark = UNDER_OPENPBS
 
 
 def test_setup_converges(cluster):

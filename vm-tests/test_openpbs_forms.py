@@ -2,8 +2,8 @@
 
 import pytest
 
+from harness.forms import differing, figures
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
-from test_forms import differing, figures
 
 pytestmark = pytest.mark.guests("v1", cores=2, openpbs=True)
 

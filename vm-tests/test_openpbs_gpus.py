@@ -1,4 +1,4 @@
-"""test_gpus.py under OpenPBS, where we pick the GPUs; and taking over from the stock hook."""
+"""GPUs under OpenPBS, where cpusetctl picks them, and taking over from the stock hook."""
 
 import json
 
@@ -6,44 +6,38 @@ import pytest
 
 from harness.gpus import OPENABLE
 from harness.guest import USER, wait_for
-from test_doctor import checks
-from test_gpus import (  # noqa: F401
-    gpus,
-    hiding,
-    test_audit_finds_a_rule_that_is_gone_and_reconcile_sets_it_again,
-    test_script_tasks_and_sisters_open_what_the_server_shows_and_count_it_from_0,
-)
-from test_openpbs_setup import STOCK, configure_stock_hook
+from harness.openpbs import STOCK
+from marks import UNDER_OPENPBS
 
-pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+pytestmark = UNDER_OPENPBS
 
 
-def test_a_suspended_job_keeps_its_gpus_and_a_sisters_are_shown_without_any_on_the_first(hiding, guest):  # noqa: F811
-    hiding.first.configure()
-    job = hiding.start("tg036:ppn=1+tg037:ppn=1:ngpus=2")
-    wait_for("qstat", lambda: "0-1" in hiding.qstat(job).get("resources_used.gpuset", ""))
-    hiding.suspend(job)
+def test_a_suspended_job_keeps_its_gpus_and_a_sisters_are_shown_without_any_on_the_first(gpu_cluster, guest):
+    gpu_cluster.first.configure()
+    job = gpu_cluster.start("tg036:ppn=1+tg037:ppn=1:ngpus=2")
+    wait_for("qstat", lambda: "0-1" in gpu_cluster.qstat(job).get("resources_used.gpuset", ""))
+    gpu_cluster.suspend(job)
 
-    assert not hiding.try_run(hiding.submit("tg037:ppn=1:ngpus=2"))
+    assert not gpu_cluster.try_run(gpu_cluster.submit("tg037:ppn=1:ngpus=2"))
     assert "since suspended jobs keep theirs" in guest.syslog()
-    assert hiding.start("tg037:ppn=1:ngpus=1").run(OPENABLE).stdout.split() == ["2", "255"]
-    hiding.resume(job)
+    assert gpu_cluster.start("tg037:ppn=1:ngpus=1").run(OPENABLE).stdout.split() == ["2", "255"]
+    gpu_cluster.resume(job)
     assert job.task(OPENABLE, "tg037").split() == ["0", "1", "255"]
 
 
-def test_doctor_gives_the_lines_that_make_the_servers_figures_fit(hiding):  # noqa: F811
-    node = hiding.sister
+def test_doctor_gives_the_lines_that_make_the_servers_figures_fit(gpu_cluster):
+    node = gpu_cluster.sister
     node.configure(hide_gpus=True, reserved_memory="500mb")
-    listed = hiding.client("qmgr -c 'list node tg037 resources_available.mem'").stdout
+    listed = gpu_cluster.client("qmgr -c 'list node tg037 resources_available.mem'").stdout
     memory = f"set node tg037 resources_available.mem={listed.partition('.mem = ')[2].split()[0]}"
-    hiding.change("set node tg037 resources_available.ngpus=8", undo=memory)
-    found = checks(node)
+    gpu_cluster.change("set node tg037 resources_available.ngpus=8", undo=memory)
+    found = node.checks()
     assert [found[name]["status"] for name in ("mem", "GPUs")] == ["fault"] * 2
 
     for name in "mem", "GPUs":
-        hiding.client(found[name]["cure"].removeprefix("load the GPUs' driver, or "))
+        gpu_cluster.client(found[name]["cure"].removeprefix("load the GPUs' driver, or "))
 
-    assert [checks(node)[name]["status"] for name in ("mem", "GPUs")] == ["ok"] * 2
+    assert [node.checks()[name]["status"] for name in ("mem", "GPUs")] == ["ok"] * 2
 
 
 @pytest.mark.guests("v1", cores=2, openpbs=True)
@@ -54,7 +48,7 @@ def test_the_stock_hooks_jobs_run_on_after_a_takeover_and_undo_brings_it_back(cl
     node = cluster.first
     cluster.reusable = False
     cluster.qmgr("delete hook cpusetctl")
-    configure_stock_hook(cluster, cpuset=True)
+    cluster.configure_stock_hook(cpuset=True)
     cluster.qmgr(f"set hook {STOCK} enabled=true")
     cluster.wait_for_hook(STOCK)
     old, brief = cluster.start("tg036:ppn=2:mem=200mb"), cluster.start("tg036:ppn=1:mem=100mb")
@@ -95,14 +89,16 @@ def test_the_stock_hooks_jobs_run_on_after_a_takeover_and_undo_brings_it_back(cl
 
 
 @pytest.mark.parametrize("interactive", [False, True], ids=["batch", "interactive"])
-def test_tasks_get_their_variables_and_the_moms_log_gets_nothing_of_the_users(hiding, guest, interactive):  # noqa: F811
+def test_tasks_get_their_variables_and_the_moms_log_gets_nothing_of_the_users(
+    gpu_cluster, guest, interactive
+):
     guest.write(f"/vm/home/{USER}/.profile", "export LOGIN_SHELL=$0\n")
     chunks = "tg036:ppn=1:ngpus=2+tg037:ppn=1:ngpus=2"
-    job = hiding.start(chunks, "-v", "TOKEN=hunter2", interactive=interactive)
+    job = gpu_cluster.start(chunks, "-v", "TOKEN=hunter2", interactive=interactive)
 
     tell = "echo $CUDA_VISIBLE_DEVICES $TOKEN"
     assert job.run(f"{tell} $LOGIN_SHELL").stdout == "0,1 hunter2 -bash\n"
-    for node in hiding.nodes:
+    for node in gpu_cluster.nodes:
         assert job.task(f"{tell} argument7", node.name) == "0,1 hunter2 argument7\n"
         assert node.run(f"grep -rlE 'hunter2|argument7' {node.pbs_home}/mom_logs", check=False).stdout == ""
-    hiding.finish(job)
+    gpu_cluster.finish(job)

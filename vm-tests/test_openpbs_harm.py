@@ -1,24 +1,13 @@
 """Under real OpenPBS, a broken node leaves service, and nothing else is the worse for the hook."""
 
-from contextlib import contextmanager
-
 import pytest
 
 from harness.disk import ext4, frozen
+from harness.faults import broken_settings, held_lock, no_inodes
 from harness.guest import FIRST, SISTER, USER, wait_for
-from harness.node import SETTINGS
-from test_health import held_lock, no_inodes
+from marks import UNDER_OPENPBS
 
-pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
-
-
-@contextmanager
-def slip(node):
-    node.guest.write(SETTINGS, "mode = \n", host=node.name)
-    try:
-        yield
-    finally:
-        node.configure()
+pytestmark = UNDER_OPENPBS
 
 
 def state(cluster, node):
@@ -31,7 +20,7 @@ def test_a_broken_node_goes_offline_so_that_the_job_runs_elsewhere_and_comes_bac
     node = cluster.first
     cluster.change("set node tg036 comment='rack 4'", undo="unset node tg036 comment")
     node.configure(start_timeout=4)
-    broken = {"settings": slip, "inodes": no_inodes, "lock": held_lock}[fault]
+    broken = {"settings": broken_settings, "inodes": no_inodes, "lock": held_lock}[fault]
     with broken(node):
         job = cluster.submit("ncpus=1")
         cluster.change("set server scheduling=true", undo="set server scheduling=false")

@@ -1,4 +1,4 @@
-"""test_history.py under OpenPBS, and `accounting`."""
+"""What OpenPBS records of a job's use, with and without the setting `accounting`."""
 
 import re
 import time
@@ -8,21 +8,10 @@ import pytest
 from harness.by_hand import touch
 from harness.disk import ext4
 from harness.guest import wait_for
-from test_hangs import test_jobs_start_and_end_beside_a_frozen_history_and_their_lines_follow  # noqa: F401
-from test_history import (  # noqa: F401
-    MEGABYTES,
-    SECONDS,
-    check_walltime_of_a_suspended_job,
-    run_known_work,
-    test_a_reaped_job_is_in_the_history,
-    test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_text,
-    test_nodes_tells_a_user_where_there_is_room,
-    test_one_host_names_the_others_and_gives_no_advice,
-)
-from test_limits import OVERFILL, notices
-from test_privacy import test_only_root_and_its_owner_learn_a_jobs_name_request_use_and_history  # noqa: F401
+from harness.work import MEGABYTES, OVERFILL, SECONDS, run_known_work
+from marks import UNDER_OPENPBS
 
-pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+pytestmark = UNDER_OPENPBS
 
 
 def set_accounting(cluster, is_on, **settings):
@@ -59,10 +48,6 @@ def test_known_work_on_two_hosts_is_in_qstat_the_accounting_log_and_the_history(
         assert figure == pytest.approx(SECONDS, rel=0.05)
     for figure in mem >> 10, vmem >> 10, sum(run["memory_peak"] for run in runs) >> 20:
         assert MEGABYTES <= figure < MEGABYTES + 40
-
-
-def test_the_walltime_leaves_out_hooks_and_a_suspension(cluster):
-    check_walltime_of_a_suspended_job(cluster)
 
 
 def test_qstat_has_no_less_than_the_job_held_and_its_file_cache_does_not_get_it_killed(accounted, guest):
@@ -109,7 +94,7 @@ def test_with_accounting_the_summary_and_a_kill_reach_the_owner_once(accounted):
     job.exit_after(f"echo filling; {OVERFILL}")
     accounted.wait(job)
 
-    lines = notices(job)
+    lines = job.notices()
     assert len(lines) == 5 and "a limit of 100mb" in lines[2] and "its own limit" in lines[4]
 
 

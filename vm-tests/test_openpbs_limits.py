@@ -1,22 +1,12 @@
-"""The memory limits of test_limits.py under OpenPBS, and what differs there."""
-
-import pytest
+"""What memory limits do under OpenPBS only. test_limits.py has the tests for both moms."""
 
 from harness.guest import wait_for
-from test_limits import (  # noqa: F401
-    limited,
-    test_a_full_host_is_told_with_limits_off,
-    test_a_job_from_before_the_setting_runs_on_without_a_limit,
-    test_a_job_over_its_limit_dies_alone_and_its_owner_is_told,
-    test_audit_finds_a_wrong_limit_and_reconcile_never_goes_below_what_is_used,
-    test_tasks_on_a_sister_and_logins_count_against_that_hosts_share,
-)
-from test_limits_by_hand import swap  # noqa: F401
+from marks import UNDER_OPENPBS
 
-pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+pytestmark = UNDER_OPENPBS
 
 
-def test_chunks_add_up_and_vmem_that_the_scheduler_ignores_gives_swap(cluster, swap):  # noqa: F811
+def test_chunks_add_up_and_vmem_that_the_scheduler_ignores_gives_swap(cluster, swap):
     node = cluster.first
     node.configure(limit_memory=True)
     job = cluster.start("tg036:ppn=1:mem=30mb:vmem=100mb+tg036:ppn=1:mem=20mb:vmem=100mb")

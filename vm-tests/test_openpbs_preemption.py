@@ -7,9 +7,9 @@ import pytest
 from harness.guest import FIRST, OTHER_USER, SISTER, wait_for
 from harness.job import STATUS
 from harness.node import Placement
-from test_openpbs import wait_until_shown
+from marks import UNDER_OPENPBS
 
-pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+pytestmark = UNDER_OPENPBS
 
 
 def schedule_with_preemption(cluster, order):
@@ -51,14 +51,14 @@ def test_a_preempted_job_gives_up_its_cpus_and_goes_on_with_others(cluster, orde
     schedule_with_preemption(cluster, order)
     victim = started(cluster, "tg036:ppn=2+tg037:ppn=2", "-r", "y")
     assert victim.placement() == victim.task_placement(SISTER) == ("0-1", "0-1")
-    wait_until_shown(cluster, victim, dict.fromkeys([FIRST, SISTER], ("0-1", "0-1")))
+    cluster.wait_until_shown(victim, dict.fromkeys([FIRST, SISTER], ("0-1", "0-1")))
 
     urgent = started(cluster, "tg036:ppn=3+tg037:ppn=3", "-q", "urgent", user=OTHER_USER)
 
     assert cluster.state(victim) == state
     assert urgent.placement() == urgent.task_placement(SISTER) == ("0-2", "0-1")
     assert [victim.id in node.cpusets() for node in cluster.nodes] == [state == "S"] * 2
-    wait_until_shown(cluster, urgent, dict.fromkeys([FIRST, SISTER], ("0-2", "0-1")))
+    cluster.wait_until_shown(urgent, dict.fromkeys([FIRST, SISTER], ("0-2", "0-1")))
     assert_clean(cluster, 2 if state == "S" else 1)
 
     # With the scheduler paused, a job takes the victim's old CPUs before the victim can come back.
@@ -71,7 +71,7 @@ def test_a_preempted_job_gives_up_its_cpus_and_goes_on_with_others(cluster, orde
     cluster.wait(victim, "R")
 
     assert placement_now(victim) == victim.task_placement(SISTER) == ("2-3", "0-1")
-    wait_until_shown(cluster, victim, dict.fromkeys([FIRST, SISTER], ("2-3", "0-1")))
+    cluster.wait_until_shown(victim, dict.fromkeys([FIRST, SISTER], ("2-3", "0-1")))
     assert_clean(cluster, 2)
 
 
@@ -88,4 +88,4 @@ def test_a_job_on_vnodes_of_any_name_gets_their_sum_and_is_preempted_and_resumed
 
         cluster.wait(victim, "R")
         assert placement_now(victim) == ("0-3", "0-1")
-        wait_until_shown(cluster, victim, {SISTER: ("0-3", "0-1")})
+        cluster.wait_until_shown(victim, {SISTER: ("0-3", "0-1")})

@@ -3,8 +3,9 @@
 import pytest
 
 from harness.guest import FIRST, OTHER_USER, wait_for
+from marks import UNDER_OPENPBS
 
-pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+pytestmark = UNDER_OPENPBS
 
 CHECKPOINT = "#!/bin/sh\nmkdir -p $2; pkill -KILL -s $1; exit 0\n"
 # As `su -` does, it gives the user's process none of the mom's variables.
@@ -37,10 +38,6 @@ def restart(cluster, job):
     cluster.wait(job, "R")
 
 
-def pid_of(guest, command):
-    return wait_for(command, lambda: [pid for pid, line in guest.processes().items() if line == command])[0]
-
-
 def test_the_clean_up_confines_restarted_jobs_and_qstat_follows(checkpointing, guest):
     cluster, node = checkpointing, checkpointing.first
     node.configure(limit_memory=True)
@@ -48,7 +45,7 @@ def test_the_clean_up_confines_restarted_jobs_and_qstat_follows(checkpointing, g
     checkpoint(cluster, job)
     assert cluster.start("tg036:ppn=1", user=OTHER_USER).placement().cpus == "0"
     restart(cluster, job)
-    pid = pid_of(guest, "/bin/sleep 1000")
+    pid = guest.pid_of("/bin/sleep 1000")
 
     cluster.run_periodic_hook()
 
@@ -61,10 +58,10 @@ def test_the_clean_up_fills_the_cpusets_of_a_restarted_job_on_two_hosts(checkpoi
     cluster = checkpointing
     job = cluster.start("tg036:ppn=1+tg037:ppn=2", "-c", "s")
     job.run(f"{job.pbsdsh_path} -n 1 -- /bin/sleep 999 >/dev/null 2>&1 &")
-    pid_of(guest, "/bin/sleep 999")
+    guest.pid_of("/bin/sleep 999")
     checkpoint(cluster, job)
     restart(cluster, job)
-    pids = [pid_of(guest, f"/bin/sleep 100{number}") for number in (0, 1)]
+    pids = [guest.pid_of(f"/bin/sleep 100{number}") for number in (0, 1)]
 
     cluster.run_periodic_hook()
 
@@ -91,7 +88,7 @@ def test_in_observe_mode_qstat_stops_showing_a_restarted_jobs_old_cpus(checkpoin
     checkpoint(cluster, job)
     cluster.first.configure(mode="observe")
     restart(cluster, job)
-    pid = pid_of(guest, "/bin/sleep 1000")
+    pid = guest.pid_of("/bin/sleep 1000")
 
     cluster.run_periodic_hook()
 

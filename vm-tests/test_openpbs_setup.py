@@ -1,14 +1,12 @@
 """`setup` and `doctor` under real OpenPBS, and what a site can have configured there."""
 
-import json
-
 import pytest
 
 from harness.guest import FIRST, SISTER, USER, wait_for
+from harness.openpbs import STOCK
+from marks import UNDER_OPENPBS
 
-pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
-
-STOCK = "pbs_cgroups"
+pytestmark = UNDER_OPENPBS
 
 
 def faults(node):
@@ -60,16 +58,8 @@ def test_setup_can_be_repeated_previewed_and_undone(cluster):
     assert cluster.start("tg036:ppn=1").placement().cpus == "1"
 
 
-def configure_stock_hook(cluster, *, cpuset, **keys):
-    config = json.loads(cluster.guest.read(f"{cluster.prefix}/lib/python/altair/pbs_hooks/{STOCK}.CF"))
-    config["cgroup"]["cpuset"]["enabled"] = cpuset
-    config["cgroup"]["memory"]["reserve_amount"] = "0MB"
-    cluster.guest.write("/tmp/stock.json", json.dumps(config | keys))
-    cluster.qmgr(f"import hook {STOCK} application/x-config default /tmp/stock.json")
-
-
 def enable_idle_stock_hook(cluster):
-    configure_stock_hook(cluster, cpuset=True)
+    cluster.configure_stock_hook(cpuset=True)
     # With no event to run at, it leaves the guest's cgroups alone.
     events = cluster.client(f"qmgr -c 'list hook {STOCK} event'").stdout.partition("=")[2]
     events = "".join(events.split())
@@ -91,7 +81,7 @@ def test_setup_and_doctor_refuse_the_stock_hook_while_it_manages_cpusets(cluster
 
 @pytest.mark.guests("v1", cores=2, openpbs=True)
 def test_the_stock_hook_can_stay_for_memory_limits(cluster):
-    configure_stock_hook(cluster, cpuset=False)
+    cluster.configure_stock_hook(cpuset=False)
     cluster.change(f"set hook {STOCK} enabled=true", undo=f"set hook {STOCK} enabled=false")
     cluster.wait_for_hook(STOCK)
 
@@ -111,7 +101,7 @@ def test_the_stock_hook_can_stay_for_memory_limits(cluster):
 
 @pytest.mark.guests("v1", cores=2, openpbs=True)
 def test_a_host_that_the_stock_hook_leaves_out_gets_our_limits_and_a_section(cluster):
-    configure_stock_hook(cluster, cpuset=False, exclude_hosts=["tg03[7-9]"])
+    cluster.configure_stock_hook(cpuset=False, exclude_hosts=["tg03[7-9]"])
     cluster.change(f"set hook {STOCK} enabled=true", undo=f"set hook {STOCK} enabled=false")
     cluster.wait_for_hook(STOCK)
     cluster.sister.configure(limit_memory=True)

@@ -1,13 +1,15 @@
-"""Under real OpenPBS whose server has a node's full name. It leaves the guest unfit for other tests."""
+"""Under real OpenPBS whose server has a node's full name."""
 
 import pytest
 
+from harness.faults import broken_settings
 from harness.guest import FIRST, SISTER, wait_for
-from test_openpbs_harm import slip
+from marks import UNDER_OPENPBS
 
-pytestmark = pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+pytestmark = UNDER_OPENPBS
 
 
+@pytest.mark.spoils_guest
 def test_the_node_gains_no_vnode_from_its_report_and_still_leaves_service(cluster, guest):
     node = cluster.sister
     name = cluster.give_full_name(node)
@@ -20,7 +22,7 @@ def test_the_node_gains_no_vnode_from_its_report_and_still_leaves_service(cluste
     assert f"PBS_MOM_NODE_NAME={name}" in node.cpusetctl("doctor").stdout
     cluster.drain()
 
-    with slip(node):
+    with broken_settings(node):
         cluster.client(f"qrun {cluster.submit('tg037:ppn=1').id}", check=False)
         wait_for("the node to go offline", lambda: cluster.vnodes()[name] == "offline")
     cluster.run_periodic_hook()

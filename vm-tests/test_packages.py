@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness.guest import USER, wait_for
+from harness.paths import newest_package
 
 pytestmark = pytest.mark.guests("v2")
 
@@ -14,10 +15,6 @@ TARGET = Path(__file__).resolve().parent.parent / "target"
 EARLIER = Path(os.environ.get("UPGRADE_FROM", TARGET / "first-release/target"))
 INSTALL = {"deb": "dpkg --root=/ --admindir=/vm/db -i", "rpm": "rpm --dbpath=/vm/db --nodeps -U --force"}
 REMOVE = {"deb": "dpkg --root=/ --admindir=/vm/db -r", "rpm": "rpm --dbpath=/vm/db -e"}
-
-
-def newest_package(directory, kind):
-    return max(directory.glob(f"cpusetctl*.{kind}"), key=lambda path: path.stat().st_mtime, default=None)
 
 
 @pytest.mark.parametrize("kind", ["deb", "rpm"])

@@ -9,6 +9,7 @@ import pytest
 from harness.guest import OTHER_USER, USER
 from harness.node import HISTORY
 from harness.testbed import ANY_KIND
+from marks import ALSO_UNDER_OPENPBS
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
@@ -22,6 +23,7 @@ def readable(node, user):
     return node.run(f"for path in {paths}; do zcat -f $path; done 2>/dev/null", user=user, check=False).stdout
 
 
+@ALSO_UNDER_OPENPBS
 def test_only_root_and_its_owner_learn_a_jobs_name_request_use_and_history(cluster):
     node = cluster.first
     ended, job = (cluster.start(*cluster.asking_for("tg036:ppn=1", mem=77), "-N", "secret") for _ in range(2))

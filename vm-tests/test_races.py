@@ -2,12 +2,12 @@
 
 import random
 import re
-from collections import Counter
 
 import pytest
 
 from harness.gpus import nvidia_gpus
 from harness.guest import USER
+from harness.strace import changing_calls
 from harness.testbed import HIERARCHIES
 
 pytestmark = pytest.mark.guests(*HIERARCHIES)
@@ -15,7 +15,6 @@ pytestmark = pytest.mark.guests(*HIERARCHIES)
 JOB = "7.tg036"
 CREATE = f"cpusetctl create {JOB} --exec-host tg036/6-9 --user {USER} --mem 64mb --gpus 1"
 DESTROY = f"cpusetctl destroy {JOB}"
-CHANGES = "mkdir,rmdir,rename,symlink,unlink,openat,write,flock,kill,pidfd_send_signal,bpf"
 
 
 @pytest.fixture
@@ -39,23 +38,6 @@ def test_sixteen_starts_at_once_with_some_killed_hold_sixteen_cpus(node):
 
     assert sorted(int(node.cpuset(job).cpus) for job in node.cpusets()) == list(range(16))
     node.run("for slot in $(seq 0 15); do cpusetctl destroy $slot & done; wait")
-
-
-def changing_calls(guest, command):
-    """Each system call that changes something, as strace's options name it.
-
-    Calls on a file are counted among that file's, so that one more round of killing doesn't shift them.
-    """
-    guest.run(f"strace -y -o /tmp/trace -e trace={CHANGES} {command}")
-    seen, calls = Counter(), []
-    for name, arguments in re.findall(r"^(\w+)\((.*)", guest.read("/tmp/trace"), re.MULTILINE):
-        path = re.match(r'(?:\d+<|"|AT_FDCWD\S* ")(/(?:run|sys|var)/[^">]+)', arguments)
-        # v1's probe of the devices has the caller's pid in its name.
-        on_file = f"-P {path[1]} " if path and name != "symlink" and "/probe-" not in path[1] else ""
-        seen.update({(name, ""), (name, on_file)})
-        if name != "openat" or "O_RDONLY" not in arguments:
-            calls.append(f"{on_file}-e trace={name} -e inject={name}:when={seen[name, on_file]}")
-    return calls
 
 
 def has_met_its_fault(guest):

@@ -7,13 +7,12 @@ import pytest
 from harness.job import STATUS
 from harness.mixed_queue import MixedQueue, published, slots
 from harness.node import Placement
-from harness.schedulers import MAUI_PREFIX, Maui, PbsSched
+from harness.schedulers import Maui, PbsSched
 from harness.storm_server import numbers
-from marks import REAL, WITHOUT_TORQUES_CGROUPS
+from marks import MAUI, REAL, WITHOUT_TORQUES_CGROUPS
 
 pytestmark = [pytest.mark.guests("v1", cores=4), REAL, WITHOUT_TORQUES_CGROUPS]
 
-MAUI = pytest.mark.skipif(not MAUI_PREFIX, reason="MAUI_PREFIX doesn't name an installed Maui")
 MODES = pytest.mark.parametrize("mode", ["exact", "align"])
 JOBS = int(os.environ.get("QUEUE_JOBS", "200"))
 ALL_CPUS = set(range(8))
@@ -26,11 +25,6 @@ PREEMPTION = (
     "CLASSCFG[urgent] QDEF=urgent",
     "CLASSCFG[low] QDEF=low",
 )
-
-
-def configure(cluster, **settings):
-    for node in cluster.nodes:
-        node.configure(**settings)
 
 
 def take_finished(queue, count):
@@ -94,7 +88,7 @@ def test_mauis_queue_is_clean_through_backfill_preemption_and_dedicated_nodes(cl
     maui = Maui(cluster)
     maui.make_queue("low")
     maui.make_queue("urgent")
-    configure(cluster, mode=mode)
+    cluster.configure(mode=mode)
     queue, dedicated = MixedQueue(maui), JOBS // 20
     shared, finished = JOBS - dedicated, []
 
@@ -104,7 +98,7 @@ def test_mauis_queue_is_clean_through_backfill_preemption_and_dedicated_nodes(cl
     assert_each_ran_where_qstat_says(finished, mode)
     assert has_backfill(finished)
 
-    configure(cluster, mode=mode, node_access="single-job")
+    cluster.configure(mode=mode, node_access="single-job")
     with maui.running(*BACKFILL, "NODEACCESSPOLICY SINGLEJOB"):
         queue.submit(dedicated)
         queue.work_off()
@@ -117,7 +111,7 @@ def test_mauis_queue_is_clean_through_backfill_preemption_and_dedicated_nodes(cl
 @MODES
 def test_pbs_scheds_queue_is_clean(cluster, mode):
     scheduler = PbsSched(cluster)
-    configure(cluster, mode=mode)
+    cluster.configure(mode=mode)
     # The server answers its start of such a job with "Unknown node-attribute".
     queue = MixedQueue(scheduler, with_procs=False)
 

@@ -6,7 +6,9 @@ from harness.guest import FIRST, OTHER_USER, SISTER, USER, wait_for
 from harness.mixed_queue import MixedQueue, slots
 from harness.schedulers import Maui, PbsSched
 from harness.storm_server import numbers
-from test_scheduler_queues import MAUI, configure, pytestmark  # noqa: F401
+from marks import MAUI, REAL, WITHOUT_TORQUES_CGROUPS
+
+pytestmark = [pytest.mark.guests("v1", cores=4), REAL, WITHOUT_TORQUES_CGROUPS]
 
 EXACTNODE = "JOBNODEMATCHPOLICY EXACTNODE"
 
@@ -22,10 +24,6 @@ def cpusets(cluster, job):
     return {node.name: node.cpuset(job.id).cpus for node in cluster.nodes if job.id in node.cpusets()}
 
 
-def comment(cluster, job):
-    return cluster.qstat(job).get("comment", "")
-
-
 def findings(cluster):
     audit = cluster.first.cpusetctl("audit --cluster --json", check=False).json()
     return [(finding["kind"], finding["host"]) for finding in audit["findings"]]
@@ -37,7 +35,7 @@ def findings(cluster):
 @MAUI
 def test_one_cpu_on_each_dedicated_node_passes_maxproc_but_not_usage(cluster):
     maui = Maui(cluster)
-    configure(cluster, node_access="single-job")
+    cluster.configure(node_access="single-job")
     with maui.running(EXACTNODE, "NODEACCESSPOLICY SINGLEJOB", "USERCFG[DEFAULT] MAXPROC=4"):
         job = maui.start("-l nodes=2:ppn=1")
         other = maui.submit("-l nodes=1:ppn=1", user=OTHER_USER)
@@ -94,16 +92,16 @@ def test_a_job_that_is_granted_one_slot_gets_one_cpu_and_the_request_that_works(
 
 def test_the_layout_stands_before_pbs_scheds_text_and_comes_back_after_a_stopped_queue(cluster):
     scheduler = PbsSched(cluster)
-    configure(cluster, mode="align")
+    cluster.configure(mode="align")
     MixedQueue(scheduler)
     with scheduler.running():
         job = scheduler.start(f"-l nodes={FIRST}:ppn=2+{SISTER}:ppn=3")
         layout = f"cpuset {FIRST}:0-1+{SISTER}:0-2 memset {FIRST}:0-1+{SISTER}:0-1"
-        assert comment(cluster, job).startswith(f"{layout} | Job started on ")
+        assert cluster.comment(job).startswith(f"{layout} | Job started on ")
 
         cluster.client("qstop batch")
         try:
-            wait_for("pbs_sched to write over it", lambda: comment(cluster, job).startswith("Not Running"))
+            wait_for("pbs_sched to write over it", lambda: cluster.comment(job).startswith("Not Running"))
             both = [("unpublished", FIRST), ("unpublished", SISTER)]
             wait_for("audit to tell", lambda: findings(cluster) == both)
             assert cluster.sister.shown(job.id)["cpus"] == "0-2"
@@ -116,7 +114,7 @@ def test_the_layout_stands_before_pbs_scheds_text_and_comes_back_after_a_stopped
             return not findings(cluster)
 
         wait_for("reconcile to publish it again", is_mended)
-        assert comment(cluster, job).startswith(f"{layout} | Not Running")
+        assert cluster.comment(job).startswith(f"{layout} | Not Running")
 
 
 # Suspension.
@@ -125,7 +123,7 @@ def test_the_layout_stands_before_pbs_scheds_text_and_comes_back_after_a_stopped
 @MAUI
 def test_audit_tells_when_maui_resumes_a_job_on_slots_that_another_has_by_then(cluster):
     maui = Maui(cluster)
-    configure(cluster, mode="align")
+    cluster.configure(mode="align")
     MixedQueue(maui)
     suspended = cluster.start(f"{FIRST}:ppn=4")
     cluster.suspend(suspended)
@@ -173,12 +171,12 @@ def test_a_refused_job_says_why_while_maui_defers_it_and_runs_when_released(clus
         job = refuse_a_start(maui, host)
         wait_for("Maui to defer it", lambda: "Defer" in maui.client(f"checkjob {job.id}").stdout)
         mend(cluster)
-        assert "refused on" in comment(cluster, job)
+        assert "refused on" in cluster.comment(job)
 
         maui.client(f"releasehold -a {job.id.split('.')[0]}")
 
         assert maui.wait_for_start(job).placement().cpus == "0-1"
-        assert not comment(cluster, job).strip()
+        assert not cluster.comment(job)
 
 
 @MAUI

@@ -26,13 +26,6 @@ def site(bare_cluster, guest):
     return bare_cluster
 
 
-def files(node):
-    """The name, mode, owner and checksum of everything that setup might change."""
-    busy = r"\( -name jobs -o -name '*_logs' -o -name server_priv -o -name 'mom*.lock' \)"
-    find = f"find {node.pbs_home}/* /etc/cpusetctl* {busy} -prune -o -printf '%p %m %u\\n'"
-    return sorted(node.run(f"{find} -type f -exec cksum {{}} +").stdout.splitlines())
-
-
 def test_the_sites_hooks_and_starter_keep_running_once_each(site, guest):
     site.setup()
     site.setup()
@@ -64,22 +57,22 @@ def test_the_sites_prologue_can_still_abort_or_requeue_a_job(bare_cluster, guest
 @pytest.mark.parametrize("fixture", ["bare_cluster", "site"])
 def test_a_dry_run_and_a_repeat_change_nothing_and_undo_restores_the_files(request, testbed, fixture):
     node = request.getfixturevalue(fixture).first
-    original = files(node)
+    original = node.mom_files()
 
     shown = node.setup("--dry-run").stdout
     assert [word for word in [*HOOKS, "$job_starter"] if word not in shown] == []
-    assert files(node) == original
+    assert node.mom_files() == original
 
     node.setup()
-    wired = files(node)
+    wired = node.mom_files()
     assert wired != original
     node.setup()
-    assert files(node) == wired
+    assert node.mom_files() == wired
     node.setup("--undo --dry-run")
-    assert files(node) == wired
+    assert node.mom_files() == wired
 
     node.setup("--undo")
-    assert files(node) == original
+    assert node.mom_files() == original
 
 
 def test_after_undo_jobs_run_as_before(site):

@@ -4,7 +4,7 @@ import pytest
 
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
 from harness.testbed import ANY_KIND
-from marks import MOMS_APART, REAL
+from marks import ALSO_UNDER_OPENPBS, MOMS_APART, REAL
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
@@ -33,6 +33,7 @@ def kernels_word(cluster, job, user=USER):
 
 
 @MOMS_APART
+@ALSO_UNDER_OPENPBS
 def test_jobs_that_run_elsewhere_wait_have_ended_or_are_unknown_are_told_as_such(cluster):
     cluster.sister.configure(reserved_cores=1)
     ended = cluster.start("tg037:ppn=1")
@@ -63,8 +64,17 @@ def test_of_another_users_job_the_nodes_reports_tell(cluster):
 
 
 @REAL
+@ALSO_UNDER_OPENPBS
 def test_an_array_lists_its_members(cluster):
-    array_members(cluster)
+    first, second = cluster.submit_array("tg037:ppn=1", 2)
+    cluster.run(first)
+    number = first.id.partition("[")[0]
+
+    for name in number, f"{number}[]":
+        rows = show(cluster, name).json()["jobs"]
+        assert fields(rows, "id", "status") == [(first.id, "running"), (second.id, "queued")]
+    on_its_node = cluster.sister.cpusetctl(f"show --json {number}", user=USER).json()["jobs"]
+    assert fields(on_its_node, "id", "source") == [(first.id, "kernel"), (second.id, "server")]
 
 
 @REAL
@@ -81,18 +91,7 @@ def test_another_users_array_is_not_told_as_unknown(cluster):
     assert fields(rows, "id", "host") == [(first.id, SISTER)]
 
 
-def array_members(cluster):
-    first, second = cluster.submit_array("tg037:ppn=1", 2)
-    cluster.run(first)
-    number = first.id.partition("[")[0]
-
-    for name in number, f"{number}[]":
-        rows = show(cluster, name).json()["jobs"]
-        assert fields(rows, "id", "status") == [(first.id, "running"), (second.id, "queued")]
-    on_its_node = cluster.sister.cpusetctl(f"show --json {number}", user=USER).json()["jobs"]
-    assert fields(on_its_node, "id", "source") == [(first.id, "kernel"), (second.id, "server")]
-
-
+@ALSO_UNDER_OPENPBS
 def test_on_its_node_a_jobs_processes_are_listed_and_a_crowd_is_named(cluster):
     job = cluster.start("tg036:ppn=2+tg037:ppn=2")
     shown = show(cluster, job.id).json()

@@ -4,9 +4,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from harness.faults import clients
 from harness.guest import wait_for
 from harness.testbed import ANY_KIND
-from test_doubt import clients
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 

@@ -7,7 +7,6 @@ from harness.job import STATUS, Job
 from harness.node import Placement
 from harness.testbed import TORQUE_HAS_CGROUPS
 from marks import REAL
-from test_audit import findings
 
 pytestmark = [pytest.mark.guests("v1", cores=4), REAL]
 
@@ -39,10 +38,10 @@ def test_each_task_keeps_a_cpuset_of_its_own_among_the_jobs_new_cpus(cluster, jo
 
     assert [node.cpuset(f"{job.id}/R0.t{task}").cpus for task in (0, 1)] == ["3-4", "5-6"]
     assert cpus_of_each_slots_task(job) == ["3-4", "3-4", "5-6", "5-6"]
-    assert findings(node) == []
+    assert node.findings() == []
 
 
 @pytest.mark.skipif(TORQUE_HAS_CGROUPS, reason="needs a TORQUE_PREFIX that is built without cgroups")
 def test_without_torques_cgroups_the_tasks_share_the_jobs_cpus(cluster, job):
     assert cpus_of_each_slots_task(job) == ["3-6"] * 4
-    assert findings(cluster.first) == []
+    assert cluster.first.findings() == []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.guest import OTHER_USER, USER, wait_for
+from harness.guest import OTHER_USER, USER
 from harness.testbed import ANY_KIND
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
@@ -15,17 +15,14 @@ def socket_directories(guest):
     return guest.glob("/run/cpusetctl/sockets/*") + guest.glob("/run/cpusetctl/discarded/*")
 
 
-def pid_of(guest, command):
-    return wait_for(command, lambda: [pid for pid, line in guest.processes().items() if line == command])[0]
-
-
+@pytest.mark.also("openpbs", pytest.mark.guests("v1", "v2-systemd", openpbs=True))
 def test_a_second_jobs_sessions_run_in_it_and_outlive_the_first_job(cluster, node, guest):
     guest.run("mkdir -p -m 1777 /run/screen")
     first, second = cluster.start("tg036:ppn=1"), cluster.start("tg036:ppn=2")
     first.run(f"{TMUX} new -d -s one sleep 1001")
     second.run(f"{TMUX} new -d -s two sleep 1002; screen -dmS three sleep 1003")
 
-    pids = [pid_of(guest, f"sleep {seconds}") for seconds in (1001, 1002, 1003)]
+    pids = [guest.pid_of(f"sleep {seconds}") for seconds in (1001, 1002, 1003)]
     assert [node.placement(pid).cpus for pid in pids] == ["0", "1-2", "1-2"]
     # The first job has the usual directories, so a plain login finds its sessions.
     assert node.run("tmux ls -F '#S'", user=USER).stdout == "one\n"
@@ -36,11 +33,6 @@ def test_a_second_jobs_sessions_run_in_it_and_outlive_the_first_job(cluster, nod
     assert "three" in node.cpusetctl(f"enter {second.id} screen -ls", user=USER).stdout
     cluster.finish(second)
     assert socket_directories(guest) == []
-
-
-@pytest.mark.guests("v1", "v2-systemd", openpbs=True)
-def test_they_do_under_openpbs_too(cluster, node, guest):
-    test_a_second_jobs_sessions_run_in_it_and_outlive_the_first_job(cluster, node, guest)
 
 
 @pytest.fixture

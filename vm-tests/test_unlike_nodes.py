@@ -11,10 +11,6 @@ pytestmark = pytest.mark.guests(*ANY_KIND)
 BOTH = "tg036:ppn=2+tg037:ppn=2"
 
 
-def comment(cluster, job):
-    return cluster.qstat(job).get("comment", "").strip()
-
-
 @pytest.mark.parametrize("mode", ["exact", pytest.param("observe", marks=SLOW)])
 def test_a_first_node_that_needs_no_layout_publishes_that_of_its_sister(cluster, mode):
     cluster.first.configure(mode=mode)
@@ -25,16 +21,16 @@ def test_a_first_node_that_needs_no_layout_publishes_that_of_its_sister(cluster,
 
     job = cluster.start(BOTH)
 
-    assert (job.task_placement(SISTER).cpus, comment(cluster, job)) == ("2-3", expected[mode])
+    assert (job.task_placement(SISTER).cpus, cluster.comment(job)) == ("2-3", expected[mode])
     cluster.client(f"qalter -W comment=lost {job.id}")
 
     def is_mended():
         cluster.sister.cpusetctl("reconcile", check=False)
-        return comment(cluster, job) != "lost"
+        return cluster.comment(job) != "lost"
 
     # For a job's first minute, or until the server knows its session, the first node may still publish.
     wait_for("the layout", is_mended, limit=90)
-    assert comment(cluster, job).endswith("| lost") and "tg037:2-3" in comment(cluster, job)
+    assert cluster.comment(job).endswith("| lost") and "tg037:2-3" in cluster.comment(job)
 
 
 def test_nodes_that_all_have_the_defaults_need_no_permission(cluster):
@@ -42,7 +38,7 @@ def test_nodes_that_all_have_the_defaults_need_no_permission(cluster):
 
     job = cluster.start("tg037:ppn=2+tg036:ppn=2")
 
-    assert (job.task_placement("tg036").cpus, comment(cluster, job)) == ("0-1", "")
+    assert (job.task_placement("tg036").cpus, cluster.comment(job)) == ("0-1", "")
 
 
 @pytest.mark.parametrize("mode", ["exact", "observe"])
@@ -50,7 +46,7 @@ def test_a_rerun_drops_the_earlier_runs_layout(cluster, mode):
     for node in cluster.nodes:
         node.configure(mode="align")
     job = cluster.start(BOTH)
-    stale = comment(cluster, job)
+    stale = cluster.comment(job)
     cluster.requeue(job)
     for node in cluster.nodes:
         node.configure(mode=mode)
@@ -58,7 +54,7 @@ def test_a_rerun_drops_the_earlier_runs_layout(cluster, mode):
 
     cluster.run(job)
 
-    assert "cpuset tg036:0-1" in stale and "cpuset tg036:0-1" not in comment(cluster, job)
+    assert "cpuset tg036:0-1" in stale and "cpuset tg036:0-1" not in cluster.comment(job)
     cluster.client(f"qalter -W 'comment={stale}' {job.id}")
     cluster.first.cpusetctl("reconcile", check=False)
-    assert "cpuset tg036:0-1" not in comment(cluster, job)
+    assert "cpuset tg036:0-1" not in cluster.comment(job)

@@ -2,11 +2,29 @@
 
 from shlex import quote
 
-from .guest import USER, Result, wait_for
+from .guest import USER, Guest, Result, wait_for
 from .node import Node
 
 STARTER = "/usr/libexec/cpusetctl/cpusetctl-starter"
 MB = 1 << 20
+JOB = "7.tg036"
+
+
+def create_job(node: Node, job: str = JOB, slots: str = "2-3", check: bool = True) -> Result:
+    return node.cpusetctl(f"create {job} --exec-host tg036/{slots} --user {USER}", check=check)
+
+
+def start_task(node: Node, command: str = "sleep 1000", job: str = JOB) -> int:
+    """Starts a command in the background through the starter, and returns its pid."""
+    started = node.run(f"PBS_JOBID={job} {STARTER} sh -c '{command} >/dev/null 2>&1 & echo $!'", user=USER)
+    return int(started.stdout)
+
+
+def sleeper(guest: Guest, prefix: str = "") -> int:
+    """Starts a process of USER that is in no job, and returns its pid. `prefix` can be `taskset -c 5`."""
+    pid = guest.spawn(f"exec {prefix} sleep 1000", user=USER)
+    wait_for("sleep to start", lambda: guest.processes().get(pid) == "sleep 1000")
+    return pid
 
 
 def in_job(node: Node, number: int, command: str, user: str = USER) -> Result:

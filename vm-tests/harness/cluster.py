@@ -190,10 +190,18 @@ class Cluster(ABC):
     def state(self, job: Job) -> str | None:
         return self.qstat(job).get("job_state")
 
+    def comment(self, job: Job) -> str:
+        return self.qstat(job).get("comment", "").strip()
+
     def pbsnodes(self, node: Node) -> dict[str, str]:
         return _fields(self.client(f"pbsnodes -x {node.name}").stdout)
 
     # What an admin does.
+
+    def configure(self, **settings: str | int | bool) -> None:
+        """Gives every node the same settings."""
+        for node in self.nodes:
+            node.configure(**settings)
 
     def setup(self) -> None:
         self.guest.run_on_both(*(f"cpusetctl setup --pbs-home {node.pbs_home}" for node in self.nodes))

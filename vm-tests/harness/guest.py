@@ -171,6 +171,12 @@ class Guest:
         """The command lines of the ordinary users' live processes, by pid."""
         return dict(self._call("processes", list(UIDS.values())))
 
+    def pid_of(self, command: str) -> int:
+        """Waits until an ordinary user has a process with this command line."""
+        return wait_for(command, lambda: [pid for pid, line in self.processes().items() if line == command])[
+            0
+        ]
+
     def syslog(self, *, clear: bool = False) -> str:
         """What both hosts have sent to /dev/log."""
         return str(self._call("syslog", clear))

@@ -95,5 +95,9 @@ class Job:
         paths = self.guest.glob(f"{self.output_directory}/*")
         return "".join(self.guest.read(path) or "" for path in paths) if paths else None
 
+    def notices(self) -> list[str]:
+        """Waits for the job's output, and returns the lines that cpusetctl has added to it."""
+        return re.findall(r"^cpusetctl.*", wait_for("the job's output", self.output), re.MULTILINE)
+
     def _send(self, request: str) -> str:
         return f"printf '%s\\n' {quote(request)} >{quote(self.directory)}/requests"

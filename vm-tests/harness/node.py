@@ -61,6 +61,35 @@ class Node:
     def setup(self, flags: str = "") -> Result:
         return self.cpusetctl(f"setup --pbs-home {self.pbs_home} {flags}")
 
+    def try_setup(self, flags: str = "") -> Result:
+        return self.cpusetctl(f"setup --pbs-home {self.pbs_home} {flags}", check=False)
+
+    def mom_files(self) -> list[str]:
+        """The name, mode, owner and checksum of every file that `setup` might change."""
+        busy = r"\( -name jobs -o -name '*_logs' -o -name server_priv -o -name 'mom*.lock' \)"
+        find = f"find {self.pbs_home}/* /etc/cpusetctl* {busy} -prune -o -printf '%p %m %u\\n'"
+        return sorted(self.run(f"{find} -type f -exec cksum {{}} +").stdout.splitlines())
+
+    def health(self) -> str:
+        return self.cpusetctl("health", check=False).stdout
+
+    def checks(self) -> dict[str, dict[str, Any]]:
+        """All of `doctor`'s checks, by name."""
+        checks = self.cpusetctl("doctor --json", check=False).json()["checks"]
+        return {check["name"]: check for check in checks}
+
+    def faults(self) -> dict[str, str | None]:
+        """The cure for each of `doctor`'s checks that fails, by the check's name."""
+        result = self.cpusetctl("doctor --json", check=False)
+        failed = [check for check in result.json()["checks"] if check["status"] == "fault"]
+        assert result.status == (1 if failed else 0), result
+        return {check["name"]: check.get("cure") for check in failed}
+
+    def findings(self, user: str = "root") -> list[tuple[str, str]]:
+        """The kind and the job of each finding of `audit`."""
+        findings = self.cpusetctl("audit --json", user=user, check=False).json()["findings"]
+        return [(finding["kind"], finding["job"]) for finding in findings]
+
     @property
     def mom_pid(self) -> int | None:
         locks = [self.guest.read(path) or "" for path in self.guest.glob(f"{self.mom_priv}/mom*.lock")]

@@ -18,6 +18,8 @@ MOM_CONFIG = f"$clienthost {FIRST}\n$min_check_poll 2\n$max_check_poll 4\n"
 # Seconds. Making the database takes a minute under emulation.
 INSTALL_LIMIT = 600
 UNKNOWN_JOB = 153
+# The cgroup hook that comes with OpenPBS.
+STOCK = "pbs_cgroups"
 
 
 class OpenPbsJob(Job):
@@ -150,6 +152,9 @@ class OpenPbs(Cluster):
         cpus, mems = (json.loads(values.get(name, "{}")) for name in ("cpuset", "memset"))
         return {host: Placement(cpus[host], mems.get(host, "")) for host in cpus}
 
+    def wait_until_shown(self, job: Job, expected: dict[str, Placement]) -> None:
+        wait_for(f"qstat to show {expected}", lambda: self.shown(job) == expected)
+
     # What an admin does.
 
     def setup(self) -> None:
@@ -170,6 +175,14 @@ class OpenPbs(Cluster):
 
         files = [f"{name}.{kind}" for kind in ("HK", "PY", "CF")]
         wait_for(f"the moms to get the hook {name}", lambda: all(len(copies(file)) == 1 for file in files))
+
+    def configure_stock_hook(self, *, cpuset: bool, **keys: object) -> None:
+        """Imports the stock hook's own config, with cpusets on or off and with `keys` at its top level."""
+        config = json.loads(self.guest.read(f"{self.prefix}/lib/python/altair/pbs_hooks/{STOCK}.CF") or "")
+        config["cgroup"]["cpuset"]["enabled"] = cpuset
+        config["cgroup"]["memory"]["reserve_amount"] = "0MB"
+        self.guest.write("/tmp/stock.json", json.dumps(config | keys))
+        self.qmgr(f"import hook {STOCK} application/x-config default /tmp/stock.json")
 
     def change(self, *commands: str, undo: str) -> None:
         """Runs qmgr commands, and `undo` when the test is over."""

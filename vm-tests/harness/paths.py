@@ -12,3 +12,8 @@ STAGE = Path(os.environ.get("CPUSETCTL_STAGE") or CHECKOUT / "target/stage")
 STAGES = {X86: STAGE, ARM: CHECKOUT / f"target/stage-{ARM}"}
 # What a guest has below its overlay.
 ROOTS = {X86: Path("/"), ARM: CACHE / f"root-{ARM}"}
+
+
+def newest_package(directory: Path, kind: str) -> Path | None:
+    """`kind` is `deb` or `rpm`."""
+    return max(directory.glob(f"cpusetctl*.{kind}"), key=lambda path: path.stat().st_mtime, default=None)
