@@ -4,10 +4,10 @@ import pytest
 
 from harness.by_hand import JOB, STARTER, create_job, start_task
 from harness.guest import SISTER, USER, wait_for
-from harness.testbed import ANY_KIND, HIERARCHIES
+from harness.testbed import ANY_KIND, BOTH_VERSIONS
 from marks import REAL, SLOW, WITHOUT_TORQUES_CGROUPS
 
-pytestmark = pytest.mark.guests(*HIERARCHIES)
+pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
 # 800 processes, of which each does the work for ever. The first says when they are all there.
 CHURN = """import os, resource

@@ -5,10 +5,10 @@ import pytest
 from harness.by_hand import in_job
 from harness.disk import ext4, frozen
 from harness.guest import USER, wait_for
-from harness.testbed import ANY_KIND, FULL, HIERARCHIES
+from harness.testbed import ANY_KIND, BOTH_VERSIONS, FULL, HIERARCHIES
 from marks import ALSO_UNDER_OPENPBS, SLOW
 
-pytestmark = pytest.mark.guests(*HIERARCHIES)
+pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
 
 def hung_processes(guest):

@@ -7,12 +7,11 @@ import pytest
 
 from harness.guest import OTHER_USER, SISTER, wait_for
 from harness.ssh import Sshd
-from harness.testbed import FULL, TORQUE_HAS_CGROUPS
+from harness.testbed import BOTH_VERSIONS, HIERARCHIES, TORQUE_HAS_CGROUPS
 from harness.work import OVERFILL
 from marks import ALSO_UNDER_OPENPBS, OUR_LIMITS, REAL, SLOW
 
-KINDS = ("v1", "v2", "v2-systemd") if FULL else ("v1", "v2")
-pytestmark = pytest.mark.guests(*KINDS)
+pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
 
 @pytest.fixture
@@ -153,7 +152,7 @@ def test_a_sister_that_may_not_read_the_job_works_out_its_share_or_says_why_not(
     assert limited.sister.cpusets() == limited.sister.records() == []
 
 
-@pytest.mark.guests(*KINDS if FULL else ["v2"])
+@pytest.mark.guests(*HIERARCHIES)
 def test_doctor_names_the_moms_own_limits(limited, guest):
     node = limited.first
     assert "$ignmem true and $ignvmem true" in node.checks()["mom's limits"]["cure"]

@@ -7,11 +7,10 @@ import pytest
 from harness.by_hand import MB, hold, in_job
 from harness.disk import ext4
 from harness.guest import OTHER_USER, USER, wait_for
-from harness.testbed import FULL, HIERARCHIES
+from harness.testbed import BOTH_VERSIONS, FULL, HIERARCHIES
 from marks import REAL, SLOW, WITHOUT_TORQUES_CGROUPS
 
 pytestmark = pytest.mark.guests(*HIERARCHIES)
-BOTH_VERSIONS = pytest.mark.guests(*HIERARCHIES if FULL else ["v1", "v2"])
 
 
 @pytest.fixture
@@ -111,7 +110,7 @@ def cached_megabytes(guest, path):
     return int(guest.run(f"fincore --bytes --noheadings --output RES {path}").stdout) // MB
 
 
-@BOTH_VERSIONS
+@pytest.mark.guests(*BOTH_VERSIONS)
 def test_pages_are_local_after_a_job_has_filled_the_node_with_file_cache(node, guest, create):
     node.configure(mems="all", pbs_bin="/vm/none")
     with ext4(guest, "/vm/disk") as disk:
@@ -130,7 +129,7 @@ def test_pages_are_local_after_a_job_has_filled_the_node_with_file_cache(node, g
         assert node.history()[0]["memory_peak_without_cache"] < 50 * MB < node.history()[0]["memory_peak"]
 
 
-@BOTH_VERSIONS
+@pytest.mark.guests(*BOTH_VERSIONS)
 def test_a_small_file_cache_stays_and_one_that_is_not_yet_written_goes(node, guest, create):
     node.configure(pbs_bin="/vm/none")
     guest.write("/proc/sys/vm/drop_caches", "1")
@@ -147,7 +146,7 @@ def test_a_small_file_cache_stays_and_one_that_is_not_yet_written_goes(node, gue
         assert cached_megabytes(guest, f"{disk}/output") < 16
 
 
-@BOTH_VERSIONS
+@pytest.mark.guests(*BOTH_VERSIONS)
 def test_file_cache_that_another_job_has_mapped_stays(node, guest, create):
     node.configure(pbs_bin="/vm/none")
     with ext4(guest, "/vm/disk") as disk:

@@ -8,9 +8,9 @@ import pytest
 from harness.gpus import nvidia_gpus
 from harness.guest import USER
 from harness.strace import changing_calls
-from harness.testbed import HIERARCHIES
+from harness.testbed import BOTH_VERSIONS
 
-pytestmark = pytest.mark.guests(*HIERARCHIES)
+pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
 JOB = "7.tg036"
 CREATE = f"cpusetctl create {JOB} --exec-host tg036/6-9 --user {USER} --mem 64mb --gpus 1"

@@ -6,9 +6,9 @@ import pytest
 
 from harness.faults import clients
 from harness.guest import wait_for
-from harness.testbed import ANY_KIND
+from harness.testbed import BOTH_VERSIONS
 
-pytestmark = pytest.mark.guests(*ANY_KIND)
+pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
 PATIENT = {"publish": True, "client_timeout": 60, "start_timeout": 120}
 

@@ -9,9 +9,9 @@ from harness.gpus import nvidia_gpus
 from harness.paths import CHECKOUT
 from harness.storm import Storm
 from harness.storm_server import HOME, StormJob
-from harness.testbed import HIERARCHIES
+from harness.testbed import BOTH_VERSIONS
 
-pytestmark = pytest.mark.guests(*HIERARCHIES)
+pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
 FIRST_RELEASE = CHECKOUT / "target/first-release/target/package"
 EVENTS = "start task rerun suspend resume end step_clock outgrow_limit lose_state break_clients replug_cpu"

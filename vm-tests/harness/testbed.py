@@ -15,9 +15,12 @@ TORQUE_PREFIX = os.environ.get("TORQUE_PREFIX", "")
 FULL = bool(os.environ.get("FULL"))
 PBS_EXEC = os.environ.get("PBS_EXEC", "")
 TORQUE_HAS_CGROUPS = bool(TORQUE_PREFIX) and has_cgroups(TORQUE_PREFIX)
-# For tests to which the hierarchy makes no difference. Runs against real Torque are rare, so can take longer.
+# The guests for a test to which the cgroup hierarchy makes no difference. A run against real Torque is rare,
+# so it can afford two.
 ANY_KIND = ("v1", "v2-systemd") if TORQUE_PREFIX else ("v2",)
-# For tests that need each hierarchy, but take too long for every change.
+# The guests for a test that must pass on both cgroup versions at every change, such as a race.
+BOTH_VERSIONS = ("v1", "v2", "v2-systemd") if FULL else ("v1", "v2")
+# The guests for a test that depends on the hierarchy, but is too slow to run on each at every change.
 HIERARCHIES = ("v1", "v2", "v2-systemd") if FULL else ("v2",)
 
 
