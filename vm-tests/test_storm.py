@@ -25,17 +25,18 @@ def storm(node, guest):
 
 def test_a_storm_keeps_the_promises_after_every_step_and_leaks_nothing(storm, guest):
     steps = int(os.environ.get("STORM_STEPS", "50"))
-    if guest.glob(f"{FIRST_RELEASE}/usr/bin/cpusetctl"):
+    can_upgrade = bool(guest.glob(f"{FIRST_RELEASE}/usr/bin/cpusetctl"))
+    if can_upgrade:
         storm.run_earlier_release(FIRST_RELEASE, steps // 10)
         steps -= steps // 10
-    else:
-        print("The upgrade is skipped: it needs `make first-release`, in a checkout that guests can see.")
 
     storm.run(steps)
     storm.finish()
 
     print(dict(storm.counts))
     assert [event for event in EVENTS.split() if not storm.counts[event]] == []
+    if not can_upgrade:
+        pytest.skip("the rest passed, but the upgrade needs `make first-release` where guests can see it")
 
 
 def test_the_storm_finds_each_promise_that_is_broken_on_purpose(storm, node, guest):
