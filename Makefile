@@ -159,14 +159,13 @@ first-release: stubs
 	    $(MAKE) deb rpm CARGO=true STATIC=target/$(TRIPLE)/debug; \
 	fi
 
-bench: first-release stage test-tools
+bench: stage test-tools
 	@.ci/debian-packages cgroup-tools cpuset time
 	$(STATIC_FLAGS) $(CARGO) bench $(FOR_STATIC) --bench placement
-	-$(MAKE) -C target/first-release static
-	$(PYTHON) tests/bench/scale.py $(MAIN) $$(ls target/first-release/$(MAIN))
+	$(PYTHON) tests/bench/scale.py $(MAIN)
 	$(PYTHON) tests/bench/growth.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
-	$(PYTHON) vm-tests/bench_start.py target/floor $$(ls target/first-release/$(MAIN))
+	$(PYTHON) vm-tests/bench_start.py target/floor
 	$(CC) -O2 -static -pthread -o target/threads tests/bench/threads.c
 	$(PYTHON) vm-tests/bench_threads.py target/threads
 	$(CC) -O2 -fopenmp -o target/bound tests/bench/bound.c

@@ -1,6 +1,9 @@
-"""What a job's start costs beside other ways, interleaved in one guest.
+"""Times a job's start in one guest. The things that are compared take turns, so they meet the same noise.
 
-Usage: `bench_start.py FLOOR [RELEASE_0_2_0]`.
+`bench_start.py FLOOR` compares cpusetctl with other ways to confine a job. FLOOR is built from
+`tests/bench/floor.c`.
+
+`bench_start.py --against TREE` compares the staged tree with another, such as that from before a change.
 """
 
 import statistics
@@ -11,23 +14,41 @@ from contextlib import closing
 from harness.gpus import nvidia_gpus
 from harness.guest import Guest
 from harness.machine import Machine
+from harness.node import STORE
 
 JOBS = "/var/spool/torque/mom_priv/jobs"
 SECTIONS = 20, 50, 100, 1000
+PROGRAMS = {
+    "/usr/bin/cpusetctl": "755",
+    "/usr/libexec/cpusetctl/cpusetctl-starter": "755",
+    "/usr/libexec/cpusetctl/cpusetctl-join": "4755",
+}
+COMPARED = {
+    "cpusetctl": "create, attach and destroy",
+    "cpusetctl_with_limit": "the same with a memory limit",
+    "prologue": "a prologue",
+    "task": "a task, through the starter",
+    "epilogue": "an epilogue",
+    "bare_task": "a task without cpusetctl, which shows the noise",
+}
 
 
-def medians(guest: Guest, rounds: int, *names: str) -> dict[str, float]:
-    """In milliseconds. The first round warms the caches."""
+def measure(guest: Guest, rounds: int, *names: str) -> dict[str, list[float]]:
+    """The milliseconds that each way of `guest/time-starts` takes. An extra round first warms the caches."""
     lines = guest.run(f"/vm/time-starts {rounds + 1} {' '.join(names)}", limit=600).stdout.splitlines()
     times = defaultdict(list)
     for name, microseconds in map(str.split, lines[len(names) :]):
         times[name].append(int(microseconds) / 1000)
-    return {name: statistics.median(values) for name, values in times.items()}
+    return times
+
+
+def medians(guest: Guest, rounds: int, *names: str) -> dict[str, float]:
+    return {name: statistics.median(values) for name, values in measure(guest, rounds, *names).items()}
 
 
 def wire(guest: Guest) -> None:
-    """A mom's home with our hooks, and the file of one job."""
-    # Clients that the host has installed would be called, and their time counted.
+    """Makes a mom's home with cpusetctl's hooks and one job's file, and the settings files to be timed."""
+    # Without `pbs_bin`, any PBS clients that the host has installed would be called, and their time counted.
     guest.write("/etc/cpusetctl.toml", 'pbs_bin = "/nowhere"\n')
     guest.write("/etc/limits.toml", 'pbs_bin = "/nowhere"\nlimit_memory = true\n')
     guest.write("/etc/all.toml", 'pbs_bin = "/nowhere"\nlimit_memory = true\nhide_gpus = true\n')
@@ -39,14 +60,38 @@ def wire(guest: Guest) -> None:
 
 
 def add_jobs(guest: Guest, first: int, last: int) -> None:
-    """They share one slot, as suspended jobs do, since the guest has only 16."""
+    """The jobs all share one slot, as suspended jobs can, because the guest has only 16 slots."""
     create = "cpusetctl create $job.tg036 --exec-host tg036/0 --user user1"
     guest.run(f"for job in $(seq {first} {last}); do {create}; : >{JOBS}/$job.tg036.SC; done", limit=600)
 
 
-def main() -> None:
+def compare_with_tree(tree: str) -> None:
     with closing(Guest(Machine("v1"))) as guest:
-        guest.copy_in(sys.argv[1], "/vm/floor")
+        wire(guest)
+        for program, mode in PROGRAMS.items():
+            guest.copy_in(tree + program, f"{program}.other")
+            guest.run(f"chmod {mode} {program}.other")
+        # Each tree gets a store of its own. Otherwise each would replace the other's copy of the topology.
+        guest.run(f"mkdir -p {STORE} {STORE}.other")
+        paths = " ".join([*PROGRAMS, STORE])
+        swap = f"for at in {paths}; do mv $at $at.swap; mv $at.other $at; mv $at.swap $at.other; done"
+
+        ours: dict[str, list[float]] = defaultdict(list)
+        theirs: dict[str, list[float]] = defaultdict(list)
+        for times in [ours, theirs] * 10:
+            for name, values in measure(guest, 5, *COMPARED).items():
+                times[name] += values
+            guest.run(swap)
+
+    print(f"{'medians of 50, in ms':<52}{'other':>8}{'staged':>8}{'ratio':>7}")
+    for name, title in COMPARED.items():
+        other, staged = statistics.median(theirs[name]), statistics.median(ours[name])
+        print(f"{title:<52}{other:8.1f}{staged:8.1f}{staged / other:7.2f}")
+
+
+def compare_with_other_ways(floor_program: str) -> None:
+    with closing(Guest(Machine("v1"))) as guest:
+        guest.copy_in(floor_program, "/vm/floor")
         wire(guest)
 
         hooks = medians(guest, 30, "prologue", "task", "bare_task", "epilogue")
@@ -55,11 +100,6 @@ def main() -> None:
         print("create, attach and destroy     ms  against the floor  against cpusetctl")
         for name, time in ways.items():
             print(f"{name:<26}{time:7.1f}{time / ways['floor']:19.2f}{time / ways['cpusetctl']:19.2f}")
-        for first_release in sys.argv[2:]:
-            guest.copy_in(first_release, "/vm/first_release")
-            # By itself, since each release would replace the other's copy of the topology.
-            floor, theirs = medians(guest, 60, "floor", "first_release").values()
-            print(f"Release 0.2.0, against the floor: {theirs / floor:.2f} ({theirs:.1f} ms)")
         floor, ours = medians(guest, 60, "floor_with_limit", "cpusetctl_with_limit").values()
         print(f"With a memory limit, against a floor that sets one too: {ours / floor:.2f} ({ours:.1f} ms)")
         with nvidia_gpus(guest):
@@ -88,4 +128,10 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    match sys.argv[1:]:
+        case ["--against", other_tree]:
+            compare_with_tree(other_tree)
+        case [program]:
+            compare_with_other_ways(program)
+        case _:
+            sys.exit(__doc__)

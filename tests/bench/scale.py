@@ -1,7 +1,4 @@
-"""Times `audit` and `usage` on a made-up cluster, and on a tenth of it: `scale.py CPUSETCTL [EARLIER]`.
-
-With an earlier release's program, `audit` is timed against that too.
-"""
+"""Times `audit` and `usage` on a made-up cluster, and on a tenth of it: `scale.py CPUSETCTL`."""
 
 import os
 import subprocess
@@ -86,18 +83,13 @@ def main() -> None:
                     file.writelines(make(nodes))
             for command in "audit", "usage":
                 runs: dict[int, list[tuple[float, int]]] = {nodes: [] for nodes in paths}
-                earlier = []
                 for nodes, path in [*paths.items()] * ROUNDS:
                     count = nodes * JOBS_PER_NODE
                     expected = f'"checked":{count},' if command == "audit" else f'"jobs":{count // 500},'
                     runs[nodes].append(measure([sys.argv[1], command, "--json", str(path)], expected))
-                    if sys.argv[2:] and (command, nodes) == ("audit", 10_000):
-                        earlier.append(measure([sys.argv[2], command, "--json", str(path)], expected))
                 (tenth, _), (whole, resident) = (min(times) for times in runs.values())
                 size = f"{name}, {paths[10_000].stat().st_size >> 20} MB"
                 print(f"{command:<9}{size:<18}{whole:7.2f}{resident:13}{whole / tenth:22.1f}")
-                for seconds, megabytes in sorted(earlier)[:1]:
-                    print(f"  the earlier release took {seconds / whole:.2f} times as long, in {megabytes} MB")
 
 
 if __name__ == "__main__":

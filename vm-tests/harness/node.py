@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .guest import FIRST, USER, Guest, Result, wait_for
 
+STORE = "/run/cpusetctl"
 SETTINGS = "/etc/cpusetctl.toml"
 HISTORY = "/var/log/cpusetctl/history.jsonl"
 OTHER_CONTROLLERS = ["memory", "cpuacct", "devices"]
