@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from harness.guest import OTHER_USER, USER, wait_for
+from harness.node import record_path
 from harness.testbed import ANY_KIND, HIERARCHIES
 from marks import REAL, WITHOUT_TORQUES_CGROUPS
 
@@ -28,7 +29,7 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
     runaway = int(escaped.run("setsid sleep 1000 >/dev/null 2>&1 & echo $!").stdout)
     move_out(guest, runaway)
     cluster.client(f"qalter -W comment=overwritten {erased.id}")
-    guest.write(f"/run/cpusetctl/jobs/{torn.id}.json", '{"version":1,"us')
+    guest.write(record_path(torn.id), '{"version":1,"us')
     node.leave_orphan("9999.tg036", "15", OTHER_USER)
     leftover = guest.spawn("exec sleep 1000", user=OTHER_USER)
     node.cpusetctl(f"attach 9999 {leftover}")

@@ -4,6 +4,7 @@ import pytest
 
 from harness.by_hand import JOB, STARTER, create_job, start_task
 from harness.guest import SISTER, USER, wait_for
+from harness.node import LOCK, STORE, TICKETS, record_path
 from harness.testbed import ANY_KIND, BOTH_VERSIONS
 from marks import REAL, SLOW, WITHOUT_TORQUES_CGROUPS
 
@@ -72,10 +73,10 @@ def test_an_unkillable_job_is_stuck_and_holds_its_cpus_until_it_dies(node, guest
 
 
 def test_a_full_run_fails_starts_whole_and_stops_no_task_or_end(node, guest):
-    guest.run("mkdir -p /run/cpusetctl; mount -t tmpfs -o size=64k,mode=755 none /run/cpusetctl")
+    guest.run(f"mkdir -p {STORE}; mount -t tmpfs -o size=64k,mode=755 none {STORE}")
     try:
         create_job(node)
-        guest.run("cat /dev/zero >/run/cpusetctl/filler", check=False)
+        guest.run(f"cat /dev/zero >{STORE}/filler", check=False)
         refused = create_job(node, "8.tg036", "4", check=False)
         assert (refused.status, "df /run" in refused.stderr, node.cpusets()) == (3, True, [JOB])
         assert node.health().startswith("ERROR")
@@ -83,13 +84,13 @@ def test_a_full_run_fails_starts_whole_and_stops_no_task_or_end(node, guest):
         node.cpusetctl(f"epilogue {JOB}")
         assert (node.cpusets(), guest.processes(), node.health()) == ([], {}, "OK\n")
     finally:
-        guest.run("umount /run/cpusetctl")
+        guest.run(f"umount {STORE}")
 
 
 @pytest.mark.parametrize("damage", ["rm", "truncate -s 40"])
 def test_a_job_without_a_whole_record_still_holds_starts_tasks_and_ends(node, guest, damage):
     create_job(node, slots="0-1")
-    guest.run(f"{damage} /run/cpusetctl/jobs/{JOB}.json")
+    guest.run(f"{damage} {record_path(JOB)}")
 
     node.cpusetctl(f"create 8.tg036 --exec-host tg036/2-3 --user {USER} --mode align --no-publish")
 
@@ -178,7 +179,7 @@ def test_a_server_that_hangs_fails_a_start_in_time_and_kills_nothing(node, guest
 
     refused = node.cpusetctl(f"prologue 8.tg036 {USER}", check=False)
     create_job(node, "9.tg036", "2-3")
-    guest.run("ln -s clients /run/cpusetctl/fault")
+    node.note_failed_clients()
     node.configure(pbs_bin="/vm/hung", client_timeout=1000)
 
     assert (refused.status, "didn't finish" in refused.stderr) == (3, True)
@@ -296,19 +297,23 @@ def test_an_epilogue_kills_without_the_lock(node, guest):
     create_job(node)
     start_task(node, "setsid sleep 1000")
 
-    node.run(f"flock /run/cpusetctl/lock cpusetctl epilogue {JOB}", check=False)
+    node.run(f"flock {LOCK} cpusetctl epilogue {JOB}", check=False)
 
     survivors = guest.processes()
     node.cpusetctl("destroy 7")
     assert survivors == {}
 
 
-@pytest.mark.parametrize("lost, permission", [("ready/*", "operator"), ("", "operator"), ("", "none")])
+@pytest.mark.parametrize(
+    "lost, permission",
+    [(f"{TICKETS}/*", "operator"), (STORE, "operator"), (STORE, "none")],
+    ids=["the ticket", "the store", "the store, and no qstat"],
+)
 def test_a_lost_ticket_is_a_finding_and_reconcile_mends_it(cluster, guest, lost, permission):
     node = cluster.sister
     job = cluster.start("tg036:ppn=1+tg037:ppn=1")
     cluster.permit(permission)
-    node.run(f"rm -r /run/cpusetctl/{lost}")
+    node.run(f"rm -r {lost}")
     assert job.pbsdsh(["/bin/true"], SISTER, check=False) == 254
     assert f"job {job.id}: a task was refused" in guest.syslog()
 
@@ -341,7 +346,7 @@ def test_a_sister_does_not_take_an_earlier_runs_cpuset_for_the_moms_own(cluster,
     node, job = cluster.sister, cluster.submit("tg036:ppn=1+tg037:ppn=1")
     # The earlier run has had no epilogue, and has lost its record. Only its ticket is left.
     node.cpusetctl(f"create {job.id} --exec-host tg037/5 --user {USER}")
-    guest.remove(f"/run/cpusetctl/jobs/{job.id}.json", host=node.name)
+    guest.remove(record_path(job.id), host=node.name)
 
     assert cluster.run(job).task_placement(node.name).cpus == "0"
     cluster.finish(job)

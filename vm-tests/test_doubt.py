@@ -40,7 +40,7 @@ def test_a_step_of_the_clock_reaps_no_job_whose_file_is_missing(cluster, guest, 
     try:
         cluster.start("tg037:ppn=1")
         # A real step would upset the daemons, and the age of a file is all that it changes here.
-        node.run("touch -h -d '-1 hour' /run/cpusetctl/missing/*", check=False)
+        node.backdate_files()
         cluster.start("tg037:ppn=1")
         assert job.id in node.cpusets()
         node.configure(orphan_grace=0.1)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from harness.guest import OTHER_USER, SISTER, wait_for
-from harness.node import SETTINGS
+from harness.node import SETTINGS, STORE
 from harness.paths import CHECKOUT
 from harness.testbed import ANY_KIND
 from marks import ALSO_UNDER_OPENPBS, OUR_LIMITS, REAL, SLOW
@@ -72,7 +72,7 @@ def test_a_report_under_a_strict_umask_leaves_the_store_open_to_users(node):
     node.configure(reserved_cores=1)
 
     assert ";1-15;" in node.run("umask 077; cpusetctl report").stdout
-    assert node.run("stat -c %a /run/cpusetctl").stdout == "755\n"
+    assert node.run(f"stat -c %a {STORE}").stdout == "755\n"
 
 
 def test_with_a_typo_in_the_settings_commands_that_look_still_tell_what_the_kernel_holds(cluster):

@@ -4,6 +4,7 @@ import pytest
 
 from harness.gpus import COUNT, OPENABLE
 from harness.guest import OTHER_USER, SISTER, wait_for
+from harness.node import record_path
 from harness.testbed import ANY_KIND
 from marks import ALSO_UNDER_OPENPBS, REAL
 
@@ -52,7 +53,7 @@ def test_audit_finds_a_rule_that_is_gone_and_reconcile_sets_it_again(gpu_cluster
     gpu_cluster.wait_for_session(job)
     for is_record_lost in False, True:
         if is_record_lost:
-            guest.remove(f"/run/cpusetctl/jobs/{job.id}.json")
+            guest.remove(record_path(job.id))
             node.cpusetctl("reconcile")
         if guest.kind.v1:
             guest.write(f"{cgroup}/devices.allow", "a")

@@ -8,6 +8,7 @@ from harness.by_hand import STARTER, in_job, touch
 from harness.gpus import DRIVER, OPENABLE, make_device_nodes, nvidia_gpus
 from harness.guest import USER
 from harness.machine import V1_UNDER_SYSTEMD
+from harness.node import TICKETS
 from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_ON_ARM, SLOW
 
 pytestmark = pytest.mark.guests("v1", "v2", "v2-systemd")
@@ -112,7 +113,7 @@ def test_the_capabilities_are_in_effect_only_for_the_rule_and_then_gone(node, gu
     command = f"cpusetctl create 1.s --exec-host tg036/1 --user {USER}"
     guest.run(f"strace -o /tmp/trace -e trace=capset,symlink {command}")
 
-    before_ticket = guest.read("/tmp/trace").partition("/ready/")[0]
+    before_ticket = guest.read("/tmp/trace").partition(f"{TICKETS}/")[0]
     sets = re.findall(r"effective=(\S+), permitted=(\S+),", before_ticket)
     has_it = [tuple("CAP_SYS_ADMIN" in each for each in pair) for pair in sets]
     assert has_it[-3:] == [(True, True), (False, True), (False, False)]

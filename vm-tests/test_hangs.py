@@ -5,6 +5,7 @@ import pytest
 from harness.by_hand import in_job
 from harness.disk import ext4, frozen
 from harness.guest import USER, wait_for
+from harness.node import LOCK, record_path
 from harness.testbed import ANY_KIND, BOTH_VERSIONS, FULL, HIERARCHIES
 from marks import ALSO_UNDER_OPENPBS, SLOW
 
@@ -41,7 +42,7 @@ def test_the_line_outlives_a_kill_of_the_hooks_process_group(node, guest, create
     slowly = "strace -f -o /dev/null -e trace=setsid -e inject=setsid:delay_enter=2s"
     guest.run(
         f"setsid {slowly} cpusetctl destroy 1 >/dev/null 2>&1 & "
-        "while [ -e /run/cpusetctl/jobs/1.s.json ]; do sleep 0.05; done; /bin/kill -KILL -- -$! || true"
+        f"while [ -e {record_path('1.s')} ]; do sleep 0.05; done; /bin/kill -KILL -- -$! || true"
     )
 
     assert [run["id"] for run in wait_for("its line", node.history)] == ["1.s"]
@@ -86,7 +87,7 @@ def test_a_systemd_that_does_not_answer_is_not_waited_for_under_the_lock(node, g
         guest.spawn(f"exec cpusetctl create 2.s --exec-host tg036/2 --user {USER}")
         wait_for("the question", lambda: guest.glob("/tmp/asked"))
 
-        assert guest.run("flock --nonblock /run/cpusetctl/lock true", check=False).status == 0
+        assert guest.run(f"flock --nonblock {LOCK} true", check=False).status == 0
     finally:
         guest.remove("/usr/sbin/systemctl", "/tmp/asked")
         guest.run("pkill -f '^sleep 1000'; while pgrep -x cpusetctl; do sleep 0.1; done")
@@ -96,7 +97,7 @@ def test_a_systemd_that_does_not_answer_is_not_waited_for_under_the_lock(node, g
 def test_a_prologue_that_waits_where_no_deadline_reaches_kills_itself(node, guest):
     node.configure(start_timeout=1, kill_timeout=1, pbs_bin="/vm/none")
     # Opening a pipe blocks as a file on an NFS server that is down does.
-    guest.run("mkdir -p /run/cpusetctl/jobs /vm/mom/mom_priv/jobs; mkfifo /vm/mom/mom_priv/jobs/1.s.JB")
+    guest.run(f"mkdir -p {RECORDS} /vm/mom/mom_priv/jobs; mkfifo /vm/mom/mom_priv/jobs/1.s.JB")
     prologue = f"cpusetctl prologue 1.s {USER} {USER} name nodes=1 batch '' /vm/mom/mom_priv/jobs/1.s.SC"
     try:
         assert guest.run(f"timeout 40 {prologue}", check=False).status in (-9, 137)

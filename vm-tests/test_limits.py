@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from harness.guest import OTHER_USER, SISTER, wait_for
+from harness.node import record_path
 from harness.ssh import Sshd
 from harness.testbed import BOTH_VERSIONS, HIERARCHIES, TORQUE_HAS_CGROUPS
 from harness.work import OVERFILL
@@ -113,7 +114,7 @@ def test_audit_finds_a_wrong_limit_and_reconcile_never_goes_below_what_is_used(l
     node.cpusetctl("reconcile")
     assert node.memory_limit(job.id) == 100 and pids[1] in guest.processes()
 
-    guest.remove(f"/run/cpusetctl/jobs/{job.id}.json")
+    guest.remove(record_path(job.id))
     raise_limit()
     node.cpusetctl("reconcile")
     assert node.memory_limit(job.id) == 100
@@ -183,7 +184,7 @@ def test_each_of_torques_spellings_gives_its_limit(limited, guest):
     qsub = "echo sleep 1000 | qsub -L tasks=2:lprocs=1:memory=70mb -j oe -o /dev/null"
     job_id = limited.client(qsub, user="user1").stdout.strip()
     limited.client(f"qrun -H tg036:ppn=2 {job_id}")
-    wait_for("the job", lambda: guest.glob(f"/run/cpusetctl/tasks/{job_id}"))
+    wait_for("the job", lambda: job_id in node.tickets())
     limit = node.memory_limit(job_id)
     limited.client(f"qdel {job_id}")
     assert limit == 140

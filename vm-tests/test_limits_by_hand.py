@@ -8,6 +8,7 @@ import pytest
 from harness.by_hand import MB, hold, in_job, touch
 from harness.disk import ext4
 from harness.guest import OTHER_USER, USER, wait_for
+from harness.node import DRAFT_OF_RESERVE_NOTE
 from harness.testbed import HIERARCHIES
 from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_ON_ARM
 
@@ -77,7 +78,7 @@ def test_a_pool_of_huge_pages_is_not_the_jobs_memory_and_their_use_is_shown(node
 @pytest.mark.guests(*HIERARCHIES)
 def test_a_start_that_is_killed_never_leaves_a_reserve_that_passes_for_the_sites(node, guest, create):
     node.configure(reserved_memory="100mb", pbs_bin="/vm/none")
-    kill = "-P /run/cpusetctl/.joint-limit.json.new -e trace=openat -e inject=openat:signal=KILL"
+    kill = f"-P {DRAFT_OF_RESERVE_NOTE} -e trace=openat -e inject=openat:signal=KILL"
     job = f"1.s --exec-host tg036/1 --user {USER}"
     guest.run(f"strace -f -o /tmp/trace {kill} cpusetctl create {job}", check=False)
     assert "killed by SIGKILL" in guest.read("/tmp/trace")
@@ -215,7 +216,7 @@ def test_doctor_names_a_limit_of_the_sites_above_the_jobs(node, guest, create):
     assert node.checks()["memory limits"]["status"] == "ok"
     roots = {node.parent_in(each).removesuffix("/torque") for each in ("cpuset", "memory", "cpuacct")}
     guest.run("; ".join(f"rmdir {root}/site/pbs {root}/site" for root in roots))
-    guest.remove("/run/cpusetctl/joint-limit.json")
+    node.lose_notes_on_node()
 
 
 @pytest.mark.guests("v1")

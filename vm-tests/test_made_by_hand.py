@@ -38,7 +38,7 @@ def test_it_gives_its_cpus_to_the_servers_jobs_and_lives(cluster, node, guest, p
 @pytest.mark.guests("v1", "v2-systemd", openpbs=True)
 def test_it_outlives_the_clean_up_of_openpbs_and_moves_only_if_it_must(cluster, node, guest, process):
     cluster.run_periodic_hook()
-    wait_for("the clean-up", lambda: guest.glob(f"/run/cpusetctl/missing/{JOB}") or not node.records())
+    wait_for("the clean-up", lambda: node.is_noted_as_missing(JOB) or not node.records())
     assert process in guest.processes()
     beside = cluster.start("tg036:ppn=2")
     assert (beside.placement().cpus, node.placement(process).cpus) == ("2-3", "0-1")

@@ -1,7 +1,5 @@
 """Old versions and NUMA boards, as far as the stand-in can play them. test_boards.py has a real one."""
 
-import json
-
 import pytest
 
 from harness.guest import wait_for
@@ -48,7 +46,7 @@ def test_a_mom_that_gives_tasks_no_starter_is_refused_and_can_still_be_unwired(b
     assert node.mom_files() == original
 
 
-def test_hooks_that_are_given_no_script_know_their_mom_in_any_home(bare_cluster, guest, play):
+def test_hooks_that_are_given_no_script_know_their_mom_in_any_home(bare_cluster, play):
     node = bare_cluster.sister
     play(node, "4.2.10")
     bare_cluster.setup()
@@ -56,8 +54,7 @@ def test_hooks_that_are_given_no_script_know_their_mom_in_any_home(bare_cluster,
 
     for nodes in "tg037:ppn=2", "tg036:ppn=1+tg037:ppn=2":
         job = bare_cluster.start(nodes)
-        record = json.loads(guest.read(f"/run/cpusetctl/jobs/{job.id}.json", host=node.name))
-        assert record["mom"] == node.pbs_home
+        assert node.record(job.id)["mom"] == node.pbs_home
         assert job.task_placement(node.name).cpus == "0-1"
         bare_cluster.finish(job)
         wait_for("the epilogue", lambda: not node.cpusets())

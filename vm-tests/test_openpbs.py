@@ -4,7 +4,7 @@ import pytest
 
 from harness.guest import FIRST, OTHER_USER, SISTER, USER, wait_for
 from harness.job import STATUS
-from harness.node import SETTINGS, Placement
+from harness.node import SETTINGS, Placement, record_path
 from marks import UNDER_OPENPBS
 
 pytestmark = UNDER_OPENPBS
@@ -175,7 +175,7 @@ def test_show_audit_usage_and_reconcile_work(cluster, guest):
     first.cpusetctl("reconcile")
     assert first.cpuset(job.id).cpus == "2-3"
 
-    guest.run(f"rm /run/cpusetctl/jobs/{job.id}.json")
+    guest.run(f"rm {record_path(job.id)}")
     first.cpusetctl("reconcile")
     assert job.id in first.records()
     assert cluster.start("tg036:ppn=1").placement().cpus == "1"

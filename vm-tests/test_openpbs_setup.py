@@ -221,8 +221,8 @@ def test_a_mom_with_a_home_and_a_pbs_conf_of_its_own_is_found(cluster, guest):
         cluster.restart_mom_with_conf(node, other)
         job = cluster.start("tg037:ppn=1")
         # Only pbsnodes can have told the hook of the vnode's sharing.
-        assert "default_shared" in guest.read("/run/cpusetctl/vnode.json", host=SISTER)
-        assert node.pbs_home in guest.read(f"/run/cpusetctl/jobs/{job.id}.json", host=SISTER)
+        assert "default_shared" in node.cached_vnode()
+        assert node.record(job.id)["mom"] == node.pbs_home
         cluster.wait_for_session(job)
         node.run(f"export PBS_CONF_FILE={other}; cpusetctl doctor && cpusetctl reconcile")
 

@@ -60,13 +60,13 @@ def test_a_start_that_needs_a_raised_ncpus_gets_threads_at_once(cluster):
     assert start_on(cluster, 6) == ["2-7"]
 
 
-def test_the_clean_up_follows_a_lowered_ncpus(cluster, guest):
+def test_the_clean_up_follows_a_lowered_ncpus(cluster):
     assert start_on(cluster, 2) == ["0-1"]
     set_ncpus(cluster, 4)
 
     cluster.run_periodic_hook()
 
-    wait_for("the clean-up", lambda: "4" in (guest.read("/run/cpusetctl/ncpus.json") or ""), limit=30)
+    wait_for("the clean-up", lambda: 4 in cluster.first.cached_ncpus().values(), limit=30)
     assert start_on(cluster, 1) == ["2-3"]
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 from harness.guest import OTHER_USER, USER
-from harness.node import HISTORY
+from harness.node import HISTORY, STORE, record_path
 from harness.testbed import ANY_KIND
 from marks import ALSO_UNDER_OPENPBS
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
 FORMATS = Path(__file__).resolve().parent.parent / "tests/formats"
-FILES = "/run/cpusetctl /var/log/cpusetctl"
+FILES = f"{STORE} /var/log/cpusetctl"
 
 
 def readable(node, user):
@@ -87,10 +87,13 @@ def test_what_an_earlier_release_left_readable_is_closed_and_owners_keep_their_r
         return json.dumps(run | {"id": f"{number}.s", "user": user, "name": f"of-{user}"}) + "\n"
 
     create(1)
-    record = json.loads(guest.read("/run/cpusetctl/jobs/1.s.json"))
+    record, ours = json.loads((FORMATS / "record-1.json").read_text()), node.record("1.s")
+    record |= {field: ours[field] for field in ("slots", "layout", "cgroup", "published", "leader")}
     record |= {"oom_score_adj": 999, "memory_nodes": "auto", "description": {"name": f"of-{USER}"}}
-    guest.remove("/run/cpusetctl/jobs/*", "/run/cpusetctl/public", "/run/cpusetctl/show-other-users.json")
-    guest.write("/run/cpusetctl/jobs/1.s.json", json.dumps(record))
+    # That release kept no public copy of a record, and no note of what it had closed.
+    guest.remove(record_path("1.s"), f"{STORE}/public")
+    node.lose_notes_on_node()
+    guest.write(record_path("1.s"), json.dumps(record))
     guest.run("mkdir -p /var/log/cpusetctl")
     guest.write(HISTORY, line(5, USER) + "torn\n" + line(6, OTHER_USER) + line(7, "gone"))
     guest.write("/tmp/old.hex", gzip.compress(line(4, USER).encode()).hex())

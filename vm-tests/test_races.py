@@ -7,6 +7,7 @@ import pytest
 
 from harness.gpus import nvidia_gpus
 from harness.guest import USER
+from harness.node import STORE
 from harness.strace import changing_calls
 from harness.testbed import BOTH_VERSIONS
 
@@ -45,15 +46,14 @@ def has_met_its_fault(guest):
 
 
 def leftovers(node):
-    stored = node.guest.glob("/run/cpusetctl/*/*") + node.guest.glob("/run/cpusetctl/*/.*")
-    return node.cpusets() + node.other_cgroups() + stored
+    return node.cpusets() + node.other_cgroups() + node.files_of_jobs()
 
 
 @pytest.mark.parametrize("fault", ["signal=KILL", "error=EIO"])
 def test_create_is_whole_or_nothing_at_every_system_call(node, guest, all_on, fault):
     def cool_down():
         guest.run(f"{DESTROY} && busybox rmdir {node.parent_cpuset}")
-        guest.remove("/run/cpusetctl")
+        guest.remove(STORE)
 
     guest.run(CREATE)
     cool_down()
@@ -65,7 +65,7 @@ def test_create_is_whole_or_nothing_at_every_system_call(node, guest, all_on, fa
         quickly = "-f --seccomp-bpf" if fault == "error=EIO" else ""
         result = guest.run(f"strace {quickly} -o /tmp/trace {call}:{fault} {CREATE}", check=False)
         assert has_met_its_fault(guest), (call, result)
-        is_ready = bool(guest.glob("/run/cpusetctl/ready/*"))
+        is_ready = bool(node.tickets())
 
         assert not is_ready or (node.cpuset(JOB), node.memory_limit(JOB)) == (("6-9", "0-1"), 64), call
         if fault == "signal=KILL":

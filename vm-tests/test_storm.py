@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from harness.gpus import nvidia_gpus
+from harness.node import record_path
 from harness.paths import CHECKOUT
 from harness.storm import Storm
 from harness.storm_server import HOME, StormJob
@@ -45,7 +46,7 @@ def test_the_storm_finds_each_promise_that_is_broken_on_purpose(storm, node, gue
     storm.task()
     storm.place(other)
     [task], cpuset = one.tasks, f"{node.parent_cpuset}/{one.id}"
-    comment, record = f"{HOME}/comments/{one.id}", f"/run/cpusetctl/jobs/{one.id}.json"
+    comment, record = f"{HOME}/comments/{one.id}", record_path(one.id)
     move = f"echo {task} >{node.parent_cpuset}"
 
     for promise, (harm, cure) in enumerate(

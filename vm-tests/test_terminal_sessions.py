@@ -3,16 +3,13 @@
 import pytest
 
 from harness.guest import OTHER_USER, USER
+from harness.node import STORE
 from harness.testbed import ANY_KIND
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
 VARIABLES = 'echo "${TMUX_TMPDIR-usual} ${SCREENDIR-usual} ${TMUX-none}"'
 TMUX = "tmux -f /dev/null"
-
-
-def socket_directories(guest):
-    return guest.glob("/run/cpusetctl/sockets/*") + guest.glob("/run/cpusetctl/discarded/*")
 
 
 @pytest.mark.also("openpbs", pytest.mark.guests("v1", "v2-systemd", openpbs=True))
@@ -32,7 +29,7 @@ def test_a_second_jobs_sessions_run_in_it_and_outlive_the_first_job(cluster, nod
     assert node.cpusetctl(f"enter {second.id} tmux ls -F '#S'", user=USER).stdout == "two\n"
     assert "three" in node.cpusetctl(f"enter {second.id} screen -ls", user=USER).stdout
     cluster.finish(second)
-    assert socket_directories(guest) == []
+    assert node.socket_directories() == []
 
 
 @pytest.fixture
@@ -50,7 +47,7 @@ def test_the_users_own_directories_stay_and_those_of_another_job_do_not(node, th
 
     assert seen(1) == seen(3, user=OTHER_USER) == ["usual", "usual", "none"]
     for_tmux, for_screen, _ = seen(2)
-    assert for_tmux.startswith("/run/cpusetctl/") and for_screen.startswith(for_tmux)
+    assert for_tmux.startswith(f"{STORE}/") and for_screen.startswith(for_tmux)
     assert seen(2, "TMUX_TMPDIR=/mine TMUX=/tmp/tmux-2001/default,1,0") == ["/mine", for_screen, "none"]
     # This is what `qsub -V` in job 2 passes on.
     passed_on = f"TMUX_TMPDIR={for_tmux} SCREENDIR={for_screen} TMUX={for_tmux}/tmux-2001/default,1,0"
@@ -64,5 +61,5 @@ def test_a_jobs_end_removes_what_is_in_its_directory_and_follows_no_link(node, g
 
     node.cpusetctl("destroy 2")
 
-    assert socket_directories(guest) == []
+    assert node.socket_directories() == []
     assert guest.read(f"/vm/home/{USER}/kept/file") == "text\n"

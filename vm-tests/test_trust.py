@@ -3,6 +3,7 @@
 import pytest
 
 from harness.guest import OTHER_USER, USER, wait_for
+from harness.node import LOCK
 from harness.testbed import ANY_KIND, HIERARCHIES
 
 pytestmark = pytest.mark.guests(*HIERARCHIES)
@@ -33,7 +34,7 @@ def test_the_helper_moves_only_its_callers_own_parent_into_the_callers_own_job(n
         ),
         ("cpusetctl attach 1.tg036 $$", "needs root", None),
         ("cpusetctl destroy 3.tg036", "needs root", None),
-        ("flock /run/cpusetctl/lock true", "Permission denied", None),
+        (f"flock {LOCK} true", "Permission denied", None),
     ]:
         result = node.run(f"{command}; {WHERE}", user=USER)
         assert cause in result.stderr, command

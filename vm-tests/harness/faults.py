@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from .cluster import Cluster
 from .guest import wait_for
-from .node import SETTINGS, Node
+from .node import LOCK, SETTINGS, STORE, Node
 
 
 @contextmanager
@@ -32,18 +32,18 @@ def clients(
 @contextmanager
 def no_inodes(node: Node) -> Iterator[None]:
     """Leaves cpusetctl unable to make any file in its store."""
-    node.run("mkdir -p /run/cpusetctl; mount -t tmpfs -o nr_inodes=1,mode=755 none /run/cpusetctl")
+    node.run(f"mkdir -p {STORE}; mount -t tmpfs -o nr_inodes=1,mode=755 none {STORE}")
     try:
         yield
     finally:
-        node.run("umount /run/cpusetctl")
+        node.run(f"umount {STORE}")
 
 
 @contextmanager
 def held_lock(node: Node) -> Iterator[None]:
     """Has another process hold the node's lock."""
-    node.run("mkdir -p /run/cpusetctl")
-    pid = node.guest.spawn("exec flock -F /run/cpusetctl/lock sleep 1000", host=node.name)
+    node.run(f"mkdir -p {STORE}")
+    pid = node.guest.spawn(f"exec flock -F {LOCK} sleep 1000", host=node.name)
     wait_for("the lock", lambda: "sleep" in (node.guest.read(f"/proc/{pid}/comm") or ""))
     try:
         yield

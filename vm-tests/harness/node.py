@@ -6,10 +6,25 @@ from typing import Any, NamedTuple
 
 from .guest import FIRST, USER, Guest, Result, wait_for
 
-STORE = "/run/cpusetctl"
 SETTINGS = "/etc/cpusetctl.toml"
 HISTORY = "/var/log/cpusetctl/history.jsonl"
 OTHER_CONTROLLERS = ["memory", "cpuacct", "devices"]
+
+# Only these names, and the methods at the end of `Node`, know which files the store has.
+STORE = "/run/cpusetctl"
+LOCK = f"{STORE}/lock"
+RECORDS = f"{STORE}/jobs"
+TICKETS = f"{STORE}/ready"
+# The file that cpusetctl opens to note that the limit on all jobs together is its own.
+DRAFT_OF_RESERVE_NOTE = f"{STORE}/.joint-limit.json.new"
+
+
+def record_path(job_id: str) -> str:
+    return f"{RECORDS}/{job_id}.json"
+
+
+def ticket_path(job_id: str) -> str:
+    return f"{TICKETS}/{job_id}"
 
 
 class Placement(NamedTuple):
@@ -51,13 +66,6 @@ class Node:
             f"{key} = {json.dumps(value)}\n" for key, value in {**self.base_settings, **settings}.items()
         ]
         self.guest.write(SETTINGS, "".join(lines), host=self.name)
-
-    def leave_orphan(self, job_id: str, slots: str, user: str) -> None:
-        """Makes what a job of the mom's leaves if its epilogue never comes."""
-        self.cpusetctl(f"create {job_id} --exec-host {self.name}/{slots} --user {user} --no-publish")
-        path = f"/run/cpusetctl/jobs/{job_id}.json"
-        record = json.loads(self.guest.read(path, host=self.name) or "")
-        self.guest.write(path, json.dumps({**record, "mom": self.pbs_home}), host=self.name)
 
     def setup(self, flags: str = "") -> Result:
         return self.cpusetctl(f"setup --pbs-home {self.pbs_home} {flags}")
@@ -138,10 +146,6 @@ class Node:
         """The ids of the jobs that have one."""
         return [path.split("/")[-2] for path in self.guest.glob(f"{self.parent_cpuset}/*/")]
 
-    def records(self) -> list[str]:
-        paths = self.guest.glob("/run/cpusetctl/jobs/*", host=self.name)
-        return [path.split("/")[-1].removesuffix(".json") for path in paths]
-
     def cpuset(self, job_id: str) -> Placement:
         """What the kernel grants to that job's cpuset."""
         files = self.guest.kind.cpus_file, self.guest.kind.mems_file
@@ -163,3 +167,67 @@ class Node:
         if text is None:
             raise FileNotFoundError(path)
         return text.strip()
+
+    # The store.
+
+    def records(self) -> list[str]:
+        """The ids of the jobs that have a record."""
+        return [name.removesuffix(".json") for name in self._names(RECORDS)]
+
+    def record(self, job_id: str) -> dict[str, Any]:
+        """The job's record with all fields at one level, as in version 1. Empty if the job has none."""
+        record = json.loads(self.guest.read(record_path(job_id), host=self.name) or "{}")
+        return dict(record | record.get("run", {}) | record.get("placement", {}))
+
+    def leave_orphan(self, job_id: str, slots: str, user: str) -> None:
+        """Makes the cpuset and the record that a mom's job leaves behind if its epilogue never comes."""
+        self.cpusetctl(f"create {job_id} --exec-host {self.name}/{slots} --user {user} --no-publish")
+        record = json.loads(self.guest.read(record_path(job_id), host=self.name) or "")
+        record.get("run", record)["mom"] = self.pbs_home
+        self.guest.write(record_path(job_id), json.dumps(record), host=self.name)
+
+    def tickets(self) -> list[str]:
+        """The ids of the jobs whose tasks may start."""
+        return self._names(TICKETS)
+
+    def has_task_notes(self, job_id: str) -> bool:
+        return job_id in self._names(f"{STORE}/tasks")
+
+    def files_of_jobs(self) -> list[str]:
+        """Every file that the store has for one job or another, unfinished drafts included."""
+        return [path for name in ("*", ".*") for path in self.guest.glob(f"{STORE}/*/{name}", host=self.name)]
+
+    def socket_directories(self) -> list[str]:
+        """The jobs' directories for the sockets of tmux and screen, even those that are being removed."""
+        return self._names(f"{STORE}/sockets") + self._names(f"{STORE}/discarded")
+
+    def is_noted_as_missing(self, job_id: str) -> bool:
+        """Whether cpusetctl has noted that the mom has no file for the job."""
+        return job_id in self._names(f"{STORE}/missing")
+
+    def backdate_files(self) -> None:
+        """Makes every file in the store look an hour older, as a step of the clock would."""
+        self.run(f"find {STORE} -exec touch -h -d '-1 hour' {{}} +")
+
+    def note_failed_clients(self) -> None:
+        """Notes that the last start failed because of the PBS clients, so that `health` tries them."""
+        self.run(f"ln -s clients {STORE}/fault")
+
+    def has_note_on_parent(self) -> bool:
+        """Whether cpusetctl knows which CPUs the jobs' parent cpuset had when it last looked."""
+        return "parent.json" in self._names(STORE)
+
+    def lose_notes_on_node(self) -> None:
+        """Removes the caches and the notes on the node as a whole. The jobs' own files stay."""
+        self.guest.remove(f"{STORE}/*.json", host=self.name)
+
+    def cached_vnode(self) -> str:
+        """What OpenPBS's server last said of the host's own vnode, as JSON. Empty if it wasn't asked."""
+        return self.guest.read(f"{STORE}/vnode.json", host=self.name) or ""
+
+    def cached_ncpus(self) -> dict[str, int]:
+        """The `ncpus` that OpenPBS's server last gave for each of the host's vnodes."""
+        return dict(json.loads(self.guest.read(f"{STORE}/ncpus.json", host=self.name) or "{}"))
+
+    def _names(self, directory: str) -> list[str]:
+        return [path.split("/")[-1] for path in self.guest.glob(f"{directory}/*", host=self.name)]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import gpus
 from .guest import USER, Result, wait_for
-from .node import Node
+from .node import Node, record_path, ticket_path
 from .storm_promises import Promises
 from .storm_server import HOME, SCRIPTS, Server, StormJob, numbers
 
@@ -55,7 +55,7 @@ class Storm:
         for job in list(self.server.jobs.values()):
             self.stop(job)
         assert not (broken := self.promises.broken()), broken
-        assert self.guest.glob("/run/cpusetctl/*/*") == self.guest.glob("/run/cpusetctl/*/.*") == []
+        assert self.node.files_of_jobs() == []
 
     def close(self) -> None:
         self.guest.run(f"date -s @$(($(date +%s) - ({self.clock_step})))")
@@ -124,12 +124,16 @@ class Storm:
 
     def lose_state(self) -> None:
         job = self.any_running()
-        record = f"/run/cpusetctl/jobs/{job.id}.json"
-        damage = [f"rm {record}", f"truncate -s 40 {record}", "rm -f /run/cpusetctl/*.json"]
-        # Without task notes, which the first release doesn't write, that looks like a start under way.
-        if self.guest.glob(f"/run/cpusetctl/tasks/{job.id}*"):
-            damage.append(f"rm /run/cpusetctl/ready/{job.id}")
-        self.guest.run(self.random.choice(damage))
+        damage: list[Callable[[], object]] = [
+            lambda: self.guest.run(f"rm {record_path(job.id)}"),
+            lambda: self.guest.run(f"truncate -s 40 {record_path(job.id)}"),
+            self.node.lose_notes_on_node,
+        ]
+        # Release 0.2.0 wrote no task notes. If one of its jobs lost its ticket, cpusetctl would take the
+        # job for one that is still starting.
+        if self.node.has_task_notes(job.id):
+            damage.append(lambda: self.guest.run(f"rm {ticket_path(job.id)}"))
+        self.random.choice(damage)()
         self.call("reconcile")
 
     def break_clients(self) -> None:
@@ -147,7 +151,7 @@ class Storm:
         online = f"/sys/devices/system/cpu/cpu{self.random.randrange(1, self.guest.machine.cpus)}/online"
         self.guest.run(f"echo 0 >{online}; sleep 0.2; echo 1 >{online}; sleep 0.2")
         # With its note on the parent lost too, cpusetctl takes the gap for the site's wish: docs/cgroups.md.
-        if self.guest.kind.v1 and not self.guest.glob("/run/cpusetctl/parent.json"):
+        if self.guest.kind.v1 and not self.node.has_note_on_parent():
             self.counts["parent_widened"] += 1
             self.guest.write(f"{self.node.parent_cpuset}/cpuset.cpus", f"0-{self.guest.machine.cpus - 1}")
         self.call("reconcile")

@@ -48,7 +48,7 @@ class Promises:
     def truth(self) -> Iterator[str]:
         """What a record says has been written to the kernel."""
         for job in self.server.jobs.values():
-            record = json.loads(self.guest.read(f"/run/cpusetctl/jobs/{job.id}.json") or "null")
+            record = self.node.record(job.id)
             if not record or (record["layout"]["cpus"], record["layout"]["mems"]) != self._cpusets[job.id]:
                 yield f"{job} has the record {record}"
             if job.is_limited and (limit := self.node.memory_limit(job.id)) != job.megabytes:
@@ -56,11 +56,10 @@ class Promises:
 
     def wholeness(self) -> Iterator[str]:
         ids = sorted(self.server.jobs)
-        tickets = [path.split("/")[-1] for path in self.guest.glob("/run/cpusetctl/ready/*")]
         for name, found in (
             ("cpusets", self.node.cpusets()),
             ("records", self.node.records()),
-            ("tickets", tickets),
+            ("tickets", self.node.tickets()),
         ):
             if found != ids:
                 yield f"there are {name} for {found}, and the jobs are {ids}"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from .cluster import Cluster
 from .guest import FIRST, SISTER, Guest, wait_for
 from .machine import Machine
-from .node import OTHER_CONTROLLERS, Node
+from .node import OTHER_CONTROLLERS, STORE, Node
 from .openpbs import OpenPbs
 from .stand_in import StandIn
 from .torque import Torque, has_cgroups
@@ -88,7 +88,7 @@ class Testbed:
             self.guest.run(f"kill -KILL {' '.join(map(str, pids))}", check=False)
         wait_for("the cpusets to go", self._remove_cpusets)
         for node in self.nodes:
-            self.guest.remove("/run/cpusetctl", "/etc/cpusetctl*", "/var/log/cpusetctl", host=node.name)
+            self.guest.remove(STORE, "/etc/cpusetctl*", "/var/log/cpusetctl", host=node.name)
         self.guest.remove("/vm/home/*/*", "/vm/home/*/.profile")
         if cluster:
             cluster.reset()
