@@ -83,7 +83,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session")
 def booted():
-    """The one guest that is running, by its machine."""
+    """The testbed of the guest that is running, keyed by its machine. There is never more than one."""
     testbeds = {}
     yield testbeds
     for testbed in testbeds.values():
@@ -116,7 +116,7 @@ def testbed(request, booted, machine):
             leftovers = testbed.clean()
     finally:
         if leftovers is None or not testbed.reusable:
-            # The next test boots a new one.
+            # The next test boots a new guest.
             booted.pop(machine).guest.close()
     assert not leftovers, "the test's jobs are over, but left something behind"
 

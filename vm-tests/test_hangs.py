@@ -5,7 +5,7 @@ import pytest
 from harness.by_hand import in_job
 from harness.disk import ext4, frozen
 from harness.guest import USER, wait_for
-from harness.node import LOCK, record_path
+from harness.node import LOCK, RECORDS, record_path
 from harness.testbed import ANY_KIND, BOTH_VERSIONS, FULL, HIERARCHIES
 from marks import ALSO_UNDER_OPENPBS, SLOW
 

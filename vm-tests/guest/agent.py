@@ -14,7 +14,10 @@ log_lines: list[str] = []
 
 
 def wait_readable(fd: int, limit: float | None = None) -> bool:
-    """Takes in syslog meanwhile, and first, so that a test sees whatever was logged before it asked."""
+    """Collects syslog messages while it waits.
+
+    The messages are read before `fd`, so that a test sees whatever was logged before its request.
+    """
     deadline = None if limit is None else time.monotonic() + limit
     while True:
         left = None if deadline is None else max(0, deadline - time.monotonic())
@@ -25,7 +28,7 @@ def wait_readable(fd: int, limit: float | None = None) -> bool:
 
 
 def run(argv: list[str], environment: dict[str, str], limit: float) -> tuple[int | None, str, str]:
-    # Files, not pipes: a daemon that keeps them open must not hold up the answer.
+    # The output goes to files. With pipes, a daemon that inherited them would hold up the answer.
     stdout, stderr = os.memfd_create("stdout"), os.memfd_create("stderr")
     pid = os.posix_spawn(
         argv[0],
@@ -86,7 +89,7 @@ def remove(patterns: list[str]) -> None:
 
 
 def describe(patterns: list[str]) -> list[tuple[str, int, int]]:
-    """It changes when any of the files is added, removed or changed in any way."""
+    """Returns a value that differs once any matching file has been added, removed or changed."""
     found = {path: os.lstat(path) for pattern in patterns for path in glob.glob(pattern, include_hidden=True)}
     return sorted((path, stat.st_ino, stat.st_ctime_ns) for path, stat in found.items())
 

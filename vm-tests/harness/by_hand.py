@@ -1,4 +1,7 @@
-"""Jobs without PBS: `create` makes job N.s, and the starter runs its processes."""
+"""Jobs without PBS: `cpusetctl create` makes a job, and the starter runs its processes.
+
+A function that takes a `number` works on the job `NUMBER.s`, as the fixture `create` names its jobs.
+"""
 
 from shlex import quote
 
@@ -32,11 +35,12 @@ def in_job(node: Node, number: int, command: str, user: str = USER) -> Result:
 
 
 def touch(megabytes: int) -> str:
+    """A shell command that uses this much memory, and then exits."""
     return f"exec dd if=/dev/zero of=/dev/null bs={megabytes}M count=1 iflag=fullblock"
 
 
 def hold(node: Node, number: int, megabytes: int, prefix: str = "") -> int:
-    """Returns the pid of a process of that job that has touched so much, and keeps it."""
+    """Starts a process in the job that keeps this much memory in use. Returns its pid once it has it all."""
     block = f"{prefix} dd if=/dev/zero bs={megabytes}M count=1 iflag=fullblock"
     command = f"mkfifo pipe{number}; PBS_JOBID={number}.s exec {STARTER} {block} 1<>pipe{number}"
     pid = node.guest.spawn(command, user=USER)

@@ -1,6 +1,7 @@
 """A PBS server with two moms and no scheduler, as tests see it.
 
-The stand-in offers Torque's clients, so only starting the daemons differs between the two.
+The commands here are Torque's. The stand-in offers the same clients, so it only starts its daemons in
+another way. `openpbs.py` replaces the commands that differ under OpenPBS.
 """
 
 import glob
@@ -18,14 +19,16 @@ from .node import Node
 
 Permission = Literal["none", "query", "operator"]
 MOM_CONFIG = f"$pbsserver {FIRST}\n"
-# A mom has these from its start, and loses them at a SIGHUP.
+# A Torque mom gives itself these settings when it starts, and a SIGHUP wipes them. So `reload_mom` puts them
+# into the config for the length of the reload.
 STARTUP_VALUES = "$rcpcmd /usr/bin/scp -rpB\n$thread_unlink_calls true\n$mom_host {}\n"
 
 
 class Cluster(ABC):
     # False once the daemons are in a state that `reset` can't undo.
     reusable = True
-    # The first answer after a SIGHUP can come from the round of the mom's main loop before the reload.
+    # How often `reload_mom` has to query the mom before the reload is sure to be done. A real mom can still
+    # answer one query after the SIGHUP, before its main loop gets to the reload.
     answers_until_reloaded = 2
     # Whether the moms make cpusets by themselves.
     makes_cpusets = False
@@ -37,7 +40,7 @@ class Cluster(ABC):
         self.prefix = prefix
         self.first, self.sister = Node(guest, FIRST), Node(guest, SISTER)
         self.nodes = self._nodes_with_moms()
-        # Those that aren't known to be complete.
+        # The jobs that aren't known to be complete. `drain` deletes them after the test.
         self.jobs: list[Job] = []
         self._submissions = 0
         self._server_is_up = True
@@ -66,7 +69,7 @@ class Cluster(ABC):
 
     @abstractmethod
     def _start_mom(self, node: Node, options: str = "") -> None:
-        """`options` are pbs_mom's."""
+        """`options` go on pbs_mom's command line."""
 
     @abstractmethod
     def logs(self) -> str:
@@ -95,22 +98,22 @@ class Cluster(ABC):
 
     def _submit_interactive(self, qsub: list[str], scratch: str, user: str) -> str:
         """Returns the job's id."""
-        # qsub insists on a terminal. Nothing is typed into it: /etc/bash.bashrc starts the script.
+        # `qsub -I` needs a terminal. Nothing is typed there: /etc/bash.bashrc starts the job's script.
         terminal = f"script -qc {quote(join([*qsub, '-I']))} /dev/null <>{scratch}.keys >{scratch}"
         self.client(f"mkfifo {scratch}.keys; {terminal} &", user=user)
         return wait_for("qsub -I", lambda: re.search(r"job (\S+) to", self.guest.read(scratch) or ""))[1]
 
     def asking_for(self, nodes: str, **megabytes_each: int) -> tuple[str, ...]:
-        """The arguments of `submit` for a job with so much `mem` or `vmem` on each of its hosts."""
+        """The arguments of `submit` for a job that gets this much `mem` or `vmem` on each of its hosts."""
         sizes = (f"{name}={size * len(nodes.split('+'))}mb" for name, size in megabytes_each.items())
         return nodes, "-l", ",".join(sizes)
 
     def with_gpus(self, nodes: str, count: int) -> str:
-        """For `submit`: so many GPUs on each of those hosts."""
+        """Adds a request for `count` GPUs on each host to the `nodes` argument of `submit`."""
         return "+".join(f"{host}:gpus={count}" for host in nodes.split("+"))
 
     def count_gpus(self, count: int) -> None:
-        """Has the server count so many on each node."""
+        """Tells the server that each node has `count` GPUs."""
         self.qmgr(*(f"set node {node.name} gpus={count}" for node in self.nodes))
 
     def submit_array(self, nodes: str, size: int) -> list[Job]:
@@ -123,13 +126,13 @@ class Cluster(ABC):
         return members
 
     def try_run(self, job: Job) -> bool:
-        """Sends a queued job to its nodes. False if it came back without having run."""
+        """Sends a queued job to its nodes. Returns False if the job came back without having run."""
         self.guest.remove(glob.escape(job.directory))
         self.client(f"qrun {quote(job.id)}")
         polls = itertools.count(1)
 
         def settled() -> bool:
-            # Looking for a file is far cheaper than qstat.
+            # Looking for the script's file is far cheaper than qstat, so only every seventh poll calls qstat.
             return job.is_listening() or (next(polls) % 7 == 0 and self.state(job) in ("Q", "C"))
 
         wait_for(f"job {job.id} to start or come back", settled)
@@ -152,7 +155,7 @@ class Cluster(ABC):
             self.jobs.remove(job)
 
     def wait_for_session(self, job: Job) -> None:
-        """Until the mom has reported it, the server takes the start to be under way."""
+        """Waits until the server knows the job's session id. Before that, the job counts as starting."""
         wait_for(f"job {job.id}'s session", lambda: "session_id" in self.qstat(job))
 
     def finish(self, job: Job, status: int = 0) -> None:
@@ -181,7 +184,7 @@ class Cluster(ABC):
     # What the server says.
 
     def qstat(self, job: Job) -> dict[str, str]:
-        """Empty if the server doesn't know the job."""
+        """The job's attributes by name. Empty if the server doesn't know the job."""
         result = self.client(f"qstat -x {quote(job.id)}", check=False)
         if result.status not in (0, 153):
             raise RuntimeError(f"qstat gave {result}")
@@ -207,7 +210,7 @@ class Cluster(ABC):
         self.guest.run_on_both(*(f"cpusetctl setup --pbs-home {node.pbs_home}" for node in self.nodes))
 
     def ensure_setup(self) -> None:
-        """For a test that begins after `setup`."""
+        """Like `setup`, but may keep the setup of an earlier test."""
         self.setup()
 
     def qmgr(self, *commands: str) -> None:
@@ -215,7 +218,7 @@ class Cluster(ABC):
         self.client(" && ".join(f"qmgr -c {quote(command)}" for command in commands))
 
     def permit(self, permission: Permission) -> None:
-        """Sets what root on the sister may do with others' jobs. Root on the server's host may do all."""
+        """Sets what root on the sister may do with users' jobs. Root on the server's host has no limits."""
         self.qmgr(*_permission_commands(permission))
 
     def stop_server(self) -> None:
@@ -254,7 +257,8 @@ class Cluster(ABC):
     def refresh(self, node: Node) -> None:
         """Has the mom send its status now, which also brings back a node that was marked down."""
         momctl = f"momctl -h {node.name} -p {node.mom_port}"
-        # Torque sends nothing before its interval is over, even when told to. A reload restores the interval.
+        # A mom sends no status before `status_update_time` has passed, even when told to, so that interval is
+        # cut to a second. The reload after the test restores it.
         self.client(f"{momctl} -q clearmsg && {momctl} -q status_update_time=1 && {momctl} -C")
         wait_for(f"{node.name} to be up", lambda: "down" not in self.pbsnodes(node)["state"])
 
@@ -267,8 +271,9 @@ class Cluster(ABC):
             self.delete(*self.jobs)
 
     def reset(self) -> None:
-        """Back to two free nodes. After `unwire` too, their moms have never heard of cpusetctl."""
-        # A node whose prologue has failed goes down only with its next status, maybe in a later test.
+        """Gives the next test two free nodes. Their moms may stay set up until `unwire` is called."""
+        # The server marks a node down for a failed prologue only at the node's next status. Asking for that
+        # status now keeps the node from going down in the middle of a later test.
         if self._a_start_failed or "down" in self.client("pbsnodes -x").stdout:
             for node in self.nodes:
                 self.refresh(node)
@@ -280,7 +285,7 @@ class Cluster(ABC):
             self._server_is_changed = False
 
     def unwire(self) -> None:  # noqa: B027
-        """Takes back a `setup` that `reset` has left for the next test."""
+        """Undoes a `setup` that `reset` has kept, for a test that needs moms without cpusetctl."""
 
     def _reset_moms(self) -> None:
         for node in self.nodes:
@@ -304,5 +309,5 @@ def _permission_commands(permission: Permission) -> list[str]:
 
 
 def _fields(xml: str) -> dict[str, str]:
-    # Torque passes on the control characters in a user's text, which XML forbids.
+    # Torque prints the control characters of a job's name as they are, and XML forbids them.
     return {field.tag: field.text or "" for field in ElementTree.fromstring(xml.replace("\x1b", ""))[0]}

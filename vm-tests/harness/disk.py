@@ -1,4 +1,4 @@
-"""File systems on loop devices, which have file cache and can be made to hang."""
+"""File systems on loop devices. Unlike the guest's tmpfs, they use file cache and can be made to hang."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from .guest import Guest, wait_for
 
 @contextmanager
 def ext4(guest: Guest, mount: str, image: str = "/tmp/disk.img") -> Iterator[str]:
-    """An empty one of 2 GB, in which anyone can write. Yields its mount point."""
+    """Mounts an empty file system of 2 GB that anyone can write to, and yields its mount point."""
     guest.load_modules("disk")
     options = "-q -b 4096 -N 64 -O ^has_journal,^resize_inode -E nodiscard"
     guest.run(f"truncate -s 2G {image} && mkfs.ext4 {options} {image} && mkdir -p {mount}")
@@ -22,7 +22,7 @@ def ext4(guest: Guest, mount: str, image: str = "/tmp/disk.img") -> Iterator[str
 
 @contextmanager
 def frozen(guest: Guest, mount: str) -> Iterator[None]:
-    """Every write to it hangs, and no signal ends that."""
+    """Makes every write to the file system hang. Not even SIGKILL ends a process that waits there."""
     guest.run(f"fsfreeze --freeze {mount}")
     try:
         yield

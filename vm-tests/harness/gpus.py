@@ -1,4 +1,7 @@
-"""GPUs as NVIDIA's driver shows them, without a driver: an open that is allowed fails with ENXIO."""
+"""The files that NVIDIA's driver makes for its GPUs, with no driver behind them.
+
+Opening a GPU therefore always fails: with ENXIO if the job may use that GPU, and with EPERM if it may not.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +10,7 @@ from .guest import FIRST, SISTER, Guest
 
 DRIVER = "/proc/driver/nvidia"
 COUNT = 3
-# Prints the minors that aren't denied, of the GPUs and of the control device.
+# A shell command that prints the minor number of each device that it may open. 255 is the control device.
 OPENABLE = (
     "for minor in 0 1 2 255; do"
     " busybox cat /dev/nvidia$minor 2>&1 | busybox grep -q 'No such device' && echo $minor; done; true"
@@ -20,7 +23,7 @@ def make_device_nodes(guest: Guest) -> None:
 
 @contextmanager
 def nvidia_gpus(guest: Guest) -> Iterator[None]:
-    """On both hosts. Their order on the bus is not that of their minors."""
+    """Gives both hosts COUNT GPUs. Their order on the PCI bus is the reverse of their minor numbers."""
     for host in FIRST, SISTER:
         guest.run("busybox mount -t tmpfs -o mode=755 none /proc/driver", host=host)
         for minor in range(COUNT):

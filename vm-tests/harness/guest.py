@@ -18,7 +18,7 @@ from .machine import KINDS, Machine
 FIRST, SISTER = "tg036", "tg037"
 USER, OTHER_USER = "user1", "user2"
 UIDS = {USER: 2001, OTHER_USER: 2002}
-# Seconds. Only a hang should reach it, even on a busy host.
+# The seconds that a command or a wait may take. Only a hang should take so long, even on a busy host.
 TIME_LIMIT = 60.0
 
 T = TypeVar("T")
@@ -40,20 +40,23 @@ class Result:
 
 @dataclass(frozen=True)
 class Link:
-    """One end of a pair of datagram sockets, and the last part of the address that the guest takes on it."""
+    """A network cable between two guests, as one of them sees it.
+
+    `end` is its end of a pair of datagram sockets. The guest's address is 10.0.0.`host_number`.
+    """
 
     end: socket.socket
     host_number: int
 
 
 def wait_for(what: str, probe: Callable[[], T | None], limit: float = TIME_LIMIT) -> T:
-    """Returns the first true value of `probe`."""
+    """Calls `probe` until it returns a true value, and returns that value."""
     deadline = time.monotonic() + limit
     pause = 0.05
     while not (value := probe()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {limit:.0f} s for {what}")
-        # Probes take the emulator's time from what they wait for.
+        # The pause grows, because each probe takes emulator time away from the thing that is awaited.
         time.sleep(pause)
         pause = min(pause * 1.5, 0.3)
     return value
@@ -62,7 +65,7 @@ def wait_for(what: str, probe: Callable[[], T | None], limit: float = TIME_LIMIT
 class Guest:
     """One kernel that plays two hosts: SISTER has its own name, network, /etc, /run and /tmp.
 
-    With a `link` it is one host only, and the other is the guest at the link's far end.
+    A guest with a `link` plays one host only. The other host is the guest at the link's far end.
     """
 
     def __init__(self, machine: Machine, link: Link | None = None) -> None:
@@ -111,7 +114,7 @@ class Guest:
         check: bool = True,
         limit: float = TIME_LIMIT,
     ) -> Result:
-        """Runs a shell command in the user's home. What it starts in the background lives on."""
+        """Runs a shell command in the user's home. Its background processes keep running afterwards."""
         home = "/" if user == "root" else f"/vm/home/{user}"
         argv = ["/bin/sh", "-c", f"cd {home}; {command}"]
         if user != "root":
@@ -137,15 +140,15 @@ class Guest:
         return int(started.stdout.split()[0])
 
     def copy_in(self, program: str, target: str) -> None:
-        """Installs a program of the host's, for anyone to run. The channel carries only text."""
+        """Copies a program from the host, for anyone to run. The channel carries only text, hence hex."""
         self.write(f"{target}.hex", Path(program).read_bytes().hex())
         self.run(f"busybox xxd -r -p {target}.hex >{target}; chmod a+rx {target}")
 
     def load_modules(self, purpose: str) -> None:
-        """Those of `SPARE_MODULES` that aren't loaded yet."""
+        """Loads the kernel modules of `SPARE_MODULES[purpose]`. Modules that are loaded already do no harm."""
         self.run(f"for module in /vm/modules/{purpose}/*; do busybox insmod $module; done", check=False)
 
-    # These start no process, which is what costs time under emulation.
+    # The methods below are much faster than `run`, because starting a process is slow under emulation.
 
     def read(self, path: str, *, host: str = FIRST) -> str | None:
         """Returns None if there is no such file."""
@@ -160,11 +163,11 @@ class Guest:
         return sorted(path.removeprefix(root) for path in self._call("glob", root + pattern))
 
     def remove(self, *patterns: str, host: str = FIRST) -> None:
-        """With all that is below."""
+        """Removes the files that match, and directories with all their contents."""
         self._call("remove", [self._root(host) + pattern for pattern in patterns])
 
     def describe(self, *patterns: str) -> list[list[object]]:
-        """It changes when any of the files is added, removed or changed in any way."""
+        """Returns a value that differs once any matching file has been added, removed or changed."""
         return list(self._call("describe", patterns))
 
     def processes(self) -> dict[int, str]:
@@ -199,7 +202,8 @@ class Guest:
 
     def _receive(self, limit: float) -> Any:
         self._socket.settimeout(limit)
-        # Stays set on any way out but a whole reply, or the next call would get this one's.
+        # The guest counts as lost until the whole reply is read. After a timeout or a Ctrl-C, the next call
+        # would otherwise read this call's reply.
         self.lost = True
         try:
             reply = json.loads(self._replies.readline())

@@ -1,6 +1,7 @@
 """The guest's first file system.
 
-It carries the staged product and `guest/`, so the guest needn't find the checkout in the host's root.
+The image carries the staged tree and `guest/`. So a guest works even if it can't see the checkout, as when
+the checkout is under /tmp.
 """
 
 import py_compile
@@ -15,7 +16,7 @@ from .paths import GUEST_FILES, ROOTS, STAGES
 
 
 def missing(architecture: str) -> str:
-    """What has to be made before such a guest can boot. Empty if nothing."""
+    """Says what has to be built before a guest of this architecture can boot. Empty if all is there."""
     stage, root = STAGES[architecture], ROOTS[architecture]
     if not (stage / "usr/bin/cpusetctl").exists():
         if architecture == X86:
@@ -33,7 +34,7 @@ def build(kernel: Path, scratch: Path, architecture: str) -> Path:
     shutil.copy(GUEST_FILES / "init", tree)
     built = scratch / "built"
     shutil.copytree(GUEST_FILES, built, ignore=shutil.ignore_patterns("*.py"))
-    # Compiling them would take each guest seconds.
+    # The Python modules are compiled here, because that would take seconds in each guest.
     for module in GUEST_FILES.rglob("*.py"):
         py_compile.compile(str(module), f"{built / module.relative_to(GUEST_FILES)}c", doraise=True)
     cc = "cc" if architecture == X86 else f"{architecture}-linux-gnu-gcc"
@@ -52,7 +53,10 @@ def build(kernel: Path, scratch: Path, architecture: str) -> Path:
 
 
 def _add_files(archive: tarfile.TarFile, source: Path, target: Path, mode: int | None = None) -> None:
-    """Files become root's, whoever made them. Directories are left out, so those of `/` keep their modes."""
+    """Adds the files under `source`, all owned by root.
+
+    Directories get no entry, so that unpacking doesn't change the mode of a directory such as /usr.
+    """
 
     def as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
         member.uid = member.gid = 0

@@ -34,14 +34,14 @@ class Job:
         return bool(self.guest.glob(glob.escape(f"{self.directory}/requests")))
 
     def placement(self) -> Placement:
-        """Where the script was when it began."""
+        """The CPUs and memory nodes that the script had when it began."""
         return Placement.of_status(self.guest.read(f"{self.directory}/first-status") or "")
 
     def task_placement(self, host: str | None = None) -> Placement:
         return Placement.of_status(self.task(STATUS, host))
 
     def run(self, command: str, *, check: bool = True) -> Result:
-        """Runs one line in a subshell of the script. Its output doesn't reach the job's."""
+        """Runs one line in a subshell of the script. The line's output stays out of the job's output file."""
         directory = quote(self.directory)
         request = f"({command}) >{directory}/out 2>{directory}/err; echo $? >{directory}/replies"
         reply = self.guest.run(f"{self._send(request)}; read -r status <{directory}/replies; echo $status")
@@ -52,7 +52,7 @@ class Job:
         return result
 
     def pbsdsh(self, argv: Sequence[str], host: str | None = None, *, check: bool = True) -> int:
-        """Has the mom of `host`, by default the first, start one task. Returns the task's exit status."""
+        """Starts one task on `host`, or else on the job's first host. Returns the task's exit status."""
         vnode = self.vnodes.index(host) if host else 0
         complaint = self.run(join([self.pbsdsh_path, "-n", str(vnode), *argv])).stderr
         # pbsdsh exits 0 whatever its tasks do.
@@ -68,8 +68,8 @@ class Job:
         return self.guest.read(output) or ""
 
     def use_memory(self, megabytes: int) -> int:
-        """Starts a process that touches so much and keeps it. Returns its pid once it has, or has died."""
-        # dd reads all of a block before it writes any, and nobody takes what it writes.
+        """Starts a process that keeps this much memory. Returns its pid once it has it all, or is dead."""
+        # dd fills its whole block first, and then waits for ever to write it to a pipe that nobody reads.
         hold = f"dd if=/dev/zero bs={megabytes}M count=1 iflag=fullblock 1<>pipe"
         start = f"test -p pipe || mkfifo pipe; {hold} 2>/dev/null & echo $!"
         pid = int(self.run(f"cd {quote(self.directory)}; {start}").stdout)
@@ -77,14 +77,14 @@ class Job:
         def is_settled() -> bool:
             status = self.guest.read(f"/proc/{pid}/status") or ""
             touched = re.search(r"RssAnon:\s*(\d+)", status)
-            # The kernel's count lags by a few pages.
+            # The kernel's count of resident memory lags by a few pages, so 2 MB less is enough.
             return not touched or int(touched[1]) >= (megabytes - 2) << 10 and "State:\tS" in status
 
         wait_for(f"{megabytes} MB to be touched", is_settled)
         return pid
 
     def exit_after(self, command: str) -> None:
-        """Has the script run one last line, and doesn't wait: the script may not live to answer."""
+        """Has the script run one last line and exit. It doesn't wait, as the line can kill the script."""
         self.guest.run(self._send(f"{command}; exit"))
 
     def tell_to_exit(self, status: int = 0) -> None:

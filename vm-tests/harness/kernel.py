@@ -13,12 +13,13 @@ from pathlib import Path
 from .machine import ARM, KINDS, Kind, Machine
 from .paths import CACHE
 
-# In the order of loading. A kernel that has one built in, or doesn't need it, has no such file.
+# The modules that a guest needs to boot, in the order of loading. A module is skipped if the kernel's package
+# lacks it, since the kernel then has it built in or doesn't need it.
 MODULES = [
     *("virtio_ring", "virtio", "virtio_pci_legacy_dev", "virtio_pci_modern_dev", "virtio_pci"),
     *("virtio_console", "netfs", "fscache", "9pnet", "9pnet_virtio", "9p", "overlay", "veth"),
 ]
-# The same, for those that a test loads when it needs them.
+# The modules that a test loads when it needs them, by purpose and in the order of loading.
 SPARE_MODULES = {
     "swap": ["zsmalloc", "lzo_compress", "lzo-rle", "lz4_compress", "lz4hc_compress", "zram"],
     "gpu": ["drm", "drm_kms_helper", "drm_shmem_helper", "virtio_dma_buf", "virtio-gpu"],
@@ -30,8 +31,10 @@ PLACES = {
     for directory, modules in {"modules": MODULES, **SPARE_MODULES}.items()
     for index, module in enumerate(modules)
 }
-# Another list of modules needs another download.
+# Only the listed modules are kept from a package. So the directory is named after the lists, and a change to
+# them causes a new download.
 KERNELS = CACHE / f"{zlib.crc32(repr(PLACES).encode()):08x}"
+# From this version on, Debian builds its kernels without v1 cpusets.
 FIRST_NEW = [6, 12]
 
 
@@ -40,7 +43,7 @@ class NoKernel(Exception):
 
 
 def kernel_for(machine: Machine) -> Path:
-    """Returns a directory with `vmlinuz`, `modules/` and one for each of SPARE_MODULES."""
+    """Returns a directory with `vmlinuz`, `modules/` and a directory for each purpose in SPARE_MODULES."""
     kind, given = KINDS[machine.kind], Path(machine.kernel_package)
     architecture = "arm64" if machine.architecture == ARM else "amd64"
     choice = "new" if kind.new_kernel else "v1" if kind.v1 else "old"
@@ -56,7 +59,7 @@ def kernel_for(machine: Machine) -> Path:
             package = _choose(kind, architecture)
             if not (KERNELS / package).exists():
                 _download(package, architecture)
-            # The link keeps the choice, so later runs need neither apt nor the network.
+            # The link records which package was chosen, so later runs need neither apt nor the network.
             directory.unlink(missing_ok=True)
             directory.symlink_to(package)
     return directory
@@ -89,7 +92,7 @@ def _download(package: str, architecture: str) -> None:
 
 
 def _keep(deb: Path, directory: Path) -> None:
-    """The directory appears whole or not at all."""
+    """Unpacks the package into `directory`. A run that is killed meanwhile leaves no half of it there."""
     with tempfile.TemporaryDirectory(dir=KERNELS) as scratch:
         unpacked = Path(scratch, "unpacked")
         _unpack(deb, unpacked)
@@ -120,7 +123,10 @@ def _unpack(deb: Path, into: Path) -> None:
 
 
 def _without_xz(image: bytes) -> bytes:
-    """Unpacking itself from xz is a third of an emulated kernel's boot. QEMU boots the bare kernel too."""
+    """Returns the kernel without its xz compression, a form that QEMU can boot too.
+
+    An emulated kernel would spend a third of its boot on unpacking itself.
+    """
     setup_sectors, payload_offset = image[0x1F1], int.from_bytes(image[0x248:0x24C], "little")
     payload = image[(setup_sectors + 1) * 512 + payload_offset :]
     return lzma.LZMADecompressor().decompress(payload) if payload.startswith(b"\xfd7zXZ") else image

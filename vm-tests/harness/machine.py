@@ -12,7 +12,8 @@ class Kind:
     # The files of a cpuset that tell what the kernel really grants.
     cpus_file: str
     mems_file: str
-    # From 6.12 on a process keeps its affinity when it joins a cpuset, and Debian builds no v1 cpusets.
+    # Boot Debian's newest kernel. From 6.12 on, a process keeps its affinity when it joins a cpuset. The
+    # other kinds get an older kernel, because Debian builds the new ones without v1 cpusets.
     new_kernel: bool = False
     v1: bool = False
 
@@ -30,7 +31,7 @@ KINDS = {
 }
 
 
-# The `kernel_args` with which a guest of the kind v1 boots systemd, which then mounts the hierarchies.
+# With these `kernel_args`, a v1 guest boots systemd, and systemd mounts the hierarchies.
 V1_UNDER_SYSTEMD = ("with_systemd=1", "systemd.unified_cgroup_hierarchy=0")
 
 
@@ -46,9 +47,9 @@ class Machine:
     sockets_without_memory: tuple[int, ...] = ()
     kernel_args: tuple[str, ...] = ()
     qemu_args: tuple[str, ...] = ()
-    # Its cluster is OpenPBS, not Torque.
+    # The guest's cluster is OpenPBS, not Torque.
     openpbs: bool = False
-    # As `uname -m` gives it.
+    # The architecture's name is the one that `uname -m` prints.
     architecture: str = X86
     # The path of a Debian kernel package to boot, in place of the kind's own kernel.
     kernel_package: str = ""

@@ -10,7 +10,7 @@ from .job import Job
 from .schedulers import Scheduler
 from .storm_server import numbers
 
-# With how many jobs each is.
+# qsub's options for each kind of request, and how many jobs the request makes.
 REQUESTS = [
     ("-l nodes=1:ppn=1", 1),
     ("-l nodes=1:ppn=2", 1),
@@ -22,9 +22,9 @@ REQUESTS = [
     ("-l ncpus=2", 1),
     ("-l nodes=1:ppn=1 -t 1-4", 4),
 ]
-# Seconds in which some job has to start or end.
+# The queue counts as stalled if no job starts or ends for this many seconds.
 STALL_LIMIT = 180
-# Seconds between audits, which take the emulator's time from the jobs.
+# The seconds between audits. Each audit takes emulator time away from the jobs.
 PAUSE = 6
 
 
@@ -34,9 +34,10 @@ class MixedQueue:
         self.random = random.Random(seed)
         self.requests = [each for each in REQUESTS if with_procs or "procs" not in each[0]]
         self.audits = 0
-        # The sum over all audits.
+        # How many jobs all the audits together have checked.
         self.checked = 0
-        # A job with a whole node, which Maui may resume while another still has one of its slots.
+        # A suspended job that has a whole node. Maui may resume it while another job still has one of its
+        # slots, so an overlap with this job is no failure. `resumed_upon` collects those other jobs.
         self.suspended: Job | None = None
         self.resumed_upon: set[str] = set()
         # An earlier test's completed jobs would slow every audit.
@@ -47,7 +48,7 @@ class MixedQueue:
         wait_for("the reports", lambda: self.cluster.client("pbsnodes -x").stdout.count("cpusets:v1") == 2)
 
     def submit(self, count: int) -> None:
-        """So many jobs, with every kind of request before any comes again."""
+        """Submits `count` jobs. Every kind of request is used once before any kind is used again."""
         requests: list[str] = []
         while count:
             for request, jobs in self.random.sample(self.requests, len(self.requests)):
@@ -61,7 +62,7 @@ class MixedQueue:
             self.audit()
 
     def _qsub(self, options: str) -> str:
-        # Backfill goes by the walltime, which no job comes near.
+        # The scheduler backfills by walltime, so the walltimes vary. No job runs nearly that long.
         minutes, seconds = self.random.choice([5, 10, 30]), self.random.randint(3, 8)
         times = f"-l walltime={minutes}:00 -v SECONDS_TO_RUN={seconds}"
         return f"qsub {options} {times} -S /bin/sh -k oe /vm/timed-job"
@@ -92,7 +93,7 @@ class MixedQueue:
         wait_for(what, probe, limit=STALL_LIMIT)
 
     def work_off(self, until_running: Job | None = None) -> None:
-        """Until no job is left, or that one runs."""
+        """Keeps auditing until no job is left, or until the job `until_running` runs."""
         states = self.scheduler.unfinished()
 
         def has_changed() -> bool:
@@ -104,13 +105,13 @@ class MixedQueue:
             self.audit_until(f"one of {states} to start or end", has_changed)
 
     def cpus_seen(self) -> dict[str, set[int]]:
-        """What each job's script found that it could use, in its last run."""
+        """The CPUs that each job's script was allowed to use in its last run, by job id."""
         logs = "".join(self.guest.read(path) or "" for path in self.guest.glob("/vm/home/*/timed-jobs"))
         return {job: numbers(cpus) for job, cpus in map(str.split, logs.splitlines())}
 
 
 def slots(job: dict[str, str]) -> dict[str, set[int]]:
-    """By host, from the first on."""
+    """The job's slots by host, in the order of `exec_host`."""
     found: dict[str, set[int]] = {}
     for host, listed in re.findall(r"(\w+)/([\d,-]+)", job["exec_host"]):
         found.setdefault(host, set()).update(numbers(listed))
@@ -118,7 +119,7 @@ def slots(job: dict[str, str]) -> dict[str, set[int]]:
 
 
 def published(job: dict[str, str]) -> dict[str, set[int]]:
-    """The CPUs in its comment, by host."""
+    """The CPUs that the job's comment shows, by host."""
     layout = re.match(r"cpuset (\S+) memset", job.get("comment", ""))
     entries = re.findall(r"(\w+):([\d,-]+)", layout[1] if layout else "")
     return {host: numbers(cpus) for host, cpus in entries}

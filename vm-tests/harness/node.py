@@ -44,7 +44,8 @@ class Node:
     def __init__(self, guest: Guest, name: str) -> None:
         self.guest = guest
         self.name = name
-        # The hosts share one kernel and /var/spool, so they need different names there.
+        # The two hosts share one kernel and one /var/spool. So the sister needs other names for its parent
+        # cgroup and its mom's home.
         parent = "torque" if name == FIRST else "torque-sister"
         self.pbs_home = f"/var/spool/{parent}"
         self.mom_priv = f"{self.pbs_home}/mom_priv"
@@ -61,7 +62,7 @@ class Node:
         return self.run(f"cpusetctl {arguments}", user=user, check=check)
 
     def configure(self, **settings: str | int | bool) -> None:
-        """Replaces the settings of an earlier call."""
+        """Writes the settings file anew, so the settings of an earlier call are gone."""
         lines = [
             f"{key} = {json.dumps(value)}\n" for key, value in {**self.base_settings, **settings}.items()
         ]
@@ -110,22 +111,22 @@ class Node:
         return dict(row)
 
     def picture(self, job_id: str = "") -> str:
-        """The sign that `show` draws for each CPU."""
+        """The picture that `show` draws, with one character for each CPU, such as "AAB."."""
         lines = self.cpusetctl(f"show {job_id}").stdout.splitlines()
         return "".join(line.split()[2] for line in lines if line.startswith("NUMA"))
 
     def history(self, arguments: str = "", user: str = USER) -> list[dict[str, Any]]:
-        """The runs that `history` tells that user of."""
+        """The runs that `cpusetctl history` lists for the user."""
         return list(self.cpusetctl(f"history --json {arguments}", user=user).json()["jobs"])
 
     def total(self, job_id: str, *files: str) -> dict[str, Any]:
-        """The figures of the job's one run, once it is in this node's history or in `files`."""
+        """Waits until the job's only run is in `files`, or else in the history, and returns its totals."""
         command = f"history --json --job {job_id} {' '.join(files)}"
         [total] = wait_for("the job's line", lambda: self.cpusetctl(command).json()["totals"])
         return dict(total)
 
     def parent_in(self, controller: str) -> str:
-        """The jobs' parent in the hierarchy that has that controller."""
+        """The path of the jobs' parent cgroup in the hierarchy that has this controller."""
         return self.parent_cpuset.replace("/cpuset/", f"/{controller}/")
 
     def memory_limit_file(self, job_id: str = ".") -> str:
@@ -133,7 +134,7 @@ class Node:
         return f"{self.parent_in('memory')}/{job_id}/{name}"
 
     def memory_limit(self, job_id: str = ".") -> int | None:
-        """In megabytes. Without an id, that of all jobs together."""
+        """The job's limit in megabytes. Without an id, the limit on all jobs together."""
         text = self._text(self.memory_limit_file(job_id))
         return None if text == "max" or int(text) >= 1 << 62 else int(text) >> 20
 
@@ -143,7 +144,7 @@ class Node:
         return [path for parent in sorted(parents) for path in self.guest.glob(f"{parent}/*/")]
 
     def cpusets(self) -> list[str]:
-        """The ids of the jobs that have one."""
+        """The ids of the jobs that have a cpuset."""
         return [path.split("/")[-2] for path in self.guest.glob(f"{self.parent_cpuset}/*/")]
 
     def cpuset(self, job_id: str) -> Placement:

@@ -13,9 +13,9 @@ from .guest import FIRST, SISTER, USER, Guest, wait_for
 from .job import Job
 from .node import Node, Placement
 
-# A sister's resources_used reach the server only with a poll.
+# The moms poll often, because a sister's resources_used reach the server only at a poll.
 MOM_CONFIG = f"$clienthost {FIRST}\n$min_check_poll 2\n$max_check_poll 4\n"
-# Seconds. Making the database takes a minute under emulation.
+# The seconds that making the server's database may take. It takes a minute under emulation.
 INSTALL_LIMIT = 600
 UNKNOWN_JOB = 153
 # The cgroup hook that comes with OpenPBS.
@@ -24,12 +24,12 @@ STOCK = "pbs_cgroups"
 
 class OpenPbsJob(Job):
     def pbsdsh(self, argv: Sequence[str], host: str | None = None, *, check: bool = True) -> int:
-        # Or pbsdsh takes the task's options for its own.
+        # Without `--`, OpenPBS's pbsdsh would take the task's options for its own.
         return super().pbsdsh(["--", *argv], host, check=check)
 
 
 class OpenPbs(Cluster):
-    """Unlike Torque's hooks, this one stays from test to test, since it takes long to reach the moms."""
+    """cpusetctl's hook stays installed from test to test, because a new hook is slow to reach the moms."""
 
     def __init__(self, guest: Guest, prefix: str) -> None:
         self._undo: list[str] = []
@@ -78,7 +78,7 @@ class OpenPbs(Cluster):
         ).stdout
 
     def log(self, directory: str) -> str:
-        """All of `server_logs`, say, on the first host."""
+        """The text of all files in a directory of the first host's PBS home, such as `server_logs`."""
         return "".join(
             self.guest.read(path) or "" for path in self.guest.glob(f"/var/spool/pbs/{directory}/*")
         )
@@ -86,7 +86,10 @@ class OpenPbs(Cluster):
     # A job's life.
 
     def submit(self, nodes: str, *options: str, user: str = USER, interactive: bool = False) -> Job:
-        """`nodes` is as for Torque, with a chunk for each part: `tg036:ppn=2:mem=1mb+tg036[1]:ppn=1`."""
+        """Queues a job. `nodes` is spelled as for Torque, and each of its parts becomes a chunk.
+
+        A part can name a vnode or more resources, as in `tg036:ppn=2:mem=1mb+tg036[1]:ppn=1`.
+        """
         self._submissions += 1
         scratch = f"/vm/home/{user}/qsub-{self._submissions}"
         select = re.sub(
@@ -112,7 +115,7 @@ class OpenPbs(Cluster):
         return super().with_gpus(nodes, count).replace("gpus", "ngpus")
 
     def count_gpus(self, count: int) -> None:
-        """The scheduler ignores them, as it does until they are in its config."""
+        """Tells the server of the GPUs. The scheduler ignores them, since its config doesn't list ngpus."""
         if "ngpus" not in self.client("qmgr -c 'list resource'").stdout:
             self.qmgr("create resource ngpus type=long,flag=nh")
         self.qmgr(*(f"set node {node.name} resources_available.ngpus={count}" for node in self.nodes))
@@ -124,21 +127,21 @@ class OpenPbs(Cluster):
         return members
 
     def resume(self, job: Job) -> None:
-        # The server leaves it to the scheduler's next cycle.
+        # The server only asks the scheduler to resume the job. Scheduling is off, so qrun has to follow.
         self.client(f"qsig -s resume {quote(job.id)}; qrun {quote(job.id)}")
         self.wait(job, "R")
 
     # What the server says.
 
     def qstat(self, job: Job) -> dict[str, str]:
-        """With names such as `resources_used.cpuset`."""
+        """The job's attributes, with names such as `resources_used.cpuset`."""
         result = self.client(f"qstat -x -f -F json {quote(job.id)}", check=False)
         if result.status not in (0, UNKNOWN_JOB):
             raise RuntimeError(f"qstat gave {result}")
         return _flat(result.json()["Jobs"][job.id]) if result.status == 0 else {}
 
     def state(self, job: Job) -> str | None:
-        """A job or subjob that is over has Torque's `C`."""
+        """The job's state letter. A job or subjob that is over gets Torque's `C`, so tests can be shared."""
         state = super().state(job)
         return "C" if state in ("F", "X") else state
 
@@ -146,7 +149,7 @@ class OpenPbs(Cluster):
         return _flat(self.client(f"pbsnodes -v -F json {node.name}").json()["nodes"][node.name])
 
     def shown(self, job: Job) -> dict[str, Placement]:
-        """What a user reads in `qstat -f`, by host."""
+        """The CPUs and memory nodes that the job's owner reads in `qstat -f`, by host."""
         text = self.client(f"qstat -f -w {quote(job.id)}", user=job.user).stdout
         values = dict(re.findall(r"resources_used\.(cpuset|memset) = '?({.*})", text))
         cpus, mems = (json.loads(values.get(name, "{}")) for name in ("cpuset", "memset"))
@@ -167,7 +170,7 @@ class OpenPbs(Cluster):
         return bool(self.guest.glob(f"{node.mom_priv}/hooks/cpusetctl.HK"))
 
     def wait_for_hook(self, name: str) -> None:
-        """Until both moms have what the server has."""
+        """Waits until both moms have the same copy of the hook as the server."""
 
         def copies(file: str) -> set[str | None]:
             places = [f"{self.first.pbs_home}/server_priv", *(node.mom_priv for node in self.nodes)]
@@ -190,7 +193,10 @@ class OpenPbs(Cluster):
         self.qmgr(*commands)
 
     def run_periodic_hook(self) -> None:
-        """A mom runs it at once when it is new to it, and keeps its old timer whatever `freq` becomes."""
+        """Makes the moms run the periodic hook now, by deleting the hook and installing it again.
+
+        A mom runs a new hook at once. Lowering `freq` wouldn't do, because a mom keeps its old timer.
+        """
         self.qmgr("delete hook cpusetctl")
         wait_for("the moms to drop the hook", lambda: not any(map(self.has_hook, self.nodes)))
         self.setup()
@@ -224,7 +230,7 @@ class OpenPbs(Cluster):
 
     @contextmanager
     def vnode_definitions(self, node: Node, lines: list[str], vnodes: Sequence[str] = ()) -> Iterator[None]:
-        """`vnodes` are those that the lines add."""
+        """Restarts a mom with `lines` as its vnode definitions. `vnodes` names the vnodes that they add."""
         self.guest.write("/vm/vnodes", "\n".join(["$configversion 2", *lines, ""]))
         self.client("pbs_mom -s insert numa /vm/vnodes", host=node.name)
         self._restart_mom(node)
@@ -237,7 +243,7 @@ class OpenPbs(Cluster):
             self._restart_mom(node, f"create node {node.name}")
 
     def give_full_name(self, node: Node) -> str:
-        """Has the server know a host that has no jobs by its full name, for the rest of the guest's life."""
+        """Renames an idle node on the server to its full host name. No later test can use the guest."""
         self.reusable = False
         name = f"{node.name}.example.org"
         hosts = self.guest.read("/etc/hosts") or ""
@@ -248,7 +254,7 @@ class OpenPbs(Cluster):
         return name
 
     def vnodes(self) -> dict[str, str]:
-        """The state of each."""
+        """The state of each vnode, by name."""
         listing = self.client("pbsnodes -av -F json").json()["nodes"]
         return {name: attributes["state"] for name, attributes in listing.items()}
 

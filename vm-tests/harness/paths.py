@@ -10,7 +10,7 @@ GUEST_FILES = CHECKOUT / "vm-tests/guest"
 CACHE = CHECKOUT / "target/vm"
 STAGE = Path(os.environ.get("CPUSETCTL_STAGE") or CHECKOUT / "target/stage")
 STAGES = {X86: STAGE, ARM: CHECKOUT / f"target/stage-{ARM}"}
-# What a guest has below its overlay.
+# The directory that a guest mounts read-only as its root, under a writable overlay.
 ROOTS = {X86: Path("/"), ARM: CACHE / f"root-{ARM}"}
 
 

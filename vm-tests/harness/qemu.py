@@ -7,7 +7,7 @@ from pathlib import Path
 from .machine import ARM, Machine
 from .paths import ROOTS
 
-# The Cortex-A72 has no pointer authentication, which is slow to emulate.
+# Pointer authentication is slow to emulate, so the board gets a Cortex-A72, which lacks it.
 ARM_BOARD = ["-machine", "virt,gic-version=3", "-accel", "tcg,thread=single", "-cpu", "cortex-a72"]
 
 
@@ -18,13 +18,14 @@ def command(machine: Machine, kernel: Path, initramfs: Path, console: Path, chan
     # norandmaps lets the emulator reuse its translations from one exec to the next.
     kernel_args += " quiet panic=-1 norandmaps nokaslr mitigations=off cryptomgr.notests"
     kernel_args += " init_on_alloc=0 nowatchdog audit=0 tsc=reliable no_timer_check"
-    # Background work and hardening, which cost an emulator a fifth of its time.
+    # These turn off background work and hardening, which would cost the emulator a fifth of its time.
     kernel_args += " numa_balancing=disable transparent_hugepage=never lsm=capability psi=0"
     kernel_args += " randomize_kstack_offset=off hardened_usercopy=off noautogroup rodata=off lpj=8000000"
-    # A process stays on its CPU until it is moved, which spares the emulator many interrupts.
+    # isolcpus turns off load balancing, which spares the emulator many interrupts. A process then stays on
+    # its CPU until something moves it.
     kernel_args += f" isolcpus=domain,1-{machine.cpus - 1}"
     return [
-        # No guest outlives a test run that is killed.
+        # --pdeathsig ends the guest if the test run is killed.
         *("setpriv", "--pdeathsig", "KILL", f"qemu-system-{machine.architecture}"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
         *(ARM_BOARD if is_arm else _accelerator()),
@@ -46,11 +47,12 @@ def link(descriptor: int, host_number: int) -> list[str]:
 
 
 def _accelerator() -> list[str]:
-    # Some virtual machines have a /dev/kvm on which guests hang. They lack the CPU flag.
+    # Some virtual machines have a /dev/kvm on which guests hang. Such machines lack the vmx or svm flag.
     has_flag = re.search(r"^flags.* (vmx|svm)\b", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     if has_flag and _opens("/dev/kvm"):
         return ["-accel", "kvm", "-cpu", "host"]
-    # With many more virtual CPUs than real ones, one thread starts processes several times as fast.
+    # A guest has many more CPUs than the host. Emulating them all in one thread then starts processes
+    # several times as fast as a thread for each.
     return ["-accel", "tcg,thread=single", "-cpu", "qemu64,vendor=GenuineIntel"]
 
 

@@ -35,7 +35,7 @@ class Scheduler(ABC):
 
     @contextmanager
     def running(self, *lines: str) -> Iterator[None]:
-        """`lines` go into its config. Afterwards the server has no job left that could run."""
+        """Runs the scheduler with `lines` in its config. Afterwards all unfinished jobs are deleted."""
         lock = self._start(lines)
         pid = wait_for("the scheduler", lambda: re.match(r"\d+", self.guest.read(lock) or ""))[0]
         try:
@@ -47,7 +47,7 @@ class Scheduler(ABC):
             wait_for("the jobs to end", lambda: not self.unfinished())
 
     def make_queue(self, name: str) -> None:
-        """It stays, since the server keeps a queue that has completed jobs."""
+        """The queue stays after the test, because the server can't delete a queue with completed jobs."""
         if self.cluster.client(f"qstat -Q {name}", check=False).status != 0:
             self.cluster.qmgr(f"create queue {name} queue_type=execution,enabled=true,started=true")
 
@@ -72,7 +72,7 @@ class Scheduler(ABC):
         return {job["Job_Id"]: job for job in jobs}
 
     def unfinished(self) -> dict[str, str]:
-        """The state of each, by id."""
+        """The state of each job that isn't complete, by id."""
         # qstat's table is far shorter than its XML.
         rows = [line.split() for line in self.cluster.client("qstat -t").stdout.splitlines()[2:]]
         return {row[0]: row[4] for row in rows if row[4] != "C"}
@@ -98,7 +98,8 @@ class PbsSched(Scheduler):
             "touch holidays dedicated_time resource_group"
         )
         self.guest.write(f"{private}/sched_config", "".join(f"{line}\n" for line in lines))
-        # It starts jobs one by one, and gives up on a cycle that lasts three minutes, as an emulated one can.
+        # pbs_sched gives up on a cycle after three minutes. It starts jobs one by one, so under emulation
+        # a cycle can take longer than that, and -a raises the limit.
         self.cluster.client("pbs_sched -a 3600")
         self.cluster.qmgr("set server scheduler_iteration=3,scheduling=true")
         return f"{private}/sched.lock"

@@ -21,7 +21,8 @@ KexAlgorithms curve25519-sha256
 """
 CLIENT = f"ssh -n -F none -i {HOME}/key -o BatchMode=yes -o StrictHostKeyChecking=no"
 CLIENT += " -o UserKnownHostsFile=/dev/null"
-# Debian's own units would start the rest of the host's system. No user manager is needed.
+# Minimal units for logind and D-Bus. Debian's own units would start the rest of the host's system too.
+# user@.service does nothing, because no test needs a user's own systemd.
 UNITS = {
     "dbus.socket": "[Socket]\nListenStream=/run/dbus/system_bus_socket",
     "dbus.service": "Requires=dbus.socket\n[Service]\nType=notify\n"
@@ -48,7 +49,7 @@ class Sshd:
         guest.run(f"mkdir -p /run/sshd; /usr/sbin/sshd -f {HOME}/config", host=host)
 
     def configure(self, *, refuse: bool = False, program: str = PROGRAM, site: str = "") -> None:
-        """`site` has the lines that come before ours."""
+        """Writes sshd's PAM file. `site` has the site's own lines, which come before cpusetctl's."""
         manual = (CHECKOUT / "docs/ssh.md").read_text().replace(PROGRAM, program)
         ours = re.findall(rf"^(?:session{'|account' if refuse else ''}) .*pam_.*\n", manual, re.MULTILINE)
         base = "".join(f"{stage} required pam_permit.so\n" for stage in ("auth", "account", "session"))
@@ -56,7 +57,7 @@ class Sshd:
 
     @contextmanager
     def trusting(self, user: str) -> Iterator[None]:
-        """Meanwhile the user's own `ssh HOST` gets in with no options, as a launcher needs."""
+        """Within the block, the user's plain `ssh HOST` logs in without a password, as MPI launchers need."""
         own = f"/vm/home/{user}/.ssh"
         self.guest.run(f"mkdir {own}; cp {HOME}/key {own}/id_ed25519")
         self.guest.write(f"{own}/config", "BatchMode yes\nStrictHostKeyChecking no\nLogLevel ERROR\n")

@@ -29,11 +29,12 @@ class StandIn(Cluster):
     answers_until_reloaded = 1
 
     def __init__(self, guest: Guest) -> None:
-        # The moms just after `ensure_setup`, for as long as they may still be so.
+        # What `_describe_moms` gave just after `ensure_setup`. None while the moms aren't set up.
         self._as_set_up: object = None
         super().__init__(guest, PREFIX)
 
-    # Setting up and back takes longer than most tests, so moms that a test has left alone serve the next.
+    # Running `setup` and undoing it takes longer than most tests do. So the moms stay set up for the next
+    # test, unless a test has changed their files, their pids or their affinity.
 
     def ensure_setup(self) -> None:
         if self._as_set_up is None:

@@ -1,4 +1,7 @@
-"""Seeded events of every kind through the hooks' commands, with the promises checked after each."""
+"""The storm: random events in jobs' lives, sent to the commands that a mom's hooks call.
+
+All six promises are checked after each event. The same seed gives the same events.
+"""
 
 import random
 from collections import Counter
@@ -17,7 +20,7 @@ BROKEN_CLIENTS = "exit 111", "exit 153", "exit 0", "echo '<Data><Job>'; exit", "
 
 
 class Storm:
-    """The guest has the GPUs of `gpus.py`."""
+    """The node's guest must have the GPUs of `gpus.py`."""
 
     def __init__(self, node: Node, seed: int) -> None:
         self.node, self.guest = node, node.guest
@@ -30,7 +33,7 @@ class Storm:
         self.configure()
 
     def run(self, steps: int) -> None:
-        """Each kind of event that can happen comes once before chance takes over."""
+        """A kind of event that hasn't happened yet is taken as soon as it is possible. Others are drawn."""
         for _ in range(steps):
             events = self.possible_events()
             new = [event for event in events if not self.counts[event.__name__]]
@@ -40,7 +43,7 @@ class Storm:
             assert not (broken := self.promises.broken()), (event.__name__, self.counts, broken)
 
     def run_earlier_release(self, tree: Path, steps: int) -> None:
-        """Then it upgrades, under the jobs that run."""
+        """Runs some steps with the release in `tree`, and then upgrades while that release's jobs run."""
         self.guest.run(f"tar -cf {HOME}/ours.tar {PROGRAMS} && tar -cC {tree} {PROGRAMS} | tar -xp")
         self.is_upgraded = False
         try:
@@ -62,7 +65,7 @@ class Storm:
         self.guest.remove(HOME)
 
     def possible_events(self) -> dict[Callable[[], None], int]:
-        """With their weights."""
+        """The events that can happen now, each with its weight in the draw."""
         running, free = bool(self.server.running()), bool(self.free_slots())
         is_lending = len(self.server.jobs) - len(self.server.running()) < 2
         weights = {
@@ -89,7 +92,7 @@ class Storm:
         self.place(self.new_job(self.new_id(), self.free_slots()))
 
     def rerun(self) -> None:
-        """No epilogue has come for the earlier run."""
+        """Starts a running job again, as if the epilogue of its earlier run had never come."""
         earlier = self.any_running()
         self.note_end(earlier)
         self.place(self.new_job(earlier.id, self.free_slots() | earlier.slots))
@@ -150,7 +153,9 @@ class Storm:
     def replug_cpu(self) -> None:
         online = f"/sys/devices/system/cpu/cpu{self.random.randrange(1, self.guest.machine.cpus)}/online"
         self.guest.run(f"echo 0 >{online}; sleep 0.2; echo 1 >{online}; sleep 0.2")
-        # With its note on the parent lost too, cpusetctl takes the gap for the site's wish: docs/cgroups.md.
+        # v1 takes an unplugged CPU out of the parent cpuset for good. If `lose_state` has also removed the
+        # note on the parent, cpusetctl assumes that the site withholds that CPU (see docs/cgroups.md). The
+        # storm then widens the parent, as an admin would.
         if self.guest.kind.v1 and not self.node.has_note_on_parent():
             self.counts["parent_widened"] += 1
             self.guest.write(f"{self.node.parent_cpuset}/cpuset.cpus", f"0-{self.guest.machine.cpus - 1}")
@@ -161,7 +166,7 @@ class Storm:
         self.guest.run(f"date -s @$(($(date +%s) + ({step})))")
         self.clock_step += step
 
-    # What they are made of.
+    # The steps that the events share.
 
     def free_slots(self) -> set[int]:
         return set(range(self.guest.machine.cpus)).difference(*(job.slots for job in self.server.running()))
@@ -208,7 +213,7 @@ class Storm:
         return result
 
     def note_end(self, job: StormJob) -> None:
-        # The first release keeps no history.
+        # Release 0.2.0 keeps no history.
         if self.is_upgraded:
             self.promises.ended.add(job.id)
 
@@ -216,7 +221,7 @@ class Storm:
         return f"prologue {job.id} {USER} {USER} name '' batch '' {SCRIPTS}/{job.id}.SC"
 
     def call(self, arguments: str, *, may_be_killed: bool = True) -> Result:
-        """One call in four is first killed at a random moment."""
+        """Runs cpusetctl. One call in four is first killed at a random moment, and then run again."""
         if may_be_killed and self.random.random() < 0.25:
             delay = self.random.uniform(0.001, 0.1)
             first = self.guest.run(f"timeout -s KILL {delay:.3f} cpusetctl {arguments}", check=False)

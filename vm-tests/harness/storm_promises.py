@@ -1,4 +1,4 @@
-"""The six promises, checked against the kernel. Each check returns what breaks its promise."""
+"""The six promises, checked against the kernel. Each check yields a text for each breach."""
 
 import itertools
 import json
@@ -11,13 +11,14 @@ from .storm_server import Server, numbers
 class Promises:
     def __init__(self, node: Node, server: Server) -> None:
         self.node, self.guest, self.server = node, node.guest, server
-        # The jobs of which a run has ended since the history was last read; and those that were started
-        # twice, of which the first start can have come far enough to count as a run.
+        # The jobs that must have a new line in the history, because a run has ended since the last check.
         self.ended: set[str] = set()
+        # The jobs that may have a new line. Their prologue was killed and run again, and the first prologue
+        # can have come far enough to count as a run.
         self.may_have_ended: set[str] = set()
 
     def broken(self) -> list[str]:
-        # Read once for all the checks, since a call into the guest is slow.
+        # The kernel's state is read once for all the checks, since a call into the guest is slow.
         self._cpusets = {job_id: self.node.cpuset(job_id) for job_id in self.server.jobs}
         self._pids = set(self.guest.processes())
         checks = self.agreement, self.no_sharing, self.containment, self.truth, self.wholeness, self.no_harm
@@ -46,7 +47,7 @@ class Promises:
                     yield f"task {pid} of {job} is in {paths}"
 
     def truth(self) -> Iterator[str]:
-        """What a record says has been written to the kernel."""
+        """The kernel has the layout that each record states, and the limit that each job should have."""
         for job in self.server.jobs.values():
             record = self.node.record(job.id)
             if not record or (record["layout"]["cpus"], record["layout"]["mems"]) != self._cpusets[job.id]:

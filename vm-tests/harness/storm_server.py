@@ -1,4 +1,4 @@
-"""The storm's jobs, and the files from which `guest/storm-client` tells of them."""
+"""The storm's server. It is only a set of files, from which `guest/storm-client` answers as qstat would."""
 
 import re
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class StormJob:
     slots: set[int]
     megabytes: int | None = None
     gpus: set[int] = field(default_factory=set)
-    # What its start has to give it, by the settings of that moment.
+    # Whether the job must have a memory limit and hidden GPUs, given the settings at its start.
     is_limited: bool = False
     hides_gpus: bool = False
     is_suspended: bool = False

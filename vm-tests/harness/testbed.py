@@ -34,7 +34,11 @@ class Testbed:
         self._cluster_is_used = False
 
     def cluster(self, start: Callable[[], Cluster] | None = None) -> Cluster:
-        """The daemons start when a test first needs them. Tests with a `start` need their own machine."""
+        """Starts the daemons when a test first needs them.
+
+        `start` makes a cluster other than the usual one. That cluster serves the guest's later tests too,
+        so a test that passes `start` needs a `Machine` that ordinary tests don't use.
+        """
         if not self._cluster:
             try:
                 self._cluster = (start or self._start_cluster)()
@@ -72,7 +76,7 @@ class Testbed:
         return found
 
     def clean(self) -> list[str]:
-        """Ends the test's jobs, and returns what even then was left. The next test gets a fresh node."""
+        """Ends the test's jobs and resets the nodes. Returns whatever the ended jobs had left behind."""
         cluster = self._cluster if self._cluster_is_used else None
         self._cluster_is_used = False
         if cluster:
@@ -99,13 +103,13 @@ class Testbed:
         parents = [node.parent_cpuset for node in self.nodes if self.guest.glob(node.parent_cpuset)]
         others = {node.parent_in(controller) for node in self.nodes for controller in OTHER_CONTROLLERS}
         all_parents = [*parents, *(other for other in others - set(parents) if self.guest.glob(other))]
-        # Such a mom makes the parent only when it starts.
+        # A mom that makes cpusets itself makes their parent only when it starts, so that parent must stay.
         depth = 1 if self._cluster and self._cluster.makes_cpusets else 0
         command = f"find {' '.join(all_parents)} -mindepth {depth} -depth -type d -delete"
         for parent in parents if depth else []:
-            # v1 has taken any CPU from it that a test took offline.
+            # If the test took a CPU offline, v1 has removed that CPU from the parent for good.
             name = self.guest.kind.cpus_file.replace("effective_", "")
             self.guest.write(f"{parent}/{name}", f"0-{self.guest.machine.cpus - 1}")
-        # Each parent has an empty cpuset beside it that names its mom.
+        # cpusetctl keeps an empty cpuset beside each parent, whose name tells which mom the parent serves.
         parents_marks = f"busybox rmdir {self.guest.kind.root}/.torque*@*"
         return not all_parents or self.guest.run(f"{parents_marks}; {command}", check=False).status == 0

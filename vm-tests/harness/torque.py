@@ -13,12 +13,12 @@ V1_CONTROLLERS = ["cpuset", "cpu", "cpuacct", "memory", "devices"]
 
 
 def has_cgroups(prefix: str) -> bool:
-    """Such a build makes cpusets itself, and starts only where the v1 controllers are mounted."""
+    """Whether this Torque is built with cgroups. Such a mom makes cpusets itself, and needs cgroup v1."""
     return b"trq-cgroup-paths" in Path(prefix, "sbin/pbs_mom").read_bytes()
 
 
 class Torque(Cluster):
-    """Built with /var/spool/torque as its home."""
+    """A Torque that is built with /var/spool/torque as its home."""
 
     def _start_daemons(self) -> None:
         self.makes_cpusets |= has_cgroups(self.prefix)
@@ -81,9 +81,9 @@ class Torque(Cluster):
 
 
 class TorqueWithBoards(Torque):
-    """As EPEL builds it: with cpusets in /dev/cpuset, NUMA boards, and /var/lib/torque as its home.
+    """Torque as EPEL builds it: with cpusets in /dev/cpuset, NUMA boards, and /var/lib/torque as its home.
 
-    Such a mom has no sisters, so there is one. At first it has one board.
+    A mom with boards can't have sisters, so this cluster has one mom. The mom starts with one board.
     """
 
     makes_cpusets = True
@@ -113,7 +113,7 @@ class TorqueWithBoards(Torque):
             self.refresh(node)
 
     def refresh(self, node: Node) -> None:
-        """No reload restores the interval of this version."""
+        """In this version a reload doesn't restore `status_update_time`, so it is set back here."""
         before = self.pbsnodes(node).get("status")
         super().refresh(node)
         wait_for("a new status", lambda: self.pbsnodes(node).get("status") != before)
@@ -123,7 +123,7 @@ class TorqueWithBoards(Torque):
         return True
 
     def reset(self) -> None:
-        """It leaves the server alone, which has the node from its file."""
+        """Resets only the mom. The server has the node's size from its nodes file, which no test changes."""
         self._reset_moms()
 
     def _reset_moms(self) -> None:

@@ -16,7 +16,7 @@ NUMBERS = {FIRST: 36, SISTER: 37}
 HOSTS = "127.0.0.1 localhost\n" + "".join(
     f"10.0.0.{n} {host}.{DOMAIN} {host}\n" for host, n in NUMBERS.items()
 )
-# What a host has on its disk. The cgroups and /run go with its kernel.
+# The files that outlast a power cut. The cgroups and /run are lost.
 DISK = "var/spool/torque var/lib/cpusetctl var/log/cpusetctl etc/cpusetctl.toml vm/home"
 
 
@@ -52,7 +52,7 @@ class TwoHosts(Torque):
 
     def _boot(self, host: str) -> Node:
         guest = self._guests[host] = Guest(self._machines[host], Link(self._ends[host], NUMBERS[host]))
-        # Alone on its kernel, each has the usual paths and ports.
+        # Each host has a kernel to itself, so both use the paths and ports of a first host.
         node = Node(guest, FIRST)
         node.name = f"{host}.{DOMAIN}"
         node.base_settings["pbs_bin"] = f"{self.prefix}/bin"
@@ -96,7 +96,7 @@ class TwoHosts(Torque):
         wait_for("the moms to trust each other", lambda: all(map(self._trusts_both_hosts, self.nodes)))
 
     def refresh(self, node: Node) -> None:
-        """These moms send their status every few seconds."""
+        """Only waits, because these moms send their status every few seconds."""
         wait_for(f"{node.name} to be up", lambda: "down" not in self.pbsnodes(node)["state"])
 
     def client(self, command: str, *, user: str = "root", host: str = FIRST, check: bool = True) -> Result:
@@ -108,11 +108,11 @@ class TwoHosts(Torque):
             node.setup()
 
     def start_on(self, sizes: dict[Node, int], *options: str) -> Job:
-        """Returns when the script runs, on the first of those nodes."""
+        """Starts a job with so many slots on each node. Returns when its script runs on the first node."""
         job = self.submit("+".join(f"{node.name}:ppn={size}" for node, size in sizes.items()), *options)
         vnodes = [node.name for node, size in sizes.items() for _ in range(size)]
         self.jobs[-1] = replace(job, guest=next(iter(sizes)).guest, vnodes=vnodes)
-        # Where the mom's `scp`, which copies locally, will put the output.
+        # The guests' `scp` copies locally, so the output's directory has to exist on the job's first node.
         self.jobs[-1].guest.run(f"mkdir -p {job.output_directory}", user=job.user)
         return self.run(self.jobs[-1])
 
@@ -128,7 +128,7 @@ class TwoHosts(Torque):
         self._guests.pop(SISTER).close()
 
     def boot_sister(self) -> None:
-        # A cable keeps nothing of what was sent while nobody listened.
+        # The socket has queued the frames that were sent while the sister was off. A cable would lose them.
         with contextlib.suppress(BlockingIOError):
             while True:
                 self._ends[SISTER].recv(1, socket.MSG_DONTWAIT)

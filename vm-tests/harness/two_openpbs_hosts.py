@@ -8,7 +8,10 @@ from .machine import Machine
 
 
 class Pair(Guest):
-    """Stands for the one guest that `OpenPbs` expects, and passes what is the sister's on to a second."""
+    """Two guests that look like the single guest that `OpenPbs` expects.
+
+    This object is the first host. It passes the sister's commands and files on to the second guest.
+    """
 
     def __init__(self, machines: tuple[Machine, Machine]) -> None:
         with ExitStack() as stack:

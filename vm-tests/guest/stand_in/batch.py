@@ -7,7 +7,7 @@ from model import MOM_PORTS, Job, Node, Refusal, ask_mom, receive, tell_mom
 
 jobs: dict[str, Job] = {}
 nodes = {name: Node(name) for name in MOM_PORTS}
-# What each running job becomes when it ends, if not complete.
+# The state that a running job gets when it ends, for the jobs that won't become complete.
 next_state: dict[str, str] = {}
 allocating = threading.Lock()
 
@@ -67,7 +67,7 @@ def _live(job: Job) -> None:
 
 
 def _outcome(connection: socket.socket) -> tuple[int, int]:
-    """The job's process tells how its prologue ended, and then the mom how the process did."""
+    """Two answers come: the job's process sends the prologue's status, and later the mom the job's."""
     prologue, status = receive(connection), receive(connection)
     return prologue, status if prologue == 0 else -2
 

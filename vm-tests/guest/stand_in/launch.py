@@ -14,8 +14,8 @@ from model import MOM_PORTS, SERVER, Job
 HOST = socket.gethostname()
 BASE_ENVIRONMENT = {"PATH": "/bin:/usr/bin", "LANG": "C.UTF-8"}
 SHELL = "/bin/bash"
-# A mom that starts while this file exists is of the version in it, by default 4.2.10: its SIGHUP resets
-# nothing, and its hooks aren't given the job's script.
+# A mom that starts while this file exists plays an old Torque. The file has the version, or is empty for
+# 4.2.10. An old mom resets nothing at a SIGHUP, and doesn't give its hooks the path of the job's script.
 OLD_VERSION = "/vm/stand_in/old-version"
 IS_OLD = os.path.exists(OLD_VERSION)
 
@@ -42,7 +42,7 @@ class Files:
 
     @property
     def output(self) -> str:
-        """Shared by all hosts, where Torque has pbs_demux."""
+        """All hosts write to this one file. Real Torque sends the sisters' output through pbs_demux."""
         return f"/var/spool/torque/spool/{self.job.id}.OU"
 
 
@@ -75,7 +75,7 @@ def shared_environment(job: Job) -> dict[str, str]:
 
 
 def run_hook(name: str, files: Files, session: int = 0) -> int:
-    """Runs it as a child of the caller. One that is missing, or killed by a signal, counts as a success."""
+    """Runs a hook as a child. As in Torque, a hook that is missing or killed counts as a success."""
     job, path = files.job, f"{files.home}/mom_priv/{name}"
     if not os.path.exists(path):
         return 0
@@ -118,7 +118,7 @@ def run_hook(name: str, files: Files, session: int = 0) -> int:
 def exec_task(
     files: Files, starter: str | None, task: int, vnode: int, argv: list[str], inherits: bool = False
 ) -> NoReturn:
-    """Task 1 is the job's shell. One that `inherits` has the script's variables in place of its own."""
+    """Task 1 is the job's shell. A task that `inherits` gets the script's variables, as with pbsdsh -E."""
     job, user = files.job, pwd.getpwnam(files.job.user)
     environment = shared_environment(job) | job.variables
     environment |= {"HOME": user.pw_dir, "USER": job.user, "LOGNAME": job.user, "SHELL": SHELL}

@@ -31,7 +31,11 @@ DEFAULTS = {"rcpcmd": "", "mom_host": "", "status_update_time": "45", "loglevel"
 
 
 class Mom:
-    """Each request from the server is a method. It returns the answer, or leaves it to a child's end."""
+    """Each request from the server calls the method of that name.
+
+    A method returns the answer. If it returns None, the answer is the exit status of the child that it
+    has started.
+    """
 
     def __init__(self, home: str) -> None:
         self.home = home
@@ -43,7 +47,7 @@ class Mom:
                 self.version = file.read() or "4.2.10"
         self.settings = DEFAULTS | {"rcpcmd": "/usr/bin/scp -rpB", "mom_host": HOST}
         self.sessions: dict[str, list[int]] = {}
-        # By pidfd: a child, and who waits for its exit status.
+        # For each child's pidfd: the child's pid, and the connection that waits for its exit status.
         self.children: dict[int, tuple[int, socket.socket]] = {}
         self.caller: socket.socket
 
@@ -142,7 +146,7 @@ class Mom:
         sessions.append(self.watch(fork(child)))
 
     def signal(self, job: Job, number: int) -> int:
-        """Goes by session, so a process that has called setsid is missed."""
+        """Signals the job's sessions, as pbs_mom does. A process that has called setsid is missed."""
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with contextlib.suppress(ProcessLookupError):
                 if os.getsid(pid) in self.sessions.get(job.id, []):
