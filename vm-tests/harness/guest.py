@@ -145,7 +145,7 @@ class Guest:
         self.run(f"busybox xxd -r -p {target}.hex >{target}; chmod a+rx {target}")
 
     def load_modules(self, purpose: str) -> None:
-        """Loads the kernel modules of `SPARE_MODULES[purpose]`. Modules that are loaded already do no harm."""
+        """Loads the kernel modules of `SPARE_MODULES[purpose]`. Some of them may be loaded already."""
         self.run(f"for module in /vm/modules/{purpose}/*; do busybox insmod $module; done", check=False)
 
     # The methods below are much faster than `run`, because starting a process is slow under emulation.
