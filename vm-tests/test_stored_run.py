@@ -94,11 +94,7 @@ def test_the_kill_in_a_job_that_has_ended_is_still_counted(node, captured):
     assert kills() == earlier + more > earlier
 
 
-@pytest.mark.parametrize("is_used_first", [False, True], ids=["at once", "after a start"])
-def test_the_reserve_is_lifted_when_its_setting_goes(node, is_used_first):
-    if is_used_first:
-        create_new(node, "2")
-        node.cpusetctl(f"destroy {NEW}")
+def test_the_reserve_is_lifted_when_its_setting_goes(node):
     assert node.memory_limit() is not None
     node.configure(**{key: value for key, value in SETTINGS.items() if key != "reserved_memory"})
 

@@ -191,9 +191,6 @@ class Node:
         """The ids of the jobs whose tasks may start."""
         return self._names(TICKETS)
 
-    def has_task_notes(self, job_id: str) -> bool:
-        return job_id in self._names(f"{STORE}/tasks")
-
     def files_of_jobs(self) -> list[str]:
         """Every file that the store has for one job or another, unfinished drafts included."""
         return [path for name in ("*", ".*") for path in self.guest.glob(f"{STORE}/*/{name}", host=self.name)]

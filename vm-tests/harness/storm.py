@@ -132,9 +132,8 @@ class Storm:
             lambda: self.guest.run(f"truncate -s 40 {record_path(job.id)}"),
             self.node.lose_notes_on_node,
         ]
-        # Release 0.2.0 wrote no task notes. If one of its jobs lost its ticket, cpusetctl would take the
-        # job for one that is still starting.
-        if self.node.has_task_notes(job.id):
+        # If a job of release 0.2.0 lost its ticket, cpusetctl would take it for a job that is still starting.
+        if not job.is_from_earlier_release:
             damage.append(lambda: self.guest.run(f"rm {ticket_path(job.id)}"))
         self.random.choice(damage)()
         self.call("reconcile")
@@ -195,6 +194,7 @@ class Storm:
     def place(self, job: StormJob) -> None:
         mode, limits = self.random.choice(["exact", "align"]), self.is_upgraded and self.random.random() < 0.8
         job.is_limited, job.hides_gpus = limits and bool(job.megabytes), self.is_upgraded
+        job.is_from_earlier_release = not self.is_upgraded
         self.configure(mode=mode, **{"limit_memory": True} if limits else {})
         self.server.update(job)
 

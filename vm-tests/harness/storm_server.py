@@ -23,6 +23,7 @@ class StormJob:
     # Whether the job must have a memory limit and hidden GPUs, given the settings at its start.
     is_limited: bool = False
     hides_gpus: bool = False
+    is_from_earlier_release: bool = False
     is_suspended: bool = False
     cpus: set[int] = field(default_factory=set)
     tasks: list[int] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import groupby
 
 from .guest import Guest
 
@@ -25,4 +26,16 @@ def changing_calls(guest: Guest, command: str) -> list[str]:
         seen.update({(name, ""), (name, on_file)})
         if name != "openat" or "O_RDONLY" not in arguments:
             calls.append(f"{on_file}-e trace={name} -e inject={name}:when={seen[name, on_file]}")
-    return calls
+    return _without_long_repeats(calls)
+
+
+def _without_long_repeats(calls: list[str]) -> list[str]:
+    """Keeps only the first two and the last of over ten equal calls in a row.
+
+    On v1, hiding GPUs takes over 150 writes to `devices.deny`. Trying a fault at each would take minutes.
+    """
+    kept = []
+    for _, group in groupby(calls, key=lambda call: call.partition(":when=")[0]):
+        repeats = list(group)
+        kept += repeats if len(repeats) <= 10 else [*repeats[:2], repeats[-1]]
+    return kept
