@@ -6,15 +6,11 @@ import subprocess
 import pytest
 
 from harness.guest import OTHER_USER, USER, wait_for
+from harness.node import record_path
 from harness.testbed import ANY_KIND, HIERARCHIES
 from marks import REAL, WITHOUT_TORQUES_CGROUPS
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
-
-
-def findings(node, arguments="", user="root"):
-    found = node.cpusetctl(f"audit --json {arguments}", user=user, check=False).json()["findings"]
-    return [(one["kind"], one["job"]) for one in found]
 
 
 def move_out(guest, pid):
@@ -27,13 +23,13 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
     node = cluster.first
     node.configure(mode="align")
     drifted, escaped, erased, torn = jobs = [cluster.start("tg036:ppn=2") for _ in range(4)]
-    assert findings(node, user=USER) == []
+    assert node.findings(user=USER) == []
 
     guest.write(f"{node.parent_cpuset}/{drifted.id}/cpuset.cpus", "1-2")
     runaway = int(escaped.run("setsid sleep 1000 >/dev/null 2>&1 & echo $!").stdout)
     move_out(guest, runaway)
     cluster.client(f"qalter -W comment=overwritten {erased.id}")
-    guest.write(f"/run/cpusetctl/jobs/{torn.id}.json", '{"version":1,"us')
+    guest.write(record_path(torn.id), '{"version":1,"us')
     node.leave_orphan("9999.tg036", "15", OTHER_USER)
     leftover = guest.spawn("exec sleep 1000", user=OTHER_USER)
     node.cpusetctl(f"attach 9999 {leftover}")
@@ -46,7 +42,7 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
         ("escaped", escaped.id),
     ]
     assert node.cpusetctl("reconcile --dry-run", check=False).status == 1
-    assert findings(node) == broken
+    assert node.findings() == broken
 
     done = node.cpusetctl("reconcile --json").json()
 
@@ -57,7 +53,7 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
         "rebuild",
         "restore",
     ]
-    assert findings(node) == done["findings"] == []
+    assert node.findings() == done["findings"] == []
     assert node.cpusets() == node.records() == sorted(job.id for job in jobs)
     assert [node.cpuset(drifted.id).cpus, node.placement(runaway).cpus, torn.task_placement().cpus] == [
         "0-1",

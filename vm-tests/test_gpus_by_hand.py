@@ -8,8 +8,8 @@ from harness.by_hand import STARTER, in_job, touch
 from harness.gpus import DRIVER, OPENABLE, make_device_nodes, nvidia_gpus
 from harness.guest import USER
 from harness.machine import V1_UNDER_SYSTEMD
-from marks import SLOW
-from test_doctor import checks, faults
+from harness.node import TICKETS
+from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_ON_ARM, SLOW
 
 pytestmark = pytest.mark.guests("v1", "v2", "v2-systemd")
 
@@ -38,6 +38,8 @@ def openable(node, number):
     return run_in(node, number, OPENABLE).split()
 
 
+@ALSO_ON_ARM
+@ALSO_ON_AN_OLD_KERNEL
 def test_a_job_opens_its_own_gpus_and_all_other_devices(node, guest, hiding):
     guest.remove("/dev/nvidia*")
     assert hiding(1, "--gpus 0,2").stdout.endswith("gpus 0,2\n")
@@ -111,7 +113,7 @@ def test_the_capabilities_are_in_effect_only_for_the_rule_and_then_gone(node, gu
     command = f"cpusetctl create 1.s --exec-host tg036/1 --user {USER}"
     guest.run(f"strace -o /tmp/trace -e trace=capset,symlink {command}")
 
-    before_ticket = guest.read("/tmp/trace").partition("/ready/")[0]
+    before_ticket = guest.read("/tmp/trace").partition(f"{TICKETS}/")[0]
     sets = re.findall(r"effective=(\S+), permitted=(\S+),", before_ticket)
     has_it = [tuple("CAP_SYS_ADMIN" in each for each in pair) for pair in sets]
     assert has_it[-3:] == [(True, True), (False, True), (False, False)]
@@ -122,9 +124,9 @@ def test_a_gpu_that_is_missing_or_split_is_refused_and_so_is_a_kernel_without_bp
     assert "there is no GPU 7, only 0-2" in hiding(1, "--gpus 7", check=False).stderr
     guest.run(f"mkdir -p {DRIVER}/capabilities/gpu2/mig/gi1")
     assert "split by MIG" in hiding(1, "--gpus 2", check=False).stderr
-    assert "nvidia-smi mig" in faults(node)["hiding GPUs"]
+    assert "nvidia-smi mig" in node.faults()["hiding GPUs"]
     guest.remove(f"{DRIVER}/capabilities")
-    assert checks(node)["hiding GPUs"]["status"] == "ok"
+    assert node.checks()["hiding GPUs"]["status"] == "ok"
 
     without_bpf = "strace -o /dev/null -e trace=bpf -e inject=bpf:error=ENOSYS cpusetctl"
     refusal = guest.run(f"{without_bpf} create 1.s --exec-host tg036/1 --user {USER}", check=False)
@@ -137,7 +139,7 @@ def test_a_gpu_that_is_missing_or_split_is_refused_and_so_is_a_kernel_without_bp
 @pytest.mark.guests("legacy")
 def test_without_the_controller_no_job_starts(node, hiding):
     assert "no devices controller" in hiding(1, check=False).stderr
-    assert "mount -t cgroup -o devices" in faults(node)["hiding GPUs"]
+    assert "mount -t cgroup -o devices" in node.faults()["hiding GPUs"]
     assert node.cpusetctl("health", check=False).status == 1 and node.cpusets() == []
 
 

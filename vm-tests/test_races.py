@@ -2,20 +2,20 @@
 
 import random
 import re
-from collections import Counter
 
 import pytest
 
 from harness.gpus import nvidia_gpus
 from harness.guest import USER
-from harness.testbed import HIERARCHIES
+from harness.node import STORE
+from harness.strace import changing_calls
+from harness.testbed import BOTH_VERSIONS
 
-pytestmark = pytest.mark.guests(*HIERARCHIES)
+pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
 JOB = "7.tg036"
 CREATE = f"cpusetctl create {JOB} --exec-host tg036/6-9 --user {USER} --mem 64mb --gpus 1"
 DESTROY = f"cpusetctl destroy {JOB}"
-CHANGES = "mkdir,rmdir,rename,symlink,unlink,openat,write,flock,kill,pidfd_send_signal,bpf"
 
 
 @pytest.fixture
@@ -41,37 +41,19 @@ def test_sixteen_starts_at_once_with_some_killed_hold_sixteen_cpus(node):
     node.run("for slot in $(seq 0 15); do cpusetctl destroy $slot & done; wait")
 
 
-def changing_calls(guest, command):
-    """Each system call that changes something, as strace's options name it.
-
-    Calls on a file are counted among that file's, so that one more round of killing doesn't shift them.
-    """
-    guest.run(f"strace -y -o /tmp/trace -e trace={CHANGES} {command}")
-    seen, calls = Counter(), []
-    for name, arguments in re.findall(r"^(\w+)\((.*)", guest.read("/tmp/trace"), re.MULTILINE):
-        path = re.match(r'(?:\d+<|"|AT_FDCWD\S* ")(/(?:run|sys|var)/[^">]+)', arguments)
-        # v1's probe of the devices has the caller's pid in its name.
-        on_file = f"-P {path[1]} " if path and name != "symlink" and "/probe-" not in path[1] else ""
-        seen.update({(name, ""), (name, on_file)})
-        if name != "openat" or "O_RDONLY" not in arguments:
-            calls.append(f"{on_file}-e trace={name} -e inject={name}:when={seen[name, on_file]}")
-    return calls
-
-
 def has_met_its_fault(guest):
     return bool(re.search("INJECTED|killed by SIGKILL", guest.read("/tmp/trace")))
 
 
 def leftovers(node):
-    stored = node.guest.glob("/run/cpusetctl/*/*") + node.guest.glob("/run/cpusetctl/*/.*")
-    return node.cpusets() + node.other_cgroups() + stored
+    return node.cpusets() + node.other_cgroups() + node.files_of_jobs()
 
 
 @pytest.mark.parametrize("fault", ["signal=KILL", "error=EIO"])
 def test_create_is_whole_or_nothing_at_every_system_call(node, guest, all_on, fault):
     def cool_down():
         guest.run(f"{DESTROY} && busybox rmdir {node.parent_cpuset}")
-        guest.remove("/run/cpusetctl")
+        guest.remove(STORE)
 
     guest.run(CREATE)
     cool_down()
@@ -83,7 +65,7 @@ def test_create_is_whole_or_nothing_at_every_system_call(node, guest, all_on, fa
         quickly = "-f --seccomp-bpf" if fault == "error=EIO" else ""
         result = guest.run(f"strace {quickly} -o /tmp/trace {call}:{fault} {CREATE}", check=False)
         assert has_met_its_fault(guest), (call, result)
-        is_ready = bool(guest.glob("/run/cpusetctl/ready/*"))
+        is_ready = bool(node.tickets())
 
         assert not is_ready or (node.cpuset(JOB), node.memory_limit(JOB)) == (("6-9", "0-1"), 64), call
         if fault == "signal=KILL":

@@ -4,11 +4,11 @@ from contextlib import contextmanager
 
 import pytest
 
+from harness.faults import clients
 from harness.guest import wait_for
-from harness.testbed import ANY_KIND
-from test_doubt import clients
+from harness.testbed import BOTH_VERSIONS
 
-pytestmark = pytest.mark.guests(*ANY_KIND)
+pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
 PATIENT = {"publish": True, "client_timeout": 60, "start_timeout": 120}
 

@@ -6,12 +6,13 @@ from contextlib import closing
 import pytest
 
 from harness.gpus import nvidia_gpus
+from harness.node import record_path
 from harness.paths import CHECKOUT
 from harness.storm import Storm
 from harness.storm_server import HOME, StormJob
-from harness.testbed import HIERARCHIES
+from harness.testbed import BOTH_VERSIONS
 
-pytestmark = pytest.mark.guests(*HIERARCHIES)
+pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
 FIRST_RELEASE = CHECKOUT / "target/first-release/target/package"
 EVENTS = "start task rerun suspend resume end step_clock outgrow_limit lose_state break_clients replug_cpu"
@@ -25,17 +26,18 @@ def storm(node, guest):
 
 def test_a_storm_keeps_the_promises_after_every_step_and_leaks_nothing(storm, guest):
     steps = int(os.environ.get("STORM_STEPS", "50"))
-    if guest.glob(f"{FIRST_RELEASE}/usr/bin/cpusetctl"):
+    can_upgrade = bool(guest.glob(f"{FIRST_RELEASE}/usr/bin/cpusetctl"))
+    if can_upgrade:
         storm.run_earlier_release(FIRST_RELEASE, steps // 10)
         steps -= steps // 10
-    else:
-        print("The upgrade is skipped: it needs `make first-release`, in a checkout that guests can see.")
 
     storm.run(steps)
     storm.finish()
 
     print(dict(storm.counts))
     assert [event for event in EVENTS.split() if not storm.counts[event]] == []
+    if not can_upgrade:
+        pytest.skip("the rest passed, but the upgrade needs `make first-release` where guests can see it")
 
 
 def test_the_storm_finds_each_promise_that_is_broken_on_purpose(storm, node, guest):
@@ -44,7 +46,7 @@ def test_the_storm_finds_each_promise_that_is_broken_on_purpose(storm, node, gue
     storm.task()
     storm.place(other)
     [task], cpuset = one.tasks, f"{node.parent_cpuset}/{one.id}"
-    comment, record = f"{HOME}/comments/{one.id}", f"/run/cpusetctl/jobs/{one.id}.json"
+    comment, record = f"{HOME}/comments/{one.id}", record_path(one.id)
     move = f"echo {task} >{node.parent_cpuset}"
 
     for promise, (harm, cure) in enumerate(

@@ -2,7 +2,8 @@
 
 import pytest
 
-from harness.guest import OTHER_USER, USER, wait_for
+from harness.guest import OTHER_USER, USER
+from harness.node import STORE
 from harness.testbed import ANY_KIND
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
@@ -11,21 +12,14 @@ VARIABLES = 'echo "${TMUX_TMPDIR-usual} ${SCREENDIR-usual} ${TMUX-none}"'
 TMUX = "tmux -f /dev/null"
 
 
-def socket_directories(guest):
-    return guest.glob("/run/cpusetctl/sockets/*") + guest.glob("/run/cpusetctl/discarded/*")
-
-
-def pid_of(guest, command):
-    return wait_for(command, lambda: [pid for pid, line in guest.processes().items() if line == command])[0]
-
-
+@pytest.mark.also("openpbs", pytest.mark.guests("v1", "v2-systemd", openpbs=True))
 def test_a_second_jobs_sessions_run_in_it_and_outlive_the_first_job(cluster, node, guest):
     guest.run("mkdir -p -m 1777 /run/screen")
     first, second = cluster.start("tg036:ppn=1"), cluster.start("tg036:ppn=2")
     first.run(f"{TMUX} new -d -s one sleep 1001")
     second.run(f"{TMUX} new -d -s two sleep 1002; screen -dmS three sleep 1003")
 
-    pids = [pid_of(guest, f"sleep {seconds}") for seconds in (1001, 1002, 1003)]
+    pids = [guest.pid_of(f"sleep {seconds}") for seconds in (1001, 1002, 1003)]
     assert [node.placement(pid).cpus for pid in pids] == ["0", "1-2", "1-2"]
     # The first job has the usual directories, so a plain login finds its sessions.
     assert node.run("tmux ls -F '#S'", user=USER).stdout == "one\n"
@@ -35,12 +29,7 @@ def test_a_second_jobs_sessions_run_in_it_and_outlive_the_first_job(cluster, nod
     assert node.cpusetctl(f"enter {second.id} tmux ls -F '#S'", user=USER).stdout == "two\n"
     assert "three" in node.cpusetctl(f"enter {second.id} screen -ls", user=USER).stdout
     cluster.finish(second)
-    assert socket_directories(guest) == []
-
-
-@pytest.mark.guests("v1", "v2-systemd", openpbs=True)
-def test_they_do_under_openpbs_too(cluster, node, guest):
-    test_a_second_jobs_sessions_run_in_it_and_outlive_the_first_job(cluster, node, guest)
+    assert node.socket_directories() == []
 
 
 @pytest.fixture
@@ -58,7 +47,7 @@ def test_the_users_own_directories_stay_and_those_of_another_job_do_not(node, th
 
     assert seen(1) == seen(3, user=OTHER_USER) == ["usual", "usual", "none"]
     for_tmux, for_screen, _ = seen(2)
-    assert for_tmux.startswith("/run/cpusetctl/") and for_screen.startswith(for_tmux)
+    assert for_tmux.startswith(f"{STORE}/") and for_screen.startswith(for_tmux)
     assert seen(2, "TMUX_TMPDIR=/mine TMUX=/tmp/tmux-2001/default,1,0") == ["/mine", for_screen, "none"]
     # This is what `qsub -V` in job 2 passes on.
     passed_on = f"TMUX_TMPDIR={for_tmux} SCREENDIR={for_screen} TMUX={for_tmux}/tmux-2001/default,1,0"
@@ -72,5 +61,5 @@ def test_a_jobs_end_removes_what_is_in_its_directory_and_follows_no_link(node, g
 
     node.cpusetctl("destroy 2")
 
-    assert socket_directories(guest) == []
+    assert node.socket_directories() == []
     assert guest.read(f"/vm/home/{USER}/kept/file") == "text\n"

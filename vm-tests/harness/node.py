@@ -10,6 +10,22 @@ SETTINGS = "/etc/cpusetctl.toml"
 HISTORY = "/var/log/cpusetctl/history.jsonl"
 OTHER_CONTROLLERS = ["memory", "cpuacct", "devices"]
 
+# Only these names, and the methods at the end of `Node`, know which files the store has.
+STORE = "/run/cpusetctl"
+LOCK = f"{STORE}/lock"
+RECORDS = f"{STORE}/jobs"
+TICKETS = f"{STORE}/ready"
+# The file that cpusetctl opens to note that the limit on all jobs together is its own.
+DRAFT_OF_RESERVE_NOTE = f"{STORE}/.joint-limit.json.new"
+
+
+def record_path(job_id: str) -> str:
+    return f"{RECORDS}/{job_id}.json"
+
+
+def ticket_path(job_id: str) -> str:
+    return f"{TICKETS}/{job_id}"
+
 
 class Placement(NamedTuple):
     cpus: str
@@ -28,7 +44,8 @@ class Node:
     def __init__(self, guest: Guest, name: str) -> None:
         self.guest = guest
         self.name = name
-        # The hosts share one kernel and /var/spool, so they need different names there.
+        # The two hosts share one kernel and one /var/spool. So the sister needs other names for its parent
+        # cgroup and its mom's home.
         parent = "torque" if name == FIRST else "torque-sister"
         self.pbs_home = f"/var/spool/{parent}"
         self.mom_priv = f"{self.pbs_home}/mom_priv"
@@ -45,21 +62,43 @@ class Node:
         return self.run(f"cpusetctl {arguments}", user=user, check=check)
 
     def configure(self, **settings: str | int | bool) -> None:
-        """Replaces the settings of an earlier call."""
+        """Writes the settings file anew, so the settings of an earlier call are gone."""
         lines = [
             f"{key} = {json.dumps(value)}\n" for key, value in {**self.base_settings, **settings}.items()
         ]
         self.guest.write(SETTINGS, "".join(lines), host=self.name)
 
-    def leave_orphan(self, job_id: str, slots: str, user: str) -> None:
-        """Makes what a job of the mom's leaves if its epilogue never comes."""
-        self.cpusetctl(f"create {job_id} --exec-host {self.name}/{slots} --user {user} --no-publish")
-        path = f"/run/cpusetctl/jobs/{job_id}.json"
-        record = json.loads(self.guest.read(path, host=self.name) or "")
-        self.guest.write(path, json.dumps({**record, "mom": self.pbs_home}), host=self.name)
-
     def setup(self, flags: str = "") -> Result:
         return self.cpusetctl(f"setup --pbs-home {self.pbs_home} {flags}")
+
+    def try_setup(self, flags: str = "") -> Result:
+        return self.cpusetctl(f"setup --pbs-home {self.pbs_home} {flags}", check=False)
+
+    def mom_files(self) -> list[str]:
+        """The name, mode, owner and checksum of every file that `setup` might change."""
+        busy = r"\( -name jobs -o -name '*_logs' -o -name server_priv -o -name 'mom*.lock' \)"
+        find = f"find {self.pbs_home}/* /etc/cpusetctl* {busy} -prune -o -printf '%p %m %u\\n'"
+        return sorted(self.run(f"{find} -type f -exec cksum {{}} +").stdout.splitlines())
+
+    def health(self) -> str:
+        return self.cpusetctl("health", check=False).stdout
+
+    def checks(self) -> dict[str, dict[str, Any]]:
+        """All of `doctor`'s checks, by name."""
+        checks = self.cpusetctl("doctor --json", check=False).json()["checks"]
+        return {check["name"]: check for check in checks}
+
+    def faults(self) -> dict[str, str | None]:
+        """The cure for each of `doctor`'s checks that fails, by the check's name."""
+        result = self.cpusetctl("doctor --json", check=False)
+        failed = [check for check in result.json()["checks"] if check["status"] == "fault"]
+        assert result.status == (1 if failed else 0), result
+        return {check["name"]: check.get("cure") for check in failed}
+
+    def findings(self, user: str = "root") -> list[tuple[str, str]]:
+        """The kind and the job of each finding of `audit`."""
+        findings = self.cpusetctl("audit --json", user=user, check=False).json()["findings"]
+        return [(finding["kind"], finding["job"]) for finding in findings]
 
     @property
     def mom_pid(self) -> int | None:
@@ -72,22 +111,22 @@ class Node:
         return dict(row)
 
     def picture(self, job_id: str = "") -> str:
-        """The sign that `show` draws for each CPU."""
+        """The picture that `show` draws, with one character for each CPU, such as "AAB."."""
         lines = self.cpusetctl(f"show {job_id}").stdout.splitlines()
         return "".join(line.split()[2] for line in lines if line.startswith("NUMA"))
 
     def history(self, arguments: str = "", user: str = USER) -> list[dict[str, Any]]:
-        """The runs that `history` tells that user of."""
+        """The runs that `cpusetctl history` lists for the user."""
         return list(self.cpusetctl(f"history --json {arguments}", user=user).json()["jobs"])
 
     def total(self, job_id: str, *files: str) -> dict[str, Any]:
-        """The figures of the job's one run, once it is in this node's history or in `files`."""
+        """Waits until the job's only run is in `files`, or else in the history, and returns its totals."""
         command = f"history --json --job {job_id} {' '.join(files)}"
         [total] = wait_for("the job's line", lambda: self.cpusetctl(command).json()["totals"])
         return dict(total)
 
     def parent_in(self, controller: str) -> str:
-        """The jobs' parent in the hierarchy that has that controller."""
+        """The path of the jobs' parent cgroup in the hierarchy that has this controller."""
         return self.parent_cpuset.replace("/cpuset/", f"/{controller}/")
 
     def memory_limit_file(self, job_id: str = ".") -> str:
@@ -95,7 +134,7 @@ class Node:
         return f"{self.parent_in('memory')}/{job_id}/{name}"
 
     def memory_limit(self, job_id: str = ".") -> int | None:
-        """In megabytes. Without an id, that of all jobs together."""
+        """The job's limit in megabytes. Without an id, the limit on all jobs together."""
         text = self._text(self.memory_limit_file(job_id))
         return None if text == "max" or int(text) >= 1 << 62 else int(text) >> 20
 
@@ -105,12 +144,8 @@ class Node:
         return [path for parent in sorted(parents) for path in self.guest.glob(f"{parent}/*/")]
 
     def cpusets(self) -> list[str]:
-        """The ids of the jobs that have one."""
+        """The ids of the jobs that have a cpuset."""
         return [path.split("/")[-2] for path in self.guest.glob(f"{self.parent_cpuset}/*/")]
-
-    def records(self) -> list[str]:
-        paths = self.guest.glob("/run/cpusetctl/jobs/*", host=self.name)
-        return [path.split("/")[-1].removesuffix(".json") for path in paths]
 
     def cpuset(self, job_id: str) -> Placement:
         """What the kernel grants to that job's cpuset."""
@@ -133,3 +168,64 @@ class Node:
         if text is None:
             raise FileNotFoundError(path)
         return text.strip()
+
+    # The store.
+
+    def records(self) -> list[str]:
+        """The ids of the jobs that have a record."""
+        return [name.removesuffix(".json") for name in self._names(RECORDS)]
+
+    def record(self, job_id: str) -> dict[str, Any]:
+        """The job's record with all fields at one level, as in version 1. Empty if the job has none."""
+        record = json.loads(self.guest.read(record_path(job_id), host=self.name) or "{}")
+        return dict(record | record.get("run", {}) | record.get("placement", {}))
+
+    def leave_orphan(self, job_id: str, slots: str, user: str) -> None:
+        """Makes the cpuset and the record that a mom's job leaves behind if its epilogue never comes."""
+        self.cpusetctl(f"create {job_id} --exec-host {self.name}/{slots} --user {user} --no-publish")
+        record = json.loads(self.guest.read(record_path(job_id), host=self.name) or "")
+        record.get("run", record)["mom"] = self.pbs_home
+        self.guest.write(record_path(job_id), json.dumps(record), host=self.name)
+
+    def tickets(self) -> list[str]:
+        """The ids of the jobs whose tasks may start."""
+        return self._names(TICKETS)
+
+    def files_of_jobs(self) -> list[str]:
+        """Every file that the store has for one job or another, unfinished drafts included."""
+        return [path for name in ("*", ".*") for path in self.guest.glob(f"{STORE}/*/{name}", host=self.name)]
+
+    def socket_directories(self) -> list[str]:
+        """The jobs' directories for the sockets of tmux and screen, even those that are being removed."""
+        return self._names(f"{STORE}/sockets") + self._names(f"{STORE}/discarded")
+
+    def is_noted_as_missing(self, job_id: str) -> bool:
+        """Whether cpusetctl has noted that the mom has no file for the job."""
+        return job_id in self._names(f"{STORE}/missing")
+
+    def backdate_files(self) -> None:
+        """Makes every file in the store look an hour older, as a step of the clock would."""
+        self.run(f"find {STORE} -exec touch -h -d '-1 hour' {{}} +")
+
+    def note_failed_clients(self) -> None:
+        """Notes that the last start failed because of the PBS clients, so that `health` tries them."""
+        self.run(f"ln -s clients {STORE}/fault")
+
+    def has_note_on_parent(self) -> bool:
+        """Whether cpusetctl knows which CPUs the jobs' parent cpuset had when it last looked."""
+        return "parent.json" in self._names(STORE)
+
+    def lose_notes_on_node(self) -> None:
+        """Removes the caches and the notes on the node as a whole. The jobs' own files stay."""
+        self.guest.remove(f"{STORE}/*.json", host=self.name)
+
+    def cached_vnode(self) -> str:
+        """What OpenPBS's server last said of the host's own vnode, as JSON. Empty if it wasn't asked."""
+        return self.guest.read(f"{STORE}/vnode.json", host=self.name) or ""
+
+    def cached_ncpus(self) -> dict[str, int]:
+        """The `ncpus` that OpenPBS's server last gave for each of the host's vnodes."""
+        return dict(json.loads(self.guest.read(f"{STORE}/ncpus.json", host=self.name) or "{}"))
+
+    def _names(self, directory: str) -> list[str]:
+        return [path.split("/")[-1] for path in self.guest.glob(f"{directory}/*", host=self.name)]

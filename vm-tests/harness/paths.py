@@ -10,5 +10,10 @@ GUEST_FILES = CHECKOUT / "vm-tests/guest"
 CACHE = CHECKOUT / "target/vm"
 STAGE = Path(os.environ.get("CPUSETCTL_STAGE") or CHECKOUT / "target/stage")
 STAGES = {X86: STAGE, ARM: CHECKOUT / f"target/stage-{ARM}"}
-# What a guest has below its overlay.
+# The directory that a guest mounts read-only as its root, under a writable overlay.
 ROOTS = {X86: Path("/"), ARM: CACHE / f"root-{ARM}"}
+
+
+def newest_package(directory: Path, kind: str) -> Path | None:
+    """`kind` is `deb` or `rpm`."""
+    return max(directory.glob(f"cpusetctl*.{kind}"), key=lambda path: path.stat().st_mtime, default=None)

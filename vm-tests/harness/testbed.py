@@ -6,7 +6,7 @@ from collections.abc import Callable
 from .cluster import Cluster
 from .guest import FIRST, SISTER, Guest, wait_for
 from .machine import Machine
-from .node import OTHER_CONTROLLERS, Node
+from .node import OTHER_CONTROLLERS, STORE, Node
 from .openpbs import OpenPbs
 from .stand_in import StandIn
 from .torque import Torque, has_cgroups
@@ -15,9 +15,12 @@ TORQUE_PREFIX = os.environ.get("TORQUE_PREFIX", "")
 FULL = bool(os.environ.get("FULL"))
 PBS_EXEC = os.environ.get("PBS_EXEC", "")
 TORQUE_HAS_CGROUPS = bool(TORQUE_PREFIX) and has_cgroups(TORQUE_PREFIX)
-# For tests to which the hierarchy makes no difference. Runs against real Torque are rare, so can take longer.
+# The guests for a test to which the cgroup hierarchy makes no difference. A run against real Torque is rare,
+# so it can afford two.
 ANY_KIND = ("v1", "v2-systemd") if TORQUE_PREFIX else ("v2",)
-# For tests that need each hierarchy, but take too long for every change.
+# The guests for a test that must pass on both cgroup versions at every change, such as a race.
+BOTH_VERSIONS = ("v1", "v2", "v2-systemd") if FULL else ("v1", "v2")
+# The guests for a test that depends on the hierarchy, but is too slow to run on each at every change.
 HIERARCHIES = ("v1", "v2", "v2-systemd") if FULL else ("v2",)
 
 
@@ -31,7 +34,11 @@ class Testbed:
         self._cluster_is_used = False
 
     def cluster(self, start: Callable[[], Cluster] | None = None) -> Cluster:
-        """The daemons start when a test first needs them. Tests with a `start` need their own machine."""
+        """Starts the daemons when a test first needs them.
+
+        `start` makes a cluster other than the usual one. That cluster serves the guest's later tests too,
+        so a test that passes `start` needs a `Machine` that ordinary tests don't use.
+        """
         if not self._cluster:
             try:
                 self._cluster = (start or self._start_cluster)()
@@ -69,7 +76,7 @@ class Testbed:
         return found
 
     def clean(self) -> list[str]:
-        """Ends the test's jobs, and returns what even then was left. The next test gets a fresh node."""
+        """Ends the test's jobs and resets the nodes. Returns whatever the ended jobs had left behind."""
         cluster = self._cluster if self._cluster_is_used else None
         self._cluster_is_used = False
         if cluster:
@@ -85,7 +92,7 @@ class Testbed:
             self.guest.run(f"kill -KILL {' '.join(map(str, pids))}", check=False)
         wait_for("the cpusets to go", self._remove_cpusets)
         for node in self.nodes:
-            self.guest.remove("/run/cpusetctl", "/etc/cpusetctl*", "/var/log/cpusetctl", host=node.name)
+            self.guest.remove(STORE, "/etc/cpusetctl*", "/var/log/cpusetctl", host=node.name)
         self.guest.remove("/vm/home/*/*", "/vm/home/*/.profile")
         if cluster:
             cluster.reset()
@@ -96,13 +103,13 @@ class Testbed:
         parents = [node.parent_cpuset for node in self.nodes if self.guest.glob(node.parent_cpuset)]
         others = {node.parent_in(controller) for node in self.nodes for controller in OTHER_CONTROLLERS}
         all_parents = [*parents, *(other for other in others - set(parents) if self.guest.glob(other))]
-        # Such a mom makes the parent only when it starts.
+        # A mom that makes cpusets itself makes their parent only when it starts, so that parent must stay.
         depth = 1 if self._cluster and self._cluster.makes_cpusets else 0
         command = f"find {' '.join(all_parents)} -mindepth {depth} -depth -type d -delete"
         for parent in parents if depth else []:
-            # v1 has taken any CPU from it that a test took offline.
+            # If the test took a CPU offline, v1 has removed that CPU from the parent for good.
             name = self.guest.kind.cpus_file.replace("effective_", "")
             self.guest.write(f"{parent}/{name}", f"0-{self.guest.machine.cpus - 1}")
-        # Each parent has an empty cpuset beside it that names its mom.
+        # cpusetctl keeps an empty cpuset beside each parent, whose name tells which mom the parent serves.
         parents_marks = f"busybox rmdir {self.guest.kind.root}/.torque*@*"
         return not all_parents or self.guest.run(f"{parents_marks}; {command}", check=False).status == 0
