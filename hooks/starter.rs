@@ -1,16 +1,17 @@
-//! pbs_mom's `$job_starter`: enters the job's cpuset, then becomes the task.
+//! Torque's `$job_starter`: it enters the job's cgroups, and then becomes the task.
 //!
-//! It runs as the user, before the job's script and before every task that the daemon forks. It is
-//! not setuid itself, because the loader would then take `LD_LIBRARY_PATH` and `TMPDIR` from the
-//! job.
+//! pbs_mom runs the starter as the job's user, in front of the job's script and of every other task
+//! that it forks. Entering a cgroup needs root, so the starter has the setuid helper in `join/` do
+//! that. The starter is not setuid itself, because the loader would then remove `LD_LIBRARY_PATH` and
+//! `TMPDIR` from the job's environment.
 
-// Rust's own start-up would leave SIGPIPE ignored and reopen closed descriptors for the task.
+// Rust's usual start-up ignores SIGPIPE and reopens closed standard streams. The task would inherit
+// both changes.
 #![no_main]
 
 #[path = "../src/linux/sys/affinity.rs"]
 mod affinity;
-#[path = "ticket/task_notes.rs"]
-mod task_notes;
+mod syslog;
 mod ticket;
 
 use std::{
@@ -18,55 +19,59 @@ use std::{
     env,
     ffi::{CString, OsStr, OsString, c_int},
     fs, io,
-    os::unix::{
-        ffi::{OsStrExt, OsStringExt},
-        net::UnixDatagram,
-    },
+    os::unix::ffi::{OsStrExt, OsStringExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::{libc, unistd};
-use task_notes::{SOCKET_VARIABLES, SOCKETS, TaskNotes};
-use ticket::{Address, STORE, Ticket};
+use nix::unistd;
+use ticket::{Address, SOCKET_VARIABLES, SOCKETS, STORE, Ticket};
 
-/// What pbs_mom's own child exits with when it can't start a task.
+/// The exit status of pbs_mom's own child when it can't start a task.
 const NOT_STARTED: c_int = 254;
 
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
 extern "C" fn main() -> c_int {
     let job = env::var("PBS_JOBID").unwrap_or_default();
-    let site = Site::beside(Path::new(&env::args_os().next().unwrap_or_default()));
+    let options = SiteOptions::beside(Path::new(&env::args_os().next().unwrap_or_default()));
 
-    let Err(error) = confine(&job, &site)
-        .inspect_err(|refusal| log(&job, refusal))
-        .and_then(|notes| become_the_task(&site, notes));
+    let Err(error) = start_task(&job, &options);
     eprintln!("cpusetctl: job {}: {error:#}", job.escape_debug());
     NOT_STARTED
 }
 
-/// A task's standard error reaches only its user, and on a sister often no one.
-fn log(job: &str, refusal: &anyhow::Error) {
-    let (job, message) = (job.escape_debug().to_string(), refusal.to_string());
-    let cause = message.lines().next().unwrap_or("");
-    let line = format!("<27>cpusetctl: job {job:.240}: a task was refused: {cause}");
-    let _ = UnixDatagram::unbound().and_then(|socket| {
-        socket.set_nonblocking(true)?;
-        socket.send_to(line.as_bytes(), "/dev/log")
-    });
+/// Returns only if the task can't be started.
+fn start_task(job: &str, options: &SiteOptions) -> Result<Infallible> {
+    let ticket = confine(job, options).inspect_err(|refusal| log_refusal(job, refusal))?;
+    set_variables(job, ticket.as_ref());
+    become_the_task(options, ticket.and_then(|ticket| ticket.shell))
 }
 
-fn confine(job: &str, site: &Site) -> Result<TaskNotes> {
-    // pbs_mom takes a prologue that was killed for one that succeeded.
+/// Tells the admin. A task's standard error reaches only its user, and often nobody at all on the
+/// job's other nodes.
+fn log_refusal(job: &str, refusal: &anyhow::Error) {
+    let (job, message) = (job.escape_debug().to_string(), refusal.to_string());
+    let cause = message.lines().next().unwrap_or("");
+    syslog::send(
+        libc::LOG_ERR,
+        &format!("job {job:.240}: a task was refused: {cause}"),
+    );
+}
+
+/// Puts this process where the job's ticket says, and returns that ticket.
+///
+/// A job without a ticket is refused, except in observe mode. The starter has to check this, because
+/// pbs_mom goes on with a job whose prologue was killed.
+fn confine(job: &str, options: &SiteOptions) -> Result<Option<Ticket>> {
     let Some(ticket) = Ticket::read(STORE, job) else {
         ensure!(
-            is_observing(site),
+            is_in_observe_mode(options),
             "not started, because the job is not ready on this node: its prologue didn't finish, it has ended, or its ticket is lost\n  \
              mend it with: have an admin run cpusetctl reconcile and cpusetctl doctor here, and submit it again"
         );
-        return Ok(TaskNotes::default());
+        return Ok(None);
     };
     ensure!(
         ticket
@@ -74,129 +79,137 @@ fn confine(job: &str, site: &Site) -> Result<TaskNotes> {
             .is_none_or(|uid| uid == unistd::getuid().as_raw()),
         "not started: that job is not yours"
     );
-    let notes = TaskNotes::read(STORE, job).unwrap_or_default();
-    let Some(address) = ticket.cpuset else {
-        return Ok(notes);
-    };
-    // The prologue has already moved the job's script.
-    if !is_inside(&address, &notes)? {
-        let helper = env::current_exe()?.with_file_name("cpusetctl-join");
-        let mut child = Command::new(&helper)
-            .arg(job)
-            .env_clear()
-            .stdin(Stdio::null())
-            .spawn()
-            .with_context(|| format!("can't run {}", helper.display()))?;
-        // The kernel is asked instead of the exit status, which is lost if SIGCHLD is ignored.
-        let _ = child.wait();
-        ensure!(
-            is_inside(&address, &notes)?,
-            "not started, because it could not enter its cpuset or another of its cgroups"
-        );
+    if let Some(address) = &ticket.cpuset {
+        enter_cgroups(job, address, ticket.gpus.is_some())?;
+        reset_memory_policy();
+        affinity::reset(0).context("can't drop the inherited CPU affinity")?;
     }
-    reset_memory_policy();
-    affinity::reset(0).context("can't drop the inherited CPU affinity")?;
-    Ok(notes)
+    Ok(Some(ticket))
 }
 
-/// Observe mode refuses no job, even where no ticket can be written.
-fn is_observing(site: &Site) -> bool {
-    let here = env::current_exe().unwrap_or_default();
-    let places = [
-        here.with_file_name("../../bin/cpusetctl"),
-        here.with_file_name("cpusetctl"),
-    ];
-    places
-        .iter()
-        .find(|program| program.exists())
-        .is_some_and(|program| {
-            let config = site
-                .settings
-                .iter()
-                .flat_map(|path| [OsStr::new("--config"), path]);
-            let Ok(mut child) = Command::new(program)
-                .args(config)
-                .arg("mode")
-                .env_clear()
-                .stdin(Stdio::null())
-                .stdout(Stdio::piped())
-                .stderr(Stdio::null())
-                .spawn()
-            else {
-                return false;
-            };
-            let answer = child
-                .stdout
-                .take()
-                .and_then(|output| io::read_to_string(output).ok());
-            let _ = child.wait();
-            answer.is_some_and(|mode| mode == "observe\n")
-        })
+/// Has the helper move this process in. The job's script needs no helper, because the prologue has
+/// already moved the process that becomes the script.
+fn enter_cgroups(job: &str, address: &Address, hides_gpus: bool) -> Result<()> {
+    if is_in_all_cgroups(address, hides_gpus)? {
+        return Ok(());
+    }
+    let helper = env::current_exe()?.with_file_name("cpusetctl-join");
+    let mut child = Command::new(&helper)
+        .arg(job)
+        .env_clear()
+        .stdin(Stdio::null())
+        .spawn()
+        .with_context(|| format!("can't run {}", helper.display()))?;
+    // The helper's exit status is lost if SIGCHLD is ignored, so ask the kernel whether it worked.
+    let _ = child.wait();
+    ensure!(
+        is_in_all_cgroups(address, hides_gpus)?,
+        "not started, because it could not enter its cpuset or another of its cgroups"
+    );
+    Ok(())
 }
 
-/// A task can be given the script's environment, `PBS_TASKNUM` and all, but not its pid. The mom
-/// forks once more for an interactive job.
-fn is_jobs_shell(notes: &TaskNotes, is_interactive: bool) -> bool {
-    let is_noted = |shell| {
-        shell == unistd::getpid().as_raw() || is_interactive && shell == unistd::getppid().as_raw()
-    };
-    env::var_os("PBS_TASKNUM").is_some_and(|number| number == "1")
-        && notes.shell.is_none_or(is_noted)
-}
-
-/// Each hierarchy is a line of `/proc/self/cgroup`, and the job has the same path in all.
-fn is_inside(job: &Address, notes: &TaskNotes) -> Result<bool> {
+/// Whether this process is in the job's cgroup in every hierarchy that the ticket names.
+fn is_in_all_cgroups(address: &Address, hides_gpus: bool) -> Result<bool> {
+    // This file has a line for each hierarchy, such as `3:cpuset:/torque/7.s`.
     let membership = fs::read_to_string("/proc/self/cgroup")?;
-    let is_the_jobs = |cgroup: &str| Path::new(cgroup).starts_with(&job.cgroup);
-    let cgroups = membership
+    let is_the_jobs = |cgroup: &str| Path::new(cgroup).starts_with(&address.cgroup);
+    let is_in_cpuset = ticket::cgroup_of(&membership, "cpuset").is_some_and(is_the_jobs);
+    let joined = membership
         .lines()
-        .filter_map(|line| line.splitn(3, ':').nth(2));
-    let joined = cgroups.filter(|cgroup| is_the_jobs(cgroup)).count();
-    // systemd can remove an empty cgroup of v1. An audit finds that, where it has cost a limit.
-    // No task starts with GPUs left open.
-    let path = job.cgroup.strip_prefix("/")?;
-    let others = notes
-        .other_mounts
-        .iter()
-        .filter(|mount| notes.gpus.is_some() || mount.join(path).exists());
-    Ok(
-        ticket::cgroup_of(&membership, "cpuset").is_some_and(is_the_jobs)
-            && joined > others.count(),
-    )
+        .filter_map(|line| line.splitn(3, ':').nth(2))
+        .filter(|cgroup| is_the_jobs(cgroup));
+
+    // On v1, systemd can remove an empty cgroup from a hierarchy other than the cpuset's. The task
+    // then starts without that cgroup, and `audit` reports any limit that was lost. But a job with
+    // hidden GPUs needs all its cgroups, or the task could open other jobs' GPUs.
+    let is_required =
+        |mount: &&String| hides_gpus || Path::new(&format!("{mount}{}", address.cgroup)).exists();
+    let required_besides_cpuset = address.other_mounts.iter().filter(is_required);
+    Ok(is_in_cpuset && joined.count() > required_besides_cpuset.count())
 }
 
-/// A mom that is bound to one memory node would pass that on.
+/// Asks `cpusetctl mode`. Observe mode must refuse no job, even if no ticket could be written.
+fn is_in_observe_mode(options: &SiteOptions) -> bool {
+    let starter = env::current_exe().unwrap_or_default();
+    // `make install` puts the program in the first place, and `cargo install` in the second.
+    let places = [
+        starter.with_file_name("../../bin/cpusetctl"),
+        starter.with_file_name("cpusetctl"),
+    ];
+    let Some(program) = places.iter().find(|program| program.exists()) else {
+        return false;
+    };
+    let mut command = Command::new(program);
+    if let Some(path) = &options.settings_file {
+        command.arg("--config").arg(path);
+    }
+    command
+        .arg("mode")
+        .env_clear()
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null());
+    // `Command::output` would fail if SIGCHLD is ignored.
+    let Ok(mut child) = command.spawn() else {
+        return false;
+    };
+    let answer = child
+        .stdout
+        .take()
+        .and_then(|output| io::read_to_string(output).ok());
+    let _ = child.wait();
+    answer.is_some_and(|mode| mode == "observe\n")
+}
+
+/// A task inherits the mom's memory policy. If the mom is bound to one NUMA node, the job would be too.
 #[allow(unsafe_code)]
 fn reset_memory_policy() {
-    // SAFETY: the default policy takes no node mask. It fails only on a kernel without NUMA.
+    // SAFETY: the default policy takes no node mask. The call fails only on a kernel without NUMA.
     unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_DEFAULT, 0usize, 0usize) };
 }
 
+/// Gives the task the job's variables. `set_variables` in `openpbs/hook.py` follows the same rules.
 #[allow(unsafe_code)]
-fn set_variables(notes: &TaskNotes) {
+fn set_variables(job: &str, ticket: Option<&Ticket>) {
+    let given = ticket.map_or(Vec::new(), |ticket| ticket.variables(STORE, job));
+    let gets_socket_directory = given
+        .iter()
+        .any(|(name, _)| SOCKET_VARIABLES.contains(name));
+
     // `qsub -V` in another job passes on that job's socket directory, which the user hasn't chosen.
-    let ours = Path::new(STORE).join(SOCKETS);
-    let is_ours = |name| env::var_os(name).is_some_and(|path| Path::new(&path).starts_with(&ours));
-    // These name the session that the job was submitted from, and outrank any directory.
-    let is_in_other_session = notes.sockets.is_some() || SOCKET_VARIABLES.into_iter().any(is_ours);
-    let sessions = ["TMUX", "STY"].into_iter().filter(|_| is_in_other_session);
-    let inherited = SOCKET_VARIABLES.into_iter().filter(|name| is_ours(name));
-    for name in sessions.chain(inherited) {
-        // SAFETY: there is one thread.
+    let all_sockets = Path::new(STORE).join(SOCKETS);
+    let is_another_jobs = |name: &&str| {
+        env::var_os(name).is_some_and(|path| Path::new(&path).starts_with(&all_sockets))
+    };
+    let mut unwanted: Vec<_> = SOCKET_VARIABLES
+        .into_iter()
+        .filter(is_another_jobs)
+        .collect();
+    // TMUX and STY name the session that the job was submitted from. tmux and screen would use that
+    // session, whatever the socket directory is.
+    if gets_socket_directory || !unwanted.is_empty() {
+        unwanted.extend(["TMUX", "STY"]);
+    }
+    for name in unwanted {
+        // SAFETY: the starter has one thread.
         unsafe { env::remove_var(name) };
     }
-    for (name, value) in notes.variables() {
-        if !SOCKET_VARIABLES.contains(&name) || env::var_os(name).is_none() {
-            // SAFETY: there is one thread.
+
+    for (name, value) in given {
+        let is_users_choice = SOCKET_VARIABLES.contains(&name) && env::var_os(name).is_some();
+        if !is_users_choice {
+            // SAFETY: the starter has one thread.
             unsafe { env::set_var(name, value) };
         }
     }
 }
 
-fn become_the_task(site: &Site, notes: TaskNotes) -> Result<Infallible> {
-    set_variables(&notes);
-    let mut arguments: Vec<OsString> = site
-        .starter
+/// Executes the command that pbs_mom has passed, behind the site's own starter if there is one.
+/// `shell` is the pid of the job's shell, from the ticket.
+fn become_the_task(options: &SiteOptions, shell: Option<i32>) -> Result<Infallible> {
+    let mut arguments: Vec<OsString> = options
+        .own_starter
         .iter()
         .cloned()
         .chain(env::args_os().skip(1))
@@ -205,15 +218,17 @@ fn become_the_task(site: &Site, notes: TaskNotes) -> Result<Infallible> {
         bail!("no command to start")
     };
 
-    // Without a starter, pbs_mom runs the job's shell as `-bash`; with one, it passes the path.
-    let interactive = env::var_os("PBS_ENVIRONMENT").is_some_and(|kind| kind == "PBS_INTERACTIVE");
-    if site.starter.is_none() && is_jobs_shell(&notes, interactive) {
-        let plain = if interactive {
-            site.no_interactive_login
+    // Without any starter, pbs_mom names the job's shell `-bash`, which makes it a login shell. To a
+    // starter it passes only `/bin/bash`. So restore the name that the shell had before `setup`.
+    let is_interactive =
+        env::var_os("PBS_ENVIRONMENT").is_some_and(|kind| kind == "PBS_INTERACTIVE");
+    if options.own_starter.is_none() && is_jobs_shell(shell, is_interactive) {
+        let is_login_shell = if is_interactive {
+            !options.no_interactive_login
         } else {
-            site.no_batch_login
+            !options.no_batch_login
         };
-        arguments[0] = OsString::from(if plain { "" } else { "-" });
+        arguments[0] = OsString::from(if is_login_shell { "-" } else { "" });
         arguments[0].push(Path::new(&program).file_name().unwrap_or_default());
     }
     let arguments: Result<Vec<_>, _> = arguments
@@ -224,33 +239,51 @@ fn become_the_task(site: &Site, notes: TaskNotes) -> Result<Infallible> {
         .with_context(|| PathBuf::from(program).display().to_string())
 }
 
-/// What the mom's config said before `setup`. `$job_starter` takes no arguments, so a site that
-/// needs any of this has the mom call a link to this program, with the file `LINK.conf` beside it.
+/// Whether this process becomes the job's shell, and not a later task.
+///
+/// The shell has `PBS_TASKNUM=1`, but a later task can be given a copy of the shell's environment.
+/// So the pid has to match too, if the ticket has one. For an interactive job the mom forks once more
+/// after the prologue, and the ticket's pid is then our parent's.
+fn is_jobs_shell(shell: Option<i32>, is_interactive: bool) -> bool {
+    let is_this_process = |pid| {
+        pid == unistd::getpid().as_raw() || is_interactive && pid == unistd::getppid().as_raw()
+    };
+    env::var_os("PBS_TASKNUM").is_some_and(|number| number == "1")
+        && shell.is_none_or(is_this_process)
+}
+
+/// What the mom's config said before `setup`, and the starter now has to do in the mom's place.
+///
+/// `$job_starter` takes no arguments. So at a site that needs any of these options, `setup` has the
+/// mom call a link to this program, and writes the options to the file `LINK.conf` beside that link.
 #[derive(Default)]
-struct Site {
-    starter: Option<OsString>,
-    /// Our settings file, if it isn't the default.
-    settings: Option<OsString>,
+struct SiteOptions {
+    /// The site's own `$job_starter`.
+    own_starter: Option<OsString>,
+    /// cpusetctl's settings file, if it isn't in the default place.
+    settings_file: Option<OsString>,
+    /// The config had `$source_login_batch false`.
     no_batch_login: bool,
+    /// The config had `$source_login_interactive false`.
     no_interactive_login: bool,
 }
 
-impl Site {
+impl SiteOptions {
     fn beside(link: &Path) -> Self {
-        let mut site = Self::default();
+        let mut options = Self::default();
         for line in fs::read(link.with_extension("conf"))
             .unwrap_or_default()
             .split(|&byte| byte == b'\n')
         {
             if let Some(path) = line.strip_prefix(b"job_starter ") {
-                site.starter = Some(OsStr::from_bytes(path).to_owned());
+                options.own_starter = Some(OsStr::from_bytes(path).to_owned());
             }
             if let Some(path) = line.strip_prefix(b"config ") {
-                site.settings = Some(OsStr::from_bytes(path).to_owned());
+                options.settings_file = Some(OsStr::from_bytes(path).to_owned());
             }
-            site.no_batch_login |= line == b"source_login_batch false";
-            site.no_interactive_login |= line == b"source_login_interactive false";
+            options.no_batch_login |= line == b"source_login_batch false";
+            options.no_interactive_login |= line == b"source_login_interactive false";
         }
-        site
+        options
     }
 }

@@ -5,7 +5,7 @@
 #[allow(unused_imports)]
 use cpusetctl_inspect::{audit, history, saved};
 #[allow(unused_imports)]
-use cpusetctl_linux::{cgroup, machine, problem, sets, sys, task_notes, text, ticket};
+use cpusetctl_linux::{cgroup, machine, problem, sets, sys, text, ticket};
 #[allow(unused_imports)]
 use cpusetctl_moms::{openpbs, setup, torque};
 #[allow(unused_imports)]

@@ -1,12 +1,15 @@
-//! The setuid helper: `cpusetctl-join JOBID` moves its parent into the caller's own job, and with
-//! it the rest of an ssh login that was adopted into another of the caller's jobs.
+//! The setuid helper. `cpusetctl-join JOBID` moves its parent process into the cgroups of that job,
+//! provided that the job and the parent both belong to the caller.
 //!
-//! Any user can run it, so it takes a job id and nothing else: no pid, path, settings, environment
-//! or name service. It never takes the node's lock, which its user could otherwise hold for ever.
-//! Every check that it makes is in this file, and every system call in `sys.rs`.
+//! The parent is usually the starter. It can also be part of an ssh login that was adopted into
+//! another job of the caller's. In that case the whole login moves.
+//!
+//! Any user can run the helper, so it takes a job id and nothing else: no pid, path, settings,
+//! environment or name service. It never takes the node's lock, which a user could otherwise hold for
+//! ever. All its checks are in this file. Its system calls are in `sys.rs` and `../syslog.rs`.
 
-// The standard library would add its start-up, its backtraces and their readers of debug
-// information. Builds that unwind, as for tests, can't do without it.
+// The standard library would bring its start-up code, its backtraces and their parsers of debug
+// information into a setuid program. Only builds that unwind on a panic, as for tests, need it.
 #![cfg_attr(panic = "abort", no_std)]
 #![no_main]
 
@@ -14,6 +17,8 @@ extern crate alloc;
 
 #[allow(unsafe_code)]
 mod sys;
+#[path = "../syslog.rs"]
+mod syslog;
 #[path = "../ticket/format.rs"]
 mod ticket;
 
@@ -27,29 +32,31 @@ use alloc::{
 
 use libc::{pid_t as Pid, uid_t as Uid};
 use sys::File;
-use ticket::{STORE, TASK_NOTES, TICKETS};
+use ticket::{OLD_TASK_NOTES, STORE, TICKETS, Ticket};
 
 type Result<T> = core::result::Result<T, String>;
 
 const ROOT: Uid = 0;
-/// A login is a few processes deep, and pids that are reused during the walk could make a loop.
+/// Ends the walk from parent to parent, which could loop if pids are reused meanwhile. A login is only
+/// a few processes deep.
 const MAX_ANCESTORS: usize = 64;
 
 struct Job<'a> {
     id: &'a str,
-    /// As in `/proc/PID/cgroup`.
+    /// The path of the job's cgroup, as `/proc/PID/cgroup` shows it.
     cgroup: String,
-    /// Each hierarchy that has the cgroup. The cpuset's is last, so that what is in it is in all.
+    /// The hierarchies to join. The cpuset's comes last, so that a process which is in the job's
+    /// cpuset is in all the job's cgroups.
     mounts: Vec<String>,
 }
 
-/// `sys::main` calls it, with the arguments after the program's name.
+/// The whole program. `sys::main` calls this function with the arguments after the program's name.
 fn join(arguments: &[&str]) -> Result<()> {
-    sys::forget_the_caller();
+    sys::drop_environment_and_descriptors();
     let caller = sys::real_uid();
-    // With root's real uid and no signal from a terminal, the caller can't stop us between the
-    // checks and the move. It can still slow us down until a pid passes to another process: see
-    // `move_in`.
+    // The caller must not be able to stop the helper between its checks and the move. Blocking
+    // signals keeps out the terminal's, and taking root's real uid keeps out `kill`. The caller can
+    // still slow the helper down: see `move_in`.
     sys::block_signals()?;
     sys::become_root().map_err(because(
         "not setuid root, or on a nosuid mount; ask an admin to run cpusetctl doctor",
@@ -59,49 +66,46 @@ fn join(arguments: &[&str]) -> Result<()> {
         return Err("takes a job id and nothing else".into());
     };
     let job = callers_job(id, caller)?;
-    let movers = movers(caller, &job)?;
+    let pids = processes_to_move(caller, &job)?;
 
-    // Root's uid is enough to write the file. Without this capability the kernel moves no process
-    // that has any, such as root's, so it is kept only for a login's sshd.
-    sys::keep_capabilities(if movers.len() > 1 {
-        sys::CAP_SYS_NICE
-    } else {
-        0
-    })?;
-    movers
-        .into_iter()
+    // Root's uid is enough to write `cgroup.procs`. Without CAP_SYS_NICE, the kernel refuses to move
+    // a process that has capabilities, such as one of root's. That is a safeguard, so the capability
+    // is kept only to move a login's sshd.
+    let is_login = pids.len() > 1;
+    sys::keep_only_capabilities(if is_login { sys::CAP_SYS_NICE } else { 0 })?;
+    pids.into_iter()
         .try_for_each(|pid| move_in(pid, caller, &job))
 }
 
-/// Only if root has marked the job as ready and as the caller's.
+/// Returns the job, if root has given it a ticket that names the caller as its owner.
 fn callers_job(id: &str, caller: Uid) -> Result<Job<'_>> {
     check_is_roots(STORE)?;
     check_is_roots(&format!("{STORE}/{TICKETS}"))?;
-    let text = read_ticket(id).ok_or("no such job is ready on this node")?;
-    let (owner, address) = ticket::fields(&text);
-    if owner != Some(caller) {
+    let old_notes = format!("{STORE}/{OLD_TASK_NOTES}");
+    if exists(&old_notes) {
+        check_is_roots(&old_notes)?;
+    }
+    let ticket = read_ticket(id).ok_or("no such job is ready on this node")?;
+    if ticket.uid != Some(caller) {
         return Err("that job is not yours".into());
     }
-    let (cgroup, mount) = address.ok_or("that job has no cpuset")?;
-    let mut mounts = Vec::new();
-    // A job that release 0.2.0 has started has no notes.
-    if let Ok(notes) = sys::read_link(&format!("{STORE}/{TASK_NOTES}/{id}")) {
-        check_is_roots(&format!("{STORE}/{TASK_NOTES}"))?;
-        let has_cgroup = |mount: &&str| sys::owner_and_mode(&format!("{mount}{cgroup}")).is_ok();
-        mounts.extend(
-            ticket::other_mounts(&notes)
-                .filter(has_cgroup)
-                .map(str::to_owned),
-        );
-    }
-    mounts.push(mount.to_owned());
-    Ok(Job {
-        id,
-        cgroup: cgroup.to_owned(),
-        mounts,
-    })
+    let address = ticket.cpuset.ok_or("that job has no cpuset")?;
+    let (cgroup, mut mounts) = (address.cgroup, address.other_mounts);
+    // On v1, systemd can remove an empty cgroup. The starter decides whether a task may do without.
+    mounts.retain(|mount| exists(&format!("{mount}{cgroup}")));
+    mounts.push(address.mount);
+    Ok(Job { id, cgroup, mounts })
 }
 
+fn read_ticket(id: &str) -> Option<Ticket> {
+    Ticket::read_with(STORE, id, |path| sys::read_link(path).ok())
+}
+
+fn exists(path: &str) -> bool {
+    sys::owner_and_mode(path).is_ok()
+}
+
+/// Refuses a directory in which anyone but root could have put a ticket.
 fn check_is_roots(directory: &str) -> Result<()> {
     let (owner, mode) =
         sys::owner_and_mode(directory).map_err(because("no job is ready on this node"))?;
@@ -111,9 +115,10 @@ fn check_is_roots(directory: &str) -> Result<()> {
     Ok(())
 }
 
-/// The parent, or all of the login that it is part of.
-fn movers(caller: Uid, job: &Job) -> Result<Vec<Pid>> {
-    // A task can exec this program, which makes pbs_mom the parent; an orphan's parent is init.
+/// Returns the helper's parent, or all processes of the ssh login that the parent is part of.
+fn processes_to_move(caller: Uid, job: &Job) -> Result<Vec<Pid>> {
+    // The parent need not be the caller's. It is pbs_mom if a task has executed the helper directly,
+    // and init if the helper is an orphan.
     let parent = sys::parent();
     if !is_owned_by(parent, caller) || parent <= 1 {
         return Err("the parent process is not yours".into());
@@ -129,7 +134,8 @@ fn movers(caller: Uid, job: &Job) -> Result<Vec<Pid>> {
         return Ok(vec![parent]);
     }
 
-    // The login's sshd has to come along, or it would die with the job that it was adopted into.
+    // The parent is in another job. Only an ssh login may leave a job, and only a job of the same user.
+    // The login's sshd has to move too, or it would be killed when that other job ends.
     let login: Vec<_> = ancestors()
         .take_while(|&pid| cpuset_of(pid).as_ref() == Some(&current))
         .collect();
@@ -137,14 +143,17 @@ fn movers(caller: Uid, job: &Job) -> Result<Vec<Pid>> {
         is_sshd(top) && rest.iter().all(|&pid| is_owned_by(pid, caller))
     });
     let other_ticket = current.rsplit('/').next().and_then(read_ticket);
-    if is_login && other_ticket.is_some_and(|text| ticket::fields(&text).0 == Some(caller)) {
+    if is_login && other_ticket.is_some_and(|ticket| ticket.uid == Some(caller)) {
         return Ok(login);
     }
     Err("the parent process is in another job".into())
 }
 
-/// The kernel takes only a pid. One that is our ancestor before and after is the process that was
-/// checked.
+/// Moves one of the helper's ancestors into the job.
+///
+/// The kernel takes only a pid. The process that was checked could exit just before the move, and its
+/// pid could pass to a stranger's process. A new process can't become the helper's ancestor. So if the
+/// pid is an ancestor's both before and after the move, the right process has moved.
 fn move_in(pid: Pid, caller: Uid, job: &Job) -> Result<()> {
     let Job { id, cgroup, mounts } = job;
     let open = |cgroup: &str| -> Result<Vec<File>> {
@@ -165,29 +174,34 @@ fn move_in(pid: Pid, caller: Uid, job: &Job) -> Result<()> {
     if is_ancestor() {
         return Ok(());
     }
-    // A process of the caller's stays, or this would be a way out of a job.
+    // The wrong process may have moved, so take it out into the root cgroup. A process of the caller's
+    // own stays in, or users would have a way out of their jobs.
     if !is_owned_by(pid, caller) && cpuset_of(pid).as_ref() == Some(cgroup) {
-        sys::log_error(&format!(
-            "job {id}: process {pid} took the pid of a task that had exited, and is taken out again"
-        ));
-        write(open("")?)?;
+        let taken_out = open("").and_then(write);
+        syslog::send(
+            libc::LOG_ERR,
+            &format!(
+                "job {id}: process {pid} took the pid of a task that had exited, and is taken out again"
+            ),
+        );
+        taken_out?;
     }
     Err("the caller has exited".into())
 }
 
-fn read_ticket(id: &str) -> Option<String> {
-    if !ticket::is_job_id(id) {
-        return None;
-    }
-    sys::read_link(&format!("{STORE}/{TICKETS}/{id}")).ok()
-}
-
+/// Returns the helper's parent, then that process's parent, and so on, short of init.
 fn ancestors() -> impl Iterator<Item = Pid> {
-    let parent_of = |&pid: &Pid| status(pid, "PPid:")?.parse().ok().filter(|&pid| pid > 1);
+    let parent_of = |&pid: &Pid| {
+        status_field(pid, "PPid:")?
+            .parse()
+            .ok()
+            .filter(|&pid| pid > 1)
+    };
     core::iter::successors(Some(sys::parent()), parent_of).take(MAX_ANCESTORS)
 }
 
-/// By its program. A caller can choose the name of a process that is setuid root.
+/// Goes by the process's program file. Its name proves nothing, since a user can start a setuid
+/// program under any name.
 fn is_sshd(pid: Pid) -> bool {
     let program = sys::read_link(&format!("/proc/{pid}/exe")).unwrap_or_default();
     is_owned_by(pid, ROOT)
@@ -197,15 +211,17 @@ fn is_sshd(pid: Pid) -> bool {
             .is_some_and(|name| name.starts_with("sshd"))
 }
 
+/// Whether the real, effective, saved and file system uids of the process are all `user`.
 fn is_owned_by(pid: Pid, user: Uid) -> bool {
-    status(pid, "Uid:").is_some_and(|uids| {
+    status_field(pid, "Uid:").is_some_and(|uids| {
         uids.split_ascii_whitespace()
             .all(|uid| uid.parse() == Ok(user))
     })
 }
 
-fn status(pid: Pid, field: &str) -> Option<String> {
-    // The first line is the process's name, in which the kernel escapes newlines.
+fn status_field(pid: Pid, field: &str) -> Option<String> {
+    // A user chooses the process's name in the first line. The kernel escapes newlines there, so the
+    // name can't pass for another field.
     let status = sys::read(&format!("/proc/{pid}/status")).ok()?;
     let value = status.lines().find_map(|line| line.strip_prefix(field))?;
     Some(value.trim_ascii().to_owned())
@@ -222,6 +238,7 @@ fn is_within(cgroup: &str, outer: &str) -> bool {
         .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
+/// Returns a function for `map_err` that puts `context` in front of an error.
 fn because(context: &str) -> impl Fn(String) -> String {
     move |cause| format!("{context}: {cause}")
 }

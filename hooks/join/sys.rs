@@ -1,4 +1,4 @@
-//! The helper's entry point and system calls. It decides nothing.
+//! The helper's entry point and its system calls. All decisions are made in `main.rs`.
 
 use alloc::{ffi::CString, format, string::String, vec::Vec};
 use core::{
@@ -30,10 +30,10 @@ extern "C" fn main(count: c_int, words: *const *const c_char) -> c_int {
     1
 }
 
-/// Standard error is the caller's, and a full pipe there would keep us as a process that only root
-/// can kill.
+/// Has the kernel kill the helper in a second. Standard error belongs to the caller, and can be a full
+/// pipe. Writing to it would then leave a process that waits for ever, and that only root can kill.
 fn die_in_a_second() {
-    // SAFETY: any bytes are a signal set, and no handler is installed.
+    // SAFETY: zeros are a valid signal set, and no handler is installed.
     unsafe {
         let mut alarm = zeroed();
         libc::sigaddset(&mut alarm, libc::SIGALRM);
@@ -43,10 +43,12 @@ fn die_in_a_second() {
     }
 }
 
-/// Its environment and its descriptors. Kernels before 5.9 lack close_range; the descriptors then
-/// stay open and unused, and no program is started.
-pub fn forget_the_caller() {
-    // SAFETY: there is one thread, and nothing of ours is open yet.
+/// Drops what the helper has inherited from its caller, except for the standard streams.
+///
+/// Kernels before 5.9 lack close_range, so the descriptors stay open there. That does no harm, since
+/// the helper neither uses them nor starts another program.
+pub fn drop_environment_and_descriptors() {
+    // SAFETY: the helper has one thread, and has opened nothing yet.
     unsafe {
         libc::clearenv();
         libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0);
@@ -54,17 +56,17 @@ pub fn forget_the_caller() {
 }
 
 pub fn real_uid() -> libc::uid_t {
-    // SAFETY: it takes nothing.
+    // SAFETY: the call has no arguments.
     unsafe { libc::getuid() }
 }
 
 pub fn parent() -> libc::pid_t {
-    // SAFETY: it takes nothing.
+    // SAFETY: the call has no arguments.
     unsafe { libc::getppid() }
 }
 
 pub fn block_signals() -> Result<()> {
-    // SAFETY: any bytes are a signal set.
+    // SAFETY: zeros are a valid signal set.
     let result = unsafe {
         let mut all = zeroed();
         libc::sigfillset(&mut all);
@@ -74,23 +76,24 @@ pub fn block_signals() -> Result<()> {
 }
 
 pub fn become_root() -> Result<()> {
-    // SAFETY: it takes no pointer.
+    // SAFETY: the call takes no pointer.
     checked(unsafe { libc::setresuid(0, 0, 0) } as isize).map(drop)
 }
 
-/// Drops all others for good.
-pub fn keep_capabilities(mask: u32) -> Result<()> {
+/// Drops every capability that is not in `mask`, for good.
+pub fn keep_only_capabilities(mask: u32) -> Result<()> {
     let mut header = [CAPABILITY_VERSION_3, 0];
-    // Effective, permitted and inheritable; then the same for the capabilities from 32 on.
+    // The kernel takes the effective, permitted and inheritable sets of capabilities 0 to 31, and then
+    // the same three sets of the capabilities from 32 on.
     let sets = [mask, mask, 0, 0, 0, 0];
     // SAFETY: both arrays have the layout of the kernel's structures.
     checked(unsafe { libc::syscall(libc::SYS_capset, &raw mut header, &raw const sets) } as isize)
         .map(drop)
 }
 
-/// Of a link itself, and not of its target.
+/// If `path` is a symbolic link, this describes the link and not its target.
 pub fn owner_and_mode(path: &str) -> Result<(libc::uid_t, libc::mode_t)> {
-    // SAFETY: any bytes are a `stat`, and the path ends with a NUL.
+    // SAFETY: zeros are a valid `stat`, and the path ends with a NUL.
     unsafe {
         let mut found: libc::stat = zeroed();
         checked(libc::lstat(c_path(path)?.as_ptr(), &mut found) as isize)?;
@@ -98,7 +101,7 @@ pub fn owner_and_mode(path: &str) -> Result<(libc::uid_t, libc::mode_t)> {
     }
 }
 
-/// No link's target is as long as a page.
+/// One call reads the whole target, since Linux allows no target as long as `PAGE`.
 pub fn read_link(path: &str) -> Result<String> {
     let (path, mut target) = (c_path(path)?, [0u8; PAGE]);
     // SAFETY: the kernel writes at most `PAGE` bytes.
@@ -119,33 +122,10 @@ pub fn read(path: &str) -> Result<String> {
     }
 }
 
-/// To syslog, without waiting for it.
-pub fn log_error(message: &str) {
-    // SAFETY: any bytes are an address, and its path stays ended by a NUL.
-    unsafe {
-        let mut address: libc::sockaddr_un = zeroed();
-        address.sun_family = libc::AF_UNIX as _;
-        for (place, byte) in address.sun_path.iter_mut().zip(b"/dev/log") {
-            *place = *byte as c_char;
-        }
-        let socket = File(libc::socket(
-            libc::AF_UNIX,
-            libc::SOCK_DGRAM | libc::SOCK_NONBLOCK,
-            0,
-        ));
-        libc::connect(
-            socket.0,
-            (&raw const address).cast(),
-            size_of_val(&address) as _,
-        );
-        let _ = socket.write(&format!("<27>cpusetctl: {message}"));
-    }
-}
-
 pub struct File(c_int);
 
 impl File {
-    /// It is never created.
+    /// Opens a file that exists, and never creates one.
     pub fn for_writing(path: &str) -> Result<Self> {
         Self::open(path, libc::O_WRONLY)
     }
@@ -157,7 +137,7 @@ impl File {
         Ok(Self(descriptor as c_int))
     }
 
-    /// In one call, which a control file takes whole or not at all.
+    /// Writes `text` in one system call. A cgroup's control file takes all of it or nothing.
     pub fn write(&self, text: &str) -> Result<()> {
         // SAFETY: the kernel reads at most the text's length.
         checked(unsafe { libc::write(self.0, text.as_ptr().cast(), text.len()) }).map(drop)
@@ -175,13 +155,14 @@ fn c_path(path: &str) -> Result<CString> {
     CString::new(path).map_err(|_| "a path holds a NUL".into())
 }
 
+/// Turns a system call's negative result into the text of `errno`.
 fn checked(result: isize) -> Result<usize> {
     // SAFETY: errno is always there, and strerror returns a string for any number.
     let cause = || unsafe { CStr::from_ptr(libc::strerror(*libc::__errno_location())) };
     usize::try_from(result).map_err(|_| cause().to_string_lossy().into_owned())
 }
 
-/// What the standard library would otherwise provide.
+/// What the standard library would otherwise provide: the C libraries, a heap and a panic handler.
 #[cfg(panic = "abort")]
 mod runtime {
     use core::alloc::{GlobalAlloc, Layout};
@@ -196,7 +177,8 @@ mod runtime {
         link(name = "c", kind = "static", modifiers = "-bundle"),
         link(name = "gcc_eh", kind = "static", modifiers = "-bundle"),
         link(name = "gcc", kind = "static", modifiers = "-bundle"),
-        // The linker reads each archive once, and on ARM libgcc's atomics call back into libc.
+        // libc is named again because the linker reads each archive only once, and on ARM libgcc's
+        // atomic operations call back into libc.
         link(name = "c", kind = "static", modifiers = "-bundle")
     )]
     unsafe extern "C" {}
@@ -217,13 +199,13 @@ mod runtime {
         }
     }
 
-    /// The precompiled `alloc` refers to it, but nothing unwinds here.
+    /// The precompiled `alloc` crate refers to this symbol. It is never called, since nothing unwinds.
     #[unsafe(no_mangle)]
     extern "C" fn rust_eh_personality() {}
 
     #[panic_handler]
     fn panic(_: &core::panic::PanicInfo) -> ! {
-        // SAFETY: it takes nothing.
+        // SAFETY: the call has no arguments.
         unsafe { libc::abort() }
     }
 }

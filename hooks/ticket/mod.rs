@@ -1,40 +1,29 @@
-//! The mark that a job is ready for its tasks. The starter shares this file.
+//! A job's ticket: root's word that the job is ready on this node, with all that a task needs to
+//! know to join the job. No task starts without a ticket.
 //!
-//! A ticket is a symbolic link that only root can make, and its target is the text. So it is made
-//! whole or not at all, is read in one system call, and takes no space on a full `/run`.
+//! `cpusetctl` writes tickets. The starter and its setuid helper read them, and compile this folder
+//! into their own programs.
+//!
+//! A ticket is the symbolic link `/run/cpusetctl/ready/JOBID`, and the link's target is the text.
+//! Unlike a file, a link is made whole or not at all, and is read in one system call. A link of less
+//! than 128 bytes also takes no space in a tmpfs. The ticket of an unconfined job is always that
+//! short, so observe mode works even when `/run` is full.
 
 mod format;
+mod variables;
 
-use std::{fs, path::PathBuf};
+use std::fs;
 
-pub use self::format::*;
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Ticket {
-    /// `None` where an unconfined job's owner is unknown.
-    pub uid: Option<u32>,
-    /// `None` for a job whose tasks pass unconfined.
-    pub cpuset: Option<Address>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Address {
-    /// As in `/proc/PID/cgroup`: `/torque/113051.server`.
-    pub cgroup: PathBuf,
-    pub mount: PathBuf,
-}
+pub use self::{format::*, variables::*};
 
 impl Ticket {
+    /// Returns `None` if the job has no ticket in `store`, or if `job` is not a job id.
     pub fn read(store: &str, job: &str) -> Option<Self> {
-        let target =
-            is_job_id(job).then(|| fs::read_link(format!("{store}/{TICKETS}/{job}")).ok())??;
-        let (uid, address) = fields(target.to_str()?);
-        Some(Self {
-            uid,
-            cpuset: address.map(|(cgroup, mount)| Address {
-                cgroup: cgroup.into(),
-                mount: mount.into(),
-            }),
+        Self::read_with(store, job, |path| {
+            fs::read_link(path).ok()?.to_str().map(str::to_owned)
         })
     }
 }
+
+#[cfg(test)]
+mod tests;

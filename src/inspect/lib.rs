@@ -5,7 +5,7 @@
 
 // ALIASES
 #[allow(unused_imports)]
-use cpusetctl_linux::{cgroup, machine, problem, sets, sys, task_notes, text, ticket};
+use cpusetctl_linux::{cgroup, machine, problem, sets, sys, text, ticket};
 #[allow(unused_imports)]
 use cpusetctl_pbs as pbs;
 #[allow(unused_imports)]

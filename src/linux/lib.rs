@@ -10,8 +10,6 @@ pub mod problem;
 pub mod sets;
 pub mod size;
 pub mod sys;
-#[path = "../../hooks/ticket/task_notes.rs"]
-pub mod task_notes;
 pub mod text;
 #[path = "../../hooks/ticket/mod.rs"]
 pub mod ticket;

@@ -18,11 +18,10 @@ use crate::{
     sets::Gpus,
     store::{Facts, Lock, Record},
     sys::{Deadline, process},
-    task_notes::TaskNotes,
     ticket::Ticket,
 };
 
-/// In the task notes, in place of the pid of the job's shell.
+/// In the ticket, in place of the pid of the job's shell.
 const SHELL_IS_ELSEWHERE: i32 = 0;
 
 /// The node's lock, for as long as this lives.
@@ -119,28 +118,19 @@ impl LockedJob<'_> {
             .is_some()
             .then(|| node.cgroup_for(id, Some(record)))
             .transpose()?;
-        let ticket = Ticket {
-            uid: record.run.uid,
-            cpuset: cgroup.as_ref().map(JobCgroup::address),
-        };
         let shell = match record.run.leader {
             Some(leader) => Some(leader.pid),
             // With the daemon known, the prologue would have found a shell that is on this node.
             None if node.mom.home().running_daemons().next().is_some() => Some(SHELL_IS_ELSEWHERE),
             None => None,
         };
-        self.gate.lock.write_ticket(
-            id,
-            &ticket,
-            TaskNotes {
-                shell,
-                gpus: record.only_gpus().map(Gpus::len),
-                other_mounts: cgroup
-                    .map(|cgroup| cgroup.other_mounts())
-                    .unwrap_or_default(),
-                ..TaskNotes::default()
-            },
-        )
+        let ticket = Ticket {
+            uid: record.run.uid,
+            shell,
+            gpus: record.only_gpus().map(Gpus::len),
+            cpuset: cgroup.as_ref().map(JobCgroup::address),
+        };
+        self.gate.lock.write_ticket(id, &ticket)
     }
 
     /// Gives the job a directory of its own for the sockets of tmux and screen.

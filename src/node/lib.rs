@@ -8,7 +8,7 @@
 
 // ALIASES
 #[allow(unused_imports)]
-use cpusetctl_linux::{cgroup, machine, problem, sets, sys, task_notes, text, ticket};
+use cpusetctl_linux::{cgroup, machine, problem, sets, sys, text, ticket};
 #[allow(unused_imports)]
 use cpusetctl_place as placement;
 #[allow(unused_imports)]

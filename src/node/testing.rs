@@ -106,7 +106,7 @@ pub fn job_in(phase: Phase, number: u32, list: &str) -> LocalJob {
     };
     let ticket = phase.is_settled().then_some(Ticket {
         uid: Some(UID),
-        cpuset: None,
+        ..Ticket::default()
     });
     let cgroup = has_cgroup.then(|| (cgroup(&id), u64::from(number)));
     LocalJob::new(

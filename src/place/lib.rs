@@ -2,7 +2,7 @@
 
 // ALIASES
 #[allow(unused_imports)]
-use cpusetctl_linux::{cgroup, machine, problem, sets, sys, task_notes, text, ticket};
+use cpusetctl_linux::{cgroup, machine, problem, sets, sys, text, ticket};
 #[allow(unused_imports)]
 extern crate self as placement;
 // END

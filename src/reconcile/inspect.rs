@@ -226,8 +226,8 @@ fn add_escapes(node: &PbsNode, inspection: &mut Inspection) -> Result<()> {
     Ok(())
 }
 
-/// For a job that the server runs here. One whose start is under way has no ticket yet, and has
-/// lost none.
+/// Call this only for a job that the server runs here. A job whose start is under way has no ticket
+/// yet. So a recorded job's ticket counts as lost only once any start would have run out of time.
 fn has_lost_its_ticket(node: &PbsNode, job: &LocalJob) -> bool {
     if job.ticket.is_some() || ownership::other_mom(node, node.mom.home(), job).is_some() {
         return false;
@@ -236,8 +236,7 @@ fn has_lost_its_ticket(node: &PbsNode, job: &LocalJob) -> bool {
         (Phase::Starting, Some(record)) => {
             let longest_start =
                 (node.settings.start_timeout + node.settings.kill_timeout).as_nanos() as u64;
-            node.store.task_notes(&job.id).is_some()
-                || process::uptime() > record.placement.since + longest_start
+            process::uptime() > record.placement.since + longest_start
         }
         (Phase::Unrecorded, _) => {
             node.mom.is_wired()

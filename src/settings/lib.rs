@@ -2,9 +2,7 @@
 
 // ALIASES
 #[allow(unused_imports)]
-use cpusetctl_linux::{
-    cgroup, host_name, machine, problem, sets, size, sys, task_notes, text, ticket,
-};
+use cpusetctl_linux::{cgroup, host_name, machine, problem, sets, size, sys, text, ticket};
 #[allow(unused_imports)]
 use cpusetctl_place as placement;
 #[allow(unused_imports)]

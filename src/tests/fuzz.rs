@@ -147,12 +147,11 @@ fn feed(text: &str) {
     let (on_host, (anywhere, _)) = (file.on_host("n1"), file.faults_anywhere("n1"));
     assert!(on_host.faults.len() <= anywhere.len());
 
-    assert!(
-        ticket::fields(text)
-            .1
-            .is_none_or(|(cgroup, _)| !cgroup.contains(' '))
-    );
-    assert!(ticket::other_mounts(text).all(|mount| mount.starts_with('/')));
+    for link in [text.to_owned(), format!("v2 {text}")] {
+        let read = ticket::Ticket::read_with("", "1", |_| Some(link.clone()));
+        let address = read.unwrap().cpuset;
+        assert!(address.is_none_or(|address| !address.cgroup.contains(' ')));
+    }
     assert!(ticket::cgroup_of(text, "memory").is_none_or(|path| !path.contains('\n')));
 
     // What OpenPBS's hook passes on, a line for each.

@@ -3,11 +3,7 @@
 //! On v2 a job has one directory. On v1 it has a directory in the hierarchy of each controller that
 //! it uses, with the same path in each.
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
@@ -66,9 +62,13 @@ impl JobCgroup {
     }
 
     pub fn address(&self) -> Address {
+        let others = self.other_directories().into_iter();
         Address {
-            cgroup: self.name().to_owned(),
-            mount: self.cpuset.mount.to_path_buf(),
+            cgroup: self.name().display().to_string(),
+            mount: self.cpuset.mount.display().to_string(),
+            other_mounts: others
+                .map(|cgroup| cgroup.mount.display().to_string())
+                .collect(),
         }
     }
 
@@ -149,11 +149,6 @@ impl JobCgroup {
         let mut cgroups = self.separate_directories(&Controller::ALL);
         cgroups.retain(Cgroup::exists);
         cgroups
-    }
-
-    pub fn other_mounts(&self) -> Vec<PathBuf> {
-        let cgroups = self.other_directories().into_iter();
-        cgroups.map(|cgroup| cgroup.mount.to_path_buf()).collect()
     }
 
     /// The controllers that the job's cgroup has now.

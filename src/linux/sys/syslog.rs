@@ -1,35 +1,26 @@
-//! The hooks' log. A sister's output goes nowhere, and the accounting log has no layout.
+//! The log of the commands that a mom calls. They need syslog because a mom throws away their output
+//! on a job's other nodes, and because PBS's accounting log doesn't record a job's CPUs.
 
-use std::{os::unix::net::UnixDatagram, time::Duration};
+#[path = "../../../hooks/syslog.rs"]
+mod socket;
+
+use std::ffi::c_int;
 
 use crate::text::printable;
 
-const DAEMON: u8 = 3 << 3;
-/// libc's `syslog` would wait for ever on a log daemon that has stopped reading.
-const PATIENCE: Duration = Duration::from_millis(200);
-
 pub fn error(message: &str) {
-    send(3, message);
+    send(libc::LOG_ERR, message);
 }
 
 pub fn warning(message: &str) {
-    send(4, message);
+    send(libc::LOG_WARNING, message);
 }
 
 pub fn info(message: &str) {
-    send(6, message);
+    send(libc::LOG_INFO, message);
 }
 
-/// A node without a log still runs jobs.
-fn send(severity: u8, message: &str) {
-    let message = printable(&message.replace("\n  ", "; "));
-    let line = format!(
-        "<{}>cpusetctl[{}]: {message}",
-        DAEMON | severity,
-        std::process::id()
-    );
-    let _ = UnixDatagram::unbound().and_then(|socket| {
-        socket.set_write_timeout(Some(PATIENCE))?;
-        socket.send_to(line.as_bytes(), "/dev/log")
-    });
+/// An error has its cure on a second, indented line. In the log, both are on one line.
+fn send(severity: c_int, message: &str) {
+    socket::send(severity, &printable(&message.replace("\n  ", "; ")));
 }

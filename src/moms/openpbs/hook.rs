@@ -31,6 +31,7 @@ use crate::{
     summary,
     sys::{Deadline, privilege, process::Pid, syslog},
     text,
+    ticket::STORE,
 };
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -165,9 +166,10 @@ impl Hook<'_> {
     /// With the hook of release 1.0.1, any variable gets the task's whole environment logged. So
     /// that hook is given only the variable that a job with hidden GPUs needs.
     fn variables(&self, id: &JobId) -> String {
-        let notes = self.node.store.task_notes(id).unwrap_or_default();
-        notes
-            .variables()
+        let ticket = self.node.store.ticket(id).unwrap_or_default();
+        ticket
+            .variables(STORE, id.as_str())
+            .into_iter()
             .filter(|(name, _)| self.hides_environment || *name == "CUDA_VISIBLE_DEVICES")
             .map(|(name, value)| format!("env {name} {value}\n"))
             .collect()

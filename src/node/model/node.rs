@@ -68,7 +68,7 @@ impl Node {
         };
         let ticket = entry.has_ticket.then_some(Ticket {
             uid: Some(UID),
-            cpuset: None,
+            ..Ticket::default()
         });
         let cgroup = entry.cgroup.as_ref().map(|_| (cgroup(&id), 1));
         LocalJob::new(id, entry.record.clone(), ticket, cgroup)

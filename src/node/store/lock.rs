@@ -14,8 +14,7 @@ use crate::{
     JobId,
     problem::ErrorKind,
     sys::{Deadline, acl, files, syslog},
-    task_notes::TaskNotes,
-    ticket::{TASK_NOTES, TICKETS, Ticket},
+    ticket::{OLD_TASK_NOTES, TICKETS, Ticket},
 };
 
 /// The kernel lets go of it if we are killed.
@@ -112,7 +111,7 @@ impl<'a> Lock<'a> {
 
     /// Makes and removes a file wherever a start would.
     pub fn check_writable(&self) -> Result<()> {
-        for name in [RECORDS, TASK_NOTES, TICKETS] {
+        for name in [RECORDS, TICKETS] {
             let directory = self.store.path(name);
             files::make_directory(&directory)?;
             files::replace(&directory.join("probe"), b"probe")?;
@@ -140,26 +139,9 @@ impl<'a> Lock<'a> {
         Ok(())
     }
 
-    pub fn write_ticket(&self, id: &JobId, ticket: &Ticket, notes: TaskNotes) -> Result<()> {
-        let field =
-            |number: Option<i32>| number.map_or("-".to_owned(), |number| number.to_string());
-        let mut words = vec![field(None), field(notes.shell)];
-        words.extend(
-            notes
-                .other_mounts
-                .iter()
-                .map(|mount| mount.display().to_string()),
-        );
-        words.extend(notes.gpus.map(|count| format!("gpus={count}")));
-        let mut text = ticket.uid.map_or("*".to_owned(), |uid| uid.to_string());
-        if let Some(address) = &ticket.cpuset {
-            text += &format!(" {} {}", address.cgroup.display(), address.mount.display());
-        }
-        for (directory, text) in [(TASK_NOTES, words.join(" ")), (TICKETS, text)] {
-            let path = self.store.path_for(directory, id);
-            self.store.write_link(&path, &text).map_err(suggest_room)?;
-        }
-        Ok(())
+    pub fn write_ticket(&self, id: &JobId, ticket: &Ticket) -> Result<()> {
+        let (path, text) = (self.store.path_for(TICKETS, id), ticket.to_string());
+        self.store.write_link(&path, &text).map_err(suggest_room)
     }
 
     pub fn make_socket_directory(&self, id: &JobId) -> Result<()> {
@@ -173,7 +155,8 @@ impl<'a> Lock<'a> {
         let _ = self.amend_facts(|facts| _ = facts.missing.remove(id.as_str()));
         let _ = self.store.discard_socket_directory(id);
         files::remove(&self.store.path_for(PUBLIC_RECORDS, id))?;
-        for directory in [PUBLIC_RECORDS, TASK_NOTES, TICKETS] {
+        files::remove(&self.store.path_for(OLD_TASK_NOTES, id))?;
+        for directory in [PUBLIC_RECORDS, TICKETS] {
             files::remove(&files::draft_of(&self.store.path_for(directory, id)))?;
         }
         let record = self.store.record_path(id);

@@ -40,8 +40,7 @@ pub use self::{
 use crate::{
     JobId,
     sys::files,
-    task_notes::TaskNotes,
-    ticket::{STORE, TASK_NOTES, TICKETS, Ticket},
+    ticket::{STORE, TICKETS, Ticket},
 };
 
 const RECORDS: &str = "jobs";
@@ -144,13 +143,8 @@ impl Store {
         Ticket::read(&self.root, id.as_str())
     }
 
-    pub fn task_notes(&self, id: &JobId) -> Option<TaskNotes> {
-        TaskNotes::read(&self.root, id.as_str())
-    }
-
     /// Stops new tasks. It needs no lock, so that a job can end whoever holds that.
     pub fn withdraw_ticket(&self, id: &JobId) -> Result<()> {
-        files::remove(&self.path_for(TASK_NOTES, id))?;
         files::remove(&self.path_for(TICKETS, id))
     }
 

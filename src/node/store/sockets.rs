@@ -19,7 +19,7 @@ use super::{DISCARDED, Store};
 use crate::{
     JobId,
     sys::{Deadline, child, files, process},
-    task_notes,
+    ticket,
 };
 
 /// As in `/tmp`, tmux and screen each make a private directory inside. Nobody needs to list it.
@@ -28,14 +28,14 @@ const TIME_TO_REMOVE: Duration = Duration::from_secs(1);
 
 impl Store {
     pub(super) fn make_socket_directory(&self, id: &JobId) -> Result<()> {
-        let path = task_notes::socket_directory(&self.root, id.as_str());
+        let path = ticket::socket_directory(&self.root, id.as_str());
         self.in_directory(&path, || files::make_directory(&path))?;
         fs::set_permissions(&path, Permissions::from_mode(MODE))
             .with_context(|| format!("can't open {} to users", path.display()))
     }
 
     pub(super) fn discard_socket_directory(&self, id: &JobId) -> Result<()> {
-        let path = task_notes::socket_directory(&self.root, id.as_str());
+        let path = ticket::socket_directory(&self.root, id.as_str());
         if files::optional(fs::remove_dir(&path), "remove", &path).is_ok() {
             return Ok(());
         }

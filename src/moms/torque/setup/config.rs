@@ -15,7 +15,7 @@ use crate::{
     torque::mom_config,
 };
 
-/// What the starter has to do in the mom's stead; see `Site` in `hooks/starter.rs`.
+/// What the starter has to do in the mom's stead; see `SiteOptions` in `hooks/starter.rs`.
 pub fn starter_options(config: &str, settings: Option<&Path>) -> Result<String> {
     if mom_config::switch(config, "$job_starter_run_privileged") == Some(true) {
         return Err(ErrorKind::Input.error(
