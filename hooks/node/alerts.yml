@@ -3,7 +3,7 @@ groups:
     rules:
       - alert: CpusetctlFindings
         expr: cpusetctl_findings > 0
-        # Longer than the reconcile timer takes to come round.
+        # This is longer than the reconcile timer's period, so reconcile gets a chance to repair first.
         for: 20m
         labels:
           severity: warning

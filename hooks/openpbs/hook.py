@@ -1,7 +1,17 @@
-"""OpenPBS's hook for cpusetctl. It passes each event on, and the answer back.
+"""OpenPBS's hook for cpusetctl. It passes each event to `cpusetctl hook`, and does what the answer says.
 
-It runs on Python 3.6, in a new process for each event. So it imports nothing that OpenPBS hasn't
-loaded already; `subprocess` alone would take longer than cpusetctl does.
+Each line of the answer is one of these:
+
+    JOBID RESOURCE VALUE     Set the job's `resources_used.RESOURCE`.
+    node RESOURCE VALUE      Set this node's `resources_available.RESOURCE`.
+    offline VNODE COMMENT    Take a vnode offline. `online` brings it back, and `comment` leaves its state.
+    env NAME VALUE           Give a variable to the task that is being launched.
+    tell TEXT                Add a line to the job's output.
+    log TEXT                 Add a line to the mom's log.
+    epilogue SECONDS PATH    Run the site's own epilogue script, with that time limit.
+
+The hook has to run on Python 3.6, and the mom starts a new process for each event. So the hook avoids
+modules that OpenPBS hasn't loaded already. Importing `subprocess` would take longer than cpusetctl does.
 """
 
 import os
@@ -9,6 +19,7 @@ import time
 
 import pbs
 
+# The type checker takes MYPY to be true. This spares each event the import of `typing`.
 MYPY = False
 if MYPY:
     from typing import Callable, Dict, List, Optional, Tuple
@@ -16,15 +27,14 @@ if MYPY:
 # `cpusetctl setup` fills this in.
 COMMAND = ["@CPUSETCTL@"]
 
-# Linux allows an argument or a variable 128 KiB, with its name.
-LONGEST_ARGUMENT = 131000
 # The longest wait for a job's output, which can be on a file system that hangs.
 OUTPUT_SECONDS = 5
-# The class of the mom's log messages that has a task's environment.
+# The mom's log gets a task's environment in messages of this class.
 PBSEVENT_DEBUG2 = 0x100
 SIGKILL = 9
-# The variables that name the socket directories of tmux and screen, and where a job's own directory is.
+# The variables that tell tmux and screen where to keep their sockets.
 SOCKET_VARIABLES = ("TMUX_TMPDIR", "SCREENDIR")
+# The directory that holds the jobs' own socket directories.
 SOCKETS = "/run/cpusetctl/sockets/"
 
 EVENTS = {
@@ -72,34 +82,11 @@ def do_within(seconds: float, what: str, work: "Callable[[], object]") -> None:
         time.sleep(0.005)
 
 
-def run(arguments: "List[str]", variables: "Dict[str, str]", text: str) -> "Tuple[bool, str, str]":
-    """Runs cpusetctl with `text` as its input. Returns whether it succeeded, its answer and its message."""
-    environment = {f"CPUSETCTL_{name}": value for name, value in variables.items()}
-    # On a node that still has release 1.0.1, the program gives its whole answer only with these two.
-    environment.update(CPUSETCTL_HOOK_SETS_STATE="1", CPUSETCTL_HOOK_SERVES_JOB="1", PATH="/usr/bin:/bin")
-    if "PBS_CONF_FILE" in os.environ:
-        environment["PBS_CONF_FILE"] = os.environ["PBS_CONF_FILE"]
-    pipes = [os.pipe(), os.pipe()]
+def pipe_from(text: str) -> "Tuple[int, int]":
+    """Returns a pipe to read `text` from, and the pid of the child process that fills the pipe.
 
-    def become_the_program() -> None:
-        if text:
-            os.dup2(pipe_from(text), 0)
-        os.dup2(pipes[0][1], 1)
-        os.dup2(pipes[1][1], 2)
-        os.execve(COMMAND[0], COMMAND + arguments, environment)
-
-    pid = fork(become_the_program)
-    texts = []
-    # The message is a few lines, which wait in their pipe.
-    for reader, writer in pipes:
-        os.close(writer)
-        with open(reader, "rb") as pipe:
-            texts.append(pipe.read().decode("utf-8", "replace"))
-    return os.waitpid(pid, 0)[1] == 0, texts[0], texts[1]
-
-
-def pipe_from(text: str) -> int:
-    """Returns a pipe to read `text` from. A child fills the pipe, and dies if the reader exits early."""
+    The hook doesn't fill the pipe itself, because a reader that exits early can kill the writer.
+    """
     reader, writer = os.pipe()
 
     def fill() -> None:
@@ -107,41 +94,71 @@ def pipe_from(text: str) -> int:
         with open(writer, "wb") as pipe:
             pipe.write(text.encode("utf-8", "replace"))
 
-    fork(fill)
+    pid = fork(fill)
     os.close(writer)
-    return reader
+    return reader, pid
+
+
+def run(arguments: "List[str]", variables: "Dict[str, str]", text: str) -> "Tuple[bool, str, str]":
+    """Runs cpusetctl with `text` as its input. Returns whether it succeeded, its answer and its errors."""
+    environment = {f"CPUSETCTL_{name}": value for name, value in variables.items()}
+    environment["PATH"] = "/usr/bin:/bin"
+    if "PBS_CONF_FILE" in os.environ:
+        environment["PBS_CONF_FILE"] = os.environ["PBS_CONF_FILE"]
+    source, filler = pipe_from(text)
+    answer_pipe, error_pipe = os.pipe(), os.pipe()
+
+    def become_the_program() -> None:
+        os.dup2(source, 0)
+        os.dup2(answer_pipe[1], 1)
+        os.dup2(error_pipe[1], 2)
+        os.execve(COMMAND[0], COMMAND + arguments, environment)
+
+    pid = fork(become_the_program)
+    os.close(source)
+    outputs = []
+    # Reading one pipe after the other is safe, because an error of a few lines fits in its pipe.
+    for reader, writer in answer_pipe, error_pipe:
+        os.close(writer)
+        with open(reader, "rb") as pipe:
+            outputs.append(pipe.read().decode("utf-8", "replace"))
+    succeeded = os.waitpid(pid, 0)[1] == 0
+    os.waitpid(filler, 0)
+    return succeeded, outputs[0], outputs[1]
 
 
 def describe(event: "pbs.Event", name: str) -> "Tuple[List[str], Dict[str, str], str]":
-    """Returns the arguments, the variables and the input that tell cpusetctl of the event.
-
-    A node with an earlier release would refuse a new flag, but ignores a new variable.
-    """
+    """Returns the arguments, the variables and the input that tell cpusetctl of the event."""
     if name == "periodic":
         return list(event.job_list.keys()), {}, ""
     job = event.job
     # The launch hook is a child of the process that becomes the task.
     pid = event.pid if name == "attach" else os.getppid()
     flags = {"user": job.euser, "place": job.Resource_List["place"], "run": job.run_count, "pid": pid}
-    variables = {"JOB_NAME": job.Job_Name, "QUEUE": job.queue}
-    if name in ("epilogue", "end"):
-        variables["WALLTIME"] = job.resources_used["walltime"]
-    if job.is_checkpointed():
-        variables["CHECKPOINTED"] = "1"
+    arguments = [f"--{key}={value!s}" for key, value in flags.items() if value is not None]
+    # The site's epilogue runs only on a job's first node.
+    if name == "epilogue" and job.in_ms_mom():
+        arguments.append("--sites-epilogue")
+
+    # The last two tell this hook from the ones that earlier releases have stored on servers.
+    variables = {
+        "JOB_NAME": job.Job_Name,
+        "QUEUE": job.queue,
+        "WALLTIME": job.resources_used["walltime"] if name in ("epilogue", "end") else None,
+        "CHECKPOINTED": "1" if job.is_checkpointed() else None,
+        "CHUNKS_ON_STDIN": "1",
+        "HOOK_HIDES_ENVIRONMENT": "1",
+    }
+
     # A mom isn't sent exec_host, but exec_host2 also names each chunk's mom.
     hosts = "+".join(mom.split(":")[0].split(".")[0] for mom in str(job.exec_host2).split("+"))
-    # These three have an entry for each chunk, so they can be of any length.
-    lists = [str(job.exec_vnode or ""), str(job.schedselect or ""), hosts]
-    if all(len(each.encode("utf-8", "replace")) <= LONGEST_ARGUMENT for each in lists):
-        flags["exec-vnode"], variables["SELECT"], variables["EXEC_HOST"] = lists
-        text = ""
-    else:
-        variables["CHUNKS_ON_STDIN"] = "1"
-        text = "\0".join(lists)
+    # These three lists have an entry for each chunk. They are sent as input, because they can be longer
+    # than the 128 KiB that Linux allows an argument or a variable.
+    chunks = [str(job.exec_vnode or ""), str(job.schedselect or ""), hosts]
     return (
-        [f"--{key}={value!s}" for key, value in flags.items() if value is not None] + [job.id],
+        [*arguments, job.id],
         {key: str(value) for key, value in variables.items() if value is not None},
-        text,
+        "\0".join(chunks),
     )
 
 
@@ -171,15 +188,17 @@ def set_variables(environment: "Dict[str, str]", given: "Dict[str, str]") -> Non
     # `qsub -V` in another job passes on that job's socket directory, which the user hasn't chosen.
     inherited = [name for name in SOCKET_VARIABLES if environment.get(name, "").startswith(SOCKETS)]
     if inherited or any(name in given for name in SOCKET_VARIABLES):
-        # TMUX and STY name the session that the job was submitted from, and outrank any directory.
+        # TMUX and STY name the session that the job was submitted from. tmux and screen would use that
+        # session, whatever the socket directory is.
         for name in ["TMUX", "STY", *inherited]:
             environment.pop(name, None)
     for name, value in given.items():
         if name not in SOCKET_VARIABLES or name not in environment:
+            # OpenPBS keeps the environment as a list with commas between the variables.
             environment[name] = value.replace(",", "\\,")
 
 
-def set_state(event: "pbs.Event", verb: str, name: str, comment: str) -> None:
+def set_vnode_state(event: "pbs.Event", verb: str, name: str, comment: str) -> None:
     if name not in event.vnode_list:
         event.vnode_list[name] = pbs.vnode(name)
     vnode = event.vnode_list[name]
@@ -189,9 +208,14 @@ def set_state(event: "pbs.Event", verb: str, name: str, comment: str) -> None:
 
 
 def open_output(job: "pbs.Job", is_errors: bool, is_delivered: bool) -> "Optional[int]":
-    """The job's output or its errors, for appending. The path is the user's, so the user opens it."""
+    """Opens the job's output file or its error file for appending. Returns None if it can't.
+
+    Until the file `is_delivered`, it is in the mom's spool directory. After that it is where the user
+    asked for it. The user chooses that path, so the file is opened with the user's rights, not root's.
+    """
     import pwd
 
+    # With `qsub -j`, both streams share one file.
     is_errors = {"oe": False, "eo": True}.get(str(job.Join_Path), is_errors)
     if is_delivered:
         path = str(job.Error_Path if is_errors else job.Output_Path).partition(":")[2]
@@ -216,28 +240,10 @@ def open_output(job: "pbs.Job", is_errors: bool, is_delivered: bool) -> "Optiona
     return None
 
 
-def read(path: str) -> str:
-    with open(path, errors="replace") as file:
-        return file.read()
-
-
-def run_sites_epilogue(job: "pbs.Job") -> None:
-    """As the mom would, if no hook had the epilogue event."""
+def run_sites_epilogue(job: "pbs.Job", script: str, seconds: int) -> None:
+    """Runs the site's script with the arguments, directory and output that the mom would give it."""
     import pwd
 
-    private = (pbs.pbs_conf.get("PBS_MOM_HOME") or pbs.pbs_conf["PBS_HOME"]) + "/mom_priv"
-    script = f"{private}/epilogue"
-    if not job.in_ms_mom() or not os.path.isfile(script):
-        return
-    hooks = [read(f"{private}/hooks/{name}") for name in os.listdir(f"{private}/hooks") if name[-3:] == ".HK"]
-    # With another such hook, the mom didn't run it before either, or that hook runs it.
-    if sum("execjob_epilogue" in hook and "enabled=false" not in hook for hook in hooks) > 1:
-        return
-    if os.stat(script).st_uid != 0 or os.stat(script).st_mode & 0o522 != 0o500:
-        pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: {script} is not run, since it has the wrong owner or mode")
-        return
-    config = read(f"{private}/config").splitlines() if os.path.exists(f"{private}/config") else []
-    alarms = ["30"] + [line.split()[-1] for line in config if line.split()[:1] == ["$prologalarm"]]
     facts = [job.id, job.euser, job.egroup, job.Job_Name, job.session_id or 0, job.Resource_List]
     facts += [job.resources_used, job.queue, job.Account_Name or "null", job.Exit_status or 0]
 
@@ -250,7 +256,7 @@ def run_sites_epilogue(job: "pbs.Job") -> None:
         os.environ["PBS_JOBDIR"] = str(home)
         os.execv(script, [script, *map(str, facts)])
 
-    do_within(int(alarms[-1]), f"{script} for job {job.id}", become_the_script)
+    do_within(seconds, f"{script} for job {job.id}", become_the_script)
 
 
 def tell_owner(job: "pbs.Job", text: str, is_delivered: bool) -> None:
@@ -263,25 +269,36 @@ def tell_owner(job: "pbs.Job", text: str, is_delivered: bool) -> None:
 
 
 def apply(event: "pbs.Event", name: str, node: str, answer: str, succeeded: bool) -> None:
-    for_owner, for_task = "", {}
-    for line in answer.splitlines():
-        target, resource, value = line.split(" ", 2)
-        if target in ("offline", "online", "comment"):
-            set_state(event, target, resource, value)
-        elif target == "tell":
-            for_owner += f"{resource} {value}\n"
-        elif target == "env":
-            for_task[resource] = value
-        elif succeeded and target == "node":
-            event.vnode_list[node].resources_available[resource] = value
-        elif succeeded:
-            job = event.job_list[target] if name == "periodic" else event.job
-            convert = {"cput": pbs.duration, "mem": pbs.size, "vmem": pbs.size}.get(resource, str)
-            job.resources_used[resource] = convert(value)
-    if name == "launch":
-        set_variables(event.env, for_task)
-    if for_owner:
-        tell_owner(event.job, for_owner, name != "epilogue")
+    """Does what each line of the answer says. Resources are set only if cpusetctl has `succeeded`."""
+    for_owner, for_task, sites_epilogue = "", {}, None
+    try:
+        for line in answer.splitlines():
+            kind, key, value = line.split(" ", 2)
+            if kind in ("offline", "online", "comment"):
+                set_vnode_state(event, kind, key, value)
+            elif kind == "env":
+                for_task[key] = value
+            elif kind == "tell":
+                for_owner += f"{key} {value}\n"
+            elif kind == "log":
+                pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: {key} {value}")
+            elif kind == "epilogue":
+                sites_epilogue = value, int(key)
+            elif succeeded and kind == "node":
+                event.vnode_list[node].resources_available[key] = value
+            elif succeeded:
+                job = event.job_list[kind] if name == "periodic" else event.job
+                convert = {"cput": pbs.duration, "mem": pbs.size, "vmem": pbs.size}.get(key, str)
+                job.resources_used[key] = convert(value)
+        if name == "launch":
+            set_variables(event.env, for_task)
+        if for_owner:
+            tell_owner(event.job, for_owner, is_delivered=name != "epilogue")
+    finally:
+        # The site's script comes last, since it is told the job's final figures. A failure of ours must
+        # not keep the script from running.
+        if sites_epilogue:
+            run_sites_epilogue(event.job, *sites_epilogue)
 
 
 def is_scripts_launch(job: "pbs.Job") -> bool:
@@ -293,44 +310,48 @@ def is_scripts_launch(job: "pbs.Job") -> bool:
 
 
 def pass_on(event: "pbs.Event", name: str) -> None:
-    # Every mom gets the hook, and has to run jobs whether or not it has the program.
+    """Tells cpusetctl of the event and applies its answer. Rejects the event if cpusetctl fails."""
+    # The server sends the hook to every mom, and a mom without the program still has to run jobs.
     if not os.path.exists(COMMAND[0]):
         pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: there is no {COMMAND[0]}, so jobs are not confined here")
+        if name == "epilogue":
+            pbs.logmsg(pbs.LOG_WARNING, "cpusetctl: without the program, mom_priv/epilogue is not run")
         return
     node = pbs.get_local_nodename()
     arguments, variables, text = describe(event, name)
-    variables["HOOK_HIDES_ENVIRONMENT"] = "1"
     succeeded, answer, message = run(["hook", name, f"--node={node}", *arguments], variables, text)
     apply(event, name, node, answer, succeeded)
     if not succeeded and name != "epilogue":
-        # The mom deletes a job whose script's launch is rejected. A later task's failure is that task's.
+        # The mom would delete a job whose script's launch is rejected, so ask for the job to be requeued.
+        # When a later task is rejected, only that task fails.
         if name == "launch" and is_scripts_launch(event.job):
             event.job.rerun()
         event.reject(" ".join(message.split()) or "cpusetctl was killed, or can't be run")
 
 
-def withdraw_own_share(job: "pbs.Job") -> None:
-    """After a hook, a sister sends the server its own figures, and at the end they would replace the sums."""
+def unset_own_figures(job: "pbs.Job") -> None:
+    """Unsets this node's figures for a job whose first node is another.
+
+    After any hook, the mom sends the server its own figures. At the job's end, those would replace the
+    sums over all the job's nodes.
+    """
     for resource in "cput", "cpupercent", "mem", "vmem":
         job.resources_used[resource] = None
 
 
 def main() -> None:
     event = pbs.event()
-    # Once an admin has set `freq`, the server runs the hook too, with an event that it never asked for.
+    # If an admin sets the hook's `freq`, the server runs the hook too, with an event that is not in EVENTS.
     name = EVENTS.get(event.type)
     if name == "epilogue":
-        # A failure here would delete a job that is being requeued.
-        steps: List[Callable[[], None]]
-        steps = [lambda: pass_on(event, "epilogue"), lambda: run_sites_epilogue(event.job)]
-        for step in steps:
-            try:
-                step()
-            except Exception as error:
-                pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: in the epilogue: {error!r}")
+        # If this event fails, the mom deletes the job, even one that is being requeued.
+        try:
+            pass_on(event, name)
+        except Exception as error:
+            pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: in the epilogue: {error!r}")
     elif name:
         if name == "end" and not event.job.in_ms_mom():
-            withdraw_own_share(event.job)
+            unset_own_figures(event.job)
         pass_on(event, name)
 
 

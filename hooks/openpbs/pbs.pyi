@@ -16,7 +16,6 @@ JOB_SUBSTATE_RUNNING: int
 LOG_WARNING: int
 ND_FREE: int
 ND_OFFLINE: int
-pbs_conf: dict[str, str]
 
 class Job:
     id: str

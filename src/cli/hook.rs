@@ -11,6 +11,7 @@ use crate::{
     openpbs::{
         self, OpenPbs,
         hook::{Event, Hook},
+        sites_epilogue,
     },
     pbs::{MomHome, exec_vnode::Vnodes},
     settings::{Resolved, Settings},
@@ -37,6 +38,9 @@ pub struct Args {
     /// The process to attach
     #[arg(long, default_value_t = 0)]
     pid: Pid,
+    /// Say whether to run the site's epilogue. The hooks of 1.0.1 and 1.1.0 decide that themselves
+    #[arg(long, hide = true)]
+    sites_epilogue: bool,
     /// The event's job; for periodic, all of the mom's
     #[arg(value_name = "JOBID")]
     jobs: Vec<String>,
@@ -71,6 +75,13 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
             .clone()
             .unwrap_or_else(openpbs::usual_home),
     );
+    // This line goes out first, so that the site's epilogue runs even if the rest of this call fails.
+    if args.sites_epilogue {
+        match sites_epilogue::answer(&home) {
+            Ok(line) => output::print(&line)?,
+            Err(error) => syslog::error(&text::message(&error)),
+        }
+    }
     let mom = &OpenPbs::new(home, &settings);
     let hook = Hook {
         node: &PbsNode::of(mom)?,
@@ -93,7 +104,8 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
     result.and(output::print(&lines))
 }
 
-/// What the server has granted to the event's job.
+/// What the server has granted to the event's job. The hook sends the lists of chunks as input. The
+/// hooks that 1.0.1 and 1.1.0 stored on a server pass them as a flag and two variables instead.
 fn vnodes(call: &Call, args: &Args) -> Result<Vnodes> {
     let mut vnodes = Vnodes {
         exec_vnode: args.exec_vnode.clone(),

@@ -29,7 +29,7 @@ def reject(message: str) -> None:
 
 
 def log_mask(mask: List[int]) -> ContextManager[object]:
-    """Stands in for the variable that pbs_python has."""
+    """Stands in for `log_event_mask`, a C variable that only OpenPBS's own Python has."""
     return mock.patch.object(ctypes, "POINTER", return_value=SimpleNamespace(in_dll=lambda *_: mask))
 
 
@@ -96,7 +96,6 @@ class Hook(unittest.TestCase):
             vnode=lambda _name: SimpleNamespace(),
             duration=int,
             size=lambda text: [text],
-            pbs_conf={"PBS_HOME": str(self.program.parent)},
             LOG_WARNING=0,
             ND_FREE="free",
             ND_OFFLINE="offline",
@@ -119,7 +118,6 @@ class Hook(unittest.TestCase):
         self.install()
         self.fire("EXECJOB_LAUNCH")
         facts = f"--user=ann --place=scatter:excl --run=3 --pid={os.getppid()}"
-        facts += " --exec-vnode=(n1:ncpus=2)+(n2[0]:ncpus=1)"
         self.assertEqual(self.arguments(), f"hook launch --node=n1 {facts} 7.s".split())
 
     def test_the_lists_of_a_job_of_100000_chunks_are_the_programs_input(self) -> None:
@@ -129,7 +127,7 @@ class Hook(unittest.TestCase):
         self.fire("EXECJOB_BEGIN")
         lists = [self.job.exec_vnode, self.job.schedselect, "+".join(["n1"] * 100_000)]
         self.assertTrue(self.program.with_suffix(".input").read_text().split("\0") == lists)
-        # An earlier release reads no input.
+        # A program that fails early reads no input, and the hook must not wait for it to.
         self.install()
         self.fire("EXECJOB_END")
 
@@ -273,19 +271,33 @@ class Hook(unittest.TestCase):
             self.fire("EXECJOB_EPILOGUE")
         self.assertEqual(len(self.log), 1)
 
+    def test_the_sites_epilogue_runs_even_if_the_program_fails_and_is_killed_in_time(self) -> None:
+        script = self.program.with_name("the epilogue")
+        script.write_text('#!/bin/sh\necho "$1 $2" >"$0.ran"\nexec sleep 20\n')
+        script.chmod(0o755)
+        self.install(f"echo 'epilogue 1 {script}'; echo nonsense; exit 3")
+        unset = dict.fromkeys(["egroup", "Account_Name", "Exit_status", "Join_Path"])
+        vars(self.job).update(unset, jobdir="/", stdout_file=str, stderr_file=str)
+        with mock.patch("os.setgroups"):
+            self.fire("EXECJOB_EPILOGUE")
+        self.assertEqual(script.with_suffix(".ran").read_text(), "7.s ann\n")
+        self.assertEqual(self.log[0], f"cpusetctl: gave up on {script} for job 7.s after 1 s")
+
     def test_a_node_without_the_program_runs_jobs_and_says_so(self) -> None:
         self.fire("EXECJOB_BEGIN")
         self.assertIn("jobs are not confined here", self.log[0])
+        self.fire("EXECJOB_EPILOGUE")
+        self.assertIn("mom_priv/epilogue is not run", self.log[-1])
 
     def test_the_servers_own_periodic_event_is_ignored(self) -> None:
         self.install("exit 1")
         self.fire("PERIODIC")
 
-    def test_the_environment_has_the_request_and_nothing_of_the_moms(self) -> None:
-        self.install('echo "7.s seen [$LD_PRELOAD] $CPUSETCTL_SELECT"')
+    def test_the_environment_has_the_queue_and_nothing_of_the_moms(self) -> None:
+        self.install('echo "7.s seen [$LD_PRELOAD] $CPUSETCTL_QUEUE"')
         with mock.patch.dict(os.environ, LD_PRELOAD="x"):
             self.fire("EXECJOB_BEGIN")
-        self.assertEqual(self.job.resources_used, {"seen": "[] 1:ncpus=2:vmem=1gb"})
+        self.assertEqual(self.job.resources_used, {"seen": "[] batch"})
 
     def test_the_script_has_only_the_syntax_of_python_3_6(self) -> None:
         version = {"feature_version": (3, 6)} if sys.hexversion >= 0x03080000 else {}

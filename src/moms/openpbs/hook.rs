@@ -1,6 +1,5 @@
-//! Answers the Python hook. Each line of the answer is something for the hook to set:
-//! `JOBID RESOURCE VALUE`, `node RESOURCE VALUE`, or `offline`, `online` or `comment` with
-//! `VNODE COMMENT`; or `tell` with a line for the job's output; or `env NAME VALUE` for a task.
+//! Answers the Python hook, `hooks/openpbs/hook.py`. Each line of the answer is something for the hook
+//! to do, and the top of that file lists the kinds of line.
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;

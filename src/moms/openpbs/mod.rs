@@ -9,6 +9,7 @@ mod ncpus;
 mod restart;
 mod service;
 pub mod setup;
+pub mod sites_epilogue;
 pub mod stock_hook;
 mod stock_hosts;
 mod stock_jobs;

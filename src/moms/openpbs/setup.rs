@@ -5,7 +5,9 @@ use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Context, Result};
 
-use super::{OpenPbs, accounting, servers_home, service, stock_hook, stock_settings};
+use super::{
+    OpenPbs, accounting, servers_home, service, sites_epilogue, stock_hook, stock_settings,
+};
 use crate::{
     PbsMom,
     pbs::{MomHome, Server},
@@ -33,8 +35,6 @@ const TAKEN_OVER: &str = "cpusetctl-took-over";
 const OLDEST_RELEASE: u32 = 20;
 /// For starting Python, and for a job's output that hangs.
 const SPARE_SECONDS: u64 = 10;
-/// The mom's default `$prologalarm`.
-const EPILOGUE_SECONDS: u64 = 30;
 
 struct Step {
     command: String,
@@ -209,22 +209,7 @@ pub fn alarm(mom: &OpenPbs) -> u64 {
     if !settings.accounting {
         return own;
     }
-    let config = files::read(&mom.home.private().join("config"))
-        .ok()
-        .flatten()
-        .unwrap_or_default();
-    let seconds = |line: &str| {
-        line.trim()
-            .strip_prefix("$prologalarm")?
-            .trim()
-            .parse()
-            .ok()
-    };
-    own + config
-        .lines()
-        .rev()
-        .find_map(seconds)
-        .unwrap_or(EPILOGUE_SECONDS)
+    own + sites_epilogue::time_limit(&mom.home)
 }
 
 pub fn events(settings: &Settings) -> String {

@@ -54,8 +54,6 @@ const SITE: &str = "cpusetctl-site";
 const WIRED: &str = "/var/lib/cpusetctl";
 /// The site's config, while the mom is being reloaded from a copy.
 const KEPT_CONFIG: &str = ".config.kept";
-/// In scripts that earlier releases wrote. It is no edit of the site's.
-const RETIRED_LINE: &str = "if [ -x \"$site\" ]; then";
 const STARTER_LINK: &str = "cpusetctl-starter";
 const STARTER_OPTIONS: &str = "cpusetctl-starter.conf";
 
@@ -267,8 +265,7 @@ fn keep_edits(mom: &MomHome, name: &str) -> Result<Option<Change>> {
             Some((before, after)) => line.starts_with(before) && line.ends_with(after),
             None => ours == line,
         };
-    let is_as_written =
-        |line| line == RETIRED_LINE || template_of(name).lines().any(|ours| fits(ours, line));
+    let is_as_written = |line| template_of(name).lines().any(|ours| fits(ours, line));
     if !is_ours(&current) || text.lines().all(is_as_written) {
         return Ok(None);
     }
