@@ -4,7 +4,7 @@ import pytest
 
 from harness.by_hand import JOB, STARTER, create_job, start_task
 from harness.guest import SISTER, USER, wait_for
-from harness.node import LOCK, STORE, TICKETS, record_path
+from harness.node import LOCK, STORE, record_path
 from harness.testbed import ANY_KIND, BOTH_VERSIONS
 from marks import REAL, SLOW, WITHOUT_TORQUES_CGROUPS
 
@@ -306,14 +306,17 @@ def test_an_epilogue_kills_without_the_lock(node, guest):
 
 @pytest.mark.parametrize(
     "lost, permission",
-    [(f"{TICKETS}/*", "operator"), (STORE, "operator"), (STORE, "none")],
+    [("ticket", "operator"), (STORE, "operator"), (STORE, "none")],
     ids=["the ticket", "the store", "the store, and no qstat"],
 )
 def test_a_lost_ticket_is_a_finding_and_reconcile_mends_it(cluster, guest, lost, permission):
     node = cluster.sister
     job = cluster.start("tg036:ppn=1+tg037:ppn=1")
     cluster.permit(permission)
-    node.run(f"rm -r {lost}")
+    if lost == "ticket":
+        node.lose_ticket(job.id)
+    else:
+        node.run(f"rm -r {lost}")
     assert job.pbsdsh(["/bin/true"], SISTER, check=False) == 254
     assert f"job {job.id}: a task was refused" in guest.syslog()
 

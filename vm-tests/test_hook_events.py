@@ -1,4 +1,4 @@
-"""OpenPBS's events, sent as its hook sends them, on a node without OpenPBS."""
+"""`cpusetctl hook`, called directly on a node without OpenPBS. test_python_hook.py adds the real hook."""
 
 import pytest
 
@@ -64,7 +64,7 @@ def test_the_settings_that_are_kept_are_those_that_were_checked(node, guest):
     event(node, "end", "1.s")
 
 
-def test_a_hook_that_would_get_the_environment_logged_is_given_no_socket_directory(node, guest):
+def test_the_hook_of_1_0_1_gets_no_socket_variables_since_the_mom_would_log_the_environment(node, guest):
     node.configure(pbs_bin="/vm/none")
     for job in "1.s", "2.s":
         event(node, "begin", job)

@@ -5,7 +5,6 @@ import pytest
 from harness.disk import ext4, frozen
 from harness.faults import broken_settings, held_lock, no_inodes
 from harness.guest import FIRST, SISTER, USER, wait_for
-from harness.node import ticket_path
 from marks import UNDER_OPENPBS
 
 pytestmark = UNDER_OPENPBS
@@ -79,7 +78,7 @@ def test_a_job_whose_script_cannot_be_confined_is_requeued_but_a_refused_task_en
     wait_for("the refusal", lambda: "its cpuset is gone" in guest.syslog())
     assert wait_for("the outcome", lambda: cluster.state(job) in ("Q", "C") and cluster.state(job)) == "Q"
     cluster.run(job)
-    guest.run(f"rm {ticket_path(job.id)}")
+    node.lose_ticket(job.id)
     job.run(f"{job.pbsdsh_path} -n 0 -- /bin/touch ran", check=False)
     node.cpusetctl("reconcile")
     assert (job.task_placement().cpus, cluster.qstat(job)["run_count"]) == ("0", "2")

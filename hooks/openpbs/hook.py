@@ -140,7 +140,8 @@ def describe(event: "pbs.Event", name: str) -> "Tuple[List[str], Dict[str, str],
     if name == "epilogue" and job.in_ms_mom():
         arguments.append("--sites-epilogue")
 
-    # The last two tell this hook from the ones that earlier releases have stored on servers.
+    # The last two variables are always set. The hook of release 1.0.1, which a server can still have,
+    # sets neither, and cpusetctl answers it differently.
     variables = {
         "JOB_NAME": job.Job_Name,
         "QUEUE": job.queue,

@@ -9,6 +9,8 @@ from .guest import FIRST, USER, Guest, Result, wait_for
 SETTINGS = "/etc/cpusetctl.toml"
 HISTORY = "/var/log/cpusetctl/history.jsonl"
 OTHER_CONTROLLERS = ["memory", "cpuacct", "devices"]
+# The defaults of `start_timeout` and `kill_timeout` together, in seconds.
+LONGEST_START = 50
 
 # Only these names, and the methods at the end of `Node`, know which files the store has.
 STORE = "/run/cpusetctl"
@@ -190,6 +192,14 @@ class Node:
     def tickets(self) -> list[str]:
         """The ids of the jobs whose tasks may start."""
         return self._names(TICKETS)
+
+    def lose_ticket(self, job_id: str) -> None:
+        """Removes a job's ticket, and backdates the job so that its start can't still be under way."""
+        wait_for("the uptime", lambda: float(self._text("/proc/uptime").split()[0]) > LONGEST_START)
+        record = json.loads(self.guest.read(record_path(job_id), host=self.name) or "")
+        record["placement"]["since"] = 0
+        self.guest.write(record_path(job_id), json.dumps(record), host=self.name)
+        self.guest.remove(ticket_path(job_id), host=self.name)
 
     def files_of_jobs(self) -> list[str]:
         """Every file that the store has for one job or another, unfinished drafts included."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import gpus
 from .guest import USER, Result, wait_for
-from .node import Node, record_path, ticket_path
+from .node import Node, record_path
 from .storm_promises import Promises
 from .storm_server import HOME, SCRIPTS, Server, StormJob, numbers
 
@@ -132,9 +132,9 @@ class Storm:
             lambda: self.guest.run(f"truncate -s 40 {record_path(job.id)}"),
             self.node.lose_notes_on_node,
         ]
-        # If a job of release 0.2.0 lost its ticket, cpusetctl would take it for a job that is still starting.
+        # `lose_ticket` edits the job's record, and knows only the current version of that.
         if not job.is_from_earlier_release:
-            damage.append(lambda: self.guest.run(f"rm {ticket_path(job.id)}"))
+            damage.append(lambda: self.node.lose_ticket(job.id))
         self.random.choice(damage)()
         self.call("reconcile")
 

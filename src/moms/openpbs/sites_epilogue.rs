@@ -32,7 +32,7 @@ pub fn answer(mom: &MomHome) -> Result<String> {
         return Ok(String::new());
     }
     let path = script.display();
-    if let Err(error) = privilege::check_sites_script(&script) {
+    if let Err(error) = privilege::check_site_script(&script) {
         syslog::error(&text::message(&error));
         return Ok(format!(
             "log {path} is not run, since it has the wrong owner or mode\n"
