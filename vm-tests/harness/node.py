@@ -2,6 +2,7 @@
 
 import json
 import re
+from shlex import quote
 from typing import Any, NamedTuple
 
 from .guest import FIRST, USER, Guest, Result, wait_for
@@ -18,7 +19,7 @@ LOCK = f"{STORE}/lock"
 RECORDS = f"{STORE}/jobs"
 TICKETS = f"{STORE}/ready"
 # The file that cpusetctl opens to note that the limit on all jobs together is its own.
-DRAFT_OF_RESERVE_NOTE = f"{STORE}/.joint-limit.json.new"
+DRAFT_OF_RESERVE_NOTE = f"{STORE}/.node.json.new"
 
 
 def record_path(job_id: str) -> str:
@@ -211,7 +212,7 @@ class Node:
 
     def is_noted_as_missing(self, job_id: str) -> bool:
         """Whether cpusetctl has noted that the mom has no file for the job."""
-        return job_id in self._names(f"{STORE}/missing")
+        return job_id in self._facts().get("missing", {})
 
     def backdate_files(self) -> None:
         """Makes every file in the store look an hour older, as a step of the clock would."""
@@ -219,11 +220,12 @@ class Node:
 
     def note_failed_clients(self) -> None:
         """Notes that the last start failed because of the PBS clients, so that `health` tries them."""
-        self.run(f"ln -s clients {STORE}/fault")
+        failures = {"count": 0, "last": 0, "fault": {"clients": ""}, "is_understood": True}
+        self.run(f"ln -sf {quote(json.dumps(failures))} {STORE}/failures")
 
     def has_note_on_parent(self) -> bool:
         """Whether cpusetctl knows which CPUs the jobs' parent cpuset had when it last looked."""
-        return "parent.json" in self._names(STORE)
+        return bool(self._facts().get("parent"))
 
     def lose_notes_on_node(self) -> None:
         """Removes the caches and the notes on the node as a whole. The jobs' own files stay."""
@@ -236,6 +238,9 @@ class Node:
     def cached_ncpus(self) -> dict[str, int]:
         """The `ncpus` that OpenPBS's server last gave for each of the host's vnodes."""
         return dict(json.loads(self.guest.read(f"{STORE}/ncpus.json", host=self.name) or "{}"))
+
+    def _facts(self) -> dict[str, Any]:
+        return dict(json.loads(self.guest.read(f"{STORE}/node.json", host=self.name) or "{}"))
 
     def _names(self, directory: str) -> list[str]:
         return [path.split("/")[-1] for path in self.guest.glob(f"{directory}/*", host=self.name)]
