@@ -33,8 +33,8 @@ STAGE := target/stage
 PACKAGES := target
 STRIP := strip
 DEB_ARCHITECTURE = $(shell dpkg --print-architecture)
-# The program writes its own man pages and completions.
-MANUAL_WRITER := $(MAIN)
+# Writes the man pages and completions. It runs on this machine, and is not installed.
+MANUAL_WRITER := $(dir $(MAIN))examples/manuals
 LINKER_VARIABLE := CARGO_TARGET_$(shell echo $(TRIPLE) | tr a-z- A-Z_)_LINKER
 ARM_ROOT := target/vm/root-aarch64
 
@@ -53,8 +53,7 @@ STAGE := target/stage-$(CPU)
 PACKAGES := target/$(TRIPLE)
 STRIP := $(GNU_TRIPLE)-strip
 DEB_ARCHITECTURE = $(shell dpkg-architecture -t $(GNU_TRIPLE) -q DEB_HOST_ARCH 2>/dev/null)
-MANUAL_WRITER := target/$(OWN_TRIPLE)/debug/cpusetctl
-install: manual-writer
+MANUAL_WRITER := target/$(OWN_TRIPLE)/debug/examples/manuals
 static: cross-tools
 endif
 ifeq ($(CPU),aarch64)
@@ -66,7 +65,7 @@ STATIC_FLAGS += $(LINKER)
         kernels first-release manual-writer arm-root build-tools cross-tools test-tools clean
 .DEFAULT_GOAL := all
 
-all: $(LINK)
+all: $(LINK) manual-writer
 
 # In any profile the helper is built as it is shipped, without the standard library.
 static: stubs
@@ -88,15 +87,22 @@ install: all
 	install -D -s --strip-program=$(STRIP) -m 755 $(MAIN) $(DESTDIR)$(PREFIX)/bin/cpusetctl
 	install -D -s --strip-program=$(STRIP) -m 755 $(STATIC)/cpusetctl-starter $(LIBEXEC)/cpusetctl-starter
 	install -D -s --strip-program=$(STRIP) -m 4755 $(STATIC)/cpusetctl-join $(LIBEXEC)/cpusetctl-join
-	umask 022 && $(MANUAL_WRITER) manuals $(SHARE)
+	umask 022 && $(MANUAL_WRITER) $(SHARE)
 	install -D -m 644 -t $(UNITS) hooks/node/cpusetctl-reconcile.*
 	sed -i 's|@BINDIR@|$(PREFIX)/bin|' $(UNITS)/cpusetctl-reconcile.service
 	install -D -m 644 -t $(SHARE)/doc/cpusetctl README.md CHANGELOG.md LICENSE hooks/node/cpusetctl.toml \
 	    hooks/node/alerts.yml hooks/node/logrotate
 	install -D -m 644 -t $(SHARE)/doc/cpusetctl/docs docs/*.md
 
-manual-writer:
-	$(MAKE) static TRIPLE=$(OWN_TRIPLE) PROFILE=dev
+# The writer is built as the program is, so that the two share their dependencies. A cross build can't share them.
+manual-writer: stubs
+ifneq ($(TRIPLE),$(OWN_TRIPLE))
+	$(MAKE) manual-writer TRIPLE=$(OWN_TRIPLE) PROFILE=dev
+else ifeq ($(LINK),static)
+	$(STATIC_FLAGS) $(CARGO) build --profile $(PROFILE) $(FOR_STATIC) --example manuals
+else
+	$(CARGO) build --release --locked --target-dir target --example manuals
+endif
 
 stage:
 	$(MAKE) install DESTDIR=$(CURDIR)/$(STAGE) PREFIX=/usr
@@ -175,7 +181,7 @@ bench: stage test-tools
 fuzz: stubs
 	@test -n '$(LIBFUZZER)' || { echo 'install libFuzzer, such as libfuzzer-14-dev, or set LIBFUZZER' >&2; exit 1; }
 	RUSTFLAGS='--cfg fuzzing $(COVERAGE) -C link-arg=$(LIBFUZZER) -C link-arg=-lstdc++' FUZZ_SECONDS=$(FUZZ_SECONDS) \
-	    $(CARGO) test --locked --target $(TRIPLE) --target-dir target/fuzz -p cpusetctl --bin cpusetctl \
+	    $(CARGO) test --locked --target $(TRIPLE) --target-dir target/fuzz -p cpusetctl --lib \
 	    guided_by_coverage -- --test-threads=1 --nocapture
 
 build-tools:

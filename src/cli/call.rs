@@ -81,7 +81,7 @@ impl Call {
             privilege::check_trusted(&self.config)
                 .map_err(|error| Subject::Settings.mark(error))?;
         }
-        let resolved = settings::load(&self.config, &settings::this_host()?)?;
+        let resolved = settings::review::load(&self.config, &settings::this_host()?)?;
         if self.changes_the_node && resolved.faults.is_empty() && !resolved.settings.may_hide_gpus()
         {
             privilege::drop_device_capabilities()?;

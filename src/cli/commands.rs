@@ -1,4 +1,4 @@
-//! Every command, with what it needs of root's powers.
+//! The list of all commands, with the privileges that each needs, and the parsing of the command line.
 
 use std::ffi::OsString;
 
@@ -17,33 +17,39 @@ The manual, with every setting, is in /usr/share/doc/cpusetctl, or under make in
 
 pub struct Command {
     name: &'static str,
-    /// Empty for a command that only our own scripts call.
+    /// The command's line in `--help`. It is empty for a hidden command, which only our own scripts call.
     about: &'static str,
     pub needs: &'static [Need],
+    /// Adds the command's options and arguments to clap's definition.
     define: fn(clap::Command) -> clap::Command,
     pub run: fn(&Call, &mut ArgMatches) -> Result<Outcome>,
 }
 
+/// Something that `cli::run` has to arrange or keep before a command runs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
-    /// It changes the node, or pbs_mom runs it as root. So it forgets what it has inherited, drops
-    /// most capabilities, and reads only settings that are root's alone.
+    /// The command changes the node, or pbs_mom runs it as root. Such a command discards the
+    /// environment that it inherited and drops most capabilities. It refuses a settings file that
+    /// anyone but root could have written.
     Root,
-    /// To keep the owners of a site's files.
+    /// The command drops no capability, because it rewrites a site's files and has to keep their owners.
     AllCapabilities,
-    /// To hide GPUs, or to read which are hidden.
+    /// The command keeps the capability that it takes to hide GPUs from a job, or to read which are hidden.
     Devices,
-    /// To tell why the kernel has killed a process.
+    /// The command reads the kernel's log, to tell why the kernel killed a process. The log is opened
+    /// before the capabilities are dropped.
     KernelLog,
-    /// To kill a job faster than that forks.
+    /// The command runs at a high priority, so that it can kill a job's processes faster than they fork.
     Priority,
-    /// It prints into a job's output, which can block.
+    /// The command's errors go into a job's output file, where a write can block.
     JobsOutput,
-    /// It passes its own on, unchanged.
+    /// The command leaves the caller's environment and umask as they are, because it runs a program
+    /// of the caller's.
     Environment,
 }
 
-/// `$module` has its `Args` and its `run`.
+/// Makes a `Command` of each row. A row has the module, the name, the needs and the line of help.
+/// The module has to define a struct `Args` and a function `run`.
 macro_rules! commands {
     ($($module:ident $name:literal $needs:tt $about:literal,)*) => {
         &[$(Command {
@@ -101,14 +107,15 @@ const ALL: &[Command] = commands! {
         "What OpenPBS's hook calls",
     adopt "adopt" [Root]
         "What pam_exec calls: put an ssh login into the user's job",
-    manuals "manuals" [] "",
     vet_hook "vet-hook" [Root, JobsOutput] "",
     mode "mode" [] "",
 };
 
-/// The command, and its arguments with `config` among them. An error can be the help.
+/// Returns the command that `words` call for and its arguments, which include `config`.
+/// clap returns the text of `--help` and `--version` as an error too.
 pub fn parse(words: &[OsString]) -> Result<(&'static Command, ArgMatches), clap::Error> {
-    // Defining every command would be a tenth of what a call executes. Only help and errors need them all.
+    // Defining every command would take a tenth of a call's instructions. So the first try defines only
+    // the commands whose names occur in `words`. The second try defines all, for help and for errors.
     let parse_as = |program: clap::Command| program.try_get_matches_from(words);
     let mut matches = parse_as(program(|each| words.iter().any(|word| word == each.name)))
         .or_else(|_| parse_as(program(|_| true)))?;
@@ -117,12 +124,13 @@ pub fn parse(words: &[OsString]) -> Result<(&'static Command, ArgMatches), clap:
     Ok((command.expect("it was defined from this list"), given))
 }
 
-/// With the commands that are for people.
+/// The command line without its hidden commands, for the man pages and the completions.
 pub fn public_program() -> clap::Command {
     program(|each| !each.about.is_empty())
 }
 
-fn program(has: impl Fn(&Command) -> bool) -> clap::Command {
+/// clap's definition of the command line, with the commands that pass `is_wanted`.
+fn program(is_wanted: impl Fn(&Command) -> bool) -> clap::Command {
     let config = Arg::new("config")
         .long("config")
         .global(true)
@@ -141,7 +149,7 @@ fn program(has: impl Fn(&Command) -> bool) -> clap::Command {
         .subcommand_required(true)
         .arg_required_else_help(true)
         .arg(config)
-        .subcommands(ALL.iter().filter(|each| has(each)).map(define))
+        .subcommands(ALL.iter().filter(|each| is_wanted(each)).map(define))
 }
 
 #[cfg(test)]

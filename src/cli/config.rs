@@ -1,4 +1,4 @@
-//! `cpusetctl config`
+//! `cpusetctl config`: checks a settings file, and prints each value in force with its origin.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ use crate::{
     machine,
     pbs::same_host,
     problem::{ErrorKind, Subject},
-    settings::{self, BadLine, DefaultMemory, File, MAX_FAULTS, Resolved, Settings},
+    settings::{self, BadLine, DefaultMemory, File, MAX_FAULTS, Settings, review},
     sys::{Deadline, privilege},
     text::{self, printable},
 };
@@ -32,45 +32,33 @@ pub struct Args {
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
-    let (content, this_host) = (settings::read(&call.config)?, settings::this_host()?);
-    let (file, host) = (
-        File::parse(&content),
-        args.host.as_ref().unwrap_or(&this_host),
-    );
-    let Resolved {
-        mut settings,
-        faults,
-        ..
-    } = file.on_host(host);
+    let content = settings::read(&call.config)?;
+    let file = review::parse(&content);
+    let this_host = settings::this_host()?;
+    let host = args.host.as_ref().unwrap_or(&this_host);
+    let resolved = file.on_host(host);
     let (mut faults, doubts) = match args.host {
-        Some(_) => (faults, Vec::new()),
-        None => file.faults_anywhere(host),
+        Some(_) => (resolved.faults, Vec::new()),
+        None => review::faults_anywhere(&file, host),
     };
-    faults.extend(file.misread_lines());
+    faults.extend(review::misread_lines(&file));
     if !faults.is_empty() {
         faults.sort_by_key(|fault| fault.line);
         return refuse(call, &faults, args.json);
     }
-    let doubt = |doubt: &BadLine| {
-        let detail = format!("{}, should there be such a node", doubt.place_and_cause());
-        advice(detail, &doubt.cure)
+
+    let mut settings = resolved.settings;
+    let mut remarks = remarks_on_file(&file, &doubts, &settings)?;
+    let running = match same_host(host, &this_host) {
+        true => check_against_node(call, &mut settings, &mut remarks)?,
+        false => None,
     };
-    let mut remarks = doubts.iter().map(doubt).collect::<Result<Vec<_>>>()?;
-    for line in file.doubtful_lines() {
-        remarks.push(advice(line.place_and_cause(), &line.cure)?);
-    }
-    remarks.extend(default_without_limits(&settings));
-    for line in file.lines_with("mems", "auto") {
-        let detail = format!("line {line}: mems = \"auto\" is read as \"all\"");
-        remarks.push(advice(detail, "write \"all\", or \"local\" for a fence")?);
-    }
-    let running =
-        same_host(host, &this_host).then(|| on_this_node(call, &mut settings, &mut remarks));
-    let running = running.transpose()?.flatten();
 
     let queue = args.queue.as_deref();
-    let values = settings.for_queue(queue.unwrap_or("")).values();
-    let origin = |key| file.origin(key, host, queue);
+    let mut in_force = settings.for_queue(queue.unwrap_or(""));
+    in_force.publish = Some(in_force.publishes());
+    let values = in_force.values();
+    let origin = |key| review::origin(&file, key, host, queue);
     if args.json {
         let origins = values
             .iter()
@@ -114,8 +102,31 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     Ok(Outcome::Fine)
 }
 
-/// How many jobs there are, if this host has a mom or any job. It also works out `slots` and `publish`.
-fn on_this_node(
+/// The notes on a valid file that need no look at the node. `doubts` are the clashes between sections
+/// on hosts that may not exist.
+fn remarks_on_file(file: &File, doubts: &[BadLine], settings: &Settings) -> Result<Vec<Verdict>> {
+    let mut remarks = Vec::new();
+    for doubt in doubts {
+        let detail = format!("{}, should there be such a node", doubt.place_and_cause());
+        remarks.push(advice(detail, &doubt.cure)?);
+    }
+    for line in review::doubtful_lines(file) {
+        remarks.push(advice(line.place_and_cause(), &line.cure)?);
+    }
+    remarks.extend(default_without_limits(settings));
+    for line in review::lines_with(file, "mems", "auto") {
+        let detail = format!("line {line}: mems = \"auto\" is read as \"all\"");
+        remarks.push(advice(detail, "write \"all\", or \"local\" for a fence")?);
+    }
+    Ok(remarks)
+}
+
+/// Compares the settings with this node's hardware, its entry on the server and its running jobs, and
+/// adds what it finds to `remarks`. It also sets `slots` and `publish` to what this node's mom will use.
+///
+/// Returns the number of jobs on the node. On a host with no mom and no job, such as a login node, it
+/// does nothing and returns `None`.
+fn check_against_node(
     call: &Call,
     settings: &mut Settings,
     remarks: &mut Vec<Verdict>,
@@ -128,14 +139,14 @@ fn on_this_node(
     }
     let machine = machine::this_machine()?;
     remarks.extend(reserved::remarks(settings, &machine));
-    let no_memory = limit::for_all_jobs(&machine, settings.memory).err();
+    let no_memory = limit::for_all_jobs(&machine, settings.memory()).err();
     remarks.extend(no_memory.map(|error| Verdict::of(Err(error))));
-    // A file that is only being tried can be anyone's.
+    // Only the installed file has to be root's. A draft that is given with `--config` can be anyone's.
     if call.config == Path::new(settings::DEFAULT_PATH) && call.config.exists() {
         let trust = privilege::check_only_root_can_change(&call.config).err();
         remarks.extend(trust.map(|error| Verdict::of(Err(error))));
     }
-    // The check has to work without a server too.
+    // If the server can't be reached, `np` isn't checked, but the other checks still run.
     let server = mom.get().server(Deadline::after(settings.client_timeout));
     let listing = server.node(&node.host).ok();
     let map = node.slot_map_as_listed(&machine, listing.as_ref())?;
@@ -158,17 +169,23 @@ fn on_this_node(
     Ok(Some(local.len()))
 }
 
+/// A remark if `default_memory` is set, but never for a job that has `limit_memory` too.
 fn default_without_limits(settings: &Settings) -> Option<Verdict> {
-    let mut all = settings.queues.iter().map(|(_, its)| its).chain([settings]);
-    let has_default = |its: &Settings| its.memory.default != DefaultMemory::None;
-    let is_idle =
-        all.clone().any(has_default) && !all.any(|its| has_default(its) && its.memory.limits);
+    let mut all = settings
+        .queues
+        .iter()
+        .map(|(_, of_queue)| of_queue)
+        .chain([settings]);
+    let has_default = |each: &Settings| each.default_memory != DefaultMemory::None;
+    let has_no_effect =
+        all.clone().any(has_default) && !all.any(|each| has_default(each) && each.limit_memory);
     let cause = "default_memory has no effect without limit_memory";
     advice(cause, "set limit_memory = true")
         .ok()
-        .filter(|_| is_idle)
+        .filter(|_| has_no_effect)
 }
 
+/// A value as the table shows it. A size gets its unit back.
 fn spell(key: &str, value: &Value) -> String {
     match value.as_u64() {
         Some(bytes @ 1..) if key.ends_with("_memory") => format!("\"{}\"", text::exact_size(bytes)),
@@ -177,6 +194,7 @@ fn spell(key: &str, value: &Value) -> String {
     }
 }
 
+/// Prints every fault, and returns the error that ends the command.
 fn refuse(call: &Call, faults: &[BadLine], in_json: bool) -> Result<Outcome> {
     let path = call.config.display();
     for fault in faults {

@@ -14,7 +14,6 @@ mod epilogue;
 mod health;
 mod history;
 mod hook;
-mod manuals;
 mod metrics;
 mod mode;
 mod moms;
@@ -35,6 +34,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+pub use self::commands::public_program;
 use self::{
     call::Call,
     commands::{Command, Need},

@@ -1,4 +1,4 @@
-//! `cpusetctl plan`
+//! `cpusetctl plan`: shows where jobs would be placed on an otherwise empty machine. It changes nothing.
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -49,16 +49,17 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// One for each job, in the order of their starts, such as n1/0-3, or OpenPBS's n1/0*4
-
     #[arg(required = true)]
     exec_host: Vec<String>,
 }
 
+/// One placed job, as the table and the JSON show it.
 #[derive(Serialize)]
 struct Row {
     id: String,
     host: String,
     slots: Slots,
+    /// The number of CPUs, for a job that was given in OpenPBS's form `n1/0*4`.
     #[serde(skip)]
     count: Option<usize>,
     cpus: Cpus,
@@ -78,7 +79,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         .topology
         .as_deref()
         .map_or_else(machine::this_machine, machine::from_description)?;
-    let capacity = limit::for_all_jobs(&machine, settings.memory)?;
+    let capacity = limit::for_all_jobs(&machine, settings.memory())?;
     let mut remarks = reserved::remarks(&settings, &machine);
     if settings.mode == Mode::Observe {
         remarks.push(advice(
@@ -87,10 +88,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         )?);
     }
     machine.set_aside(&Default::default());
-    let of_this_node = Store::of_this_node()
+    // The `ncpus` that OpenPBS's hook has stored is about this node, so another topology doesn't use it.
+    let stored_ncpus = Store::of_this_node()
         .kept_ncpus()
         .filter(|_| args.topology.is_none());
-    let ncpus = of_this_node.map(|each| each.values().sum());
+    let ncpus = stored_ncpus.map(|each| each.values().sum());
     settings.slots = args.slots.unwrap_or(settings.slots_for(&machine, ncpus));
     let map = SlotMap::new(&machine, settings.slots, &settings.reserved_on(&machine));
     let memory = args
@@ -106,9 +108,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         &settings,
         &node_name,
     )?);
-    // OpenPBS's `n/0*4` has a count, and a number that is no slot.
-    let are_counts = args.exec_host.iter().any(|text| text.contains('*'));
-    if are_counts {
+    // OpenPBS's `n1/0*4` means any 4 CPUs, and its 0 is no slot. Such jobs are always aligned.
+    let is_openpbs_form = args.exec_host.iter().any(|text| text.contains('*'));
+    if is_openpbs_form {
         settings.mode = Mode::Align;
     }
 
@@ -132,6 +134,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             "give the kernel's CPU numbers, as cpusetctl show has them",
         ));
     }
+    // The CPUs of `--busy` count as a job that was there first.
     let mut holders = vec![Holder {
         name: "--busy".to_owned(),
         layout: Layout {
@@ -149,7 +152,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 let cure = "plan one host at a time, and name it with --host; or set node_name to the server's name for this node";
                 ErrorKind::Input.error(crate::text::cause(&error), cure)
             })?;
-            if are_counts && *count == 0 {
+            if is_openpbs_form && *count == 0 {
                 return Err(ErrorKind::Input.error(
                     format!("exec_host doesn't say how many CPUs it has on {name}"),
                     "put the ncpus of its exec_vnode after the *",
@@ -157,7 +160,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             }
             let exclusive = settings.node_access == NodeAccess::SingleJob;
             let request = Request {
-                slots: if are_counts {
+                slots: if is_openpbs_form {
                     (0..(*count).min(MAX_NUMBER as usize) as u32).collect()
                 } else {
                     slots.clone()
@@ -171,7 +174,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                     .map_err(|refusal| refusal.explain(name, &machine, &map))
                     .map_err(ErrorKind::on_input)?;
             let (cpus, mems) = (placed.layout.cpus.clone(), placed.layout.mems.clone());
-            if are_counts {
+            // These slot numbers were made up. If they were kept, the next job would seem to share them.
+            if is_openpbs_form {
                 placed.layout.units.clear();
             }
             holders.push(Holder {
@@ -184,7 +188,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 id: number.to_string(),
                 host: name.clone(),
                 slots: slots.clone(),
-                count: are_counts.then_some(*count),
+                count: is_openpbs_form.then_some(*count),
                 cpus,
                 mems,
                 why: placed.why,
@@ -230,8 +234,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     Ok(Outcome::Fine)
 }
 
-/// Refuses a request that a start would refuse. A start takes any other, even if the node is too
-/// small for it, and those get a remark. `capacity` is what all jobs together can have.
+/// Checks `--mem`, which is `each` bytes for each of the jobs. `capacity` is the memory that all jobs
+/// together can have.
+///
+/// A request that a real start would refuse is an error. A start accepts any other request, even if
+/// the jobs together ask for more than the node has, so that case only gets a remark.
 fn check_memory(
     each: u64,
     jobs: usize,
@@ -239,7 +246,7 @@ fn check_memory(
     settings: &Settings,
     host: &str,
 ) -> Result<Option<Verdict>> {
-    if settings.memory.limits && settings.mode != Mode::Observe {
+    if settings.limit_memory && settings.mode != Mode::Observe {
         let share = Share { mem: each, vmem: 0 };
         limit::of_request(share, capacity, host).context("job 1")?;
     }
@@ -256,6 +263,8 @@ fn check_memory(
     advice(detail, cure).map(Some)
 }
 
+/// The host to plan for, and its settings. That is the host of `--host`, if given. Otherwise it is this
+/// node, if `node_name` is set or the first job names this node, and else the first job's first host.
 fn host_and_its_settings(
     call: &Call,
     named: Option<String>,
@@ -272,6 +281,6 @@ fn host_and_its_settings(
             first_job.0[0].name.clone()
         }
     };
-    let settings = settings::load(&call.config, &host)?.valid()?;
+    let settings = settings::review::load(&call.config, &host)?.valid()?;
     Ok((host, settings))
 }

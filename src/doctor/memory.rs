@@ -23,7 +23,7 @@ const NOTABLE_PART: u64 = 20;
 
 pub fn checks(doctor: &Doctor) -> Vec<Check> {
     let mut checks = vec![Check::of("memory limits", limits(doctor))];
-    if doctor.node.settings.memory.limits {
+    if doctor.node.settings.limit_memory {
         checks.push(Check::of("swap", swap(doctor)));
     }
     checks.push(Check::of("tmpfs", left_in_tmpfs(doctor)));
@@ -32,7 +32,7 @@ pub fn checks(doctor: &Doctor) -> Vec<Check> {
 
 fn limits(doctor: &Doctor) -> Result<Verdict> {
     let Doctor { node, deadline, .. } = *doctor;
-    let rules = doctor.node.settings.memory;
+    let rules = doctor.node.settings.memory();
     let Some(hierarchy) = &node.cgroups else {
         return skipped("there is no hierarchy");
     };
@@ -85,7 +85,7 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
 
 /// What OpenPBS's scheduler counts on, against what jobs can have.
 pub fn on_server(doctor: &Doctor, here: &ServerNode, listed: u64) -> Result<Verdict> {
-    let capacity = limit::for_all_jobs(&machine::this_machine()?, doctor.node.settings.memory)?;
+    let capacity = limit::for_all_jobs(&machine::this_machine()?, doctor.node.settings.memory())?;
     let attribute = "resources_available.mem";
     let detail = format!(
         "the server has {attribute}={}, and jobs can have {}",
@@ -140,7 +140,7 @@ fn left_in_tmpfs(doctor: &Doctor) -> Result<Verdict> {
     let left = joint::left_by_ended_jobs(doctor.node)?;
     let capacity = machine::this_machine()?
         .ordinary_memory()
-        .saturating_sub(doctor.node.settings.memory.reserved);
+        .saturating_sub(doctor.node.settings.reserved_memory);
     if left == 0 {
         return fine("no memory is charged to jobs that have ended");
     }

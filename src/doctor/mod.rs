@@ -24,7 +24,7 @@ use crate::{
     pbs::ServerNode,
     placement::Mode,
     reconcile::inspect,
-    settings::{self, File},
+    settings::{self, File, review},
     setup::word,
     sys::{Deadline, privilege},
     text,
@@ -105,7 +105,7 @@ impl Doctor<'_> {
             }
         }
         let text = settings::read(&settings.path)?;
-        if let Some(line) = File::parse(&text).misread_lines().first() {
+        if let Some(line) = review::misread_lines(&File::parse(&text)).first() {
             return advice(line.place_and_cause(), &line.cure);
         }
         // The check "np" says if the topology can't be read.

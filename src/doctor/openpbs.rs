@@ -102,7 +102,7 @@ fn vnode(mom: &OpenPbs, deadline: Deadline) -> Result<Verdict> {
 }
 
 fn own_memory_limits(mom: &OpenPbs) -> Result<Verdict> {
-    if !mom.settings.memory.limits {
+    if !mom.settings.limit_memory {
         return fine("limit_memory is off");
     }
     let path = mom.home.private().join("config");

@@ -28,7 +28,7 @@ pub fn check(mom: &Torque, here: &ServerNode, deadline: Deadline) -> Result<Verd
             access::operator_command(&here.name),
         ),
         Access::Reader => fine("root may read jobs, and nothing is published"),
-        Access::Neither if mom.settings.memory.limits => advice(
+        Access::Neither if mom.settings.limit_memory => advice(
             "root may not read jobs, so it can't see -L, nor always work out this node's share of a job's memory",
             access::SHOW_ALL_JOBS,
         ),

@@ -47,7 +47,7 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
         return left_behind(doctor, &unit, &moms);
     }
     // On v1, systemd takes a unit's processes back into its own cgroups when it reloads.
-    if (doctor.node.settings.memory.need_the_controller() || doctor.node.settings.hide_gpus)
+    if (doctor.node.settings.memory().need_the_controller() || doctor.node.settings.hide_gpus)
         && !has_scope
         && moms.get("Delegate").is_some_and(|value| value == "no")
     {

@@ -149,7 +149,7 @@ fn daemon(mom: &Torque) -> Result<Verdict> {
 }
 
 fn own_memory_limits(mom: &Torque) -> Result<Verdict> {
-    if !mom.settings.memory.limits {
+    if !mom.settings.limit_memory {
         return fine("limit_memory is off");
     }
     let path = mom.home.private().join("config");

@@ -25,8 +25,8 @@ pub struct Controllers {
 /// must not hold the lock, since this can have to ask systemd.
 pub(super) fn memory_rules(node: &Node, deadline: Deadline) -> Result<MemoryRules> {
     let hierarchy = node.hierarchy()?;
-    if !node.settings.memory.need_the_controller() || !hierarchy.under_systemd {
-        return Ok(node.settings.memory);
+    if !node.settings.memory().need_the_controller() || !hierarchy.under_systemd {
+        return Ok(node.settings.memory());
     }
     let parent = hierarchy.parent(&node.settings.cgroup_parent);
     if !hierarchy.offers(&parent, Controller::Memory)? {
@@ -35,7 +35,7 @@ pub(super) fn memory_rules(node: &Node, deadline: Deadline) -> Result<MemoryRule
         parent::prepare(node, &node.lock(deadline)?, deadline)?;
     }
     if is_systemd_harmless(node, &hierarchy, deadline)? {
-        return Ok(node.settings.memory);
+        return Ok(node.settings.memory());
     }
     syslog::warning(HARMFUL_SYSTEMD);
     Ok(MemoryRules::default())

@@ -105,7 +105,7 @@ impl<'a> Health<'a> {
         let Some(hierarchy) = &node.cgroups else {
             return Some("no cgroup hierarchy has the cpuset controller".to_owned());
         };
-        let rules = self.node.settings.memory;
+        let rules = self.node.settings.memory();
         if rules.need_the_controller() && controllers::check_has_memory(hierarchy).is_err() {
             return Some("the settings limit memory but there is no memory controller".to_owned());
         }
@@ -275,7 +275,7 @@ impl<'a> Health<'a> {
         cpuset.remove().and(made)?;
         let needed = [
             (
-                self.node.settings.memory.need_the_controller(),
+                self.node.settings.memory().need_the_controller(),
                 Controller::Memory,
             ),
             (self.node.settings.hide_gpus, Controller::Devices),

@@ -25,7 +25,7 @@ pub fn add_findings(node: &PbsNode, inspection: &mut Inspection) -> Result<()> {
         let capacity = match capacity {
             Some(known) => known,
             None => *capacity.insert(
-                limit::for_all_jobs(&node.store.machine()?, node.settings.memory).unwrap_or(0),
+                limit::for_all_jobs(&node.store.machine()?, node.settings.memory()).unwrap_or(0),
             ),
         };
         let share = request(job, node.mom, inspection);

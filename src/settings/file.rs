@@ -1,55 +1,90 @@
-//! From the text of a settings file to its sections, and all that is wrong with it. Pure.
+//! Splits the text of a settings file into sections, and finds every line that is invalid. Does no I/O.
+//!
+//! Parsing never fails. An invalid line becomes a `Fault` and the other lines still count, because a
+//! job has to be able to end whatever state the file is in.
 
 use std::collections::HashSet;
 
 use toml::de::{DeTable, DeValue};
 
-use super::{
-    MAX_FAULTS, Pattern, Settings, cures,
-    keys::{self, OF_ONE_JOB},
-};
+use super::{HostPattern, Settings, keys::QUEUE_KEYS};
 use crate::text::cut;
 
-/// `config` compares every two.
+/// The most sections of each kind. The limit is there because `config` compares every two sections.
 pub const MAX_SECTIONS: usize = 2000;
-const SECTIONS: &str = "start a section with [node.\"PATTERN\"] or [queue.NAME]";
+const HEADER_CURE: &str = "start a section with [node.\"PATTERN\"] or [queue.NAME]";
+pub const UNKNOWN_KEY_CURE: &str =
+    "remove it; cpusetctl config --config /dev/null lists all settings";
+const SYNTAX_CURE: &str = "put text in straight quotes, as in reserved = \"0-1\" or [node.\"n*\"], but not true, false or a number; close each bracket, and start other lines with #";
 
 pub struct File<'a> {
-    pub(super) text: &'a str,
-    /// The part before any section comes first.
-    pub(super) sections: Vec<Section<'a>>,
-    pub(super) faults: Vec<Fault>,
+    pub text: &'a str,
+    /// The first of these holds the keys above all headers, even if there are none.
+    pub sections: Vec<Section<'a>>,
+    /// The faults that the file has on every host.
+    pub faults: Vec<Fault<'a>>,
 }
 
-pub(super) struct Section<'a> {
+pub struct Section<'a> {
     pub scope: Scope,
-    /// As in `[queue.batch]`.
+    /// The header as messages show it, such as `[queue.batch]`. It is empty for `Scope::All`.
     pub header: String,
-    /// The header's offset in the text.
-    pub at: usize,
-    /// Only those that are valid.
+    /// Where the header is in the text, in bytes.
+    pub offset: usize,
+    /// The section's valid lines.
     pub entries: Vec<Entry<'a>>,
 }
 
-pub(super) enum Scope {
+/// Which hosts or jobs a section applies to.
+pub enum Scope {
     All,
-    Nodes(Pattern),
+    Nodes(HostPattern),
     Queue(String),
 }
 
-pub(super) struct Entry<'a> {
+/// One `key = value` of the file.
+#[derive(Clone)]
+pub struct Entry<'a> {
+    /// The key in lower case.
     pub key: String,
     pub value: DeValue<'a>,
-    /// Its offset in the text.
-    pub at: usize,
+    /// Where the key is in the text, in bytes.
+    pub offset: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Fault {
-    /// Its offset in the text.
-    pub at: usize,
+/// Something that is wrong at one place in the file.
+#[derive(Clone)]
+pub struct Fault<'a> {
+    /// Where the fault is in the text, in bytes.
+    pub offset: usize,
     pub cause: String,
+    /// What to do about the fault. This is a general rule, and no guess at what the admin meant.
     pub cure: String,
+    pub clue: Option<Clue<'a>>,
+}
+
+/// What couldn't be read. From this, `review` guesses what the admin meant to write.
+#[derive(Clone)]
+pub enum Clue<'a> {
+    UnknownKey(Entry<'a>),
+    BadPattern(String),
+    NotToml,
+}
+
+impl<'a> Fault<'a> {
+    pub fn new(offset: usize, cause: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self {
+            offset,
+            cause: cause.into(),
+            cure: cure.into(),
+            clue: None,
+        }
+    }
+
+    fn with_clue(mut self, clue: Clue<'a>) -> Self {
+        self.clue = Some(clue);
+        self
+    }
 }
 
 impl<'a> File<'a> {
@@ -59,45 +94,40 @@ impl<'a> File<'a> {
             sections: Vec::new(),
             faults: Vec::new(),
         };
-        let (table, errors) = DeTable::parse_recoverable(text);
-        let (headers, entries): (Vec<_>, Vec<_>) = items(table.into_inner())
-            .partition(|item| item.value.is_table() || matches!(&*item.key, "node" | "queue"));
-        file.add_section(Scope::All, String::new(), 0, entries);
-        for header in headers {
-            file.add_sections(header);
+        let (table, syntax_errors) = DeTable::parse_recoverable(text);
+        let (groups, top): (Vec<_>, Vec<_>) = entries_in_order(table.into_inner())
+            .into_iter()
+            .partition(|entry| entry.value.is_table() || matches!(&*entry.key, "node" | "queue"));
+        file.add_section(Scope::All, String::new(), 0, top);
+        for group in groups {
+            file.add_group(group);
         }
-        file.add_syntax_errors(&errors);
+        file.add_syntax_errors(&syntax_errors);
         file
     }
 
-    /// `kind` is the first word of their headers, with all that is below it.
-    fn add_sections(&mut self, kind: Entry<'a>) {
-        let (DeValue::Table(table), "node" | "queue") = (kind.value, &*kind.key) else {
-            let cause = format!("\"{}\" is no kind of section", cut(&kind.key, 60));
-            return self.fault(kind.at, cause, SECTIONS);
+    /// Adds all the sections of one kind. TOML gathers `[node.a]` and `[node.b]` in one table, whose
+    /// key is `node`, and `group` is such a table.
+    fn add_group(&mut self, group: Entry<'a>) {
+        let kind = group.key;
+        let (DeValue::Table(sections), "node" | "queue") = (group.value, &*kind) else {
+            let cause = format!("\"{}\" is no kind of section", cut(&kind, 60));
+            return self.add_fault(group.offset, cause, HEADER_CURE);
         };
-        if table.len() > MAX_SECTIONS {
-            let cause = format!("more than {MAX_SECTIONS} {} sections", kind.key);
-            return self.fault(kind.at, cause, "let one pattern stand for many nodes");
+        if sections.len() > MAX_SECTIONS {
+            let cause = format!("more than {MAX_SECTIONS} {kind} sections");
+            return self.add_fault(group.offset, cause, "let one pattern stand for many nodes");
         }
-        for Entry { key, value, at } in items(table) {
+        for Entry { key, value, offset } in entries_in_order(sections) {
             let DeValue::Table(entries) = value else {
-                self.fault(at, format!("its [{}] has no name", kind.key), SECTIONS);
+                self.add_fault(offset, format!("its [{kind}] has no name"), HEADER_CURE);
                 continue;
             };
-            let (scope, header) = match &*kind.key {
-                "node" => {
-                    let pattern = key.parse().map_err(|rule| cures::for_pattern(&key, &rule));
-                    (pattern.map(Scope::Nodes), format!("[node.\"{key}\"]"))
+            match read_header(&kind, key, offset) {
+                Ok((scope, header)) => {
+                    self.add_section(scope, header, offset, entries_in_order(entries));
                 }
-                _ if cures::is_queue_name(&key) => {
-                    (Ok(Scope::Queue(key.clone())), format!("[queue.{key}]"))
-                }
-                _ => (Err("name one queue in full".to_owned()), String::new()),
-            };
-            match scope {
-                Ok(scope) => self.add_section(scope, header, at, items(entries)),
-                Err(cure) => self.fault(at, format!("bad name for a {} section", kind.key), cure),
+                Err(fault) => self.faults.push(*fault),
             }
         }
     }
@@ -106,109 +136,126 @@ impl<'a> File<'a> {
         &mut self,
         scope: Scope,
         header: String,
-        at: usize,
-        entries: impl IntoIterator<Item = Entry<'a>>,
+        offset: usize,
+        entries: Vec<Entry<'a>>,
     ) {
-        let (mut valid, mut trial) = (Vec::<Entry>::new(), Settings::default());
-        for entry in entries {
-            let key = &entry.key;
-            let (cause, cure) = match trial.set(key, &entry.value) {
-                _ if entry.value.is_table() => (
-                    format!("{header} has a section in it"),
-                    "leave the domain out of a node's name, and put a queue's in quotes".to_owned(),
-                ),
-                Ok(false) => {
-                    let mut cure = cures::for_unknown_key(key);
-                    let meant = keys::nearest(key);
-                    if let Some(Err(wanted)) = meant.map(|key| trial.set(key, &entry.value)) {
-                        cure += &format!(" and give it {wanted:#}");
-                    }
-                    (format!("unknown setting \"{}\"", cut(key, 60)), cure)
-                }
-                _ if matches!(scope, Scope::Queue(_)) && !OF_ONE_JOB.contains(&&**key) => (
-                    format!("{key} is for a whole node, and can't be in {header}"),
-                    format!(
-                        "move it above the first section, or into a node's; a queue can have {}",
-                        OF_ONE_JOB.join(", ")
-                    ),
-                ),
-                _ if valid.iter().any(|earlier| earlier.key == *key) => {
-                    (format!("{key} is set twice"), "remove one".to_owned())
-                }
-                Err(wanted) => (
-                    format!("bad value for {key}"),
-                    format!("give it {wanted:#}"),
-                ),
-                Ok(true) => {
-                    valid.push(entry);
-                    continue;
-                }
-            };
-            self.fault(entry.at, cause, cure);
-        }
-        self.sections.push(Section {
+        let mut section = Section {
             scope,
             header,
-            at,
-            entries: valid,
-        });
+            offset,
+            entries: Vec::new(),
+        };
+        for entry in entries {
+            match section.fault_of(&entry) {
+                Some(fault) => self.faults.push(fault),
+                None => section.entries.push(entry),
+            }
+        }
+        self.sections.push(section);
     }
 
-    /// What the parser has made of such a line is a guess, and is dropped.
+    /// Adds one fault for each line that isn't TOML. The parser carries on after such a line by
+    /// guessing, so the entries and faults that came from that line are dropped.
     fn add_syntax_errors(&mut self, errors: &[toml::de::Error]) {
         if errors.is_empty() {
             return;
         }
-        let ends: Vec<_> = memchr::memchr_iter(b'\n', self.text.as_bytes()).collect();
-        let line_of = |at: usize| ends.partition_point(|&end| end < at);
-        let (mut lines, mut faults) = (HashSet::new(), Vec::new());
+        let line_ends: Vec<_> = memchr::memchr_iter(b'\n', self.text.as_bytes()).collect();
+        let line_of = |offset: usize| line_ends.partition_point(|&end| end < offset);
+        let (mut bad_lines, mut faults) = (HashSet::new(), Vec::new());
         for error in errors {
-            let at = error.span().map_or(0, |span| span.start);
-            let line = line_of(at);
-            if lines.insert(line) {
-                let start = line.checked_sub(1).map_or(0, |before| ends[before] + 1);
-                let code = self.text[start..].split(['#', '\n']).next().unwrap_or("");
-                // Nobody reads the cures of a whole file that is no TOML, and each takes a while.
-                let meant = (faults.len() < MAX_FAULTS).then(|| cures::for_syntax(code));
-                let (cause, cure) = meant.flatten().unwrap_or_else(|| {
-                    (
-                        error.message().to_owned(),
-                        cures::for_message(error.message()).to_owned(),
-                    )
-                });
-                // Text that is pasted from a page can look right, and have its quotes and blanks.
-                let cause = match code.chars().find(|each| !each.is_ascii()) {
-                    Some(odd) => format!(
-                        "it has the character U+{:04X}, which is not ASCII",
-                        u32::from(odd)
-                    ),
-                    None => cause,
-                };
-                faults.push(Fault { at, cause, cure });
+            let offset = error.span().map_or(0, |span| span.start);
+            if bad_lines.insert(line_of(offset)) {
+                let fault = Fault::new(offset, error.message(), SYNTAX_CURE);
+                faults.push(fault.with_clue(Clue::NotToml));
             }
         }
-        let is_sound = |at: usize| !lines.contains(&line_of(at));
-        self.faults.retain(|fault| is_sound(fault.at));
+        let is_toml = |offset: usize| !bad_lines.contains(&line_of(offset));
+        self.faults.retain(|fault| is_toml(fault.offset));
         self.faults.extend(faults);
         for section in &mut self.sections {
-            section.entries.retain(|entry| is_sound(entry.at));
+            section.entries.retain(|entry| is_toml(entry.offset));
         }
     }
 
-    fn fault(&mut self, at: usize, cause: String, cure: impl ToString) {
-        let cure = cure.to_string();
-        self.faults.push(Fault { at, cause, cure });
+    fn add_fault(&mut self, offset: usize, cause: String, cure: &str) {
+        self.faults.push(Fault::new(offset, cause, cure));
     }
 }
 
-/// In the order of the text, with the keys in lower case.
-fn items(table: DeTable) -> impl Iterator<Item = Entry> {
+impl<'a> Section<'a> {
+    /// Why `entry` can't be added to this section, if there is a reason.
+    fn fault_of(&self, entry: &Entry<'a>) -> Option<Fault<'a>> {
+        let (key, header) = (&*entry.key, &self.header);
+        let fault = |cause: String, cure: &str| Fault::new(entry.offset, cause, cure);
+        // TOML reads `[node.n1.example.org]` as the table `example` inside the section of `n1`.
+        if entry.value.is_table() {
+            return Some(fault(
+                format!("{header} has a section in it"),
+                "leave the domain out of a node's name, and put a queue's in quotes",
+            ));
+        }
+        let trial = Settings::default().set(key, &entry.value);
+        if let Ok(false) = trial {
+            let cause = format!("unknown setting \"{}\"", cut(key, 60));
+            return Some(fault(cause, UNKNOWN_KEY_CURE).with_clue(Clue::UnknownKey(entry.clone())));
+        }
+        if matches!(self.scope, Scope::Queue(_)) && !QUEUE_KEYS.contains(&key) {
+            return Some(fault(
+                format!("{key} is for a whole node, and can't be in {header}"),
+                &format!(
+                    "move it above the first section, or into a node's; a queue can have {}",
+                    QUEUE_KEYS.join(", ")
+                ),
+            ));
+        }
+        // The parser refuses a repeated key, but it takes `mode` and `MODE` for two keys.
+        if self.entries.iter().any(|earlier| earlier.key == key) {
+            return Some(fault(format!("{key} is set twice"), "remove one"));
+        }
+        let wanted = trial.err()?;
+        Some(fault(
+            format!("bad value for {key}"),
+            &format!("give it {wanted:#}"),
+        ))
+    }
+}
+
+/// The scope of the section `[kind.name]`, and its header as messages show it.
+fn read_header(
+    kind: &str,
+    name: String,
+    offset: usize,
+) -> Result<(Scope, String), Box<Fault<'static>>> {
+    let fault = |cure: &str| Fault::new(offset, format!("bad name for a {kind} section"), cure);
+    if kind == "node" {
+        match name.parse() {
+            Ok(pattern) => Ok((Scope::Nodes(pattern), format!("[node.\"{name}\"]"))),
+            Err(rule) => Err(fault(&rule.to_string())
+                .with_clue(Clue::BadPattern(name))
+                .into()),
+        }
+    } else if is_queue_name(&name) {
+        let header = format!("[queue.{name}]");
+        Ok((Scope::Queue(name), header))
+    } else {
+        Err(fault("name one queue in full").into())
+    }
+}
+
+pub fn is_queue_name(name: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    !name.is_empty() && name.bytes().all(is_plain)
+}
+
+/// The entries of a table, in the order in which the file has them.
+fn entries_in_order(table: DeTable) -> Vec<Entry> {
     let entries = table.into_iter().map(|(key, value)| Entry {
-        at: key.span().start,
+        offset: key.span().start,
         key: key.get_ref().trim().to_ascii_lowercase(),
         value: value.into_inner(),
     });
     let mut entries: Vec<_> = entries.collect();
-    entries.sort_by_key(|entry| entry.at);
-    entries.into_iter()
+    entries.sort_by_key(|entry| entry.offset);
+    entries
 }

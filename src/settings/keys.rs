@@ -1,20 +1,131 @@
-//! Every key of the settings file: how it is read, and how it is shown.
+//! The table of all keys of the settings file. `docs/settings.md` explains each key to admins.
 
-use anyhow::{Context, Result};
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::Result;
 use clap::ValueEnum;
+use serde::Serialize;
 use serde_json::{Value, json};
 use toml::de::DeValue;
 
 use super::{
-    DefaultMemory, Settings,
+    DEFAULT_PATH, DefaultMemory, NodeAccess,
     values::{
-        absolute_path, addresses, cgroup_path, choice, count, cpus, host_name, seconds, size,
-        switch,
+        absolute_path, addresses, cgroup_path, choice, count, cpus, default_memory, host_name,
+        optional, seconds, size, switch,
     },
 };
+use crate::{
+    machine::SlotKind,
+    placement::{MemoryNodes, Mode},
+    sets::Cpus,
+};
 
-/// Those that concern one job alone, and so can differ from queue to queue.
-pub const OF_ONE_JOB: [&str; 5] = [
+/// Defines `Settings` and `KEYS` from a table, so that each key is listed once. A row has the key,
+/// its type, its default, the function that reads its value from the file, and the function that
+/// turns the value into JSON.
+macro_rules! settings {
+    ($($(#[$doc:meta])* $key:ident: $type:ty = $default:expr, $read:expr, $show:expr;)*) => {
+        /// The settings that are in force on one host.
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct Settings {
+            $($(#[$doc])* pub $key: $type,)*
+            /// The file that the settings were read from.
+            pub path: PathBuf,
+            /// Whether the file has the key `slots`. If it hasn't, `slots_for` may choose the kind.
+            pub states_slots: bool,
+            /// Each queue that has a section, with all the settings of that queue's jobs.
+            pub queues: Vec<(String, Settings)>,
+        }
+
+        /// All keys, in the order in which `config` prints them.
+        pub const KEYS: &[&str] = &[$(stringify!($key)),*];
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self {
+                    $($key: $default,)*
+                    path: DEFAULT_PATH.into(),
+                    states_slots: false,
+                    queues: Vec::new(),
+                }
+            }
+        }
+
+        impl Settings {
+            /// Gives `key` a value from the file, and returns false if there is no such key.
+            /// An error says what the value should have been.
+            pub fn set(&mut self, key: &str, value: &DeValue) -> Result<bool> {
+                match key {
+                    $(stringify!($key) => self.$key = $read(value)?,)*
+                    _ => return Ok(false),
+                }
+                self.states_slots |= key == "slots";
+                Ok(true)
+            }
+
+            /// Each key with its value. Sizes are in bytes, and times in seconds.
+            pub fn values(&self) -> Vec<(&'static str, Value)> {
+                vec![$((stringify!($key), $show(&self.$key))),*]
+            }
+        }
+    };
+}
+
+settings! {
+    mode: Mode = Mode::Exact, choice, as_word;
+    /// What a slot's number stands for. Under OpenPBS, ask `slots_for` instead.
+    slots: SlotKind = SlotKind::Os, choice, as_word;
+    /// CPUs that no job gets. `reserved_on` adds the CPUs of `reserved_cores` to them.
+    reserved: Cpus = Cpus::default(), cpus, as_is;
+    /// How many cores no job gets, counted from the first in hwloc's order.
+    reserved_cores: usize = 0, count, as_is;
+    mems: MemoryNodes = MemoryNodes::All, choice, as_word;
+    node_access: NodeAccess = NodeAccess::Shared, choice, as_word;
+    /// Whether a job's layout is written to the server. If the file doesn't say, `publishes` decides.
+    publish: Option<bool> = None, optional(switch), as_is;
+    /// The GPUs' PCI addresses, in the order of the numbers in `exec_gpus`.
+    gpus: Vec<String> = Vec::new(), addresses, as_is;
+    /// Whether a job is kept from opening the GPUs that it wasn't given.
+    hide_gpus: bool = false, switch, as_is;
+
+    /// Whether a job's request for memory is also its limit.
+    limit_memory: bool = false, switch, as_is;
+    default_memory: DefaultMemory = DefaultMemory::None, default_memory, as_word_or_bytes;
+    /// The bytes that are kept from all jobs together, for the system.
+    reserved_memory: u64 = 0, size, as_is;
+
+    /// Whether each run that ends is added to the history file.
+    history: bool = true, switch, as_is;
+    /// Whether users can read the owners, requests and usage of other users' jobs.
+    show_other_users: bool = false, switch, as_is;
+    /// Whether a job's output ends with what the job asked for, got and used.
+    job_summary: bool = false, switch, as_is;
+    /// Whether OpenPBS's `resources_used` comes from the cgroups.
+    accounting: bool = false, switch, as_is;
+
+    /// The server's name for this node, if that isn't the host name.
+    node_name: Option<String> = None, optional(host_name), as_is;
+    /// The directory that holds `mom_priv`.
+    pbs_home: Option<PathBuf> = None, optional(absolute_path), as_is;
+    /// The directory that holds `qstat`.
+    pbs_bin: Option<PathBuf> = None, optional(absolute_path), as_is;
+    /// The jobs' parent cgroup, relative to the mount or to the systemd scope.
+    cgroup_parent: PathBuf = "torque".into(), cgroup_path, as_is;
+
+    /// How long all the waits of one start may take together.
+    start_timeout: Duration = Duration::from_secs(40), seconds, as_seconds;
+    /// How long one call of a PBS client, such as `qstat`, may take.
+    client_timeout: Duration = Duration::from_secs(10), seconds, as_seconds;
+    /// How long a job's processes get to die before the job counts as stuck.
+    kill_timeout: Duration = Duration::from_secs(10), seconds, as_seconds;
+    /// How long the mom must have had no file for a job before the job is reaped without the
+    /// server's confirmation.
+    orphan_grace: Duration = Duration::from_secs(600), seconds, as_seconds;
+}
+
+/// The keys that a queue's section can have. Each affects only the job that it applies to.
+pub const QUEUE_KEYS: [&str; 5] = [
     "mems",
     "limit_memory",
     "default_memory",
@@ -22,97 +133,26 @@ pub const OF_ONE_JOB: [&str; 5] = [
     "job_summary",
 ];
 
-impl Settings {
-    /// Whether the key is known. An error says what the value should have been.
-    pub(super) fn set(&mut self, key: &str, value: &DeValue) -> Result<bool> {
-        match key {
-            "mode" => self.mode = choice(value)?,
-            "slots" => (self.slots, self.states_slots) = (choice(value)?, true),
-            "mems" => self.mems = choice(value)?,
-            "reserved" => self.reserved = cpus(value).context("a CPU list such as \"0-1\"")?,
-            "reserved_cores" => self.reserved_cores = count(value)?,
-            "publish" => self.publish = Some(switch(value)?),
-            "node_name" => self.node_name = Some(host_name(value)?),
-            "node_access" => self.node_access = choice(value)?,
-            "pbs_home" => self.pbs_home = Some(absolute_path(value)?),
-            "pbs_bin" => self.pbs_bin = Some(absolute_path(value)?),
-            "cgroup_parent" => self.cgroup_parent = cgroup_path(value)?,
-            "gpus" => self.gpus = addresses(value).context("a list such as [\"0000:3b:00.0\"]")?,
-            "start_timeout" => self.start_timeout = seconds(value)?,
-            "client_timeout" => self.client_timeout = seconds(value)?,
-            "kill_timeout" => self.kill_timeout = seconds(value)?,
-            "orphan_grace" => self.orphan_grace = seconds(value)?,
-            "limit_memory" => self.memory.limits = switch(value)?,
-            "default_memory" => self.memory.default = DefaultMemory::read(value)?,
-            "reserved_memory" => self.memory.reserved = size(value)?,
-            "hide_gpus" => self.hide_gpus = switch(value)?,
-            "history" => self.history = switch(value)?,
-            "show_other_users" => self.show_other_users = switch(value)?,
-            "job_summary" => self.job_summary = switch(value)?,
-            "accounting" => self.accounting = switch(value)?,
-            _ => return Ok(false),
-        }
-        Ok(true)
-    }
+fn as_is(value: &impl Serialize) -> Value {
+    json!(value)
+}
 
-    /// Each key with its value in force: sizes in bytes, times in seconds.
-    pub fn values(&self) -> Vec<(&'static str, Value)> {
-        let default_memory = match self.memory.default {
-            DefaultMemory::None => json!("none"),
-            DefaultMemory::Share => json!("share"),
-            DefaultMemory::EachCpu(bytes) => json!(bytes),
-        };
-        vec![
-            ("mode", word(&self.mode)),
-            ("slots", word(&self.slots)),
-            ("reserved", json!(self.reserved)),
-            ("reserved_cores", json!(self.reserved_cores)),
-            ("mems", word(&self.mems)),
-            ("node_access", word(&self.node_access)),
-            ("publish", json!(self.publishes())),
-            ("gpus", json!(self.gpus)),
-            ("hide_gpus", json!(self.hide_gpus)),
-            ("limit_memory", json!(self.memory.limits)),
-            ("default_memory", default_memory),
-            ("reserved_memory", json!(self.memory.reserved)),
-            ("history", json!(self.history)),
-            ("show_other_users", json!(self.show_other_users)),
-            ("job_summary", json!(self.job_summary)),
-            ("accounting", json!(self.accounting)),
-            ("node_name", json!(self.node_name)),
-            ("pbs_home", json!(self.pbs_home)),
-            ("pbs_bin", json!(self.pbs_bin)),
-            ("cgroup_parent", json!(self.cgroup_parent)),
-            ("start_timeout", time(self.start_timeout)),
-            ("client_timeout", time(self.client_timeout)),
-            ("kill_timeout", time(self.kill_timeout)),
-            ("orphan_grace", time(self.orphan_grace)),
-        ]
+fn as_word(choice: &impl ValueEnum) -> Value {
+    let word = choice.to_possible_value();
+    json!(word.as_ref().map(|word| word.get_name()))
+}
+
+fn as_word_or_bytes(default: &DefaultMemory) -> Value {
+    match default {
+        DefaultMemory::None => json!("none"),
+        DefaultMemory::Share => json!("share"),
+        DefaultMemory::EachCpu(bytes) => json!(bytes),
     }
 }
 
-fn word(choice: &impl ValueEnum) -> Value {
-    json!(
-        choice
-            .to_possible_value()
-            .as_ref()
-            .map(|word| word.get_name())
-    )
-}
-
-fn time(time: std::time::Duration) -> Value {
+fn as_seconds(time: &Duration) -> Value {
     match time.subsec_nanos() {
         0 => json!(time.as_secs()),
         _ => json!(time.as_secs_f64()),
     }
-}
-
-/// `None` if no key is much like it.
-pub(super) fn nearest(unknown: &str) -> Option<&'static str> {
-    const ALIKE: u32 = 730;
-    let unknown: String = unknown.chars().take(40).collect();
-    let likeness = |key: &&str| (strsim::jaro(key, &unknown) * 1000.0) as u32;
-    let keys = Settings::default().values().into_iter().map(|(key, _)| key);
-    keys.max_by_key(likeness)
-        .filter(|key| likeness(key) >= ALIKE)
 }

@@ -1,4 +1,7 @@
-//! The settings that are in force on one host, and the file that they come from.
+//! Reads `/etc/cpusetctl.toml`, and gives the settings that are in force on one host.
+//!
+//! `keys.rs` lists the keys. `file.rs` splits the text into sections, and `resolve.rs` applies the
+//! sections that fit the host. Those files are the loader. `review/` only explains a file to an admin.
 
 // ALIASES
 #[allow(unused_imports)]
@@ -9,23 +12,19 @@ use cpusetctl_place as placement;
 extern crate self as settings;
 // END
 
-mod cures;
-mod file;
-mod host_list;
+pub mod file;
+mod host_pattern;
 mod keys;
-mod memory;
-mod misread;
-mod pattern;
-mod resolve;
+pub mod resolve;
+pub mod review;
 #[cfg(test)]
 mod tests;
-mod values;
+pub mod values;
 
 use std::{
     fs,
     io::{self, Read},
-    path::{Path, PathBuf},
-    time::Duration,
+    path::Path,
 };
 
 use anyhow::Result;
@@ -33,13 +32,13 @@ use clap::ValueEnum;
 
 pub use self::{
     file::{File, MAX_SECTIONS},
-    memory::{DefaultMemory, MemoryRules},
-    pattern::Pattern,
+    host_pattern::{HostPattern, MAX_PATTERN_LENGTH},
+    keys::{KEYS, Settings},
     resolve::{BadLine, MAX_FAULTS, Resolved},
 };
 use crate::{
     machine::{Machine, SlotKind, SlotMap},
-    placement::{MemoryNodes, Mode, Policy},
+    placement::{Mode, Policy},
     problem::{ErrorKind, Subject},
     sets::Cpus,
     sys::{Deadline, user},
@@ -47,80 +46,46 @@ use crate::{
 
 pub const DEFAULT_PATH: &str = "/etc/cpusetctl.toml";
 const MAX_BYTES: u64 = 1 << 20;
+const PUBLISH_CURE: &str = "remove publish = false";
 
+/// Whether the scheduler gives each job whole nodes without telling the server (`SingleJob`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum NodeAccess {
     Shared,
     SingleJob,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Settings {
-    pub path: PathBuf,
-    pub mode: Mode,
-    /// Under OpenPBS, see `slots_for`.
-    pub slots: SlotKind,
-    /// The file has the key `slots`.
-    pub states_slots: bool,
-    pub mems: MemoryNodes,
-    /// See `reserved_on` for all that are kept from jobs.
-    pub reserved: Cpus,
-    pub reserved_cores: usize,
-    pub publish: Option<bool>,
-    pub node_name: Option<String>,
-    pub node_access: NodeAccess,
-    pub pbs_home: Option<PathBuf>,
-    pub pbs_bin: Option<PathBuf>,
-    pub cgroup_parent: PathBuf,
-    /// PCI addresses in the order of `exec_gpus`.
-    pub gpus: Vec<String>,
-    pub hide_gpus: bool,
-    pub start_timeout: Duration,
-    pub client_timeout: Duration,
-    pub kill_timeout: Duration,
-    pub orphan_grace: Duration,
-    pub memory: MemoryRules,
-    pub history: bool,
-    pub show_other_users: bool,
-    pub job_summary: bool,
-    pub accounting: bool,
-    /// For the jobs of each queue that has a section.
-    pub queues: Vec<(String, Settings)>,
+/// The three settings about memory limits, for code that needs no others.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct MemoryRules {
+    /// The setting `limit_memory`.
+    pub limits: bool,
+    /// The setting `default_memory`.
+    pub default: DefaultMemory,
+    /// The setting `reserved_memory`, in bytes.
+    pub reserved: u64,
 }
 
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            path: DEFAULT_PATH.into(),
-            mode: Mode::Exact,
-            slots: SlotKind::Os,
-            states_slots: false,
-            mems: MemoryNodes::All,
-            reserved: Cpus::default(),
-            reserved_cores: 0,
-            publish: None,
-            node_name: None,
-            node_access: NodeAccess::Shared,
-            pbs_home: None,
-            pbs_bin: None,
-            cgroup_parent: "torque".into(),
-            gpus: Vec::new(),
-            hide_gpus: false,
-            start_timeout: Duration::from_secs(40),
-            client_timeout: Duration::from_secs(10),
-            kill_timeout: Duration::from_secs(10),
-            orphan_grace: Duration::from_secs(600),
-            memory: MemoryRules::default(),
-            history: true,
-            show_other_users: false,
-            job_summary: false,
-            accounting: false,
-            queues: Vec::new(),
-        }
+impl MemoryRules {
+    /// Whether these rules can only be enforced with the kernel's memory controller.
+    pub fn need_the_controller(self) -> bool {
+        self.limits || self.reserved > 0
     }
 }
 
-/// Only the default file may be absent: a mistyped `--config` must not mean "all defaults".
+/// The memory limit of a job that asks for no memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum DefaultMemory {
+    #[default]
+    None,
+    /// A job with a quarter of the CPUs gets a quarter of the memory that is there for jobs.
+    Share,
+    /// The job gets this many bytes for each of its CPUs.
+    EachCpu(u64),
+}
+
+/// Returns the text of the file. Only the file at the default path may be absent, because a mistyped
+/// `--config` must not be taken for "all defaults".
 pub fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::with_capacity(4096);
     let read =
@@ -143,42 +108,55 @@ pub fn read(path: &Path) -> Result<String> {
     Err(Subject::Settings.mark(error.context(path.display().to_string())))
 }
 
-/// What the file at `path` says for `host`.
+/// Reads the file at `path`, and works out what it means on `host`. This fails only if the file can't
+/// be read. Invalid lines are in the result's `faults`.
 pub fn load(path: &Path, host: &str) -> Result<Resolved> {
     let mut resolved = File::parse(&read(path)?).on_host(host);
     resolved.settings.path = path.to_owned();
     Ok(resolved)
 }
 
-/// The name that node sections are matched against. It can't be `node_name`, which they can set.
+/// The kernel's host name, which node sections are matched against. They can't be matched against
+/// `node_name`, because a section can set that.
 pub fn this_host() -> Result<String> {
     Ok(nix::unistd::gethostname()?.to_string_lossy().into_owned())
 }
 
 impl Settings {
-    /// For a host that no section names.
+    /// The settings that `content` gives a host whose name no section mentions.
     pub fn parse(content: &str) -> Result<Self> {
         File::parse(content).on_host("").valid()
     }
 
+    pub fn memory(&self) -> MemoryRules {
+        MemoryRules {
+            limits: self.limit_memory,
+            default: self.default_memory,
+            reserved: self.reserved_memory,
+        }
+    }
+
+    /// The settings of the jobs in `queue`.
     pub fn for_queue(&self, queue: &str) -> Self {
         let mut queues = self.queues.iter();
         match queues.find(|(name, _)| name.eq_ignore_ascii_case(queue)) {
             None => self.clone(),
-            Some((_, its)) => Self {
+            Some((_, of_queue)) => Self {
                 path: self.path.clone(),
-                ..its.clone()
+                ..of_queue.clone()
             },
         }
     }
 
-    /// What the node has to be able to do, for the jobs of whichever queue.
+    /// Turns `hide_gpus` and `limit_memory` on if any queue has them on. The result says what the node
+    /// has to be ready for, whichever queue the next job comes from.
     pub fn for_any_queue(mut self) -> Self {
         self.hide_gpus = self.may_hide_gpus();
-        self.memory.limits |= self.queues.iter().any(|(_, its)| its.memory.limits);
+        self.limit_memory |= self.queues.iter().any(|(_, queue)| queue.limit_memory);
         self
     }
 
+    /// These settings with the mode changed to `observe`, for every queue.
     pub fn observing(self) -> Self {
         Self {
             mode: Mode::Observe,
@@ -187,22 +165,26 @@ impl Settings {
         }
     }
 
+    /// Whether `hide_gpus` is on for the node or for any queue.
     pub fn may_hide_gpus(&self) -> bool {
-        self.hide_gpus || self.queues.iter().any(|(_, its)| its.hide_gpus)
+        self.hide_gpus || self.queues.iter().any(|(_, queue)| queue.hide_gpus)
     }
 
     pub fn reserves_cpus(&self) -> bool {
         !self.reserved.is_empty() || self.reserved_cores > 0
     }
 
-    /// All the CPUs that are kept from jobs.
+    /// All the CPUs that are kept from jobs: those of `reserved`, and those of `reserved_cores`.
     pub fn reserved_on(&self, machine: &Machine) -> Cpus {
         let cores: Vec<_> = machine.cores().take(self.reserved_cores).collect();
         Cpus::union_of(cores.iter().chain([&self.reserved]))
     }
 
-    /// What one of OpenPBS's CPUs is, on a host with that `ncpus`. Unless the file says otherwise, it
-    /// is a core where cores have several threads and the server counts no more than the cores.
+    /// What OpenPBS means by one CPU, on a host for which the server has that `ncpus`.
+    ///
+    /// If the file has the key `slots`, that decides. Otherwise a CPU is a whole core if cores have
+    /// several threads and `ncpus` is at most the number of cores. For example, on 16 cores with 32
+    /// threads, `ncpus=16` counts cores and `ncpus=32` counts threads.
     pub fn slots_for(&self, machine: &Machine, ncpus: Option<usize>) -> SlotKind {
         let Some(ncpus) = ncpus.filter(|_| !self.states_slots) else {
             return self.slots;
@@ -223,20 +205,25 @@ impl Settings {
 
     /// Refuses settings under which qstat would show other CPUs than the kernel.
     pub fn check(&self) -> Result<()> {
-        match self.deviation() {
-            Some(setting) if self.publish == Some(false) && self.mode != Mode::Observe => {
-                Err(ErrorKind::Input.error(
-                    format!(
-                        "with {setting}, jobs leave their exec_host numbers, but publish = false hides that"
-                    ),
-                    "remove publish = false",
-                ))
-            }
-            _ => Ok(()),
+        match self.why_publishing_is_needed() {
+            Some(cause) => Err(ErrorKind::Input.error(cause, PUBLISH_CURE)),
+            None => Ok(()),
         }
     }
 
-    /// The setting, if any, that takes jobs off their literal layout.
+    /// What is wrong with `publish = false` beside the other settings, if anything is.
+    fn why_publishing_is_needed(&self) -> Option<String> {
+        if self.publish != Some(false) || self.mode == Mode::Observe {
+            return None;
+        }
+        let setting = self.deviation()?;
+        Some(format!(
+            "with {setting}, jobs leave their exec_host numbers, but publish = false hides that"
+        ))
+    }
+
+    /// Names the first setting, if any, under which a job's CPUs can differ from the numbers in its
+    /// `exec_host`.
     fn deviation(&self) -> Option<&'static str> {
         [
             (self.mode == Mode::Align, "mode = \"align\""),
@@ -251,11 +238,13 @@ impl Settings {
         .find_map(|(applies, setting)| applies.then_some(setting))
     }
 
+    /// Whether each job's layout is written to the server. By default it is written only if
+    /// `exec_host` might not tell the job's CPUs.
     pub fn publishes(&self) -> bool {
         self.mode != Mode::Observe && self.publish.unwrap_or(self.deviation().is_some())
     }
 
-    /// The time limit of a start, and of any other step that changes a job.
+    /// The deadline for a start that begins now. Any other step that changes a job has the same limit.
     pub fn start_deadline(&self) -> Deadline {
         Deadline::after(self.start_timeout)
     }
@@ -268,7 +257,7 @@ impl Settings {
         }
     }
 
-    /// The name service gets no more time than a client does.
+    /// Looks up a user's id. A name service such as LDAP can hang, so it gets at most `client_timeout`.
     pub fn uid_of(&self, name: &str, deadline: Deadline) -> Result<u32> {
         user::uid_of(name, deadline.at_most(self.client_timeout))
     }

@@ -1,4 +1,6 @@
-//! Each kind of value in the settings file. An error says what the value should have been.
+//! Reads each kind of value that the settings file can have.
+//!
+//! An error here says what the value should have been. Its text completes the cure "give it ...".
 
 use std::{
     path::{Component, Path, PathBuf},
@@ -9,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use toml::de::DeValue as Value;
 
+use super::DefaultMemory;
 use crate::{
     host_name::is_host_name,
     machine::gpu,
@@ -19,6 +22,12 @@ use crate::{
 const MAX_SECONDS: f64 = 3600.0;
 pub const A_SIZE: &str = "a size with its unit, such as \"512mb\" or \"4gb\"";
 
+/// Turns a reader into the reader of a key that has no value by default.
+pub fn optional<T>(read: fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<Option<T>> {
+    move |value| read(value).map(Some)
+}
+
+/// One of the words of an enum, in any letter case.
 pub fn choice<T: ValueEnum>(value: &Value) -> Result<T> {
     let given = value.as_str().unwrap_or("").trim();
     T::from_str(given, true).or_else(|_| {
@@ -30,14 +39,19 @@ pub fn choice<T: ValueEnum>(value: &Value) -> Result<T> {
     })
 }
 
+/// A list of CPUs such as `"0-1,8"`, the number of one CPU, or an array of either.
 pub fn cpus(value: &Value) -> Result<Cpus> {
+    cpu_list(value).context("a CPU list such as \"0-1\"")
+}
+
+fn cpu_list(value: &Value) -> Result<Cpus> {
     match value {
         Value::String(list) => Ok(list.parse()?),
         Value::Integer(_) => Ok(count(value)?.to_string().parse()?),
         Value::Array(items) => Ok(Cpus::union_of(
             &items
                 .iter()
-                .map(|item| cpus(item.get_ref()))
+                .map(|item| cpu_list(item.get_ref()))
                 .collect::<Result<Vec<_>>>()?,
         )),
         other => bail!("not a {}", other.type_str()),
@@ -60,6 +74,7 @@ pub fn absolute_path(value: &Value) -> Result<PathBuf> {
         .context("an absolute path")
 }
 
+/// A relative path that can't lead out of the directory that it is joined to.
 pub fn cgroup_path(value: &Value) -> Result<PathBuf> {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte);
     let name = value.as_str().map(str::trim);
@@ -74,16 +89,17 @@ pub fn cgroup_path(value: &Value) -> Result<PathBuf> {
     .context("a name below the cpuset mount, such as \"torque\", with no leading / and no ..")
 }
 
-pub fn addresses(value: &Value) -> Option<Vec<String>> {
+/// An array of PCI addresses, each respelled as the kernel spells it. An address that is cut short is
+/// kept as it is, and `config` objects to it.
+pub fn addresses(value: &Value) -> Result<Vec<String>> {
     let address = |item: &Value| {
         let text = item.as_str()?.trim().to_ascii_lowercase();
         gpu::normalize_address(&text).or(gpu::is_address(&text).then_some(text))
     };
     value
-        .as_array()?
-        .iter()
-        .map(|item| address(item.get_ref()))
-        .collect()
+        .as_array()
+        .and_then(|items| items.iter().map(|item| address(item.get_ref())).collect())
+        .context("a list such as [\"0000:3b:00.0\"]")
 }
 
 fn integer(value: &Value) -> Option<u64> {
@@ -100,7 +116,8 @@ pub fn switch(value: &Value) -> Result<bool> {
     value.as_bool().context("true or false, unquoted")
 }
 
-/// In bytes. A bare number could be meant in any unit, so only 0 may be one.
+/// A size such as `"4gb"`, in bytes. Only 0 needs no unit, because any other bare number could be
+/// meant in any unit.
 pub fn size(value: &Value) -> Result<u64> {
     let bytes = match value {
         Value::Integer(_) => integer(value).filter(|&number| number == 0),
@@ -115,6 +132,18 @@ pub fn size(value: &Value) -> Result<u64> {
         _ => None,
     };
     bytes.context(A_SIZE)
+}
+
+pub fn default_memory(value: &Value) -> Result<DefaultMemory> {
+    let word = value.as_str().unwrap_or("").trim().to_ascii_lowercase();
+    Ok(match word.as_str() {
+        "none" => DefaultMemory::None,
+        "share" => DefaultMemory::Share,
+        _ => match size(value).context("\"none\", \"share\", or for each CPU")? {
+            0 => DefaultMemory::None,
+            bytes => DefaultMemory::EachCpu(bytes),
+        },
+    })
 }
 
 pub fn seconds(value: &Value) -> Result<Duration> {

@@ -143,8 +143,11 @@ fn feed(text: &str) {
         comment::write(&layout, "")
     );
 
-    let file = settings::File::parse(text);
-    let (on_host, (anywhere, _)) = (file.on_host("n1"), file.faults_anywhere("n1"));
+    let file = settings::review::parse(text);
+    let (on_host, (anywhere, _)) = (
+        file.on_host("n1"),
+        settings::review::faults_anywhere(&file, "n1"),
+    );
     assert!(on_host.faults.len() <= anywhere.len());
 
     for link in [text.to_owned(), format!("v2 {text}")] {

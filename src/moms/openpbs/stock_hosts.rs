@@ -6,7 +6,7 @@
 
 use serde_json::Value;
 
-use crate::settings::Pattern;
+use crate::settings::review::Pattern;
 
 pub const HOST_LISTS: [&str; 3] = ["exclude_hosts", "include_hosts", "run_only_on_hosts"];
 pub const TYPE_LIST: &str = "exclude_vntypes";

@@ -71,7 +71,7 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
 
     let notice = kills.zip(record).map(|(kills, record)| {
         let capacity = (stop.node.store.machine())
-            .and_then(|machine| limit::for_all_jobs(&machine, stop.node.settings.memory));
+            .and_then(|machine| limit::for_all_jobs(&machine, stop.node.settings.memory()));
         let killed = Killed {
             id: &job.id,
             record,

@@ -8,7 +8,7 @@ use super::stock_hosts::{self, HOST_LISTS, Hosts, TYPE_LIST};
 use crate::{
     pbs::parse_size,
     sets::Cpus,
-    settings::{MAX_SECTIONS, Pattern, Settings},
+    settings::{MAX_SECTIONS, Settings, review::Pattern},
     text,
 };
 
@@ -267,10 +267,10 @@ impl Translation<'_> {
         for choice in &self.choices {
             let (names, types) = choice.hosts.patterns();
             for vntype in types {
-                let hosts = names.iter().map(|name| Some(name.example()));
+                let hosts = names.iter().map(|name| Some(name.shortest_name()));
                 let changed = std::iter::once(None).chain(hosts).find_map(|host| {
                     let is_there = |vntype| choice.hosts.include(host.as_deref(), vntype);
-                    let example = vntype.example();
+                    let example = vntype.shortest_name();
                     Some(is_there(Some(&example))).filter(|&typed| typed != is_there(None))
                 });
                 if let Some(is_there) = changed {

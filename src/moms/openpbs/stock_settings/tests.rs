@@ -1,7 +1,10 @@
 use serde_json::json;
 
 use super::*;
-use crate::{placement::Mode, settings::File};
+use crate::{
+    placement::Mode,
+    settings::{File, HostPattern, review},
+};
 
 fn settings(config: Value) -> (Settings, String) {
     let file = translate("hook", &config).join("\n");
@@ -54,9 +57,9 @@ fn a_key_that_is_left_out_has_the_hooks_own_default_and_a_bad_value_is_named() {
 fn hosts_where(config: &Value, hosts: &str, test: fn(&Settings) -> bool) -> String {
     let text = translate("hook", config).join("\n");
     let file = File::parse(&text);
-    let (faults, doubts) = file.faults_anywhere("head");
+    let (faults, doubts) = review::faults_anywhere(&file, "head");
     assert!(faults.is_empty() && doubts.is_empty(), "{text}");
-    assert!(file.misread_lines().is_empty(), "{text}");
+    assert!(review::misread_lines(&file).is_empty(), "{text}");
     let passes = |host: &&str| test(&file.on_host(host).valid().unwrap());
     Vec::from_iter(hosts.split(' ').filter(passes)).join(" ")
 }
@@ -126,8 +129,8 @@ fn each_controller_and_switch_goes_by_its_own_hosts() {
         },
     });
     let with = |test| hosts_where(&config, "n1 g1 fat1 smt1", test);
-    assert_eq!(with(|its| its.memory.limits), "n1 g1 smt1");
-    assert_eq!(with(|its| its.memory.reserved == 1500 << 10), "n1 g1 smt1");
+    assert_eq!(with(|its| its.limit_memory), "n1 g1 smt1");
+    assert_eq!(with(|its| its.reserved_memory == 1500 << 10), "n1 g1 smt1");
     assert_eq!(with(|its| its.hide_gpus), "g1 fat1");
     assert_eq!(
         with(|its| its.slots == crate::machine::SlotKind::Logical),
@@ -150,7 +153,7 @@ fn any_mix_of_lists_gives_each_host_what_the_hook_gave_it() {
             let items = stock_hosts::items(&config[list]);
             items
                 .iter()
-                .any(|item| item.parse::<Pattern>().unwrap().fits(name))
+                .any(|item| item.parse::<HostPattern>().unwrap().fits(name))
         };
         let expected = names.iter().map(String::as_str).filter(|name| {
             (!has("exclude_hosts", name) || has("include_hosts", name))

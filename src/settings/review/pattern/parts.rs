@@ -1,48 +1,40 @@
-//! Splits and joins patterns. The settings file has no way to say "these hosts but not those", so
-//! such a set has to be written as the patterns of its parts.
+//! Splits and joins patterns, for `setup`, which translates the host lists of OpenPBS's stock hook.
+//!
+//! The settings file has no way to say "`n?` but not `n1`". Such a set of hosts has to be written as
+//! the patterns of its parts, in this case `n[!1]`.
 
 use std::collections::{HashMap, hash_map::Entry};
 
-use super::{ALPHABET, MAX_LENGTH, Pattern, Step, bit};
-use crate::settings::host_list;
-
-const ANY: Step = Step::One(u128::MAX);
+use super::{ALPHABET, ANY, Pattern, Step, bit, steps_of};
+use crate::settings::{MAX_PATTERN_LENGTH, review::host_list};
 
 impl Pattern {
-    /// A pattern as Python's `fnmatch` reads it, in which `[01-16]` is one of 0, 1 and 6. `None` if it
-    /// fits no host's name.
+    /// Reads a pattern as Python's `fnmatch` does, for which `[01-16]` is one of 0, 1 and 6. If a node
+    /// section would refuse or misread that text, the result is spelled in another way. Returns `None`
+    /// if the pattern fits no host's name.
     pub fn of_fnmatch(text: &str) -> Option<Self> {
-        let (mut rest, mut steps) = (text, Vec::new());
-        while let Some(first) = rest.bytes().next() {
-            let (step, length) = match (first, rest.find(']')) {
-                (b'*', _) => (Step::Star, 1),
-                (b'?', _) => (ANY, 1),
-                (b'[', Some(end)) => (Step::One(any_bracket(&rest.as_bytes()[1..end])), end + 1),
-                _ if first.is_ascii() => (Step::One(bit(first)), 1),
-                _ => return None,
-            };
-            steps.push(step);
-            rest = &rest[length..];
-        }
+        let steps = steps_of(text)?;
         let is_same = |ours: &Self| ours.steps == steps && !is_taken_for_a_range(text);
-        let as_written = text.parse().ok().filter(is_same);
-        as_written.or_else(|| Self::of_steps(steps))
+        let as_written = text.parse().ok().map(|valid| Self::of_section(&valid));
+        as_written.filter(is_same).or_else(|| Self::of_steps(steps))
     }
 
-    /// `None` if no name fits them, or no section could have them.
+    /// Spells the steps as a node section takes them. Returns `None` if no name fits the steps, or if
+    /// the text would be too long for a section.
     fn of_steps(steps: Vec<Step>) -> Option<Self> {
         let mut text: String = steps.iter().map(spell).collect::<Option<_>>()?;
         if is_taken_for_a_range(&text) {
             text = text.replace('-', "[-]");
         }
-        (1..=MAX_LENGTH)
+        (1..=MAX_PATTERN_LENGTH)
             .contains(&text.len())
             .then_some(Self { steps, text })
     }
 
-    /// Whether every name that fits `other` fits this pattern. It can miss that where both have stars.
+    /// Whether every name that fits `other` also fits this pattern. If both patterns have stars, the
+    /// answer can wrongly be false.
     pub fn covers(&self, other: &Self) -> bool {
-        // Whether our steps so far cover the first so many of theirs.
+        // `covered[n]` says whether our steps so far cover the first `n` steps of `other`.
         let mut covered = vec![false; other.steps.len() + 1];
         covered[0] = true;
         for ours in &self.steps {
@@ -61,8 +53,9 @@ impl Pattern {
         covered[other.steps.len()]
     }
 
-    /// Parts that together fit the same names, and that are a step nearer to each being wholly inside
-    /// or outside `other`. `None` if the two differ only between the stars of `other`.
+    /// Splits this pattern at one place where `other` is narrower. For example, `n?` split by `n1` gives
+    /// `n1` and `n[!1]`. After enough splits, each part is wholly inside or wholly outside `other`.
+    /// Returns `None` if the two patterns differ only between the stars of `other`.
     pub fn split_by(&self, other: &Self) -> Option<Vec<Self>> {
         let reversed = |steps: &[Step]| steps.iter().rev().copied().collect::<Vec<_>>();
         let parts = split_start(&self.steps, &other.steps)
@@ -74,7 +67,8 @@ impl Pattern {
         Some(parts.filter_map(Self::of_steps).collect())
     }
 
-    /// Fewer patterns for the same names: those that differ in one character become one.
+    /// Fewer patterns for the same names. Patterns that differ in only one step are joined, so that
+    /// `n1` and `n2` become `n[12]`.
     pub fn joined(patterns: &[Self]) -> Vec<Self> {
         let mut all: Vec<_> = patterns.iter().map(|each| each.steps.clone()).collect();
         for place in (0..all.iter().map(Vec::len).max().unwrap_or(0)).rev() {
@@ -102,12 +96,14 @@ impl Pattern {
     }
 }
 
-/// `config` refuses `n01-n16`, and takes `n01[-]n16` for the one host of that name.
+/// Whether `config` would refuse the text as a range of hosts, as it does `n01-n16`. A single host of
+/// that name has to be written `n01[-]n16`.
 fn is_taken_for_a_range(text: &str) -> bool {
     !text.contains('[') && host_list::from_first_to_last(text).is_some()
 }
 
-/// Splits `ours` at its first step that `theirs`, before any star, takes only a part of.
+/// Splits `ours` at the first step where `theirs` is narrower. The search ends at the first star of
+/// `theirs`, because the steps after a star have no fixed position.
 fn split_start(ours: &[Step], theirs: &[Step]) -> Option<[Vec<Step>; 2]> {
     for (index, step) in ours.iter().enumerate() {
         let with = |middle: &[Step]| [&ours[..index], middle, &ours[index + 1..]].concat();
@@ -123,26 +119,15 @@ fn split_start(ours: &[Step], theirs: &[Step]) -> Option<[Vec<Step>; 2]> {
     None
 }
 
-fn any_bracket(inside: &[u8]) -> u128 {
-    let (mut rest, mut set) = (inside.strip_prefix(b"!").unwrap_or(inside), 0);
-    while let [first, after @ ..] = rest {
-        let (last, after) = match after {
-            [b'-', last, after @ ..] => (last, after),
-            _ => (first, after),
-        };
-        let range = (*first..=*last).filter(u8::is_ascii);
-        (set, rest) = (range.fold(set, |set, byte| set | bit(byte)), after);
-    }
-    if inside.starts_with(b"!") { !set } else { set }
-}
-
-/// The characters of the set that a short host name can have. A dash comes last, as in a bracket.
+/// The characters in `set` that a short host name can have. A dash comes last, because anywhere else
+/// in a bracket it would mean a range.
 fn members(set: u128) -> String {
     let letters = ALPHABET.iter().filter(|byte| byte.is_ascii_alphanumeric());
     let members = letters.chain(b"_-").filter(|&&byte| set & bit(byte) != 0);
     members.map(|&byte| char::from(byte)).collect()
 }
 
+/// The step as a pattern has it, or `None` if no character of a host name fits the step.
 fn spell(step: &Step) -> Option<String> {
     let Step::One(set) = *step else {
         return Some("*".to_owned());
@@ -183,7 +168,7 @@ mod tests {
 
     #[test]
     fn names_that_differ_in_one_character_are_joined() {
-        let name = |number| format!("n{number:02}").parse().unwrap();
+        let name = |number| Pattern::of_fnmatch(&format!("n{number:02}")).unwrap();
         let joined = Pattern::joined(&(1..=32).map(name).collect::<Vec<_>>());
         let texts: Vec<_> = joined.iter().map(Pattern::as_written).collect();
         assert_eq!(texts, ["n0[1-9]", "n[12][0-9]", "n3[0-2]"]);

@@ -1,20 +1,21 @@
-//! `cpusetctl manuals DIR`: man pages and shell completions, from the command line's definition.
+//! Writes the man pages and the shell completions from the definition of the command line.
+//!
+//! `make install` runs this on the build machine, as `manuals /usr/share`. It is not installed.
 
-use std::{fs, path::PathBuf};
+use std::{env, fs, path::PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap_complete::Shell;
 use clap_mangen::{
     Man,
     roff::{Roff, bold, roman},
 };
+use cpusetctl::public_program;
 
-use super::{Call, Outcome, commands::public_program};
-
-/// `COMMAND LINE | what for`
-const EXAMPLES: &str = include_str!("../../hooks/node/examples.txt");
+/// Each line is `COMMAND LINE | what it is for`.
+const EXAMPLES: &str = include_str!("../node/examples.txt");
 const SOURCE: &str = concat!("cpusetctl ", env!("CARGO_PKG_VERSION"));
-const SETTINGS: &str = include_str!("../../hooks/node/cpusetctl.toml");
+const SETTINGS: &str = include_str!("../node/cpusetctl.toml");
 const EXIT_STATUSES: [(&str, &str); 4] = [
     ("0", "Fine."),
     (
@@ -43,16 +44,12 @@ const FILES: [(&str, &str); 4] = [
     ),
 ];
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// Such as /usr/share
-    share: PathBuf,
-}
-
-pub fn run(_: &Call, args: Args) -> Result<Outcome> {
+fn main() -> Result<()> {
+    let share = env::args_os().nth(1).map(PathBuf::from);
+    let share = share.context("name the directory to write to, such as /usr/share")?;
     let write = |directory: &str, name: &str, content: &[u8]| {
-        fs::create_dir_all(args.share.join(directory))?;
-        fs::write(args.share.join(directory).join(name), content)
+        fs::create_dir_all(share.join(directory))?;
+        fs::write(share.join(directory).join(name), content)
     };
     let mut program = public_program()
         .disable_help_subcommand(true)
@@ -67,7 +64,7 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
         if command.has_subcommands() {
             page.render_subcommands_section(&mut text)?;
         }
-        text.extend(last_sections(command.get_name()).to_roff().as_bytes());
+        text.extend(closing_sections(command.get_name()).to_roff().as_bytes());
         write("man/man1", &page.get_filename(), &text)?;
     }
     write(
@@ -84,10 +81,11 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
         clap_complete::generate(shell, &mut public_program(), "cpusetctl", &mut text);
         write(directory, name, &text)?;
     }
-    Ok(Outcome::Fine)
+    Ok(())
 }
 
-/// As `--help` has it: clap_mangen's own leaves out values and repeats.
+/// The usage line of `--help`. The synopsis that clap_mangen writes leaves out the values of options,
+/// and doesn't show which arguments can be repeated.
 fn synopsis(command: &clap::Command) -> Roff {
     let usage = command.clone().render_usage().to_string();
     let mut roff = Roff::new();
@@ -96,6 +94,7 @@ fn synopsis(command: &clap::Command) -> Roff {
     roff
 }
 
+/// The command lines that the page of `command` shows, each with what it is for.
 fn examples(command: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
     let wanted = match command {
         "cpusetctl" => vec!["setup", "doctor", "show"],
@@ -105,7 +104,7 @@ fn examples(command: &str) -> impl Iterator<Item = (&'static str, &'static str)>
     all.filter(move |(line, _)| wanted.contains(&line.split(' ').nth(1).unwrap_or("")))
 }
 
-fn last_sections(command: &str) -> Roff {
+fn closing_sections(command: &str) -> Roff {
     let statuses: &[_] = match command {
         "enter" => &[
             ("2", "The job is not yours, or is not running here."),
@@ -129,7 +128,7 @@ fn last_sections(command: &str) -> Roff {
     roff
 }
 
-/// The file that the packages install explains each key, so the page shows that.
+/// The page cpusetctl.toml(5). Its text is the comments of the settings file that the packages install.
 fn settings_page() -> Roff {
     let mut roff = Roff::new();
     roff.control("TH", ["cpusetctl.toml", "5"])
@@ -142,7 +141,7 @@ fn settings_page() -> Roff {
              unless it is called an example.",
         )]);
     for paragraph in SETTINGS.split("\n\n").skip(1) {
-        let (words, keys): (Vec<_>, Vec<_>) =
+        let (comments, keys): (Vec<_>, Vec<_>) =
             paragraph.lines().partition(|line| line.starts_with("# "));
         roff.control("PP", []);
         for key in keys {
@@ -150,7 +149,7 @@ fn settings_page() -> Roff {
                 .control("br", []);
         }
         roff.control("RS", []);
-        for line in words {
+        for line in comments {
             roff.text([roman(line.trim_start_matches("# "))]);
         }
         roff.control("RE", []);
@@ -160,6 +159,7 @@ fn settings_page() -> Roff {
     roff
 }
 
+/// Adds a section of terms, each with its meaning indented below it.
 fn list<'a>(roff: &mut Roff, title: &str, items: impl IntoIterator<Item = (&'a str, &'a str)>) {
     roff.control("SH", [title]);
     for (term, meaning) in items {
@@ -172,7 +172,6 @@ fn list<'a>(roff: &mut Roff, title: &str, items: impl IntoIterator<Item = (&'a s
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::settings::Settings;
 
     #[test]
     fn every_command_has_an_example_that_it_accepts() {
@@ -202,7 +201,7 @@ mod tests {
     #[test]
     fn the_page_of_the_settings_has_every_key() {
         let page = settings_page().to_roff();
-        for (key, _) in Settings::default().values() {
+        for key in cpusetctl_settings::KEYS {
             assert!(page.contains(&format!("{key} = ")), "{key}");
         }
     }

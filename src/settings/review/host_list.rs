@@ -1,12 +1,12 @@
-//! Lists of hosts as other tools write them, such as `n[01-16]`, `n{01..16}` and `n01-n16`, turned
-//! into the shell patterns that a node section takes. Pure.
+//! Translates lists of hosts, as other tools write them, into the shell patterns of node sections.
+//! For example, `n[01-16]`, `n{01..16}` and `n01-n16` all become `n0[1-9]` and `n1[0-6]`.
 
 /// A cure with more sections than this is no help.
 const MAX_PATTERNS: usize = 32;
 const MAX_DIGITS: usize = 9;
 
-/// The patterns that together fit the hosts of `list`, without their domain. `None` if it is no
-/// such list.
+/// The patterns that together fit the hosts of `list`, without their domain. Returns `None` if the
+/// text is no list of hosts.
 pub fn patterns(list: &str) -> Option<Vec<String>> {
     let mut depth = 0;
     let is_separator = |each: char| {
@@ -39,11 +39,13 @@ pub fn from_number_to_number(text: &str) -> Option<Vec<String>> {
     numbered(stem, first, last).filter(|_| first.len() == last.len() && first != last)
 }
 
+/// The patterns for `stem` followed by each number from `first` to `last`.
 fn numbered(stem: &str, first: &str, last: &str) -> Option<Vec<String>> {
     let ends = range(first, last)?.into_iter();
     Some(ends.map(|end| format!("{stem}{end}")).collect())
 }
 
+/// Splits off the digits at the end of a name, so that `n01` gives `n` and `01`.
 fn split_number(name: &str) -> (&str, &str) {
     name.split_at(
         name.trim_end_matches(|each: char| each.is_ascii_digit())
@@ -52,16 +54,18 @@ fn split_number(name: &str) -> (&str, &str) {
 }
 
 fn without_domain(name: &str) -> String {
+    // The domain starts at the first single dot. Two dots are a range, as in `{01..16}`.
     let is_single = |at: usize| !name[..at].ends_with('.') && !name[at + 1..].starts_with('.');
     let Some((at, _)) = name.match_indices('.').find(|(at, _)| is_single(*at)) else {
         return name.to_owned();
     };
-    // `gpu.*` is a regular expression, and `gpu1.*` is one host in any domain.
+    // `gpu.*` is taken for a regular expression that means `gpu*`. After a digit, as in `gpu1.*`,
+    // the same ending is taken for one host in any domain.
     let is_regex = &name[at..] == ".*" && split_number(&name[..at]).1.is_empty();
     format!("{}{}", &name[..at], if is_regex { "*" } else { "" })
 }
 
-/// Replaces each bracket and brace by its alternatives.
+/// Replaces each bracket and brace by its alternatives, so that `n[1,3-5]` gives `n1` and `n[3-5]`.
 fn expand(name: &str) -> Option<Vec<String>> {
     let (mut heads, mut rest) = (vec![String::new()], name);
     while let Some((before, after)) = rest.split_once(['[', '{']) {
@@ -87,7 +91,7 @@ fn expand(name: &str) -> Option<Vec<String>> {
     Some(heads.into_iter().map(|head| head + rest).collect())
 }
 
-/// The patterns for the numbers from `first` to `last`, each at least as wide as `first`.
+/// The patterns for the numbers from `first` to `last`, padded with zeros to the width of `first`.
 fn range(first: &str, last: &str) -> Option<Vec<String>> {
     let number = |digits: &str| {
         let is_plain = digits.len() <= MAX_DIGITS && split_number(digits).0.is_empty();
@@ -95,7 +99,8 @@ fn range(first: &str, last: &str) -> Option<Vec<String>> {
     };
     let (mut next, last, mut patterns) = (number(first)?, number(last)?, Vec::new());
     while next <= last {
-        // The pattern ends in `free` digits of any value, after one digit of a narrower range.
+        // Each pattern has fixed digits, then one digit with a range, and then `free` digits of any
+        // value. For example, 120 to 159 is `1[2-5][0-9]`.
         let is_whole = |size: u64| next > 0 && next % size == 0 && next + size - 1 <= last;
         let free = (1..)
             .take_while(|&power| is_whole(10u64.pow(power)))
@@ -118,7 +123,7 @@ fn range(first: &str, last: &str) -> Option<Vec<String>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::settings::Pattern;
+    use crate::settings::HostPattern;
 
     #[test]
     fn each_tools_list_gives_the_patterns_that_were_meant() {
@@ -142,7 +147,7 @@ mod tests {
     fn the_patterns_of_a_range_fit_its_numbers_once_and_no_others() {
         for (first, last, width) in [(0, 120, 1), (0, 999, 3), (7, 1003, 1), (95, 305, 4)] {
             let found = range(&format!("{first:0width$}"), &last.to_string()).unwrap();
-            let found: Vec<Pattern> = found.iter().map(|each| each.parse().unwrap()).collect();
+            let found: Vec<HostPattern> = found.iter().map(|each| each.parse().unwrap()).collect();
             for number in 0..1100 {
                 let name = format!("{number:0width$}");
                 assert_eq!(
