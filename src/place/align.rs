@@ -1,4 +1,7 @@
-//! Chooses among the free units: first the NUMA nodes, and then the caches and cores within them.
+//! Chooses the best of the free units for a job.
+//!
+//! `node_search` proposes sets of NUMA nodes that are as small as the job allows. `packing` fits the
+//! job into the caches and cores of each set. `Rank` then decides between the sets.
 
 use std::cmp::Reverse;
 
@@ -13,25 +16,27 @@ use crate::{
     sets::{Cpus, Mems},
 };
 
-pub struct Wish<'a> {
-    /// How many of the free units to choose; never more than there are.
+/// What the job needs, and what the other jobs have.
+pub struct Needs<'a> {
+    /// How many units to choose. The caller has checked that so many are free.
     pub count: usize,
-    /// CPUs that the job has anyway. Their NUMA nodes cost nothing more.
-    pub settled: &'a Cpus,
+    /// The CPUs that the job's other slots have got. The job is on their NUMA nodes in any case.
+    pub already_placed: &'a Cpus,
     /// The CPUs of other jobs. Two jobs on the threads of one core slow each other down.
     pub busy: &'a Cpus,
     pub request: &'a Request,
+    /// The memory that is left on each node.
     pub room: &'a Room,
 }
 
 pub struct Choice<'a> {
-    /// By ascending CPU.
+    /// The chosen units, in the order of their CPU numbers.
     pub units: Vec<&'a Cpus>,
     pub why: String,
 }
 
-/// The ranking among sets of equally many NUMA nodes. Lower is better, and an earlier field
-/// decides.
+/// How good a set of NUMA nodes is, compared with other sets of the same size. Lower is better. The
+/// fields are compared in their order, so a later field only breaks a tie. `Cost` explains the first four.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     gpu_distance: u64,
@@ -40,18 +45,21 @@ struct Rank {
     distance: u64,
     /// How many of the nodes have no memory of their own.
     without_memory: usize,
+    /// How many L3 caches the job would be spread over.
     caches: usize,
+    /// How many cores the job would be spread over.
     cores: usize,
-    /// The less is free in the chosen nodes, the larger the holes that are left for later jobs.
+    /// How many units are free in these nodes. The tightest fit leaves the emptier nodes to later jobs.
     free: usize,
+    /// The set itself. Among equally good sets, the one with the lowest numbers wins.
     domains: Vec<usize>,
 }
 
-pub fn choose<'a>(machine: &Machine, free: &[&'a Cpus], wish: &Wish) -> Choice<'a> {
-    let by_domain = packing::by_domain(machine, free, wish.busy);
-    let candidates = candidates(machine, &by_domain, wish);
+pub fn choose<'a>(machine: &Machine, free: &[&'a Cpus], needs: &Needs) -> Choice<'a> {
+    let by_domain = packing::by_domain(machine, free, needs.busy);
+    let candidates = candidates(machine, &by_domain, needs);
     let rank = |(domains, cost): (Vec<usize>, Cost)| {
-        let packing = fill(&by_domain, &domains, wish.count);
+        let packing = pack(&by_domain, &domains, needs.count);
         let Cost {
             gpu_distance,
             on_busy_cores,
@@ -67,7 +75,7 @@ pub fn choose<'a>(machine: &Machine, free: &[&'a Cpus], wish: &Wish) -> Choice<'
                 distance,
                 without_memory: domains
                     .iter()
-                    .filter(|&&domain| !has_memory(machine, domain, wish))
+                    .filter(|&&domain| !has_memory(machine, domain, needs))
                     .count(),
                 caches: packing.caches.len(),
                 cores: packing.cores,
@@ -78,7 +86,7 @@ pub fn choose<'a>(machine: &Machine, free: &[&'a Cpus], wish: &Wish) -> Choice<'
         )
     };
     let mut ranked: Vec<_> =
-        node_search::best_sets(&candidates, wish.count, wish.request.memory.max(1))
+        node_search::best_sets(&candidates, needs.count, needs.request.memory.max(1))
             .into_iter()
             .map(rank)
             .collect();
@@ -89,15 +97,16 @@ pub fn choose<'a>(machine: &Machine, free: &[&'a Cpus], wish: &Wish) -> Choice<'
     Choice { units, why }
 }
 
-fn has_memory(machine: &Machine, domain: usize, wish: &Wish) -> bool {
+fn has_memory(machine: &Machine, domain: usize, needs: &Needs) -> bool {
     machine.domains[domain]
         .nodes
         .iter()
-        .any(|node| wish.room.contains_key(&node))
+        .any(|node| needs.room.contains_key(&node))
 }
 
-fn candidates(machine: &Machine, by_domain: &[Vec<Unit>], wish: &Wish) -> Vec<Candidate> {
-    // The first of a domain's nodes is the one with its CPUs; any others are memory alone.
+/// Describes each domain for `node_search`.
+fn candidates(machine: &Machine, by_domain: &[Vec<Unit>], needs: &Needs) -> Vec<Candidate> {
+    // Distances are measured from a domain's first node, which has the CPUs. Its other nodes have only memory.
     let homes: Vec<_> = machine
         .domains
         .iter()
@@ -106,18 +115,19 @@ fn candidates(machine: &Machine, by_domain: &[Vec<Unit>], wish: &Wish) -> Vec<Ca
     let candidate = |(index, units): (usize, &Vec<Unit>)| Candidate {
         free: units.len(),
         on_idle_cores: units.iter().filter(|unit| !unit.is_on_busy_core).count(),
-        settled: machine.domains[index].cpus.intersects(wish.settled),
-        // A job that states no memory still needs some, however much others were promised.
-        room: if wish.request.memory == 0 {
-            has_memory(machine, index, wish).into()
+        already_placed: machine.domains[index].cpus.intersects(needs.already_placed),
+        // A job that asks for no memory still needs some. The search takes it to need 1 byte, and any
+        // domain with memory has room for that, however much other jobs were promised.
+        room: if needs.request.memory == 0 {
+            has_memory(machine, index, needs).into()
         } else {
             let rooms = machine.domains[index]
                 .nodes
                 .iter()
-                .filter_map(|node| wish.room.get(&node));
+                .filter_map(|node| needs.room.get(&node));
             rooms.fold(0, |sum: u64, room| sum.saturating_add(*room))
         },
-        to_gpus: wish
+        to_gpus: needs
             .request
             .near
             .iter()
@@ -131,9 +141,9 @@ fn candidates(machine: &Machine, by_domain: &[Vec<Unit>], wish: &Wish) -> Vec<Ca
     by_domain.iter().enumerate().map(candidate).collect()
 }
 
-/// Takes idle cores first. Threads of other jobs' cores follow, and of those first the ones under
-/// a cache that the job has by then.
-fn fill<'a>(by_domain: &[Vec<Unit<'a>>], domains: &[usize], count: usize) -> Packing<'a> {
+/// Picks `count` units from `domains`. Units on idle cores come first. If those are too few, the job
+/// gets threads of cores that other jobs use, and first of those under a cache that it already has.
+fn pack<'a>(by_domain: &[Vec<Unit<'a>>], domains: &[usize], count: usize) -> Packing<'a> {
     let mut packing = Packing::default();
     let nodes = || domains.iter().map(|&domain| &by_domain[domain][..]);
     take(&mut packing, nodes(), count, |unit| !unit.is_on_busy_core);
@@ -146,8 +156,8 @@ fn fill<'a>(by_domain: &[Vec<Unit<'a>>], domains: &[usize], count: usize) -> Pac
     packing
 }
 
-/// Adds units that pass `is_eligible`, until `packing` has `count`. It uses up the nodes with most of
-/// them first, which leaves the remainder on a node that other jobs share anyway.
+/// Adds units that pass `is_eligible`, until `packing` has `count` units. The nodes with the most such
+/// units are used up first. So the node that the job takes only a part of is one that other jobs use anyway.
 fn take<'n, 'a: 'n>(
     packing: &mut Packing<'a>,
     nodes: impl Iterator<Item = &'n [Unit<'a>]>,
@@ -165,7 +175,8 @@ fn take<'n, 'a: 'n>(
     }
 }
 
-/// Names the first point of the ranking on which the runner-up lost.
+/// Says which nodes were chosen and why. The reason is the first field of `Rank` in which the best set
+/// beats the second best.
 fn explain(machine: &Machine, best: &Rank, second: Option<&Rank>) -> String {
     let nodes: Mems = best
         .domains

@@ -1,4 +1,10 @@
-//! Decides a job's CPUs and memory nodes. Pure: machine, request and what is held give a layout.
+//! Decides a job's CPUs and memory nodes. Does no I/O: the machine, the job's request and the other
+//! jobs' layouts are all that `place` goes by, and the same input always gives the same layout.
+//!
+//! Three words recur here:
+//! - A *slot* is one of the numbers that the server hands out, such as the 3 in `n1/3`.
+//! - A *unit* is the CPUs that one slot stands for: one CPU, or with `slots = "core"` a core's threads.
+//! - A *domain* is the CPUs of one NUMA node, together with the memory nodes that are local to them.
 
 // ALIASES
 #[allow(unused_imports)]
@@ -27,6 +33,7 @@ use crate::{
     sets::{Cpus, Mems, Slots},
 };
 
+// The comments on these variants are printed by `--help`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Mode {
     /// A job gets the CPUs of its slots
@@ -37,52 +44,60 @@ pub enum Mode {
     Observe,
 }
 
+/// The settings that placement goes by.
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub mode: Mode,
-    /// The layout will be published, so a free unit can stand in for one that is held.
+    /// Whether a job may get a free unit in place of a unit that another job holds. That is allowed
+    /// only if the layout is published, because otherwise qstat would show the wrong CPUs.
     pub may_deviate: bool,
     pub mems: MemoryNodes,
 }
 
 impl Policy {
-    /// Whether a job's CPUs have to be its `exec_host` numbers, since nothing else is shown.
+    /// Whether a job's CPUs have to be the numbers in its `exec_host`, because the server shows no
+    /// other layout.
     pub fn must_be_literal(self) -> bool {
         self.mode == Mode::Exact && !self.may_deviate
     }
 }
 
+/// The setting `mems`: which memory nodes a job may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum MemoryNodes {
-    /// A fence: the nodes of the job's CPUs, and more if its request needs them.
+    /// The nodes of the job's CPUs, and more if its request needs them. The manual calls this the fence.
     Local,
-    /// Every node. A settings file can also have this as `auto`.
+    /// Every node. A settings file may also call this `auto`.
     #[value(alias = "auto")]
     All,
 }
 
+/// What the server has granted a job on this host.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub slots: Slots,
+    /// Whether the job gets the whole node, whatever its slots are.
     pub exclusive: bool,
-    /// In bytes, on this host; 0 if the job states none.
+    /// The bytes of memory that the job asks for on this host, or 0 if it doesn't say.
     pub memory: u64,
-    /// The NUMA nodes that its GPUs are attached to, or that its OpenPBS vnodes stand for.
+    /// The NUMA nodes that the job should be near: those of its GPUs, or of its OpenPBS vnodes.
     pub near: Mems,
 }
 
+/// Where a job runs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
     pub cpus: Cpus,
     pub mems: Mems,
-    /// Which slot has which unit. Empty for an exclusive job, and where the slots are unknown.
+    /// The unit that each of the job's slots got. This is empty for an exclusive job, and for a job
+    /// whose slots are unknown.
     pub units: BTreeMap<u32, Cpus>,
     /// The bytes of the job's memory request that are expected on each memory node.
     pub memory: BTreeMap<u32, u64>,
 }
 
 impl Layout {
-    /// The job's whole request on this host, in bytes.
+    /// The bytes of memory that the job asked for on this host.
     pub fn promised(&self) -> u64 {
         self.memory
             .values()
@@ -90,27 +105,30 @@ impl Layout {
     }
 }
 
-/// A job that is on the node already.
+/// A job that is on the node already, and so holds CPUs and memory.
 #[derive(Clone, Debug, Default)]
 pub struct Holder {
+    /// What a message calls the job.
     pub name: String,
     pub layout: Layout,
-    /// The holder has every slot, so the server has let the new job share with it.
+    /// The job has the whole node. If the server sends another job all the same, it means the two to
+    /// share, so this job's CPUs don't count as taken.
     pub exclusive: bool,
-    /// The holder has ended but can't be killed. Its slots are no longer its own, but its CPUs are.
+    /// The job has ended, but its processes can't be killed. The server may give its slots to a new
+    /// job, but no new job may get its CPUs.
     pub stuck: bool,
 }
 
 impl Holder {
-    /// Whether the server has given the new job something that this one holds, which it does only
-    /// if this one is suspended or dead.
+    /// Whether the server has given the new job something that this job holds. The server does so only
+    /// if this job is suspended or dead.
     pub fn competes_with(&self, request: &Request, map: &SlotMap, mode: Mode) -> bool {
         let has_its_unit = |slot| {
             map.unit(slot)
                 .is_some_and(|unit| unit.intersects(&self.layout.cpus))
         };
-        // In align mode units and slots part ways, but a holder without units has only its CPUs to
-        // go by.
+        // In align mode a slot has no fixed CPUs, so only slots are compared. The exception is a job
+        // whose slots are unknown, which can only be compared by its CPUs.
         let goes_by_cpus = mode != Mode::Align || self.layout.units.is_empty();
         self.exclusive
             || request.exclusive
@@ -123,10 +141,11 @@ impl Holder {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placed {
     pub layout: Layout,
-    /// The reason for the choice, in a line.
+    /// The reason for the choice, as one line for people to read.
     pub why: String,
 }
 
+/// Chooses the CPUs of a new job, and then its memory nodes. `holders` are the node's other jobs.
 pub fn place(
     machine: &Machine,
     map: &SlotMap,
@@ -137,13 +156,13 @@ pub fn place(
     if request.slots.is_empty() {
         return Err(Refusal::NoSlots);
     }
-    let beyond: Slots = request
+    let without_unit: Slots = request
         .slots
         .iter()
         .filter(|&slot| map.unit(slot).is_none())
         .collect();
-    if !beyond.is_empty() {
-        return Err(Refusal::NoSuchCpu(beyond));
+    if !without_unit.is_empty() {
+        return Err(Refusal::NoSuchCpu(without_unit));
     }
     let room = memory::room(machine, holders);
     let (units, cpus, mut why) = if request.exclusive {
@@ -172,6 +191,7 @@ pub fn place(
     Ok(Placed { layout, why })
 }
 
+/// The CPUs of an exclusive job: all that aren't reserved. Only a stuck job can be in the way.
 fn whole_node(machine: &Machine, map: &SlotMap, holders: &[Holder]) -> Result<Cpus, Refusal> {
     let cpus = machine.usable.without(&map.reserved);
     if cpus.is_empty() {
@@ -186,6 +206,11 @@ fn whole_node(machine: &Machine, map: &SlotMap, holders: &[Holder]) -> Result<Cp
     }
 }
 
+/// Finds a unit for each of the job's slots, and returns them with the reason for the choice.
+///
+/// 1. A slot that another job holds too keeps the unit that it has in that job.
+/// 2. Unless the mode is align, each other slot gets its own unit, if that unit is free.
+/// 3. The slots that are left get the free units that `align` finds best.
 fn choose_units(
     machine: &Machine,
     map: &SlotMap,
@@ -201,20 +226,20 @@ fn choose_units(
     let held = Cpus::union_of(blocking.iter().map(|holder| &holder.layout.cpus));
     let mut units = shared_units(machine, map, policy, &request.slots, &blocking);
     let shared: Slots = units.keys().copied().collect();
-    let mut open: Vec<u32> = request.slots.without(&shared).iter().collect();
+    let mut unplaced: Vec<u32> = request.slots.without(&shared).iter().collect();
     let mut reasons = Vec::new();
 
     if policy.mode != Mode::Align {
-        let own = |slot: &u32| &map.units[*slot as usize];
-        let unusable: Slots = open
+        let own_unit = |slot: &u32| &map.units[*slot as usize];
+        let unusable: Slots = unplaced
             .iter()
             .copied()
-            .filter(|slot| !own(slot).is_subset(&machine.usable))
+            .filter(|slot| !own_unit(slot).is_subset(&machine.usable))
             .collect();
         if !unusable.is_empty() {
             return Err(Refusal::Unusable(unusable));
         }
-        let wanted = Cpus::union_of(open.iter().map(own));
+        let wanted = Cpus::union_of(unplaced.iter().map(own_unit));
         if let Some(holder) = blocking
             .iter()
             .find(|holder| holder.layout.cpus.intersects(&wanted))
@@ -229,33 +254,33 @@ fn choose_units(
         } else {
             reasons.push(format!("the {} of its slots", map.noun()));
         }
-        let free = open.extract_if(.., |slot| !own(slot).intersects(&held));
-        units.extend(free.map(|slot| (slot, own(&slot).clone())));
+        let free = unplaced.extract_if(.., |slot| !own_unit(slot).intersects(&held));
+        units.extend(free.map(|slot| (slot, own_unit(&slot).clone())));
     }
 
-    if !open.is_empty() {
-        let settled = Cpus::union_of(units.values());
-        let taken = held.union(&settled);
+    if !unplaced.is_empty() {
+        let already_placed = Cpus::union_of(units.values());
+        let taken = held.union(&already_placed);
         let free: Vec<&Cpus> = map
             .usable_units(machine)
             .map(|(_, unit)| unit)
             .filter(|unit| !unit.intersects(&taken))
             .collect();
-        if free.len() < open.len() {
+        if free.len() < unplaced.len() {
             return Err(Refusal::TooFew {
-                wanted: open.len(),
+                wanted: unplaced.len(),
                 free: free.len(),
             });
         }
-        let wish = align::Wish {
-            count: open.len(),
-            settled: &settled,
-            busy: &held.without(&settled),
+        let needs = align::Needs {
+            count: unplaced.len(),
+            already_placed: &already_placed,
+            busy: &held.without(&already_placed),
             request,
             room,
         };
-        let choice = align::choose(machine, &free, &wish);
-        units.extend(open.into_iter().zip(choice.units.into_iter().cloned()));
+        let choice = align::choose(machine, &free, &needs);
+        units.extend(unplaced.into_iter().zip(choice.units.into_iter().cloned()));
         reasons.push(choice.why);
     }
     if !shared.is_empty() {
@@ -266,8 +291,11 @@ fn choose_units(
     Ok((units, reasons.join("; ")))
 }
 
-/// The server gives a suspended job's slots away. The newcomer takes the same units, so that every
-/// slot keeps one unit and both jobs still fit when the first is resumed.
+/// The units of those of `slots` that another job holds too.
+///
+/// The server gives a suspended job's slots to a new job. The new job takes the same units as the
+/// suspended job. Each slot then still has only one unit, so there are enough units for all slots
+/// when the suspended job is resumed.
 fn shared_units(
     machine: &Machine,
     map: &SlotMap,
@@ -286,10 +314,10 @@ fn shared_units(
         if !slots.contains(slot) || units.contains_key(&slot) || unit.intersects(&taken) {
             continue;
         }
-        // A unit from before `slots` or `reserved` was changed is no unit now.
-        let is_unit =
+        // If `slots` or `reserved` has changed since the other job started, its unit may no longer be valid.
+        let is_still_valid =
             map.unit(slot) == Some(unit) || policy.may_deviate && map.units.contains(unit);
-        if is_unit && unit.is_subset(&machine.usable) {
+        if is_still_valid && unit.is_subset(&machine.usable) {
             taken = taken.union(unit);
             units.insert(slot, unit.clone());
         }

@@ -1,4 +1,4 @@
-//! Chooses memory nodes for CPUs that are already chosen.
+//! Chooses a job's memory nodes once its CPUs are known, and estimates how much it will use of each.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +8,15 @@ use crate::{
     sets::{Cpus, Mems},
 };
 
-/// The bytes that no job has asked for, on each node that can hold a job's ordinary memory.
+/// For each memory node, the bytes that no job has asked for. Nodes that jobs may not use are left out,
+/// and so are the nodes that are a GPU's own memory.
 pub type Room = BTreeMap<u32, u64>;
 
-pub struct Chosen {
+pub struct MemoryChoice {
     pub mems: Mems,
+    /// The bytes of the job's request that are expected on each node.
     pub shares: BTreeMap<u32, u64>,
+    /// Why the job gets other nodes than those of its CPUs, if it does.
     pub note: Option<String>,
 }
 
@@ -30,16 +33,20 @@ pub fn room(machine: &Machine, holders: &[Holder]) -> Room {
     room
 }
 
-/// A request that fits nowhere gets every node: refusing it is the scheduler's business.
+/// Chooses the nodes of `cpus`, and adds the nearest other nodes until there is room for `wanted` bytes.
+/// With `all_nodes` the job may use every node, and the choice only serves to estimate its shares.
+///
+/// A request that is larger than all the room gets every node. Refusing such a job is up to the scheduler.
 pub fn choose(
     machine: &Machine,
     cpus: &Cpus,
     wanted: u64,
     room: &Room,
-    all: bool,
-) -> Result<Chosen, Refusal> {
+    all_nodes: bool,
+) -> Result<MemoryChoice, Refusal> {
     let home = Mems::union_of(machine.domains_of(cpus).map(|domain| &domain.nodes));
     let distance = |from: &Mems, to: u32| from.iter().map(|node| machine.distance(node, to)).min();
+    // The near nodes are those of the job's CPUs. CPUs without local memory get the nearest node instead.
     let mut near = Mems::default();
     for domain in machine.domains_of(cpus) {
         let mut local: Mems = domain
@@ -56,7 +63,8 @@ pub fn choose(
         near = near.union(&local);
     }
 
-    // First touch fills the near nodes together, and only then spills to the others.
+    // The kernel puts a page on the node of the CPU that first touches it. So the near nodes fill up
+    // together, and only then does the job's memory spill to the far nodes.
     let near_room = near
         .iter()
         .fold(0, |sum: u64, node| sum.saturating_add(room[&node]));
@@ -83,7 +91,7 @@ pub fn choose(
         missing = missing.saturating_sub(room[&node]);
     }
 
-    // What fits nowhere is still promised, and later jobs have to reckon with it.
+    // Bytes that fit on no node are booked on the first, so that the shares add up to the request.
     let unplaced = wanted.saturating_sub(shares.values().sum());
     shares
         .values_mut()
@@ -91,7 +99,7 @@ pub fn choose(
         .for_each(|bytes| *bytes += unplaced);
     let used: Mems = shares.keys().copied().collect();
     shares.retain(|_, bytes| *bytes > 0);
-    let note = if all {
+    let note = if all_nodes {
         None
     } else if used != near {
         Some(format!(
@@ -102,12 +110,13 @@ pub fn choose(
         (!near.is_subset(&home))
             .then(|| format!("no local memory, so the nearest: {}", near.without(&home)))
     };
-    // Any of the GPUs can be the job's, and CUDA fails to start without its GPU's memory node.
+    // Every job gets all the nodes that are GPU memory. Any GPU can be the job's, and CUDA fails to
+    // start without its GPU's node.
     let given = machine
         .nodes
         .iter()
-        .filter(|node| node.usable && (all || node.is_gpu || used.contains(node.id)));
-    Ok(Chosen {
+        .filter(|node| node.usable && (all_nodes || node.is_gpu || used.contains(node.id)));
+    Ok(MemoryChoice {
         mems: given.map(|node| node.id).collect(),
         shares,
         note,

@@ -1,70 +1,81 @@
-//! Finds the best sets of NUMA nodes for a job, among those of the least size that holds it.
+//! Finds the best sets of NUMA nodes for a job, among the sets with the fewest nodes that can hold it.
 //!
-//! 64 nodes have too many subsets to try. So sets grow one node at a time, only in ways that can
-//! still reach the job's size, and a limited number of the best go on to the next round. The number
-//! of nodes is always the least possible; the rest of the ranking is exact on up to 12 nodes, where
-//! the limit is never reached, and close to it on more.
+//! A machine with 64 nodes has too many subsets to try them all, so this is a beam search. Each round
+//! adds one node to each set, in every way that still lets the set reach the job's size. Only the best
+//! of the resulting sets go on to the next round.
+//!
+//! The number of nodes is always the least possible. On up to 12 nodes no set is dropped, so the best
+//! set is always found. On larger machines the result is close to the best.
 
 use std::cmp::Reverse;
 
 /// About how many sets one search looks at.
 const BUDGET: usize = 12_000;
+/// On a machine with at most this many nodes, the search ignores `BUDGET` and keeps every set.
 const EXACT_UP_TO: usize = 12;
 
-/// One domain of the machine.
+/// One NUMA node that the job could be placed on.
 pub struct Candidate {
+    /// How many units are free here.
     pub free: usize,
     /// How many of the free units are on cores that no other job uses.
     pub on_idle_cores: usize,
-    /// The job has CPUs here anyway.
-    pub settled: bool,
-    /// In bytes.
+    /// Whether the job already has CPUs here. Such a node is in every set.
+    pub already_placed: bool,
+    /// The bytes of memory here that no job has asked for.
     pub room: u64,
+    /// The distance to each of the nodes that the job should be near, such as those of its GPUs.
     pub to_gpus: Vec<u64>,
     /// The distance to each candidate.
     pub to_others: Vec<u64>,
 }
 
-/// Lower is better, and an earlier field decides.
+/// How good a set of nodes is. Lower is better. The fields are compared in their order, so a later
+/// field only breaks a tie.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cost {
-    /// From each GPU to the nearest node of the set.
+    /// The sum of the distances from each GPU to the nearest node of the set.
     pub gpu_distance: u64,
     /// How many of the job's units would share a core with another job.
     pub on_busy_cores: usize,
+    /// The bytes of the job's request that the set has no room for.
     pub missing_memory: u64,
-    /// Between each two nodes of the set.
+    /// The sum of the distances between every two nodes of the set.
     pub distance: u64,
+    /// How many units are free in the set.
     pub free: usize,
 }
 
+/// A set of nodes that is still growing, with the totals that its cost is worked out from.
 #[derive(Clone)]
-struct Partial {
+struct NodeSet {
     is_member: Vec<bool>,
     cost: Cost,
     on_idle_cores: usize,
     room: u64,
+    /// The distance from each GPU to the nearest member.
     to_gpus: Vec<u64>,
     /// What each node would add to `cost.distance`.
     to_members: Vec<u64>,
-    name: Name,
+    key: SetKey,
 }
 
-/// A key that is the same for one set, in whatever order the set grew: the sum of its indices,
-/// which puts low numbers first, and a hash of them.
-type Name = (usize, u64);
+/// Identifies a set, whatever the order in which its nodes were added. The first part is the sum of
+/// the nodes' indices, which sorts sets of low-numbered nodes first. The second is a hash of the indices.
+type SetKey = (usize, u64);
 
-/// Each set's indices ascend. There is at least one set, as long as all nodes together hold
-/// `count`.
+/// The best sets for a job of `count` units and `memory` bytes. Each set is a list of ascending indices
+/// into `nodes`. There is at least one set, provided that all nodes together have `count` free units.
 pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usize>, Cost)> {
-    let mut start = Partial::empty(nodes, memory);
-    for index in (0..nodes.len()).filter(|&index| nodes[index].settled) {
+    let mut start = NodeSet::empty(nodes, memory);
+    for index in (0..nodes.len()).filter(|&index| nodes[index].already_placed) {
         start = start.with(nodes, index, count, memory);
     }
     let mut largest_first: Vec<_> = (0..nodes.len())
         .filter(|&index| nodes[index].free > 0)
         .collect();
     largest_first.sort_by_key(|&index| Reverse(nodes[index].free));
+    // Taking the largest nodes first tells how few nodes can hold the job. Each round adds one node.
     let mut reached = start.cost.free;
     let is_still_needed = |&index: &usize| {
         let before = reached;
@@ -75,7 +86,7 @@ pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usi
         .others(&largest_first)
         .take_while(is_still_needed)
         .count();
-    let width = if nodes.len() <= EXACT_UP_TO {
+    let sets_to_keep = if nodes.len() <= EXACT_UP_TO {
         usize::MAX
     } else {
         (BUDGET / (rounds * nodes.len()).max(1)).max(2)
@@ -83,7 +94,8 @@ pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usi
 
     let mut sets = vec![start];
     for round in 1..=rounds {
-        // A set that is half grown is asked for half the memory, or room would crowd out nearness.
+        // A half-grown set has to have room for only half the memory. If it were measured against the
+        // whole request, the early rounds would keep the roomiest nodes and drop those near each other.
         let memory = (u128::from(memory) * round as u128 / rounds as u128) as u64;
         let mut steps = Vec::new();
         for (position, set) in sets.iter().enumerate() {
@@ -94,23 +106,24 @@ pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usi
             steps.extend(useful.map(|index| {
                 (
                     set.cost_with(nodes, index, count, memory),
-                    name_with(set.name, index),
+                    key_with(set.key, index),
                     position,
                     index,
                 )
             }));
         }
-        // A set is reached once from each of its subsets, so this many hold `width` different ones.
-        let enough = width.saturating_mul(round.min(sets.len()));
+        // The same set can be reached from several sets of the last round, but from at most `round` of
+        // them. So this many steps lead to at least `sets_to_keep` different sets.
+        let enough = sets_to_keep.saturating_mul(round.min(sets.len()));
         if enough < steps.len() {
             steps.select_nth_unstable(enough);
             steps.truncate(enough);
         }
         steps.sort_unstable();
-        steps.dedup_by_key(|(_, name, ..)| *name);
+        steps.dedup_by_key(|(_, key, ..)| *key);
         sets = steps
             .into_iter()
-            .take(width)
+            .take(sets_to_keep)
             .map(|(.., position, index)| sets[position].with(nodes, index, count, memory))
             .collect();
     }
@@ -126,7 +139,7 @@ pub fn best_sets(nodes: &[Candidate], count: usize, memory: u64) -> Vec<(Vec<usi
         .collect()
 }
 
-impl Partial {
+impl NodeSet {
     fn empty(nodes: &[Candidate], memory: u64) -> Self {
         Self {
             is_member: vec![false; nodes.len()],
@@ -138,10 +151,11 @@ impl Partial {
             room: 0,
             to_gpus: vec![u64::MAX; nodes.first().map_or(0, |node| node.to_gpus.len())],
             to_members: vec![0; nodes.len()],
-            name: (0, 0),
+            key: (0, 0),
         }
     }
 
+    /// Those of `indices` that are not in this set.
     fn others<'a>(&'a self, indices: &'a [usize]) -> impl Iterator<Item = usize> + 'a {
         indices
             .iter()
@@ -149,8 +163,8 @@ impl Partial {
             .filter(|&index| !self.is_member[index])
     }
 
-    /// How much the next node has to have free, if the largest `later` ones are to complete the
-    /// set.
+    /// How many free units the next node needs for the set to reach `count`, if the `later` nodes that
+    /// are added after it are the largest there are.
     fn least_useful_size(
         &self,
         nodes: &[Candidate],
@@ -166,6 +180,7 @@ impl Partial {
         count.saturating_sub(self.cost.free + from_later)
     }
 
+    /// The cost that this set would have with the node `index` added.
     fn cost_with(&self, nodes: &[Candidate], index: usize, count: usize, memory: u64) -> Cost {
         let node = &nodes[index];
         Cost {
@@ -203,14 +218,14 @@ impl Partial {
             to_members: (0..nodes.len())
                 .map(|other| self.to_members[other] + there_and_back(other))
                 .collect(),
-            name: name_with(self.name, index),
+            key: key_with(self.key, index),
         }
     }
 }
 
-fn name_with((sum, hash): Name, index: usize) -> Name {
-    // Any odd constant with well-mixed bits will do; squaring keeps sums of different indices
-    // apart.
+fn key_with((sum, hash): SetKey, index: usize) -> SetKey {
+    // Any odd constant with well-mixed bits will do. The second multiplication makes the hash non-linear.
+    // Without that, sets with the same sum, such as {0, 3} and {1, 2}, could get the same hash.
     let mixed = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (
         sum + index,

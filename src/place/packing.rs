@@ -1,31 +1,32 @@
-//! Chooses among some units of one NUMA node: the fewest L3 caches, whole cores, the tightest fit,
-//! the lowest numbers.
+//! Chooses units within one NUMA node. In this order, it prefers the fewest L3 caches, whole cores,
+//! the tightest fit and the lowest CPU numbers.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use crate::{machine::Machine, sets::Cpus};
 
-/// A free unit, and where its first CPU sits.
+/// A free unit, with the L3 cache and the core of its first CPU.
 #[derive(Clone, Copy)]
 pub struct Unit<'a> {
     cpus: &'a Cpus,
     pub cache: u32,
     core: u32,
-    /// Another job has a thread of its core.
+    /// Whether another job has a thread of the same core.
     pub is_on_busy_core: bool,
 }
 
+/// The units that have been chosen for a job so far.
 #[derive(Default)]
 pub struct Packing<'a> {
     pub units: Vec<&'a Cpus>,
-    /// The caches that the units touch.
+    /// The L3 caches that the units are under.
     pub caches: BTreeSet<u32>,
-    /// How many cores they touch.
+    /// How many cores the units are on.
     pub cores: usize,
 }
 
-/// In the order of `Machine::domains`. The units of one cache, and of one core, are side by side.
-/// `busy` are the CPUs of other jobs.
+/// Sorts the free units into a list for each of `Machine::domains`. Within a list, the units of one
+/// cache are side by side, and so are the units of one core. `busy` has the CPUs of other jobs.
 pub fn by_domain<'a>(machine: &Machine, free: &[&'a Cpus], busy: &Cpus) -> Vec<Vec<Unit<'a>>> {
     let in_use = machine
         .threads
@@ -71,13 +72,18 @@ impl<'a> Packing<'a> {
     }
 }
 
-/// An odd thread goes to the core with fewest free threads, which keeps whole ones whole.
+/// The fewest cores under one cache that have `count` free units, each with the number to take from it.
+/// A last single thread comes from the core with the fewest free threads, which leaves idle cores whole.
 fn best_cores<'s, 'a>(cache: &'s [Unit<'a>], count: usize) -> Vec<(&'s [Unit<'a>], usize)> {
     fewest_groups(cache.chunk_by(|a, b| a.core == b.core), count, |_, _| 0)
 }
 
-/// Takes the largest groups whole, until one can hold the rest. Of those that can, that is the one
-/// with the least `cost`, then the smallest, then the first. Returns each with how much it gives.
+/// Takes `count` units from as few groups as possible, where a group is a cache or a core. Returns each
+/// group that is used, with the number of units to take from it.
+///
+/// The largest groups are taken whole, until a single group can hold the rest. Among the groups that
+/// can, the lowest `cost` wins, then the smallest group, and then the first. For example, 6 units out of
+/// groups of 4, 3 and 2 come from the groups of 4 and 2.
 fn fewest_groups<'s, 'a>(
     groups: impl Iterator<Item = &'s [Unit<'a>]>,
     mut count: usize,

@@ -1,4 +1,4 @@
-//! Why a job can't be placed, and what mends that.
+//! The reasons why a job can't be placed, and the message and the cure for each.
 
 use super::Holder;
 use crate::{
@@ -9,20 +9,17 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Refusal {
+    /// The job has no slot on this host.
     NoSlots,
-    /// Slots past the last unit.
+    /// These slots have higher numbers than the node has units.
     NoSuchCpu(Slots),
-    /// Slots whose CPUs are offline, absent or outside the parent cpuset.
+    /// The CPUs of these slots are offline, absent or outside the parent cpuset.
     Unusable(Slots),
-    Held {
-        cpus: Cpus,
-        by: String,
-        stuck: bool,
-    },
-    TooFew {
-        wanted: usize,
-        free: usize,
-    },
+    /// The job has to have these CPUs, but the job `by` holds them.
+    Held { cpus: Cpus, by: String, stuck: bool },
+    /// Fewer units are free than the job still needs.
+    TooFew { wanted: usize, free: usize },
+    /// The parent cpuset allows no memory node that a job could use.
     NoMemory,
 }
 
@@ -89,9 +86,11 @@ impl Refusal {
     }
 }
 
-/// The settings and the count under which each of the server's slots has CPUs that jobs should use.
-/// `attribute` is what the server calls that count, and `listed` is its value there, if known.
-/// `command` spells the command that sets it.
+/// The cure for a node on which some of the server's slots have no usable CPU. The cure names the
+/// settings to change, if any, and the number of slots that the server should have for the node.
+///
+/// `attribute` is the server's name for that number, `np` or `ncpus`, and `listed` is its present value
+/// if that is known. `command` returns the command that sets it to a given value.
 pub fn renumbering(
     host: &str,
     attribute: &str,
@@ -110,6 +109,8 @@ pub fn renumbering(
     if reserved != map.reserved {
         changes.push(format!("reserved = \"{reserved}\""));
     }
+    // The server numbers slots from 0 without gaps. If the usable slots have a gap, as the kernel's CPU
+    // numbers can, then only logical numbering closes it.
     if mended
         .usable_units(machine)
         .zip(0..)
@@ -124,7 +125,7 @@ pub fn renumbering(
         true => command,
         false => format!("set {} and run {command}", changes.join(" and ")),
     };
-    // Torque frees none of the slots of a job that started under a higher `np`.
+    // If `np` is lowered while a job runs, Torque never frees that job's slots. So the node is drained first.
     if attribute == "np" && listed.is_none_or(|listed| count < listed) {
         format!(
             "first drain the node with pbsnodes -o {host} and wait for its jobs to end, or Torque loses their slots, then {steps} and pbsnodes -c {host}"

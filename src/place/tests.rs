@@ -1,4 +1,4 @@
-//! Placement on made-up machines. `tests/plan.rs` has it on hwloc's.
+//! Tests of placement on made-up machines. `tests/plan.rs` tests it on topologies that hwloc reads.
 
 use fastrand::Rng;
 
@@ -20,7 +20,8 @@ const ALIGN: Policy = Policy {
     ..PUBLISHED
 };
 
-/// CPUs are numbered along the tree, and each node has 1 GiB.
+/// A machine with so many NUMA nodes, caches in each node, cores under each cache and threads in each
+/// core. The threads of a core have consecutive CPU numbers, and each node has 1 GiB.
 fn machine(nodes: u32, caches: u32, cores: u32, threads: u32) -> Machine {
     let (per_cache, per_node) = (cores * threads, caches * cores * threads);
     let thread = |cpu| Thread {
@@ -228,7 +229,7 @@ fn a_job_shares_a_core_only_when_its_numa_nodes_have_no_idle_one() {
     let cpus = holders.iter().map(|holder| holder.layout.cpus.to_string());
     assert!(cpus.eq(["0", "2", "4", "6", "1", "3"]));
 
-    // Two idle cores would take two NUMA nodes.
+    // The job could have two idle cores only by spreading over two NUMA nodes, which is worse.
     assert_aligned(&machine, &slots("0-2"), &[busy("0,4")], "1-3", "fits");
     let near_gpu = Request {
         near: Mems::single(0),
@@ -606,7 +607,7 @@ fn streams_of_jobs_get_the_right_size_on_usable_cpus_without_overlap_and_on_the_
                 memory: random.u64(..GIB),
                 ..Request::default()
             };
-            // The mode changes under the running jobs.
+            // The mode changes at random while jobs are running.
             let policy = if random.u8(..4) == 0 {
                 PUBLISHED
             } else {
