@@ -159,7 +159,7 @@ fn check_against_node(
         ));
         remarks.extend((np.status == Status::Fault).then_some(np));
     }
-    remarks.extend(running_jobs::conflicts(&node, &local)?);
+    remarks.extend(running_jobs::conflicts(node, &local)?);
     // OpenPBS always publishes, whatever the file says.
     let publish = Some(mom.get().policy().may_deviate);
     (settings.slots, settings.publish) = (map.kind, publish);
