@@ -164,7 +164,7 @@ def test_a_moms_own_cpuset_is_rewritten_with_its_children_and_left_for_the_mom(n
         "cpusetctl create 9.tg036 --exec-host tg036/0 --user user1; cpusetctl destroy 9.tg036;"
         "mkdir -p /tmp/mom_priv/jobs"
     )
-    # The second is for a job whose prologue is still to come.
+    # The cpuset 2.tg036 stands for a job whose prologue is still to come.
     for path, cpus in ("1.tg036", "8-15"), ("1.tg036/R0.t0", "8-9"), ("2.tg036", "4-7"):
         guest.run(f"mkdir {parent}/{path}")
         guest.run(f"cd {parent}/{path}; echo {cpus} >cpuset.cpus; echo 1 >cpuset.mems")
@@ -187,7 +187,7 @@ def test_a_job_is_aligned_near_its_gpu_or_without_it_if_that_cannot_be_found(nod
         job, script = f"{number}.tg036", f"/tmp/{number}"
         attributes = f"<exec_host>tg036/{number}</exec_host><exec_gpus>tg036-gpu/{number}</exec_gpus>"
         guest.write(f"{script}.JB", f"<job><jobid>{job}</jobid><attributes>{attributes}</attributes></job>")
-        # As a sister, which leaves publishing to the first node.
+        # The prologue runs as a sister's, so it needs no server: the first node does the publishing.
         node.run(f"PBS_NODENUM=1 cpusetctl prologue {job} user1 user1 name '' batch '' {script}.SC")
         placed = node.cpuset(job)
         node.cpusetctl(f"epilogue {job}")

@@ -35,7 +35,7 @@ def test_reconcile_repairs_each_thing_that_audit_finds(cluster, guest):
     node.cpusetctl(f"attach 9999 {leftover}")
     broken = [
         ("mismatch", drifted.id),
-        # It is reported on the job whose id is the later as text, which of 9 and 10 is 9.
+        # An overlap is reported on the job whose id sorts later as text. Of "9" and "10", that is "9".
         ("overlap", max(drifted.id, escaped.id)),
         ("unpublished", erased.id),
         ("orphan", "9999.tg036"),

@@ -10,7 +10,8 @@ from marks import REAL, SLOW, WITHOUT_TORQUES_CGROUPS
 
 pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
-# 800 processes, of which each does the work for ever. The first says when they are all there.
+# CHURN forks 800 processes, and each repeats the statement in `{}` for ever. The first process writes to
+# /tmp/go once they all exist.
 CHURN = """import os, resource
 resource.setrlimit(resource.RLIMIT_NPROC, (800, 800))
 gate, opener = os.pipe()
@@ -100,7 +101,7 @@ def test_a_job_without_a_whole_record_still_holds_starts_tasks_and_ends(node, gu
 
 
 def test_a_dead_jobs_cpuset_is_reaped_for_the_next_job(cluster, guest):
-    # The mom has the job at first, so it isn't one that root has made up.
+    # The mom has a file for the job at first. Otherwise the job would count as made by hand, and be spared.
     guest.write(f"{cluster.first.mom_priv}/jobs/9999.tg036.SC", "")
     create_job(cluster.first, "9999.tg036", "0-1")
     guest.remove(f"{cluster.first.mom_priv}/jobs/9999.tg036.SC")
@@ -230,8 +231,8 @@ def test_a_purged_job_does_not_disturb_the_one_that_gets_its_slots(cluster):
 
     assert job.placement().cpus == job.task_placement("tg037").cpus == "0-1"
 
-    # It lives for as long as its moms have it. The server has them drop it when it sees it in their status.
-    # A mom can do that without an epilogue, and then the next start there reaps what is left.
+    # A purged job lives for as long as its moms have it. The server tells a mom to drop the job once the job
+    # shows in that mom's status. A mom can drop it without an epilogue, and then the next start reaps it.
     def is_gone():
         left = [node for node in cluster.nodes if purged.id in node.cpusets() + node.records()]
         for node in cluster.nodes:

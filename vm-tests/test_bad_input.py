@@ -22,7 +22,7 @@ def assert_requeued(cluster, nodes, cause, cure):
 
 
 def assert_kept_out(cluster, nodes, cause, cure):
-    """For what `health` sees at a glance. A real mom asks it first, and so never gets to the prologue."""
+    """For a fault that `health` finds. A real mom runs `health` first, so it never gets to the prologue."""
     if not TORQUE_PREFIX:
         return assert_requeued(cluster, nodes, cause, cure)
     job, node = cluster.submit(nodes), cluster.first
@@ -99,7 +99,7 @@ def test_a_kernel_without_the_cpuset_controller(bare_cluster):
     node.configure(mode="exact")
 
     assert_kept_out(bare_cluster, "tg036:ppn=1", cause=["cpuset controller"], cure="cgroup_disable")
-    # Or a real mom would stay down.
+    # Without this undo, a real mom would stay down for the next test.
     node.cpusetctl("setup --undo")
 
 

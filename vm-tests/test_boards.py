@@ -10,7 +10,7 @@ from harness.torque import TorqueWithBoards
 
 PREFIX = os.environ.get("TORQUE_NUMA_PREFIX", "")
 pytestmark = [
-    # The argument keeps other tests, with their own Torque, off this machine.
+    # The kernel argument makes this machine unlike any other, so no test with another Torque shares it.
     pytest.mark.guests("legacy", cores=4, kernel_args=("torque=numa",)),
     pytest.mark.skipif(not PREFIX, reason="TORQUE_NUMA_PREFIX doesn't name a Torque with NUMA boards"),
 ]

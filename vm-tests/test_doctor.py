@@ -16,7 +16,7 @@ SETTINGS = "/etc/cpusetctl.toml"
 def test_each_fault_is_found_and_its_cure_mends_it(cluster):
     node = cluster.first
     assert node.faults() == {}
-    # Without a command to mend it, the cure is one, and is run as printed from any "then" on.
+    # If a row has no command in `mends`, doctor's own cure is run: all of it, or its part after "then".
     for check, breaks, cure, mends in [
         ("settings", f"chmod 666 {SETTINGS}", "chmod go-w", None),
         ("programs", f"chmod 755 {HELPER}", "chmod 4755", None),

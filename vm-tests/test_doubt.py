@@ -39,7 +39,7 @@ def test_a_step_of_the_clock_reaps_no_job_whose_file_is_missing(cluster, guest, 
     guest.run(f"mkdir -p /tmp/aside; mv {node.mom_priv}/jobs/* /tmp/aside")
     try:
         cluster.start("tg037:ppn=1")
-        # A real step would upset the daemons, and the age of a file is all that it changes here.
+        # A real step of the clock would upset the daemons. To cpusetctl it only changes the files' ages.
         node.backdate_files()
         cluster.start("tg037:ppn=1")
         assert job.id in node.cpusets()

@@ -22,7 +22,7 @@ FAULTS = {
     "qstat has a banner": lambda cluster, node: clients(cluster, node, NEEDS_QSTAT, qstat="echo '<Welcome>'"),
     "no inodes": lambda _, node: no_inodes(node),
     "a held lock": lambda _, node: held_lock(node),
-    # No probe sees this one.
+    # `health` has no probe for this fault, and learns of it only from failed starts.
     "qalter pretends": lambda cluster, node: clients(cluster, node, {"mode": "align"}, qalter="exit 0"),
 }
 

@@ -35,7 +35,7 @@ def test_known_work_on_two_hosts_is_reported_within_a_twentieth_and_40_mb(cluste
 def test_each_run_is_a_line_and_the_summary_ends_the_output_with_the_name_as_text(cluster, guest):
     node = cluster.first
     node.configure(job_summary=True)
-    # The real ones refuse more, or can't deliver an output file of that name.
+    # The real servers get milder names. They refuse the odd one, or can't deliver an output file for it.
     name = "a.b-c" if guest.machine.openpbs else "a=b%s" if TORQUE_PREFIX else 'a"\x1b[2J'
     job = cluster.start("tg036:ppn=3", "-N", name)
     cluster.requeue(job)

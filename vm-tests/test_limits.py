@@ -146,7 +146,7 @@ def test_a_sister_that_may_not_read_the_job_works_out_its_share_or_says_why_not(
     assert [node.memory_limit(job.id) for node in limited.nodes] == [100, 100]
     assert "query_other_jobs" in limited.sister.checks()["permission"]["cure"]
 
-    # Its three slots can be one task of the three, or two.
+    # The sister's three slots could be one of these three chunks, or two, so its share is unknown.
     hidden = f"{limited.sister.mom_priv}/prologue.parallel {job.id} user1 user1 name"
     refusal = limited.sister.run(f"{hidden} nodes=1:ppn=1+1:ppn=2+1:ppn=3,mem=300mb", check=False)
     assert refusal.status == 2 and "query_other_jobs = true" in refusal.stderr

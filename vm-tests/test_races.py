@@ -61,7 +61,7 @@ def test_create_is_whole_or_nothing_at_every_system_call(node, guest, all_on, fa
     assert len(calls) > 15
     for index, call in enumerate(calls):
         cool_down()
-        # The filter spares a stop at each of the other calls, but signals need those stops.
+        # With --seccomp-bpf, strace doesn't stop at other calls and is faster, but it can't inject a signal.
         quickly = "-f --seccomp-bpf" if fault == "error=EIO" else ""
         result = guest.run(f"strace {quickly} -o /tmp/trace {call}:{fault} {CREATE}", check=False)
         assert has_met_its_fault(guest), (call, result)
@@ -110,8 +110,8 @@ def test_destroy_can_be_run_again_after_any_system_call(node, guest, all_on, fau
         assert result.status != 0 or leftovers(node) == [], call
         guest.run(DESTROY)
         assert (leftovers(node), guest.processes()) == ([], {}), call
-        # A child writes the line, and outlives the call.
+        # A child process writes the history's line, so the line is there even if `destroy` was killed.
         assert len(node.history()) == 1, call
-    # How many rounds of killing it takes varies, so a few of the calls may never come. Nor does
-    # a record that can't be marked as ending fail the end.
+    # The number of rounds of killing varies, so a few of the calls may never come. Some faults also leave
+    # `destroy` successful, such as a failure to mark the record as ending.
     assert reached > len(calls) / 2 and failures > reached / 2

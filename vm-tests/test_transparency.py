@@ -20,9 +20,9 @@ echo "sockets $(ls -l /proc/self/fd | grep -c socket:)"
 echo "other descriptors $(ls -l /proc/self/fd | grep -vc socket:)"
 pwd
 """
-# No empty one: with that, Torque never starts the task on a sister.
+# No argument is empty, because Torque never starts a task on a sister if one is.
 ARGUMENTS = ["two words", "--help", "$HOME"]
-# The dynamic loader takes these from a setuid program.
+# The dynamic loader removes these variables from the environment of a setuid program.
 FRAGILE = "LD_LIBRARY_PATH=/vm/lib,TMPDIR=/vm/home/user1"
 
 
