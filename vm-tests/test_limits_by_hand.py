@@ -271,7 +271,7 @@ def test_a_scope_without_the_memory_controller_is_mended_by_the_cure_given(node,
 
     refused = node.run(f"cpusetctl create 1.s --exec-host tg036/1 --user {USER} --mem 40mb", check=False)
     assert refused.status == 3 and refused.stderr.endswith(f"mend it with: {cure}\n")
-    assert faults(node)["memory limits"] == cure
+    assert node.faults()["memory limits"] == cure
 
     guest.run(cure)
     create(1, "--mem 40mb")
