@@ -95,7 +95,7 @@ def test_a_jobs_whole_life(node, guest, hook):
     fire(node, "EXECJOB_END", "1.s", chunk=chunk)
     *summary, last = guest.read(OUTPUT).splitlines()
     assert last == f"site: 1.s {USER}"
-    assert "sweep" in summary[0] and last not in summary
+    assert summary[0].startswith("cpusetctl: job 1.s ran for") and last not in summary
 
     fire(node, "EXECJOB_END", "2.s")
     assert (node.cpusets(), node.records()) == ([], [])
