@@ -72,7 +72,7 @@ static: stubs
 	$(STATIC_FLAGS) $(CARGO) build --profile $(PROFILE) $(FOR_STATIC) --bin cpusetctl --bin cpusetctl-starter
 	$(STATIC_FLAGS) $(CARGO) rustc --profile $(PROFILE) $(FOR_STATIC) --bin cpusetctl-join -- -C panic=abort
 
-# hwloc asks to be linked with udev, which has no static library: see src/sys/udev_stubs.rs.
+# hwloc asks to be linked with udev, which has no static library: see src/linux/sys/udev_stubs.rs.
 stubs: build-tools
 	mkdir -p target/stubs
 	test -e target/stubs/libudev.a || printf '!<arch>\n' > target/stubs/libudev.a
