@@ -260,6 +260,24 @@ def run_sites_epilogue(job: "pbs.Job", script: str, seconds: int) -> None:
     do_within(seconds, f"{script} for job {job.id}", become_the_script)
 
 
+def run_sites_epilogue_without_the_program(job: "pbs.Job") -> None:
+    """The program normally decides whether the script runs. A node without it must not lose its epilogue."""
+    private = (pbs.pbs_conf.get("PBS_MOM_HOME") or pbs.pbs_conf["PBS_HOME"]) + "/mom_priv"
+    script, hooks_with_the_event = f"{private}/epilogue", 0
+    if not os.path.isfile(script):
+        return
+    for name in os.listdir(f"{private}/hooks"):
+        if name.endswith(".HK"):
+            with open(f"{private}/hooks/{name}", errors="replace") as file:
+                hook = file.read()
+            hooks_with_the_event += "execjob_epilogue" in hook and "enabled=false" not in hook
+    if os.stat(script).st_uid != 0 or os.stat(script).st_mode & 0o522 != 0o500:
+        pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: {script} is not run, since it has the wrong owner or mode")
+    elif hooks_with_the_event <= 1:
+        # The hook's own alarm, which allows for the script, ends it long before a day is over.
+        run_sites_epilogue(job, script, 86400)
+
+
 def tell_owner(job: "pbs.Job", text: str, is_delivered: bool) -> None:
     def append() -> None:
         output = open_output(job, False, is_delivered)
@@ -315,8 +333,8 @@ def pass_on(event: "pbs.Event", name: str) -> None:
     # The server sends the hook to every mom, and a mom without the program still has to run jobs.
     if not os.path.exists(COMMAND[0]):
         pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: there is no {COMMAND[0]}, so jobs are not confined here")
-        if name == "epilogue":
-            pbs.logmsg(pbs.LOG_WARNING, "cpusetctl: without the program, mom_priv/epilogue is not run")
+        if name == "epilogue" and event.job.in_ms_mom():
+            run_sites_epilogue_without_the_program(event.job)
         return
     node = pbs.get_local_nodename()
     arguments, variables, text = describe(event, name)

@@ -286,8 +286,21 @@ class Hook(unittest.TestCase):
     def test_a_node_without_the_program_runs_jobs_and_says_so(self) -> None:
         self.fire("EXECJOB_BEGIN")
         self.assertIn("jobs are not confined here", self.log[0])
-        self.fire("EXECJOB_EPILOGUE")
-        self.assertIn("mom_priv/epilogue is not run", self.log[-1])
+
+    @unittest.skipIf(os.geteuid() != 0, "the site's script has to be root's")
+    def test_a_node_without_the_program_still_runs_the_sites_epilogue_if_no_other_hook_does(self) -> None:
+        private = self.program.with_name("mom_priv")
+        (private / "hooks").mkdir(parents=True)
+        script = private / "epilogue"
+        script.write_text('#!/bin/sh\necho "$1" >>"$0.ran"\n')
+        unset = dict.fromkeys(["egroup", "Account_Name", "Exit_status", "Join_Path"])
+        vars(self.job).update(unset, jobdir="/", stdout_file=str, stderr_file=str)
+        for mode, hook in (0o777, "cpusetctl"), (0o755, "cpusetctl"), (0o755, "other"):
+            script.chmod(mode)
+            (private / f"hooks/{hook}.HK").write_text("event=execjob_epilogue\n")
+            with mock.patch("os.setgroups"):
+                self.fire("EXECJOB_EPILOGUE")
+        self.assertEqual(script.with_suffix(".ran").read_text(), "7.s\n")
 
     def test_the_servers_own_periodic_event_is_ignored(self) -> None:
         self.install("exit 1")
