@@ -16,6 +16,7 @@ JOB_SUBSTATE_RUNNING: int
 LOG_WARNING: int
 ND_FREE: int
 ND_OFFLINE: int
+pbs_conf: dict[str, str]
 
 class Job:
     id: str

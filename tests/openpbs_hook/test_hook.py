@@ -96,6 +96,7 @@ class Hook(unittest.TestCase):
             vnode=lambda _name: SimpleNamespace(),
             duration=int,
             size=lambda text: [text],
+            pbs_conf={"PBS_HOME": str(self.program.parent)},
             LOG_WARNING=0,
             ND_FREE="free",
             ND_OFFLINE="offline",
