@@ -7,7 +7,7 @@ use cpusetctl_inspect::{audit, history, saved};
 #[allow(unused_imports)]
 use cpusetctl_linux::{cgroup, machine, problem, sets, sys, text, ticket};
 #[allow(unused_imports)]
-use cpusetctl_moms::{openpbs, setup, torque};
+use cpusetctl_moms::{openpbs, torque};
 #[allow(unused_imports)]
 use cpusetctl_node::{self as lifecycle, store};
 #[allow(unused_imports)]
@@ -22,6 +22,7 @@ mod adopt;
 mod cli;
 mod doctor;
 mod reconcile;
+mod setup;
 #[cfg(test)]
 mod tests;
 

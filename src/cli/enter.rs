@@ -4,10 +4,10 @@
 use std::{ffi::OsString, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::PbsNode;
+use cpusetctl_moms::{PbsNode, programs::Programs};
 
 use super::{Call, Outcome, moms::AnyMom};
-use crate::{adopt, pbs::JobId, problem::ErrorKind, setup::Programs, sys::Deadline};
+use crate::{adopt, pbs::JobId, problem::ErrorKind, sys::Deadline};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -9,11 +9,12 @@ use serde_json::json;
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
     lifecycle::privacy,
-    openpbs::{self, OpenPbs},
+    openpbs::OpenPbs,
     problem::ErrorKind,
+    setup::{openpbs, torque},
     sys::privilege,
     text,
-    torque::{self, Torque},
+    torque::Torque,
 };
 
 #[derive(clap::Args)]
@@ -73,11 +74,11 @@ pub fn run(call: &Call, mut args: Args) -> Result<Outcome> {
 
 fn on_torque(mom: &Torque, args: &Args) -> Result<Outcome> {
     let run = if args.undo {
-        torque::setup::undo
+        torque::undo
     } else {
-        torque::setup::set_up
+        torque::set_up
     };
-    let torque::setup::Done {
+    let torque::Done {
         changes,
         mut notes,
         has_other_work,
@@ -116,11 +117,11 @@ fn on_torque(mom: &Torque, args: &Args) -> Result<Outcome> {
 
 fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Outcome> {
     let done = if args.undo {
-        openpbs::setup::undo(mom, args.dry_run)
+        openpbs::undo(mom, args.dry_run)
     } else {
-        openpbs::setup::set_up(mom, args.take_over, args.dry_run)
+        openpbs::set_up(mom, args.take_over, args.dry_run)
     };
-    let openpbs::setup::Done {
+    let openpbs::Done {
         commands,
         notes,
         unfinished,

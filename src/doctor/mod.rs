@@ -15,7 +15,7 @@ mod verdict;
 use std::{os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::Result;
-use cpusetctl_moms::{PbsNode, pbs_node};
+use cpusetctl_moms::{PbsNode, programs::word};
 
 pub use self::verdict::{Check, Status, Verdict, advice, fault, fine, skipped, unlisted};
 use crate::{
@@ -25,7 +25,7 @@ use crate::{
     placement::Mode,
     reconcile::inspect,
     settings::{self, File, review},
-    setup::word,
+    setup,
     sys::{Deadline, privilege},
     text,
 };
@@ -161,7 +161,7 @@ impl Doctor<'_> {
     }
 
     fn parent_cpuset(&self) -> Result<Verdict> {
-        pbs_node::check_against_reserved(self.node, self.deadline)?;
+        setup::parent::check_against_reserved(self.node, self.deadline)?;
         match parent::withheld(self.node, &self.node.reserved()?)? {
             cpus if cpus.is_empty() => fine("it has every CPU that isn't reserved"),
             cpus => advice(

@@ -1,16 +1,13 @@
 //! `doctor`'s checks of whether this OpenPBS mom has our hook, and no rival to it.
 
 use anyhow::Result;
+use cpusetctl_moms::programs::Programs;
 
-use crate::openpbs::{
-    OpenPbs,
-    grant::natural_vnode,
-    setup::{self, HOOK},
-};
 use crate::{
     doctor::{Check, Verdict, advice, fault, fine, skipped},
+    openpbs::{HOOK, OpenPbs, grant::natural_vnode},
     pbs::{conf, short_name},
-    setup::Programs,
+    setup::openpbs as setup,
     sys::{Deadline, files},
 };
 
@@ -138,7 +135,7 @@ fn other_hooks(mom: &OpenPbs) -> Result<Verdict> {
     if files::names(&mom.home.private().join("hooks")).is_err() {
         return skipped("only root can read the mom's hooks");
     }
-    crate::openpbs::stock_hook::check_leaves_cpusets_alone(&mom.home)?;
+    setup::rivals::check_leaves_cpusets_alone(&mom.home)?;
     fine("none manages cpusets")
 }
 

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
+use cpusetctl_moms::programs::Programs;
 
 use super::{Verdict, fault, fine, skipped};
-use crate::{setup::Programs, sys::files};
+use crate::sys::files;
 
 const PAM: &str = "/etc/pam.d/sshd";
 

@@ -8,22 +8,26 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_moms::{
+    mom_config::directive,
+    programs::{Programs, word},
+};
 
 use super::permission;
-use crate::torque::{
-    Torque, mom_config,
-    setup::{self, RESTART},
-    support,
-};
 use crate::{
     doctor::{Check, Verdict, advice, fault, fine, skipped, unlisted},
     pbs::ServerNode,
     placement::Mode,
     settings,
-    setup::{Programs, word},
+    setup::torque::{self as setup, mom_config, support},
     sys::{
         Deadline, files, privilege,
         process::{self, Pid, Process},
+    },
+    torque::{
+        Torque,
+        restrictions::check_restrictions,
+        wiring::{self, RESTART},
     },
 };
 
@@ -54,7 +58,7 @@ fn programs(mom: &Torque) -> Result<Verdict> {
     let programs = Programs::find()?;
     programs.check()?;
     if mom.settings.mode != Mode::Observe {
-        setup::check_restrictions(&mom.home, &programs)?;
+        check_restrictions(&mom.home, &programs)?;
     }
     fine(programs.starter.display())
 }
@@ -87,7 +91,7 @@ fn plan(mom: &Torque) -> Result<Option<setup::Plan>> {
 fn hooks(mom: &Torque) -> Result<Verdict> {
     setup::HOOKS
         .iter()
-        .try_for_each(|name| setup::check_moms_hook(&mom.home.private().join(name)))?;
+        .try_for_each(|name| wiring::check_moms_hook(&mom.home.private().join(name)))?;
     let Some(plan) = plan(mom)? else {
         return skipped("only root can read the mom's hooks");
     };
@@ -101,7 +105,7 @@ fn hooks(mom: &Torque) -> Result<Verdict> {
             setup_command(mom),
         );
     }
-    setup::sites_hooks(&mom.home)?
+    wiring::sites_hooks(&mom.home)?
         .iter()
         .try_for_each(|hook| privilege::check_site_script(hook))?;
     fine(format!("in {}", mom.home.private().display()))
@@ -201,7 +205,7 @@ fn time_limits(mom: &Torque) -> Result<Verdict> {
     let Ok(config) = files::read(&mom.home.private().join("config")) else {
         return skipped("only root can read the mom's config");
     };
-    let in_config = mom_config::directive(&config.unwrap_or_default(), "$prologalarm")
+    let in_config = directive(&config.unwrap_or_default(), "$prologalarm")
         .and_then(|seconds| seconds.parse().ok())
         .filter(|&seconds| seconds > 0)
         .unwrap_or(ALARM_SECONDS);

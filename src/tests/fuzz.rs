@@ -16,9 +16,9 @@ use crate::{
     saved::Saved,
     sets::Cpus,
     settings,
+    setup::torque::mom_config,
     store::Record,
     ticket,
-    torque::mom_config,
 };
 
 const SAMPLES: [&str; 30] = [

@@ -107,7 +107,7 @@ class Hook(unittest.TestCase):
 
     def test_each_event_that_setup_asks_for_is_passed_on_by_name(self) -> None:
         self.install()
-        asked = re.findall(r"exec(?:job|host)_\w+", (CHECKOUT / "src/moms/openpbs/setup.rs").read_text())
+        asked = re.findall(r"exec(?:job|host)_\w+", (CHECKOUT / "src/setup/openpbs/mod.rs").read_text())
         names = []
         for event in asked:
             self.fire(event.upper())

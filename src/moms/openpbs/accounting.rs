@@ -15,9 +15,7 @@ pub const EVENT: &str = "execjob_epilogue";
 
 /// Whether the mom's copy of our hook has the event. Only root can tell.
 pub fn has_event(mom: &MomHome) -> bool {
-    let path = mom
-        .private()
-        .join(format!("hooks/{}.HK", super::setup::HOOK));
+    let path = mom.private().join(format!("hooks/{}.HK", super::HOOK));
     files::read(&path).is_ok_and(|hook| hook.is_some_and(|hook| hook.contains(EVENT)))
 }
 

@@ -1,19 +1,17 @@
 //! OpenPBS's pbs_mom. It calls our Python hook at each event, which decides nothing and calls
 //! `hook.rs`.
 
-mod accounting;
+pub mod accounting;
 mod events;
 pub mod grant;
 pub mod hook;
 mod ncpus;
 mod restart;
-mod service;
-pub mod setup;
+pub mod service;
 pub mod sites_epilogue;
 pub mod stock_hook;
-mod stock_hosts;
+pub mod stock_hosts;
 mod stock_jobs;
-mod stock_settings;
 
 use std::path::PathBuf;
 
@@ -30,6 +28,9 @@ use crate::{
     store::{Record, Store},
     sys::{Deadline, files},
 };
+
+/// The name of our hook on the server.
+pub const HOOK: &str = "cpusetctl";
 
 pub struct OpenPbs<'a> {
     pub home: MomHome,
@@ -51,13 +52,6 @@ impl<'a> OpenPbs<'a> {
 /// The mom's home, as `pbs.conf` names it.
 pub fn named_home() -> Option<PathBuf> {
     conf::path("PBS_MOM_HOME").or_else(|| conf::path("PBS_HOME"))
-}
-
-/// The server's home, which `PBS_MOM_HOME` sets apart from the mom's. It can then be on a shared
-/// file system, so only `setup` may read it.
-fn servers_home(mom: &MomHome) -> MomHome {
-    let named = conf::path("PBS_HOME").filter(|_| named_home().as_ref() == Some(&mom.path));
-    named.map_or_else(|| mom.clone(), MomHome::at)
 }
 
 pub fn usual_home() -> PathBuf {
@@ -152,7 +146,7 @@ impl PbsMom for OpenPbs<'_> {
     fn is_wired(&self) -> bool {
         self.home
             .private()
-            .join(format!("hooks/{}.HK", setup::HOOK))
+            .join(format!("hooks/{HOOK}.HK"))
             .exists()
     }
 

@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 
-use super::{accounting, setup::HOOK};
+use super::{HOOK, accounting};
 use crate::{
     pbs::MomHome,
     sys::{files, privilege, syslog},

@@ -6,7 +6,6 @@ use serde_json::Value;
 use super::stock_hosts::Hosts;
 use crate::{
     pbs::{MomHome, conf, short_name},
-    problem::ErrorKind,
     settings,
     sys::files,
 };
@@ -20,23 +19,8 @@ pub fn enabled(mom: &MomHome) -> Result<Vec<(String, Value)>> {
     Ok(configs(mom)?.into_iter().filter_map(read).collect())
 }
 
-/// Refuses a config that is meant for the stock hook and is no JSON, since `enabled` leaves it out.
-pub fn check_configs(mom: &MomHome) -> Result<()> {
-    for (name, text) in configs(mom)? {
-        if let Err(error) = serde_json::from_str::<Value>(&text)
-            && (name == "pbs_cgroups" || text.contains("\"cgroup\""))
-        {
-            return Err(ErrorKind::Input.error(
-                format!("the hook {name} is enabled, and its config is no JSON: {error}"),
-                format!("import a correct one, or run qmgr -c 'set hook {name} enabled = false'"),
-            ));
-        }
-    }
-    Ok(())
-}
-
 /// The name of every enabled hook that has a config, with that config's text.
-fn configs(mom: &MomHome) -> Result<Vec<(String, String)>> {
+pub fn configs(mom: &MomHome) -> Result<Vec<(String, String)>> {
     // The server's copy is the newer, where there is one.
     let places = [
         mom.path.join("server_priv/hooks"),
@@ -88,49 +72,4 @@ pub fn manager_here(mom: &MomHome, controller: &str) -> Result<Option<String>> {
     let is_here = |hosts: &Hosts| hosts.include(Some(&short_name(&name)), vntype.map(str::trim));
     let manager = managers.find(|(_, hosts)| is_here(hosts));
     Ok(manager.map(|(name, _)| name))
-}
-
-pub fn check_leaves_cpusets_alone(mom: &MomHome) -> Result<()> {
-    let Some(name) = manager_of(mom, "cpuset")? else {
-        return Ok(());
-    };
-    Err(ErrorKind::Node.error(
-        format!("the hook {name} manages cpusets too, and the two would undo each other's work"),
-        "on the server's host, cpusetctl setup prints the settings that mean the same, and cpusetctl setup --take-over switches that hook off",
-    ))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_hook_is_found_by_all_its_switches_and_a_broken_config_is_named() {
-        let directory = temp_dir::TempDir::new().unwrap();
-        let home = MomHome::at(directory.path().to_owned());
-        let hooks = home.private().join("hooks");
-        std::fs::create_dir_all(&hooks).unwrap();
-        std::fs::write(hooks.join("site.HK"), "enabled=true\n").unwrap();
-        std::fs::write(home.private().join("vntype"), "gpu\n").unwrap();
-        // Whether it manages memory anywhere, whether it does so here, and whether it can be read.
-        for (memory, expected) in [
-            (r#""enabled": true"#, [true, true, true]),
-            (r#""include_hosts": ["*"]"#, [true, true, true]),
-            (
-                r#""enabled": true, "exclude_hosts": ["*"]"#,
-                [true, false, true],
-            ),
-            (r#""enabled": "vntype not in: gpu""#, [true, false, true]),
-            (r#""enabled": true,"#, [false, false, false]),
-        ] {
-            let config = format!(r#"{{"cgroup": {{"memory": {{{memory}}}}}}}"#);
-            std::fs::write(hooks.join("site.CF"), config).unwrap();
-            let found = [
-                manager_of(&home, "memory").unwrap().is_some(),
-                manager_here(&home, "memory").unwrap().is_some(),
-                check_configs(&home).is_ok(),
-            ];
-            assert_eq!(found, expected, "{memory}");
-        }
-    }
 }

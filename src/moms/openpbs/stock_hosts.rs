@@ -10,8 +10,6 @@ use crate::settings::review::Pattern;
 
 pub const HOST_LISTS: [&str; 3] = ["exclude_hosts", "include_hosts", "run_only_on_hosts"];
 pub const TYPE_LIST: &str = "exclude_vntypes";
-/// More splits of one pattern than this would give too many sections.
-const MAX_SPLITS: usize = 10_000;
 
 #[derive(Clone, Debug)]
 pub enum Hosts {
@@ -22,14 +20,6 @@ pub enum Hosts {
     Typed(Vec<Pattern>),
     Not(Box<Hosts>),
     Both(Box<[Hosts; 2]>),
-}
-
-/// The hosts without a `vntype` that differ from a host that no list names.
-#[derive(Default)]
-pub struct Exceptions {
-    pub patterns: Vec<Pattern>,
-    /// Only some of the hosts of each of these differ, and no patterns can say which.
-    pub undecided: Vec<Pattern>,
 }
 
 impl Hosts {
@@ -110,7 +100,7 @@ impl Hosts {
     }
 
     /// `None` if the answer depends on a list for which `by_name` or `by_type` gives `None`.
-    fn decide<'a>(
+    pub fn decide<'a>(
         &'a self,
         by_name: &mut dyn FnMut(&'a [Pattern]) -> Option<bool>,
         by_type: &dyn Fn(&[Pattern]) -> Option<bool>,
@@ -125,58 +115,6 @@ impl Hosts {
                 [one, other] => one.and(other),
             },
         }
-    }
-
-    /// The patterns of all its lists of names, and of all its lists of types.
-    pub fn patterns(&self) -> (Vec<&Pattern>, Vec<&Pattern>) {
-        match self {
-            Self::All(_) => Default::default(),
-            Self::Named(list) => (list.iter().collect(), Vec::new()),
-            Self::Typed(list) => (Vec::new(), list.iter().collect()),
-            Self::Not(hosts) => hosts.patterns(),
-            Self::Both(both) => {
-                let [one, other] = both.each_ref().map(Self::patterns);
-                ([one.0, other.0].concat(), [one.1, other.1].concat())
-            }
-        }
-    }
-
-    pub fn exceptions(&self) -> Exceptions {
-        let (usual, mut found) = (self.include(None, None), Exceptions::default());
-        for pattern in self.patterns().0 {
-            let (mut parts, mut splits) = (vec![pattern.clone()], 0);
-            while let Some(part) = parts.pop() {
-                match self.on_all_of(&part) {
-                    Ok(is_on) => found.patterns.extend((is_on != usual).then_some(part)),
-                    Err(Some(smaller)) if splits < MAX_SPLITS => parts.extend(smaller),
-                    Err(_) => found.undecided.push(pattern.clone()),
-                }
-                splits += 1;
-            }
-        }
-        found
-            .undecided
-            .dedup_by(|one, other| one.as_written() == other.as_written());
-        found
-    }
-
-    /// Whether all the hosts of `part` are among these, or none. Otherwise the error has the parts to
-    /// ask about instead, if there are any.
-    fn on_all_of(&self, part: &Pattern) -> Result<bool, Option<Vec<Pattern>>> {
-        let mut smaller = None;
-        let mut by_name = |list: &[Pattern]| {
-            let overlaps = |each: &&Pattern| each.shared_name(part).is_some();
-            let overlapping: Vec<_> = list.iter().filter(overlaps).collect();
-            if overlapping.is_empty() || overlapping.iter().any(|each| each.covers(part)) {
-                return Some(!overlapping.is_empty());
-            }
-            if smaller.is_none() {
-                smaller = overlapping.iter().find_map(|each| part.split_by(each));
-            }
-            None
-        };
-        let by_type = |list: &[Pattern]| Some(Self::Typed(list.to_vec()).include(None, None));
-        self.decide(&mut by_name, &by_type).ok_or(smaller)
     }
 }
 

@@ -4,12 +4,11 @@
 pub mod allocation;
 pub mod epilogue;
 mod job_files;
-pub mod mom_config;
 mod own_cgroups;
 pub mod prologue;
 pub mod publish;
-pub mod setup;
-pub mod support;
+pub mod restrictions;
+pub mod wiring;
 
 use std::path::Path;
 
@@ -40,7 +39,7 @@ pub struct Torque<'a> {
 pub fn calling_home(script: Option<&Path>) -> Option<MomHome> {
     script
         .and_then(home_of_script)
-        .or_else(|| setup::wired_moms().find(|mom| mom.calling_child().is_some()))
+        .or_else(|| wiring::wired_moms().find(|mom| mom.calling_child().is_some()))
 }
 
 /// A job's script is `HOME/mom_priv/jobs/NAME.SC`.
@@ -76,7 +75,7 @@ impl Mom for Torque<'_> {
     }
 
     fn broken_wiring(&self) -> Option<&'static str> {
-        setup::broken_wiring(&self.home, self.settings.mode != Mode::Observe)
+        wiring::broken_wiring(&self.home, self.settings.mode != Mode::Observe)
     }
 
     fn server_view(&self, deadline: Deadline) -> Box<dyn ServerView> {
@@ -120,7 +119,7 @@ impl PbsMom for Torque<'_> {
     }
 
     fn is_wired(&self) -> bool {
-        setup::is_wired(&self.home)
+        wiring::is_wired(&self.home)
     }
 
     fn jobs_needing_tickets(&self) -> Result<Vec<Job>> {

@@ -1,11 +1,14 @@
 //! The stock hook's config as our settings, with comments on what has no counterpart. Pure.
 
+mod exceptions;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::stock_hosts::{self, HOST_LISTS, Hosts, TYPE_LIST};
+use self::exceptions::{exceptions, patterns};
 use crate::{
+    openpbs::stock_hosts::{self, HOST_LISTS, Hosts, TYPE_LIST},
     pbs::parse_size,
     sets::Cpus,
     settings::{MAX_SECTIONS, Settings, review::Pattern},
@@ -235,7 +238,7 @@ impl Translation<'_> {
         for choice in &self.choices {
             let line = choice.line(!choice.hosts.include(None, None));
             let line = without_comment(&line);
-            let mut found = choice.hosts.exceptions();
+            let mut found = exceptions(&choice.hosts);
             if found.patterns.len() > MAX_SINGLE_HOSTS {
                 found.patterns = Pattern::joined(&found.patterns);
             }
@@ -265,7 +268,7 @@ impl Translation<'_> {
     fn name_types(&mut self) {
         let mut needs = BTreeMap::<&str, BTreeSet<String>>::new();
         for choice in &self.choices {
-            let (names, types) = choice.hosts.patterns();
+            let (names, types) = patterns(&choice.hosts);
             for vntype in types {
                 let hosts = names.iter().map(|name| Some(name.shortest_name()));
                 let changed = std::iter::once(None).chain(hosts).find_map(|host| {
@@ -292,7 +295,7 @@ impl Translation<'_> {
             let its =
                 Hosts::of_hook(self.config).and(Hosts::of_controller(self.config, controller));
             let lost = its.and(confined.clone().not());
-            if lost.include(None, None) || !lost.exceptions().patterns.is_empty() {
+            if lost.include(None, None) || !exceptions(&lost).patterns.is_empty() {
                 self.comments.push(format!(
                     "no counterpart: {controller} on hosts without cpuset: those only observe, and so limit nothing"
                 ));

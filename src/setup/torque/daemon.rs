@@ -12,24 +12,23 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use cpusetctl_moms::{PbsMom, programs::word};
 use nix::{
     sched::{CloneFlags, setns},
     sys::signal::{Signal, kill},
     unistd::{Pid, gethostname},
 };
 
-use super::KEPT_CONFIG;
+use super::{KEPT_CONFIG, mom_config, support};
 use crate::{
-    PbsMom,
     pbs::{MomHome, server::NO_SUCH_RESOURCE},
     problem::ErrorKind,
-    setup::word,
     sys::{
         Deadline, files,
         process::{self, Identity, Process},
     },
     text,
-    torque::{Torque, mom_config, support},
+    torque::{Torque, wiring::RESTART},
 };
 
 /// The mom's settings that `momctl` can both tell and change, under the names that they have in the
@@ -54,8 +53,6 @@ const XAUTH_PATHS: [&str; 3] = [
 ];
 /// pbs_mom's options that take a value.
 const OPTIONS_WITH_VALUE: &str = "aAcCdHlLMRsS";
-/// A systemd unit without `KillMode=process` kills the jobs when the mom stops, whatever `-p` says.
-pub const RESTART: &str = "restart pbs_mom with -p, which keeps its jobs running (under systemd, first mend any fault that doctor finds in its unit)";
 const WHILE_STOPPED: &str = "stop pbs_mom, run this again, and start it with -p, which keeps its jobs (under systemd, first mend any fault that doctor finds in its unit)";
 
 pub struct Daemon<'a> {

@@ -9,12 +9,12 @@ use nix::{
     sys::statvfs::{FsFlags, statvfs},
 };
 
-use super::RESTART;
+use super::wiring::RESTART;
 use crate::{
     cgroup::Hierarchy,
     pbs::MomHome,
     problem::ErrorKind,
-    setup::Programs,
+    programs::Programs,
     sys::process::{self, Pid},
     ticket::STORE,
 };

@@ -7,15 +7,25 @@ use std::{
 
 use anyhow::Result;
 
-use super::{HEALTH_NAME, STARTER_LINK, WIRED, check_restrictions, sites_hooks};
+use super::restrictions::check_restrictions;
 use crate::{
+    mom_config,
     pbs::MomHome,
     problem::ErrorKind,
-    setup::{Programs, word},
+    programs::{Programs, word},
     sys::{files, privilege},
-    torque::mom_config,
 };
 
+/// The script in `mom_priv` that the mom calls as its `$node_check_script`.
+pub const HEALTH_NAME: &str = "cpusetctl-health";
+/// The directory in the mom's home to which `setup` moves the site's own hooks.
+pub const SITE: &str = "cpusetctl-site";
+/// The last part of the path that `setup` gives as `$job_starter`.
+pub const STARTER_LINK: &str = "cpusetctl-starter";
+/// A directory with a link to each wired mom's home, so that removing the package can unwire them all.
+pub const WIRED: &str = "/var/lib/cpusetctl";
+/// A systemd unit without `KillMode=process` kills the jobs when the mom stops, whatever `-p` says.
+pub const RESTART: &str = "restart pbs_mom with -p, which keeps its jobs running (under systemd, first mend any fault that doctor finds in its unit)";
 const PROLOGUES: [&str; 2] = ["prologue", "prologue.parallel"];
 
 /// As pbs_mom does before it runs one. One that is missing passes.
@@ -93,4 +103,21 @@ pub fn broken_wiring(mom: &MomHome, confines: bool) -> Option<&'static str> {
             .any(is_refused)
             .then_some("a hook of the site has the wrong owner or mode")
     })
+}
+
+/// Root runs them, and the mom no longer checks who can change them.
+pub fn sites_hooks(mom: &MomHome) -> Result<Vec<PathBuf>> {
+    let site = mom.path.join(SITE);
+    Ok(files::names(&site)?
+        .iter()
+        .filter(|name| is_hook(name))
+        .map(|name| site.join(name))
+        .filter(|path| path.exists())
+        .collect())
+}
+
+pub fn is_hook(name: &str) -> bool {
+    let mut parts = name.split('.');
+    matches!(parts.next(), Some("prologue" | "epilogue"))
+        && !matches!(parts.next(), Some("user" | "precancel"))
 }

@@ -2,10 +2,10 @@
 
 mod config;
 mod daemon;
-mod restrictions;
+pub mod mom_config;
 mod site;
 mod steps;
-mod wiring;
+pub mod support;
 
 use std::{
     collections::BTreeSet,
@@ -13,28 +13,29 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_moms::{
+    mom_config::directive,
+    programs::{Programs, word},
+};
 
 use self::{
     config::{Config, starter_options},
     site::{
-        hook_names, is_draft, is_hook, is_ours, keep_sites_hook, links_to_neighbours,
-        neighbour_link, unused_name,
+        hook_names, is_draft, is_ours, keep_sites_hook, links_to_neighbours, neighbour_link,
+        unused_name,
     },
 };
 pub use self::{
-    daemon::{Daemon, RESTART},
-    restrictions::check_restrictions,
-    site::sites_hooks,
+    daemon::Daemon,
     steps::{Done, set_up, undo},
-    wiring::{broken_wiring, check_moms_hook, is_wired, wired_moms},
 };
-use super::mom_config;
 use crate::{
     pbs::MomHome,
     problem::ErrorKind,
     settings,
-    setup::{Change, Entry, Programs, word},
+    setup::{Change, Entry},
     sys::{files, privilege},
+    torque::wiring::{HEALTH_NAME, SITE, STARTER_LINK, WIRED, is_hook},
 };
 
 pub const HOOKS: [&str; 4] = [
@@ -44,17 +45,12 @@ pub const HOOKS: [&str; 4] = [
     "prologue.parallel",
 ];
 
-const PROLOGUE: &str = include_str!("../../../../hooks/torque/prologue");
-const EPILOGUE: &str = include_str!("../../../../hooks/torque/epilogue");
-const HEALTH: &str = include_str!("../../../../hooks/torque/health");
-const HEALTH_NAME: &str = "cpusetctl-health";
+const PROLOGUE: &str = include_str!("../../../hooks/torque/prologue");
+const EPILOGUE: &str = include_str!("../../../hooks/torque/epilogue");
+const HEALTH: &str = include_str!("../../../hooks/torque/health");
 const SIGNATURE: &[u8] = b"#!/bin/sh\n# Written by cpusetctl setup.";
-const SITE: &str = "cpusetctl-site";
-/// A link to each wired mom's home, so that removing the package can unwire them all.
-const WIRED: &str = "/var/lib/cpusetctl";
 /// The site's config, while the mom is being reloaded from a copy.
 const KEPT_CONFIG: &str = ".config.kept";
-const STARTER_LINK: &str = "cpusetctl-starter";
 const STARTER_OPTIONS: &str = "cpusetctl-starter.conf";
 
 /// pbs_mom runs a new hook at once, but reads its config only when it is told to.
@@ -117,8 +113,8 @@ pub fn wire(mom: &MomHome, programs: &Programs, settings_path: &Path) -> Result<
     }
     let site_config = config.site.as_deref().unwrap_or("");
     let health = private.join(HEALTH_NAME);
-    let sites_check = mom_config::directive(site_config, "$node_check_script")
-        .filter(|path| !path.ends_with(HEALTH_NAME));
+    let sites_check =
+        directive(site_config, "$node_check_script").filter(|path| !path.ends_with(HEALTH_NAME));
     sites_check
         .map(Path::new)
         .iter()

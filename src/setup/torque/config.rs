@@ -6,13 +6,14 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_moms::mom_config::directive;
 
-use super::{KEPT_CONFIG, STARTER_LINK};
+use super::{KEPT_CONFIG, mom_config};
 use crate::{
     pbs::MomHome,
     problem::ErrorKind,
     setup::{Change, Entry},
-    torque::mom_config,
+    torque::wiring::STARTER_LINK,
 };
 
 /// What the starter has to do in the mom's stead; see `SiteOptions` in `hooks/starter.rs`.
@@ -27,7 +28,7 @@ pub fn starter_options(config: &str, settings: Option<&Path>) -> Result<String> 
         .map(|path| format!("config {}\n", path.display()))
         .unwrap_or_default();
     // The mom ignores a starter that isn't there.
-    if let Some(starter) = mom_config::directive(config, "$job_starter")
+    if let Some(starter) = directive(config, "$job_starter")
         .filter(|path| Path::new(path).exists() && !path.ends_with(STARTER_LINK))
     {
         options += &format!("job_starter {starter}\n");

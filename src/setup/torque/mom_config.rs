@@ -1,5 +1,7 @@
 //! Our lines in Torque's `mom_priv/config`. Pure: text in, text out.
 
+use cpusetctl_moms::mom_config::{directive, split};
+
 /// pbs_mom reads a longer line as two.
 pub const MAX_LINE: usize = 117;
 
@@ -10,15 +12,6 @@ const WAS_ABSENT: &str = " (new file)";
 const WAS_UNENDED: &str = " (newline added)";
 /// Before a site's line that one of ours replaces.
 const DISABLED: &str = "#cpusetctl# ";
-
-/// The value of `$name`, as pbs_mom reads it: in any letter case, and the last one wins.
-pub fn directive<'a>(config: &'a str, name: &str) -> Option<&'a str> {
-    config
-        .lines()
-        .map(split)
-        .rfind(|(key, _)| key.eq_ignore_ascii_case(name))
-        .map(|(_, value)| value)
-}
 
 /// Whether the mom will go by that line.
 pub fn is_in_force(config: &str, line: &str) -> bool {
@@ -50,12 +43,6 @@ pub fn switch(config: &str, name: &str) -> Option<bool> {
             .into_iter()
             .find_map(|(word, on)| (value == word).then_some(on)),
     }
-}
-
-fn split(line: &str) -> (&str, &str) {
-    let line = line.split('#').next().unwrap_or("").trim();
-    line.split_once(char::is_whitespace)
-        .map_or((line, ""), |(key, value)| (key, value.trim()))
 }
 
 /// `site` with `ours` at its end, and its own lines for the same directives turned into comments.

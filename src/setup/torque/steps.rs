@@ -3,18 +3,16 @@
 use std::{fs, io};
 
 use anyhow::{Context, Result};
+use cpusetctl_moms::{PbsNode, programs::Programs, unconfined};
 
-use super::{Daemon, RESTART, check_restrictions, daemon::finish_reload};
+use super::{Daemon, daemon::finish_reload, support};
 use crate::{
-    PbsNode,
     pbs::{MomHome, access},
-    pbs_node,
     placement::Mode,
     problem::{ErrorKind, Subject},
-    setup::{Change, Programs},
+    setup::{Change, parent},
     text,
-    torque::{Torque, support},
-    unconfined,
+    torque::{Torque, restrictions::check_restrictions, wiring::RESTART},
 };
 
 pub struct Done {
@@ -175,7 +173,7 @@ fn check_node(node: &PbsNode, mom: &Torque, programs: &Programs) -> Result<()> {
     }
     node.hierarchy()?;
     check_restrictions(&mom.home, programs)?;
-    pbs_node::check_against_reserved(node, mom.settings.start_deadline())
+    parent::check_against_reserved(node, mom.settings.start_deadline())
 }
 
 /// A running mom, and what a reload has to keep for it.

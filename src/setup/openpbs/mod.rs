@@ -1,24 +1,23 @@
 //! The `qmgr` commands that wire OpenPBS, and those that take that back. The server sends the hook
 //! to every mom, and lets only root on its own host manage hooks.
 
+pub mod rivals;
+mod stock_settings;
+
 use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Context, Result};
+use cpusetctl_moms::{PbsMom, programs::Programs};
 
-use super::{
-    OpenPbs, accounting, servers_home, service, sites_epilogue, stock_hook, stock_settings,
-};
 use crate::{
-    PbsMom,
-    pbs::{MomHome, Server},
+    openpbs::{HOOK, OpenPbs, accounting, named_home, service, sites_epilogue, stock_hook},
+    pbs::{MomHome, Server, conf},
     problem::ErrorKind,
     settings::{self, Settings},
-    setup::Programs,
     sys::{files, privilege},
     text,
 };
 
-pub const HOOK: &str = "cpusetctl";
 const SCRIPT: &str = include_str!("../../../hooks/openpbs/hook.py");
 const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
                           execjob_resize,execjob_end,execjob_abort,exechost_periodic";
@@ -55,10 +54,10 @@ pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
     let (server, programs) = (mom.server(mom.settings.start_deadline()), Programs::find()?);
     privilege::check_only_root_can_change(&programs.main).context("nothing was changed")?;
     let home = &servers_home(&mom.home);
-    stock_hook::check_configs(home).context("nothing was changed")?;
+    rivals::check_configs(home).context("nothing was changed")?;
     let rivals = stock_hook::enabled(home)?;
     let same_settings = stock_settings::translate_all(&rivals);
-    if !takes_over && let Err(error) = stock_hook::check_leaves_cpusets_alone(home) {
+    if !takes_over && let Err(error) = rivals::check_leaves_cpusets_alone(home) {
         return Ok(Done {
             commands: Vec::new(),
             notes: same_settings,
@@ -79,6 +78,13 @@ pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
         programs.main.display()
     ));
     Ok(done)
+}
+
+/// The server's home, which `PBS_MOM_HOME` sets apart from the mom's. It can then be on a shared
+/// file system, so only `setup` may read it.
+fn servers_home(mom: &MomHome) -> MomHome {
+    let named = conf::path("PBS_HOME").filter(|_| named_home().as_ref() == Some(&mom.path));
+    named.map_or_else(|| mom.clone(), MomHome::at)
 }
 
 /// A version that isn't a number is left to the server to judge.

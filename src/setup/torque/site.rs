@@ -9,25 +9,15 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_moms::programs::word;
 
-use super::{HEALTH_NAME, HOOKS, KEPT_CONFIG, SIGNATURE, SITE};
+use super::{HOOKS, KEPT_CONFIG, SIGNATURE};
 use crate::{
-    pbs::MomHome,
     problem::ErrorKind,
-    setup::{Change, Entry, word},
+    setup::{Change, Entry},
     sys::{files, privilege},
+    torque::wiring::{HEALTH_NAME, is_hook},
 };
-
-/// Root runs them, and the mom no longer checks who can change them.
-pub fn sites_hooks(mom: &MomHome) -> Result<Vec<PathBuf>> {
-    let site = mom.path.join(SITE);
-    Ok(files::names(&site)?
-        .iter()
-        .filter(|name| is_hook(name))
-        .map(|name| site.join(name))
-        .filter(|path| path.exists())
-        .collect())
-}
 
 /// `qsub -T TYPE` runs `prologue.TYPE` instead of `prologue`, so those need us too.
 pub fn hook_names(private: &Path) -> Result<BTreeSet<String>> {
@@ -41,12 +31,6 @@ pub fn hook_names(private: &Path) -> Result<BTreeSet<String>> {
         .into_iter()
         .filter(|name| is_hook(name) && is_runnable(name));
     Ok(typed.chain(HOOKS.map(String::from)).collect())
-}
-
-pub fn is_hook(name: &str) -> bool {
-    let mut parts = name.split('.');
-    matches!(parts.next(), Some("prologue" | "epilogue"))
-        && !matches!(parts.next(), Some("user" | "precancel"))
 }
 
 /// What `files::replace_with` leaves if it is killed.

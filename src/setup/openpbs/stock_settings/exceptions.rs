@@ -1,0 +1,66 @@
+//! Turns the stock hook's lists of hosts into patterns for `[node."…"]` sections. Pure.
+
+use crate::{openpbs::stock_hosts::Hosts, settings::review::Pattern};
+
+/// More splits of one pattern than this would give too many sections.
+const MAX_SPLITS: usize = 10_000;
+
+/// The hosts without a `vntype` that differ from a host that no list names.
+#[derive(Default)]
+pub struct Exceptions {
+    pub patterns: Vec<Pattern>,
+    /// Only some of the hosts of each of these differ, and no patterns can say which.
+    pub undecided: Vec<Pattern>,
+}
+
+/// The patterns of all its lists of names, and of all its lists of types.
+pub fn patterns(hosts: &Hosts) -> (Vec<&Pattern>, Vec<&Pattern>) {
+    match hosts {
+        Hosts::All(_) => Default::default(),
+        Hosts::Named(list) => (list.iter().collect(), Vec::new()),
+        Hosts::Typed(list) => (Vec::new(), list.iter().collect()),
+        Hosts::Not(hosts) => patterns(hosts),
+        Hosts::Both(both) => {
+            let [one, other] = both.each_ref().map(patterns);
+            ([one.0, other.0].concat(), [one.1, other.1].concat())
+        }
+    }
+}
+
+pub fn exceptions(hosts: &Hosts) -> Exceptions {
+    let (usual, mut found) = (hosts.include(None, None), Exceptions::default());
+    for pattern in patterns(hosts).0 {
+        let (mut parts, mut splits) = (vec![pattern.clone()], 0);
+        while let Some(part) = parts.pop() {
+            match on_all_of(hosts, &part) {
+                Ok(is_on) => found.patterns.extend((is_on != usual).then_some(part)),
+                Err(Some(smaller)) if splits < MAX_SPLITS => parts.extend(smaller),
+                Err(_) => found.undecided.push(pattern.clone()),
+            }
+            splits += 1;
+        }
+    }
+    found
+        .undecided
+        .dedup_by(|one, other| one.as_written() == other.as_written());
+    found
+}
+
+/// Whether all the hosts of `part` are among these, or none. Otherwise the error has the parts to
+/// ask about instead, if there are any.
+fn on_all_of(hosts: &Hosts, part: &Pattern) -> Result<bool, Option<Vec<Pattern>>> {
+    let mut smaller = None;
+    let mut by_name = |list: &[Pattern]| {
+        let overlaps = |each: &&Pattern| each.shared_name(part).is_some();
+        let overlapping: Vec<_> = list.iter().filter(overlaps).collect();
+        if overlapping.is_empty() || overlapping.iter().any(|each| each.covers(part)) {
+            return Some(!overlapping.is_empty());
+        }
+        if smaller.is_none() {
+            smaller = overlapping.iter().find_map(|each| part.split_by(each));
+        }
+        None
+    };
+    let by_type = |list: &[Pattern]| Some(Hosts::Typed(list.to_vec()).include(None, None));
+    hosts.decide(&mut by_name, &by_type).ok_or(smaller)
+}

@@ -1,0 +1,46 @@
+//! Checks the jobs' parent cpuset, for `setup` and `doctor`.
+
+use anyhow::Result;
+use cpusetctl_moms::PbsNode;
+
+use crate::{
+    lifecycle::parent::withheld, machine, placement::Mode, problem::ErrorKind, sys::Deadline,
+};
+
+/// Refuses a parent that lacks CPUs which jobs' slots stand for. It changes nothing.
+pub fn check_against_reserved(node: &PbsNode, deadline: Deadline) -> Result<()> {
+    let withheld = withheld(node, &node.reserved()?)?;
+    if withheld.is_empty() || node.mom.policy().mode != Mode::Exact {
+        return Ok(());
+    }
+    // Slots past np are never given out.
+    let np = node
+        .mom
+        .server(deadline)
+        .node(&node.host)
+        .ok()
+        .and_then(|here| here.np);
+    let map = node.slot_map(&machine::this_machine()?, false)?;
+    if map
+        .units
+        .iter()
+        .take(np.unwrap_or(usize::MAX))
+        .all(|unit| !unit.intersects(&withheld))
+    {
+        return Ok(());
+    }
+    let (reserved, file) = (
+        withheld.union(&node.settings.reserved),
+        node.settings.path.display(),
+    );
+    let parent = node.hierarchy()?.parent(&node.settings.cgroup_parent);
+    let cause = format!(
+        "the jobs' parent cpuset lacks CPUs {withheld}, so jobs on their slots can't start"
+    );
+    let cure = format!(
+        "drain the node, set reserved = \"{reserved}\" in {file}, and lower np to match; \
+         or, if it lost them by their going offline, add them to the CPUs of {}",
+        parent.path().display()
+    );
+    Err(ErrorKind::Node.error(cause, cure))
+}
