@@ -168,6 +168,10 @@ fn ask_server(server: &dyn ServerView, cases: &mut [Case], grace: Duration, dead
 
 /// False if that run has gone by other means.
 pub fn end_dead_job(node: &Node, job: &LocalJob, reason: &str, deadline: Deadline) -> Result<bool> {
+    let may_be_in_the_making = job.is_made_by_hand() && job.ticket.is_none();
+    if may_be_in_the_making && !cancel_create(node, job, deadline)? {
+        return Ok(false);
+    }
     let stop = Stop {
         is_reaping: true,
         ..Stop::new(node)
@@ -177,4 +181,19 @@ pub fn end_dead_job(node: &Node, job: &LocalJob, reason: &str, deadline: Deadlin
         syslog::warning(&format!("job {}: reaped, since {reason}", job.id));
     }
     Ok(is_ended)
+}
+
+/// A job that was made by hand and has no ticket is taken for the remains of a killed `create`. But
+/// that `create` may only have been slow. Returns false if it has finished since `seen` was read.
+/// Otherwise the job is marked as ending, so that `create` can no longer issue its ticket.
+fn cancel_create(node: &Node, seen: &LocalJob, deadline: Deadline) -> Result<bool> {
+    let is_cancelled = node.change(seen, deadline, |locked| {
+        let is_unfinished = locked.job.ticket.is_none();
+        if is_unfinished {
+            // On a full `/run` the mark is lost, and the job has to go all the same.
+            let _ = locked.amend_record(|record| record.state = record.state.ending(None));
+        }
+        Ok(is_unfinished)
+    })?;
+    Ok(is_cancelled == Some(true))
 }
