@@ -8,7 +8,7 @@
 
 // ALIASES
 #[allow(unused_imports)]
-use cpusetctl_linux::{cgroup, machine, problem, sets, sys, text, ticket};
+use cpusetctl_linux::{problem, sets, text, ticket};
 #[allow(unused_imports)]
 use cpusetctl_place as placement;
 #[allow(unused_imports)]
@@ -21,6 +21,13 @@ extern crate self as pbs;
 use cpusetctl_linux::host_name::{same_host, short_name};
 // END
 
+// The crate reaches cgroups, processes, the clock and the hardware only through these three modules.
+// Its unit tests get fakes instead, so that `model/` can run the real code without root.
+#[cfg(not(test))]
+use cpusetctl_linux::{cgroup, machine, sys};
+#[cfg(test)]
+use model::linux::{cgroup, machine, sys};
+
 pub mod controllers;
 pub mod gate;
 mod grant;
@@ -30,6 +37,8 @@ pub mod holding;
 mod job;
 mod job_id;
 pub mod memory;
+#[cfg(test)]
+mod model;
 mod mom;
 mod mom_home;
 mod node;
