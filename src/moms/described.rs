@@ -51,7 +51,7 @@ pub fn is_suspended(
     };
     match (answer, listing) {
         _ if behaviour.reports_suspension => local.phase() == Phase::Suspended,
-        (Some(Answer::Found(job)), _) => job.job_state() == JobState::Suspended,
+        (Some(Answer::Found(job)), _) => job.state == JobState::Suspended,
         (Some(Answer::Unknown), _) => false,
         (_, Some(listing)) => !listing.lists(&local.id) && local.phase() != Phase::Stuck,
         (_, None) => all

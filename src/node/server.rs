@@ -59,14 +59,22 @@ pub struct JobOnServer {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum JobState {
-    /// The job is waiting to run, or is held.
+    /// The job is waiting to run.
     Queued,
+    /// The job is queued, and can't run until someone releases it.
+    Held,
+    /// The server is sending the job to a node, or to another server.
+    InTransit,
     Running,
     Suspended,
     /// The job's script has ended, and the moms are cleaning up.
     Exiting,
     Finished,
-    /// Any other state, such as that of a job on its way to a node; or the server hasn't said.
+    /// The job now belongs to another server.
+    Moved,
+    /// The job's description has no state.
+    Unstated,
+    /// The server shows a state that we don't know.
     Other,
 }
 

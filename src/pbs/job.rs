@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use compact_str::CompactString;
 
 use super::{
-    Asked, Attributes, ExecHost, Flavor, Hold, Host, JobId, Share, UnknownShare,
+    Asked, Attributes, ExecHost, Flavor, Hold, Host, JobId, JobState, Share, UnknownShare,
     attributes::TASK_USAGE,
     comment,
     comment::Entry,
@@ -23,8 +23,9 @@ const NOT_BEGUN: &str = "41";
 pub struct Job {
     pub id: JobId,
     pub detail: Detail,
-    /// One letter; empty if the source has none.
-    pub state: CompactString,
+    pub state: JobState,
+    /// The server's own letter for the state, which is only for printing. Empty if it gave none.
+    pub state_letter: CompactString,
     pub user: CompactString,
     /// Only the mom's job file has it.
     pub uid: Option<u32>,
@@ -163,6 +164,7 @@ impl Job {
         let has_openpbs_form = attributes.has("exec_vnode")
             || attributes.has("run_count")
             || attributes.get("exec_host").contains('*');
+        let state = parse_state(attributes.get("job_state"));
         let session = attributes.get("session_id").parse().ok();
         let session = session.filter(|&session| session > 0);
         let is_not_first_start = ["start_count", "run_count"].iter().any(|name| {
@@ -201,12 +203,13 @@ impl Job {
             start_time: attributes.get("start_time").parse().ok(),
             session,
             is_being_retried: is_not_first_start
-                && attributes.get("job_state") == "R"
+                && state == JobState::Running
                 && (session.is_none() || attributes.get("substate") == NOT_BEGUN),
             // Without a state, the record has been through grep, and a comment may have been lost.
             comment: (attributes.has("comment") || attributes.has("job_state"))
                 .then(|| attributes.get("comment").into()),
-            state: attributes.get("job_state").into(),
+            state,
+            state_letter: attributes.get("job_state").into(),
             queue: attributes.get("queue").into(),
             exec_port: attributes.get("exec_port").into(),
             exec_gpus: Some(
@@ -265,14 +268,22 @@ impl Job {
     /// Whether the job has its CPUs now. An array's parent is shown as running too, but has no
     /// hosts.
     pub fn is_running(&self) -> bool {
-        !self.id.is_array_parent()
-            && (self.state == "R" || self.state.is_empty() && !self.exec_host.0.is_empty())
+        match self.state {
+            _ if self.id.is_array_parent() => false,
+            JobState::Running => true,
+            JobState::Unstated => !self.exec_host.0.is_empty(),
+            _ => false,
+        }
     }
 
     /// Running, exiting or suspended, or on its way to a node.
     pub fn is_on_nodes(&self) -> bool {
-        self.is_running()
-            || matches!(self.state.as_str(), "E" | "S" | "U" | "T") && !self.id.is_array_parent()
+        match self.state {
+            JobState::InTransit | JobState::Suspended | JobState::Exiting => {
+                !self.id.is_array_parent()
+            }
+            _ => self.is_running(),
+        }
     }
 
     /// In the order of `exec_host`.
@@ -391,6 +402,24 @@ impl Job {
             .trim()
             .parse()
             .ok()
+    }
+}
+
+/// Reads a job's state from its letter in `qstat`. No other code knows what the letters mean.
+pub fn parse_state(letter: &str) -> JobState {
+    match letter {
+        "Q" | "W" => JobState::Queued,
+        "H" => JobState::Held,
+        "T" => JobState::InTransit,
+        // An array that has begun is `R` on Torque, and `B` on OpenPBS.
+        "R" | "B" => JobState::Running,
+        // `U` is a job that OpenPBS has suspended because its workstation is in use.
+        "S" | "U" => JobState::Suspended,
+        "E" => JobState::Exiting,
+        "C" | "F" | "X" => JobState::Finished,
+        "M" => JobState::Moved,
+        "" => JobState::Unstated,
+        _ => JobState::Other,
     }
 }
 

@@ -8,18 +8,6 @@ use cpusetctl_node::{JobOnServer, JobState, NodeListing, Part, ServerView, Where
 use crate::{Answer, Host, Job, JobId, Server, access::Access};
 
 impl Job {
-    /// What its letter in `qstat` means.
-    pub fn job_state(&self) -> JobState {
-        match self.state.as_str() {
-            "Q" | "H" | "W" => JobState::Queued,
-            "R" => JobState::Running,
-            "S" | "U" => JobState::Suspended,
-            "E" => JobState::Exiting,
-            "C" | "F" | "X" => JobState::Finished,
-            _ => JobState::Other,
-        }
-    }
-
     /// The job as the node called `host` sees it.
     pub fn seen_from(&self, host: &str) -> JobOnServer {
         let whereabouts = match self.exec_host.host(host) {
@@ -28,7 +16,7 @@ impl Job {
             Err(_) => Whereabouts::Elsewhere,
         };
         JobOnServer {
-            state: self.job_state(),
+            state: self.state,
             whereabouts,
         }
     }
@@ -41,7 +29,7 @@ impl Job {
             run_count: self.vnodes.as_ref().map(|vnodes| vnodes.run_count),
             exclusive: self.exclusive || has_no_cpus,
             holds_no_cpus: has_no_cpus && !self.exclusive,
-            has_lent_its_cpus: self.vnodes.is_some() && self.job_state() == JobState::Suspended,
+            has_lent_its_cpus: self.vnodes.is_some() && self.state == JobState::Suspended,
             memory: self.memory_on(host),
         }
     }
@@ -83,12 +71,13 @@ mod tests {
     #[test]
     fn a_node_learns_a_jobs_state_and_whether_it_is_among_its_hosts() {
         for (letter, exec_host, expected) in [
-            ("H", "", "Queued Unstated"),
+            ("H", "", "Held Unstated"),
             ("R", "n2/0+n1/0", "Running Here"),
             ("U", "n2/0", "Suspended Elsewhere"),
             ("E", "n1/0", "Exiting Here"),
             ("C", "n1/0", "Finished Here"),
-            ("T", "n1/0", "Other Here"),
+            ("T", "n1/0", "InTransit Here"),
+            ("Z", "n1/0", "Other Here"),
         ] {
             let seen = test_job(&[("job_state", letter), ("exec_host", exec_host)]).seen_from("n1");
             let found = format!("{:?} {:?}", seen.state, seen.whereabouts);

@@ -10,7 +10,7 @@ use crate::{
     audit::{self, Audit, Finding, Kind, Scope},
     cgroup::Controller,
     lifecycle::{LocalJob, Phase, RunId, ownership, strays},
-    pbs::{Answer, Host, Job, JobId, ServerNode, Status, report::Report, same_host},
+    pbs::{Answer, Host, Job, JobId, JobState, ServerNode, Status, report::Report, same_host},
     placement::Mode,
     problem::ErrorKind,
     saved::Saved,
@@ -50,7 +50,7 @@ impl Inspection {
         let as_job = |(id, answer): (&JobId, &Answer<Job>)| match answer {
             Answer::Found(job) => Some(job.clone()),
             Answer::Unknown if !listing.lists(id) => Some(Job {
-                state: "C".into(),
+                state: JobState::Finished,
                 ..Job::new(id.clone())
             }),
             Answer::Unknown | Answer::Refused => None,
@@ -104,7 +104,10 @@ impl Inspection {
 
     fn runs_here(&self, id: &JobId) -> bool {
         match self.answers.get(id).and_then(Answer::found) {
-            Some(job) => matches!(job.state.as_str(), "R" | "S") && self.on_this_node(id).is_some(),
+            Some(job) => {
+                matches!(job.state, JobState::Running | JobState::Suspended)
+                    && self.on_this_node(id).is_some()
+            }
             None => self
                 .listing
                 .as_ref()

@@ -10,7 +10,7 @@ use crate::{
         LocalJob, MomBehaviour, Phase,
         reap::plan::{Case, Verdict, judge},
     },
-    pbs::{Answer, Host, Job, JobId, Shown},
+    pbs::{Answer, Host, Job, JobId, JobState, Shown},
     placement::Policy,
     sets::{Cpus, Mems},
     store::Record,
@@ -289,7 +289,8 @@ fn moves(snapshot: &Snapshot) -> Vec<Planned> {
 
 fn needs_move(job: &Job, host: &Host, snapshot: &Snapshot) -> bool {
     let local = snapshot.inspection.local(&job.id);
-    let has_cpus_now = job.is_running() || job.state == "S" && snapshot.behaviour.grants_slots;
+    let has_cpus_now =
+        job.is_running() || job.state == JobState::Suspended && snapshot.behaviour.grants_slots;
     if !has_cpus_now || !local.phase().is_settled() {
         return false;
     }

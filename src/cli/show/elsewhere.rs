@@ -9,7 +9,7 @@ use super::status::{self, Status};
 use crate::{
     audit::{self, Claim, Finding, Kind, Scope},
     cli::output::{self, ALARM, Ink, cell, known},
-    pbs::{Detail, Flavor, Job, JobId, ServerNode, Shown, same_host, short_name},
+    pbs::{Detail, Flavor, Job, JobId, JobState, ServerNode, Shown, same_host, short_name},
     saved::Saved,
     sets::{Cpus, Gpus, Mems, Slots},
     text::printable,
@@ -21,7 +21,10 @@ pub struct Part {
     pub id: JobId,
     pub host: Option<String>,
     user: Option<String>,
-    state: Option<String>,
+    #[serde(rename = "state")]
+    state_letter: Option<String>,
+    #[serde(skip)]
+    state: JobState,
     status: Status,
     /// `HOST: CAUSE`
     refusal: Option<String>,
@@ -131,7 +134,8 @@ impl Part {
             id: job.id.clone(),
             host: None,
             user: known(&job.user),
-            state: known(&job.state),
+            state_letter: known(&job.state_letter),
+            state: job.state,
             status,
             refusal: status::refusal(job)
                 .filter(|_| status == Status::Refused || !job.is_on_nodes())
@@ -190,15 +194,17 @@ impl Part {
     }
 
     fn sentence(&self) -> String {
-        let words = match (self.status, self.state.as_deref()) {
+        let words = match (self.status, self.state) {
             (Status::Ended, _) => "has ended; cpusetctl history on its nodes tells what it used",
-            (Status::Refused, Some("R" | "E")) => "has not begun, and the server is trying again",
+            (Status::Refused, JobState::Running | JobState::Exiting) => {
+                "has not begun, and the server is trying again"
+            }
             (Status::Starting | Status::Running | Status::Suspended, _) => {
                 "is on its way to its nodes"
             }
             (Status::Exiting, _) => "is exiting",
-            (_, Some("M")) => "has moved to another server",
-            (_, Some("H")) => "is held, and has no CPUs yet",
+            (_, JobState::Moved) => "has moved to another server",
+            (_, JobState::Held) => "is held, and has no CPUs yet",
             _ => "is queued, and has no CPUs yet",
         };
         let refusal = self

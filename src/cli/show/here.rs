@@ -243,7 +243,7 @@ pub fn row(
             .open_gpus(local)?
             .or(record.and_then(|record| record.placement.gpus.clone())),
         processes: (local.read_other_processes()?.filter(|_| may_see)).map(|pids| pids.len()),
-        state: job.map(|job| job.state.to_string()),
+        state: job.map(|job| job.state_letter.to_string()),
         suspended,
         flavor: job.map(|job| job.flavor).unwrap_or_default(),
         verdict,

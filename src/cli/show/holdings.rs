@@ -8,7 +8,7 @@ use cpusetctl_moms::{PbsNode, described};
 use crate::{
     lifecycle::LocalJob,
     machine::SlotMap,
-    pbs::{Answer, Flavor, JobId},
+    pbs::{Answer, Flavor, JobId, JobState},
     reconcile::inspect::Inspection,
     sets::{Cpus, Slots},
 };
@@ -108,7 +108,7 @@ pub fn read_tenures(
             {
                 Tenure::Nothing
             }
-            None if matches!(answer, Some(Answer::Found(job)) if job.state == "S") => {
+            None if matches!(answer, Some(Answer::Found(job)) if job.state == JobState::Suspended) => {
                 Tenure::Nothing
             }
             _ if local.cgroup.is_some() => {
@@ -137,7 +137,7 @@ fn granted(id: &JobId, inspection: &Inspection) -> Tenure {
     let described = inspection.on_this_node(id);
     let listed = listing.jobs.iter().find(|(listed, _)| listed.matches(id));
     let (is_exclusive, slots, count) = match (described, listed) {
-        (Some((job, _)), _) if job.state == "S" => return Tenure::Nothing,
+        (Some((job, _)), _) if job.state == JobState::Suspended => return Tenure::Nothing,
         (Some((job, host)), _) => (job.exclusive, &host.slots, host.count),
         (None, Some((_, slots))) => (listing.has_exclusive_job(), slots, slots.len()),
         (None, None) => return Tenure::Nothing,

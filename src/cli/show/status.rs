@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::pbs::{Flavor, Job, comment};
+use crate::pbs::{Flavor, Job, JobState, comment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -23,14 +23,16 @@ impl Status {
     /// a node has seen this run begin, which Torque's server can learn most of a minute later.
     pub fn of(job: &Job, has_begun: bool) -> Self {
         let is_refused = refusal(job).is_some();
-        match job.state.as_str() {
-            "S" | "U" => Self::Suspended,
-            "C" | "F" | "X" => Self::Ended,
+        match job.state {
+            JobState::Suspended => Self::Suspended,
+            JobState::Finished => Self::Ended,
             _ if !job.is_on_nodes() && is_refused => Self::Refused,
             _ if !job.is_on_nodes() => Self::Queued,
             _ if is_refused && job.session.is_none() && !has_begun => Self::Refused,
-            "E" => Self::Exiting,
-            _ if (job.is_being_retried || job.state == "T") && !has_begun => Self::Starting,
+            JobState::Exiting => Self::Exiting,
+            _ if (job.is_being_retried || job.state == JobState::InTransit) && !has_begun => {
+                Self::Starting
+            }
             _ => Self::Running,
         }
     }
@@ -95,7 +97,10 @@ mod tests {
             pairs.extend(attributes.split(' ').filter_map(|it| it.split_once('=')));
             let job = test_job(&pairs);
             assert_eq!(Status::of(&job, false), expected, "{pairs:?}");
-            assert_eq!(Status::of(&job, true) == Running, state == "R");
+            assert_eq!(
+                Status::of(&job, true) == Running,
+                job.state == JobState::Running
+            );
         }
     }
 }

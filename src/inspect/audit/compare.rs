@@ -14,7 +14,7 @@ use super::{
 };
 use crate::saved::Saved;
 use crate::{
-    pbs::{Detail, Flavor, Host, Job, JobId, Shown, short_name},
+    pbs::{Detail, Flavor, Host, Job, JobId, JobState, Shown, short_name},
     sets::{Cpus, Gpus, MAX_NUMBER},
 };
 
@@ -286,8 +286,11 @@ impl Place<'_> {
                 // Its session can be younger than any report but the one that was made just now.
                 let is_starting =
                     is_being_sent || self.is_young() && (!is_live || job.session.is_none());
-                let is_settled =
-                    matches!(job.state.as_str(), "R" | "S" | "") && was_there && !is_starting;
+                let is_settled = matches!(
+                    job.state,
+                    JobState::Running | JobState::Suspended | JobState::Unstated
+                ) && was_there
+                    && !is_starting;
                 if is_settled {
                     Ok(smallvec::smallvec![Claim::default()])
                 } else {
@@ -339,7 +342,7 @@ impl Place<'_> {
     fn judge_gpus(&self, claim: &Claim, shown: impl Fn() -> Option<Gpus>) -> Option<Finding> {
         let job = self.job;
         // Without a state, the record has been through grep.
-        let is_whole = job.detail == Detail::Full && !job.state.is_empty();
+        let is_whole = job.detail == Detail::Full && job.state != JobState::Unstated;
         let open = claim
             .gpus
             .as_deref()

@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::hosts::{Hosts, Records};
 use crate::pbs::{
-    Asked, Detail, ExecHost, Flavor, Host, Job, JobId, ServerNode, asked::Way, find_host,
+    Asked, Detail, ExecHost, Flavor, Host, Job, JobId, JobState, ServerNode, asked::Way, find_host,
     short_name,
 };
 
@@ -148,7 +148,7 @@ impl<'a> Roster<'a> {
             let position = *positions.entry(id).or_insert_with(|| {
                 listed.push(Job {
                     detail: Detail::NodeList,
-                    state: "R".into(),
+                    state: JobState::Running,
                     flavor: node.flavor,
                     ..Job::new(id.clone())
                 });
@@ -221,8 +221,10 @@ fn complete(fuller: &mut Job, poorer: &Job) {
     };
     let both = poorer.asked.clone().into_iter().chain(fuller.asked.take());
     fuller.asked = both.max_by_key(certainty);
+    if fuller.state == JobState::Unstated {
+        fuller.state = poorer.state;
+    }
     for (ours, theirs) in [
-        (&mut fuller.state, &poorer.state),
         (&mut fuller.user, &poorer.user),
         (&mut fuller.queue, &poorer.queue),
     ] {

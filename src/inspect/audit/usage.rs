@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use super::{held::Spare, roster::Roster};
-use crate::pbs::{Flavor, Job, asked::Way};
+use crate::pbs::{Flavor, Job, JobState, asked::Way};
 use crate::saved::Saved;
 
 /// The row of all jobs whose user or queue the input doesn't give.
@@ -43,8 +43,8 @@ pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
         .filter_map(|job| job.id.array())
         .collect();
     let holds_cpus = |job: &&Job| match job.id.array().filter(|_| job.id.is_array_parent()) {
-        Some(array) => matches!(job.state.as_str(), "R" | "B") && !with_members.contains(array),
-        None => job.is_running() || job.state == "E",
+        Some(array) => job.state == JobState::Running && !with_members.contains(array),
+        None => job.is_running() || job.state == JobState::Exiting,
     };
     // Of a job's versions the largest counts, so that a forged one hides nothing.
     let jobs: Vec<_> = (0..roster.len())

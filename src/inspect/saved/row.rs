@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 
-use crate::pbs::{Asked, Detail, ExecHost, Flavor, Job, JobId, asked::Way};
+use crate::pbs::{Asked, Detail, ExecHost, Flavor, Job, JobId, asked::Way, parse_state};
 
 /// Id, user, queue, name, session, nodes, tasks, memory, time, state and elapsed time.
 pub const COLUMNS: usize = 11;
@@ -71,8 +71,8 @@ fn job(id: &str, [user, queue, state]: [&str; 3], detail: Detail) -> Result<Job>
     let mut job = Job::new(parsed.with_context(|| {
         format!("the id {id:.40} is cut short: add -w to qstat, or use qstat -f")
     })?);
-    (job.detail, job.user, job.queue, job.state) =
-        (detail, user.into(), queue.into(), state.into());
+    (job.detail, job.user, job.queue) = (detail, user.into(), queue.into());
+    (job.state, job.state_letter) = (parse_state(state), state.into());
     Ok(job)
 }
 

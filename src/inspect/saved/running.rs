@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use compact_str::CompactString;
 
 use super::{AccountingRecord, Event};
-use crate::pbs::{Detail, Job};
+use crate::pbs::{Detail, Job, JobState};
 
 #[derive(Debug, Default)]
 pub struct Log {
@@ -88,7 +88,7 @@ impl Logged {
             "the record of job {} has no exec_host, and may be cut short",
             job.id
         );
-        (job.state, job.start_time, job.exec_gpus) = ("R".into(), start, None);
+        (job.state, job.start_time, job.exec_gpus) = (JobState::Running, start, None);
         self.allocation = Some(Box::new((moment, job)));
         Ok(())
     }
@@ -112,13 +112,13 @@ impl Logged {
             self.change.filter(|(_, event)| *event == Event::GoesOn)?;
             return Some(Job {
                 detail: Detail::Brief,
-                state: "R".into(),
+                state: JobState::Running,
                 ..Job::new(id.parse().ok()?)
             });
         };
         match self.change.filter(|&(moment, _)| moment > allocated) {
             None | Some((_, Event::GoesOn | Event::Other)) => {}
-            Some((_, Event::Suspended)) => job.state = "S".into(),
+            Some((_, Event::Suspended)) => job.state = JobState::Suspended,
             Some(_) => return None,
         }
         Some(job)

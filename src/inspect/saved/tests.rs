@@ -21,7 +21,7 @@ fn jobs(text: &str) -> Vec<String> {
     saved
         .jobs
         .iter()
-        .map(|job| format!("{} {} {}", job.id, job.state, hosts(job)))
+        .map(|job| format!("{} {} {}", job.id, job.state_letter, hosts(job)))
         .collect()
 }
 

@@ -140,7 +140,7 @@ fn by_its_state(job: &JobOnServer, case: &Case) -> Verdict {
 
     match (job.state, &job.whereabouts) {
         (JobState::Finished, _) => Verdict::Dead("it has finished"),
-        (JobState::Queued, _) => Verdict::Dead("it is queued"),
+        (JobState::Queued | JobState::Held, _) => Verdict::Dead("it is queued"),
         (_, Whereabouts::Here(_)) => Verdict::Alive,
         (JobState::Running | JobState::Suspended | JobState::Exiting, Whereabouts::Elsewhere)
             if is_host_certain =>
