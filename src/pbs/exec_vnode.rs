@@ -52,6 +52,12 @@ impl Vnodes {
         name_hosts(&mut chunks, &self.exec_host);
         Ok(chunks)
     }
+
+    pub fn chunks_on(&self, host: &str) -> Result<Vec<Chunk>> {
+        let mut chunks = self.chunks()?;
+        chunks.retain(|chunk| chunk.is_on(host));
+        Ok(chunks)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +79,11 @@ impl Chunk {
         let named = self.vnode.split('[').next().unwrap_or_default();
         same_host(&self.host, host) || same_host(named, host)
     }
+}
+
+/// The memory of these chunks together. For the chunks on one host, that is the host's share.
+pub fn memory_of(chunks: &[Chunk]) -> Share {
+    Share::sum(chunks.iter().map(|chunk| chunk.memory))
 }
 
 pub fn parse(text: &str) -> Result<Vec<Chunk>> {
@@ -144,7 +155,7 @@ fn add_unscheduled(chunks: &mut [Chunk], select: &str) -> Result<()> {
             if vnodes.iter().all(|vnode| vnode.ngpus == 0) {
                 vnodes[0].ngpus = ngpus.into();
             }
-            let granted = Share::sum(vnodes.iter().map(|vnode| vnode.memory));
+            let granted = memory_of(vnodes);
             let either = |granted, asked| if granted > 0 { granted } else { asked };
             // The vnodes in one pair of brackets are on one host, so the first can stand for all.
             vnodes

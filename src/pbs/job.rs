@@ -10,9 +10,9 @@ use super::{
     attributes::TASK_USAGE,
     comment,
     comment::Entry,
-    exec_vnode::{Chunk, Vnodes},
+    exec_vnode::{Chunk, Vnodes, memory_of},
     memory::Memory,
-    same_host, short_name,
+    short_name,
 };
 use crate::sets::{Cpus, Gpus, Mems};
 
@@ -341,7 +341,7 @@ impl Job {
     /// The bytes that it has asked for, over all its hosts; `None` if it states none.
     pub fn memory_in_all(&self) -> Option<u64> {
         let sum = match &self.vnodes {
-            Some(vnodes) => Share::sum(vnodes.chunks().ok()?.iter().map(|chunk| chunk.memory)),
+            Some(vnodes) => memory_of(&vnodes.chunks().ok()?),
             None => self.memory.in_all(&self.exec_host),
         };
         Some(sum.resident()).filter(|&bytes| bytes > 0)
@@ -352,13 +352,10 @@ impl Job {
         let Some(vnodes) = &self.vnodes else {
             return self.memory.share(host, &self.exec_host);
         };
-        let chunks = vnodes
-            .chunks()
-            .map_err(|_| UnknownShare::BadSize("select".to_owned()))?;
-        let here = chunks
-            .iter()
-            .filter(|chunk| same_host(&chunk.host, &host.name));
-        Ok(Share::sum(here.map(|chunk| chunk.memory)))
+        match vnodes.chunks_on(&host.name) {
+            Ok(chunks) => Ok(memory_of(&chunks)),
+            Err(_) => Err(UnknownShare::BadSize("select".to_owned())),
+        }
     }
 
     /// `None` if the source doesn't show that.

@@ -8,8 +8,8 @@ use crate::{
     lifecycle::{Basis, Grant, GrantedGpus, Mom},
     machine::Machine,
     pbs::{
-        Hold, ServerNode, Share,
-        exec_vnode::{Chunk, Vnodes},
+        Hold, ServerNode,
+        exec_vnode::{Chunk, Vnodes, memory_of},
         same_host,
     },
     placement::Request,
@@ -21,8 +21,7 @@ use crate::{
 };
 
 pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> Result<Grant> {
-    let mut here = vnodes.chunks()?;
-    here.retain(|chunk| chunk.is_on(host));
+    let here = vnodes.chunks_on(host)?;
     if here.is_empty() {
         return Err(NodeFault::Name.mark(ErrorKind::Input.error(
             format!(
@@ -44,16 +43,12 @@ pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> 
         holds_no_cpus,
         request,
         policy: mom.policy(),
-        share: Ok(share(&here)),
+        share: Ok(memory_of(&here)),
         gpus: GrantedGpus::Count(here.iter().map(|chunk| chunk.ngpus).sum()),
         basis: Basis::Count {
             run_count: vnodes.run_count,
         },
     })
-}
-
-fn share(chunks: &[Chunk]) -> Share {
-    Share::sum(chunks.iter().map(|chunk| chunk.memory))
 }
 
 /// OpenPBS has no core numbers: the slots only carry the count. A job with no CPUs on this host may
@@ -73,7 +68,7 @@ fn request(
     Request {
         slots: (0..count.clamp(1, MAX_NUMBER as usize) as u32).collect(),
         exclusive: count == 0 || takes_whole_host(chunks, host, place, sharing),
-        memory: share(chunks).resident(),
+        memory: memory_of(chunks).resident(),
         near: Mems::union_of(numa_vnodes.map(|domain| &domain.nodes)),
     }
 }
