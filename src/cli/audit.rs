@@ -16,7 +16,7 @@ use super::{
     sources,
 };
 use crate::{
-    audit::{self, Audit, Finding, Scope, UncheckedNode},
+    audit::{Audit, Finding, Scope, UncheckedNode},
     pbs::{Job, JobId, server::Listing},
     problem::{ErrorKind, Subject},
     reconcile::inspect,
@@ -59,16 +59,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         let has_no_work =
             saved.is_idle && saved.cpusets.is_empty() && !saved.jobs.iter().any(Job::is_on_nodes);
         lacking = (!args.cluster && !has_no_work).then(|| what_is_missing(saved));
-        audit::audit(
-            saved,
-            &if args.cluster {
-                Scope::Cluster {
-                    now: process::now(),
-                }
-            } else {
-                Scope::Files
+        let scope = match args.cluster {
+            true => Scope::Cluster {
+                now: process::now(),
             },
-        )
+            false => Scope::Files,
+        };
+        saved.audit(&scope)
     } else {
         // This node starts no job, which is no clean bill of health.
         failure = fault.as_ref().map(|_| {
@@ -135,7 +132,7 @@ fn what_is_missing(saved: &Saved) -> (&'static str, &'static str) {
     let has_server = !saved.jobs.is_empty() || saved.nodes.iter().any(|node| !node.jobs.is_empty());
     let has_kernel = !saved.cpusets.is_empty()
         || saved.nodes.iter().any(|node| node.status.report.is_some())
-        || saved.jobs.iter().any(|job| !job.torques_choice.is_empty());
+        || saved.jobs.iter().any(|job| !job.torque_cpusets.is_empty());
     match (has_server, has_kernel) {
         (false, false) => (
             saved

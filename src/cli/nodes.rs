@@ -54,7 +54,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         let cure = "give the output of pbsnodes -a, or on OpenPBS of pbsnodes -av";
         return Err(failure.unwrap_or_else(|| sources::lacks(saved, "nodes", cure)));
     }
-    let rooms = room::rooms(saved, settings.node_access == NodeAccess::SingleJob);
+    let rooms = room::rooms(
+        &saved.jobs,
+        &saved.nodes,
+        settings.node_access == NodeAccess::SingleJob,
+    );
     let listed: Vec<_> = rooms
         .iter()
         .filter(|room| !args.free || room.free_cpus != Some(0))
@@ -79,7 +83,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 /// Listing a large server's jobs takes long, and only Torque's GPUs can need that.
 fn ask_server(settings: &Settings, saved: &mut Saved) -> Result<()> {
     sources::ask(settings, &[Listing::Vnodes], saved)?;
-    if room::rooms(saved, false)
+    if room::rooms(&saved.jobs, &saved.nodes, false)
         .iter()
         .any(|room| room.free_gpus.is_none())
     {

@@ -49,7 +49,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         return Err(failure.unwrap_or_else(|| sources::lacks(saved, "jobs or nodes", cure)));
     }
     let rows = usage::usage(
-        saved,
+        &mut saved.jobs,
+        &saved.nodes,
         args.by,
         settings.node_access == NodeAccess::SingleJob,
     );

@@ -15,3 +15,5 @@ use cpusetctl_place as placement;
 pub mod audit;
 pub mod history;
 pub mod saved;
+#[cfg(test)]
+mod tests;

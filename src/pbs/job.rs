@@ -47,7 +47,7 @@ pub struct Job {
     /// The comment holds a layout, but not all of it is in the source.
     pub layout_is_cut: bool,
     /// `cpuset_string`, or its tasks' `task_usage`: what a Torque with cgroups chose by itself.
-    pub torques_choice: Vec<(String, Cpus)>,
+    pub torque_cpusets: Vec<(String, Cpus)>,
     pub asked: Option<Asked>,
     pub memory: Memory,
     /// Seconds since 1970. `qstat -f` has it only in local time, and so not at all.
@@ -197,7 +197,7 @@ impl Job {
                 ),
             published: comment::read(attributes.get("comment")),
             layout_is_cut: false,
-            torques_choice: Vec::new(),
+            torque_cpusets: Vec::new(),
             asked: Asked::of(attributes),
             memory: Memory::of(attributes),
             start_time: attributes.get("start_time").parse().ok(),
@@ -251,10 +251,10 @@ impl Job {
             }
         }
         if let Some(text) = given("cpuset_string") {
-            self.torques_choice = comment::by_host(text)
+            self.torque_cpusets = comment::by_host(text)
                 .with_context(|| format!("bad cpuset_string \"{text:.80}\""))?;
         } else {
-            self.torques_choice = cpus_of_tasks(attributes, &self.exec_host)?;
+            self.torque_cpusets = cpus_of_tasks(attributes, &self.exec_host)?;
         }
         if let Some(text) = given("resources_used.cpuset") {
             let layout = comment::read_resources(text, attributes.get("resources_used.memset"));

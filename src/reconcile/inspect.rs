@@ -7,13 +7,12 @@ use cpusetctl_moms::PbsNode;
 
 use super::{escaped, limits};
 use crate::{
-    audit::{self, Audit, Finding, Kind, Scope},
+    audit::{self, Audit, Finding, KernelSide, Kind, Scope, ServerSide},
     cgroup::Controller,
     lifecycle::{LocalJob, Phase, RunId, ownership, strays},
-    pbs::{Answer, Host, Job, JobId, JobState, ServerNode, Status, report::Report, same_host},
+    pbs::{Answer, Host, Job, JobId, JobState, ServerNode, report::Report, same_host},
     placement::Mode,
     problem::ErrorKind,
-    saved::Saved,
     sys::{
         Deadline,
         process::{self, Identity},
@@ -47,27 +46,18 @@ impl Inspection {
         listing: ServerNode,
         report: Report,
     ) -> Self {
-        let as_job = |(id, answer): (&JobId, &Answer<Job>)| match answer {
-            Answer::Found(job) => Some(job.clone()),
-            Answer::Unknown if !listing.lists(id) => Some(Job {
-                state: JobState::Finished,
-                ..Job::new(id.clone())
-            }),
-            Answer::Unknown | Answer::Refused => None,
+        let found = answers.values().filter_map(Answer::found);
+        let unknown = answers
+            .iter()
+            .filter(|(_, answer)| matches!(answer, Answer::Unknown));
+        let shown = ServerSide {
+            jobs: &mut found.cloned().collect(),
+            nodes: std::slice::from_ref(&listing),
+            unknown: &Vec::from_iter(unknown.map(|(id, _)| id.clone())),
         };
-        let status = Status {
-            report: Some(Ok(report)),
-            ..Status::default()
-        };
-        let mut sides = Saved::of(
-            answers.iter().filter_map(as_job).collect(),
-            vec![ServerNode {
-                status,
-                ..listing.clone()
-            }],
-        );
         let host = listing.name.clone();
-        let audit = audit::audit(&mut sides, &Scope::Node(host.clone()));
+        let kernel = KernelSide::of_this_node(&host, &report);
+        let audit = audit::compare(shown, &kernel, &Scope::Node(host.clone()));
         Self {
             audit,
             jobs,

@@ -5,7 +5,7 @@
 use fastrand::Rng;
 
 use crate::{
-    audit::{self, Scope, room, usage},
+    audit::{Scope, room, usage},
     history::{
         join,
         read::{Filter, History},
@@ -188,13 +188,13 @@ fn feed(text: &str) {
         saved.jobs.len() + saved.nodes.len() + saved.cpusets.len() + saved.damaged <= text.len()
     );
     assert!(
-        room::rooms(&saved, false)
+        room::rooms(&saved.jobs, &saved.nodes, false)
             .iter()
             .all(|room| room.cpus.is_none() || room.free_cpus <= room.cpus)
     );
-    audit::audit(&mut saved, &Scope::Files);
+    saved.audit(&Scope::Files);
     assert!(
-        usage::usage(&mut saved, usage::By::User, true)
+        usage::usage(&mut saved.jobs, &saved.nodes, usage::By::User, true)
             .iter()
             .all(|row| row.held >= row.granted)
     );

@@ -7,10 +7,9 @@ use serde::Serialize;
 
 use super::status::{self, Status};
 use crate::{
-    audit::{self, Claim, Finding, Kind, Scope},
+    audit::{self, Cpuset, Finding, KernelSide, Kind, Scope, ServerSide, Sighting},
     cli::output::{self, ALARM, Ink, cell, known},
     pbs::{Detail, Flavor, Job, JobId, JobState, ServerNode, Shown, same_host, short_name},
-    saved::Saved,
     sets::{Cpus, Gpus, Mems, Slots},
     text::printable,
 };
@@ -45,35 +44,30 @@ pub struct Part {
     complaint: Option<String>,
 }
 
-/// What a node's report says of one job.
-struct Reported {
-    claim: Claim,
-    age: u64,
-    is_checked: bool,
-}
-
 /// Each verdict is that of `audit --cluster`, which is run on those jobs and nodes.
-pub fn parts(jobs: &[&Job], nodes: Vec<ServerNode>, now: u64) -> Vec<Part> {
-    let mut sides = Saved::of(jobs.iter().copied().cloned().collect(), nodes);
-    let mut reports = HashMap::new();
-    let audit = audit::audit_telling(&mut sides, &Scope::Cluster { now }, |seen| {
-        let reported = Reported {
-            claim: seen.claim.clone(),
-            age: now.saturating_sub(seen.time),
-            is_checked: seen.is_checked,
-        };
-        reports.insert((seen.job.clone(), short_name(seen.host)), reported);
-    });
+pub fn parts(jobs: &[&Job], nodes: &[ServerNode], now: u64) -> Vec<Part> {
+    let scope = Scope::Cluster { now };
+    let shown = ServerSide {
+        jobs: &mut jobs.iter().copied().cloned().collect(),
+        nodes,
+        unknown: &[],
+    };
+    let audit = audit::compare(shown, &KernelSide::reported(nodes, &[], &scope), &scope);
+    let sightings: HashMap<_, _> = audit
+        .sightings
+        .iter()
+        .map(|seen| ((&seen.job, short_name(&seen.host)), seen))
+        .collect();
     let mut parts = Vec::new();
     for &job in jobs {
-        let reported_by = |host: &str| reports.get(&(job.id.clone(), short_name(host)));
+        let reported_by = |host: &str| sightings.get(&(&job.id, short_name(host)));
         // Torque's first host is the last to get ready. OpenPBS's is ready before any sister refuses.
         let first_host = job.exec_host.0.first();
         let has_begun = job.flavor == Flavor::Torque
             && first_host
                 .and_then(|host| reported_by(&host.name))
                 .is_some_and(|reported| {
-                    !reported.claim.cpus.is_empty() || reported.claim.flags.unconfined
+                    !reported.cpuset.cpus.is_empty() || reported.cpuset.flags.unconfined
                 });
         let status = Status::of(job, has_begun);
         if !job.is_on_nodes() || first_host.is_none() || status == Status::Refused {
@@ -153,10 +147,10 @@ impl Part {
         }
     }
 
-    fn take_kernels_word(&mut self, reported: &Reported) {
-        let Claim {
+    fn take_kernels_word(&mut self, reported: &Sighting) {
+        let Cpuset {
             cpus, mems, gpus, ..
-        } = &reported.claim;
+        } = &reported.cpuset;
         let is_confined = !cpus.is_empty();
         self.cpus = is_confined.then(|| cpus.clone());
         self.mems = is_confined.then(|| mems.clone());
@@ -254,7 +248,7 @@ mod tests {
             ..ServerNode::default()
         };
         node.status.report = Some(Ok(format!("v1;{report};end").parse().unwrap()));
-        let part = parts(&[&job], vec![node], now).remove(0);
+        let part = parts(&[&job], &[node], now).remove(0);
         let cpus = part.cpus.unwrap_or_default();
         format!("{} {} {cpus}", part.source, part.verdict)
     }

@@ -126,7 +126,7 @@ fn parts(server: &Server, jobs: Vec<&Job>) -> Vec<Part> {
         [only] => Vec::from_iter(server.node(&only.name)),
         _ => server.nodes().unwrap_or_default(),
     };
-    elsewhere::parts(&jobs, nodes, process::now())
+    elsewhere::parts(&jobs, &nodes, process::now())
 }
 
 /// It looks at the whole node even if only the `named` jobs are shown, since their verdicts and the

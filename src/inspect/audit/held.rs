@@ -3,22 +3,22 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{
-    hosts::{Hosts, Records},
+    hosts::{HostNumbers, HostRecords},
     roster::Roster,
 };
 use crate::pbs::{Flavor, Hold, Job, ServerNode};
 
 #[derive(Default)]
-pub struct Idle {
+pub struct IdleCpus {
     pub cpus: usize,
     pub has_hosts: bool,
     /// It holds a host or a vnode whose size the input lacks.
     pub is_at_least: bool,
 }
 
-pub struct Spare<'a> {
-    hosts: Hosts,
-    records: BTreeMap<usize, Records<'a>>,
+pub struct SpareCpus<'a> {
+    hosts: HostNumbers,
+    records: BTreeMap<usize, HostRecords<'a>>,
     /// What no job was granted or holds, on each host whose size is known.
     left: HashMap<usize, usize>,
     taken_vnodes: HashSet<&'a str>,
@@ -26,15 +26,15 @@ pub struct Spare<'a> {
     by_state: HashMap<usize, Vec<&'a ServerNode>>,
 }
 
-impl<'a> Spare<'a> {
+impl<'a> SpareCpus<'a> {
     /// `jobs` are all that hold CPUs.
     pub fn new<'j>(
         nodes: &'a [ServerNode],
         roster: &Roster,
         jobs: impl Iterator<Item = &'j Job>,
     ) -> Self {
-        let mut hosts = Hosts::default();
-        let records = Records::by_host(nodes, &mut hosts);
+        let mut hosts = HostNumbers::default();
+        let records = HostRecords::by_host(nodes, &mut hosts);
         let sizes = records
             .iter()
             .filter_map(|(&host, records)| Some((host, records.cpus()?)));
@@ -44,7 +44,7 @@ impl<'a> Spare<'a> {
                 .and_modify(|left| *left = left.saturating_sub(host.count));
         }
         let mut by_state = HashMap::<_, Vec<_>>::new();
-        for parts in records.values().map(Records::parts) {
+        for parts in records.values().map(HostRecords::parts) {
             let on_host: HashSet<_> = parts
                 .iter()
                 .flat_map(|part| &part.jobs)
@@ -74,8 +74,8 @@ impl<'a> Spare<'a> {
     }
 
     /// `number` is the job's in the roster. `single_job` says that every job has its nodes to itself.
-    pub fn take(&mut self, job: &Job, number: usize, single_job: bool) -> Idle {
-        let mut idle = Idle::default();
+    pub fn take(&mut self, job: &Job, number: usize, single_job: bool) -> IdleCpus {
+        let mut idle = IdleCpus::default();
         let described = job
             .vnodes
             .as_ref()
@@ -123,7 +123,7 @@ impl<'a> Spare<'a> {
         idle
     }
 
-    fn take_host(&mut self, name: &str, idle: &mut Idle) {
+    fn take_host(&mut self, name: &str, idle: &mut IdleCpus) {
         let left = self
             .left
             .get_mut(&self.hosts.number(name))
@@ -133,7 +133,7 @@ impl<'a> Spare<'a> {
         idle.has_hosts = true;
     }
 
-    fn take_vnode(&mut self, vnode: &'a ServerNode, granted: usize, idle: &mut Idle) {
+    fn take_vnode(&mut self, vnode: &'a ServerNode, granted: usize, idle: &mut IdleCpus) {
         let host = self.hosts.number(&vnode.name);
         match self.left.get_mut(&host).zip(vnode.np) {
             Some((left, size)) if self.taken_vnodes.insert(&vnode.vnode) => {

@@ -8,16 +8,16 @@ use crate::pbs::{Flavor, ServerNode, same_host, short_name};
 
 /// One host's records, each once. Of two under one name, the later counts.
 #[derive(Default)]
-pub struct Records<'a> {
+pub struct HostRecords<'a> {
     /// By their names.
     pub vnodes: BTreeMap<&'a str, &'a ServerNode>,
     /// What `pbsnodes -a` makes of all its vnodes.
     sum: Option<&'a ServerNode>,
 }
 
-impl<'a> Records<'a> {
+impl<'a> HostRecords<'a> {
     /// By the hosts' numbers, and so in the order of the input.
-    pub fn by_host(nodes: &'a [ServerNode], hosts: &mut Hosts) -> BTreeMap<usize, Self> {
+    pub fn by_host(nodes: &'a [ServerNode], hosts: &mut HostNumbers) -> BTreeMap<usize, Self> {
         let mut all = BTreeMap::<_, Vec<_>>::new();
         for node in nodes {
             all.entry(hosts.number(&node.name)).or_default().push(node);
@@ -53,7 +53,7 @@ impl<'a> Records<'a> {
         self.vnodes.values().filter_map(|vnode| vnode.np).sum()
     }
 
-    /// Records that add up to the host: its vnodes, unless some of those are missing.
+    /// HostRecords that add up to the host: its vnodes, unless some of those are missing.
     pub fn parts(&self) -> Vec<&'a ServerNode> {
         match self.sum {
             Some(sum) if self.vnodes.is_empty() || sum.np > Some(self.cpus_of_vnodes()) => {
@@ -91,13 +91,13 @@ impl<'a> Records<'a> {
 
 /// Gives each host a number, which `n1` and `n1.example.org` share.
 #[derive(Default)]
-pub struct Hosts {
+pub struct HostNumbers {
     by_short_name: HashMap<CompactString, Vec<usize>>,
     exact: HashMap<CompactString, usize>,
     names: Vec<String>,
 }
 
-impl Hosts {
+impl HostNumbers {
     pub fn number(&mut self, name: &str) -> usize {
         if let Some(&number) = self.exact.get(name) {
             return number;

@@ -2,15 +2,15 @@
 
 use std::collections::HashSet;
 
-use super::{Finding, Kind};
+use super::{Cpuset, Finding, Kind, judge::JobOnHost};
 use crate::{
-    pbs::{Flavor, Host, Job, JobId, Shown},
+    pbs::{Flavor, JobId},
     sets::Cpus,
 };
 
 /// A running job on one host.
-pub struct Tenant<'a> {
-    job: usize,
+pub struct RunningJob<'a> {
+    number: usize,
     id: &'a JobId,
     host: usize,
     host_name: &'a str,
@@ -20,45 +20,39 @@ pub struct Tenant<'a> {
     in_kernel: Cpus,
 }
 
-impl<'a> Tenant<'a> {
-    pub fn new(
-        index: usize,
-        job: &'a Job,
-        host: &'a Host,
-        number: usize,
-        shown: Shown,
-        in_kernel: Option<Cpus>,
-    ) -> Self {
-        let shown = shown.cpus().cloned();
+impl<'a> RunningJob<'a> {
+    pub fn new(here: &JobOnHost<'a>, cpuset: Option<&Cpuset>) -> Self {
+        let JobOnHost { job, host, .. } = *here;
+        let shown = here.shown.cpus().cloned();
         let given = if job.flavor == Flavor::OpenPbs {
             shown.clone().unwrap_or_default()
         } else {
             host.slots.as_cpus()
         };
         Self {
-            job: index,
+            number: here.job_number,
             id: &job.id,
-            host: number,
+            host: here.host_number,
             host_name: &host.name,
             given,
             shown,
-            in_kernel: in_kernel.unwrap_or_default(),
+            in_kernel: cpuset.map(|cpuset| cpuset.cpus.clone()).unwrap_or_default(),
         }
     }
 }
 
 /// Kernel is compared with kernel and server with server. One job's cpuset on the CPUs that the
 /// server shows for another is only that job's mismatch.
-pub fn find(mut tenants: Vec<Tenant>) -> Vec<Finding> {
-    tenants.sort_by_cached_key(|tenant| tenant.host);
+pub fn find(mut jobs: Vec<RunningJob>) -> Vec<Finding> {
+    jobs.sort_by_cached_key(|job| job.host);
     let mut findings = Vec::new();
-    for neighbours in tenants.chunk_by(|a, b| a.host == b.host) {
+    for neighbours in jobs.chunk_by(|a, b| a.host == b.host) {
         let mut reported = HashSet::new();
-        let sides: [for<'t> fn(&'t Tenant) -> &'t Cpus; 2] =
-            [|tenant| &tenant.in_kernel, |tenant| &tenant.given];
+        let sides: [for<'t> fn(&'t RunningJob) -> &'t Cpus; 2] =
+            [|job| &job.in_kernel, |job| &job.given];
         for side in sides {
             for (first, second) in pairs(neighbours, side) {
-                if first.job != second.job && reported.insert((first.job, second.job)) {
+                if first.number != second.number && reported.insert((first.number, second.number)) {
                     findings.push(Finding {
                         other: Some(first.id.clone()),
                         shared: Some(side(first).intersection(side(second))),
@@ -80,25 +74,20 @@ pub fn find(mut tenants: Vec<Tenant>) -> Vec<Finding> {
 /// Finds enough overlapping pairs to name each job that shares a CPU. Listing every pair would take
 /// n² for n jobs on one CPU.
 fn pairs<'t, 'a>(
-    tenants: &'t [Tenant<'a>],
-    side: for<'s> fn(&'s Tenant) -> &'s Cpus,
-) -> Vec<(&'t Tenant<'a>, &'t Tenant<'a>)> {
-    let mut ranges: Vec<_> = tenants
+    jobs: &'t [RunningJob<'a>],
+    side: for<'s> fn(&'s RunningJob) -> &'s Cpus,
+) -> Vec<(&'t RunningJob<'a>, &'t RunningJob<'a>)> {
+    let mut ranges: Vec<_> = jobs
         .iter()
         .enumerate()
-        .flat_map(|(index, tenant)| {
-            side(tenant)
-                .ranges()
-                .iter()
-                .map(move |&range| (range, index))
-        })
+        .flat_map(|(index, job)| side(job).ranges().iter().map(move |&range| (range, index)))
         .collect();
     ranges.sort_unstable();
     let mut pairs = Vec::new();
     let mut furthest: Option<(u32, usize)> = None;
     for ((first, last), index) in ranges {
         if let Some((_, other)) = furthest.filter(|&(end, _)| first <= end) {
-            pairs.push((&tenants[other.min(index)], &tenants[other.max(index)]));
+            pairs.push((&jobs[other.min(index)], &jobs[other.max(index)]));
         }
         if furthest.is_none_or(|(end, _)| last > end) {
             furthest = Some((last, index));

@@ -5,10 +5,9 @@ use std::collections::{HashMap, HashSet};
 use compact_str::CompactString;
 use serde::Serialize;
 
-use super::hosts::{Hosts, Records};
+use super::hosts::{HostNumbers, HostRecords};
 use crate::{
     pbs::{Detail, Flavor, Job, ServerNode, short_name},
-    saved::Saved,
     sets::{Gpus, Slots},
 };
 
@@ -41,10 +40,9 @@ pub struct Largest {
 }
 
 /// In the order of the input. `single_job` says that every job has its nodes to itself.
-pub fn rooms(saved: &Saved, single_job: bool) -> Vec<Room> {
-    let has_gpus = saved.nodes.iter().any(|node| node.gpus > 0);
-    let whole = saved
-        .jobs
+pub fn rooms(jobs: &[Job], nodes: &[ServerNode], single_job: bool) -> Vec<Room> {
+    let has_gpus = nodes.iter().any(|node| node.gpus > 0);
+    let whole = jobs
         .iter()
         .filter(|job| has_gpus && job.detail == Detail::Full && job.flavor == Flavor::Torque);
     let names =
@@ -57,7 +55,7 @@ pub fn rooms(saved: &Saved, single_job: bool) -> Vec<Room> {
             )
         })
         .collect();
-    let hosts = Records::by_host(&saved.nodes, &mut Hosts::default());
+    let hosts = HostRecords::by_host(nodes, &mut HostNumbers::default());
     hosts
         .values()
         .map(|records| fold(&records.parts(), &jobs, single_job))

@@ -5,7 +5,7 @@ use std::{cell::RefCell, collections::HashMap};
 use compact_str::CompactString;
 use smallvec::{SmallVec, smallvec};
 
-use super::hosts::{Hosts, Records};
+use super::hosts::{HostNumbers, HostRecords};
 use crate::pbs::{
     Asked, Detail, ExecHost, Flavor, Host, Job, JobId, JobState, ServerNode, asked::Way, find_host,
     short_name,
@@ -21,6 +21,8 @@ pub struct Roster<'a> {
     jobs: Vec<SmallVec<[usize; 2]>>,
     /// Whether any job came from qstat, which unlike pbsnodes also lists suspended jobs.
     pub has_qstat: bool,
+    /// The jobs that the server has said it doesn't know.
+    unknown: &'a [JobId],
     by_sequence: HashMap<CompactString, SmallVec<[usize; 2]>>,
     /// For each wide job that has been asked about, where its hosts are.
     positions: RefCell<HashMap<*const Job, ByName>>,
@@ -29,7 +31,7 @@ pub struct Roster<'a> {
 type ByName = HashMap<CompactString, SmallVec<[usize; 2]>>;
 
 impl<'a> Roster<'a> {
-    pub fn new(records: &'a mut Vec<Job>, nodes: &[ServerNode]) -> Self {
+    pub fn new(records: &'a mut Vec<Job>, nodes: &[ServerNode], unknown: &'a [JobId]) -> Self {
         let mut order: Vec<_> = (0..records.len()).collect();
         order.sort_by_key(|&record| std::cmp::Reverse(fullness(&records[record])));
         let by_sequence = HashMap::with_capacity(records.len());
@@ -38,6 +40,7 @@ impl<'a> Roster<'a> {
             jobs: Vec::new(),
             by_sequence,
             records,
+            unknown,
             positions: RefCell::default(),
         };
         order.into_iter().for_each(|record| roster.add(record));
@@ -63,6 +66,10 @@ impl<'a> Roster<'a> {
         let is_cut = |job: &Job| job.detail.is_row() && id.server().starts_with(job.id.server());
         self.alike(id)
             .find(|&job| self.first(job).id.matches(id) || is_cut(self.first(job)))
+    }
+
+    pub fn is_unknown(&self, id: &JobId) -> bool {
+        self.unknown.iter().any(|unknown| unknown.matches(id))
     }
 
     /// As `ExecHost::host`, in a time that doesn't grow with the job's hosts.
@@ -132,8 +139,8 @@ impl<'a> Roster<'a> {
     fn add_from_nodes(&mut self, nodes: &[ServerNode]) {
         let mut listed: Vec<Job> = Vec::new();
         let mut positions = HashMap::new();
-        let by_host = Records::by_host(nodes, &mut Hosts::default());
-        let parts = by_host.values().flat_map(Records::parts);
+        let by_host = HostRecords::by_host(nodes, &mut HostNumbers::default());
+        let parts = by_host.values().flat_map(HostRecords::parts);
         for (node, (id, slots)) in
             parts.flat_map(|node| node.jobs.iter().map(move |job| (node, job)))
         {

@@ -5,9 +5,8 @@ use std::collections::{BTreeMap, HashSet};
 use clap::ValueEnum;
 use serde::Serialize;
 
-use super::{held::Spare, roster::Roster};
-use crate::pbs::{Flavor, Job, JobState, asked::Way};
-use crate::saved::Saved;
+use super::{held::SpareCpus, roster::Roster};
+use crate::pbs::{Flavor, Job, JobState, ServerNode, asked::Way};
 
 /// The row of all jobs whose user or queue the input doesn't give.
 pub const UNKNOWN: &str = "?";
@@ -35,8 +34,8 @@ pub struct Row {
 }
 
 /// The largest `held` comes first. `single_job` says that every job has its nodes to itself.
-pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
-    let roster = Roster::new(&mut saved.jobs, &saved.nodes);
+pub fn usage(jobs: &mut Vec<Job>, nodes: &[ServerNode], by: By, single_job: bool) -> Vec<Row> {
+    let roster = Roster::new(jobs, nodes, &[]);
     let with_members: HashSet<_> = (0..roster.len())
         .flat_map(|number| roster.versions(number))
         .filter(|job| !job.id.is_array_parent())
@@ -53,7 +52,7 @@ pub fn usage(saved: &mut Saved, by: By, single_job: bool) -> Vec<Row> {
             Some((number, versions.max_by_key(|job| granted(job))?))
         })
         .collect();
-    let mut spare = Spare::new(&saved.nodes, &roster, jobs.iter().map(|(_, job)| *job));
+    let mut spare = SpareCpus::new(nodes, &roster, jobs.iter().map(|(_, job)| *job));
 
     let mut rows: BTreeMap<&str, Row> = BTreeMap::new();
     for (number, job) in jobs {

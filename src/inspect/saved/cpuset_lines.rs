@@ -4,23 +4,7 @@
 use anyhow::Context;
 
 use super::{Line, Saved};
-use crate::{
-    pbs::{JobId, is_host_name},
-    sets::Cpus,
-};
-
-#[derive(Clone, Debug)]
-pub struct ListedCpuset {
-    pub job: JobId,
-    pub cpus: Cpus,
-    /// From a file that tells what the kernel gives, which outranks what was asked of it.
-    pub is_effective: bool,
-    pub host: Option<String>,
-    /// The name of its parent, which can hold a host's where moms share a kernel.
-    pub parent: String,
-    /// The same for neighbouring lines, which come from one command, and so from one node.
-    pub listing: usize,
-}
+use crate::{audit::ListedCpuset, pbs::is_host_name, sets::Cpus};
 
 #[derive(Default)]
 pub struct Reader {

@@ -22,14 +22,17 @@ use std::io::BufRead;
 use anyhow::Result;
 
 pub use accounting::{AccountingRecord, Event};
-pub use cpuset_lines::ListedCpuset;
 
 use crate::pbs::{
     Attributes, Job, ServerNode,
     json::{self, Kind},
     xml::MAX_RECORD_BYTES,
 };
-use crate::{problem::ErrorKind, sys::input};
+use crate::{
+    audit::{self, Audit, KernelSide, ListedCpuset, Scope, ServerSide},
+    problem::ErrorKind,
+    sys::input,
+};
 use lines::{Line, Lines};
 
 const MAX_NOTES: usize = 100;
@@ -75,14 +78,6 @@ struct Readers {
 }
 
 impl Saved {
-    pub fn of(jobs: Vec<Job>, nodes: Vec<ServerNode>) -> Self {
-        Self {
-            jobs,
-            nodes,
-            ..Self::default()
-        }
-    }
-
     /// Adds one input, which has to be UTF-8 already.
     pub fn read(&mut self, source: &str, input: impl BufRead) -> Result<()> {
         self.source = source.to_owned();
@@ -150,6 +145,19 @@ impl Saved {
     /// Those that the accounting logs show as running. Call it after the last input.
     pub fn add_logged_jobs(&mut self) {
         self.jobs.extend(self.log.take_running());
+    }
+
+    /// Compares the two sides that have been read. The notes start with the readers' own.
+    pub fn audit(&mut self, scope: &Scope) -> Audit {
+        let shown = ServerSide {
+            jobs: &mut self.jobs,
+            nodes: &self.nodes,
+            unknown: &[],
+        };
+        let kernel = KernelSide::reported(&self.nodes, &self.cpusets, scope);
+        let mut audit = audit::compare(shown, &kernel, scope);
+        audit.notes.splice(..0, self.notes.iter().cloned());
+        audit
     }
 
     fn add(&mut self, kind: Kind, attributes: Attributes) {

@@ -56,7 +56,7 @@ fn a_remark_or_a_node_after_a_record_is_no_part_of_it() {
     assert_eq!(
         (
             hosts(&saved.jobs[0]),
-            saved.jobs[0].torques_choice[0].1.to_string()
+            saved.jobs[0].torque_cpusets[0].1.to_string()
         ),
         ("n/0".into(), "1".into())
     );
