@@ -26,13 +26,21 @@ impl Kind {
     }
 }
 
-/// The records that have ended, and an error for each that is damaged.
-pub type Ended = Vec<Result<(Kind, Attributes)>>;
+/// What the reader has come across in a line.
+pub enum Event {
+    /// A job or a node has ended.
+    Record(Kind, Attributes),
+    Damage(anyhow::Error),
+    /// The key `pbs_server`, which each answer of a client has near its start.
+    Heading,
+    /// An object or list of that name has begun at the top level, such as `Jobs` or `Queue`.
+    Section(String),
+}
 
-/// A client's live answer. All or nothing, since root acts on the result.
+/// Reads a client's live answer. Any damage fails the whole answer, because root acts on the result.
 pub fn read(mut input: impl BufRead) -> Result<Records> {
-    let (mut reader, mut records) = (Reader::default(), Records::default());
-    let (mut line, mut ended) = (Vec::new(), Ended::new());
+    let (mut reader, mut records) = (Reader::new(Kind::wants), Records::default());
+    let mut line = Vec::new();
     loop {
         line.clear();
         let length = input
@@ -44,47 +52,38 @@ pub fn read(mut input: impl BufRead) -> Result<Records> {
             "a line is longer than the limit of 16 MiB"
         );
         if length == 0 {
-            reader.finish(&mut ended);
-        } else {
-            reader.feed(
-                String::from_utf8_lossy(&line).trim_ascii(),
-                false,
-                false,
-                &mut ended,
-            );
+            return reader.finish().map(|()| records);
         }
-        for record in ended.drain(..) {
-            match record? {
-                (Kind::Job, attributes) => records.jobs.push(Job::from_attributes(attributes)?),
-                (Kind::Node, attributes) => {
-                    records.nodes.push(ServerNode::from_attributes(attributes)?)
-                }
+        let text = String::from_utf8_lossy(line.trim_ascii());
+        if !reader.is_json(&text) {
+            continue;
+        }
+        for event in reader.feed(&text, false) {
+            match event {
+                Event::Record(Kind::Job, job) => records.jobs.push(Job::from_attributes(job)?),
+                // For a name that the server doesn't know, pbsnodes prints a bare record and
+                // exits with 0.
+                Event::Record(Kind::Node, node) if !ServerNode::is_of_openpbs(&node) => {}
+                Event::Record(Kind::Node, node) => records
+                    .nodes
+                    .push(ServerNode::from_attributes(node, Flavor::OpenPbs)?),
+                Event::Damage(error) => return Err(error),
+                Event::Heading | Event::Section(_) => {}
             }
-        }
-        if length == 0 {
-            // pbsnodes prints a bare record for a name that the server doesn't know, too, and exits
-            // with 0.
-            records.nodes.retain(|node| node.flavor == Flavor::OpenPbs);
-            return Ok(records);
         }
     }
 }
 
-#[derive(Default)]
 pub struct Reader {
-    /// The keys of the objects and lists that are open.
+    /// Says which attributes to keep.
+    wants: fn(Kind, &str) -> bool,
+    /// The keys of the objects and lists that are open, outermost first.
     path: Vec<String>,
     record: Option<Record>,
+    /// The key that is waiting for its value.
     key: Option<String>,
-    /// What has come after a client's heading, which has `pbs_server`.
-    content: Option<Content>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Content {
-    Nothing,
-    Records,
-    Others,
+    /// What has been found in the current line.
+    events: Vec<Event>,
 }
 
 struct Record {
@@ -97,32 +96,38 @@ struct Record {
 }
 
 impl Reader {
-    /// Whether the trimmed line was JSON. A very long line can come in pieces, of which all but the
-    /// first are `is_continued`. In pasted text, `is_fold` says that it could also go on from a
-    /// value of `qstat -f`.
-    pub fn feed(
-        &mut self,
-        text: &str,
-        is_continued: bool,
-        is_fold: bool,
-        ended: &mut Ended,
-    ) -> bool {
-        let is_open = !self.path.is_empty();
+    pub fn new(wants: fn(Kind, &str) -> bool) -> Self {
+        Self {
+            wants,
+            path: Vec::new(),
+            record: None,
+            key: None,
+            events: Vec::new(),
+        }
+    }
+
+    /// Whether an object or a list has begun and not yet ended.
+    pub fn is_open(&self) -> bool {
+        !self.path.is_empty()
+    }
+
+    /// Whether a trimmed line is part of the JSON. A user's variable can contain line breaks, which
+    /// the clients don't escape, so an answer can have lines of any other text too.
+    pub fn is_json(&self, text: &str) -> bool {
         let opens = text
             .strip_prefix('{')
-            .is_some_and(|rest| rest.is_empty() || rest.trim_start().starts_with('"'))
-            || text.starts_with("\"Jobs\"")
-            || text.starts_with("\"nodes\"");
-        let is_bracket =
+            .is_some_and(|rest| rest.is_empty() || rest.trim_start().starts_with('"'));
+        let closes =
             text.starts_with(['}', ']']) && text.bytes().all(|byte| b"}], ".contains(&byte));
-        // A job's first line opens it even after a user's text has closed everything.
+        // A job's first line counts even after a user's text has closed every bracket.
         let names_job = text.starts_with('"') && text.ends_with('{');
-        if !(is_open && (is_continued || is_bracket || text.starts_with('"'))
-            || (opens || names_job) && (is_open || !is_fold))
-        {
-            return false;
-        }
-        if !is_continued && !opens {
+        opens || names_job || self.is_open() && (closes || text.starts_with('"'))
+    }
+
+    /// Reads one trimmed line of JSON. A very long line can be fed in pieces, and `is_continued` is
+    /// then set for every piece but the first.
+    pub fn feed(&mut self, text: &str, is_continued: bool) -> Vec<Event> {
+        if !is_continued && !text.starts_with('{') {
             self.key = None;
         }
         let mut rest = text;
@@ -131,14 +136,15 @@ impl Reader {
             let mut length = first.len_utf8();
             match first {
                 '{' | '[' if self.path.len() >= MAX_DEPTH => {
-                    *self = Self::default();
-                    ended.push(Err(anyhow!(
+                    self.path.clear();
+                    (self.record, self.key) = (None, None);
+                    self.events.push(Event::Damage(anyhow!(
                         "the JSON nests deeper than the limit of {MAX_DEPTH}"
                     )));
                     break;
                 }
-                '{' | '[' => self.open(ended),
-                '}' | ']' => self.close(ended),
+                '{' | '[' => self.open(),
+                '}' | ']' => self.close(),
                 ',' | ':' | ' ' | '\t' => tokens -= 1,
                 '"' => {
                     // The value of a line's first key goes to the line's last quote, whatever is in
@@ -165,18 +171,13 @@ impl Reader {
             tokens += 1;
             rest = &rest[length..];
         }
-        true
+        std::mem::take(&mut self.events)
     }
 
-    fn open(&mut self, ended: &mut Ended) {
+    fn open(&mut self) {
         let key = self.key.take().unwrap_or_default();
-        if self.path.len() == 1 && self.content.is_some() {
-            let has_records = matches!(key.as_str(), "Jobs" | "nodes");
-            self.content = Some(if has_records {
-                Content::Records
-            } else {
-                Content::Others
-            });
+        if self.path.len() == 1 {
+            self.events.push(Event::Section(key.clone()));
         }
         let is_job = || {
             key.starts_with(|first: char| first.is_ascii_digit()) && key.parse::<JobId>().is_ok()
@@ -187,7 +188,9 @@ impl Reader {
             _ => None,
         };
         if let Some((kind, name)) = start {
-            self.cut_short(ended);
+            if let Some(error) = self.cut_short() {
+                self.events.push(Event::Damage(error));
+            }
             self.record = Some(Record {
                 kind,
                 depth: self.path.len() + 1,
@@ -198,11 +201,12 @@ impl Reader {
         self.path.push(key);
     }
 
-    fn close(&mut self, ended: &mut Ended) {
+    fn close(&mut self) {
         self.key = None;
         let closed = self.path.pop();
         if let Some(record) = self.record.take_if(|record| record.depth > self.path.len()) {
-            ended.push(Ok((record.kind, record.attributes)));
+            self.events
+                .push(Event::Record(record.kind, record.attributes));
         } else if let Some(items) = self
             .record
             .as_mut()
@@ -217,7 +221,7 @@ impl Reader {
     fn value(&mut self, value: &str) {
         let key = self.key.take();
         if self.path.len() == 1 && key.as_deref() == Some("pbs_server") {
-            self.content = Some(Content::Nothing);
+            self.events.push(Event::Heading);
         }
         let Some(record) = &mut self.record else {
             return;
@@ -228,7 +232,7 @@ impl Reader {
             .map(String::as_str)
             .collect::<Vec<_>>()
             .join(".");
-        if record.kind.wants(&name) {
+        if (self.wants)(record.kind, &name) {
             let value = value
                 .replace("\\\"", "\"")
                 .replace("\\/", "/")
@@ -241,30 +245,22 @@ impl Reader {
         }
     }
 
-    fn cut_short(&mut self, ended: &mut Ended) {
-        if let Some(record) = self.record.take() {
-            self.path.truncate(record.depth - 1);
-            ended.push(Err(anyhow!(
-                "the record of {:.80}{:.80} is cut short",
-                record.attributes.get("Job_Id"),
-                record.attributes.get("name")
-            )));
-        }
+    /// Drops the record that is open, because it will never end. Returns the error that says so.
+    fn cut_short(&mut self) -> Option<anyhow::Error> {
+        let record = self.record.take()?;
+        self.path.truncate(record.depth - 1);
+        Some(anyhow!(
+            "the record of {:.80}{:.80} is cut short",
+            record.attributes.get("Job_Id"),
+            record.attributes.get("name")
+        ))
     }
 
-    /// That of a client's whole answer, once it has ended.
-    pub fn take_content(&mut self) -> Option<Content> {
-        self.content.take_if(|_| self.path.is_empty())
-    }
-
-    pub fn is_cut_between_records(&self) -> bool {
-        self.content.is_some() && self.record.is_none() && !self.path.is_empty()
-    }
-
-    pub fn finish(&mut self, ended: &mut Ended) {
-        self.cut_short(ended);
-        self.content = None;
+    /// Call this at the end of the input. It fails if a record is still open.
+    pub fn finish(&mut self) -> Result<()> {
+        let error = self.cut_short();
         self.path.clear();
+        error.map_or(Ok(()), Err)
     }
 }
 

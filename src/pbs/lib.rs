@@ -42,7 +42,7 @@ pub use hold::Hold;
 pub use job::example as test_job;
 pub use job::{Detail, Job, Shown, parse_state};
 pub use server::Server;
-pub use server_node::{ServerNode, Status};
+pub use server_node::{ServerNode, Status, job_items};
 
 /// Which PBS a record or a client belongs to. In OpenPBS's `exec_host` the numbers are no cores.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -79,19 +79,16 @@ impl ServerNode {
                 | "resources_available.ncpus"
                 | "resources_available.host"
                 | "resources_available.vnode"
-                | "State"
-                | "ncpus f/t"
-                | "ngpus f/t"
                 | "resources_available.cpusets"
         )
     }
 
-    pub fn from_attributes(attributes: Attributes) -> Result<Self> {
-        let (attributes, has_unnamed_jobs) = if attributes.has("State") {
-            from_summary(&attributes)?
-        } else {
-            (attributes, false)
-        };
+    /// Whether a record has attributes that only OpenPBS gives a node.
+    pub fn is_of_openpbs(attributes: &Attributes) -> bool {
+        attributes.has("Mom") || attributes.has("resources_available.ncpus")
+    }
+
+    pub fn from_attributes(attributes: Attributes, flavor: Flavor) -> Result<Self> {
         let names = [
             attributes.get("resources_available.host"),
             attributes.get("name").split('[').next().unwrap_or(""),
@@ -101,13 +98,8 @@ impl ServerNode {
             .with_context(|| format!("\"{:.80}\" is not a node's name", attributes.get("name")))?
             .to_owned();
         let listed = attributes.get("jobs");
-        let id_comes_first = listed
-            .split('/')
-            .next()
-            .is_some_and(|first| first.contains('.'));
-        let has_openpbs_form =
-            attributes.has("Mom") || attributes.has("resources_available.ncpus") || id_comes_first;
-        let jobs = if has_openpbs_form {
+        let is_openpbs = flavor == Flavor::OpenPbs;
+        let jobs = if is_openpbs {
             parse_openpbs_jobs(listed)
         } else {
             parse_jobs(listed)
@@ -130,7 +122,7 @@ impl ServerNode {
             gpus: count("gpus")
                 .or(count("resources_available.ngpus"))
                 .unwrap_or(0),
-            assigned_gpus: if has_openpbs_form {
+            assigned_gpus: if is_openpbs {
                 // It is absent until a job has had one.
                 count("resources_assigned.ngpus").or(count("resources_assigned.ncpus").map(|_| 0))
             } else {
@@ -138,9 +130,9 @@ impl ServerNode {
             },
             is_asleep: !matches!(attributes.get("power_state"), "" | "Running"),
             jobs: jobs.with_context(|| format!("the jobs of {name}"))?,
-            has_unnamed_jobs,
+            has_unnamed_jobs: false,
             port: attributes.get("mom_manager_port").parse().ok(),
-            status: if has_openpbs_form {
+            status: if is_openpbs {
                 openpbs_status(attributes.get("resources_available.cpusets"))
             } else {
                 parse_status(attributes.get("status"))
@@ -154,11 +146,7 @@ impl ServerNode {
             state: attributes.get("state").into(),
             comment: attributes.get("comment").into(),
             sharing: attributes.get("sharing").into(),
-            flavor: if has_openpbs_form {
-                Flavor::OpenPbs
-            } else {
-                Flavor::Torque
-            },
+            flavor,
             name,
         })
     }
@@ -222,48 +210,11 @@ impl ServerNode {
     }
 }
 
-/// `pbsnodes -Sj` has names of its own, and `FREE/TOTAL` for each amount. It joins the jobs' ids in
-/// the buffer that it reads them from, which can garble any but the first. Also returns whether it has.
-fn from_summary(summary: &Attributes) -> Result<(Attributes, bool)> {
-    let given = |name| {
-        Some(summary.get(name))
-            .filter(|&text| text != "--")
-            .unwrap_or("")
-    };
-    let (sound, garbled): (Vec<_>, Vec<_>) =
-        items(given("jobs")).partition(|id| id.parse::<JobId>().is_ok());
-    let mut attributes: Attributes = [
-        ("name", given("name")),
-        ("state", given("State")),
-        ("jobs", &sound.join(",")),
-    ]
-    .into_iter()
-    .collect();
-    for resource in ["ncpus", "ngpus"] {
-        let text = summary.get(&format!("{resource} f/t"));
-        let numbers = text
-            .split_once('/')
-            .and_then(|(free, all)| free.parse::<i32>().ok().zip(all.parse::<i32>().ok()));
-        let (free, all) = numbers.filter(|(free, all)| free <= all).with_context(|| {
-            format!(
-                "{resource} of {:.80} is cut short: add -L to pbsnodes",
-                summary.get("name")
-            )
-        })?;
-        attributes.insert(&format!("resources_available.{resource}"), &all.to_string())?;
-        attributes.insert(
-            &format!("resources_assigned.{resource}"),
-            &all.abs_diff(free).to_string(),
-        )?;
-    }
-    Ok((attributes, !garbled.is_empty()))
-}
-
 /// `0/ID, 1/ID` or `1-3,17-22/ID,27-28/ID`, where a comma ends a job only after its id.
 fn parse_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
     let mut jobs = BTreeMap::<JobId, Vec<Slots>>::new();
     let mut pending = Vec::new();
-    for item in items(text) {
+    for item in job_items(text) {
         let (slots, id) = item
             .split_once('/')
             .map_or((item, None), |(slots, id)| (slots, Some(id)));
@@ -279,7 +230,7 @@ fn parse_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
 /// `ID/0, ID/1`; in JSON just the ids.
 fn parse_openpbs_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
     let mut jobs = BTreeMap::<JobId, Vec<Slots>>::new();
-    for item in items(text) {
+    for item in job_items(text) {
         let (id, slot) = item.split_once('/').unwrap_or((item, ""));
         jobs.entry(id.parse()?).or_default().push(slot.parse()?);
     }
@@ -294,7 +245,7 @@ fn parse_openpbs_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
 }
 
 /// PBS Pro says `<various>` for a host whose vnodes differ.
-fn items(text: &str) -> impl Iterator<Item = &str> {
+pub fn job_items(text: &str) -> impl Iterator<Item = &str> {
     text.split([',', '+'])
         .map(str::trim)
         .filter(|item| !item.is_empty() && *item != VARIOUS)
@@ -372,7 +323,8 @@ mod tests {
     use super::*;
 
     fn node(attributes: &[(&str, &str)]) -> Result<ServerNode> {
-        ServerNode::from_attributes([("name", "n")].iter().chain(attributes).copied().collect())
+        let pairs = [("name", "n")].iter().chain(attributes);
+        ServerNode::from_attributes(pairs.copied().collect(), Flavor::Torque)
     }
 
     #[test]
@@ -381,7 +333,6 @@ mod tests {
             "0/1.s, 1/1.s, 3/1.s, 2/2.s",
             "0-1,3/1.s,2/2.s",
             " 0-1,3/1.s+2/2.s ",
-            "1.s/0, 1.s/1, 2.s/2, 1.s/3",
         ] {
             let jobs: Vec<_> = node(&[("jobs", text)])
                 .unwrap()

@@ -5,7 +5,7 @@ use std::io::Read;
 use anyhow::{Context, Result, bail, ensure};
 use quick_xml::{Reader, escape::resolve_xml_entity, events::Event};
 
-use super::{Attributes, Job, ServerNode};
+use super::{Attributes, Flavor, Job, ServerNode};
 
 /// Real records reach 134 kB, and nest three deep.
 pub const MAX_RECORD_BYTES: u64 = 16 << 20;
@@ -41,10 +41,10 @@ pub fn parse(text: &str) -> Result<Records> {
                 "Job" => records
                     .jobs
                     .push(Job::from_attributes(attributes(&mut reader, Job::wants)?)?),
-                "Node" => records.nodes.push(ServerNode::from_attributes(attributes(
-                    &mut reader,
-                    ServerNode::wants,
-                )?)?),
+                "Node" => records.nodes.push(ServerNode::from_attributes(
+                    attributes(&mut reader, ServerNode::wants)?,
+                    Flavor::Torque,
+                )?),
                 other => bail!("<{other:.40}> is no job or node"),
             },
             Event::End(_) => inside_data = false,

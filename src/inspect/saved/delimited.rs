@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 
-use super::{Kind, Line, lines::PIECE_BYTES};
+use super::{Kind, Line, lines::PIECE_BYTES, records};
 use crate::pbs::Attributes;
 
 /// How a record starts, its second field, and what `Attributes` calls its first.
@@ -38,7 +38,7 @@ pub fn record(line: &Line) -> Option<Result<(Kind, Attributes)>> {
         };
         (field, value.as_str())
     });
-    let wanted = named.filter(|(field, _)| kind.wants(field));
+    let wanted = named.filter(|(field, _)| records::wants(*kind, field));
     Some(Ok((
         *kind,
         [((*key).to_owned(), name)]

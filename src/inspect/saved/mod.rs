@@ -7,8 +7,10 @@
 mod accounting;
 mod cpuset_lines;
 mod delimited;
+mod json_records;
 mod lines;
 mod node_table;
+mod records;
 mod row;
 mod running;
 mod table;
@@ -23,11 +25,7 @@ use anyhow::Result;
 
 pub use accounting::{AccountingRecord, Event};
 
-use crate::pbs::{
-    Attributes, Job, ServerNode,
-    json::{self, Kind},
-    xml::MAX_RECORD_BYTES,
-};
+use crate::pbs::{Attributes, Job, ServerNode, json::Kind, xml::MAX_RECORD_BYTES};
 use crate::{
     audit::{self, Audit, KernelSide, ListedCpuset, Scope, ServerSide},
     problem::ErrorKind,
@@ -70,7 +68,7 @@ pub struct Saved {
 struct Readers {
     cpusets: cpuset_lines::Reader,
     xml: xml_records::Reader,
-    json: json::Reader,
+    json: json_records::Reader,
     table: table::Reader,
     node_table: node_table::Reader,
     text: text::Reader,
@@ -162,11 +160,12 @@ impl Saved {
 
     fn add(&mut self, kind: Kind, attributes: Attributes) {
         let added = match kind {
-            Kind::Job => Job::from_attributes(attributes).map(|job| self.add_job(job)),
-            Kind::Node if attributes.has("State") && !attributes.has("ncpus f/t") => {
+            Kind::Job => Job::from_attributes(attributes)
+                .map(|job| self.add_job(records::with_mended_layout(job))),
+            Kind::Node if records::is_summary_without_jobs(&attributes) => {
                 return self.unread = Some(node_table::WITHOUT_JOBS);
             }
-            Kind::Node => ServerNode::from_attributes(attributes).map(|node| self.add_node(node)),
+            Kind::Node => records::node(attributes).map(|node| self.add_node(node)),
         };
         added.unwrap_or_else(|error| self.reject(&error));
     }
@@ -197,15 +196,6 @@ impl Saved {
             self.reject(&error);
         }
         true
-    }
-
-    fn add_all(&mut self, records: json::Ended) {
-        for record in records {
-            match record {
-                Ok((kind, attributes)) => self.add(kind, attributes),
-                Err(error) => self.reject(&error),
-            }
-        }
     }
 
     fn reject(&mut self, error: &anyhow::Error) {
@@ -245,13 +235,17 @@ impl Readers {
             // Most lines are such, and asking every reader about them takes a quarter of the time.
         } else if let Some(record) = delimited::record(line).filter(|_| !self.text.is_fold(line)) {
             self.finish(saved);
-            saved.add_all(vec![record]);
+            match record {
+                Ok((kind, attributes)) => saved.add(kind, attributes),
+                Err(error) => saved.reject(&error),
+            }
         } else if saved.add_logged(line) {
             // Nothing more to do.
         } else if let Some(id) = text::job_header(line) {
             self.finish(saved);
             self.text.start_job(id, line);
-        } else if self.feed_json(line, saved) || self.xml.feed(line, saved) {
+        } else if self.json.feed(line, self.text.is_fold(line), saved) || self.xml.feed(line, saved)
+        {
             // Nothing more to do.
         } else if self.node_table.feed(line, saved) || self.table.feed(line, saved) {
             self.text.finish(saved);
@@ -263,33 +257,9 @@ impl Readers {
         }
     }
 
-    fn feed_json(&mut self, line: &Line, saved: &mut Saved) -> bool {
-        let mut ended = json::Ended::new();
-        let is_json = self.json.feed(
-            line.text,
-            line.is_continued,
-            self.text.is_fold(line),
-            &mut ended,
-        );
-        saved.add_all(ended);
-        match self.json.take_content() {
-            Some(json::Content::Nothing) => saved.is_idle = true,
-            Some(json::Content::Others) => saved.unread = Some(OF_QUEUES),
-            _ => {}
-        }
-        is_json
-    }
-
     fn finish(&mut self, saved: &mut Saved) {
         self.xml.finish(saved);
-        let mut ended = json::Ended::new();
-        if self.json.is_cut_between_records() {
-            saved.reject(&anyhow::anyhow!(
-                "the JSON is cut short, so records may be missing"
-            ));
-        }
-        self.json.finish(&mut ended);
-        saved.add_all(ended);
+        self.json.finish(saved);
         self.table.finish(saved);
         self.text.finish(saved);
     }

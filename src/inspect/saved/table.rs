@@ -3,10 +3,10 @@
 use anyhow::{Context, anyhow};
 
 use super::{
-    Line, Saved,
+    Line, Saved, records,
     row::{self, COLUMNS, Cells, NONE},
 };
-use crate::pbs::{Detail, ExecHost, Flavor, Job, comment};
+use crate::pbs::{Detail, ExecHost, Flavor, Job};
 
 #[derive(Default)]
 pub struct Reader {
@@ -163,14 +163,14 @@ impl Row {
     fn take_comment(&mut self, text: &str) {
         self.job.published = text
             .split_once(" memset ")
-            .map(|(cpus, _)| comment::read(cpus))
+            .map(|(cpus, _)| records::layout_in(cpus))
             .unwrap_or_default();
         self.job.layout_is_cut = self.job.published.is_empty()
             && text.starts_with("cpuset ")
             && text.contains(':')
             && text.len() >= 60;
         if self.job.published.is_empty() && !self.job.layout_is_cut {
-            self.job.published = comment::read(text);
+            self.job.published = records::layout_in(text);
         }
         self.job.comment = Some(text.to_owned());
     }

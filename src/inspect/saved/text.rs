@@ -4,7 +4,7 @@
 //! between two attributes of a record goes on from the first, however it is indented. After a
 //! record's last attribute it could be prose, and has to look like a fold.
 
-use super::{Kind, Line, Saved};
+use super::{Kind, Line, Saved, records};
 use crate::pbs::{Attributes, is_host_name};
 
 /// qstat folds at about 78 columns, so a much shorter line was not folded.
@@ -177,7 +177,7 @@ impl Record {
         if name == "Variable_List" {
             self.genuine.get_or_insert(self.attributes.len());
         }
-        if self.kind.wants(name) {
+        if records::wants(self.kind, name) {
             self.name.push_str(name);
             self.value.push_str(value);
         }

@@ -2,7 +2,7 @@
 
 use anyhow::anyhow;
 
-use super::{Line, Saved};
+use super::{Line, Saved, records::with_mended_layout};
 use crate::pbs::xml;
 
 /// The last is a mom's job file.
@@ -60,7 +60,9 @@ impl Reader {
     fn parse(&mut self, saved: &mut Saved) {
         match xml::parse(&self.record) {
             Ok(records) => {
-                records.jobs.into_iter().for_each(|job| saved.add_job(job));
+                for job in records.jobs {
+                    saved.add_job(with_mended_layout(job));
+                }
                 records
                     .nodes
                     .into_iter()
