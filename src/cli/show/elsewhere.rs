@@ -217,7 +217,7 @@ pub fn text(ink: Ink, parts: &[Part]) -> Result<String> {
     let rows: Vec<_> = parts.iter().filter_map(|part| part.row(ink)).collect();
     let mut text = match rows.is_empty() {
         true => String::new(),
-        false => output::table("JOB\tUSER\tSTATE\tHOST\tCPUS\tMEMS\tGPUS\tWHOSE WORD", rows)?,
+        false => output::table("JOB\tUSER\tSTATE\tHOST\tCPUS\tMEMS\tGPUS\tSOURCE", rows)?,
     };
     text.extend(
         parts

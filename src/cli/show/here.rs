@@ -242,7 +242,10 @@ pub fn row(
         gpus: node
             .open_gpus(local)?
             .or(record.and_then(|record| record.placement.gpus.clone())),
-        processes: (local.read_other_processes()?.filter(|_| may_see)).map(|pids| pids.len()),
+        processes: match may_see {
+            true => local.read_other_processes()?.map(|pids| pids.len()),
+            false => None,
+        },
         state: job.map(|job| job.state_letter.to_string()),
         suspended,
         flavor: job.map(|job| job.flavor).unwrap_or_default(),
