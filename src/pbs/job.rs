@@ -6,13 +6,13 @@ use anyhow::{Context, Result};
 use compact_str::CompactString;
 
 use super::{
-    Asked, Attributes, ExecHost, Flavor, Hold, Host, JobId, Share, UnknownShare,
+    Asked, Attributes, ExecHost, Flavor, Hold, Host, JobId, JobState, Share, UnknownShare,
     attributes::TASK_USAGE,
     comment,
     comment::Entry,
-    exec_vnode::{Chunk, Vnodes},
+    exec_vnode::{Chunk, Vnodes, memory_of},
     memory::Memory,
-    same_host, short_name,
+    short_name,
 };
 use crate::sets::{Cpus, Gpus, Mems};
 
@@ -23,8 +23,9 @@ const NOT_BEGUN: &str = "41";
 pub struct Job {
     pub id: JobId,
     pub detail: Detail,
-    /// One letter; empty if the source has none.
-    pub state: CompactString,
+    pub state: JobState,
+    /// The server's own letter for the state, which is only for printing. Empty if it gave none.
+    pub state_letter: CompactString,
     pub user: CompactString,
     /// Only the mom's job file has it.
     pub uid: Option<u32>,
@@ -46,7 +47,7 @@ pub struct Job {
     /// The comment holds a layout, but not all of it is in the source.
     pub layout_is_cut: bool,
     /// `cpuset_string`, or its tasks' `task_usage`: what a Torque with cgroups chose by itself.
-    pub torques_choice: Vec<(String, Cpus)>,
+    pub torque_cpusets: Vec<(String, Cpus)>,
     pub asked: Option<Asked>,
     pub memory: Memory,
     /// Seconds since 1970. `qstat -f` has it only in local time, and so not at all.
@@ -163,6 +164,7 @@ impl Job {
         let has_openpbs_form = attributes.has("exec_vnode")
             || attributes.has("run_count")
             || attributes.get("exec_host").contains('*');
+        let state = parse_state(attributes.get("job_state"));
         let session = attributes.get("session_id").parse().ok();
         let session = session.filter(|&session| session > 0);
         let is_not_first_start = ["start_count", "run_count"].iter().any(|name| {
@@ -195,18 +197,19 @@ impl Job {
                 ),
             published: comment::read(attributes.get("comment")),
             layout_is_cut: false,
-            torques_choice: Vec::new(),
+            torque_cpusets: Vec::new(),
             asked: Asked::of(attributes),
             memory: Memory::of(attributes),
             start_time: attributes.get("start_time").parse().ok(),
             session,
             is_being_retried: is_not_first_start
-                && attributes.get("job_state") == "R"
+                && state == JobState::Running
                 && (session.is_none() || attributes.get("substate") == NOT_BEGUN),
             // Without a state, the record has been through grep, and a comment may have been lost.
             comment: (attributes.has("comment") || attributes.has("job_state"))
                 .then(|| attributes.get("comment").into()),
-            state: attributes.get("job_state").into(),
+            state,
+            state_letter: attributes.get("job_state").into(),
             queue: attributes.get("queue").into(),
             exec_port: attributes.get("exec_port").into(),
             exec_gpus: Some(
@@ -248,10 +251,10 @@ impl Job {
             }
         }
         if let Some(text) = given("cpuset_string") {
-            self.torques_choice = comment::by_host(text)
+            self.torque_cpusets = comment::by_host(text)
                 .with_context(|| format!("bad cpuset_string \"{text:.80}\""))?;
         } else {
-            self.torques_choice = cpus_of_tasks(attributes, &self.exec_host)?;
+            self.torque_cpusets = cpus_of_tasks(attributes, &self.exec_host)?;
         }
         if let Some(text) = given("resources_used.cpuset") {
             let layout = comment::read_resources(text, attributes.get("resources_used.memset"));
@@ -265,14 +268,22 @@ impl Job {
     /// Whether the job has its CPUs now. An array's parent is shown as running too, but has no
     /// hosts.
     pub fn is_running(&self) -> bool {
-        !self.id.is_array_parent()
-            && (self.state == "R" || self.state.is_empty() && !self.exec_host.0.is_empty())
+        match self.state {
+            _ if self.id.is_array_parent() => false,
+            JobState::Running => true,
+            JobState::Unstated => !self.exec_host.0.is_empty(),
+            _ => false,
+        }
     }
 
     /// Running, exiting or suspended, or on its way to a node.
     pub fn is_on_nodes(&self) -> bool {
-        self.is_running()
-            || matches!(self.state.as_str(), "E" | "S" | "U" | "T") && !self.id.is_array_parent()
+        match self.state {
+            JobState::InTransit | JobState::Suspended | JobState::Exiting => {
+                !self.id.is_array_parent()
+            }
+            _ => self.is_running(),
+        }
     }
 
     /// In the order of `exec_host`.
@@ -330,7 +341,7 @@ impl Job {
     /// The bytes that it has asked for, over all its hosts; `None` if it states none.
     pub fn memory_in_all(&self) -> Option<u64> {
         let sum = match &self.vnodes {
-            Some(vnodes) => Share::sum(vnodes.chunks().ok()?.iter().map(|chunk| chunk.memory)),
+            Some(vnodes) => memory_of(&vnodes.chunks().ok()?),
             None => self.memory.in_all(&self.exec_host),
         };
         Some(sum.resident()).filter(|&bytes| bytes > 0)
@@ -341,13 +352,10 @@ impl Job {
         let Some(vnodes) = &self.vnodes else {
             return self.memory.share(host, &self.exec_host);
         };
-        let chunks = vnodes
-            .chunks()
-            .map_err(|_| UnknownShare::BadSize("select".to_owned()))?;
-        let here = chunks
-            .iter()
-            .filter(|chunk| same_host(&chunk.host, &host.name));
-        Ok(Share::sum(here.map(|chunk| chunk.memory)))
+        match vnodes.chunks_on(&host.name) {
+            Ok(chunks) => Ok(memory_of(&chunks)),
+            Err(_) => Err(UnknownShare::BadSize("select".to_owned())),
+        }
     }
 
     /// `None` if the source doesn't show that.
@@ -391,6 +399,24 @@ impl Job {
             .trim()
             .parse()
             .ok()
+    }
+}
+
+/// Reads a job's state from its letter in `qstat`. No other code knows what the letters mean.
+pub fn parse_state(letter: &str) -> JobState {
+    match letter {
+        "Q" | "W" => JobState::Queued,
+        "H" => JobState::Held,
+        "T" => JobState::InTransit,
+        // An array that has begun is `R` on Torque, and `B` on OpenPBS.
+        "R" | "B" => JobState::Running,
+        // `U` is a job that OpenPBS has suspended because its workstation is in use.
+        "S" | "U" => JobState::Suspended,
+        "E" => JobState::Exiting,
+        "C" | "F" | "X" => JobState::Finished,
+        "M" => JobState::Moved,
+        "" => JobState::Unstated,
+        _ => JobState::Other,
     }
 }
 
