@@ -29,9 +29,10 @@ use crate::{
 const TIME_FOR_AN_EVENT: Duration = Duration::from_millis(10);
 /// Longer than any time limit in the settings.
 const LONG_TIME: Duration = Duration::from_secs(70);
-/// A call that is held up misses at most this many events. That is enough for its job to end and to
-/// start again.
-const LONGEST_DELAY: u32 = 200;
+/// A call that is held up in the middle misses at most this many events.
+const LONGEST_DELAY: u32 = 100;
+/// A call that waits for its job's next run gives up after this many events.
+const WAIT_FOR_NEXT_RUN: u32 = 300;
 
 /// Words in syslog or in a call's error, and the outcome that they show.
 const TELLING_WORDS: [(&str, &str); 5] = [
@@ -57,6 +58,9 @@ struct UnderWay {
     thread: Thread<Result<bool>>,
     /// How many more events the call misses.
     delay: u32,
+    /// The call goes on as soon as its job is running again. A stale call can then do the most harm,
+    /// and chance alone would seldom hold a call up for just that long.
+    awaits_next_run: bool,
 }
 
 impl World {
@@ -89,7 +93,12 @@ impl World {
     pub fn next_event(&mut self) {
         with_kernel(|kernel| kernel.pass_time(TIME_FOR_AN_EVENT));
         for under_way in &mut self.calls {
+            let job = self.host.mom.job(under_way.call.number);
+            let runs_again = job.run > under_way.call.job.run && job.state == State::Running;
             under_way.delay = under_way.delay.saturating_sub(1);
+            if under_way.awaits_next_run && (runs_again || under_way.delay == 0) {
+                (under_way.awaits_next_run, under_way.delay) = (false, 0);
+            }
         }
         let ready = (0..self.calls.len()).filter(|&index| self.calls[index].delay == 0);
         match self.random.choice(Vec::from_iter(ready)) {
@@ -105,15 +114,29 @@ impl World {
 
     fn outside_event(&mut self) {
         let number = self.random.u32(1..=JOBS);
+        let waiting = self
+            .calls
+            .iter()
+            .find(|under_way| under_way.awaits_next_run);
+        if let Some(call) = waiting.map(|under_way| under_way.call.clone())
+            && self.random.u8(..3) == 0
+        {
+            return match self.host.mom.job(call.number) {
+                job if job.run == call.job.run && job.state.is_with_the_mom() => {
+                    self.end_job(call.number)
+                }
+                _ => self.run_job(call.number),
+            };
+        }
         match self.random.u8(..100) {
-            0..36 => self.run_job(number),
-            36..54 => self.end_job(number),
-            54..72 => self.suspend_or_resume(number),
-            72..80 => self.move_job(number),
-            80..85 => self.create_or_destroy(),
-            85..88 => self.make_call(Kind::Sweep, number),
-            88..92 => self.kill_a_call(),
-            92..94 => self.host.mom.server().is_silent = self.random.u8(..5) == 0,
+            0..30 => self.run_job(number),
+            30..42 => self.end_job(number),
+            42..74 => self.suspend_or_resume(number),
+            74..82 => self.move_job(number),
+            82..86 => self.create_or_destroy(),
+            86..88 => self.make_call(Kind::Sweep, number),
+            88..90 => self.kill_a_call(),
+            90..94 => self.host.mom.server().is_silent = self.random.u8(..8) == 0,
             94..96 => self.host.mom.server().refuses = self.random.u8(..3) == 0,
             96..99 => with_kernel(|kernel| kernel.free_hung_processes()),
             _ => with_kernel(|kernel| kernel.pass_time(LONG_TIME)),
@@ -256,7 +279,10 @@ impl World {
     }
 
     fn fork(&mut self) -> Identity {
-        let survives = self.random.choice([0, 0, 0, 1, 1, 1, 2, u32::MAX]).unwrap();
+        let survives = self
+            .random
+            .choice([0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 2, u32::MAX])
+            .unwrap();
         with_kernel(|kernel| kernel.fork(survives))
     }
 
@@ -286,6 +312,7 @@ impl World {
             call,
             thread,
             delay: 0,
+            awaits_next_run: false,
         });
     }
 
@@ -295,11 +322,27 @@ impl World {
         }
         self.note(&under_way.call, "takes a step");
         self.read_syslog();
-        // A call that is held up with the lock stops all others. So that is rare.
-        if self.random.u8(..12) == 0 && (!self.is_locked() || self.random.u8(..20) == 0) {
-            under_way.delay = self.random.u32(..LONGEST_DELAY);
-        }
+        self.perhaps_hold_up(&mut under_way);
         self.calls.push(under_way);
+    }
+
+    fn perhaps_hold_up(&mut self, under_way: &mut UnderWay) {
+        let Call { kind, number, .. } = under_way.call;
+        let is_same_run = self.host.mom.job(number).run == under_way.call.job.run;
+        let can_meet_next_run = is_same_run
+            && matches!(
+                kind,
+                Kind::Epilogue(_) | Kind::Suspend | Kind::Resume | Kind::Repair
+            );
+        // A call that is held up with the lock stops all other calls. So that has to be rare.
+        match self.random.u8(..200) {
+            0..30 if can_meet_next_run && !self.is_locked() => {
+                (under_way.awaits_next_run, under_way.delay) = (true, WAIT_FOR_NEXT_RUN);
+            }
+            30..42 if !self.is_locked() => under_way.delay = self.random.u32(..LONGEST_DELAY),
+            42 => under_way.delay = self.random.u32(..LONGEST_DELAY),
+            _ => {}
+        }
     }
 
     fn is_locked(&self) -> bool {
