@@ -65,6 +65,11 @@ fn check_is_whole(local: &LocalJob) {
         local.ticket.is_none() || !local.phase().is_over(),
         "job {id} starts no task once its end has begun"
     );
+    // Only a relocation of a job without a record makes a late record, and the model loses no records.
+    assert!(
+        !local.record.as_ref().is_some_and(|it| it.run.is_late),
+        "job {id} is not brought back by a move once it has gone"
+    );
 }
 
 /// Nothing is killed on a doubt.
