@@ -95,7 +95,7 @@ impl Server {
         let state = match job.state {
             State::MadeByHand => return Answer::Unknown,
             // Some servers forget a finished job at once.
-            State::Finished if job.run % 2 == 0 => return Answer::Unknown,
+            State::Finished if job.run.is_multiple_of(2) => return Answer::Unknown,
             _ if self.refuses => return Answer::Refused,
             State::Finished => JobState::Finished,
             State::Queued => JobState::Queued,
