@@ -13,25 +13,25 @@ use crate::{
     sys::{Deadline, affinity, child, process::Identity, syslog},
 };
 
-/// A login doesn't wait longer for the server and the name service together.
+/// The longest that a login waits for the server and the name service together.
 pub const TIME_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct Login<'a> {
     pub user: &'a str,
     /// The sshd of this one connection.
     pub sshd: Identity,
-    /// The name or address that it comes from.
+    /// The name or address of the host that the login comes from.
     pub origin: Option<&'a str>,
 }
 
 pub struct UsersJob {
     pub job: LocalJob,
     pub is_suspended: bool,
-    /// Empty if neither the server nor the mom tells.
+    /// The job's hosts. Empty if neither the server nor the mom describes the job.
     hosts: ExecHost,
 }
 
-/// Those whose tasks may start, the newest first.
+/// Lists the user's jobs on this node that have a ticket, with the newest job first.
 pub fn jobs_of(node: &PbsNode, uid: u32, deadline: Deadline) -> Result<Vec<UsersJob>> {
     let all = node.all()?;
     let mut own: Vec<_> = all
@@ -77,11 +77,12 @@ pub fn jobs_of(node: &PbsNode, uid: u32, deadline: Deadline) -> Result<Vec<Users
     Ok(own.into_iter().map(describe).collect())
 }
 
-/// `own` is from `jobs_of`, and not empty.
+/// Moves the login into one of the user's jobs. `own` comes from `jobs_of`, and must not be empty.
 pub fn adopt(node: &PbsNode, own: &[UsersJob], login: &Login, deadline: Deadline) -> Result<()> {
     let user = login.user;
     let candidates = candidates(own, login.origin, deadline);
-    // A launcher logs in just after its job has started, so the newest job is most likely its own.
+    // An MPI launcher logs in just after its job has started, so the login most likely belongs to
+    // the newest job.
     let Some((job, others)) = candidates.split_first() else {
         let place = match keep_off_lent_cpus(node, own, login.sshd)? {
             Some(cpus) => format!("it gets cpus {cpus}"),
@@ -109,7 +110,8 @@ pub fn adopt(node: &PbsNode, own: &[UsersJob], login: &Login, deadline: Deadline
     Ok(())
 }
 
-/// The running jobs that also have the host that the login comes from, or all of them if none has.
+/// Lists the running jobs that also run on `origin`, the host that the login comes from. If no job
+/// does, all running jobs are listed.
 fn candidates<'a>(
     own: &'a [UsersJob],
     origin: Option<&str>,
@@ -126,7 +128,7 @@ fn candidates<'a>(
     running.into_iter().map(|own| &own.job).collect()
 }
 
-/// sshd gives an address, unless it has `UseDNS`.
+/// Looks up a host's names. sshd gives us only an address, unless it has `UseDNS`.
 fn names_of(host: &str, deadline: Deadline) -> Vec<String> {
     let answer = child::run(Command::new("getent").args(["hosts", "--", host]), deadline);
     let entry = answer.map(|answer| answer.output).unwrap_or_default();
@@ -137,8 +139,9 @@ fn names_of(host: &str, deadline: Deadline) -> Vec<String> {
         .collect()
 }
 
-/// For a user whose jobs are all suspended, and have lent their CPUs to others. Returns the CPUs
-/// that the login gets.
+/// Sets the affinity of a login whose user has only suspended jobs, which have lent their CPUs to
+/// other jobs. The login gets the CPUs that no job has. Failing that, it avoids the lent CPUs, and
+/// failing that, the other jobs' CPUs. Returns the CPUs that the login gets.
 fn keep_off_lent_cpus(node: &PbsNode, own: &[UsersJob], sshd: Identity) -> Result<Option<Cpus>> {
     let (mut lent, mut taken) = (Cpus::default(), Cpus::default());
     for job in node.all()? {

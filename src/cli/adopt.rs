@@ -1,4 +1,5 @@
-//! `cpusetctl adopt`, for `pam_exec`. Its parent is the sshd of one connection.
+//! `cpusetctl adopt`, which `pam_exec` runs at each ssh login. Our parent process is the sshd that
+//! serves that one connection.
 
 use anyhow::{Context, Result};
 use cpusetctl_moms::PbsNode;
@@ -29,7 +30,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         ));
     };
     let stage = call.inherited.pam_type.as_deref().unwrap_or("open_session");
-    // Nothing is read or run for root, so nothing can lock root out.
+    // For root we read nothing and run nothing, so that no fault of ours can lock root out.
     if name == "root" || !matches!(stage, "account" | "open_session") {
         return Ok(Outcome::Fine);
     }
@@ -45,7 +46,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             return Ok(Outcome::Findings);
         }
         Ok(_) => {}
-        // A fault of ours is no reason to keep a user from a job.
+        // A fault of ours must not keep users away from their jobs.
         Err(error) => syslog::error(&format!(
             "login of {name}: let in unconfined: {}",
             text::message(&error)
@@ -54,7 +55,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     Ok(Outcome::Fine)
 }
 
-/// Whether the user has business here.
+/// With `moves`, puts the login into the user's job. Returns whether the user may log in, which
+/// takes a running job on this node. With `refuses`, the answer decides the login, so we also look
+/// for a job that we don't track.
 fn adopt(call: &Call, name: &str, moves: bool, refuses: bool) -> Result<bool> {
     privilege::require_root("adopt")?;
     let settings = &call.settings()?;
@@ -79,5 +82,5 @@ fn adopt(call: &Call, name: &str, moves: bool, refuses: bool) -> Result<bool> {
         adopt::adopt(node, &own, &login, deadline)?;
     }
     let has_running_job = own.iter().any(|job| !job.is_suspended);
-    Ok(has_running_job || refuses && mom.get().has_traceless_job(node, name, deadline)?)
+    Ok(has_running_job || refuses && node.mom.has_untracked_job(node, name, deadline)?)
 }

@@ -35,7 +35,8 @@ fn attach(call: &Call, id: &JobId, pids: &[Pid]) -> Result<()> {
     let mom = AnyMom::detect(settings);
     let node = &PbsNode::of(mom.get())?;
     node.hierarchy()?;
-    // A cpuset that is half made would give all the parent's CPUs on v2.
+    // Only a job with a ticket has a finished cpuset. On v2, a half-made cpuset would give the
+    // process all the parent's CPUs.
     let is_ready = |job: &LocalJob| job.cgroup.is_some() && job.ticket.is_some();
     let job = node.find(id)?.filter(is_ready).ok_or_else(|| {
         ErrorKind::Input.error(
@@ -52,7 +53,7 @@ fn attach(call: &Call, id: &JobId, pids: &[Pid]) -> Result<()> {
             ));
         };
         processes.push(process);
-        if mom.get().home().is_daemon(pid) {
+        if node.mom.home().is_daemon(pid) {
             return Err(ErrorKind::Input.error(
                 format!("process {pid} is pbs_mom, which is never confined"),
                 "name the job's own processes",

@@ -1,4 +1,5 @@
-//! What every command is given, and its ways to get the settings.
+//! `Call`, which every command is given, and its ways to read the settings. They differ in what
+//! they do about an invalid file.
 
 use std::path::PathBuf;
 
@@ -16,18 +17,23 @@ use crate::{
 };
 
 pub struct Call {
+    /// The path of the settings file.
     pub config: PathBuf,
+    /// The variables that were saved before the environment was cleared.
     pub inherited: Inherited,
+    /// The command has `Need::Root`, so it trusts only a settings file that root alone can change.
     pub changes_the_node: bool,
 }
 
 impl Call {
+    /// Fails if the file is invalid.
     pub fn settings(&self) -> Result<Settings> {
         self.load()?.valid()
     }
 
-    /// For a command that only looks, and is most wanted when something is wrong. It goes by the
-    /// lines that are valid, and names the fault on standard error.
+    /// For a command that only looks at the node. Such a command is most needed when something is
+    /// wrong, so it goes by the file's valid lines. The fault is printed on standard error, and
+    /// also returned.
     pub fn settings_to_look(&self) -> Result<(Settings, Option<anyhow::Error>)> {
         let resolved = self.load()?;
         let fault = resolved.error();
@@ -37,7 +43,8 @@ impl Call {
         Ok((resolved.settings, fault))
     }
 
-    /// For what has to work whatever state the file is in: its valid lines, or else the defaults.
+    /// For a command that has to work whatever state the file is in. Returns the file's valid
+    /// lines, or the defaults if the file can't be read or trusted, together with the fault.
     pub fn settings_or_defaults(&self) -> (Settings, Option<anyhow::Error>) {
         match self.load() {
             Ok(resolved) => {
@@ -48,7 +55,8 @@ impl Call {
         }
     }
 
-    /// Observe mode is the off switch, so it has to work with a slip elsewhere in the file.
+    /// Fails if the file is invalid, unless the file asks for observe mode. Observe mode is the off
+    /// switch, so it has to work despite a mistake elsewhere in the file.
     pub fn settings_for_a_start(&self) -> Result<Settings> {
         match self.settings_or_defaults() {
             (settings, None) => Ok(settings),
@@ -63,7 +71,8 @@ impl Call {
         }
     }
 
-    /// Whatever is wrong with the file, or with its owner.
+    /// Whether the file sets `mode = "observe"`. This counts even if the file is invalid or has the
+    /// wrong owner.
     pub fn asks_to_observe(&self) -> bool {
         let loaded = settings::this_host().and_then(|host| settings::load(&self.config, &host));
         loaded.is_ok_and(|resolved| resolved.asks_to_observe())
@@ -81,11 +90,15 @@ impl Call {
             privilege::check_trusted(&self.config)
                 .map_err(|error| Subject::Settings.mark(error))?;
         }
-        let resolved = settings::review::load(&self.config, &settings::this_host()?)?;
-        if self.changes_the_node && resolved.faults.is_empty() && !resolved.settings.may_hide_gpus()
-        {
-            privilege::drop_device_capabilities()?;
-        }
-        Ok(resolved)
+        settings::review::load(&self.config, &settings::this_host()?)
     }
+}
+
+/// Drops the capabilities for hiding GPUs, unless the settings hide GPUs in some queue. A command with
+/// `Need::Devices` calls this as soon as it has read the settings.
+pub fn drop_capabilities_unless_hiding_gpus(settings: &Settings) -> Result<()> {
+    if !settings.may_hide_gpus() {
+        privilege::drop_device_capabilities()?;
+    }
+    Ok(())
 }

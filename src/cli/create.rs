@@ -5,7 +5,7 @@ use cpusetctl_moms::PbsNode;
 use itertools::Itertools;
 use serde_json::json;
 
-use super::{Call, Outcome, moms::AnyMom, output};
+use super::{Call, Outcome, call, moms::AnyMom, output};
 use crate::{
     lifecycle::start::JobRequest,
     pbs::{Job, JobId, Share, parse_size},
@@ -59,6 +59,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     id.check_runs()?;
     let mut settings = call.settings()?;
+    call::drop_capabilities_unless_hiding_gpus(&settings)?;
     settings.mode = args.mode.unwrap_or(settings.mode);
     settings.check()?;
     if settings.mode == Mode::Observe {
@@ -95,10 +96,10 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
 
     let mom = AnyMom::detect(&settings);
     let node = &PbsNode::of(mom.get())?;
-    let (mom, deadline) = (mom.get(), settings.start_deadline());
+    let deadline = settings.start_deadline();
     let uid = settings.uid_of(&args.user, deadline)?;
     let publishes = settings.publishes() && !args.no_publish && host.entry == 0;
-    if publishes && !mom.server(deadline).is_installed() {
+    if publishes && !node.mom.server(deadline).is_installed() {
         return Err(ErrorKind::Node.error(
             "its layout has to be published, but there is no qstat here",
             "set pbs_bin, or give --no-publish",
@@ -122,7 +123,7 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
     };
     let publish = |record: &Record| {
         if publishes {
-            publish::publish(&mom.server(deadline), &allocation, record)
+            publish::publish(&node.mom.server(deadline), &allocation, record)
         } else {
             Ok(())
         }

@@ -37,12 +37,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         stop.end(job, Cleanup::Everything, settings.start_deadline())
     };
     let Some(job) = node.find(&id)? else {
-        // A killed call can have left a ticket or a draft.
+        // The job isn't here, but a killed call can have left its ticket or a draft of its record.
         return end(&node.get(&id)?).map(|_| Outcome::Fine);
     };
     let id = &job.id;
     if !args.yes && io::stdin().is_terminal() && io::stderr().is_terminal() {
-        confirm(&mom.get().server(settings.start_deadline()), &job)?;
+        confirm(&node.mom.server(settings.start_deadline()), &job)?;
     }
     let (who, count) = (caller(call), job.read_processes()?.len());
     syslog::warning(&format!(
@@ -52,6 +52,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     Ok(Outcome::Fine)
 }
 
+/// Asks the admin before we destroy a job that the server may still be running.
 fn confirm(server: &Server, job: &LocalJob) -> Result<()> {
     let (id, count) = (&job.id, job.read_processes()?.len());
     let doubt = match server.is_installed().then(|| server.job(id)) {
@@ -74,7 +75,7 @@ fn confirm(server: &Server, job: &LocalJob) -> Result<()> {
     ))
 }
 
-/// Root, and whoever is behind it as far as sudo and the kernel know.
+/// Names the caller for the log: root, and the person behind root if sudo or the kernel knows them.
 fn caller(call: &Call) -> String {
     let sudo = call
         .inherited

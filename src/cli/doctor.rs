@@ -10,7 +10,7 @@ use super::{
     output::{self, ALARM, Ink},
 };
 use crate::{
-    doctor::{Check, Doctor, Status, openpbs, torque},
+    doctor::{Check, Doctor, Status},
     settings::Settings,
     text::printable,
 };
@@ -65,21 +65,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 fn examine(settings: &Settings, loaded: Result<()>) -> Result<Vec<Check>> {
     let mom = AnyMom::detect(settings);
     let node = &PbsNode::of(mom.get())?;
-    let (other_home, deadline) = (mom.other_home(), settings.start_deadline());
+    let other_home = mom.other_home();
     let doctor = Doctor {
         node,
-
+        flavor: mom.flavor(),
         other_home: other_home.as_deref(),
-        deadline,
+        deadline: settings.start_deadline(),
     };
-    Ok(match &mom {
-        AnyMom::Torque(mom) => doctor.examine(
-            loaded,
-            || torque::of_wiring(mom),
-            |listing| torque::of_server(mom, listing, deadline),
-        ),
-        AnyMom::OpenPbs(mom) => {
-            doctor.examine(loaded, || openpbs::of_wiring(mom, deadline), |_| Vec::new())
-        }
-    })
+    Ok(doctor.examine(loaded))
 }

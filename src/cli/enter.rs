@@ -1,5 +1,5 @@
-//! `cpusetctl enter`. It needs no privilege: the starter and its helper make every check that
-//! matters.
+//! `cpusetctl enter`. This command runs without privilege. Its own checks only give better
+//! messages: the starter and its setuid helper make every check that matters.
 
 use std::{ffi::OsString, os::unix::process::CommandExt, process::Command};
 

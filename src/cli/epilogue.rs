@@ -8,9 +8,9 @@ use cpusetctl_moms::PbsNode;
 use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
 use crate::{
     pbs::JobId,
-    sys::{background, privilege, syslog},
+    sys::{background, privilege, process::Pid, syslog},
     text,
-    torque::{self, Torque, epilogue},
+    torque::{self, Torque, epilogue::Epilogue},
 };
 
 #[derive(clap::Args)]
@@ -25,47 +25,54 @@ pub struct Args {
     arguments: Vec<OsString>,
 }
 
+impl Args {
+    fn word(&self, index: usize) -> &str {
+        let word = self.arguments.get(index).and_then(|word| word.to_str());
+        word.unwrap_or("")
+    }
+
+    fn script(&self) -> Option<&Path> {
+        self.arguments.get(10).map(Path::new)
+    }
+
+    /// The mom gives a sister the session 0, which means none.
+    fn session(&self) -> Option<Pid> {
+        self.word(4).parse().ok().filter(|&session| session > 0)
+    }
+}
+
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let ended = args.arguments[0]
         .to_string_lossy()
         .parse()
-        .and_then(|id| epilogue(call, &id, &args.arguments).with_context(|| format!("job {id}")));
+        .and_then(|id| epilogue(call, &id, &args).with_context(|| format!("job {id}")));
     ended.inspect_err(|error| syslog::error(&text::message(error)))?;
     Ok(Outcome::Fine)
 }
 
-fn epilogue(call: &Call, id: &JobId, arguments: &[OsString]) -> Result<()> {
+fn epilogue(call: &Call, id: &JobId, args: &Args) -> Result<()> {
     privilege::require_root("epilogue")?;
-    // Invalid settings must not leave a job's processes running. Its record says where they are.
+    // Invalid settings must not leave a job's processes running. The job's record says where its
+    // cgroup is, so the defaults will do.
     let (settings, fault) = call.settings_or_defaults();
     if let Some(error) = fault {
         syslog::error(&format!("job {id}: {}", text::message(&error)));
     }
     background::die_after(settings.start_timeout + settings.kill_timeout + OVERTIME);
-    let named_home = torque::calling_home(arguments.get(10).map(Path::new));
+    let named_home = torque::calling_home(args.script());
     let is_mom_certain = named_home.is_some();
     let home = named_home.unwrap_or_else(|| AnyMom::detect(&settings).get().home().clone());
-    // A sister is given session 0.
-    let session = arguments
-        .get(4)
-        .and_then(|word| word.to_str()?.parse().ok())
-        .filter(|&session| session > 0);
     let mom = Torque {
         home,
         settings: &settings,
     };
-    let node = PbsNode::of(&mom)?;
-    let used = arguments
-        .get(6)
-        .and_then(|word| word.to_str())
-        .unwrap_or("");
-    output::tell_owner(&epilogue::run(
-        &node,
-        &mom,
+    let epilogue = Epilogue {
+        node: &PbsNode::of(&mom)?,
         is_mom_certain,
         id,
-        session,
-        used,
-    )?);
+        session: args.session(),
+        resources_used: args.word(6),
+    };
+    output::tell_owner(&epilogue.run()?);
     Ok(())
 }

@@ -28,11 +28,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             let settings = settings.for_any_queue();
             let mom = AnyMom::detect(&settings);
             let node = &PbsNode::of(mom.get())?;
-            let health = Health::within(health::TIME_LIMIT, &node);
-            // The mom calls this every minute or so, and nothing else as often.
+            let health = Health::within(health::TIME_LIMIT, node);
+            // These chores are done here because the mom runs `health` about once a minute, and
+            // runs no other command so often.
             if privilege::is_root() {
-                let _ = samples::take(&node);
-                privacy::follow_setting(&node);
+                let _ = samples::take(node);
+                privacy::follow_setting(node);
             }
             health.fault()
         }

@@ -5,7 +5,7 @@ use std::io;
 use anyhow::{Context, Result};
 use cpusetctl_moms::PbsNode;
 
-use super::{Call, Outcome, output};
+use super::{Call, Outcome, call, output};
 use crate::{
     lifecycle::start,
     openpbs::{
@@ -14,7 +14,7 @@ use crate::{
         sites_epilogue,
     },
     pbs::{MomHome, exec_vnode::Vnodes},
-    settings::{Resolved, Settings},
+    settings::Settings,
     store::Store,
     sys::{privilege, process::Pid, syslog},
     text,
@@ -51,7 +51,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         Ok(()) => Ok(Outcome::Fine),
         Err(error) if args.event == Event::Begin => {
             start::log_refusal(&args.user, &error);
-            // The server logs the hook's message under the job's id.
+            // The server logs the hook's message under the job's id, so the message has to name the
+            // node.
             Err(error.context(format!("refused on {}", args.node)))
         }
         Err(error) => {
@@ -63,10 +64,10 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 
 fn answer(call: &Call, args: &Args) -> Result<()> {
     privilege::require_root("hook")?;
-    let (of_node, invalid) = settings(call, args.event);
+    let (node_wide_settings, invalid) = take_up_settings(call, args.event)?;
     let mut settings = match (args.event, &call.inherited.queue) {
-        (Event::Periodic, _) => of_node.clone().for_any_queue(),
-        (_, queue) => of_node.for_queue(queue.as_deref().unwrap_or("")),
+        (Event::Periodic, _) => node_wide_settings.clone().for_any_queue(),
+        (_, queue) => node_wide_settings.for_queue(queue.as_deref().unwrap_or("")),
     };
     settings.node_name.get_or_insert(args.node.clone());
     let home = MomHome::at(
@@ -82,11 +83,13 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
             Err(error) => syslog::error(&text::message(&error)),
         }
     }
-    let mom = &OpenPbs::new(home, &settings);
+    let mom = OpenPbs {
+        home,
+        settings: &settings,
+    };
     let hook = Hook {
-        node: &PbsNode::of(mom)?,
-        mom,
-        settings: &of_node,
+        node: &PbsNode::of(&mom)?,
+        node_wide_settings: &node_wide_settings,
         event: args.event,
         ids: &args.jobs,
         user: &args.user,
@@ -125,32 +128,37 @@ fn vnodes(call: &Call, args: &Args) -> Result<Vnodes> {
     Ok(vnodes)
 }
 
-/// Falls back to the last valid copy, and then also returns what is wrong with the file. Running
-/// jobs need that: a resume that one host refuses leaves the job running on the others, while the
-/// scheduler tries again without a pause.
-fn settings(call: &Call, event: Event) -> (Settings, Option<anyhow::Error>) {
-    let store = Store::of_this_node();
-    let loaded = call
+/// Reads the settings. If they are valid, this also keeps a copy in the store, and drops the
+/// capabilities that they don't call for. If they are invalid, it returns `last_valid_settings`.
+fn take_up_settings(call: &Call, event: Event) -> Result<(Settings, Option<anyhow::Error>)> {
+    let valid = match call
         .load()
-        .and_then(|found| found.error().map_or(Ok(found), Err));
-    match loaded {
-        Ok(Resolved { settings, text, .. }) => {
-            if matches!(event, Event::Begin | Event::Periodic) {
-                store.keep_settings(&text);
-            }
-            (settings, None)
-        }
-        Err(error) => {
-            syslog::warning(&format!(
-                "running jobs keep the last good settings: {}",
-                text::message(&error)
-            ));
-            let kept = store.kept_settings();
-            if call.asks_to_observe() {
-                (kept.observing(), None)
-            } else {
-                (kept, Some(error))
-            }
-        }
+        .and_then(|found| found.error().map_or(Ok(found), Err))
+    {
+        Ok(valid) => valid,
+        Err(error) => return Ok(last_valid_settings(call, error)),
+    };
+    call::drop_capabilities_unless_hiding_gpus(&valid.settings)?;
+    if matches!(event, Event::Begin | Event::Periodic) {
+        Store::of_this_node().keep_settings(&valid.text);
+    }
+    Ok((valid.settings, None))
+}
+
+/// Returns the store's copy of the settings, with the `error` that keeps new jobs from starting. A
+/// file that asks for observe mode lets them start anyway.
+///
+/// Running jobs need the copy. If one host refused a resume, the job would run on its other hosts
+/// while the scheduler tried again without a pause.
+fn last_valid_settings(call: &Call, error: anyhow::Error) -> (Settings, Option<anyhow::Error>) {
+    syslog::warning(&format!(
+        "running jobs keep the last good settings: {}",
+        text::message(&error)
+    ));
+    let kept = Store::of_this_node().kept_settings();
+    if call.asks_to_observe() {
+        (kept.observing(), None)
+    } else {
+        (kept, Some(error))
     }
 }

@@ -1,5 +1,5 @@
-//! `cpusetctl metrics`: this node in Prometheus's text format. No label holds anything that a user
-//! wrote.
+//! `cpusetctl metrics`: prints this node's state in Prometheus's text format. No label holds any
+//! text that a user wrote.
 
 use std::{fmt::Display, path::PathBuf};
 
@@ -74,7 +74,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     Ok(Outcome::Fine)
 }
 
-/// `findings` is `None` if the server couldn't be asked, and then they are left out rather than 0.
+/// The metrics about CPUs and findings. `findings` is `None` if the server couldn't be asked. Their
+/// counts are then left out, because 0 would look healthy.
 fn exposition(
     machine: &Machine,
     report: &Report,
@@ -164,7 +165,8 @@ fn exposition(
     text
 }
 
-/// A figure that is unknown has no sample. `kills` are those of all jobs since boot.
+/// The metrics about what jobs use. An unknown figure gets no sample. `kills` counts the kills for
+/// memory in all jobs since boot.
 fn usage_exposition(jobs: &[(&JobId, Usage, Option<MemoryLimit>)], kills: u64) -> String {
     let by_job = |name, help, figure: fn(&Usage, &Option<MemoryLimit>) -> Option<u64>| {
         let sample = |(id, usage, limit): &(_, _, _)| {
@@ -206,7 +208,8 @@ fn usage_exposition(jobs: &[(&JobId, Usage, Option<MemoryLimit>)], kills: u64) -
     .concat()
 }
 
-/// Each sample is its labels and its value. Only a counter's name ends with `_total`.
+/// Formats one metric. Each sample is a pair of labels and a value. A metric whose name ends with
+/// `_total` is a counter, and any other is a gauge.
 fn metric(
     name: &str,
     help: &str,

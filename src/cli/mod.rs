@@ -1,4 +1,5 @@
-//! The command line. One file a command: each parses, calls and prints.
+//! The command line. Each command has a file that parses its arguments, calls the other crates, and
+//! prints. `commands.rs` lists the commands.
 
 mod adopt;
 mod attach;
@@ -45,17 +46,20 @@ use crate::{
     text,
 };
 
-/// A hook kills itself this long after its last deadline. Only a wait that has no deadline can take
-/// so long, such as one for a client whose file server is down.
+/// A hook kills itself this long after its last deadline. Only a wait that no deadline can end
+/// takes so long, such as starting a `qstat` whose file server is down.
 const OVERTIME: Duration = Duration::from_secs(10);
 
+/// How a command has ended, if it has not failed.
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
+    /// Exit status 0.
     Fine,
+    /// Exit status 1: the command has found something that needs attention.
     Findings,
 }
 
-/// Returns the exit status.
+/// Runs the command that the program's arguments name, and returns the exit status.
 pub fn main() -> u8 {
     let words: Vec<_> = std::env::args_os().collect();
     let (command, given) = commands::parse(&words).unwrap_or_else(|error| {
@@ -86,6 +90,7 @@ pub fn main() -> u8 {
     }
 }
 
+/// Gives up the powers that the command doesn't need, and then runs the command.
 fn run(command: &Command, mut given: clap::ArgMatches) -> Result<Outcome> {
     let needs = |need| command.needs.contains(&need);
     let call = Call {

@@ -1,5 +1,5 @@
-//! `cpusetctl mode`, which the starter asks before it refuses a task: the mode, as a start would
-//! read it.
+//! `cpusetctl mode` prints the mode that a start would go by. The starter runs this before it
+//! refuses a task, because observe mode refuses none.
 
 use anyhow::Result;
 

@@ -1,4 +1,4 @@
-//! Picks the mom, for a command that no mom has called.
+//! Finds out which mom this host has, for a command that a mom hasn't called itself.
 
 use std::{cmp::Reverse, path::PathBuf};
 
@@ -6,7 +6,7 @@ use cpusetctl_moms::PbsMom;
 
 use crate::{
     openpbs::{self, OpenPbs},
-    pbs::MomHome,
+    pbs::{Flavor, MomHome},
     settings::Settings,
     torque::{self, Torque},
 };
@@ -20,12 +20,13 @@ impl<'a> AnyMom<'a> {
     pub fn at(path: PathBuf, settings: &'a Settings) -> Self {
         let home = MomHome::at(path);
         if openpbs::recognizes(&home) {
-            Self::OpenPbs(OpenPbs::new(home, settings))
+            Self::OpenPbs(OpenPbs { home, settings })
         } else {
             Self::Torque(Torque { home, settings })
         }
     }
 
+    /// Takes the mom at `pbs_home`, or else the mom in one of the usual homes.
     pub fn detect(settings: &'a Settings) -> Self {
         if let Some(path) = &settings.pbs_home {
             return Self::at(path.clone(), settings);
@@ -33,10 +34,10 @@ impl<'a> AnyMom<'a> {
         let has_pbs_conf = || openpbs::named_home().is_some();
         let mut moms = Vec::from_iter(homes_in_use().map(|path| Self::at(path, settings)));
         if moms.len() > 1 {
-            // A site that has changed over often keeps the old home.
+            // A site that has changed from one PBS to the other often keeps the old home.
             moms.sort_by_cached_key(|mom| Reverse(mom.signs_of_use(has_pbs_conf())));
         }
-        // The server's own host can have no mom.
+        // The server's host may have no mom at all. We then take the home that a mom would have.
         moms.into_iter().next().unwrap_or_else(|| {
             let path = openpbs::named_home().unwrap_or(torque::USUAL_HOMES[0].into());
             Self::at(path, settings)
@@ -50,14 +51,23 @@ impl<'a> AnyMom<'a> {
         }
     }
 
-    /// Another usual home that has a mom's files, and could be taken for this one.
+    pub fn flavor(&self) -> Flavor {
+        match self {
+            Self::Torque(_) => Flavor::Torque,
+            Self::OpenPbs(_) => Flavor::OpenPbs,
+        }
+    }
+
+    /// Returns another usual home that also has a mom's files, and so could be mistaken for this
+    /// mom's home.
     pub fn other_home(&self) -> Option<PathBuf> {
         // One usual home can be a link to another.
         let own = self.get().home().path.canonicalize().ok();
         homes_in_use().find(|path| path.canonicalize().ok() != own)
     }
 
-    /// The strongest first. `has_pbs_conf` says that `pbs.conf` names a home.
+    /// The signs that this mom is the mom in use, with the strongest sign first. `has_pbs_conf`
+    /// says that `pbs.conf` names a home.
     fn signs_of_use(&self, has_pbs_conf: bool) -> [bool; 3] {
         let mom = self.get();
         let is_running = mom.home().running_daemons().next().is_some();

@@ -1,4 +1,4 @@
-//! Standard output: text, tables and JSON.
+//! Prints the commands' text, tables and JSON.
 
 use std::{
     cell::Cell,
@@ -23,10 +23,12 @@ use crate::{
 };
 
 thread_local! {
+    /// The JSON that `finish_json` has yet to print.
     static RESULT: Cell<Option<String>> = const { Cell::new(None) };
 }
 
-/// A reader that has seen enough, such as `head`, is no error.
+/// Prints to standard output. It is no error if the reader has gone, as `head` does when it has
+/// seen enough.
 pub fn print(text: &str) -> Result<()> {
     let mut out = io::stdout().lock();
     written(out.write_all(text.as_bytes()).and_then(|()| out.flush()))
@@ -39,13 +41,13 @@ fn written(result: io::Result<()>) -> Result<()> {
     }
 }
 
-/// A line for each record of the input that was left out.
+/// Returns a line for each damaged record that was left out of the input.
 pub fn damage_lines(damage: &[String]) -> String {
     let line = |place: &String| format!("damaged: {}\n", printable(place));
     damage.iter().map(line).collect()
 }
 
-/// A line for each, and one for its cure.
+/// Returns a line for each remark, and a line for its cure.
 pub fn remark_lines(remarks: &[Verdict]) -> String {
     let lines = |remark: &Verdict| {
         let cure = printable(remark.cure.as_deref().unwrap_or(""));
@@ -57,20 +59,21 @@ pub fn remark_lines(remarks: &[Verdict]) -> String {
     remarks.iter().map(lines).collect()
 }
 
-/// A hook's standard output is the job's.
+/// Prints lines for the job's owner. The mom connects a hook's standard output to the job's output.
 pub fn tell_owner(lines: &[String]) {
     if !lines.is_empty() {
         write_to_jobs_output(io::stdout().as_fd(), &(lines.join("\n") + "\n"));
     }
 }
 
-/// A hook's standard error is the job's too.
+/// Prints an error for the job's owner. The mom connects a hook's standard error to the job's too.
 pub fn complain_to_owner(message: &str) {
     write_to_jobs_output(io::stderr().as_fd(), &format!("cpusetctl: {message}\n"));
 }
 
-/// That can be a full pipe, a stopped terminal, or a file on a disk that hangs. The job starts or
-/// ends whether or not its owner can be told.
+/// Writes from a child process, and waits only briefly for the child. A job's output can be a full
+/// pipe, a stopped terminal, or a file on a disk that hangs. The job has to start or end even if
+/// its owner can't be told.
 fn write_to_jobs_output(output: BorrowedFd, text: &str) {
     const PATIENCE: Duration = Duration::from_secs(2);
     let writer = Background::start(Some(output), || {
@@ -80,12 +83,14 @@ fn write_to_jobs_output(output: BorrowedFd, text: &str) {
     let _ = writer.map(|writer| writer.wait(Deadline::after(PATIENCE)));
 }
 
-/// Whoever doesn't listen still gets the exit status.
+/// Prints an error. A failure to print is ignored, because the exit status still tells of the
+/// error.
 pub fn complain(message: &str) {
     let _ = writeln!(io::stderr(), "cpusetctl: {message}");
 }
 
-/// A command's result. It is kept for `finish_json`, since the command can still fail.
+/// Sets a command's JSON result. `finish_json` prints the result later, because the command can
+/// still fail and add an error to it.
 pub fn json(body: &impl Serialize) -> Result<()> {
     #[derive(Serialize)]
     struct Versioned<'a, T> {
@@ -97,19 +102,19 @@ pub fn json(body: &impl Serialize) -> Result<()> {
     Ok(())
 }
 
-/// Starts a result that is too large to keep. Each list is printed as it is added.
+/// A JSON result that is too large to hold in memory. Each list is printed as it is added.
 pub struct LongJson(BufWriter<io::StdoutLock<'static>>);
 
 impl LongJson {
     pub fn start() -> Self {
         let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-        // This only fills the buffer.
+        // This can't fail, because it only fills the buffer.
         let _ = out.write_all(br#"{"version":1"#);
         RESULT.set(Some("}".to_owned()));
         Self(out)
     }
 
-    /// `items` gives each item as JSON.
+    /// Prints a field whose value is a list. Each of `items` is JSON already.
     pub fn list(
         &mut self,
         name: &str,
@@ -126,7 +131,7 @@ impl LongJson {
         written({ write }())
     }
 
-    /// The fields of `rest` are kept for `finish_json`, as with `json`.
+    /// Ends the result with the fields of `rest`, which `finish_json` prints later.
     pub fn finish(self, rest: &impl Serialize) -> Result<()> {
         RESULT.set(Some(text::json(rest)?.replacen('{', ",", 1)));
         Ok(())
@@ -168,7 +173,7 @@ impl Ink {
 
 pub const ALARM: &str = "1;31";
 
-/// The cells have to be `printable` or painted already.
+/// Lines up `rows` in columns. Each cell must already have passed `printable` or `Ink::paint`.
 pub fn table(header: &str, rows: impl IntoIterator<Item = Vec<String>>) -> Result<String> {
     let mut table = TabWriter::new(Vec::new()).minwidth(0).ansi(true);
     if !header.is_empty() {
@@ -184,12 +189,12 @@ pub fn table(header: &str, rows: impl IntoIterator<Item = Vec<String>>) -> Resul
         .collect())
 }
 
-/// A cell for a figure that can be unknown.
+/// A table's cell for a figure, which says `unknown` if there is none.
 pub fn known<T>(figure: Option<T>, spell: impl FnOnce(T) -> String) -> String {
     figure.map_or("unknown".to_owned(), spell)
 }
 
-/// A cell for something that can be empty.
+/// A table's cell for a value, which says `-` if the value is empty.
 pub fn cell(value: &impl ToString) -> String {
     Some(printable(&value.to_string()))
         .filter(|text| !text.is_empty())

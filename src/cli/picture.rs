@@ -1,4 +1,5 @@
-//! Draws a node: a row for each NUMA node, and in it a letter for each CPU that a job holds.
+//! Draws a node's CPUs, with a row for each NUMA node. A CPU that a job holds is shown as that
+//! job's letter.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +12,8 @@ const LETTERS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz012
 const COLOURS: [&str; 6] = ["30;42", "30;43", "30;46", "97;45", "97;44", "30;47"];
 const CPUS_IN_A_ROW: usize = 64;
 
-/// The mark of the job with that index, in the picture and in the table below it.
+/// The coloured letter of the job with that index. The table below the picture uses the same
+/// letter.
 pub fn mark(ink: Ink, job: usize) -> String {
     ink.paint(
         COLOURS[job % COLOURS.len()],
@@ -19,9 +21,11 @@ pub fn mark(ink: Ink, job: usize) -> String {
     )
 }
 
-/// `kept_back` are CPUs that no job can have, apart from those that the machine says are unusable.
-/// Of the CPUs in `doubtful`, some are free and some are not.
-/// `busy` adds a row of digits: how many tenths of its time each CPU has worked.
+/// Draws the picture. `jobs` has each job's CPUs.
+///
+/// - `kept_back` are CPUs that no job can have. They are drawn as `-`, like unusable CPUs.
+/// - `doubtful` are CPUs of which some are free, but we don't know which. They are drawn as `?`.
+/// - `busy` adds a row of digits, the tenths of its time that each CPU has worked.
 pub fn draw(
     ink: Ink,
     machine: &Machine,

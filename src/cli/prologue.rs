@@ -5,7 +5,7 @@ use std::{ffi::OsString, path::Path, time::Instant};
 use anyhow::{Context, Result};
 use cpusetctl_moms::{PbsMom, PbsNode};
 
-use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
+use super::{Call, OVERTIME, Outcome, call, moms::AnyMom, output};
 use crate::{
     lifecycle::start,
     pbs::JobId,
@@ -52,13 +52,14 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 fn prologue(call: &Call, id: &JobId, args: &Args) -> Result<()> {
     id.check_runs()?;
     let queue = args.word(5);
-    let settings = &call.settings_for_a_start()?.for_queue(queue);
+    let node_wide_settings = call.settings_for_a_start()?;
+    call::drop_capabilities_unless_hiding_gpus(&node_wide_settings)?;
+    let settings = &node_wide_settings.for_queue(queue);
     privilege::require_root("prologue")?;
     background::die_after(settings.start_timeout + settings.kill_timeout + OVERTIME);
     let mom = &args.mom(settings);
     let prologue = Prologue {
         node: &PbsNode::of(mom)?,
-        mom,
         id,
         user: args.word(1),
         name: args.word(3),
@@ -72,7 +73,8 @@ fn prologue(call: &Call, id: &JobId, args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// In what is left of the start's time. The settings themselves can be why it was refused.
+/// Writes the reason for a refusal into the job's comment, within what is left of the start's time.
+/// The settings are read anew and leniently, because they can be that very reason.
 fn note_refusal(call: &Call, id: &JobId, args: &Args, began: Instant, error: &anyhow::Error) {
     let (settings, _) = &call.settings_or_defaults();
     if privilege::is_root()

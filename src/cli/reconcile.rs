@@ -4,7 +4,7 @@ use anyhow::Result;
 use cpusetctl_moms::PbsNode;
 use serde_json::json;
 
-use super::{Call, Outcome, moms::AnyMom, output};
+use super::{Call, Outcome, call, moms::AnyMom, output};
 use crate::{
     audit::Finding,
     placement::Mode,
@@ -30,7 +30,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     if !args.dry_run {
         privilege::require_root("reconcile")?;
     }
-    let settings = call.settings()?.for_any_queue();
+    let settings = call.settings()?;
+    call::drop_capabilities_unless_hiding_gpus(&settings)?;
+    let settings = settings.for_any_queue();
     if args.may_move && settings.mode == Mode::Observe {
         return Err(ErrorKind::Input.error(
             "observe mode confines no job, so --move has nowhere to put one",
@@ -38,13 +40,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         ));
     }
     let mom = AnyMom::detect(&settings);
-    let mut reconciler = Reconciler {
-        node: &PbsNode::of(mom.get())?,
-
-        dry_run: args.dry_run,
-        may_move: args.may_move,
-        actions: Vec::new(),
-    };
+    let node = &PbsNode::of(mom.get())?;
+    let mut reconciler = Reconciler::new(node, args.dry_run, args.may_move);
     let left = reconciler.run();
     let (actions, findings) = (&reconciler.actions, left.as_deref().unwrap_or_default());
     if args.json {
@@ -52,33 +49,15 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             &json!({ "dry_run": args.dry_run, "actions": actions, "findings": left.as_ref().ok() }),
         )?;
     } else {
-        let action = |Action {
-                          job,
-                          action,
-                          detail,
-                          error,
-                      }: &Action| match error {
-            Some(error) => format!("job {job}: can't {action}: {error}\n"),
-            None => format!(
-                "job {job}: {}{action}: {detail}\n",
-                if args.dry_run { "would " } else { "" }
-            ),
-        };
+        // After a dry run every finding is still there, so those of a job with a planned repair are
+        // left out.
         let is_left = |finding: &&Finding| {
             !args.dry_run || actions.iter().all(|action| action.job != finding.job)
         };
-        let finding = |finding: &Finding| {
-            format!(
-                "job {}: left {}\n  mend it with: {}\n",
-                finding.job,
-                finding.kind.name(),
-                finding.cure
-            )
-        };
         let text: String = actions
             .iter()
-            .map(action)
-            .chain(findings.iter().filter(is_left).map(finding))
+            .map(|action| action_line(action, args.dry_run))
+            .chain(findings.iter().filter(is_left).map(finding_lines))
             .collect();
         output::print(if text.is_empty() && left.is_ok() {
             "Nothing to repair.\n"
@@ -87,6 +66,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         })?;
     }
     let findings = left?;
+    // A failed repair usually leaves a finding, and gives status 1. A failure that leaves none must
+    // not pass for a success.
     let is_explained = |action: &Action| findings.iter().any(|finding| finding.job == action.job);
     if actions
         .iter()
@@ -101,4 +82,18 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             Outcome::Findings
         },
     )
+}
+
+fn action_line(done: &Action, dry_run: bool) -> String {
+    let (job, action, detail) = (&done.job, done.action, &done.detail);
+    match &done.error {
+        Some(error) => format!("job {job}: can't {action}: {error}\n"),
+        None if dry_run => format!("job {job}: would {action}: {detail}\n"),
+        None => format!("job {job}: {action}: {detail}\n"),
+    }
+}
+
+fn finding_lines(finding: &Finding) -> String {
+    let (job, kind, cure) = (&finding.job, finding.kind.name(), &finding.cure);
+    format!("job {job}: left {kind}\n  mend it with: {cure}\n")
 }

@@ -1,30 +1,35 @@
-//! `cpusetctl report`. pbs_mom waits for it, so it takes no lock and asks no server.
+//! `cpusetctl report`. pbs_mom stands still while this command runs, so the command takes no lock
+//! and asks no server.
 
 use anyhow::Result;
 use cpusetctl_moms::PbsNode;
 
-use super::{Call, Outcome, moms::AnyMom, output};
+use super::{Call, Outcome, call, moms::AnyMom, output};
 use crate::{cgroup::Version, sys::privilege, text};
 
 #[derive(clap::Args)]
 pub struct Args {}
 
 pub fn run(call: &Call, _: Args) -> Result<Outcome> {
-    // Other nodes' starts wait for this answer, so settings that root may not trust don't stop it.
+    // Starts on other nodes wait for this report, so invalid or untrusted settings must not stop
+    // it.
     let (settings, fault) = call.settings_or_defaults();
-    if let Some(error) = &fault {
-        output::complain(&format!("invalid settings: {}", text::message(error)));
+    match &fault {
+        Some(error) => output::complain(&format!("invalid settings: {}", text::message(error))),
+        // Only valid settings show that no job has hidden GPUs to report on.
+        None => call::drop_capabilities_unless_hiding_gpus(&settings)?,
     }
     let mom = AnyMom::detect(&settings);
     let node = PbsNode::of(mom.get())?;
-    // v1 tells a job's GPUs only through a trial write, and a report writes nothing.
+    // On v1, only a trial write shows which GPUs a job can open, and a report must write nothing.
+    // Without the capabilities, the GPUs are taken from the job's record.
     if (node.cgroups.as_ref()).is_none_or(|hierarchy| hierarchy.version != Version::V2) {
         privilege::drop_device_capabilities()?;
     }
     let local = node.all()?;
     let mut report = node.report_on(&local)?;
-    node.add_ending(&mut report, &local, node.mom.home());
-    // Readers stop at the report's end, so this is for whoever looks at `pbsnodes`.
+    node.add_ending(&mut report, &local);
+    // Our readers stop at the report's end. This mark is for an admin who looks at `pbsnodes`.
     let mark = fault.map_or("", |_| ";invalid-settings");
     output::print(&format!("{report}{mark}\n"))?;
     Ok(Outcome::Fine)

@@ -11,7 +11,7 @@ use crate::{
     lifecycle::privacy,
     openpbs::OpenPbs,
     problem::ErrorKind,
-    setup::{openpbs, torque},
+    setup::{self, openpbs, torque},
     sys::privilege,
     text,
     torque::Torque,
@@ -41,7 +41,7 @@ pub struct Args {
 
 pub fn run(call: &Call, mut args: Args) -> Result<Outcome> {
     args.dry_run |= args.check;
-    // Backing out has to work whatever state the settings are in.
+    // `--undo` has to work whatever state the settings are in.
     let settings = match args.undo {
         true => call.settings_or_defaults().0,
         false => call.settings()?,
@@ -50,7 +50,8 @@ pub fn run(call: &Call, mut args: Args) -> Result<Outcome> {
         Some(path) => AnyMom::at(std::path::absolute(path)?, &settings),
         None => AnyMom::detect(&settings),
     };
-    // OpenPBS is set up on the server's host, which need have no mom.
+    // Only Torque needs a `mom_priv` here. OpenPBS is set up on the server's host, which may have
+    // no mom.
     if let AnyMom::Torque(Torque { home, .. }) = &mom
         && !home.private().is_dir()
     {
@@ -83,7 +84,7 @@ fn on_torque(mom: &Torque, args: &Args) -> Result<Outcome> {
         mut notes,
         has_other_work,
         unfinished,
-    } = run(&PbsNode::of(mom)?, mom, args.dry_run)?;
+    } = run(&PbsNode::of(mom)?, args.dry_run)?;
     if !args.undo && mom.home.path != AnyMom::detect(mom.settings).get().home().path {
         let (home, file) = (mom.home.path.display(), mom.settings.path.display());
         notes.push(format!(
@@ -137,8 +138,9 @@ fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Outcome> {
     finish(mom, args, (objects, lines), false, &notes, unfinished)
 }
 
-/// `objects` and `lines` are the same changes, for programs and for people. `unfinished` is why not
-/// all that was asked is done.
+/// Applies `show_other_users` to the files that are already there, and prints what `setup` has
+/// done. `objects` and `lines` are the same changes, as JSON and as text. `unfinished` is why some
+/// of the work is not done.
 fn finish(
     mom: &dyn PbsMom,
     args: &Args,
@@ -154,7 +156,7 @@ fn finish(
         } else {
             "close"
         };
-        for path in privacy::pending(&node) {
+        for path in setup::privacy::pending(&node) {
             objects.push(json!({ "action": action, "path": path }));
             lines.push(format!(
                 "{}{action} each user's jobs in {path} to other users (show_other_users)",

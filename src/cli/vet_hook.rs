@@ -1,5 +1,5 @@
-//! `cpusetctl vet-hook`, which our scripts call each time before they run one of the site's as
-//! root.
+//! `cpusetctl vet-hook` checks the owner and mode of one of the site's scripts. Our hooks call it
+//! each time before they run such a script as root.
 
 use std::path::PathBuf;
 

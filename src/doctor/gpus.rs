@@ -1,4 +1,4 @@
-//! Whether GPUs can be hidden, and whether the server counts those that there are.
+//! Checks that GPUs can be hidden, and that the server counts as many GPUs as the node has.
 
 use anyhow::Result;
 
@@ -55,7 +55,7 @@ fn count(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
         Flavor::OpenPbs => "resources_available.ngpus",
         Flavor::Torque => "gpus",
     };
-    // The `gpus` setting can name an address at which there is nothing.
+    // The `gpus` setting can name a PCI address that has no GPU, so only GPUs with a driver count.
     let with_driver = inventory
         .gpus
         .values()

@@ -1,4 +1,4 @@
-//! Whether the server's slots fit the hardware. Pure.
+//! Checks that the server's slots fit the node's hardware. Pure.
 
 use anyhow::Result;
 
@@ -10,6 +10,7 @@ use crate::{
     sets::Slots,
 };
 
+/// Compares the server's number of CPUs for this node with the number that jobs can have.
 pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Result<Verdict> {
     let Some(np) = here.np else {
         return skipped("the server gave no number of CPUs for this node");
@@ -69,7 +70,8 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
     }
 }
 
-/// How to give the host that value. A host of several vnodes shows their sum, which no one command sets.
+/// Returns the cure that gives the host that value. If the host has several vnodes, the server
+/// shows their sum, which no single command sets.
 pub fn set_on_server(here: &ServerNode, attribute: &str, value: impl std::fmt::Display) -> String {
     let host = &here.name;
     match here.is_sum {
@@ -80,7 +82,8 @@ pub fn set_on_server(here: &ServerNode, attribute: &str, value: impl std::fmt::D
     }
 }
 
-/// Torque hands out neighbouring slots, which should be neighbours in the machine too.
+/// Checks that neighbouring slots are close together in the machine, because Torque gives a job
+/// neighbouring slots.
 pub fn numbering(machine: &Machine, map: &SlotMap, mode: Mode) -> Result<Verdict> {
     let domain = |unit| {
         machine

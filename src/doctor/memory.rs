@@ -1,4 +1,5 @@
-//! Whether the memory limits that the settings ask for can be set, and will be the ones that act.
+//! Checks that the memory limits in the settings can be set, and that no other limit will act
+//! before them.
 
 use std::path::Path;
 
@@ -18,7 +19,7 @@ use crate::{
     text::size,
 };
 
-/// Less than this part of the jobs' memory is not worth an admin's time.
+/// A difference of less than one twentieth of the jobs' memory is not worth an admin's time.
 const NOTABLE_PART: u64 = 20;
 
 pub fn checks(doctor: &Doctor) -> Vec<Check> {
@@ -83,7 +84,8 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
     }
 }
 
-/// What OpenPBS's scheduler counts on, against what jobs can have.
+/// Compares `listed`, the memory that OpenPBS's scheduler counts on, with the memory that jobs can
+/// have.
 pub fn on_server(doctor: &Doctor, here: &ServerNode, listed: u64) -> Result<Verdict> {
     let capacity = limit::for_all_jobs(&machine::this_machine()?, doctor.node.settings.memory())?;
     let attribute = "resources_available.mem";
@@ -110,7 +112,8 @@ fn swap(doctor: &Doctor) -> Result<Verdict> {
     let Some(parent) = joint::parent(doctor.node) else {
         return skipped("there is no memory controller");
     };
-    // v1's root has the files, and v2's doesn't.
+    // The files for swap show whether the kernel counts swap. On v1 the root cgroup has those
+    // files. On v2 only the cgroups below the root have them.
     let is_v2 = doctor.node.hierarchy()?.version == Version::V2;
     if let Some(other) = doctor
         .node
@@ -133,6 +136,7 @@ fn swap(doctor: &Doctor) -> Result<Verdict> {
     }
 }
 
+/// Checks how much memory is still charged to jobs that have ended.
 fn left_in_tmpfs(doctor: &Doctor) -> Result<Verdict> {
     if joint::parent(doctor.node).is_none() {
         return skipped("there is no memory controller to count with");

@@ -1,27 +1,28 @@
-//! Checks a node, and says how to mend each fault. These are the checks that all moms share.
+//! `doctor`: checks a node, and says how to mend each fault. `Doctor::examine` lists the checks in
+//! the order in which they are printed.
 
 mod gpus;
 pub mod hardware;
 mod memory;
-pub mod openpbs;
+mod openpbs;
 mod permission;
 pub mod reserved;
 pub mod running_jobs;
 mod ssh;
 mod systemd;
-pub mod torque;
+mod torque;
 mod verdict;
 
 use std::{os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::Result;
-use cpusetctl_moms::{PbsNode, programs::word};
+use cpusetctl_moms::{PbsNode, programs::quoted};
 
 pub use self::verdict::{Check, Status, Verdict, advice, fault, fine, skipped, unlisted};
 use crate::{
     lifecycle::{health::Health, parent},
     machine,
-    pbs::ServerNode,
+    pbs::{Flavor, ServerNode},
     placement::Mode,
     reconcile::inspect,
     settings::{self, File, review},
@@ -32,20 +33,18 @@ use crate::{
 
 pub struct Doctor<'a> {
     pub node: &'a PbsNode<'a>,
-    /// Another usual home that has a mom's files, and could be taken for this mom's.
+    /// Which PBS the node's mom belongs to.
+    pub flavor: Flavor,
+    /// Another usual home that also has a mom's files, and so could be mistaken for this mom's
+    /// home.
     pub other_home: Option<&'a Path>,
     pub deadline: Deadline,
 }
 
 impl Doctor<'_> {
-    /// `loaded` is how reading the settings went; after a failure they are its valid lines.
-    /// `of_wiring` and `of_server` are the mom's own checks.
-    pub fn examine(
-        &self,
-        loaded: Result<()>,
-        of_wiring: impl FnOnce() -> Vec<Check>,
-        of_server: impl FnOnce(Option<&ServerNode>) -> Vec<Check>,
-    ) -> Vec<Check> {
+    /// Runs all checks. `loaded` is the result of reading the settings. If that failed, the node
+    /// has only the file's valid lines, and most checks are skipped.
+    pub fn examine(&self, loaded: Result<()>) -> Vec<Check> {
         let has_settings = loaded.is_ok();
         let mut checks = vec![
             Check::of("settings", loaded.and_then(|()| self.settings_file())),
@@ -58,7 +57,10 @@ impl Doctor<'_> {
         checks.push(Check::of("home", self.home()));
         checks.push(Check::of("parent cpuset", self.parent_cpuset()));
         checks.extend(memory::checks(self));
-        checks.extend(of_wiring());
+        checks.extend(match self.flavor {
+            Flavor::Torque => torque::checks(self.node),
+            Flavor::OpenPbs => openpbs::checks(self.node, self.deadline),
+        });
         checks.push(Check::of("systemd unit", systemd::unit(self)));
         checks.push(Check::of("ssh", ssh::check()));
 
@@ -81,9 +83,15 @@ impl Doctor<'_> {
             checks.push(Check::of("mem", memory::on_server(self, here, listed)));
         }
         checks.extend(gpus::checks(self, listing.as_ref()));
-        checks.extend(of_server(listing.as_ref()));
+        if self.flavor == Flavor::Torque {
+            let verdict = listing.as_ref().map_or_else(unlisted, |here| {
+                permission::check(self.node, here, self.deadline)
+            });
+            checks.push(Check::of("permission", verdict));
+        }
         checks.push(Check::of("running jobs", running_jobs::check(self)));
-        // `health` would repeat the other checks' faults, in fewer words.
+        // `health` is checked only if all else passes, because it would repeat the other checks'
+        // faults in fewer words.
         if checks
             .iter()
             .all(|check| check.verdict.status != Status::Fault)
@@ -100,7 +108,7 @@ impl Doctor<'_> {
             if settings.path.metadata()?.mode() & 0o004 == 0 {
                 return advice(
                     "users can't read them, so show fails for users",
-                    format!("chmod a+r {}", word(&settings.path)),
+                    format!("chmod a+r {}", quoted(&settings.path)),
                 );
             }
         }
@@ -108,7 +116,7 @@ impl Doctor<'_> {
         if let Some(line) = review::misread_lines(&File::parse(&text)).first() {
             return advice(line.place_and_cause(), &line.cure);
         }
-        // The check "np" says if the topology can't be read.
+        // If the topology can't be read, the check "np" reports that.
         let remarks = machine::this_machine().map(|machine| reserved::remarks(settings, &machine));
         if let Some(verdict) = remarks.unwrap_or_default().into_iter().next() {
             return Ok(verdict);
@@ -126,7 +134,8 @@ impl Doctor<'_> {
         )
     }
 
-    /// For a check that passes, and says what the settings do to a job. They do nothing in observe mode.
+    /// The verdict of a passing check whose `detail` says what the settings do to a job. In observe
+    /// mode the settings do nothing, and the verdict says so.
     fn in_force(&self, detail: impl std::fmt::Display) -> Result<Verdict> {
         match self.node.settings.mode {
             Mode::Observe => fine(format!("off while the mode is observe; otherwise {detail}")),
@@ -171,6 +180,8 @@ impl Doctor<'_> {
         }
     }
 
+    /// Asks the server for its description of this node, and checks that the jobs here were started
+    /// under the same node name.
     fn listing(&self) -> Result<ServerNode> {
         let listing = self.node.mom.server(self.deadline).node(&self.node.host)?;
         inspect::check_name(&listing.name, &self.node.all()?)?;

@@ -1,11 +1,11 @@
-//! `doctor`'s checks of whether this OpenPBS mom has our hook, and no rival to it.
+//! Checks that an OpenPBS mom has our hook, and that no other hook or limit gets in its way.
 
 use anyhow::Result;
-use cpusetctl_moms::programs::Programs;
+use cpusetctl_moms::{PbsNode, programs::Programs};
 
 use crate::{
     doctor::{Check, Verdict, advice, fault, fine, skipped},
-    openpbs::{HOOK, OpenPbs, grant::natural_vnode},
+    openpbs::{HOOK, accounting, grant::look_up_natural_vnode},
     pbs::{conf, short_name},
     setup::openpbs as setup,
     sys::{Deadline, files},
@@ -13,17 +13,17 @@ use crate::{
 
 const CURE: &str = "cpusetctl setup, as root on the server's host";
 
-pub fn of_wiring(mom: &OpenPbs, deadline: Deadline) -> Vec<Check> {
+pub fn checks(node: &PbsNode, deadline: Deadline) -> Vec<Check> {
     vec![
-        Check::of("hook", hook(mom)),
-        Check::of("vnode", vnode(mom, deadline)),
-        Check::of("other hooks", other_hooks(mom)),
-        Check::of("mom's limits", own_memory_limits(mom)),
+        Check::of("hook", hook(node)),
+        Check::of("vnode", vnode(node, deadline)),
+        Check::of("other hooks", other_hooks(node)),
+        Check::of("mom's limits", own_memory_limits(node)),
     ]
 }
 
-fn hook(mom: &OpenPbs) -> Result<Verdict> {
-    let hooks = mom.home.private().join("hooks");
+fn hook(node: &PbsNode) -> Result<Verdict> {
+    let hooks = node.mom.home().private().join("hooks");
     let read = |kind: &str| files::read(&hooks.join(format!("{HOOK}.{kind}")));
     let (Ok(definition), Ok(script)) = (read("HK"), read("PY")) else {
         return skipped("only root can read the mom's hooks");
@@ -37,11 +37,11 @@ fn hook(mom: &OpenPbs) -> Result<Verdict> {
             .find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
     };
     if value("enabled") == Some("false")
-        || !setup::events(mom.settings)
+        || !setup::events(node.settings)
             .split(',')
             .all(|event| value("event").is_some_and(|events| events.contains(event)))
     {
-        let with = if mom.settings.accounting {
+        let with = if node.settings.accounting {
             ", with accounting = true there too"
         } else {
             ""
@@ -51,7 +51,7 @@ fn hook(mom: &OpenPbs) -> Result<Verdict> {
             format!("{CURE}{with}"),
         );
     }
-    if script.trim() != setup::script(&Programs::find()?, mom.settings)?.trim() {
+    if script.trim() != setup::script(&Programs::find()?, node.settings)?.trim() {
         return fault(
             "the hook is from another release, or calls cpusetctl by another path",
             CURE,
@@ -61,7 +61,7 @@ fn hook(mom: &OpenPbs) -> Result<Verdict> {
         value("alarm")
             .and_then(|seconds| seconds.parse().ok())
             .unwrap_or(30),
-        setup::alarm(mom),
+        setup::alarm(node.mom),
     );
     if alarm < needed {
         return fault(
@@ -72,13 +72,14 @@ fn hook(mom: &OpenPbs) -> Result<Verdict> {
     fine(format!("in {}", hooks.display()))
 }
 
-/// The hook can put the node's report only on the vnode that has the mom's own name.
-fn vnode(mom: &OpenPbs, deadline: Deadline) -> Result<Verdict> {
+/// Checks that the mom and the server have the same name for this host's vnode. The hook can put
+/// the node's report only on the vnode that has the mom's own name.
+fn vnode(node: &PbsNode, deadline: Deadline) -> Result<Verdict> {
     let name = match conf::path("PBS_MOM_NODE_NAME") {
         Some(name) => name.display().to_string(),
         None => short_name(&nix::unistd::gethostname()?.to_string_lossy()).to_string(),
     };
-    match natural_vnode(mom, &mom.settings.node_name()?, deadline) {
+    match look_up_natural_vnode(node, &node.host, deadline) {
         Ok(Some(natural)) if natural.vnode.eq_ignore_ascii_case(&name) => {
             fine(format!("the node's report goes on {name}"))
         }
@@ -98,15 +99,15 @@ fn vnode(mom: &OpenPbs, deadline: Deadline) -> Result<Verdict> {
     }
 }
 
-fn own_memory_limits(mom: &OpenPbs) -> Result<Verdict> {
-    if !mom.settings.limit_memory {
+fn own_memory_limits(node: &PbsNode) -> Result<Verdict> {
+    if !node.settings.limit_memory {
         return fine("limit_memory is off");
     }
-    let path = mom.home.private().join("config");
+    let path = node.mom.home().private().join("config");
     let Ok(config) = files::read(&path).map(Option::unwrap_or_default) else {
         return skipped("only root can read the mom's config");
     };
-    if enforces_mem(&config) {
+    if accounting::enforces_memory(&config) {
         return advice(
             "with $enforce mem, the mom kills a job by its own count, which has shared pages many times",
             format!(
@@ -115,39 +116,17 @@ fn own_memory_limits(mom: &OpenPbs) -> Result<Verdict> {
             ),
         );
     }
-    // The mom learns of `vmem` from `exec_vnode`, which has only what the scheduler counts.
+    // The mom reads `vmem` from `exec_vnode`, which holds only the resources that the scheduler
+    // counts.
     fine(
         "its config has no $enforce mem; pvmem limits each process's address space, and vmem does only if sched_config has it among its resources",
     )
 }
 
-/// The last line about it counts, and `!mem` switches it off.
-fn enforces_mem(config: &str) -> bool {
-    let switch = |line: &str| match line.split_whitespace().take(2).collect::<Vec<_>>()[..] {
-        ["$enforce", "mem"] => Some(true),
-        ["$enforce", "!mem"] => Some(false),
-        _ => None,
-    };
-    config.lines().rev().find_map(switch) == Some(true)
-}
-
-fn other_hooks(mom: &OpenPbs) -> Result<Verdict> {
-    if files::names(&mom.home.private().join("hooks")).is_err() {
+fn other_hooks(node: &PbsNode) -> Result<Verdict> {
+    if files::names(&node.mom.home().private().join("hooks")).is_err() {
         return skipped("only root can read the mom's hooks");
     }
-    setup::rivals::check_leaves_cpusets_alone(&mom.home)?;
+    setup::rivals::check_leaves_cpusets_alone(node.mom.home())?;
     fine("none manages cpusets")
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_last_line_about_mem_counts() {
-        let configs = [
-            "$enforce !mem\n$enforce mem\n$enforce cpuburst",
-            "$enforce mem\n$enforce !mem",
-            "#$enforce mem",
-        ];
-        assert_eq!(configs.map(super::enforces_mem), [true, false, false]);
-    }
 }

@@ -1,7 +1,7 @@
-//! Whether this node's root may read jobs and publish layouts.
+//! Checks that Torque's server lets this node's root read jobs and publish layouts.
 
 use anyhow::Result;
-use cpusetctl_moms::PbsMom;
+use cpusetctl_moms::PbsNode;
 
 use crate::{
     doctor::{Verdict, advice, fine, skipped},
@@ -11,24 +11,23 @@ use crate::{
     },
     sys::Deadline,
     text,
-    torque::Torque,
 };
 
-pub fn check(mom: &Torque, here: &ServerNode, deadline: Deadline) -> Result<Verdict> {
-    let server = mom.server(deadline);
+pub fn check(node: &PbsNode, here: &ServerNode, deadline: Deadline) -> Result<Verdict> {
+    let server = node.mom.server(deadline);
     let attributes = match server.attributes() {
         Ok(attributes) => attributes,
         Err(error) => return skipped(text::cause(&error)),
     };
     match Access::of(&attributes, &here.name)? {
         Access::Operator => fine("root may read jobs and publish layouts"),
-        _ if mom.settings.publishes() => Err(access::not_an_operator(&here.name)),
+        _ if node.settings.publishes() => Err(access::not_an_operator(&here.name)),
         _ if others_publish(&server) => advice(
             "other nodes publish layouts, so a job that starts here and includes one of them is requeued",
             access::operator_command(&here.name),
         ),
         Access::Reader => fine("root may read jobs, and nothing is published"),
-        Access::Neither if mom.settings.limit_memory => advice(
+        Access::Neither if node.settings.limit_memory => advice(
             "root may not read jobs, so it can't see -L, nor always work out this node's share of a job's memory",
             access::SHOW_ALL_JOBS,
         ),
@@ -43,7 +42,7 @@ pub fn check(mom: &Torque, here: &ServerNode, deadline: Deadline) -> Result<Verd
     }
 }
 
-/// As far as their running jobs show it.
+/// Whether any node publishes layouts, as far as the nodes' reports on their running jobs show.
 fn others_publish(server: &Server) -> bool {
     let nodes = server.nodes().unwrap_or_default();
     let reports = nodes

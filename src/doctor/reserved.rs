@@ -1,4 +1,4 @@
-//! Whether the CPUs that the settings reserve suit a machine. Pure.
+//! Checks that the CPUs which the settings reserve suit a machine. Pure.
 
 use super::{Verdict, advice};
 use crate::{machine::Machine, sets::Cpus, settings::Settings};

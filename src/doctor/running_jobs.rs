@@ -1,4 +1,4 @@
-//! Whether a job that is here would make a start fail, or needs a repair.
+//! Checks that no job on this node would make a start fail, or needs a repair.
 
 use std::collections::BTreeSet;
 
@@ -29,7 +29,7 @@ pub fn check(doctor: &Doctor) -> Result<Verdict> {
         return Ok(verdict);
     }
 
-    // The check "node name" says if the server can't be asked.
+    // If the server can't be asked, the check "node name" reports that.
     let inspected = inspect::inspect(node, &local, deadline);
     let is_checked = inspected.is_ok();
     let findings = inspected.unwrap_or_default().audit.findings;
@@ -76,7 +76,8 @@ pub fn check(doctor: &Doctor) -> Result<Verdict> {
     }
 }
 
-/// Where jobs that run, and keep what they started with, are at odds with `settings`.
+/// Finds the running jobs that are at odds with the present settings. A job keeps what it started
+/// with when the settings change.
 pub fn conflicts(node: &PbsNode, local: &[LocalJob]) -> Result<Vec<Verdict>> {
     let (reserved, parent) = (node.reserved()?, node.parent());
     let mut verdicts = Vec::new();

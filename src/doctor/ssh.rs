@@ -1,4 +1,5 @@
-//! Whether sshd's PAM lines call a cpusetctl that is there. A wrong path can lock every user out.
+//! Checks that the cpusetctl which sshd's PAM lines call exists. A wrong path can lock every user
+//! out.
 
 use std::path::Path;
 

@@ -1,4 +1,5 @@
-//! What systemd does to jobs through the mom's unit, or no longer does once they have left it.
+//! Checks the mom's systemd unit. If jobs stay in that unit, its settings can harm them. If jobs
+//! run in our own scope, the unit's limits no longer reach them.
 
 use std::{collections::BTreeMap, path::Path, process::Command};
 
@@ -12,7 +13,7 @@ use crate::{
 
 const SLICE: &str = "cpusetctl.slice";
 const SCOPE: &str = "cpusetctl.scope";
-/// The unit's properties that limit resources. The same property on our slice limits all jobs
+/// The properties of a unit that limit resources. Set on our slice, such a property limits all jobs
 /// together.
 const LIMITS: [&str; 9] = [
     "MemoryMax",
@@ -44,7 +45,7 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
     };
     let moms = show(doctor, &[&unit])?;
     if has_scope && doctor.node.settings.mode != Mode::Observe {
-        return left_behind(doctor, &unit, &moms);
+        return check_jobs_outside_unit(doctor, &unit, &moms);
     }
     // On v1, systemd takes a unit's processes back into its own cgroups when it reloads.
     if (doctor.node.settings.memory().need_the_controller() || doctor.node.settings.hide_gpus)
@@ -56,7 +57,7 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
             drop_in(&unit, "[Service]\\nDelegate=yes"),
         );
     }
-    // Here jobs stay in the mom's unit as far as systemd is concerned.
+    // Without our scope, or in observe mode, systemd counts the jobs as part of the mom's unit.
     match moms.get("KillMode").map(String::as_str) {
         Some(mode @ ("process" | "none")) => fine(format!("{unit} has KillMode={mode}")),
         Some(mode) => fault(
@@ -74,7 +75,13 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
     }
 }
 
-fn left_behind(doctor: &Doctor, unit: &str, moms: &BTreeMap<String, String>) -> Result<Verdict> {
+/// For jobs that run in our scope: names the limits of the mom's unit that don't reach them, and
+/// checks the order at shutdown. `moms` has the unit's properties.
+fn check_jobs_outside_unit(
+    doctor: &Doctor,
+    unit: &str,
+    moms: &BTreeMap<String, String>,
+) -> Result<Verdict> {
     let (slice, scope, manager) = (
         show(doctor, &[SLICE])?,
         show(doctor, &[SCOPE])?,
@@ -136,7 +143,8 @@ fn left_behind(doctor: &Doctor, unit: &str, moms: &BTreeMap<String, String>) -> 
     fine(format!("jobs run in {SCOPE}, outside the mom's unit"))
 }
 
-/// The properties of `unit`, or of systemd itself if that is empty.
+/// Asks `systemctl` for the properties of `unit`. An empty `unit` gives the properties of systemd
+/// itself.
 fn show(doctor: &Doctor, unit: &[&str]) -> Result<BTreeMap<String, String>> {
     let asked = child::run(
         Command::new("systemctl").arg("show").args(unit),
@@ -148,6 +156,7 @@ fn show(doctor: &Doctor, unit: &[&str]) -> Result<BTreeMap<String, String>> {
         .collect())
 }
 
+/// Returns the command that adds `text` to the unit's configuration.
 fn drop_in(unit: &str, text: &str) -> String {
     format!(
         "mkdir -p /etc/systemd/system/{unit}.d && printf '{text}\\n' >>/etc/systemd/system/{unit}.d/jobs.conf && systemctl daemon-reload"

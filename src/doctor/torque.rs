@@ -1,4 +1,4 @@
-//! `doctor`'s checks of whether a Torque mom is wired, and will keep to that.
+//! Checks that a Torque mom is wired, and that its other settings don't get in our way.
 
 use std::{
     fs::Metadata,
@@ -9,113 +9,105 @@ use std::{
 
 use anyhow::Result;
 use cpusetctl_moms::{
+    PbsNode,
     mom_config::directive,
-    programs::{Programs, word},
+    programs::{Programs, quoted},
 };
 
-use super::permission;
 use crate::{
-    doctor::{Check, Verdict, advice, fault, fine, skipped, unlisted},
-    pbs::ServerNode,
+    doctor::{Check, Verdict, advice, fault, fine, skipped},
     placement::Mode,
     settings,
     setup::torque::{self as setup, mom_config, support},
     sys::{
-        Deadline, files, privilege,
+        files, privilege,
         process::{self, Pid, Process},
     },
     torque::{
-        Torque,
         restrictions::check_restrictions,
         wiring::{self, RESTART},
     },
 };
 
-/// The mom's default `$prologalarm`, and what it keeps of that for itself.
+/// The mom's default `$prologalarm`.
 const ALARM_SECONDS: u64 = 300;
+/// The mom kills a hook this long before `$prologalarm` is up.
 const MOMS_SECONDS: u64 = 10;
 
-pub fn of_wiring(mom: &Torque) -> Vec<Check> {
+pub fn checks(node: &PbsNode) -> Vec<Check> {
     vec![
-        Check::of("programs", programs(mom)),
-        Check::of("hooks", hooks(mom)),
-        Check::of("mom config", config(mom)),
-        Check::of("running mom", daemon(mom)),
-        Check::of("time limits", time_limits(mom)),
-        Check::of("mom's limits", own_memory_limits(mom)),
+        Check::of("programs", programs(node)),
+        Check::of("hooks", hooks(node)),
+        Check::of("mom config", config(node)),
+        Check::of("running mom", daemon(node)),
+        Check::of("time limits", time_limits(node)),
+        Check::of("mom's limits", own_memory_limits(node)),
     ]
 }
 
-/// `listing` is the server's description of this node.
-pub fn of_server(mom: &Torque, listing: Option<&ServerNode>, deadline: Deadline) -> Vec<Check> {
-    let verdict = listing.map_or_else(unlisted, |listing| {
-        permission::check(mom, listing, deadline)
-    });
-    vec![Check::of("permission", verdict)]
-}
-
-fn programs(mom: &Torque) -> Result<Verdict> {
+fn programs(node: &PbsNode) -> Result<Verdict> {
     let programs = Programs::find()?;
     programs.check()?;
-    if mom.settings.mode != Mode::Observe {
-        check_restrictions(&mom.home, &programs)?;
+    if node.settings.mode != Mode::Observe {
+        check_restrictions(node.mom.home(), &programs)?;
     }
     fine(programs.starter.display())
 }
 
-fn setup_command(mom: &Torque) -> String {
-    let config = if mom.settings.path == Path::new(settings::DEFAULT_PATH) {
+fn setup_command(node: &PbsNode) -> String {
+    let config = if node.settings.path == Path::new(settings::DEFAULT_PATH) {
         String::new()
     } else {
-        format!(" --config {}", word(&mom.settings.path))
+        format!(" --config {}", quoted(&node.settings.path))
     };
     format!(
         "cpusetctl{config} setup --pbs-home {}",
-        word(&mom.home.path)
+        quoted(&node.mom.home().path)
     )
 }
 
-fn plan(mom: &Torque) -> Result<Option<setup::Plan>> {
-    if !mom.home.private().is_dir() {
+/// Returns what `setup` would change, or `None` if the caller may not read the mom's files.
+fn plan(node: &PbsNode) -> Result<Option<setup::Plan>> {
+    if !node.mom.home().private().is_dir() {
         return fault(
-            format!("there is no {}", mom.home.private().display()),
+            format!("there is no {}", node.mom.home().private().display()),
             "set pbs_home to the mom's home",
         );
     }
-    let can_list = std::fs::read_dir(mom.home.private()).is_ok();
+    let can_list = std::fs::read_dir(node.mom.home().private()).is_ok();
     can_list
-        .then(|| setup::wire(&mom.home, &Programs::find()?, &mom.settings.path))
+        .then(|| setup::wire(node.mom.home(), &Programs::find()?, &node.settings.path))
         .transpose()
 }
 
-fn hooks(mom: &Torque) -> Result<Verdict> {
+fn hooks(node: &PbsNode) -> Result<Verdict> {
     setup::HOOKS
         .iter()
-        .try_for_each(|name| wiring::check_moms_hook(&mom.home.private().join(name)))?;
-    let Some(plan) = plan(mom)? else {
+        .try_for_each(|name| wiring::check_moms_hook(&node.mom.home().private().join(name)))?;
+    let Some(plan) = plan(node)? else {
         return skipped("only root can read the mom's hooks");
     };
-    // A site may well keep its hooks at mode 500.
+    // A difference in mode alone is no fault, because a site may keep its hooks at mode 500.
     if let Some(change) = plan.hooks.iter().rfind(|change| !change.is_of_mode_alone()) {
         return fault(
             format!(
                 "{} is missing, or is not as setup writes it",
                 change.path.display()
             ),
-            setup_command(mom),
+            setup_command(node),
         );
     }
-    wiring::sites_hooks(&mom.home)?
+    wiring::sites_hooks(node.mom.home())?
         .iter()
         .try_for_each(|hook| privilege::check_site_script(hook))?;
-    fine(format!("in {}", mom.home.private().display()))
+    fine(format!("in {}", node.mom.home().private().display()))
 }
 
-fn config(mom: &Torque) -> Result<Verdict> {
-    let Some(plan) = plan(mom)? else {
+fn config(node: &PbsNode) -> Result<Verdict> {
+    let Some(plan) = plan(node)? else {
         return skipped("only root can read the mom's config");
     };
-    let path = mom.home.private().join("config");
+    let path = node.mom.home().private().join("config");
     let text = files::read(&path)?.unwrap_or_default();
     if let Some(line) = plan
         .lines
@@ -127,7 +119,7 @@ fn config(mom: &Torque) -> Result<Verdict> {
                 "{} lacks this line, or overrules it: {line}",
                 path.display()
             ),
-            setup_command(mom),
+            setup_command(node),
         );
     }
     // The mom ignores a config that others can change.
@@ -135,12 +127,12 @@ fn config(mom: &Torque) -> Result<Verdict> {
     fine(path.display())
 }
 
-fn daemon(mom: &Torque) -> Result<Verdict> {
+fn daemon(node: &PbsNode) -> Result<Verdict> {
     if !privilege::is_root() {
         return skipped("only root can ask it");
     }
-    let daemons = setup::Daemon::running(mom)?;
-    support::check_boards(&mom.home)?;
+    let daemons = setup::Daemon::running(node.mom)?;
+    support::check_boards(node.mom.home())?;
     daemons.iter().try_for_each(setup::Daemon::check_version)?;
     daemons
         .iter()
@@ -152,19 +144,20 @@ fn daemon(mom: &Torque) -> Result<Verdict> {
     }
 }
 
-fn own_memory_limits(mom: &Torque) -> Result<Verdict> {
-    if !mom.settings.limit_memory {
+fn own_memory_limits(node: &PbsNode) -> Result<Verdict> {
+    if !node.settings.limit_memory {
         return fine("limit_memory is off");
     }
-    let path = mom.home.private().join("config");
+    let path = node.mom.home().private().join("config");
     let Ok(config) = files::read(&path).map(Option::unwrap_or_default) else {
         return skipped("only root can read the mom's config");
     };
     let mut missing = vec!["$ignmem", "$ignvmem"];
     missing.retain(|name| mom_config::switch(&config, name) != Some(true));
     if missing.is_empty() {
-        // `momctl` doesn't tell these two, so only a config that is older than the mom is proof.
-        let daemons: Vec<_> = mom.home.running_daemons().collect();
+        // `momctl` can't show these two settings. So we know that they are in force only if the
+        // config is older than the running mom.
+        let daemons: Vec<_> = node.mom.home().running_daemons().collect();
         return match daemons.iter().all(|&pid| started_after_change(pid, &path)) {
             true => fine("its config has $ignmem and $ignvmem, so it sets none"),
             false => skipped(format!(
@@ -185,14 +178,15 @@ fn own_memory_limits(mom: &Torque) -> Result<Verdict> {
     )
 }
 
-/// Whether the process began after the last change to the file, and to a link at `path`.
+/// Whether the process began after the last change to the file at `path`. If `path` is a link, a
+/// change to the link counts too.
 fn started_after_change(pid: Pid, path: &Path) -> bool {
     let Some(daemon) = Process::find(pid) else {
         return false;
     };
     let ticks = process::tick_of(process::uptime()).saturating_sub(daemon.started);
     let started = SystemTime::now() - Duration::from_millis(10 * ticks);
-    // Unlike its modification time, a file's change time is not kept by `cp -p` or `rsync`.
+    // We use the file's change time, because `cp -p` and `rsync` can set an old modification time.
     let is_older = |file: Metadata| {
         UNIX_EPOCH + Duration::new(file.ctime() as u64, file.ctime_nsec() as u32) <= started
     };
@@ -201,19 +195,20 @@ fn started_after_change(pid: Pid, path: &Path) -> bool {
         .all(|file| file.is_ok_and(is_older))
 }
 
-fn time_limits(mom: &Torque) -> Result<Verdict> {
-    let Ok(config) = files::read(&mom.home.private().join("config")) else {
+fn time_limits(node: &PbsNode) -> Result<Verdict> {
+    let Ok(config) = files::read(&node.mom.home().private().join("config")) else {
         return skipped("only root can read the mom's config");
     };
     let in_config = directive(&config.unwrap_or_default(), "$prologalarm")
         .and_then(|seconds| seconds.parse().ok())
         .filter(|&seconds| seconds > 0)
         .unwrap_or(ALARM_SECONDS);
-    // The running mom goes by an earlier config until it is restarted, and then by this one.
-    let daemons = setup::Daemon::running(mom).unwrap_or_default();
+    // The running mom can still have the alarm of an earlier config. Both alarms have to be long
+    // enough, so the lower alarm counts.
+    let daemons = setup::Daemon::running(node.mom).unwrap_or_default();
     let in_force = daemons.iter().filter_map(setup::Daemon::prologue_alarm);
     let alarm = in_force.fold(in_config, u64::min);
-    let needed = (mom.settings.start_timeout + mom.settings.kill_timeout)
+    let needed = (node.settings.start_timeout + node.settings.kill_timeout)
         .as_secs_f64()
         .ceil() as u64;
     let allowed = alarm.saturating_sub(MOMS_SECONDS);

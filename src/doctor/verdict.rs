@@ -1,4 +1,4 @@
-//! What a check comes to.
+//! The result of one check.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -9,10 +9,10 @@ use crate::{problem::ErrorKind, text};
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Ok,
-    /// It works, but could work better.
+    /// The node works, but could work better.
     Advice,
     Fault,
-    /// It couldn't be checked.
+    /// The check couldn't be made.
     Skipped,
 }
 
@@ -41,7 +41,7 @@ impl Check {
 }
 
 impl Verdict {
-    /// An error is a fault.
+    /// Turns a check's error into a fault.
     pub fn of(result: Result<Self>) -> Self {
         result.unwrap_or_else(|error| Self {
             status: Status::Fault,
@@ -79,7 +79,7 @@ pub fn fault<T>(detail: impl std::fmt::Display, cure: impl std::fmt::Display) ->
     Err(ErrorKind::Node.error(detail, cure))
 }
 
-/// For a check that needs what `pbsnodes` says about this node.
+/// The verdict of a check that needs the server's description of this node, when there is none.
 pub fn unlisted() -> Result<Verdict> {
     skipped("the server gave no description of this node")
 }

@@ -1,4 +1,4 @@
-//! What the server's description of a job tells about its state on this node. Pure.
+//! Works out a job's state on this node from the server's description of the job. Pure.
 
 use cpusetctl_node::{LocalJob, MomBehaviour, Phase, holding};
 
@@ -9,9 +9,11 @@ use crate::{
     store::{Description, Record},
 };
 
-/// A record for a job that has none. `limits` are those of its cgroup, and are empty without one.
+/// Builds a record for a running job that has none. `limits` are read from the job's cgroup, and
+/// are empty if the job has no cgroup.
 ///
-/// The record names no cgroup, because the caller decides whether the job's tasks are to be confined.
+/// The record names no cgroup, because the caller decides whether the job's tasks are to be
+/// confined.
 pub fn rebuilt_record(job: &Job, host: &Host, limits: Limits, map: &SlotMap, now: u64) -> Record {
     let mut record = holding::rebuilt_record(&job.part_on(host), limits, map, now);
     record.placement.gpus = job.gpus_on(host);
@@ -28,9 +30,12 @@ pub fn rebuilt_record(job: &Job, host: &Host, limits: Limits, map: &SlotMap, now
     record
 }
 
-/// Where the mom doesn't report suspensions, `qstat`'s answer tells. Failing that, `pbsnodes`
-/// does, by dropping the job from `listing`. With neither, the sign is that a later job was
-/// given its CPUs.
+/// Whether the job `local` is suspended. The first of these sources that is available decides:
+///
+/// 1. The job's record, if the mom tells us of each suspension.
+/// 2. The job's state in `answer`, which is from `qstat`.
+/// 3. `listing`, which is from `pbsnodes` and leaves a suspended job out.
+/// 4. The other jobs in `all`. A job is taken to be suspended if a later job was given its CPUs.
 pub fn is_suspended(
     local: &LocalJob,
     behaviour: MomBehaviour,
@@ -41,7 +46,7 @@ pub fn is_suspended(
     let Some(record) = &local.record else {
         return false;
     };
-    let has_taken_over = |other: &Record| {
+    let has_taken_its_cpus = |other: &Record| {
         other.placement.since > record.placement.since
             && other
                 .placement
@@ -57,7 +62,7 @@ pub fn is_suspended(
         (_, None) => all
             .iter()
             .filter_map(|other| other.record.as_ref())
-            .any(has_taken_over),
+            .any(has_taken_its_cpus),
     }
 }
 

@@ -1,5 +1,6 @@
-//! Records for jobs that run in cgroups without one: ours that have lost it, and those that another
-//! manager of cgroups has started. From then on they are like any other.
+//! Gives a record to a job that runs in a cgroup without one. Either the job has lost its record,
+//! or another manager of cgroups has started the job. With a record, the job is treated like any
+//! other.
 
 use anyhow::Result;
 
@@ -13,7 +14,8 @@ use crate::{
     sys::{process, syslog},
 };
 
-/// The job stays in `cgroup`, under the limits that it has there.
+/// Writes a record and a ticket for a job that another manager has started. The job stays in
+/// `cgroup`, under the limits that it has there.
 pub fn take_in(node: &PbsNode, id: &JobId, cgroup: &JobCgroup) -> Result<()> {
     let (deadline, now) = (node.settings.start_deadline(), process::uptime());
     let (machine, limits) = (node.store.machine()?, cgroup.limits()?);
@@ -41,9 +43,11 @@ pub fn take_in(node: &PbsNode, id: &JobId, cgroup: &JobCgroup) -> Result<()> {
         .processes()?
         .into_iter()
         .filter_map(process::real_uid);
-    record.run.uid = (owners.find(|&uid| uid != 0))
+    record.run.uid = owners
+        .find(|&uid| uid != 0)
         .or_else(|| node.settings.uid_of(&record.run.user, deadline).ok());
-    (record.placement.cgroup, record.placement.published) = (Some(cgroup.name().to_owned()), true);
+    record.placement.cgroup = Some(cgroup.name().to_owned());
+    record.placement.published = true;
     record.run.controllers = cgroup.controllers();
     recover_gpus(node, cgroup, &mut record)?;
     node.change(&LocalJob::absent(id), deadline, |locked| {
@@ -54,6 +58,7 @@ pub fn take_in(node: &PbsNode, id: &JobId, cgroup: &JobCgroup) -> Result<()> {
     Ok(())
 }
 
+/// Notes in `record` that the job's cgroup hides GPUs, if the kernel says so.
 pub fn recover_gpus(node: &PbsNode, cgroup: &JobCgroup, record: &mut Record) -> Result<()> {
     if let Some(open) = node.gpus_by_kernel(Some(cgroup))? {
         record.placement.hides_gpus = true;

@@ -1,7 +1,11 @@
 //! What the hooks of Torque's and OpenPBS's moms do.
 //!
-//! Each mom's folder finds out what the server has granted, has the node's crate start or end the
-//! job, and publishes the result. The files beside those folders serve both moms.
+//! A hook finds out what the server has granted to a job, has the crate `cpusetctl-node` start or
+//! end the job, and publishes the result. To publish is to make `qstat` show the CPUs that the job
+//! really has. A mom is wired once `cpusetctl setup` has given it our hooks.
+//!
+//! For Torque, read `torque/prologue.rs` and `torque/epilogue.rs` first. For OpenPBS, read
+//! `openpbs/hook.rs` and `openpbs/events.rs`. The files beside those two folders serve both moms.
 
 // ALIASES
 #[allow(unused_imports)]
@@ -17,6 +21,7 @@ use cpusetctl_settings as settings;
 // END
 
 pub mod described;
+pub mod escaped;
 pub mod inherit;
 mod kill_advice;
 pub mod mom_config;

@@ -1,49 +1,58 @@
-//! The node, together with all that its mom and its server can tell and do.
+//! `PbsNode`: the node, together with everything that its mom and its server can be asked.
 
 use std::ops::Deref;
 
 use anyhow::Result;
-use cpusetctl_node::{Grant, LocalJob, Mom, Node};
+use cpusetctl_node::{
+    Grant, LocalJob, Mom, Node,
+    health::{self, Health},
+    start::JobRequest,
+};
 
 use crate::{
     machine::{Machine, SlotMap},
+    mom_config,
     pbs::{Host, Job, JobId, Server, ServerNode, parse_duration},
     settings::Settings,
     store::Record,
     sys::Deadline,
 };
 
-/// What the commands need of a mom, beyond what starting and ending a job does.
+/// What the hooks and the commands need from a mom, beyond the trait `Mom` of the node's crate.
 pub trait PbsMom: Mom {
     fn settings(&self) -> &Settings;
 
-    /// The mom's server. No question to it lasts past `deadline`.
+    /// Returns a client for the mom's server. No question to the server lasts past `deadline`.
     fn server(&self, deadline: Deadline) -> Server;
 
-    /// What the server has given `job` on `host`.
-    fn grant(&self, job: &Job, host: &Host, deadline: Deadline) -> Result<Grant>;
+    /// Works out what the server has given `job` on `host`. On OpenPBS this may first ask the
+    /// server about the host's vnodes, and keep the answer in the store.
+    fn grant(&self, node: &PbsNode, job: &Job, host: &Host, deadline: Deadline) -> Result<Grant>;
 
-    /// The mom's own description of a job, if it keeps one that we can read.
+    /// Returns the mom's own description of a job, if the mom keeps that in a form that we can
+    /// read.
     fn job(&self, id: &JobId) -> Option<Job>;
 
     /// Makes the server show the layout in `record`.
     fn publish(&self, job: &Job, record: &Record, deadline: Deadline) -> Result<()>;
 
-    /// The cpusets that another manager keeps for this mom's jobs outside our parent cpuset, as jobs
-    /// without a record. Some can be of jobs that have ended. They are only to be looked at.
+    /// Lists the cpusets that another manager keeps for this mom's jobs outside our parent cpuset.
+    /// They come as jobs without a record, and some of those jobs may have ended. The caller must
+    /// not change them.
     fn foreign_jobs(&self, node: &Node) -> Result<Vec<LocalJob>>;
 
     /// Whether `setup` has given the mom our hooks.
     fn is_wired(&self) -> bool;
 
-    /// The mom's jobs whose tasks, once it is wired, are refused unless the job has a ticket.
+    /// Lists the mom's jobs that need a ticket. Once the mom is wired, a task of such a job is
+    /// refused unless the job has its ticket.
     fn jobs_needing_tickets(&self) -> Result<Vec<Job>>;
 
-    /// Whether the mom runs a job of that user which has neither a record nor a cgroup here.
-    fn has_traceless_job(&self, node: &Node, user: &str, deadline: Deadline) -> Result<bool>;
+    /// Whether the mom runs a job of `user` that has neither a record nor a cgroup on this node.
+    fn has_untracked_job(&self, node: &Node, user: &str, deadline: Deadline) -> Result<bool>;
 }
 
-/// A `Node` whose `mom` can also do what `PbsMom` lists. It has all of `Node`'s fields and methods.
+/// A `Node` whose `mom` is a `PbsMom`. All the fields and methods of `Node` can be used on it too.
 pub struct PbsNode<'a> {
     node: Node<'a>,
     pub mom: &'a dyn PbsMom,
@@ -63,7 +72,20 @@ impl<'a> PbsNode<'a> {
         Ok(Self { node, mom })
     }
 
-    /// The slot map for the node as the server has just listed it, even before a start has asked.
+    /// Records a failed start, so that `health` can take the node out of service if the fault is the
+    /// node's. `request` is `None` if the start failed before the job's grant was known.
+    pub fn note_failed_start(
+        &self,
+        id: &JobId,
+        error: &anyhow::Error,
+        request: Option<&JobRequest>,
+    ) {
+        let request = request.map(|request| &request.grant.request);
+        Health::within(health::TIME_LIMIT, self).note_failure(id, error, request);
+    }
+
+    /// Returns the slot map that suits the `ncpus` in `listing`, which the server has just given.
+    /// The store may not have that number yet, if no job has started here.
     pub fn slot_map_as_listed(
         &self,
         machine: &Machine,
@@ -80,16 +102,13 @@ impl<'a> PbsNode<'a> {
         ))
     }
 
-    /// How long a job has run, by the mom's `resources_used.walltime`. Both moms multiply that by
-    /// `$wallmult`, which a site can set for its faster or slower nodes.
+    /// Converts the mom's `resources_used.walltime` to real seconds. Both moms multiply the real
+    /// time by `$wallmult`, which a site can set on its faster or slower nodes.
     pub fn real_walltime(&self, used: &str) -> Option<f64> {
         let seconds = parse_duration(used)?;
-        let factor = self
-            .mom
-            .home()
-            .directives("$wallmult")
-            .pop()
-            .and_then(|it| it.parse().ok());
+        let config = mom_config::read(self.mom.home());
+        let factor = mom_config::directive(&config, "$wallmult")
+            .and_then(|value| mom_config::first_word(value).parse().ok());
         Some(seconds / factor.filter(|&factor: &f64| factor > 0.0).unwrap_or(1.0))
     }
 }

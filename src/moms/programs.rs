@@ -1,4 +1,4 @@
-//! Where our three programs are installed, and whether pbs_mom can use them there.
+//! Finds our three programs, and checks that pbs_mom can use them where they are installed.
 
 use std::{
     env,
@@ -15,13 +15,17 @@ const STARTER: &str = "cpusetctl-starter";
 const HELPER: &str = "cpusetctl-join";
 
 pub struct Programs {
+    /// `cpusetctl` itself.
     pub main: PathBuf,
+    /// The program through which Torque starts each task, as the job's user.
     pub starter: PathBuf,
+    /// The setuid program that moves a task into its job's cgroups.
     pub helper: PathBuf,
 }
 
 impl Programs {
-    /// `make install` puts the other two in `libexec`, and cargo puts them beside this one.
+    /// `make install` puts the starter and the helper in `libexec/cpusetctl`. `cargo install` puts
+    /// them beside `cpusetctl`.
     pub fn find() -> Result<Self> {
         let main = env::current_exe().context("can't find this program")?;
         let bin = main.parent().unwrap_or(Path::new("/"));
@@ -38,6 +42,8 @@ impl Programs {
         })
     }
 
+    /// Checks that users can run the starter and the helper, that only root can change any of the
+    /// programs, and that the helper's setuid bit takes effect.
     pub fn check(&self) -> Result<()> {
         for program in [&self.starter, &self.helper] {
             if !program.is_file() {
@@ -46,12 +52,12 @@ impl Programs {
                     "install all of cpusetctl, with its package or make install",
                 ));
             }
-            // The starter runs as each job's user.
+            // The starter runs as the job's user, who has to be able to reach both programs.
             let is_closed =
                 |step: &&Path| step.metadata().is_ok_and(|found| found.mode() & 0o001 == 0);
             if let Some(closed) = program.ancestors().find(is_closed) {
                 let cure = if closed == program {
-                    format!("chmod a+rx {}", word(closed))
+                    format!("chmod a+rx {}", quoted(closed))
                 } else {
                     self.install_commands()
                 };
@@ -68,7 +74,7 @@ impl Programs {
         for program in [&self.main, &self.starter, &self.helper] {
             privilege::check_only_root_can_change(program)?;
         }
-        let helper = word(&self.helper);
+        let helper = quoted(&self.helper);
         if self.helper.metadata()?.mode() & 0o4000 == 0 {
             return Err(ErrorKind::Node.error(
                 format!("{helper} is not setuid root, so tasks can't enter their cpusets"),
@@ -86,17 +92,20 @@ impl Programs {
         Ok(())
     }
 
+    /// The commands that copy the programs to `/usr/local`, for programs in a closed directory such
+    /// as `/root/.cargo/bin`.
     fn install_commands(&self) -> String {
         format!(
             "install -m 755 {} /usr/local/bin/ && install -D -m 755 -t {LIBEXEC} {} && install -m 4755 {} {LIBEXEC} && /usr/local/bin/cpusetctl setup # and remove this copy: cargo uninstall cpusetctl",
-            word(&self.main),
-            word(&self.starter),
-            word(&self.helper),
+            quoted(&self.main),
+            quoted(&self.starter),
+            quoted(&self.helper),
             LIBEXEC = "/usr/local/libexec/cpusetctl",
         )
     }
 }
 
-pub fn word(path: &Path) -> String {
+/// Quotes a path so that a shell reads it as one word.
+pub fn quoted(path: &Path) -> String {
     shell_word(&path.to_string_lossy())
 }

@@ -1,4 +1,5 @@
-//! This node's kernel state, in the form that other nodes get it in.
+//! Builds the node's report: what the kernel gives each job here. Other hosts read the report
+//! through `momctl` or `pbsnodes`.
 
 use anyhow::Result;
 
@@ -8,7 +9,7 @@ use crate::{
     lifecycle::{LocalJob, Phase},
     machine,
     pbs::{
-        JobId, MomHome,
+        JobId,
         report::{Flags, Report, Reported},
     },
     sets::Cpus,
@@ -32,14 +33,16 @@ impl PbsNode<'_> {
         })
     }
 
-    /// Marks the jobs that have ended here, and that the mom is not yet done with.
-    pub fn add_ending(&self, report: &mut Report, local: &[LocalJob], mom: &MomHome) {
+    /// Adds the jobs that have just ended here and that the mom still has files for. The server may
+    /// still show such a job as running, so the report marks it as not ready rather than leave it
+    /// out.
+    pub fn add_ending(&self, report: &mut Report, local: &[LocalJob]) {
         let mut ids = self.store.just_ended();
         let runs_again = |job: &LocalJob| !job.is_cleared().unwrap_or(false);
         ids.retain(|id| !local.iter().any(|job| job.id == *id && runs_again(job)));
         ids.sort_by_cached_key(JobId::sort_key);
         ids.dedup();
-        let moms_jobs = mom.job_files();
+        let moms_jobs = self.mom.home().job_files();
         ids.retain(|id| moms_jobs.as_ref().is_some_and(|jobs| jobs.include(id)));
         report.jobs.retain(|job| !ids.contains(&job.id));
         report.jobs.extend(ids.iter().map(|id| {
@@ -49,7 +52,8 @@ impl PbsNode<'_> {
         }));
     }
 
-    /// Before the first start there is no parent, and it would get all.
+    /// The CPUs of the jobs' parent cpuset. Before the first start there is no parent yet, and it
+    /// would get all online CPUs.
     fn parents_cpus(&self) -> Result<Cpus> {
         let given = self
             .parent()
@@ -64,6 +68,8 @@ impl PbsNode<'_> {
     }
 }
 
+/// Returns the report's entry for one job, without its GPUs. `limits` are read from the job's
+/// cgroup.
 pub fn reported(job: &LocalJob, limits: Limits) -> Reported {
     let record = job.record.as_ref();
     let given = record.and_then(|record| record.placement.memory_limit);

@@ -1,8 +1,8 @@
-//! Jobs whose tasks the starter lets pass: those of observe mode, and those that ran before
-//! `setup`.
+//! Jobs that run without a cgroup: the jobs of observe mode, and jobs that were running before
+//! `setup`. Such a job gets a ticket that lets its tasks pass the starter unconfined.
 //!
-//! They have records all the same, so that no later job is given the CPUs that the server shows for
-//! them.
+//! Such a job also gets a record, so that no later job is given the CPUs that the server shows for
+//! it.
 
 use anyhow::Result;
 
@@ -16,19 +16,21 @@ use crate::{
     sys::{Deadline, process, syslog},
 };
 
-/// Gives a new run its ticket, before anything is known of what it holds. Without one, the starter
-/// has to ask for the mode before each task.
+/// Gives a new run its ticket, before we know which slots the run holds. Without a ticket, the
+/// starter would have to run `cpusetctl mode` before each task.
 pub fn let_pass(node: &PbsNode, id: &JobId, record: &Record, deadline: Deadline) -> Result<()> {
     let gate = node.lock(deadline)?;
     let locked = gate.read_locked(id)?;
-    // Observe mode is the off switch. It has to work with a full /run, where a ticket still fits.
+    // Observe mode is the off switch, so it has to work when /run is full. A ticket still fits
+    // there when a record doesn't.
     if let Err(error) = locked.write_record(record) {
         syslog::warning(&format!("job {id}: {error:#}"));
     }
     locked.issue_ticket(record)
 }
 
-/// Notes what a job that was let pass holds, and logs what exact mode would have done with it.
+/// Records the slots of a job that `let_pass` has let pass, and logs the layout that exact mode
+/// would have given the job.
 pub fn observe(node: &PbsNode, seen: &LocalJob, job: &Job, deadline: Deadline) -> Result<()> {
     let host = job.exec_host.host(&node.host)?;
     let machine = machine::this_machine()?;
@@ -41,7 +43,7 @@ pub fn observe(node: &PbsNode, seen: &LocalJob, job: &Job, deadline: Deadline) -
     }
     node.change(seen, deadline, |locked| locked.write_record(&record))?;
 
-    let grant = node.mom.grant(job, host, deadline)?;
+    let grant = node.mom.grant(node, job, host, deadline)?;
     let placed = placement::place(&machine, &map, grant.policy, &grant.request, &[]);
     let layout = placed
         .map_err(|refusal| refusal.explain(&host.name, &machine, &map))?
@@ -53,7 +55,7 @@ pub fn observe(node: &PbsNode, seen: &LocalJob, job: &Job, deadline: Deadline) -
     Ok(())
 }
 
-/// The mom's jobs that need a ticket, and have neither that nor a record.
+/// Lists the mom's jobs that need a ticket, and have neither a ticket nor a record.
 pub fn ticketless(node: &PbsNode) -> Result<Vec<Job>> {
     let mut ticketless = Vec::new();
     for job in node.mom.jobs_needing_tickets()? {
@@ -65,7 +67,7 @@ pub fn ticketless(node: &PbsNode) -> Result<Vec<Job>> {
     Ok(ticketless)
 }
 
-/// Gives each of `running` that still has no record a record and a ticket.
+/// Gives a record and a ticket to each job in `running` that still has no record.
 pub fn let_running_pass(node: &PbsNode, running: &[Job], deadline: Deadline) -> Result<()> {
     if running.is_empty() {
         return Ok(());

@@ -31,21 +31,6 @@ impl MomHome {
         self.path.join("mom_priv")
     }
 
-    /// The value of each line of the mom's config that starts with `name`, such as `$enforce`.
-    pub fn directives(&self, name: &str) -> Vec<String> {
-        let config = files::read(&self.private().join("config")).ok().flatten();
-        let value = |line: &str| {
-            let mut words = line.split_whitespace();
-            let is_wanted = words.next()?.eq_ignore_ascii_case(name);
-            Some(words.next().filter(|_| is_wanted)?.to_owned())
-        };
-        config
-            .unwrap_or_default()
-            .lines()
-            .filter_map(value)
-            .collect()
-    }
-
     pub fn jobs_directory(&self) -> PathBuf {
         self.private().join("jobs")
     }

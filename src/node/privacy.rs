@@ -1,19 +1,12 @@
 //! What users can learn about each other's jobs: the setting `show_other_users`.
 
-use std::{
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-};
-
 use anyhow::Result;
 use nix::unistd::getuid;
 
 use super::{LocalJob, Node, history};
 use crate::{
-    history::{file, readers},
     store::Cache,
     sys::{Deadline, privilege, syslog},
-    ticket::STORE,
 };
 
 /// Whether the caller may be told whose job that is, what it has asked for, and what it uses.
@@ -38,27 +31,6 @@ pub fn follow_setting(node: &Node) {
         Ok(child) => _ = child.wait(deadline),
         Err(error) => syslog::warning(&format!("show_other_users has to wait: {error:#}")),
     }
-}
-
-/// The directories whose files `follow_setting` would close or open now.
-pub fn pending(node: &Node) -> Vec<&'static str> {
-    let wanted = node.settings.show_other_users;
-    if node.store.recall(Cache::Privacy) == Some(wanted) {
-        return Vec::new();
-    }
-    let directory = Path::new(file::DIRECTORY);
-    let has_users_copies = readers::directory_of_user(directory, 0).is_some();
-    let differs = |path: &PathBuf| {
-        let is_open = path.metadata().is_ok_and(|file| file.mode() & 0o004 != 0);
-        is_open != wanted || has_users_copies == wanted
-    };
-    let has_history = file::paths(directory).is_ok_and(|paths| paths.iter().any(differs));
-    let has_records = node.store.recorded_ids().is_ok_and(|ids| !ids.is_empty());
-    let directories = [
-        has_history.then_some(file::DIRECTORY),
-        has_records.then_some(STORE),
-    ];
-    directories.into_iter().flatten().collect()
 }
 
 fn rewrite_records(node: &Node, deadline: Deadline) -> Result<()> {

@@ -1,36 +1,37 @@
-//! Finds processes of a job that are outside its cgroup.
+//! Finds the processes of a job that are outside its cgroup.
 //!
-//! A process is a job's if it belongs to the job's user, and is in one of the job's sessions, is a
-//! child of one of its processes or was started with its `PBS_JOBID`. One that is in another job's
-//! cgroup is that job's.
+//! A process belongs to a job if it runs as the job's user and one of these holds:
+//!
+//! - it is in one of the job's sessions;
+//! - it is a child of one of the job's processes;
+//! - it was started with the job's `PBS_JOBID`.
+//!
+//! A process in another job's cgroup always belongs to that other job.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    path::Path,
-};
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
-use cpusetctl_moms::PbsNode;
+use cpusetctl_moms::{PbsNode, escaped::outside_all_jobs};
 
 use crate::{
     lifecycle::LocalJob,
-    pbs::{Answer, Job, JobId, MomHome},
+    pbs::{Answer, Job, JobId},
     sys::process::{self, Identity, Pid, Process},
 };
 
-/// The signs by which a process is known as a job's.
+/// The signs by which we tell which job a process belongs to.
 #[derive(Default)]
 struct Signs<'a> {
-    /// A session's number is its leader's pid, so this finds both sessions and parents.
+    /// The job of each known pid. A session's number is its leader's pid, so this map serves for
+    /// both sessions and parents.
     by_pid: HashMap<Pid, &'a JobId>,
-    /// With each job's uid.
+    /// Each job under its id, with the uid of its user.
     by_id: HashMap<&'a str, (&'a LocalJob, u32)>,
 }
 
-/// `uid_of` looks a user up by name.
+/// Returns the escaped processes of each job in `local`. `uid_of` looks a user up by name.
 pub fn find(
     node: &PbsNode,
-    mom: &MomHome,
     local: &[LocalJob],
     answers: &BTreeMap<JobId, Answer<Job>>,
     uid_of: impl Fn(&str) -> Result<u32>,
@@ -43,12 +44,9 @@ pub fn find(
     if signs.by_id.is_empty() {
         return Ok(escaped);
     }
-    let parent = node
-        .parent()
-        .map(|parent| parent.name.to_path_buf())
-        .unwrap_or_default();
-    for found in process::all().filter(|found| !found.is_zombie && !mom.is_daemon(found.pid)) {
-        if let Some(job) = signs.escaped_from(found, &parent) {
+    let owns_a_job = |uid| signs.by_id.values().any(|&(_, owner)| owner == uid);
+    for (found, uid) in outside_all_jobs(node, owns_a_job) {
+        if let Some(job) = signs.escaped_from(found, uid) {
             escaped
                 .entry(job.id.clone())
                 .or_default()
@@ -59,6 +57,7 @@ pub fn find(
 }
 
 impl<'a> Signs<'a> {
+    /// Adds a job's signs, if the job is confined here and the server may still be running it.
     fn add(
         &mut self,
         job: &'a LocalJob,
@@ -81,7 +80,8 @@ impl<'a> Signs<'a> {
             .and_then(|record| record.run.leader)
             .filter(|leader| leader.is_alive());
         pids.extend(leader.map(|leader| leader.pid));
-        // The server's session number is one of the job's first node.
+        // The session that the server shows is on the job's first node, and means nothing on any
+        // other node.
         if let (Some(described), Some(record)) = (described, record)
             && described
                 .exec_host
@@ -97,15 +97,9 @@ impl<'a> Signs<'a> {
         Ok(())
     }
 
-    /// `parent` is the cgroup that the jobs' own are in.
-    fn escaped_from(&self, found: Process, parent: &Path) -> Option<&'a LocalJob> {
+    /// Returns the job that `found` has escaped from. `uid` is the real uid of that process.
+    fn escaped_from(&self, found: Process, uid: u32) -> Option<&'a LocalJob> {
         let pid = found.pid;
-        let uid = process::real_uid(pid)
-            .filter(|&uid| self.by_id.values().any(|&(_, owner)| owner == uid))?;
-        let cgroup = process::cpuset(pid)?;
-        if cgroup != parent && cgroup.starts_with(parent) {
-            return None;
-        }
         let id = match self
             .by_pid
             .get(&found.session)
@@ -115,7 +109,7 @@ impl<'a> Signs<'a> {
             None => process::variable(pid, "PBS_JOBID")?,
         };
         let &(job, owner) = self.by_id.get(id.as_str())?;
-        // Our starter is on its way in.
+        // Our starter and its helper haven't escaped: they are about to enter the cgroup.
         let is_entering = process::name(pid).is_some_and(|name| name.starts_with("cpusetctl-"));
         (owner == uid && !job.cgroup.as_ref()?.contains(pid) && !is_entering).then_some(job)
     }

@@ -1,13 +1,14 @@
-//! Finds running jobs that are still behind a fence which the settings no longer ask for.
+//! Finds running jobs that are still fenced, although the settings no longer ask for that. A fenced
+//! job may use only some of the memory nodes.
 
 use anyhow::Result;
 use cpusetctl_moms::PbsNode;
 
 use crate::{lifecycle::LocalJob, machine, placement::MemoryNodes, sets::Mems};
 
-/// The jobs of `local` that have fewer memory nodes than `mems = "all"` would give them, each with
-/// those nodes. Jobs that start later can fill such a job's nodes, and the kernel then kills one of
-/// them.
+/// Lists the jobs in `local` that have fewer memory nodes than `mems = "all"` would give them. Each
+/// job comes with the nodes that it would get. Later jobs can fill a fenced job's nodes, and the
+/// kernel then kills one of the jobs.
 pub fn left_over(node: &PbsNode, local: &[LocalJob]) -> Result<Vec<(LocalJob, Mems)>> {
     let Some(hierarchy) = node.cgroups.as_ref().filter(|_| !local.is_empty()) else {
         return Ok(Vec::new());

@@ -138,13 +138,9 @@ pub fn inspect(node: &PbsNode, before: &[LocalJob], deadline: Deadline) -> Resul
     let mut inspection = Inspection::comparing(unchanged, answers, listing, report);
     inspection.foreign = foreign;
 
-    inspection.escaped = escaped::find(
-        node,
-        node.mom.home(),
-        &inspection.jobs,
-        &inspection.answers,
-        |name| node.settings.uid_of(name, deadline),
-    )?;
+    inspection.escaped = escaped::find(node, &inspection.jobs, &inspection.answers, |name| {
+        node.settings.uid_of(name, deadline)
+    })?;
     add_escapes(node, &mut inspection)?;
     limits::add_findings(node, &mut inspection)?;
     for job in &inspection.jobs {

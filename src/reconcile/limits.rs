@@ -1,5 +1,5 @@
-//! Finds memory limits that are not what the request or `default_memory` gives. A job that was
-//! started without one is left so.
+//! Finds jobs whose memory limit differs from what their request or `default_memory` gives. A job
+//! that was started without a limit is left without.
 
 use anyhow::Result;
 use cpusetctl_moms::{PbsMom, PbsNode};
@@ -47,8 +47,8 @@ pub fn add_findings(node: &PbsNode, inspection: &mut Inspection) -> Result<()> {
     Ok(())
 }
 
-/// This host's share of the job's request as it is now, since an operator can alter that while the
-/// job runs. `None` if the request can't be seen.
+/// Returns this host's share of the job's present request, which an operator can alter while the
+/// job runs. Returns `None` if we can't see the request.
 fn request(job: &LocalJob, mom: &dyn PbsMom, inspection: &Inspection) -> Option<Share> {
     let on_server = inspection.on_this_node(&job.id).map(|(job, _)| job.clone());
     let described = on_server.or_else(|| mom.job(&job.id))?;
@@ -56,6 +56,7 @@ fn request(job: &LocalJob, mom: &dyn PbsMom, inspection: &Inspection) -> Option<
     described.share_on(host).ok()
 }
 
+/// Says where the `wanted` limit comes from, for the finding's message.
 fn origin(wanted: MemoryLimit, share: Option<Share>, job: &LocalJob) -> LimitOrigin {
     let record = job.record.as_ref();
     let at_start = record.and_then(|record| record.run.description.memory_request);

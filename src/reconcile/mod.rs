@@ -1,4 +1,6 @@
-//! Repairs what an audit of this node finds, in the stages of `plan::Stage`.
+//! `reconcile`: repairs what an audit of this node finds. It works in the stages of `plan::Stage`.
+//! In each stage `read.rs` reads the node, `plan.rs` decides the repairs, and `repair.rs` makes
+//! them.
 
 mod escaped;
 pub mod fences;
@@ -11,7 +13,7 @@ mod repair;
 mod tests;
 
 use anyhow::Result;
-use cpusetctl_moms::PbsNode;
+use cpusetctl_moms::{PbsNode, escaped::MAX_PASSES};
 use serde::Serialize;
 
 use self::plan::{Planned, Repair, Snapshot, Stage, plan_repairs};
@@ -23,10 +25,7 @@ use crate::{
     text,
 };
 
-/// A job can fork faster than its processes are attached.
-const MAX_ATTACH_PASSES: usize = 5;
-
-/// One repair, as the admin is told of it.
+/// One repair, as it is reported to the admin.
 #[derive(Debug, Serialize)]
 pub struct Action {
     pub job: JobId,
@@ -37,15 +36,28 @@ pub struct Action {
 }
 
 pub struct Reconciler<'a> {
-    pub node: &'a PbsNode<'a>,
-    pub dry_run: bool,
-    pub may_move: bool,
-    /// Those made so far, which count even if `run` fails later.
+    node: &'a PbsNode<'a>,
+    dry_run: bool,
+    may_move: bool,
+    /// The repairs so far. They have to be reported even if `run` fails later.
     pub actions: Vec<Action>,
+    /// The jobs that this call has given other CPUs or memory nodes.
+    with_new_layout: Vec<JobId>,
 }
 
-impl Reconciler<'_> {
-    /// Returns what an audit finds afterwards.
+impl<'a> Reconciler<'a> {
+    /// `may_move` allows the repairs that change a running job's layout.
+    pub fn new(node: &'a PbsNode<'a>, dry_run: bool, may_move: bool) -> Self {
+        Self {
+            node,
+            dry_run,
+            may_move,
+            actions: Vec::new(),
+            with_new_layout: Vec::new(),
+        }
+    }
+
+    /// Makes the repairs, and returns what an audit still finds afterwards.
     pub fn run(&mut self) -> Result<Vec<Finding>> {
         let node = self.node;
         if health::has_lost_scope_keeper(node)? {
@@ -68,13 +80,14 @@ impl Reconciler<'_> {
                 snapshot = read::with_server(node)?;
             }
         }
-        for pass in 0..MAX_ATTACH_PASSES {
+        for pass in 0..MAX_PASSES {
             let stage = if pass == 0 {
                 Stage::AttachAndPublish
             } else {
                 Stage::AttachAgain
             };
-            if !self.run_stage(stage, &snapshot).contains(&Tried::Done) {
+            let tried = self.run_stage(stage, &snapshot);
+            if tried.iter().all(|&each| each == Tried::Failed) {
                 break;
             }
             snapshot = read::with_server(node)?;
@@ -84,20 +97,17 @@ impl Reconciler<'_> {
         Ok(findings)
     }
 
-    /// A mom that publishes by itself shows a job's new layout at its next clean-up.
+    /// Whether the mom will mend that finding by itself. OpenPBS's hook publishes every job's
+    /// layout at its next periodic event.
     fn is_left_to_the_mom(&self, finding: &Finding) -> bool {
-        let gave_new_layout = |action: &Action| {
-            action.job == finding.job
-                && action.error.is_none()
-                && matches!(action.action, "move" | "unfence")
-        };
-        let has_new_layout = !self.dry_run && self.actions.iter().any(gave_new_layout);
+        let has_new_layout = self.with_new_layout.contains(&finding.job);
         self.node.mom.behaviour().republishes
             && (finding.kind == Kind::Unpublished
                 || finding.kind == Kind::Mismatch && has_new_layout)
     }
 
-    /// Returns how each repair went that was tried; a dry run tries none.
+    /// Plans and makes the repairs of one stage. Returns how each attempt went. A dry run makes no
+    /// attempt.
     fn run_stage(&mut self, stage: Stage, snapshot: &Snapshot) -> Vec<Tried> {
         let node = self.node;
         let mut tried = Vec::new();
@@ -108,13 +118,20 @@ impl Reconciler<'_> {
         } in plan_repairs(stage, snapshot)
         {
             let work = || repair::apply(node, &job, &repair, &snapshot.inspection.host);
-            tried.extend(self.attempt(&job.id, verb(&repair), &detail, work));
+            let result = self.attempt(&job.id, verb(&repair), &detail, work);
+            if result == Some(Tried::Done)
+                && matches!(repair, Repair::Move { .. } | Repair::Unfence(_))
+            {
+                self.with_new_layout.push(job.id);
+            }
+            tried.extend(result);
         }
         tried
     }
 
-    /// One job's trouble doesn't keep the others from being mended. `work` says whether its run was
-    /// still there.
+    /// Makes one repair, and adds it to `actions`. An error is only noted, so that one job's
+    /// trouble doesn't keep the other jobs from being repaired. `work` returns false if the repair
+    /// is no longer needed.
     fn attempt(
         &mut self,
         job: &JobId,
@@ -124,7 +141,7 @@ impl Reconciler<'_> {
     ) -> Option<Tried> {
         let (tried, error) = match (!self.dry_run).then(work) {
             None => (None, None),
-            Some(Ok(false)) => return Some(Tried::Done),
+            Some(Ok(false)) => return Some(Tried::NoLongerNeeded),
             Some(Ok(true)) => {
                 syslog::info(&format!("job {job}: reconcile: {action}: {detail}"));
                 (Some(Tried::Done), None)
@@ -145,13 +162,15 @@ impl Reconciler<'_> {
     }
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Tried {
-    /// Or no longer needed.
     Done,
+    /// The run that the repair was for has gone or changed meanwhile.
+    NoLongerNeeded,
     Failed,
 }
 
+/// The repair's name in the output.
 fn verb(repair: &Repair) -> &'static str {
     match repair {
         Repair::Reap(_) => "reap",

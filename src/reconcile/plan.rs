@@ -17,33 +17,36 @@ use crate::{
     sys::process::Identity,
 };
 
-/// In this order. Each sees the node as the one before has left it.
+/// The stages of `reconcile`, in their order. Each stage sees the node as the stage before has left
+/// it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
-    /// What the records alone show. It is done even when the server is down.
+    /// Restores cgroups from their records, and reaps stuck jobs. This stage works even when the
+    /// server is down.
     Kernel,
-    /// Dead jobs, and lost records and tickets.
+    /// Reaps dead jobs, and restores lost records and tickets.
     Store,
-    /// Memory limits whose request has been altered, and rules on GPUs.
+    /// Follows altered requests for memory, and restores the rules that hide GPUs.
     Limits,
-    /// Only with `--move`.
+    /// Gives running jobs other CPUs or memory nodes. This stage runs only with `--move`.
     Moves,
-    /// Escaped processes, and layouts that the server lacks.
+    /// Attaches escaped processes, and publishes the layouts that the server lacks.
     AttachAndPublish,
-    /// A process that was attached can have forked meanwhile, and gives away the others of its
-    /// session.
+    /// Attaches escaped processes again. A process can have forked before it was attached. An
+    /// attached process also shows which job the rest of its session belongs to.
     AttachAgain,
 }
 
 pub struct Snapshot {
     pub jobs: Vec<Examined>,
-    /// Empty for `Stage::Kernel`.
+    /// The comparison with the server. Empty for `Stage::Kernel`.
     pub inspection: Inspection,
     pub online_cpus: Cpus,
-    /// Jobs that the mom runs and whose tasks are being refused, since they have neither record nor
-    /// ticket.
+    /// The mom's jobs that have neither a record nor a ticket, so that the starter refuses their
+    /// tasks.
     pub ticketless: Vec<Job>,
-    /// Jobs behind a fence that the settings no longer ask for, with the memory nodes they would get.
+    /// The jobs that are fenced although the settings no longer ask for that, each with the memory
+    /// nodes that it would get.
     pub fenced: Vec<(LocalJob, Mems)>,
     pub policy: Policy,
     pub behaviour: MomBehaviour,
@@ -51,33 +54,34 @@ pub struct Snapshot {
 
 pub struct Examined {
     pub case: Case,
-    /// Those of its cgroup; empty without one.
+    /// The limits in the job's cgroup. Empty if the job has no cgroup.
     pub limits: Limits,
-    /// The mom has made its cgroup, and its prologue is still running.
+    /// The mom has made the job's cgroup, and the job's prologue is still running.
     pub has_only_moms_fork: bool,
-    /// The mom's own description, for a job without a record.
+    /// The mom's own description of the job. Read only for a job without a record.
     pub moms_copy: Option<Job>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Repair {
-    /// With the reason.
+    /// End a job that is over, for this reason.
     Reap(&'static str),
-    /// Set its cgroup back to these.
+    /// Set the job's cgroup back to these limits.
     Restore(Limits),
-    /// Give it this memory limit from now on.
+    /// Give the job this memory limit from now on.
     Limit(MemoryLimit),
-    /// Set the rule that its record has again.
+    /// Hide the GPUs that the job's record doesn't give it.
     HideGpus,
     RenewTicket,
     RebuildRecord(Job),
     /// Let the tasks of a job without a cgroup start again.
     LetPass(Job),
+    /// Place the job anew. It may take CPUs from the jobs in `awaiting_move`, which are moved next.
     Move {
         job: Job,
         awaiting_move: Vec<JobId>,
     },
-    /// Give it these memory nodes, and leave its CPUs as they are.
+    /// Give the job these memory nodes, and leave its CPUs as they are.
     Unfence(Mems),
     Attach(Vec<Identity>),
     Publish(Job),
@@ -85,10 +89,11 @@ pub enum Repair {
 
 #[derive(Clone, Debug)]
 pub struct Planned {
-    /// The repair is for this run, and is dropped if that has gone by the time of its turn.
+    /// The run that the repair is for. The repair is dropped if that run has gone by the repair's
+    /// turn.
     pub job: LocalJob,
     pub repair: Repair,
-    /// For the admin.
+    /// What the repair does, in words for the admin.
     pub detail: String,
 }
 
@@ -136,8 +141,8 @@ fn planned(job: &LocalJob, repair: Repair, detail: impl Into<String>) -> Option<
     })
 }
 
-/// CPUs that are offline are left out, and a job whose CPUs have since been given away is left to
-/// `--move`.
+/// Plans to set a job's cgroup back to its record, without any CPUs that are offline. A job whose
+/// CPUs have since been given to another job is left to `--move`.
 fn mend_kernel(examined: &Examined, snapshot: &Snapshot) -> Option<Planned> {
     let job = &examined.case.job;
     let record = match job.phase() {
@@ -175,7 +180,8 @@ fn mend_kernel(examined: &Examined, snapshot: &Snapshot) -> Option<Planned> {
     planned(job, Repair::Restore(wanted), detail)
 }
 
-/// `Stage::Kernel` has tried the limit that is on record.
+/// Plans a new memory limit if the job's request has changed. `Stage::Kernel` has already tried to
+/// restore the limit in the record.
 fn follow_request(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {
     let ((wanted, _), job) = (finding.memory?, snapshot.inspection.local(&finding.job));
     if wanted.is_met_by(job.record.as_ref()?.placement.memory_limit) {
@@ -205,7 +211,7 @@ fn hide_gpus(finding: &Finding, snapshot: &Snapshot) -> Option<Planned> {
     )
 }
 
-/// Whether the server meant both to have the same CPUs.
+/// Whether the server meant the two jobs to have the same CPUs.
 fn may_share(one: &Record, other: &Record) -> bool {
     let shares_with_any =
         |record: &Record| record.placement.exclusive || record.state.has_lent_its_cpus();
@@ -216,10 +222,10 @@ fn may_share(one: &Record, other: &Record) -> bool {
 
 fn mend_store(examined: &Examined, snapshot: &Snapshot) -> Option<Planned> {
     let (case, job) = (&examined.case, &examined.case.job);
-    // `reconcile` leaves `missing_for` unknown, so no grace period ends and only the server's word
-    // counts.
+    // `reconcile` reaps a job only on the server's word. It leaves `missing_for` unknown, so the
+    // grace period for a job that the mom has lost never ends.
     match (job.phase(), judge(case, Duration::MAX)) {
-        // `Stage::Kernel` has just tried.
+        // `Stage::Kernel` has just tried to reap this job.
         (Phase::Stuck, _) => None,
         (_, Verdict::Dead(reason)) => planned(job, Repair::Reap(reason), reason),
         (Phase::Starting, _) if snapshot.inspection.has_found(&job.id, Kind::Unready) => {
@@ -236,7 +242,8 @@ fn mend_store(examined: &Examined, snapshot: &Snapshot) -> Option<Planned> {
     }
 }
 
-/// `None` unless the server has the job on this node.
+/// Returns the best description of the job that we can get, or `None` unless the server has the job
+/// on this node.
 fn fullest_description(examined: &Examined, inspection: &Inspection) -> Option<Job> {
     let id = &examined.case.job.id;
     if let Some(Answer::Refused) = examined.case.answer {
@@ -257,7 +264,7 @@ fn let_pass(job: &Job, snapshot: &Snapshot) -> Option<Planned> {
     )
 }
 
-/// The largest first, while there is most room.
+/// Plans the moves. The largest job moves first, while there is most room.
 fn moves(snapshot: &Snapshot) -> Vec<Planned> {
     let inspection = &snapshot.inspection;
     let here = inspection
@@ -296,7 +303,7 @@ fn needs_move(job: &Job, host: &Host, snapshot: &Snapshot) -> bool {
     }
     let has_found = |kind| snapshot.inspection.has_found(&job.id, kind);
     let record = local.record.as_ref();
-    // A layout that is published is mended by publishing it again.
+    // A mismatch in a published layout needs no move. Publishing the layout again mends it.
     let is_published = record.is_some_and(|record| record.placement.published);
     let is_off_its_slots = record.is_some_and(|record| {
         !record.placement.exclusive && record.placement.layout.cpus != host.slots.as_cpus()
@@ -308,7 +315,8 @@ fn needs_move(job: &Job, host: &Host, snapshot: &Snapshot) -> bool {
         || snapshot.policy.must_be_literal() && is_off_its_slots
 }
 
-/// Jobs that the server has given the same slot share its CPUs wherever they are moved.
+/// Whether the job overlaps another job in a way that a move can mend. If the server has given two
+/// jobs the same slot, they share that slot's CPUs wherever they are moved.
 fn has_overlap_to_mend(id: &JobId, inspection: &Inspection) -> bool {
     let slots = |id: &JobId| {
         inspection

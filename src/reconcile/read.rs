@@ -1,4 +1,4 @@
-//! Reads all that the repairs are decided from.
+//! Reads the `Snapshot` from which `plan.rs` decides the repairs.
 
 use anyhow::{Context, Result};
 use cpusetctl_moms::{PbsNode, unconfined};
@@ -19,7 +19,7 @@ use crate::{
 };
 
 pub fn without_server(node: &PbsNode) -> Result<Snapshot> {
-    // Where there are no cgroups, there are none to mend.
+    // A node without cgroups has none to repair.
     let local = if node.cgroups.is_some() {
         node.all()?
     } else {
@@ -39,7 +39,8 @@ pub fn with_server(node: &PbsNode) -> Result<Snapshot> {
     let mut snapshot = snapshot(node, inspection.jobs.clone(), inspection)?;
     snapshot.fenced = fences::left_over(node, &snapshot.inspection.jobs)?;
     if any_is_unconfined && node.mom.is_wired() && node.settings.mode != Mode::Observe {
-        // Only root can list the mom's jobs, and a dry run needn't be root's.
+        // An error is ignored, because only root can list the mom's jobs and any user may do a dry
+        // run.
         snapshot.ticketless = unconfined::ticketless(node).unwrap_or_default();
     }
     Ok(snapshot)

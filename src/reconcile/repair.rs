@@ -1,13 +1,15 @@
 //! Makes one repair that `plan.rs` has chosen.
 
 use anyhow::Result;
-use cpusetctl_moms::{PbsNode, described, inherit, unconfined};
+use cpusetctl_moms::{PbsNode, described, escaped, inherit, unconfined};
 
 use super::plan::Repair;
 use crate::{
     cgroup::{Controller, CpusAndMems, Limits, MemoryLimit},
     lifecycle::{
-        LocalJob, Phase, RunId, parent, reap,
+        LocalJob, Phase, RunId,
+        gate::LockedJob,
+        parent, reap,
         start::{JobRequest, Move, NO_PUBLISHING},
         strays,
     },
@@ -16,20 +18,19 @@ use crate::{
     placement::MemoryNodes,
     problem::ErrorKind,
     sets::Mems,
-    store::Description,
+    store::{Description, Record},
     sys::{
         Deadline,
         process::{self, Identity},
     },
 };
 
-/// False if the run in `seen` is gone or ending, and then nothing is changed. `host` is the
-/// server's name for this node. Each repair has a time limit of its own.
+/// Makes the repair, within a time limit of its own. Returns false, and changes nothing, if the run
+/// in `seen` has gone or is ending. `host` is the server's name for this node.
 pub fn apply(node: &PbsNode, seen: &LocalJob, repair: &Repair, host: &str) -> Result<bool> {
     let deadline = node.settings.start_deadline();
     let repairer = Repairer {
         node,
-
         seen,
         deadline,
     };
@@ -73,8 +74,8 @@ impl Repairer<'_> {
         }
         let available = parent::prepare(node, &gate, self.deadline)?;
         let hierarchy = node.hierarchy()?;
-        // v1 takes CPUs that go offline from the parent too, and they were the job's whatever the
-        // site keeps from others.
+        // When a CPU goes offline, v1 takes it from the parent cpuset too. The job's CPUs are given
+        // back to the parent, even if the site now keeps them from other jobs.
         if hierarchy.loses_offline_cpus() && !wanted.cpus.is_subset(&available.cpus) {
             let cgroup = node.cgroup_for(&self.seen.id, self.seen.record.as_ref())?;
             let above = hierarchy.cpuset(cgroup.name()).above();
@@ -83,77 +84,67 @@ impl Repairer<'_> {
                 ..available
             })?;
         }
-        // They are listed first, since only the job's empty cpuset shows whose some of them are.
+        // Strays are the job's processes that the kernel has moved out of its cpuset. They are
+        // listed before the repair, because only the job's empty cpuset shows which job some of
+        // them belong to.
         let strays = strays::of(node, &locked.job)?;
         locked.apply(record, wanted)?;
         let restored = node.get(&self.seen.id)?;
         for stray in strays {
-            // The audit that follows finds any that didn't go.
+            // An error is ignored, because the audit that follows finds any process that wasn't
+            // moved.
             let _ = node.attach(&restored, stray);
         }
         check_limit(&restored, wanted.memory).map(|()| true)
     }
 
     fn limit(&self, limit: MemoryLimit) -> Result<bool> {
-        let gate = self.node.lock(self.deadline)?;
-        let Some(locked) = gate
-            .same_run(self.seen)?
-            .filter(|locked| locked.job.phase().is_settled())
-        else {
-            return Ok(false);
-        };
-        let Some(mut record) = locked.job.record.clone() else {
-            return Ok(false);
-        };
-        record.placement.memory_limit = Some(limit);
-        let first_node = record.placement.layout.mems.first().unwrap_or(0);
-        let more = limit
-            .bytes
-            .saturating_sub(record.placement.layout.promised());
-        *record
-            .placement
-            .layout
-            .memory
-            .entry(first_node)
-            .or_default() += more;
-        locked.write_record(&record)?;
-        let in_kernel = Limits {
-            memory: Some(limit),
-            ..locked.job.read_limits()?
-        };
-        locked.apply(&record, &in_kernel)?;
-        check_limit(&locked.job, Some(limit)).map(|()| true)
+        self.change_settled(|locked, mut record| {
+            // Placement counts on the memory that each job was promised, so a higher limit is booked
+            // on the job's first memory node.
+            let layout = &mut record.placement.layout;
+            let more = limit.bytes.saturating_sub(layout.promised());
+            let first_node = layout.mems.first().unwrap_or(0);
+            *layout.memory.entry(first_node).or_default() += more;
+            record.placement.memory_limit = Some(limit);
+            locked.write_record(&record)?;
+            let wanted = Limits {
+                memory: Some(limit),
+                ..locked.job.read_limits()?
+            };
+            locked.apply(&record, &wanted)?;
+            check_limit(&locked.job, Some(limit))
+        })
     }
 
+    /// `apply` always sets the record's rule on GPUs. It is given the cpuset that the job already has.
     fn hide_gpus(&self) -> Result<bool> {
-        let changed = self.node.change(self.seen, self.deadline, |locked| {
-            match &locked.job.record {
-                Some(record) if locked.job.phase().is_settled() => {
-                    let cpuset = Limits {
-                        memory: None,
-                        ..locked.job.read_limits()?
-                    };
-                    locked.apply(record, &cpuset).map(|()| true)
-                }
-                _ => Ok(false),
-            }
-        })?;
-        Ok(changed == Some(true))
+        self.change_settled(|locked, record| locked.apply(&record, &present_cpuset(&locked.job)?))
     }
 
     /// A later stage publishes the new memory nodes.
     fn unfence(&self, mems: &Mems) -> Result<bool> {
+        self.change_settled(|locked, mut record| {
+            record.placement.layout.mems = mems.clone();
+            locked.write_record(&record)?;
+            let wider = Limits {
+                mems: mems.clone(),
+                ..present_cpuset(&locked.job)?
+            };
+            locked.apply(&record, &wider)
+        })
+    }
+
+    /// Calls `change` under the lock, with a copy of the job's record. Returns false instead if the run
+    /// has gone, has no record, or is starting or ending.
+    fn change_settled(
+        &self,
+        change: impl FnOnce(&LockedJob, Record) -> Result<()>,
+    ) -> Result<bool> {
         let changed = self.node.change(self.seen, self.deadline, |locked| {
             match locked.job.record.clone() {
-                Some(mut record) if locked.job.phase().is_settled() => {
-                    record.placement.layout.mems = mems.clone();
-                    locked.write_record(&record)?;
-                    let wider = Limits {
-                        mems: mems.clone(),
-                        memory: None,
-                        ..locked.job.read_limits()?
-                    };
-                    locked.apply(&record, &wider).map(|()| true)
+                Some(record) if locked.job.phase().is_settled() => {
+                    change(locked, record).map(|()| true)
                 }
                 _ => Ok(false),
             }
@@ -204,6 +195,8 @@ impl Repairer<'_> {
         Ok(changed.is_some())
     }
 
+    /// Finds the uid of the job's user: from what we have read, else by the user's name, else from
+    /// the job's processes.
     fn owner(&self, job: &Job) -> Result<u32> {
         if let Some(uid) = self.seen.uid().or(job.uid) {
             return Ok(uid);
@@ -220,9 +213,9 @@ impl Repairer<'_> {
     }
 
     fn relocate(&self, job: &Job, host: &Host, awaiting_move: &[JobId]) -> Result<bool> {
-        let mut grant = self.node.mom.grant(job, host, self.deadline)?;
-        // The job can already use more memory than its new CPUs' nodes have, and a fence would have
-        // it killed for that.
+        let mut grant = self.node.mom.grant(self.node, job, host, self.deadline)?;
+        // A moved job is never fenced. It may already use more memory than the nodes of its new
+        // CPUs have, and a fence would get it killed for that.
         grant.policy.mems = MemoryNodes::All;
         let request = JobRequest {
             id: job.id.clone(),
@@ -232,13 +225,13 @@ impl Repairer<'_> {
             description: Description::new("", &job.queue, "", grant.stated_memory()),
             grant,
         };
-        // The end of a job that has left no trace here changes no `RunId`, so only the server can
-        // tell of it.
-        if self.seen.run == RunId::Absent && !self.is_still_as(job)? {
+        // If the job has neither a record nor a cgroup here, its end would change no `RunId`. Only
+        // the server can tell whether such a job still runs.
+        if self.seen.run == RunId::Absent && !self.is_unchanged_on_server(job)? {
             return Ok(false);
         }
-        // Publishing comes after the ticket: a move can't be taken back, and the next call would
-        // publish.
+        // A move publishes last, unlike a start, because a move can't be taken back. If publishing
+        // fails, the next `reconcile` publishes the layout.
         let cause = Move::Repair {
             awaiting_move: awaiting_move.to_vec(),
         };
@@ -254,7 +247,7 @@ impl Repairer<'_> {
         Ok(true)
     }
 
-    fn is_still_as(&self, job: &Job) -> Result<bool> {
+    fn is_unchanged_on_server(&self, job: &Job) -> Result<bool> {
         Ok(match self.node.mom.server(self.deadline).job(&job.id)? {
             Answer::Found(now) => {
                 now.state == job.state && now.exec_host == job.exec_host && now.vnodes == job.vnodes
@@ -265,18 +258,15 @@ impl Repairer<'_> {
 
     fn attach(&self, processes: &[Identity]) -> Result<bool> {
         let attached = self.node.change(self.seen, self.deadline, |locked| {
-            for &process in processes {
-                match self.node.attach(&locked.job, process) {
-                    Err(error) if process.is_alive() => return Err(error),
-                    _ => {}
-                }
-            }
-            Ok(())
+            processes
+                .iter()
+                .try_for_each(|&process| escaped::attach(self.node, &locked.job, process))
         })?;
         Ok(attached.is_some())
     }
 
-    /// The server is written to without the lock.
+    /// Reads the record under the lock, but writes to the server without the lock, because the
+    /// server can be slow.
     fn publish(&self, job: &Job) -> Result<bool> {
         let current = self.node.change(self.seen, self.deadline, |locked| {
             Ok(locked.job.record.clone())
@@ -291,6 +281,15 @@ impl Repairer<'_> {
     }
 }
 
+/// The job's CPUs and memory nodes in the kernel. Applying the result leaves its memory limit alone.
+fn present_cpuset(job: &LocalJob) -> Result<Limits> {
+    Ok(Limits {
+        memory: None,
+        ..job.read_limits()?
+    })
+}
+
+/// Fails if the job's cgroup doesn't have the `wanted` limit. A limit below what the job uses is not set.
 fn check_limit(job: &LocalJob, wanted: Option<MemoryLimit>) -> Result<()> {
     match wanted {
         Some(limit) if !limit.is_met_by(job.read_limits()?.memory) => Err(ErrorKind::Node.error(

@@ -12,8 +12,8 @@ use crate::{
 
 const SHOWN: &str = "cpuset n1:4-5 memset n1:0";
 
-/// Each job with the server's answer about it. Its cgroup is as its record says, and nothing has
-/// been found.
+/// A snapshot of these jobs, each with the server's answer about it. Each job's cgroup matches its
+/// record, and there are no findings.
 fn snapshot(jobs: Vec<(LocalJob, Option<Answer<Job>>)>) -> Snapshot {
     let mut inspection = Inspection {
         host: HOST.into(),
@@ -55,7 +55,7 @@ fn snapshot(jobs: Vec<(LocalJob, Option<Answer<Job>>)>) -> Snapshot {
     }
 }
 
-/// The server runs it on slots 0-1, and shows `comment`.
+/// A snapshot of one job, which the server runs on slots 0-1 with that `comment`.
 fn running(job: LocalJob, comment: &str) -> Snapshot {
     snapshot(vec![(
         job,

@@ -1,4 +1,4 @@
-//! One change to one path, which can be shown as well as made.
+//! One change to one path. A change can be printed, for `--dry-run`, as well as made.
 
 use std::{
     fs::{self, OpenOptions, Permissions},
@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 
 use crate::{sys::files, text::printable};
 
+/// What is at a path.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Entry {
     Absent,
@@ -42,7 +43,7 @@ impl Entry {
         entry.with_context(|| format!("can't read {}", path.display()))
     }
 
-    /// A file of the caller's.
+    /// A file that belongs to the user who runs this program.
     pub fn file(content: impl Into<Vec<u8>>, mode: u32) -> Self {
         let owner = (
             nix::unistd::geteuid().as_raw(),
@@ -69,12 +70,12 @@ pub struct Change {
     pub path: PathBuf,
     before: Entry,
     after: Entry,
-    /// Said instead of showing the lines, for a file that is only moved.
+    /// Printed in place of the file's changed lines, for example if the file is only moved.
     note: Option<String>,
 }
 
 impl Change {
-    /// `None` if it is that way already.
+    /// Returns the change that puts `after` at `path`, or `None` if that is there already.
     pub fn to(path: PathBuf, after: Entry) -> Result<Option<Self>> {
         let before = Entry::at(&path)?;
         Ok((before != after).then_some(Self {
@@ -117,7 +118,7 @@ impl Change {
         ))
     }
 
-    /// The lines that go and come.
+    /// The lines that the change removes and adds, marked as in a diff.
     pub fn differences(&self) -> Vec<String> {
         let (None, Some(after)) = (&self.note, self.after.content()) else {
             return Vec::new();
@@ -141,7 +142,8 @@ impl Change {
             .collect()
     }
 
-    /// pbs_mom can run a hook at any moment, and finds the old one or the new.
+    /// Makes the change. A file is replaced in one rename, because pbs_mom can run a hook at any
+    /// moment and must find either the old hook or the new hook.
     pub fn apply(&self) -> Result<()> {
         match (&self.before, &self.after) {
             (Entry::Directory, Entry::Absent) => fs::remove_dir(&self.path)

@@ -6,6 +6,7 @@
 mod change;
 pub mod openpbs;
 pub mod parent;
+pub mod privacy;
 pub mod torque;
 
 pub use change::{Change, Entry};

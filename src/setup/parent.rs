@@ -7,13 +7,14 @@ use crate::{
     lifecycle::parent::withheld, machine, placement::Mode, problem::ErrorKind, sys::Deadline,
 };
 
-/// Refuses a parent that lacks CPUs which jobs' slots stand for. It changes nothing.
+/// Fails if the parent cpuset lacks CPUs that the server can give out as slots. In exact mode, a
+/// job on such a slot couldn't start.
 pub fn check_against_reserved(node: &PbsNode, deadline: Deadline) -> Result<()> {
     let withheld = withheld(node, &node.reserved()?)?;
     if withheld.is_empty() || node.mom.policy().mode != Mode::Exact {
         return Ok(());
     }
-    // Slots past np are never given out.
+    // The server never gives out slots past `np`, so their CPUs may be missing.
     let np = node
         .mom
         .server(deadline)

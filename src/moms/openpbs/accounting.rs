@@ -1,11 +1,12 @@
-//! A job's `resources_used`, from its cgroups.
+//! With the setting `accounting`, sets a job's `resources_used` from its cgroups.
 //!
-//! Only the epilogue event is in time for the final figures. The mom stops updating a figure that a
-//! hook has set, so without that event we set none.
+//! Only the epilogue event comes in time for a job's final figures. The mom stops updating a figure
+//! once a hook has set it. So if our hook lacks the epilogue event, we set no figures at all.
 
 use crate::{
     cgroup::Usage,
     lifecycle::memory::samples,
+    mom_config,
     pbs::{JobId, MomHome},
     store::Record,
     sys::files,
@@ -13,27 +14,26 @@ use crate::{
 
 pub const EVENT: &str = "execjob_epilogue";
 
-/// Whether the mom's copy of our hook has the event. Only root can tell.
+/// Whether the mom's copy of our hook has the epilogue event. Only root can read that copy.
 pub fn has_event(mom: &MomHome) -> bool {
     let path = mom.private().join(format!("hooks/{}.HK", super::HOOK));
     files::read(&path).is_ok_and(|hook| hook.is_some_and(|hook| hook.contains(EVENT)))
 }
 
-/// Whether the mom kills a job whose `resources_used.mem`, over all its hosts, is above its request.
-pub fn enforces_memory(mom: &MomHome) -> bool {
-    let is_about_memory = |value: &&String| value.trim_start_matches('!') == "mem";
-    let values = mom.directives("$enforce");
-    values
-        .iter()
-        .rfind(is_about_memory)
-        .is_some_and(|last| last == "mem")
+/// Whether the mom's config has `$enforce mem`, with no later `$enforce !mem`. The mom then kills a
+/// job whose `resources_used.mem`, added up over all its hosts, is above its request.
+pub fn enforces_memory(config: &str) -> bool {
+    let mut limits = mom_config::directives(config, "$enforce").map(mom_config::first_word);
+    limits.rfind(|limit| limit.trim_start_matches('!') == "mem") == Some("mem")
 }
 
-/// The hook's lines. What is unknown is left to the mom.
+/// Returns the lines that have the hook set `cput`, `mem` and `vmem`. A figure that we don't know
+/// is left to the mom.
 ///
-/// `mem` is the kernel's peak, which includes the file cache and so is never too low. But the mom can
-/// kill a running job whose figures are above its request, and file cache must not get a job killed.
-/// So where the job `may_be_killed`, the figures pass its request only if it was seen to hold more.
+/// `mem` is the kernel's peak, which includes file cache and so is never too low. But the mom can
+/// kill a running job whose figures are above its request, and file cache must not get a job
+/// killed. So if the job `may_be_killed`, its figures stop at its request, unless a sample has
+/// shown that the job really held more.
 pub fn lines(id: &JobId, record: Option<&Record>, usage: Usage, may_be_killed: bool) -> String {
     let cput = usage
         .cpu_time
@@ -42,7 +42,9 @@ pub fn lines(id: &JobId, record: Option<&Record>, usage: Usage, may_be_killed: b
     let ceiling = match record.map(|record| &record.run.description) {
         _ if !may_be_killed => u64::MAX,
         Some(description) if description.states_no_memory() => u64::MAX,
-        description => description.and_then(|it| it.memory_request).unwrap_or(0),
+        description => description
+            .and_then(|known| known.memory_request)
+            .unwrap_or(0),
     };
     let kilobytes = |most: Option<u64>| Some(most.map(|most| most.min(ceiling)).max(seen)? >> 10);
     let sizes = [("mem", usage.memory.peak), ("vmem", usage.memory.most())];
@@ -56,6 +58,16 @@ pub fn lines(id: &JobId, record: Option<&Record>, usage: Usage, may_be_killed: b
 mod tests {
     use super::*;
     use crate::{cgroup::MemoryUsage, store::Description};
+
+    #[test]
+    fn the_last_line_about_mem_counts() {
+        let configs = [
+            "$enforce !mem\n$enforce mem\n$enforce cpuburst",
+            "$enforce mem\n$enforce !mem",
+            "#$enforce mem",
+        ];
+        assert_eq!(configs.map(enforces_memory), [true, false, false]);
+    }
 
     #[test]
     fn memory_is_the_peak_unless_file_cache_could_get_the_job_killed() {

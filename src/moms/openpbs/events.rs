@@ -1,18 +1,17 @@
-//! What each event of a job means.
+//! What happens on this node at each event in a job's life.
 
 use anyhow::Result;
 
-use super::{OpenPbs, grant, ncpus, stock_jobs};
+use super::{grant, ncpus, stock_jobs};
 use crate::{
     PbsNode,
     lifecycle::{
         RunId,
-        health::{self, Health},
         start::{JobRequest, Move, NO_PUBLISHING, Origin},
         stop::{self, Cleanup, EndNotice, Outcome, Stop},
     },
     pbs::{JobId, exec_vnode::Vnodes},
-    placement::{Mode, Request},
+    placement::Mode,
     problem::{ErrorKind, NodeFault},
     store::{Description, Record},
     sys::{
@@ -23,10 +22,10 @@ use crate::{
     text,
 };
 
-/// One event of one job. A method that returns a record has a layout for the hook to publish.
+/// One event of one job. If a method returns a record, the hook publishes the layout in that
+/// record.
 pub struct JobEvent<'a> {
     pub node: &'a PbsNode<'a>,
-    pub mom: &'a OpenPbs<'a>,
     pub id: &'a JobId,
     pub user: &'a str,
     pub vnodes: &'a Vnodes,
@@ -36,49 +35,35 @@ pub struct JobEvent<'a> {
 }
 
 impl JobEvent<'_> {
+    /// Makes the job's cgroup. An error makes the mom refuse the job.
     pub fn begin(&self) -> Result<Option<Record>> {
-        let Self {
-            node,
-            mom,
-            id,
-            user,
-            deadline,
-            ..
-        } = *self;
-        if mom.settings.mode == Mode::Observe {
-            if let Err(error) = stop::end_earlier_run(node, id, deadline) {
-                syslog::warning(&format!("job {id}: {}", text::message(&error)));
-            }
-            syslog::info(&format!(
-                "job {id}: observed for {user} on {:.200}: not confined",
-                self.vnodes.exec_vnode
-            ));
+        if self.node.settings.mode == Mode::Observe {
+            self.observe();
             return Ok(None);
         }
-        let note_failure = |error: &_, request: Option<&Request>| {
-            Health::within(health::TIME_LIMIT, node).note_failure(id, error, request);
-        };
         let request = self
-            .request()
-            .inspect_err(|error| note_failure(error, None))?;
+            .prepare_request()
+            .inspect_err(|error| self.node.note_failed_start(self.id, error, None))?;
         self.start(&request, Origin::Mom { leader: None })
-            .inspect_err(|error| note_failure(error, Some(&request.grant.request)))
+            .inspect_err(|error| self.node.note_failed_start(self.id, error, Some(&request)))
     }
 
-    /// For a run that has begun with no event. Does nothing if the job has a record or a cgroup.
+    /// Makes the cgroup of a job that was restarted from a checkpoint with no begin event. Does
+    /// nothing if the job has a record or a cgroup.
     pub fn begin_late(&self) -> Result<Option<Record>> {
-        self.start(&self.request()?, Origin::Checkpoint)
+        self.start(&self.prepare_request()?, Origin::Checkpoint)
     }
 
-    /// Also after a resize. A job that began before `setup` stays as it is.
+    /// Places a job anew after a resume or a resize. A job that began before `setup` has no cgroup,
+    /// and stays as it is.
     pub fn resume(&self) -> Result<Option<Record>> {
         let job = self.node.get(self.id)?;
         if job.cgroup.is_none() {
             return Ok(None);
         }
-        let (node, request) = (self.node, self.request()?);
+        let request = self.prepare_request()?;
         self.with_fresh_ncpus(|| {
-            node.relocate(
+            self.node.relocate(
                 &request,
                 job.run,
                 Move::Resume,
@@ -88,13 +73,15 @@ impl JobEvent<'_> {
         })
     }
 
-    /// For a task that the mom launches, or with `must_be_users` for one that `pbs_attach` names:
-    /// that lets any user name any pid.
+    /// Moves a process into the job's cgroups. The process is either a task that the mom is
+    /// launching, or a process that `pbs_attach` names. Any user can name any pid to `pbs_attach`,
+    /// so that case needs `must_be_users`.
     pub fn attach(&self, pid: Pid, must_be_users: bool) -> Result<Option<Record>> {
         let job = self.node.get(self.id)?;
         let is_ready = job.cgroup.is_some() && job.ticket.is_some();
-        // A begin that fails stops the job, so a job that we know nothing of began before `setup`.
-        if job.run == RunId::Absent || self.mom.settings.mode == Mode::Observe && !is_ready {
+        // A failed begin event stops its job. So a job that we know nothing of began before
+        // `setup`, and its tasks may run unconfined.
+        if job.run == RunId::Absent || self.node.settings.mode == Mode::Observe && !is_ready {
             return Ok(None);
         }
         let refuse = |cause: &str| Err(ErrorKind::Node.error(cause, "cpusetctl reconcile"));
@@ -103,7 +90,8 @@ impl JobEvent<'_> {
             (_, None) => return refuse("it has ended on this node, or its start didn't finish"),
             (_, Some(ticket)) => ticket,
         };
-        let Some(task) = Identity::of(pid).filter(|_| pid > 1 && !self.mom.home.is_daemon(pid))
+        let Some(task) =
+            Identity::of(pid).filter(|_| pid > 1 && !self.node.mom.home().is_daemon(pid))
         else {
             return refuse(&format!("process {pid} is no task"));
         };
@@ -117,7 +105,7 @@ impl JobEvent<'_> {
         Ok(job.record)
     }
 
-    /// The server gives a suspended job's CPUs away.
+    /// Marks the job as suspended, because the server may now give its CPUs to other jobs.
     pub fn suspend(&self) -> Result<()> {
         let seen = self.node.get(self.id)?;
         let changed = self.node.change(&seen, self.deadline, |locked| {
@@ -126,28 +114,26 @@ impl JobEvent<'_> {
         changed.map(drop)
     }
 
-    /// For epilogue, end and abort, of which any or none can come. `walltime` is the job's
-    /// `resources_used.walltime`, which only the mom of its first node counts.
+    /// Ends the job on this node. The events epilogue, end and abort all lead here, and a job can
+    /// get any or none of them. `walltime` is the job's `resources_used.walltime`, which only the
+    /// mom of its first node counts.
     pub fn end(&self, walltime: Option<&str>) -> Result<Outcome> {
-        let Self { node, deadline, .. } = *self;
-        let job = node.get(self.id)?;
-        let run_count = Some(self.vnodes.run_count).filter(|&count| count > 0);
-        if stop::must_spare(
-            EndNotice {
-                run_count,
-                ..EndNotice::default()
-            },
-            &job,
-        ) {
+        let job = self.node.get(self.id)?;
+        let notice = EndNotice {
+            run_count: Some(self.vnodes.run_count).filter(|&count| count > 0),
+            ..EndNotice::default()
+        };
+        // The event can be that of an earlier run of a requeued job.
+        if stop::must_spare(notice, &job) {
             return Ok(Outcome::default());
         }
         let walltime = walltime.filter(|_| self.is_on_first_node());
         let stop = Stop {
-            moms_walltime: walltime.and_then(|used| node.real_walltime(used)),
-            ..Stop::new(node)
+            moms_walltime: walltime.and_then(|used| self.node.real_walltime(used)),
+            ..Stop::new(self.node)
         };
-        let outcome = stop.end(&job, Cleanup::Everything, deadline)?;
-        stock_jobs::clear_rest(node, &job);
+        let outcome = stop.end(&job, Cleanup::Everything, self.deadline)?;
+        stock_jobs::remove_other_cgroups(self.node, &job);
         Ok(outcome)
     }
 
@@ -158,15 +144,24 @@ impl JobEvent<'_> {
             .is_some_and(|first| first.is_on(&self.node.host))
     }
 
-    fn request(&self) -> Result<JobRequest> {
-        let Self {
-            node,
-            mom,
-            deadline,
-            ..
-        } = *self;
-        let look_up = || mom.settings.uid_of(self.user, deadline);
-        let grant = grant::grant(mom, self.vnodes, &node.host, deadline)?;
+    /// Ends any earlier run of the job, and logs the new run. Nothing here can keep the job from
+    /// running.
+    fn observe(&self) {
+        let (id, user) = (self.id, self.user);
+        if let Err(error) = stop::end_earlier_run(self.node, id, self.deadline) {
+            syslog::warning(&format!("job {id}: {}", text::message(&error)));
+        }
+        syslog::info(&format!(
+            "job {id}: observed for {user} on {:.200}: not confined",
+            self.vnodes.exec_vnode
+        ));
+    }
+
+    /// Puts the job's part on this node into the terms of the node's crate.
+    fn prepare_request(&self) -> Result<JobRequest> {
+        let (node, deadline) = (self.node, self.deadline);
+        grant::learn_about_vnodes(node, self.vnodes, &node.host, deadline)?;
+        let grant = grant::grant(node, self.vnodes, &node.host)?;
         let (request, chunks) = (self.vnodes.request(), self.vnodes.chunks()?);
         let hosts = chunks.iter().map(|chunk| match chunk.is_on(&node.host) {
             true => node.host.as_str(),
@@ -180,11 +175,12 @@ impl JobEvent<'_> {
             host: node.host.clone(),
             description,
             grant,
-            uid: deadline.retry(look_up)?,
+            uid: deadline.retry(|| node.settings.uid_of(self.user, deadline))?,
         })
     }
 
-    /// The hook publishes the layout from our answer, before any task starts.
+    /// The start itself publishes nothing. The Python hook publishes the layout from our answer,
+    /// before any task starts.
     fn start(&self, request: &JobRequest, origin: Origin) -> Result<Option<Record>> {
         self.with_fresh_ncpus(|| {
             self.node
@@ -192,15 +188,16 @@ impl JobEvent<'_> {
         })
     }
 
-    /// Calls `place` again if it finds no room and the node's `ncpus` has changed. An admin can have
-    /// raised `ncpus` since the last clean-up, so that a CPU is now a thread and not a core.
+    /// Calls `place`, and calls it again if it found no room and the node's `ncpus` has changed. An
+    /// admin can have raised `ncpus` since the last periodic event, so that a CPU is now a thread
+    /// and not a core.
     fn with_fresh_ncpus(
         &self,
         place: impl Fn() -> Result<Option<Record>>,
     ) -> Result<Option<Record>> {
         place().or_else(|error| {
             let has_no_room = NodeFault::of(&error) == Some(NodeFault::Placement);
-            match has_no_room && ncpus::refresh(self.mom, &self.node.host, self.deadline) {
+            match has_no_room && ncpus::refresh(self.node, &self.node.host, self.deadline) {
                 true => place(),
                 false => Err(error),
             }

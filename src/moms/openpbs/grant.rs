@@ -1,11 +1,12 @@
-//! What a job holds on this host, from its `exec_vnode`. Every start, resume and move goes by this.
+//! Works out what a job holds on this host from its `exec_vnode`. Every start, resume and move goes
+//! by the result.
 
 use anyhow::Result;
 
-use super::{OpenPbs, ncpus};
+use super::ncpus;
 use crate::{
-    PbsMom,
-    lifecycle::{Basis, Grant, GrantedGpus, Mom},
+    PbsNode,
+    lifecycle::{Basis, Grant, GrantedGpus},
     machine::Machine,
     pbs::{
         Hold, ServerNode,
@@ -20,7 +21,50 @@ use crate::{
     sys::Deadline,
 };
 
-pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> Result<Grant> {
+/// Asks the server for what `grant` needs and no event tells: the `ncpus` of this host's vnodes, and
+/// the host's `sharing`. The answers are kept in the store, so a usual start asks nothing.
+pub fn learn_about_vnodes(
+    node: &PbsNode,
+    vnodes: &Vnodes,
+    host: &str,
+    deadline: Deadline,
+) -> Result<()> {
+    ncpus::learn(node, host, &chunks_here(vnodes, host)?, deadline);
+    // An outdated `sharing` must not give a job all CPUs on top of other jobs. So we ask again
+    // whenever this job could get the whole host.
+    let may_get_whole_host = vnodes.place.contains("excl")
+        || kept_sharing(node).is_none_or(|sharing| sharing.contains("excl"));
+    if may_get_whole_host {
+        // If the server doesn't answer, `grant` goes by the last answer, or by the job's `place` alone.
+        let _ = look_up_natural_vnode(node, host, deadline);
+    }
+    Ok(())
+}
+
+/// Returns what the job holds on `host`. Call `learn_about_vnodes` first.
+pub fn grant(node: &PbsNode, vnodes: &Vnodes, host: &str) -> Result<Grant> {
+    let here = chunks_here(vnodes, host)?;
+    let has_numa_vnodes = here.iter().any(|chunk| chunk.index.is_some());
+    let machine = has_numa_vnodes.then(|| node.store.machine()).transpose()?;
+    let sharing = kept_sharing(node).unwrap_or_default();
+    let mut request = request(&here, host, &vnodes.place, &sharing, machine.as_ref());
+    request.exclusive |= node.settings.node_access == NodeAccess::SingleJob;
+    let holds_no_cpus = here.iter().all(|chunk| chunk.ncpus == 0)
+        && !takes_whole_host(&here, host, &vnodes.place, &sharing);
+    Ok(Grant {
+        holds_no_cpus,
+        request,
+        policy: node.mom.policy(),
+        share: Ok(memory_of(&here)),
+        gpus: GrantedGpus::Count(here.iter().map(|chunk| chunk.ngpus).sum()),
+        basis: Basis::Count {
+            run_count: vnodes.run_count,
+        },
+    })
+}
+
+/// Returns the job's chunks on `host`, and fails if the job has none there.
+fn chunks_here(vnodes: &Vnodes, host: &str) -> Result<Vec<Chunk>> {
     let here = vnodes.chunks_on(host)?;
     if here.is_empty() {
         return Err(NodeFault::Name.mark(ErrorKind::Input.error(
@@ -31,28 +75,12 @@ pub fn grant(mom: &OpenPbs, vnodes: &Vnodes, host: &str, deadline: Deadline) -> 
             "set node_name in the settings to the name of this node's vnodes",
         )));
     }
-    ncpus::learn(mom, host, &here, deadline);
-    let has_numa_vnodes = here.iter().any(|chunk| chunk.index.is_some());
-    let machine = has_numa_vnodes.then(|| mom.store.machine()).transpose()?;
-    let sharing = sharing(mom, host, vnodes.place.contains("excl"), deadline);
-    let mut request = request(&here, host, &vnodes.place, &sharing, machine.as_ref());
-    request.exclusive |= mom.settings.node_access == NodeAccess::SingleJob;
-    let holds_no_cpus = here.iter().all(|chunk| chunk.ncpus == 0)
-        && !takes_whole_host(&here, host, &vnodes.place, &sharing);
-    Ok(Grant {
-        holds_no_cpus,
-        request,
-        policy: mom.policy(),
-        share: Ok(memory_of(&here)),
-        gpus: GrantedGpus::Count(here.iter().map(|chunk| chunk.ngpus).sum()),
-        basis: Basis::Count {
-            run_count: vnodes.run_count,
-        },
-    })
+    Ok(here)
 }
 
-/// OpenPBS has no core numbers: the slots only carry the count. A job with no CPUs on this host may
-/// use all of them, and holds none.
+/// Builds the request for placement. OpenPBS has no core numbers, so the slots `0..count` only
+/// carry the count. A job with no CPUs on this host may use all the host's CPUs, but keeps none
+/// from other jobs.
 fn request(
     chunks: &[Chunk],
     host: &str,
@@ -78,15 +106,20 @@ fn takes_whole_host(chunks: &[Chunk], host: &str, place: &str, sharing: &str) ->
     Hold::of(place, sharing).takes_whole_host(is_on_numa_vnodes)
 }
 
-/// The vnode that stands for the whole host. Its name is remembered, since finding it takes a
-/// listing of the cluster.
-pub fn natural_vnode(mom: &OpenPbs, host: &str, deadline: Deadline) -> Result<Option<ServerNode>> {
-    let server = mom.server(deadline);
-    let name = mom
+/// Asks the server for the natural vnode, which stands for the whole host. The vnode's name and
+/// `sharing` are then cached, because finding the name takes a listing of the whole cluster.
+pub fn look_up_natural_vnode(
+    node: &PbsNode,
+    host: &str,
+    deadline: Deadline,
+) -> Result<Option<ServerNode>> {
+    let server = node.mom.server(deadline);
+    let name = node
         .store
         .recall(Cache::Vnode)
         .map_or(host.to_owned(), |(name, _): (String, String)| name);
-    // A vnode without CPUs is what OpenPBS makes of a hook's update under the wrong name.
+    // When a hook updates a vnode under a wrong name, OpenPBS creates a vnode without CPUs. Such a
+    // vnode is not the natural vnode.
     let is_natural = |vnode: &ServerNode| same_host(&vnode.vnode, host) && vnode.np.is_some();
     let natural = match server.vnode(&name)?.filter(is_natural) {
         None => server.vnodes()?.into_iter().find(is_natural),
@@ -95,23 +128,14 @@ pub fn natural_vnode(mom: &OpenPbs, host: &str, deadline: Deadline) -> Result<Op
     let seen = natural
         .as_ref()
         .map_or((host, ""), |natural| (&natural.vnode, &natural.sharing));
-    mom.store.remember(Cache::Vnode, &seen);
+    node.store.remember(Cache::Vnode, &seen);
     Ok(natural)
 }
 
-/// The `sharing` of the host's vnode, which no event tells. The server's last answer will do,
-/// unless it could give a job all CPUs on top of other jobs.
-fn sharing(mom: &OpenPbs, host: &str, asks_for_all: bool, deadline: Deadline) -> String {
-    let last = || {
-        mom.store
-            .recall(Cache::Vnode)
-            .map(|(_, sharing): (String, String)| sharing)
-    };
-    if asks_for_all || last().is_none_or(|sharing| sharing.contains("excl")) {
-        // Without an answer, the job's own word counts.
-        let _ = natural_vnode(mom, host, deadline);
-    }
-    last().unwrap_or_default()
+/// The `sharing` of the host's natural vnode, as the server last gave it.
+fn kept_sharing(node: &PbsNode) -> Option<String> {
+    let (_name, sharing): (String, String) = node.store.recall(Cache::Vnode)?;
+    Some(sharing)
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use serde_json::json;
 
 use super::{
-    OpenPbs, accounting,
+    accounting,
     events::JobEvent,
     grant, ncpus,
     restart::Restarts,
@@ -14,12 +14,13 @@ use super::{
     stock_jobs,
 };
 use crate::{
-    PbsMom, PbsNode,
+    PbsNode,
     lifecycle::{
         health::{self, Health},
         memory::samples,
         privacy, reap,
     },
+    mom_config,
     pbs::{
         Answer, Job, JobId, MomsJobs, ServerNode,
         exec_vnode::Vnodes,
@@ -27,6 +28,7 @@ use crate::{
     },
     sets::{Cpus, Gpus, Mems},
     settings::Settings,
+    store::Record,
     summary,
     sys::{Deadline, privilege, process::Pid, syslog},
     text,
@@ -47,14 +49,14 @@ pub enum Event {
     Periodic,
 }
 
-/// What the hook has told us.
+/// One call from the Python hook, with what the hook has passed.
 pub struct Hook<'a> {
     pub node: &'a PbsNode<'a>,
-    pub mom: &'a OpenPbs<'a>,
-    /// The node's, before any queue's section is applied.
-    pub settings: &'a Settings,
+    /// The settings before any queue's section is applied. `node.settings` has the section of this
+    /// job's queue applied.
+    pub node_wide_settings: &'a Settings,
     pub event: Event,
-    /// The event's job; for `Periodic`, all of the mom's.
+    /// The id of the event's job. For `Periodic`, the ids of all the mom's jobs.
     pub ids: &'a [String],
     pub user: &'a str,
     pub name: &'a str,
@@ -64,7 +66,7 @@ pub struct Hook<'a> {
     pub walltime: Option<&'a str>,
     /// The process to attach.
     pub pid: Pid,
-    /// The mom's own name, which is that of the vnode that the hook would put the report on.
+    /// The mom's name for itself. The hook puts the node's report on the vnode of that name.
     pub moms_name: &'a str,
     /// The mom has a checkpoint of the event's job.
     pub is_checkpointed: bool,
@@ -73,56 +75,81 @@ pub struct Hook<'a> {
 }
 
 impl Hook<'_> {
-    /// `invalid_settings` is why the settings file can't be used. That fails only `Begin`; the
-    /// other events go by the last valid copy. Lines can be added to `answer` even if the event
+    /// Handles the event, and adds lines to `answer`. The hook acts on those lines even if the event
     /// fails.
+    ///
+    /// `invalid_settings` is why the settings file can't be used. That fails only `Begin`. The other
+    /// events go by the last valid copy of the file.
     pub fn answer(
         &self,
         invalid_settings: Option<anyhow::Error>,
         answer: &mut String,
     ) -> Result<()> {
-        let are_settings_valid = invalid_settings.is_none();
-        // A new job needs its neighbours' CPUs known. Any other event goes on without.
-        match stock_jobs::take_over(self.node, self.mom) {
+        self.take_over_stock_jobs()?;
+        let deadline = self.node.settings.start_deadline();
+        self.confine_job_from_checkpoint(deadline)?;
+        self.drop_unneeded_capabilities()?;
+        match self.event {
+            Event::Begin => self.begin(invalid_settings, deadline, answer),
+            Event::Periodic => self.periodic(invalid_settings.is_none(), deadline, answer),
+            _ => self.job_event(deadline, answer),
+        }
+    }
+
+    /// A new job can't be placed until its neighbours' CPUs are known, so a failure here fails
+    /// `Begin`. Any other event goes on.
+    fn take_over_stock_jobs(&self) -> Result<()> {
+        match stock_jobs::take_over(self.node) {
             Err(error) if self.event == Event::Begin => return Err(error),
             Err(error) => syslog::warning(&text::message(&error)),
             Ok(()) => {}
         }
-        let deadline = self.mom.settings.start_deadline();
+        Ok(())
+    }
+
+    /// A job that was restarted from a checkpoint may have no cpuset yet for its new task to join.
+    fn confine_job_from_checkpoint(&self, deadline: Deadline) -> Result<()> {
         if self.is_checkpointed && matches!(self.event, Event::Launch | Event::Attach) {
-            let ids = self.listed();
-            let traceless = self.traceless(&ids, deadline)?;
-            self.restarts(deadline).confine(&ids, &traceless);
+            let ids = self.job_ids();
+            let untracked = self.untracked_jobs(&ids, deadline)?;
+            self.restarts(deadline).confine(&ids, &untracked);
         }
-        if !matches!(
-            self.event,
-            Event::Begin | Event::Resume | Event::Resize | Event::Periodic
-        ) {
-            privilege::drop_device_capabilities()?;
+        Ok(())
+    }
+
+    /// Only an event that can place a job, or that reports on jobs, needs the capabilities for GPUs.
+    fn drop_unneeded_capabilities(&self) -> Result<()> {
+        match self.event {
+            Event::Begin | Event::Resume | Event::Resize | Event::Periodic => Ok(()),
+            _ => privilege::drop_device_capabilities(),
         }
-        let result = match (self.event, invalid_settings) {
-            (Event::Periodic, _) => return self.periodic(are_settings_valid, deadline, answer),
-            (Event::Begin, Some(error)) => {
-                Err(error.context(format!("job {}", self.ids.join(" "))))
-            }
-            _ => self.job_event(deadline, answer),
+    }
+
+    /// If the start fails for a fault of the node, the node leaves service at once. Otherwise the
+    /// scheduler would send the job straight back.
+    fn begin(
+        &self,
+        invalid_settings: Option<anyhow::Error>,
+        deadline: Deadline,
+        answer: &mut String,
+    ) -> Result<()> {
+        let are_settings_valid = invalid_settings.is_none();
+        let result = match invalid_settings {
+            Some(error) => Err(error.context(format!("job {}", self.ids.join(" ")))),
+            None => self.job_event(deadline, answer),
         };
-        if self.event == Event::Begin && result.is_err() {
-            self.service_state(None, are_settings_valid, answer);
+        if result.is_err() {
+            self.set_service_state(None, are_settings_valid, answer);
         }
         result
     }
 
     fn job_event(&self, deadline: Deadline, answer: &mut String) -> Result<()> {
-        let Self {
-            node, mom, user, ..
-        } = *self;
         let id = &self.ids.first().map_or("", String::as_str).parse()?;
         let event = JobEvent {
-            node,
-            mom,
+            node: self.node,
             id,
-            user,
+            user: self.user,
             vnodes: &self.vnodes,
             name: self.name,
             queue: self.queue,
@@ -134,49 +161,32 @@ impl Hook<'_> {
             Event::Attach => event.attach(self.pid, true).map(|_| None),
             Event::Suspend => event.suspend().map(|()| None),
             Event::Resume | Event::Resize => event.resume(),
-            // A sister can tell the owner nothing until the output is delivered, so it ends later.
-            // The job goes on if it has only released this host, and these figures count towards it.
             Event::Epilogue if !event.is_on_first_node() => {
-                let may_be_killed = accounting::enforces_memory(&mom.home);
-                self.account(id, may_be_killed, answer).map(|()| None)
+                self.epilogue_on_sister(id, answer).map(|()| None)
             }
             Event::Epilogue | Event::End | Event::Abort => self.end(&event, answer).map(|()| None),
             Event::Periodic => Ok(None),
         };
         if let Some(record) = record.with_context(|| format!("job {id}"))? {
-            *answer += &self.layout(
-                id,
-                &record.placement.layout.cpus,
-                &record.placement.layout.mems,
-            );
-            let chunks = self.vnodes.chunks().unwrap_or_default();
-            *answer += &self.gpus(
-                id,
-                record.only_gpus(),
-                chunks.iter().any(|chunk| chunk.ngpus > 0),
-            );
-            if self.event == Event::Launch {
-                *answer += &self.variables(id);
-            }
+            self.publish_record(id, &record, answer);
         }
         Ok(())
     }
 
-    /// With the hook of release 1.0.1, any variable gets the task's whole environment logged. So
-    /// that hook is given only the variable that a job with hidden GPUs needs.
-    fn variables(&self, id: &JobId) -> String {
-        let ticket = self.node.store.ticket(id).unwrap_or_default();
-        ticket
-            .variables(STORE, id.as_str())
-            .into_iter()
-            .filter(|(name, _)| self.hides_environment || *name == "CUDA_VISIBLE_DEVICES")
-            .map(|(name, value)| format!("env {name} {value}\n"))
-            .collect()
+    /// A sister is any of a job's nodes but the first. It can tell the job's owner nothing until the
+    /// job's output is delivered, so it leaves the job's end to a later event and only gives figures.
+    ///
+    /// The job may have merely released this host. It then goes on, and the mom can still kill it for
+    /// these figures.
+    fn epilogue_on_sister(&self, id: &JobId, answer: &mut String) -> Result<()> {
+        let may_be_killed = accounting::enforces_memory(&mom_config::read(self.node.mom.home()));
+        self.publish_usage(id, may_be_killed, answer)
     }
 
+    /// Ends the job, gives its final figures, and tells its owner what it used.
     fn end(&self, event: &JobEvent, answer: &mut String) -> Result<()> {
         let outcome = event.end(self.walltime)?;
-        if self.event == Event::Epilogue && self.mom.settings.accounting {
+        if self.event == Event::Epilogue && self.node.settings.accounting {
             *answer += &accounting::lines(event.id, outcome.record.as_ref(), outcome.usage, false);
         }
         let run = outcome.summary.iter().filter(|_| event.is_on_first_node());
@@ -186,131 +196,67 @@ impl Hook<'_> {
         Ok(())
     }
 
-    /// What the job has used so far.
-    fn account(&self, id: &JobId, may_be_killed: bool, answer: &mut String) -> Result<()> {
-        if self.mom.settings.accounting {
-            let job = self.node.get(id)?;
-            let usage = job.read_usage()?;
-            *answer += &accounting::lines(id, job.record.as_ref(), usage, may_be_killed);
-        }
-        Ok(())
-    }
-
-    /// Reaps, confines restarted jobs, takes the node out of service or brings it back, and publishes
-    /// what the kernel has.
+    /// The mom's periodic event, which comes every two minutes.
     fn periodic(
         &self,
         are_settings_valid: bool,
         deadline: Deadline,
         answer: &mut String,
     ) -> Result<()> {
-        let Self { node, mom, .. } = *self;
-        let listed = self.listed();
-        let own_vnode = grant::natural_vnode(mom, &node.host, deadline).unwrap_or_default();
-        if own_vnode.is_some() {
-            ncpus::refresh(mom, &node.host, deadline);
-        }
-        let swept = reap::sweep(node, &MomsJobs::listed(&listed), deadline);
-        let report = swept.and_then(|()| {
-            let traceless = self.traceless(&listed, deadline)?;
-            for id in self.restarts(deadline).confine(&listed, &traceless) {
-                *answer += &format!("{id} cpuset {{}}\n{id} memset {{}}\n");
-            }
-            self.report(&traceless)
-        });
-        // A node whose clean-up fails has to leave service all the more.
-        self.service_state(own_vnode.as_ref(), are_settings_valid, answer);
+        let moms_jobs = self.job_ids();
+        let own_vnode = self.refresh_vnode(deadline);
+        let report = self.clean_up(&moms_jobs, deadline, answer);
+        // This comes before the error is passed on, because a node whose clean-up fails may well have
+        // to leave service.
+        self.set_service_state(own_vnode.as_ref(), are_settings_valid, answer);
         let report = report?;
-        let _ = samples::take(node);
-        privacy::follow_setting(node);
-        let has_final_figures = mom.settings.accounting && accounting::has_event(&mom.home);
-        for Reported {
-            id,
-            cpus,
-            mems,
-            flags,
-            gpus,
-        } in &report.jobs
-        {
-            if listed.contains(id) && !cpus.is_empty() && !flags.not_ready {
-                *answer += &self.layout(id, cpus, mems);
-                *answer += &self.gpus(id, gpus.as_ref(), false);
-                if has_final_figures {
-                    self.account(id, true, answer)?;
-                }
-            }
-        }
-        // The server creates any vnode that a hook sets something on.
-        if own_vnode.is_some_and(|own| own.vnode.eq_ignore_ascii_case(self.moms_name)) {
-            *answer += &format!("node cpusets {report}\n");
-        }
+        let _ = samples::take(self.node);
+        privacy::follow_setting(self.node);
+        self.publish_jobs(&report, &moms_jobs, answer)?;
+        self.publish_report(&report, own_vnode.as_ref(), answer);
         Ok(())
     }
 
-    fn listed(&self) -> Vec<JobId> {
-        self.ids.iter().filter_map(|id| id.parse().ok()).collect()
+    /// Updates what the store knows about this host's vnodes. Returns the natural vnode, which stands
+    /// for the whole host, if the server answers.
+    fn refresh_vnode(&self, deadline: Deadline) -> Option<ServerNode> {
+        let node = self.node;
+        let own_vnode = grant::look_up_natural_vnode(node, &node.host, deadline).ok()??;
+        ncpus::refresh(node, &node.host, deadline);
+        Some(own_vnode)
     }
 
-    /// What the server says about those of `ids` that have neither record nor cgroup here.
-    fn traceless(&self, ids: &[JobId], deadline: Deadline) -> Result<Vec<Job>> {
-        let known = self.node.ids()?;
-        let ids: Vec<_> = ids.iter().filter(|id| !known.contains(id)).collect();
-        let answers = self.mom.server(deadline).answers(&ids).unwrap_or_default();
-        Ok(answers
-            .values()
-            .filter_map(Answer::found)
-            .cloned()
-            .collect())
-    }
-
-    fn restarts(&self, deadline: Deadline) -> Restarts<'_> {
-        Restarts {
-            node: self.node,
-            mom: self.mom,
-            settings: self.settings,
-            deadline,
+    /// Reaps the jobs that are over, and confines the jobs that were restarted from a checkpoint.
+    /// Returns the node's report as it is after that.
+    fn clean_up(
+        &self,
+        moms_jobs: &[JobId],
+        deadline: Deadline,
+        answer: &mut String,
+    ) -> Result<Report> {
+        reap::sweep(self.node, &MomsJobs::listed(moms_jobs), deadline)?;
+        let untracked = self.untracked_jobs(moms_jobs, deadline)?;
+        // The server must stop showing CPUs for a restarted job that stays unconfined.
+        for id in self.restarts(deadline).confine(moms_jobs, &untracked) {
+            *answer += &format!("{id} cpuset {{}}\n{id} memset {{}}\n");
         }
+        self.report(&untracked)
     }
 
-    /// Also names the jobs that run without a cpuset, since OpenPBS tells the head node nothing by
-    /// which it could know them from jobs that began after the report.
-    fn report(&self, traceless: &[Job]) -> Result<Report> {
-        let mut local = self.mom.foreign_jobs(self.node)?;
-        local.retain(|foreign| traceless.iter().any(|job| job.id == foreign.id));
-        local.extend(self.node.all()?);
-        let mut report = self.node.report_on(&local)?;
-        for job in traceless {
-            let is_past_begin = job.is_running() && job.session.is_some();
-            if is_past_begin && report.jobs.iter().all(|known| known.id != job.id) {
-                let flags = Flags {
-                    unconfined: true,
-                    ..Flags::default()
-                };
-                report.jobs.push(Reported {
-                    id: job.id.clone(),
-                    cpus: Cpus::default(),
-                    mems: Mems::default(),
-                    flags,
-                    gpus: None,
-                });
-            }
-        }
-        Ok(report)
-    }
-
-    fn service_state(
+    /// Takes this host's vnodes offline if the node can't start jobs, and brings them back if it can.
+    fn set_service_state(
         &self,
         own_vnode: Option<&ServerNode>,
         are_settings_valid: bool,
         answer: &mut String,
     ) {
-        let Self { node, mom, .. } = *self;
+        let node = self.node;
         let fault = if are_settings_valid {
             Health::within(health::TIME_LIMIT, node).fault()
         } else {
             Some(health::INVALID_SETTINGS.to_owned())
         };
-        let server = mom.server(Deadline::after(health::TIME_LIMIT));
+        let server = node.mom.server(Deadline::after(health::TIME_LIMIT));
         let changes = service::changes(&server, &node.host, own_vnode, fault.as_deref())
             .unwrap_or_else(|error| {
                 syslog::warning(&format!(
@@ -338,17 +284,142 @@ impl Hook<'_> {
         }
     }
 
-    /// The first node drops its sisters' values of a resource that it hasn't set itself.
-    fn gpus(&self, id: &JobId, here: Option<&Gpus>, has_any: bool) -> String {
-        match here.filter(|gpus| !gpus.is_empty() || has_any) {
+    /// Publishes the layout that an event has left in a job's record. A task that is being launched
+    /// also gets the job's variables.
+    fn publish_record(&self, id: &JobId, record: &Record, answer: &mut String) {
+        let layout = &record.placement.layout;
+        let chunks = self.vnodes.chunks().unwrap_or_default();
+        let job_has_gpus = chunks.iter().any(|chunk| chunk.ngpus > 0);
+        *answer += &self.layout_lines(id, &layout.cpus, &layout.mems);
+        *answer += &self.gpu_line(id, record.only_gpus(), job_has_gpus);
+        if self.event == Event::Launch {
+            *answer += &self.variable_lines(id);
+        }
+    }
+
+    /// Publishes what the kernel gives each of the mom's jobs, and what each has used so far.
+    fn publish_jobs(
+        &self,
+        report: &Report,
+        moms_jobs: &[JobId],
+        answer: &mut String,
+    ) -> Result<()> {
+        let will_get_final_figures =
+            self.node.settings.accounting && accounting::has_event(self.node.mom.home());
+        for job in &report.jobs {
+            if moms_jobs.contains(&job.id) && !job.cpus.is_empty() && !job.flags.not_ready {
+                *answer += &self.layout_lines(&job.id, &job.cpus, &job.mems);
+                *answer += &self.gpu_line(&job.id, job.gpus.as_ref(), false);
+                if will_get_final_figures {
+                    self.publish_usage(&job.id, true, answer)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// With the setting `accounting`, publishes what the job has used so far.
+    fn publish_usage(&self, id: &JobId, may_be_killed: bool, answer: &mut String) -> Result<()> {
+        if self.node.settings.accounting {
+            let job = self.node.get(id)?;
+            let usage = job.read_usage()?;
+            *answer += &accounting::lines(id, job.record.as_ref(), usage, may_be_killed);
+        }
+        Ok(())
+    }
+
+    /// Puts the node's report on the vnode that has the mom's name, but only if that vnode exists. The
+    /// server would otherwise create a vnode of that name.
+    fn publish_report(&self, report: &Report, own_vnode: Option<&ServerNode>, answer: &mut String) {
+        if own_vnode.is_some_and(|own| own.vnode.eq_ignore_ascii_case(self.moms_name)) {
+            *answer += &format!("node cpusets {report}\n");
+        }
+    }
+
+    fn job_ids(&self) -> Vec<JobId> {
+        self.ids.iter().filter_map(|id| id.parse().ok()).collect()
+    }
+
+    /// Asks the server about the jobs in `ids` that have neither a record nor a cgroup here.
+    fn untracked_jobs(&self, ids: &[JobId], deadline: Deadline) -> Result<Vec<Job>> {
+        let known = self.node.ids()?;
+        let ids: Vec<_> = ids.iter().filter(|id| !known.contains(id)).collect();
+        let answers = self
+            .node
+            .mom
+            .server(deadline)
+            .answers(&ids)
+            .unwrap_or_default();
+        Ok(answers
+            .values()
+            .filter_map(Answer::found)
+            .cloned()
+            .collect())
+    }
+
+    fn restarts(&self, deadline: Deadline) -> Restarts<'_> {
+        Restarts {
+            node: self.node,
+            node_wide_settings: self.node_wide_settings,
+            deadline,
+        }
+    }
+
+    /// Builds the node's report. The report also names the jobs that run without a cpuset.
+    /// Otherwise a reader on the head node couldn't tell such a job from a job that began after the
+    /// report was made.
+    fn report(&self, untracked: &[Job]) -> Result<Report> {
+        let mut local = self.node.mom.foreign_jobs(self.node)?;
+        local.retain(|foreign| untracked.iter().any(|job| job.id == foreign.id));
+        local.extend(self.node.all()?);
+        let mut report = self.node.report_on(&local)?;
+        for job in untracked {
+            let is_past_begin = job.is_running() && job.session.is_some();
+            if is_past_begin && report.jobs.iter().all(|known| known.id != job.id) {
+                let flags = Flags {
+                    unconfined: true,
+                    ..Flags::default()
+                };
+                report.jobs.push(Reported {
+                    id: job.id.clone(),
+                    cpus: Cpus::default(),
+                    mems: Mems::default(),
+                    flags,
+                    gpus: None,
+                });
+            }
+        }
+        Ok(report)
+    }
+
+    /// The lines that set the job's variables for a task. With the hook of release 1.0.1, setting
+    /// any variable makes the mom log the task's whole environment. So that hook is given only the
+    /// variable that a job with hidden GPUs needs.
+    fn variable_lines(&self, id: &JobId) -> String {
+        let ticket = self.node.store.ticket(id).unwrap_or_default();
+        ticket
+            .variables(STORE, id.as_str())
+            .into_iter()
+            .filter(|(name, _)| self.hides_environment || *name == "CUDA_VISIBLE_DEVICES")
+            .map(|(name, value)| format!("env {name} {value}\n"))
+            .collect()
+    }
+
+    /// The line that sets the job's `gpuset`. If the job has GPUs on any host, every host sets the
+    /// resource, even to nothing. The reason is that the job's first node drops its sisters' values
+    /// of a resource that it hasn't set itself.
+    fn gpu_line(&self, id: &JobId, here: Option<&Gpus>, job_has_gpus: bool) -> String {
+        match here.filter(|gpus| !gpus.is_empty() || job_has_gpus) {
             Some(gpus) => format!("{id} gpuset {}\n", json!({ &self.node.host: gpus })),
-            None if has_any => format!("{id} gpuset {{}}\n"),
+            None if job_has_gpus => format!("{id} gpuset {{}}\n"),
             None => String::new(),
         }
     }
 
-    /// The job's first node merges the JSON objects of all its hosts. A plain string would vanish.
-    fn layout(&self, id: &JobId, cpus: &Cpus, mems: &Mems) -> String {
+    /// The lines that set the job's `cpuset` and `memset`. Each value is a JSON object such as
+    /// `{"n1":"0-3"}`, because the job's first node merges such objects from all the job's hosts. A
+    /// plain string would be lost.
+    fn layout_lines(&self, id: &JobId, cpus: &Cpus, mems: &Mems) -> String {
         let host = &self.node.host;
         format!(
             "{id} cpuset {}\n{id} memset {}\n",

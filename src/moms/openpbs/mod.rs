@@ -1,5 +1,7 @@
-//! OpenPBS's pbs_mom. It calls our Python hook at each event, which decides nothing and calls
-//! `hook.rs`.
+//! OpenPBS's pbs_mom. At each event the mom calls our Python hook, `hooks/openpbs/hook.py`. That
+//! hook decides nothing: it runs `cpusetctl hook`, and `hook.rs` answers.
+//!
+//! The stock hook is `pbs_cgroups`, which comes with OpenPBS and which we replace.
 
 pub mod accounting;
 mod events;
@@ -18,14 +20,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use crate::{
-    PbsMom,
+    PbsMom, PbsNode,
     cgroup::Controller,
     kill_advice,
     lifecycle::{Grant, LocalJob, Mom, MomBehaviour, Node, ServerView, memory::kills::Killed},
     pbs::{Answer, Clients, Flavor, Host, Job, JobId, MomHome, Server, conf},
     placement::{Mode, Policy},
     settings::Settings,
-    store::{Record, Store},
+    store::Record,
     sys::{Deadline, files},
 };
 
@@ -35,18 +37,6 @@ pub const HOOK: &str = "cpusetctl";
 pub struct OpenPbs<'a> {
     pub home: MomHome,
     pub settings: &'a Settings,
-    /// Where the server's last word about this host's vnode is kept.
-    store: Store,
-}
-
-impl<'a> OpenPbs<'a> {
-    pub fn new(home: MomHome, settings: &'a Settings) -> Self {
-        Self {
-            home,
-            settings,
-            store: Store::of_this_node(),
-        }
-    }
 }
 
 /// The mom's home, as `pbs.conf` names it.
@@ -58,7 +48,7 @@ pub fn usual_home() -> PathBuf {
     named_home().unwrap_or_else(|| "/var/spool/pbs".into())
 }
 
-/// Whether it is an OpenPBS mom's, or its server's.
+/// Whether `home` belongs to an OpenPBS mom or server.
 pub fn recognizes(home: &MomHome) -> bool {
     home.path.join("pbs_version").exists()
         || home.private().join("hooks/tmp").exists()
@@ -93,7 +83,8 @@ impl Mom for OpenPbs<'_> {
         Some(format!("the hook {name}"))
     }
 
-    /// A mom whose hook is missing or disabled still starts jobs.
+    /// The wiring is never broken, because a mom whose hook is missing or disabled still starts
+    /// jobs.
     fn broken_wiring(&self) -> Option<&'static str> {
         None
     }
@@ -121,20 +112,22 @@ impl PbsMom for OpenPbs<'_> {
         Server::new(clients, self.settings.client_timeout, deadline)
     }
 
-    fn grant(&self, job: &Job, host: &Host, deadline: Deadline) -> Result<Grant> {
+    fn grant(&self, node: &PbsNode, job: &Job, host: &Host, deadline: Deadline) -> Result<Grant> {
         let vnodes = job
             .vnodes
             .as_ref()
             .context("the server shows no exec_vnode for it")?;
-        grant::grant(self, vnodes, &host.name, deadline)
+        grant::learn_about_vnodes(node, vnodes, &host.name, deadline)?;
+        grant::grant(node, vnodes, &host.name)
     }
 
-    /// Its job files are binary.
+    /// OpenPBS's job files are binary, so we can't read them.
     fn job(&self, _: &JobId) -> Option<Job> {
         None
     }
 
-    /// Only a hook can set a job's resources, and the next periodic one does.
+    /// There is nothing to do here. Only a hook can set a job's resources, and the next periodic
+    /// event sets them.
     fn publish(&self, _: &Job, _: &Record, _: Deadline) -> Result<()> {
         Ok(())
     }
@@ -150,21 +143,21 @@ impl PbsMom for OpenPbs<'_> {
             .exists()
     }
 
-    /// The hook lets the tasks of a job that we know nothing of pass.
+    /// No job needs a ticket, because the hook lets the tasks of an unknown job pass.
     fn jobs_needing_tickets(&self) -> Result<Vec<Job>> {
         Ok(Vec::new())
     }
 
-    /// One that is observed, or began before `setup`. The mom's files alone don't tell: some
-    /// outlive their job.
-    fn has_traceless_job(&self, node: &Node, user: &str, deadline: Deadline) -> Result<bool> {
+    /// A job is untracked if it runs in observe mode, or began before `setup`. The mom's files give
+    /// the candidates. The server has to confirm them, because some files outlive their job.
+    fn has_untracked_job(&self, node: &Node, user: &str, deadline: Deadline) -> Result<bool> {
         let (known, names) = (node.ids()?, files::names(&self.home.jobs_directory())?);
         let ids: Vec<JobId> = names
             .iter()
             .filter_map(|name| name.strip_suffix(".JB")?.parse().ok())
             .collect();
-        let traceless: Vec<_> = ids.iter().filter(|id| !known.contains(id)).collect();
-        let answers = self.server(deadline).answers(&traceless)?;
+        let untracked: Vec<_> = ids.iter().filter(|id| !known.contains(id)).collect();
+        let answers = self.server(deadline).answers(&untracked)?;
         Ok(answers.values().any(|answer| match answer {
             Answer::Found(job) => job.is_running() && job.user == user,
             Answer::Refused => true,

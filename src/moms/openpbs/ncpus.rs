@@ -1,53 +1,59 @@
-//! Keeps the `ncpus` of this host's vnodes in the store, where they decide whether a CPU is a core
-//! or a thread: see `Settings::slots_for`. No event tells them, and a usual start asks nobody.
+//! Keeps the `ncpus` of this host's vnodes in the store. Their sum decides whether OpenPBS's CPU is
+//! a core or a thread here: see `Settings::slots_for`.
+//!
+//! No event tells us `ncpus`. Keeping the numbers spares a usual start a question to the server.
 
 use std::collections::BTreeMap;
 
-use super::OpenPbs;
 use crate::{
-    PbsMom,
+    PbsNode,
     machine::SlotKind,
     pbs::{ServerNode, exec_vnode::Chunk, same_host},
     sys::Deadline,
 };
 
-/// Asks the server only if one of `chunks`, which are on this host, is on a vnode that is new to us.
-pub fn learn(mom: &OpenPbs, host: &str, chunks: &[Chunk], deadline: Deadline) {
-    let kept = mom.store.kept_ncpus().unwrap_or_default();
-    if chunks.iter().any(|chunk| !kept.contains_key(&chunk.vnode)) && matters(mom) {
-        list_anew(mom, host, deadline);
+/// Asks the server for `ncpus` if the store doesn't know the vnode of one of `chunks`. The chunks
+/// are a job's chunks on this host.
+pub fn learn(node: &PbsNode, host: &str, chunks: &[Chunk], deadline: Deadline) {
+    let kept = node.store.kept_ncpus().unwrap_or_default();
+    if chunks.iter().any(|chunk| !kept.contains_key(&chunk.vnode)) && matters(node) {
+        list_anew(node, host, deadline);
     }
 }
 
-/// Follows an admin's change, and returns whether there was one.
-pub fn refresh(mom: &OpenPbs, host: &str, deadline: Deadline) -> bool {
-    if !matters(mom) {
+/// Updates the store after an admin has changed `ncpus`. Returns whether the numbers have changed.
+pub fn refresh(node: &PbsNode, host: &str, deadline: Deadline) -> bool {
+    if !matters(node) {
         return false;
     }
-    let kept = mom.store.kept_ncpus();
+    let kept = node.store.kept_ncpus();
     let is_current = |kept: &BTreeMap<String, usize>| {
         let names = kept.keys().map(String::as_str);
-        let listed = mom.server(deadline).vnodes_named(names);
+        let listed = node.mom.server(deadline).vnodes_named(names);
         listed.is_ok_and(|vnodes| of_host(&vnodes, host) == *kept)
     };
     if !kept.as_ref().is_some_and(is_current) {
-        list_anew(mom, host, deadline);
+        list_anew(node, host, deadline);
     }
-    mom.store.kept_ncpus() != kept
+    node.store.kept_ncpus() != kept
 }
 
-/// Whether any `ncpus` would make a CPU a core here.
-fn matters(mom: &OpenPbs) -> bool {
-    let may_be_cores = |machine| mom.settings.slots_for(&machine, Some(1)) == SlotKind::Core;
-    !mom.settings.states_slots && mom.store.machine().is_ok_and(may_be_cores)
+/// Whether `ncpus` matters here. It matters only if the settings leave `slots` open and some value
+/// of `ncpus` would make a CPU a core.
+fn matters(node: &PbsNode) -> bool {
+    let may_be_cores = |machine| node.settings.slots_for(&machine, Some(1)) == SlotKind::Core;
+    !node.settings.states_slots && node.store.machine().is_ok_and(may_be_cores)
 }
 
-/// Only a listing of the whole cluster shows which vnodes a host has. Without an answer, the last
-/// one stays.
-fn list_anew(mom: &OpenPbs, host: &str, deadline: Deadline) {
-    let found = of_host(&mom.server(deadline).vnodes().unwrap_or_default(), host);
+/// Lists the whole cluster, because nothing else shows which vnodes a host has. If the server
+/// doesn't answer, the stored numbers stay.
+fn list_anew(node: &PbsNode, host: &str, deadline: Deadline) {
+    let found = of_host(
+        &node.mom.server(deadline).vnodes().unwrap_or_default(),
+        host,
+    );
     if !found.is_empty() {
-        mom.store.keep_ncpus(&found);
+        node.store.keep_ncpus(&found);
     }
 }
 

@@ -1,14 +1,15 @@
 //! Confines the jobs that the mom has restarted from a checkpoint.
 //!
-//! The mom starts their processes with no launch event. A job on several hosts gets a begin event,
-//! and so has a cpuset that stays empty. A job on one host gets no event at all. It has no record
-//! here, while the server still shows the CPUs that it had before the checkpoint.
+//! The mom starts the processes of such a job with no launch event, so nothing attaches them. A job
+//! on several hosts does get a begin event, and so has a cpuset that stays empty. A job on one host
+//! gets no event at all. That job has no record here, while the server still shows the CPUs that it
+//! had before the checkpoint.
 
 use anyhow::Result;
 
 use super::{OpenPbs, events::JobEvent};
 use crate::{
-    PbsNode,
+    PbsNode, escaped,
     lifecycle::{LocalJob, Phase},
     pbs::{Job, JobId, Shown},
     placement::Mode,
@@ -21,24 +22,24 @@ use crate::{
     text,
 };
 
-/// A job can fork faster than its processes are attached.
-const MAX_PASSES: usize = 5;
-
 pub struct Restarts<'a> {
     pub node: &'a PbsNode<'a>,
-    pub mom: &'a OpenPbs<'a>,
-    /// The node's, before any queue's section is applied.
-    pub settings: &'a Settings,
+    /// The settings before any queue's section is applied. Each restarted job needs the section of
+    /// its own queue.
+    pub node_wide_settings: &'a Settings,
     pub deadline: Deadline,
 }
 
 impl Restarts<'_> {
-    /// `traceless` has the server's word about those of `ids` that have neither record nor cgroup.
+    /// Gives a cpuset to each restarted job in `untracked`, and then fills each empty cpuset of the
+    /// jobs in `ids`. `untracked` describes the jobs in `ids` that have neither a record nor a
+    /// cgroup.
+    ///
     /// Returns the jobs that stay unconfined, although the server shows CPUs for them.
-    pub fn confine(&self, ids: &[JobId], traceless: &[Job]) -> Vec<JobId> {
+    pub fn confine(&self, ids: &[JobId], untracked: &[Job]) -> Vec<JobId> {
         let mut unconfined = Vec::new();
-        for job in traceless.iter().filter(|job| self.is_restarted(job)) {
-            if self.settings.mode == Mode::Observe {
+        for job in untracked.iter().filter(|job| self.is_restarted(job)) {
+            if self.node_wide_settings.mode == Mode::Observe {
                 unconfined.push(job.id.clone());
             } else if let Err(error) = self.place(job) {
                 warn(&job.id, &error);
@@ -53,8 +54,9 @@ impl Restarts<'_> {
         unconfined
     }
 
-    /// A job that began before `setup` has no CPUs shown. One whose begin event is under way has
-    /// no processes.
+    /// A restarted job has CPUs shown and has processes. That sets it apart from two other
+    /// untracked jobs: a job that began before `setup` has no CPUs shown, and a job whose begin
+    /// event is under way has no processes.
     fn is_restarted(&self, job: &Job) -> bool {
         let has_cpus_shown = |host| matches!(job.shown_on(host), Shown::Published { .. });
         let has_processes = |uid| !self.processes_outside(&job.id, uid).is_empty();
@@ -64,7 +66,7 @@ impl Restarts<'_> {
                 .host(&self.node.host)
                 .is_ok_and(has_cpus_shown)
             && self
-                .settings
+                .node_wide_settings
                 .uid_of(&job.user, self.deadline)
                 .is_ok_and(has_processes)
     }
@@ -73,12 +75,14 @@ impl Restarts<'_> {
         let Some(vnodes) = &job.vnodes else {
             return Ok(());
         };
-        let mut settings = self.settings.for_queue(&job.queue);
+        let mut settings = self.node_wide_settings.for_queue(&job.queue);
         settings.node_name = Some(self.node.host.clone());
-        let mom = &OpenPbs::new(self.mom.home.clone(), &settings);
+        let mom = OpenPbs {
+            home: self.node.mom.home().clone(),
+            settings: &settings,
+        };
         let event = JobEvent {
-            node: &PbsNode::of(mom)?,
-            mom,
+            node: &PbsNode::of(&mom)?,
             id: &job.id,
             user: &job.user,
             vnodes,
@@ -94,7 +98,7 @@ impl Restarts<'_> {
         if job.phase() != Phase::Running || !job.read_processes()?.is_empty() {
             return Ok(());
         }
-        for _ in 0..MAX_PASSES {
+        for _ in 0..escaped::MAX_PASSES {
             if !self.attach_all(&job)? {
                 break;
             }
@@ -102,41 +106,33 @@ impl Restarts<'_> {
         Ok(())
     }
 
-    /// Returns whether any process was outside.
+    /// Attaches the job's processes that are outside its cgroup. Returns whether there were any.
     fn attach_all(&self, job: &LocalJob) -> Result<bool> {
         let outside = job
             .uid()
             .map_or(Vec::new(), |uid| self.processes_outside(&job.id, uid));
         for &process in &outside {
-            match self.node.attach(job, process) {
-                Err(error) if process.is_alive() => return Err(error),
-                _ => syslog::info(&format!(
-                    "job {}: attached process {}, which was started with no launch event",
-                    job.id, process.pid
-                )),
-            }
+            escaped::attach(self.node, job, process)?;
+            syslog::info(&format!(
+                "job {}: attached process {}, which was started with no launch event",
+                job.id, process.pid
+            ));
         }
         Ok(!outside.is_empty())
     }
 
-    /// The user's processes that are in no job's cgroup, and have the job's `PBS_JOBID`. The mom gives
-    /// that variable to the restart script, which can drop it when it becomes the user. So a process
-    /// without the variable goes by its nearest ancestor that has it.
+    /// Finds the user's processes that have the job's `PBS_JOBID` and are in no job's cgroup. The
+    /// mom gives that variable to the restart script, which can drop it when it becomes the user.
+    /// So a process without the variable is judged by its nearest ancestor that has the variable.
     fn processes_outside(&self, id: &JobId, uid: u32) -> Vec<Identity> {
-        let Some(parent) = self.node.parent() else {
-            return Vec::new();
-        };
+        let job_of = |each: Process| process::variable(each.pid, "PBS_JOBID");
         let is_the_jobs = |found: &Process| {
-            let job_of = |each: Process| process::variable(each.pid, "PBS_JOBID");
-            !found.is_zombie
-                && process::real_uid(found.pid) == Some(uid)
-                && process::cpuset(found.pid)
-                    .is_some_and(|cgroup| !cgroup.starts_with(&parent.name))
-                && process::lineage(found.pid).find_map(job_of).as_deref() == Some(id.as_str())
+            process::lineage(found.pid).find_map(job_of).as_deref() == Some(id.as_str())
         };
-        process::all()
-            .filter(is_the_jobs)
-            .map(|found| found.identity())
+        escaped::outside_all_jobs(self.node, |owner| owner == uid)
+            .into_iter()
+            .filter(|(found, _)| is_the_jobs(found))
+            .map(|(found, _)| found.identity())
             .collect()
     }
 }

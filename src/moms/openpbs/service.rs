@@ -1,15 +1,15 @@
-//! Takes an OpenPBS host out of service while it can't start jobs, and brings it back. Torque's mom
-//! does that itself, from `health`.
+//! Takes an OpenPBS host out of service while the host can't start jobs, and brings it back. Torque
+//! needs no such code, because its mom acts on what `health` prints.
 //!
-//! A vnode's comment shows who took it offline, so that outlives a reboot: ours starts with
-//! `cpusetctl: `.
+//! We bring back only the vnodes that we took offline. We know them by a comment that starts with
+//! `cpusetctl: `. The server keeps the comment, so it outlives a reboot of the node.
 
 use anyhow::Result;
 
 use crate::pbs::{Server, ServerNode, same_host};
 
 const OURS: &str = "cpusetctl: ";
-/// Between our part of a comment and the admin's.
+/// Separates our part of a comment from the admin's, as in `cpusetctl: bad | rack 4`.
 const SEPARATOR: &str = " | ";
 
 #[derive(Debug, PartialEq)]
@@ -20,14 +20,16 @@ pub struct Change {
     pub comment: String,
 }
 
-/// `own` is the vnode that stands for the whole host, if it is known.
+/// Returns the changes that this host's vnodes need. `fault` is why the host can't start jobs, if
+/// it can't. `own` is the host's natural vnode, if that is known.
 pub fn changes(
     server: &Server,
     host: &str,
     own: Option<&ServerNode>,
     fault: Option<&str>,
 ) -> Result<Vec<Change>> {
-    // Listing every vnode of the cluster is too much for each node to do every two minutes.
+    // The usual case is a healthy host that is in service. It must not list all vnodes, which is
+    // too much for every node to do every two minutes.
     if fault.is_none()
         && own.is_some_and(|own| !own.state.contains("offline") && !own.comment.starts_with(OURS))
     {
@@ -41,6 +43,7 @@ pub fn changes(
         .collect())
 }
 
+/// Returns the change that one vnode needs. A vnode that an admin has taken offline is left alone.
 pub fn change(vnode: &ServerNode, fault: Option<&str>) -> Option<Change> {
     let ours = vnode.comment.strip_prefix(OURS);
     let admins = ours.map_or(vnode.comment.as_str(), |ours| {

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::{HOOK, accounting};
 use crate::{
+    mom_config,
     pbs::MomHome,
     sys::{files, privilege, syslog},
     text,
@@ -17,8 +18,9 @@ const DEFAULT_SECONDS: u64 = 30;
 
 /// How many seconds the mom would give the script.
 pub fn time_limit(mom: &MomHome) -> u64 {
-    let values = mom.directives("$prologalarm");
-    let last = values.iter().rev().find_map(|value| value.parse().ok());
+    let config = mom_config::read(mom);
+    let values = mom_config::directives(&config, "$prologalarm").map(mom_config::first_word);
+    let last = values.rev().find_map(|value| value.parse().ok());
     last.unwrap_or(DEFAULT_SECONDS)
 }
 

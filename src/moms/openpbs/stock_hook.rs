@@ -1,4 +1,5 @@
-//! Enabled hooks whose config is like that of the stock `pbs_cgroups`, whatever they are called.
+//! Finds enabled copies of the stock `pbs_cgroups` hook. A site can give a copy any name, so a copy
+//! is known by its config.
 
 use anyhow::Result;
 use serde_json::Value;
@@ -10,7 +11,7 @@ use crate::{
     sys::files,
 };
 
-/// Each one's name and config.
+/// Returns the name and the config of each enabled copy of the stock hook.
 pub fn enabled(mom: &MomHome) -> Result<Vec<(String, Value)>> {
     let read = |(name, text): (String, String)| {
         let config: Value = serde_json::from_str(&text).ok()?;
@@ -19,9 +20,9 @@ pub fn enabled(mom: &MomHome) -> Result<Vec<(String, Value)>> {
     Ok(configs(mom)?.into_iter().filter_map(read).collect())
 }
 
-/// The name of every enabled hook that has a config, with that config's text.
+/// Returns the name of every enabled hook that has a config, with the config's text.
 pub fn configs(mom: &MomHome) -> Result<Vec<(String, String)>> {
-    // The server's copy is the newer, where there is one.
+    // On the server's host, the server's files are newer than the mom's, so they come first.
     let places = [
         mom.path.join("server_priv/hooks"),
         mom.private().join("hooks"),
@@ -42,7 +43,7 @@ pub fn configs(mom: &MomHome) -> Result<Vec<(String, String)>> {
     Ok(found)
 }
 
-/// Each one's name, with the hosts on which it manages `controller`.
+/// Returns the name of each enabled copy, with the hosts on which that copy manages `controller`.
 fn managers(mom: &MomHome, controller: &str) -> Result<impl Iterator<Item = (String, Hosts)>> {
     Ok(enabled(mom)?.into_iter().map(move |(name, config)| {
         let hosts = Hosts::of_hook(&config).and(Hosts::of_controller(&config, controller));
@@ -50,13 +51,13 @@ fn managers(mom: &MomHome, controller: &str) -> Result<impl Iterator<Item = (Str
     }))
 }
 
-/// The name of one that manages `controller` on any host.
+/// Returns the name of a copy that manages `controller` on any host.
 pub fn manager_of(mom: &MomHome, controller: &str) -> Result<Option<String>> {
     let manager = managers(mom, controller)?.find(|(_, hosts)| hosts.may_include_any());
     Ok(manager.map(|(name, _)| name))
 }
 
-/// The name of one that manages `controller` on this mom's host.
+/// Returns the name of a copy that manages `controller` on this mom's host.
 pub fn manager_here(mom: &MomHome, controller: &str) -> Result<Option<String>> {
     let mut managers = managers(mom, controller)?.peekable();
     if managers.peek().is_none() {
@@ -66,7 +67,7 @@ pub fn manager_here(mom: &MomHome, controller: &str) -> Result<Option<String>> {
         Some(name) => name.display().to_string(),
         None => settings::this_host()?,
     };
-    // The hook keeps a copy of the node's `vntype` in this file.
+    // The stock hook keeps the node's `vntype` in this file.
     let vntype = files::read(&mom.private().join("vntype"))?;
     let vntype = vntype.as_deref().and_then(|text| text.lines().next());
     let is_here = |hosts: &Hosts| hosts.include(Some(&short_name(&name)), vntype.map(str::trim));

@@ -1,8 +1,11 @@
-//! The hosts on which a switch in the stock hook's config is on. Pure.
+//! Works out on which hosts a switch in the stock hook's config is on. Pure.
 //!
-//! Any switch can be a condition such as `"host in: n*"`. `enabled` also depends on the lists beside
-//! it, in this order: `exclude_vntypes` and `exclude_hosts` switch it off, `include_hosts` switches it
-//! on, and `run_only_on_hosts` switches it off everywhere else.
+//! Any switch can be a condition, such as `"host in: n*"`. The switch `enabled` also depends on the
+//! lists beside it, which apply in this order:
+//!
+//! 1. `exclude_vntypes` and `exclude_hosts` turn it off on their hosts.
+//! 2. `include_hosts` turns it on on its hosts.
+//! 3. `run_only_on_hosts` turns it off on all other hosts.
 
 use serde_json::Value;
 
@@ -11,19 +14,22 @@ use crate::settings::review::Pattern;
 pub const HOST_LISTS: [&str; 3] = ["exclude_hosts", "include_hosts", "run_only_on_hosts"];
 pub const TYPE_LIST: &str = "exclude_vntypes";
 
+/// A set of hosts.
 #[derive(Clone, Debug)]
 pub enum Hosts {
+    /// All hosts if true, and none if false.
     All(bool),
-    /// Those whose name fits any of these.
+    /// The hosts whose name fits any of these patterns.
     Named(Vec<Pattern>),
-    /// Those whose `vntype` fits any of these.
+    /// The hosts whose `vntype` fits any of these patterns.
     Typed(Vec<Pattern>),
     Not(Box<Hosts>),
     Both(Box<[Hosts; 2]>),
 }
 
 impl Hosts {
-    /// Where the value is true. `default` is for a key that is left out.
+    /// The hosts on which a switch with that value is on. `default` applies if the config leaves
+    /// the key out.
     pub fn of_switch(value: &Value, default: bool) -> Self {
         let Some((kind, items)) = condition(value) else {
             return Self::All(if value.is_null() {
@@ -43,12 +49,12 @@ impl Hosts {
         }
     }
 
-    /// Where the hook runs at all.
+    /// The hosts on which the stock hook runs at all.
     pub fn of_hook(config: &Value) -> Self {
         Self::of_section(config, true)
     }
 
-    /// Where that controller is on, provided that the hook runs there.
+    /// The hosts on which the controller is on, provided that the stock hook runs there.
     pub fn of_controller(config: &Value, controller: &str) -> Self {
         Self::of_section(&config["cgroup"][controller], false)
     }
@@ -56,7 +62,8 @@ impl Hosts {
     fn of_section(section: &Value, default: bool) -> Self {
         let [excluded, included, only] = HOST_LISTS.map(|key| items(&section[key]));
         let (types, enabled) = (items(&section[TYPE_LIST]), &section["enabled"]);
-        // Beside one of these lists, the hook takes a value such as "true" or 1 for false.
+        // If one of these lists is set, the stock hook reads an `enabled` such as `"true"` or `1`
+        // as false.
         let is_proper = enabled.is_null() || enabled.is_boolean() || condition(enabled).is_some();
         let has_list = [&excluded, &included, &types]
             .iter()
@@ -84,7 +91,8 @@ impl Hosts {
         self.not().and(other.not()).not()
     }
 
-    /// `None` stands for a host that no list names, or that has no `vntype`.
+    /// Whether a host is in the set. A `host` of `None` stands for a host that no list names. A
+    /// `vntype` of `None` stands for a host that has no `vntype`.
     pub fn include(&self, host: Option<&str>, vntype: Option<&str>) -> bool {
         let has = |list: &[Pattern], name: Option<&str>| {
             Some(name.is_some_and(|name| list.iter().any(|each| each.fits(name))))
@@ -93,13 +101,15 @@ impl Hosts {
         self.decide(&mut |list| has(list, host), &|list| has(list, vntype)) == Some(true)
     }
 
-    /// False if it is plain that there is no such host.
+    /// Returns false only if the set is plainly empty.
     pub fn may_include_any(&self) -> bool {
         let unknown = |list: &[Pattern]| list.is_empty().then_some(false);
         self.decide(&mut |list| unknown(list), &unknown) != Some(false)
     }
 
-    /// `None` if the answer depends on a list for which `by_name` or `by_type` gives `None`.
+    /// Whether a host is in the set, given whether the host is on each list of names and each list
+    /// of types. `by_name` and `by_type` may answer `None` for unknown. The result is `None` if it
+    /// depends on such an answer.
     pub fn decide<'a>(
         &'a self,
         by_name: &mut dyn FnMut(&'a [Pattern]) -> Option<bool>,
@@ -118,7 +128,7 @@ impl Hosts {
     }
 }
 
-/// The kind and the items of a value such as `"host not in: n1, n2"`.
+/// Splits a value such as `"host not in: n1, n2"` into its kind and its items.
 pub fn condition(value: &Value) -> Option<(String, Vec<String>)> {
     let (kind, items) = value.as_str()?.split_once(':')?;
     let kind = kind.trim().to_ascii_lowercase();
@@ -130,7 +140,8 @@ pub fn condition(value: &Value) -> Option<(String, Vec<String>)> {
     .then(|| (kind, items.collect()))
 }
 
-/// The hook takes each character of a text for an item, where it expects a list.
+/// Returns the items of a list. If the config has a text in place of the list, the stock hook takes
+/// each character for an item, and so do we.
 pub fn items(list: &Value) -> Vec<String> {
     match list {
         Value::String(text) => text.chars().map(String::from).collect(),
@@ -142,8 +153,9 @@ pub fn items(list: &Value) -> Vec<String> {
     }
 }
 
-/// The hook compares an item with the mom's name for itself. That has a domain only if
-/// `PBS_MOM_NODE_NAME` gives it one, and our patterns never have one.
+/// Turns an item of a list of hosts into a pattern, and drops any domain. The stock hook compares
+/// an item with the mom's own name, which has a domain only if `PBS_MOM_NODE_NAME` has one. Our
+/// patterns never have a domain.
 pub fn host_pattern(item: &str) -> Option<Pattern> {
     let is_range = item.contains("..");
     Pattern::of_fnmatch(item.split('.').next().filter(|_| !is_range)?)
@@ -158,7 +170,7 @@ fn typed(items: &[String]) -> Hosts {
     Hosts::Typed(patterns.collect())
 }
 
-/// As in Python, where `"false"` is true.
+/// Truth as in Python, where even the text `"false"` is true.
 fn is_true(value: &Value) -> bool {
     *value != false && *value != 0 && *value != ""
 }

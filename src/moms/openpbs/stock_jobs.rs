@@ -1,9 +1,9 @@
-//! The jobs that the stock hook has started. It runs on v1 only, and has each job in
-//! `/PREFIX.service/jobid/JOBID` of several hierarchies.
+//! Takes over the running jobs that the stock hook has started. The stock hook works only on cgroup
+//! v1. It puts each job in `/PREFIX.service/jobid/JOBID` of several hierarchies.
 
 use anyhow::{Context, Result};
 
-use super::{OpenPbs, stock_hook};
+use super::stock_hook;
 use crate::{
     PbsNode,
     cgroup::{Cgroup, Hierarchy, JobCgroup, Version},
@@ -14,7 +14,8 @@ use crate::{
 
 const PARENT: &str = "jobid";
 
-/// The jobs that have a cpuset of the stock hook's, and neither a record nor a cpuset of ours.
+/// Lists the jobs that have a cpuset of the stock hook's, and neither a record nor a cpuset of
+/// ours.
 pub fn not_taken_over(node: &Node) -> Result<Vec<LocalJob>> {
     let hierarchy = node.cgroups.as_ref();
     let Some(hierarchy) = hierarchy.filter(|found| found.version != Version::V2) else {
@@ -40,13 +41,14 @@ pub fn not_taken_over(node: &Node) -> Result<Vec<LocalJob>> {
     Ok(found)
 }
 
-/// Gives each one that the mom still has a record, and removes what the others have left.
-pub fn take_over(node: &PbsNode, mom: &OpenPbs) -> Result<()> {
+/// Gives a record to each such job that the mom still has, and removes the cgroups of the others.
+/// Nothing is taken over while the stock hook still manages cpusets.
+pub fn take_over(node: &PbsNode) -> Result<()> {
     let found = not_taken_over(node)?;
-    if found.is_empty() || stock_hook::manager_of(&mom.home, "cpuset")?.is_some() {
+    if found.is_empty() || stock_hook::manager_of(node.mom.home(), "cpuset")?.is_some() {
         return Ok(());
     }
-    let (hierarchy, moms_jobs) = (node.hierarchy()?, mom.home.job_files());
+    let (hierarchy, moms_jobs) = (node.hierarchy()?, node.mom.home().job_files());
     for LocalJob { id, cgroup, .. } in found {
         let Some(cgroup) = cgroup else { continue };
         if moms_jobs.as_ref().is_none_or(|files| files.include(&id)) {
@@ -59,8 +61,9 @@ pub fn take_over(node: &PbsNode, mom: &OpenPbs) -> Result<()> {
     Ok(())
 }
 
-/// For a job that has ended: the hierarchies that we have no use for, such as hugetlb's.
-pub fn clear_rest(node: &PbsNode, job: &LocalJob) {
+/// After a job that we took over has ended, removes its cgroups in the hierarchies that we don't
+/// use, such as hugetlb's.
+pub fn remove_other_cgroups(node: &PbsNode, job: &LocalJob) {
     if let Some((hierarchy, cgroup)) = node.cgroups.as_ref().zip(job.cgroup.as_ref()) {
         let cpuset = hierarchy.cpuset(cgroup.name());
         if cpuset.above().path().ends_with(PARENT) && !cpuset.exists() {
@@ -69,7 +72,7 @@ pub fn clear_rest(node: &PbsNode, job: &LocalJob) {
     }
 }
 
-/// One that has processes stays.
+/// Removes the cgroup of that name from every hierarchy. A cgroup that still has processes stays.
 fn remove_everywhere(hierarchy: &Hierarchy, cpuset: &Cgroup) {
     for cgroup in hierarchy.in_every_v1_hierarchy(cpuset) {
         let _ = cgroup.remove();

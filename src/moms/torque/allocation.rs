@@ -1,12 +1,13 @@
-//! Finds out what the server has given a job: no argument or variable of a hook holds that.
+//! Finds out which slots the server has given a job. Torque passes them to a hook neither as an
+//! argument nor as a variable.
 
 use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Torque, job_files};
+use super::job_files;
 use crate::{
-    PbsMom, PbsNode,
+    PbsNode,
     lifecycle::{Basis, Grant, GrantedGpus},
     machine::gpu::Inventory,
     pbs::{
@@ -22,12 +23,13 @@ use crate::{
     sys::{Deadline, files, syslog},
 };
 
+/// Where the description of a job came from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Source {
-    /// The mom's copy, which has no comment.
+    /// The mom's `.JB` file, which lacks the job's comment.
     JobFile,
     Qstat,
-    /// Only this node's part of the job.
+    /// `pbsnodes`, which shows only this node's part of the job.
     Pbsnodes,
 }
 
@@ -36,15 +38,17 @@ pub struct Allocation {
     pub source: Source,
 }
 
-/// From the cheapest source that has it. `script` and `resources` are the prologue's arguments.
+/// Tries the sources from the cheapest to the dearest: the mom's file, `qstat`, and then
+/// `pbsnodes`. `script` and `resources` are arguments of the prologue.
 pub fn find(
-    mom: &Torque,
+    node: &PbsNode,
     id: &JobId,
     script: Option<&Path>,
     resources: &str,
     deadline: Deadline,
 ) -> Result<Allocation> {
-    // The file is missing on sisters, and for the first seconds of a one-node job.
+    // The file is missing on a job's sisters, which are all its nodes but the first. It is also
+    // missing for the first seconds of a one-node job.
     let from_file = script.and_then(|script| job_files::read(&script.with_extension("JB")));
     if let Some(job) = from_file.filter(|job| job.id == *id && !job.exec_host.0.is_empty()) {
         return Ok(Allocation {
@@ -52,7 +56,7 @@ pub fn find(
             source: Source::JobFile,
         });
     }
-    let server = mom.server(deadline);
+    let server = node.mom.server(deadline);
     let not_yet = |cause: &str| {
         NodeFault::NotThisNode
             .mark(ErrorKind::Transient.error(cause, "check the job with qstat -f"))
@@ -66,19 +70,19 @@ pub fn find(
             source: Source::Qstat,
         }),
         Answer::Unknown => Err(server::unknown_job()),
-        // By default, root on a node may not see users' jobs.
+        // By default, the server doesn't show users' jobs to root on a node.
         Answer::Refused => {
-            let listing = server.node(&mom.settings.node_name()?)?;
+            let listing = server.node(&node.host)?;
             let Some(mut job) = listing.part_of(id, resources)? else {
                 let name = listing.name;
                 return Err(not_yet(&format!(
                     "qstat won't show it to this node, and pbsnodes doesn't list it on {name}"
                 )));
             };
-            let slots = slots_in_node_file(&mom.home, id);
+            let slots = slots_in_node_file(node.mom.home(), id);
             take_share_of_memory(&mut job, slots);
             if slots.is_some() {
-                job.exec_gpus = Some(gpus_in_file(&mom.home, id)?);
+                job.exec_gpus = Some(gpus_in_file(node.mom.home(), id)?);
             }
             Ok(Allocation {
                 job,
@@ -88,21 +92,24 @@ pub fn find(
     }
 }
 
-/// `mem` is for the whole job, of which only this node's `part` is known.
+/// Torque's `mem` is for the whole job, but `part` has only this node's slots. So this node's share
+/// needs the job's total of slots, from the node file or else from the request.
 fn take_share_of_memory(part: &mut Job, slots_in_node_file: Option<usize>) {
-    // Torque grants `ncpus=4` a single slot.
+    // A request such as `ncpus=4` doesn't tell the total, because Torque grants it a single slot.
     let asked = part.asked.as_ref().filter(|asked| asked.way != Way::Ncpus);
     let total = slots_in_node_file.or(asked.map(|asked| asked.cpus));
     part.memory.know_only_one_host(total);
 }
 
-/// `$PBS_NODEFILE` has a line for each slot. Only the job's first node has the file.
+/// Counts the lines of `$PBS_NODEFILE`, which has a line for each slot. Only the job's first node
+/// has the file.
 fn slots_in_node_file(mom: &MomHome, id: &JobId) -> Option<usize> {
     let text = files::read(&mom.path.join("aux").join(id.as_str())).ok()??;
     Some(text.lines().count()).filter(|&count| count > 0)
 }
 
-/// As `exec_gpus` spells them. `$PBS_GPUFILE` has lines such as `n1-gpu0`, on the first node.
+/// Reads the job's GPUs from `$PBS_GPUFILE`, which only the first node has. A line such as
+/// `n1-gpu0` becomes `n1-gpu/0`, as in `exec_gpus`.
 fn gpus_in_file(mom: &MomHome, id: &JobId) -> Result<String> {
     let text = files::read(&mom.path.join(format!("aux/{id}gpu")))?.unwrap_or_default();
     let gpus = text.lines().filter_map(|line| line.rsplit_once("-gpu"));
@@ -111,19 +118,20 @@ fn gpus_in_file(mom: &MomHome, id: &JobId) -> Result<String> {
         .collect())
 }
 
-/// Size comes from the allocation, never from what was asked for.
+/// Returns what the job holds on `host`. The number of CPUs comes from the slots that were granted,
+/// never from what the job asked for.
 pub fn grant(job: &Job, host: &Host, settings: &Settings) -> Grant {
     let gpus = job.gpus_on(host);
-    // Where nothing is published, there is no choice of CPUs for a GPU to sway.
-    let swaying = gpus
+    // Without publishing, the slots fix the job's CPUs, so it doesn't matter where its GPUs are.
+    let gpus_to_be_near = gpus
         .as_ref()
         .filter(|gpus| settings.publishes() && !gpus.is_empty());
     let request = Request {
         slots: host.slots.clone(),
         exclusive: job.exclusive || settings.node_access == NodeAccess::SingleJob,
         memory: job.memory_on(host),
-        near: swaying
-            .map(|gpus| locate(&job.id, gpus, settings))
+        near: gpus_to_be_near
+            .map(|gpus| numa_nodes_of(&job.id, gpus, settings))
             .unwrap_or_default(),
     };
     Grant {
@@ -136,7 +144,8 @@ pub fn grant(job: &Job, host: &Host, settings: &Settings) -> Grant {
     }
 }
 
-fn locate(id: &JobId, gpus: &Gpus, settings: &Settings) -> Mems {
+/// Returns the NUMA nodes of the job's GPUs, and logs each GPU whose node is unknown.
+fn numa_nodes_of(id: &JobId, gpus: &Gpus, settings: &Settings) -> Mems {
     let inventory = Inventory::read(&settings.gpus).unwrap_or_default();
     for number in gpus.iter() {
         if inventory.nodes_of(&Gpus::single(number)).is_empty() {
@@ -148,18 +157,13 @@ fn locate(id: &JobId, gpus: &Gpus, settings: &Settings) -> Mems {
     inventory.nodes_of(gpus)
 }
 
-/// The line for the output of a job that has fewer CPUs than it asked for. `record` is its first
-/// node's.
-pub fn shortfall(
-    node: &PbsNode,
-    mom: &Torque,
-    allocation: &Allocation,
-    record: &Record,
-) -> Option<String> {
+/// Returns a line for the job's output if the job was granted fewer CPUs than it asked for.
+/// `record` is the record on the job's first node.
+pub fn shortfall(node: &PbsNode, allocation: &Allocation, record: &Record) -> Option<String> {
     let (job, asked) = (&allocation.job, allocation.job.asked.as_ref()?.cpus);
     let mut granted = job.exec_host.total_slots();
     if asked > granted && allocation.source == Source::Pbsnodes {
-        granted = granted.max(slots_in_node_file(&mom.home, &job.id).unwrap_or(0));
+        granted = granted.max(slots_in_node_file(node.mom.home(), &job.id).unwrap_or(0));
     }
     let on_whole_nodes = record.placement.layout.cpus.len() * job.exec_host.0.len();
     if asked <= granted || record.placement.exclusive && asked <= on_whole_nodes {

@@ -1,13 +1,15 @@
-//! What the mom runs as root after a job, on each of the job's nodes. It can come late, twice or
-//! never.
+//! Torque's epilogue, which the mom runs as root after a job, on each of the job's nodes. An epilogue
+//! can come late, twice or never.
 
 use anyhow::Result;
 
-use super::Torque;
 use crate::{
     PbsNode,
-    lifecycle::stop::{self, Cleanup, EndNotice, Stop},
-    pbs::{JobId, MomHome},
+    lifecycle::{
+        LocalJob,
+        stop::{self, Cleanup, EndNotice, Stop},
+    },
+    pbs::JobId,
     summary,
     sys::{
         process::{self, Pid, Process},
@@ -15,61 +17,68 @@ use crate::{
     },
 };
 
-/// `is_mom_certain` says that the mom is the hook's caller, and no guess. `session` is the job's,
-/// which a sister isn't given. `used` is its `resources_used`. Returns
-/// the lines for the job's output.
-pub fn run(
-    node: &PbsNode,
-    mom: &Torque,
-    is_mom_certain: bool,
-    id: &JobId,
-    session: Option<Pid>,
-    used: &str,
-) -> Result<Vec<String>> {
-    let job = node.get(id)?;
-    let started_by = job
-        .record
-        .as_ref()
-        .and_then(|record| record.run.mom.as_ref());
-    if is_mom_certain && started_by.is_some_and(|home| *home != mom.home.path) {
-        syslog::info(&format!(
-            "job {id}: the epilogue spared another mom's part of it"
-        ));
-        return Ok(Vec::new());
-    }
-    let notice = EndNotice {
-        session,
-        sent: time_of_call(&mom.home),
-        run_count: None,
-    };
-    if stop::must_spare(notice, &job) {
-        syslog::info(&format!(
-            "job {id}: the epilogue of an earlier run spared the current one"
-        ));
-        return Ok(Vec::new());
-    }
-    let walltime = used
-        .split(',')
-        .find_map(|part| part.strip_prefix("walltime="));
-    // A sister's figure is from its last poll.
-    let walltime = walltime.filter(|_| session.is_some());
-    let stop = Stop {
-        moms_walltime: walltime.and_then(|used| node.real_walltime(used)),
-        ..Stop::new(node)
-    };
-    let outcome = stop.end(&job, Cleanup::KeepMomsCgroup, mom.settings.start_deadline())?;
-    Ok(outcome
-        .summary
-        .iter()
-        .flat_map(summary::lines)
-        .chain(outcome.notice)
-        .collect())
+/// One call of the epilogue, with what the mom has passed to it.
+pub struct Epilogue<'a> {
+    pub node: &'a PbsNode<'a>,
+    /// The node's mom is known to be the caller. Otherwise its home is only a guess.
+    pub is_mom_certain: bool,
+    pub id: &'a JobId,
+    /// The job's session. Only the job's first node is told the session.
+    pub session: Option<Pid>,
+    /// The job's `resources_used`, such as `cput=00:00:01,walltime=00:01:00`.
+    pub resources_used: &'a str,
 }
 
-/// When the daemon forked to run the epilogue. A site's own script can have taken long since.
-fn time_of_call(mom: &MomHome) -> Option<u64> {
-    let caller = mom
-        .calling_child()
-        .or_else(|| Process::find(process::own_pid()));
-    caller.map(|process| process.started)
+impl Epilogue<'_> {
+    /// Ends the job on this node. Returns the lines for the job's output.
+    pub fn run(&self) -> Result<Vec<String>> {
+        let job = self.node.get(self.id)?;
+        if let Some(reason) = self.reason_to_spare(&job) {
+            syslog::info(&format!("job {}: {reason}", self.id));
+            return Ok(Vec::new());
+        }
+        let stop = Stop {
+            moms_walltime: self.walltime(),
+            ..Stop::new(self.node)
+        };
+        let deadline = self.node.settings.start_deadline();
+        let outcome = stop.end(&job, Cleanup::KeepMomsCgroup, deadline)?;
+        let summary = outcome.summary.iter().flat_map(summary::lines);
+        Ok(summary.chain(outcome.notice).collect())
+    }
+
+    /// The run on this node may not be the run that this epilogue is for. Two moms can share a
+    /// kernel, and a requeued job can have started again before its first epilogue comes.
+    fn reason_to_spare(&self, job: &LocalJob) -> Option<&'static str> {
+        let record = job.record.as_ref();
+        let started_by = record.and_then(|record| record.run.mom.as_ref());
+        if self.is_mom_certain && started_by.is_some_and(|home| *home != self.node.mom.home().path)
+        {
+            return Some("the epilogue spared another mom's part of it");
+        }
+        let notice = EndNotice {
+            session: self.session,
+            sent: self.time_of_call(),
+            run_count: None,
+        };
+        stop::must_spare(notice, job)
+            .then_some("the epilogue of an earlier run spared the current one")
+    }
+
+    /// When the mom forked to run the epilogue. Our own start can be much later, if a site's script
+    /// has done slow work before calling us.
+    fn time_of_call(&self) -> Option<u64> {
+        let moms_child = self.node.mom.home().calling_child();
+        let caller = moms_child.or_else(|| Process::find(process::own_pid()));
+        caller.map(|process| process.started)
+    }
+
+    /// How long the job has run, by the mom's count. A sister's count is left out, because it dates
+    /// from the sister's last poll.
+    fn walltime(&self) -> Option<f64> {
+        let is_first_node = self.session.is_some();
+        let mut parts = self.resources_used.split(',');
+        let used = parts.find_map(|part| part.strip_prefix("walltime="));
+        self.node.real_walltime(used.filter(|_| is_first_node)?)
+    }
 }

@@ -1,4 +1,5 @@
-//! The mom's own copies of its jobs, in `mom_priv/jobs`. Only root can read them.
+//! Reads the mom's own descriptions of its jobs, the `.JB` files in `mom_priv/jobs`. Only root can
+//! read them.
 
 use std::{fs::File, os::unix::fs::MetadataExt, path::Path};
 
@@ -9,7 +10,8 @@ use crate::{
     sys::files,
 };
 
-/// `None` for a `.JB` file that is missing, half written, or binary as before Torque 4.5.
+/// Returns `None` if the file is missing, half written, or binary. Torque wrote binary files before
+/// 4.5.
 pub fn read(path: &Path) -> Option<Job> {
     xml::read(File::open(path).ok()?).ok()?.jobs.pop()
 }
@@ -22,7 +24,8 @@ pub fn find(mom: &MomHome, id: &JobId) -> Option<Job> {
         .find(|job| job.id == *id)
 }
 
-/// Of a job whose file can't be read, only the id and the uid are known.
+/// Lists all the mom's jobs. If a job's `.JB` file can't be read, only the job's id and uid are
+/// filled in.
 pub fn all(mom: &MomHome) -> Result<Vec<Job>> {
     let directory = mom.jobs_directory();
     let mut names = files::names(&directory)?;
@@ -30,7 +33,7 @@ pub fn all(mom: &MomHome) -> Result<Vec<Job>> {
     let mut jobs = Vec::new();
     for name in names {
         let description = directory.join(&name).with_extension("JB");
-        // A one-node job has only its script for the first seconds.
+        // For its first seconds, a one-node job has its script (`.SC`) but no `.JB` file.
         if name.ends_with(".JB") || name.ends_with(".SC") && !description.exists() {
             jobs.extend(read(&description).or_else(|| from_name(&description)));
         }
@@ -38,7 +41,8 @@ pub fn all(mom: &MomHome) -> Result<Vec<Job>> {
     Ok(jobs)
 }
 
-/// `6[1].server` has the files `6-1.server.JB` and `6-1.server.SC`.
+/// Works out a job's id from the name of its file. For example, the job `6[1].server` has the files
+/// `6-1.server.JB` and `6-1.server.SC`.
 fn from_name(path: &Path) -> Option<Job> {
     let name = path.file_stem()?.to_str()?;
     let (sequence, server) = name.split_once('.').unwrap_or((name, ""));

@@ -1,5 +1,5 @@
-//! Torque's pbs_mom. It calls `prologue.rs` and `epilogue.rs`, and starts each task through our
-//! starter.
+//! Torque's pbs_mom. The mom runs `prologue.rs` before a job and `epilogue.rs` after it, and starts
+//! each of the job's tasks through our starter, `hooks/starter.rs`.
 
 pub mod allocation;
 pub mod epilogue;
@@ -16,7 +16,7 @@ use anyhow::Result;
 
 use self::allocation::{Allocation, Source};
 use crate::{
-    PbsMom,
+    PbsMom, PbsNode,
     cgroup::Controller,
     kill_advice,
     lifecycle::{Grant, LocalJob, Mom, MomBehaviour, Node, ServerView, memory::kills::Killed},
@@ -27,7 +27,7 @@ use crate::{
     sys::Deadline,
 };
 
-/// Torque's own default, and that of Fedora's and EPEL's packages.
+/// The homes to look in: Torque's own default, and the home of Fedora's and EPEL's packages.
 pub const USUAL_HOMES: [&str; 2] = ["/var/spool/torque", "/var/lib/torque"];
 
 pub struct Torque<'a> {
@@ -35,7 +35,9 @@ pub struct Torque<'a> {
     pub settings: &'a Settings,
 }
 
-/// The home of the mom that has called a hook. Before 5.1.3, and in 6.0.0, it passes no `script`.
+/// Finds the home of the mom that has called a hook. The path of the job's `script` shows the home.
+/// Torque passes no script before 5.1.3 or in 6.0.0, and then we look for the wired mom that this
+/// process descends from.
 pub fn calling_home(script: Option<&Path>) -> Option<MomHome> {
     script
         .and_then(home_of_script)
@@ -69,7 +71,8 @@ impl Mom for Torque<'_> {
     }
 
     fn other_manager(&self, controller: Controller) -> Option<String> {
-        // Only some builds hide GPUs, and our rule goes well with theirs, in the same cgroup.
+        // Devices are never left to Torque. Only some builds of Torque hide GPUs, and our device
+        // rule works alongside theirs in the same cgroup.
         (controller != Controller::Devices && own_cgroups::include(&self.home, controller))
             .then(|| "Torque's own cgroups".to_owned())
     }
@@ -97,7 +100,7 @@ impl PbsMom for Torque<'_> {
         Server::new(clients, self.settings.client_timeout, deadline)
     }
 
-    fn grant(&self, job: &Job, host: &Host, _: Deadline) -> Result<Grant> {
+    fn grant(&self, _: &PbsNode, job: &Job, host: &Host, _: Deadline) -> Result<Grant> {
         Ok(allocation::grant(job, host, self.settings))
     }
 
@@ -113,7 +116,7 @@ impl PbsMom for Torque<'_> {
         publish::publish(&self.server(deadline), &allocation, record)
     }
 
-    /// Torque makes its own cpusets in our parent cpuset.
+    /// There are none, because Torque makes its own cpusets inside our parent cpuset.
     fn foreign_jobs(&self, _: &Node) -> Result<Vec<LocalJob>> {
         Ok(Vec::new())
     }
@@ -126,8 +129,8 @@ impl PbsMom for Torque<'_> {
         job_files::all(&self.home)
     }
 
-    /// Every job gets a record, from its prologue or from `setup`.
-    fn has_traceless_job(&self, _: &Node, _: &str, _: Deadline) -> Result<bool> {
+    /// There is no such job, because every job gets a record from its prologue or from `setup`.
+    fn has_untracked_job(&self, _: &Node, _: &str, _: Deadline) -> Result<bool> {
         Ok(false)
     }
 }

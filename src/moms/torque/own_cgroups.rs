@@ -1,10 +1,12 @@
-//! Which controllers the running mom was built to manage. Nothing but its program tells: it has the
-//! names of their control files.
+//! Finds out which cgroup controllers the running mom was built to manage. The mom has no way to
+//! tell us, so we search its program for the names of the controllers' files.
 
 use std::fs;
 
 use crate::{cgroup::Controller, pbs::MomHome, store::Cache, store::Store, sys::process::Identity};
 
+/// Whether the running mom manages `controller`. The answer is cached for as long as the same
+/// daemon runs.
 pub fn include(mom: &MomHome, controller: Controller) -> bool {
     let Some(daemon) = mom.running_daemons().find_map(Identity::of) else {
         return false;
@@ -14,7 +16,7 @@ pub fn include(mom: &MomHome, controller: Controller) -> bool {
     if let Some((_, controllers)) = kept.filter(|(kept, _)| *kept == daemon) {
         return controllers.contains(&controller);
     }
-    // Only root may read it.
+    // Only root may read the mom's program.
     let Ok(program) = fs::read(format!("/proc/{}/exe", daemon.pid)) else {
         return false;
     };

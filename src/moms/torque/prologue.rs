@@ -1,24 +1,25 @@
-//! What the mom runs as root before a job, on each of the job's nodes. If it fails, the job is
-//! requeued.
+//! Torque's prologue, which the mom runs as root before a job, on each of the job's nodes. If the
+//! prologue fails, the job is requeued.
+//!
+//! The first node in a job's `exec_host` runs the job's script. Torque calls the other nodes its
+//! sisters.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
 use super::{
-    Torque,
     allocation::{self, Allocation},
     publish,
 };
 use crate::{
-    PbsMom, PbsNode,
+    PbsNode,
     lifecycle::{
-        health::{self, Health},
         start::{JobRequest, Origin},
         stop::{self, Cleanup, Stop},
     },
     pbs::{Host, Job, JobId},
-    placement::{Mode, Request},
+    placement::Mode,
     store::{Description, Record},
     sys::{
         Deadline,
@@ -28,152 +29,137 @@ use crate::{
     text, unconfined,
 };
 
+/// One call of the prologue, with what the mom has passed to it.
 pub struct Prologue<'a> {
     pub node: &'a PbsNode<'a>,
-    pub mom: &'a Torque<'a>,
     pub id: &'a JobId,
     pub user: &'a str,
     pub name: &'a str,
     pub queue: &'a str,
     /// What the job has asked for, such as `nodes=2:ppn=4,mem=1gb`.
     pub resources: &'a str,
+    /// The path of the job's script. Older releases of Torque don't pass the path.
     pub script: Option<&'a Path>,
-    /// `PBS_NODENUM`: 0 on the job's first node.
+    /// `PBS_NODENUM`, which is 0 on the job's first node.
     pub node_number: Option<&'a str>,
     pub deadline: Deadline,
 }
 
 impl Prologue<'_> {
-    /// Returns a line for the job's output, if its owner should know something.
+    /// Confines the job on this node. Returns a line for the job's output, if its owner should know
+    /// something.
     pub fn run(&self) -> Result<Option<String>> {
-        let Self { node, mom, id, .. } = *self;
-        if mom.settings.mode == Mode::Observe {
-            // Whatever is wrong, the job runs.
+        if self.node.settings.mode == Mode::Observe {
+            // In observe mode the job runs whatever is wrong.
             if let Err(error) = self.observe() {
                 syslog::warning(&format!(
-                    "job {id}: observed: exact mode would refuse it: {}",
+                    "job {}: observed: exact mode would refuse it: {}",
+                    self.id,
                     text::message(&error)
                 ));
             }
             return Ok(None);
         }
-        let note_failure = |error: &_, request: Option<&Request>| {
-            Health::within(health::TIME_LIMIT, node).note_failure(id, error, request);
-        };
-        let (allocation, request, origin) = self
-            .prepare()
-            .inspect_err(|error| note_failure(error, None))?;
-        self.start(&allocation, &request, origin)
-            .inspect_err(|error| note_failure(error, Some(&request.grant.request)))
+        let leader = self.calling_fork();
+        let (allocation, request) = self
+            .prepare(leader)
+            .inspect_err(|error| self.node.note_failed_start(self.id, error, None))?;
+        self.start(&allocation, &request, leader)
+            .inspect_err(|error| self.node.note_failed_start(self.id, error, Some(&request)))
     }
 
-    fn prepare(&self) -> Result<(Allocation, JobRequest, Origin)> {
-        let Self {
-            node,
-            mom,
-            id,
-            deadline,
-            ..
-        } = *self;
-        node.hierarchy()?;
-        let (earlier, leader) = (node.get(id)?, self.calling_fork());
-        stop::withdraw_earlier_ticket(node, &mom.home, id)?;
-        // Only that ticket showed whose this cgroup is. A sister's start would take it for the mom's.
-        if earlier.record.is_none()
-            && earlier.cgroup.is_some()
-            && leader.is_none()
-            && earlier
-                .ticket
-                .as_ref()
-                .is_some_and(|ticket| ticket.cpuset.is_some())
-        {
-            Stop::new(node)
-                .end(&earlier, Cleanup::Everything, deadline)
-                .context("its earlier run")?;
-        }
-        let allocation = deadline.retry(|| self.allocation())?;
-        let job = &allocation.job;
-        let host = job.exec_host.host(&node.host)?;
-        let grant = mom.grant(job, host, deadline)?;
-        let request = JobRequest {
-            id: id.clone(),
-            user: self.user.to_owned(),
-            uid: job.uid.map_or_else(|| deadline.retry(|| self.uid()), Ok)?,
-            host: host.name.clone(),
-            description: Description::new(
-                self.name,
-                self.queue,
-                &without_neednodes(self.resources),
-                grant.stated_memory(),
-            )
-            .on_hosts(&host.name, job.all_hosts()),
-            grant,
-        };
-        Ok((allocation, request, Origin::Mom { leader }))
+    /// Shuts out any earlier run of the job, and finds out what the server has granted to this run.
+    fn prepare(&self, leader: Option<Identity>) -> Result<(Allocation, JobRequest)> {
+        // A node without cpusets fails here, before the server is asked.
+        self.node.hierarchy()?;
+        self.shut_out_earlier_run(leader)?;
+        let allocation = self.deadline.retry(|| self.find_allocation())?;
+        let request = self.request(&allocation.job)?;
+        Ok((allocation, request))
     }
 
+    /// Has the node make the job's cgroup. On the job's first node, the layout is also published.
     fn start(
         &self,
         allocation: &Allocation,
         request: &JobRequest,
-        origin: Origin,
+        leader: Option<Identity>,
     ) -> Result<Option<String>> {
-        let Self {
-            node,
-            mom,
-            deadline,
-            ..
-        } = *self;
         let is_first_node = self.is_first_node(allocation.job.exec_host.host(&request.host)?);
         let publish = |record: &Record| {
             if !is_first_node {
                 return Ok(());
             }
-            publish::publish(&mom.server(deadline), allocation, record)
+            self.publish(allocation, record)
                 .context("not started, because its layout can't be published")
         };
-        let record = node.start(request, origin, &publish, deadline)?;
+        let record = self
+            .node
+            .start(request, Origin::Mom { leader }, &publish, self.deadline)?;
         Ok(record
             .filter(|_| is_first_node)
-            .and_then(|record| allocation::shortfall(node, mom, allocation, &record)))
+            .and_then(|record| allocation::shortfall(self.node, allocation, &record)))
     }
 
-    /// An error is what would have failed the start in exact mode.
+    /// Lets the job run unconfined, and logs what exact mode would have done. An error is what would
+    /// have failed the start in exact mode.
     fn observe(&self) -> Result<()> {
-        let Self {
-            node,
-            mom,
-            id,
-            deadline,
-            ..
-        } = *self;
-        let settings = mom.settings;
+        let (node, id, settings) = (self.node, self.id, self.node.settings);
         stop::end_earlier_run(node, id, Deadline::after(settings.kill_timeout))?;
+
+        // The ticket comes first, because the job's tasks need it even if the server doesn't answer.
         let mut record = Record::new(self.user, self.uid().ok(), &node.host, process::uptime());
         record.run.leader = self.calling_fork();
-        let passed =
-            unconfined::let_pass(node, id, &record, deadline.at_most(settings.client_timeout));
+        let passed = unconfined::let_pass(
+            node,
+            id,
+            &record,
+            self.deadline.at_most(settings.client_timeout),
+        );
         let seen = node.get(id)?;
 
-        let allocation = self.allocation()?;
+        let allocation = self.find_allocation()?;
         let job = Job {
             user: self.user.into(),
             uid: record.run.uid,
             ..allocation.job.clone()
         };
-        let observed = passed.and_then(|()| unconfined::observe(node, &seen, &job, deadline));
-        // Its sisters may confine it, and an earlier run can have left a layout.
+        let observed = passed.and_then(|()| unconfined::observe(node, &seen, &job, self.deadline));
+
+        // The first node still has to publish. The job's sisters may confine the job, and an earlier
+        // run can have left its layout in the comment.
         let host = job.exec_host.host(&node.host)?;
         if self.is_first_node(host) {
             record.run.host = host.name.clone();
-            publish::publish(&mom.server(deadline), &allocation, &record)?;
+            self.publish(&allocation, &record)?;
         }
         observed.and_then(|()| node.hierarchy().map(drop))
     }
 
-    fn allocation(&self) -> Result<Allocation> {
+    /// Withdraws the ticket of an earlier run of the job. Torque takes a killed prologue for a
+    /// success, and the old ticket would then let the new run's tasks start.
+    fn shut_out_earlier_run(&self, leader: Option<Identity>) -> Result<()> {
+        let earlier = self.node.get(self.id)?;
+        stop::withdraw_earlier_ticket(self.node, self.node.mom.home(), self.id)?;
+
+        // If the earlier run has lost its record, only its ticket showed that the cgroup is ours. On
+        // a sister, the start would now take that cgroup for one that the mom has made, so the
+        // earlier run has to be ended here.
+        let ticket = earlier.ticket.as_ref();
+        let is_ours_by_ticket_alone = earlier.record.is_none()
+            && earlier.cgroup.is_some()
+            && ticket.is_some_and(|ticket| ticket.cpuset.is_some());
+        if is_ours_by_ticket_alone && leader.is_none() {
+            Stop::new(self.node)
+                .end(&earlier, Cleanup::Everything, self.deadline)
+                .context("its earlier run")?;
+        }
+        Ok(())
+    }
+
+    fn find_allocation(&self) -> Result<Allocation> {
         allocation::find(
-            self.mom,
+            self.node,
             self.id,
             self.script,
             self.resources,
@@ -181,27 +167,54 @@ impl Prologue<'_> {
         )
     }
 
-    fn uid(&self) -> Result<u32> {
-        self.mom.settings.uid_of(self.user, self.deadline)
+    /// Puts the job's part on this node into the terms of the node's crate.
+    fn request(&self, job: &Job) -> Result<JobRequest> {
+        let host = job.exec_host.host(&self.node.host)?;
+        let grant = allocation::grant(job, host, self.node.settings);
+        let uid = match job.uid {
+            Some(uid) => uid,
+            None => self.deadline.retry(|| self.uid())?,
+        };
+        let resources = without_neednodes(self.resources);
+        let description =
+            Description::new(self.name, self.queue, &resources, grant.stated_memory())
+                .on_hosts(&host.name, job.all_hosts());
+        Ok(JobRequest {
+            id: self.id.clone(),
+            user: self.user.to_owned(),
+            uid,
+            host: host.name.clone(),
+            description,
+            grant,
+        })
     }
 
-    /// On the first node, the prologue is run by the mom's fork that then becomes the job. On a
-    /// sister it is run by the daemon itself, and there is no such fork.
+    fn publish(&self, allocation: &Allocation, record: &Record) -> Result<()> {
+        publish::publish(&self.node.mom.server(self.deadline), allocation, record)
+    }
+
+    fn uid(&self) -> Result<u32> {
+        self.node.settings.uid_of(self.user, self.deadline)
+    }
+
+    /// Finds the job's leader. On the job's first node the mom forks, and that fork runs the prologue
+    /// and then becomes the job's shell. On a sister the daemon runs the prologue itself, so there is
+    /// no such fork.
     fn calling_fork(&self) -> Option<Identity> {
-        let daemons_child = self.mom.home.calling_child()?;
+        let daemons_child = self.node.mom.home().calling_child()?;
         let program = process::executable(daemons_child.pid)?;
         (Some(program) == process::executable(daemons_child.parent))
             .then(|| daemons_child.identity())
     }
 
-    /// The script's name doesn't tell: `qsub -T parallel` makes the first node run
-    /// prologue.parallel.
+    /// The hook's own name doesn't tell which node this is, because `qsub -T parallel` makes even the
+    /// first node run `prologue.parallel`.
     fn is_first_node(&self, host: &Host) -> bool {
         host.entry == 0 && self.node_number.is_none_or(|number| number == "0")
     }
 }
 
-/// `neednodes` is the scheduler's copy of `nodes`, and not what the user wrote.
+/// Leaves only what the user has asked for. `neednodes` is the scheduler's copy of `nodes`.
 fn without_neednodes(resources: &str) -> String {
     let own = resources
         .split(',')

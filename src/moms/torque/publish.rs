@@ -1,5 +1,8 @@
-//! Writes a job's layout on all its nodes into its comment. At a start only its first node does,
-//! since the last writer would win.
+//! Publishes a job's layout: writes the CPUs that the job has on each of its nodes into the job's
+//! comment.
+//!
+//! At a start only the job's first node publishes. If every node wrote the comment, the last writer
+//! would wipe out the others.
 
 use std::{
     sync::atomic::{AtomicUsize, Ordering},
@@ -17,38 +20,44 @@ use crate::{
     text,
 };
 
-/// Each momctl takes one of the few hundred free ports below 1,024.
+/// How many sisters are asked at once. Each `momctl` needs a port below 1,024, and only a few
+/// hundred of those ports are free.
 const MAX_AT_ONCE: usize = 128;
 
 /// A job's cpuset on one host.
 #[derive(Default)]
 struct Part {
-    /// `None` on a host that confines nothing, such as one in observe mode.
+    /// `None` if the host doesn't confine the job, for example in observe mode.
     entry: Option<Entry>,
+    /// The host has placed the job in a way that the server can't show without a layout.
     must_be_published: bool,
 }
 
-/// Makes what the server shows true: it writes the layout if any of the job's nodes needs that, or
-/// if an earlier run has left its own. A job that needs neither starts even if nobody answers.
+/// Makes the server show the truth about the job's CPUs. The layout is written if any of the job's
+/// nodes needs that, or if the comment still has the layout of an earlier run.
+///
+/// A job that needs neither starts even if the server and the sisters don't answer.
 pub fn publish(server: &Server, allocation: &Allocation, record: &Record) -> Result<()> {
     let id = &allocation.job.id;
-    let mut hosts = allocation.job.clone();
+    let mut with_all_hosts = allocation.job.clone();
+    // `shown` is the job as the server shows it, with its comment.
     let mut shown = (allocation.source == Source::Qstat).then(|| allocation.job.clone());
     if allocation.source == Source::Pbsnodes {
         if !record.placement.published {
             return Ok(());
         }
-        hosts = shown.insert(read_job(server, id, record)?).clone();
+        with_all_hosts = shown.insert(read_job(server, id, record)?).clone();
     }
-    let parts = parts(server, &hosts, record)?;
+    let parts = parts(server, &with_all_hosts, record)?;
     let is_needed = parts.iter().flatten().any(|part| part.must_be_published);
     let shown = match shown {
         Some(job) => job,
         None if is_needed => read_job(server, id, record)?,
-        // The mom's copy has no comment, and doesn't tell a rerun from a first run.
+        // The mom's file has no comment, and doesn't tell a rerun from a first run. So only the
+        // server knows whether an earlier run has left a layout.
         None => match server.job(id) {
             Ok(Answer::Found(job)) => job,
-            _ => hosts,
+            _ => with_all_hosts,
         },
     };
     if !is_needed && shown.published.is_empty() {
@@ -58,7 +67,8 @@ pub fn publish(server: &Server, allocation: &Allocation, record: &Record) -> Res
                 text::message(error)
             ));
         }
-        // The job starts even if this node may not take another's refusal off it.
+        // An earlier attempt to start can have left a refusal in the comment. The job starts even
+        // if this node may not remove that refusal.
         let old = shown.comment.as_deref().unwrap_or("");
         if comment::refusal(old).is_some() {
             let _ = server.set_comment(id, &comment::write(&[], old), &record.run.host);
@@ -76,7 +86,8 @@ pub fn publish(server: &Server, allocation: &Allocation, record: &Record) -> Res
     )
 }
 
-/// Tells the owner of a job that `host` has refused, if this node may write to it.
+/// Writes into the job's comment why `host` has refused the job, so that its owner can see that.
+/// Nothing is tried if the start failed for want of the server, its clients or permission.
 pub fn note_refusal(server: &Server, id: &JobId, host: &str, error: &anyhow::Error) {
     if !matches!(
         NodeFault::of(error),
@@ -97,6 +108,7 @@ fn read_job(server: &Server, id: &JobId, record: &Record) -> Result<Job> {
     }
 }
 
+/// Writes the layout into the job's comment, and reads it back.
 fn write(server: &Server, job: &Job, layout: &[Entry], host: &str) -> Result<()> {
     let text = comment::write(layout, job.comment.as_deref().unwrap_or(""));
     server.retry(|| server.set_comment(&job.id, &text, host))?;
@@ -110,9 +122,11 @@ fn write(server: &Server, job: &Job, layout: &[Entry], host: &str) -> Result<()>
     }
 }
 
-/// In the order of `exec_host`. Sisters are asked again only when the layout is known to be needed.
+/// Collects the job's cpuset on each host, in the order of `exec_host`. A sister that fails to
+/// answer is asked again only if this node already knows that the layout has to be published.
 fn parts(server: &Server, job: &Job, record: &Record) -> Result<Vec<Result<Part>>> {
     let hosts = &job.exec_host.0;
+    // If the job doesn't name its moms' ports, the server's list of nodes does.
     let nodes = match hosts.len() > 1 && job.exec_port.is_empty() {
         true if record.placement.published => server.retry(|| server.nodes())?,
         true => server.nodes().unwrap_or_default(),
@@ -168,7 +182,8 @@ fn ask_sister(server: &Server, job: &Job, host: &Host, port: Option<u16>) -> Res
             }),
             must_be_published: reported.flags.published,
         }),
-        // The sister's prologue has passed, and in observe mode that needn't have left a record.
+        // The sister's prologue has passed. In observe mode a prologue can pass without leaving a
+        // record.
         None => Ok(Part::default()),
         Some(reported) if reported.flags.unconfined => Ok(Part::default()),
         Some(_) => Err(NodeFault::NotThisNode.mark(ErrorKind::Transient.error(
@@ -178,7 +193,7 @@ fn ask_sister(server: &Server, job: &Job, host: &Host, port: Option<u16>) -> Res
     }
 }
 
-/// Asks about all `hosts` in parallel. The results are in their order.
+/// Calls `ask` for all `hosts` in parallel, and returns the results in the order of `hosts`.
 fn all_at_once<T: Send>(hosts: &[Host], ask: impl Fn(&Host) -> T + Sync) -> Result<Vec<T>> {
     let next = AtomicUsize::new(0);
     let work = || {

@@ -1,5 +1,6 @@
-//! Restrictions on the running pbs_mom that its hooks and tasks inherit, and that they can't work
-//! under. A hardened systemd unit sets these, and they don't show in an admin's own shell.
+//! Finds restrictions on the running pbs_mom that would break our hooks or the jobs' tasks, which
+//! inherit them. A hardened systemd unit sets such restrictions, so an admin's own shell doesn't
+//! show them.
 
 use std::path::{Path, PathBuf};
 
@@ -19,7 +20,7 @@ use crate::{
     ticket::STORE,
 };
 
-/// It passes a mom that isn't running, and whatever the caller may not look at.
+/// The check passes if the mom isn't running. It also passes whatever the caller may not look at.
 pub fn check_restrictions(mom: &MomHome, programs: &Programs) -> Result<()> {
     match mom
         .running_daemons()
@@ -33,7 +34,7 @@ pub fn check_restrictions(mom: &MomHome, programs: &Programs) -> Result<()> {
     }
 }
 
-/// What is wrong, and the settings of a systemd unit that cause it.
+/// Returns what is wrong, and the settings of a systemd unit that cause that.
 fn restriction(mom: Pid, programs: &Programs) -> Option<(String, &'static str)> {
     let helper = programs.helper.display();
     let disabled = |why| {
@@ -47,13 +48,14 @@ fn restriction(mom: Pid, programs: &Programs) -> Option<(String, &'static str)> 
             "NoNewPrivileges",
         ));
     }
-    // The mom can have a mount namespace of its own.
+    // The mom can have a mount namespace of its own, so each path is looked up under the mom's
+    // root.
     let flags = |path: &Path| {
         let seen = PathBuf::from(format!("/proc/{mom}/root{}", path.display()));
         statvfs(&seen).map(|found| found.flags())
     };
     let has = |path: &Path, flag| flags(path).is_ok_and(|flags| flags.contains(flag));
-    // A mom that has just exited has no root either.
+    // If even `/` is missing, the mom has just exited, and that is no restriction.
     let is_missing =
         |path: &Path| flags(path) == Err(Errno::ENOENT) && flags(Path::new("/")).is_ok();
     for program in [&programs.main, &programs.starter, &programs.helper] {
@@ -68,7 +70,8 @@ fn restriction(mom: Pid, programs: &Programs) -> Option<(String, &'static str)> 
     let cgroups = Hierarchy::find().ok().map(|hierarchy| hierarchy.mount);
     let store = Path::new(STORE).ancestors().find(|path| path.exists());
     let mut written = cgroups.as_deref().into_iter().chain(store);
-    // What is read-only for everyone is no restriction on the mom, and has a check of its own.
+    // A path that is read-only for every process is no restriction on the mom. Another check
+    // reports such a path.
     let is_writable_here =
         |path| statvfs(path).is_ok_and(|found| !found.flags().contains(FsFlags::ST_RDONLY));
     let read_only =

@@ -1,5 +1,5 @@
-//! The `qmgr` commands that wire OpenPBS, and those that take that back. The server sends the hook
-//! to every mom, and lets only root on its own host manage hooks.
+//! Wires OpenPBS, and undoes that, with `qmgr` commands. This runs on the server's host, because
+//! only root there may manage hooks. The server sends the hook to every mom.
 
 pub mod rivals;
 mod stock_settings;
@@ -21,35 +21,37 @@ use crate::{
 const SCRIPT: &str = include_str!("../../../hooks/openpbs/hook.py");
 const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
                           execjob_resize,execjob_end,execjob_abort,exechost_periodic";
-/// The three that jobs show, which only a mom can set, and the one that holds a node's report.
+/// The resources that we create, each with its flags. The first three show a job's layout, and only
+/// a mom can set them. `cpusets` holds a node's report.
 const RESOURCES: [(&str, &str); 4] = [
     ("cpuset", "r"),
     ("memset", "r"),
     ("gpuset", "r"),
     ("cpusets", "rh"),
 ];
-/// In the server's home: the names of the hooks that `--take-over` has switched off.
+/// A file in the server's home, with the names of the hooks that `--take-over` has switched off.
 const TAKEN_OVER: &str = "cpusetctl-took-over";
 /// Earlier releases of OpenPBS lack the events of a suspension, a resume and an abort.
 const OLDEST_RELEASE: u32 = 20;
-/// For starting Python, and for a job's output that hangs.
+/// Added to the hook's alarm, for starting Python and for a job's output that hangs.
 const SPARE_SECONDS: u64 = 10;
 
+/// One `qmgr` command.
 struct Step {
     command: String,
-    /// The script, for an import.
+    /// The hook's script, if the command imports it.
     input: Option<String>,
 }
 
 pub struct Done {
-    /// As an admin would type them.
+    /// The commands that were run, or would be, as an admin would type them.
     pub commands: Vec<String>,
     pub notes: Vec<String>,
-    /// Why not all that was asked is done.
+    /// Why some of the work is not done.
     pub unfinished: Option<anyhow::Error>,
 }
 
-/// `takes_over` switches the stock hook off.
+/// Installs or updates our hook. With `takes_over`, the stock hook is also switched off.
 pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
     let (server, programs) = (mom.server(mom.settings.start_deadline()), Programs::find()?);
     privilege::check_only_root_can_change(&programs.main).context("nothing was changed")?;
@@ -80,14 +82,15 @@ pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
     Ok(done)
 }
 
-/// The server's home, which `PBS_MOM_HOME` sets apart from the mom's. It can then be on a shared
-/// file system, so only `setup` may read it.
+/// Finds the server's home. `PBS_MOM_HOME` can set the mom's home apart from the server's. The
+/// server's home may then be on a shared file system that can hang, so only `setup` reads it.
 fn servers_home(mom: &MomHome) -> MomHome {
     let named = conf::path("PBS_HOME").filter(|_| named_home().as_ref() == Some(&mom.path));
     named.map_or_else(|| mom.clone(), MomHome::at)
 }
 
-/// A version that isn't a number is left to the server to judge.
+/// Refuses a server that is too old. A version that isn't a number passes, and the server will
+/// refuse any event that it lacks.
 fn check_version(version: &str) -> Result<()> {
     let release = version
         .split('.')
@@ -102,7 +105,8 @@ fn check_version(version: &str) -> Result<()> {
     ))
 }
 
-/// Runs `steps`, and switches the hooks in `rivals` off. If anything fails, it switches them on again.
+/// Runs `steps`, and switches the hooks in `rivals` off. If anything fails, those hooks are
+/// switched on again.
 fn take_over(
     mom: &OpenPbs,
     server: &Server,
@@ -111,7 +115,8 @@ fn take_over(
     dry_run: bool,
 ) -> Result<Done> {
     let home = &servers_home(&mom.home);
-    // Just before ours gets its events, so that no job has both and hardly any has neither.
+    // The rivals go off just before the last step, which gives our hook its events. Then no job
+    // meets both hooks, and hardly any job meets neither.
     let last = steps.len().saturating_sub(1);
     let switch_off = |name| Step {
         command: format!("set hook {name} enabled = false"),
@@ -119,14 +124,14 @@ fn take_over(
     };
     steps.splice(last..last, rivals.iter().map(switch_off));
     if !dry_run {
-        // This comes first, so that `--undo` knows the hooks even if this call is killed.
+        // The names are written first, so that `--undo` knows them even if this call is killed.
         let mut names = BTreeSet::from_iter(taken_over(home)?);
         names.extend(rivals.iter().cloned());
         let names = Vec::from_iter(names).join("\n");
         files::replace(&home.path.join(TAKEN_OVER), names.as_bytes())?;
     }
     run(server, home, &steps, dry_run).map_err(|error| {
-        // The failure can have used up the first deadline.
+        // The failure can have used up the first deadline, so this takes a new deadline.
         let server = mom.server(mom.settings.start_deadline());
         let switch_on = |name| format!("set hook {name} enabled = true");
         let mut left: Vec<_> = rivals.iter().map(switch_on).collect();
@@ -199,23 +204,25 @@ fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<
     })
 }
 
+/// Returns the hook's script, with the path of this program filled in.
 pub fn script(programs: &Programs, settings: &Settings) -> Result<String> {
     let mut command = vec![programs.main.clone()];
     if settings.path != Path::new(settings::DEFAULT_PATH) {
         command.extend(["--config".into(), std::path::absolute(&settings.path)?]);
     }
-    // A JSON list of strings is a Python one too.
+    // A JSON list of strings is also a valid Python list.
     Ok(SCRIPT.replace("[\"@CPUSETCTL@\"]", &serde_json::to_string(&command)?))
 }
 
-/// With `accounting`, the hook also runs the site's epilogue, for as long as the mom would let it.
-pub fn alarm(mom: &OpenPbs) -> u64 {
-    let settings = mom.settings;
+/// Returns how many seconds the hook may need. With `accounting` the hook also runs the site's
+/// epilogue, which gets as long as the mom would give it.
+pub fn alarm(mom: &dyn PbsMom) -> u64 {
+    let settings = mom.settings();
     let own = (settings.start_timeout + settings.kill_timeout).as_secs() + SPARE_SECONDS;
     if !settings.accounting {
         return own;
     }
-    own + sites_epilogue::time_limit(&mom.home)
+    own + sites_epilogue::time_limit(mom.home())
 }
 
 pub fn events(settings: &Settings) -> String {
@@ -225,6 +232,7 @@ pub fn events(settings: &Settings) -> String {
     }
 }
 
+/// Returns the commands that the server still needs. A server that is wired already needs none.
 fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>> {
     let settings = mom.settings;
     let step = |command| Step {
@@ -261,10 +269,13 @@ fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>
             input: Some(script),
         });
     }
-    // The events come last: until it has one, the hook does nothing. `freq` keeps its default of
-    // 120 s, since setting it on an enabled hook has the server run that hook too, until it
-    // restarts.
-    // Another node's settings can need a longer alarm than this host's.
+    // The events come last, because the hook does nothing until it has an event.
+    //
+    // `freq` keeps its default of 120 s. Setting `freq` on an enabled hook makes the server run
+    // that hook too, until the server restarts.
+    //
+    // The alarm is never lowered, because another node's settings can need a longer alarm than this
+    // host's.
     let alarm_so_far = current
         .as_ref()
         .and_then(|current| current.get("alarm").parse().ok());
@@ -299,6 +310,8 @@ fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>
     Ok(steps)
 }
 
+/// Returns the commands that remove our hook and resources, and switch the hooks in `taken_over` on
+/// again.
 fn unwire(server: &Server, taken_over: &[String]) -> Result<Vec<Step>> {
     let mut commands = Vec::new();
     for object in [format!("hook {HOOK}")]
@@ -311,14 +324,14 @@ fn unwire(server: &Server, taken_over: &[String]) -> Result<Vec<Step>> {
     }
     for name in taken_over {
         if server.describe(&format!("list hook {name}"))?.is_some() {
-            // Right after ours has gone.
+            // The stock hook comes back right after our hook has gone, which is the first command.
             commands.insert(
                 commands.len().min(1),
                 format!("set hook {name} enabled = true"),
             );
         }
     }
-    // With the hook gone, nothing would bring back the vnodes that it has taken offline.
+    // Once our hook is gone, nothing else would bring back the vnodes that it has taken offline.
     for change in server
         .vnodes()
         .unwrap_or_default()

@@ -9,7 +9,8 @@ use crate::{
     problem::ErrorKind,
 };
 
-/// Refuses a config that is meant for the stock hook and is no JSON, since `enabled` leaves it out.
+/// Fails if a config that is meant for the stock hook isn't valid JSON. `stock_hook::enabled`
+/// leaves such a hook out, so it would otherwise go unnoticed.
 pub fn check_configs(mom: &MomHome) -> Result<()> {
     for (name, text) in configs(mom)? {
         if let Err(error) = serde_json::from_str::<Value>(&text)
@@ -24,6 +25,7 @@ pub fn check_configs(mom: &MomHome) -> Result<()> {
     Ok(())
 }
 
+/// Fails if an enabled copy of the stock hook manages cpusets on any host.
 pub fn check_leaves_cpusets_alone(mom: &MomHome) -> Result<()> {
     let Some(name) = manager_of(mom, "cpuset")? else {
         return Ok(());
@@ -47,7 +49,8 @@ mod tests {
         std::fs::create_dir_all(&hooks).unwrap();
         std::fs::write(hooks.join("site.HK"), "enabled=true\n").unwrap();
         std::fs::write(home.private().join("vntype"), "gpu\n").unwrap();
-        // Whether it manages memory anywhere, whether it does so here, and whether it can be read.
+        // Each row expects three answers: the hook manages memory somewhere, it does so here, and
+        // its config can be read.
         for (memory, expected) in [
             (r#""enabled": true"#, [true, true, true]),
             (r#""include_hosts": ["*"]"#, [true, true, true]),

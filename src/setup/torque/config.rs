@@ -1,4 +1,5 @@
-//! The mom's config file, apart from our lines in it.
+//! Reads and replaces the mom's config file, and works out which of the site's lines the starter
+//! has to follow.
 
 use std::{
     fs,
@@ -16,7 +17,8 @@ use crate::{
     torque::wiring::STARTER_LINK,
 };
 
-/// What the starter has to do in the mom's stead; see `SiteOptions` in `hooks/starter.rs`.
+/// Returns the text of the starter's options file. With a `$job_starter`, the mom leaves some of
+/// its work to that starter: see `SiteOptions` in `hooks/starter.rs`.
 pub fn starter_options(config: &str, settings: Option<&Path>) -> Result<String> {
     if mom_config::switch(config, "$job_starter_run_privileged") == Some(true) {
         return Err(ErrorKind::Input.error(
@@ -27,7 +29,7 @@ pub fn starter_options(config: &str, settings: Option<&Path>) -> Result<String> 
     let mut options = settings
         .map(|path| format!("config {}\n", path.display()))
         .unwrap_or_default();
-    // The mom ignores a starter that isn't there.
+    // The mom ignores a starter that doesn't exist, and so do we.
     if let Some(starter) = directive(config, "$job_starter")
         .filter(|path| Path::new(path).exists() && !path.ends_with(STARTER_LINK))
     {
@@ -42,17 +44,18 @@ pub fn starter_options(config: &str, settings: Option<&Path>) -> Result<String> 
 }
 
 pub struct Config {
-    /// Where a link leads, so that a shared config stays shared.
+    /// The config's path. If the config is a link, this is the link's target, so that a config that
+    /// nodes share stays shared.
     pub path: PathBuf,
     entry: Entry,
-    /// The config without our lines. One character for each byte, so that any encoding comes
-    /// through unchanged.
+    /// The config without our lines, or `None` if the site had no config. Each byte is held as one
+    /// character, so that any encoding comes through unchanged.
     pub site: Option<String>,
 }
 
 impl Config {
     pub fn read(mom: &MomHome) -> Result<Self> {
-        // During a reload, and after one that was killed, the site's file has another name.
+        // The site's config has another name during a reload, and after a reload that was killed.
         let (usual, kept) = (
             mom.private().join("config"),
             mom.private().join(KEPT_CONFIG),
@@ -80,6 +83,8 @@ impl Config {
         })
     }
 
+    /// Returns the change that gives the config that text and keeps its mode and owner. `None` for
+    /// the text removes the file.
     pub fn change_to(&self, text: Option<String>) -> Result<Option<Change>> {
         let after = match (
             text.map(|text| text.chars().map(|byte| byte as u8).collect::<Vec<_>>()),

@@ -1,9 +1,12 @@
-//! A running Torque mom, and how to have it read its config without harm.
+//! Talks to a running Torque mom, and has it read its config again without harm.
 //!
-//! From 5.0.3 and 5.1.2 on, SIGHUP resets every setting, also those that only start-up gives a
-//! value: without its copy command, the mom delivers no output. So for the length of a reload the
-//! config is replaced by a copy that also pins what the mom has now. The pins must not stay, since
-//! a config can be shared by nodes or go into an image.
+//! From 5.0.3 and 5.1.2 on, SIGHUP resets every setting of the mom, even the settings that only get
+//! a value at start-up. For example, the mom loses its copy command, and then delivers no job's
+//! output.
+//!
+//! So for the length of a reload, we replace the config by a copy with extra lines that pin the
+//! mom's present values. The pins must not stay in the config, because nodes can share a config, or
+//! the config can go into an image.
 
 use std::{
     fs::{self, File},
@@ -12,7 +15,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::{PbsMom, programs::word};
+use cpusetctl_moms::{PbsMom, programs::quoted};
 use nix::{
     sched::{CloneFlags, setns},
     sys::signal::{Signal, kill},
@@ -28,11 +31,11 @@ use crate::{
         process::{self, Identity, Process},
     },
     text,
-    torque::{Torque, wiring::RESTART},
+    torque::wiring::RESTART,
 };
 
-/// The mom's settings that `momctl` can both tell and change, under the names that they have in the
-/// config too.
+/// The mom's settings that `momctl` can both show and change. They have the same names in the
+/// config.
 const LIVE_SETTINGS: [&str; 10] = [
     "rcpcmd",
     "status_update_time",
@@ -45,7 +48,7 @@ const LIVE_SETTINGS: [&str; 10] = [
     "memory_pressure_threshold",
     "memory_pressure_duration",
 ];
-/// The mom doesn't tell which path of xauth it was built with.
+/// The usual paths of `xauth`. The mom doesn't tell which path it was built with.
 const XAUTH_PATHS: [&str; 3] = [
     "/usr/bin/xauth",
     "/usr/X11R6/bin/xauth",
@@ -55,8 +58,17 @@ const XAUTH_PATHS: [&str; 3] = [
 const OPTIONS_WITH_VALUE: &str = "aAcCdHlLMRsS";
 const WHILE_STOPPED: &str = "stop pbs_mom, run this again, and start it with -p, which keeps its jobs (under systemd, first mend any fault that doctor finds in its unit)";
 
+/// Lines for the config, with which a reload leaves the mom's other settings as they are.
+pub struct Pins {
+    /// The values that the mom gets at start-up. They go before the site's lines, which may overrule
+    /// them.
+    start_up: String,
+    /// The values that the mom has now. They go after the site's lines.
+    live: String,
+}
+
 pub struct Daemon<'a> {
-    mom: &'a Torque<'a>,
+    mom: &'a dyn PbsMom,
     pub identity: Identity,
     host: String,
     port: Option<u16>,
@@ -64,24 +76,25 @@ pub struct Daemon<'a> {
 }
 
 impl<'a> Daemon<'a> {
-    /// Refuses a mom that can't be reloaded safely.
-    pub fn running(mom: &'a Torque<'a>) -> Result<Vec<Self>> {
-        mom.home
+    /// Finds the mom's running daemons. Fails if a daemon can't be reloaded safely.
+    pub fn running(mom: &'a dyn PbsMom) -> Result<Vec<Self>> {
+        mom.home()
             .running_daemons()
             .filter_map(Process::find)
             .map(|found| Self::reach(mom, found.identity()))
             .collect()
     }
 
-    fn reach(mom: &'a Torque<'a>, identity: Identity) -> Result<Self> {
+    /// Finds the host name and the port at which `momctl` reaches the daemon.
+    fn reach(mom: &'a dyn PbsMom, identity: Identity) -> Result<Self> {
         let arguments = process::arguments(identity.pid);
         option(&arguments, 'c').map_or(Ok(()), |file| {
-            check_is_linked(&mom.home, &mom.home.private().join(file))
+            check_is_linked(mom.home(), &mom.home().private().join(file))
         })?;
-        // A second mom on a host has its service port in the name of its lock, and the manager's
-        // port is the next.
+        // A second mom on a host has its service port in the name of its lock file, as in
+        // `mom30001.lock`. `momctl` needs the manager's port, which is the next number.
         let from_lock = || {
-            let names = files::names(&mom.home.private()).ok()?;
+            let names = files::names(&mom.home().private()).ok()?;
             names.iter().find_map(|name| {
                 name.strip_prefix("mom")?
                     .strip_suffix(".lock")?
@@ -119,7 +132,8 @@ impl<'a> Daemon<'a> {
         ))
     }
 
-    /// `None` for a name that the mom doesn't know.
+    /// Asks the mom for one of its settings or resources. Returns `None` if the mom doesn't know
+    /// the name.
     fn setting(&self, name: &str) -> Result<Option<String>> {
         let said = self.momctl(&["-q", name])?;
         let (_, value) = said
@@ -135,11 +149,11 @@ impl<'a> Daemon<'a> {
     fn momctl(&self, arguments: &[&str]) -> Result<String> {
         let server = self
             .mom
-            .server(Deadline::after(self.mom.settings.client_timeout));
+            .server(Deadline::after(self.mom.settings().client_timeout));
         server.momctl(&self.host, self.port, arguments)
     }
 
-    /// Refuses a mom that has lost its copy command, which any plain SIGHUP causes.
+    /// Fails if the mom has lost its copy command, as it does at any plain SIGHUP.
     pub fn check_delivers_output(&self) -> Result<()> {
         if self
             .setting("rcpcmd")?
@@ -151,12 +165,13 @@ impl<'a> Daemon<'a> {
             "a SIGHUP has emptied the mom's copy command, so it delivers no output that $usecp doesn't cover",
             format!(
                 "{RESTART}; the output that it kept is in {}",
-                self.mom.home.path.join("undelivered").display()
+                self.mom.home().path.join("undelivered").display()
             ),
         ))
     }
 
-    /// Its `$prologalarm`, in seconds. The mom tells it only if it has a prologue or an epilogue.
+    /// The `$prologalarm` that is in force, in seconds. The mom shows it only if there is a
+    /// prologue or an epilogue.
     pub fn prologue_alarm(&self) -> Option<u64> {
         let diagnosis = self.momctl(&["-d", "1"]).ok()?;
         let mut lines = diagnosis.lines().filter(|line| line.starts_with("Prolog"));
@@ -177,8 +192,8 @@ impl<'a> Daemon<'a> {
         keeps_its_starter(&self.version)
     }
 
-    /// The lines to go before and after the config, with which a reload changes nothing else.
-    pub fn pins(&self) -> Result<(String, String)> {
+    /// Asks the mom for the values that a reload has to keep.
+    pub fn pins(&self) -> Result<Pins> {
         let diagnosis = self.momctl(&["-d", "0"])?;
         let host = diagnosis.lines().find_map(|line| {
             Some(
@@ -210,28 +225,32 @@ impl<'a> Daemon<'a> {
             }
             live += &format!("{line}\n");
         }
-        Ok((start_up_values(&self.version), live))
+        Ok(Pins {
+            start_up: start_up_values(&self.version),
+            live,
+        })
     }
 
-    /// Returns when the mom goes by the config, which has our lines in it or not as `is_wired`
-    /// says.
-    pub fn reload(&self, (defaults, live): &(String, String), is_wired: bool) -> Result<()> {
-        let (config, kept) = paths(&self.mom.home);
+    /// Has the mom read its config again, and waits until the mom goes by it. `is_wired` says
+    /// whether the config now has our lines.
+    pub fn reload(&self, pins: &Pins, is_wired: bool) -> Result<()> {
+        let (config, kept) = paths(self.mom.home());
         let own = files::optional(fs::read(&config), "read", &config)?;
         let copy = [
-            defaults.as_bytes(),
+            pins.start_up.as_bytes(),
             own.as_deref().unwrap_or_default(),
             b"\n",
-            live.as_bytes(),
+            pins.live.as_bytes(),
         ]
         .concat();
-        // A second name keeps the very file, or the link, with its owner and its labels.
+        // A hard link keeps the site's very file, or its symbolic link, with its owner and its
+        // security labels.
         own.iter()
             .try_for_each(|_| fs::hard_link(&config, &kept))
             .with_context(|| format!("can't create {}", kept.display()))?;
         let reloaded = files::replace(&config, &copy).and_then(|()| self.signal_and_wait(is_wired));
         if own.is_some() {
-            finish_reload(&self.mom.home)
+            finish_reload(self.mom.home())
         } else {
             files::remove(&config)
         }
@@ -246,9 +265,10 @@ impl<'a> Daemon<'a> {
         );
         kill(Pid::from_raw(pid), Signal::SIGHUP)
             .with_context(|| format!("can't send SIGHUP to pbs_mom ({pid})"))?;
-        // The mom reloads at the top of its main loop, and answers further down. So the first
-        // answer can come from the round in which the signal arrived.
-        let (deadline, mut answers) = (self.mom.settings.start_deadline(), 0);
+        // The mom reloads at the top of its main loop, and answers `momctl` further down. So the
+        // first answer can come from the round in which the signal arrived, and we wait for three
+        // answers.
+        let (deadline, mut answers) = (self.mom.settings().start_deadline(), 0);
         while answers < 3 {
             answers += usize::from(
                 self.setting("cpusets")
@@ -269,12 +289,13 @@ impl<'a> Daemon<'a> {
 pub fn finish_reload(mom: &MomHome) -> Result<()> {
     let (config, kept) = paths(mom);
     files::optional(fs::rename(&kept, &config), "restore", &config)?;
-    // `rename` does nothing if both are names of one file.
+    // If both are names of the same file, `rename` does nothing and leaves the second name behind.
     files::remove(&kept)
 }
 
-/// A second mom on a kernel can have a host name of its own. Only the thread that asks takes that
-/// on.
+/// Returns the host name that the process sees. A second mom on a kernel can have a UTS namespace
+/// of its own. We enter that namespace in a separate thread, so that this program keeps its own
+/// host name.
 fn host_name_of(pid: process::Pid) -> Result<String> {
     let ask = move || {
         let _ = File::open(format!("/proc/{pid}/ns/uts"))
@@ -296,7 +317,8 @@ fn paths(mom: &MomHome) -> (PathBuf, PathBuf) {
     )
 }
 
-/// A reload reads `mom_priv/config`, whatever `-c` said, and a restart reads the other.
+/// Checks that `file`, which the mom was given with `-c`, is the same file as `mom_priv/config`. A
+/// reload always reads `mom_priv/config`, but a restart reads `file`.
 fn check_is_linked(mom: &MomHome, file: &Path) -> Result<()> {
     let (config, _) = paths(mom);
     if fs::canonicalize(file)
@@ -311,11 +333,11 @@ fn check_is_linked(mom: &MomHome, file: &Path) -> Result<()> {
             file.display(),
             config.display()
         ),
-        format!("ln -sfb {} {}", word(file), word(&config)),
+        format!("ln -sfb {} {}", quoted(file), quoted(&config)),
     ))
 }
 
-/// As `getopt` finds it: `-c FILE`, `-cFILE` or `-pc FILE`.
+/// Finds an option's value as `getopt` would: `-c FILE`, `-cFILE` or `-pc FILE`.
 fn option(arguments: &[String], wanted: char) -> Option<&str> {
     let (mut words, mut found) = (arguments.iter().skip(1), None);
     while let Some(word) = words.next() {
@@ -337,9 +359,10 @@ fn option(arguments: &[String], wanted: char) -> Option<&str> {
     found
 }
 
-/// Lines for what a reload resets and `momctl` doesn't tell.
+/// Returns lines for the settings that a reload resets and that `momctl` can't show.
 fn start_up_values(version: &str) -> String {
-    // An old mom resets nothing. Nor does it start the threads that would remove its jobs' files.
+    // An old mom resets nothing at a reload. It must not get `$thread_unlink_calls` either, because
+    // a reload doesn't start the threads that would then remove its jobs' files.
     if keeps_its_starter(version) {
         return String::new();
     }

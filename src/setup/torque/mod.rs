@@ -1,4 +1,5 @@
-//! The changes that wire a Torque mom, and those that take them back.
+//! Plans the changes to files that wire a Torque mom, and the changes that undo that. `steps.rs`
+//! makes them.
 
 mod config;
 mod daemon;
@@ -15,7 +16,7 @@ use std::{
 use anyhow::Result;
 use cpusetctl_moms::{
     mom_config::directive,
-    programs::{Programs, word},
+    programs::{Programs, quoted},
 };
 
 use self::{
@@ -48,22 +49,25 @@ pub const HOOKS: [&str; 4] = [
 const PROLOGUE: &str = include_str!("../../../hooks/torque/prologue");
 const EPILOGUE: &str = include_str!("../../../hooks/torque/epilogue");
 const HEALTH: &str = include_str!("../../../hooks/torque/health");
+/// The start of every hook that we write, by which we know a hook as ours.
 const SIGNATURE: &[u8] = b"#!/bin/sh\n# Written by cpusetctl setup.";
-/// The site's config, while the mom is being reloaded from a copy.
+/// The name of the site's config while the mom is being reloaded from a copy.
 const KEPT_CONFIG: &str = ".config.kept";
 const STARTER_OPTIONS: &str = "cpusetctl-starter.conf";
 
-/// pbs_mom runs a new hook at once, but reads its config only when it is told to.
+/// The hooks and the config are planned apart, because pbs_mom runs a new hook at once, but reads
+/// its config only when it is told to.
 pub struct Plan {
     pub hooks: Vec<Change>,
     pub config: Option<Change>,
-    /// Ours in the config.
+    /// The lines that we add to the config.
     pub lines: Vec<String>,
 }
 
+/// Plans the changes that wire the mom. A mom that is wired already needs none.
 pub fn wire(mom: &MomHome, programs: &Programs, settings_path: &Path) -> Result<Plan> {
     let (private, site) = (mom.private(), mom.path.join(SITE));
-    let mut command = word(&programs.main);
+    let mut command = quoted(&programs.main);
     let is_default = settings_path == Path::new(settings::DEFAULT_PATH);
     let settings_path = (!is_default)
         .then(|| std::path::absolute(settings_path))
@@ -71,9 +75,11 @@ pub fn wire(mom: &MomHome, programs: &Programs, settings_path: &Path) -> Result<
     command.extend(
         settings_path
             .iter()
-            .map(|path| format!(" --config {}", word(path))),
+            .map(|path| format!(" --config {}", quoted(path))),
     );
     let config = Config::read(mom)?;
+
+    // The site's hooks move aside, and our hooks, which call them, take their places.
     let (mut kept, mut wrappers) = (Vec::new(), Vec::new());
     let hooks = hook_names(&private)?;
     for name in &hooks {
@@ -82,7 +88,7 @@ pub fn wire(mom: &MomHome, programs: &Programs, settings_path: &Path) -> Result<
         wrappers.extend(keep_edits(mom, name)?);
         let script = template_of(name)
             .replace("@CPUSETCTL@", &command)
-            .replace("@SITE@", &word(&site.join(name)));
+            .replace("@SITE@", &quoted(&site.join(name)));
         wrappers.extend(
             Change::to(path, Entry::file(script, 0o755))?
                 .map(|change| change.noted(format!("runs cpusetctl {}", &name[..8]))),
@@ -92,6 +98,8 @@ pub fn wire(mom: &MomHome, programs: &Programs, settings_path: &Path) -> Result<
         kept.extend(links_to_neighbours(&private, &site, &hooks)?);
     }
 
+    // The starter looks for its options beside the path that it is called by. So if there are
+    // options, the mom calls the starter through a link.
     let options = starter_options(
         config.site.as_deref().unwrap_or(""),
         settings_path.as_deref(),
@@ -111,6 +119,8 @@ pub fn wire(mom: &MomHome, programs: &Programs, settings_path: &Path) -> Result<
             Entry::Link(programs.starter.clone()),
         )?);
     }
+
+    // Our health script also calls the site's own.
     let site_config = config.site.as_deref().unwrap_or("");
     let health = private.join(HEALTH_NAME);
     let sites_check =
@@ -122,32 +132,16 @@ pub fn wire(mom: &MomHome, programs: &Programs, settings_path: &Path) -> Result<
         .try_for_each(|path| privilege::check_trusted(path))?;
     let script = HEALTH
         .replace("@CPUSETCTL@", &command)
-        .replace("@SITE@", &word(Path::new(sites_check.unwrap_or(""))));
+        .replace("@SITE@", &quoted(Path::new(sites_check.unwrap_or(""))));
     wrappers.extend(
         Change::to(health.clone(), Entry::file(script, 0o755))?
             .map(|change| change.noted("runs cpusetctl health")),
     );
-    let mut lines = vec![
-        format!("$job_starter {}", starter.display()),
-        format!("$node_check_script {}", health.display()),
-        format!("cpusets !{command} report"),
-    ];
-    if let Some(line) = lines.iter().find(|line| {
-        line.len() > mom_config::MAX_LINE || line.contains(['#', '%', '\n']) || !line.is_ascii()
-    }) {
-        let cause = format!(
-            "a line of the mom's config has to be ASCII without # or %, and at most {} characters: {line}",
-            mom_config::MAX_LINE
-        );
-        return Err(ErrorKind::Input.error(
-            cause,
-            "use shorter, plainer paths for cpusetctl and its settings",
-        ));
-    }
-    lines.insert(2, mom_config::check_interval(site_config));
+    let lines = config_lines(site_config, &starter, &health, &command)?;
+
     let registry = [
         Change::to(WIRED.into(), Entry::Directory)?,
-        Change::to(registered(mom), Entry::Link(mom.path.clone()))?,
+        Change::to(registry_link(mom), Entry::Link(mom.path.clone()))?,
     ];
     let directory = if kept.is_empty() {
         None
@@ -167,14 +161,44 @@ pub fn wire(mom: &MomHome, programs: &Programs, settings_path: &Path) -> Result<
     })
 }
 
+/// Returns the lines that we add to the mom's config. `command` is how a script calls cpusetctl.
+fn config_lines(
+    site_config: &str,
+    starter: &Path,
+    health: &Path,
+    command: &str,
+) -> Result<Vec<String>> {
+    let mut lines = vec![
+        format!("$job_starter {}", starter.display()),
+        format!("$node_check_script {}", health.display()),
+        format!("cpusets !{command} report"),
+    ];
+    if let Some(line) = lines.iter().find(|line| {
+        line.len() > mom_config::MAX_LINE || line.contains(['#', '%', '\n']) || !line.is_ascii()
+    }) {
+        let cause = format!(
+            "a line of the mom's config has to be ASCII without # or %, and at most {} characters: {line}",
+            mom_config::MAX_LINE
+        );
+        return Err(ErrorKind::Input.error(
+            cause,
+            "use shorter, plainer paths for cpusetctl and its settings",
+        ));
+    }
+    lines.insert(2, mom_config::check_interval(site_config));
+    Ok(lines)
+}
+
+/// Plans the changes that put the mom's files back as they were before `wire`.
 pub fn unwire(mom: &MomHome) -> Result<Plan> {
     let (private, site) = (mom.private(), mom.path.join(SITE));
     let config = Config::read(mom)?;
-    let (mut hooks, mut spent) = (
+    let (mut hooks, mut no_longer_needed) = (
         drafts(mom, &config)?,
         BTreeSet::from([STARTER_LINK.to_owned(), STARTER_OPTIONS.to_owned()]),
     );
-    // Prologues first, so that no job is started whose epilogue is gone.
+    // The reverse order of names puts the prologues first, so that we start no job whose epilogue
+    // is already gone.
     for name in files::names(&private)?
         .into_iter()
         .collect::<BTreeSet<_>>()
@@ -196,7 +220,7 @@ pub fn unwire(mom: &MomHome) -> Result<Plan> {
             hooks.extend(
                 Change::to(private.join(&name), original)?.map(|change| change.noted(note)),
             );
-            spent.insert(name);
+            no_longer_needed.insert(name);
         }
     }
     hooks.extend(Change::to(private.join(HEALTH_NAME), Entry::Absent)?);
@@ -205,7 +229,9 @@ pub fn unwire(mom: &MomHome) -> Result<Plan> {
         .into_iter()
         .filter(|name| !is_draft(name))
     {
-        if spent.contains(&name) || Entry::at(&site.join(&name))? == neighbour_link(&name) {
+        if no_longer_needed.contains(&name)
+            || Entry::at(&site.join(&name))? == neighbour_link(&name)
+        {
             hooks.extend(Change::to(site.join(name), Entry::Absent)?);
         } else {
             emptied = false;
@@ -214,9 +240,9 @@ pub fn unwire(mom: &MomHome) -> Result<Plan> {
     if emptied {
         hooks.extend(Change::to(site, Entry::Absent)?);
     }
-    hooks.extend(Change::to(registered(mom), Entry::Absent)?);
+    hooks.extend(Change::to(registry_link(mom), Entry::Absent)?);
     if files::names(Path::new(WIRED))?.iter().all(|name| {
-        registered(mom).ends_with(name) || files::draft_of(&registered(mom)).ends_with(name)
+        registry_link(mom).ends_with(name) || files::draft_of(&registry_link(mom)).ends_with(name)
     }) {
         hooks.extend(Change::to(WIRED.into(), Entry::Absent)?);
     }
@@ -227,11 +253,11 @@ pub fn unwire(mom: &MomHome) -> Result<Plan> {
     })
 }
 
-/// What a killed `setup` was in the middle of writing.
+/// Returns the changes that remove the drafts which a killed `setup` has left.
 fn drafts(mom: &MomHome, config: &Config) -> Result<Vec<Change>> {
     let mut paths = BTreeSet::from([
         files::draft_of(&config.path),
-        files::draft_of(&registered(mom)),
+        files::draft_of(&registry_link(mom)),
     ]);
     for directory in [mom.private(), mom.path.join(SITE), mom.path.clone()] {
         let is_ours = |name: &str| {
@@ -251,7 +277,8 @@ fn drafts(mom: &MomHome, config: &Config) -> Result<Vec<Change>> {
         .collect()
 }
 
-/// A copy of a hook of ours that someone has added to, before it is replaced or removed.
+/// If someone has edited one of our hooks, returns the change that saves a copy before the hook is
+/// replaced or removed.
 fn keep_edits(mom: &MomHome, name: &str) -> Result<Option<Change>> {
     let current = Entry::at(&mom.private().join(name))?;
     let text = String::from_utf8_lossy(current.content().unwrap_or_default()).into_owned();
@@ -284,7 +311,8 @@ fn template_of(hook: &str) -> &'static str {
     }
 }
 
-fn registered(mom: &MomHome) -> PathBuf {
+/// The path of the mom's link in `WIRED`, such as `/var/lib/cpusetctl/var-spool-torque`.
+fn registry_link(mom: &MomHome) -> PathBuf {
     Path::new(WIRED).join(
         mom.path
             .to_string_lossy()

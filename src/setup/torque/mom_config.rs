@@ -1,4 +1,4 @@
-//! Our lines in Torque's `mom_priv/config`. Pure: text in, text out.
+//! Adds our lines to the text of Torque's `mom_priv/config`, and takes them out again. Pure.
 
 use cpusetctl_moms::mom_config::{directive, split};
 
@@ -7,20 +7,21 @@ pub const MAX_LINE: usize = 117;
 
 const HEADER: &str =
     "# The lines from here on that name cpusetctl are removed by: cpusetctl setup --undo";
-/// What `unwire` has to know to restore the file to the byte.
+/// Notes at the end of `HEADER`, which `unwire` needs to restore the file to the byte.
 const WAS_ABSENT: &str = " (new file)";
 const WAS_UNENDED: &str = " (newline added)";
-/// Before a site's line that one of ours replaces.
+/// Put in front of a site's line that one of our lines replaces.
 const DISABLED: &str = "#cpusetctl# ";
 
-/// Whether the mom will go by that line.
+/// Whether `config` has that line, and no later line overrules it.
 pub fn is_in_force(config: &str, line: &str) -> bool {
     let (name, value) = split(line);
     directive(config, name) == Some(value)
 }
 
-/// The site's interval, and a check round each job: the scheduler sends a requeued job back at
-/// once, long before the next status report.
+/// Returns our `$node_check_interval` line. It keeps the site's interval, and adds a health check
+/// at each job's start and end. Without that check, the scheduler would send a requeued job back to
+/// a broken node long before the next status report.
 pub fn check_interval(config: &str) -> String {
     let digits = directive(config, "$node_check_interval")
         .unwrap_or("")
@@ -33,7 +34,8 @@ pub fn check_interval(config: &str) -> String {
     format!("$node_check_interval {reports},jobstart,jobend # cpusetctl")
 }
 
-/// A switch as pbs_mom reads it; `None` if it is absent or makes no sense.
+/// Reads a switch as pbs_mom does. Returns `None` if the switch is absent or its value makes no
+/// sense.
 pub fn switch(config: &str, name: &str) -> Option<bool> {
     let value = directive(config, name)?.to_ascii_lowercase();
     match value.chars().next()? {
@@ -45,14 +47,16 @@ pub fn switch(config: &str, name: &str) -> Option<bool> {
     }
 }
 
-/// `site` with `ours` at its end, and its own lines for the same directives turned into comments.
+/// Returns the config `site` with the lines `ours` at its end. The site's own lines for the same
+/// directives are turned into comments.
 pub fn wire(site: Option<&str>, ours: &[String]) -> String {
     let mut config = String::new();
     for line in site.unwrap_or("").split_inclusive('\n') {
         let replaced = ours
             .iter()
             .any(|our| split(our).0.eq_ignore_ascii_case(split(line).0));
-        // A line that is too long to be a comment stays, and is overruled by ours.
+        // A line that would be too long as a comment stays as it is. Our line comes later, and
+        // overrules it.
         if replaced && line.len() + DISABLED.len() <= MAX_LINE {
             config.push_str(DISABLED);
         }
@@ -66,7 +70,8 @@ pub fn wire(site: Option<&str>, ours: &[String]) -> String {
     format!("{config}{newline}{HEADER}{note}\n{}\n", ours.join("\n"))
 }
 
-/// The site's own config, with whatever was added to it since; `None` if there was no file.
+/// Undoes `wire`, and keeps any lines that the site has added since. Returns `None` if the site had
+/// no config.
 pub fn unwire(config: &str) -> Option<String> {
     let (mut site, mut note, mut added) = (String::new(), None, false);
     for line in config.split_inclusive('\n') {

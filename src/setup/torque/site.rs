@@ -1,6 +1,8 @@
-//! A site's own hooks move to `PBS_HOME/cpusetctl-site`, where ours call them. They keep their
-//! names and their depth there, and find links to the rest of `mom_priv` beside them, so that a
-//! script that looks at `$0`, and a relative link from one hook to another, work as before.
+//! Moves a site's own hooks to `PBS_HOME/cpusetctl-site`, from where our hooks call them.
+//!
+//! A moved hook has to work as before, even if it looks at `$0` or is a relative link to another
+//! hook. So it keeps its name and its depth below the mom's home, and finds links to the rest of
+//! `mom_priv` beside it.
 
 use std::{
     collections::BTreeSet,
@@ -9,7 +11,7 @@ use std::{
 };
 
 use anyhow::Result;
-use cpusetctl_moms::programs::word;
+use cpusetctl_moms::programs::quoted;
 
 use super::{HOOKS, KEPT_CONFIG, SIGNATURE};
 use crate::{
@@ -19,7 +21,8 @@ use crate::{
     torque::wiring::{HEALTH_NAME, is_hook},
 };
 
-/// `qsub -T TYPE` runs `prologue.TYPE` instead of `prologue`, so those need us too.
+/// Lists the hooks that `setup` has to write: the usual four, and the site's typed hooks. `qsub -T
+/// TYPE` runs `prologue.TYPE` instead of `prologue`, so such a hook has to call us too.
 pub fn hook_names(private: &Path) -> Result<BTreeSet<String>> {
     let is_runnable = |name: &String| {
         private
@@ -33,7 +36,7 @@ pub fn hook_names(private: &Path) -> Result<BTreeSet<String>> {
     Ok(typed.chain(HOOKS.map(String::from)).collect())
 }
 
-/// What `files::replace_with` leaves if it is killed.
+/// Whether that is the name of a draft, which `files::replace_with` leaves behind if it is killed.
 pub fn is_draft(name: &str) -> bool {
     name.starts_with('.') && name.ends_with(".new")
 }
@@ -44,17 +47,20 @@ pub fn is_ours(entry: &Entry) -> bool {
         .is_some_and(|content| content.starts_with(SIGNATURE))
 }
 
+/// Returns the changes that copy the site's hook from `path` to `kept_at`. There are none if the
+/// hook at `path` is ours or missing.
 pub fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
     let current = Entry::at(path)?;
     if current == Entry::Absent || is_ours(&current) {
         return Ok(Vec::new());
     }
-    // pbs_mom checks who can change a hook, but won't see this one any more.
+    // pbs_mom checks who can change a hook, but will no longer see this hook. So we check in its
+    // place.
     if path.exists() {
         privilege::check_site_script(path)?;
     }
     let kept = match &current {
-        // Followed as it is, such a link would lead back to one of our hooks.
+        // After the move, such a link would still point into `mom_priv`, where our hook now is.
         Entry::Link(target)
             if target.is_absolute()
                 && target.parent() == path.parent()
@@ -64,8 +70,8 @@ pub fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
         {
             let cure = format!(
                 "ln -sfn {} {}",
-                word(Path::new(target.file_name().unwrap_or_default())),
-                word(path)
+                quoted(Path::new(target.file_name().unwrap_or_default())),
+                quoted(path)
             );
             return Err(ErrorKind::Input.error(
                 format!(
@@ -77,7 +83,7 @@ pub fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
         }
         _ => current,
     };
-    // The site has put a new hook in place of ours, and its older one must not be lost.
+    // If the site has put a new hook in place of ours, the site's older hook must not be lost.
     let older = Entry::at(kept_at)?;
     let mut changes = Vec::new();
     if older != Entry::Absent && older != kept && !has_copy(kept_at, &older)? {
@@ -95,6 +101,7 @@ pub fn keep_sites_hook(path: &Path, kept_at: &Path) -> Result<Vec<Change>> {
     Ok(changes)
 }
 
+/// Returns the changes that make a link in `site` to each of the site's other files in `mom_priv`.
 pub fn links_to_neighbours(
     private: &Path,
     site: &Path,
@@ -120,6 +127,7 @@ pub fn neighbour_link(name: &str) -> Entry {
     Entry::Link(Path::new("../mom_priv").join(name))
 }
 
+/// Returns the first free name of `PATH.~1~`, `PATH.~2~` and so on.
 pub fn unused_name(path: &Path) -> PathBuf {
     let unused = numbered(path).find(|path| path.symlink_metadata().is_err());
     unused.unwrap_or_default()

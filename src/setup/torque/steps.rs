@@ -1,47 +1,56 @@
-//! Makes a plan's changes, in an order in which a mom that is in use loses no job.
+//! Makes the changes that `mod.rs` has planned, in an order in which a busy mom loses no job.
 
 use std::{fs, io};
 
 use anyhow::{Context, Result};
 use cpusetctl_moms::{PbsNode, programs::Programs, unconfined};
 
-use super::{Daemon, daemon::finish_reload, support};
+use super::{
+    Daemon,
+    daemon::{Pins, finish_reload},
+    support,
+};
 use crate::{
     pbs::{MomHome, access},
     placement::Mode,
     problem::{ErrorKind, Subject},
     setup::{Change, parent},
     text,
-    torque::{Torque, restrictions::check_restrictions, wiring::RESTART},
+    torque::{restrictions::check_restrictions, wiring::RESTART},
 };
 
+/// What `setup` has done, or would do.
 pub struct Done {
     pub changes: Vec<Change>,
     pub notes: Vec<String>,
-    /// Besides the files: the mom has to read its config, or running jobs need their tickets.
+    /// There is work besides the changes to files: the mom has to read its config, or running jobs
+    /// need their tickets.
     pub has_other_work: bool,
-    /// Why not all that was asked is done, or would be.
+    /// Why some of the work is not done, or would not be.
     pub unfinished: Option<anyhow::Error>,
 }
 
-/// Hooks, then passes for the jobs that missed them, and only then the starter that asks for
-/// either.
-pub fn set_up(node: &PbsNode, mom: &Torque, dry_run: bool) -> Result<Done> {
-    prepare(&mom.home, dry_run)?;
+/// Wires the mom. The starter refuses a task whose job has no ticket, so the order matters:
+///
+/// 1. The hooks, which give each new job its ticket.
+/// 2. Tickets for the jobs that are running already.
+/// 3. The config, which brings in the starter.
+pub fn set_up(node: &PbsNode, dry_run: bool) -> Result<Done> {
+    prepare(node.mom.home(), dry_run)?;
     let programs = Programs::find()?;
-    let plan = super::wire(&mom.home, &programs, &mom.settings.path)?;
+    let plan = super::wire(node.mom.home(), &programs, &node.settings.path)?;
     let checked = programs
         .check()
-        .and_then(|()| support::check_boards(&mom.home))
-        .and_then(|()| check_node(node, mom, &programs))
-        .and_then(|()| Daemon::running(mom))
+        .and_then(|()| support::check_boards(node.mom.home()))
+        .and_then(|()| check_node(node, &programs))
+        .and_then(|()| Daemon::running(node.mom))
         .and_then(|daemons| {
             daemons.iter().try_for_each(Daemon::check_version)?;
             let damage = daemons
                 .iter()
                 .filter_map(|daemon| daemon.check_delivers_output().err());
             let damage: Vec<_> = damage.collect();
-            // A `setup` that was killed can have written the config, and not told the mom.
+            // A killed `setup` can have written the config without telling the mom.
             let is_due = |daemon: &Daemon| plan.config.is_some() || !daemon.has_our_config();
             Ok((with_pins(daemons.into_iter().filter(is_due))?, damage))
         });
@@ -61,7 +70,7 @@ pub fn set_up(node: &PbsNode, mom: &Torque, dry_run: bool) -> Result<Done> {
         ));
     }
     if !dry_run {
-        unconfined::let_running_pass(node, &running, mom.settings.start_deadline())?;
+        unconfined::let_running_pass(node, &running, node.settings.start_deadline())?;
         plan.config.iter().try_for_each(Change::apply)?;
         if plan.config.is_some() || !reloads.is_empty() {
             unfinished = reload(&reloads, true, &mut notes).err();
@@ -75,7 +84,7 @@ pub fn set_up(node: &PbsNode, mom: &Torque, dry_run: bool) -> Result<Done> {
             text::message(&error).replace("\n  ", "; ")
         )
     }));
-    if mom.settings.publishes() {
+    if node.settings.publishes() {
         let command = access::operator_command(&node.host);
         notes.push(format!(
             "To publish layouts, this node's root has to be a server operator. If doctor says that it isn't, run on the server: {command}"
@@ -93,28 +102,31 @@ pub fn set_up(node: &PbsNode, mom: &Torque, dry_run: bool) -> Result<Done> {
     })
 }
 
-/// The starter goes first, since it would refuse any job that had missed our prologue.
-pub fn undo(node: &PbsNode, mom: &Torque, dry_run: bool) -> Result<Done> {
-    prepare(&mom.home, dry_run)?;
-    let plan = super::unwire(&mom.home)?;
+/// Unwires the mom. The config goes before the hooks, because the starter would refuse any job that
+/// had missed our prologue.
+pub fn undo(node: &PbsNode, dry_run: bool) -> Result<Done> {
+    prepare(node.mom.home(), dry_run)?;
+    let plan = super::unwire(node.mom.home())?;
     let is_needed = plan.config.is_some() || !plan.hooks.is_empty();
     let reloads = if is_needed {
-        Daemon::running(mom)
+        Daemon::running(node.mom)
             .and_then(with_pins)
             .context("nothing was changed")?
     } else {
         Vec::new()
     };
+    // An old mom goes on calling our starter until it restarts, so our hooks have to stay until
+    // then. The store remembers such a daemon for the next `setup --undo`.
     let awaited = node.store.facts().awaiting_restart;
     let old = reloads
         .iter()
         .map(|(daemon, _)| daemon)
         .filter(|daemon| daemon.keeps_its_starter());
-    let kept: Vec<_> = old
+    let keeping_starter: Vec<_> = old
         .map(|old| old.identity)
         .filter(|old| plan.config.is_some() || awaited.contains(old))
         .collect();
-    let mut unfinished = (!kept.is_empty()).then(|| {
+    let mut unfinished = (!keeping_starter.is_empty()).then(|| {
         ErrorKind::Node.error(
             "this version of pbs_mom keeps its job starter until it restarts, so our hooks have to stay until then",
             format!("{RESTART}, and run setup --undo again"),
@@ -122,9 +134,9 @@ pub fn undo(node: &PbsNode, mom: &Torque, dry_run: bool) -> Result<Done> {
     });
     let mut notes = Vec::new();
     if !dry_run && is_needed {
-        if !kept.is_empty() {
+        if !keeping_starter.is_empty() {
             let gate = node.lock(node.settings.start_deadline())?;
-            gate.amend_facts(|facts| facts.awaiting_restart.extend(kept))?;
+            gate.amend_facts(|facts| facts.awaiting_restart.extend(keeping_starter))?;
         }
         plan.config.iter().try_for_each(Change::apply)?;
         unfinished = unfinished.or_else(|| reload(&reloads, false, &mut notes).err());
@@ -152,7 +164,8 @@ pub fn undo(node: &PbsNode, mom: &Torque, dry_run: bool) -> Result<Done> {
     })
 }
 
-/// Finishes what a killed call has left half done.
+/// Checks that the caller can read the mom's files, and finishes a reload that a killed `setup` has
+/// left half done.
 fn prepare(mom: &MomHome, dry_run: bool) -> Result<()> {
     let private = mom.private();
     if fs::read_dir(&private).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
@@ -166,18 +179,18 @@ fn prepare(mom: &MomHome, dry_run: bool) -> Result<()> {
 }
 
 /// Refuses a node on which starts would fail.
-fn check_node(node: &PbsNode, mom: &Torque, programs: &Programs) -> Result<()> {
+fn check_node(node: &PbsNode, programs: &Programs) -> Result<()> {
     // A node's image is set up in a chroot, which has no cgroups and no running mom.
-    if mom.settings.mode == Mode::Observe || mom.home.running_daemons().next().is_none() {
+    if node.settings.mode == Mode::Observe || node.mom.home().running_daemons().next().is_none() {
         return Ok(());
     }
     node.hierarchy()?;
-    check_restrictions(&mom.home, programs)?;
-    parent::check_against_reserved(node, mom.settings.start_deadline())
+    check_restrictions(node.mom.home(), programs)?;
+    parent::check_against_reserved(node, node.settings.start_deadline())
 }
 
-/// A running mom, and what a reload has to keep for it.
-type Reload<'a> = (Daemon<'a>, (String, String));
+/// A running mom, with the values that its reload has to keep.
+type Reload<'a> = (Daemon<'a>, Pins);
 
 fn with_pins<'a>(daemons: impl IntoIterator<Item = Daemon<'a>>) -> Result<Vec<Reload<'a>>> {
     daemons
@@ -192,7 +205,7 @@ fn reload(reloads: &[Reload], is_wired: bool, notes: &mut Vec<String>) -> Result
         .try_for_each(|(daemon, pins)| daemon.reload(pins, is_wired))?;
     notes.push(match reloads {
         [] => "pbs_mom is not running, and will read its config when it starts.".to_owned(),
-        _ => "pbs_mom has read its config again, and has kept its other settings; running jobs go on."
+        _ => "pbs_mom has read its config again, and has keeping_starter its other settings; running jobs go on."
             .to_owned(),
     });
     Ok(())

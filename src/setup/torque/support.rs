@@ -1,10 +1,11 @@
-//! The builds of pbs_mom that cpusetctl can't serve, which `setup` and `doctor` refuse.
+//! Recognizes the builds of pbs_mom that cpusetctl can't serve. `setup` and `doctor` refuse them.
 
 use anyhow::Result;
 
 use crate::{pbs::MomHome, problem::ErrorKind, sys::files};
 
-/// Before 4.1.6, and in 4.2.0 and 4.2.1, `start_process` runs a task without the job starter.
+/// Refuses a mom that runs tasks without the job starter. Torque's `start_process` does so before
+/// 4.1.6, and in 4.2.0 and 4.2.1.
 pub fn check_version(version: &str) -> Result<()> {
     if !matches!(
         numbers(version)[..],
@@ -20,7 +21,7 @@ pub fn check_version(version: &str) -> Result<()> {
     ))
 }
 
-/// Empty for a version such as `master`, which is taken to be new.
+/// Splits a version into its numbers. A version such as `master` has none, and is taken to be new.
 pub fn numbers(version: &str) -> Vec<u32> {
     version
         .split(['.', '-'])
@@ -28,7 +29,8 @@ pub fn numbers(version: &str) -> Vec<u32> {
         .collect()
 }
 
-/// To the server each NUMA board is a node of its own, whose slots count from 0.
+/// Refuses a host that is divided into NUMA boards. The server treats each board as a node of its
+/// own, whose slots count from 0.
 pub fn check_boards(mom: &MomHome) -> Result<()> {
     let path = mom.private().join("mom.layout");
     let layout = files::read(&path)?.unwrap_or_default();
@@ -50,7 +52,8 @@ pub fn check_boards(mom: &MomHome) -> Result<()> {
     ))
 }
 
-/// Each board's NUMA nodes. A line is `nodes=LIST` among other pairs, with any spacing.
+/// Returns each board's NUMA nodes. A board's line has `nodes=LIST` among other pairs, with any
+/// spacing.
 fn boards(layout: &str) -> Vec<&str> {
     let lines = layout.lines().filter_map(|line| line.split('#').next());
     lines

@@ -2,18 +2,20 @@
 
 use crate::{openpbs::stock_hosts::Hosts, settings::review::Pattern};
 
-/// More splits of one pattern than this would give too many sections.
+/// The most times that one pattern is split. More splits would give too many sections.
 const MAX_SPLITS: usize = 10_000;
 
-/// The hosts without a `vntype` that differ from a host that no list names.
+/// The hosts that need a section, because they differ from a host that no list names. Each host is
+/// taken to have no `vntype`.
 #[derive(Default)]
 pub struct Exceptions {
     pub patterns: Vec<Pattern>,
-    /// Only some of the hosts of each of these differ, and no patterns can say which.
+    /// Patterns of which only some hosts differ, where no smaller patterns can say which.
     pub undecided: Vec<Pattern>,
 }
 
-/// The patterns of all its lists of names, and of all its lists of types.
+/// Returns the patterns in all the set's lists of names, and the patterns in all its lists of
+/// types.
 pub fn patterns(hosts: &Hosts) -> (Vec<&Pattern>, Vec<&Pattern>) {
     match hosts {
         Hosts::All(_) => Default::default(),
@@ -46,8 +48,8 @@ pub fn exceptions(hosts: &Hosts) -> Exceptions {
     found
 }
 
-/// Whether all the hosts of `part` are among these, or none. Otherwise the error has the parts to
-/// ask about instead, if there are any.
+/// Returns true if every host that fits `part` is in `hosts`, and false if none is. If only some
+/// are, the error holds smaller patterns to ask about instead, where `part` can be split.
 fn on_all_of(hosts: &Hosts, part: &Pattern) -> Result<bool, Option<Vec<Pattern>>> {
     let mut smaller = None;
     let mut by_name = |list: &[Pattern]| {

@@ -1,4 +1,5 @@
-//! The stock hook's config as our settings, with comments on what has no counterpart. Pure.
+//! Translates the stock hook's config into a settings file of ours. A key that has no counterpart
+//! is named in a comment. Pure.
 
 mod exceptions;
 
@@ -15,7 +16,7 @@ use crate::{
     text,
 };
 
-/// By the end of a key.
+/// Advice on keys that have no counterpart. A hint applies to every key that ends with its name.
 const HINTS: [(&str, &str); 8] = [
     (
         "vnode_per_numa_node",
@@ -38,10 +39,11 @@ const HINTS: [(&str, &str); 8] = [
         "set each node's ngpus with qmgr; cpusetctl doctor gives the line",
     ),
 ];
-/// Up to so many hosts get a section each. More are joined into patterns.
+/// Up to this many hosts get a section each. If there are more, their names are joined into
+/// patterns.
 const MAX_SINGLE_HOSTS: usize = 64;
 
-/// A setting that has one value on some hosts, and another on the rest.
+/// A setting whose value is `there` on `hosts`, and `elsewhere` on all other hosts.
 struct Choice {
     key: &'static str,
     hosts: Hosts,
@@ -53,13 +55,14 @@ struct Choice {
 
 struct Translation<'a> {
     config: &'a Value,
-    /// The keys that are still to be accounted for, such as `memory.default`.
+    /// The config's keys that have not been translated yet, such as `memory.default`.
     left: BTreeMap<String, Value>,
     choices: Vec<Choice>,
     comments: Vec<String>,
 }
 
-/// The lines of one settings file. Each hook but the first is there as comments.
+/// Returns the lines of one settings file. If there are several hooks, the lines of all but the
+/// first are commented out.
 pub fn translate_all(hooks: &[(String, Value)]) -> Vec<String> {
     let mut lines = Vec::new();
     for (name, config) in hooks {
@@ -92,6 +95,8 @@ fn translate(hook: &str, config: &Value) -> Vec<String> {
     lines
 }
 
+/// Lists the config's keys under names such as `memory.default`. A controller that is off
+/// everywhere gives only its `enabled`.
 fn flatten(config: &Value) -> BTreeMap<String, Value> {
     let fields = |value: &Value| value.as_object().cloned().unwrap_or_default();
     let mut keys: BTreeMap<_, _> = fields(config).into_iter().collect();
@@ -131,7 +136,8 @@ impl Translation<'_> {
         Hosts::of_switch(&self.left.remove(key).unwrap_or_default(), default)
     }
 
-    /// `prefix` is that of a section's keys, such as `memory.`.
+    /// Marks a section's lists of hosts, and its `enabled`, as translated. `prefix` starts the
+    /// section's keys, as in `memory.`.
     fn account_for_lists(&mut self, prefix: &str) {
         for key in HOST_LISTS.iter().chain(&[TYPE_LIST, "enabled"]) {
             self.left.remove(&format!("{prefix}{key}"));
@@ -143,7 +149,8 @@ impl Translation<'_> {
         Hosts::of_controller(self.config, name)
     }
 
-    /// `default` is our value for a key that is left out.
+    /// Gives `key` the value `there` on `hosts`. `default` is our value for a key that is left out,
+    /// so the other hosts need no line.
     fn set(&mut self, key: &'static str, hosts: &Hosts, there: &str, default: &str) {
         self.choices.push(Choice {
             key,
@@ -155,12 +162,13 @@ impl Translation<'_> {
     }
 
     /// Like `set`, for a key that gets a line whichever value it has.
-    fn state(&mut self, key: &'static str, hosts: &Hosts, there: &str, elsewhere: &str) {
+    fn set_always(&mut self, key: &'static str, hosts: &Hosts, there: &str, elsewhere: &str) {
         self.set(key, hosts, there, elsewhere);
         self.choices.last_mut().expect("just added").is_default = false;
     }
 
-    /// Our spelling of a key's value. A value that can't be made one of ours stays among the rest.
+    /// Converts the value of the hook's `key` to a value of our `setting`. If that can't be done,
+    /// the key stays in `left`.
     fn convert(
         &mut self,
         key: &str,
@@ -176,7 +184,8 @@ impl Translation<'_> {
     fn placement(&mut self) {
         self.account_for_lists("");
         let (mut confined, cpuset) = (Hosts::of_hook(self.config), self.controller("cpuset"));
-        // A site that takes over from a hook without any cpusets wants ours.
+        // If the stock hook makes no cpusets anywhere, a site that changes to cpusetctl still wants
+        // ours.
         if cpuset.may_include_any() {
             confined = confined.and(cpuset.clone());
             self.name_limits_without_cpusets(&confined);
@@ -196,9 +205,9 @@ impl Translation<'_> {
             false => "\"core\" # a job gets all threads of its cores, not one of each",
         };
         let logical = threads.and(self.switch("ncpus_are_cores", false).not());
-        self.state("slots", &logical, "\"logical\"", cores);
+        self.set_always("slots", &logical, "\"logical\"", cores);
         let is_fenced = self.switch("cpuset.mem_fences", cpuset.may_include_any());
-        self.state("mems", &is_fenced, "\"local\"", "\"all\"");
+        self.set_always("mems", &is_fenced, "\"local\"", "\"all\"");
         if let Some(cpus) = self.convert("cpuset.exclude_cpus", "reserved", cpu_list) {
             self.set("reserved", &Hosts::All(true), &cpus, "");
         }
@@ -227,12 +236,14 @@ impl Translation<'_> {
             self.set("reserved_memory", &memory, &size, "0");
         }
         self.set("hide_gpus", &devices, "true", "false");
-        // `setup` goes by the value on the server's host, which a list of nodes would leave out.
+        // `accounting` is set for all hosts or for none. `setup` reads it on the server's host,
+        // which a list of nodes would leave out.
         let counts = cpuacct.or(memory).may_include_any();
         self.set("accounting", &Hosts::All(counts), "true", "false");
     }
 
-    /// A section for each pattern of hosts that differ from the lines at the top.
+    /// Returns a section for each pattern of hosts that need other values than the lines at the top
+    /// of the file.
     fn sections(&mut self) -> Vec<String> {
         let mut sections = BTreeMap::<String, Vec<String>>::new();
         for choice in &self.choices {
@@ -264,7 +275,8 @@ impl Translation<'_> {
         lines.flatten().collect()
     }
 
-    /// Only the server knows which hosts have a `vntype`.
+    /// Adds a TO DO for each `vntype` that needs other values. We can't write such a section,
+    /// because only the server knows which hosts have that `vntype`.
     fn name_types(&mut self) {
         let mut needs = BTreeMap::<&str, BTreeSet<String>>::new();
         for choice in &self.choices {
@@ -303,7 +315,8 @@ impl Translation<'_> {
         }
     }
 
-    /// Names each host in a list that the hook reads otherwise than it looks.
+    /// Adds a comment for each item in a list of hosts that doesn't mean to the stock hook what it
+    /// seems to mean.
     fn name_odd_hosts(&mut self) {
         for (key, value) in &self.left {
             let is_list = HOST_LISTS.iter().any(|list| key.ends_with(list));
@@ -363,8 +376,9 @@ fn cpu_list(cpus: &Value) -> Option<Value> {
     Some(items.join(",").parse::<Cpus>().ok()?.to_string().into())
 }
 
-/// The hook reads a whole number and the letter after it, so `"1.5GB"` and `"1 GB"` are one byte to
-/// it. Such a size is not converted, since neither reading is safe to go by.
+/// Converts a size. The stock hook reads only a whole number and the letter right after it, so it
+/// takes `"1.5GB"` and `"1 GB"` for one byte. Such a size is not converted, because we can't tell
+/// which reading the site wants.
 fn size(value: &Value) -> Option<Value> {
     let text = value.as_str().map_or(value.to_string(), str::to_owned);
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric());

@@ -53,7 +53,7 @@ fn a_key_that_is_left_out_has_the_hooks_own_default_and_a_bad_value_is_named() {
     assert_eq!(file.matches("# no counterpart").count(), 3, "{file}");
 }
 
-/// Those of `hosts` for which the printed file gives settings that pass `test`.
+/// Returns the hosts for which the printed file gives settings that pass `test`.
 fn hosts_where(config: &Value, hosts: &str, test: fn(&Settings) -> bool) -> String {
     let text = translate("hook", config).join("\n");
     let file = File::parse(&text);
