@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use cpusetctl_moms::PbsNode;
+use cpusetctl_pbs::ArrayId;
 use itertools::Itertools;
 use serde_json::json;
 

@@ -35,7 +35,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 let _ = samples::take(node);
                 privacy::follow_setting(node);
             }
-            health.fault()
+            health.repair_and_find_fault()
         }
         Err(_) => Some(health::INVALID_SETTINGS.to_owned()),
     };

@@ -5,12 +5,12 @@ use std::{fmt::Display, path::PathBuf};
 
 use anyhow::Result;
 use cpusetctl_moms::PbsNode;
+use cpusetctl_moms::lookups::JobProcesses;
 
 use super::{Call, Outcome, moms::AnyMom, output};
 use crate::{
     audit::{Finding, Kind},
     cgroup::{MemoryLimit, Usage},
-    lifecycle::privacy,
     machine::{self, Machine},
     pbs::{JobId, report::Report},
     problem::ErrorKind,
@@ -45,7 +45,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     for job in &local {
         let usage = job.read_usage()?;
         kills += usage.memory.oom_kills.unwrap_or(0);
-        if privacy::may_see(node, job) {
+        if node.may_see(job) {
             used.push((&job.id, usage, job.read_limits()?.memory));
             let label = format!("{{jobid=\"{}\"}}", job.id);
             huge_pages.extend(job.read_huge_pages()?.map(|bytes| (label, bytes)));

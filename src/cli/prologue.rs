@@ -4,6 +4,7 @@ use std::{ffi::OsString, path::Path, time::Instant};
 
 use anyhow::{Context, Result};
 use cpusetctl_moms::{PbsMom, PbsNode};
+use cpusetctl_pbs::ArrayId;
 
 use super::{Call, OVERTIME, Outcome, call, moms::AnyMom, output};
 use crate::{

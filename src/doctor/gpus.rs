@@ -7,7 +7,6 @@ use super::{
 };
 use crate::{
     cgroup::{Controller, Version, devices},
-    lifecycle::controllers,
     pbs::{Flavor, ServerNode},
     sys::privilege,
 };
@@ -25,7 +24,7 @@ fn hiding(doctor: &Doctor) -> Result<Verdict> {
         return fine("hide_gpus is off");
     }
     let (hierarchy, inventory) = (doctor.node.hierarchy()?, doctor.node.gpus()?);
-    controllers::check_has_devices(&hierarchy)?;
+    hierarchy.check_has_devices()?;
     inventory
         .gpus
         .keys()

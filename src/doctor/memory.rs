@@ -44,11 +44,11 @@ fn limits(doctor: &Doctor) -> Result<Verdict> {
         );
     }
     if rules.need_the_controller() {
-        controllers::check_has_memory(hierarchy)?;
+        hierarchy.check_has_memory()?;
         hierarchy.check_scope_has_memory()?;
     }
     let capacity = limit::for_all_jobs(&machine::this_machine()?, rules)?;
-    if let Some((bytes, cgroup)) = joint::sites_limit(node)?
+    if let Some((bytes, cgroup)) = node.sites_memory_limit()?
         && bytes < capacity - capacity / NOTABLE_PART
     {
         return advice(

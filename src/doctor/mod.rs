@@ -20,7 +20,7 @@ use cpusetctl_moms::{PbsNode, programs::quoted};
 
 pub use self::verdict::{Check, Status, Verdict, advice, fault, fine, skipped, unlisted};
 use crate::{
-    lifecycle::{health::Health, parent},
+    lifecycle::health::Health,
     machine,
     pbs::{Flavor, ServerNode},
     placement::Mode,
@@ -171,7 +171,7 @@ impl Doctor<'_> {
 
     fn parent_cpuset(&self) -> Result<Verdict> {
         setup::parent::check_against_reserved(self.node, self.deadline)?;
-        match parent::withheld(self.node, &self.node.reserved()?)? {
+        match self.node.withheld_cpus()? {
             cpus if cpus.is_empty() => fine("it has every CPU that isn't reserved"),
             cpus => advice(
                 format!("it lacks CPUs {cpus}, which no job gets"),
@@ -201,7 +201,7 @@ impl Doctor<'_> {
     }
 
     fn health(&self) -> Result<Verdict> {
-        match Health::within(self.deadline.left(), self.node).fault() {
+        match Health::within(self.deadline.left(), self.node).repair_and_find_fault() {
             Some(cause) => fault(
                 cause,
                 "see the checks above, and the failed start in journalctl -t cpusetctl",

@@ -16,7 +16,7 @@ use crate::{
 pub fn check(doctor: &Doctor) -> Result<Verdict> {
     let Doctor { node, deadline, .. } = *doctor;
     let local = node.all()?;
-    ownership::check_sole_mom(node, node.mom.home(), &local)?;
+    ownership::check_sole_mom(node, &local)?;
     if let Some(stuck) = local.iter().find(|job| job.phase() == Phase::Stuck) {
         return fault(
             format!("job {} is stuck, and holds its CPUs", stuck.id),

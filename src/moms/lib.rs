@@ -24,6 +24,7 @@ pub mod described;
 pub mod escaped;
 pub mod inherit;
 mod kill_advice;
+pub mod lookups;
 pub mod mom_config;
 pub mod openpbs;
 mod pbs_node;

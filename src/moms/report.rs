@@ -7,6 +7,7 @@ use crate::{
     PbsNode,
     cgroup::Limits,
     lifecycle::{LocalJob, Phase},
+    lookups::JobProcesses,
     machine,
     pbs::{
         JobId,

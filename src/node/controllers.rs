@@ -30,7 +30,7 @@ pub(super) fn memory_rules(node: &Node, deadline: Deadline) -> Result<MemoryRule
     }
     let parent = hierarchy.parent(&node.settings.cgroup_parent);
     if !hierarchy.offers(&parent, Controller::Memory)? {
-        check_has_memory(&hierarchy)?;
+        hierarchy.check_has_memory()?;
         // The first start after a boot has to make the scope, before systemd can say anything of it.
         parent::prepare(node, &node.lock(deadline)?, deadline)?;
     }
@@ -53,7 +53,7 @@ pub(super) fn choose(
     let is_separate = hierarchy.has_separate_controllers();
     let is_needed = rules.need_the_controller();
     if is_needed && !hierarchy.offers(&parent, Controller::Memory)? {
-        check_has_memory(&hierarchy)?;
+        hierarchy.check_has_memory()?;
         hierarchy.check_scope_has_memory()?;
         return Err(ErrorKind::Node.error(
             format!("the memory controller can't be enabled in {}", parent.path().display()),
@@ -61,7 +61,7 @@ pub(super) fn choose(
         ));
     }
     if node.settings.hide_gpus {
-        check_has_devices(&hierarchy)?;
+        hierarchy.check_has_devices()?;
     }
 
     let mut controllers = Vec::new();
@@ -91,41 +91,6 @@ pub(super) fn choose(
         given: controllers,
         rules,
     })
-}
-
-pub fn check_has_memory(hierarchy: &Hierarchy) -> Result<()> {
-    if hierarchy.has_memory()? {
-        return Ok(());
-    }
-    let mount = match hierarchy.has_separate_controllers() {
-        false => String::new(),
-        true => format!("{}; and ", mount_cure(Controller::Memory)),
-    };
-    Err(ErrorKind::Node.error(
-        "the settings limit memory, but this node has no memory controller beside its cpusets",
-        format!("{mount}see that the kernel wasn't booted with cgroup_disable=memory; or switch limit_memory and reserved_memory off"),
-    ))
-}
-
-/// v2 has no such controller, and takes a program instead.
-pub fn check_has_devices(hierarchy: &Hierarchy) -> Result<()> {
-    if hierarchy.offers(&hierarchy.base(), Controller::Devices)? {
-        return Ok(());
-    }
-    Err(ErrorKind::Node.error(
-        "the settings hide GPUs, but this node has no devices controller beside its cpusets",
-        format!(
-            "{}, or switch hide_gpus off",
-            mount_cure(Controller::Devices)
-        ),
-    ))
-}
-
-fn mount_cure(controller: Controller) -> String {
-    let name = controller.name();
-    format!(
-        "mount -t cgroup -o {name} none /sys/fs/cgroup/{name} (or on any empty directory with no blank in its path)"
-    )
 }
 
 pub fn is_systemd_harmless(node: &Node, hierarchy: &Hierarchy, deadline: Deadline) -> Result<bool> {

@@ -12,9 +12,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{
-    LocalJob, Node, Phase, controllers, gate::Gate, memory::limit, ownership, parent, reap,
-};
+use super::{LocalJob, Node, Phase, gate::Gate, memory::limit, ownership, parent, reap};
 use crate::{
     JobId, MomHome, ServerView,
     cgroup::{Controller, JobCgroup},
@@ -85,7 +83,7 @@ impl<'a> Health<'a> {
     }
 
     /// What is wrong, in words that hold no quote and nothing that a user wrote.
-    pub fn fault(&self) -> Option<String> {
+    pub fn repair_and_find_fault(&self) -> Option<String> {
         if let Some(fault) = self.node.mom.broken_wiring() {
             return Some(fault.to_owned());
         }
@@ -106,10 +104,10 @@ impl<'a> Health<'a> {
             return Some("no cgroup hierarchy has the cpuset controller".to_owned());
         };
         let rules = self.node.settings.memory();
-        if rules.need_the_controller() && controllers::check_has_memory(hierarchy).is_err() {
+        if rules.need_the_controller() && hierarchy.check_has_memory().is_err() {
             return Some("the settings limit memory but there is no memory controller".to_owned());
         }
-        if self.node.settings.hide_gpus && controllers::check_has_devices(hierarchy).is_err() {
+        if self.node.settings.hide_gpus && hierarchy.check_has_devices().is_err() {
             return Some("the settings hide GPUs but there is no devices controller".to_owned());
         }
         let leaves_nothing = |machine| limit::for_all_jobs(&machine, rules).is_err();
@@ -197,7 +195,8 @@ impl<'a> Health<'a> {
                 )
             }
             Fault::SecondMom(home) => {
-                let check = |all| ownership::check_sole_mom(node, &MomHome::at(home.clone()), &all);
+                let check =
+                    |all| ownership::check_no_owner_but(node, &MomHome::at(home.clone()), &all);
                 (
                     node.all().and_then(check).is_ok(),
                     "another mom has jobs in the same state or parent cpuset",

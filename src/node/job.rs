@@ -8,7 +8,7 @@ use crate::{
     JobId,
     cgroup::{Controller, JobCgroup, Limits, Usage},
     store::{Record, State},
-    sys::process::{self, Pid},
+    sys::process::Pid,
     ticket::Ticket,
 };
 
@@ -114,24 +114,11 @@ impl LocalJob {
         self.record.as_ref().is_some_and(is_by_hand) && !self.phase().is_over()
     }
 
-    /// As an epilogue leaves it: with nothing, or with an empty cgroup that is the mom's to remove.
-    pub fn is_cleared(&self) -> Result<bool> {
-        Ok(self.record.is_none() && self.ticket.is_none() && self.read_processes()?.is_empty())
-    }
-
     /// Asks the kernel.
     pub fn read_processes(&self) -> Result<Vec<Pid>> {
         self.cgroup
             .as_ref()
             .map_or(Ok(Vec::new()), JobCgroup::processes)
-    }
-
-    /// Its processes, less this one, which a user can have started in the job. `None` for a job
-    /// without a cgroup, whose processes are unknown.
-    pub fn read_other_processes(&self) -> Result<Option<Vec<Pid>>> {
-        let mut pids = self.read_processes()?;
-        pids.retain(|&pid| pid != process::own_pid());
-        Ok(self.cgroup.is_some().then_some(pids))
     }
 
     /// Asks the kernel. Empty for a job without a cgroup.
@@ -154,21 +141,6 @@ impl LocalJob {
             cpu_time: counted_by(Controller::Cpuacct).map_or(Ok(None), JobCgroup::cpu_time)?,
             memory: memory.transpose()?.unwrap_or_default(),
         })
-    }
-
-    /// Asks the kernel whose its processes are, not counting root's.
-    pub fn read_uid_of_processes(&self) -> Result<Option<u32>> {
-        let pids = self.read_processes()?.into_iter();
-        Ok(pids.filter_map(process::real_uid).find(|&uid| uid != 0))
-    }
-
-    /// The bytes of huge pages that its processes have mapped, which the memory controller leaves out.
-    /// A page that several processes share counts for each. `None` if the caller can see no process.
-    pub fn read_huge_pages(&self) -> Result<Option<u64>> {
-        let pids = self.read_processes()?.into_iter();
-        Ok(pids
-            .filter_map(process::huge_page_bytes)
-            .reduce(u64::saturating_add))
     }
 
     /// Asks the kernel how the memory in `usage` is spread over the NUMA nodes. Empty if unknown.

@@ -38,44 +38,12 @@ impl JobId {
         rest.split(['@', ':']).next().unwrap_or("")
     }
 
-    /// The number of the array that it is or belongs to.
-    pub fn array(&self) -> Option<&str> {
-        Some(self.sequence().split_once('[')?.0)
-    }
-
-    /// `12[]` stands for a whole array, and never runs.
-    pub fn is_array_parent(&self) -> bool {
-        self.sequence().ends_with("[]")
-    }
-
-    /// `12[].server` for `12.server`; `None` if it has brackets already.
-    pub fn as_array(&self) -> Option<Self> {
-        let (number, rest) = self.0.split_at(self.sequence().len());
-        format!("{number}[]{rest}").parse().ok()
-    }
-
-    /// Whether it is that job, or its array, with or without the brackets.
-    pub fn includes(&self, job: &Self) -> bool {
-        let number = self.sequence().trim_end_matches("[]");
-        self.matches(job) || job.array() == Some(number) && self.has_server_of(job)
-    }
-
-    pub fn check_runs(&self) -> Result<()> {
-        if self.is_array_parent() {
-            return Err(ErrorKind::Input.error(
-                "it stands for a whole array, which has no cpuset",
-                "name one member, such as 12[3]",
-            ));
-        }
-        Ok(())
-    }
-
     /// Whether both can be spellings of one job, with less or more of the server's name.
     pub fn matches(&self, other: &Self) -> bool {
         self == other || self.sequence() == other.sequence() && self.has_server_of(other)
     }
 
-    fn has_server_of(&self, other: &Self) -> bool {
+    pub fn has_server_of(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.server(), other.server());
         ours.is_empty() || theirs.is_empty() || super::same_host(ours, theirs)
     }
@@ -141,8 +109,7 @@ mod tests {
     #[test]
     fn array_members_and_their_parent_are_different_jobs() {
         assert!(!id("12[3].srv").matches(&id("12[30].srv")));
-        assert!(!id("12[3].srv").is_array_parent());
-        assert!(id("12[].srv").is_array_parent());
+        assert!(!id("12[3].srv").matches(&id("12[].srv")));
     }
 
     #[test]

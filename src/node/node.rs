@@ -4,14 +4,13 @@ use std::{collections::BTreeSet, sync::OnceLock};
 
 use anyhow::{Context, Result};
 
-use super::{LocalJob, Mom, RunId, holding};
+use super::{LocalJob, Mom, holding};
 use crate::{
     JobId,
-    cgroup::{Cgroup, Controller, Hierarchy, JobCgroup},
+    cgroup::{Cgroup, Hierarchy, JobCgroup},
     machine::{Machine, SlotKind, SlotMap, gpu::Inventory},
     placement::Holder,
-    problem::ErrorKind,
-    sets::{Cpus, Gpus},
+    sets::Gpus,
     settings::Settings,
     store::{Record, Store},
     sys::{privilege, process::Identity},
@@ -96,23 +95,6 @@ impl<'a> Node<'a> {
         self.ids()?.iter().map(|id| self.get(id)).collect()
     }
 
-    /// The job that someone means by `113051`, if it is here.
-    pub fn find(&self, id: &JobId) -> Result<Option<LocalJob>> {
-        let exact = self.get(id)?;
-        if exact.run != RunId::Absent {
-            return Ok(Some(exact));
-        }
-        let mut alike = self.ids()?.into_iter().filter(|other| other.matches(id));
-        match (alike.next(), alike.next()) {
-            (None, _) => Ok(None),
-            (Some(only), None) => self.get(&only).map(Some),
-            (Some(first), Some(second)) => Err(ErrorKind::Input.error(
-                format!("{id} can be {first} or {second}"),
-                "give the whole id",
-            )),
-        }
-    }
-
     /// What the job keeps from others.
     pub fn holder(&self, job: &LocalJob) -> Result<Holder> {
         let in_kernel = job
@@ -125,12 +107,6 @@ impl<'a> Node<'a> {
 
     pub fn holders(&self) -> Result<Vec<Holder>> {
         self.all()?.iter().map(|job| self.holder(job)).collect()
-    }
-
-    pub fn held_cpus(&self) -> Result<Cpus> {
-        Ok(Cpus::union_of(
-            self.holders()?.iter().map(|holder| &holder.layout.cpus),
-        ))
     }
 
     /// A call reads them once. A start does so before it takes the lock, since a driver can hang.
@@ -147,34 +123,6 @@ impl<'a> Node<'a> {
         match cgroup.filter(|_| privilege::has_device_capabilities()) {
             Some(cgroup) => cgroup.open_gpus(self.gpus()?),
             None => Ok(None),
-        }
-    }
-
-    /// Those that it can open, if it was started with the others hidden. The kernel tells only root,
-    /// so anyone else gets what was read back at the start, unless the cgroup with the rule is gone.
-    pub fn open_gpus(&self, job: &LocalJob) -> Result<Option<Gpus>> {
-        let given = job.record.as_ref().and_then(Record::only_gpus);
-        let has_rule = |cgroup: &JobCgroup| cgroup.controllers().contains(&Controller::Devices);
-        let is_unreadable =
-            || !privilege::has_device_capabilities() && job.cgroup.as_ref().is_none_or(has_rule);
-        if given.is_none() || !job.phase().is_settled() || is_unreadable() {
-            return Ok(given.cloned());
-        }
-        let open = self.gpus_by_kernel(job.cgroup.as_ref());
-        // Its end takes the rule away under our hands.
-        if self.store.ticket(&job.id).is_none() {
-            return Ok(given.cloned());
-        }
-        Ok(Some(
-            open?.unwrap_or(self.gpus()?.gpus.keys().copied().collect()),
-        ))
-    }
-
-    /// The CPUs that the settings keep from jobs.
-    pub fn reserved(&self) -> Result<Cpus> {
-        match self.settings.reserved_cores {
-            0 => Ok(self.settings.reserved.clone()),
-            _ => Ok(self.settings.reserved_on(&self.store.machine()?)),
         }
     }
 

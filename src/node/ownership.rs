@@ -24,7 +24,11 @@ pub struct OtherMom {
 }
 
 /// Which other mom's job it is, if any's.
-pub fn other_mom(node: &Node, mom: &MomHome, job: &LocalJob) -> Option<OtherMom> {
+pub fn other_mom(node: &Node, job: &LocalJob) -> Option<OtherMom> {
+    owner_other_than(node, node.mom.home(), job)
+}
+
+fn owner_other_than(node: &Node, mom: &MomHome, job: &LocalJob) -> Option<OtherMom> {
     if let Some(record) = &job.record {
         // Without `pbs_home`, a command that no mom has called can have guessed a home that isn't
         // there.
@@ -57,11 +61,18 @@ pub fn other_mom(node: &Node, mom: &MomHome, job: &LocalJob) -> Option<OtherMom>
 
 pub fn check_sole_mom<'a>(
     node: &Node,
+    among: impl IntoIterator<Item = &'a LocalJob>,
+) -> Result<()> {
+    check_no_owner_but(node, node.mom.home(), among)
+}
+
+pub(crate) fn check_no_owner_but<'a>(
+    node: &Node,
     mom: &MomHome,
     among: impl IntoIterator<Item = &'a LocalJob>,
 ) -> Result<()> {
     for job in among {
-        if let Some(OtherMom { description, cure }) = other_mom(node, mom, job) {
+        if let Some(OtherMom { description, cure }) = owner_other_than(node, mom, job) {
             return Err(NodeFault::SecondMom.mark(ErrorKind::Node.error(
                 format!("job {} here belongs to another mom: {description}", job.id),
                 format!("give each mom its own cgroup_parent, and its own /run/cpusetctl in a mount namespace; if that mom is gone for good, {cure}"),
@@ -72,7 +83,8 @@ pub fn check_sole_mom<'a>(
 }
 
 /// For a parent that has no other mom's job.
-pub fn mark_parent(node: &Node, mom: &MomHome) -> Result<()> {
+pub(crate) fn mark_parent(node: &Node) -> Result<()> {
+    let mom = node.mom.home();
     let Some(own) = own_mark(node, mom).filter(|own| !own.exists()) else {
         return Ok(());
     };

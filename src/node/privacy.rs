@@ -1,22 +1,12 @@
 //! What users can learn about each other's jobs: the setting `show_other_users`.
 
 use anyhow::Result;
-use nix::unistd::getuid;
 
-use super::{LocalJob, Node, history};
 use crate::{
+    Node, history,
     store::Cache,
-    sys::{Deadline, privilege, syslog},
+    sys::{Deadline, syslog},
 };
-
-/// Whether the caller may be told whose job that is, what it has asked for, and what it uses.
-pub fn may_see(node: &Node, job: &LocalJob) -> bool {
-    // A job that we didn't start is known only by its processes.
-    let by_processes = || job.read_uid_of_processes().ok()?;
-    node.settings.show_other_users
-        || privilege::is_root()
-        || job.uid().or_else(by_processes) == Some(getuid().as_raw())
-}
 
 /// Closes or opens the records and the history that are already there, after an upgrade or a change
 /// of the setting. Otherwise it costs one read. A failure is logged, and the next call tries again.

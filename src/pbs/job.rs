@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use compact_str::CompactString;
 
 use super::{
-    Asked, Attributes, ExecHost, Flavor, Hold, Host, JobId, JobState, Share, UnknownShare,
+    ArrayId, Asked, Attributes, ExecHost, Flavor, Hold, Host, JobId, JobState, Share, UnknownShare,
     attributes::TASK_USAGE,
     comment,
     comment::Entry,

@@ -8,6 +8,7 @@ extern crate self as pbs;
 // END
 
 pub mod access;
+mod array_id;
 pub mod asked;
 mod attributes;
 mod clients;
@@ -28,6 +29,7 @@ mod server_node;
 mod server_view;
 pub mod xml;
 
+pub use array_id::ArrayId;
 pub use asked::Asked;
 pub use attributes::Attributes;
 pub use clients::Clients;

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, io::BufRead, path::Path, time::Duration};
 use anyhow::Result;
 
 use super::{
-    Answer, Attributes, Flavor, Job, JobId, ServerNode, access::not_an_operator, clients::Clients,
-    find_host, json, report::Report, xml,
+    Answer, ArrayId, Attributes, Flavor, Job, JobId, ServerNode, access::not_an_operator,
+    clients::Clients, find_host, json, report::Report, xml,
 };
 use crate::{
     problem::{ErrorKind, NodeFault, Subject},

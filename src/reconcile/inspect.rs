@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use cpusetctl_moms::PbsNode;
+use cpusetctl_moms::lookups::JobProcesses;
 
 use super::{escaped, limits};
 use crate::{
@@ -218,7 +219,7 @@ fn add_escapes(node: &PbsNode, inspection: &mut Inspection) -> Result<()> {
 /// Call this only for a job that the server runs here. A job whose start is under way has no ticket
 /// yet. So a recorded job's ticket counts as lost only once any start would have run out of time.
 fn has_lost_its_ticket(node: &PbsNode, job: &LocalJob) -> bool {
-    if job.ticket.is_some() || ownership::other_mom(node, node.mom.home(), job).is_some() {
+    if job.ticket.is_some() || ownership::other_mom(node, job).is_some() {
         return false;
     }
     match (job.phase(), &job.record) {

@@ -1,7 +1,7 @@
 //! Makes one repair that `plan.rs` has chosen.
 
 use anyhow::Result;
-use cpusetctl_moms::{PbsNode, described, escaped, inherit, unconfined};
+use cpusetctl_moms::{PbsNode, described, escaped, inherit, lookups::JobProcesses, unconfined};
 
 use super::plan::Repair;
 use crate::{

@@ -10,7 +10,7 @@ use crate::{
 /// Fails if the parent cpuset lacks CPUs that the server can give out as slots. In exact mode, a
 /// job on such a slot couldn't start.
 pub fn check_against_reserved(node: &PbsNode, deadline: Deadline) -> Result<()> {
-    let withheld = withheld(node, &node.reserved()?)?;
+    let withheld = node.withheld_cpus()?;
     if withheld.is_empty() || node.mom.policy().mode != Mode::Exact {
         return Ok(());
     }

@@ -1,6 +1,7 @@
 //! The part of `show` about this node.
 
 use anyhow::Result;
+use cpusetctl_moms::lookups::JobProcesses;
 use cpusetctl_moms::{PbsNode, described};
 use serde::Serialize;
 
@@ -18,7 +19,7 @@ use crate::{
             pinning::{self, Member},
         },
     },
-    lifecycle::{LocalJob, MomBehaviour, Phase, privacy},
+    lifecycle::{LocalJob, MomBehaviour, Phase},
     machine::Machine,
     pbs::{Answer, Flavor, JobId, Shown},
     reconcile::inspect::Inspection,
@@ -213,7 +214,7 @@ pub fn row(
         None if inspection.audit.checked.contains(&local.id) => "ok",
         None => "unchecked",
     };
-    let may_see = privacy::may_see(node, local);
+    let may_see = node.may_see(local);
     let suspended =
         described::is_suspended(local, behaviour, answer, inspection.listing.as_ref(), all);
     Ok(Row {

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_moms::lookups::JobProcesses;
 use nix::sched::sched_getcpu;
 
 use crate::{

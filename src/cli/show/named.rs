@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use cpusetctl_moms::PbsNode;
+use cpusetctl_pbs::ArrayId;
 
 use crate::{
     lifecycle::LocalJob,

@@ -1,6 +1,7 @@
 //! Which CPUs each process of a job has bound itself to. It needs no root.
 
 use anyhow::Result;
+use cpusetctl_moms::lookups::JobProcesses;
 use serde::Serialize;
 
 use crate::{

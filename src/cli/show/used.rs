@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use compact_str::CompactString;
+use cpusetctl_moms::lookups::JobProcesses;
 use serde::Serialize;
 
 use crate::{

@@ -1,5 +1,6 @@
 //! CPUs that running jobs asked for, were granted, and keep from others.
 
+use cpusetctl_pbs::ArrayId;
 use std::collections::{BTreeMap, HashSet};
 
 use clap::ValueEnum;

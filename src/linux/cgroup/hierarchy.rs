@@ -166,6 +166,34 @@ impl Hierarchy {
         }
     }
 
+    /// Fails if the settings can't limit memory here, because the node lacks the controller.
+    pub fn check_has_memory(&self) -> Result<()> {
+        if self.has_memory()? {
+            return Ok(());
+        }
+        let mount = match self.has_separate_controllers() {
+            false => String::new(),
+            true => format!("{}; and ", mount_cure(Controller::Memory)),
+        };
+        Err(ErrorKind::Node.error(
+            "the settings limit memory, but this node has no memory controller beside its cpusets",
+            format!("{mount}see that the kernel wasn't booted with cgroup_disable=memory; or switch limit_memory and reserved_memory off"),
+        ))
+    }
+
+    /// Fails if GPUs can't be hidden here, because v1 hasn't mounted the devices controller. v2
+    /// always passes, since it uses a BPF program in place of that controller.
+    pub fn check_has_devices(&self) -> Result<()> {
+        if self.offers(&self.base(), Controller::Devices)? {
+            return Ok(());
+        }
+        let mount = mount_cure(Controller::Devices);
+        Err(ErrorKind::Node.error(
+            "the settings hide GPUs, but this node has no devices controller beside its cpusets",
+            format!("{mount}, or switch hide_gpus off"),
+        ))
+    }
+
     /// Under systemd, fails if our scope exists without the memory controller.
     pub fn check_scope_has_memory(&self) -> Result<()> {
         if self.under_systemd {
@@ -248,6 +276,13 @@ impl Hierarchy {
             && self.base().exists()
             && self.cgroup_for_evicted().own_processes()?.is_empty())
     }
+}
+
+fn mount_cure(controller: Controller) -> String {
+    let name = controller.name();
+    format!(
+        "mount -t cgroup -o {name} none /sys/fs/cgroup/{name} (or on any empty directory with no blank in its path)"
+    )
 }
 
 pub(super) fn v1_mounts() -> impl Iterator<Item = &'static MountInfo> {

@@ -13,6 +13,7 @@ mod hierarchy;
 mod job;
 mod members;
 pub mod memory;
+mod offline;
 pub mod scope;
 
 pub use controller::Controller;
@@ -21,3 +22,4 @@ pub use directory::Cgroup;
 pub use hierarchy::{Hierarchy, Version};
 pub use job::{JobCgroup, Limits, Usage};
 pub use memory::{MemoryLimit, MemoryUsage};
+pub use offline::ParentAsSeen;

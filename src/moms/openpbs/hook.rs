@@ -252,7 +252,7 @@ impl Hook<'_> {
     ) {
         let node = self.node;
         let fault = if are_settings_valid {
-            Health::within(health::TIME_LIMIT, node).fault()
+            Health::within(health::TIME_LIMIT, node).repair_and_find_fault()
         } else {
             Some(health::INVALID_SETTINGS.to_owned())
         };

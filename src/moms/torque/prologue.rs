@@ -140,7 +140,7 @@ impl Prologue<'_> {
     /// success, and the old ticket would then let the new run's tasks start.
     fn shut_out_earlier_run(&self, leader: Option<Identity>) -> Result<()> {
         let earlier = self.node.get(self.id)?;
-        stop::withdraw_earlier_ticket(self.node, self.node.mom.home(), self.id)?;
+        stop::withdraw_earlier_ticket(self.node, self.id)?;
 
         // If the earlier run has lost its record, only its ticket showed that the cgroup is ours. On
         // a sister, the start would now take that cgroup for one that the mom has made, so the

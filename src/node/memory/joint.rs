@@ -97,17 +97,6 @@ pub fn left_by_ended_jobs(node: &Node) -> Result<u64> {
     Ok(left)
 }
 
-/// The lowest limit that the site has set on the jobs' parent or above it, and where.
-pub fn sites_limit(node: &Node) -> Result<Option<(u64, Cgroup)>> {
-    let is_ours = node.store.facts().has_joint_limit;
-    let above = |cgroup: &Cgroup| cgroup.name.parent().map(|_| cgroup.above());
-    let mut limits = Vec::new();
-    for cgroup in std::iter::successors(parent(node), above).skip(is_ours.into()) {
-        limits.extend(memory::limit(&cgroup)?.map(|limit| (limit.bytes, cgroup)));
-    }
-    Ok(limits.into_iter().min_by_key(|&(bytes, _)| bytes))
-}
-
 pub fn parent(node: &Node) -> Option<Cgroup> {
     node.cgroups
         .as_ref()?

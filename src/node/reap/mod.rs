@@ -38,7 +38,7 @@ pub type Survivors = BTreeMap<JobId, Part>;
 /// that it lacks is only a suspect.
 pub fn sweep(node: &Node, moms_jobs: &MomsJobs, deadline: Deadline) -> Result<()> {
     let mut own = node.all()?;
-    own.retain(|job| ownership::other_mom(node, node.mom.home(), job).is_none());
+    own.retain(|job| ownership::other_mom(node, job).is_none());
     if own.is_empty() {
         return Ok(());
     }
@@ -136,7 +136,7 @@ pub fn open_case(node: &Node, job: LocalJob, mom_has_it: Option<bool>) -> Result
         mom_has_it,
         missing_for: None,
         has_processes: !job.read_processes()?.is_empty() || !strays::of(node, &job)?.is_empty(),
-        is_another_moms: ownership::other_mom(node, node.mom.home(), &job).is_some(),
+        is_another_moms: ownership::other_mom(node, &job).is_some(),
         job,
     })
 }

@@ -130,7 +130,7 @@ impl Node<'_> {
         made_by_mom: bool,
         deadline: Deadline,
     ) -> Result<()> {
-        ownership::check_sole_mom(self, self.mom.home(), [earlier])?;
+        ownership::check_sole_mom(self, [earlier])?;
         // The cgroup goes too, since it has the earlier run's counters and limit. But a cgroup that
         // the mom has made is already the new run's.
         let cleanup = match made_by_mom {

@@ -48,8 +48,8 @@ pub fn decide<'a>(
         let available = parent::prepare(node, &gate, deadline)?;
         let all = node.all()?;
         if purpose.is_moms_new_run() {
-            ownership::check_sole_mom(node, node.mom.home(), &all)?;
-            ownership::mark_parent(node, node.mom.home())?;
+            ownership::check_sole_mom(node, &all)?;
+            ownership::mark_parent(node)?;
         }
         let mut snapshot =
             read::snapshot(node, request, purpose, all, &available, survivors.as_ref())?;

@@ -25,7 +25,7 @@ pub use self::{
 };
 use super::{LocalJob, Node, RunId, gate::LockedJob, history, memory::cache, ownership, strays};
 use crate::{
-    JobId, MomHome,
+    JobId,
     problem::ErrorKind,
     store::{Record, State},
     sys::{
@@ -50,7 +50,7 @@ pub fn must_spare(notice: EndNotice, job: &LocalJob) -> bool {
 /// Before a run that is only observed.
 pub fn end_earlier_run(node: &Node, id: &JobId, deadline: Deadline) -> Result<()> {
     let earlier = node.get(id)?;
-    ownership::check_sole_mom(node, node.mom.home(), [&earlier])?;
+    ownership::check_sole_mom(node, [&earlier])?;
     if earlier.record.is_some() {
         Stop::new(node).end(&earlier, Cleanup::KeepMomsCgroup, deadline)?;
     }
@@ -58,9 +58,9 @@ pub fn end_earlier_run(node: &Node, id: &JobId, deadline: Deadline) -> Result<()
 }
 
 /// So that a prologue that is killed early doesn't leave the job an earlier run's ticket.
-pub fn withdraw_earlier_ticket(node: &Node, mom: &MomHome, id: &JobId) -> Result<()> {
+pub fn withdraw_earlier_ticket(node: &Node, id: &JobId) -> Result<()> {
     if node.store.ticket(id).is_some() {
-        ownership::check_sole_mom(node, mom, [&node.get(id)?])?;
+        ownership::check_sole_mom(node, [&node.get(id)?])?;
         node.store.withdraw_ticket(id)?;
     }
     Ok(())

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{FACTS, Store, migration};
 use crate::{
     JobId,
+    cgroup::ParentAsSeen,
     machine::SlotMap,
-    sets::{Cpus, Mems},
     sys::{
         files,
         process::{self, Identity},
@@ -40,18 +40,6 @@ pub struct Facts {
     pub endings: Vec<(u64, String)>,
     /// The moms that went on calling our starter after `setup --undo` had taken it out of their config.
     pub awaiting_restart: Vec<Identity>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ParentAsSeen {
-    /// It tells this cpuset from a later one of the same name.
-    pub inode: Option<u64>,
-    /// The CPUs that the site keeps from the parent.
-    pub withheld: Cpus,
-    /// The `plug_id` of each CPU that the parent had.
-    pub plugged: BTreeMap<u32, u64>,
-    /// The memory nodes of the cpuset above the parent.
-    pub mems_above: Mems,
 }
 
 impl Facts {

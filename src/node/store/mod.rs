@@ -32,7 +32,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 
 pub use self::{
     description::Description,
-    facts::{Facts, ParentAsSeen},
+    facts::Facts,
     failures::{Failures, Fault},
     lock::Lock,
     record::{Placement, Record, Run, State},
