@@ -1,10 +1,12 @@
-//! Which controllers besides cpuset a new run gets from us, and who limits its memory.
+//! Chooses the cgroup controllers that a new run gets besides cpuset. `memory` limits and counts a
+//! job's memory, `cpuacct` counts its CPU time, and `devices` hides other jobs' GPUs from it.
 
 use anyhow::Result;
 
-use super::{Node, parent};
 use crate::{
-    cgroup::{Controller, Hierarchy, scope},
+    Node,
+    cgroup::{Cgroup, Controller, Hierarchy, scope},
+    parent,
     problem::ErrorKind,
     settings::MemoryRules,
     store::Cache,
@@ -15,84 +17,46 @@ pub const HARMFUL_SYSTEMD: &str =
     "this systemd kills all jobs when the kernel kills one for memory, so no limit is set";
 
 #[derive(Clone, Debug, Default)]
-pub struct Controllers {
+pub(crate) struct Controllers {
+    /// The controllers in which we make a cgroup for the job.
     pub given: Vec<Controller>,
-    /// The settings, less what is not ours to do here.
+    /// The settings on memory. Limits are switched off here if another program sets them.
     pub rules: MemoryRules,
 }
 
-/// The settings on memory, or none where systemd would kill all jobs for one that goes over. The caller
-/// must not hold the lock, since this can have to ask systemd.
-pub(super) fn memory_rules(node: &Node, deadline: Deadline) -> Result<MemoryRules> {
-    let hierarchy = node.hierarchy()?;
-    if !node.settings.memory().need_the_controller() || !hierarchy.under_systemd {
-        return Ok(node.settings.memory());
+/// Makes our systemd scope, if `memory_rules` is going to ask systemd about it. Only the first start
+/// after a boot finds no scope. This takes the lock for a moment.
+pub(crate) fn prepare_scope(node: &Node, deadline: Deadline) -> Result<()> {
+    if !limits_memory_under_systemd(node)? {
+        return Ok(());
     }
+    let hierarchy = node.hierarchy()?;
     let parent = hierarchy.parent(&node.settings.cgroup_parent);
     if !hierarchy.offers(&parent, Controller::Memory)? {
         hierarchy.check_has_memory()?;
-        // The first start after a boot has to make the scope, before systemd can say anything of it.
         parent::prepare(node, &node.lock(deadline)?, deadline)?;
     }
-    if is_systemd_harmless(node, &hierarchy, deadline)? {
-        return Ok(node.settings.memory());
-    }
-    syslog::warning(HARMFUL_SYSTEMD);
-    Ok(MemoryRules::default())
+    Ok(())
 }
 
-/// The jobs' parent has been prepared. `rules` are from `memory_rules`. `is_moms_job` is false for a
-/// job that is made by hand.
-pub(super) fn choose(
-    node: &Node,
-    mut rules: MemoryRules,
-    is_moms_job: bool,
-) -> Result<Controllers> {
-    let hierarchy = node.hierarchy()?;
-    let parent = hierarchy.parent(&node.settings.cgroup_parent);
-    let is_separate = hierarchy.has_separate_controllers();
-    let is_needed = rules.need_the_controller();
-    if is_needed && !hierarchy.offers(&parent, Controller::Memory)? {
-        hierarchy.check_has_memory()?;
-        hierarchy.check_scope_has_memory()?;
-        return Err(ErrorKind::Node.error(
-            format!("the memory controller can't be enabled in {}", parent.path().display()),
-            "see that each cgroup above it lists memory in cgroup.subtree_control, or switch limit_memory and reserved_memory off",
-        ));
+/// The settings on memory. They are all switched off under a systemd that would kill every job when
+/// one job goes over its limit. The caller must not hold the lock, since systemd can be slow to answer.
+pub(crate) fn memory_rules(node: &Node, deadline: Deadline) -> Result<MemoryRules> {
+    if limits_memory_under_systemd(node)?
+        && !is_systemd_harmless(node, &node.hierarchy()?, deadline)?
+    {
+        syslog::warning(HARMFUL_SYSTEMD);
+        return Ok(MemoryRules::default());
     }
-    if node.settings.hide_gpus {
-        hierarchy.check_has_devices()?;
-    }
-
-    let mut controllers = Vec::new();
-    let is_wanted = |&each: &Controller| each != Controller::Devices || node.settings.hide_gpus;
-    for controller in Controller::ALL.into_iter().filter(is_wanted) {
-        let Some(cgroup) = hierarchy.controller_cgroup(&parent, controller) else {
-            continue;
-        };
-        let is_memory = controller == Controller::Memory;
-        if is_separate
-            && is_moms_job
-            && let Some(other) = node.mom.other_manager(controller)
-        {
-            if is_memory && std::mem::take(&mut rules.limits) {
-                syslog::info(&format!("jobs' memory limits are left to {other}"));
-            }
-        } else if is_separate
-            && !(is_memory && is_needed)
-            && controller.limits_this_process(&cgroup)?
-        {
-            // Counting is not worth taking the job out of the site's limit.
-        } else if hierarchy.offers(&parent, controller)? {
-            controllers.push(controller);
-        }
-    }
-    Ok(Controllers {
-        given: controllers,
-        rules,
-    })
+    Ok(node.settings.memory())
 }
 
+fn limits_memory_under_systemd(node: &Node) -> Result<bool> {
+    Ok(node.hierarchy()?.under_systemd && node.settings.memory().need_the_controller())
+}
+
+/// Whether our scope survives when the kernel kills one of its processes for memory. Some releases
+/// of systemd stop the whole scope then, with all jobs in it. A good answer is cached.
 pub fn is_systemd_harmless(node: &Node, hierarchy: &Hierarchy, deadline: Deadline) -> Result<bool> {
     let scope = hierarchy
         .under_systemd
@@ -106,4 +70,67 @@ pub fn is_systemd_harmless(node: &Node, hierarchy: &Hierarchy, deadline: Deadlin
         node.store.remember(Cache::HarmlessScope, &scope);
     }
     Ok(is_harmless)
+}
+
+/// A job gets every controller that the node offers, with two exceptions on v1 (see below). The
+/// caller has prepared the parent, and `rules` are from `memory_rules`. `is_moms_job` is false for a
+/// job that is made by hand.
+pub(crate) fn choose(
+    node: &Node,
+    mut rules: MemoryRules,
+    is_moms_job: bool,
+) -> Result<Controllers> {
+    let (hierarchy, settings) = (node.hierarchy()?, node.settings);
+    let parent = hierarchy.parent(&settings.cgroup_parent);
+    let needs_memory = rules.need_the_controller();
+    if needs_memory {
+        check_offers_memory(&hierarchy, &parent)?;
+    }
+    if settings.hide_gpus {
+        hierarchy.check_has_devices()?;
+    }
+
+    let is_separate = hierarchy.has_separate_controllers();
+    let mut given = Vec::new();
+    let is_wanted = |&each: &Controller| each != Controller::Devices || settings.hide_gpus;
+    for controller in Controller::ALL.into_iter().filter(is_wanted) {
+        let Some(cgroup) = hierarchy.controller_cgroup(&parent, controller) else {
+            continue;
+        };
+        let is_memory = controller == Controller::Memory;
+        // A process is in only one cgroup of each controller. So if the mom or a site's hook puts
+        // jobs into its own cgroups of this controller, we leave the controller to that program.
+        if is_separate
+            && is_moms_job
+            && let Some(other) = node.mom.other_manager(controller)
+        {
+            if is_memory && rules.limits {
+                rules.limits = false;
+                syslog::info(&format!("jobs' memory limits are left to {other}"));
+            }
+            continue;
+        }
+        // A limit that the site has set on the mom covers the mom's jobs too. Our cgroup would take
+        // the job out of that limit. Only a memory limit of our own is worth that.
+        if is_separate && !(is_memory && needs_memory) && controller.limits_this_process(&cgroup)? {
+            continue;
+        }
+        if hierarchy.offers(&parent, controller)? {
+            given.push(controller);
+        }
+    }
+    Ok(Controllers { given, rules })
+}
+
+/// Fails with the most precise reason if the jobs in `parent` can't have the memory controller.
+fn check_offers_memory(hierarchy: &Hierarchy, parent: &Cgroup) -> Result<()> {
+    if hierarchy.offers(parent, Controller::Memory)? {
+        return Ok(());
+    }
+    hierarchy.check_has_memory()?;
+    hierarchy.check_scope_has_memory()?;
+    Err(ErrorKind::Node.error(
+        format!("the memory controller can't be enabled in {}", parent.path().display()),
+        "see that each cgroup above it lists memory in cgroup.subtree_control, or switch limit_memory and reserved_memory off",
+    ))
 }

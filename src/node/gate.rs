@@ -11,9 +11,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{LocalJob, Node};
 use crate::{
-    JobId,
+    JobId, LocalJob, Node,
     cgroup::{JobCgroup, Limits},
     sets::Gpus,
     store::{Facts, Lock, Record},

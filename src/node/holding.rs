@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{LocalJob, Part, Phase};
 use crate::{
+    LocalJob, Part, Phase,
     cgroup::Limits,
     machine::SlotMap,
     placement::{Holder, Layout},

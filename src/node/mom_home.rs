@@ -3,10 +3,12 @@
 
 use std::{collections::HashSet, path::PathBuf, sync::OnceLock};
 
-use super::JobId;
-use crate::sys::{
-    files,
-    process::{self, Pid, Process},
+use crate::{
+    JobId,
+    sys::{
+        files,
+        process::{self, Pid, Process},
+    },
 };
 
 #[derive(Clone, Debug)]

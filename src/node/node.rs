@@ -4,10 +4,10 @@ use std::{collections::BTreeSet, sync::OnceLock};
 
 use anyhow::{Context, Result};
 
-use super::{LocalJob, Mom, holding};
 use crate::{
-    JobId,
+    JobId, LocalJob, Mom,
     cgroup::{Cgroup, Hierarchy, JobCgroup},
+    holding,
     machine::{Machine, SlotKind, SlotMap, gpu::Inventory},
     placement::Holder,
     sets::Gpus,

@@ -7,9 +7,8 @@
 
 use anyhow::Result;
 
-use super::{LocalJob, Node};
 use crate::{
-    MomHome,
+    LocalJob, MomHome, Node,
     cgroup::Cgroup,
     problem::{ErrorKind, NodeFault},
     short_name,

@@ -3,8 +3,10 @@
 
 use anyhow::Result;
 
-use super::{LocalJob, Node};
-use crate::sys::process::{self, Identity, Pid};
+use crate::{
+    LocalJob, Node,
+    sys::process::{self, Identity, Pid},
+};
 
 pub fn all(node: &Node) -> Result<Vec<Pid>> {
     node.parent()

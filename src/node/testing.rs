@@ -3,8 +3,8 @@
 
 use std::{path::PathBuf, sync::LazyLock};
 
-use super::{JobId, LocalJob, MomBehaviour, Phase};
 use crate::{
+    JobId, LocalJob, MomBehaviour, Phase,
     cgroup::{Hierarchy, JobCgroup, Limits, Version},
     machine::{self, Machine, SlotKind, SlotMap},
     placement::{Layout, MemoryNodes, Mode, Policy},

@@ -3,9 +3,7 @@
 use anyhow::Result;
 use cpusetctl_moms::PbsNode;
 
-use crate::{
-    lifecycle::parent::withheld, machine, placement::Mode, problem::ErrorKind, sys::Deadline,
-};
+use crate::{machine, placement::Mode, problem::ErrorKind, sys::Deadline};
 
 /// Fails if the parent cpuset lacks CPUs that the server can give out as slots. In exact mode, a
 /// job on such a slot couldn't start.

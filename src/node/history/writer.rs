@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::Node;
 use crate::{
+    Node,
     history::{Run, file, readers::Readers},
     store::Turn,
     sys::{Deadline, background::Background, syslog},

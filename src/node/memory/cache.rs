@@ -25,7 +25,7 @@ pub fn patience(settings: &Settings, deadline: Deadline) -> Deadline {
 
 /// Starts a child that gives the cache back until `deadline`, if that is called for. The job's
 /// processes are gone. The job ends whether or not this works.
-pub fn give_back(
+pub fn start_dropping(
     node: &Node,
     locked: &LockedJob,
     usage: MemoryUsage,

@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Sets or lifts the limit. `capacity` is what is left for jobs after `reserved`. The caller must
 /// not hold the lock.
-pub(crate) fn keep(node: &Node, capacity: u64, reserved: u64) -> Result<()> {
+pub(crate) fn set_or_lift(node: &Node, capacity: u64, reserved: u64) -> Result<()> {
     let is_set = node.store.facts().has_joint_limit;
     let Some(parent) = (is_set || reserved > 0).then(|| parent(node)).flatten() else {
         return Ok(());

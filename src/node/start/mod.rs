@@ -57,6 +57,7 @@ impl Node<'_> {
 
         // These three can wait for a disk, for systemd or for a driver. So they come before the lock.
         privacy::follow_setting(self);
+        controllers::prepare_scope(self, deadline)?;
         let rules = controllers::memory_rules(self, deadline)?;
         self.read_gpus_early()?;
 
@@ -102,7 +103,7 @@ impl Node<'_> {
         }
         drop(gate);
 
-        joint::keep(self, snapshot.capacity, snapshot.controllers.rules.reserved)?;
+        joint::set_or_lift(self, snapshot.capacity, snapshot.controllers.rules.reserved)?;
         // OpenPBS's clean-up can have several restarted jobs to confine, each with a rule on GPUs.
         if origin != Origin::Checkpoint {
             privilege::drop_device_capabilities()?;

@@ -53,7 +53,7 @@ pub fn decide<'a>(
         }
         let mut snapshot =
             read::snapshot(node, request, purpose, all, &available, survivors.as_ref())?;
-        reap::clear_stale_marks(&gate, snapshot.moms_jobs.as_ref())?;
+        reap::unmark_jobs_that_the_mom_has(&gate, snapshot.moms_jobs.as_ref())?;
 
         match by_hand::plan_start(&mut snapshot, request, purpose)? {
             Plan::Abandon => return Ok(None),

@@ -41,7 +41,6 @@ pub enum LockState {
 /// What a round of killing has left.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Remains {
-    Nothing,
     /// Processes that may still go.
     Dying,
     /// Processes that have made no move towards going for a whole `kill_timeout`.
@@ -50,7 +49,6 @@ pub enum Remains {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
-    Finish,
     /// Kill again.
     Repeat,
     /// Note in the record that the job is ending, and kill again. A job that goes in one round
@@ -58,8 +56,6 @@ pub enum Step {
     MarkEnding,
     /// Give up, and note in the record that the job keeps its CPUs.
     MarkStuck,
-    /// Give up with the lock's error.
-    Fail,
 }
 
 /// The mom's word that a job is over, as far as it shows which run it means. `None` where it
@@ -105,23 +101,16 @@ pub fn treatment(job: &LocalJob, cleanup: Cleanup, lock: LockState) -> Treatment
     }
 }
 
-pub fn next_stop_step(
-    phase: Phase,
-    lock: LockState,
-    remains: Remains,
-    is_out_of_time: bool,
-) -> Step {
-    if lock != LockState::Held {
-        let is_hopeless = lock == LockState::Broken && remains == Remains::Nothing;
-        return if is_hopeless || is_out_of_time {
-            Step::Fail
-        } else {
-            Step::Repeat
-        };
-    }
+/// Whether an end that lacks the lock fails now. A busy lock is waited for until the deadline. With
+/// a broken lock, nothing more can be done once the job is empty.
+pub fn gives_up_without_lock(lock: LockState, is_empty: bool, is_out_of_time: bool) -> bool {
+    is_out_of_time || lock == LockState::Broken && is_empty
+}
+
+/// What follows a round that had the lock and has left processes behind.
+pub fn next_step(phase: Phase, remains: Remains, is_out_of_time: bool) -> Step {
     match (remains, phase) {
-        (Remains::Nothing, _) => Step::Finish,
-        // Already stuck: don't wait `kill_timeout` again.
+        // A job that is already stuck doesn't get another `kill_timeout`.
         (Remains::Surviving, _) | (_, Phase::Stuck) => Step::MarkStuck,
         _ if is_out_of_time => Step::MarkStuck,
         (Remains::Dying, Phase::Ending | Phase::Unrecorded) => Step::Repeat,

@@ -61,30 +61,33 @@ fn a_cgroup_is_removed_only_under_the_lock_and_never_behind_the_moms_back() {
 
 #[test]
 fn each_phase_has_its_next_step() {
-    use {LockState::*, Remains::*, Step::*};
+    use {Remains::*, Step::*};
     for phase in PHASES {
         let while_dying = match phase {
             Stuck => MarkStuck,
             Ending | Unrecorded => Repeat,
             Starting | Running | Suspended | Unconfined => MarkEnding,
         };
-        for (lock, remains, in_time, out_of_time) in [
-            (Held, Nothing, Finish, Finish),
-            (Held, Dying, while_dying, MarkStuck),
-            (Held, Surviving, MarkStuck, MarkStuck),
-            (Busy, Nothing, Repeat, Fail),
-            (Busy, Surviving, Repeat, Fail),
-            (Broken, Nothing, Fail, Fail),
-            (Broken, Dying, Repeat, Fail),
-        ] {
-            let steps = [false, true]
-                .map(|is_out_of_time| next_stop_step(phase, lock, remains, is_out_of_time));
-            assert_eq!(
-                steps,
-                [in_time, out_of_time],
-                "{phase:?} {lock:?} {remains:?}"
-            );
+        for (remains, in_time) in [(Dying, while_dying), (Surviving, MarkStuck)] {
+            let steps =
+                [false, true].map(|is_out_of_time| next_step(phase, remains, is_out_of_time));
+            assert_eq!(steps, [in_time, MarkStuck], "{phase:?} {remains:?}");
         }
+    }
+}
+
+#[test]
+fn without_the_lock_an_end_goes_on_for_as_long_as_that_can_help() {
+    use LockState::*;
+    for (lock, is_empty, in_time) in [
+        (Busy, true, false),
+        (Busy, false, false),
+        (Broken, true, true),
+        (Broken, false, false),
+    ] {
+        let gives_up = [false, true]
+            .map(|is_out_of_time| gives_up_without_lock(lock, is_empty, is_out_of_time));
+        assert_eq!(gives_up, [in_time, true], "{lock:?} {is_empty}");
     }
 }
 
