@@ -1,11 +1,15 @@
-//! The one way to change a job: take the node's lock, and see that the job is still in the same
-//! run.
+//! The way to change a job: take the node's lock, and check that the job is still in the same run.
 //!
-//! A decision can be seconds old when it is applied, since the server is never asked under the
-//! lock. By then the job can have ended, or have been started again. Two things need no lock:
+//! The check is needed because a decision can be seconds old when it is applied. The server can be
+//! slow, so it is asked without the lock. Meanwhile the job can have ended, or have been started
+//! again.
 //!
-//! - withdrawing a ticket and killing, so that a job can end whoever holds the lock (`stop/`);
-//! - attaching a process, since an end kills whatever arrives (`Node::attach`).
+//! Two kinds of change don't need the lock:
+//!
+//! - An end can withdraw the ticket and kill without it (`stop/`). So a job ends even if another
+//!   call hangs with the lock.
+//! - A process can be moved into a job without it (`Node::attach`), because an end kills every
+//!   process that arrives.
 
 use std::time::Duration;
 
@@ -20,10 +24,10 @@ use crate::{
     ticket::Ticket,
 };
 
-/// In the ticket, in place of the pid of the job's shell.
+/// A ticket has this in place of the leader's pid if the job's script runs on another node.
 const SHELL_IS_ELSEWHERE: i32 = 0;
 
-/// The node's lock, for as long as this lives.
+/// The node's lock. Dropping the `Gate` releases the lock.
 pub struct Gate<'a> {
     node: &'a Node<'a>,
     lock: Lock<'a>,
@@ -36,6 +40,7 @@ pub struct LockedJob<'a> {
 }
 
 impl Node<'_> {
+    /// Waits for the node's lock, at most until `deadline`.
     pub fn lock(&self, deadline: Deadline) -> Result<Gate<'_>> {
         Ok(Gate {
             node: self,
@@ -43,8 +48,8 @@ impl Node<'_> {
         })
     }
 
-    /// Makes `change` under the lock. `None` if the run in `seen` has gone, and then nothing is
-    /// changed.
+    /// Takes the lock and calls `change` on the job. `seen` is the job as the caller has read it
+    /// earlier. If that run has gone since, nothing is changed and the result is `None`.
     pub fn change<T>(
         &self,
         seen: &LocalJob,
@@ -57,22 +62,24 @@ impl Node<'_> {
 }
 
 impl Gate<'_> {
-    /// `None` if the run in `seen` has gone.
+    /// Reads the job again. `None` if the run in `seen` has ended or been replaced.
     pub fn same_run(&self, seen: &LocalJob) -> Result<Option<LockedJob<'_>>> {
         Ok(Some(self.read_locked(&seen.id)?).filter(|current| current.job.run == seen.run))
     }
 
-    /// Whichever run is there. It checks none, so it is only for a change that is decided from this
-    /// very reading, with the lock held throughout.
+    /// Reads the job, whichever run it is in. Use this only for a change that is decided from this
+    /// very reading. For a decision that was made before the lock was taken, use `same_run`.
     pub fn read_locked(&self, id: &JobId) -> Result<LockedJob<'_>> {
         Ok(self.locked(self.node.get(id)?))
     }
 
-    /// `job` must have been read while this gate was held.
+    /// The same as `read_locked`, for a job that the caller has already read while holding this
+    /// gate.
     pub(crate) fn locked(&self, job: LocalJob) -> LockedJob<'_> {
         LockedJob { job, gate: self }
     }
 
+    /// Changes what is stored about the node as a whole.
     pub fn amend_facts(&self, amend: impl FnOnce(&mut Facts)) -> Result<()> {
         self.lock.amend_facts(amend)
     }
@@ -88,7 +95,7 @@ impl LockedJob<'_> {
         lock.write_record(&self.job.id, record, node.settings.show_other_users)
     }
 
-    /// Does nothing for a job without a record.
+    /// Changes the job's record. Nothing happens if the job has no record.
     pub fn amend_record(&self, amend: impl FnOnce(&mut Record)) -> Result<()> {
         let Some(mut record) = self.job.record.clone() else {
             return Ok(());
@@ -97,7 +104,8 @@ impl LockedJob<'_> {
         self.write_record(&record)
     }
 
-    /// Creates its cgroup if that is missing.
+    /// Writes `limits` and the rule on GPUs to the job's cgroup. The cgroup is made if it doesn't
+    /// exist.
     pub fn apply(&self, record: &Record, limits: &Limits) -> Result<()> {
         let node = self.gate.node;
         let cgroup = node.cgroup_for(&self.job.id, Some(record))?;
@@ -119,7 +127,8 @@ impl LockedJob<'_> {
             .transpose()?;
         let shell = match record.run.leader {
             Some(leader) => Some(leader.pid),
-            // With the daemon known, the prologue would have found a shell that is on this node.
+            // The prologue finds the leader among the mom's children. If we know the mom's pid and
+            // still found no leader, this node is a sister.
             None if node.mom.home().running_daemons().next().is_some() => Some(SHELL_IS_ELSEWHERE),
             None => None,
         };
@@ -137,30 +146,33 @@ impl LockedJob<'_> {
         self.gate.lock.make_socket_directory(&self.job.id)
     }
 
-    /// For how long the mom has been known to have no file for the job, counting from the first
-    /// call.
+    /// Marks the job as one that the mom has no file for, unless it is already marked. Returns the
+    /// age of the mark.
     pub fn note_missing(&self) -> Duration {
         let (now, id) = (process::uptime(), self.job.id.to_string());
         let mut since = now;
-        // On a full `/run` the mark is lost, which can only put a reaping off.
+        // On a full `/run` the mark is lost. That can only delay the job's reaping.
         let _ = self
             .gate
             .amend_facts(|facts| since = *facts.missing.entry(id).or_insert(now));
         Duration::from_nanos(now.saturating_sub(since))
     }
 
+    /// Adds to the node's count of processes that the kernel has killed for memory.
     pub fn add_oom_kills(&self, count: u64) -> Result<()> {
         self.gate.amend_facts(|facts| facts.oom_kills += count)
     }
 
-    /// The job ends whether or not this works.
+    /// Notes that the job's epilogue has been here (see `Facts::endings`). A failure is ignored,
+    /// since the job has to end anyway.
     pub fn note_ending(&self) {
         let _ = self
             .gate
             .amend_facts(|facts| facts.add_ending(&self.job.id, process::uptime()));
     }
 
-    /// Removes all that the store has about it.
+    /// Removes the job's record and its other files from the store. The ticket has been withdrawn
+    /// before.
     pub fn forget(&self) -> Result<()> {
         self.gate.lock.forget(&self.job.id)
     }

@@ -1,4 +1,4 @@
-//! What the server has given a job on this node, in the same words for every mom.
+//! What the server has given a job on this node, in a form that is the same for every mom.
 
 use crate::{
     placement::{Policy, Request},
@@ -6,34 +6,39 @@ use crate::{
     sets::Gpus,
 };
 
-/// The cure for a node that may not read jobs. It opens them to users too, so it says that first.
+/// The advice for a node that the server doesn't permit to read jobs. The setting shows all jobs to
+/// users too, so the advice begins with that condition.
 pub const SHOW_ALL_JOBS: &str =
     "if all users may read each other's jobs, qmgr -c 'set server query_other_jobs = true'";
 
-/// What the server has given a job on this node, and how that is to be placed.
 #[derive(Clone, Debug)]
 pub struct Grant {
+    /// The job's slots, and what else its CPUs are chosen by.
     pub request: Request,
+    /// The settings on how CPUs are chosen.
     pub policy: Policy,
     pub basis: Basis,
-    /// Of the memory that it has asked for.
+    /// This node's share of the memory that the job has asked for.
     pub share: Result<Share, UnknownShare>,
     pub gpus: GrantedGpus,
-    /// It has asked for no CPU here, as with `ncpus=0`, and hasn't the host to itself either.
+    /// The job has asked for no CPU on this node, as with `ncpus=0`, and is not exclusive. It runs
+    /// on other jobs' CPUs.
     pub holds_no_cpus: bool,
 }
 
 #[derive(Clone, Debug)]
 pub enum GrantedGpus {
+    /// The server or an admin has named the GPUs.
     These(Gpus),
-    /// We pick them.
+    /// The server has granted a number of GPUs, and we choose which.
     Count(usize),
-    /// This node may not see the job.
+    /// The server doesn't permit this node to read the job.
     Unknown,
 }
 
 impl Grant {
-    /// This host's share of the request in bytes, or 0.
+    /// This node's share of memory in bytes. 0 if the share is unknown, or if the job has asked for
+    /// no memory.
     pub fn stated_memory(&self) -> u64 {
         self.share.as_ref().map_or(0, |share| share.resident())
     }
@@ -44,11 +49,13 @@ impl Grant {
 pub enum Basis {
     /// The server has granted those very slots.
     Slots,
-    /// The server has granted that many CPUs, to the job's `run_count`th run.
+    /// The server has granted only that many CPUs. `run_count` is the server's count of the job's
+    /// starts.
     Count { run_count: u32 },
 }
 
-/// In bytes; 0 where the job states nothing.
+/// An amount of memory that a job has asked for. Both fields are in bytes, and are 0 if the job
+/// doesn't state them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Share {
     pub mem: u64,
@@ -56,22 +63,23 @@ pub struct Share {
     pub vmem: u64,
 }
 
-/// Why a host's share can't be known.
+/// Why this node's share of a job's memory can't be worked out.
 #[derive(Clone, Debug, PartialEq)]
 pub enum UnknownShare {
-    /// With the attribute, as it was given.
+    /// An attribute of the job is not a size. The text is that attribute, as it was given.
     BadSize(String),
-    /// It depends on parts of the job that this host may not see.
+    /// The share depends on the job's other nodes, and the server won't show those to this node.
     Hidden,
 }
 
 impl Share {
-    /// A virtual size includes the resident one, and so counts only without it.
+    /// The bytes of RAM to count for the job: `mem`, or `vmem` if the job states only that.
     pub fn resident(self) -> u64 {
         if self.mem > 0 { self.mem } else { self.vmem }
     }
 
-    /// One part can state only `mem` and another only `vmem`.
+    /// Adds up the parts of a request. One part can state only `mem` and another only `vmem`. A
+    /// part's missing figure is then taken from its other figure.
     pub fn sum(parts: impl IntoIterator<Item = Self>) -> Self {
         let (mut sum, mut states) = (Self::default(), Self::default());
         for part in parts {
@@ -85,6 +93,7 @@ impl Share {
         }
     }
 
+    /// Multiplies both figures by `times / divisor`, and rounds up.
     pub fn scaled(self, times: usize, divisor: usize) -> Self {
         let scale = |bytes| {
             let scaled = (u128::from(bytes) * times as u128).div_ceil(divisor.max(1) as u128);

@@ -1,4 +1,5 @@
-//! What a job holds, also where its record doesn't say. Pure.
+//! Works out which CPUs and memory a job keeps from new jobs, even if its record is lost. This file
+//! reads and changes nothing.
 
 use std::collections::BTreeMap;
 
@@ -11,8 +12,11 @@ use crate::{
     store::{Placement, Record, Run, State},
 };
 
-/// What the job keeps from others: the CPUs of its cgroup, which are `in_kernel` if it has one, and
-/// any that its record promises besides, which `reconcile` would give back.
+/// What the job keeps from new jobs. `in_kernel` is the CPUs of the job's cgroup, or `None` if the
+/// job has no cgroup.
+///
+/// The job also keeps any CPU that is in its record but not in its cgroup, because `reconcile`
+/// would give that CPU back to it. A job whose cgroup has been removed keeps no CPUs.
 pub fn holder(job: &LocalJob, in_kernel: Option<Cpus>) -> Holder {
     let (record, stuck) = (job.record.as_ref(), job.phase() == Phase::Stuck);
     let is_promised = in_kernel.is_some() || job.is_recorded_as_unconfined();
@@ -21,7 +25,8 @@ pub fn holder(job: &LocalJob, in_kernel: Option<Cpus>) -> Holder {
         .map(|record| record.placement.layout.clone())
         .unwrap_or_default();
     layout.cpus = layout.cpus.union(&in_kernel.unwrap_or_default());
-    // Units that are only numbered are no slots that a later job could be given too.
+    // Where the server grants only a count, the numbers in `units` are our own. They must not be
+    // mistaken for slots that the server can grant to a later job too.
     if record.is_some_and(|record| record.placement.slots.is_empty()) {
         layout.units.clear();
     }
@@ -39,10 +44,11 @@ pub fn holder(job: &LocalJob, in_kernel: Option<Cpus>) -> Holder {
     }
 }
 
-/// The placement of a job that has no record, from the server's description of its `part` here and
-/// from the `limits` of its cgroup, which are empty without one.
+/// The placement of a job that has no record. `part` is what the server shows for the job on this
+/// node. `limits` are those of the job's cgroup, and are empty if the job has no cgroup.
 ///
-/// It names no cgroup, because the caller decides whether the job's tasks are to be confined.
+/// The placement names no cgroup, because the caller decides whether the job's tasks are to be
+/// confined.
 fn rebuilt_placement(part: &Part, limits: Limits, map: &SlotMap, now: u64) -> Placement {
     let Limits { cpus, mems, .. } = limits;
     let cpus = if cpus.is_empty() {
@@ -74,7 +80,7 @@ fn rebuilt_placement(part: &Part, limits: Limits, map: &SlotMap, now: u64) -> Pl
     }
 }
 
-/// The same as a whole record, which doesn't say whose job it is.
+/// A record with the placement from `rebuilt_placement`. The job's owner is left empty.
 pub fn rebuilt_record(part: &Part, limits: Limits, map: &SlotMap, now: u64) -> Record {
     let run = Run {
         began: now,
@@ -88,8 +94,9 @@ pub fn rebuilt_record(part: &Part, limits: Limits, map: &SlotMap, now: u64) -> R
     record
 }
 
-/// Which slot has which unit, for a job that we didn't place. Any pairing will do, as long as every
-/// caller arrives at the same. It is empty if the CPUs are not one unit for each slot.
+/// Assigns one unit of `cpus` to each slot, for a job whose record doesn't say which slot has
+/// which. Any assignment will do, provided that every call arrives at the same one. The result is
+/// empty if the numbers of units and slots differ.
 pub fn pair_up(slots: &Slots, cpus: &Cpus, map: &SlotMap) -> BTreeMap<u32, Cpus> {
     let units: Vec<_> = map
         .units

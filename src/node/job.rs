@@ -1,4 +1,5 @@
-//! One job as it was on this node at one moment. These are plain values: `jobs.rs` reads them.
+//! One job, as it was on this node at the moment when `Node::get` read it. Only the methods whose
+//! names begin with `read_` look at the node again.
 
 use std::collections::BTreeMap;
 
@@ -12,48 +13,54 @@ use crate::{
     ticket::Ticket,
 };
 
+/// A running job has a record, a ticket and a cgroup. Any of the three can be absent, for example
+/// halfway through a start. `phase` says what that means.
 #[derive(Clone, Debug)]
 pub struct LocalJob {
     pub id: JobId,
     pub run: RunId,
     pub record: Option<Record>,
-    /// Its tasks may start for as long as it has one.
+    /// The job's tasks may start only while the job has a ticket.
     pub ticket: Option<Ticket>,
-    /// `None` if the kernel has none.
+    /// `None` if the job's cpuset doesn't exist.
     pub cgroup: Option<JobCgroup>,
 }
 
-/// Names one run of a job, so that what was decided about one is never done to the next. A requeued
-/// job keeps its id and gets a new `RunId`; a job that is moved or resumed keeps both.
+/// Tells one run of a job from the next, so that a decision about one run is never applied to
+/// another. A requeued job keeps its id and gets a new `RunId`. A job that is moved or resumed
+/// keeps both.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RunId {
-    /// By the time of its start.
+    /// The run has a record. The number is the record's `run.began`.
     Recorded(u64),
-    /// By the inode of its cgroup.
+    /// The run has a cgroup but no record. The number is the cgroup's inode.
     CgroupOnly(u64),
-    /// Nothing of the job is here.
+    /// The job has neither a record nor a cgroup here.
     Absent,
 }
 
+/// How far a job has come in its life on this node.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Phase {
-    /// It has a record and no ticket yet. A job that has lost its ticket looks the same.
+    /// The job has a record, but no ticket yet. A job that has lost its ticket looks the same.
     Starting,
     Running,
-    /// Other jobs can have its CPUs. Only for a mom that reports suspensions.
+    /// The job is suspended, and other jobs can have its CPUs. Only OpenPBS's mom tells us of this.
+    /// Under Torque a suspended job is `Running`.
     Suspended,
-    /// Its processes are being killed.
+    /// The job's processes are being killed.
     Ending,
-    /// It has ended, but its processes survive SIGKILL, so it keeps its CPUs from other jobs.
+    /// The job has ended, but its processes survive SIGKILL. No other job gets its CPUs.
     Stuck,
-    /// Its tasks run without a cgroup of ours: it is observed, or was running at `setup`.
+    /// The job runs without a cgroup of ours. It began in observe mode, or before `setup`.
     Unconfined,
-    /// It has no record: that is lost, or its cgroup is the mom's work, or nothing of it is here.
+    /// The job has no record. Either the record is lost, or the mom has made the job's cgroup and
+    /// hasn't called us yet, or the job isn't here at all.
     Unrecorded,
 }
 
 impl LocalJob {
-    /// `cgroup` comes with its inode.
+    /// `cgroup` is the job's cgroup together with that cgroup's inode.
     pub fn new(
         id: JobId,
         record: Option<Record>,
@@ -90,20 +97,22 @@ impl LocalJob {
         }
     }
 
+    /// The uid of the job's owner.
     pub fn uid(&self) -> Option<u32> {
         let recorded = self.record.as_ref().and_then(|record| record.run.uid);
         recorded.or_else(|| self.ticket.as_ref()?.uid)
     }
 
-    /// In any phase: we have given it no cgroup, so one that it has is the mom's alone.
+    /// Whether we have given the job no cgroup. If such a job has a cgroup anyway, that cgroup is
+    /// the mom's. Unlike `Phase::Unconfined`, this also holds while the job starts or ends.
     pub fn is_recorded_as_unconfined(&self) -> bool {
         self.record
             .as_ref()
             .is_some_and(|record| record.placement.cgroup.is_none())
     }
 
-    /// `create` has made it, nothing here shows that it ever was the server's job, and no `destroy`
-    /// has begun on it.
+    /// Whether the job was made with `cpusetctl create`, and shows no sign of being one of the
+    /// server's jobs. Once its end has begun, a job no longer counts as made by hand.
     pub fn is_made_by_hand(&self) -> bool {
         let is_by_hand = |record: &Record| {
             record.run.mom.is_none()
@@ -114,21 +123,23 @@ impl LocalJob {
         self.record.as_ref().is_some_and(is_by_hand) && !self.phase().is_over()
     }
 
-    /// Asks the kernel.
+    /// The processes in the job's cgroup.
     pub fn read_processes(&self) -> Result<Vec<Pid>> {
         self.cgroup
             .as_ref()
             .map_or(Ok(Vec::new()), JobCgroup::processes)
     }
 
-    /// Asks the kernel. Empty for a job without a cgroup.
+    /// The CPUs, memory nodes and memory limit that the job's cgroup has. All are empty for a job
+    /// without a cgroup.
     pub fn read_limits(&self) -> Result<Limits> {
         self.cgroup
             .as_ref()
             .map_or(Ok(Limits::default()), JobCgroup::limits)
     }
 
-    /// Asks the kernel. What wasn't counted from the job's start is unknown.
+    /// The CPU time and memory that the job has used. A counter that hasn't run since the job's
+    /// start would be too low, and is returned as unknown.
     pub fn read_usage(&self) -> Result<Usage> {
         let counted_by = |controller| {
             let is_counted = |record: &Record| record.is_counted_by(controller);
@@ -143,7 +154,7 @@ impl LocalJob {
         })
     }
 
-    /// Asks the kernel how the memory in `usage` is spread over the NUMA nodes. Empty if unknown.
+    /// How many bytes of the memory in `usage` are on each NUMA node. Empty if that is unknown.
     pub fn read_memory_by_node(&self, usage: Usage) -> Result<BTreeMap<u32, u64>> {
         match self.cgroup.as_ref().zip(usage.memory.used) {
             Some((cgroup, used)) => cgroup.memory_by_node(used),
@@ -157,7 +168,8 @@ impl Phase {
         matches!(self, Self::Ending | Self::Stuck)
     }
 
-    /// Neither its start nor its end is under way, so a repair gets in nobody's way.
+    /// Whether neither the job's start nor its end is under way. `reconcile` repairs only a settled
+    /// job, so that it doesn't get in another call's way.
     pub fn is_settled(self) -> bool {
         self != Self::Starting && !self.is_over()
     }

@@ -1,4 +1,5 @@
-//! Job ids. They become file names, so one can only be made by checking it.
+//! Job ids. Root uses an id as the name of a file and of a cgroup. So the only way to make a
+//! `JobId` from outside text is `parse`, which refuses anything like `../x`.
 
 use std::{fmt, str::FromStr};
 
@@ -7,12 +8,12 @@ use serde::Serialize;
 
 use crate::{problem::ErrorKind, ticket::is_job_id};
 
-/// `6`, `166[1].server`, `12.server:15001` or `12.server@other`.
+/// An id such as `6`, `166[1].server`, `12.server:15001` or `12.server@other`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct JobId(compact_str::CompactString);
 
 impl JobId {
-    /// For a finding about processes that belong to no job.
+    /// A placeholder for reports about processes that belong to no job.
     pub fn none() -> Self {
         Self("-".into())
     }
@@ -21,7 +22,7 @@ impl JobId {
         &self.0
     }
 
-    /// The number and array index: `166[1]`.
+    /// The job's number with its array index, such as `166[1]`.
     pub fn sequence(&self) -> &str {
         &self.0[..self
             .0
@@ -30,7 +31,7 @@ impl JobId {
             .unwrap_or(self.0.len())]
     }
 
-    /// The server's host name, which may be left out.
+    /// The server's host name. Empty if the id leaves it out.
     pub fn server(&self) -> &str {
         let rest = self.0[self.sequence().len()..]
             .strip_prefix('.')
@@ -38,17 +39,19 @@ impl JobId {
         rest.split(['@', ':']).next().unwrap_or("")
     }
 
-    /// Whether both can be spellings of one job, with less or more of the server's name.
+    /// Whether the two ids can name the same job. For example `12`, `12.srv` and
+    /// `12.srv.example.org` all match.
     pub fn matches(&self, other: &Self) -> bool {
         self == other || self.sequence() == other.sequence() && self.has_server_of(other)
     }
 
+    /// Whether the two ids can be from the same server. An id without a server fits any server.
     pub fn has_server_of(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.server(), other.server());
         ours.is_empty() || theirs.is_empty() || super::same_host(ours, theirs)
     }
 
-    /// For listing 9 before 10.
+    /// A key that sorts ids by number, so that 9 comes before 10.
     pub fn sort_key(&self) -> (Vec<u64>, String) {
         let numbers = self
             .sequence()

@@ -1,5 +1,5 @@
-//! All that this crate knows of the mom that it serves. The crate `cpusetctl-moms` implements it,
-//! once for Torque and once for OpenPBS.
+//! All that this crate knows about the mom that calls it. The crate `cpusetctl-moms` implements
+//! `Mom` once for Torque and once for OpenPBS.
 
 use crate::{
     MomHome, ServerView, cgroup::Controller, memory::kills::Killed, placement::Policy,
@@ -7,7 +7,7 @@ use crate::{
 };
 
 pub trait Mom {
-    /// The mom's home directory, which tells its daemons and its jobs.
+    /// The mom's home directory, from which we learn the mom's pid and its jobs.
     fn home(&self) -> &MomHome;
 
     fn behaviour(&self) -> MomBehaviour;
@@ -15,29 +15,32 @@ pub trait Mom {
     /// How this mom's jobs are placed under the present settings.
     fn policy(&self) -> Policy;
 
-    /// The mom's server. No question to it lasts past `deadline`.
+    /// A way to ask the mom's server. Every question gives up at `deadline`.
     fn server_view(&self, deadline: Deadline) -> Box<dyn ServerView>;
 
-    /// On v1: who else puts the mom's jobs into cgroups of that controller, in words for a message.
+    /// On cgroup v1: the name of another program that puts this mom's jobs into cgroups of that
+    /// controller, if there is one. The name is for messages.
     fn other_manager(&self, controller: Controller) -> Option<String>;
 
-    /// What is wrong with the hooks that `setup` has given the mom, if that keeps jobs from starting.
+    /// A description of any damage to the scripts and hooks that `setup` has installed for the mom,
+    /// if that damage keeps jobs from starting.
     fn broken_wiring(&self) -> Option<&'static str>;
 
     /// One line that tells a job's owner of a kill for memory, and what to ask for next time.
     fn explain_kill(&self, job: &Killed) -> String;
 }
 
-/// The ways in which moms differ that a decision depends on.
+/// The differences between Torque's mom and OpenPBS's that our decisions depend on.
 #[derive(Clone, Copy, Debug)]
 pub struct MomBehaviour {
-    /// Its server grants numbered slots, which a job keeps while it is suspended. Otherwise it
-    /// grants a count.
+    /// The server grants numbered slots, and a suspended job keeps its numbers (Torque). Otherwise
+    /// the server grants a count of CPUs (OpenPBS).
     pub grants_slots: bool,
-    /// It tells us of a suspension, so the job's record shows that.
+    /// The mom tells us when it suspends a job, so the job's record shows that (OpenPBS).
     pub reports_suspension: bool,
-    /// It can have made a job's cgroup before it calls us, and then removes that too.
+    /// The mom may have made a job's cgroup before it calls us, and then also removes that cgroup
+    /// (Torque, when it is built with cgroups).
     pub may_make_cgroups: bool,
-    /// It publishes every job's layout anew from time to time.
+    /// The mom's periodic hook publishes every job's layout again (OpenPBS).
     pub republishes: bool,
 }

@@ -1,5 +1,5 @@
-//! A pbs_mom's home directory, as far as Torque's and OpenPBS's are alike: its daemons and its
-//! jobs' files.
+//! Reads a mom's home directory, which shows the mom's pid and the jobs that the mom has. Only what
+//! is the same for Torque and OpenPBS is here.
 
 use std::{collections::HashSet, path::PathBuf, sync::OnceLock};
 
@@ -14,11 +14,12 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct MomHome {
     pub path: PathBuf,
-    /// More than one only where moms share a home.
+    /// The pids in the moms' lock files. There are several only if moms share a home.
     daemons: OnceLock<Vec<Pid>>,
 }
 
-/// The jobs that the mom has any file for, or has listed.
+/// The jobs that the mom has. They are known from the mom's files, or from a list that the mom has
+/// passed to its hook.
 pub struct MomsJobs(HashSet<String>);
 
 impl MomHome {
@@ -58,26 +59,30 @@ impl MomHome {
         })
     }
 
+    /// Whether a mom's lock file names this pid.
     pub fn is_daemon(&self, pid: Pid) -> bool {
         self.daemons().contains(&pid)
     }
 
-    /// A lock file outlives its daemon, and its pid can have passed to another program.
+    /// The pids of the moms that are really running. A lock file stays when its mom dies, and
+    /// another program can have the pid by now.
     pub fn running_daemons(&self) -> impl Iterator<Item = Pid> + '_ {
         let is_mom = |&pid: &Pid| process::name(pid).is_some_and(|name| name.contains("pbs_mom"));
         self.daemons().iter().copied().filter(is_mom)
     }
 
-    /// The daemon's child that this call descends from, or is.
+    /// The mom's child process through which we were called. That is this process or one of its
+    /// ancestors.
     pub fn calling_child(&self) -> Option<Process> {
         process::lineage(process::own_pid()).find(|process| self.is_daemon(process.parent))
     }
 
+    /// The path of the running mom's program.
     pub fn executable(&self) -> Option<PathBuf> {
         self.running_daemons().find_map(process::executable)
     }
 
-    /// `None` if there is no telling.
+    /// The jobs that the mom has any file for. `None` if the mom's directory of jobs can't be read.
     pub fn job_files(&self) -> Option<MomsJobs> {
         let directory = self.jobs_directory();
         let names = files::names(&directory)
@@ -86,7 +91,8 @@ impl MomHome {
         Some(MomsJobs(names.iter().map(|name| file_key(name)).collect()))
     }
 
-    /// The job's own `.JB` files, and perhaps those of another server's job of the same number.
+    /// The `.JB` files in which the mom describes the job. Files are matched by the job's number
+    /// alone, so the files of another server's job can be among them.
     pub fn files_describing(&self, id: &JobId) -> Vec<PathBuf> {
         let directory = self.jobs_directory();
         let mut names = files::names(&directory).unwrap_or_default();
@@ -105,8 +111,9 @@ impl MomsJobs {
     }
 }
 
-/// Only the number is reliable: a file's name can be cut short or have the mom's port added, and
-/// Torque spells `6[1]` as `6-1` there.
+/// The part of a file's name that identifies the job. Only the job's number is reliable, because a
+/// mom can cut the server's name short or add its port. Torque spells `6[1]` as `6-1` in file
+/// names.
 fn file_key(name: &str) -> String {
     name.split('.')
         .next()

@@ -1,4 +1,5 @@
-//! Reads the jobs that are on this node, from the store and the kernel. `gate.rs` changes them.
+//! The node, and how its jobs are read from the store and the kernel. Changes to a job are in
+//! `gate.rs`.
 
 use std::{collections::BTreeSet, sync::OnceLock};
 
@@ -16,11 +17,12 @@ use crate::{
     sys::{privilege, process::Identity},
 };
 
+/// All that one call of cpusetctl works with.
 pub struct Node<'a> {
-    /// What is kept about the jobs in `/run`.
+    /// Our files in `/run/cpusetctl`.
     pub store: Store,
-    /// The mount that has the cpuset controller. `None` if there is none, which is no fault in
-    /// observe mode.
+    /// The cgroup mount that has the cpuset controller. `None` if there is no such mount. Observe
+    /// mode works without one.
     pub cgroups: Option<Hierarchy>,
     pub mom: &'a dyn Mom,
     pub settings: &'a Settings,
@@ -43,17 +45,19 @@ impl<'a> Node<'a> {
         })
     }
 
-    /// Where there is none, the error says how to get one.
+    /// The cgroup mount, for work that can't do without it. The error tells the admin what to
+    /// mount.
     pub fn hierarchy(&self) -> Result<Hierarchy> {
         self.cgroups.clone().map_or_else(Hierarchy::find, Ok)
     }
 
+    /// The cpuset that contains all jobs' cpusets. It need not exist yet.
     pub fn parent(&self) -> Option<Cgroup> {
         Some(self.cgroups.as_ref()?.parent(&self.settings.cgroup_parent))
     }
 
-    /// Where the job's cgroup is or would be. Its record knows, should `cgroup_parent` have
-    /// changed.
+    /// The job's cgroup, which need not exist. The path in the job's record comes first, because
+    /// the setting `cgroup_parent` can have changed since the job started.
     pub fn cgroup_for(&self, id: &JobId, record: Option<&Record>) -> Result<JobCgroup> {
         let hierarchy = self.cgroups.as_ref().context("no cpuset hierarchy")?;
         Ok(
@@ -70,7 +74,7 @@ impl<'a> Node<'a> {
         )
     }
 
-    /// A job that isn't here comes back with `RunId::Absent`.
+    /// Reads one job. A job that isn't on this node is returned with `RunId::Absent`.
     pub fn get(&self, id: &JobId) -> Result<LocalJob> {
         let record = self.store.record(id)?;
         let cgroup = self.cgroup_for(id, record.as_ref()).ok();
@@ -83,6 +87,7 @@ impl<'a> Node<'a> {
         ))
     }
 
+    /// The ids of all jobs that have a cpuset or a record here.
     pub fn ids(&self) -> Result<BTreeSet<JobId>> {
         let names = self
             .parent()
@@ -95,7 +100,7 @@ impl<'a> Node<'a> {
         self.ids()?.iter().map(|id| self.get(id)).collect()
     }
 
-    /// What the job keeps from others.
+    /// The CPUs and memory that the job keeps from new jobs.
     pub fn holder(&self, job: &LocalJob) -> Result<Holder> {
         let in_kernel = job
             .cgroup
@@ -109,7 +114,8 @@ impl<'a> Node<'a> {
         self.all()?.iter().map(|job| self.holder(job)).collect()
     }
 
-    /// A call reads them once. A start does so before it takes the lock, since a driver can hang.
+    /// The node's GPUs. They are read only once in a call. A start reads them before it takes the
+    /// lock, because a GPU's driver can hang.
     pub fn gpus(&self) -> Result<&Inventory> {
         if let Some(inventory) = self.inventory.get() {
             return Ok(inventory);
@@ -118,7 +124,8 @@ impl<'a> Node<'a> {
         Ok(self.inventory.get_or_init(|| inventory))
     }
 
-    /// The GPUs that the kernel allows to a cgroup. `None` if it hides none, or won't tell us.
+    /// The GPUs that the kernel lets a cgroup open. `None` if the cgroup has no rule that hides
+    /// GPUs, or if the caller lacks the privilege to read that rule.
     pub fn gpus_by_kernel(&self, cgroup: Option<&JobCgroup>) -> Result<Option<Gpus>> {
         match cgroup.filter(|_| privilege::has_device_capabilities()) {
             Some(cgroup) => cgroup.open_gpus(self.gpus()?),
@@ -126,7 +133,11 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// An offline CPU shifts hwloc's numbering, so a map is kept for as long as any job lives.
+    /// Which CPUs each slot stands for.
+    ///
+    /// hwloc renumbers the cores when a CPU goes offline, so a slot could come to mean a core that
+    /// a running job has. Therefore the stored map stays in use while any job is on the node,
+    /// unless the settings have changed.
     pub fn slot_map(&self, machine: &Machine, any_job_lives: bool) -> Result<SlotMap> {
         let ncpus = self.store.total_ncpus();
         let (kind, reserved) = (
@@ -142,8 +153,8 @@ impl<'a> Node<'a> {
         Ok(kept.unwrap_or_else(|| SlotMap::new(machine, kind, reserved)))
     }
 
-    /// Makes a process one of the job's. Like the starter's helper it takes no lock: a job that is
-    /// ending kills whatever arrives, until its cgroup is gone.
+    /// Moves a process into the job's cgroup. This needs no lock: if the job is ending, the end
+    /// kills every process that arrives until the cgroup is gone.
     pub fn attach(&self, job: &LocalJob, process: Identity) -> Result<()> {
         job.cgroup
             .as_ref()

@@ -1,9 +1,10 @@
-//! Whose jobs are whose, where two moms share a kernel. Each needs a parent cpuset and a `/run` of
-//! its own.
+//! Keeps two moms on one kernel from touching each other's jobs. Each mom needs its own parent
+//! cpuset and its own `/run/cpusetctl`. If two moms share either, a start is refused.
 //!
-//! A record names its mom. Moms that share a parent needn't share `/run`, and cgroupfs takes no
-//! files, so the parent's mom is named by a mark: an empty cpuset beside it, such as
-//! `.torque@n1-var-spool-torque`.
+//! - Moms that share `/run` are told apart by the records, since each record names its mom's home.
+//! - Moms that share only the parent can't see each other's records. So the parent's owner is named
+//!   by a *mark*: an empty cpuset beside the parent, such as `.torque@n1-var-spool-torque`. The
+//!   mark is a cpuset because no ordinary file can be made in cgroupfs.
 
 use anyhow::Result;
 
@@ -18,19 +19,20 @@ use crate::{
 
 pub struct OtherMom {
     description: String,
-    /// The command that disowns its job.
+    /// The command to run if that mom is gone for good.
     cure: String,
 }
 
-/// Which other mom's job it is, if any's.
+/// The other mom that owns this job. `None` if the job is our mom's, or nobody's.
 pub fn other_mom(node: &Node, job: &LocalJob) -> Option<OtherMom> {
     owner_other_than(node, node.mom.home(), job)
 }
 
+/// The job's owner, if that is not `mom`.
 fn owner_other_than(node: &Node, mom: &MomHome, job: &LocalJob) -> Option<OtherMom> {
     if let Some(record) = &job.record {
-        // Without `pbs_home`, a command that no mom has called can have guessed a home that isn't
-        // there.
+        // If `pbs_home` is not set, a command that an admin runs has to guess the mom's home. A
+        // guess that doesn't exist must not make every job look like another mom's.
         let home = record
             .run
             .mom
@@ -58,6 +60,7 @@ fn owner_other_than(node: &Node, mom: &MomHome, job: &LocalJob) -> Option<OtherM
     })
 }
 
+/// Fails if any of these jobs belongs to another mom.
 pub fn check_sole_mom<'a>(
     node: &Node,
     among: impl IntoIterator<Item = &'a LocalJob>,
@@ -65,6 +68,7 @@ pub fn check_sole_mom<'a>(
     check_no_owner_but(node, node.mom.home(), among)
 }
 
+/// The same check for the mom with the given home.
 pub(crate) fn check_no_owner_but<'a>(
     node: &Node,
     mom: &MomHome,
@@ -81,7 +85,8 @@ pub(crate) fn check_no_owner_but<'a>(
     Ok(())
 }
 
-/// For a parent that has no other mom's job.
+/// Marks the parent as our mom's, and removes other moms' marks. The caller has checked that no
+/// other mom has a job in the parent.
 pub(crate) fn mark_parent(node: &Node) -> Result<()> {
     let mom = node.mom.home();
     let Some(own) = own_mark(node, mom).filter(|own| !own.exists()) else {
@@ -93,8 +98,9 @@ pub(crate) fn mark_parent(node: &Node) -> Result<()> {
     own.make().map(drop)
 }
 
-/// Torque built with cgroups moves its fork into the job's cgroup first. For as long as all that is
-/// in there is root's, that fork is still running the prologue.
+/// Whether the job's cgroup has only the mom's child process, still busy with the prologue. Torque,
+/// when it is built with cgroups, moves that child into the cgroup before the prologue. The child
+/// runs the mom's program, and all processes are root's until the job's script starts.
 pub fn has_only_moms_fork(mom: &MomHome, job: &LocalJob) -> bool {
     let (pids, program) = (job.read_processes().unwrap_or_default(), mom.executable());
     program.is_some()
@@ -125,6 +131,7 @@ fn own_mark(node: &Node, mom: &MomHome) -> Option<Cgroup> {
     )
 }
 
+/// Other moms' marks on the parent. They are ignored if our mom's mark is there too.
 fn others_marks(node: &Node, mom: &MomHome) -> Vec<Cgroup> {
     let Some(own) = own_mark(node, mom).filter(|own| !own.exists()) else {
         return Vec::new();

@@ -1,4 +1,5 @@
-//! What users can learn about each other's jobs: the setting `show_other_users`.
+//! Applies the setting `show_other_users`, which says whether users can read about each other's
+//! jobs.
 
 use anyhow::Result;
 
@@ -8,8 +9,9 @@ use crate::{
     sys::{Deadline, syslog},
 };
 
-/// Closes or opens the records and the history that are already there, after an upgrade or a change
-/// of the setting. Otherwise it costs one read. A failure is logged, and the next call tries again.
+/// Opens or closes the existing records and history to other users, if the setting has changed
+/// since the last call. If it hasn't changed, this reads one small file. A failure is logged, and
+/// the next call tries again.
 pub fn follow_setting(node: &Node) {
     let wanted = node.settings.show_other_users;
     if node.store.recall(Cache::Privacy) == Some(wanted) {
@@ -23,6 +25,7 @@ pub fn follow_setting(node: &Node) {
     }
 }
 
+/// Writing a record gives it the permissions that the setting now asks for.
 fn rewrite_records(node: &Node, deadline: Deadline) -> Result<()> {
     let gate = node.lock(deadline)?;
     for id in node.store.recorded_ids()? {

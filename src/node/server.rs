@@ -7,11 +7,12 @@ use anyhow::Result;
 
 use crate::{JobId, sets::Slots};
 
-/// `host` is always the server's name for this node.
+/// In every question, `host` is the server's name for this node.
 pub trait ServerView {
     /// Whether the server's clients are installed here. Without them nothing can be asked.
     fn has_clients(&self) -> bool;
 
+    /// The paths of the clients' programs.
     fn client_paths(&self) -> Vec<PathBuf>;
 
     /// Asks `qstat`.
@@ -24,12 +25,13 @@ pub trait ServerView {
     fn may_publish(&self, host: &str) -> Result<bool>;
 }
 
+/// What the server has answered. A client that fails or gets no answer gives an error instead.
 #[derive(Clone, Debug)]
 pub enum Answer<T> {
     Found(T),
-    /// The server says that there is no such thing.
+    /// The server says that it has no such job or node.
     Unknown,
-    /// The server won't tell this caller.
+    /// The server doesn't permit this caller to know.
     Refused,
 }
 
@@ -91,13 +93,16 @@ pub enum Whereabouts {
 #[derive(Clone, Debug, Default)]
 pub struct Part {
     pub slots: Slots,
-    /// Only a server that grants a number of CPUs counts runs. Its `slots` then only carry that number.
+    /// How often the job has been started. This is set only under OpenPBS, which grants a count of
+    /// CPUs. Then only the number of `slots` has a meaning.
     pub run_count: Option<u32>,
+    /// The job may use the whole node.
     pub exclusive: bool,
+    /// The job has asked for no CPU on this node.
     pub holds_no_cpus: bool,
     /// The job is suspended, and the server gives its CPUs to others meanwhile.
     pub has_lent_its_cpus: bool,
-    /// In bytes; 0 if the job has stated none.
+    /// The job's share of memory in bytes, or 0 if the job has asked for none.
     pub memory: u64,
 }
 

@@ -1,5 +1,5 @@
-//! Processes in the jobs' parent cpuset itself. v1 moves a job's there for good when all its CPUs
-//! go offline.
+//! Finds strays. When all of a job's CPUs go offline, cgroup v1 moves the job's processes into the
+//! parent cpuset, and never moves them back. The job's end has to kill them there.
 
 use anyhow::Result;
 
@@ -8,13 +8,15 @@ use crate::{
     sys::process::{self, Identity, Pid},
 };
 
+/// The processes that are directly in the parent, whichever job they came from.
 pub fn all(node: &Node) -> Result<Vec<Pid>> {
     node.parent()
         .map_or(Ok(Vec::new()), |parent| parent.own_processes())
 }
 
-/// Those that are certainly the job's: its user's, with its `PBS_JOBID`, or with none if it is the
-/// only job of that user that has lost all its CPUs.
+/// The strays that certainly belong to this job. A stray must run as the job's owner, and have the
+/// job's id in `PBS_JOBID`. A stray without that variable counts only if this is the owner's only
+/// job that has lost all its CPUs.
 pub fn of(node: &Node, job: &LocalJob) -> Result<Vec<Identity>> {
     let can_have_strays = node
         .cgroups

@@ -1,5 +1,5 @@
-//! Jobs and a machine for tests, here and in the crates above. None of it touches the
-//! system.
+//! Made-up jobs and a made-up machine, for the tests of this crate and of the crates that use it.
+//! Nothing here touches the system.
 
 use std::{path::PathBuf, sync::LazyLock};
 
@@ -79,7 +79,8 @@ pub fn cgroup(id: &JobId) -> JobCgroup {
     JobCgroup::at(&Hierarchy::new(Version::V2, "/nowhere"), cgroup_path(id))
 }
 
-/// On the slots and CPUs of `list`. A higher `number` has started later.
+/// A job in that phase, on the slots and CPUs in `list`, such as `0-3`. A job with a higher
+/// `number` has started later.
 pub fn job_in(phase: Phase, number: u32, list: &str) -> LocalJob {
     let (id, cpus) = (id(number), set(list));
     let units = Cpus::iter(&cpus)

@@ -201,13 +201,15 @@ fn visible_fault(node: &Node) -> Option<&'static str> {
     None
 }
 
-/// Under systemd, a sleeping process keeps our scope from being removed: see `cgroup/scope.rs`.
+/// Whether the scope's keeper has died. The keeper is a sleeping process in our scope. Without it,
+/// systemd would remove the scope, with all cpusets in it, as soon as no job has a process.
 pub fn has_lost_scope_keeper(node: &Node) -> Result<bool> {
     node.cgroups.as_ref().map_or(Ok(false), |hierarchy| {
         hierarchy.has_lost_keep_alive_process()
     })
 }
 
+/// Starts a new keeper if the last one has died.
 pub fn revive_scope_keeper(node: &Node, deadline: Deadline) -> Result<()> {
     if has_lost_scope_keeper(node)? {
         parent::prepare(node, &node.lock(deadline)?, deadline)?;
@@ -215,7 +217,9 @@ pub fn revive_scope_keeper(node: &Node, deadline: Deadline) -> Result<()> {
     Ok(())
 }
 
-/// For how long the node stays out after failures whose cause no probe sees. Each one doubles it.
+/// How much longer the node reports a fault, after starts have failed for a cause that no retry
+/// finds. The pause is a minute after two failures, and doubles with each further failure, up to 16
+/// minutes.
 fn pause_left(failures: &Failures, uptime: u64) -> Option<Duration> {
     let doublings = failures
         .count

@@ -16,7 +16,7 @@ use crate::{sys::files, text};
 pub const DIRECTORY: &str = "/var/log/cpusetctl";
 pub(super) const NAME: &str = "history.jsonl";
 
-/// The file, and those that logrotate has made of it.
+/// The history file, and the older files that logrotate has made of it.
 pub fn paths(directory: &Path) -> Result<Vec<PathBuf>> {
     let mut names = files::names(directory)?;
     names.retain(|name| name.starts_with(NAME));
@@ -24,7 +24,8 @@ pub fn paths(directory: &Path) -> Result<Vec<PathBuf>> {
     Ok(names.iter().map(|name| directory.join(name)).collect())
 }
 
-/// Adds a whole line or nothing. One caller at a time may write. `mode` is for a new file.
+/// Adds the run as one line. If the write fails, the partial line is removed again. Only one caller
+/// at a time may write. `mode` is used if the file has to be made.
 pub fn append(directory: &Path, run: &Run, mode: u32) -> Result<()> {
     let (path, line) = (directory.join(NAME), text::json(run)? + "\n");
     let write = || -> io::Result<()> {
@@ -36,7 +37,8 @@ pub fn append(directory: &Path, run: &Run, mode: u32) -> Result<()> {
             .mode(mode)
             .custom_flags(O_NOFOLLOW);
         let mut file = options.open(&path)?;
-        // A crash of the node can have cut the last line short.
+        // If the node has crashed in the middle of a line, the new line must not be joined to that
+        // rest.
         let (length, mut last) = (file.metadata()?.len(), *b"\n");
         if length > 0 {
             file.read_exact_at(&mut last, length - 1)?;

@@ -1,8 +1,10 @@
-//! Who can read this node's history.
+//! Controls who can read this node's history.
 //!
-//! With `show_other_users`, everyone can read `history.jsonl`. Without it only root can, and each
-//! user's lines are also in `users/UID/history.jsonl`. That directory is root's, with an ACL that
-//! opens it to the one user. `users` exists only while it has all the lines of the main files.
+//! With `show_other_users`, everyone can read `history.jsonl`. Without that setting only root can,
+//! and each user's lines are copied to `users/UID/history.jsonl`. The directory `users/UID` belongs
+//! to root, and has an ACL that opens it to that one user.
+//!
+//! `users` is built under another name and then renamed. So if `users` exists, it is complete.
 
 use std::{
     collections::HashMap,
@@ -22,23 +24,25 @@ const USERS: &str = "users";
 const FOR_EVERYONE: u32 = 0o644;
 const FOR_ROOT: u32 = 0o600;
 
-/// The history in `directory`, for a caller that is its only writer for now.
-pub struct Readers<'a> {
+/// The history in `directory`. The caller makes sure that no other process writes to it meanwhile.
+pub struct HistoryFiles<'a> {
     pub directory: &'a Path,
     /// The setting `show_other_users`.
     pub is_public: bool,
-    /// Looks up the user of a line that is already there.
+    /// Finds a user's uid. The lines that are already in the history have only the user's name.
     pub uid_of: &'a dyn Fn(&str) -> Option<u32>,
 }
 
-/// Where that user's own lines are, if the main files are closed to users.
+/// The directory with that user's own lines. `None` if there are no such copies, as when the main
+/// files are open to everyone.
 pub fn directory_of_user(directory: &Path, uid: u32) -> Option<PathBuf> {
     let users = directory.join(USERS);
     users.exists().then(|| users.join(uid.to_string()))
 }
 
-impl Readers<'_> {
-    /// Adds a run of the user `uid`, for all who may read it.
+impl HistoryFiles<'_> {
+    /// Adds a run to the main file. If that file is closed to users, the run is also added to the
+    /// file of its owner `uid`.
     pub fn append(&self, run: &Run, uid: Option<u32>) -> Result<()> {
         let users = self.directory.join(USERS);
         files::make_directory(self.directory)?;
@@ -57,11 +61,13 @@ impl Readers<'_> {
         }
     }
 
-    /// Opens or closes the files that are there, as the setting says.
+    /// Opens or closes the existing files to other users, as the setting says. This also removes or
+    /// makes the users' copies.
     pub fn arrange(&self) -> Result<()> {
         let (users, paths) = (self.directory.join(USERS), file::paths(self.directory)?);
         for path in &paths {
-            // A site can have opened the files to a group.
+            // Only the bits for "others" are changed, since a site can have opened the files to a
+            // group.
             let change = |mode: u32| {
                 if self.is_public {
                     mode | 0o004
@@ -76,7 +82,8 @@ impl Readers<'_> {
         }
         let draft = files::draft_of(&users);
         if self.is_public {
-            // A removal that is cut short must not leave a part under the real name.
+            // `users` is renamed before it is removed. A removal that is cut short must not leave
+            // an incomplete `users`.
             remove_tree(&draft)?;
             files::optional(fs::rename(&users, &draft), "rename", &users)?;
             remove_tree(&draft)
@@ -91,7 +98,7 @@ impl Readers<'_> {
     }
 
     fn copy_by_user(&self, paths: &[PathBuf], users: &Path) -> Result<()> {
-        // Users can reach their own directory, and can't list who else has one.
+        // With this mode a user can reach their own directory, but can't list the other users.
         DirBuilder::new().mode(0o711).create(users)?;
         let mut uids = HashMap::new();
         for path in paths {
@@ -109,7 +116,8 @@ impl Readers<'_> {
     }
 }
 
-/// A line or a file that can't be read costs the users only that line, or the rest of that file.
+/// The lines of one history file, grouped by user. A line that can't be parsed is skipped. If
+/// reading fails, the rest of that file is skipped.
 fn lines_by_user(path: &Path) -> HashMap<CompactString, String> {
     let mut by_user = HashMap::<_, String>::new();
     let Ok((_, text)) = input::open(path, "a history") else {

@@ -9,30 +9,31 @@ use anyhow::{Context, Result};
 
 use crate::{
     Node,
-    history::{Run, file, readers::Readers},
+    history::{Run, file, readers::HistoryFiles},
     store::Turn,
     sys::{Deadline, background::Background, syslog},
 };
 
-/// How long a hook waits for the child.
+/// How long a prologue or an epilogue waits for the child.
 pub const PATIENCE: Duration = Duration::from_secs(1);
-/// How long a line waits for a disk that is slow.
+/// How long a child waits for its turn. After that its line is lost.
 const LONGEST_QUEUE: Duration = Duration::from_secs(60);
 
-/// `uid` is that of the run's owner.
+/// Starts a child that adds the run to the history. `uid` is the uid of the run's owner.
 pub fn append(node: &Node, run: &Run, uid: Option<u32>) -> Result<Background> {
     Background::start(None, || {
-        let written = in_turn(node, LONGEST_QUEUE, |readers| readers.append(run, uid));
+        let written = in_turn(node, LONGEST_QUEUE, |history| history.append(run, uid));
         if let Err(error) = written {
             syslog::warning(&format!("job {}: {error:#}", run.id));
         }
     })
 }
 
-/// Has the files' permissions follow `show_other_users`, and calls `when_done` if that works.
+/// Starts a child that opens or closes the history as `show_other_users` says. The child calls
+/// `when_done` if it succeeds.
 pub fn arrange(node: &Node, when_done: impl FnOnce()) -> Result<Background> {
     Background::start(None, || {
-        match in_turn(node, Duration::ZERO, |readers| readers.arrange()) {
+        match in_turn(node, Duration::ZERO, |history| history.arrange()) {
             Ok(()) => when_done(),
             Err(error) => syslog::warning(&format!("show_other_users has to wait: {error:#}")),
         }
@@ -42,7 +43,7 @@ pub fn arrange(node: &Node, when_done: impl FnOnce()) -> Result<Background> {
 fn in_turn(
     node: &Node,
     patience: Duration,
-    write: impl FnOnce(&Readers) -> Result<()>,
+    write: impl FnOnce(&HistoryFiles) -> Result<()>,
 ) -> Result<()> {
     let turn = node
         .store
@@ -53,7 +54,7 @@ fn in_turn(
             file::DIRECTORY
         )
     })?;
-    write(&Readers {
+    write(&HistoryFiles {
         directory: file::DIRECTORY.as_ref(),
         is_public: node.settings.show_other_users,
         uid_of: &|name| {

@@ -1,7 +1,8 @@
-//! Gives an ended job's file cache back, where it would crowd a NUMA node.
+//! Drops an ended job's file cache, if that cache fills too much of a NUMA node.
 //!
-//! The kernel takes a page from another node before it drops cache from the local one. So the next
-//! job on those CPUs would get remote memory for its whole run.
+//! When a NUMA node is full of cache, the kernel gives a process memory from another node rather
+//! than drop the cache. So the next job on those CPUs would have slow, remote memory for its whole
+//! run.
 
 use anyhow::Result;
 
@@ -15,16 +16,18 @@ use crate::{
     sys::{Deadline, background::Background, process::Identity, syslog},
 };
 
-/// Less than this is worth no look at the nodes.
+/// A smaller cache always stays.
 const NOTABLE_BYTES: u64 = 4 << 20;
 
-/// How long an end waits for the cache to go. The rest of its time is for removing the job.
+/// How long an end waits for the cache to be dropped. The end needs the rest of its time to remove
+/// the job.
 pub fn patience(settings: &Settings, deadline: Deadline) -> Deadline {
     Deadline::after(settings.kill_timeout.min(deadline.left()) / 2)
 }
 
-/// Starts a child that gives the cache back until `deadline`, if that is called for. The job's
-/// processes are gone. The job ends whether or not this works.
+/// Starts the *reclaimer*, a child process that drops the job's cache until `deadline`. Returns
+/// `None` if the cache may stay. The caller has killed the job's processes. A failure is only
+/// logged, since the job has to end anyway.
 pub fn start_dropping(
     node: &Node,
     locked: &LockedJob,
@@ -35,26 +38,31 @@ pub fn start_dropping(
     let warn = |error: anyhow::Error| {
         syslog::warning(&format!("job {}: its file cache stays: {error:#}", job.id));
     };
+    // The memory cgroup has to be ours, and an earlier attempt must not have left its reclaimer in
+    // the record.
     let is_ours = |record: &Record| {
         record.run.controllers.contains(&Controller::Memory)
             && record.state.cache_reclaimer().is_none()
     };
     let cgroup = (job.cgroup.as_ref()).filter(|_| job.record.as_ref().is_some_and(is_ours))?;
     let cache = usage.cache.filter(|&bytes| bytes >= NOTABLE_BYTES)?;
-    // The kernel can't be told to spare mapped pages, so a cache that others work in stays whole.
+    // The job is empty, so any pages that are still mapped are used by other processes. The kernel
+    // can't be told to spare only those pages. So if they are many, the whole cache stays.
     let is_in_use = cgroup.mapped_bytes().map_err(warn).ok()? > cache / 4;
     if is_in_use || !crowds_any_node(node, cgroup, cache).map_err(warn).ok()? {
         return None;
     }
     let reclaim = || cgroup.drop_cache(deadline).unwrap_or_else(warn);
     let reclaimer = Background::start(None, reclaim).map_err(warn).ok()?;
+    // On v1 the reclaimer renames the memory cgroup, and so is not in the way of the job's removal.
     let blocking = Identity::of(reclaimer.pid).filter(|_| !cgroup.can_set_memory_aside());
     let _ = locked.amend_record(|record| record.state = record.state.ending(blocking));
     Some(reclaimer)
 }
 
-/// Removing a cgroup waits for any write to its files, and holds up every cgroup of the host
-/// meanwhile. So the job's cgroup has to stay for as long as that child writes to it.
+/// Whether the job's cgroup has to stay because the reclaimer is still writing to it. Removing the
+/// cgroup would wait for that write, and would block changes to every other cgroup on the host
+/// meanwhile.
 pub fn blocks_removal(record: &Record) -> bool {
     record
         .state
@@ -65,7 +73,7 @@ pub fn blocks_removal(record: &Record) -> bool {
 fn crowds_any_node(node: &Node, cgroup: &JobCgroup, cache: u64) -> Result<bool> {
     let mut nodes = node.store.machine()?.nodes;
     nodes.retain(|node| node.usable && !node.is_gpu);
-    // With one node, no page is remote.
+    // On a machine with one NUMA node, no memory is remote.
     if nodes.len() < 2 {
         return Ok(false);
     }
@@ -81,8 +89,11 @@ fn crowds_any_node(node: &Node, cgroup: &JobCgroup, cache: u64) -> Result<bool> 
     Ok(false)
 }
 
-/// A small cache stays, so that an array's members share their input. But many small ones add up, so
-/// once cache takes half of the node, only a tiny one stays. All are bytes on one NUMA node.
+/// Whether the job's cache takes too much of a NUMA node. All three figures are bytes on that node.
+///
+/// Up to a tenth of the node may stay, so that the members of a job array can share their input
+/// files. But many small caches add up. So once all cache together takes half of the node, only a
+/// two-hundredth may stay.
 fn crowds(jobs_cache: u64, all_cache: u64, size: u64) -> bool {
     let part_that_may_stay = if all_cache > size / 2 { 200 } else { 10 };
     jobs_cache > size / part_that_may_stay

@@ -1,4 +1,5 @@
-//! The fence of `mems = "local"`: how much memory is really free for one.
+//! Finds out how much memory is really free on each NUMA node. With `mems = "local"`, a job's fence
+//! has to contain enough free memory for the job's request.
 
 use std::collections::BTreeMap;
 
@@ -9,12 +10,12 @@ use crate::{
     machine::{Machine, meminfo::NodeMemory},
 };
 
-/// By NUMA node, the bytes that are in use and that no request of `neighbours` covers. They are the
-/// kernel's, daemons', files in tmpfs, and what jobs use beyond their requests.
+/// For each NUMA node, the bytes in use that no neighbour's request accounts for. They belong to
+/// the kernel, to daemons, to files in tmpfs, or to jobs that use more than they asked for.
 ///
-/// Placement takes the requests off by itself, whether or not the jobs have touched that memory
-/// yet. The use of a job that the kernel doesn't count is taken off twice, which errs towards a
-/// wider fence.
+/// The neighbours' requests are left out because placement subtracts them itself, whether or not
+/// that memory is in use yet. If the kernel doesn't count a neighbour's use, that use is subtracted
+/// twice. This error can only make the fence wider.
 pub fn memory_beyond_requests<'a>(
     machine: &Machine,
     neighbours: impl Iterator<Item = &'a LocalJob>,

@@ -1,4 +1,5 @@
-//! The limit on all jobs together, which keeps `reserved_memory` for the system.
+//! The joint limit: a memory limit on the parent, and so on all jobs together. It keeps
+//! `reserved_memory` free for the system.
 
 use std::time::Duration;
 
@@ -13,17 +14,19 @@ use crate::{
     text::size,
 };
 
-/// How long a start waits for the kernel to take the limit.
+/// How long a start waits for the kernel to accept the limit.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// Sets or lifts the limit. `capacity` is what is left for jobs after `reserved`. The caller must
-/// not hold the lock.
+/// Sets the joint limit, or lifts it if `reserved` is now 0. `capacity` is the node's memory less
+/// `reserved`. The caller must not hold the lock.
 pub(crate) fn set_or_lift(node: &Node, capacity: u64, reserved: u64) -> Result<()> {
     let is_set = node.store.facts().has_joint_limit;
     let Some(parent) = (is_set || reserved > 0).then(|| parent(node)).flatten() else {
         return Ok(());
     };
-    // Files that ended jobs have left would use the limit up for good, while the node has room.
+    // Files that ended jobs have left in tmpfs still count against the limit. They would take that
+    // memory from all later jobs, so the limit is raised by their size. At least half of the
+    // reserve is always kept.
     let wanted =
         (reserved > 0).then(|| anyhow::Ok(capacity + left_by_ended_jobs(node)?.min(reserved / 2)));
     let wanted = wanted.transpose()?;
@@ -33,6 +36,8 @@ pub(crate) fn set_or_lift(node: &Node, capacity: u64, reserved: u64) -> Result<(
     let (used, is_lower) = (memory::unreclaimable(&parent)?, |bytes| {
         anyhow::Ok(memory::limit(&parent)?.is_none_or(|limit| bytes < limit.bytes))
     });
+    // Lowering the limit below what jobs use now would make the kernel kill one of them. A later
+    // start tries again.
     if let Some(bytes) = wanted.filter(|&bytes| bytes <= used)
         && is_lower(bytes)?
     {
@@ -43,8 +48,10 @@ pub(crate) fn set_or_lift(node: &Node, capacity: u64, reserved: u64) -> Result<(
         ));
         return Ok(());
     }
+    // The kernel frees memory before it accepts a lower limit, which can hang. So a child process
+    // writes the limit.
     let setter = Background::start(None, || {
-        if let Err(error) = set(node, &parent, wanted) {
+        if let Err(error) = write_limit(node, &parent, wanted) {
             syslog::warning(&format!("reserved_memory is not in force yet: {error:#}"));
         }
     })?;
@@ -63,9 +70,12 @@ pub(crate) fn set_or_lift(node: &Node, capacity: u64, reserved: u64) -> Result<(
     Ok(())
 }
 
-/// The mark comes before our limit and goes after it. A call that is killed in between must not leave
-/// a limit that passes for the site's, and so stays for good.
-fn set(node: &Node, parent: &Cgroup, wanted: Option<u64>) -> Result<()> {
+/// Writes the limit, and keeps the fact `has_joint_limit` in step.
+///
+/// That fact is set before the limit is written, and cleared after the limit is lifted. Otherwise a
+/// call that is killed in between could leave a limit that looks like the site's own, and we would
+/// never lift it.
+fn write_limit(node: &Node, parent: &Cgroup, wanted: Option<u64>) -> Result<()> {
     let turn = node
         .store
         .take_turn(Turn::JointLimit, Deadline::after(2 * PATIENCE))?;
@@ -82,7 +92,8 @@ fn set(node: &Node, parent: &Cgroup, wanted: Option<u64>) -> Result<()> {
     Ok(())
 }
 
-/// The bytes in tmpfs and shared memory that are charged to the jobs' parent, and to no job in it.
+/// The bytes that ended jobs have left in tmpfs and shared memory. The kernel charges them to the
+/// parent, but to no job in it.
 pub fn left_by_ended_jobs(node: &Node) -> Result<u64> {
     let Some(parent) = parent(node) else {
         return Ok(0);
@@ -97,6 +108,7 @@ pub fn left_by_ended_jobs(node: &Node) -> Result<u64> {
     Ok(left)
 }
 
+/// The parent's memory cgroup.
 pub fn parent(node: &Node) -> Option<Cgroup> {
     node.cgroups
         .as_ref()?

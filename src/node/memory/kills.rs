@@ -10,10 +10,10 @@ use crate::{
 };
 
 pub struct Kills {
-    /// How many processes the job has lost for certain.
+    /// How many killed processes were certainly the job's.
     pub count: u64,
-    /// The last one whose cause the kernel's log still has. If `count` is 0, it is a process of the
-    /// job's owner that may have been the job's.
+    /// The last killed process that the kernel's log still describes. If `count` is 0, this is a
+    /// process of the job's owner, which may or may not have been in the job.
     pub victim: Option<Victim>,
 }
 
@@ -23,14 +23,15 @@ pub struct Killed<'a> {
     pub record: &'a Record,
     pub kills: &'a Kills,
     pub usage: MemoryUsage,
-    /// The least that it has held at its peak, by `samples::peak_without_cache`.
+    /// A lower bound on the job's peak, from `samples::peak_without_cache`.
     pub at_least: Option<u64>,
     /// The bytes that all jobs on this host may have together.
     pub capacity: Option<u64>,
 }
 
 impl Kills {
-    /// `None` if there is nothing to tell. Without a memory controller the kernel's log is all there is.
+    /// `None` if the job has lost no process, as far as we can tell. If the job has no memory
+    /// cgroup to count its kills, the kernel's log is the only source.
     pub fn read(id: &JobId, record: &Record, usage: MemoryUsage) -> Option<Self> {
         let on_the_node = match usage.oom_kills {
             Some(0) => return None,
@@ -45,7 +46,12 @@ impl Kills {
         )
     }
 
-    /// `counted` is the memory controller's figure for the job. Pure.
+    /// Picks the job's processes from the `victims` in the kernel's log. `counted` is the number of
+    /// kills according to the job's memory cgroup.
+    ///
+    /// A victim is the job's if it was in the job's memory cgroup. If the job has none, a victim is
+    /// the job's if it belonged to the job's owner, and the job itself asked for the memory that
+    /// ran out.
     fn among(
         victims: Vec<Victim>,
         id: &JobId,
@@ -68,7 +74,8 @@ impl Kills {
     }
 }
 
-/// Every manager of cgroups names a job's cgroup after its id.
+/// Whether this cgroup is the job's, or lies below the job's. We, Torque and OpenPBS all name a
+/// job's cgroup after the job's id.
 pub fn is_of_job(cgroup: &Path, id: &JobId) -> bool {
     cgroup.iter().any(|name| name == id.as_str())
 }

@@ -1,4 +1,4 @@
-//! Decides a job's memory limit. Pure.
+//! Decides a job's memory limit. This file reads and changes nothing.
 
 use anyhow::Result;
 
@@ -11,10 +11,10 @@ use crate::{
     text::size,
 };
 
-/// A smaller limit can kill a job's shell before it runs anything.
+/// The smallest limit that we set. A smaller limit can kill a job's shell before it runs anything.
 pub const FLOOR: u64 = 32 << 20;
 
-/// What all jobs together may have, in bytes.
+/// The bytes that all jobs together may have: the node's memory less `reserved_memory`.
 pub fn for_all_jobs(machine: &Machine, rules: MemoryRules) -> Result<u64> {
     let total = machine.ordinary_memory();
     let left = total.saturating_sub(rules.reserved);
@@ -31,7 +31,8 @@ pub fn for_all_jobs(machine: &Machine, rules: MemoryRules) -> Result<u64> {
     Ok(left)
 }
 
-/// `None` if the job states no memory. `capacity` is from `for_all_jobs`.
+/// The limit for a job that has asked for `share`, or `None` if the job has asked for no memory.
+/// The job may swap only what its `vmem` adds to its `mem`. `capacity` is from `for_all_jobs`.
 pub fn of_request(share: Share, capacity: u64, host: &str) -> Result<Option<MemoryLimit>> {
     if share.mem > capacity {
         return Err(NodeFault::NotThisNode.mark(ErrorKind::Input.error(
@@ -51,7 +52,8 @@ pub fn of_request(share: Share, capacity: u64, host: &str) -> Result<Option<Memo
     }))
 }
 
-/// For a job that states no memory, and has `cpus` of the `all_cpus` that jobs can have.
+/// The limit for a job that has asked for no memory. The job has `cpus` CPUs, and the node has
+/// `all_cpus` CPUs for jobs.
 pub fn by_default(
     default: DefaultMemory,
     capacity: u64,

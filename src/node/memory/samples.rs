@@ -1,8 +1,8 @@
-//! The least that a job has held at its peak.
+//! Finds a lower bound on a job's peak of memory.
 //!
 //! The kernel's own peak includes the file cache, so it is only an upper bound. No kernel counts a
-//! peak without the cache, and there is no daemon to watch one. So the lower bound comes from
-//! samples, which are taken by calls that come anyway.
+//! peak without the cache, and we have no daemon to watch for it. So the job's use is sampled
+//! whenever the mom calls us anyway, for a health check or a periodic hook.
 
 use std::time::Duration;
 
@@ -10,12 +10,13 @@ use anyhow::Result;
 
 use crate::{Node, Phase, cgroup::MemoryUsage, store::Record, sys::Deadline};
 
-/// A smaller part of a job's use is not worth a write.
+/// A sample is stored only if it exceeds the highest so far by more than 1/32.
 const NOTABLE_PART: u64 = 32;
 /// A job that has run for this long has been sampled a few times.
 const SAMPLED_AFTER: Duration = Duration::from_secs(300);
 
-/// It waits for nobody: a held lock only costs a sample.
+/// Samples every running job, and stores each new high in the job's record. This never waits for
+/// the lock. If the lock is busy, the sample is lost.
 pub fn take(node: &Node) -> Result<()> {
     for job in node
         .all()?
@@ -37,16 +38,17 @@ pub fn take(node: &Node) -> Result<()> {
     Ok(())
 }
 
-/// The most that the job has been seen to hold, now or earlier.
+/// The most memory that the job has been seen to use, now or in an earlier sample.
 pub fn highest(record: Option<&Record>, usage: MemoryUsage) -> Option<u64> {
     let sampled = record.and_then(|record| record.memory_sampled);
     sampled.max(usage.used).filter(|&bytes| bytes > 0)
 }
 
-/// `now` is in nanoseconds since boot.
+/// A lower bound on the job's peak, in bytes. `now` is in nanoseconds since boot.
 ///
-/// A short job has too few samples, so the kernel's counters are used for it too. They are not used
-/// for a long job, which can have made and deleted large files without leaving a sign in them.
+/// A short job has too few samples. So the kernel's peak less the job's file cache is used for it
+/// too. That figure is not used for a long job. Such a job can have written and deleted large
+/// files, whose cache would then be mistaken for its own memory.
 pub fn peak_without_cache(record: Option<&Record>, usage: MemoryUsage, now: u64) -> Option<u64> {
     let is_well_sampled = record.is_some_and(|record| {
         let age = Duration::from_nanos(now.saturating_sub(record.run.began));

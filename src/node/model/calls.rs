@@ -115,7 +115,7 @@ impl Call {
         match self.kind {
             Kind::Prologue => {
                 if mom.behaviour().grants_slots {
-                    stop::withdraw_earlier_ticket(&node, mom.home(), &id)?;
+                    stop::withdraw_earlier_ticket(&node, &id)?;
                 }
                 let leader = self.job.process;
                 let record = node.start(&request, Origin::Mom { leader }, &publish, deadline)?;

@@ -1,38 +1,40 @@
-//! Decides which jobs to ask the server about, and which of them are dead. Pure. Nothing is killed
-//! on a doubt.
+//! Decides which jobs to ask the server about (`suspects`), and which of those are dead (`judge`).
+//! No job is killed on a doubt. This file reads and changes nothing.
 
 use std::time::Duration;
 
 use crate::{Answer, JobOnServer, JobState, LocalJob, MomsJobs, Phase, Whereabouts};
 
+/// A job that may become a suspect.
 pub struct Candidate<'a> {
     pub job: &'a LocalJob,
-    /// It holds what is needed for another job.
+    /// The job holds CPUs that another job needs.
     pub is_in_the_way: bool,
 }
 
-/// A job that is worth a question to the server. That alone never kills it.
+/// A job that the server is to be asked about. Being a suspect is never enough to be killed.
 #[derive(Clone, Debug)]
 pub struct Suspect {
     pub job: LocalJob,
-    /// `None` if there is no telling.
+    /// Whether the mom has the job. `None` if the mom's jobs are unknown.
     pub mom_has_it: Option<bool>,
-    /// The mom lacks it, and this call is one that counts the grace period.
+    /// The mom doesn't have the job, and this call is to mark the job as missing.
     pub is_missing: bool,
 }
 
-/// All that is known about one job. `None` is a source that didn't say.
+/// All the evidence about one job. A field is `None` if its source wasn't asked or didn't answer.
 #[derive(Clone, Debug)]
 pub struct Case {
     pub job: LocalJob,
-    /// The server's name for this node: the one that the job was started under, if it has a record.
+    /// The server's name for this node. If the job has a record, this is the name under which the
+    /// job was started.
     pub host: String,
-    /// `qstat`'s.
+    /// What `qstat` says about the job.
     pub answer: Option<Answer<JobOnServer>>,
-    /// `pbsnodes` lists it on `host`. It doesn't list a suspended job.
+    /// Whether `pbsnodes` lists the job on `host`. It doesn't list a suspended job.
     pub is_listed: Option<bool>,
     pub mom_has_it: Option<bool>,
-    /// For how long the mom has been known not to have it.
+    /// How long ago the job was marked as missing.
     pub missing_for: Option<Duration>,
     pub has_processes: bool,
     pub is_another_moms: bool,
@@ -41,15 +43,17 @@ pub struct Case {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verdict {
     Alive,
-    /// With the reason.
+    /// The text is the reason, for the log.
     Dead(&'static str),
-    /// It is treated as alive.
+    /// The evidence is too weak or contradicts itself. The job is left alone.
     InDoubt,
 }
 
-/// Those that are in the way come first, since time can run out. With `looks_for_missing`, those
-/// that the mom no longer has follow, and their grace period begins: only a new run and a sweep do
-/// that. A stuck job is tried again only when it is in the way.
+/// Picks the suspects. Jobs that are in the way come first, since time can run out before all are
+/// asked about.
+///
+/// With `looks_for_missing`, the jobs that the mom no longer has are suspects too. Only a mom's
+/// start and a sweep ask for that. A stuck job is a suspect only when it is in the way.
 pub fn suspects<'a>(
     candidates: impl Iterator<Item = Candidate<'a>>,
     moms_jobs: Option<&MomsJobs>,
@@ -74,7 +78,7 @@ pub fn suspects<'a>(
     in_the_way
 }
 
-/// The dead among `cases`, each with the reason. `grace` is the setting `orphan_grace`.
+/// The dead jobs among `cases`, each with the reason. `grace` is the setting `orphan_grace`.
 pub fn jobs_to_reap(cases: &[Case], grace: Duration) -> Vec<(&LocalJob, &'static str)> {
     let mut dead = Vec::new();
     for case in cases {
@@ -85,46 +89,50 @@ pub fn jobs_to_reap(cases: &[Case], grace: Duration) -> Vec<(&LocalJob, &'static
     dead
 }
 
+/// Decides whether a job is dead. The server's word is the main evidence, but `pbsnodes` or the mom
+/// can overrule it and keep the job alive.
 pub fn judge(case: &Case, grace: Duration) -> Verdict {
     // A job is marked as stuck only after its end has been decided.
     if case.job.phase() == Phase::Stuck {
         return Verdict::Dead("it has ended");
     }
-    if case.is_another_moms || is_none_of_the_servers(case) {
+    if case.is_another_moms || is_by_hand_and_unknown_to_server(case) {
         return Verdict::InDoubt;
     }
-    match by_the_servers_word(case, grace) {
+    match judge_by_server(case, grace) {
         Verdict::Dead(_) if is_vouched_for(case) => Verdict::InDoubt,
         verdict => verdict,
     }
 }
 
-/// That the server doesn't know a job which was made by hand is no sign of its end. What a killed
-/// `create` has left, with no ticket and no process, can go all the same.
-fn is_none_of_the_servers(case: &Case) -> bool {
+/// Whether the job was made by hand and is unknown to the server. The server never knew such a job,
+/// so its answer is no sign that the job has ended. But a `create` that was killed leaves a job
+/// without a ticket or a process, and that job may be reaped.
+fn is_by_hand_and_unknown_to_server(case: &Case) -> bool {
     case.job.is_made_by_hand()
         && (case.job.ticket.is_some() || case.has_processes)
         && matches!(case.answer, None | Some(Answer::Unknown))
 }
 
-/// A mom can keep the files of a start that failed, so its word counts only for a job that has
-/// processes.
+/// Whether `pbsnodes` or the mom says that the job is here. A mom can keep the files of a start
+/// that has failed, so the mom's word counts only for a job that has processes.
 fn is_vouched_for(case: &Case) -> bool {
     case.is_listed == Some(true) || case.mom_has_it == Some(true) && case.has_processes
 }
 
-fn by_the_servers_word(case: &Case, grace: Duration) -> Verdict {
+fn judge_by_server(case: &Case, grace: Duration) -> Verdict {
     let is_unlisted = case.is_listed == Some(false);
     let is_long_missing = case.missing_for.is_some_and(|time| time >= grace);
     match &case.answer {
-        Some(Answer::Found(job)) => by_its_state(job, case),
+        Some(Answer::Found(job)) => judge_by_state(job, case),
         Some(Answer::Unknown) if is_unlisted || case.mom_has_it == Some(false) => {
             Verdict::Dead("the server doesn't know it")
         }
         Some(Answer::Refused) if is_long_missing && is_unlisted => {
             Verdict::Dead("the mom has long had no file for it, and pbsnodes doesn't list it")
         }
-        // The only proof that needs no server, and it has nothing to kill.
+        // This is the only proof that needs no answer from the server. It is safe because the job
+        // has no process to kill.
         None | Some(Answer::Unknown | Answer::Refused)
             if is_long_missing && !case.has_processes =>
         {
@@ -134,8 +142,9 @@ fn by_the_servers_word(case: &Case, grace: Duration) -> Verdict {
     }
 }
 
-fn by_its_state(job: &JobOnServer, case: &Case) -> Verdict {
-    // Without either sign, a mistyped `node_name` would make every job look as if it ran elsewhere.
+fn judge_by_state(job: &JobOnServer, case: &Case) -> Verdict {
+    // With a mistyped `node_name`, every job would seem to run elsewhere. So that answer counts
+    // only if the name comes from the job's record, or if the mom doesn't have the job either.
     let is_host_certain = case.job.record.is_some() || case.mom_has_it == Some(false);
 
     match (job.state, &job.whereabouts) {

@@ -1,5 +1,6 @@
-//! A job that was made by hand gives way to the server's jobs. The server doesn't know of it, and so
-//! hands its CPUs out. It is moved to free CPUs, and is never killed for that.
+//! Moves jobs that were made by hand out of the way of the server's jobs. The server doesn't know
+//! such a job, and so grants its CPUs to others. The job is then moved to free CPUs. It is never
+//! killed for this.
 
 use anyhow::Result;
 
@@ -9,7 +10,8 @@ use super::{
 };
 use crate::{JobId, cgroup::Limits, gate::Gate, sets::Cpus, sys::syslog, text};
 
-/// Plans a start that leaves such jobs their CPUs if it can, and otherwise takes those as free. Pure.
+/// Calls `plan::plan_start`, first with the CPUs of the jobs that were made by hand counted as
+/// taken. If the new job doesn't fit, this plans again with those CPUs counted as free.
 pub fn plan_start(
     snapshot: &mut Snapshot,
     request: &JobRequest,
@@ -28,7 +30,8 @@ pub fn plan_start(
         .iter_mut()
         .filter(|other| gives_way(other))
     {
-        // Its slots are not the server's, so a job with the same slots must not share its CPUs.
+        // Two jobs share a CPU if the server has granted them the same slot. The server never
+        // granted this job's slots, so that rule must not apply to it.
         other.holder.layout.units.clear();
     }
     plan::plan_start(snapshot, request, purpose).or_else(|_| {
@@ -39,13 +42,15 @@ pub fn plan_start(
     })
 }
 
-/// New CPUs for each such job that is on the CPUs `taken` by the start. It keeps its other CPUs, and
-/// makes up the number from the highest free ones, since servers hand out the lowest first. On a
-/// full node it stays where it is. Pure.
+/// Chooses new CPUs for each job that was made by hand and has CPUs which the new job has `taken`.
+///
+/// Such a job keeps its other CPUs. The lost CPUs are replaced by the highest free ones, since
+/// servers grant the lowest first. A job that would be left with no CPU stays where it is.
 pub fn moves(snapshot: &Snapshot, purpose: &Purpose, taken: &Cpus) -> Vec<(JobId, Cpus)> {
     let (by_hand, mut others): (Vec<_>, Vec<_>) =
         (snapshot.neighbours.iter()).partition(|other| gives_way(other, snapshot, purpose));
-    // A job that may use the whole node keeps no CPU from a start, and so none from a move.
+    // An exclusive job has every CPU, and yet doesn't keep a new job out. So it doesn't keep a
+    // moved job out either.
     others.retain(|other| !other.holder.exclusive);
     let cpus_of =
         |jobs: &[&Neighbour]| Cpus::union_of(jobs.iter().map(|other| &other.holder.layout.cpus));
@@ -66,7 +71,8 @@ pub fn moves(snapshot: &Snapshot, purpose: &Purpose, taken: &Cpus) -> Vec<(JobId
     moves
 }
 
-/// An admin's second `create` takes nothing from the first.
+/// Whether this neighbour was made by hand and has to give way. It gives way only to the server's
+/// jobs, and not to another job that an admin makes.
 fn gives_way(other: &Neighbour, snapshot: &Snapshot, purpose: &Purpose) -> bool {
     let moms_jobs = snapshot.moms_jobs.as_ref();
     !purpose.is_by_hand()
@@ -74,7 +80,7 @@ fn gives_way(other: &Neighbour, snapshot: &Snapshot, purpose: &Purpose) -> bool 
         && moms_jobs.is_some_and(|jobs| !jobs.include(&other.job.id))
 }
 
-/// The server's job starts whether or not a move works.
+/// Carries out the moves. A failure is only logged, since the server's job has to start anyway.
 pub fn make_way(gate: &Gate, moves: Vec<(JobId, Cpus)>, starting: &JobId) {
     for (id, cpus) in moves {
         match move_to(gate, &id, &cpus) {
@@ -86,7 +92,8 @@ pub fn make_way(gate: &Gate, moves: Vec<(JobId, Cpus)>, starting: &JobId) {
     }
 }
 
-/// Its memory nodes stay, since a change of those can block on one of its processes.
+/// Changes only the job's CPUs. A change of its memory nodes could block while one of its processes
+/// waits for a disk.
 fn move_to(gate: &Gate, id: &JobId, cpus: &Cpus) -> Result<()> {
     let locked = gate.read_locked(id)?;
     let Some(mut record) = locked.job.record.clone() else {
@@ -94,7 +101,7 @@ fn move_to(gate: &Gate, id: &JobId, cpus: &Cpus) -> Result<()> {
     };
     record.placement.layout.cpus = cpus.clone();
     record.placement.layout.units.clear();
-    // The record comes first, so that `reconcile` finishes a move that was cut short.
+    // The record comes first. If this call is killed, `reconcile` can then finish the move.
     locked.write_record(&record)?;
     let limits = Limits {
         memory: None,

@@ -1,4 +1,4 @@
-//! Decides which GPUs a job can get. Pure.
+//! Decides which GPUs a job can get. This file reads and changes nothing.
 
 use anyhow::Result;
 
@@ -14,14 +14,16 @@ use crate::{
     sets::{Cpus, Gpus},
 };
 
-/// For a job that others are to be hidden from.
+/// The node's GPUs. They are read only for a job with `hide_gpus`.
 pub struct NodesGpus {
     pub inventory: Inventory,
-    /// What the kernel allows to the jobs whose records are lost.
+    /// The GPUs that jobs without a record can open, according to the kernel.
     pub unrecorded: Gpus,
 }
 
-/// At least one set, and several if we pick. `None` is that nobody says which it has.
+/// The sets of GPUs that the job could have. There is exactly one set, unless the server has
+/// granted only a count and we choose. A set is `None` if nobody has said which GPUs the job has
+/// and none are to be hidden.
 pub fn choices(
     snapshot: &Snapshot,
     request: &JobRequest,
@@ -33,6 +35,7 @@ pub fn choices(
         let sets = nearest_sets(&snapshot.machine, inventory, from, count);
         Ok(sets.into_iter().map(Some).collect())
     };
+    // `own` is the GPUs that a running job already has. `inventory` is known only with `hide_gpus`.
     let only = match (&request.grant.gpus, own, inventory) {
         (GrantedGpus::These(given), Some(own), _)
             if purpose.is_by_hand() && !given.is_empty() && *given != own =>
@@ -42,6 +45,7 @@ pub fn choices(
                 "give those, or destroy it first, which kills its processes",
             ));
         }
+        // A job that has been made smaller keeps some of its own GPUs.
         (&GrantedGpus::Count(count), Some(own), Some(inventory)) if count < own.len() => {
             return pick(inventory, &own, count);
         }
@@ -57,7 +61,7 @@ pub fn choices(
         (&GrantedGpus::Count(count), None, Some(inventory)) => {
             return pick(
                 inventory,
-                &free(snapshot, inventory, count, &request.host)?,
+                &free_gpus(snapshot, inventory, count, &request.host)?,
                 count,
             );
         }
@@ -74,8 +78,9 @@ pub fn choices(
     Ok(vec![only])
 }
 
-/// An error if they are fewer than `count`. A suspended job keeps its own, which have its data.
-fn free(snapshot: &Snapshot, inventory: &Inventory, count: usize, host: &str) -> Result<Gpus> {
+/// The GPUs that no neighbour has. Fails if there are fewer than `count`. A suspended job keeps its
+/// GPUs, because its data is still in their memory.
+fn free_gpus(snapshot: &Snapshot, inventory: &Inventory, count: usize, host: &str) -> Result<Gpus> {
     let held = |is_suspended: bool| {
         let jobs = snapshot.neighbours.iter().map(|other| &other.job);
         let jobs = jobs.filter(|job| (job.phase() == Phase::Suspended) == is_suspended);
@@ -106,8 +111,8 @@ fn free(snapshot: &Snapshot, inventory: &Inventory, count: usize, host: &str) ->
     )))
 }
 
-/// For each NUMA node, the `count` nearest to it. A set from the node with fewest comes first, which
-/// leaves the larger groups whole.
+/// For each NUMA node, the `count` GPUs of `from` that are nearest to that node. The node with the
+/// fewest near GPUs comes first, so that larger groups stay whole for larger jobs.
 fn nearest_sets(machine: &Machine, inventory: &Inventory, from: &Gpus, count: usize) -> Vec<Gpus> {
     let mut sets = Vec::new();
     for domain in &machine.domains {
@@ -125,7 +130,8 @@ fn nearest_sets(machine: &Machine, inventory: &Inventory, from: &Gpus, count: us
     sets.into_iter().map(|(_, gpus)| gpus).collect()
 }
 
-/// The sum of each GPU's distance to the nearest of those CPUs.
+/// How far a set of GPUs is from a set of CPUs: the sum of each GPU's NUMA distance to the nearest
+/// of the CPUs.
 pub fn distance(machine: &Machine, inventory: &Inventory, gpus: &Gpus, cpus: &Cpus) -> u64 {
     let to_nearest = |number| {
         let node = inventory.gpus.get(&number)?.node?;

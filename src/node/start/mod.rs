@@ -1,7 +1,18 @@
-//! The start of a job. It succeeds whole, or it leaves the job with no record, cgroup or ticket.
+//! The start of a job. A start takes these steps, in this order:
 //!
-//! A start never changes another running job of the server's. Only a job that was made by hand gives
-//! way to it (`by_hand.rs`).
+//! 1. End the job's earlier run, if any of that run is still here.
+//! 2. Take the lock, read the node, and choose the job's CPUs (`place.rs`). If other jobs on the
+//!    node may be dead, reap them first.
+//! 3. Write the job's record, make its cgroup, and release the lock.
+//! 4. Have the server show the layout.
+//! 5. Move the job's leader into the cgroup.
+//! 6. Issue the ticket, which lets the job's tasks start.
+//!
+//! If a step fails, the record and the cgroup are removed again, and the job doesn't run. If the
+//! call is killed, the job has no ticket and so doesn't run either.
+//!
+//! A start never changes another running job of the server's. Only a job that was made by hand can
+//! be moved out of the way (`by_hand.rs`).
 
 mod by_hand;
 mod gpus;
@@ -27,15 +38,17 @@ use crate::{
     text,
 };
 
-/// Makes the server show a job's layout. It is called without the lock, since the server can be slow.
+/// A function that makes the server show a job's layout. It is called without the lock, since the
+/// server can be slow.
 pub type Publish<'a> = &'a dyn Fn(&Record) -> Result<()>;
 
-/// For a caller that publishes the layout by itself, from the record that it gets back.
+/// Publishes nothing. This is for a caller that publishes the layout by itself, from the record
+/// that `start` returns.
 pub const NO_PUBLISHING: Publish = &|_| Ok(());
 
 impl Node<'_> {
-    /// Begins a new run of a job, and returns its record. `None` means that a job which was restarted
-    /// from a checkpoint has turned out to be here already.
+    /// Begins a new run of a job, and returns its record. `None` is returned only for
+    /// `Origin::Checkpoint`, if the job turns out to be here already.
     pub fn start(
         &self,
         request: &JobRequest,
@@ -43,6 +56,7 @@ impl Node<'_> {
         publish: Publish,
         deadline: Deadline,
     ) -> Result<Option<Record>> {
+        // A node without cpusets fails here, before anything is changed.
         self.hierarchy()?;
         let found = self.get(&request.id)?;
         let made_by_mom = read::is_made_by_mom(self, origin, &found);
@@ -55,7 +69,8 @@ impl Node<'_> {
             Origin::ByHand => {}
         }
 
-        // These three can wait for a disk, for systemd or for a driver. So they come before the lock.
+        // These steps can wait for a disk, for systemd or for a GPU's driver. So they come before
+        // the lock.
         privacy::follow_setting(self);
         controllers::prepare_scope(self, deadline)?;
         let rules = controllers::memory_rules(self, deadline)?;
@@ -68,14 +83,16 @@ impl Node<'_> {
         };
         let earlier = found.record.as_ref();
         let decided = place::decide(self, request, &purpose, deadline)
-            .inspect_err(|_| self.take_back(&request.id, origin, [earlier, None]))?;
+            .inspect_err(|_| self.undo_failed_start(&request.id, origin, [earlier, None]))?;
         let Some(decided) = decided else {
             return Ok(None);
         };
 
         let record = decided.record.clone();
         self.carry_out(request, origin, decided, publish, deadline)
-            .inspect_err(|_| self.take_back(&request.id, origin, [earlier, Some(&record)]))?;
+            .inspect_err(|_| {
+                self.undo_failed_start(&request.id, origin, [earlier, Some(&record)])
+            })?;
         Ok(Some(record))
     }
 
@@ -104,7 +121,9 @@ impl Node<'_> {
         drop(gate);
 
         joint::set_or_lift(self, snapshot.capacity, snapshot.controllers.rules.reserved)?;
-        // OpenPBS's clean-up can have several restarted jobs to confine, each with a rule on GPUs.
+        // Hiding GPUs needs CAP_SYS_ADMIN, which is dropped as soon as the job's rule is set. But
+        // OpenPBS's periodic hook can have several restarted jobs to confine in one call, and so
+        // keeps the capability.
         if origin != Origin::Checkpoint {
             privilege::drop_device_capabilities()?;
         }
@@ -113,17 +132,21 @@ impl Node<'_> {
             self.cgroup_for(&request.id, Some(&record))?
                 .attach(leader)?;
         }
-        // The ticket lets the job's tasks start. It comes last, so that it proves all the rest.
+        // The ticket lets the job's tasks start. It comes last, so that a job with a ticket is
+        // known to have passed every other step.
         place::issue_ticket(self, &request.id, &record, deadline)?;
 
         place::log(request, "started", &record, &why);
+        // The mom has started a job, so the node's earlier failures no longer count against its
+        // health.
         if origin != Origin::ByHand {
             let _ = self.store.clear_failures();
         }
         Ok(())
     }
 
-    /// A job that is requeued keeps its id, and its last run here may have left processes.
+    /// Kills and removes what the job's earlier run has left on this node. A job that is requeued
+    /// keeps its id, so both runs would have the same cgroup.
     fn end_earlier_run(
         &self,
         earlier: &LocalJob,
@@ -132,8 +155,8 @@ impl Node<'_> {
         deadline: Deadline,
     ) -> Result<()> {
         ownership::check_sole_mom(self, [earlier])?;
-        // The cgroup goes too, since it has the earlier run's counters and limit. But a cgroup that
-        // the mom has made is already the new run's.
+        // The cgroup is removed too, since it has the earlier run's counters and limit. But a
+        // cgroup that the mom has made already belongs to the new run.
         let cleanup = match made_by_mom {
             true => Cleanup::ProcessesOnly,
             false => Cleanup::Everything,
@@ -148,9 +171,10 @@ impl Node<'_> {
         Ok(())
     }
 
-    /// Removes what a failed start has left. `ours` are the record that the start found and the one
-    /// that it wrote. If the job has any other record by now, another call has placed it, and it stays.
-    fn take_back(&self, id: &JobId, origin: Origin, ours: [Option<&Record>; 2]) {
+    /// Removes what a failed start has left. `ours` has the record that the start found and the
+    /// record that it wrote. If the job has any other record by now, another call has placed the
+    /// job, and nothing is removed.
+    fn undo_failed_start(&self, id: &JobId, origin: Origin, ours: [Option<&Record>; 2]) {
         let is_ours = |record: &Record| {
             let mut ours = ours.iter().flatten();
             ours.any(|own| own.placement.since == record.placement.since)
@@ -160,7 +184,7 @@ impl Node<'_> {
             is_reaping: true,
             ..Stop::new(self)
         };
-        // The start's own time can be up.
+        // The start may have failed because its time was up, so the removal gets a new deadline.
         let deadline = Deadline::after(self.settings.kill_timeout);
         let removed = self
             .get(id)
@@ -175,6 +199,7 @@ impl Node<'_> {
         }
     }
 
+    /// Reads the node's GPUs now, so that the driver is not asked under the lock.
     fn read_gpus_early(&self) -> Result<()> {
         if self.settings.hide_gpus {
             self.gpus()?;
@@ -183,7 +208,8 @@ impl Node<'_> {
     }
 }
 
-/// Admins search their logs for its first word.
+/// Logs that a job was not started. Admins search their logs for `start-refused`, so that word must
+/// not change.
 pub fn log_refusal(user: &str, error: &anyhow::Error) {
     syslog::error(&format!(
         "start-refused: user {user:.80}: {}",

@@ -1,4 +1,4 @@
-//! The steps that a start and a relocation share.
+//! Finds a job its place and writes that down. A start and a relocation share these steps.
 
 use anyhow::Result;
 
@@ -20,7 +20,8 @@ use crate::{
     sys::{Deadline, syslog},
 };
 
-/// Where a job is to go. The node's lock is still held, so the decision is still right.
+/// Where a job is to go. `gate` still holds the node's lock, so no other call can take those CPUs
+/// meanwhile.
 pub struct Decided<'a> {
     pub gate: Gate<'a>,
     pub snapshot: Snapshot,
@@ -31,11 +32,12 @@ pub struct Decided<'a> {
     pub moves: Vec<(JobId, Cpus)>,
 }
 
-/// Takes the lock, reads the node and finds the job a place. `None` means that the run to be placed
-/// has gone.
+/// Takes the lock, reads the node and finds the job a place. `None` means that there is nothing
+/// left to do: see `Plan::Abandon`.
 ///
-/// Some of the other jobs may be dead, if their epilogue never came. The server has to be asked about
-/// those, which is done without the lock. So the node is then read for a second and last time.
+/// The loop runs at most twice. Some of the other jobs may be dead, if their epilogue never came.
+/// The first pass then releases the lock and reaps them. The second pass reads the node again and
+/// places the job.
 pub fn decide<'a>(
     node: &'a Node,
     request: &JobRequest,
@@ -86,19 +88,20 @@ pub fn write_record_and_cgroup<'a>(
         }
     })?;
     let job = gate.locked(snapshot.job.clone());
-    // The record comes first, so that a cgroup without a record is never one that we have half made.
+    // The record is written before the cgroup is made. If the call is killed in between, the record
+    // shows later calls that the start is ours and unfinished.
     job.write_record(record)?;
     job.apply(record, &record.limits())?;
     Ok(job)
 }
 
-/// The lock was let go while the layout was published. So this first checks that the job is still
-/// where it was `placed`.
+/// Takes the lock again and issues the job's ticket. The lock was released while the layout was
+/// published. So this first checks that the job is still as the record `placed` describes it.
 pub fn issue_ticket(node: &Node, id: &JobId, placed: &Record, deadline: Deadline) -> Result<()> {
     let seen = LocalJob::new(id.clone(), Some(placed.clone()), None, None);
     let gate = node.lock(deadline)?;
     match gate.same_run(&seen)? {
-        Some(locked) if plan::may_admit(placed, &locked.job) => locked.issue_ticket(placed),
+        Some(locked) if plan::may_issue_ticket(placed, &locked.job) => locked.issue_ticket(placed),
         _ => Err(NodeFault::NotThisNode.mark(ErrorKind::Node.error(
             "it was ended or started anew meanwhile",
             "check the job with qstat -f",

@@ -1,4 +1,5 @@
-//! Decides where a job goes, and whether the server has to be asked about other jobs first. Pure.
+//! Decides where a job goes, and whether the server has to be asked about other jobs first.
+//! `plan_start` is the main function. This file reads and changes nothing.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
@@ -24,38 +25,40 @@ use crate::{
 
 /// The node, as read under the lock.
 pub struct Snapshot {
-    /// Only the part that jobs may use.
+    /// The machine, cut down to the CPUs and memory nodes of the parent.
     pub machine: Machine,
-    /// By NUMA node, the bytes that are in use and that no neighbour's request covers. Read only
-    /// where a fence has to be sized.
+    /// For each NUMA node, the bytes in use that no neighbour's request accounts for. This is read
+    /// only with `mems = "local"`, to choose the fence.
     pub other_memory: BTreeMap<u32, u64>,
     pub map: SlotMap,
-    /// What is here of the job itself.
+    /// The job that is being placed, as it is on the node now.
     pub job: LocalJob,
-    /// Those of its cgroup; empty without one.
+    /// What that job's cgroup has now. Empty if the job has no cgroup yet.
     pub limits: Limits,
-    /// Where its cgroup is or goes.
+    /// The path of the job's cgroup, which need not exist yet.
     pub cgroup: PathBuf,
-    /// Those that a new run gets. A run that is already here keeps the ones in its record.
+    /// The controllers that a new run gets. A run that is already here keeps the controllers in its
+    /// record.
     pub controllers: Controllers,
     /// The setting `job_summary`.
     pub has_summary: bool,
     /// The bytes that all jobs together may have.
     pub capacity: u64,
-    /// The other jobs, less those that the request ignores.
+    /// The other jobs on the node, except for any whose CPUs count as free.
     pub neighbours: Vec<Neighbour>,
-    /// `None` if there is no telling.
+    /// The jobs that the mom has. `None` if that list is unreadable or not needed.
     pub moms_jobs: Option<MomsJobs>,
     pub mom_home: PathBuf,
-    /// This start has already asked the server about its neighbours, and reaped the dead.
+    /// This start has already asked the server about its neighbours, and has reaped the dead ones.
     pub has_reaped: bool,
     /// Nanoseconds since boot.
     pub now: u64,
     /// Seconds since 1970.
     pub time: u64,
-    /// How many processes the kernel has killed for memory since boot, unless it counts them by job.
+    /// How many processes the kernel has killed for memory on this host since boot. `None` if the
+    /// job gets a memory cgroup, which has its own count.
     pub oom_kills: Option<u64>,
-    /// `None` if none are to be hidden from the job.
+    /// The node's GPUs. They are read only for a job with `hide_gpus`.
     pub gpus: Option<NodesGpus>,
 }
 
@@ -66,10 +69,12 @@ pub struct Neighbour {
 
 #[derive(Debug)]
 pub enum Plan {
-    /// The run that was to be placed anew is gone or ending. Do nothing.
+    /// Do nothing. Either the run that was to be relocated is gone or in the wrong phase, or
+    /// another call has already placed the job that was restarted from a checkpoint.
     Abandon,
-    /// These jobs may be dead. Let go of the lock, reap those that are, and plan again.
+    /// These jobs may be dead. Release the lock, reap the dead ones, and plan again.
     Reap(Vec<Suspect>),
+    /// Write this record, and make the job's cgroup match it.
     Place {
         record: Box<Record>,
         /// The reason for the layout.
@@ -77,7 +82,8 @@ pub enum Plan {
     },
 }
 
-/// For `create`: whether the `job` that it finds has to be kept, and not replaced.
+/// Whether `cpusetctl create` has found the job in use, so that the job has to be kept and not
+/// replaced. It is an error to ask for other slots while the job has processes.
 pub fn is_in_use(request: &JobRequest, job: &LocalJob, has_processes: bool) -> Result<bool> {
     if let Some(record) = job.record.as_ref().filter(|_| has_processes)
         && (record.placement.slots != request.grant.request.slots || job.phase() == Phase::Stuck)
@@ -90,7 +96,7 @@ pub fn is_in_use(request: &JobRequest, job: &LocalJob, has_processes: bool) -> R
     Ok(has_processes || job.ticket.is_some())
 }
 
-/// An error says why the job can't be placed.
+/// Chooses the job's memory limit, GPUs and CPUs. An error says why the job can't be placed.
 pub fn plan_start(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) -> Result<Plan> {
     if is_its_run_gone(purpose, &snapshot.job) {
         return Ok(Plan::Abandon);
@@ -99,6 +105,7 @@ pub fn plan_start(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) 
         Purpose::NewRun { .. } => limit_for_new_run(snapshot, request)?,
         Purpose::SameRun { .. } => limit_for_same_run(snapshot, request, purpose),
     };
+    // A failure to place the job is not reported yet, since reaping a neighbour may make room.
     let best = gpus::choices(snapshot, request, purpose)
         .map(|choices| place_near_gpus(snapshot, request, purpose, memory_limit, choices));
     if !snapshot.has_reaped {
@@ -119,14 +126,18 @@ pub fn plan_start(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) 
     let placement = Placement {
         memory_limit,
         gpus,
-        ..new_placement(snapshot, request, purpose, layout)
+        ..describe_placement(snapshot, request, purpose, layout)
     };
-    let mut record = Box::new(Record::of(run(snapshot, request, purpose), placement));
+    let mut record = Box::new(Record::of(
+        describe_run(snapshot, request, purpose),
+        placement,
+    ));
     record.memory_sampled = same_run(snapshot, purpose).and_then(|it| it.memory_sampled);
     Ok(Plan::Place { record, why })
 }
 
-/// The record that a relocation replaces. A job can be running without one.
+/// The record that a relocation replaces. `None` for a new run, and for a job that runs without a
+/// record.
 pub fn same_run<'a>(snapshot: &'a Snapshot, purpose: &Purpose) -> Option<&'a Record> {
     snapshot
         .job
@@ -135,9 +146,9 @@ pub fn same_run<'a>(snapshot: &'a Snapshot, purpose: &Purpose) -> Option<&'a Rec
         .filter(|_| purpose.is_same_run())
 }
 
-/// Whether the job that was placed as in `placed` may have its ticket. The lock was let go in
-/// between, so it can have been ended, or placed elsewhere by another call.
-pub fn may_admit(placed: &Record, job: &LocalJob) -> bool {
+/// Whether the job may have its ticket. `placed` is the record that this call has written, and
+/// `job` is how the job looks now. Another call can have ended or moved the job in between.
+pub fn may_issue_ticket(placed: &Record, job: &LocalJob) -> bool {
     let is_where_placed = job.record.as_ref().is_some_and(|record| {
         record.placement.layout.cpus == placed.placement.layout.cpus
             && record.placement.layout.units == placed.placement.layout.units
@@ -145,8 +156,9 @@ pub fn may_admit(placed: &Record, job: &LocalJob) -> bool {
     is_where_placed && job.cgroup.is_some() && !job.phase().is_over()
 }
 
-/// Whether the user has a job here besides the one that is starting. A job that is over doesn't
-/// count, since no tmux or screen of it is left to connect to.
+/// Whether the user has another job on this node. The new job then needs its own directory for the
+/// sockets of tmux and screen (`store/sockets.rs`). A job that is over doesn't count, since its
+/// tmux or screen is dead.
 pub fn has_another_job(snapshot: &Snapshot, uid: u32) -> bool {
     let mut others = snapshot.neighbours.iter().map(|other| &other.job);
     others.any(|job| job.uid() == Some(uid) && !job.phase().is_over())
@@ -164,7 +176,8 @@ fn is_its_run_gone(purpose: &Purpose, job: &LocalJob) -> bool {
     }
 }
 
-/// A run without a limit gets none. A run that has a limit keeps it, unless the mom has resized the job.
+/// The memory limit after a relocation. A run that has no limit gets none. A run that has a limit
+/// keeps it, unless the mom has resized the job.
 fn limit_for_same_run(
     snapshot: &Snapshot,
     request: &JobRequest,
@@ -182,6 +195,8 @@ fn limit_for_same_run(
     Some(resized.unwrap_or(so_far))
 }
 
+/// The memory limit of a new run, if the settings limit memory. The limit is the job's share, or
+/// the settings' default if the job has asked for no memory.
 fn limit_for_new_run(snapshot: &Snapshot, request: &JobRequest) -> Result<Option<MemoryLimit>> {
     let (grant, capacity, rules) = (
         &request.grant,
@@ -204,7 +219,8 @@ fn limit_for_new_run(snapshot: &Snapshot, request: &JobRequest) -> Result<Option
     Ok(requested.or_else(|| limit::by_default(rules.default, capacity, cpus, all_cpus)))
 }
 
-/// Of the sets of GPUs that it can get, the first with which it comes nearest to them.
+/// Places the job once for each set of GPUs in `choices`. Returns the set whose GPUs come nearest
+/// to the job's CPUs, with that placement. On a tie the first set wins.
 fn place_near_gpus(
     snapshot: &Snapshot,
     request: &JobRequest,
@@ -214,7 +230,7 @@ fn place_near_gpus(
 ) -> (Option<Gpus>, Result<Placed, Refusal>) {
     let attempt = |gpus: Option<Gpus>| {
         let known = snapshot.gpus.as_ref().zip(gpus.as_ref());
-        // The server's own choice of NUMA nodes stands.
+        // If the server has chosen NUMA nodes for the job, its choice comes before the GPUs' nodes.
         let near = match known {
             Some((node, gpus)) if request.grant.request.near.is_empty() => {
                 node.inventory.nodes_of(gpus)
@@ -241,6 +257,7 @@ fn place_near_gpus(
     best.expect("there is always a choice").1
 }
 
+/// Chooses the job's CPUs and memory nodes. The NUMA nodes in `near` are preferred.
 fn place(
     snapshot: &Snapshot,
     request: &JobRequest,
@@ -256,7 +273,8 @@ fn place(
         .map(|other| other.holder.clone())
         .collect();
     let grant = &request.grant;
-    // A job that stays behind its fence needs CPUs that are near it.
+    // A resumed job keeps its memory nodes. If those are only some of the machine's, the job's new
+    // CPUs should be near them.
     let is_fence =
         |mems: &&Mems| (machine.nodes.iter()).any(|it| it.usable && !mems.contains(it.id));
     let fence = mems_to_keep(snapshot, purpose).filter(is_fence);
@@ -272,7 +290,8 @@ fn place(
         }
         Ok(placed)
     };
-    // A running job that may have any CPUs stays on its own if it can, and so by its memory.
+    // If the server has granted only a count, a running job first tries to stay on its present
+    // CPUs. Its memory is near those.
     if let Some(record) = same_run(snapshot, purpose)
         && grant.basis != Basis::Slots
         && !grant.request.exclusive
@@ -288,13 +307,16 @@ fn place(
     place_on(&machine)
 }
 
-/// A job that is resumed or resized keeps its memory nodes. A change would rebind its memory
-/// policies, and can block in the kernel for as long as one of its processes waits for a disk.
+/// A job that is resumed or resized keeps its memory nodes. If they changed, the kernel would
+/// rewrite the NUMA policies of the job's processes. The change can also block for as long as one
+/// of those processes waits for a disk.
 fn mems_to_keep<'a>(snapshot: &'a Snapshot, purpose: &Purpose) -> Option<&'a Mems> {
     Some(&snapshot.limits.mems).filter(|mems| purpose.is_resume() && !mems.is_empty())
 }
 
-/// The server gives a new job what a neighbour holds only if that neighbour is suspended or dead.
+/// The suspects among the neighbours. If the server has granted the new job a neighbour's slots,
+/// that neighbour must be suspended or dead. If the new job doesn't fit at all (`is_crowded`), any
+/// neighbour may be dead.
 fn neighbours_to_ask_about(
     snapshot: &Snapshot,
     request: &JobRequest,
@@ -319,7 +341,8 @@ fn neighbours_to_ask_about(
     )
 }
 
-/// An admin's second `create` leaves a job where it is.
+/// The job's present layout, if an admin has repeated `cpusetctl create` with the same slots. The
+/// job then stays where it is.
 fn layout_to_keep(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) -> Option<Layout> {
     let (job, slots) = (&snapshot.job, &request.grant.request.slots);
     if !purpose.is_by_hand() || job.cgroup.is_none() {
@@ -330,7 +353,8 @@ fn layout_to_keep(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) 
         return (is_reusable && record.placement.slots == *slots)
             .then(|| record.placement.layout.clone());
     }
-    // Its record is lost, but a ticket shows that we placed it.
+    // The job's record is lost. If the job has a ticket, we have placed it, so its cgroup has the
+    // layout.
     let Limits { cpus, mems, .. } = snapshot.limits.clone();
     let units = holding::pair_up(slots, &cpus, &snapshot.map);
     (job.ticket.is_some() && !units.is_empty()).then(|| Layout {
@@ -341,7 +365,8 @@ fn layout_to_keep(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) 
     })
 }
 
-fn run(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) -> Run {
+/// The part of the job's new record that describes the run.
+fn describe_run(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) -> Run {
     let new = Run {
         user: request.user.clone(),
         uid: Some(request.uid),
@@ -368,7 +393,8 @@ fn run(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) -> Run {
             has_summary: Some(snapshot.has_summary),
             ..new
         },
-        // The record of a job that has run unconfined can lack these facts.
+        // A relocation keeps the run's facts. But the record of a job that has run unconfined can
+        // lack these four.
         (_, Some(record)) => Run {
             user: new.user,
             uid: new.uid,
@@ -385,8 +411,9 @@ fn run(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) -> Run {
     }
 }
 
-/// Without the job's memory limit and GPUs.
-fn new_placement(
+/// The part of the job's new record that describes its place. The caller adds the memory limit and
+/// the GPUs.
+fn describe_placement(
     snapshot: &Snapshot,
     request: &JobRequest,
     purpose: &Purpose,
@@ -423,7 +450,9 @@ fn new_placement(
     }
 }
 
-/// A job that gives up two CPUs after a minute has held two minutes more than its last CPUs show.
+/// The history works out the CPU time that a job has held as its walltime times its last number of
+/// CPUs. This is the correction for a job that was resized. For example, a job that gives up two
+/// CPUs after 60 s has held 120 s more.
 fn extra_held_seconds(before: &Record, after: &Layout, now: u64) -> Option<f64> {
     let given_up = before.placement.layout.cpus.len() as f64 - after.cpus.len() as f64;
     if given_up == 0.0 {
@@ -433,6 +462,7 @@ fn extra_held_seconds(before: &Record, after: &Layout, now: u64) -> Option<f64> 
     Some(before.placement.extra_held_seconds.unwrap_or(0.0) + given_up * seconds)
 }
 
+/// Turns a refusal into an error for the admin, with its cure.
 fn explain(refusal: &Refusal, snapshot: &Snapshot, request: &JobRequest) -> anyhow::Error {
     let (machine, map, host) = (&snapshot.machine, &snapshot.map, &request.host);
     let (count, wanted) = (

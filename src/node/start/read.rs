@@ -1,4 +1,5 @@
-//! Reads all that a job's place is decided from. Nothing here changes the node.
+//! Reads everything that `plan.rs` needs in order to place a job. Nothing here changes a job or a
+//! cgroup.
 
 use anyhow::Result;
 
@@ -22,8 +23,9 @@ use crate::{
     sys::{oom, process},
 };
 
-/// The caller holds the lock. `all` are the node's jobs, and `available` is what their parent cpuset
-/// has. `survivors` is `None` until the server has been asked about the other jobs.
+/// The caller holds the lock. `all` are the node's jobs, and `available` is the CPUs and memory
+/// nodes of the parent. `survivors` is `None` until this start has asked the server about the other
+/// jobs.
 pub fn snapshot(
     node: &Node,
     request: &JobRequest,
@@ -33,7 +35,7 @@ pub fn snapshot(
     survivors: Option<&Survivors>,
 ) -> Result<Snapshot> {
     let job = node.get(&request.id)?;
-    let others = jobs_that_count(node, all, &job, purpose);
+    let others = neighbours_of(node, all, &job, purpose);
     let mut machine = node.store.machine()?;
     machine.restrict(&available.cpus, &available.mems);
     let map = node.slot_map(&machine, !others.is_empty() || job.run != RunId::Absent)?;
@@ -64,7 +66,8 @@ pub fn snapshot(
         let holder = holder(node, &other, part, &map)?;
         neighbours.push(Neighbour { job: other, holder });
     }
-    // Listing the mom's files takes time, and tells a mom's job on an empty node nothing.
+    // Listing the mom's files takes time. The list is of no use when the mom starts a job on an
+    // empty node.
     let needs_moms_jobs = !neighbours.is_empty() || !purpose.is_moms_new_run();
     let counts_own_kills = controllers.given.contains(&Controller::Memory);
     Ok(Snapshot {
@@ -93,8 +96,8 @@ pub fn snapshot(
     })
 }
 
-/// The other jobs whose CPUs `job` can't have.
-fn jobs_that_count(
+/// The neighbours: the other jobs whose CPUs `job` has to keep clear of.
+fn neighbours_of(
     node: &Node,
     mut all: Vec<LocalJob>,
     job: &LocalJob,
@@ -105,11 +108,13 @@ fn jobs_that_count(
         Purpose::NewRun { made_by_mom, .. } => *made_by_mom,
         Purpose::SameRun { .. } => job.record.as_ref().is_some_and(|it| it.run.made_by_mom),
     };
-    // Such a cgroup has whatever CPUs the mom chose, until its own prologue rewrites it.
+    // A cgroup that the mom has just made for another job has whatever CPUs the mom chose. That
+    // job's own prologue will replace them, so they don't count as taken.
     all.retain(|other| !(mom_makes_cgroups && awaits_its_prologue(node, other)));
     all
 }
 
+/// Whether the mom has made this job's cgroup, but our prologue hasn't placed the job yet.
 fn awaits_its_prologue(node: &Node, job: &LocalJob) -> bool {
     let is_new_to_us =
         job.cgroup.is_some() && job.phase() == Phase::Unrecorded && job.ticket.is_none();
@@ -129,7 +134,8 @@ fn gpus(node: &Node, others: &[LocalJob]) -> Result<NodesGpus> {
     })
 }
 
-/// A job that has lost its record gets its slots from `part`, which is what the server says it has.
+/// What a neighbour keeps from the new job. If the neighbour has lost its record, its slots are
+/// taken from `part`, which is what the server shows for it.
 fn holder(node: &Node, job: &LocalJob, part: Option<&Part>, map: &SlotMap) -> Result<Holder> {
     let Some(part) = part.filter(|_| job.phase() == Phase::Unrecorded) else {
         return node.holder(job);
@@ -141,9 +147,9 @@ fn holder(node: &Node, job: &LocalJob, part: Option<&Part>, map: &SlotMap) -> Re
     })
 }
 
-/// Whether the mom has made the cgroup that a start has `found`. Torque, when it is built with
-/// cgroups, makes a job's cgroup before the prologue. On the job's first node it has also moved its
-/// fork into that cgroup by then.
+/// Whether the cgroup that a start has `found` was made by the mom for this run. Torque, when it is
+/// built with cgroups, makes a job's cgroup before the prologue. On the job's first node it has
+/// also moved the leader into that cgroup by then.
 pub fn is_made_by_mom(node: &Node, origin: Origin, found: &LocalJob) -> bool {
     if origin == Origin::ByHand {
         return found.record.as_ref().is_some_and(|it| it.run.made_by_mom);
@@ -159,7 +165,9 @@ pub fn is_made_by_mom(node: &Node, origin: Origin, found: &LocalJob) -> bool {
     match (&found.record, origin.leader()) {
         (Some(record), _) if record.placement.cgroup.is_some() => record.run.made_by_mom,
         (_, Some(leader)) => cgroup.contains(leader.pid),
-        // If an earlier run's ticket had shown the cgroup to be ours, the prologue would have removed it.
+        // A sister has no leader to go by. But if the cgroup were left from an earlier run of ours,
+        // that run's ticket would have shown it, and the prologue would have removed the cgroup
+        // before it called us.
         (_, None) => true,
     }
 }

@@ -1,6 +1,8 @@
-//! Places a run that is already here anew: when it is resumed or resized, or on an admin's word.
+//! Gives new CPUs to a run that is already on this node. That happens when a job is resumed or
+//! resized, or when an admin asks for it.
 //!
-//! Unlike a start, a relocation kills nothing, and its failure leaves the run in place.
+//! Unlike a start, a relocation kills none of the job's processes. If it fails, the job goes on
+//! running.
 
 use anyhow::Result;
 
@@ -27,7 +29,7 @@ impl Node<'_> {
         deadline: Deadline,
     ) -> Result<Option<Record>> {
         self.hierarchy()?;
-        // These two can wait for a disk or for a driver. So they come before the lock.
+        // These steps can wait for a disk or for a GPU's driver. So they come before the lock.
         privacy::follow_setting(self);
         self.read_gpus_early()?;
 
@@ -59,7 +61,8 @@ impl Node<'_> {
         Ok(Some(record))
     }
 
-    /// `cpusetctl create`. An admin may well repeat that command for a job that is running.
+    /// Does `cpusetctl create`. If an admin repeats that command for a job that is running, the job
+    /// is relocated, since a start would kill it on failure.
     pub fn create(
         &self,
         request: &JobRequest,

@@ -12,18 +12,18 @@ pub struct JobRequest {
     /// This node's name in the job's `exec_host`.
     pub host: String,
     pub grant: Grant,
-    /// Used only if the job has no record yet.
+    /// The job's name, queue and request. A relocation ignores this if the job has a record.
     pub description: Description,
 }
 
 /// Who begins a new run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Origin {
-    /// The mom, through its hook. `leader` is the mom's fork that will become the job's script, if
-    /// that fork is on this node and exists by now.
+    /// The mom, through its prologue. `leader` is `None` on a sister, and under OpenPBS, whose mom
+    /// hasn't forked the leader yet.
     Mom { leader: Option<Identity> },
-    /// The mom has restarted the job from a checkpoint, without calling us. The run is new to us, but
-    /// it is under way, so nothing of it may be killed.
+    /// The mom has restarted the job from a checkpoint, without a prologue. The run is new to us,
+    /// but its processes are already running, so they must not be taken for an earlier run's.
     Checkpoint,
     /// An admin, with `cpusetctl create`.
     ByHand,
@@ -41,14 +41,14 @@ pub enum Move {
     ByHand,
 }
 
-/// Whom a place is looked for.
+/// Whether a place is wanted for a new run, or for a run that is already here.
 #[derive(Clone, Debug)]
 pub enum Purpose {
     NewRun {
         origin: Origin,
         /// The mom has already made the job's cgroup, as Torque does when it is built with cgroups.
         made_by_mom: bool,
-        /// The settings on memory, as far as systemd lets us follow them.
+        /// The settings on memory, from `controllers::memory_rules`.
         rules: MemoryRules,
     },
     SameRun {

@@ -512,22 +512,22 @@ fn a_job_gets_its_ticket_only_if_it_is_still_as_it_was_placed() {
     let placed: Record = starting.record.clone().unwrap();
     for phase in PHASES {
         assert_eq!(
-            may_admit(&placed, &job_in(phase, 1, "0-1")),
+            may_issue_ticket(&placed, &job_in(phase, 1, "0-1")),
             matches!(phase, Starting | Running | Suspended),
             "{phase:?}"
         );
     }
-    assert!(may_admit(
+    assert!(may_issue_ticket(
         &placed,
         &with(starting.clone(), |record| record.placement.layout.mems =
             set("0-1"))
     ));
-    assert!(!may_admit(
+    assert!(!may_issue_ticket(
         &placed,
         &with(starting.clone(), |record| record.placement.layout.cpus =
             set("2-3"))
     ));
-    assert!(!may_admit(
+    assert!(!may_issue_ticket(
         &placed,
         &with(starting, |record| record.placement.layout.units.clear())
     ));

@@ -1,4 +1,4 @@
-//! One round of killing a job's processes, and the watch on those that outlive it.
+//! Kills a job's processes, and watches whether they die.
 
 use std::{cell::OnceCell, time::Duration};
 
@@ -13,8 +13,11 @@ use crate::{
     },
 };
 
-/// The processes that no clean-up may kill, though they can be in the job's cgroup: pbs_mom, this
-/// call and its ancestors, and what the run that is now starting has forked so far.
+/// The processes that must never be killed, even if they are in the job's cgroup:
+///
+/// - pbs_mom;
+/// - this process and its ancestors;
+/// - the leader of a new run that is now starting, and that leader's descendants.
 pub struct ProtectedProcesses<'a> {
     mom: &'a MomHome,
     new_leader: Option<Identity>,
@@ -30,7 +33,7 @@ impl<'a> ProtectedProcesses<'a> {
         }
     }
 
-    fn include(&self, pid: Pid) -> bool {
+    fn contains(&self, pid: Pid) -> bool {
         let is_mom =
             || self.mom.is_daemon(pid) && self.mom.running_daemons().any(|daemon| daemon == pid);
         let descends_from =
@@ -43,9 +46,9 @@ impl<'a> ProtectedProcesses<'a> {
     }
 }
 
-/// Whether all the processes that the treatment is to kill are gone. `strays` are those of the job
-/// that v1 has moved out of its cpuset.
-pub fn round(
+/// Sends SIGKILL to the job's processes and to its `strays`, except for protected processes.
+/// Returns true if none is left to kill.
+pub fn job_processes(
     job: &LocalJob,
     mut strays: Vec<Identity>,
     treatment: Treatment,
@@ -58,22 +61,25 @@ pub fn round(
     else {
         return Ok(true);
     };
-    strays.retain(|stray| !protected.include(stray.pid));
+    strays.retain(|stray| !protected.contains(stray.pid));
     strays.iter().try_for_each(|&stray| kill::kill(stray))?;
-    let Some(spared) = cgroup.kill_except(|pid| protected.include(pid))? else {
+    let Some(spared) = cgroup.kill_except(|pid| protected.contains(pid))? else {
         return Ok(false);
     };
     if treatment == Treatment::Remove {
+        // A cgroup can be removed only when it is empty, so protected processes are moved out.
         for pid in spared {
-            // The next round finds any that didn't go.
+            // If this fails, so does the cgroup's removal, and the next round tries again.
             let _ = cgroup.evict(pid);
         }
     }
-    // The cgroup has to outlast the strays, since only it shows whose some of them are.
+    // The cgroup has to stay until no stray is left. A stray without `PBS_JOBID` is recognised only
+    // by the job's cpuset having no CPUs.
     Ok(strays.is_empty())
 }
 
-/// Counts a job's processes once in each `kill_timeout`.
+/// Tells processes that are slow to die from processes that are stuck. It counts the job's
+/// processes once in every `kill_timeout`, and compares each count with the one before.
 pub struct Watch {
     kill_timeout: Duration,
     pub next_count: Deadline,
@@ -89,8 +95,8 @@ impl Watch {
         }
     }
 
-    /// After a round that was not complete.
-    pub fn remains(&mut self, job: &LocalJob) -> Result<Remains> {
+    /// Whether the processes that a round has left are still dying.
+    pub fn count_remains(&mut self, job: &LocalJob) -> Result<Remains> {
         if self.last_count.is_some() && !self.next_count.has_passed() {
             return Ok(Remains::Dying);
         }

@@ -1,5 +1,5 @@
-//! Decides the end of a job: whether it is meant, what goes, and what follows each round of
-//! killing. Pure.
+//! The decisions of a job's end: which run an epilogue means, what is done to the cgroup, and what
+//! follows each round. This file reads and changes nothing.
 
 use crate::{
     LocalJob, Phase,
@@ -7,43 +7,50 @@ use crate::{
     sys::process::{Pid, tick_of},
 };
 
-/// How much of a job the caller wants gone.
+/// How much of a job the caller wants removed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cleanup {
+    /// Remove everything, even a cgroup that the mom has made. Reaping and `cpusetctl destroy` do
+    /// this.
     Everything,
-    /// Everything but a cgroup that the mom has made, and will remove.
+    /// Remove everything, except for a cgroup that the mom has made and will remove. An epilogue
+    /// does this.
     KeepMomsCgroup,
-    /// The same, for a job that has never run.
+    /// Like `KeepMomsCgroup`, but the job has never run, so it gets no report.
     FailedStart,
-    /// For an earlier run, whose cgroup the mom has handed to the new run.
+    /// Kill an earlier run's processes. Its cpuset stays, because the mom has handed that cpuset to
+    /// the new run.
     ProcessesOnly,
 }
 
 /// What is done to the job's cgroup.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Treatment {
+    /// Leave the cgroup and its processes alone.
     Leave,
-    /// Kill its processes.
+    /// Kill the cgroup's processes.
     Empty,
-    /// Kill its processes, and remove it.
+    /// Kill the cgroup's processes, and remove the cgroup.
     Remove,
 }
 
+/// Whether a round has got the node's lock.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LockState {
     Held,
-    /// Another call has it.
+    /// Another call holds the lock.
     Busy,
-    /// It can't be taken, or the ticket can't be withdrawn, as on a read-only `/run`.
+    /// The lock can't be taken at all, or the ticket can't be withdrawn. A read-only `/run` does
+    /// that.
     Broken,
 }
 
-/// What a round of killing has left.
+/// The state of the processes that a round has left.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Remains {
-    /// Processes that may still go.
+    /// The processes may still die.
     Dying,
-    /// Processes that have made no move towards going for a whole `kill_timeout`.
+    /// No process has died for a whole `kill_timeout`, and none is about to.
     Surviving,
 }
 
@@ -51,26 +58,27 @@ pub enum Remains {
 pub enum Step {
     /// Kill again.
     Repeat,
-    /// Note in the record that the job is ending, and kill again. A job that goes in one round
-    /// never needs it.
+    /// Note in the record that the job is ending, and kill again. A job that dies in its first
+    /// round is spared this write.
     MarkEnding,
-    /// Give up, and note in the record that the job keeps its CPUs.
+    /// Give up, and note in the record that the job is stuck.
     MarkStuck,
 }
 
-/// The mom's word that a job is over, as far as it shows which run it means. `None` where it
-/// doesn't tell.
+/// What an epilogue tells about which run of the job has ended. A field is `None` if this mom
+/// doesn't tell it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EndNotice {
-    /// The session of the job's script.
+    /// The session id of the job's script, which is the leader's pid.
     pub session: Option<Pid>,
-    /// When the mom began to tell us, in clock ticks since boot.
+    /// When the mom began this epilogue, in clock ticks since boot.
     pub sent: Option<u64>,
+    /// The server's count of the job's starts.
     pub run_count: Option<u32>,
 }
 
-/// Whether the notice comes too late: the job has been started again, and `record` is the new
-/// run's. `living_leader` is the record's session leader, if that is still alive.
+/// Whether the notice has come too late: the job has been started again, and `record` belongs to
+/// the new run. `living_leader` is the pid of the record's leader, if that process is still alive.
 pub fn is_of_earlier_run(notice: EndNotice, record: &Record, living_leader: Option<Pid>) -> bool {
     let has_other_session = notice
         .session
@@ -84,7 +92,8 @@ pub fn is_of_earlier_run(notice: EndNotice, record: &Record, living_leader: Opti
     has_other_session || began_since || has_higher_count
 }
 
-/// Killing needs no lock, but removing does.
+/// What a round does to the job's cgroup. A round without the lock may kill, but may not remove the
+/// cgroup.
 pub fn treatment(job: &LocalJob, cleanup: Cleanup, lock: LockState) -> Treatment {
     let made_by_mom = job
         .record
@@ -118,8 +127,9 @@ pub fn next_step(phase: Phase, remains: Remains, is_out_of_time: bool) -> Step {
     }
 }
 
-/// After a `kill_timeout` in which `before` processes have become `now`. Hundreds of processes on a
-/// few CPUs take their time to die, and that is not being stuck.
+/// Judges a job whose number of processes has gone from `before` to `now` during one
+/// `kill_timeout`. A process that is runnable only waits for a CPU on which to die. Hundreds of
+/// processes on a few CPUs take a long time for that, and are not stuck.
 pub fn remains_after_timeout(before: usize, now: usize, any_is_runnable: bool) -> Remains {
     if now < before || any_is_runnable {
         Remains::Dying

@@ -102,7 +102,7 @@ impl<'a> Rounds<'a> {
         let (node, job) = (self.stop.node, &locked.job);
         let treatment = plan::treatment(job, self.cleanup, LockState::Held);
 
-        if !kill::round(job, strays, treatment, &self.protected)? {
+        if !kill::job_processes(job, strays, treatment, &self.protected)? {
             return self.go_on_or_give_up(locked);
         }
 
@@ -137,10 +137,10 @@ impl<'a> Rounds<'a> {
         obstacle: anyhow::Error,
     ) -> Result<Next> {
         let treatment = plan::treatment(job, self.cleanup, lock);
-        let is_empty = kill::round(job, strays, treatment, &self.protected)?;
+        let is_empty = kill::job_processes(job, strays, treatment, &self.protected)?;
         if !is_empty {
             // The count of processes goes on, so that a later round can tell whether they are stuck.
-            self.watch.remains(job)?;
+            self.watch.count_remains(job)?;
         }
         if plan::gives_up_without_lock(lock, is_empty, self.deadline.has_passed()) {
             return Err(obstacle);
@@ -150,7 +150,7 @@ impl<'a> Rounds<'a> {
 
     /// Called when a round has left processes behind.
     fn go_on_or_give_up(&mut self, locked: &LockedJob) -> Result<Next> {
-        let remains = self.watch.remains(&locked.job)?;
+        let remains = self.watch.count_remains(&locked.job)?;
         match plan::next_step(locked.job.phase(), remains, self.deadline.has_passed()) {
             Step::Repeat => {}
             Step::MarkEnding => mark_ending(locked),

@@ -13,6 +13,7 @@ use crate::{
 };
 
 impl Store {
+    /// The cached value. `None` if the file is missing or damaged.
     pub fn recall<T: DeserializeOwned>(&self, cache: Cache) -> Option<T> {
         serde_json::from_str(&files::read(&self.path(cache.file())).ok()??).ok()
     }
@@ -21,8 +22,9 @@ impl Store {
         self.keep(cache, &serde_json::to_vec(value).unwrap_or_default());
     }
 
-    /// hwloc reads hundreds of files, which would be most of a start. So its answer is kept for as
-    /// long as the hardware stays the same.
+    /// The machine's CPUs and NUMA nodes. hwloc reads hundreds of files to find them, which would
+    /// take most of a start's time. So its answer is cached for as long as the hardware stays the
+    /// same.
     pub fn machine(&self) -> Result<Machine> {
         let fingerprint = machine::fingerprint()?;
         let kept = self.recall::<(String, Machine)>(Cache::Machine);
@@ -30,7 +32,7 @@ impl Store {
             return Ok(machine);
         }
         let machine = machine::this_machine()?;
-        // A CPU can have gone while hwloc was reading.
+        // If a CPU has gone offline or online while hwloc was reading, the answer is not cached.
         if machine::fingerprint()? == fingerprint {
             self.remember(Cache::Machine, &(fingerprint, &machine));
         }
@@ -50,13 +52,16 @@ impl Store {
         self.remember(Cache::Ncpus, by_vnode);
     }
 
-    /// `text` has just been found valid. The file itself can have changed since.
+    /// Keeps a copy of settings that have just been found valid. The caller passes the text that it
+    /// has checked, since the file can have changed by now.
     pub fn keep_settings(&self, text: &str) {
         if fs::read(self.path(Cache::Settings.file())).unwrap_or_default() != text.as_bytes() {
             self.keep(Cache::Settings, text.as_bytes());
         }
     }
 
+    /// The last settings that were valid, or else the defaults. They let jobs end while the
+    /// settings file has an error.
     pub fn kept_settings(&self) -> Settings {
         let loaded = settings::this_host()
             .and_then(|host| settings::load(&self.path(Cache::Settings.file()), &host));

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::same_host;
 
-/// Each start reads every job's record, and a request can name thousands of hosts. So both are cut.
+/// Each start reads every job's record, and a job can name thousands of hosts. So long texts and
+/// lists of hosts are cut short.
 const LONGEST_TEXT: usize = 256;
 const MOST_OTHER_HOSTS: usize = 16;
 
@@ -16,13 +17,14 @@ const MOST_OTHER_HOSTS: usize = 16;
 pub struct Description {
     pub name: String,
     pub queue: String,
-    /// As the mom spells it, such as `nodes=2:ppn=4,mem=1gb`.
+    /// The job's request as the mom spells it, such as `nodes=2:ppn=4,mem=1gb`.
     pub request: String,
-    /// This host's share, in bytes.
+    /// This host's share of the job's memory, in bytes.
     pub memory_request: Option<u64>,
     /// How many hosts the job has. `None` if this host can't tell.
     pub host_count: Option<u32>,
-    /// The next few of those after this host.
+    /// The next few hosts after this host in the job's list. With them, `cpusetctl history` can
+    /// name a host whose line it lacks.
     pub other_hosts: Vec<CompactString>,
 }
 
@@ -38,8 +40,10 @@ impl Description {
         }
     }
 
-    /// Adds the job's hosts, which can name one several times. Each host notes those that follow it,
-    /// and the last goes on with the first. So every host is named by others, however many there are.
+    /// Adds the job's hosts. `own` is this host, and `all` can name a host several times.
+    ///
+    /// Each host notes only the hosts that follow it in the list, wrapping around at the end. So
+    /// every host is noted by some other hosts, however many the job has.
     pub fn on_hosts<'a>(self, own: &str, all: impl IntoIterator<Item = &'a str>) -> Self {
         let all: Vec<_> = all.into_iter().unique().collect();
         let exact = all.iter().position(|host| *host == own);

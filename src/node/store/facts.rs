@@ -15,30 +15,32 @@ use crate::{
     },
 };
 
-/// Twice the mom's default limit on an epilogue.
+/// This is twice the time that a mom allows an epilogue by default.
 const ENDINGS_KEPT_FOR: Duration = Duration::from_secs(600);
 const MOST_ENDINGS: usize = 128;
 
-/// A new field needs a default. All times are in nanoseconds since boot.
+/// `node.json` outlives upgrades, so a new field needs a default. All times are in nanoseconds
+/// since boot.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Facts {
-    /// Which CPUs each slot stood for when the running jobs started. hwloc's numbering shifts when a
-    /// CPU goes offline, so it can't be worked out again.
+    /// Which CPUs each slot stood for when the running jobs started. hwloc renumbers the cores when
+    /// a CPU goes offline, so this map can't be worked out again.
     pub slot_map: Option<SlotMap>,
     /// On v1: the jobs' parent cpuset as we last saw it.
     pub parent: Option<ParentAsSeen>,
     /// The memory limit on the jobs' parent is ours, and not one that the site has set.
     pub has_joint_limit: bool,
-    /// How many processes the jobs that have ended since boot have lost for lack of memory.
+    /// How many processes the kernel has killed for memory, in all jobs that have ended since boot.
     pub oom_kills: u64,
     /// The jobs that the mom has no file for, each with the time at which that was first noticed.
     pub missing: BTreeMap<String, u64>,
-    /// The jobs whose epilogue has just been here, the latest first, each with the time. Torque's
-    /// server shows such a job as running until the site's own epilogue is over too. Nothing else
-    /// would tell it from a running job that has no cpuset.
+    /// The jobs whose epilogue has just run, each with the time, the latest first. Torque's server
+    /// shows such a job as running until the site's own epilogue is over too. Without this list,
+    /// `audit` would report a running job that has no cpuset.
     pub endings: Vec<(u64, String)>,
-    /// The moms that went on calling our starter after `setup --undo` had taken it out of their config.
+    /// The moms that have to be restarted to finish `setup --undo`. Until then they go on using our
+    /// job starter, though it is no longer in their config.
     pub awaiting_restart: Vec<Identity>,
 }
 
@@ -55,7 +57,7 @@ fn is_recent(time: u64, now: u64) -> bool {
 }
 
 impl Store {
-    /// A file that is torn counts as empty. `Gate::amend_facts` changes them.
+    /// The node's facts. A damaged file counts as empty. `Gate::amend_facts` changes the facts.
     pub fn facts(&self) -> Facts {
         match files::read(&self.path(FACTS)) {
             Ok(Some(text)) => serde_json::from_str(&text).unwrap_or_default(),
@@ -63,6 +65,7 @@ impl Store {
         }
     }
 
+    /// The jobs whose epilogue has run in the last ten minutes.
     pub fn just_ended(&self) -> Vec<JobId> {
         let now = process::uptime();
         let recent = self

@@ -1,5 +1,5 @@
-//! What failed starts leave for `health`. None of it needs the lock, which can be the very thing
-//! that failed.
+//! The note that failed starts leave for the health check. Writing it doesn't need the lock,
+//! because the lock can be the very thing that has failed.
 
 use std::{fs, path::PathBuf, time::SystemTime};
 
@@ -13,15 +13,16 @@ use crate::{sets::Slots, sys::files};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Failures {
     pub count: u32,
-    /// When the last one failed, in nanoseconds since boot.
+    /// When the last start failed, in nanoseconds since boot.
     pub last: u64,
-    /// What it ran into. `None` once `health` has seen that work again.
+    /// What the last start ran into. `None` once the health check has let the next start through.
     pub fault: Option<Fault>,
-    /// `health` ran into that fault too, and so can tell when it is mended.
+    /// A retry right after the failure ran into the same fault. So a later retry that works proves
+    /// that the fault is mended.
     pub is_understood: bool,
 }
 
-/// What a start ran into, with what `health` needs to try the same thing again.
+/// What a start ran into, with the details that the health check needs to try the same thing again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fault {
@@ -33,7 +34,7 @@ pub enum Fault {
     Permission,
     /// The clients failed when they were asked about the job with that id.
     Clients(String),
-    /// Another mom has jobs here, beside the mom with that home.
+    /// Another mom has jobs on this node. The path is the home of the mom whose start failed.
     SecondMom(PathBuf),
     /// Anything else: the lock, `/run` or the cgroups.
     Kernel,

@@ -17,15 +17,15 @@ use crate::{
     ticket::{OLD_TASK_NOTES, TICKETS, Ticket},
 };
 
-/// The kernel lets go of it if we are killed.
+/// The node's lock, which is an flock on a file. The kernel releases it if we are killed.
 pub struct Lock<'a> {
     store: &'a Store,
     file: File,
 }
 
 impl Store {
-    /// Waits until no other process does that work. The turn lasts as long as the returned file is
-    /// open. `None` if `deadline` passes first.
+    /// Waits until no other process is doing that kind of work. The turn lasts as long as the
+    /// returned file is open. `None` if `deadline` passes first.
     pub fn take_turn(&self, turn: Turn, deadline: Deadline) -> Result<Option<File>> {
         self.lock_file(turn.file(), deadline)
     }
@@ -33,7 +33,8 @@ impl Store {
     fn lock_file(&self, name: &str, deadline: Deadline) -> Result<Option<File>> {
         let path = self.path(name);
         let name = path.display();
-        // A user who could open it could hold it.
+        // Only root may open the file. A user who could open it could hold the lock, and keep all
+        // jobs from starting.
         let file = self.in_directory(&path, || {
             OpenOptions::new()
                 .write(true)
@@ -43,7 +44,8 @@ impl Store {
                 .open(&path)
                 .with_context(|| format!("can't open {name}"))
         })?;
-        // A new deadline starts with short pauses.
+        // A deadline's pauses grow with its age. This copy ends at the same time, but starts with
+        // short pauses.
         let deadline = Deadline::after(deadline.left());
         loop {
             match file.try_lock() {
@@ -59,14 +61,16 @@ impl Store {
 }
 
 impl Drop for Lock<'_> {
-    /// Closing the file would not do while a child that was just forked still shares it.
+    /// Closing the file would not release the lock while a child that we have just forked still has
+    /// the file open.
     fn drop(&mut self) {
         let _ = self.file.unlock();
     }
 }
 
 impl<'a> Lock<'a> {
-    /// A lock that stays taken until `deadline` is a transient error.
+    /// Waits for the lock. If another call still holds it at `deadline`, the error is
+    /// `ErrorKind::Transient`.
     pub fn take(store: &'a Store, deadline: Deadline) -> Result<Self> {
         let file = store.lock_file(LOCK, deadline)?.ok_or_else(|| {
             let path = store.path(LOCK);
@@ -81,8 +85,8 @@ impl<'a> Lock<'a> {
         Ok(Self { store, file })
     }
 
-    /// Unless `is_public`, only root and the job's owner can read the record, and other users get a
-    /// copy that has just the job's place on the node.
+    /// Replaces the job's record in one step. Unless `is_public`, only root and the job's owner can
+    /// read the record. Other users then get a copy that shows only the job's place on the node.
     pub fn write_record(&self, id: &JobId, record: &Record, is_public: bool) -> Result<()> {
         let (store, content) = (self.store, serde_json::to_vec(record)?);
         let path = store.record_path(id);
@@ -91,7 +95,8 @@ impl<'a> Lock<'a> {
         }
         let write = |draft: &Path| {
             let mut file = files::create(draft, 0o600)?;
-            // On a /run without ACLs, the owner reads the copy too.
+            // If `/run` has no ACLs, this fails, and the owner reads the public copy like other
+            // users.
             let _ = record
                 .run
                 .uid
@@ -102,14 +107,14 @@ impl<'a> Lock<'a> {
             .in_directory(&path, || files::replace_with(&path, write))
             .map_err(suggest_room)?;
         let copy = serde_json::to_vec(&record.for_other_users())?;
-        // Only other users' view of the job depends on the copy.
+        // The job can run without the copy, so a failure is only logged.
         if let Err(error) = store.write_file(&store.path_for(PUBLIC_RECORDS, id), &copy) {
             syslog::warning(&format!("job {id}: {error:#}"));
         }
         Ok(())
     }
 
-    /// Makes and removes a file wherever a start would.
+    /// Makes and removes a file in each directory that a start writes to.
     pub fn check_writable(&self) -> Result<()> {
         for name in [RECORDS, TICKETS] {
             let directory = self.store.path(name);
@@ -148,10 +153,10 @@ impl<'a> Lock<'a> {
         self.store.make_socket_directory(id).map_err(suggest_room)
     }
 
-    /// The record goes last, so that a call that is killed here leaves a job that can still be
-    /// found.
+    /// Removes the job's files, and any drafts that a killed call has left. The record goes last.
+    /// So if this call is killed too, a later call still finds the job and finishes the work.
     pub fn forget(&self, id: &JobId) -> Result<()> {
-        // On a full `/run` the mark and the directory stay, and the job ends all the same.
+        // These two steps can fail on a full `/run`. The job has to end anyway.
         let _ = self.amend_facts(|facts| _ = facts.missing.remove(id.as_str()));
         let _ = self.store.discard_socket_directory(id);
         files::remove(&self.store.path_for(PUBLIC_RECORDS, id))?;

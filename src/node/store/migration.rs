@@ -106,7 +106,8 @@ pub(super) fn record_of_version_1(text: &str) -> Option<Record> {
     })
 }
 
-/// Each of the node's facts had a file of its own. They are read until `node.json` is first written.
+/// Those releases kept each of the node's facts in its own file. These files are read until
+/// `node.json` is first written.
 pub(super) fn facts(store: &Store) -> Facts {
     let link = |name: &str| read_link(&store.path(name));
     let missing_since = |id: String| Some((link(&format!("missing/{id}"))?.parse().ok()?, id));
@@ -136,7 +137,7 @@ pub(super) fn facts(store: &Store) -> Facts {
     }
 }
 
-/// Called once their content is in `node.json`.
+/// Removes the old files, once their content is in `node.json`.
 pub(super) fn remove_files_of_facts(store: &Store) {
     for name in [
         "slots.json",
@@ -155,7 +156,8 @@ fn json<T: DeserializeOwned>(store: &Store, name: &str) -> Option<T> {
     serde_json::from_str(&files::read(&store.path(name)).ok()??).ok()
 }
 
-/// `text` was `COUNT TIME IS_UNDERSTOOD`, and the fault was a few words in a second link.
+/// Those releases stored the failures as `COUNT TIME IS_UNDERSTOOD`, which is `text`. The fault was
+/// a few words in a second link.
 pub(super) fn failures(store: &Store, text: &str) -> Failures {
     let mut numbers = text.split(' ').map(|field| field.parse().unwrap_or(0));
     let mut next = || numbers.next().unwrap_or(0);

@@ -1,16 +1,19 @@
-//! `/run/cpusetctl`: what is kept about this node and its jobs until the next boot.
+//! The store: our files in `/run/cpusetctl`. They describe this node and its jobs, and last until
+//! the next boot.
 //!
 //! | file | holds | who writes it |
 //! |---|---|---|
 //! | `lock`, `*.lock` | nothing; see [`Lock`] and [`Turn`] | |
-//! | `jobs/ID.json`, `public/ID` | a job's [`Record`], and the part that other users may read | the holder of the lock |
+//! | `jobs/ID.json` | a job's [`Record`] | the holder of the lock |
+//! | `public/ID` | the part of that record which other users may read | the holder of the lock |
 //! | `ready/ID` | a job's ticket, which lets its tasks start | the holder of the lock |
 //! | `node.json` | the node's [`Facts`] | the holder of the lock |
-//! | `failures` | the last starts' [`Failures`] | any start, and `health` |
-//! | one for each [`Cache`] | what can be found out again | anyone who is root |
+//! | `failures` | the [`Failures`] of the last starts | any start, and the health check |
+//! | one for each [`Cache`] | what can be found out again | any call that runs as root |
 //!
-//! Below `sockets/` and `discarded/` are users' own files: see `sockets.rs`. Anyone may read all but
-//! the records. Changes to a job go through `gate.rs`.
+//! The directories `sockets/` and `discarded/` hold users' own files: see `sockets.rs`. Apart from
+//! those, the locks and the records, every user may read the store. Changes to a job go through
+//! `gate.rs`.
 
 mod cache;
 mod description;
@@ -44,25 +47,27 @@ use crate::{
 };
 
 const RECORDS: &str = "jobs";
-/// For each record that other users can't read, the part that they may know.
+/// For each record that other users can't read, this directory has the part that they may know.
 const PUBLIC_RECORDS: &str = "public";
 const FACTS: &str = "node.json";
 const FAILURES: &str = "failures";
 const LOCK: &str = "lock";
-/// Holds the socket directories of ended jobs, until what is in them has been removed.
+/// This directory holds the socket directories of ended jobs, until their contents have been
+/// removed.
 const DISCARDED: &str = "discarded";
-/// More than a start makes.
+/// A start makes fewer files than this.
 const INODES_FOR_A_START: u64 = 16;
 
-/// Work that can hang, and so is done by a child process and without the node's lock. Each kind has a
-/// lock of its own, so that only one process hangs in it.
+/// A kind of work that can hang, and so is done by a child process without the node's lock. Each
+/// kind has its own lock file. So the children take turns, and at most one of them hangs.
 #[derive(Clone, Copy)]
 pub enum Turn {
     History,
     JointLimit,
 }
 
-/// Copies of what can be found out again. A copy that is torn or can't be written is as good as none.
+/// A stored copy of something that can be found out again. If a copy is damaged or can't be
+/// written, the call goes on as if there were no copy.
 #[derive(Clone, Copy)]
 pub enum Cache {
     /// hwloc's description of the machine.
@@ -120,7 +125,7 @@ impl Store {
         Self::at(STORE)
     }
 
-    /// As much of it as the caller may read.
+    /// The job's record. A caller that may not read the record gets its public part.
     pub fn record(&self, id: &JobId) -> Result<Option<Record>> {
         let text = match files::read(&self.record_path(id)) {
             Err(error) if files::is_denied(&error) => {
@@ -143,11 +148,13 @@ impl Store {
         Ticket::read(&self.root, id.as_str())
     }
 
-    /// Stops new tasks. It needs no lock, so that a job can end whoever holds that.
+    /// Removes the job's ticket, so that no new task can start. This needs no lock, so that a job
+    /// can end even while another call holds the lock.
     pub fn withdraw_ticket(&self, id: &JobId) -> Result<()> {
         files::remove(&self.path_for(TICKETS, id))
     }
 
+    /// Whether the store's file system is writable and has room for a start.
     pub fn has_room(&self) -> bool {
         let root = Path::new(&self.root);
         let Some(found) = root.ancestors().find_map(|path| statvfs(path).ok()) else {
@@ -171,9 +178,10 @@ impl Store {
         self.path(RECORDS).join(format!("{id}.json"))
     }
 
-    /// Keeps a short text as the target of a symbolic link, which takes no space on a full `/run`.
+    /// Stores a short text as the target of a symbolic link. Such a link needs no data block, so it
+    /// can be made even on a full `/run`.
     fn write_link(&self, path: &Path, text: &str) -> Result<()> {
-        // A link that is new comes whole by itself.
+        // Making a new link is atomic. Replacing a link takes a draft and a rename.
         symlink(text, path).or_else(|_| {
             self.in_directory(path, || {
                 files::replace_with(path, |draft| symlink(text, draft))
@@ -185,7 +193,9 @@ impl Store {
         self.in_directory(path, || files::replace(path, content))
     }
 
-    /// Only the first `write` to `path` after a boot lacks its directory.
+    /// Calls `write`. If that fails, makes the directory of `path` and calls `write` again. Only
+    /// the first write after a boot finds the directory missing, so later writes save those system
+    /// calls.
     fn in_directory<T>(&self, path: &Path, write: impl Fn() -> Result<T>) -> Result<T> {
         write().or_else(|_| {
             files::make_directory(Path::new(&self.root))?;

@@ -1,4 +1,4 @@
-//! A job's record: what we need to know about a job, and the kernel can't hold.
+//! A job's record: what we need to know about a job, and can't read back from the kernel.
 
 use std::path::PathBuf;
 
@@ -40,7 +40,7 @@ pub struct Run {
     pub started: Option<u64>,
     /// The job was already running when its record was made, as when it began before `setup`.
     pub is_late: bool,
-    /// The process that leads the job's session. Only the job's first node has one.
+    /// The process that runs the job's script. Only the job's first node has a leader.
     pub leader: Option<Identity>,
     /// The home of the mom that started the job. `None` for a job that was made by hand.
     pub mom: Option<PathBuf>,
@@ -82,7 +82,8 @@ pub struct Placement {
     pub gpus: Option<Gpus>,
     /// The job can open only its own GPUs.
     pub hides_gpus: bool,
-    /// For a job that was resized: the CPU time that it has held beyond that of its present CPUs.
+    /// For a job that was resized: the CPU seconds that it has held beyond its walltime times its
+    /// present CPUs.
     pub extra_held_seconds: Option<f64>,
 }
 
@@ -96,10 +97,10 @@ pub enum State {
     /// The job's processes are being killed.
     Ending {
         was_suspended: bool,
-        /// The child of ours that is dropping the job's file cache.
+        /// Our child process that is dropping the job's file cache (`memory/cache.rs`).
         cache_reclaimer: Option<Identity>,
     },
-    /// The job has ended, but some of its processes, or that child, can't be killed.
+    /// The job has ended, but some of its processes or its cache reclaimer can't be killed.
     Stuck { cache_reclaimer: Option<Identity> },
 }
 
@@ -108,7 +109,7 @@ impl State {
         matches!(self, Self::Stuck { .. })
     }
 
-    /// A suspended job doesn't take its CPUs back in order to end.
+    /// Whether other jobs may have this job's CPUs. That stays so if a suspended job is ended.
     pub fn has_lent_its_cpus(self) -> bool {
         matches!(
             self,
@@ -179,7 +180,7 @@ impl Record {
         }
     }
 
-    /// `None` for a record that is torn, or of a version that this release doesn't know.
+    /// `None` for a record that is damaged, or of a version that this release doesn't know.
     pub fn parse(text: &str) -> Option<Self> {
         let current = serde_json::from_str::<Self>(text).ok();
         current
@@ -187,7 +188,7 @@ impl Record {
             .or_else(|| migration::record_of_version_1(text))
     }
 
-    /// A copy that doesn't tell whose job it is, what it has asked for, or what it has used.
+    /// A copy that leaves out the job's owner, its request and its usage.
     pub fn for_other_users(&self) -> Self {
         let mut public = self.clone();
         public.run.user.clear();
@@ -204,7 +205,8 @@ impl Record {
         self.run.controllers.contains(&controller) || self.run.made_by_mom
     }
 
-    /// The job's CPUs as the server counts them, so a core with its threads can be one.
+    /// The number of the job's CPUs, as the server counts them. A core with all its threads can
+    /// count as one.
     pub fn cpu_count(&self) -> usize {
         let layout = &self.placement.layout;
         match layout.units.len() {

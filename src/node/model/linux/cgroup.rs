@@ -17,7 +17,8 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use cpusetctl_linux::cgroup as real;
 pub use cpusetctl_linux::cgroup::{
-    Cgroup, Controller, CpusAndMems, Limits, MemoryLimit, MemoryUsage, Usage, Version, memory,
+    Cgroup, Controller, CpusAndMems, Limits, MemoryLimit, MemoryUsage, ParentAsSeen, Usage,
+    Version, memory,
 };
 
 use super::{
