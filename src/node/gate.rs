@@ -84,7 +84,7 @@ impl Gate<'_> {
         self.lock.amend_facts(amend)
     }
 
-    pub fn check_writable(&self) -> Result<()> {
+    pub(crate) fn check_writable(&self) -> Result<()> {
         self.lock.check_writable()
     }
 }
@@ -142,13 +142,13 @@ impl LockedJob<'_> {
     }
 
     /// Gives the job a directory of its own for the sockets of tmux and screen.
-    pub fn make_socket_directory(&self) -> Result<()> {
+    pub(crate) fn make_socket_directory(&self) -> Result<()> {
         self.gate.lock.make_socket_directory(&self.job.id)
     }
 
     /// Marks the job as one that the mom has no file for, unless it is already marked. Returns the
     /// age of the mark.
-    pub fn note_missing(&self) -> Duration {
+    pub(crate) fn note_missing(&self) -> Duration {
         let (now, id) = (process::uptime(), self.job.id.to_string());
         let mut since = now;
         // On a full `/run` the mark is lost. That can only delay the job's reaping.
@@ -159,13 +159,13 @@ impl LockedJob<'_> {
     }
 
     /// Adds to the node's count of processes that the kernel has killed for memory.
-    pub fn add_oom_kills(&self, count: u64) -> Result<()> {
+    pub(crate) fn add_oom_kills(&self, count: u64) -> Result<()> {
         self.gate.amend_facts(|facts| facts.oom_kills += count)
     }
 
     /// Notes that the job's epilogue has been here (see `Facts::endings`). A failure is ignored,
     /// since the job has to end anyway.
-    pub fn note_ending(&self) {
+    pub(crate) fn note_ending(&self) {
         let _ = self
             .gate
             .amend_facts(|facts| facts.add_ending(&self.job.id, process::uptime()));
@@ -173,7 +173,7 @@ impl LockedJob<'_> {
 
     /// Removes the job's record and its other files from the store. The ticket has been withdrawn
     /// before.
-    pub fn forget(&self) -> Result<()> {
+    pub(crate) fn forget(&self) -> Result<()> {
         self.gate.lock.forget(&self.job.id)
     }
 }

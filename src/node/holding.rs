@@ -97,7 +97,7 @@ pub fn rebuilt_record(part: &Part, limits: Limits, map: &SlotMap, now: u64) -> R
 /// Assigns one unit of `cpus` to each slot, for a job whose record doesn't say which slot has
 /// which. Any assignment will do, provided that every call arrives at the same one. The result is
 /// empty if the numbers of units and slots differ.
-pub fn pair_up(slots: &Slots, cpus: &Cpus, map: &SlotMap) -> BTreeMap<u32, Cpus> {
+pub(crate) fn pair_up(slots: &Slots, cpus: &Cpus, map: &SlotMap) -> BTreeMap<u32, Cpus> {
     let units: Vec<_> = map
         .units
         .iter()

@@ -25,7 +25,7 @@ const FOR_EVERYONE: u32 = 0o644;
 const FOR_ROOT: u32 = 0o600;
 
 /// The history in `directory`. The caller makes sure that no other process writes to it meanwhile.
-pub struct HistoryFiles<'a> {
+pub(super) struct HistoryFiles<'a> {
     pub directory: &'a Path,
     /// The setting `show_other_users`.
     pub is_public: bool,
@@ -63,7 +63,7 @@ impl HistoryFiles<'_> {
 
     /// Opens or closes the existing files to other users, as the setting says. This also removes or
     /// makes the users' copies.
-    pub fn arrange(&self) -> Result<()> {
+    pub(crate) fn arrange(&self) -> Result<()> {
         let (users, paths) = (self.directory.join(USERS), file::paths(self.directory)?);
         for path in &paths {
             // Only the bits for "others" are changed, since a site can have opened the files to a

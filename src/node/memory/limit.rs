@@ -54,7 +54,7 @@ pub fn of_request(share: Share, capacity: u64, host: &str) -> Result<Option<Memo
 
 /// The limit for a job that has asked for no memory. The job has `cpus` CPUs, and the node has
 /// `all_cpus` CPUs for jobs.
-pub fn by_default(
+pub(crate) fn by_default(
     default: DefaultMemory,
     capacity: u64,
     cpus: usize,

@@ -54,7 +54,7 @@ pub enum Verdict {
 ///
 /// With `looks_for_missing`, the jobs that the mom no longer has are suspects too. Only a mom's
 /// start and a sweep ask for that. A stuck job is a suspect only when it is in the way.
-pub fn suspects<'a>(
+pub(crate) fn suspects<'a>(
     candidates: impl Iterator<Item = Candidate<'a>>,
     moms_jobs: Option<&MomsJobs>,
     looks_for_missing: bool,
@@ -79,7 +79,7 @@ pub fn suspects<'a>(
 }
 
 /// The dead jobs among `cases`, each with the reason. `grace` is the setting `orphan_grace`.
-pub fn jobs_to_reap(cases: &[Case], grace: Duration) -> Vec<(&LocalJob, &'static str)> {
+pub(crate) fn jobs_to_reap(cases: &[Case], grace: Duration) -> Vec<(&LocalJob, &'static str)> {
     let mut dead = Vec::new();
     for case in cases {
         if let Verdict::Dead(reason) = judge(case, grace) {

@@ -67,22 +67,22 @@ impl Origin {
 }
 
 impl Purpose {
-    pub fn is_same_run(&self) -> bool {
+    pub(crate) fn is_same_run(&self) -> bool {
         matches!(self, Self::SameRun { .. })
     }
 
-    pub fn is_by_hand(&self) -> bool {
+    pub(crate) fn is_by_hand(&self) -> bool {
         match self {
             Self::NewRun { origin, .. } => *origin == Origin::ByHand,
             Self::SameRun { cause, .. } => *cause == Move::ByHand,
         }
     }
 
-    pub fn is_moms_new_run(&self) -> bool {
+    pub(crate) fn is_moms_new_run(&self) -> bool {
         !self.is_same_run() && !self.is_by_hand()
     }
 
-    pub fn is_resume(&self) -> bool {
+    pub(crate) fn is_resume(&self) -> bool {
         matches!(
             self,
             Self::SameRun {
@@ -93,7 +93,7 @@ impl Purpose {
     }
 
     /// Whether that other job is about to be moved too, so that its CPUs count as free.
-    pub fn will_move(&self, other: &JobId) -> bool {
+    pub(crate) fn will_move(&self, other: &JobId) -> bool {
         matches!(self, Self::SameRun { cause: Move::Repair { awaiting_move }, .. } if awaiting_move.contains(other))
     }
 }

@@ -44,7 +44,7 @@ impl Store {
         self.recall(Cache::Ncpus)
     }
 
-    pub fn total_ncpus(&self) -> Option<usize> {
+    pub(crate) fn total_ncpus(&self) -> Option<usize> {
         Some(self.kept_ncpus()?.values().sum())
     }
 
@@ -60,8 +60,8 @@ impl Store {
         }
     }
 
-    /// The last settings that were valid, or else the defaults. They let jobs end while the
-    /// settings file has an error.
+    /// The last settings that were valid, or else the defaults. OpenPBS's hook uses them for
+    /// running jobs while the settings file has an error.
     pub fn kept_settings(&self) -> Settings {
         let loaded = settings::this_host()
             .and_then(|host| settings::load(&self.path(Cache::Settings.file()), &host));

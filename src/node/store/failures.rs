@@ -41,7 +41,7 @@ pub enum Fault {
 }
 
 impl Store {
-    pub fn failures(&self) -> Failures {
+    pub(crate) fn failures(&self) -> Failures {
         match read_link(&self.path(FAILURES)) {
             Some(text) => {
                 serde_json::from_str(&text).unwrap_or_else(|_| migration::failures(self, &text))
@@ -50,16 +50,16 @@ impl Store {
         }
     }
 
-    pub fn note_failures(&self, failures: &Failures) -> Result<()> {
+    pub(crate) fn note_failures(&self, failures: &Failures) -> Result<()> {
         self.write_link(&self.path(FAILURES), &serde_json::to_string(failures)?)
     }
 
-    pub fn last_failure_time(&self) -> Option<SystemTime> {
+    pub(crate) fn last_failure_time(&self) -> Option<SystemTime> {
         let link = fs::symlink_metadata(self.path(FAILURES)).ok()?;
         link.modified().ok()
     }
 
-    pub fn clear_failures(&self) -> Result<()> {
+    pub(crate) fn clear_failures(&self) -> Result<()> {
         files::remove(&self.path(FAILURES))
     }
 }

@@ -26,7 +26,7 @@ pub struct Lock<'a> {
 impl Store {
     /// Waits until no other process is doing that kind of work. The turn lasts as long as the
     /// returned file is open. `None` if `deadline` passes first.
-    pub fn take_turn(&self, turn: Turn, deadline: Deadline) -> Result<Option<File>> {
+    pub(crate) fn take_turn(&self, turn: Turn, deadline: Deadline) -> Result<Option<File>> {
         self.lock_file(turn.file(), deadline)
     }
 
@@ -115,7 +115,7 @@ impl<'a> Lock<'a> {
     }
 
     /// Makes and removes a file in each directory that a start writes to.
-    pub fn check_writable(&self) -> Result<()> {
+    pub(crate) fn check_writable(&self) -> Result<()> {
         for name in [RECORDS, TICKETS] {
             let directory = self.store.path(name);
             files::make_directory(&directory)?;
@@ -144,18 +144,18 @@ impl<'a> Lock<'a> {
         Ok(())
     }
 
-    pub fn write_ticket(&self, id: &JobId, ticket: &Ticket) -> Result<()> {
+    pub(crate) fn write_ticket(&self, id: &JobId, ticket: &Ticket) -> Result<()> {
         let (path, text) = (self.store.path_for(TICKETS, id), ticket.to_string());
         self.store.write_link(&path, &text).map_err(suggest_room)
     }
 
-    pub fn make_socket_directory(&self, id: &JobId) -> Result<()> {
+    pub(crate) fn make_socket_directory(&self, id: &JobId) -> Result<()> {
         self.store.make_socket_directory(id).map_err(suggest_room)
     }
 
     /// Removes the job's files, and any drafts that a killed call has left. The record goes last.
     /// So if this call is killed too, a later call still finds the job and finishes the work.
-    pub fn forget(&self, id: &JobId) -> Result<()> {
+    pub(crate) fn forget(&self, id: &JobId) -> Result<()> {
         // These two steps can fail on a full `/run`. The job has to end anyway.
         let _ = self.amend_facts(|facts| _ = facts.missing.remove(id.as_str()));
         let _ = self.store.discard_socket_directory(id);

@@ -36,9 +36,11 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 pub use self::{
     description::Description,
     facts::Facts,
+    record::{Placement, Record, Run, State},
+};
+pub(crate) use self::{
     failures::{Failures, Fault},
     lock::Lock,
-    record::{Placement, Record, Run, State},
 };
 use crate::{
     JobId,
@@ -61,7 +63,7 @@ const INODES_FOR_A_START: u64 = 16;
 /// A kind of work that can hang, and so is done by a child process without the node's lock. Each
 /// kind has its own lock file. So the children take turns, and at most one of them hangs.
 #[derive(Clone, Copy)]
-pub enum Turn {
+pub(crate) enum Turn {
     History,
     JointLimit,
 }
@@ -150,12 +152,12 @@ impl Store {
 
     /// Removes the job's ticket, so that no new task can start. This needs no lock, so that a job
     /// can end even while another call holds the lock.
-    pub fn withdraw_ticket(&self, id: &JobId) -> Result<()> {
+    pub(crate) fn withdraw_ticket(&self, id: &JobId) -> Result<()> {
         files::remove(&self.path_for(TICKETS, id))
     }
 
     /// Whether the store's file system is writable and has room for a start.
-    pub fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self) -> bool {
         let root = Path::new(&self.root);
         let Some(found) = root.ancestors().find_map(|path| statvfs(path).ok()) else {
             return false;

@@ -105,7 +105,7 @@ pub enum State {
 }
 
 impl State {
-    pub fn is_stuck(self) -> bool {
+    pub(crate) fn is_stuck(self) -> bool {
         matches!(self, Self::Stuck { .. })
     }
 
@@ -121,7 +121,7 @@ impl State {
         )
     }
 
-    pub fn cache_reclaimer(self) -> Option<Identity> {
+    pub(crate) fn cache_reclaimer(self) -> Option<Identity> {
         match self {
             Self::Ending {
                 cache_reclaimer, ..
@@ -189,7 +189,7 @@ impl Record {
     }
 
     /// A copy that leaves out the job's owner, its request and its usage.
-    pub fn for_other_users(&self) -> Self {
+    pub(crate) fn for_other_users(&self) -> Self {
         let mut public = self.clone();
         public.run.user.clear();
         public.run.uid = None;
@@ -201,7 +201,7 @@ impl Record {
     }
 
     /// Whether that controller's counters, where the job has any, cover its whole run.
-    pub fn is_counted_by(&self, controller: Controller) -> bool {
+    pub(crate) fn is_counted_by(&self, controller: Controller) -> bool {
         self.run.controllers.contains(&controller) || self.run.made_by_mom
     }
 

@@ -53,7 +53,7 @@ impl Store {
 
     /// Empties `discarded/`. The caller must not hold the lock. Whatever is left after a second
     /// stays until the next job's end.
-    pub fn remove_discarded_sockets(&self) {
+    pub(crate) fn remove_discarded_sockets(&self) {
         let directory = self.path(DISCARDED);
         let names = files::names(&directory).unwrap_or_default();
         if names.is_empty() {

@@ -110,22 +110,14 @@ pub mod machine {
         Machine, SlotKind, SlotMap, from_description, gpu, meminfo,
     };
 
-    use crate::{sets::Cpus, testing::MACHINE};
+    use crate::testing::MACHINE;
 
     pub fn this_machine() -> Result<Machine> {
         Ok(MACHINE.clone())
     }
 
-    pub fn online_cpus() -> Result<Cpus> {
-        Ok(MACHINE.usable.clone())
-    }
-
     /// The hardware never changes.
     pub fn fingerprint() -> Result<String> {
         Ok(String::new())
-    }
-
-    pub fn plug_id(_cpu: u32) -> u64 {
-        0
     }
 }

@@ -134,10 +134,6 @@ pub mod process {
         None
     }
 
-    pub fn huge_page_bytes(_: Pid) -> Option<u64> {
-        None
-    }
-
     /// As on a real clock, no two readings are the same.
     pub fn uptime() -> u64 {
         with_kernel(|kernel| {
