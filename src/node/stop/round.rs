@@ -1,5 +1,5 @@
-//! One round of a job's end. A round goes through the steps as far as it can. Most jobs have no
-//! process left when their epilogue comes, and need only one round.
+//! One round of a job's end. A round goes through the steps in `mod.rs` as far as it can. A job
+//! whose processes die at once, and whose file cache may stay, needs only one round.
 
 use std::time::Duration;
 
