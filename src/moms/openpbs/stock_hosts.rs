@@ -43,7 +43,7 @@ impl Hosts {
             false => typed(&items),
         };
         if kind.ends_with("not in") {
-            hosts.not()
+            hosts.complement()
         } else {
             hosts
         }
@@ -70,8 +70,8 @@ impl Hosts {
             .any(|list| !list.is_empty());
         let hosts = Self::of_switch(enabled, default)
             .and(Self::All(is_proper || !has_list))
-            .and(typed(&types).not())
-            .and(named(&excluded).not())
+            .and(typed(&types).complement())
+            .and(named(&excluded).complement())
             .or(named(&included));
         match only.is_empty() {
             true => hosts,
@@ -79,7 +79,7 @@ impl Hosts {
         }
     }
 
-    pub fn not(self) -> Self {
+    pub fn complement(self) -> Self {
         Self::Not(Box::new(self))
     }
 
@@ -88,7 +88,7 @@ impl Hosts {
     }
 
     pub fn or(self, other: Self) -> Self {
-        self.not().and(other.not()).not()
+        self.complement().and(other.complement()).complement()
     }
 
     /// Whether a host is in the set. A `host` of `None` stands for a host that no list names. A

@@ -190,7 +190,7 @@ impl Translation<'_> {
             confined = confined.and(cpuset.clone());
             self.name_limits_without_cpusets(&confined);
         }
-        self.set("mode", &confined.not(), "\"observe\"", "\"exact\"");
+        self.set("mode", &confined.complement(), "\"observe\"", "\"exact\"");
         for (key, setting) in [
             ("cgroup_prefix", "cgroup_parent"),
             ("kill_timeout", "kill_timeout"),
@@ -204,7 +204,7 @@ impl Translation<'_> {
             true => "\"core\"",
             false => "\"core\" # a job gets all threads of its cores, not one of each",
         };
-        let logical = threads.and(self.switch("ncpus_are_cores", false).not());
+        let logical = threads.and(self.switch("ncpus_are_cores", false).complement());
         self.set_always("slots", &logical, "\"logical\"", cores);
         let is_fenced = self.switch("cpuset.mem_fences", cpuset.may_include_any());
         self.set_always("mems", &is_fenced, "\"local\"", "\"all\"");
@@ -217,7 +217,7 @@ impl Translation<'_> {
         let [cpuacct, memory, swap, devices] =
             ["cpuacct", "memory", "memsw", "devices"].map(|name| self.controller(name));
         let soft = Hosts::of_switch(&self.config["cgroup"]["memory"]["soft_limit"], false);
-        let limited = memory.clone().and(soft.not());
+        let limited = memory.clone().and(soft.complement());
         if limited.may_include_any() {
             let on = match swap.include(None, None) {
                 true => "true",
@@ -306,7 +306,7 @@ impl Translation<'_> {
         for controller in ["memory", "devices"] {
             let its =
                 Hosts::of_hook(self.config).and(Hosts::of_controller(self.config, controller));
-            let lost = its.and(confined.clone().not());
+            let lost = its.and(confined.clone().complement());
             if lost.include(None, None) || !exceptions(&lost).patterns.is_empty() {
                 self.comments.push(format!(
                     "no counterpart: {controller} on hosts without cpuset: those only observe, and so limit nothing"
