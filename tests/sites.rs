@@ -127,16 +127,19 @@ fn history_sums_the_phases_of_a_run_in_any_order_of_files() {
 }
 
 #[test]
-fn history_goes_by_the_clock_where_the_server_has_logged_too_little_walltime() {
-    // The first job had 5, 3, 1 and 3 CPUs for 25, 30, 1 and 37 s, and its E says 20 s. The second had
-    // 5 and 3 for 26 and 33 s, was requeued, and had 5 for 13 s.
+fn history_gives_bounds_where_the_server_has_logged_too_little_walltime() {
+    // By the clock the first job ran for 93 s, and its E says 20 s. Its phases' records have 5, 3 and 3
+    // CPUs for 19, 32 and 20 s. The second job had 5 and 3 for 26 and 33 s, which is about what its
+    // records say. It was then requeued, and had 5 for 13 s.
     let log = capture("openpbs/accounting-released.log");
-    let expected = ["5 93.0", "5 59.0", "5 13.0", "621.0"];
+    let expected = ["5 93.0", "5 59.0", "5 13.0", "545.0"];
     assert_eq!(totals(piped("history --json", &log)), expected);
+    let least = piped("history --json", &log).rows("totals", &["walltime_at_least"]);
+    assert_eq!(least, ["71.0", "null", "null"]);
 
     let suspended = "01/02/2027 14:19:20;z;0.tg036;\n01/02/2027 14:19:30;r;0.tg036;\n";
     let ran = piped("history --json --job 0", log + suspended);
-    assert_eq!(totals(ran), ["5 83.0", "277.0"]);
+    assert_eq!(totals(ran), ["5 83.0", "251.0"]);
 }
 
 #[test]
@@ -293,8 +296,8 @@ fn a_file_that_gives_nothing_is_named_beside_one_that_gives_something() {
 }
 
 #[test]
-fn every_command_reads_gzip_and_xz_and_names_other_packings() {
-    for name in ["20250316.gz", "20250316.xz"] {
+fn every_command_reads_gzip_bzip2_and_xz_and_names_other_packings() {
+    for name in ["20250316.gz", "20250316.bz2", "20250316.xz"] {
         let ran = run(&[
             "usage",
             "--json",
@@ -322,7 +325,6 @@ fn every_command_reads_gzip_and_xz_and_names_other_packings() {
     );
     let tar = gzip(&[&[0; 257][..], b"ustar"].concat());
     for command in ["audit", "usage", "nodes", "history"] {
-        piped(command, b"BZh91AY&SY").assert_refused(2, &["bzip2", "bzcat"]);
         piped(command, b"\x28\xb5\x2f\xfd").assert_refused(2, &["zstd", "zstdcat"]);
         piped(command, &tar).assert_refused(2, &["tar -xOf"]);
     }

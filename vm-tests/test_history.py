@@ -26,7 +26,7 @@ def test_known_work_on_two_hosts_is_reported_within_a_twentieth_and_40_mb(cluste
     print(total)
     assert sorted(total["hosts"]) == ["tg036", "tg037"] and total["cpu_count"] == 4
     assert total["cpu_seconds"] == pytest.approx(SECONDS, rel=0.05)
-    assert total["memory_needed_at_least"] / MB < MEGABYTES + 20
+    assert (total["memory_needed_at_least"] or total["memory_needed"]) / MB < MEGABYTES + 20
     assert MEGABYTES <= total["memory_needed"] / MB < MEGABYTES + 40
     assert total["memory_request"] == 800 * MB
 
@@ -137,4 +137,6 @@ def test_the_servers_accounting_log_is_read_beside_the_nodes_history(cluster):
 
     [total] = wait_for("the record", totals)
     assert (total["hosts"], total["cpu_count"]) == (["tg036", "tg037"], 4)
-    assert totals(HISTORY) == [total]
+    # One node's line can raise a lower bound, but doesn't replace the record of the whole job.
+    [merged] = totals(HISTORY)
+    assert all(merged[key] == total[key] for key in ("hosts", "cpu_count", "walltime", "is_whole"))

@@ -55,7 +55,9 @@ def test_what_a_job_held_lies_between_the_two_ends_whatever_it_does_with_files(n
                 least, most = figures["memory_needed_at_least"], figures["memory_needed"]
                 print(script, least, most)
                 assert (least or 0) / MB < held + 10 and most / MB >= held
-    assert node.total(1)["memory_needed_at_least"] / MB > 190 and node.total(1)["memory_needed"] / MB < 220
+    # The lower end is null where it equals the upper end.
+    least, most = node.total(1)["memory_needed_at_least"], node.total(1)["memory_needed"]
+    assert 190 < (most if least is None else least) / MB <= most / MB < 220
 
 
 def test_a_host_without_a_history_says_so(node, guest):

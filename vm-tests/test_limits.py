@@ -42,7 +42,7 @@ def test_a_job_over_its_limit_dies_alone_and_its_owner_is_told(limited, guest):
     limited.wait(neighbour)
     assert neighbour.notices() == []
 
-    flag = line.rpartition(": -l ")[2]
+    flag = line.rpartition(": -l ")[2].split()[0]
     if guest.machine.openpbs:
         again = limited.start(flag.removeprefix("select="))
     else:

@@ -71,7 +71,9 @@ fn epilogue(call: &Call, id: &JobId, args: &Args) -> Result<()> {
         is_mom_certain,
         id,
         session: args.session(),
+        resources_asked: args.word(5),
         resources_used: args.word(6),
+        exit_status: args.word(9).parse().ok(),
     };
     output::tell_owner(&epilogue.run()?);
     Ok(())

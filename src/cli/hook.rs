@@ -97,6 +97,7 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
         queue: call.inherited.queue.as_deref().unwrap_or(""),
         vnodes: vnodes(call, args)?,
         walltime: call.inherited.walltime.as_deref(),
+        exit_status: call.inherited.exit_status,
         pid: args.pid,
         moms_name: &args.node,
         is_checkpointed: call.inherited.is_checkpointed,

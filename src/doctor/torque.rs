@@ -10,7 +10,7 @@ use std::{
 use anyhow::Result;
 use cpusetctl_moms::{
     PbsNode,
-    mom_config::directive,
+    mom_config::{directive, switch},
     programs::{Programs, quoted},
 };
 
@@ -153,7 +153,7 @@ fn own_memory_limits(node: &PbsNode) -> Result<Verdict> {
         return skipped("only root can read the mom's config");
     };
     let mut missing = vec!["$ignmem", "$ignvmem"];
-    missing.retain(|name| mom_config::switch(&config, name) != Some(true));
+    missing.retain(|name| switch(&config, name) != Some(true));
     if missing.is_empty() {
         // `momctl` can't show these two settings. So we know that they are in force only if the
         // config is older than the running mom.

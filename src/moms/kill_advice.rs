@@ -8,16 +8,17 @@ use crate::{
     text::{printable, size, size_between},
 };
 
+/// Why the kernel had no memory for the job.
 enum Cause<'a> {
     OwnLimit,
-    /// The job has bound its own memory to those nodes.
+    /// The job has bound its own memory to these NUMA nodes, as with `numactl --membind`.
     OwnPolicy(&'a str),
-    /// Something that other jobs fill too, in words.
+    /// The host or a NUMA node was full, which other jobs can have caused. The text says which.
     Shared(String),
     Unknown,
 }
 
-/// One line.
+/// The line for the job's output and for syslog.
 pub fn explain(job: &Killed) -> String {
     let (id, host) = (job.id, &job.record.run.host);
     let whom = match (&job.kills.victim, job.kills.count) {
@@ -52,7 +53,8 @@ pub fn explain(job: &Killed) -> String {
         (None, 0) => "It asked for no memory".to_owned(),
         (None, asked) => format!("It asked for {} there", size(asked)),
     };
-    // The kernel kills at a job's limit only once it has dropped all the cache that it can.
+    // The kernel kills at a job's limit only after it has dropped all the file cache that it can. So
+    // the peak is then exact.
     let peak = match (&cause, job.usage.peak) {
         (Cause::OwnLimit, Some(peak)) => size(peak),
         _ => size_between(least(job), job.usage.most()),
@@ -66,7 +68,8 @@ pub fn explain(job: &Killed) -> String {
 fn cause<'a>(job: &Killed<'a>) -> Cause<'a> {
     let victim = job.kills.victim.as_ref();
     let Some(logged) = victim.and_then(|victim| victim.cause.as_ref()) else {
-        // v1 doesn't tell whether a job has met its limit, but its peak is then the limit.
+        // The kernel's log has lost the cause, so the cgroup's counters have to tell. v1 has no
+        // counter for meeting the limit, but the job's peak then equals the limit.
         let sizes = job.usage.peak.zip(limit(job));
         let is_at_limit = sizes.is_some_and(|(peak, limit)| peak >= limit - limit / 64);
         return match job.usage.has_met_its_limit.unwrap_or(is_at_limit) {
@@ -102,7 +105,8 @@ fn advice(job: &Killed, cause: &Cause) -> String {
         _ if has_kept_within && allowed > 0 => {
             "It kept to that: run it again, and tell an admin".to_owned()
         }
-        // File cache is given back before anything is killed, so it is no sign of need.
+        // Only file cache is known to have taken the job over its request. The kernel drops cache
+        // before it kills, so cache is no sign that the job needed more.
         _ if least <= allowed && allowed > 0 => {
             "Nothing shows that it needed more than that: run it again, and tell an admin"
                 .to_owned()
@@ -118,7 +122,8 @@ fn ask_for_twice(job: &Killed, held: u64) -> String {
     ask_for(job, held.saturating_mul(2), held)
 }
 
-/// No more is advised than this host has, unless that would hardly be more than `held`.
+/// Advises `bytes` for a job that has `held` so much. The advice is cut to what this host has for
+/// jobs, unless that is less than a quarter above `held`. The job then needs a larger host.
 fn ask_for(job: &Killed, bytes: u64, held: u64) -> String {
     let swap = job
         .record
@@ -140,7 +145,7 @@ fn ask_for(job: &Killed, bytes: u64, held: u64) -> String {
         cpus_here: job.record.cpu_count(),
         host_count: description.host_count.unwrap_or(1) as usize,
     };
-    let request = Some(description.request.as_str()).filter(|_| !description.is_request_cut());
+    let request = description.whole_request();
     match request.and_then(|request| more.flag(request)) {
         Some(flag) => format!("Next time ask for more{caveat}: {flag}"),
         None if is_out_of_swap => "Next time ask for twice as much with swap".to_owned(),
@@ -152,11 +157,12 @@ fn limit(job: &Killed) -> Option<u64> {
     job.record.placement.memory_limit.map(|limit| limit.bytes)
 }
 
-/// 0 if the job stated no memory. A limit from `default_memory` is no request.
+/// The bytes that the job asked for on this host, or 0. A limit from `default_memory` is no request.
 fn asked(job: &Killed) -> u64 {
     job.record.run.description.memory_request.unwrap_or(0)
 }
 
+/// The most bytes that the job is known to have held, without file cache.
 fn least(job: &Killed) -> Option<u64> {
     let victims = job.kills.victim.as_ref().and_then(|victim| victim.resident);
     job.at_least.max(victims)

@@ -33,3 +33,37 @@ pub fn split(line: &str) -> (&str, &str) {
 pub fn first_word(value: &str) -> &str {
     value.split_whitespace().next().unwrap_or("")
 }
+
+/// Reads a switch as Torque does. Returns `None` if the switch is absent or its value makes no sense.
+pub fn switch(config: &str, name: &str) -> Option<bool> {
+    let value = directive(config, name)?.to_ascii_lowercase();
+    match value.chars().next()? {
+        't' | 'y' | '1' => Some(true),
+        'f' | 'n' | '0' => Some(false),
+        _ => [("on", true), ("off", false)]
+            .into_iter()
+            .find_map(|(word, on)| (value == word).then_some(on)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn switches_are_read_as_the_mom_reads_them() {
+        for (value, expected) in [
+            ("False", Some(false)),
+            ("0", Some(false)),
+            ("off", Some(false)),
+            ("yes # no", Some(true)),
+            ("maybe", None),
+        ] {
+            assert_eq!(
+                switch(&format!("$x true\n$x {value}\n"), "$x"),
+                expected,
+                "{value}"
+            );
+        }
+    }
+}

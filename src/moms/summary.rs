@@ -1,16 +1,29 @@
-//! The lines that end a job's output with `job_summary`. Pure.
+//! The lines that end a job's output when `job_summary` is on. Pure.
 
-use cpusetctl_node::history::Run;
-use cpusetctl_pbs::missing_hosts::MissingHosts;
+use cpusetctl_node::{history::Run, store::Record};
+use cpusetctl_pbs::{missing_hosts::MissingHosts, more_memory::SameMemory};
 
 use crate::text::{duration, printable, size, size_between};
 
-/// A shorter run is mostly its own start, and shows nothing.
+/// A run that is shorter than this gets no advice, because it is mostly start-up.
 const SHORTEST_JUDGED_SECONDS: f64 = 2.0;
-/// Less is not worth a user's time.
+/// A smaller saving of memory is not worth a user's time.
 const NOTABLE_BYTES: u64 = 256 << 20;
 
-pub fn lines(run: &Run) -> Vec<String> {
+/// What only the mom can tell about a run.
+#[derive(Clone, Copy, Default)]
+pub struct MomsFacts {
+    /// `None` if the mom hasn't said.
+    pub exit_status: Option<i32>,
+    /// Whether the mom has made a limit of its own from the job's request for memory. Such a limit
+    /// usually counts address space, of which a job can need far more than it ever touches. `None`
+    /// if that is unknown.
+    pub has_own_limit: Option<bool>,
+    /// Whether the mom would make such a limit for a job that adds `-l mem=`.
+    pub would_limit_mem: bool,
+}
+
+pub fn lines(run: &Run, record: Option<&Record>, mom: MomsFacts) -> Vec<String> {
     let count = run.cpus_granted().unwrap_or(0);
     let busy = run
         .cpu_seconds
@@ -37,7 +50,7 @@ pub fn lines(run: &Run) -> Vec<String> {
             "  asked for: {}",
             run.request.as_deref().unwrap_or("unknown")
         ),
-        format!("  got here:  {}", given(run)),
+        format!("  got here:  {}", given(run, mom)),
         format!(
             "  used here: {cpu}; peak memory {}",
             size_between(run.memory_peak_without_cache, run.memory_at_most())
@@ -45,7 +58,7 @@ pub fn lines(run: &Run) -> Vec<String> {
     ];
     let missing = MissingHosts::among(std::slice::from_ref(run));
     if missing.count == Some(0) {
-        let advice = advice(run, busy, count);
+        let advice = record.and_then(|record| advice(run, record, busy, mom));
         lines.extend(advice.map(|advice| format!("  advice:    {advice}")));
     } else {
         lines.push(format!(
@@ -59,36 +72,84 @@ pub fn lines(run: &Run) -> Vec<String> {
         .collect()
 }
 
-fn given(run: &Run) -> String {
+/// The CPUs, memory nodes, GPUs and memory limit that the job had on this host.
+fn given(run: &Run, mom: MomsFacts) -> String {
     let (Some(cpus), Some(mems)) = (&run.cpus, &run.mems) else {
         return "no cpuset".to_owned();
     };
-    let limit = match run.memory_limit {
-        Some(bytes) => format!("a limit of {}", size(bytes)),
-        None => "no memory limit".to_owned(),
+    let limit = match (run.memory_limit, mom.has_own_limit) {
+        (Some(bytes), _) => format!("a limit of {}", size(bytes)),
+        (None, Some(true)) => "PBS's own memory limit".to_owned(),
+        (None, Some(false)) if run.is_limit_known() => "no memory limit".to_owned(),
+        (None, _) => "memory limit unknown".to_owned(),
     };
     let gpus = run.gpus.as_ref().filter(|gpus| !gpus.is_empty());
     let gpus = gpus.map_or(String::new(), |gpus| format!(", GPUs {gpus}"));
     format!("CPUs {cpus}, memory nodes {mems}{gpus}, {limit}")
 }
 
-fn advice(run: &Run, busy: Option<f64>, count: u64) -> Option<String> {
-    // A job that was killed for memory has been told what to do. A job that has met its limit can
-    // have spent its time waiting for memory, and then its idle CPUs tell nothing.
+/// One piece of advice, if the run shows what the job needs. `busy` is the mean number of busy CPUs.
+fn advice(run: &Run, record: &Record, busy: Option<f64>, mom: MomsFacts) -> Option<String> {
+    // A job that failed, was deleted or ran out of time can have ended before its largest step.
+    if mom.exit_status != Some(0) {
+        return None;
+    }
+    // A job that was killed for memory is told what to do in a line of its own. A job that has met
+    // its limit can have spent its time waiting for memory, so its idle CPUs prove nothing.
     if run.oom_kills > Some(0) || run.has_met_its_limit() {
         return None;
     }
-    if run.seconds()? < SHORTEST_JUDGED_SECONDS || run.extra_held_seconds.is_some() {
+    // An exclusive job gets the whole node, however little it asks for.
+    let was_resized = run.extra_held_seconds.is_some();
+    if record.placement.exclusive || was_resized || run.seconds()? < SHORTEST_JUDGED_SECONDS {
         return None;
     }
-    // Each busy thread counts as a whole CPU here, so the advice never puts two on one core.
-    if let Some(busy) = busy.filter(|&busy| count > 1 && busy < count as f64 * 0.55) {
-        let enough = (busy - 0.1).ceil().max(1.0);
-        return Some(format!(
-            "it used {busy:.1} of {count} CPUs on average, so ask for {enough} here, or have the program use all {count}"
-        ));
+    busy.and_then(|busy| ask_for_fewer_cpus(run, record, busy, mom))
+        .or_else(|| ask_for_less_memory(run, mom))
+}
+
+fn ask_for_fewer_cpus(run: &Run, record: &Record, busy: f64, mom: MomsFacts) -> Option<String> {
+    let count = run.cpus_granted().unwrap_or(0);
+    if count <= 1 || busy >= count as f64 * 0.55 {
+        return None;
     }
-    // The upper end is never too low, so the advice kills no job.
+    // Each busy thread counts as a whole CPU here, so the advice never puts two threads on one core.
+    let enough = (busy - 0.1).ceil().max(1.0) as u64;
+    let advice = format!(
+        "it used {busy:.1} of {count} CPUs on average, so ask for {enough} here, or have the program use all {count}"
+    );
+    let Some(bytes) = run.memory_request.or(run.memory_limit) else {
+        return Some(advice);
+    };
+    // A job with `default_memory` can keep its memory only by adding `mem`. If the mom then limits
+    // its address space, the job can fail.
+    if run.memory_request.is_none() && mom.would_limit_mem {
+        return None;
+    }
+    let same = SameMemory {
+        bytes,
+        is_stated: run.memory_request.is_some(),
+        cpus_before: count,
+        cpus_after: enough,
+    };
+    let request = record.run.description.whole_request().unwrap_or("");
+    let keep = format!(
+        "{advice}. With fewer CPUs, keep its {} of memory",
+        size(bytes)
+    );
+    Some(match same.flag(request) {
+        Some(flag) => format!("{keep}: {flag}"),
+        None if SameMemory::is_kept_by(request) => advice,
+        None => keep,
+    })
+}
+
+fn ask_for_less_memory(run: &Run, mom: MomsFacts) -> Option<String> {
+    // The kernel's peak doesn't show how much address space the job needs.
+    if mom.has_own_limit != Some(false) {
+        return None;
+    }
+    // The upper end of the peak is never too low, so a job that follows this advice isn't killed.
     let (peak, asked) = (run.memory_at_most()?, run.memory_request?);
     let enough = peak
         .checked_add(peak / 4)?
@@ -105,13 +166,34 @@ fn advice(run: &Run, busy: Option<f64>, count: u64) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use cpusetctl_node::history::VERSION;
+    use cpusetctl_node::{history::VERSION, store::Description};
 
     use super::*;
 
     const MB: u64 = 1 << 20;
 
-    /// 4 CPUs for 100 s, of which it used a quarter, and a quarter of its memory.
+    const ENDED_WELL: MomsFacts = MomsFacts {
+        exit_status: Some(0),
+        has_own_limit: Some(false),
+        would_limit_mem: false,
+    };
+
+    fn record_of(run: &Run) -> Record {
+        let mut record = Record::new("ann", None, "n1", 0);
+        let request = run.request.as_deref().unwrap_or("");
+        record.run.description = Description::new("", "", request, 0);
+        record
+    }
+
+    fn lines(run: &Run) -> Vec<String> {
+        super::lines(run, Some(&record_of(run)), ENDED_WELL)
+    }
+
+    fn last_line(run: &Run, mom: MomsFacts) -> String {
+        super::lines(run, Some(&record_of(run)), mom).pop().unwrap()
+    }
+
+    /// A run of 100 s that used one of its 4 CPUs, and about a quarter of its memory.
     fn run(id: &str, host: &str, started: u64) -> Run {
         Run {
             version: VERSION,
@@ -138,7 +220,80 @@ mod tests {
             memory_limit: Some(1200 * MB),
             ..run("1.s", "n1", 0)
         };
-        assert_eq!(super::lines(&thrashed).len(), 4);
+        assert_eq!(lines(&thrashed).len(), 4);
+    }
+
+    #[test]
+    fn a_job_that_did_not_end_well_or_had_the_whole_node_gets_no_advice() {
+        let idle = run("1.s", "n1", 0);
+        for exit_status in [None, Some(1), Some(271), Some(-11)] {
+            let mom = MomsFacts {
+                exit_status,
+                ..ENDED_WELL
+            };
+            assert!(last_line(&idle, mom).contains("used here"));
+        }
+        let mut exclusive = record_of(&idle);
+        exclusive.placement.exclusive = true;
+        assert_eq!(super::lines(&idle, Some(&exclusive), ENDED_WELL).len(), 4);
+    }
+
+    #[test]
+    fn a_limit_of_the_moms_is_named_and_rules_out_advice_on_memory() {
+        let busy = Run {
+            cpu_seconds: Some(390.0),
+            ..run("1.s", "n1", 0)
+        };
+        for (has_own_limit, limit, count) in [
+            (Some(false), ", no memory limit", 5),
+            (Some(true), ", PBS's own memory limit", 4),
+            (None, ", memory limit unknown", 4),
+        ] {
+            let mom = MomsFacts {
+                has_own_limit,
+                ..ENDED_WELL
+            };
+            let lines = super::lines(&busy, Some(&record_of(&busy)), mom);
+            assert!(
+                lines[2].ends_with(limit) && lines.len() == count,
+                "{lines:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn advice_on_cpus_keeps_the_jobs_memory() {
+        let asking = |request: &str, is_stated: bool| Run {
+            request: Some(request.into()),
+            memory_request: is_stated.then_some(4000 * MB),
+            memory_limit: Some(4000 * MB),
+            ..run("1.s", "n1", 0)
+        };
+        for (request, is_stated, end) in [
+            ("nodes=1:ppn=4,mem=4000mb", true, "use all 4"),
+            ("nodes=1:ppn=4,pmem=1000mb", true, ": -l pmem=4000mb"),
+            ("procs=4,mem=1gb,pvmem=1000mb", true, ": -l pvmem=4000mb"),
+            (
+                "nodes=1:ppn=4",
+                false,
+                "its 4000mb of memory: -l mem=4000mb",
+            ),
+            ("select=4:ncpus=1:mem=1000mb", true, "its 4000mb of memory"),
+            ("walltime=01:00:00", true, "its 4000mb of memory"),
+            (
+                "select=1:ncpus=4:host=n1",
+                false,
+                ": -l select=1:ncpus=1:host=n1:mem=4000mb (or -l mem=4000mb, if you submit it without select)",
+            ),
+        ] {
+            let line = last_line(&asking(request, is_stated), ENDED_WELL);
+            assert!(line.ends_with(end), "{line}");
+        }
+        let strict = MomsFacts {
+            would_limit_mem: true,
+            ..ENDED_WELL
+        };
+        assert!(last_line(&asking("nodes=1:ppn=4", false), strict).contains("used here"));
     }
 
     #[test]
@@ -160,7 +315,7 @@ mod tests {
             (None, 3000, 0, None),
             (Some(100.0), 4000, 1, None),
         ] {
-            let lines = super::lines(&Run {
+            let lines = lines(&Run {
                 cpu_seconds,
                 memory_peak: Some(peak * MB),
                 oom_kills: Some(kills),

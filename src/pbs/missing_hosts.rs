@@ -1,4 +1,4 @@
-//! Finds the hosts of a job that some lines of the history lack. Pure.
+//! Finds out which of a job's hosts are missing from some lines of the history. Pure.
 
 use std::collections::HashSet;
 
@@ -10,10 +10,10 @@ use crate::{asked, short_name};
 
 #[derive(Debug, Default, Serialize)]
 pub struct MissingHosts<'a> {
-    /// As far as the lines name them.
+    /// The missing hosts that the lines name. A line names only a few of its job's hosts.
     #[serde(rename = "missing_hosts")]
     pub names: Vec<&'a str>,
-    /// `None` if some are missing, and nothing tells how many.
+    /// How many hosts are missing. `None` if some are, and nothing tells how many.
     #[serde(rename = "missing_host_count")]
     pub count: Option<usize>,
 }
@@ -46,8 +46,8 @@ impl<'a> MissingHosts<'a> {
     }
 }
 
-/// For lines that don't count their job's hosts, such as that of a Torque sister which may not see
-/// the job. They are a part if the job has asked for more CPUs than they have.
+/// Whether the job has asked for more CPUs than the lines have. This is the only sign of a missing
+/// host if no line has a `host_count`, as on a Torque sister that isn't allowed to see the job.
 fn lacks_requested_cpus(lines: &[Run]) -> bool {
     let granted: Option<u64> = lines.iter().map(Run::cpus_granted).sum();
     let request = lines[0]
@@ -61,7 +61,7 @@ fn lacks_requested_cpus(lines: &[Run]) -> bool {
 }
 
 impl MissingHosts<'_> {
-    /// Such as `n2, n3 and 5 more hosts`.
+    /// The missing hosts for a message, such as `n2, n3 and 5 more of its hosts`.
     pub fn in_words(&self) -> String {
         let named = &self.names[..self.names.len().min(4)];
         let unnamed = self.count.map(|all| all.saturating_sub(named.len()));

@@ -1,4 +1,6 @@
-//! The flag for qsub that asks for more memory, in the words of the job's own request. Pure.
+//! Flags for qsub that change a job's memory, in the words of the job's own request. Pure.
+//!
+//! A request is OpenPBS's `select=…`, or Torque's list of resources, such as `nodes=1:ppn=4,mem=1gb`.
 
 use itertools::Itertools;
 
@@ -7,21 +9,32 @@ use crate::text::size;
 
 const RESIDENT: [&str; 2] = ["mem", "pmem"];
 const VIRTUAL: [&str; 2] = ["vmem", "pvmem"];
+/// Torque multiplies these by the job's CPUs.
+const FOR_EACH_CPU: [&str; 2] = ["pmem", "pvmem"];
 
-/// How much memory a job should have on one host.
+/// A job that needs more memory on one host.
 pub struct MoreMemory {
+    /// How much the job should have on that host.
     pub bytes: u64,
-    /// What its request came to on that host; 0 if it stated none.
+    /// What the job's request came to on that host; 0 if it stated no memory.
     pub asked: u64,
-    /// It ran out of the swap that `vmem` adds to `mem`.
+    /// The job ran out of the swap that `vmem` adds to `mem`.
     pub is_out_of_swap: bool,
     pub cpus_here: usize,
     pub host_count: usize,
 }
 
+/// A job on one host that is to have fewer CPUs, and as much memory as before.
+pub struct SameMemory {
+    pub bytes: u64,
+    /// The job asked for those bytes. Otherwise they came from `default_memory`.
+    pub is_stated: bool,
+    pub cpus_before: u64,
+    pub cpus_after: u64,
+}
+
 impl MoreMemory {
-    /// `request` is `select=…` or Torque's list of resources. `None` if the job has stated its memory
-    /// elsewhere, as with `-L`.
+    /// `None` if the job has stated its memory outside `request`, as with Torque's `-L`.
     pub fn flag(&self, request: &str) -> Option<String> {
         let resources = match request.strip_prefix("select=") {
             Some(select) => {
@@ -39,9 +52,11 @@ impl MoreMemory {
             }
         };
         let has_changed = |resources: &String| !request.contains(resources.as_str());
-        Some(format!("-l {}", resources.filter(has_changed)?))
+        resources.filter(has_changed).map(|changed| flag(&changed))
     }
 
+    /// One chunk of a `select`, with more memory. If the job stated none on this host, each chunk
+    /// without memory gets its CPUs' share of `bytes`.
     fn chunk(&self, chunk: &str) -> String {
         if self.asked > 0 {
             let raise = |part: &str| self.raised(part).unwrap_or_else(|| part.to_owned());
@@ -60,7 +75,8 @@ impl MoreMemory {
         )
     }
 
-    /// All sizes grow by the same factor, so that `vmem` stays above `mem`.
+    /// A resource such as `mem=1gb` with its new size, or `None` if it stays as it is. All sizes grow
+    /// by the same factor, so that `vmem` stays above `mem`.
     fn raised(&self, resource: &str) -> Option<String> {
         let (name, bytes) = stated_size(resource)?;
         let factor = self.bytes as f64 / self.asked as f64;
@@ -69,12 +85,74 @@ impl MoreMemory {
     }
 }
 
+impl SameMemory {
+    /// Whether a request of Torque's states the memory of the whole job, whatever its CPUs are.
+    pub fn is_kept_by(request: &str) -> bool {
+        request.split(',').any(|part| stated_size(part).is_some())
+    }
+
+    /// `None` if no flag is needed, or none can be written. Only a `select` of one chunk is
+    /// rewritten, because we can't know how to merge the GPUs and other resources of several.
+    pub fn flag(&self, request: &str) -> Option<String> {
+        let mem = format!("mem={}", rounded_up(self.bytes as f64));
+        let added = (!self.is_stated).then_some(mem);
+        let resources = match request.strip_prefix("select=") {
+            Some(select) => {
+                let chunk = select
+                    .strip_prefix("1:")
+                    .filter(|rest| !rest.contains('+'))?;
+                let others = chunk.split(':').filter(|part| !part.starts_with("ncpus="));
+                let others = others.chain(added.as_deref()).join(":");
+                format!("select=1:ncpus={}:{others}", self.cpus_after)
+            }
+            None => added.unwrap_or_else(|| self.raised_for_each_cpu(request)),
+        };
+        (!resources.is_empty()).then(|| flag(&resources))
+    }
+
+    /// The request's `pmem` and `pvmem`, raised by the factor by which its CPUs shrink.
+    fn raised_for_each_cpu(&self, request: &str) -> String {
+        let factor = self.cpus_before as f64 / self.cpus_after as f64;
+        let sizes = request.split(',').filter_map(stated_size);
+        sizes
+            .filter(|(name, _)| FOR_EACH_CPU.contains(name))
+            .map(|(name, bytes)| format!("{name}={}", rounded_up(bytes as f64 * factor)))
+            .join(",")
+    }
+}
+
+/// The flag for those resources. A `select` comes with a second flag for the whole job's memory.
+///
+/// OpenPBS makes up a `select` for a job that was submitted with `-l nodes=` or `-l ncpus=`, and qsub
+/// refuses `-l select=` beside those. No attribute tells such a `select` from the user's own.
+fn flag(resources: &str) -> String {
+    let Some(select) = resources.strip_prefix("select=") else {
+        return format!("-l {resources}");
+    };
+    let in_all = ["mem", "vmem"].into_iter().filter_map(|name| {
+        let sizes = select.split('+').filter_map(|chunk| in_chunks(chunk, name));
+        Some(format!("{name}={}", rounded_up(sizes.sum1()?)))
+    });
+    let in_all = in_all.format(",");
+    format!("-l {resources} (or -l {in_all}, if you submit it without select)")
+}
+
+/// The bytes of one resource in a part of a `select`. For example, `2:mem=1gb` has 2 GB of `mem`.
+fn in_chunks(part: &str, resource: &str) -> Option<f64> {
+    let count: u32 = part.split(':').next()?.parse().unwrap_or(1);
+    let mut sizes = part.split(':').filter_map(stated_size);
+    let (_, bytes) = sizes.find(|(name, _)| *name == resource)?;
+    Some(f64::from(count) * bytes as f64)
+}
+
+/// The name and the bytes of a resource such as `mem=1gb`. `None` for a resource that is no memory.
 fn stated_size(resource: &str) -> Option<(&str, u64)> {
     let (name, value) = resource.split_once('=')?;
     let is_memory = RESIDENT.contains(&name) || VIRTUAL.contains(&name);
     Some((name, parse_size(value).ok().filter(|_| is_memory)?))
 }
 
+/// Rounds up to whole megabytes, or from 100 GB on to whole gigabytes.
 fn rounded_up(bytes: f64) -> String {
     let megabytes = (bytes / f64::from(1 << 20) - 1e-6).ceil() as u64;
     match megabytes {
@@ -122,7 +200,22 @@ mod tests {
                 host_count: 2,
             };
             let expected = (!expected.is_empty()).then(|| format!("-l {expected}"));
-            assert_eq!(more.flag(request), expected, "{request}");
+            let flag = more.flag(request);
+            let first = flag.as_deref().and_then(|flag| flag.split(" (or ").next());
+            assert_eq!(first, expected.as_deref(), "{request}");
+        }
+    }
+
+    #[test]
+    fn a_select_comes_with_the_flag_for_a_job_that_was_submitted_without_one() {
+        for (select, in_all) in [
+            ("1:ncpus=2:mem=128mb:mpiprocs=2", "mem=128mb"),
+            ("2:mem=100mb:vmem=200mb+mem=50mb+1", "mem=250mb,vmem=400mb"),
+        ] {
+            assert_eq!(
+                flag(&format!("select={select}")),
+                format!("-l select={select} (or -l {in_all}, if you submit it without select)")
+            );
         }
     }
 }

@@ -175,7 +175,9 @@ fn feed(text: &str) {
         .unwrap();
     history.finish(&Filter::default());
     let lines: Vec<_> = history.runs.into_batches().flatten().collect();
-    let mut summaries = lines.iter().flat_map(cpusetctl_moms::summary::lines);
+    let mut summaries = lines
+        .iter()
+        .flat_map(|run| cpusetctl_moms::summary::lines(run, None, Default::default()));
     assert!(summaries.all(|line| !line.contains(char::is_control)));
     let (runs, mut users) = (join::join(lines), Users::default());
     runs.iter().for_each(|run| users.add(&totals::total(run)));

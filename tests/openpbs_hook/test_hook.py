@@ -49,6 +49,7 @@ def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
         schedselect="1:ncpus=2:vmem=1gb",
         run_count=3,
         Job_Name="run",
+        Exit_status=0,
         queue="batch",
         Resource_List={"place": place},
         resources_used=Resources(),

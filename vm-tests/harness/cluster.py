@@ -21,7 +21,9 @@ Permission = Literal["none", "query", "operator"]
 MOM_CONFIG = f"$pbsserver {FIRST}\n"
 # A Torque mom gives itself these settings when it starts, and a SIGHUP wipes them. So `reload_mom` puts them
 # into the config for the length of the reload.
-STARTUP_VALUES = "$rcpcmd /usr/bin/scp -rpB\n$thread_unlink_calls true\n$mom_host {}\n"
+STARTUP_VALUES = (
+    "$rcpcmd /usr/bin/scp -rpB\n$thread_unlink_calls true\n$ignmem false\n$ignvmem false\n$mom_host {}\n"
+)
 
 
 class Cluster(ABC):

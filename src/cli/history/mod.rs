@@ -55,7 +55,7 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// Nodes' histories and accounting logs, in any mix, plain or packed with gzip or xz; - is standard input [default: this node's history]
+    /// Nodes' histories and accounting logs, in any mix, plain or packed with gzip, bzip2 or xz; - is standard input [default: this node's history]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
 }
@@ -68,7 +68,7 @@ enum By {
     Host,
 }
 
-/// What follows the lists `jobs` and `totals`.
+/// The fields of the JSON that follow the lists `jobs` and `totals`.
 #[derive(Serialize)]
 struct RestOfJson<'a> {
     users: Vec<UserTotal>,
@@ -76,7 +76,7 @@ struct RestOfJson<'a> {
     notes: &'a [String],
     /// Other users' runs are hidden from the caller.
     only_own: bool,
-    /// No files were given, and this host keeps none.
+    /// No files were given, and this host has no history of its own.
     no_history: bool,
 }
 
@@ -105,24 +105,27 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
         history.read(&name, input, &filter)?;
     }
     history.finish(&filter);
-    // The node's own file is empty after each rotation.
-    let notes = if has_files { &history.notes[..] } else { &[] };
+    // The node's own file is empty after each rotation, which is not worth a note.
+    let mut notes = if has_files { history.notes } else { Vec::new() };
 
     if args.json {
         let (runs, mut users) = (InOrder::of(history.runs), Users::default());
         let mut json = LongJson::start();
         let lines = runs.iter().flat_map(|run| run.lines);
         json.list("jobs", lines.map(|line| text::json(&line)))?;
+        let mut has_sampled_memory = false;
         let totals = runs.iter().map(|run| {
             let total = totals::total(&run);
             users.add(&total);
+            has_sampled_memory |= total.memory_is_sampled;
             text::json(&total)
         });
         json.list("totals", totals)?;
+        notes.extend(has_sampled_memory.then(|| tables::SAMPLED_MEMORY.to_owned()));
         json.finish(&RestOfJson {
             users: users.finish(),
             damaged: &history.damage,
-            notes,
+            notes: &notes,
             only_own: own_only.is_some(),
             no_history,
         })?;
@@ -139,7 +142,7 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
             output::print("note: this node shows you only your own runs\n")?;
         }
         output::print(&output::damage_lines(&history.damage))?;
-        output::print(&sources::note_lines(notes))?;
+        output::print(&sources::note_lines(&notes))?;
     }
     match history.damage.first() {
         Some(first) => Err(ErrorKind::Input.error(
@@ -153,7 +156,7 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
     }
 }
 
-/// For a caller who can't read the node's whole history.
+/// The directory with the caller's own runs. `None` if the caller can read the node's whole history.
 fn directory_of_own_runs() -> Option<PathBuf> {
     let directory = Path::new(file::DIRECTORY);
     let can_read = |path: &PathBuf| File::open(path).is_ok();

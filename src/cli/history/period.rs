@@ -6,6 +6,7 @@ use crate::{problem::ErrorKind, sys::calendar};
 
 const DAY: u64 = 86_400;
 
+/// Parses both flags into seconds since 1970. A day that is given for `--until` counts to its end.
 pub fn period(
     since: Option<&str>,
     until: Option<&str>,
@@ -26,7 +27,7 @@ pub fn period(
     }
 }
 
-/// In seconds since 1970. A date is in this host's time zone.
+/// Returns seconds since 1970. A date is read in this host's time zone.
 fn parse_time(text: &str, now: u64) -> Result<u64> {
     let lower = text.trim().to_ascii_lowercase();
     let midnight = |time| calendar::parse(calendar::spell(time).split(' ').next()?, "%Y-%m-%d");
@@ -41,7 +42,7 @@ fn parse_time(text: &str, now: u64) -> Result<u64> {
         "now" if number.is_empty() => Some(now),
         "today" if number.is_empty() => midnight(now),
         "yesterday" if number.is_empty() => midnight(now).and_then(|today| midnight(today - 1)),
-        // Fewer digits would be a year or a day, such as 20240302.
+        // A plain number is seconds since 1970. A shorter one was meant as a date, such as 20240302.
         "" if number.len() > 8 || number == "0" => number.parse().ok(),
         "s" => ago(1),
         "m" | "min" | "minute" | "minutes" => ago(60),

@@ -18,14 +18,16 @@ use crate::{
 };
 
 const FIGURES: &str = "WALLTIME\tCPUS\tCPU TIME\tCPU EFF\tMEMORY\tASKED\tMEM EFF\t";
-/// A table is aligned and printed in parts of so many rows, so that it needn't fit into memory.
+/// A table is aligned and printed this many rows at a time, so that it needn't fit into memory.
 const ROWS_AT_ONCE: usize = 20_000;
 
-/// What has to be said below a table, about the figures in it.
+pub const SAMPLED_MEMORY: &str = "memory from an accounting log is the most that the mom saw at its polls, so the job can have held more; don't size a job by it";
+
+/// Which notes are needed below a table, to explain the figures in it.
 #[derive(Default)]
 struct Notes {
     has_range: bool,
-    has_moms_memory: bool,
+    has_sampled_memory: bool,
     has_part: bool,
 }
 
@@ -42,7 +44,10 @@ pub fn by_host(runs: Runs) -> Result<()> {
     let (runs, mut notes) = (InOrder::of(runs), Notes::default());
     let rows = runs.iter().flat_map(|run| {
         let whole = totals::total(&run);
-        let row = |line| host_row(line, notes.see(&totals::part(line, &whole)), &whole);
+        let row = |line: &Run| match line.from_server {
+            true => host_row(line, notes.see(&whole), &whole),
+            false => host_row(line, notes.see(&totals::part(line, &whole)), &whole),
+        };
         run.lines.iter().map(row).collect_vec()
     });
     print(
@@ -72,7 +77,7 @@ fn print(mut header: &str, rows: impl Iterator<Item = Vec<String>>) -> Result<()
 impl Notes {
     fn see<'a, 'b>(&mut self, total: &'a Total<'b>) -> &'a Total<'b> {
         self.has_range |= total.memory_needed.is_some() && !is_memory_exact(total);
-        self.has_moms_memory |= total.is_memory_the_moms;
+        self.has_sampled_memory |= total.memory_is_sampled;
         self.has_part |= !total.is_whole;
         total
     }
@@ -83,10 +88,7 @@ impl Notes {
                 self.has_range,
                 "the upper end of memory includes file cache, which the kernel's peak doesn't tell apart; size a job by that end",
             ),
-            (
-                self.has_moms_memory,
-                "memory from an accounting log is what the mom saw at its polls, which can miss a short peak",
-            ),
+            (self.has_sampled_memory, SAMPLED_MEMORY),
             (
                 self.has_part,
                 "+ marks a sum that lacks some hosts; for whole jobs, give those hosts' histories or the accounting log",
@@ -97,6 +99,7 @@ impl Notes {
     }
 }
 
+/// Whether the two ends of the job's memory are so close that one figure is enough.
 fn is_memory_exact(total: &Total) -> bool {
     let is_near = |most| {
         total
@@ -108,16 +111,19 @@ fn is_memory_exact(total: &Total) -> bool {
         .is_some_and(|most| is_near(most) || !total.is_memory_in_doubt)
 }
 
-/// `whole` is the job that `total` is all or a part of.
+/// The cells under `FIGURES`. `total` is the row's, and `whole` is that of the whole run. They are
+/// the same unless the row is for one host.
 fn figures(total: &Total, whole: &Total) -> [String; 8] {
     let sum = |figure: Option<String>| known(figure, |text| at_least(text, !total.is_whole));
     let is_exact = is_memory_exact(total);
     let memory = match total.memory_needed {
+        Some(sampled) if total.memory_is_sampled => at_least(size(sampled), true),
         Some(most) if is_exact => size(most),
         most => between(total.memory_needed_at_least, most, size),
     };
     let memory_efficiency = match total.memory_efficiency {
         _ if total.memory_request.is_none() => "-".to_owned(),
+        Some(sampled) if total.memory_is_sampled => at_least(percent(sampled), true),
         Some(most) if is_exact => percent(most),
         most => between(total.memory_efficiency_at_least, most, percent),
     };
@@ -127,13 +133,18 @@ fn figures(total: &Total, whole: &Total) -> [String; 8] {
     let notes = [
         (total.oom_kills > Some(0)).then(|| "killed for memory".to_owned()),
         total.reaped.then(|| "reaped".to_owned()),
+        total.lacks_end.then(|| "no end in the log".to_owned()),
         threads.map(|count| format!("{count} threads")),
         (!whole.is_whole).then(|| format!("missing: {}", printable(&whole.missing.in_words()))),
     ];
-    let shortest = total.walltime.filter(|_| !total.may_have_been_shorter);
+    let shortest = total.walltime_at_least.or(total.walltime);
+    let shortest = shortest.filter(|_| !total.may_have_been_shorter);
+    let may_have_more_cpus = !total.is_whole || total.cpu_count_is_at_least;
     [
         between(shortest, total.walltime, duration),
-        sum(total.cpu_count.map(|count| count.to_string())),
+        known(total.cpu_count, |count| {
+            at_least(count.to_string(), may_have_more_cpus)
+        }),
         sum(total.cpu_seconds.map(duration)),
         known(total.cpu_efficiency, percent),
         memory,
@@ -160,8 +171,11 @@ fn job_row(total: &Total) -> Vec<String> {
 }
 
 fn host_row(line: &Run, part: &Total, whole: &Total) -> Vec<String> {
-    // An accounting log doesn't tell whether a job had a limit.
-    let no_limit = if line.from_server { "unknown" } else { "-" };
+    let no_limit = if line.is_limit_known() {
+        "-"
+    } else {
+        "unknown"
+    };
     let about = [
         cell(&line.id),
         cell(&format!("{:.40}", line.host)),
@@ -184,13 +198,14 @@ fn user_row(sum: &UserTotal) -> Vec<String> {
         })
     };
     let least = sum.memory_efficiency_at_least.or(sum.memory_efficiency);
+    let most = sum.memory_efficiency.filter(|_| !sum.memory_is_sampled);
     vec![
         cell(&sum.user.as_deref().unwrap_or("?")),
         cell(&sum.runs),
         hours(sum.held_cpu_seconds, sum.runs_without_held_time),
         hours(sum.cpu_seconds, sum.runs_without_cpu_time),
         known(sum.cpu_efficiency, percent),
-        between(least, sum.memory_efficiency, percent),
+        between(least, most, percent),
         known(sum.oom_kills, |count| {
             at_least(count.to_string(), lacks(sum.runs_without_oom_kills))
         }),

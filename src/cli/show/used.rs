@@ -19,33 +19,34 @@ use crate::{
     text::{duration, size, size_between},
 };
 
-/// `None` is unknown, or no limit.
+/// What one job uses on this host. `None` means unknown, or no limit.
 #[derive(Default, Serialize)]
 pub struct Used {
-    /// The job is another user's, so all of these are unknown.
+    /// The job is another user's, so all its figures are unknown.
     pub hidden: bool,
     cpu_seconds: Option<f64>,
     memory_limit: Option<u64>,
     memory_used: Option<u64>,
-    /// With the file cache.
+    /// The kernel's peak, which includes the file cache.
     memory_peak: Option<u64>,
-    /// It has never held more on this host.
+    /// An upper bound on what the job has held on this host.
     memory_needed: Option<u64>,
-    /// The lower end, where that differs.
+    /// The lower bound, where that differs from `memory_needed`.
     memory_needed_at_least: Option<u64>,
-    /// The job's other hosts, which these figures leave out. Of many, only the first few are named.
+    /// The job's other hosts, which these figures leave out. Only the first few are named.
     missing_hosts: Vec<CompactString>,
     missing_host_count: Option<u32>,
     #[serde(skip)]
     peak_without_cache: Option<u64>,
     pub memory_by_node: BTreeMap<u32, u64>,
-    /// What its processes have mapped, so a page that several of them share counts for each.
+    /// The bytes of huge pages that the job's processes have mapped. A shared page counts for each.
     huge_pages_mapped: Option<u64>,
     oom_kills: Option<u64>,
     #[serde(flatten)]
     load: Option<Watched>,
 }
 
+/// What `--load` has seen of a job.
 #[derive(Serialize)]
 struct Watched {
     busy_cpus: Option<f64>,
@@ -84,6 +85,14 @@ impl Used {
         })
     }
 
+    /// A job whose memory cgroup we can't read may have a limit from another manager.
+    fn limit_in_words(&self) -> String {
+        match (self.memory_limit, self.memory_used) {
+            (None, Some(_)) => "none".to_owned(),
+            (limit, _) => known(limit, size),
+        }
+    }
+
     pub fn add_load(&mut self, load: JobLoad, remarks: Vec<String>) {
         let running_threads = (load.running_threads).map(|mean| (mean * 10.0).round() / 10.0);
         self.load = Some(Watched {
@@ -94,7 +103,7 @@ impl Used {
     }
 }
 
-/// With each job's remarks below it. Other users' jobs are left out.
+/// The table of what jobs use, with remarks below it. Other users' jobs are left out.
 pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) -> Result<String> {
     let (mut rows, mut remarks, mut is_watched, mut is_spread) =
         (Vec::new(), String::new(), false, false);
@@ -126,7 +135,7 @@ pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) ->
         row.extend([
             known(used.memory_used, size),
             size_between(used.peak_without_cache, used.memory_needed),
-            used.memory_limit.map_or("none".to_owned(), size),
+            used.limit_in_words(),
             known(used.oom_kills, |count| count.to_string()),
         ]);
         if used.memory_by_node.len() > 1 {
@@ -157,4 +166,25 @@ pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) ->
     } else {
         format!("{table}\n{remarks}")
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_has_no_limit_only_if_its_memory_cgroup_was_read() {
+        for (memory_limit, memory_used, expected) in [
+            (Some(1 << 30), None, "1gb"),
+            (None, Some(0), "none"),
+            (None, None, "unknown"),
+        ] {
+            let used = Used {
+                memory_limit,
+                memory_used,
+                ..Used::default()
+            };
+            assert_eq!(used.limit_in_words(), expected);
+        }
+    }
 }

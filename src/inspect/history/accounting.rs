@@ -1,4 +1,4 @@
-//! A run, from the `E` record of an accounting log, or the `R` record of a run that OpenPBS requeued.
+//! Turns one record of an accounting log into a run.
 
 use anyhow::{Context, Result, ensure};
 
@@ -8,18 +8,63 @@ use crate::{
     saved::AccountingRecord,
 };
 
-/// `None` for a job that never ran, such as an array's parent.
-pub fn run_of(record: &AccountingRecord) -> Result<Option<Run>> {
+const WALLTIME: &str = "resources_used.walltime";
+
+/// Reads an `E` record, or the `R` record of a run that OpenPBS requeued. Returns `None` for a job
+/// that never ran, such as an array's parent. `has_newline` says that the line ended with one.
+pub fn run_of(record: &AccountingRecord, has_newline: bool) -> Result<Option<Run>> {
     let attributes = record.attributes(wants);
     let ended = value(&attributes, "end", |text| text.parse().ok())?
         .context("it has no end, and may be cut short")?;
     if attributes.get("exec_host").is_empty() {
         return Ok(None);
     }
-    read(record, attributes).map(|run| Some(Run { ended, ..run }))
+    let has_figures = attributes.under("resources_used.").next().is_some();
+    let run = Run {
+        ended,
+        ..read(record, attributes)?
+    };
+    ensure!(
+        !is_cut(record, &run, has_figures, has_newline),
+        "it is cut short"
+    );
+    Ok(Some(run))
 }
 
-/// What a record that changes a run's allocation tells of that run. It has no end.
+/// Whether the record has lost its end, as can happen when it is pasted. A number that is cut is
+/// still a number, so only the record's last field can show that.
+fn is_cut(record: &AccountingRecord, run: &Run, has_figures: bool, has_newline: bool) -> bool {
+    let (name, value) = record.last_field();
+    let plain_number = value.parse::<u64>().ok();
+    let elapsed = run.ended.checked_sub(run.started.unwrap_or(0));
+    match (name, plain_number) {
+        // OpenPBS ends each record with this field.
+        ("run_count", _) => false,
+        // Torque ends a record with the mom's figures, in any order. The walltime is always one.
+        _ if run.walltime.is_none() && (has_figures || !has_newline) => true,
+        ("end", _) => elapsed.is_none(),
+        // A mom writes its memory in `kb`.
+        ("resources_used.mem", _) => !value.ends_with('b'),
+        ("resources_used.cput", Some(_)) => !has_newline,
+        // Torque 5 writes plain seconds. But `01`, in a run of an hour or more, is cut from `01:58:00`.
+        (WALLTIME, Some(number)) => {
+            !has_newline || value.len() > 1 && elapsed >= Some(number.saturating_mul(3600))
+        }
+        _ => false,
+    }
+}
+
+/// Reads an `S` record. The run has no end and no figures.
+pub fn start_of(record: &AccountingRecord) -> Result<Run> {
+    let attributes = record.attributes(wants);
+    ensure!(
+        attributes.has("exec_host"),
+        "it has no exec_host, and may be cut short"
+    );
+    read(record, attributes)
+}
+
+/// Reads a record that changes a run's allocation. The run has no end.
 pub fn phase_of(record: &AccountingRecord) -> Result<Run> {
     let attributes = record.attributes(wants);
     ensure!(
@@ -43,15 +88,17 @@ fn read(record: &AccountingRecord, attributes: Attributes) -> Result<Run> {
         name: text("jobname").map(Into::into),
         queue: text("queue").map(Into::into),
         started: value(&attributes, "start", |text| text.parse().ok())?.filter(|&start| start > 0),
-        walltime: value(&attributes, "resources_used.walltime", seconds)?,
+        walltime: value(&attributes, WALLTIME, seconds)?,
         cpu_seconds: value(&attributes, "resources_used.cput", seconds)?,
-        // A mom says 0 of a job that has ended before its first poll.
+        // A mom reports 0 for a job that has ended before the mom's first poll.
         memory_peak: value(&attributes, "resources_used.mem", |text| {
             parse_size(text).ok()
         })?
         .filter(|&bytes| bytes > 0),
         request: request(&attributes),
         from_server: true,
+        cpu_count_is_at_least: (attributes.get("Resource_List.place").split(':'))
+            .any(|word| word.starts_with("excl")),
         ..Run::default()
     };
     let job = record.job(attributes)?;
@@ -73,6 +120,7 @@ fn read(record: &AccountingRecord, attributes: Attributes) -> Result<Run> {
     Ok(run)
 }
 
+/// All that the job asked for, such as `mem=1gb,nodes=2:ppn=4`.
 fn request(attributes: &Attributes) -> Option<String> {
     let mut parts: Vec<_> = attributes
         .under("Resource_List.")
@@ -87,6 +135,7 @@ fn request(attributes: &Attributes) -> Option<String> {
     (!parts.is_empty()).then(|| parts.join(","))
 }
 
+/// Parses a field. A field that is absent is `None`, and a field that doesn't parse is an error.
 fn value<T>(
     attributes: &Attributes,
     name: &str,
@@ -99,7 +148,8 @@ fn value<T>(
     parsed.transpose()
 }
 
-/// `01:58:00`; or plain seconds, as Torque 5 writes them. `01:58` is the end of a line that is cut.
+/// Parses `01:58:00`, or plain seconds as Torque 5 writes them. `01:58` is refused, because it can
+/// only be the end of a line that was cut.
 fn seconds(text: &str) -> Option<f64> {
     let add = |sum: f64, part: &str| Some(sum * 60.0 + f64::from(part.parse::<u32>().ok()?));
     text.split(':')

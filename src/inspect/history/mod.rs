@@ -5,6 +5,7 @@ pub mod join;
 pub mod packed;
 mod phases;
 pub mod read;
+mod starts;
 #[cfg(test)]
 mod tests;
 pub mod totals;

@@ -14,14 +14,14 @@ use super::Run;
 use crate::problem::ErrorKind;
 
 const BLOCK_BYTES: usize = 32 << 10;
-/// Only one batch is unpacked at a time.
+/// Lines are spread over this many batches by their job's id. Only one batch is unpacked at a time.
 const BATCHES: usize = 256;
 const MOST_LINES: usize = 10_000_000;
 const MOST_PACKED_BYTES: usize = 1 << 30;
-/// That is about half a million lines. A batch only grows so large if they are of one job.
+/// This is about half a million lines. A batch only grows so large if they all belong to one job.
 const MOST_BYTES_IN_BATCH: usize = 96 << 20;
 
-/// A list that can be added to, and read from its start.
+/// A compressed list. Items can be added at its end, and read from its start.
 pub struct Packed<T> {
     compressed: Vec<Box<[u8]>>,
     last_block: Vec<u8>,
@@ -39,8 +39,8 @@ impl<T> Default for Packed<T> {
 }
 
 impl<T: Serialize + DeserializeOwned> Packed<T> {
-    /// Returns how many bytes the item takes before it is compressed, and how many bytes of
-    /// compressed blocks have been added.
+    /// Adds an item. Returns the item's size before compression, and the size of the compressed
+    /// block that it has completed, which is 0 for most items.
     pub fn push(&mut self, item: &T) -> (usize, usize) {
         let before = self.last_block.len();
         self.last_block = postcard::to_extend(item, mem::take(&mut self.last_block))
@@ -75,7 +75,7 @@ impl<T: Serialize + DeserializeOwned> Packed<T> {
 
 /// The lines that have been read. All lines of one job are in the same batch.
 pub struct Runs {
-    /// Each with the size of its lines before they were compressed.
+    /// Each batch, with the size that its lines had before they were compressed.
     batches: Vec<(Packed<Run>, usize)>,
     count: usize,
     packed_bytes: usize,

@@ -1,5 +1,7 @@
-//! Runs on OpenPBS whose allocation has changed: by `pbs_release_nodes`, or by giving spare nodes back
-//! at the start. Their records can be in several daily files, which come in any order. Pure.
+//! Works out the CPU time that a run on OpenPBS has held, if its allocation changed while it ran. Pure.
+//!
+//! An allocation changes with `pbs_release_nodes`, or when a job gives spare nodes back at its start.
+//! The records of one run can be in several daily files, and the files can come in any order.
 
 use std::{
     cmp::Reverse,
@@ -13,19 +15,43 @@ use super::{Run, accounting};
 use crate::saved::{AccountingRecord, Event};
 
 const DAY: u64 = 86_400;
-/// Each phase's walltime is rounded.
+/// Two walltimes may differ by this much and still agree, because each phase's walltime is rounded.
 const SLACK_SECONDS: f64 = 5.0;
 
 #[derive(Default)]
 pub struct Phases {
-    /// By a job's id and its run's start.
+    /// The changes of each run, by the job's id and the run's start.
     changes: BTreeMap<(CompactString, Option<u64>), Vec<Change>>,
-    /// By a job's id: when it was suspended (`true`) and resumed.
+    /// For each job, when it was suspended (`true`) and resumed (`false`).
     suspensions: HashMap<CompactString, Vec<(u64, bool)>>,
+    /// The runs that have ended, and of which more records may still come.
     waiting: Vec<End>,
 }
 
-/// A record with an allocation. All times here are on the server's wall clock.
+/// Which accounting records a file had before the present one.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Before {
+    #[default]
+    Nothing,
+    /// The file can be the output of `grep ';E;'`, which drops the records of a release.
+    OnlyEnds,
+    Others,
+}
+
+impl Before {
+    /// Moves past one record, and returns what came before that record.
+    pub fn advance(&mut self, event: Event) -> Self {
+        let has_only_ends = *self != Self::Others && event == Event::Ended;
+        let next = if has_only_ends {
+            Self::OnlyEnds
+        } else {
+            Self::Others
+        };
+        std::mem::replace(self, next)
+    }
+}
+
+/// A record that has an allocation. All times in this file are from `AccountingRecord::clock`.
 struct Change {
     time: u64,
     event: Event,
@@ -36,9 +62,12 @@ struct Change {
     memory_request: Option<u64>,
 }
 
+/// An `E` or `R` record.
 struct End {
     time: u64,
     is_requeued: bool,
+    /// The record looks like that of a job that has released nodes, and came without the others.
+    seems_released: bool,
     run: Run,
 }
 
@@ -69,7 +98,7 @@ impl Phases {
         Ok(())
     }
 
-    /// Takes a record that stops a job, or lets it go on.
+    /// Takes a record that suspends a job, or lets it go on.
     pub fn add_suspension(&mut self, record: &AccountingRecord) {
         let change = record
             .clock()
@@ -78,36 +107,54 @@ impl Phases {
         of_job.or_default().extend(change);
     }
 
-    /// Returns the run of an `E` or `R` record, unless it has to wait for `finish`. Few do: an `e` comes
-    /// just before its `E`, and a day's records are in order.
+    /// Takes the run of an `E` or `R` record. Returns it, unless it has to wait for `finish` because
+    /// other files can have more records of it. `has_start` says that its `S` record has been read.
+    ///
+    /// Waiting costs memory, but few runs wait. A day's records are in order, and the `e` record that
+    /// shows a change comes just before its `E`.
     pub fn add_end(
         &mut self,
         record: &AccountingRecord,
         run: Run,
-        starts_input: bool,
+        before: Before,
+        has_start: bool,
     ) -> Option<Run> {
         let Some(time) = record.clock().filter(|_| record.has("exec_vnode")) else {
             return Some(run);
         };
         let is_requeued = record.event() == Event::Requeued;
-        let began_earlier = run.ended.saturating_sub(run.started.unwrap_or(run.ended)) > time % DAY;
-        let sign_may_be_elsewhere =
-            starts_input || began_earlier && (is_requeued || time % DAY < 60);
-        if !sign_may_be_elsewhere && !self.changes.contains_key(&(run.id.clone(), run.started)) {
+        let began_earlier = elapsed(&run) > time % DAY;
+        // After a release, the walltime in the `E` can be that of the last phase alone.
+        let has_gap = (run.walltime).is_some_and(|logged| !agree(logged, elapsed(&run) as f64));
+        let has_several_vnodes = || {
+            record
+                .get("exec_vnode")
+                .is_some_and(|all| all.contains('+'))
+        };
+        let seems_released =
+            before != Before::Others && !has_start && has_gap && has_several_vnodes();
+        let change_may_be_elsewhere =
+            before == Before::Nothing || began_earlier && (is_requeued || time % DAY < 60);
+        let start_may_be_elsewhere =
+            began_earlier && !has_start && (before == Before::Others || run.cpu_count_is_at_least);
+        let has_changes = self.changes.contains_key(&(run.id.clone(), run.started));
+        if !(has_changes || seems_released || change_may_be_elsewhere || start_may_be_elsewhere) {
             return Some(run);
         }
         self.waiting.push(End {
             time,
             is_requeued,
+            seems_released,
             run,
         });
         None
     }
 
-    /// The runs that have waited, and the jobs that have an `e` record without an `E` after it.
+    /// Returns the runs that have waited. Also returns the jobs that have an `e` record and no `E`.
     pub fn finish(mut self) -> (Vec<Run>, Vec<CompactString>) {
         for changes in self.changes.values_mut() {
-            // Within a second the allocation only shrinks. A file that is given twice counts once.
+            // Records of one second are ordered by their CPUs, since a release only takes CPUs away.
+            // Equal records are dropped, so a file that is given twice counts once.
             let key = |change: &Change| {
                 (
                     change.time,
@@ -124,7 +171,10 @@ impl Phases {
             .for_each(|times| times.sort_by_key(|&(time, _)| time));
         let completed = |end: End| {
             let Some(changes) = self.changes.get(&(end.run.id.clone(), end.run.started)) else {
-                return end.run;
+                return match end.seems_released {
+                    true => without_phases(end.run.clone(), elapsed(&end.run) as f64),
+                    false => end.run,
+                };
             };
             let suspensions = self.suspensions.get(&end.run.id);
             with_phases(end, changes, suspensions.map_or(&[], Vec::as_slice))
@@ -141,13 +191,14 @@ impl Phases {
 }
 
 impl Change {
-    /// Whether its allocation is the one before it.
+    /// Whether the record ends a phase, and so has the allocation from before its own time.
     fn is_end(&self) -> bool {
         matches!(self.event, Event::PhaseEnded | Event::LastPhaseEnded)
     }
 }
 
-/// The run, with the allocation that its script began with, its whole walltime, and what it held.
+/// Completes a run from its changes. The run gets the allocation with which its script began, its
+/// whole walltime, and the CPU time that it held.
 fn with_phases(end: End, changes: &[Change], suspensions: &[(u64, bool)]) -> Run {
     let mut run = end.run.clone();
     let first = &changes[0];
@@ -158,25 +209,68 @@ fn with_phases(end: End, changes: &[Change], suspensions: &[(u64, bool)]) -> Run
         // The `E` of a job that was only pruned has the hosts that it kept, and the first request.
         (run.request, run.memory_request) = (first.request.clone(), first.memory_request);
     }
-    let began = (end.time).saturating_sub(run.ended.saturating_sub(run.started.unwrap_or(0)));
+    let began = (end.time).saturating_sub(elapsed(&run));
     let phases = phases(began, run.cpu_count, changes, &end);
     let running = |from, to| seconds_running(from, to, suspensions);
-    match phases.as_deref() {
-        Some([_]) => {}
-        Some(phases) => {
-            let held = held_as_logged(changes, run.walltime).unwrap_or_else(|| {
-                run.walltime = Some(running(began, end.time));
-                let held = |phase: &Phase| running(phase.from, phase.to) * f64::from(phase.cpus);
-                phases.iter().map(held).sum()
-            });
-            run.extra_held_seconds = run.held_seconds().map(|throughout| held - throughout);
+    let by_the_clock = running(began, end.time);
+    let phases = match phases {
+        None => return without_phases(run, by_the_clock),
+        Some(phases) if phases.len() == 1 => return run,
+        Some(phases) => phases,
+    };
+    let held = held_as_logged(changes, &end).unwrap_or_else(|| {
+        // The server's clock includes hooks, and the mom's figures lag behind by up to a poll. So the
+        // truth lies between the two.
+        let (logged, held) = sum_of_logged_phases(changes, &end);
+        run.walltime = Some(by_the_clock);
+        if !agree(logged, by_the_clock) {
+            run.walltime_at_least = Some(logged);
+            return held;
         }
-        None => (run.walltime, run.lacks_phases) = (Some(running(began, end.time)), true),
-    }
+        let held = |phase: &Phase| running(phase.from, phase.to) * f64::from(phase.cpus);
+        phases.iter().map(held).sum()
+    });
+    run.extra_held_seconds = run.held_seconds().map(|throughout| held - throughout);
     run
 }
 
-/// `None` if the input lacks some: the allocation with which one ends is not the one that it began with.
+/// A run that has released nodes at an unknown time. It ran for at least its logged walltime.
+fn without_phases(run: Run, by_the_clock: f64) -> Run {
+    let logged = run.walltime.unwrap_or(0.0);
+    Run {
+        walltime: Some(by_the_clock),
+        walltime_at_least: (!agree(logged, by_the_clock)).then_some(logged),
+        lacks_phases: true,
+        ..run
+    }
+}
+
+/// The seconds from the run's start to its end.
+fn elapsed(run: &Run) -> u64 {
+    run.ended.saturating_sub(run.started.unwrap_or(run.ended))
+}
+
+/// Whether a walltime from the mom is within a few seconds, or a hundredth, of the server's clock.
+fn agree(logged: f64, by_the_clock: f64) -> bool {
+    by_the_clock - logged <= SLACK_SECONDS.max(by_the_clock / 100.0)
+}
+
+/// The walltime and the CPU time held that the phases' own records add up to. A requeued run has its
+/// last phase in the `R` record.
+fn sum_of_logged_phases(changes: &[Change], end: &End) -> (f64, f64) {
+    let ends = changes.iter().filter(|change| change.is_end());
+    let last = (end.run.walltime, end.run.cpu_count.unwrap_or(0));
+    let all = ends.map(|change| (change.walltime, change.cpus));
+    let (mut seconds, mut held) = (0.0, 0.0);
+    for (walltime, cpus) in all.chain(end.is_requeued.then_some(last)) {
+        seconds += walltime.unwrap_or(0.0);
+        held += walltime.unwrap_or(0.0) * f64::from(cpus);
+    }
+    (seconds, held)
+}
+
+/// The run's phases, in order. `None` if the input lacks a change, which shows in a phase that ends
+/// with other CPUs than it began with.
 fn phases(
     began: u64,
     first_cpus: Option<u32>,
@@ -217,20 +311,18 @@ fn phases(
     Some(phases)
 }
 
-/// From the phases' own walltimes, if those add up to the run's. Often they don't: after a release,
-/// OpenPBS can write the last phase's walltime into the `E`, and after a second one too little.
-fn held_as_logged(changes: &[Change], walltime: Option<f64>) -> Option<f64> {
-    let (mut seconds, mut held) = (0.0, 0.0);
-    for change in changes.iter().filter(|change| change.is_end()) {
-        seconds += change.walltime?;
-        held += change.walltime? * f64::from(change.cpus);
-    }
+/// The CPU time held, from the phases' own walltimes. `None` unless these add up to the run's walltime.
+/// Often they don't, because OpenPBS can write only the last phase's walltime into the `E`.
+fn held_as_logged(changes: &[Change], end: &End) -> Option<f64> {
+    let (seconds, held) = sum_of_logged_phases(changes, end);
     let has_last = changes
         .iter()
         .any(|change| change.event == Event::LastPhaseEnded);
-    // Before the mom's first report a phase has no walltime, and any sum would fit.
+    // A phase that ends before the mom's first report has a walltime of about 0. The sum would then
+    // equal the last phase's walltime, and prove nothing.
     let first_is_counted = changes.iter().find(|change| change.is_end())?.walltime? > SLACK_SECONDS;
-    (has_last && first_is_counted && (seconds - walltime?).abs() <= SLACK_SECONDS).then_some(held)
+    let adds_up = (seconds - end.run.walltime?).abs() <= SLACK_SECONDS;
+    (has_last && first_is_counted && adds_up).then_some(held)
 }
 
 /// The seconds between two times, without those in which the job was suspended. A job can't release

@@ -1,18 +1,24 @@
-//! Reads nodes' histories and accounting logs, in any mix. It streams, and keeps only what is wanted.
+//! Reads nodes' histories and accounting logs, in any mix. Input is read a line at a time, and only
+//! the runs that pass the filter are kept.
 
 use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::{Run, VERSION, accounting, packed::Runs, phases::Phases};
+use super::{
+    Run, VERSION, accounting,
+    packed::Runs,
+    phases::{Before, Phases},
+    starts::Starts,
+};
 use crate::{
     pbs::JobId,
-    saved::{AccountingRecord, Event},
+    saved::{AccountingRecord, Event, HIDES_EXCLUSIVE_JOBS},
     sys::input,
     text,
 };
 
-/// An accounting record names every host of its job.
+/// A line can be long, because an accounting record names every host of its job.
 const LONGEST_LINE: u64 = 16 << 20;
 const MOST_NOTES: usize = 100;
 
@@ -20,7 +26,7 @@ const MOST_NOTES: usize = 100;
 pub struct Filter {
     pub job: Option<JobId>,
     pub user: Option<String>,
-    /// In seconds since 1970. A run counts if any of it lies between the two.
+    /// `since` and `until` are in seconds since 1970. A run counts if any part of it lies between them.
     pub since: Option<u64>,
     pub until: Option<u64>,
 }
@@ -28,20 +34,21 @@ pub struct Filter {
 #[derive(Default)]
 pub struct History {
     pub runs: Runs,
-    /// The place and cause of the first few.
+    /// The place and the cause of the first few damaged lines. `damaged` counts them all.
     pub damage: Vec<String>,
     pub damaged: usize,
     /// What the input lacks, though nothing in it is damaged.
     pub notes: Vec<String>,
     phases: Phases,
-    /// Torque's `R` records.
-    requeued: usize,
-    /// No line of the present input has been read yet.
-    starts_input: bool,
+    starts: Starts,
+    /// What the present input had before the line that is being read.
+    before: Before,
+    has_torques_runs: bool,
+    has_nodes_lines: bool,
 }
 
 impl Filter {
-    /// An array's id, with or without its brackets, stands for its members.
+    /// An array's id stands for its members, so both `21` and `21[]` find `21[1].head`.
     fn wants(&self, id: &str, user: Option<&str>) -> bool {
         let is_that_job = |wanted: &JobId| {
             let number = wanted.sequence().trim_end_matches("[]");
@@ -66,7 +73,8 @@ impl Filter {
     }
 
     fn is_in_time(&self, run: &Run) -> bool {
-        // After a restart from a checkpoint, the server's start is that of the restart.
+        // After a restart from a checkpoint, the server's `start` is the time of the restart. The
+        // walltime then shows that the job began earlier.
         let by_walltime = run.ended.saturating_sub(run.walltime.unwrap_or(0.0) as u64);
         let started = run.started.unwrap_or(run.ended).min(by_walltime);
         self.since.is_none_or(|since| run.ended >= since)
@@ -79,7 +87,7 @@ impl History {
     /// last input.
     pub fn read(&mut self, source: &str, mut input: impl BufRead, filter: &Filter) -> Result<()> {
         let (mut line, mut has_runs, damaged) = (String::new(), false, self.damaged);
-        self.starts_input = true;
+        self.before = Before::Nothing;
         for number in 1.. {
             line.clear();
             let added = match input.by_ref().take(LONGEST_LINE).read_line(&mut line) {
@@ -88,7 +96,7 @@ impl History {
                     let cause = format!("line {number} is longer than the limit of 16 MiB");
                     return Err(input::too_large(source, cause));
                 }
-                Ok(_) => self.add_line(line.trim(), filter),
+                Ok(_) => self.add_line(line.trim(), line.ends_with('\n'), filter),
                 Err(error) if input::is_past_limit(&error) => {
                     return Err(input::too_large(source, error));
                 }
@@ -119,31 +127,41 @@ impl History {
         Ok(())
     }
 
-    /// Adds the runs whose records can be in several inputs.
+    /// Adds the runs that had to wait, because their records can be spread over several inputs.
     pub fn finish(&mut self, filter: &Filter) {
         let (runs, without_end) = std::mem::take(&mut self.phases).finish();
         for run in runs {
             if run.lacks_phases && filter.is_in_time(&run) {
                 self.note(format!(
-                    "job {} has released nodes, and its CPU time held is unknown: add the logs of each day that it ran",
+                    "job {} has released nodes or seems to have, and its CPU time held is unknown: add the whole log of each day that it ran",
                     run.id
                 ));
             }
-            self.keep(run, filter);
+            self.keep_ended(run, filter);
         }
         for id in without_end {
             self.reject(format!("job {id}: no E record follows its e record"));
         }
-        if self.requeued > 0 {
+        let (runs, requeued_without_start) = std::mem::take(&mut self.starts).finish();
+        for run in runs {
+            match run {
+                Ok(run) if filter.wants(&run.id, run.user.as_deref()) => self.keep(run, filter),
+                Ok(_) => {}
+                Err(error) => self.reject(text::cause(&error)),
+            }
+        }
+        if self.has_torques_runs && !self.has_nodes_lines {
+            self.note(HIDES_EXCLUSIVE_JOBS.to_owned());
+        }
+        if requeued_without_start > 0 {
             self.notes.push(format!(
-                "runs that Torque requeued are left out, since its log has no figures of them; the logs have {} in all",
-                self.requeued
+                "runs that Torque requeued are left out if the input has neither their S record nor a node's line; jobs that lack that record: {requeued_without_start}"
             ));
         }
     }
 
     /// Returns whether the line tells of a run that has ended, wanted or not.
-    fn add_line(&mut self, line: &str, filter: &Filter) -> Result<bool> {
+    fn add_line(&mut self, line: &str, has_newline: bool, filter: &Filter) -> Result<bool> {
         if line.is_empty() {
             return Ok(false);
         }
@@ -151,33 +169,43 @@ impl History {
             !line.contains('\r'),
             "its lines end in CR alone, which tr '\\r' '\\n' mends"
         );
-        let starts_input = std::mem::take(&mut self.starts_input);
         let Some(record) = AccountingRecord::of(line) else {
             let run = parse(line)?;
+            self.has_nodes_lines = true;
             if filter.wants(&run.id, run.user.as_deref()) {
                 self.keep(run, filter);
             }
             return Ok(true);
         };
         let is_wanted = || filter.wants(record.id, record.user());
-        // For a record that doesn't name its user.
+        // A record without fields doesn't name its user, so only its id can be checked.
         let may_be_wanted = || filter.wants(record.id, filter.user.as_deref());
+        let before = self.before.advance(record.event());
         match record.event() {
-            Event::Started | Event::Stopped | Event::Other => return Ok(false),
+            Event::Other => return Ok(false),
+            Event::Started => {
+                if may_be_wanted() {
+                    self.starts.add(&record, line);
+                }
+                return Ok(false);
+            }
             Event::Suspended | Event::GoesOn => {
                 self.phases.add_suspension(&record);
                 return Ok(false);
             }
-            Event::Requeued if record.user().is_none() => {
-                self.requeued += usize::from(may_be_wanted())
+            Event::Stopped if may_be_wanted() => self.starts.add_stop(&record),
+            Event::Requeued if record.user().is_none() && may_be_wanted() => {
+                self.starts.add_stop(&record)
             }
-            _ if !is_wanted() => {}
+            Event::Stopped => {}
+            _ if !is_wanted() => self.starts.forget(&record),
             Event::Ended | Event::Requeued => {
-                let run = accounting::run_of(&record)?;
-                if let Some(run) =
-                    run.and_then(|run| self.phases.add_end(&record, run, starts_input))
-                {
-                    self.keep(run, filter);
+                if let Some(run) = accounting::run_of(&record, has_newline)? {
+                    self.has_torques_runs = self.has_torques_runs || !record.has("exec_vnode");
+                    let has_start = self.starts.has(&run);
+                    if let Some(run) = self.phases.add_end(&record, run, before, has_start) {
+                        self.keep_ended(run, filter);
+                    }
                 }
             }
             Event::Pruned | Event::PhaseEnded | Event::PhaseBegan | Event::LastPhaseEnded => {
@@ -185,6 +213,12 @@ impl History {
             }
         }
         Ok(true)
+    }
+
+    /// Keeps the run of an `E` or `R` record.
+    fn keep_ended(&mut self, mut run: Run, filter: &Filter) {
+        self.starts.close(&mut run);
+        self.keep(run, filter);
     }
 
     fn keep(&mut self, run: Run, filter: &Filter) {
@@ -207,7 +241,7 @@ impl History {
     }
 }
 
-/// A line of a node's history.
+/// Parses a line of a node's history.
 fn parse(line: &str) -> Result<Run> {
     // pdsh and grep put a name in front of each line.
     let start = line

@@ -1,14 +1,20 @@
 //! The figures of one run, over all its hosts. Pure.
 
+use std::collections::HashMap;
+
 use serde::Serialize;
 
-use super::{Run, join::Joined};
+use super::{
+    Run,
+    join::{Joined, seconds_before_start},
+};
 use crate::pbs::missing_hosts::MissingHosts;
 
-/// A figure is `None` if any host lacks it.
+/// The figures of one run. A figure is `None` if any host lacks it.
 ///
 /// If `is_whole` is false, the input lacks some of the run's hosts. The sums are then those of
-/// `hosts`, and so less than the job's. What would mislead as a part is `None`.
+/// `hosts`, and so less than the job's. The efficiencies and `memory_needed` would mislead, so they
+/// are `None`.
 #[derive(Debug, Serialize)]
 pub struct Total<'a> {
     pub id: &'a str,
@@ -22,72 +28,105 @@ pub struct Total<'a> {
     pub missing: MissingHosts<'a>,
     pub ended: u64,
     pub walltime: Option<f64>,
+    /// If `walltime` is only an upper bound and a lower bound is known, this is the lower bound.
+    pub walltime_at_least: Option<f64>,
     /// The run was reaped, so it ended at some time before `walltime` was over.
     #[serde(skip)]
     pub may_have_been_shorter: bool,
     pub cpu_count: Option<u64>,
-    /// The hardware threads of its CPUs, which are more than `cpu_count` where a CPU is a core.
+    /// The job had its hosts to itself, and the log doesn't tell how many CPUs they have.
+    pub cpu_count_is_at_least: bool,
+    /// The job's hardware threads, which are more than `cpu_count` where a CPU is a core.
     pub thread_count: Option<u64>,
     pub cpu_seconds: Option<f64>,
-    /// The CPU time that it could have used.
+    /// The CPU time that the job could have used.
     #[serde(skip)]
     pub held_seconds: Option<f64>,
+    #[serde(skip)]
+    pub held_is_at_least: bool,
     pub cpu_efficiency: Option<f64>,
-    /// Never less than what the job held. It is the sum of each host's peak.
+    /// The sum of each host's peak. This is never less than what the job held, unless
+    /// `memory_is_sampled`.
     pub memory_needed: Option<u64>,
     /// The lower end, where that differs from `memory_needed`.
     pub memory_needed_at_least: Option<u64>,
     pub memory_request: Option<u64>,
     pub memory_efficiency: Option<f64>,
     pub memory_efficiency_at_least: Option<f64>,
-    /// The memory is from an accounting log, and so it is what the mom has seen.
-    #[serde(skip)]
-    pub is_memory_the_moms: bool,
+    /// `memory_needed` and `memory_efficiency` are from an accounting log. The log has the mom's
+    /// highest sample, so the job can have held more.
+    pub memory_is_sampled: bool,
     /// The job may have held less than `memory_needed`.
     #[serde(skip)]
     pub is_memory_in_doubt: bool,
     pub oom_kills: Option<u64>,
+    /// `oom_kills` is known for only some of the job's hosts.
+    pub oom_kills_is_at_least: bool,
     pub reaped: bool,
+    /// The input has only the run's start, so what the run used is unknown.
+    pub lacks_end: bool,
 }
 
-/// For the whole job.
+/// The bounds on a run's walltime. `least` is `None` where `most` is exact.
+#[derive(Clone, Copy)]
+struct Walltime {
+    least: Option<f64>,
+    most: Option<f64>,
+}
+
+/// The figures of the whole run.
 pub fn total(run: &Joined) -> Total<'_> {
     let missing = match run.servers {
         Some(_) => MissingHosts::none(),
         None => MissingHosts::among(&run.lines),
     };
-    sum_up(&run.lines, run.servers.as_deref(), walltime(run), missing)
+    let servers = run.servers.as_deref();
+    sum_up(&run.lines, servers, &run.parts, walltime(run), missing)
 }
 
-/// For one of a run's lines alone. `whole` is the run's `total`.
+/// The figures of one node's line. `whole` is the run's `total`.
 pub fn part<'a>(line: &'a Run, whole: &Total) -> Total<'a> {
     let of_job = whole.walltime.filter(|_| !whole.may_have_been_shorter);
+    let walltime = Walltime {
+        least: None,
+        most: line.seconds_within(of_job),
+    };
     let lines = std::slice::from_ref(line);
-    sum_up(
-        lines,
-        None,
-        line.seconds_within(of_job),
-        MissingHosts::none(),
-    )
+    sum_up(lines, None, &[], walltime, MissingHosts::none())
 }
 
 /// The server and the first host's mom know how long the job ran. A sister only knows how long it
 /// kept the job's CPUs, which includes hooks and any suspension.
-fn walltime(run: &Joined) -> Option<f64> {
-    let servers = run.servers.as_ref().and_then(|line| line.seconds());
-    let checked = run.lines.iter().find(|line| line.walltime_is_checked);
+fn walltime(run: &Joined) -> Walltime {
+    let exact = |most| Walltime { least: None, most };
+    let is_checked = |line: &&Run| line.walltime_is_checked;
+    // After a release of nodes the log has only bounds, while the first host has the true figure.
+    let mut all = run.lines.iter().chain(run.servers.as_deref());
+    if let Some(bounded) = all.find(|line| line.walltime_at_least.is_some()) {
+        return match run.lines.iter().chain(&run.parts).find(is_checked) {
+            Some(first_host) => exact(first_host.walltime),
+            None => Walltime {
+                least: bounded.walltime_at_least,
+                most: bounded.walltime,
+            },
+        };
+    }
     let each = run.lines.iter().map(|line| line.seconds_within(None));
-    let nodes = match checked {
-        Some(line) => line.walltime,
+    let nodes = match run.lines.iter().find(is_checked) {
+        Some(first_host) => first_host.walltime,
         None => each.reduce(|one, other| Some(one?.max(other?))).flatten(),
     };
-    super::best_walltime(nodes, servers)
+    // After a restart from a checkpoint, the server's walltime includes runs that the nodes' lines don't.
+    let servers = (run.servers.as_deref()).filter(|line| seconds_before_start(line) == 0);
+    exact(super::best_walltime(nodes, servers.and_then(Run::seconds)))
 }
 
+/// The first three arguments are the fields of `Joined`.
 fn sum_up<'a>(
     lines: &'a [Run],
     servers: Option<&'a Run>,
-    walltime: Option<f64>,
+    parts: &[Run],
+    walltime: Walltime,
     missing: MissingHosts<'a>,
 ) -> Total<'a> {
     let sum = |figure: fn(&Run) -> Option<u64>| {
@@ -100,13 +139,26 @@ fn sum_up<'a>(
 
     let cpu_seconds = lines.iter().map(|line| line.cpu_seconds).sum::<Option<_>>();
     let cpu_seconds = cpu_seconds.or_else(|| servers?.cpu_seconds);
-    let held = lines.iter().map(|line| line.held_seconds_within(walltime));
-    let held_seconds = held.sum::<Option<_>>().or_else(|| servers?.held_seconds());
+    // The mom misses the CPU time of processes that leave the job's sessions, and a node doesn't.
+    let of_parts: f64 = parts.iter().filter_map(|line| line.cpu_seconds).sum();
+    let cpu_seconds = cpu_seconds.map(|seconds| seconds.max(of_parts));
 
-    let (nodes_most, least) = (sum(Run::memory_at_most), memory_at_least(lines));
-    let moms = servers.and_then(Run::memory_at_most);
-    let most = nodes_most.or(moms.filter(|&moms| Some(moms) >= least));
-    let is_memory_the_moms = most.is_some() && (lines[0].from_server || nodes_most.is_none());
+    // The server's line has its own walltime. Only a node's time is cut to the job's.
+    let of_job = walltime.most.filter(|_| !lines[0].from_server);
+    let held = lines.iter().map(|line| line.held_seconds_within(of_job));
+    let (held_seconds, held_by) = match held.sum::<Option<_>>() {
+        Some(seconds) => (Some(seconds), Some(&lines[0])),
+        None => (servers.and_then(Run::held_seconds), servers),
+    };
+    let held_is_at_least =
+        held_by.is_some_and(|line| line.cpu_count_is_at_least || line.walltime_at_least.is_some());
+
+    let nodes_most = sum(Run::memory_at_most).filter(|_| !lines[0].from_server);
+    let least = memory_at_least(lines.iter().chain(parts));
+    let sampled = (lines.iter().chain(servers).find(|line| line.from_server))
+        .and_then(Run::memory_at_most)
+        .filter(|&sampled| nodes_most.is_none() && Some(sampled) >= least);
+    let most = nodes_most.or(sampled);
     let memory_needed = most.filter(|_| is_whole);
     let memory_needed_at_least = least.filter(|&least| Some(least) != memory_needed);
     let memory_request = sum(|line| line.memory_request).or_else(|| servers?.memory_request);
@@ -114,6 +166,10 @@ fn sum_up<'a>(
         let (bytes, request) = bytes.zip(memory_request).filter(|_| is_whole)?;
         ratio(bytes as f64, request as f64)
     };
+
+    let all_kills = sum(|line| line.oom_kills);
+    let known_kills = lines.iter().chain(parts).filter_map(|line| line.oom_kills);
+    let some_kills = Some(known_kills.fold(0, u64::saturating_add)).filter(|&kills| kills > 0);
 
     let longest = lines.iter().filter_map(Run::seconds).reduce(f64::max);
     Total {
@@ -124,35 +180,44 @@ fn sum_up<'a>(
         is_whole,
         missing,
         ended: lines.iter().map(|line| line.ended).max().unwrap_or(0),
-        walltime: walltime.or(longest.filter(|_| reaped)),
-        may_have_been_shorter: reaped && walltime.is_none(),
+        walltime: walltime.most.or(longest.filter(|_| reaped)),
+        walltime_at_least: walltime.least,
+        may_have_been_shorter: reaped && walltime.most.is_none(),
         cpu_count: sum(Run::cpus_granted).or_else(|| servers?.cpus_granted()),
+        cpu_count_is_at_least: lines[0].cpu_count_is_at_least,
         thread_count: sum(Run::threads),
         cpu_seconds,
         held_seconds,
-        cpu_efficiency: (cpu_seconds.zip(held_seconds).filter(|_| is_whole))
+        held_is_at_least,
+        cpu_efficiency: (cpu_seconds.zip(held_seconds))
+            .filter(|_| is_whole && !held_is_at_least)
             .and_then(|(used, held)| ratio(used, held)),
         memory_needed,
         memory_needed_at_least,
         memory_request,
         memory_efficiency: of_request(memory_needed),
         memory_efficiency_at_least: of_request(memory_needed_at_least),
-        is_memory_the_moms,
-        is_memory_in_doubt: least != most && (least.is_some() || !is_memory_the_moms),
-        oom_kills: sum(|line| line.oom_kills),
+        memory_is_sampled: sampled.is_some(),
+        is_memory_in_doubt: least != most && sampled.is_none(),
+        oom_kills: all_kills.or(some_kills),
+        oom_kills_is_at_least: all_kills.is_none() && some_kills.is_some(),
         reaped,
+        lacks_end: lines[0].lacks_end,
     }
 }
 
-/// A host whose figure is unknown adds nothing, which leaves the sum a lower bound.
-fn memory_at_least(lines: &[Run]) -> Option<u64> {
-    let known = lines
-        .iter()
-        .filter_map(|line| line.memory_peak_without_cache);
-    known.reduce(u64::saturating_add)
+/// A lower bound on the job's memory, to which a host without a figure adds nothing. A host has
+/// several lines if the job was restarted from a checkpoint, and its highest then counts.
+fn memory_at_least<'a>(lines: impl Iterator<Item = &'a Run>) -> Option<u64> {
+    let mut by_host = HashMap::new();
+    for line in lines.filter(|line| !line.from_server) {
+        let highest: &mut Option<u64> = by_host.entry(&line.host).or_default();
+        *highest = line.memory_peak_without_cache.max(*highest);
+    }
+    by_host.into_values().flatten().reduce(u64::saturating_add)
 }
 
-/// To three places.
+/// `used` as a part of `held`, rounded to three decimal places.
 pub(super) fn ratio(used: f64, held: f64) -> Option<f64> {
     (held > 0.0).then(|| (used / held * 1000.0).round() / 1000.0)
 }

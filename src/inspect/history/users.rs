@@ -7,25 +7,27 @@ use serde::Serialize;
 
 use super::totals::{Total, ratio};
 
-/// Each efficiency is over the runs for which it is known.
+/// The sums of one user. Each efficiency covers only the runs for which it is known.
 #[derive(Debug, Default, Serialize)]
 pub struct UserTotal {
     pub user: Option<CompactString>,
     pub runs: usize,
-    /// The runs of which the input lacks some hosts.
+    /// How many runs have hosts whose lines are not in the input.
     pub runs_in_part: usize,
     pub held_cpu_seconds: Option<f64>,
-    /// The runs that `held_cpu_seconds` lacks.
+    /// How many runs are missing from `held_cpu_seconds`, wholly or in part.
     pub runs_without_held_time: usize,
     pub cpu_seconds: Option<f64>,
-    /// The runs that `cpu_seconds` lacks.
+    /// How many runs are missing from `cpu_seconds`.
     pub runs_without_cpu_time: usize,
     pub cpu_efficiency: Option<f64>,
     pub memory_efficiency: Option<f64>,
     /// The lower end, where that differs from `memory_efficiency`.
     pub memory_efficiency_at_least: Option<f64>,
+    /// `memory_efficiency` includes the mom's samples from an accounting log, so it can be too low.
+    pub memory_is_sampled: bool,
     pub oom_kills: Option<u64>,
-    /// The runs that `oom_kills` lacks.
+    /// How many runs are missing from `oom_kills`, wholly or in part.
     pub runs_without_oom_kills: usize,
 }
 
@@ -35,10 +37,10 @@ pub struct Users(BTreeMap<Option<CompactString>, Sums>);
 #[derive(Default)]
 struct Sums {
     total: UserTotal,
-    /// These two are of the runs whose CPU efficiency is known.
+    /// The CPU time used and held, of the runs whose CPU efficiency is known.
     cpu_used: f64,
     cpu_held: f64,
-    /// These three are in byte-seconds, since a long run keeps its memory from others for longer.
+    /// Memory is summed in byte-seconds, since a long run keeps its memory from others for longer.
     memory_least: f64,
     memory_most: f64,
     memory_asked: f64,
@@ -58,6 +60,9 @@ impl Users {
         add(&mut total.held_cpu_seconds, lacking, run.held_seconds);
         let lacking = &mut total.runs_without_cpu_time;
         add(&mut total.cpu_seconds, lacking, run.cpu_seconds);
+        total.runs_without_held_time +=
+            usize::from(run.held_seconds.is_some() && run.held_is_at_least);
+        total.runs_without_oom_kills += usize::from(run.oom_kills_is_at_least);
         match run.oom_kills {
             Some(kills) => {
                 total.oom_kills = Some(kills.saturating_add(total.oom_kills.unwrap_or(0)))
@@ -78,13 +83,14 @@ impl Users {
                 true => run.memory_needed_at_least.unwrap_or(0),
                 false => most,
             };
+            total.memory_is_sampled |= run.memory_is_sampled;
             sums.memory_least += least as f64 * seconds;
             sums.memory_most += most as f64 * seconds;
             sums.memory_asked += asked as f64 * seconds;
         }
     }
 
-    /// The user who held most comes first.
+    /// Returns each user's sums. The user who held the most CPU time comes first.
     pub fn finish(self) -> Vec<UserTotal> {
         let finish = |(user, sums): (_, Sums)| {
             let most = ratio(sums.memory_most, sums.memory_asked);

@@ -4,10 +4,13 @@ use anyhow::Result;
 
 use crate::pbs::{Attributes, Flavor, Job, asked::L_REQUEST};
 
-/// A time, and the name of a file that grep has put before it.
+/// The most bytes before a record's first `;`: its time, and a file's name that grep has added.
 const LONGEST_START: usize = 256;
-/// What Torque's log calls `L_Request`.
+/// The name that Torque's log has for the attribute `L_Request`, which holds qsub's `-L`.
 const LOGGED_L_REQUEST: &str = "Resource_Request_2.0";
+
+/// A note for figures that come from Torque's log alone.
+pub const HIDES_EXCLUSIVE_JOBS: &str = "Torque's log doesn't mark a job that has its nodes to itself (qsub -n), so such a job counts with its slots alone";
 
 pub struct AccountingRecord<'a> {
     time: &'a str,
@@ -17,7 +20,7 @@ pub struct AccountingRecord<'a> {
 }
 
 /// What a record says has happened to its job.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Event {
     /// `S`.
     Started,
@@ -34,7 +37,7 @@ pub enum Event {
     Ended,
     /// `R`. OpenPBS's has the last allocation and the run's figures, and Torque's has nothing.
     Requeued,
-    /// `A`, or a `C` after which the job waits in its checkpoint. It has left its nodes.
+    /// `A`, or a `C` after which the job waits in its checkpoint. The job has left its nodes.
     Stopped,
     /// OpenPBS's `z`.
     Suspended,
@@ -59,7 +62,7 @@ impl<'a> AccountingRecord<'a> {
         })
     }
 
-    /// For a line that is no record: whether it is the head or the tail of one.
+    /// Whether a line that is no record looks like the start or the end of a record.
     pub fn is_fragment(line: &str) -> bool {
         let is_head = |(_, rest): (&str, &str)| rest.split(';').next().unwrap_or("").len() <= 1;
         // tracejob prints a record's fields after a date and blanks.
@@ -85,8 +88,8 @@ impl<'a> AccountingRecord<'a> {
         }
     }
 
-    /// When the record was written, in seconds since 1970 on the server's wall clock, whose time zone
-    /// the log doesn't tell.
+    /// When the record was written, in seconds. The log doesn't tell the server's time zone, so this
+    /// can be compared with other records' clocks, but not with the fields `start` and `end`.
     pub fn clock(&self) -> Option<u64> {
         let mut numbers = self.time.rsplit(|sign: char| !sign.is_ascii_digit());
         let mut next = || numbers.next()?.parse::<u16>().ok().map(u64::from);
@@ -104,23 +107,41 @@ impl<'a> AccountingRecord<'a> {
     /// When the run began, in seconds since 1970. All records of one run have the same, unless it
     /// is restarted from a checkpoint.
     pub fn start(&self) -> Option<u64> {
-        let (_, start) = self.pairs().filter(|(name, _)| *name == "start").last()?;
-        start.parse().ok().filter(|&start| start > 0)
+        self.number("start").filter(|&start| start > 0)
     }
 
-    /// Whether it has a field of that name.
+    /// The value of a field that holds a number.
+    pub fn number(&self, name: &str) -> Option<u64> {
+        self.get(name)?.parse().ok()
+    }
+
+    /// The value of a field. Of two values the last counts, as in `attributes`.
+    pub fn get(&self, name: &str) -> Option<&'a str> {
+        if !self.fields.contains(name) {
+            return None;
+        }
+        let (_, value) = self.pairs().filter(|(other, _)| *other == name).last()?;
+        Some(value)
+    }
+
+    /// The name and the value with which the line ends.
+    pub fn last_field(&self) -> (&'a str, &'a str) {
+        let last = self.fields.rsplit([' ', '\t']).next().unwrap_or("");
+        last.split_once('=').unwrap_or((last, ""))
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.fields.contains(name) && self.pairs().any(|(other, _)| other == name)
     }
 
-    /// It comes before any text of the user's.
+    /// The job's owner. Here the first value counts, since it comes before any text that users control.
     pub fn user(&self) -> Option<&'a str> {
         self.pairs()
             .find_map(|(name, value)| (name == "user").then_some(value))
     }
 
-    /// A job's name and account can imitate fields. What the server adds comes after them, so of two
-    /// values the last counts.
+    /// The fields whose names are wanted. A job's name or account can imitate a field, as in
+    /// `jobname=x end=1`. The server's own field comes later, so of two values the last counts.
     pub fn attributes(&self, wants: impl Fn(&str) -> bool) -> Attributes {
         let pairs: Vec<_> = self.pairs().filter(|(name, _)| wants(name)).collect();
         [("Job_Id", self.id)]
@@ -153,7 +174,7 @@ impl<'a> AccountingRecord<'a> {
             })
     }
 
-    /// OpenPBS puts a value that has blanks into quotes.
+    /// Each field's name and value. OpenPBS puts a value that has blanks into quotes.
     fn pairs(&self) -> impl Iterator<Item = (&'a str, &'a str)> {
         let mut rest = self.fields;
         std::iter::from_fn(move || {
@@ -165,7 +186,7 @@ impl<'a> AccountingRecord<'a> {
                 return Some((L_REQUEST, value));
             }
             let quoted = |quote| after.strip_prefix(quote)?.split_once(quote);
-            // Torque quotes nothing, so there a quote can be the start of a name.
+            // Torque quotes nothing, so in its log a job's name can start with a stray quote.
             let quoted = quoted('\'')
                 .or_else(|| quoted('"'))
                 .filter(|(value, _)| !value.contains(" exec_host="));
@@ -189,7 +210,7 @@ fn after_time(line: &str) -> Option<(&str, &str)> {
     is_time.then(|| (time, &line[end + 1..]))
 }
 
-/// Parts `-L tasks=2:lprocs=8 -L tasks=1` from the fields that follow it.
+/// Splits a request such as `-L tasks=2:lprocs=8 -L tasks=1` from the fields that follow it.
 fn split_l_request(text: &str) -> (&str, &str) {
     let words = text.split_inclusive([' ', '\t']);
     let is_part = |word: &&str| word.starts_with("-L") || word.starts_with("tasks=");

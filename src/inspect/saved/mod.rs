@@ -23,9 +23,9 @@ use std::io::BufRead;
 
 use anyhow::Result;
 
-pub use accounting::{AccountingRecord, Event};
+pub use accounting::{AccountingRecord, Event, HIDES_EXCLUSIVE_JOBS};
 
-use crate::pbs::{Attributes, Job, ServerNode, json::Kind, xml::MAX_RECORD_BYTES};
+use crate::pbs::{Attributes, Flavor, Job, ServerNode, json::Kind, xml::MAX_RECORD_BYTES};
 use crate::{
     audit::{self, Audit, KernelSide, ListedCpuset, Scope, ServerSide},
     problem::ErrorKind,
@@ -142,7 +142,11 @@ impl Saved {
 
     /// Those that the accounting logs show as running. Call it after the last input.
     pub fn add_logged_jobs(&mut self) {
-        self.jobs.extend(self.log.take_running());
+        let running = self.log.take_running();
+        if self.jobs.is_empty() && running.iter().any(|job| job.flavor == Flavor::Torque) {
+            self.note(HIDES_EXCLUSIVE_JOBS);
+        }
+        self.jobs.extend(running);
     }
 
     /// Compares the two sides that have been read. The notes start with the readers' own.

@@ -12,21 +12,22 @@ use crate::pbs::{Detail, Job, JobState};
 #[derive(Debug, Default)]
 pub struct Log {
     pub records: usize,
-    /// The hosts of all the allocations in `jobs`.
+    /// How many hosts the allocations in `jobs` name in all. This measures the memory that they take.
     pub hosts: usize,
     jobs: HashMap<CompactString, Logged>,
 }
 
-/// A record's time, and for those of one second their order. One number holds both, since a year's
-/// logs have millions of jobs.
+/// Orders records by their time, and records of one second by their place in the input. One number
+/// holds both, to save memory: a year's logs have millions of jobs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Moment(u64);
 
+/// What the logs have said about one job.
 #[derive(Debug, Default)]
 struct Logged {
     /// The latest allocation of a run whose end hasn't been seen.
     allocation: Option<Box<(Moment, Job)>>,
-    /// When the last run that has ended began.
+    /// The start of the latest run that is known to have ended.
     ended_run: u64,
     /// The latest record without an allocation.
     change: Option<(Moment, Event)>,
@@ -37,7 +38,8 @@ impl Log {
         const ORDER_BITS: u32 = 30;
         self.records += 1;
         let event = record.event();
-        // A `u` is followed by a `c`. An array's parent has records of its own, and holds nothing.
+        // A `u` record adds nothing, since the `c` after it has the new allocation. An array's parent
+        // has records of its own, but holds no CPUs.
         if matches!(event, Event::Other | Event::PhaseEnded) || record.id.contains("[]") {
             return Ok(());
         }
@@ -54,12 +56,12 @@ impl Log {
         Ok(())
     }
 
-    /// How many it remembers, with those that have ended.
+    /// How many jobs are remembered, including the jobs that have ended.
     pub fn jobs(&self) -> usize {
         self.jobs.len()
     }
 
-    /// With those that are suspended.
+    /// Takes out the jobs that are running or suspended at the end of the logs.
     pub fn take_running(&mut self) -> Vec<Job> {
         self.hosts = 0;
         let all = std::mem::take(&mut self.jobs).into_iter();
@@ -95,7 +97,8 @@ impl Logged {
 
     fn note_change(&mut self, event: Event, start: Option<u64>, moment: Moment) {
         if self.change.is_none_or(|(then, _)| then < moment) {
-            // A record that names its run ends only that run and the earlier ones.
+            // A record with a `start` ends only the runs up to that start, which is done below. It must
+            // not stop a later run.
             let event = if start.is_some() { Event::Other } else { event };
             self.change = Some((moment, event));
         }
@@ -106,6 +109,7 @@ impl Logged {
         }
     }
 
+    /// The job as it is at the end of the logs. `None` if it has left its nodes.
     fn at_the_end(self, id: &str) -> Option<Job> {
         let Some((allocated, mut job)) = self.allocation.map(|known| *known) else {
             // The job runs, but it began before the first log.

@@ -1,5 +1,6 @@
 //! Opens the files that users name on the command line. A file can be plain, or compressed with
-//! gzip or xz. Limits on its size keep a wrong or endless input from using up the host's memory.
+//! gzip, bzip2 or xz. Limits on its size keep a wrong or endless input from using up the host's
+//! memory.
 
 use std::{
     fs::File,
@@ -8,6 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
+use bzip2::bufread::MultiBzDecoder;
 use flate2::bufread::MultiGzDecoder;
 use lzma_rust2::XzReader;
 
@@ -25,13 +27,14 @@ const MAX_XZ_MEMORY_KB: u32 = 256 << 10;
 pub const MAX_DAMAGED: usize = 100_000;
 
 const GZIP: &[u8] = b"\x1f\x8b";
+const BZIP2: &[u8] = b"BZh";
 const XZ: &[u8] = b"\xfd7zXZ\0";
 /// Packed formats that we recognise but don't unpack. Each row has the offset of the format's magic
 /// bytes, those bytes, the format's name, and the command that unpacks it.
 const PACKINGS: [(usize, &[u8], &str, &str); 10] = [
     (0, GZIP, "gzip twice", "zcat"),
     (0, XZ, "xz on top of another packing", "xzcat"),
-    (0, b"BZh", "bzip2", "bzcat"),
+    (0, BZIP2, "bzip2 on top of another packing", "bzcat"),
     (0, b"\x28\xb5\x2f\xfd", "zstd", "zstdcat"),
     (0, b"\x50\x2a\x4d\x18", "zstd", "zstdcat"),
     (0, b"\x04\x22\x4d\x18", "lz4", "lz4cat"),
@@ -63,6 +66,8 @@ pub fn open(path: &Path, kind: &str) -> Result<(String, impl BufRead + use<>)> {
     let start = input.fill_buf().map_err(unreadable)?;
     if start.starts_with(GZIP) {
         input = Limited::new(Box::new(MultiGzDecoder::new(input)));
+    } else if start.starts_with(BZIP2) {
+        input = Limited::new(Box::new(MultiBzDecoder::new(input)));
     } else if start.starts_with(XZ) {
         let unpacked = XzReader::new_mem_limit(input, true, MAX_XZ_MEMORY_KB);
         input = Limited::new(Box::new(unpacked));
@@ -76,7 +81,7 @@ pub fn open(path: &Path, kind: &str) -> Result<(String, impl BufRead + use<>)> {
     if let Some((.., packing, command)) = PACKINGS.iter().find(has_mark) {
         let file = text::shell_word(&path.to_string_lossy());
         return Err(ErrorKind::Input.error(
-            format!("{name} is packed with {packing}, and only gzip and xz are read"),
+            format!("{name} is packed with {packing}, and only gzip, bzip2 and xz are read"),
             format!("pipe it in with {command} {file}, and give - as the file"),
         ));
     }

@@ -67,6 +67,7 @@ pub struct Inherited {
     pub job_name: Option<String>,
     pub queue: Option<String>,
     pub walltime: Option<String>,
+    pub exit_status: Option<i32>,
 }
 
 /// Clears the environment and closes all inherited files, since pbs_mom leaks its pipes and sockets
@@ -85,6 +86,7 @@ pub fn start_clean() -> Inherited {
         job_name: variable("CPUSETCTL_JOB_NAME"),
         queue: variable("CPUSETCTL_QUEUE"),
         walltime: variable("CPUSETCTL_WALLTIME"),
+        exit_status: variable("CPUSETCTL_EXIT_STATUS").and_then(|status| status.parse().ok()),
         hook_hides_environment: variable("CPUSETCTL_HOOK_HIDES_ENVIRONMENT").is_some(),
         is_checkpointed: variable("CPUSETCTL_CHECKPOINTED").is_some(),
         has_chunks_on_stdin: variable("CPUSETCTL_CHUNKS_ON_STDIN").is_some(),

@@ -1,6 +1,8 @@
 //! Answers the Python hook, `hooks/openpbs/hook.py`. Each line of the answer is something for the hook
 //! to do, and the top of that file lists the kinds of line.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde_json::json;
@@ -29,11 +31,14 @@ use crate::{
     sets::{Cpus, Gpus, Mems},
     settings::Settings,
     store::Record,
-    summary,
+    summary::{self, MomsFacts},
     sys::{Deadline, privilege, process::Pid, syslog},
     text,
     ticket::STORE,
 };
+
+/// How long a job's summary waits for the server. The mom does nothing else meanwhile.
+const SUMMARY_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Event {
@@ -64,6 +69,8 @@ pub struct Hook<'a> {
     pub vnodes: Vnodes,
     /// The job's `resources_used.walltime`, at its end.
     pub walltime: Option<&'a str>,
+    /// The job's `Exit_status`, at its end. The hooks of 1.0.1 and 1.1.0 don't pass it.
+    pub exit_status: Option<i32>,
     /// The process to attach.
     pub pid: Pid,
     /// The mom's name for itself. The hook puts the node's report on the vnode of that name.
@@ -190,10 +197,30 @@ impl Hook<'_> {
             *answer += &accounting::lines(event.id, outcome.record.as_ref(), outcome.usage, false);
         }
         let run = outcome.summary.iter().filter(|_| event.is_on_first_node());
-        for line in run.flat_map(summary::lines).chain(outcome.notice) {
+        let summary = |run| summary::lines(run, outcome.record.as_ref(), self.facts(event.id));
+        for line in run.flat_map(summary).chain(outcome.notice) {
             *answer += &format!("tell {line}\n");
         }
         Ok(())
+    }
+
+    /// The mom limits a job by `pvmem`; by `vmem` if the scheduler counts it, which puts it into
+    /// `exec_vnode`; and by `mem` if its config has `$enforce mem`.
+    fn facts(&self, id: &JobId) -> MomsFacts {
+        let would_limit_mem = accounting::enforces_memory(&mom_config::read(self.node.mom.home()));
+        let granted = &self.vnodes.exec_vnode;
+        let is_limited = granted.contains(":vmem=") || would_limit_mem && granted.contains(":mem=");
+        // `pvmem` is not among the job's chunks, so the server has to be asked.
+        let has_pvmem = || {
+            let server = self.node.mom.server(Deadline::after(SUMMARY_PATIENCE));
+            let answers = server.answers(&[id]).ok()?;
+            Some(answers.get(id)?.found()?.memory.states_pvmem())
+        };
+        MomsFacts {
+            exit_status: self.exit_status,
+            has_own_limit: is_limited.then_some(true).or_else(has_pvmem),
+            would_limit_mem,
+        }
     }
 
     /// The mom's periodic event, which comes every two minutes.

@@ -9,8 +9,9 @@ use crate::{
         LocalJob,
         stop::{self, Cleanup, EndNotice, Stop},
     },
+    mom_config,
     pbs::JobId,
-    summary,
+    summary::{self, MomsFacts},
     sys::{
         process::{self, Pid, Process},
         syslog,
@@ -25,8 +26,11 @@ pub struct Epilogue<'a> {
     pub id: &'a JobId,
     /// The job's session. Only the job's first node is told the session.
     pub session: Option<Pid>,
+    /// The job's `Resource_List`, such as `nodes=1:ppn=4,mem=1gb`.
+    pub resources_asked: &'a str,
     /// The job's `resources_used`, such as `cput=00:00:01,walltime=00:01:00`.
     pub resources_used: &'a str,
+    pub exit_status: Option<i32>,
 }
 
 impl Epilogue<'_> {
@@ -43,8 +47,26 @@ impl Epilogue<'_> {
         };
         let deadline = self.node.settings.start_deadline();
         let outcome = stop.end(&job, Cleanup::KeepMomsCgroup, deadline)?;
-        let summary = outcome.summary.iter().flat_map(summary::lines);
+        let lines = |run| summary::lines(run, outcome.record.as_ref(), self.facts());
+        let summary = outcome.summary.iter().flat_map(lines);
         Ok(summary.chain(outcome.notice).collect())
+    }
+
+    /// The mom limits each process by `mem` and `pmem` unless its config has `$ignmem`, and by `vmem`
+    /// and `pvmem` unless its config has `$ignvmem`.
+    fn facts(&self) -> MomsFacts {
+        let config = mom_config::read(self.node.mom.home());
+        let enforces = |switch| mom_config::switch(&config, switch) != Some(true);
+        let is_limit = |resource: &str| match resource.split_once('=') {
+            Some(("mem" | "pmem", _)) => enforces("$ignmem"),
+            Some(("vmem" | "pvmem", _)) => enforces("$ignvmem"),
+            _ => false,
+        };
+        MomsFacts {
+            exit_status: self.exit_status,
+            has_own_limit: Some(self.resources_asked.split(',').any(is_limit)),
+            would_limit_mem: enforces("$ignmem"),
+        }
     }
 
     /// The run on this node may not be the run that this epilogue is for. Two moms can share a

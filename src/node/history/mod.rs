@@ -9,11 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::sets::{Cpus, Gpus, Mems, Slots};
 
-/// Lines outlive upgrades: a new field needs a default, and anything else a new version.
+/// Lines outlive upgrades. So a new field needs a default, and any other change needs a new version.
 pub const VERSION: u32 = 1;
 
-/// One run of a job on one host; or on all its hosts, if it is from an accounting log. Sizes are
-/// bytes, times are seconds, and `None` is unknown or no limit.
+/// One line of the history: one run of a job on one host. A record of the server's accounting log is
+/// read into this type too, and then covers all the job's hosts.
+///
+/// Sizes are bytes and times are seconds. `None` means unknown, or no limit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     #[serde(default)]
@@ -22,45 +24,46 @@ pub struct Run {
     pub user: Option<CompactString>,
     pub name: Option<CompactString>,
     pub queue: Option<CompactString>,
-    /// Several are joined by `+`.
+    /// The host's name. The server's record has all hosts here, joined by `+`.
     pub host: CompactString,
-    /// How many hosts the job had. `None` if this one couldn't tell.
+    /// How many hosts the job had. `None` if this host couldn't tell.
     pub host_count: Option<u32>,
-    /// The next few of those after this one, so that a host whose line is missing can be named.
+    /// The job's next few hosts after this host. With these we can name a host whose line is missing.
     #[serde(default)]
     pub other_hosts: Vec<CompactString>,
-    /// Since 1970.
+    /// `started` and `ended` are in seconds since 1970.
     pub started: Option<u64>,
     pub ended: u64,
-    /// How long the job ran here, by a clock that nobody can set.
+    /// How long the job ran here. A node measures this by its uptime, which setting the date can't change.
     pub walltime: Option<f64>,
     /// `walltime` agrees with the mom's count, which leaves out hooks and any suspension.
     #[serde(default)]
     pub walltime_is_checked: bool,
-    /// Tells two runs apart that started in one second.
+    /// When the run began, in nanoseconds since boot. This tells apart two runs of one second.
     pub run: Option<u64>,
-    /// No epilogue came, so `ended` is when that was noticed.
+    /// No epilogue came for the run, so `ended` is when we noticed that the job was gone.
     #[serde(default)]
     pub reaped: bool,
     pub request: Option<String>,
     pub memory_request: Option<u64>,
-    /// As the server counts them.
+    /// The job's CPUs as the server counts them, so a core with its threads can be one.
     pub cpu_count: Option<u32>,
-    /// For a job that was resized: the CPU time that it held beyond that of its last CPUs. The
-    /// server's record of a job that has released vnodes has its first CPUs, and so less than 0 here.
+    /// For a job that was resized: the CPU time that it held, less its walltime times its CPUs. A
+    /// node's line has the job's last CPUs, and the server's has the first. So for a job that has
+    /// shrunk, this is positive in the one and negative in the other.
     pub extra_held_seconds: Option<f64>,
     pub cpus: Option<Cpus>,
     pub mems: Option<Mems>,
     pub gpus: Option<Gpus>,
     pub memory_limit: Option<u64>,
     pub cpu_seconds: Option<f64>,
-    /// With the page cache.
+    /// The kernel's peak, with the file cache. In the server's record, the mom's highest sample.
     pub memory_peak: Option<u64>,
-    /// The least that the job has held at its peak.
+    /// A lower bound on what the job's processes held at their peak.
     pub memory_peak_without_cache: Option<u64>,
     pub swap_peak: Option<u64>,
     pub oom_kills: Option<u64>,
-    /// It is from the server's accounting log.
+    /// The line is from the server's accounting log. Only such a line uses the fields below.
     #[serde(default)]
     pub from_server: bool,
     /// The numbers in Torque's `exec_host`, for a run on one host. The CPUs can have been others.
@@ -68,18 +71,28 @@ pub struct Run {
     /// The run has released vnodes, and the input lacks the records that say when.
     #[serde(default)]
     pub lacks_phases: bool,
+    /// The log has only the run's start, as after a requeue under Torque. What the run used is
+    /// unknown, and it was over by `ended`.
+    #[serde(default)]
+    pub lacks_end: bool,
+    /// Where the log gives only bounds on the walltime, this is the lower and `walltime` the upper.
+    pub walltime_at_least: Option<f64>,
+    /// The job had its hosts to itself, and the log doesn't tell how many CPUs they have.
+    #[serde(default)]
+    pub cpu_count_is_at_least: bool,
 }
 
 impl Run {
-    /// A node that has no `walltime` didn't see the job start, so its `started` tells nothing.
+    /// How long the run took. Only the server's `started` can stand in for a missing `walltime`,
+    /// because a node that has no `walltime` didn't see the job start.
     pub fn seconds(&self) -> Option<f64> {
-        let started = self.started.filter(|_| self.from_server);
+        let started = self.started.filter(|_| self.from_server && !self.lacks_end);
         let by_the_clock = started.map(|started| self.ended.saturating_sub(started) as f64);
         self.walltime.or(by_the_clock)
     }
 
-    /// How long it ran on this host, given that the whole job ran for `of_job`. A reaped run ended at
-    /// some time before that was noticed, so its own count is too high.
+    /// How long the run took on this host, given that the whole job took `of_job`. A reaped run's own
+    /// figure is left out, since it includes the time until we noticed the job's end.
     pub fn seconds_within(&self, of_job: Option<f64>) -> Option<f64> {
         let own = self.seconds().filter(|_| !self.reaped);
         own.into_iter().chain(of_job).reduce(f64::min)
@@ -90,8 +103,8 @@ impl Run {
         self.cpu_count.map(u64::from).or(in_layout)
     }
 
-    /// The kernel counts CPU time for each hardware thread, and a CPU of the server's can be a core
-    /// with several.
+    /// The job's hardware threads. The kernel counts CPU time for each thread, while one of the
+    /// server's CPUs can be a core with several threads.
     pub fn threads(&self) -> Option<u64> {
         let granted = self.cpus_granted()?;
         let cpuset = self
@@ -101,7 +114,7 @@ impl Run {
         Some(cpuset.map_or(granted, |cpus| cpus.len() as u64))
     }
 
-    /// The CPU time that it could have used.
+    /// The CPU time that the job could have used: its threads times its walltime.
     pub fn held_seconds(&self) -> Option<f64> {
         self.held_seconds_within(None)
     }
@@ -110,12 +123,12 @@ impl Run {
         let threads = self.threads().filter(|_| !self.lacks_phases)?;
         let extra = self.extra_held_seconds.unwrap_or(0.0);
         let held = self.seconds_within(of_job)? * threads as f64 + extra;
-        // A mom counts whole seconds, by which a short job can seem to use more than its cpuset has.
+        // A mom counts whole seconds, so a short job can seem to use more CPU time than it held.
         let is_confined = self.cpus.is_some() && !self.from_server && threads > 0;
         Some(held.max(self.cpu_seconds.filter(|_| is_confined).unwrap_or(0.0)))
     }
 
-    /// The job has never held more, in memory and swap together.
+    /// An upper bound on what the job has held, in memory and swap together.
     pub fn memory_at_most(&self) -> Option<u64> {
         Some(
             self.memory_peak?
@@ -123,15 +136,22 @@ impl Run {
         )
     }
 
-    /// File cache alone can have taken it there.
+    /// Whether a `memory_limit` of `None` means no limit. If we couldn't read the job's memory
+    /// cgroup, another manager can have limited the job.
+    pub fn is_limit_known(&self) -> bool {
+        !self.from_server && self.memory_peak.or(self.oom_kills).is_some()
+    }
+
+    /// Whether the job's peak has reached its limit. File cache alone can cause that.
     pub fn has_met_its_limit(&self) -> bool {
         let sizes = self.memory_peak.zip(self.memory_limit);
         sizes.is_some_and(|(peak, limit)| peak >= limit - limit / 64)
     }
 }
 
-/// A node's own clock is the more exact. But where PBS, which counts whole seconds, disagrees with
-/// it, the node has counted hooks or a suspension, or has missed the job's start.
+/// Chooses between a node's own walltime and that of PBS. The node's is the more exact, since PBS
+/// counts whole seconds. But if they differ by more than a second, PBS is right: the node has then
+/// counted hooks or a suspension, or has missed the job's start.
 pub fn best_walltime(own: Option<f64>, by_pbs: Option<f64>) -> Option<f64> {
     let agrees = |own: &f64| by_pbs.is_none_or(|by_pbs| (own - by_pbs).abs() <= 1.0);
     own.filter(agrees).or(by_pbs)

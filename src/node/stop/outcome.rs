@@ -1,4 +1,5 @@
-//! What a run comes to, once its processes are gone: a line in the history, and some for its owner.
+//! Reports on a run once its processes are gone. The run gets a line in the history, and its owner
+//! can get a summary and a notice of a kill for memory.
 
 use super::Stop;
 use crate::{
@@ -16,20 +17,21 @@ use crate::{
 
 #[derive(Default)]
 pub struct Outcome {
-    /// For the job's output: that the kernel has killed processes of it for memory.
+    /// A line for the job's output, if the kernel has killed any of its processes for memory.
     pub notice: Option<String>,
     /// The run's figures, if `job_summary` asks for them in the job's output.
     pub summary: Option<Run>,
     pub usage: Usage,
     pub record: Option<Record>,
-    /// The child that is adding the run to the history.
+    /// The child process that is adding the run to the history.
     pub(super) history_writer: Option<Background>,
 }
 
-/// The job ends whether or not any of this works. `seen` is the job before its end began.
+/// Reads the job's counters and reports them. Errors are only logged, because the job has to end
+/// anyway. `seen` is the job as it was before its end began, when it still had its ticket.
 pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcome {
     let job = &locked.job;
-    // Anything else is the mom's cgroup for a job that never ran.
+    // A cgroup with neither record nor ticket was made by the mom, for a job that never ran.
     if job.record.is_none() && seen.ticket.is_none() {
         return Outcome::default();
     }
@@ -50,6 +52,7 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
             .filter(|&count| count > 0)),
         ..Run::default()
     };
+    // The record has the limits that we set ourselves. For any other job, the kernel is asked.
     let limits = match record {
         Some(record)
             if record.placement.cgroup.is_some()
@@ -97,6 +100,7 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
     }
 }
 
+/// Fills in whose job it was, what it asked for and what it got.
 fn describe(run: &mut Run, job: &LocalJob, limits: Limits) {
     (run.version, run.id) = (history::VERSION, job.id.as_str().into());
     run.memory_limit = limits.memory.map(|limit| limit.bytes);
@@ -117,7 +121,8 @@ fn describe(run: &mut Run, job: &LocalJob, limits: Limits) {
     run.request = Some(description.request.clone()).filter(|request| !request.is_empty());
     run.gpus = record.placement.gpus.clone();
     (run.host_count, run.other_hosts) = (description.host_count, description.other_hosts.clone());
-    // A limit above the request at the start shows that an operator has raised the request.
+    // The record has the request from the job's start. If the limit is higher, an operator has raised
+    // the request since. A limit at the floor proves nothing, because no limit is lower than that.
     let raised = record.placement.memory_limit.map(|limit| limit.bytes);
     let raised = raised.filter(|&bytes| bytes > limit::FLOOR).unwrap_or(0);
     run.memory_request = description.memory_request.map(|bytes| bytes.max(raised));
@@ -128,14 +133,16 @@ fn describe(run: &mut Run, job: &LocalJob, limits: Limits) {
     run.run = Some(record.run.began);
 }
 
-/// `now` is in seconds since 1970, and `uptime` in nanoseconds.
+/// Fills in the run's start, end and walltime. `moms` is the mom's walltime, if it has given one. `now`
+/// is in seconds since 1970, and `uptime` in nanoseconds.
 fn set_times(run: &mut Run, record: Option<&Record>, moms: Option<f64>, now: u64, uptime: u64) {
     let own = record.and_then(|record| match record.run.is_late {
-        // The record was made for a job that was running, so it is younger than the job.
+        // The job was already running when its record was made, so the record's age is too short.
         true => Some(now.saturating_sub(record.run.started?) as f64),
         false => Some((uptime.saturating_sub(record.run.began) / 1_000_000) as f64 / 1000.0),
     });
-    // After a restart from a checkpoint, the mom's count includes the earlier runs.
+    // After a restart from a checkpoint, the mom's walltime includes the earlier runs. So it is cut
+    // to our own.
     let moms = moms.map(|moms| own.map_or(moms, |own| own.min(moms)));
     (run.walltime, run.walltime_is_checked) = (history::best_walltime(own, moms), moms.is_some());
     run.ended = now;

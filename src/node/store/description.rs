@@ -57,7 +57,12 @@ impl Description {
         }
     }
 
-    pub fn is_request_cut(&self) -> bool {
+    /// The request, unless it was too long to keep whole.
+    pub fn whole_request(&self) -> Option<&str> {
+        Some(self.request.as_str()).filter(|_| !self.is_request_cut())
+    }
+
+    fn is_request_cut(&self) -> bool {
         self.request.chars().count() >= LONGEST_TEXT
     }
 

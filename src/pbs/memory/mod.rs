@@ -60,6 +60,10 @@ impl Memory {
         }
     }
 
+    pub fn states_pvmem(&self) -> bool {
+        self.each_slot.vmem > 0
+    }
+
     /// For a job whose `exec_host` has only this host's part.
     pub fn know_only_one_host(&mut self, total_slots: Option<usize>) {
         let total_slots = total_slots.and_then(|total| total.try_into().ok());

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use cpusetctl_moms::mom_config::directive;
+use cpusetctl_moms::mom_config::{directive, switch};
 
 use super::{KEPT_CONFIG, mom_config};
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
 /// Returns the text of the starter's options file. With a `$job_starter`, the mom leaves some of
 /// its work to that starter: see `SiteOptions` in `hooks/starter.rs`.
 pub fn starter_options(config: &str, settings: Option<&Path>) -> Result<String> {
-    if mom_config::switch(config, "$job_starter_run_privileged") == Some(true) {
+    if switch(config, "$job_starter_run_privileged") == Some(true) {
         return Err(ErrorKind::Input.error(
             "the mom's config sets $job_starter_run_privileged, which would run every job as root",
             "remove that line, and move what the site's starter does as root into a prologue",
@@ -36,7 +36,7 @@ pub fn starter_options(config: &str, settings: Option<&Path>) -> Result<String> 
         options += &format!("job_starter {starter}\n");
     }
     for name in ["source_login_batch", "source_login_interactive"] {
-        if mom_config::switch(config, &format!("${name}")) == Some(false) {
+        if switch(config, &format!("${name}")) == Some(false) {
             options += &format!("{name} false\n");
         }
     }

@@ -34,19 +34,6 @@ pub fn check_interval(config: &str) -> String {
     format!("$node_check_interval {reports},jobstart,jobend # cpusetctl")
 }
 
-/// Reads a switch as pbs_mom does. Returns `None` if the switch is absent or its value makes no
-/// sense.
-pub fn switch(config: &str, name: &str) -> Option<bool> {
-    let value = directive(config, name)?.to_ascii_lowercase();
-    match value.chars().next()? {
-        't' | 'y' | '1' => Some(true),
-        'f' | 'n' | '0' => Some(false),
-        _ => [("on", true), ("off", false)]
-            .into_iter()
-            .find_map(|(word, on)| (value == word).then_some(on)),
-    }
-}
-
 /// Returns the config `site` with the lines `ours` at its end. The site's own lines for the same
 /// directives are turned into comments.
 pub fn wire(site: Option<&str>, ours: &[String]) -> String {
@@ -133,22 +120,5 @@ mod tests {
     fn lines_added_after_setup_survive_undoing() {
         let edited = wire(Some("$a 1"), &ours()) + "$b 2\n";
         assert_eq!(unwire(&edited).unwrap(), "$a 1\n$b 2\n");
-    }
-
-    #[test]
-    fn switches_are_read_as_the_mom_reads_them() {
-        for (value, expected) in [
-            ("False", Some(false)),
-            ("0", Some(false)),
-            ("off", Some(false)),
-            ("yes # no", Some(true)),
-            ("maybe", None),
-        ] {
-            assert_eq!(
-                switch(&format!("$x true\n$x {value}\n"), "$x"),
-                expected,
-                "{value}"
-            );
-        }
     }
 }
