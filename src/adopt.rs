@@ -3,15 +3,14 @@
 use std::{cmp::Reverse, process::Command, time::Duration};
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::{PbsNode, described};
-
-use crate::{
-    lifecycle::LocalJob,
+use cpusetctl_linux::{
     machine,
-    pbs::{Answer, ExecHost},
     sets::Cpus,
     sys::{Deadline, affinity, child, process::Identity, syslog},
 };
+use cpusetctl_moms::{PbsNode, described};
+use cpusetctl_node::LocalJob;
+use cpusetctl_pbs::{Answer, ExecHost};
 
 /// The longest that a login waits for the server and the name service together.
 pub const TIME_LIMIT: Duration = Duration::from_secs(5);

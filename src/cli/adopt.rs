@@ -2,15 +2,15 @@
 //! serves that one connection.
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::PbsNode;
-
-use super::{Call, Outcome, moms::AnyMom, output};
-use crate::{
-    adopt::{self, Login},
+use cpusetctl_linux::{
     problem::ErrorKind,
     sys::{Deadline, privilege, process::Identity, syslog},
     text,
 };
+use cpusetctl_moms::PbsNode;
+
+use super::{Call, Outcome, moms::AnyMom, output};
+use crate::adopt::{self, Login};
 
 #[derive(clap::Args)]
 #[command(

@@ -1,18 +1,18 @@
 //! `cpusetctl attach`
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::PbsNode;
-
-use super::{Call, Outcome, moms::AnyMom};
-use crate::{
-    lifecycle::LocalJob,
-    pbs::JobId,
+use cpusetctl_linux::{
     problem::ErrorKind,
     sys::{
         privilege,
         process::{Identity, Pid},
     },
 };
+use cpusetctl_moms::PbsNode;
+use cpusetctl_node::LocalJob;
+use cpusetctl_pbs::JobId;
+
+use super::{Call, Outcome, moms::AnyMom};
 
 #[derive(clap::Args)]
 pub struct Args {

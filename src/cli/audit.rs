@@ -6,7 +6,17 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_inspect::{
+    audit::{Audit, Finding, Scope, UncheckedNode},
+    saved::Saved,
+};
+use cpusetctl_linux::{
+    problem::{ErrorKind, Subject},
+    sys::process,
+    text::{self, printable},
+};
 use cpusetctl_moms::PbsNode;
+use cpusetctl_pbs::{Job, JobId, server::Listing};
 use serde::Serialize;
 
 use super::{
@@ -15,15 +25,7 @@ use super::{
     output::{self, ALARM, Ink, cell},
     sources,
 };
-use crate::{
-    audit::{Audit, Finding, Scope, UncheckedNode},
-    pbs::{Job, JobId, server::Listing},
-    problem::{ErrorKind, Subject},
-    reconcile::inspect,
-    saved::Saved,
-    sys::process,
-    text::{self, printable},
-};
+use crate::reconcile::inspect;
 
 #[derive(clap::Args)]
 pub struct Args {

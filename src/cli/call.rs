@@ -4,17 +4,18 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-
-use super::output;
-use crate::{
+use cpusetctl_linux::{
     problem::Subject,
-    settings::{self, Resolved, Settings},
     sys::{
         privilege::{self, Inherited},
         syslog,
     },
     text,
 };
+use cpusetctl_settings as settings;
+use cpusetctl_settings::{Resolved, Settings};
+
+use super::output;
 
 pub struct Call {
     /// The path of the settings file.

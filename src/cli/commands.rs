@@ -4,10 +4,10 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 use clap::{Arg, ArgMatches, Args, FromArgMatches, value_parser};
+use cpusetctl_settings as settings;
 
 use self::Need::*;
 use super::{Call, Outcome};
-use crate::settings;
 
 const ABOUT: &str = "A cpuset manager for pbs_mom: qstat and the kernel always agree";
 const AFTER_HELP: &str = "\

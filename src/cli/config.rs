@@ -3,20 +3,21 @@
 use std::path::Path;
 
 use anyhow::Result;
-use cpusetctl_moms::PbsNode;
-use serde_json::{Map, Value, json};
-
-use super::{Call, Outcome, moms::AnyMom, output};
-use crate::{
-    doctor::{Status, Verdict, advice, hardware, reserved, running_jobs},
-    lifecycle::memory::limit,
+use cpusetctl_linux::{
     machine,
-    pbs::same_host,
     problem::{ErrorKind, Subject},
-    settings::{self, BadLine, DefaultMemory, File, MAX_FAULTS, Settings, review},
     sys::{Deadline, privilege},
     text::{self, printable},
 };
+use cpusetctl_moms::PbsNode;
+use cpusetctl_node::memory::limit;
+use cpusetctl_pbs::same_host;
+use cpusetctl_settings as settings;
+use cpusetctl_settings::{BadLine, DefaultMemory, File, MAX_FAULTS, Settings, review};
+use serde_json::{Map, Value, json};
+
+use super::{Call, Outcome, moms::AnyMom, output};
+use crate::doctor::{Status, Verdict, advice, hardware, reserved, running_jobs};
 
 #[derive(clap::Args)]
 pub struct Args {

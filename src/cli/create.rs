@@ -1,25 +1,24 @@
 //! `cpusetctl create`
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::PbsNode;
-use cpusetctl_pbs::ArrayId;
-use itertools::Itertools;
-use serde_json::json;
-
-use super::{Call, Outcome, call, moms::AnyMom, output};
-use crate::{
-    lifecycle::start::JobRequest,
-    pbs::{Job, JobId, Share, parse_size},
-    placement::Mode,
-    problem::ErrorKind,
-    sets::Gpus,
-    store::{Description, Record},
-    sys::privilege,
+use cpusetctl_linux::{problem::ErrorKind, sets::Gpus, sys::privilege};
+use cpusetctl_moms::{
+    PbsNode,
     torque::{
         allocation::{self, Allocation, Source},
         publish,
     },
 };
+use cpusetctl_node::{
+    start::JobRequest,
+    store::{Description, Record},
+};
+use cpusetctl_pbs::{ArrayId, Job, JobId, Share, parse_size};
+use cpusetctl_place::Mode;
+use itertools::Itertools;
+use serde_json::json;
+
+use super::{Call, Outcome, call, moms::AnyMom, output};
 
 #[derive(clap::Args)]
 pub struct Args {

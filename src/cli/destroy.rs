@@ -3,18 +3,18 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::PbsNode;
-
-use super::{Call, Outcome, moms::AnyMom};
-use crate::{
-    lifecycle::{
-        LocalJob,
-        stop::{Cleanup, Stop},
-    },
-    pbs::{Answer, JobId, Server},
+use cpusetctl_linux::{
     problem::ErrorKind,
     sys::{privilege, process, syslog},
 };
+use cpusetctl_moms::PbsNode;
+use cpusetctl_node::{
+    LocalJob,
+    stop::{Cleanup, Stop},
+};
+use cpusetctl_pbs::{Answer, JobId, Server};
+
+use super::{Call, Outcome, moms::AnyMom};
 
 #[derive(clap::Args)]
 pub struct Args {

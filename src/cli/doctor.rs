@@ -1,7 +1,9 @@
 //! `cpusetctl doctor`
 
 use anyhow::Result;
+use cpusetctl_linux::text::printable;
 use cpusetctl_moms::PbsNode;
+use cpusetctl_settings::Settings;
 use serde_json::json;
 
 use super::{
@@ -9,11 +11,7 @@ use super::{
     moms::AnyMom,
     output::{self, ALARM, Ink},
 };
-use crate::{
-    doctor::{Check, Doctor, Status},
-    settings::Settings,
-    text::printable,
-};
+use crate::doctor::{Check, Doctor, Status};
 
 #[derive(clap::Args)]
 pub struct Args {

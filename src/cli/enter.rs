@@ -4,10 +4,12 @@
 use std::{ffi::OsString, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Context, Result};
+use cpusetctl_linux::{problem::ErrorKind, sys::Deadline};
 use cpusetctl_moms::{PbsNode, programs::Programs};
+use cpusetctl_pbs::JobId;
 
 use super::{Call, Outcome, moms::AnyMom};
-use crate::{adopt, pbs::JobId, problem::ErrorKind, sys::Deadline};
+use crate::adopt;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,15 +3,17 @@
 use std::{ffi::OsString, path::Path};
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::PbsNode;
-
-use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
-use crate::{
-    pbs::JobId,
+use cpusetctl_linux::{
     sys::{background, privilege, process::Pid, syslog},
     text,
+};
+use cpusetctl_moms::{
+    PbsNode,
     torque::{self, Torque, epilogue::Epilogue},
 };
+use cpusetctl_pbs::JobId;
+
+use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,18 +1,16 @@
 //! `cpusetctl health`: one line for `$node_check_script` or NHC.
 
 use anyhow::Result;
+use cpusetctl_linux::sys::{background, privilege};
 use cpusetctl_moms::PbsNode;
+use cpusetctl_node::{
+    health::{self, Health},
+    memory::samples,
+    privacy,
+};
 use serde_json::json;
 
 use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
-use crate::{
-    lifecycle::{
-        health::{self, Health},
-        memory::samples,
-        privacy,
-    },
-    sys::{background, privilege},
-};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,22 +3,23 @@
 use std::io;
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::PbsNode;
-
-use super::{Call, Outcome, call, output};
-use crate::{
-    lifecycle::start,
+use cpusetctl_linux::{
+    sys::{privilege, process::Pid, syslog},
+    text,
+};
+use cpusetctl_moms::{
+    PbsNode,
     openpbs::{
         self, OpenPbs,
         hook::{Event, Hook},
         sites_epilogue,
     },
-    pbs::{MomHome, exec_vnode::Vnodes},
-    settings::Settings,
-    store::Store,
-    sys::{privilege, process::Pid, syslog},
-    text,
 };
+use cpusetctl_node::{start, store::Store};
+use cpusetctl_pbs::{MomHome, exec_vnode::Vnodes};
+use cpusetctl_settings::Settings;
+
+use super::{Call, Outcome, call, output};
 
 #[derive(clap::Args)]
 pub struct Args {

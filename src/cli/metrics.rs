@@ -4,20 +4,19 @@
 use std::{fmt::Display, path::PathBuf};
 
 use anyhow::Result;
-use cpusetctl_moms::PbsNode;
-use cpusetctl_moms::lookups::JobProcesses;
-
-use super::{Call, Outcome, moms::AnyMom, output};
-use crate::{
-    audit::{Finding, Kind},
+use cpusetctl_inspect::audit::{Finding, Kind};
+use cpusetctl_linux::{
     cgroup::{MemoryLimit, Usage},
     machine::{self, Machine},
-    pbs::{JobId, report::Report},
     problem::ErrorKind,
-    reconcile::inspect,
     sets::Cpus,
     sys::files,
 };
+use cpusetctl_moms::{PbsNode, lookups::JobProcesses};
+use cpusetctl_pbs::{JobId, report::Report};
+
+use super::{Call, Outcome, moms::AnyMom, output};
+use crate::reconcile::inspect;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -36,14 +36,15 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub use self::commands::public_program;
-use self::{
-    call::Call,
-    commands::{Command, Need},
-};
-use crate::{
+use cpusetctl_linux::{
     problem::{ErrorKind, Subject},
     sys::{kill, oom, privilege},
     text,
+};
+
+use self::{
+    call::Call,
+    commands::{Command, Need},
 };
 
 /// A hook kills itself this long after its last deadline. Only a wait that no deadline can end

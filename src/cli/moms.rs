@@ -2,14 +2,13 @@
 
 use std::{cmp::Reverse, path::PathBuf};
 
-use cpusetctl_moms::PbsMom;
-
-use crate::{
+use cpusetctl_moms::{
+    PbsMom,
     openpbs::{self, OpenPbs},
-    pbs::{Flavor, MomHome},
-    settings::Settings,
     torque::{self, Torque},
 };
+use cpusetctl_pbs::{Flavor, MomHome};
+use cpusetctl_settings::Settings;
 
 pub enum AnyMom<'a> {
     Torque(Torque<'a>),

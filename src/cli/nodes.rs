@@ -3,18 +3,18 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use cpusetctl_inspect::{
+    audit::room::{self, Largest, Room},
+    saved::Saved,
+};
+use cpusetctl_pbs::server::Listing;
+use cpusetctl_settings::{NodeAccess, Settings};
 use serde::Serialize;
 
 use super::{
     Call, Outcome,
     output::{self, ALARM, Ink, cell, known},
     sources,
-};
-use crate::{
-    audit::room::{self, Largest, Room},
-    pbs::server::Listing,
-    saved::Saved,
-    settings::{NodeAccess, Settings},
 };
 
 /// A node with more CPUs has several in each character.

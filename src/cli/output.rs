@@ -8,12 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use serde::Serialize;
-use serde_json::json;
-use tabwriter::TabWriter;
-
-use crate::{
-    doctor::Verdict,
+use cpusetctl_linux::{
     problem,
     sys::{
         Deadline,
@@ -21,6 +16,11 @@ use crate::{
     },
     text::{self, printable},
 };
+use serde::Serialize;
+use serde_json::json;
+use tabwriter::TabWriter;
+
+use crate::doctor::Verdict;
 
 thread_local! {
     /// The JSON that `finish_json` has yet to print.

@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use cpusetctl_linux::{machine::Machine, sets::Cpus};
 
 use super::output::{self, ALARM, Ink};
-use crate::{machine::Machine, sets::Cpus};
 
 const LETTERS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
 const COLOURS: [&str; 6] = ["30;42", "30;43", "30;46", "97;45", "97;44", "30;47"];

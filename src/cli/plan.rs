@@ -1,6 +1,18 @@
 //! `cpusetctl plan`: shows where jobs would be placed on an otherwise empty machine. It changes nothing.
 
 use anyhow::{Context, Result};
+use cpusetctl_linux::{
+    machine::{self, SlotKind, SlotMap},
+    problem::ErrorKind,
+    sets::{Cpus, MAX_NUMBER, Mems, Slots},
+    text::exact_size,
+};
+use cpusetctl_node::{memory::limit, store::Store};
+use cpusetctl_pbs::{ExecHost, Host, Share, parse_size};
+use cpusetctl_place as placement;
+use cpusetctl_place::{Holder, Layout, Mode, Request};
+use cpusetctl_settings as settings;
+use cpusetctl_settings::{NodeAccess, Settings};
 use serde::Serialize;
 use serde_json::json;
 
@@ -9,18 +21,7 @@ use super::{
     output::{self, Ink, cell},
     picture,
 };
-use crate::{
-    doctor::{Verdict, advice, reserved},
-    lifecycle::memory::limit,
-    machine::{self, SlotKind, SlotMap},
-    pbs::{ExecHost, Host, Share, parse_size},
-    placement::{self, Holder, Layout, Mode, Request},
-    problem::ErrorKind,
-    sets::{Cpus, MAX_NUMBER, Mems, Slots},
-    settings::{self, NodeAccess, Settings},
-    store::Store,
-    text::exact_size,
-};
+use crate::doctor::{Verdict, advice, reserved};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -150,7 +151,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 name, slots, count, ..
             } = job.host(&node_name).map_err(|error| {
                 let cure = "plan one host at a time, and name it with --host; or set node_name to the server's name for this node";
-                ErrorKind::Input.error(crate::text::cause(&error), cure)
+                ErrorKind::Input.error(cpusetctl_linux::text::cause(&error), cure)
             })?;
             if is_openpbs_form && *count == 0 {
                 return Err(ErrorKind::Input.error(

@@ -3,17 +3,16 @@
 use std::{ffi::OsString, path::Path, time::Instant};
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::{PbsMom, PbsNode};
-use cpusetctl_pbs::ArrayId;
-
-use super::{Call, OVERTIME, Outcome, call, moms::AnyMom, output};
-use crate::{
-    lifecycle::start,
-    pbs::JobId,
-    settings::Settings,
-    sys::{Deadline, background, privilege},
+use cpusetctl_linux::sys::{Deadline, background, privilege};
+use cpusetctl_moms::{
+    PbsMom, PbsNode,
     torque::{self, Torque, prologue::Prologue, publish},
 };
+use cpusetctl_node::start;
+use cpusetctl_pbs::{ArrayId, JobId};
+use cpusetctl_settings::Settings;
+
+use super::{Call, OVERTIME, Outcome, call, moms::AnyMom, output};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,17 +1,14 @@
 //! `cpusetctl reconcile`
 
 use anyhow::Result;
+use cpusetctl_inspect::audit::Finding;
+use cpusetctl_linux::{problem::ErrorKind, sys::privilege};
 use cpusetctl_moms::PbsNode;
+use cpusetctl_place::Mode;
 use serde_json::json;
 
 use super::{Call, Outcome, call, moms::AnyMom, output};
-use crate::{
-    audit::Finding,
-    placement::Mode,
-    problem::ErrorKind,
-    reconcile::{Action, Reconciler},
-    sys::privilege,
-};
+use crate::reconcile::{Action, Reconciler};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,10 +2,10 @@
 //! and asks no server.
 
 use anyhow::Result;
+use cpusetctl_linux::{cgroup::Version, sys::privilege, text};
 use cpusetctl_moms::PbsNode;
 
 use super::{Call, Outcome, call, moms::AnyMom, output};
-use crate::{cgroup::Version, sys::privilege, text};
 
 #[derive(clap::Args)]
 pub struct Args {}

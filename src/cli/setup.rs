@@ -3,19 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use cpusetctl_moms::{PbsMom, PbsNode};
+use cpusetctl_linux::{problem::ErrorKind, sys::privilege, text};
+use cpusetctl_moms::{PbsMom, PbsNode, openpbs::OpenPbs, torque::Torque};
+use cpusetctl_node::privacy;
 use serde_json::json;
 
 use super::{Call, Outcome, moms::AnyMom, output};
-use crate::{
-    lifecycle::privacy,
-    openpbs::OpenPbs,
-    problem::ErrorKind,
-    setup::{self, openpbs, torque},
-    sys::privilege,
-    text,
-    torque::Torque,
-};
+use crate::setup::{self, openpbs, torque};
 
 #[derive(clap::Args)]
 pub struct Args {

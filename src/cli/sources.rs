@@ -8,16 +8,16 @@ use std::{
 };
 
 use anyhow::Result;
-
-use super::moms::AnyMom;
-use crate::{
-    pbs::server::Listing,
+use cpusetctl_inspect::saved::Saved;
+use cpusetctl_linux::{
     problem::ErrorKind,
-    saved::Saved,
-    settings::Settings,
     sys::{Deadline, input},
     text,
 };
+use cpusetctl_pbs::server::Listing;
+use cpusetctl_settings::Settings;
+
+use super::moms::AnyMom;
 
 /// A large server takes its time over a full listing, and no job waits for this one.
 const CLUSTER_TIMEOUTS: u32 = 12;

@@ -3,18 +3,16 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use cpusetctl_inspect::audit::usage::{self, By, Row, UNKNOWN};
+use cpusetctl_linux::problem::ErrorKind;
+use cpusetctl_pbs::server::Listing;
+use cpusetctl_settings::NodeAccess;
 use serde::Serialize;
 
 use super::{
     Call, Outcome,
     output::{self, ALARM, Ink, cell},
     sources,
-};
-use crate::{
-    audit::usage::{self, By, Row, UNKNOWN},
-    pbs::server::Listing,
-    problem::ErrorKind,
-    settings::NodeAccess,
 };
 
 #[derive(clap::Args)]

@@ -4,12 +4,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-
-use super::{Call, Outcome};
-use crate::{
+use cpusetctl_linux::{
     sys::{privilege, syslog},
     text,
 };
+
+use super::{Call, Outcome};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,14 +1,14 @@
 //! Checks that GPUs can be hidden, and that the server counts as many GPUs as the node has.
 
 use anyhow::Result;
+use cpusetctl_linux::{
+    cgroup::{Controller, Version, devices},
+    sys::privilege,
+};
+use cpusetctl_pbs::{Flavor, ServerNode};
 
 use super::{
     Check, Doctor, Verdict, advice, fault, fine, hardware::set_on_server, skipped, unlisted,
-};
-use crate::{
-    cgroup::{Controller, Version, devices},
-    pbs::{Flavor, ServerNode},
-    sys::privilege,
 };
 
 pub fn checks(doctor: &Doctor, listing: Option<&ServerNode>) -> Vec<Check> {

@@ -1,14 +1,14 @@
 //! Checks that the server's slots fit the node's hardware. Pure.
 
 use anyhow::Result;
-
-use super::{Verdict, advice, fault, fine, skipped};
-use crate::{
+use cpusetctl_linux::{
     machine::{Machine, SlotKind, SlotMap},
-    pbs::{Flavor, ServerNode},
-    placement::{Mode, Refusal, renumbering},
     sets::Slots,
 };
+use cpusetctl_pbs::{Flavor, ServerNode};
+use cpusetctl_place::{Mode, Refusal, renumbering};
+
+use super::{Verdict, advice, fault, fine, skipped};
 
 /// Compares the server's number of CPUs for this node with the number that jobs can have.
 pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Result<Verdict> {
@@ -119,8 +119,10 @@ pub fn numbering(machine: &Machine, map: &SlotMap, mode: Mode) -> Result<Verdict
 
 #[cfg(test)]
 mod tests {
+    use cpusetctl_linux::{machine::from_description, sets::Cpus, text};
+
     use super::*;
-    use crate::{doctor::Status, machine::from_description, sets::Cpus, text};
+    use crate::doctor::Status;
 
     const PLAIN: &str = "pack:2 numa:1 core:8 pu:1";
     const ROUND_ROBIN: &str = "pack:4 numa:1 core:10 pu:1(indexes=10*4:1*10)";

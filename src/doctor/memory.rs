@@ -4,20 +4,20 @@
 use std::path::Path;
 
 use anyhow::Result;
-
-use super::{Check, Doctor, Verdict, advice, fault, fine, hardware::set_on_server, skipped};
-use crate::{
+use cpusetctl_linux::{
     cgroup::{Controller, Version, memory},
-    lifecycle::{
-        controllers,
-        memory::{joint, limit},
-    },
     machine,
-    pbs::ServerNode,
-    settings::DefaultMemory,
     sys::files,
     text::size,
 };
+use cpusetctl_node::{
+    controllers,
+    memory::{joint, limit},
+};
+use cpusetctl_pbs::ServerNode;
+use cpusetctl_settings::DefaultMemory;
+
+use super::{Check, Doctor, Verdict, advice, fault, fine, hardware::set_on_server, skipped};
 
 /// A difference of less than one twentieth of the jobs' memory is not worth an admin's time.
 const NOTABLE_PART: u64 = 20;

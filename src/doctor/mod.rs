@@ -19,17 +19,18 @@ use anyhow::Result;
 use cpusetctl_moms::{PbsNode, programs::quoted};
 
 pub use self::verdict::{Check, Status, Verdict, advice, fault, fine, skipped, unlisted};
-use crate::{
-    lifecycle::health::Health,
+use cpusetctl_linux::{
     machine,
-    pbs::{Flavor, ServerNode},
-    placement::Mode,
-    reconcile::inspect,
-    settings::{self, File, review},
-    setup,
     sys::{Deadline, privilege},
     text,
 };
+use cpusetctl_node::health::Health;
+use cpusetctl_pbs::{Flavor, ServerNode};
+use cpusetctl_place::Mode;
+use cpusetctl_settings as settings;
+use cpusetctl_settings::{File, review};
+
+use crate::{reconcile::inspect, setup};
 
 pub struct Doctor<'a> {
     pub node: &'a PbsNode<'a>,

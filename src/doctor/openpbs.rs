@@ -1,14 +1,17 @@
 //! Checks that an OpenPBS mom has our hook, and that no other hook or limit gets in its way.
 
 use anyhow::Result;
-use cpusetctl_moms::{PbsNode, programs::Programs};
+use cpusetctl_linux::sys::{Deadline, files};
+use cpusetctl_moms::{
+    PbsNode,
+    openpbs::{HOOK, accounting, grant::look_up_natural_vnode},
+    programs::Programs,
+};
+use cpusetctl_pbs::{conf, short_name};
 
 use crate::{
     doctor::{Check, Verdict, advice, fault, fine, skipped},
-    openpbs::{HOOK, accounting, grant::look_up_natural_vnode},
-    pbs::{conf, short_name},
     setup::openpbs as setup,
-    sys::{Deadline, files},
 };
 
 const CURE: &str = "cpusetctl setup, as root on the server's host";

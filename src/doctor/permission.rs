@@ -1,17 +1,14 @@
 //! Checks that Torque's server lets this node's root read jobs and publish layouts.
 
 use anyhow::Result;
+use cpusetctl_linux::{sys::Deadline, text};
 use cpusetctl_moms::PbsNode;
-
-use crate::{
-    doctor::{Verdict, advice, fine, skipped},
-    pbs::{
-        Server, ServerNode,
-        access::{self, Access},
-    },
-    sys::Deadline,
-    text,
+use cpusetctl_pbs::{
+    Server, ServerNode,
+    access::{self, Access},
 };
+
+use crate::doctor::{Verdict, advice, fine, skipped};
 
 pub fn check(node: &PbsNode, here: &ServerNode, deadline: Deadline) -> Result<Verdict> {
     let server = node.mom.server(deadline);

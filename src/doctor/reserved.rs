@@ -1,7 +1,9 @@
 //! Checks that the CPUs which the settings reserve suit a machine. Pure.
 
+use cpusetctl_linux::{machine::Machine, sets::Cpus};
+use cpusetctl_settings::Settings;
+
 use super::{Verdict, advice};
-use crate::{machine::Machine, sets::Cpus, settings::Settings};
 
 pub fn remarks(settings: &Settings, machine: &Machine) -> Vec<Verdict> {
     let (reserved, online) = (settings.reserved_on(machine), machine.online());
@@ -38,8 +40,9 @@ mod tests {
 
     #[test]
     fn half_a_core_a_cpu_that_is_not_there_and_a_node_without_any_get_a_word() {
-        let machine =
-            crate::machine::from_description("pack:1 core:4 pu:2(indexes=0,4,1,5,2,6,3,7)");
+        let machine = cpusetctl_linux::machine::from_description(
+            "pack:1 core:4 pu:2(indexes=0,4,1,5,2,6,3,7)",
+        );
         for (text, words) in [
             ("reserved = '0,4'", &[][..]),
             ("reserved_cores = 3", &[]),

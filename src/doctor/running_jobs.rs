@@ -3,15 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use cpusetctl_inspect::audit::Kind;
 use cpusetctl_moms::PbsNode;
+use cpusetctl_node::{LocalJob, Phase, ownership};
+use cpusetctl_place::Mode;
 
 use super::{Doctor, Status, Verdict, advice, fault, fine, skipped};
-use crate::{
-    audit::Kind,
-    lifecycle::{LocalJob, Phase, ownership},
-    placement::Mode,
-    reconcile::{fences, inspect},
-};
+use crate::reconcile::{fences, inspect};
 
 pub fn check(doctor: &Doctor) -> Result<Verdict> {
     let Doctor { node, deadline, .. } = *doctor;

@@ -4,10 +4,10 @@
 use std::path::Path;
 
 use anyhow::Result;
+use cpusetctl_linux::sys::files;
 use cpusetctl_moms::programs::Programs;
 
 use super::{Verdict, fault, fine, skipped};
-use crate::sys::files;
 
 const PAM: &str = "/etc/pam.d/sshd";
 

@@ -4,12 +4,10 @@
 use std::{collections::BTreeMap, path::Path, process::Command};
 
 use anyhow::Result;
+use cpusetctl_linux::sys::{child, process};
+use cpusetctl_place::Mode;
 
 use super::{Doctor, Verdict, advice, fault, fine, skipped};
-use crate::{
-    placement::Mode,
-    sys::{child, process},
-};
 
 const SLICE: &str = "cpusetctl.slice";
 const SCOPE: &str = "cpusetctl.scope";

@@ -8,24 +8,27 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_linux::sys::{
+    files, privilege,
+    process::{self, Pid, Process},
+};
 use cpusetctl_moms::{
     PbsNode,
     mom_config::{directive, switch},
     programs::{Programs, quoted},
-};
-
-use crate::{
-    doctor::{Check, Verdict, advice, fault, fine, skipped},
-    placement::Mode,
-    settings,
-    setup::torque::{self as setup, mom_config, support},
-    sys::{
-        files, privilege,
-        process::{self, Pid, Process},
-    },
     torque::{
         restrictions::check_restrictions,
         wiring::{self, RESTART},
+    },
+};
+use cpusetctl_place::Mode;
+use cpusetctl_settings as settings;
+
+use crate::{
+    doctor::{Check, Verdict, advice, fault, fine, skipped},
+    setup::{
+        torque as setup,
+        torque::{mom_config, support},
     },
 };
 

@@ -1,9 +1,8 @@
 //! The result of one check.
 
 use anyhow::Result;
+use cpusetctl_linux::{problem::ErrorKind, text};
 use serde::Serialize;
-
-use crate::{problem::ErrorKind, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -3,15 +3,6 @@
 //!
 //! Users run this code on files from anywhere. Nothing that starts or ends a job imports it.
 
-// ALIASES
-#[allow(unused_imports)]
-use cpusetctl_linux::{cgroup, machine, problem, sets, sys, text, ticket};
-#[allow(unused_imports)]
-use cpusetctl_pbs as pbs;
-#[allow(unused_imports)]
-use cpusetctl_place as placement;
-// END
-
 pub mod audit;
 pub mod history;
 pub mod saved;

@@ -1,13 +1,11 @@
 //! Works out a job's state on this node from the server's description of the job. Pure.
 
-use cpusetctl_node::{LocalJob, MomBehaviour, Phase, holding};
-
-use crate::{
-    cgroup::Limits,
-    machine::SlotMap,
-    pbs::{Answer, Host, Job, JobState, ServerNode, Shown},
+use cpusetctl_linux::{cgroup::Limits, machine::SlotMap};
+use cpusetctl_node::{
+    LocalJob, MomBehaviour, Phase, holding,
     store::{Description, Record},
 };
+use cpusetctl_pbs::{Answer, Host, Job, JobState, ServerNode, Shown};
 
 /// Builds a record for a running job that has none. `limits` are read from the job's cgroup, and
 /// are empty if the job has no cgroup.
@@ -69,9 +67,10 @@ pub fn is_suspended(
 #[cfg(test)]
 mod tests {
     use cpusetctl_node::testing::*;
+    use cpusetctl_pbs::test_job;
 
     use super::*;
-    use crate::{pbs::test_job, testing::*};
+    use crate::testing::*;
 
     #[test]
     fn a_rebuilt_record_has_the_kernels_cpus_and_the_servers_slots_or_run_count() {

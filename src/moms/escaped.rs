@@ -3,11 +3,8 @@
 //! which job a process belongs to.
 
 use anyhow::Result;
-
-use crate::{
-    lifecycle::{LocalJob, Node},
-    sys::process::{self, Identity, Process},
-};
+use cpusetctl_linux::sys::process::{self, Identity, Process};
+use cpusetctl_node::{LocalJob, Node};
 
 /// How often a caller searches again. A job can fork while its processes are being attached, so one
 /// search may not find them all.

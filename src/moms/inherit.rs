@@ -3,16 +3,14 @@
 //! other.
 
 use anyhow::Result;
-
-use crate::{
-    PbsNode,
+use cpusetctl_linux::{
     cgroup::JobCgroup,
-    described,
-    lifecycle::LocalJob,
-    pbs::{Answer, JobId},
-    store::Record,
     sys::{process, syslog},
 };
+use cpusetctl_node::{LocalJob, store::Record};
+use cpusetctl_pbs::{Answer, JobId};
+
+use crate::{PbsNode, described};
 
 /// Writes a record and a ticket for a job that another manager has started. The job stays in
 /// `cgroup`, under the limits that it has there.

@@ -1,12 +1,11 @@
 //! What a job's owner is told after a kill for memory: the cause, and what to do next time. Pure.
 
-use cpusetctl_node::memory::kills::{Killed, is_of_job};
-
-use crate::{
-    pbs::more_memory::MoreMemory,
+use cpusetctl_linux::{
     sys::oom::{Shortage, Victim},
     text::{printable, size, size_between},
 };
+use cpusetctl_node::memory::kills::{Killed, is_of_job};
+use cpusetctl_pbs::more_memory::MoreMemory;
 
 /// Why the kernel had no memory for the job.
 enum Cause<'a> {
@@ -170,13 +169,16 @@ fn least(job: &Killed) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::{
+    use cpusetctl_linux::{
         cgroup::{MemoryLimit, MemoryUsage},
-        lifecycle::memory::kills::Kills,
-        store::{Description, Record},
         sys::oom,
     };
+    use cpusetctl_node::{
+        memory::kills::Kills,
+        store::{Description, Record},
+    };
+
+    use super::*;
 
     /// The sizes are in megabytes, on a host that has 1,000 for jobs.
     #[derive(Default)]

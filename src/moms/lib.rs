@@ -7,19 +7,6 @@
 //! For Torque, read `torque/prologue.rs` and `torque/epilogue.rs` first. For OpenPBS, read
 //! `openpbs/hook.rs` and `openpbs/events.rs`. The files beside those two folders serve both moms.
 
-// ALIASES
-#[allow(unused_imports)]
-use cpusetctl_linux::{cgroup, machine, problem, sets, sys, text, ticket};
-#[allow(unused_imports)]
-use cpusetctl_node::{self as lifecycle, store};
-#[allow(unused_imports)]
-use cpusetctl_pbs as pbs;
-#[allow(unused_imports)]
-use cpusetctl_place as placement;
-#[allow(unused_imports)]
-use cpusetctl_settings as settings;
-// END
-
 pub mod described;
 pub mod escaped;
 pub mod inherit;

@@ -2,21 +2,20 @@
 //! end of a job needs any of this. Nothing here changes the node.
 
 use anyhow::Result;
-use cpusetctl_node::{JobId, LocalJob, RunId, memory::joint};
-use nix::unistd::getuid;
-
-use crate::{
-    PbsNode,
+use cpusetctl_linux::{
     cgroup::{Cgroup, Controller, JobCgroup, memory},
     machine,
     problem::ErrorKind,
     sets::{Cpus, Gpus},
-    store::Record,
     sys::{
         privilege,
         process::{self, Pid},
     },
 };
+use cpusetctl_node::{JobId, LocalJob, RunId, memory::joint, store::Record};
+use nix::unistd::getuid;
+
+use crate::PbsNode;
 
 impl PbsNode<'_> {
     /// Finds a job by an id that may lack the server's name, such as `113051`.

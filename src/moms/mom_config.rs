@@ -1,7 +1,8 @@
 //! Reads a mom's `mom_priv/config`. Torque and OpenPBS both give a line a name and a value, as in
 //! `$prologalarm 300`.
 
-use crate::{pbs::MomHome, sys::files};
+use cpusetctl_linux::sys::files;
+use cpusetctl_pbs::MomHome;
 
 /// Returns the config's text. The text is empty if the file is missing or can't be read.
 pub fn read(home: &MomHome) -> String {

@@ -3,20 +3,20 @@
 use std::ops::Deref;
 
 use anyhow::Result;
+use cpusetctl_linux::{
+    machine::{Machine, SlotMap},
+    sys::Deadline,
+};
 use cpusetctl_node::{
     Grant, LocalJob, Mom, Node,
     health::{self, Health},
     start::JobRequest,
-};
-
-use crate::{
-    machine::{Machine, SlotMap},
-    mom_config,
-    pbs::{Host, Job, JobId, Server, ServerNode, parse_duration},
-    settings::Settings,
     store::Record,
-    sys::Deadline,
 };
+use cpusetctl_pbs::{Host, Job, JobId, Server, ServerNode, parse_duration};
+use cpusetctl_settings::Settings;
+
+use crate::mom_config;
 
 /// What the hooks and the commands need from a mom, beyond the trait `Mom` of the node's crate.
 pub trait PbsMom: Mom {

@@ -7,9 +7,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use cpusetctl_linux::{problem::ErrorKind, sys::privilege, text::shell_word};
 use nix::sys::statvfs::{FsFlags, statvfs};
-
-use crate::{problem::ErrorKind, sys::privilege, text::shell_word};
 
 const STARTER: &str = "cpusetctl-starter";
 const HELPER: &str = "cpusetctl-join";

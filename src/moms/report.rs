@@ -2,20 +2,14 @@
 //! through `momctl` or `pbsnodes`.
 
 use anyhow::Result;
-
-use crate::{
-    PbsNode,
-    cgroup::Limits,
-    lifecycle::{LocalJob, Phase},
-    lookups::JobProcesses,
-    machine,
-    pbs::{
-        JobId,
-        report::{Flags, Report, Reported},
-    },
-    sets::Cpus,
-    sys::process,
+use cpusetctl_linux::{cgroup::Limits, machine, sets::Cpus, sys::process};
+use cpusetctl_node::{LocalJob, Phase};
+use cpusetctl_pbs::{
+    JobId,
+    report::{Flags, Report, Reported},
 };
+
+use crate::{PbsNode, lookups::JobProcesses};
 
 impl PbsNode<'_> {
     pub fn report_on(&self, local: &[LocalJob]) -> Result<Report> {

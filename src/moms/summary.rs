@@ -1,9 +1,8 @@
 //! The lines that end a job's output when `job_summary` is on. Pure.
 
+use cpusetctl_linux::text::{duration, printable, size, size_between};
 use cpusetctl_node::{history::Run, store::Record};
 use cpusetctl_pbs::{missing_hosts::MissingHosts, more_memory::SameMemory};
-
-use crate::text::{duration, printable, size, size_between};
 
 /// A run that is shorter than this gets no advice, because it is mostly start-up.
 const SHORTEST_JUDGED_SECONDS: f64 = 2.0;

@@ -5,16 +5,15 @@
 //! it.
 
 use anyhow::Result;
-
-use crate::{
-    PbsNode, described,
-    lifecycle::LocalJob,
+use cpusetctl_linux::{
     machine,
-    pbs::{Answer, Job, JobId},
-    placement,
-    store::Record,
     sys::{Deadline, process, syslog},
 };
+use cpusetctl_node::{LocalJob, store::Record};
+use cpusetctl_pbs::{Answer, Job, JobId};
+use cpusetctl_place as placement;
+
+use crate::{PbsNode, described};
 
 /// Gives a new run its ticket, before we know which slots the run holds. Without a ticket, the
 /// starter would have to run `cpusetctl mode` before each task.

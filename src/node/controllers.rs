@@ -2,13 +2,13 @@
 //! job's memory, `cpuacct` counts its CPU time, and `devices` hides other jobs' GPUs from it.
 
 use anyhow::Result;
+use cpusetctl_linux::problem::ErrorKind;
+use cpusetctl_settings::MemoryRules;
 
 use crate::{
     Node,
     cgroup::{Cgroup, Controller, Hierarchy, scope},
     parent,
-    problem::ErrorKind,
-    settings::MemoryRules,
     store::Cache,
     sys::{Deadline, syslog},
 };

@@ -14,14 +14,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use cpusetctl_linux::{sets::Gpus, ticket::Ticket};
 
 use crate::{
     JobId, LocalJob, Node,
     cgroup::{JobCgroup, Limits},
-    sets::Gpus,
     store::{Facts, Lock, Record},
     sys::{Deadline, process},
-    ticket::Ticket,
 };
 
 /// A ticket has this in place of the leader's pid if the job's script runs on another node.
@@ -180,14 +179,15 @@ impl LockedJob<'_> {
 
 #[cfg(test)]
 mod tests {
+    use cpusetctl_linux::problem::ErrorKind;
+    use cpusetctl_place::Policy;
+    use cpusetctl_settings::Settings;
+
     use super::*;
     use crate::{
         Mom, MomBehaviour, MomHome, ServerView,
         cgroup::Controller,
         memory::kills::Killed,
-        placement::Policy,
-        problem::ErrorKind,
-        settings::Settings,
         store::Store,
         testing::{EXACT, HOST, SLOTS, id},
     };

@@ -1,10 +1,10 @@
 //! What the server has given a job on this node, in a form that is the same for every mom.
 
-use crate::{
-    placement::{Policy, Request},
+use cpusetctl_linux::{
     problem::{ErrorKind, NodeFault},
     sets::Gpus,
 };
+use cpusetctl_place::{Policy, Request};
 
 /// The advice for a node that the server doesn't permit to read jobs. The setting shows all jobs to
 /// users too, so the advice begins with that condition.

@@ -3,12 +3,13 @@
 
 use std::collections::BTreeMap;
 
+use cpusetctl_linux::sets::{Cpus, Slots};
+use cpusetctl_place::{Holder, Layout};
+
 use crate::{
     LocalJob, Part, Phase,
     cgroup::Limits,
     machine::SlotMap,
-    placement::{Holder, Layout},
-    sets::{Cpus, Slots},
     store::{Placement, Record, Run, State},
 };
 

@@ -4,13 +4,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use cpusetctl_linux::ticket::Ticket;
 
 use crate::{
     JobId,
     cgroup::{Controller, JobCgroup, Limits, Usage},
     store::{Record, State},
     sys::process::Pid,
-    ticket::Ticket,
 };
 
 /// A running job has a record, a ticket and a cgroup. Any of the three can be absent, for example

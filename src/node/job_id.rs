@@ -4,9 +4,9 @@
 use std::{fmt, str::FromStr};
 
 use anyhow::Result;
+use cpusetctl_linux::host_name::same_host;
+use cpusetctl_linux::{problem::ErrorKind, ticket::is_job_id};
 use serde::Serialize;
-
-use crate::{problem::ErrorKind, ticket::is_job_id};
 
 /// An id such as `6`, `166[1].server`, `12.server:15001` or `12.server@other`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -48,7 +48,7 @@ impl JobId {
     /// Whether the two ids can be from the same server. An id without a server fits any server.
     pub fn has_server_of(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.server(), other.server());
-        ours.is_empty() || theirs.is_empty() || super::same_host(ours, theirs)
+        ours.is_empty() || theirs.is_empty() || same_host(ours, theirs)
     }
 
     /// A key that sorts ids by number, so that 9 comes before 10.

@@ -89,21 +89,6 @@
 
 #![forbid(unsafe_code)]
 
-// ALIASES
-#[allow(unused_imports)]
-use cpusetctl_linux::{problem, sets, text, ticket};
-#[allow(unused_imports)]
-use cpusetctl_place as placement;
-#[allow(unused_imports)]
-use cpusetctl_settings as settings;
-#[allow(unused_imports)]
-extern crate self as lifecycle;
-#[allow(unused_imports)]
-extern crate self as pbs;
-#[allow(unused_imports)]
-use cpusetctl_linux::host_name::{same_host, short_name};
-// END
-
 // The crate reaches cgroups, processes, the clock and the hardware only through these three modules.
 // Its unit tests get fakes instead, so that `model/` can run the real code without root.
 #[cfg(not(test))]

@@ -1,10 +1,9 @@
 //! All that this crate knows about the mom that calls it. The crate `cpusetctl-moms` implements
 //! `Mom` once for Torque and once for OpenPBS.
 
-use crate::{
-    MomHome, ServerView, cgroup::Controller, memory::kills::Killed, placement::Policy,
-    sys::Deadline,
-};
+use cpusetctl_place::Policy;
+
+use crate::{MomHome, ServerView, cgroup::Controller, memory::kills::Killed, sys::Deadline};
 
 pub trait Mom {
     /// The mom's home directory, from which we learn the mom's pid and its jobs.

@@ -4,15 +4,15 @@
 use std::{collections::BTreeSet, sync::OnceLock};
 
 use anyhow::{Context, Result};
+use cpusetctl_linux::sets::Gpus;
+use cpusetctl_place::Holder;
+use cpusetctl_settings::Settings;
 
 use crate::{
     JobId, LocalJob, Mom,
     cgroup::{Cgroup, Hierarchy, JobCgroup},
     holding,
     machine::{Machine, SlotKind, SlotMap, gpu::Inventory},
-    placement::Holder,
-    sets::Gpus,
-    settings::Settings,
     store::{Record, Store},
     sys::{privilege, process::Identity},
 };

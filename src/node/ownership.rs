@@ -7,15 +7,13 @@
 //!   mark is a cpuset because no ordinary file can be made in cgroupfs.
 
 use anyhow::Result;
-
-use crate::{
-    LocalJob, MomHome, Node,
-    cgroup::Cgroup,
+use cpusetctl_linux::{
+    host_name::short_name,
     problem::{ErrorKind, NodeFault},
-    short_name,
-    sys::process,
     text::shell_word,
 };
+
+use crate::{LocalJob, MomHome, Node, cgroup::Cgroup, sys::process};
 
 pub struct OtherMom {
     description: String,

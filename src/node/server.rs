@@ -4,8 +4,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use cpusetctl_linux::sets::Slots;
 
-use crate::{JobId, sets::Slots};
+use crate::JobId;
 
 /// In every question, `host` is the server's name for this node.
 pub trait ServerView {

@@ -3,14 +3,17 @@
 
 use std::{path::PathBuf, sync::LazyLock};
 
+use cpusetctl_linux::{
+    sets::{Cpus, Set},
+    ticket::Ticket,
+};
+use cpusetctl_place::{Layout, MemoryNodes, Mode, Policy};
+
 use crate::{
     JobId, LocalJob, MomBehaviour, Phase,
     cgroup::{Hierarchy, JobCgroup, Limits, Version},
     machine::{self, Machine, SlotKind, SlotMap},
-    placement::{Layout, MemoryNodes, Mode, Policy},
-    sets::{Cpus, Set},
     store::{Record, State},
-    ticket::Ticket,
 };
 
 pub const HOST: &str = "n1";

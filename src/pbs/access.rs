@@ -3,8 +3,9 @@
 use anyhow::Result;
 pub use cpusetctl_node::SHOW_ALL_JOBS;
 
+use cpusetctl_linux::problem::{ErrorKind, NodeFault};
+
 use super::{Attributes, exec_host::board_number, same_host};
-use crate::problem::{ErrorKind, NodeFault};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {

@@ -1,8 +1,9 @@
 //! What a job's id says about job arrays. `12[]` is a whole array, and `12[3]` is one member.
 
 use anyhow::Result;
+use cpusetctl_linux::problem::ErrorKind;
 
-use crate::{JobId, problem::ErrorKind};
+use crate::JobId;
 
 pub trait ArrayId {
     /// The array's number, such as `12` for `12[3]` or `12[]`. `None` for an ordinary job.

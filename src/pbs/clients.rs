@@ -7,12 +7,12 @@ use std::{
 };
 
 use anyhow::Result;
-
-use super::{Flavor, MomHome, conf};
-use crate::{
+use cpusetctl_linux::{
     problem::{ErrorKind, NodeFault},
     sys::privilege,
 };
+
+use super::{Flavor, MomHome, conf};
 
 /// A hook's `PATH` is `/bin:/usr/bin`, and Torque installs into `/usr/local` by default.
 const USUAL_PLACES: [&str; 3] = ["/usr/local/bin", "/opt/torque/bin", "/opt/pbs/bin"];

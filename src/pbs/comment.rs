@@ -4,8 +4,9 @@
 
 use std::collections::BTreeMap;
 
+use cpusetctl_linux::sets::{Cpus, Mems, Set};
+
 use super::is_host_name;
-use crate::sets::{Cpus, Mems, Set};
 
 const SEPARATOR: &str = " | ";
 /// Starts the part of a comment that says why a node has not started the job.

@@ -8,8 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-
-use crate::sys::{files, privilege};
+use cpusetctl_linux::sys::{files, privilege};
 
 const USUAL_FILE: &str = "/etc/pbs.conf";
 

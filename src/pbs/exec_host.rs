@@ -3,10 +3,8 @@
 use std::{collections::HashMap, str::FromStr};
 
 use anyhow::{Context, Result, ensure};
-
-use cpusetctl_linux::host_name::{is_host_name, same_host};
-
-use crate::{
+use cpusetctl_linux::{
+    host_name::{is_host_name, same_host},
     problem::{ErrorKind, NodeFault},
     sets::Slots,
 };

@@ -4,9 +4,9 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result};
+use cpusetctl_linux::problem::ErrorKind;
 
 use super::{Attributes, Share, parse_size, same_host, short_name};
-use crate::problem::ErrorKind;
 
 /// What OpenPBS has granted to one run of a job. Its hook and its `qstat` both tell all of it.
 #[derive(Clone, Debug, PartialEq)]

@@ -4,17 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
 use compact_str::CompactString;
+use cpusetctl_linux::sets::{Cpus, Gpus, Mems};
 
 use super::{
     ArrayId, Asked, Attributes, ExecHost, Flavor, Hold, Host, JobId, JobState, Share, UnknownShare,
     attributes::TASK_USAGE,
-    comment,
-    comment::Entry,
+    comment::{self, Entry},
     exec_vnode::{Chunk, Vnodes, memory_of},
     memory::Memory,
     short_name,
 };
-use crate::sets::{Cpus, Gpus, Mems};
 
 /// On both servers, a job in this `substate` has been sent to its mom and hasn't begun.
 const NOT_BEGUN: &str = "41";

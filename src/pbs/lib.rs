@@ -1,12 +1,5 @@
 //! What Torque and OpenPBS have in common: their spellings, their live answers and their clients.
 
-// ALIASES
-#[allow(unused_imports)]
-use cpusetctl_linux::{cgroup, machine, problem, sets, sys, text, ticket};
-#[allow(unused_imports)]
-extern crate self as pbs;
-// END
-
 pub mod access;
 mod array_id;
 pub mod asked;

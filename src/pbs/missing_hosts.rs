@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 
+use cpusetctl_linux::host_name::short_name;
 use cpusetctl_node::history::Run;
 use itertools::Itertools;
 use serde::Serialize;
 
-use crate::{asked, short_name};
+use crate::asked;
 
 #[derive(Debug, Default, Serialize)]
 pub struct MissingHosts<'a> {

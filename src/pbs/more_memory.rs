@@ -2,10 +2,10 @@
 //!
 //! A request is OpenPBS's `select=…`, or Torque's list of resources, such as `nodes=1:ppn=4,mem=1gb`.
 
+use cpusetctl_linux::text::size;
 use itertools::Itertools;
 
 use super::parse_size;
-use crate::text::size;
 
 const RESIDENT: [&str; 2] = ["mem", "pmem"];
 const VIRTUAL: [&str; 2] = ["vmem", "pvmem"];

@@ -8,9 +8,9 @@
 use std::fmt;
 
 use anyhow::{Context, Result, bail};
+use cpusetctl_linux::sets::{Cpus, Gpus, Mems, Set};
 
 use super::JobId;
-use crate::sets::{Cpus, Gpus, Mems, Set};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {

@@ -3,18 +3,18 @@
 use std::{collections::BTreeMap, io::BufRead, path::Path, time::Duration};
 
 use anyhow::Result;
-
-use super::{
-    Answer, ArrayId, Attributes, Flavor, Job, JobId, ServerNode, access::not_an_operator,
-    clients::Clients, find_host, json, report::Report, xml,
-};
-use crate::{
+use cpusetctl_linux::{
     problem::{ErrorKind, NodeFault, Subject},
     sys::{
         Deadline,
         child::{self, Finished},
     },
     text,
+};
+
+use super::{
+    Answer, ArrayId, Attributes, Flavor, Job, JobId, ServerNode, access::not_an_operator,
+    clients::Clients, find_host, json, report::Report, xml,
 };
 
 const UNKNOWN_JOB: i32 = 153;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use cpusetctl_linux::sets::Slots;
 
 use super::{
     Attributes, Detail, ExecHost, Flavor, Host, Job, JobId, is_host_name, parse_size,
     report::Report,
 };
-use crate::sets::Slots;
 
 const VARIOUS: &str = "<various>";
 const NO_REPORT_FROM_OLD_MOM: &str =
@@ -261,7 +261,7 @@ fn merged(jobs: BTreeMap<JobId, Vec<Slots>>) -> Vec<(JobId, Slots)> {
 fn openpbs_status(line: &str) -> Status {
     let report = (!line.is_empty()).then(|| {
         line.parse::<Report>()
-            .map_err(|error| crate::text::cause(&error))
+            .map_err(|error| cpusetctl_linux::text::cause(&error))
     });
     let jobs = report
         .iter()
@@ -313,7 +313,7 @@ fn parse_status(text: &str) -> Status {
         report: report.map(|line| match line.parse() {
             // It passes on the command in its config, without running it.
             Err(_) if line.starts_with('!') => Err(NO_REPORT_FROM_OLD_MOM.to_owned()),
-            parsed => parsed.map_err(|error| crate::text::cause(&error)),
+            parsed => parsed.map_err(|error| cpusetctl_linux::text::cause(&error)),
         }),
     }
 }

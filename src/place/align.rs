@@ -5,15 +5,16 @@
 
 use std::cmp::Reverse;
 
+use cpusetctl_linux::{
+    machine::Machine,
+    sets::{Cpus, Mems},
+};
+
 use super::{
     Request,
     memory::Room,
     node_search::{self, Candidate, Cost},
     packing::{self, Packing, Unit},
-};
-use crate::{
-    machine::Machine,
-    sets::{Cpus, Mems},
 };
 
 /// What the job needs, and what the other jobs have.

@@ -6,13 +6,6 @@
 //! - A *unit* is the CPUs that one slot stands for: one CPU, or with `slots = "core"` a core's threads.
 //! - A *domain* is the CPUs of one NUMA node, together with the memory nodes that are local to them.
 
-// ALIASES
-#[allow(unused_imports)]
-use cpusetctl_linux::{cgroup, machine, problem, sets, sys, text, ticket};
-#[allow(unused_imports)]
-extern crate self as placement;
-// END
-
 mod align;
 mod memory;
 mod node_search;
@@ -28,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use refusal::{Refusal, renumbering};
 
-use crate::{
+use cpusetctl_linux::{
     machine::{Machine, SlotMap},
     sets::{Cpus, Mems, Slots},
 };

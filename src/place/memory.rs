@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{Holder, Refusal};
-use crate::{
+use cpusetctl_linux::{
     machine::Machine,
     sets::{Cpus, Mems},
 };
+
+use super::{Holder, Refusal};
 
 /// For each memory node, the bytes that no job has asked for. Nodes that jobs may not use are left out,
 /// and so are the nodes that are a GPU's own memory.

@@ -3,7 +3,7 @@
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
-use crate::{machine::Machine, sets::Cpus};
+use cpusetctl_linux::{machine::Machine, sets::Cpus};
 
 /// A free unit, with the L3 cache and the core of its first CPU.
 #[derive(Clone, Copy)]

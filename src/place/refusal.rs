@@ -1,11 +1,12 @@
 //! The reasons why a job can't be placed, and the message and the cure for each.
 
-use super::Holder;
-use crate::{
+use cpusetctl_linux::{
     machine::{Machine, SlotKind, SlotMap},
     problem::ErrorKind,
     sets::{Cpus, Slots},
 };
+
+use super::Holder;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Refusal {

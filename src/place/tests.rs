@@ -1,9 +1,9 @@
 //! Tests of placement on made-up machines. `tests/plan.rs` tests it on topologies that hwloc reads.
 
+use cpusetctl_linux::machine::{Domain, MemoryNode, SlotKind, Thread};
 use fastrand::Rng;
 
 use super::*;
-use crate::machine::{Domain, MemoryNode, SlotKind, Thread};
 
 const GIB: u64 = 1 << 30;
 const EXACT: Policy = Policy {

@@ -11,13 +11,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
+use cpusetctl_linux::sys::process::{self, Identity, Pid, Process};
 use cpusetctl_moms::{PbsNode, escaped::outside_all_jobs};
-
-use crate::{
-    lifecycle::LocalJob,
-    pbs::{Answer, Job, JobId},
-    sys::process::{self, Identity, Pid, Process},
-};
+use cpusetctl_node::LocalJob;
+use cpusetctl_pbs::{Answer, Job, JobId};
 
 /// The signs by which we tell which job a process belongs to.
 #[derive(Default)]

@@ -2,9 +2,10 @@
 //! job may use only some of the memory nodes.
 
 use anyhow::Result;
+use cpusetctl_linux::{machine, sets::Mems};
 use cpusetctl_moms::PbsNode;
-
-use crate::{lifecycle::LocalJob, machine, placement::MemoryNodes, sets::Mems};
+use cpusetctl_node::LocalJob;
+use cpusetctl_place::MemoryNodes;
 
 /// Lists the jobs in `local` that have fewer memory nodes than `mems = "all"` would give them. Each
 /// job comes with the nodes that it would get. Later jobs can fill a fenced job's nodes, and the

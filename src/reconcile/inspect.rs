@@ -3,22 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use cpusetctl_moms::PbsNode;
-use cpusetctl_moms::lookups::JobProcesses;
-
-use super::{escaped, limits};
-use crate::{
-    audit::{self, Audit, Finding, KernelSide, Kind, Scope, ServerSide},
+use cpusetctl_inspect::audit::{self, Audit, Finding, KernelSide, Kind, Scope, ServerSide};
+use cpusetctl_linux::{
     cgroup::Controller,
-    lifecycle::{LocalJob, Phase, RunId, ownership, strays},
-    pbs::{Answer, Host, Job, JobId, JobState, ServerNode, report::Report, same_host},
-    placement::Mode,
     problem::ErrorKind,
     sys::{
         Deadline,
         process::{self, Identity},
     },
 };
+use cpusetctl_moms::{PbsNode, lookups::JobProcesses};
+use cpusetctl_node::{LocalJob, Phase, RunId, ownership, strays};
+use cpusetctl_pbs::{Answer, Host, Job, JobId, JobState, ServerNode, report::Report, same_host};
+use cpusetctl_place::Mode;
+
+use super::{escaped, limits};
 
 const STRAYS_CURE: &str = "they are in the jobs' parent cpuset, and nothing shows whose they are: look at them with ps, and kill them or use cpusetctl attach";
 

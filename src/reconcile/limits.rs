@@ -2,15 +2,13 @@
 //! that was started without a limit is left without.
 
 use anyhow::Result;
+use cpusetctl_inspect::audit::{Finding, Kind, LimitOrigin};
+use cpusetctl_linux::cgroup::MemoryLimit;
 use cpusetctl_moms::{PbsMom, PbsNode};
+use cpusetctl_node::{LocalJob, memory::limit};
+use cpusetctl_pbs::Share;
 
 use super::inspect::Inspection;
-use crate::{
-    audit::{Finding, Kind, LimitOrigin},
-    cgroup::MemoryLimit,
-    lifecycle::{LocalJob, memory::limit},
-    pbs::Share,
-};
 
 pub fn add_findings(node: &PbsNode, inspection: &mut Inspection) -> Result<()> {
     let (mut findings, mut capacity) = (Vec::new(), None);
@@ -70,8 +68,9 @@ fn origin(wanted: MemoryLimit, share: Option<Share>, job: &LocalJob) -> LimitOri
 
 #[cfg(test)]
 mod tests {
+    use cpusetctl_node::{Phase, testing::job_in};
+
     use super::*;
-    use crate::lifecycle::{Phase, testing::job_in};
 
     #[test]
     fn only_a_limit_that_the_job_has_asked_for_is_called_its_request() {

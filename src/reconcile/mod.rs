@@ -13,17 +13,14 @@ mod repair;
 mod tests;
 
 use anyhow::Result;
+use cpusetctl_inspect::audit::{Finding, Kind};
+use cpusetctl_linux::{sys::syslog, text};
 use cpusetctl_moms::{PbsNode, escaped::MAX_PASSES};
+use cpusetctl_node::health;
+use cpusetctl_pbs::JobId;
 use serde::Serialize;
 
 use self::plan::{Planned, Repair, Snapshot, Stage, plan_repairs};
-use crate::{
-    audit::{Finding, Kind},
-    lifecycle::health,
-    pbs::JobId,
-    sys::syslog,
-    text,
-};
 
 /// One repair, as it is reported to the admin.
 #[derive(Debug, Serialize)]

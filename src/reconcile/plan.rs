@@ -2,20 +2,21 @@
 
 use std::{cmp::Reverse, time::Duration};
 
-use super::inspect::Inspection;
-use crate::{
-    audit::{Finding, Kind},
+use cpusetctl_inspect::audit::{Finding, Kind};
+use cpusetctl_linux::{
     cgroup::{Limits, MemoryLimit},
-    lifecycle::{
-        LocalJob, MomBehaviour, Phase,
-        reap::plan::{Case, Verdict, judge},
-    },
-    pbs::{Answer, Host, Job, JobId, JobState, Shown},
-    placement::Policy,
     sets::{Cpus, Mems},
-    store::Record,
     sys::process::Identity,
 };
+use cpusetctl_node::{
+    LocalJob, MomBehaviour, Phase,
+    reap::plan::{Case, Verdict, judge},
+    store::Record,
+};
+use cpusetctl_pbs::{Answer, Host, Job, JobId, JobState, Shown};
+use cpusetctl_place::Policy;
+
+use super::inspect::Inspection;
 
 /// The stages of `reconcile`, in their order. Each stage sees the node as the stage before has left
 /// it.

@@ -1,22 +1,20 @@
 //! Reads the `Snapshot` from which `plan.rs` decides the repairs.
 
 use anyhow::{Context, Result};
+use cpusetctl_inspect::audit::Kind;
+use cpusetctl_linux::machine;
 use cpusetctl_moms::{PbsNode, unconfined};
+use cpusetctl_node::{
+    LocalJob, Phase, ownership,
+    reap::{self, plan::Case},
+};
+use cpusetctl_place::Mode;
 
 use super::{
     inspect::{self, Inspection},
     plan::{Examined, Snapshot},
 };
-use crate::{
-    audit::Kind,
-    lifecycle::{
-        LocalJob, Phase, ownership,
-        reap::{self, plan::Case},
-    },
-    machine,
-    placement::Mode,
-    reconcile::fences,
-};
+use crate::reconcile::fences;
 
 pub fn without_server(node: &PbsNode) -> Result<Snapshot> {
     // A node without cgroups has none to repair.

@@ -1,29 +1,29 @@
 //! Makes one repair that `plan.rs` has chosen.
 
 use anyhow::Result;
-use cpusetctl_moms::{PbsNode, described, escaped, inherit, lookups::JobProcesses, unconfined};
-
-use super::plan::Repair;
-use crate::{
+use cpusetctl_linux::{
     cgroup::{Controller, CpusAndMems, Limits, MemoryLimit},
-    lifecycle::{
-        LocalJob, Phase, RunId,
-        gate::LockedJob,
-        parent, reap,
-        start::{JobRequest, Move, NO_PUBLISHING},
-        strays,
-    },
     machine,
-    pbs::{Answer, Host, Job, JobId, access},
-    placement::MemoryNodes,
     problem::ErrorKind,
     sets::Mems,
-    store::{Description, Record},
     sys::{
         Deadline,
         process::{self, Identity},
     },
 };
+use cpusetctl_moms::{PbsNode, described, escaped, inherit, lookups::JobProcesses, unconfined};
+use cpusetctl_node::{
+    LocalJob, Phase, RunId,
+    gate::LockedJob,
+    parent, reap,
+    start::{JobRequest, Move, NO_PUBLISHING},
+    store::{Description, Record},
+    strays,
+};
+use cpusetctl_pbs::{Answer, Host, Job, JobId, access};
+use cpusetctl_place::MemoryNodes;
+
+use super::plan::Repair;
 
 /// Makes the repair, within a time limit of its own. Returns false, and changes nothing, if the run
 /// in `seen` has gone or is ending. `host` is the server's name for this node.

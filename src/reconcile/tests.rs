@@ -1,14 +1,13 @@
-use super::{inspect::Inspection, plan::*};
-use cpusetctl_moms::testing::*;
-
-use crate::{
-    audit::{Finding, Kind},
+use cpusetctl_inspect::audit::{Finding, Kind};
+use cpusetctl_linux::{
     cgroup::{Limits, MemoryLimit},
-    lifecycle::{LocalJob, Phase::*, reap::plan::Case, testing::*},
-    pbs::{Answer, Job},
-    store::Record,
     sys::process::Identity,
 };
+use cpusetctl_moms::testing::*;
+use cpusetctl_node::{LocalJob, Phase::*, reap::plan::Case, store::Record, testing::*};
+use cpusetctl_pbs::{Answer, Job};
+
+use super::{inspect::Inspection, plan::*};
 
 const SHOWN: &str = "cpuset n1:4-5 memset n1:0";
 

@@ -5,10 +5,10 @@
 
 use std::collections::HashSet;
 
+use cpusetctl_linux::text::cut;
 use toml::de::{DeTable, DeValue};
 
 use super::{HostPattern, Settings, keys::QUEUE_KEYS};
-use crate::text::cut;
 
 /// The most sections of each kind. The limit is there because `config` compares every two sections.
 pub const MAX_SECTIONS: usize = 2000;

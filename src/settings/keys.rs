@@ -4,6 +4,8 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use clap::ValueEnum;
+use cpusetctl_linux::{machine::SlotKind, sets::Cpus};
+use cpusetctl_place::{MemoryNodes, Mode};
 use serde::Serialize;
 use serde_json::{Value, json};
 use toml::de::DeValue;
@@ -14,11 +16,6 @@ use super::{
         absolute_path, addresses, cgroup_path, choice, count, cpus, default_memory, host_name,
         optional, seconds, size, switch,
     },
-};
-use crate::{
-    machine::SlotKind,
-    placement::{MemoryNodes, Mode},
-    sets::Cpus,
 };
 
 /// Defines `Settings` and `KEYS` from a table, so that each key is listed once. A row has the key,

@@ -3,15 +3,6 @@
 //! `keys.rs` lists the keys. `file.rs` splits the text into sections, and `resolve.rs` applies the
 //! sections that fit the host. Those files are the loader. `review/` only explains a file to an admin.
 
-// ALIASES
-#[allow(unused_imports)]
-use cpusetctl_linux::{cgroup, host_name, machine, problem, sets, size, sys, text, ticket};
-#[allow(unused_imports)]
-use cpusetctl_place as placement;
-#[allow(unused_imports)]
-extern crate self as settings;
-// END
-
 pub mod file;
 mod host_pattern;
 mod keys;
@@ -36,13 +27,13 @@ pub use self::{
     keys::{KEYS, Settings},
     resolve::{BadLine, MAX_FAULTS, Resolved},
 };
-use crate::{
+use cpusetctl_linux::{
     machine::{Machine, SlotKind, SlotMap},
-    placement::{Mode, Policy},
     problem::{ErrorKind, Subject},
     sets::Cpus,
     sys::{Deadline, user},
 };
+use cpusetctl_place::{Mode, Policy};
 
 pub const DEFAULT_PATH: &str = "/etc/cpusetctl.toml";
 const MAX_BYTES: u64 = 1 << 20;
@@ -103,7 +94,11 @@ pub fn read(path: &Path) -> Result<String> {
         Ok(size) if size as u64 > MAX_BYTES => {
             ErrorKind::Input.error("larger than 1 MiB", "give --config the settings file")
         }
-        Ok(_) => return Ok(io::read_to_string(crate::text::decode(&bytes[..]))?),
+        Ok(_) => {
+            return Ok(io::read_to_string(cpusetctl_linux::text::decode(
+                &bytes[..],
+            ))?);
+        }
     };
     Err(Subject::Settings.mark(error.context(path.display().to_string())))
 }

@@ -5,17 +5,17 @@
 //! file: if two of them give a key different values, that is a fault.
 
 use anyhow::Result;
+use cpusetctl_linux::{
+    host_name::short_name,
+    problem::{ErrorKind, Subject},
+    text,
+};
+use cpusetctl_place::Mode;
 use serde::Serialize;
 
 use super::{
     PUBLISH_CURE, Settings,
     file::{Entry, Fault, File, Scope, Section},
-};
-use crate::{
-    host_name::short_name,
-    placement::Mode,
-    problem::{ErrorKind, Subject},
-    text,
 };
 
 /// The most faults that are reported for one file.

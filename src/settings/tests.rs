@@ -145,7 +145,8 @@ fn observe_mode_outlasts_any_slip_that_can_not_be_about_it() {
 #[test]
 fn reserved_cores_are_whole_however_their_threads_are_numbered() {
     let machine =
-        crate::machine::from_description("pack:1 core:4 pu:2(indexes=0,4,1,5,2,6,3,7)").unwrap();
+        cpusetctl_linux::machine::from_description("pack:1 core:4 pu:2(indexes=0,4,1,5,2,6,3,7)")
+            .unwrap();
     let settings = Settings::parse("reserved_cores = 2\nreserved = '7'").unwrap();
     assert_eq!(settings.reserved_on(&machine).to_string(), "0-1,4-5,7");
 }
@@ -165,7 +166,7 @@ fn a_cpu_is_a_core_where_ncpus_counts_no_more_than_the_cores_for_jobs() {
         ("reserved_cores = 1", smt, Some(4), SlotKind::Os),
         ("reserved_cores = 1", smt, Some(3), SlotKind::Core),
     ] {
-        let machine = crate::machine::from_description(topology).unwrap();
+        let machine = cpusetctl_linux::machine::from_description(topology).unwrap();
         let found = Settings::parse(content).unwrap().slots_for(&machine, ncpus);
         assert_eq!(found, expected, "{content} {topology} {ncpus:?}");
     }

@@ -9,15 +9,15 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
-use toml::de::DeValue as Value;
-
-use super::DefaultMemory;
-use crate::{
+use cpusetctl_linux::{
     host_name::is_host_name,
     machine::gpu,
     sets::{Cpus, MAX_NUMBER},
     size::parse_size,
 };
+use toml::de::DeValue as Value;
+
+use super::DefaultMemory;
 
 const MAX_SECONDS: f64 = 3600.0;
 pub const A_SIZE: &str = "a size with its unit, such as \"512mb\" or \"4gb\"";

@@ -8,8 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-
-use crate::{sys::files, text::printable};
+use cpusetctl_linux::{sys::files, text::printable};
 
 /// What is at a path.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,9 +1,9 @@
 //! Checks the jobs' parent cpuset, for `setup` and `doctor`.
 
 use anyhow::Result;
+use cpusetctl_linux::{machine, problem::ErrorKind, sys::Deadline};
 use cpusetctl_moms::PbsNode;
-
-use crate::{machine, placement::Mode, problem::ErrorKind, sys::Deadline};
+use cpusetctl_place::Mode;
 
 /// Fails if the parent cpuset lacks CPUs that the server can give out as slots. In exact mode, a
 /// job on such a slot couldn't start.

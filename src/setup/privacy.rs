@@ -5,13 +5,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{
-    lifecycle::{
-        Node,
-        history::{file, readers},
-    },
+use cpusetctl_linux::ticket::STORE;
+use cpusetctl_node::{
+    Node,
+    history::{file, readers},
     store::Cache,
-    ticket::STORE,
 };
 
 /// Lists the directories whose files the node's `privacy::follow_setting` would now open or close

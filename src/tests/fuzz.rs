@@ -2,9 +2,7 @@
 //! whatever one accepts has to be usable. `FUZZ_ROUNDS` and `FUZZ_SEED` make a longer or another
 //! run. `make fuzz` has libFuzzer choose the input, by the code that it reaches.
 
-use fastrand::Rng;
-
-use crate::{
+use cpusetctl_inspect::{
     audit::{Scope, room, usage},
     history::{
         join,
@@ -12,14 +10,15 @@ use crate::{
         totals,
         users::Users,
     },
-    pbs::{ExecHost, JobId, comment, exec_vnode, json, parse_size, report::Report, xml},
     saved::Saved,
-    sets::Cpus,
-    settings,
-    setup::torque::mom_config,
-    store::Record,
-    ticket,
 };
+use cpusetctl_linux::{sets::Cpus, ticket};
+use cpusetctl_node::store::Record;
+use cpusetctl_pbs::{ExecHost, JobId, comment, exec_vnode, json, parse_size, report::Report, xml};
+use cpusetctl_settings as settings;
+use fastrand::Rng;
+
+use crate::setup::torque::mom_config;
 
 const SAMPLES: [&str; 30] = [
     "limit_memory = true\n[node.\"n[1-3]*\"]\nreserved_cores = 2\n[node.n1]\nmode = 'align'\n[queue.q]\ndefault_memory = '1gb'\n",

@@ -9,6 +9,18 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_inspect::history::{
+    file,
+    join::InOrder,
+    read::{Filter, History},
+    readers, totals,
+    users::{UserTotal, Users},
+};
+use cpusetctl_linux::{
+    problem::ErrorKind,
+    sys::{input, process},
+    text,
+};
 use nix::unistd::getuid;
 use serde::Serialize;
 
@@ -17,18 +29,6 @@ use super::{
     Call, Outcome,
     output::{self, LongJson},
     sources,
-};
-use crate::{
-    history::{
-        file,
-        join::InOrder,
-        read::{Filter, History},
-        readers, totals,
-        users::{UserTotal, Users},
-    },
-    problem::ErrorKind,
-    sys::{input, process},
-    text,
 };
 
 const NO_HISTORY: &str =

@@ -1,8 +1,7 @@
 //! The times that `--since` and `--until` take.
 
 use anyhow::Result;
-
-use crate::{problem::ErrorKind, sys::calendar};
+use cpusetctl_linux::{problem::ErrorKind, sys::calendar};
 
 const DAY: u64 = 86_400;
 

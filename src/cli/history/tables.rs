@@ -2,20 +2,20 @@
 //! `<=` is an upper bound, and `12mb-412mb` lies between those ends.
 
 use anyhow::Result;
-use itertools::Itertools;
-
-use crate::{
-    cli::output::{self, cell, known},
-    history::{
-        Run,
-        join::{self, InOrder},
-        packed::Runs,
-        totals::{self, Total},
-        users::{UserTotal, Users},
-    },
+use cpusetctl_inspect::history::{
+    Run,
+    join::{self, InOrder},
+    packed::Runs,
+    totals::{self, Total},
+    users::{UserTotal, Users},
+};
+use cpusetctl_linux::{
     sys::calendar,
     text::{are_near, between, duration, printable, size},
 };
+use itertools::Itertools;
+
+use crate::cli::output::{self, cell, known};
 
 const FIGURES: &str = "WALLTIME\tCPUS\tCPU TIME\tCPU EFF\tMEMORY\tASKED\tMEM EFF\t";
 /// A table is aligned and printed this many rows at a time, so that it needn't fit into memory.

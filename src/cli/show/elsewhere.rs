@@ -3,16 +3,20 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use serde::Serialize;
-
-use super::status::{self, Status};
-use crate::{
-    audit::{self, Cpuset, Finding, KernelSide, Kind, Scope, ServerSide, Sighting},
-    cli::output::{self, ALARM, Ink, cell, known},
-    pbs::{Detail, Flavor, Job, JobId, JobState, ServerNode, Shown, same_host, short_name},
+use cpusetctl_inspect::audit::{
+    self, Cpuset, Finding, KernelSide, Kind, Scope, ServerSide, Sighting,
+};
+use cpusetctl_linux::{
     sets::{Cpus, Gpus, Mems, Slots},
     text::printable,
 };
+use cpusetctl_pbs::{
+    Detail, Flavor, Job, JobId, JobState, ServerNode, Shown, same_host, short_name,
+};
+use serde::Serialize;
+
+use super::status::{self, Status};
+use crate::cli::output::{self, ALARM, Ink, cell, known};
 
 /// One host of a job; or, without a host, a job that is on none.
 #[derive(Serialize)]
@@ -230,8 +234,9 @@ pub fn text(ink: Ink, parts: &[Part]) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
+    use cpusetctl_pbs::test_job;
+
     use super::*;
-    use crate::pbs::test_job;
 
     /// Source, verdict and CPUs of job 1, which has slots 0-1 of n1 since 100.
     fn told(comment: &str, report: &str, now: u64) -> String {

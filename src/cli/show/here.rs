@@ -1,8 +1,14 @@
 //! The part of `show` about this node.
 
 use anyhow::Result;
-use cpusetctl_moms::lookups::JobProcesses;
-use cpusetctl_moms::{PbsNode, described};
+use cpusetctl_inspect::audit::Kind;
+use cpusetctl_linux::{
+    machine::Machine,
+    sets::{Cpus, Gpus, Mems, Slots},
+};
+use cpusetctl_moms::{PbsNode, described, lookups::JobProcesses};
+use cpusetctl_node::{LocalJob, MomBehaviour, Phase, store::Record};
+use cpusetctl_pbs::{Answer, Flavor, JobId, Shown};
 use serde::Serialize;
 
 use super::{
@@ -10,7 +16,6 @@ use super::{
     used::{self, Used},
 };
 use crate::{
-    audit::Kind,
     cli::{
         output::{self, ALARM, Ink, cell, known},
         picture,
@@ -19,12 +24,7 @@ use crate::{
             pinning::{self, Member},
         },
     },
-    lifecycle::{LocalJob, MomBehaviour, Phase},
-    machine::Machine,
-    pbs::{Answer, Flavor, JobId, Shown},
     reconcile::inspect::Inspection,
-    sets::{Cpus, Gpus, Mems, Slots},
-    store::Record,
 };
 
 #[derive(Serialize)]

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use cpusetctl_moms::{PbsNode, described};
-
-use crate::{
-    lifecycle::LocalJob,
+use cpusetctl_linux::{
     machine::SlotMap,
-    pbs::{Answer, Flavor, JobId, JobState},
-    reconcile::inspect::Inspection,
     sets::{Cpus, Slots},
 };
+use cpusetctl_moms::{PbsNode, described};
+use cpusetctl_node::LocalJob;
+use cpusetctl_pbs::{Answer, Flavor, JobId, JobState};
+
+use crate::reconcile::inspect::Inspection;
 
 /// What a job has on this node.
 pub enum Tenure {
@@ -152,8 +152,9 @@ fn granted(id: &JobId, inspection: &Inspection) -> Tenure {
 
 #[cfg(test)]
 mod tests {
+    use cpusetctl_linux::machine::{self, SlotKind};
+
     use super::*;
-    use crate::machine::{self, SlotKind};
 
     fn cpuset(list: &str) -> Tenure {
         let cpus: Cpus = list.parse().unwrap();

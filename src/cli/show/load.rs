@@ -7,16 +7,15 @@ use std::{
 };
 
 use anyhow::Result;
-use cpusetctl_moms::lookups::JobProcesses;
-use nix::sched::sched_getcpu;
-
-use crate::{
-    lifecycle::LocalJob,
+use cpusetctl_linux::{
     machine::{Machine, busy},
     sets::{Cpus, Mems},
     sys::process,
     text::size,
 };
+use cpusetctl_moms::lookups::JobProcesses;
+use cpusetctl_node::LocalJob;
+use nix::sched::sched_getcpu;
 
 const LOOKS: u32 = 5;
 const PAUSE: Duration = Duration::from_millis(200);
@@ -139,8 +138,9 @@ pub fn remarks(
 
 #[cfg(test)]
 mod tests {
+    use cpusetctl_node::testing::{MACHINE, set};
+
     use super::*;
-    use crate::lifecycle::testing::{MACHINE, set};
 
     #[test]
     fn the_load_on_its_cpus_is_only_a_bound_on_a_jobs_own() {

@@ -10,7 +10,16 @@ mod status;
 mod used;
 
 use anyhow::Result;
+use cpusetctl_inspect::audit::Kind;
+use cpusetctl_linux::{
+    machine::{self, Machine},
+    sets::Cpus,
+    sys::process,
+    text,
+};
 use cpusetctl_moms::PbsNode;
+use cpusetctl_node::LocalJob;
+use cpusetctl_pbs::{Job, JobId, Server};
 use serde_json::json;
 
 use self::{elsewhere::Part, here::Row, holdings::Holdings, named::Named, status::Status};
@@ -21,15 +30,8 @@ use super::{
     picture,
 };
 use crate::{
-    audit::Kind,
     cli::show::load::Load,
-    lifecycle::LocalJob,
-    machine::{self, Machine},
-    pbs::{Job, JobId, Server},
     reconcile::inspect::{self, Inspection},
-    sets::Cpus,
-    sys::process,
-    text,
 };
 
 #[derive(clap::Args)]
@@ -90,7 +92,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     );
     let is_of_job_here = |part: &mut Part| named.elsewhere.iter().all(|job| job.id != part.id);
     let mut other_hosts: Vec<_> = others.extract_if(.., is_of_job_here).collect();
-    let is_here = |host: &String| crate::pbs::same_host(host, &node.host);
+    let is_here = |host: &String| cpusetctl_pbs::same_host(host, &node.host);
     other_hosts.retain(|part| !part.host.as_ref().is_some_and(is_here));
 
     if args.json {

@@ -1,14 +1,10 @@
 //! Finds the jobs that `show` is given: on this node, or else at the server.
 
 use anyhow::Result;
+use cpusetctl_linux::problem::{ErrorKind, NodeFault, Subject};
 use cpusetctl_moms::PbsNode;
-use cpusetctl_pbs::ArrayId;
-
-use crate::{
-    lifecycle::LocalJob,
-    pbs::{Answer, Job, JobId, Server},
-    problem::{ErrorKind, NodeFault, Subject},
-};
+use cpusetctl_node::LocalJob;
+use cpusetctl_pbs::{Answer, ArrayId, Job, JobId, Server};
 
 #[derive(Default)]
 pub struct Named {

@@ -1,14 +1,13 @@
 //! Which CPUs each process of a job has bound itself to. It needs no root.
 
 use anyhow::Result;
-use cpusetctl_moms::lookups::JobProcesses;
-use serde::Serialize;
-
-use crate::{
-    lifecycle::LocalJob,
+use cpusetctl_linux::{
     sets::Cpus,
     sys::process::{self, Pid},
 };
+use cpusetctl_moms::lookups::JobProcesses;
+use cpusetctl_node::LocalJob;
+use serde::Serialize;
 
 #[derive(Default, Serialize)]
 pub struct Member {

@@ -1,8 +1,7 @@
 //! Whether a job waits, runs or has ended, by the server's description. Pure.
 
+use cpusetctl_pbs::{Flavor, Job, JobState, comment};
 use serde::Serialize;
-
-use crate::pbs::{Flavor, Job, JobState, comment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -67,8 +66,9 @@ pub fn refusal(job: &Job) -> Option<&str> {
 
 #[cfg(test)]
 mod tests {
+    use cpusetctl_pbs::test_job;
+
     use super::*;
-    use crate::pbs::test_job;
 
     #[test]
     fn a_refusal_that_pbs_sched_wrote_over_is_traced_on_the_node() {

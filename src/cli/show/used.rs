@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use compact_str::CompactString;
-use cpusetctl_moms::lookups::JobProcesses;
-use serde::Serialize;
-
-use crate::{
+use cpusetctl_linux::{
     cgroup::MemoryLimit,
-    cli::{
-        output::{self, Ink, known},
-        picture,
-        show::load::JobLoad,
-    },
-    lifecycle::{LocalJob, memory::samples},
-    pbs::JobId,
     sys::process,
     text::{duration, size, size_between},
+};
+use cpusetctl_moms::lookups::JobProcesses;
+use cpusetctl_node::{LocalJob, memory::samples};
+use cpusetctl_pbs::JobId;
+use serde::Serialize;
+
+use crate::cli::{
+    output::{self, Ink, known},
+    picture,
+    show::load::JobLoad,
 };
 
 /// What one job uses on this host. `None` means unknown, or no limit.

@@ -5,6 +5,8 @@ use std::{
     collections::{HashMap, HashSet},
 };
 
+use cpusetctl_pbs::{Flavor, Job, ServerNode, short_name};
+
 use super::{
     Audit, Cpuset, Finding, KernelSide, Kind, Scope, ServerSide, Sighting, UncheckedNode,
     cpusets::{Cpusets, Versions},
@@ -13,7 +15,6 @@ use super::{
     overlap::{self, RunningJob},
     roster::Roster,
 };
-use crate::pbs::{Flavor, Job, ServerNode, short_name};
 
 const NO_COMMENTS: &str = "The input has no job comments, so exec_host is read as literal CPU numbers. Where layouts are published, use qstat -f or -ns.";
 const REPORT_LAGS: &str = "An OpenPBS node reports every two minutes, so a job that was resumed, resized or rerun since then shows as a mismatch. Confirm it with cpusetctl audit on its node.";

@@ -4,16 +4,15 @@
 
 use std::collections::{HashMap, HashSet};
 
+use cpusetctl_linux::sets::{Cpus, Gpus, Mems};
+use cpusetctl_pbs::{
+    Detail, Job, JobId, ServerNode,
+    report::{Flags, Report, Reported},
+};
+
 use super::{
     Audit, Finding, Kind, ListedCpuset, Scope, hosts::HostNumbers, roster::Roster,
     sides::NodeReport,
-};
-use crate::{
-    pbs::{
-        Detail, Job, JobId, ServerNode,
-        report::{Flags, Report, Reported},
-    },
-    sets::{Cpus, Gpus, Mems},
 };
 
 /// Each guess at a cpuset's host looks at all of the job's hosts, so wider jobs would be too slow.

@@ -1,12 +1,11 @@
 //! What an audit can find, and what mends each.
 
-use serde::Serialize;
-
-use crate::{
+use cpusetctl_linux::{
     cgroup::MemoryLimit,
-    pbs::JobId,
     sets::{Cpus, Gpus, Mems},
 };
+use cpusetctl_pbs::JobId;
+use serde::Serialize;
 
 const PIDS_SHOWN: usize = 10;
 

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use cpusetctl_pbs::{Flavor, Hold, Job, ServerNode};
+
 use super::{
     hosts::{HostNumbers, HostRecords},
     roster::Roster,
 };
-use crate::pbs::{Flavor, Hold, Job, ServerNode};
 
 #[derive(Default)]
 pub struct IdleCpus {

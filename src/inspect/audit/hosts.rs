@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use compact_str::CompactString;
-
-use crate::pbs::{Flavor, ServerNode, same_host, short_name};
+use cpusetctl_pbs::{Flavor, ServerNode, same_host, short_name};
 
 /// One host's records, each once. Of two under one name, the later counts.
 #[derive(Default)]

@@ -1,12 +1,10 @@
 //! The verdict on one job on one host.
 
+use cpusetctl_linux::sets::{Cpus, Gpus, MAX_NUMBER};
+use cpusetctl_pbs::{Detail, Flavor, Host, Job, JobState, ServerNode, Shown, report::Report};
 use smallvec::smallvec;
 
 use super::{Audit, Cpuset, Finding, Kind, Scope, cpusets::Versions, sides::NodeReport};
-use crate::{
-    pbs::{Detail, Flavor, Host, Job, JobState, ServerNode, Shown, report::Report},
-    sets::{Cpus, Gpus, MAX_NUMBER},
-};
 
 /// For this many seconds after its start, a job may still be in its prologue.
 const START_SECONDS: u64 = 60;

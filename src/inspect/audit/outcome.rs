@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use cpusetctl_pbs::JobId;
+
 use super::{Cpuset, Finding};
-use crate::pbs::JobId;
 
 const MAX_NOTES: usize = 100;
 

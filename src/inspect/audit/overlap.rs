@@ -2,11 +2,10 @@
 
 use std::collections::HashSet;
 
+use cpusetctl_linux::sets::Cpus;
+use cpusetctl_pbs::{Flavor, JobId};
+
 use super::{Cpuset, Finding, Kind, judge::JobOnHost};
-use crate::{
-    pbs::{Flavor, JobId},
-    sets::Cpus,
-};
 
 /// A running job on one host.
 pub struct RunningJob<'a> {

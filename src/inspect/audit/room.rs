@@ -3,13 +3,11 @@
 use std::collections::{HashMap, HashSet};
 
 use compact_str::CompactString;
+use cpusetctl_linux::sets::{Gpus, Slots};
+use cpusetctl_pbs::{Detail, Flavor, Job, ServerNode, short_name};
 use serde::Serialize;
 
 use super::hosts::{HostNumbers, HostRecords};
-use crate::{
-    pbs::{Detail, Flavor, Job, ServerNode, short_name},
-    sets::{Gpus, Slots},
-};
 
 /// By the job's number and the host's short name.
 type GpusOfJobs<'a> = HashMap<&'a str, HashMap<CompactString, Option<Gpus>>>;

@@ -3,13 +3,13 @@
 use std::{cell::RefCell, collections::HashMap};
 
 use compact_str::CompactString;
-use smallvec::{SmallVec, smallvec};
-
-use super::hosts::{HostNumbers, HostRecords};
-use crate::pbs::{
+use cpusetctl_pbs::{
     Asked, Detail, ExecHost, Flavor, Host, Job, JobId, JobState, ServerNode, asked::Way, find_host,
     short_name,
 };
+use smallvec::{SmallVec, smallvec};
+
+use super::hosts::{HostNumbers, HostRecords};
 
 /// Looking at no more of a job's records keeps a flood of forged ones from taking quadratic time.
 const COMPARED: usize = 8;

@@ -1,9 +1,7 @@
 //! The inputs of a comparison: the server's side, the kernel's side, and how they were obtained.
 
-use crate::{
-    pbs::{Job, JobId, ServerNode, report::Report},
-    sets::Cpus,
-};
+use cpusetctl_linux::sets::Cpus;
+use cpusetctl_pbs::{Job, JobId, ServerNode, report::Report};
 
 /// A report that is older than this many seconds is stale. By default, a mom sends its status every
 /// 45 seconds.

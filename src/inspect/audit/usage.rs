@@ -1,13 +1,12 @@
 //! CPUs that running jobs asked for, were granted, and keep from others.
 
-use cpusetctl_pbs::ArrayId;
 use std::collections::{BTreeMap, HashSet};
 
 use clap::ValueEnum;
+use cpusetctl_pbs::{ArrayId, Flavor, Job, JobState, ServerNode, asked::Way};
 use serde::Serialize;
 
 use super::{held::SpareCpus, roster::Roster};
-use crate::pbs::{Flavor, Job, JobState, ServerNode, asked::Way};
 
 /// The row of all jobs whose user or queue the input doesn't give.
 pub const UNKNOWN: &str = "?";

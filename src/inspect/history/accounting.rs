@@ -1,12 +1,10 @@
 //! Turns one record of an accounting log into a run.
 
 use anyhow::{Context, Result, ensure};
+use cpusetctl_pbs::{Attributes, Job, Shown, asked::L_REQUEST, parse_size};
 
 use super::{Run, VERSION};
-use crate::{
-    pbs::{Attributes, Job, Shown, asked::L_REQUEST, parse_size},
-    saved::AccountingRecord,
-};
+use crate::saved::AccountingRecord;
 
 const WALLTIME: &str = "resources_used.walltime";
 

@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 
+use cpusetctl_pbs::short_name;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,6 @@ use super::{
     Run,
     packed::{Packed, Runs},
 };
-use crate::pbs::short_name;
 
 /// Lines of one run may be this far apart in time. Nodes' clocks differ, and a sister starts the job
 /// before the first node does.

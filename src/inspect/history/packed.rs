@@ -7,11 +7,11 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_linux::problem::ErrorKind;
 use lz4_flex::block::{compress_prepend_size, decompress_size_prepended};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::Run;
-use crate::problem::ErrorKind;
 
 const BLOCK_BYTES: usize = 32 << 10;
 /// Lines are spread over this many batches by their job's id. Only one batch is unpacked at a time.

@@ -4,6 +4,8 @@
 use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use cpusetctl_linux::{sys::input, text};
+use cpusetctl_pbs::JobId;
 
 use super::{
     Run, VERSION, accounting,
@@ -11,12 +13,7 @@ use super::{
     phases::{Before, Phases},
     starts::Starts,
 };
-use crate::{
-    pbs::JobId,
-    saved::{AccountingRecord, Event, HIDES_EXCLUSIVE_JOBS},
-    sys::input,
-    text,
-};
+use crate::saved::{AccountingRecord, Event, HIDES_EXCLUSIVE_JOBS};
 
 /// A line can be long, because an accounting record names every host of its job.
 const LONGEST_LINE: u64 = 16 << 20;

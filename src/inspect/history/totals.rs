@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
+use cpusetctl_pbs::missing_hosts::MissingHosts;
 use serde::Serialize;
 
 use super::{
     Run,
     join::{Joined, seconds_before_start},
 };
-use crate::pbs::missing_hosts::MissingHosts;
 
 /// The figures of one run. A figure is `None` if any host lacks it.
 ///

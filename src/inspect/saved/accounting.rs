@@ -1,8 +1,7 @@
 //! A line of either server's accounting log: `03/02/2024 08:30:05;E;119.head;user=bob queue=batch …`.
 
 use anyhow::Result;
-
-use crate::pbs::{Attributes, Flavor, Job, asked::L_REQUEST};
+use cpusetctl_pbs::{Attributes, Flavor, Job, asked::L_REQUEST};
 
 /// The most bytes before a record's first `;`: its time, and a file's name that grep has added.
 const LONGEST_START: usize = 256;

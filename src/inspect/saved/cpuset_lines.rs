@@ -2,9 +2,11 @@
 //! without the `HOST: ` that pdsh and clush put in front.
 
 use anyhow::Context;
+use cpusetctl_linux::sets::Cpus;
+use cpusetctl_pbs::is_host_name;
 
 use super::{Line, Saved};
-use crate::{audit::ListedCpuset, pbs::is_host_name, sets::Cpus};
+use crate::audit::ListedCpuset;
 
 #[derive(Default)]
 pub struct Reader {

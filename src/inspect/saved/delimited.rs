@@ -1,9 +1,9 @@
 //! OpenPBS's `-F dsv`: a record on each line, as `Job Id: 1.s|Job_Name=x|…` or `Name=n1|Mom=n1|…`.
 
 use anyhow::{Result, anyhow};
+use cpusetctl_pbs::Attributes;
 
 use super::{Kind, Line, lines::PIECE_BYTES, records};
-use crate::pbs::Attributes;
 
 /// How a record starts, its second field, and what `Attributes` calls its first.
 const FORMS: [(&str, &str, Kind, &str); 3] = [

@@ -1,9 +1,9 @@
 //! Finds OpenPBS's JSON among other saved text, and notices an answer that is empty or cut short.
 
 use anyhow::anyhow;
+use cpusetctl_pbs::json::{self, Event};
 
 use super::{Line, OF_QUEUES, Saved, records};
-use crate::pbs::json::{self, Event};
 
 pub struct Reader {
     json: json::Reader,

@@ -25,13 +25,11 @@ use anyhow::Result;
 
 pub use accounting::{AccountingRecord, Event, HIDES_EXCLUSIVE_JOBS};
 
-use crate::pbs::{Attributes, Flavor, Job, ServerNode, json::Kind, xml::MAX_RECORD_BYTES};
-use crate::{
-    audit::{self, Audit, KernelSide, ListedCpuset, Scope, ServerSide},
-    problem::ErrorKind,
-    sys::input,
-};
+use cpusetctl_linux::{problem::ErrorKind, sys::input};
+use cpusetctl_pbs::{Attributes, Flavor, Job, ServerNode, json::Kind, xml::MAX_RECORD_BYTES};
 use lines::{Line, Lines};
+
+use crate::audit::{self, Audit, KernelSide, ListedCpuset, Scope, ServerSide};
 
 const MAX_NOTES: usize = 100;
 /// A cluster of 100,000 jobs on 10,000 nodes comes to a fifth of this.
@@ -203,7 +201,7 @@ impl Saved {
     }
 
     fn reject(&mut self, error: &anyhow::Error) {
-        let cause = crate::text::cause(error);
+        let cause = cpusetctl_linux::text::cause(error);
         self.add_damage(format!("{}, by line {}: {cause}", self.source, self.line));
     }
 

@@ -2,13 +2,13 @@
 //! answers don't need: the forms that only people ask for, and repairs of what pasting has done.
 
 use anyhow::{Context, Result};
-
-use super::Kind;
-use crate::pbs::{
+use cpusetctl_pbs::{
     Attributes, Flavor, Job, JobId, ServerNode,
     comment::{self, Entry},
     job_items,
 };
+
+use super::Kind;
 
 /// The attributes of OpenPBS's summary of nodes, `pbsnodes -S`. "f/t" stands for free and total.
 const OF_SUMMARY: [&str; 3] = ["State", "ncpus f/t", "ngpus f/t"];

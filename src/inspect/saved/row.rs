@@ -2,8 +2,7 @@
 //! their shape.
 
 use anyhow::{Context, Result};
-
-use crate::pbs::{Asked, Detail, ExecHost, Flavor, Job, JobId, asked::Way, parse_state};
+use cpusetctl_pbs::{Asked, Detail, ExecHost, Flavor, Job, JobId, asked::Way, parse_state};
 
 /// Id, user, queue, name, session, nodes, tasks, memory, time, state and elapsed time.
 pub const COLUMNS: usize = 11;

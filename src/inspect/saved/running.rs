@@ -5,9 +5,9 @@ use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
 use compact_str::CompactString;
+use cpusetctl_pbs::{Detail, Job, JobState};
 
 use super::{AccountingRecord, Event};
-use crate::pbs::{Detail, Job, JobState};
 
 #[derive(Debug, Default)]
 pub struct Log {

@@ -1,12 +1,12 @@
 //! `qstat`'s tables: a row for each job, and with `-n` and `-s` its hosts and comment after it.
 
 use anyhow::{Context, anyhow};
+use cpusetctl_pbs::{Detail, ExecHost, Flavor, Job};
 
 use super::{
     Line, Saved, records,
     row::{self, COLUMNS, Cells, NONE},
 };
-use crate::pbs::{Detail, ExecHost, Flavor, Job};
 
 #[derive(Default)]
 pub struct Reader {

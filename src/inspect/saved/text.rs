@@ -4,8 +4,9 @@
 //! between two attributes of a record goes on from the first, however it is indented. After a
 //! record's last attribute it could be prose, and has to look like a fold.
 
+use cpusetctl_pbs::{Attributes, is_host_name};
+
 use super::{Kind, Line, Saved, records};
-use crate::pbs::{Attributes, is_host_name};
 
 /// qstat folds at about 78 columns, so a much shorter line was not folded.
 const FOLDED_LENGTH: usize = 60;

@@ -1,9 +1,9 @@
 //! Finds each `<Job>` and `<Node>`, so that one that is damaged doesn't take the others with it.
 
 use anyhow::anyhow;
+use cpusetctl_pbs::xml;
 
 use super::{Line, Saved, records::with_mended_layout};
-use crate::pbs::xml;
 
 /// The last is a mom's job file.
 const RECORDS: [&str; 3] = ["Job>", "Node>", "job>"];

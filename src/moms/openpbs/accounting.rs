@@ -3,14 +3,11 @@
 //! Only the epilogue event comes in time for a job's final figures. The mom stops updating a figure
 //! once a hook has set it. So if our hook lacks the epilogue event, we set no figures at all.
 
-use crate::{
-    cgroup::Usage,
-    lifecycle::memory::samples,
-    mom_config,
-    pbs::{JobId, MomHome},
-    store::Record,
-    sys::files,
-};
+use cpusetctl_linux::{cgroup::Usage, sys::files};
+use cpusetctl_node::{memory::samples, store::Record};
+use cpusetctl_pbs::{JobId, MomHome};
+
+use crate::mom_config;
 
 pub const EVENT: &str = "execjob_epilogue";
 
@@ -56,8 +53,10 @@ pub fn lines(id: &JobId, record: Option<&Record>, usage: Usage, may_be_killed: b
 
 #[cfg(test)]
 mod tests {
+    use cpusetctl_linux::cgroup::MemoryUsage;
+    use cpusetctl_node::store::Description;
+
     use super::*;
-    use crate::{cgroup::MemoryUsage, store::Description};
 
     #[test]
     fn the_last_line_about_mem_counts() {

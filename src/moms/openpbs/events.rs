@@ -1,19 +1,8 @@
 //! What happens on this node at each event in a job's life.
 
 use anyhow::Result;
-
-use super::{grant, ncpus, stock_jobs};
-use crate::{
-    PbsNode,
-    lifecycle::{
-        RunId,
-        start::{JobRequest, Move, NO_PUBLISHING, Origin},
-        stop::{self, Cleanup, EndNotice, Outcome, Stop},
-    },
-    pbs::{JobId, exec_vnode::Vnodes},
-    placement::Mode,
+use cpusetctl_linux::{
     problem::{ErrorKind, NodeFault},
-    store::{Description, Record},
     sys::{
         Deadline,
         process::{self, Identity, Pid},
@@ -21,6 +10,17 @@ use crate::{
     },
     text,
 };
+use cpusetctl_node::{
+    RunId,
+    start::{JobRequest, Move, NO_PUBLISHING, Origin},
+    stop::{self, Cleanup, EndNotice, Outcome, Stop},
+    store::{Description, Record},
+};
+use cpusetctl_pbs::{JobId, exec_vnode::Vnodes};
+use cpusetctl_place::Mode;
+
+use super::{grant, ncpus, stock_jobs};
+use crate::PbsNode;
 
 /// One event of one job. If a method returns a record, the hook publishes the layout in that
 /// record.

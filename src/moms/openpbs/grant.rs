@@ -2,24 +2,23 @@
 //! by the result.
 
 use anyhow::Result;
-
-use super::ncpus;
-use crate::{
-    PbsNode,
-    lifecycle::{Basis, Grant, GrantedGpus},
+use cpusetctl_linux::{
     machine::Machine,
-    pbs::{
-        Hold, ServerNode,
-        exec_vnode::{Chunk, Vnodes, memory_of},
-        same_host,
-    },
-    placement::Request,
     problem::{ErrorKind, NodeFault},
     sets::{MAX_NUMBER, Mems},
-    settings::NodeAccess,
-    store::Cache,
     sys::Deadline,
 };
+use cpusetctl_node::{Basis, Grant, GrantedGpus, store::Cache};
+use cpusetctl_pbs::{
+    Hold, ServerNode,
+    exec_vnode::{Chunk, Vnodes, memory_of},
+    same_host,
+};
+use cpusetctl_place::Request;
+use cpusetctl_settings::NodeAccess;
+
+use super::ncpus;
+use crate::PbsNode;
 
 /// Asks the server for what `grant` needs and no event tells: the `ncpus` of this host's vnodes, and
 /// the host's `sharing`. The answers are kept in the store, so a usual start asks nothing.
@@ -140,8 +139,10 @@ fn kept_sharing(node: &PbsNode) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use cpusetctl_linux::machine;
+    use cpusetctl_pbs::exec_vnode;
+
     use super::*;
-    use crate::{machine, pbs::exec_vnode};
 
     fn summary(exec_vnode: &str, place: &str) -> (usize, bool, u64, String) {
         let machine = machine::from_description("pack:2 numa:1(indexes=0,8) core:2 pu:1").unwrap();

@@ -5,6 +5,24 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
+use cpusetctl_linux::{
+    sets::{Cpus, Gpus, Mems},
+    sys::{Deadline, privilege, process::Pid, syslog},
+    text,
+    ticket::STORE,
+};
+use cpusetctl_node::{
+    health::{self, Health},
+    memory::samples,
+    privacy, reap,
+    store::Record,
+};
+use cpusetctl_pbs::{
+    Answer, Job, JobId, MomsJobs, ServerNode,
+    exec_vnode::Vnodes,
+    report::{Flags, Report, Reported},
+};
+use cpusetctl_settings::Settings;
 use serde_json::json;
 
 use super::{
@@ -16,25 +34,8 @@ use super::{
     stock_jobs,
 };
 use crate::{
-    PbsNode,
-    lifecycle::{
-        health::{self, Health},
-        memory::samples,
-        privacy, reap,
-    },
-    mom_config,
-    pbs::{
-        Answer, Job, JobId, MomsJobs, ServerNode,
-        exec_vnode::Vnodes,
-        report::{Flags, Report, Reported},
-    },
-    sets::{Cpus, Gpus, Mems},
-    settings::Settings,
-    store::Record,
+    PbsNode, mom_config,
     summary::{self, MomsFacts},
-    sys::{Deadline, privilege, process::Pid, syslog},
-    text,
-    ticket::STORE,
 };
 
 /// How long a job's summary waits for the server. The mom does nothing else meanwhile.

@@ -18,18 +18,18 @@ mod stock_jobs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-
-use crate::{
-    PbsMom, PbsNode,
+use cpusetctl_linux::{
     cgroup::Controller,
-    kill_advice,
-    lifecycle::{Grant, LocalJob, Mom, MomBehaviour, Node, ServerView, memory::kills::Killed},
-    pbs::{Answer, Clients, Flavor, Host, Job, JobId, MomHome, Server, conf},
-    placement::{Mode, Policy},
-    settings::Settings,
-    store::Record,
     sys::{Deadline, files},
 };
+use cpusetctl_node::{
+    Grant, LocalJob, Mom, MomBehaviour, Node, ServerView, memory::kills::Killed, store::Record,
+};
+use cpusetctl_pbs::{Answer, Clients, Flavor, Host, Job, JobId, MomHome, Server, conf};
+use cpusetctl_place::{Mode, Policy};
+use cpusetctl_settings::Settings;
+
+use crate::{PbsMom, PbsNode, kill_advice};
 
 /// The name of our hook on the server.
 pub const HOOK: &str = "cpusetctl";

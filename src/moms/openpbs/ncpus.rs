@@ -5,12 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::{
-    PbsNode,
-    machine::SlotKind,
-    pbs::{ServerNode, exec_vnode::Chunk, same_host},
-    sys::Deadline,
-};
+use cpusetctl_linux::{machine::SlotKind, sys::Deadline};
+use cpusetctl_pbs::{ServerNode, exec_vnode::Chunk, same_host};
+
+use crate::PbsNode;
 
 /// Asks the server for `ncpus` if the store doesn't know the vnode of one of `chunks`. The chunks
 /// are a job's chunks on this host.

@@ -6,14 +6,7 @@
 //! had before the checkpoint.
 
 use anyhow::Result;
-
-use super::{OpenPbs, events::JobEvent};
-use crate::{
-    PbsNode, escaped,
-    lifecycle::{LocalJob, Phase},
-    pbs::{Job, JobId, Shown},
-    placement::Mode,
-    settings::Settings,
+use cpusetctl_linux::{
     sys::{
         Deadline,
         process::{self, Identity, Process},
@@ -21,6 +14,13 @@ use crate::{
     },
     text,
 };
+use cpusetctl_node::{LocalJob, Phase};
+use cpusetctl_pbs::{Job, JobId, Shown};
+use cpusetctl_place::Mode;
+use cpusetctl_settings::Settings;
+
+use super::{OpenPbs, events::JobEvent};
+use crate::{PbsNode, escaped};
 
 pub struct Restarts<'a> {
     pub node: &'a PbsNode<'a>,

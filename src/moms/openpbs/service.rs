@@ -5,8 +5,7 @@
 //! `cpusetctl: `. The server keeps the comment, so it outlives a reboot of the node.
 
 use anyhow::Result;
-
-use crate::pbs::{Server, ServerNode, same_host};
+use cpusetctl_pbs::{Server, ServerNode, same_host};
 
 const OURS: &str = "cpusetctl: ";
 /// Separates our part of a comment from the admin's, as in `cpusetctl: bad | rack 4`.

@@ -4,14 +4,14 @@
 //! our hook has the event, so it runs the script in the mom's place.
 
 use anyhow::Result;
-
-use super::{HOOK, accounting};
-use crate::{
-    mom_config,
-    pbs::MomHome,
+use cpusetctl_linux::{
     sys::{files, privilege, syslog},
     text,
 };
+use cpusetctl_pbs::MomHome;
+
+use super::{HOOK, accounting};
+use crate::mom_config;
 
 /// The mom's default `$prologalarm`.
 const DEFAULT_SECONDS: u64 = 30;

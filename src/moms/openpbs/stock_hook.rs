@@ -2,14 +2,12 @@
 //! is known by its config.
 
 use anyhow::Result;
+use cpusetctl_linux::sys::files;
+use cpusetctl_pbs::{MomHome, conf, short_name};
+use cpusetctl_settings as settings;
 use serde_json::Value;
 
 use super::stock_hosts::Hosts;
-use crate::{
-    pbs::{MomHome, conf, short_name},
-    settings,
-    sys::files,
-};
 
 /// Returns the name and the config of each enabled copy of the stock hook.
 pub fn enabled(mom: &MomHome) -> Result<Vec<(String, Value)>> {

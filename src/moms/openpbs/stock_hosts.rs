@@ -7,9 +7,8 @@
 //! 2. `include_hosts` turns it on on its hosts.
 //! 3. `run_only_on_hosts` turns it off on all other hosts.
 
+use cpusetctl_settings::review::Pattern;
 use serde_json::Value;
-
-use crate::settings::review::Pattern;
 
 pub const HOST_LISTS: [&str; 3] = ["exclude_hosts", "include_hosts", "run_only_on_hosts"];
 pub const TYPE_LIST: &str = "exclude_vntypes";

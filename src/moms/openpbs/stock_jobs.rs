@@ -2,15 +2,12 @@
 //! v1. It puts each job in `/PREFIX.service/jobid/JOBID` of several hierarchies.
 
 use anyhow::{Context, Result};
+use cpusetctl_linux::cgroup::{Cgroup, Hierarchy, JobCgroup, Version};
+use cpusetctl_node::{LocalJob, Node, RunId};
+use cpusetctl_pbs::JobId;
 
 use super::stock_hook;
-use crate::{
-    PbsNode,
-    cgroup::{Cgroup, Hierarchy, JobCgroup, Version},
-    inherit,
-    lifecycle::{LocalJob, Node, RunId},
-    pbs::JobId,
-};
+use crate::{PbsNode, inherit};
 
 const PARENT: &str = "jobid";
 

@@ -4,24 +4,23 @@
 use std::path::Path;
 
 use anyhow::Result;
-
-use super::job_files;
-use crate::{
-    PbsNode,
-    lifecycle::{Basis, Grant, GrantedGpus},
+use cpusetctl_linux::{
     machine::gpu::Inventory,
-    pbs::{
-        Answer, Host, Job, JobId, MomHome,
-        asked::{self, Way},
-        server,
-    },
-    placement::Request,
     problem::{ErrorKind, NodeFault},
     sets::{Gpus, Mems},
-    settings::{NodeAccess, Settings},
-    store::Record,
     sys::{Deadline, files, syslog},
 };
+use cpusetctl_node::{Basis, Grant, GrantedGpus, store::Record};
+use cpusetctl_pbs::{
+    Answer, Host, Job, JobId, MomHome,
+    asked::{self, Way},
+    server,
+};
+use cpusetctl_place::Request;
+use cpusetctl_settings::{NodeAccess, Settings};
+
+use super::job_files;
+use crate::PbsNode;
 
 /// Where the description of a job came from.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -180,8 +179,9 @@ pub fn shortfall(node: &PbsNode, allocation: &Allocation, record: &Record) -> Op
 
 #[cfg(test)]
 mod tests {
+    use cpusetctl_pbs::ServerNode;
+
     use super::*;
-    use crate::pbs::ServerNode;
 
     #[test]
     fn a_node_that_knows_only_its_own_slots_takes_only_their_share_of_the_memory() {

@@ -2,20 +2,19 @@
 //! can come late, twice or never.
 
 use anyhow::Result;
+use cpusetctl_linux::sys::{
+    process::{self, Pid, Process},
+    syslog,
+};
+use cpusetctl_node::{
+    LocalJob,
+    stop::{self, Cleanup, EndNotice, Stop},
+};
+use cpusetctl_pbs::JobId;
 
 use crate::{
-    PbsNode,
-    lifecycle::{
-        LocalJob,
-        stop::{self, Cleanup, EndNotice, Stop},
-    },
-    mom_config,
-    pbs::JobId,
+    PbsNode, mom_config,
     summary::{self, MomsFacts},
-    sys::{
-        process::{self, Pid, Process},
-        syslog,
-    },
 };
 
 /// One call of the epilogue, with what the mom has passed to it.

@@ -4,11 +4,8 @@
 use std::{fs::File, os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::Result;
-
-use crate::{
-    pbs::{Job, JobId, MomHome, xml},
-    sys::files,
-};
+use cpusetctl_linux::sys::files;
+use cpusetctl_pbs::{Job, JobId, MomHome, xml};
 
 /// Returns `None` if the file is missing, half written, or binary. Torque wrote binary files before
 /// 4.5.

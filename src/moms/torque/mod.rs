@@ -13,19 +13,16 @@ pub mod wiring;
 use std::path::Path;
 
 use anyhow::Result;
+use cpusetctl_linux::{cgroup::Controller, sys::Deadline};
+use cpusetctl_node::{
+    Grant, LocalJob, Mom, MomBehaviour, Node, ServerView, memory::kills::Killed, store::Record,
+};
+use cpusetctl_pbs::{Clients, Flavor, Host, Job, JobId, MomHome, Server};
+use cpusetctl_place::{Mode, Policy};
+use cpusetctl_settings::Settings;
 
 use self::allocation::{Allocation, Source};
-use crate::{
-    PbsMom, PbsNode,
-    cgroup::Controller,
-    kill_advice,
-    lifecycle::{Grant, LocalJob, Mom, MomBehaviour, Node, ServerView, memory::kills::Killed},
-    pbs::{Clients, Flavor, Host, Job, JobId, MomHome, Server},
-    placement::{Mode, Policy},
-    settings::Settings,
-    store::Record,
-    sys::Deadline,
-};
+use crate::{PbsMom, PbsNode, kill_advice};
 
 /// The homes to look in: Torque's own default, and the home of Fedora's and EPEL's packages.
 pub const USUAL_HOMES: [&str; 2] = ["/var/spool/torque", "/var/lib/torque"];

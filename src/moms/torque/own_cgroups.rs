@@ -3,7 +3,9 @@
 
 use std::fs;
 
-use crate::{cgroup::Controller, pbs::MomHome, store::Cache, store::Store, sys::process::Identity};
+use cpusetctl_linux::{cgroup::Controller, sys::process::Identity};
+use cpusetctl_node::store::{Cache, Store};
+use cpusetctl_pbs::MomHome;
 
 /// Whether the running mom manages `controller`. The answer is cached for as long as the same
 /// daemon runs.

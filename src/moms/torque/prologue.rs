@@ -7,27 +7,27 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-
-use super::{
-    allocation::{self, Allocation},
-    publish,
-};
-use crate::{
-    PbsNode,
-    lifecycle::{
-        start::{JobRequest, Origin},
-        stop::{self, Cleanup, Stop},
-    },
-    pbs::{Host, Job, JobId},
-    placement::Mode,
-    store::{Description, Record},
+use cpusetctl_linux::{
     sys::{
         Deadline,
         process::{self, Identity},
         syslog,
     },
-    text, unconfined,
+    text,
 };
+use cpusetctl_node::{
+    start::{JobRequest, Origin},
+    stop::{self, Cleanup, Stop},
+    store::{Description, Record},
+};
+use cpusetctl_pbs::{Host, Job, JobId};
+use cpusetctl_place::Mode;
+
+use super::{
+    allocation::{self, Allocation},
+    publish,
+};
+use crate::{PbsNode, unconfined};
 
 /// One call of the prologue, with what the mom has passed to it.
 pub struct Prologue<'a> {

@@ -10,15 +10,19 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-
-use super::allocation::{Allocation, Source};
-use crate::{
-    pbs::{Answer, Host, Job, JobId, Server, access, comment, comment::Entry, find_host, server},
+use cpusetctl_linux::{
     problem::{ErrorKind, NodeFault},
-    store::Record,
     sys::syslog,
     text,
 };
+use cpusetctl_node::store::Record;
+use cpusetctl_pbs::{
+    Answer, Host, Job, JobId, Server, access,
+    comment::{self, Entry},
+    find_host, server,
+};
+
+use super::allocation::{Allocation, Source};
 
 /// How many sisters are asked at once. Each `momctl` needs a port below 1,024, and only a few
 /// hundred of those ports are free.

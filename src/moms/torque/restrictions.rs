@@ -5,20 +5,20 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use cpusetctl_linux::{
+    cgroup::Hierarchy,
+    problem::ErrorKind,
+    sys::process::{self, Pid},
+    ticket::STORE,
+};
+use cpusetctl_pbs::MomHome;
 use nix::{
     errno::Errno,
     sys::statvfs::{FsFlags, statvfs},
 };
 
 use super::wiring::RESTART;
-use crate::{
-    cgroup::Hierarchy,
-    pbs::MomHome,
-    problem::ErrorKind,
-    programs::Programs,
-    sys::process::{self, Pid},
-    ticket::STORE,
-};
+use crate::programs::Programs;
 
 /// The check passes if the mom isn't running. It also passes whatever the caller may not look at.
 pub fn check_restrictions(mom: &MomHome, programs: &Programs) -> Result<()> {

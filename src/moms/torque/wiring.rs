@@ -7,14 +7,16 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_linux::{
+    problem::ErrorKind,
+    sys::{files, privilege},
+};
+use cpusetctl_pbs::MomHome;
 
 use super::restrictions::check_restrictions;
 use crate::{
     mom_config,
-    pbs::MomHome,
-    problem::ErrorKind,
     programs::{Programs, quoted},
-    sys::{files, privilege},
 };
 
 /// The script in `mom_priv` that the mom calls as its `$node_check_script`.

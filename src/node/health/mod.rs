@@ -18,14 +18,13 @@ use std::{
 };
 
 use anyhow::Result;
+use cpusetctl_linux::problem::NodeFault;
+use cpusetctl_place::{Mode, Request};
 
 use crate::{
     JobId, LocalJob, Node, Phase, ServerView,
     memory::limit,
-    parent,
-    placement::{Mode, Request},
-    problem::NodeFault,
-    reap,
+    parent, reap,
     store::{Failures, Fault},
     sys::{Deadline, privilege, process, syslog},
 };

@@ -4,6 +4,9 @@
 use std::path::Path;
 
 use anyhow::Result;
+use cpusetctl_linux::sets::Slots;
+use cpusetctl_place as placement;
+use cpusetctl_place::Request;
 
 use super::Health;
 use crate::{
@@ -11,8 +14,6 @@ use crate::{
     cgroup::{Controller, JobCgroup},
     gate::Gate,
     machine, ownership, parent,
-    placement::{self, Request},
-    sets::Slots,
     store::Fault,
     sys::privilege,
 };

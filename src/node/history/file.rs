@@ -8,10 +8,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use cpusetctl_linux::text;
 use nix::libc::O_NOFOLLOW;
 
 use super::Run;
-use crate::{sys::files, text};
+use crate::sys::files;
 
 pub const DIRECTORY: &str = "/var/log/cpusetctl";
 pub(super) const NAME: &str = "history.jsonl";

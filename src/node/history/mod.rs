@@ -5,9 +5,8 @@ pub mod readers;
 pub(crate) mod writer;
 
 use compact_str::CompactString;
+use cpusetctl_linux::sets::{Cpus, Gpus, Mems, Slots};
 use serde::{Deserialize, Serialize};
-
-use crate::sets::{Cpus, Gpus, Mems, Slots};
 
 /// Lines outlive upgrades. So a new field needs a default, and any other change needs a new version.
 pub const VERSION: u32 = 1;

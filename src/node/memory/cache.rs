@@ -5,13 +5,13 @@
 //! run.
 
 use anyhow::Result;
+use cpusetctl_settings::Settings;
 
 use crate::{
     Node,
     cgroup::{Controller, JobCgroup, MemoryUsage},
     gate::LockedJob,
     machine::meminfo::NodeMemory,
-    settings::Settings,
     store::Record,
     sys::{Deadline, background::Background, process::Identity, syslog},
 };

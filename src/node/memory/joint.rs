@@ -4,14 +4,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cpusetctl_linux::{problem::ErrorKind, text::size};
 
 use crate::{
     Node,
     cgroup::{Cgroup, Controller, memory},
-    problem::ErrorKind,
     store::Turn,
     sys::{Deadline, background::Background, syslog},
-    text::size,
 };
 
 /// How long a start waits for the kernel to accept the limit.

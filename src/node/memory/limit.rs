@@ -1,15 +1,13 @@
 //! Decides a job's memory limit. This file reads and changes nothing.
 
 use anyhow::Result;
-
-use crate::{
-    Share,
-    cgroup::MemoryLimit,
-    machine::Machine,
+use cpusetctl_linux::{
     problem::{ErrorKind, NodeFault},
-    settings::{DefaultMemory, MemoryRules},
     text::size,
 };
+use cpusetctl_settings::{DefaultMemory, MemoryRules};
+
+use crate::{Share, cgroup::MemoryLimit, machine::Machine};
 
 /// The smallest limit that we set. A smaller limit can kill a job's shell before it runs anything.
 pub const FLOOR: u64 = 32 << 20;

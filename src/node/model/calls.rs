@@ -6,6 +6,9 @@
 use std::sync::OnceLock;
 
 use anyhow::Result;
+use cpusetctl_linux::sets::Gpus;
+use cpusetctl_place::{Policy, Request};
+use cpusetctl_settings::Settings;
 use temp_dir::TempDir;
 
 use super::{
@@ -16,10 +19,7 @@ use crate::{
     Basis, Grant, GrantedGpus, Mom, MomBehaviour, Node, Share,
     cgroup::Hierarchy,
     machine::gpu::{Gpu, Inventory},
-    placement::{Policy, Request},
     reap,
-    sets::Gpus,
-    settings::Settings,
     start::{JobRequest, Move, NO_PUBLISHING, Origin},
     stop::{self, Cleanup, EndNotice, Stop},
     store::{Cache, Record, Store},

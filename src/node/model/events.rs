@@ -3,6 +3,8 @@
 use std::{sync::Arc, thread, time::Duration};
 
 use anyhow::Result;
+use cpusetctl_linux::sets::Set;
+use cpusetctl_place::{MemoryNodes, Policy};
 use fastrand::Rng;
 
 use super::{
@@ -15,8 +17,6 @@ use super::{
 };
 use crate::{
     Mom,
-    placement::{MemoryNodes, Policy},
-    sets::Set,
     stop::Cleanup,
     sys::{
         Deadline,

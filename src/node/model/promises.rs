@@ -1,5 +1,6 @@
 //! The promises of `docs/promises.md`, as checks on the server, the store and the fake kernel.
 
+use cpusetctl_linux::sets::{Cpus, Gpus};
 use itertools::Itertools;
 
 use super::{
@@ -7,11 +8,7 @@ use super::{
     linux::with_kernel,
     server::{Job, State},
 };
-use crate::{
-    LocalJob, Node, Phase, RunId,
-    sets::{Cpus, Gpus},
-    testing::id,
-};
+use crate::{LocalJob, Node, Phase, RunId, testing::id};
 
 /// These hold after every step, even while a call is halfway through its changes.
 pub fn check(host: &Host) {

@@ -8,6 +8,8 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use cpusetctl_linux::sets::{Cpus, Gpus, Slots};
+use cpusetctl_place::Policy;
 
 use super::baton;
 use crate::{
@@ -15,8 +17,6 @@ use crate::{
     ServerView, Whereabouts,
     cgroup::Controller,
     memory::kills::Killed,
-    placement::Policy,
-    sets::{Cpus, Gpus, Slots},
     sys::{Deadline, process::Identity},
     testing::{id, set},
 };

@@ -26,6 +26,7 @@ mod tests;
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
+use cpusetctl_linux::text;
 
 use self::plan::{Candidate, Case, Suspect, Verdict};
 use crate::{
@@ -35,7 +36,6 @@ use crate::{
     stop::{Cleanup, Stop},
     strays,
     sys::{Deadline, syslog},
-    text,
 };
 
 /// The suspects that have turned out to be alive, each with what the server shows it to have here.

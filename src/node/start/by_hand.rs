@@ -3,12 +3,13 @@
 //! killed for this.
 
 use anyhow::Result;
+use cpusetctl_linux::{sets::Cpus, text};
 
 use super::{
     plan::{self, Neighbour, Plan, Snapshot},
     request::{JobRequest, Purpose},
 };
-use crate::{JobId, cgroup::Limits, gate::Gate, sets::Cpus, sys::syslog, text};
+use crate::{JobId, cgroup::Limits, gate::Gate, sys::syslog};
 
 /// Calls `plan::plan_start`, first with the CPUs of the jobs that were made by hand counted as
 /// taken. If the new job doesn't fit, this plans again with those CPUs counted as free.

@@ -1,6 +1,10 @@
 //! Decides which GPUs a job can get. This file reads and changes nothing.
 
 use anyhow::Result;
+use cpusetctl_linux::{
+    problem::{ErrorKind, NodeFault},
+    sets::{Cpus, Gpus},
+};
 
 use super::{
     JobRequest,
@@ -10,8 +14,6 @@ use super::{
 use crate::{
     GrantedGpus, Phase, SHOW_ALL_JOBS,
     machine::{Machine, gpu::Inventory},
-    problem::{ErrorKind, NodeFault},
-    sets::{Cpus, Gpus},
 };
 
 /// The node's GPUs. They are read only for a job with `hide_gpus`.

@@ -27,6 +27,8 @@ mod tests;
 use anyhow::{Context, Result};
 
 pub use self::request::{JobRequest, Move, Origin};
+use cpusetctl_linux::text;
+
 use self::{place::Decided, request::Purpose};
 use crate::{
     JobId, LocalJob, Node, RunId, controllers,
@@ -35,7 +37,6 @@ use crate::{
     stop::{Cleanup, Stop},
     store::Record,
     sys::{Deadline, privilege, process::Identity, syslog},
-    text,
 };
 
 /// A function that makes the server show a job's layout. It is called without the lock, since the

@@ -1,6 +1,10 @@
 //! Finds a job its place and writes that down. A start and a relocation share these steps.
 
 use anyhow::Result;
+use cpusetctl_linux::{
+    problem::{ErrorKind, NodeFault},
+    sets::Cpus,
+};
 
 use super::{
     JobRequest, by_hand,
@@ -12,10 +16,7 @@ use crate::{
     JobId, LocalJob, Node,
     gate::{Gate, LockedJob},
     machine::SlotKind,
-    ownership, parent,
-    problem::{ErrorKind, NodeFault},
-    reap,
-    sets::Cpus,
+    ownership, parent, reap,
     store::Record,
     sys::{Deadline, syslog},
 };

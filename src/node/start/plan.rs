@@ -4,6 +4,12 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::Result;
+use cpusetctl_linux::{
+    problem::{ErrorKind, NodeFault},
+    sets::{Gpus, Mems},
+};
+use cpusetctl_place as placement;
+use cpusetctl_place::{Holder, Layout, Placed, Refusal, Request};
 
 use super::{
     gpus::{self, NodesGpus},
@@ -16,10 +22,7 @@ use crate::{
     holding,
     machine::{Machine, SlotMap},
     memory::limit,
-    placement::{self, Holder, Layout, Placed, Refusal, Request},
-    problem::{ErrorKind, NodeFault},
     reap::plan::{Candidate, Suspect, suspects},
-    sets::{Gpus, Mems},
     store::{Placement, Record, Run},
 };
 

@@ -2,6 +2,8 @@
 //! cgroup.
 
 use anyhow::Result;
+use cpusetctl_linux::sets::Gpus;
+use cpusetctl_place::{Holder, MemoryNodes};
 
 use super::{
     JobRequest, Origin,
@@ -17,9 +19,7 @@ use crate::{
     machine::SlotMap,
     memory::{fence, limit},
     ownership,
-    placement::{Holder, MemoryNodes},
     reap::Survivors,
-    sets::Gpus,
     sys::{oom, process},
 };
 

@@ -1,8 +1,8 @@
 //! What a start or a relocation is asked to do.
 
-use crate::{
-    Grant, JobId, RunId, settings::MemoryRules, store::Description, sys::process::Identity,
-};
+use cpusetctl_settings::MemoryRules;
+
+use crate::{Grant, JobId, RunId, store::Description, sys::process::Identity};
 
 #[derive(Clone, Debug)]
 pub struct JobRequest {

@@ -1,4 +1,7 @@
 use anyhow::Result;
+use cpusetctl_linux::{problem::NodeFault, text};
+use cpusetctl_place::{Policy, Request};
+use cpusetctl_settings::{DefaultMemory, MemoryRules};
 
 use super::{JobRequest, Move, Origin, gpus::NodesGpus, plan::*, request::Purpose};
 use crate::{
@@ -9,13 +12,9 @@ use crate::{
     controllers::Controllers,
     holding,
     machine::gpu::Inventory,
-    placement::{Policy, Request},
-    problem::NodeFault,
-    settings::{DefaultMemory, MemoryRules},
     store::Record,
     sys::process::Identity,
     testing::*,
-    text,
 };
 
 const NEW_RUN: Purpose = new_run(Origin::Mom { leader: None });

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use cpusetctl_linux::problem::ErrorKind;
 
 use super::{
     Cleanup, Outcome, Stop,
@@ -15,7 +16,6 @@ use crate::{
     LocalJob, Node,
     gate::LockedJob,
     memory::cache,
-    problem::ErrorKind,
     store::{Record, State},
     strays,
     sys::{

@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, fs};
 
 use anyhow::Result;
+use cpusetctl_settings as settings;
+use cpusetctl_settings::{Resolved, Settings};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Cache, Store};
 use crate::{
     machine::{self, Machine},
-    settings::{self, Resolved, Settings},
     sys::files,
 };
 

@@ -1,10 +1,9 @@
 //! What a job is called and what it has asked for. Only the history and messages need this.
 
 use compact_str::CompactString;
+use cpusetctl_linux::host_name::same_host;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-
-use crate::same_host;
 
 /// Each start reads every job's record, and a job can name thousands of hosts. So long texts and
 /// lists of hosts are cut short.

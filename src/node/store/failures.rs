@@ -4,10 +4,11 @@
 use std::{fs, path::PathBuf, time::SystemTime};
 
 use anyhow::Result;
+use cpusetctl_linux::sets::Slots;
 use serde::{Deserialize, Serialize};
 
 use super::{FAILURES, Store, migration, read_link};
-use crate::{sets::Slots, sys::files};
+use crate::sys::files;
 
 /// The starts that have failed in a row for the node's own reasons.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -8,13 +8,15 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use cpusetctl_linux::{
+    problem::ErrorKind,
+    ticket::{OLD_TASK_NOTES, TICKETS, Ticket},
+};
 
 use super::{FACTS, Facts, LOCK, PUBLIC_RECORDS, RECORDS, Record, Store, Turn, migration};
 use crate::{
     JobId,
-    problem::ErrorKind,
     sys::{Deadline, acl, files, syslog},
-    ticket::{OLD_TASK_NOTES, TICKETS, Ticket},
 };
 
 /// The node's lock, which is an flock on a file. The kernel releases it if we are killed.

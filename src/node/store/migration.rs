@@ -2,13 +2,13 @@
 
 use std::{fs, path::PathBuf};
 
+use cpusetctl_linux::sets::{Gpus, Slots};
+use cpusetctl_place::Layout;
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{Description, Facts, Failures, Fault, Placement, Record, Run, State, Store, read_link};
 use crate::{
     cgroup::{Controller, MemoryLimit},
-    placement::Layout,
-    sets::{Gpus, Slots},
     sys::{files, process::Identity},
 };
 

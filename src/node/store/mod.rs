@@ -42,11 +42,9 @@ pub(crate) use self::{
     failures::{Failures, Fault},
     lock::Lock,
 };
-use crate::{
-    JobId,
-    sys::files,
-    ticket::{STORE, TICKETS, Ticket},
-};
+use cpusetctl_linux::ticket::{STORE, TICKETS, Ticket};
+
+use crate::{JobId, sys::files};
 
 const RECORDS: &str = "jobs";
 /// For each record that other users can't read, this directory has the part that they may know.

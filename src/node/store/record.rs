@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
+use cpusetctl_linux::sets::{Gpus, Slots};
+use cpusetctl_place::Layout;
 use serde::{Deserialize, Serialize};
 
 use super::{Description, migration};
 use crate::{
     cgroup::{Controller, Limits, MemoryLimit},
-    placement::Layout,
-    sets::{Gpus, Slots},
     sys::process::Identity,
 };
 

@@ -17,12 +17,12 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use cpusetctl_linux::ticket;
 
 use super::{DISCARDED, Store};
 use crate::{
     JobId,
     sys::{Deadline, child, files, process},
-    ticket,
 };
 
 /// Anyone may make files in the directory, as in `/tmp`, but only root may list it. tmux and screen

@@ -1,5 +1,5 @@
 use super::{Share, UnknownShare};
-use crate::pbs::{Job, test_job};
+use crate::{Job, test_job};
 
 /// A name without a dot is one of `Resource_List`.
 fn job(exec_host: &str, request: &str) -> Job {

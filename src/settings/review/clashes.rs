@@ -2,7 +2,7 @@
 //! is copied there. There is no list of the hosts, so their names are made up from the patterns.
 
 use super::Pattern;
-use crate::settings::{BadLine, File, MAX_FAULTS, file::Scope, resolve::merge};
+use crate::{BadLine, File, MAX_FAULTS, file::Scope, resolve::merge};
 
 /// Returns the faults and the doubts.
 ///

@@ -7,7 +7,7 @@ use serde_json::json;
 use toml::de::DeTable;
 
 use super::host_list;
-use crate::settings::{
+use crate::{
     File, HostPattern, KEYS, MAX_FAULTS, Settings,
     file::{Clue, Entry, Fault, UNKNOWN_KEY_CURE, is_queue_name},
 };
@@ -175,7 +175,10 @@ fn for_setting(code: &str) -> Option<(String, String)> {
             format!("give it {wanted:#}"),
         )),
         (None, Ok(false)) if code.contains('=') => Some((
-            format!("unknown setting \"{}\"", crate::text::cut(&key, 60)),
+            format!(
+                "unknown setting \"{}\"",
+                cpusetctl_linux::text::cut(&key, 60)
+            ),
             for_unknown_key(&key),
         )),
         _ => None,

@@ -123,7 +123,7 @@ fn range(first: &str, last: &str) -> Option<Vec<String>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::settings::HostPattern;
+    use crate::HostPattern;
 
     #[test]
     fn each_tools_list_gives_the_patterns_that_were_meant() {

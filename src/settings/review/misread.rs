@@ -4,15 +4,13 @@
 
 use std::collections::HashSet;
 
+use cpusetctl_linux::{machine::gpu, text};
+
 use super::{cures, host_list};
 use crate::{
-    machine::gpu,
-    settings::{
-        BadLine, File,
-        file::{Entry, Fault, Scope},
-        values,
-    },
-    text,
+    BadLine, File,
+    file::{Entry, Fault, Scope},
+    values,
 };
 
 /// A size below this most likely has the wrong unit.

@@ -22,7 +22,9 @@ pub use self::{
     misread::{doubtful_lines, misread_lines},
     pattern::Pattern,
 };
-use crate::settings::{self, File, MAX_FAULTS, Resolved};
+use crate as settings;
+
+use crate::{File, MAX_FAULTS, Resolved};
 
 /// The place in the file that a value in force comes from.
 #[derive(Debug, PartialEq, Serialize)]

@@ -1,8 +1,7 @@
+use cpusetctl_linux::machine::SlotKind;
+
 use super::*;
-use crate::{
-    machine::SlotKind,
-    settings::{BadLine, Settings},
-};
+use crate::{BadLine, Settings};
 
 const FLEET: &str = r#"mode = "align"
 limit_memory = true

@@ -7,16 +7,19 @@ mod stock_settings;
 use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::{PbsMom, programs::Programs};
-
-use crate::{
-    openpbs::{HOOK, OpenPbs, accounting, named_home, service, sites_epilogue, stock_hook},
-    pbs::{MomHome, Server, conf},
+use cpusetctl_linux::{
     problem::ErrorKind,
-    settings::{self, Settings},
     sys::{files, privilege},
     text,
 };
+use cpusetctl_moms::{
+    PbsMom,
+    openpbs::{HOOK, OpenPbs, accounting, named_home, service, sites_epilogue, stock_hook},
+    programs::Programs,
+};
+use cpusetctl_pbs::{MomHome, Server, conf};
+use cpusetctl_settings as settings;
+use cpusetctl_settings::Settings;
 
 const SCRIPT: &str = include_str!("../../../hooks/openpbs/hook.py");
 const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\

@@ -1,13 +1,10 @@
 //! Checks whether the stock `pbs_cgroups` hook is in our way, for `setup` and `doctor`.
 
 use anyhow::Result;
+use cpusetctl_linux::problem::ErrorKind;
+use cpusetctl_moms::openpbs::stock_hook::{configs, manager_of};
+use cpusetctl_pbs::MomHome;
 use serde_json::Value;
-
-use crate::{
-    openpbs::stock_hook::{configs, manager_of},
-    pbs::MomHome,
-    problem::ErrorKind,
-};
 
 /// Fails if a config that is meant for the stock hook isn't valid JSON. `stock_hook::enabled`
 /// leaves such a hook out, so it would otherwise go unnoticed.
@@ -38,8 +35,9 @@ pub fn check_leaves_cpusets_alone(mom: &MomHome) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use cpusetctl_moms::openpbs::stock_hook::manager_here;
+
     use super::*;
-    use crate::openpbs::stock_hook::manager_here;
 
     #[test]
     fn a_hook_is_found_by_all_its_switches_and_a_broken_config_is_named() {

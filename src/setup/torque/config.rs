@@ -7,15 +7,15 @@ use std::{
 };
 
 use anyhow::Result;
-use cpusetctl_moms::mom_config::{directive, switch};
-
-use super::{KEPT_CONFIG, mom_config};
-use crate::{
-    pbs::MomHome,
-    problem::ErrorKind,
-    setup::{Change, Entry},
+use cpusetctl_linux::problem::ErrorKind;
+use cpusetctl_moms::{
+    mom_config::{directive, switch},
     torque::wiring::STARTER_LINK,
 };
+use cpusetctl_pbs::MomHome;
+
+use super::{KEPT_CONFIG, mom_config};
+use crate::setup::{Change, Entry};
 
 /// Returns the text of the starter's options file. With a `$job_starter`, the mom leaves some of
 /// its work to that starter: see `SiteOptions` in `hooks/starter.rs`.

@@ -15,7 +15,16 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::{PbsMom, programs::quoted};
+use cpusetctl_linux::{
+    problem::ErrorKind,
+    sys::{
+        Deadline, files,
+        process::{self, Identity, Process},
+    },
+    text,
+};
+use cpusetctl_moms::{PbsMom, programs::quoted, torque::wiring::RESTART};
+use cpusetctl_pbs::{MomHome, server::NO_SUCH_RESOURCE};
 use nix::{
     sched::{CloneFlags, setns},
     sys::signal::{Signal, kill},
@@ -23,16 +32,6 @@ use nix::{
 };
 
 use super::{KEPT_CONFIG, mom_config, support};
-use crate::{
-    pbs::{MomHome, server::NO_SUCH_RESOURCE},
-    problem::ErrorKind,
-    sys::{
-        Deadline, files,
-        process::{self, Identity, Process},
-    },
-    text,
-    torque::wiring::RESTART,
-};
 
 /// The mom's settings that `momctl` can both show and change. They have the same names in the
 /// config.

@@ -30,14 +30,15 @@ pub use self::{
     daemon::Daemon,
     steps::{Done, set_up, undo},
 };
-use crate::{
-    pbs::MomHome,
+use cpusetctl_linux::{
     problem::ErrorKind,
-    settings,
-    setup::{Change, Entry},
     sys::{files, privilege},
-    torque::wiring::{HEALTH_NAME, SITE, STARTER_LINK, WIRED, is_hook},
 };
+use cpusetctl_moms::torque::wiring::{HEALTH_NAME, SITE, STARTER_LINK, WIRED, is_hook};
+use cpusetctl_pbs::MomHome;
+use cpusetctl_settings as settings;
+
+use crate::setup::{Change, Entry};
 
 pub const HOOKS: [&str; 4] = [
     "epilogue",

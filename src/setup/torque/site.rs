@@ -11,15 +11,17 @@ use std::{
 };
 
 use anyhow::Result;
-use cpusetctl_moms::programs::quoted;
-
-use super::{HOOKS, KEPT_CONFIG, SIGNATURE};
-use crate::{
+use cpusetctl_linux::{
     problem::ErrorKind,
-    setup::{Change, Entry},
     sys::{files, privilege},
+};
+use cpusetctl_moms::{
+    programs::quoted,
     torque::wiring::{HEALTH_NAME, is_hook},
 };
+
+use super::{HOOKS, KEPT_CONFIG, SIGNATURE};
+use crate::setup::{Change, Entry};
 
 /// Lists the hooks that `setup` has to write: the usual four, and the site's typed hooks. `qsub -T
 /// TYPE` runs `prologue.TYPE` instead of `prologue`, so such a hook has to call us too.

@@ -3,21 +3,25 @@
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use cpusetctl_moms::{PbsNode, programs::Programs, unconfined};
+use cpusetctl_linux::{
+    problem::{ErrorKind, Subject},
+    text,
+};
+use cpusetctl_moms::{
+    PbsNode,
+    programs::Programs,
+    torque::{restrictions::check_restrictions, wiring::RESTART},
+    unconfined,
+};
+use cpusetctl_pbs::{MomHome, access};
+use cpusetctl_place::Mode;
 
 use super::{
     Daemon,
     daemon::{Pins, finish_reload},
     support,
 };
-use crate::{
-    pbs::{MomHome, access},
-    placement::Mode,
-    problem::{ErrorKind, Subject},
-    setup::{Change, parent},
-    text,
-    torque::{restrictions::check_restrictions, wiring::RESTART},
-};
+use crate::setup::{Change, parent};
 
 /// What `setup` has done, or would do.
 pub struct Done {

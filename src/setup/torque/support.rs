@@ -1,8 +1,8 @@
 //! Recognizes the builds of pbs_mom that cpusetctl can't serve. `setup` and `doctor` refuse them.
 
 use anyhow::Result;
-
-use crate::{pbs::MomHome, problem::ErrorKind, sys::files};
+use cpusetctl_linux::{problem::ErrorKind, sys::files};
+use cpusetctl_pbs::MomHome;
 
 /// Refuses a mom that runs tasks without the job starter. Torque's `start_process` does so before
 /// 4.1.6, and in 4.2.0 and 4.2.1.

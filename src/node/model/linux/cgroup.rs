@@ -21,6 +21,11 @@ pub use cpusetctl_linux::cgroup::{
     Version, memory,
 };
 
+use cpusetctl_linux::{
+    sets::{Cpus, Gpus},
+    ticket::Address,
+};
+
 use super::{
     CgroupState,
     machine::gpu::Inventory,
@@ -30,11 +35,7 @@ use super::{
     },
     with_kernel,
 };
-use crate::{
-    model::baton,
-    sets::{Cpus, Gpus},
-    ticket::Address,
-};
+use crate::model::baton;
 
 #[derive(Clone, Debug)]
 pub struct Hierarchy(real::Hierarchy);

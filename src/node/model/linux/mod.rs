@@ -14,11 +14,12 @@ use std::{
     time::Duration,
 };
 
+use cpusetctl_linux::sets::Gpus;
+
 use self::{
     cgroup::Limits,
     sys::process::{Identity, Pid, tick_of},
 };
-use crate::sets::Gpus;
 
 /// No real process can have a pid this high.
 const FIRST_PID: Pid = 5_000_000;

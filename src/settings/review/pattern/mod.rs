@@ -5,7 +5,7 @@ mod parts;
 
 use std::collections::{HashSet, VecDeque};
 
-use crate::settings::HostPattern;
+use crate::HostPattern;
 
 /// The characters of host names. A made-up name uses the earliest of them that fits.
 const ALPHABET: &[u8] = b"0123456789abcdefghijklmnopqrstuvwxyz-_.";

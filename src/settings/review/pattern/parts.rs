@@ -6,7 +6,7 @@
 use std::collections::{HashMap, hash_map::Entry};
 
 use super::{ALPHABET, ANY, Pattern, Step, bit, steps_of};
-use crate::settings::{MAX_PATTERN_LENGTH, review::host_list};
+use crate::{MAX_PATTERN_LENGTH, review::host_list};
 
 impl Pattern {
     /// Reads a pattern as Python's `fnmatch` does, for which `[01-16]` is one of 0, 1 and 6. If a node

@@ -1,6 +1,7 @@
 //! Turns the stock hook's lists of hosts into patterns for `[node."…"]` sections. Pure.
 
-use crate::{openpbs::stock_hosts::Hosts, settings::review::Pattern};
+use cpusetctl_moms::openpbs::stock_hosts::Hosts;
+use cpusetctl_settings::review::Pattern;
 
 /// The most times that one pattern is split. More splits would give too many sections.
 const MAX_SPLITS: usize = 10_000;

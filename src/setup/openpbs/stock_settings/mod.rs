@@ -5,16 +5,13 @@ mod exceptions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use cpusetctl_linux::{sets::Cpus, text};
+use cpusetctl_moms::openpbs::stock_hosts::{self, HOST_LISTS, Hosts, TYPE_LIST};
+use cpusetctl_pbs::parse_size;
+use cpusetctl_settings::{MAX_SECTIONS, Settings, review::Pattern};
 use serde_json::Value;
 
 use self::exceptions::{exceptions, patterns};
-use crate::{
-    openpbs::stock_hosts::{self, HOST_LISTS, Hosts, TYPE_LIST},
-    pbs::parse_size,
-    sets::Cpus,
-    settings::{MAX_SECTIONS, Settings, review::Pattern},
-    text,
-};
 
 /// Advice on keys that have no counterpart. A hint applies to every key that ends with its name.
 const HINTS: [(&str, &str); 8] = [

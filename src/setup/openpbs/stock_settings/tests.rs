@@ -1,10 +1,8 @@
+use cpusetctl_place::Mode;
+use cpusetctl_settings::{File, HostPattern, review};
 use serde_json::json;
 
 use super::*;
-use crate::{
-    placement::Mode,
-    settings::{File, HostPattern, review},
-};
 
 fn settings(config: Value) -> (Settings, String) {
     let file = translate("hook", &config).join("\n");
@@ -133,7 +131,7 @@ fn each_controller_and_switch_goes_by_its_own_hosts() {
     assert_eq!(with(|its| its.reserved_memory == 1500 << 10), "n1 g1 smt1");
     assert_eq!(with(|its| its.hide_gpus), "g1 fat1");
     assert_eq!(
-        with(|its| its.slots == crate::machine::SlotKind::Logical),
+        with(|its| its.slots == cpusetctl_linux::machine::SlotKind::Logical),
         "smt1"
     );
 }
