@@ -76,7 +76,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         });
         let mom = AnyMom::detect(&settings);
         let node = &PbsNode::of(mom.get())?;
-        let inspected = inspect::inspect(&node, &node.all()?, settings.start_deadline());
+        let inspected = inspect::inspect(node, &node.all()?, settings.start_deadline());
         inspected
             .map_err(|error| {
                 error.context("can't audit this node (for others, use --cluster or give files)")

@@ -86,7 +86,7 @@ impl Attributes {
         self.find(name).unwrap_or("")
     }
 
-    pub fn len(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.entries.len()
     }
 

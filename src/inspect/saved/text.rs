@@ -176,7 +176,7 @@ impl Record {
         self.store();
         self.indent.get_or_insert(line.indent);
         if name == "Variable_List" {
-            self.genuine.get_or_insert(self.attributes.len());
+            self.genuine.get_or_insert(self.attributes.count());
         }
         if records::wants(self.kind, name) {
             self.name.push_str(name);
