@@ -102,7 +102,7 @@ pub fn conflicts(node: &PbsNode, local: &[LocalJob]) -> Result<Vec<Verdict>> {
             )?);
         }
         if let (Some(own), Some(parent)) = (&record.placement.cgroup, &parent)
-            && !record.run.is_late
+            && !record.run.was_already_running
             && !own.starts_with(&parent.name)
         {
             verdicts.push(advice(

@@ -30,7 +30,7 @@ pub fn take_in(node: &PbsNode, id: &JobId, cgroup: &JobCgroup) -> Result<()> {
             }
             None => {
                 let mut record = Record::new("", None, &node.host, now);
-                record.run.is_late = true;
+                record.run.was_already_running = true;
                 record.placement.exclusive = machine.usable.is_subset(&limits.cpus);
                 record.placement.layout.cpus = limits.cpus;
                 record.placement.layout.mems = limits.mems;

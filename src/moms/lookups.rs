@@ -97,7 +97,7 @@ impl PbsNode<'_> {
     /// The lowest memory limit that the site has set on the jobs' parent or above it, in bytes, and
     /// the cgroup that has this limit.
     pub fn sites_memory_limit(&self) -> Result<Option<(u64, Cgroup)>> {
-        let is_ours = self.store.facts().has_joint_limit;
+        let is_ours = self.store.facts().joint_limit_is_ours;
         let above = |cgroup: &Cgroup| cgroup.name.parent().map(|_| cgroup.above());
         let mut limits = Vec::new();
         for cgroup in std::iter::successors(joint::parent(self), above).skip(is_ours.into()) {

@@ -1,7 +1,7 @@
 //! The lines that end a job's output when `job_summary` is on. Pure.
 
 use cpusetctl_linux::text::{duration, printable, size, size_between};
-use cpusetctl_node::{history::Run, store::Record};
+use cpusetctl_node::{history::Line, store::Record};
 use cpusetctl_pbs::{missing_hosts::MissingHosts, more_memory::SameMemory};
 
 /// A run that is shorter than this gets no advice, because it is mostly start-up.
@@ -22,7 +22,7 @@ pub struct MomsFacts {
     pub would_limit_mem: bool,
 }
 
-pub fn lines(run: &Run, record: Option<&Record>, mom: MomsFacts) -> Vec<String> {
+pub fn lines(run: &Line, record: Option<&Record>, mom: MomsFacts) -> Vec<String> {
     let count = run.cpus_granted().unwrap_or(0);
     let busy = run
         .cpu_seconds
@@ -72,7 +72,7 @@ pub fn lines(run: &Run, record: Option<&Record>, mom: MomsFacts) -> Vec<String> 
 }
 
 /// The CPUs, memory nodes, GPUs and memory limit that the job had on this host.
-fn given(run: &Run, mom: MomsFacts) -> String {
+fn given(run: &Line, mom: MomsFacts) -> String {
     let (Some(cpus), Some(mems)) = (&run.cpus, &run.mems) else {
         return "no cpuset".to_owned();
     };
@@ -88,7 +88,7 @@ fn given(run: &Run, mom: MomsFacts) -> String {
 }
 
 /// One piece of advice, if the run shows what the job needs. `busy` is the mean number of busy CPUs.
-fn advice(run: &Run, record: &Record, busy: Option<f64>, mom: MomsFacts) -> Option<String> {
+fn advice(run: &Line, record: &Record, busy: Option<f64>, mom: MomsFacts) -> Option<String> {
     // A job that failed, was deleted or ran out of time can have ended before its largest step.
     if mom.exit_status != Some(0) {
         return None;
@@ -107,7 +107,7 @@ fn advice(run: &Run, record: &Record, busy: Option<f64>, mom: MomsFacts) -> Opti
         .or_else(|| ask_for_less_memory(run, mom))
 }
 
-fn ask_for_fewer_cpus(run: &Run, record: &Record, busy: f64, mom: MomsFacts) -> Option<String> {
+fn ask_for_fewer_cpus(run: &Line, record: &Record, busy: f64, mom: MomsFacts) -> Option<String> {
     let count = run.cpus_granted().unwrap_or(0);
     if count <= 1 || busy >= count as f64 * 0.55 {
         return None;
@@ -143,7 +143,7 @@ fn ask_for_fewer_cpus(run: &Run, record: &Record, busy: f64, mom: MomsFacts) -> 
     })
 }
 
-fn ask_for_less_memory(run: &Run, mom: MomsFacts) -> Option<String> {
+fn ask_for_less_memory(run: &Line, mom: MomsFacts) -> Option<String> {
     // The kernel's peak doesn't show how much address space the job needs.
     if mom.has_own_limit != Some(false) {
         return None;
@@ -177,24 +177,24 @@ mod tests {
         would_limit_mem: false,
     };
 
-    fn record_of(run: &Run) -> Record {
+    fn record_of(run: &Line) -> Record {
         let mut record = Record::new("ann", None, "n1", 0);
         let request = run.request.as_deref().unwrap_or("");
         record.run.description = Description::new("", "", request, 0);
         record
     }
 
-    fn lines(run: &Run) -> Vec<String> {
+    fn lines(run: &Line) -> Vec<String> {
         super::lines(run, Some(&record_of(run)), ENDED_WELL)
     }
 
-    fn last_line(run: &Run, mom: MomsFacts) -> String {
+    fn last_line(run: &Line, mom: MomsFacts) -> String {
         super::lines(run, Some(&record_of(run)), mom).pop().unwrap()
     }
 
     /// A run of 100 s that used one of its 4 CPUs, and about a quarter of its memory.
-    fn run(id: &str, host: &str, started: u64) -> Run {
-        Run {
+    fn run(id: &str, host: &str, started: u64) -> Line {
+        Line {
             version: VERSION,
             id: id.into(),
             user: Some("ann".into()),
@@ -209,13 +209,13 @@ mod tests {
             memory_peak: Some(1200 * MB),
             memory_peak_without_cache: Some(1000 * MB),
             oom_kills: Some(0),
-            ..Run::default()
+            ..Line::default()
         }
     }
 
     #[test]
     fn a_job_that_has_met_its_limit_is_not_told_to_ask_for_less() {
-        let thrashed = Run {
+        let thrashed = Line {
             memory_limit: Some(1200 * MB),
             ..run("1.s", "n1", 0)
         };
@@ -239,7 +239,7 @@ mod tests {
 
     #[test]
     fn a_limit_of_the_moms_is_named_and_rules_out_advice_on_memory() {
-        let busy = Run {
+        let busy = Line {
             cpu_seconds: Some(390.0),
             ..run("1.s", "n1", 0)
         };
@@ -262,7 +262,7 @@ mod tests {
 
     #[test]
     fn advice_on_cpus_keeps_the_jobs_memory() {
-        let asking = |request: &str, is_stated: bool| Run {
+        let asking = |request: &str, is_stated: bool| Line {
             request: Some(request.into()),
             memory_request: is_stated.then_some(4000 * MB),
             memory_limit: Some(4000 * MB),
@@ -314,7 +314,7 @@ mod tests {
             (None, 3000, 0, None),
             (Some(100.0), 4000, 1, None),
         ] {
-            let lines = lines(&Run {
+            let lines = lines(&Line {
                 cpu_seconds,
                 memory_peak: Some(peak * MB),
                 oom_kills: Some(kills),
@@ -333,7 +333,7 @@ mod tests {
 
     #[test]
     fn a_summary_shows_both_ends_of_memory_the_threads_of_cores_and_the_missing_hosts() {
-        let lines = lines(&Run {
+        let lines = lines(&Line {
             swap_peak: Some(800 * MB),
             cpu_count: Some(2),
             cpu_seconds: Some(376.0),

@@ -62,19 +62,19 @@ pub fn is_systemd_harmless(node: &Node, hierarchy: &Hierarchy, deadline: Deadlin
         .under_systemd
         .then(|| hierarchy.base().inode())
         .flatten();
-    if scope.is_none() || node.store.recall(Cache::HarmlessScope) == scope {
+    if scope.is_none() || node.store.recall(Cache::ScopeSurvivesOom) == scope {
         return Ok(true);
     }
     let is_harmless = scope::outlives_an_oom_kill(deadline)?;
     if is_harmless {
-        node.store.remember(Cache::HarmlessScope, &scope);
+        node.store.remember(Cache::ScopeSurvivesOom, &scope);
     }
     Ok(is_harmless)
 }
 
-/// A job gets every controller that the node offers, with two exceptions on v1 (see below). The
-/// caller has prepared the parent, and `rules` are from `memory_rules`. `is_moms_job` is false for a
-/// job that is made by hand.
+/// A job gets `memory` and `cpuacct` if the node offers them, and `devices` only with `hide_gpus`.
+/// There are two exceptions on v1 (see below). The caller has prepared the parent, and `rules` are
+/// from `memory_rules`. `is_moms_job` is false for a job that is made by hand.
 pub(crate) fn choose(
     node: &Node,
     mut rules: MemoryRules,

@@ -103,8 +103,8 @@ impl LockedJob<'_> {
         self.write_record(&record)
     }
 
-    /// Writes `limits` and the rule on GPUs to the job's cgroup. The cgroup is made if it doesn't
-    /// exist.
+    /// Writes `limits` to the job's cgroup, and with `hide_gpus` lets the job open only its own GPUs.
+    /// The cgroup is made if it doesn't exist.
     pub fn apply(&self, record: &Record, limits: &Limits) -> Result<()> {
         let node = self.gate.node;
         let cgroup = node.cgroup_for(&self.job.id, Some(record))?;
@@ -126,8 +126,9 @@ impl LockedJob<'_> {
             .transpose()?;
         let shell = match record.run.leader {
             Some(leader) => Some(leader.pid),
-            // The prologue finds the leader among the mom's children. If we know the mom's pid and
-            // still found no leader, this node is a sister.
+            // Torque's prologue finds the leader among the mom's children. If we know the mom's pid
+            // and still found no leader, this node is taken for a sister. Runs that never have a
+            // leader come here too: those under OpenPBS, from a checkpoint, or made by hand.
             None if node.mom.home().running_daemons().next().is_some() => Some(SHELL_IS_ELSEWHERE),
             None => None,
         };

@@ -1,5 +1,5 @@
 //! Works out which CPUs and memory a job keeps from new jobs, even if its record is lost. This file
-//! reads and changes nothing.
+//! does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -85,7 +85,7 @@ fn rebuilt_placement(part: &Part, limits: Limits, map: &SlotMap, now: u64) -> Pl
 pub fn rebuilt_record(part: &Part, limits: Limits, map: &SlotMap, now: u64) -> Record {
     let run = Run {
         began: now,
-        is_late: true,
+        was_already_running: true,
         ..Run::default()
     };
     let mut record = Record::of(run, rebuilt_placement(part, limits, map, now));

@@ -117,7 +117,7 @@ impl LocalJob {
         let is_by_hand = |record: &Record| {
             record.run.mom.is_none()
                 && !record.placement.mom_had_it
-                && !record.run.is_late
+                && !record.run.was_already_running
                 && record.placement.cgroup.is_some()
         };
         self.record.as_ref().is_some_and(is_by_hand) && !self.phase().is_over()
@@ -138,8 +138,8 @@ impl LocalJob {
             .map_or(Ok(Limits::default()), JobCgroup::limits)
     }
 
-    /// The CPU time and memory that the job has used. A counter that hasn't run since the job's
-    /// start would be too low, and is returned as unknown.
+    /// The CPU time and memory that the job has used. A counter that doesn't cover the whole run
+    /// would be too low, and is returned as unknown.
     pub fn read_usage(&self) -> Result<Usage> {
         let counted_by = |controller| {
             let is_counted = |record: &Record| record.is_counted_by(controller);

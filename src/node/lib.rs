@@ -10,7 +10,8 @@
 //!    record, makes its cgroup, and has the server show the layout. Last it issues the job's
 //!    ticket.
 //! 2. **Tasks.** Each task joins the job's cgroup before it runs, and is refused if the job has no
-//!    ticket. The ticket is needed because Torque takes a prologue that was killed for a success.
+//!    ticket. Under Torque our job starter (`hooks/starter.rs`) sees to that, and under OpenPBS the
+//!    launch hook. The ticket is needed because Torque runs the job even if its prologue was killed.
 //! 3. **End.** The epilogue calls `Stop::end`. That withdraws the ticket, kills the job's
 //!    processes, reports what they used, removes the cgroup, and last removes the record.
 //! 4. **Reaping.** If no epilogue comes, a later call asks the server about the job. Given proof
@@ -28,7 +29,7 @@
 //!
 //! The other files serve one step each, and can be read when that step is reached. Every `plan.rs`
 //! only decides: it reads no file and changes nothing. Files named `tests.rs` or `testing.rs`, and
-//! `model/`, are for tests. Other crates do the system calls (`cpusetctl-linux`), choose CPUs
+//! `model/`, are for tests. Other crates do most system calls (`cpusetctl-linux`), choose CPUs
 //! (`cpusetctl-place`), parse the settings (`cpusetctl-settings`) and talk to PBS (behind the
 //! traits in `mom.rs` and `server.rs`).
 //!
@@ -58,13 +59,15 @@
 //! - **unit**: the CPUs that one slot stands for: one hardware thread, or a whole core. The **slot
 //!   map** lists each slot's unit.
 //! - **layout**: the CPUs and memory (NUMA) nodes that we give a job. To **publish** a layout is to
-//!   have the server show it.
+//!   have the server show it: in the job's comment on Torque, and in its resources on OpenPBS.
+//! - **relocation**: placing a run that is already here anew, as on a resume or a resize.
 //! - **parent**: the cpuset that contains all jobs' cpusets.
 //! - **store**: our files in `/run/cpusetctl`.
 //! - **record**: a job's file in the store. It has what the kernel can't hold, such as the job's
 //!   owner and slots.
-//! - **ticket**: a link in the store that lets a job's tasks start, and names the cgroup that they
-//!   join.
+//! - **facts**: the store's file about the node as a whole, `node.json`.
+//! - **ticket**: a symbolic link in the store that lets a job's tasks start. Its target is a short
+//!   text, which names the cgroup that they join.
 //! - **gate**: the node's lock, while a call holds it.
 //! - **neighbour**: another job on the node. A **holder** describes the CPUs and memory that a
 //!   neighbour keeps from new jobs.
@@ -75,9 +78,11 @@
 //!   unconfined, and so are all jobs in **observe mode**, where we only log what we would do.
 //! - **stray**: a job's process that cgroup v1 has moved into the parent, because all of the job's
 //!   CPUs went offline.
+//! - **kill for memory**: a kill by the kernel's OOM killer.
+//! - **missing**: said of a job that is on this node, but that the mom has no file for.
 //! - **suspect**: a job that may be dead, so that the server is asked about it.
-//! - **stuck**: a job that has ended, but whose processes survive SIGKILL, for example on a hung
-//!   mount.
+//! - **stuck**: a job that has ended, but whose cgroup we couldn't empty or remove in time. Usually
+//!   its processes survive SIGKILL, for example on a hung mount.
 //! - **scope**: on cgroup v2 under systemd, the systemd unit that contains the parent.
 //! - **history**: the log in `/var/log/cpusetctl`, with a line for each run that has ended.
 //! - **reconcile**: the command `cpusetctl reconcile`, which compares the node with the server and
@@ -89,7 +94,8 @@
 
 #![forbid(unsafe_code)]
 
-// The crate reaches cgroups, processes, the clock and the hardware only through these three modules.
+// The crate reaches cgroups, processes, the clock and the hardware through these three modules.
+// (One exception: `health/mod.rs` reads the date itself.)
 // Its unit tests get fakes instead, so that `model/` can run the real code without root.
 #[cfg(not(test))]
 use cpusetctl_linux::{cgroup, machine, sys};

@@ -137,7 +137,8 @@ impl<'a> Node<'a> {
     ///
     /// hwloc renumbers the cores when a CPU goes offline, so a slot could come to mean a core that
     /// a running job has. Therefore the stored map stays in use while any job is on the node,
-    /// unless the settings have changed.
+    /// unless the kind of slot or the reserved CPUs have changed. With `SlotKind::Os` the map is
+    /// always made afresh.
     pub fn slot_map(&self, machine: &Machine, any_job_lives: bool) -> Result<SlotMap> {
         let ncpus = self.store.total_ncpus();
         let (kind, reserved) = (

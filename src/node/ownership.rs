@@ -26,7 +26,7 @@ pub fn other_mom(node: &Node, job: &LocalJob) -> Option<OtherMom> {
     owner_other_than(node, node.mom.home(), job)
 }
 
-/// The job's owner, if that is not `mom`.
+/// The mom that the job belongs to, if that is not `mom`.
 fn owner_other_than(node: &Node, mom: &MomHome, job: &LocalJob) -> Option<OtherMom> {
     if let Some(record) = &job.record {
         // If `pbs_home` is not set, a command that an admin runs has to guess the mom's home. A

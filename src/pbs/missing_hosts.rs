@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use cpusetctl_linux::host_name::short_name;
-use cpusetctl_node::history::Run;
+use cpusetctl_node::history::Line;
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -27,7 +27,7 @@ impl<'a> MissingHosts<'a> {
         }
     }
 
-    pub fn among(lines: &'a [Run]) -> Self {
+    pub fn among(lines: &'a [Line]) -> Self {
         let Some(all) = lines.iter().filter_map(|line| line.host_count).max() else {
             return match lacks_requested_cpus(lines) {
                 true => Self::default(),
@@ -49,8 +49,8 @@ impl<'a> MissingHosts<'a> {
 
 /// Whether the job has asked for more CPUs than the lines have. This is the only sign of a missing
 /// host if no line has a `host_count`, as on a Torque sister that isn't allowed to see the job.
-fn lacks_requested_cpus(lines: &[Run]) -> bool {
-    let granted: Option<u64> = lines.iter().map(Run::cpus_granted).sum();
+fn lacks_requested_cpus(lines: &[Line]) -> bool {
+    let granted: Option<u64> = lines.iter().map(Line::cpus_granted).sum();
     let request = lines[0]
         .request
         .as_deref()

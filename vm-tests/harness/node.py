@@ -220,7 +220,7 @@ class Node:
 
     def note_failed_clients(self) -> None:
         """Notes that the last start failed because of the PBS clients, so that `health` tries them."""
-        failures = {"count": 0, "last": 0, "fault": {"clients": ""}, "is_understood": True}
+        failures = {"count": 0, "last": 0, "fault": {"clients": ""}, "was_reproduced": True}
         self.run(f"ln -sf {quote(json.dumps(failures))} {STORE}/failures")
 
     def has_note_on_parent(self) -> bool:

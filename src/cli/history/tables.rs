@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use cpusetctl_inspect::history::{
-    Run,
+    Line,
     join::{self, InOrder},
     packed::Runs,
     totals::{self, Total},
@@ -44,7 +44,7 @@ pub fn by_host(runs: Runs) -> Result<()> {
     let (runs, mut notes) = (InOrder::of(runs), Notes::default());
     let rows = runs.iter().flat_map(|run| {
         let whole = totals::total(&run);
-        let row = |line: &Run| match line.from_server {
+        let row = |line: &Line| match line.from_server {
             true => host_row(line, notes.see(&whole), &whole),
             false => host_row(line, notes.see(&totals::part(line, &whole)), &whole),
         };
@@ -170,7 +170,7 @@ fn job_row(total: &Total) -> Vec<String> {
     about.into_iter().chain(figures(total, total)).collect()
 }
 
-fn host_row(line: &Run, part: &Total, whole: &Total) -> Vec<String> {
+fn host_row(line: &Line, part: &Total, whole: &Total) -> Vec<String> {
     let no_limit = if line.is_limit_known() {
         "-"
     } else {

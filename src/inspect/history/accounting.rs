@@ -3,14 +3,14 @@
 use anyhow::{Context, Result, ensure};
 use cpusetctl_pbs::{Attributes, Job, Shown, asked::L_REQUEST, parse_size};
 
-use super::{Run, VERSION};
+use super::{Line, VERSION};
 use crate::saved::AccountingRecord;
 
 const WALLTIME: &str = "resources_used.walltime";
 
 /// Reads an `E` record, or the `R` record of a run that OpenPBS requeued. Returns `None` for a job
 /// that never ran, such as an array's parent. `has_newline` says that the line ended with one.
-pub fn run_of(record: &AccountingRecord, has_newline: bool) -> Result<Option<Run>> {
+pub fn run_of(record: &AccountingRecord, has_newline: bool) -> Result<Option<Line>> {
     let attributes = record.attributes(wants);
     let ended = value(&attributes, "end", |text| text.parse().ok())?
         .context("it has no end, and may be cut short")?;
@@ -18,7 +18,7 @@ pub fn run_of(record: &AccountingRecord, has_newline: bool) -> Result<Option<Run
         return Ok(None);
     }
     let has_figures = attributes.under("resources_used.").next().is_some();
-    let run = Run {
+    let run = Line {
         ended,
         ..read(record, attributes)?
     };
@@ -31,7 +31,7 @@ pub fn run_of(record: &AccountingRecord, has_newline: bool) -> Result<Option<Run
 
 /// Whether the record has lost its end, as can happen when it is pasted. A number that is cut is
 /// still a number, so only the record's last field can show that.
-fn is_cut(record: &AccountingRecord, run: &Run, has_figures: bool, has_newline: bool) -> bool {
+fn is_cut(record: &AccountingRecord, run: &Line, has_figures: bool, has_newline: bool) -> bool {
     let (name, value) = record.last_field();
     let plain_number = value.parse::<u64>().ok();
     let elapsed = run.ended.checked_sub(run.started.unwrap_or(0));
@@ -53,7 +53,7 @@ fn is_cut(record: &AccountingRecord, run: &Run, has_figures: bool, has_newline: 
 }
 
 /// Reads an `S` record. The run has no end and no figures.
-pub fn start_of(record: &AccountingRecord) -> Result<Run> {
+pub fn start_of(record: &AccountingRecord) -> Result<Line> {
     let attributes = record.attributes(wants);
     ensure!(
         attributes.has("exec_host"),
@@ -63,7 +63,7 @@ pub fn start_of(record: &AccountingRecord) -> Result<Run> {
 }
 
 /// Reads a record that changes a run's allocation. The run has no end.
-pub fn phase_of(record: &AccountingRecord) -> Result<Run> {
+pub fn phase_of(record: &AccountingRecord) -> Result<Line> {
     let attributes = record.attributes(wants);
     ensure!(
         attributes.has("exec_vnode"),
@@ -78,9 +78,9 @@ fn wants(name: &str) -> bool {
         || matches!(name, "jobname" | "start" | "end")
 }
 
-fn read(record: &AccountingRecord, attributes: Attributes) -> Result<Run> {
+fn read(record: &AccountingRecord, attributes: Attributes) -> Result<Line> {
     let text = |name| Some(attributes.get(name)).filter(|text| !text.is_empty());
-    let mut run = Run {
+    let mut run = Line {
         version: VERSION,
         user: record.user().map(Into::into),
         name: text("jobname").map(Into::into),
@@ -97,7 +97,7 @@ fn read(record: &AccountingRecord, attributes: Attributes) -> Result<Run> {
         from_server: true,
         cpu_count_is_at_least: (attributes.get("Resource_List.place").split(':'))
             .any(|word| word.starts_with("excl")),
-        ..Run::default()
+        ..Line::default()
     };
     let job = record.job(attributes)?;
     let hosts = &job.exec_host.0;

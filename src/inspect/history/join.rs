@@ -8,7 +8,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Run,
+    Line,
     packed::{Packed, Runs},
 };
 
@@ -21,18 +21,18 @@ const SLACK_SECONDS: u64 = 5;
 pub struct Joined {
     /// The lines whose figures are summed. These are the nodes' lines, which are the more exact. If
     /// some of the nodes' lines are missing, the server's line stands here instead.
-    pub lines: Vec<Run>,
+    pub lines: Vec<Line>,
     /// The server's line, if `lines` are the nodes'. It gives the figures that they lack.
-    pub servers: Option<Box<Run>>,
+    pub servers: Option<Box<Line>>,
     /// The nodes' lines, if `lines` is the server's. They still give lower bounds, and show kills.
-    pub parts: Vec<Run>,
+    pub parts: Vec<Line>,
 }
 
 impl Joined {
-    fn of(lines: Vec<Run>) -> Self {
+    fn of(lines: Vec<Line>) -> Self {
         let (mut servers, nodes): (Vec<_>, Vec<_>) =
             lines.into_iter().partition(|line| line.from_server);
-        let has_all_hosts = |servers: &Run| {
+        let has_all_hosts = |servers: &Line| {
             let present: HashSet<_> = nodes.iter().map(|line| short_name(&line.host)).collect();
             let mut named = servers.host.split('+');
             named.all(|host| present.contains(&short_name(host)))
@@ -50,7 +50,7 @@ impl Joined {
         }
     }
 
-    fn servers_line(&self) -> Option<&Run> {
+    fn servers_line(&self) -> Option<&Line> {
         let in_lines = self.lines.first().filter(|line| line.from_server);
         self.servers.as_deref().or(in_lines)
     }
@@ -109,7 +109,7 @@ impl InOrder {
 }
 
 /// Groups lines into runs. A line that comes twice counts once.
-pub fn join(mut lines: Vec<Run>) -> Vec<Joined> {
+pub fn join(mut lines: Vec<Line>) -> Vec<Joined> {
     // A call that was killed and run again can have written its line twice. Only the first of the two
     // has the counters, so it has to sort first.
     lines.sort_by_cached_key(|line| {
@@ -120,7 +120,7 @@ pub fn join(mut lines: Vec<Run>) -> Vec<Joined> {
     lines.dedup_by(|line, kept| {
         line.lacks_end && kept.from_server && (&line.id, line.started) == (&kept.id, kept.started)
     });
-    let mut runs: Vec<Vec<Run>> = Vec::new();
+    let mut runs: Vec<Vec<Line>> = Vec::new();
     let (mut seen, mut sources, mut ended) = (HashSet::new(), HashSet::new(), 0_u64);
     for line in lines {
         let same_job = runs.last_mut().filter(|run| run[0].id == line.id);
@@ -158,12 +158,12 @@ pub fn join(mut lines: Vec<Run>) -> Vec<Joined> {
     joined
 }
 
-fn start(line: &Run) -> u64 {
+fn start(line: &Line) -> u64 {
     line.started.unwrap_or(line.ended)
 }
 
 /// How much of the walltime in the server's record doesn't fit between its start and its end.
-pub(super) fn seconds_before_start(servers: &Run) -> u64 {
+pub(super) fn seconds_before_start(servers: &Line) -> u64 {
     let elapsed = servers.ended.saturating_sub(start(servers));
     let walltime = servers.walltime.unwrap_or(0.0) as u64;
     walltime.saturating_sub(elapsed.saturating_add(SLACK_SECONDS))

@@ -11,4 +11,4 @@ mod tests;
 pub mod totals;
 pub mod users;
 
-pub use cpusetctl_node::history::{Run, VERSION, best_walltime, file, readers};
+pub use cpusetctl_node::history::{Line, VERSION, best_walltime, file, readers};

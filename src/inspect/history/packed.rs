@@ -11,7 +11,7 @@ use cpusetctl_linux::problem::ErrorKind;
 use lz4_flex::block::{compress_prepend_size, decompress_size_prepended};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::Run;
+use super::Line;
 
 const BLOCK_BYTES: usize = 32 << 10;
 /// Lines are spread over this many batches by their job's id. Only one batch is unpacked at a time.
@@ -76,7 +76,7 @@ impl<T: Serialize + DeserializeOwned> Packed<T> {
 /// The lines that have been read. All lines of one job are in the same batch.
 pub struct Runs {
     /// Each batch, with the size that its lines had before they were compressed.
-    batches: Vec<(Packed<Run>, usize)>,
+    batches: Vec<(Packed<Line>, usize)>,
     count: usize,
     packed_bytes: usize,
     largest_batch: usize,
@@ -94,7 +94,7 @@ impl Default for Runs {
 }
 
 impl Runs {
-    pub fn push(&mut self, run: Run) {
+    pub fn push(&mut self, run: Line) {
         let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&run.id);
         let (batch, bytes) = &mut self.batches[hash as usize % BATCHES];
         let (plain, packed) = batch.push(&run);
@@ -122,7 +122,7 @@ impl Runs {
     }
 
     /// Each batch is freed as it is unpacked.
-    pub fn into_batches(self) -> impl Iterator<Item = Vec<Run>> {
+    pub fn into_batches(self) -> impl Iterator<Item = Vec<Line>> {
         let batches = self.batches.into_iter();
         batches.map(|(batch, _)| batch.iter().collect())
     }
@@ -132,12 +132,12 @@ impl Runs {
 mod tests {
     use super::*;
 
-    fn run(number: u64) -> Run {
-        Run {
+    fn run(number: u64) -> Line {
+        Line {
             id: format!("{}.s", number / 2).into(),
             ended: number,
             cpus: "0-3,8".parse().ok(),
-            ..Run::default()
+            ..Line::default()
         }
     }
 
@@ -165,7 +165,7 @@ mod tests {
     #[test]
     fn one_job_without_end_is_refused() {
         let mut runs = Runs::default();
-        let line = Run {
+        let line = Line {
             request: Some("x".repeat(1 << 20)),
             ..run(0)
         };

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use compact_str::CompactString;
 
-use super::{Run, accounting};
+use super::{Line, accounting};
 use crate::saved::{AccountingRecord, Event};
 
 const DAY: u64 = 86_400;
@@ -68,7 +68,7 @@ struct End {
     is_requeued: bool,
     /// The record looks like that of a job that has released nodes, and came without the others.
     seems_released: bool,
-    run: Run,
+    run: Line,
 }
 
 /// A time during which a run had the same CPUs.
@@ -115,10 +115,10 @@ impl Phases {
     pub fn add_end(
         &mut self,
         record: &AccountingRecord,
-        run: Run,
+        run: Line,
         before: Before,
         has_start: bool,
-    ) -> Option<Run> {
+    ) -> Option<Line> {
         let Some(time) = record.clock().filter(|_| record.has("exec_vnode")) else {
             return Some(run);
         };
@@ -151,7 +151,7 @@ impl Phases {
     }
 
     /// Returns the runs that have waited. Also returns the jobs that have an `e` record and no `E`.
-    pub fn finish(mut self) -> (Vec<Run>, Vec<CompactString>) {
+    pub fn finish(mut self) -> (Vec<Line>, Vec<CompactString>) {
         for changes in self.changes.values_mut() {
             // Records of one second are ordered by their CPUs, since a release only takes CPUs away.
             // Equal records are dropped, so a file that is given twice counts once.
@@ -199,7 +199,7 @@ impl Change {
 
 /// Completes a run from its changes. The run gets the allocation with which its script began, its
 /// whole walltime, and the CPU time that it held.
-fn with_phases(end: End, changes: &[Change], suspensions: &[(u64, bool)]) -> Run {
+fn with_phases(end: End, changes: &[Change], suspensions: &[(u64, bool)]) -> Line {
     let mut run = end.run.clone();
     let first = &changes[0];
     if first.event == Event::Pruned || end.is_requeued && first.event == Event::PhaseEnded {
@@ -235,9 +235,9 @@ fn with_phases(end: End, changes: &[Change], suspensions: &[(u64, bool)]) -> Run
 }
 
 /// A run that has released nodes at an unknown time. It ran for at least its logged walltime.
-fn without_phases(run: Run, by_the_clock: f64) -> Run {
+fn without_phases(run: Line, by_the_clock: f64) -> Line {
     let logged = run.walltime.unwrap_or(0.0);
-    Run {
+    Line {
         walltime: Some(by_the_clock),
         walltime_at_least: (!agree(logged, by_the_clock)).then_some(logged),
         lacks_phases: true,
@@ -246,7 +246,7 @@ fn without_phases(run: Run, by_the_clock: f64) -> Run {
 }
 
 /// The seconds from the run's start to its end.
-fn elapsed(run: &Run) -> u64 {
+fn elapsed(run: &Line) -> u64 {
     run.ended.saturating_sub(run.started.unwrap_or(run.ended))
 }
 

@@ -8,7 +8,7 @@ use cpusetctl_linux::{sys::input, text};
 use cpusetctl_pbs::JobId;
 
 use super::{
-    Run, VERSION, accounting,
+    Line, VERSION, accounting,
     packed::Runs,
     phases::{Before, Phases},
     starts::Starts,
@@ -69,7 +69,7 @@ impl Filter {
             && self.job.as_ref().is_none_or(is_that_job)
     }
 
-    fn is_in_time(&self, run: &Run) -> bool {
+    fn is_in_time(&self, run: &Line) -> bool {
         // After a restart from a checkpoint, the server's `start` is the time of the restart. The
         // walltime then shows that the job began earlier.
         let by_walltime = run.ended.saturating_sub(run.walltime.unwrap_or(0.0) as u64);
@@ -213,12 +213,12 @@ impl History {
     }
 
     /// Keeps the run of an `E` or `R` record.
-    fn keep_ended(&mut self, mut run: Run, filter: &Filter) {
+    fn keep_ended(&mut self, mut run: Line, filter: &Filter) {
         self.starts.close(&mut run);
         self.keep(run, filter);
     }
 
-    fn keep(&mut self, run: Run, filter: &Filter) {
+    fn keep(&mut self, run: Line, filter: &Filter) {
         if filter.is_in_time(&run) {
             self.runs.push(run);
         }
@@ -239,12 +239,12 @@ impl History {
 }
 
 /// Parses a line of a node's history.
-fn parse(line: &str) -> Result<Run> {
+fn parse(line: &str) -> Result<Line> {
     // pdsh and grep put a name in front of each line.
     let start = line
         .find('{')
         .context("it is neither a line of a history nor an accounting record")?;
-    let run: Run = serde_json::from_str(&line[start..]).map_err(|error| match error.is_eof() {
+    let run: Line = serde_json::from_str(&line[start..]).map_err(|error| match error.is_eof() {
         true => anyhow!("it is cut short"),
         false => anyhow!("{}", error.to_string().replace(" at line 1 ", " at ")),
     })?;

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::{Context, Result};
 use compact_str::CompactString;
 
-use super::{Run, accounting};
+use super::{Line, accounting};
 use crate::saved::{AccountingRecord, Event};
 
 #[derive(Default)]
@@ -42,12 +42,12 @@ impl Starts {
         of_job.extend(record.clock().map(|clock| (clock, record.event())));
     }
 
-    pub fn has(&self, run: &Run) -> bool {
+    pub fn has(&self, run: &Line) -> bool {
         self.open.contains_key(&key(run))
     }
 
     /// Forgets the `S` record of a run that has ended, and gives the run the CPUs that it held.
-    pub fn close(&mut self, run: &mut Run) {
+    pub fn close(&mut self, run: &mut Line) {
         if let Some(line) = self.open.remove(&key(run))
             && let Some(record) = AccountingRecord::of(&line)
         {
@@ -63,7 +63,7 @@ impl Starts {
 
     /// Returns the runs that are over and have no `E` record. Also counts the jobs that Torque has
     /// requeued, and whose `S` record from before that is not in the input.
-    pub fn finish(mut self) -> (Vec<Result<Run>>, usize) {
+    pub fn finish(mut self) -> (Vec<Result<Line>>, usize) {
         self.stops.values_mut().for_each(|stops| stops.sort());
         let (mut runs, mut first_starts) = (Vec::new(), HashMap::new());
         for ((id, start), line) in &self.open {
@@ -77,7 +77,7 @@ impl Starts {
             // The `S` record of a second run is among the stops itself, and is passed over here.
             let later = stops.partition_point(|&stop| stop <= (clock, Event::Started));
             if let Some((stopped, _)) = stops.get(later) {
-                let run = accounting::start_of(&record).map(|run| Run {
+                let run = accounting::start_of(&record).map(|run| Line {
                     ended: start.saturating_add(stopped - clock),
                     lacks_end: true,
                     ..run
@@ -93,12 +93,12 @@ impl Starts {
     }
 }
 
-fn key(run: &Run) -> (CompactString, u64) {
+fn key(run: &Line) -> (CompactString, u64) {
     (run.id.clone(), run.started.unwrap_or(0))
 }
 
 /// OpenPBS's `resource_assigned.ncpus` counts all CPUs of the vnodes that a job has to itself.
-fn count_held_cpus(run: &mut Run, start: &AccountingRecord) {
+fn count_held_cpus(run: &mut Line, start: &AccountingRecord) {
     let Some(assigned) = start.number("resource_assigned.ncpus") else {
         return;
     };

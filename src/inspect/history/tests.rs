@@ -1,5 +1,5 @@
 use super::{
-    Run, VERSION, file,
+    Line, VERSION, file,
     join::{InOrder, Joined, join},
     packed::Runs,
     read::{Filter, History},
@@ -11,8 +11,8 @@ const VERSION_1: &str = include_str!("../../../tests/formats/history-1.jsonl");
 const MB: u64 = 1 << 20;
 
 /// 4 CPUs for 100 s, of which it used a quarter, and a quarter of its memory.
-fn run(id: &str, host: &str, started: u64) -> Run {
-    Run {
+fn run(id: &str, host: &str, started: u64) -> Line {
+    Line {
         version: VERSION,
         id: id.into(),
         user: Some("ann".into()),
@@ -27,7 +27,7 @@ fn run(id: &str, host: &str, started: u64) -> Run {
         memory_peak: Some(1200 * MB),
         memory_peak_without_cache: Some(1000 * MB),
         oom_kills: Some(0),
-        ..Run::default()
+        ..Line::default()
     }
 }
 
@@ -38,29 +38,29 @@ fn read(input: &[u8]) -> History {
     history
 }
 
-fn lines_of(history: History) -> Vec<Run> {
+fn lines_of(history: History) -> Vec<Line> {
     history.runs.into_batches().flatten().collect()
 }
 
-fn hosts_of_each_run(lines: Vec<Run>) -> Vec<String> {
+fn hosts_of_each_run(lines: Vec<Line>) -> Vec<String> {
     let mut runs = Runs::default();
     lines.into_iter().for_each(|line| runs.push(line));
     let hosts = |run: Joined| totals::total(&run).hosts.join(" ");
     InOrder::of(runs).iter().map(hosts).collect()
 }
 
-fn one_run(lines: &[Run]) -> Joined {
+fn one_run(lines: &[Line]) -> Joined {
     let mut runs = join(lines.to_vec());
     assert_eq!(runs.len(), 1);
     runs.remove(0)
 }
 
 /// Job 1.s on that host, of the three hosts n1, n2 and n3.
-fn part(host: &str) -> Run {
+fn part(host: &str) -> Line {
     let others = ["n1", "n2", "n3"]
         .into_iter()
         .filter(|&other| other != host);
-    Run {
+    Line {
         host_count: Some(3),
         other_hosts: others.map(Into::into).collect(),
         ..run("1.s", host, 0)
@@ -80,7 +80,7 @@ fn a_line_of_version_1_opens_whole() {
 fn a_line_that_a_crash_has_cut_spoils_no_other_and_a_name_stays_on_its_line() {
     let directory = temp_dir::TempDir::new().unwrap();
     let path = directory.child("history.jsonl");
-    let named = Run {
+    let named = Line {
         name: Some("a\n\"\x1b\u{9b}".into()),
         ..run("1.s", "n1", 0)
     };
@@ -109,7 +109,7 @@ fn hosts_join_and_reruns_part_and_a_doubled_line_counts_once() {
 
 #[test]
 fn the_servers_record_stands_in_until_every_nodes_line_is_there() {
-    let servers = Run {
+    let servers = Line {
         from_server: true,
         ..run("1.s", "n1.example.org+n2", 1000)
     };
@@ -122,7 +122,7 @@ fn the_servers_record_stands_in_until_every_nodes_line_is_there() {
 #[test]
 fn a_figure_that_one_host_lacks_is_unknown_and_left_out_of_the_users_efficiency() {
     let (one, other) = (run("1.s", "n1", 0), run("1.s", "n2", 0));
-    let blind = Run {
+    let blind = Line {
         cpu_seconds: None,
         memory_peak: None,
         memory_peak_without_cache: None,
@@ -150,7 +150,7 @@ fn a_figure_that_one_host_lacks_is_unknown_and_left_out_of_the_users_efficiency(
 
 #[test]
 fn memory_has_both_ends_and_the_upper_one_includes_swap() {
-    let swapped = Run {
+    let swapped = Line {
         swap_peak: Some(800 * MB),
         ..run("1.s", "n1", 0)
     };
@@ -168,7 +168,7 @@ fn memory_has_both_ends_and_the_upper_one_includes_swap() {
 
 #[test]
 fn a_limit_from_default_memory_is_no_request() {
-    let joined = one_run(&[Run {
+    let joined = one_run(&[Line {
         memory_request: None,
         memory_limit: Some(4000 * MB),
         ..run("1.s", "n1", 0)
@@ -210,7 +210,7 @@ fn a_line_that_counts_no_hosts_is_a_part_if_the_job_asked_for_more_cpus() {
         ("nodes=2:ppn=2", true),
         ("ncpus=8", true),
     ] {
-        let joined = one_run(&[Run {
+        let joined = one_run(&[Line {
             request: Some(request.into()),
             ..run("1.s", "n1", 0)
         }]);
@@ -220,12 +220,12 @@ fn a_line_that_counts_no_hosts_is_a_part_if_the_job_asked_for_more_cpus() {
 
 #[test]
 fn efficiency_counts_the_threads_of_cores_and_the_cpus_that_were_given_up() {
-    let on_cores = Run {
+    let on_cores = Line {
         cpu_count: Some(2),
         cpu_seconds: Some(376.0),
         ..run("1.s", "n1", 0)
     };
-    let shrunk = Run {
+    let shrunk = Line {
         extra_held_seconds: Some(100.0),
         ..run("1.s", "n1", 0)
     };
@@ -239,14 +239,14 @@ fn efficiency_counts_the_threads_of_cores_and_the_cpus_that_were_given_up() {
 
 #[test]
 fn the_servers_figures_replace_those_that_a_node_lacks_or_has_wrong() {
-    let servers = Run {
+    let servers = Line {
         from_server: true,
         walltime: Some(37.0),
         cpu_seconds: Some(74.0),
         memory_peak_without_cache: None,
         ..run("1.s", "n1", 0)
     };
-    let late = Run {
+    let late = Line {
         started: Some(94),
         walltime: None,
         cpu_seconds: None,
@@ -254,7 +254,7 @@ fn the_servers_figures_replace_those_that_a_node_lacks_or_has_wrong() {
         memory_peak_without_cache: None,
         ..run("1.s", "n1", 0)
     };
-    let reaped = Run {
+    let reaped = Line {
         reaped: true,
         cpu_seconds: Some(74.0),
         ..run("1.s", "n1", 0)
@@ -276,7 +276,7 @@ fn the_servers_figures_replace_those_that_a_node_lacks_or_has_wrong() {
 
 #[test]
 fn a_sisters_time_counts_only_as_far_as_the_first_host_ran_the_job() {
-    let first = Run {
+    let first = Line {
         walltime: Some(50.0),
         walltime_is_checked: true,
         ..run("1.s", "n1", 0)

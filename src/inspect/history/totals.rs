@@ -6,7 +6,7 @@ use cpusetctl_pbs::missing_hosts::MissingHosts;
 use serde::Serialize;
 
 use super::{
-    Run,
+    Line,
     join::{Joined, seconds_before_start},
 };
 
@@ -85,7 +85,7 @@ pub fn total(run: &Joined) -> Total<'_> {
 }
 
 /// The figures of one node's line. `whole` is the run's `total`.
-pub fn part<'a>(line: &'a Run, whole: &Total) -> Total<'a> {
+pub fn part<'a>(line: &'a Line, whole: &Total) -> Total<'a> {
     let of_job = whole.walltime.filter(|_| !whole.may_have_been_shorter);
     let walltime = Walltime {
         least: None,
@@ -99,7 +99,7 @@ pub fn part<'a>(line: &'a Run, whole: &Total) -> Total<'a> {
 /// kept the job's CPUs, which includes hooks and any suspension.
 fn walltime(run: &Joined) -> Walltime {
     let exact = |most| Walltime { least: None, most };
-    let is_checked = |line: &&Run| line.walltime_is_checked;
+    let is_checked = |line: &&Line| line.walltime_is_checked;
     // After a release of nodes the log has only bounds, while the first host has the true figure.
     let mut all = run.lines.iter().chain(run.servers.as_deref());
     if let Some(bounded) = all.find(|line| line.walltime_at_least.is_some()) {
@@ -118,22 +118,22 @@ fn walltime(run: &Joined) -> Walltime {
     };
     // After a restart from a checkpoint, the server's walltime includes runs that the nodes' lines don't.
     let servers = (run.servers.as_deref()).filter(|line| seconds_before_start(line) == 0);
-    exact(super::best_walltime(nodes, servers.and_then(Run::seconds)))
+    exact(super::best_walltime(nodes, servers.and_then(Line::seconds)))
 }
 
 /// The first three arguments are the fields of `Joined`.
 fn sum_up<'a>(
-    lines: &'a [Run],
-    servers: Option<&'a Run>,
-    parts: &[Run],
+    lines: &'a [Line],
+    servers: Option<&'a Line>,
+    parts: &[Line],
     walltime: Walltime,
     missing: MissingHosts<'a>,
 ) -> Total<'a> {
-    let sum = |figure: fn(&Run) -> Option<u64>| {
+    let sum = |figure: fn(&Line) -> Option<u64>| {
         let add = |sum: u64, line| Some(sum.saturating_add(figure(line)?));
         lines.iter().try_fold(0, add)
     };
-    let text = |field: fn(&Run) -> Option<&str>| lines.iter().chain(servers).find_map(field);
+    let text = |field: fn(&Line) -> Option<&str>| lines.iter().chain(servers).find_map(field);
     let is_whole = missing.count == Some(0);
     let reaped = lines.iter().any(|line| line.reaped);
 
@@ -148,15 +148,15 @@ fn sum_up<'a>(
     let held = lines.iter().map(|line| line.held_seconds_within(of_job));
     let (held_seconds, held_by) = match held.sum::<Option<_>>() {
         Some(seconds) => (Some(seconds), Some(&lines[0])),
-        None => (servers.and_then(Run::held_seconds), servers),
+        None => (servers.and_then(Line::held_seconds), servers),
     };
     let held_is_at_least =
         held_by.is_some_and(|line| line.cpu_count_is_at_least || line.walltime_at_least.is_some());
 
-    let nodes_most = sum(Run::memory_at_most).filter(|_| !lines[0].from_server);
+    let nodes_most = sum(Line::memory_at_most).filter(|_| !lines[0].from_server);
     let least = memory_at_least(lines.iter().chain(parts));
     let sampled = (lines.iter().chain(servers).find(|line| line.from_server))
-        .and_then(Run::memory_at_most)
+        .and_then(Line::memory_at_most)
         .filter(|&sampled| nodes_most.is_none() && Some(sampled) >= least);
     let most = nodes_most.or(sampled);
     let memory_needed = most.filter(|_| is_whole);
@@ -171,7 +171,7 @@ fn sum_up<'a>(
     let known_kills = lines.iter().chain(parts).filter_map(|line| line.oom_kills);
     let some_kills = Some(known_kills.fold(0, u64::saturating_add)).filter(|&kills| kills > 0);
 
-    let longest = lines.iter().filter_map(Run::seconds).reduce(f64::max);
+    let longest = lines.iter().filter_map(Line::seconds).reduce(f64::max);
     Total {
         id: &lines[0].id,
         user: text(|line| line.user.as_deref()),
@@ -183,9 +183,9 @@ fn sum_up<'a>(
         walltime: walltime.most.or(longest.filter(|_| reaped)),
         walltime_at_least: walltime.least,
         may_have_been_shorter: reaped && walltime.most.is_none(),
-        cpu_count: sum(Run::cpus_granted).or_else(|| servers?.cpus_granted()),
+        cpu_count: sum(Line::cpus_granted).or_else(|| servers?.cpus_granted()),
         cpu_count_is_at_least: lines[0].cpu_count_is_at_least,
-        thread_count: sum(Run::threads),
+        thread_count: sum(Line::threads),
         cpu_seconds,
         held_seconds,
         held_is_at_least,
@@ -208,7 +208,7 @@ fn sum_up<'a>(
 
 /// A lower bound on the job's memory, to which a host without a figure adds nothing. A host has
 /// several lines if the job was restarted from a checkpoint, and its highest then counts.
-fn memory_at_least<'a>(lines: impl Iterator<Item = &'a Run>) -> Option<u64> {
+fn memory_at_least<'a>(lines: impl Iterator<Item = &'a Line>) -> Option<u64> {
     let mut by_host = HashMap::new();
     for line in lines.filter(|line| !line.from_server) {
         let highest: &mut Option<u64> = by_host.entry(&line.host).or_default();

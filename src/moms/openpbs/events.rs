@@ -66,7 +66,7 @@ impl JobEvent<'_> {
             self.node.relocate(
                 &request,
                 job.run,
-                Move::Resume,
+                Move::ResumeOrResize,
                 NO_PUBLISHING,
                 self.deadline,
             )

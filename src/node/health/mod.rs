@@ -8,7 +8,8 @@
 //! 2. A start that fails leaves a note of what has failed. Each health check then tries that one
 //!    thing again, until it works (`retry.rs`).
 //! 3. Starts can go on failing although the retry works. Then only a real start can show that the
-//!    fault is mended. So the node reports a fault for a while, and then lets one start through.
+//!    fault is mended. So the node reports a fault for a while, and then reports none until a
+//!    start fails again.
 
 mod retry;
 
@@ -51,8 +52,8 @@ impl<'a> Health<'a> {
 
     /// The health check. Returns what is wrong with the node, or `None` if jobs can start.
     ///
-    /// When root calls it, the check also repairs what it can. A node that is out of service gets no
-    /// start that would do so.
+    /// When root calls it, the check also restarts the scope's keeper and ends stuck jobs. This can't
+    /// be left to a start, since a node that is out of service gets none.
     ///
     /// The text goes into the node's status on the server. So it has no quotes, and nothing that a
     /// user has written.
@@ -113,7 +114,7 @@ impl<'a> Health<'a> {
         }
         // If the cause was never found, the count is kept, so that another failure doubles the pause.
         // These writes fail for an ordinary user. The mom's next check runs as root and repeats them.
-        let _ = match failures.is_understood {
+        let _ = match failures.was_reproduced {
             true => store.clear_failures(),
             false => store.note_failures(&failures),
         };
@@ -145,12 +146,12 @@ impl<'a> Health<'a> {
             count,
             last: process::uptime(),
             fault: fault.clone().or(before.fault),
-            is_understood: false,
+            was_reproduced: false,
         };
         // The note is written before the retry, since this call can be killed during the retry.
         let mut noted = node.store.note_failures(&failures);
         if fault.is_some_and(|fault| self.retry(&fault).is_some()) {
-            failures.is_understood = true;
+            failures.was_reproduced = true;
             noted = node.store.note_failures(&failures);
         }
         if let Err(error) = noted {
@@ -223,7 +224,7 @@ fn pause_left(failures: &Failures, uptime: u64) -> Option<Duration> {
     let doublings = failures
         .count
         .checked_sub(FAILURES_THAT_COUNT)
-        .filter(|_| !failures.is_understood)?;
+        .filter(|_| !failures.was_reproduced)?;
     let since = Duration::from_nanos(uptime.saturating_sub(failures.last));
     (FIRST_PAUSE * (1 << doublings.min(MAX_DOUBLINGS))).checked_sub(since)
 }
@@ -234,13 +235,13 @@ mod tests {
 
     #[test]
     fn failures_that_no_probe_explains_keep_the_node_out_for_ever_longer_up_to_a_limit() {
-        let left = |count, is_understood, seconds: u64| {
+        let left = |count, was_reproduced, seconds: u64| {
             pause_left(
                 &Failures {
                     fault: None,
                     count,
                     last: 0,
-                    is_understood,
+                    was_reproduced,
                 },
                 seconds * 1_000_000_000,
             )

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use cpusetctl_linux::text;
 use nix::libc::O_NOFOLLOW;
 
-use super::Run;
+use super::Line;
 use crate::sys::files;
 
 pub const DIRECTORY: &str = "/var/log/cpusetctl";
@@ -27,7 +27,7 @@ pub fn paths(directory: &Path) -> Result<Vec<PathBuf>> {
 
 /// Adds the run as one line. If the write fails, the partial line is removed again. Only one caller
 /// at a time may write. `mode` is used if the file has to be made.
-pub fn append(directory: &Path, run: &Run, mode: u32) -> Result<()> {
+pub fn append(directory: &Path, run: &Line, mode: u32) -> Result<()> {
     let (path, line) = (directory.join(NAME), text::json(run)? + "\n");
     let write = || -> io::Result<()> {
         let mut options = OpenOptions::new();

@@ -16,7 +16,7 @@ pub const VERSION: u32 = 1;
 ///
 /// Sizes are bytes and times are seconds. `None` means unknown, or no limit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Run {
+pub struct Line {
     #[serde(default)]
     pub version: u32,
     pub id: CompactString,
@@ -38,7 +38,7 @@ pub struct Run {
     /// `walltime` agrees with the mom's count, which leaves out hooks and any suspension.
     #[serde(default)]
     pub walltime_is_checked: bool,
-    /// When the run began, in nanoseconds since boot. This tells apart two runs of one second.
+    /// When the run began, in nanoseconds since boot. This tells apart runs begun in one second.
     pub run: Option<u64>,
     /// No epilogue came for the run, so `ended` is when we noticed that the job was gone.
     #[serde(default)]
@@ -67,7 +67,7 @@ pub struct Run {
     pub from_server: bool,
     /// The numbers in Torque's `exec_host`, for a run on one host. The CPUs can have been others.
     pub slots: Option<Slots>,
-    /// The run has released vnodes, and the input lacks the records that say when.
+    /// The run has released vnodes, and the server's accounting log lacks the entries that say when.
     #[serde(default)]
     pub lacks_phases: bool,
     /// The log has only the run's start, as after a requeue under Torque. What the run used is
@@ -81,7 +81,7 @@ pub struct Run {
     pub cpu_count_is_at_least: bool,
 }
 
-impl Run {
+impl Line {
     /// How long the run took. Only the server's `started` can stand in for a missing `walltime`,
     /// because a node that has no `walltime` didn't see the job start.
     pub fn seconds(&self) -> Option<f64> {

@@ -17,7 +17,7 @@ use std::{
 use anyhow::{Context, Result};
 use compact_str::CompactString;
 
-use super::{Run, file};
+use super::{Line, file};
 use crate::sys::{acl, files, input, syslog};
 
 const USERS: &str = "users";
@@ -43,7 +43,7 @@ pub fn directory_of_user(directory: &Path, uid: u32) -> Option<PathBuf> {
 impl HistoryFiles<'_> {
     /// Adds a run to the main file. If that file is closed to users, the run is also added to the
     /// file of its owner `uid`.
-    pub fn append(&self, run: &Run, uid: Option<u32>) -> Result<()> {
+    pub fn append(&self, run: &Line, uid: Option<u32>) -> Result<()> {
         let users = self.directory.join(USERS);
         files::make_directory(self.directory)?;
         let is_as_set = users.exists() != self.is_public;
@@ -124,7 +124,7 @@ fn lines_by_user(path: &Path) -> HashMap<CompactString, String> {
         return by_user;
     };
     for line in text.lines().map_while(Result::ok) {
-        if let Ok(Run {
+        if let Ok(Line {
             user: Some(user), ..
         }) = serde_json::from_str(&line)
         {

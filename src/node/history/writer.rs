@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     Node,
-    history::{Run, file, readers::HistoryFiles},
+    history::{Line, file, readers::HistoryFiles},
     store::Turn,
     sys::{Deadline, background::Background, syslog},
 };
@@ -20,7 +20,7 @@ pub const PATIENCE: Duration = Duration::from_secs(1);
 const LONGEST_QUEUE: Duration = Duration::from_secs(60);
 
 /// Starts a child that adds the run to the history. `uid` is the uid of the run's owner.
-pub fn append(node: &Node, run: &Run, uid: Option<u32>) -> Result<Background> {
+pub fn append(node: &Node, run: &Line, uid: Option<u32>) -> Result<Background> {
     Background::start(None, || {
         let written = in_turn(node, LONGEST_QUEUE, |history| history.append(run, uid));
         if let Err(error) = written {

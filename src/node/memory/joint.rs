@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// Sets the joint limit, or lifts it if `reserved` is now 0. `capacity` is the node's memory less
 /// `reserved`. The caller must not hold the lock.
 pub(crate) fn set_or_lift(node: &Node, capacity: u64, reserved: u64) -> Result<()> {
-    let is_set = node.store.facts().has_joint_limit;
+    let is_set = node.store.facts().joint_limit_is_ours;
     let Some(parent) = (is_set || reserved > 0).then(|| parent(node)).flatten() else {
         return Ok(());
     };
@@ -81,7 +81,7 @@ fn write_limit(node: &Node, parent: &Cgroup, wanted: Option<u64>) -> Result<()> 
     let _turn = turn.context("the kernel is still busy with an earlier change")?;
     let mark = |is_ours| {
         let gate = node.lock(Deadline::after(PATIENCE))?;
-        gate.amend_facts(|facts| facts.has_joint_limit = is_ours)
+        gate.amend_facts(|facts| facts.joint_limit_is_ours = is_ours)
     };
     mark(true)?;
     memory::set_joint_limit(parent, wanted)?;

@@ -1,4 +1,4 @@
-//! Decides a job's memory limit. This file reads and changes nothing.
+//! Decides a job's memory limit. This file does no I/O.
 
 use anyhow::Result;
 use cpusetctl_linux::{

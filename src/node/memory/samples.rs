@@ -16,7 +16,7 @@ const NOTABLE_PART: u64 = 32;
 const SAMPLED_AFTER: Duration = Duration::from_secs(300);
 
 /// Samples every running job, and stores each new high in the job's record. This never waits for
-/// the lock. If the lock is busy, the sample is lost.
+/// the lock. If the lock is busy, this fails, and the remaining jobs are not sampled.
 pub fn take(node: &Node) -> Result<()> {
     for job in node
         .all()?

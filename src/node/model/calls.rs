@@ -137,7 +137,7 @@ impl Call {
                 })?;
                 Ok(changed.is_some())
             }
-            Kind::Resume => Ok(relocate(Move::Resume)?.is_some()),
+            Kind::Resume => Ok(relocate(Move::ResumeOrResize)?.is_some()),
             Kind::Repair => {
                 let awaiting_move = Vec::new();
                 Ok(relocate(Move::Repair { awaiting_move })?.is_some())

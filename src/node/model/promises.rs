@@ -64,7 +64,10 @@ fn check_is_whole(local: &LocalJob) {
     );
     // Only a relocation of a job without a record makes a late record, and the model loses no records.
     assert!(
-        !local.record.as_ref().is_some_and(|it| it.run.is_late),
+        !local
+            .record
+            .as_ref()
+            .is_some_and(|it| it.run.was_already_running),
         "job {id} is not brought back by a move once it has gone"
     );
 }

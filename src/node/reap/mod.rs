@@ -161,14 +161,14 @@ fn end_dead_jobs(node: &Node, cases: &[Case], deadline: Deadline) {
 }
 
 /// Ends the job and logs the reason. Returns false if another call has ended the run first, or
-/// if the job has turned out to be alive.
+/// if the job is made by hand and its `create` has finished after all.
 pub fn end_dead_job(node: &Node, job: &LocalJob, reason: &str, deadline: Deadline) -> Result<bool> {
     let may_be_in_the_making = job.is_made_by_hand() && job.ticket.is_none();
     if may_be_in_the_making && !cancel_create(node, job, deadline)? {
         return Ok(false);
     }
     let stop = Stop {
-        is_reaping: true,
+        has_no_epilogue: true,
         ..Stop::new(node)
     };
     let is_ended = stop.run(job, Cleanup::Everything, deadline)?.is_some();

@@ -1,5 +1,5 @@
 //! Decides which jobs to ask the server about (`suspects`), and which of those are dead (`judge`).
-//! No job is killed on a doubt. This file reads and changes nothing.
+//! No job is killed on a doubt. This file does no I/O.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use crate::{Answer, JobOnServer, JobState, LocalJob, MomsJobs, Phase, Whereabout
 /// A job that may become a suspect.
 pub struct Candidate<'a> {
     pub job: &'a LocalJob,
-    /// The job holds CPUs that another job needs.
+    /// The job may hold CPUs that another job needs. `sweep` sets this for every stuck job.
     pub is_in_the_way: bool,
 }
 
@@ -105,13 +105,13 @@ pub fn judge(case: &Case, grace: Duration) -> Verdict {
     }
 }
 
-/// Whether the job was made by hand and is unknown to the server. The server never knew such a job,
+/// Whether the job was made by hand and the server doesn't show it. The server never knew such a job,
 /// so its answer is no sign that the job has ended. But a `create` that was killed leaves a job
 /// without a ticket or a process, and that job may be reaped.
 fn is_by_hand_and_unknown_to_server(case: &Case) -> bool {
     case.job.is_made_by_hand()
         && (case.job.ticket.is_some() || case.has_processes)
-        && matches!(case.answer, None | Some(Answer::Unknown))
+        && !matches!(case.answer, Some(Answer::Found(_)))
 }
 
 /// Whether `pbsnodes` or the mom says that the job is here. A mom can keep the files of a start

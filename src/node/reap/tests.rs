@@ -198,7 +198,7 @@ fn a_job_that_was_made_by_hand_is_dead_only_if_the_server_knows_it_or_it_was_nev
             ..case(phase, answer)
         })
     };
-    for answer in [None, Some(Answer::Unknown)] {
+    for answer in [None, Some(Answer::Unknown), Some(Answer::Refused)] {
         assert!(!is_dead(Running, answer.clone(), true));
         assert!(!is_dead(Running, answer.clone(), false));
         assert!(!is_dead(Starting, answer.clone(), true));

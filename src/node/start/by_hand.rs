@@ -46,12 +46,13 @@ pub fn plan_start(
 /// Chooses new CPUs for each job that was made by hand and has CPUs which the new job has `taken`.
 ///
 /// Such a job keeps its other CPUs. The lost CPUs are replaced by the highest free ones, since
-/// servers grant the lowest first. A job that would be left with no CPU stays where it is.
+/// servers grant the lowest first. A job that would be left with no CPU stays where it is, and
+/// so shares its CPUs with the new job.
 pub fn moves(snapshot: &Snapshot, purpose: &Purpose, taken: &Cpus) -> Vec<(JobId, Cpus)> {
     let (by_hand, mut others): (Vec<_>, Vec<_>) =
         (snapshot.neighbours.iter()).partition(|other| gives_way(other, snapshot, purpose));
-    // An exclusive job has every CPU, and yet doesn't keep a new job out. So it doesn't keep a
-    // moved job out either.
+    // An exclusive job's cpuset has every CPU. But if the server sends another job here all the same,
+    // as when it has suspended the first, that job is placed. A moved job is treated alike.
     others.retain(|other| !other.holder.exclusive);
     let cpus_of =
         |jobs: &[&Neighbour]| Cpus::union_of(jobs.iter().map(|other| &other.holder.layout.cpus));

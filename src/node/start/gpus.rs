@@ -1,4 +1,4 @@
-//! Decides which GPUs a job can get. This file reads and changes nothing.
+//! Decides which GPUs a job can get. This file does no I/O.
 
 use anyhow::Result;
 use cpusetctl_linux::{
@@ -8,7 +8,7 @@ use cpusetctl_linux::{
 
 use super::{
     JobRequest,
-    plan::{Snapshot, same_run},
+    plan::{Snapshot, record_being_replaced},
     request::Purpose,
 };
 use crate::{
@@ -31,7 +31,8 @@ pub fn choices(
     request: &JobRequest,
     purpose: &Purpose,
 ) -> Result<Vec<Option<Gpus>>> {
-    let own = same_run(snapshot, purpose).and_then(|record| record.placement.gpus.clone());
+    let own =
+        record_being_replaced(snapshot, purpose).and_then(|record| record.placement.gpus.clone());
     let inventory = snapshot.gpus.as_ref().map(|node| &node.inventory);
     let pick = |inventory, from: &Gpus, count| {
         let sets = nearest_sets(&snapshot.machine, inventory, from, count);

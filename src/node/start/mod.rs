@@ -4,8 +4,9 @@
 //! 2. Take the lock, read the node, and choose the job's CPUs (`place.rs`). If other jobs on the
 //!    node may be dead, reap them first.
 //! 3. Write the job's record, make its cgroup, and release the lock.
-//! 4. Have the server show the layout.
-//! 5. Move the job's leader into the cgroup.
+//! 4. Set the memory limit on all jobs together (`memory/joint.rs`), and have the server show the
+//!    layout.
+//! 5. Move the job's leader into the cgroup, if we know of a leader.
 //! 6. Issue the ticket, which lets the job's tasks start.
 //!
 //! If a step fails, the record and the cgroup are removed again, and the job doesn't run. If the
@@ -122,7 +123,7 @@ impl Node<'_> {
         drop(gate);
 
         joint::set_or_lift(self, snapshot.capacity, snapshot.controllers.rules.reserved)?;
-        // Hiding GPUs needs CAP_SYS_ADMIN, which is dropped as soon as the job's rule is set. But
+        // Hiding GPUs needs CAP_SYS_ADMIN, which is dropped once this job's GPUs are hidden. But
         // OpenPBS's periodic hook can have several restarted jobs to confine in one call, and so
         // keeps the capability.
         if origin != Origin::Checkpoint {
@@ -164,7 +165,7 @@ impl Node<'_> {
         };
         let stop = Stop {
             new_leader,
-            is_reaping: true,
+            has_no_epilogue: true,
             ..Stop::new(self)
         };
         stop.run(earlier, cleanup, deadline)
@@ -182,7 +183,7 @@ impl Node<'_> {
         };
         let stop = Stop {
             new_leader: origin.leader(),
-            is_reaping: true,
+            has_no_epilogue: true,
             ..Stop::new(self)
         };
         // The start may have failed because its time was up, so the removal gets a new deadline.

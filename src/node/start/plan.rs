@@ -1,5 +1,5 @@
 //! Decides where a job goes, and whether the server has to be asked about other jobs first.
-//! `plan_start` is the main function. This file reads and changes nothing.
+//! `plan_start` is the main function. This file does no I/O.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
@@ -101,7 +101,7 @@ pub fn is_in_use(request: &JobRequest, job: &LocalJob, has_processes: bool) -> R
 
 /// Chooses the job's memory limit, GPUs and CPUs. An error says why the job can't be placed.
 pub fn plan_start(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) -> Result<Plan> {
-    if is_its_run_gone(purpose, &snapshot.job) {
+    if must_abandon(purpose, &snapshot.job) {
         return Ok(Plan::Abandon);
     }
     let memory_limit = match purpose {
@@ -135,13 +135,14 @@ pub fn plan_start(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) 
         describe_run(snapshot, request, purpose),
         placement,
     ));
-    record.memory_sampled = same_run(snapshot, purpose).and_then(|it| it.memory_sampled);
+    record.memory_sampled =
+        record_being_replaced(snapshot, purpose).and_then(|it| it.memory_sampled);
     Ok(Plan::Place { record, why })
 }
 
 /// The record that a relocation replaces. `None` for a new run, and for a job that runs without a
 /// record.
-pub fn same_run<'a>(snapshot: &'a Snapshot, purpose: &Purpose) -> Option<&'a Record> {
+pub fn record_being_replaced<'a>(snapshot: &'a Snapshot, purpose: &Purpose) -> Option<&'a Record> {
     snapshot
         .job
         .record
@@ -167,12 +168,12 @@ pub fn has_another_job(snapshot: &Snapshot, uid: u32) -> bool {
     others.any(|job| job.uid() == Some(uid) && !job.phase().is_over())
 }
 
-fn is_its_run_gone(purpose: &Purpose, job: &LocalJob) -> bool {
+fn must_abandon(purpose: &Purpose, job: &LocalJob) -> bool {
     match purpose {
         Purpose::NewRun { origin, .. } => *origin == Origin::Checkpoint && job.run != RunId::Absent,
         Purpose::SameRun { run, .. } if job.run != *run => true,
         Purpose::SameRun { cause, .. } => match cause {
-            Move::Resume => job.phase().is_over(),
+            Move::ResumeOrResize => job.phase().is_over(),
             Move::Repair { .. } => !job.phase().is_settled(),
             Move::ByHand => false,
         },
@@ -180,13 +181,16 @@ fn is_its_run_gone(purpose: &Purpose, job: &LocalJob) -> bool {
 }
 
 /// The memory limit after a relocation. A run that has no limit gets none. A run that has a limit
-/// keeps it, unless the mom has resized the job.
+/// keeps it, except on a resume or a resize. The limit is then worked out anew from the job's share,
+/// if that share is stated and fits.
 fn limit_for_same_run(
     snapshot: &Snapshot,
     request: &JobRequest,
     purpose: &Purpose,
 ) -> Option<MemoryLimit> {
-    let so_far = same_run(snapshot, purpose)?.placement.memory_limit?;
+    let so_far = record_being_replaced(snapshot, purpose)?
+        .placement
+        .memory_limit?;
     let share = request
         .grant
         .share
@@ -256,7 +260,7 @@ fn place_near_gpus(
     let best = choices
         .into_iter()
         .map(attempt)
-        .min_by_key(|(distance, _)| *distance);
+        .min_by_key(|(distance, (_, placed))| (placed.is_err(), *distance));
     best.expect("there is always a choice").1
 }
 
@@ -295,7 +299,7 @@ fn place(
     };
     // If the server has granted only a count, a running job first tries to stay on its present
     // CPUs. Its memory is near those.
-    if let Some(record) = same_run(snapshot, purpose)
+    if let Some(record) = record_being_replaced(snapshot, purpose)
         && grant.basis != Basis::Slots
         && !grant.request.exclusive
     {
@@ -380,7 +384,7 @@ fn describe_run(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) ->
         description: request.description.clone(),
         ..Run::default()
     };
-    match (purpose, same_run(snapshot, purpose)) {
+    match (purpose, record_being_replaced(snapshot, purpose)) {
         (
             Purpose::NewRun {
                 origin,
@@ -396,8 +400,8 @@ fn describe_run(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) ->
             has_summary: Some(snapshot.has_summary),
             ..new
         },
-        // A relocation keeps the run's facts. But the record of a job that has run unconfined can
-        // lack these four.
+        // A relocation keeps the record's `Run`, except for the four fields below. The record of a
+        // job that has run unconfined can lack those.
         (_, Some(record)) => Run {
             user: new.user,
             uid: new.uid,
@@ -407,7 +411,7 @@ fn describe_run(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) ->
         },
         (_, None) if purpose.is_by_hand() => new,
         (_, None) => Run {
-            is_late: true,
+            was_already_running: true,
             started: None,
             ..new
         },
@@ -422,7 +426,7 @@ fn describe_placement(
     purpose: &Purpose,
     layout: Layout,
 ) -> Placement {
-    let (grant, same_run) = (&request.grant, same_run(snapshot, purpose));
+    let (grant, same_run) = (&request.grant, record_being_replaced(snapshot, purpose));
     let (slots, run_count) = match grant.basis {
         Basis::Slots => (grant.request.slots.clone(), None),
         Basis::Count { run_count } => (Default::default(), Some(run_count)),

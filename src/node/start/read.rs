@@ -166,8 +166,8 @@ pub fn is_made_by_mom(node: &Node, origin: Origin, found: &LocalJob) -> bool {
         (Some(record), _) if record.placement.cgroup.is_some() => record.run.made_by_mom,
         (_, Some(leader)) => cgroup.contains(leader.pid),
         // A sister has no leader to go by. But if the cgroup were left from an earlier run of ours,
-        // that run's ticket would have shown it, and the prologue would have removed the cgroup
-        // before it called us.
+        // that run's ticket would have shown it. Torque's prologue, in `cpusetctl-moms`, removes such
+        // a cgroup before it calls `Node::start`.
         (_, None) => true,
     }
 }

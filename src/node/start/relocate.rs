@@ -19,7 +19,8 @@ use crate::{
 };
 
 impl Node<'_> {
-    /// Returns the job's new record, or `None` if `run` has ended meanwhile.
+    /// Returns the job's new record. `None` if `run` has gone meanwhile, or is in a phase in which
+    /// `cause` may not move it.
     pub fn relocate(
         &self,
         request: &JobRequest,

@@ -33,7 +33,7 @@ pub enum Origin {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Move {
     /// The mom resumes the job, or has changed its size.
-    Resume,
+    ResumeOrResize,
     /// `reconcile --move` puts the job where the server shows it. The jobs in `awaiting_move` count
     /// as holding nothing, so that two jobs can swap their CPUs.
     Repair { awaiting_move: Vec<JobId> },
@@ -86,7 +86,7 @@ impl Purpose {
         matches!(
             self,
             Self::SameRun {
-                cause: Move::Resume,
+                cause: Move::ResumeOrResize,
                 ..
             }
         )

@@ -222,7 +222,7 @@ fn a_move_or_a_resume_is_abandoned_if_its_run_is_gone_or_ending() {
             "{phase:?}"
         );
         assert_eq!(
-            is_abandoned(&job, same(job.run, Move::Resume)),
+            is_abandoned(&job, same(job.run, Move::ResumeOrResize)),
             matches!(phase, Ending | Stuck),
             "{phase:?}"
         );
@@ -235,7 +235,7 @@ fn a_move_or_a_resume_is_abandoned_if_its_run_is_gone_or_ending() {
                 }
             )
         ));
-        assert!(is_abandoned(&job, same(earlier, Move::Resume)));
+        assert!(is_abandoned(&job, same(earlier, Move::ResumeOrResize)));
         assert!(is_abandoned(&absent(), relocate(&job)));
         assert!(!is_abandoned(&job, NEW_RUN) && !is_abandoned(&job, BY_HAND));
     }
@@ -390,7 +390,10 @@ fn a_refusal_names_the_cure_for_what_the_server_grants() {
 #[test]
 fn a_resumed_job_stays_on_its_cpus_while_those_are_free() {
     let job = job_in(Suspended, 1, "6-7");
-    let (resume, alone) = (same(job.run, Move::Resume), snapshot(job.clone(), &[]));
+    let (resume, alone) = (
+        same(job.run, Move::ResumeOrResize),
+        snapshot(job.clone(), &[]),
+    );
     assert_eq!(cpus(&alone, &counted("0-1", resume.clone())), "6-7");
     assert_eq!(
         cpus(
@@ -487,7 +490,7 @@ fn a_fence_holds_the_request_beside_other_requests_and_what_is_in_use() {
 #[test]
 fn a_resumed_job_keeps_its_memory_nodes_and_gets_cpus_near_them_if_there_are_any() {
     let job = job_in(Suspended, 1, "0-1");
-    let resume = counted("0-1", same(job.run, Move::Resume));
+    let resume = counted("0-1", same(job.run, Move::ResumeOrResize));
     for (taken, cpus) in [("0-1,4-5", "2-3"), ("0-2", "4-5")] {
         let neighbour = with(job_in(Running, 2, taken), |record| {
             record.placement.slots = set("")
@@ -606,7 +609,7 @@ fn a_run_that_is_here_gets_no_new_limit_and_changes_its_own_only_when_resized() 
             swap: Some(0),
         });
     });
-    let resume = || same(limited.run, Move::Resume);
+    let resume = || same(limited.run, Move::ResumeOrResize);
     for (job, request, expected) in [
         (&unlimited, asking(1 << 30, resume()), None),
         (&limited, asking(1 << 30, resume()), Some(1)),
@@ -718,7 +721,7 @@ fn the_servers_gpus_are_given_if_they_exist_and_a_run_keeps_its_own() {
             &with_gpus(job.clone(), &[]),
             "0",
             Count(count),
-            same(job.run, Move::Resume),
+            same(job.run, Move::ResumeOrResize),
         )
     };
     assert_eq!(

@@ -25,8 +25,9 @@ pub fn end_earlier_run(node: &Node, id: &JobId, deadline: Deadline) -> Result<()
     Ok(())
 }
 
-/// Torque's prologue does this early. If the prologue is killed later on, Torque runs the job
-/// anyway, and the earlier run's ticket would let the new run's tasks start.
+/// Removes a ticket that the job's earlier run has left. Torque's prologue does this early. If the
+/// prologue is killed later on, Torque runs the job anyway, and the old ticket would let the new
+/// run's tasks start.
 pub fn withdraw_earlier_ticket(node: &Node, id: &JobId) -> Result<()> {
     if node.store.ticket(id).is_some() {
         ownership::check_sole_mom(node, [&node.get(id)?])?;

@@ -48,7 +48,7 @@ impl<'a> ProtectedProcesses<'a> {
 
 /// Sends SIGKILL to the job's processes and to its `strays`, except for protected processes.
 /// Returns true if none is left to kill.
-pub fn job_processes(
+pub fn kill_and_check_empty(
     job: &LocalJob,
     mut strays: Vec<Identity>,
     treatment: Treatment,

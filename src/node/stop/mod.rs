@@ -9,7 +9,8 @@
 //!
 //! Processes take time to die. So the steps are tried in rounds (`round.rs`), and the lock is
 //! released between two rounds. If processes still live after `kill_timeout` and have stopped dying,
-//! the job is marked as stuck and the end fails.
+//! the job is marked as stuck and the end fails. The same happens if the call's deadline passes
+//! first, even if they are still dying.
 //!
 //! Steps 1 and 2 are taken even if the lock can't be had, so that a call which hangs with the lock
 //! can't keep an ended job running. Writing the history and dropping the cache can hang. They are
@@ -42,8 +43,9 @@ pub struct Stop<'a> {
     /// Set when an earlier run is ended to make way for a new run. This is the new run's leader,
     /// which can already be in the cgroup. The leader and its children are not killed.
     pub new_leader: Option<Identity>,
-    /// The job is ended without an epilogue. Its line in the history says so.
-    pub is_reaping: bool,
+    /// The job is ended without an epilogue: it is reaped, or is an earlier run, or its start has
+    /// failed. If the run gets a line in the history, that line says so.
+    pub has_no_epilogue: bool,
     /// The seconds that the job has run, if the mom has told us.
     pub moms_walltime: Option<f64>,
 }
@@ -53,7 +55,7 @@ impl<'a> Stop<'a> {
         Self {
             node,
             new_leader: None,
-            is_reaping: false,
+            has_no_epilogue: false,
             moms_walltime: None,
         }
     }

@@ -6,7 +6,7 @@ use crate::{
     LocalJob,
     cgroup::{Limits, Usage},
     gate::LockedJob,
-    history::{self, Run},
+    history::{self, Line},
     memory::{
         kills::{Killed, Kills},
         limit, samples,
@@ -20,7 +20,7 @@ pub struct Outcome {
     /// A line for the job's output, if the kernel has killed any of its processes for memory.
     pub notice: Option<String>,
     /// The run's figures, if `job_summary` asks for them in the job's output.
-    pub summary: Option<Run>,
+    pub summary: Option<Line>,
     pub usage: Usage,
     pub record: Option<Record>,
     /// The child process that is adding the run to the history.
@@ -39,9 +39,9 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
     let usage = job.read_usage().inspect_err(warn).unwrap_or_default();
     let (record, uptime) = (job.record.as_ref(), process::uptime());
     let kills = record.and_then(|record| Kills::read(&job.id, record, usage.memory));
-    let mut run = Run {
+    let mut run = Line {
         host: stop.node.host.as_str().into(),
-        reaped: stop.is_reaping,
+        reaped: stop.has_no_epilogue,
         cpu_seconds: usage.cpu_time.map(|time| time.as_millis() as f64 / 1000.0),
         memory_peak: usage.memory.peak,
         memory_peak_without_cache: samples::peak_without_cache(record, usage.memory, uptime),
@@ -50,14 +50,14 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
             .as_ref()
             .map(|kills| kills.count)
             .filter(|&count| count > 0)),
-        ..Run::default()
+        ..Line::default()
     };
     // The record has the limits that we set ourselves. For any other job, the kernel is asked.
     let limits = match record {
         Some(record)
             if record.placement.cgroup.is_some()
                 && !record.run.made_by_mom
-                && !record.run.is_late =>
+                && !record.run.was_already_running =>
         {
             record.limits()
         }
@@ -101,7 +101,7 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
 }
 
 /// Fills in whose job it was, what it asked for and what it got.
-fn describe(run: &mut Run, job: &LocalJob, limits: Limits) {
+fn describe(run: &mut Line, job: &LocalJob, limits: Limits) {
     (run.version, run.id) = (history::VERSION, job.id.as_str().into());
     run.memory_limit = limits.memory.map(|limit| limit.bytes);
     if !limits.cpus.is_empty() {
@@ -122,7 +122,7 @@ fn describe(run: &mut Run, job: &LocalJob, limits: Limits) {
     run.gpus = record.placement.gpus.clone();
     (run.host_count, run.other_hosts) = (description.host_count, description.other_hosts.clone());
     // The record has the request from the job's start. If the limit is higher, an operator has raised
-    // the request since. A limit at the floor proves nothing, because no limit is lower than that.
+    // the request since. But a limit of `limit::FLOOR` can be a small request that was rounded up.
     let raised = record.placement.memory_limit.map(|limit| limit.bytes);
     let raised = raised.filter(|&bytes| bytes > limit::FLOOR).unwrap_or(0);
     run.memory_request = description.memory_request.map(|bytes| bytes.max(raised));
@@ -135,8 +135,8 @@ fn describe(run: &mut Run, job: &LocalJob, limits: Limits) {
 
 /// Fills in the run's start, end and walltime. `moms` is the mom's walltime, if it has given one. `now`
 /// is in seconds since 1970, and `uptime` in nanoseconds.
-fn set_times(run: &mut Run, record: Option<&Record>, moms: Option<f64>, now: u64, uptime: u64) {
-    let own = record.and_then(|record| match record.run.is_late {
+fn set_times(run: &mut Line, record: Option<&Record>, moms: Option<f64>, now: u64, uptime: u64) {
+    let own = record.and_then(|record| match record.run.was_already_running {
         // The job was already running when its record was made, so the record's age is too short.
         true => Some(now.saturating_sub(record.run.started?) as f64),
         false => Some((uptime.saturating_sub(record.run.began) / 1_000_000) as f64 / 1000.0),
@@ -159,7 +159,7 @@ mod tests {
     #[test]
     fn the_walltime_leaves_out_what_the_mom_does_and_is_never_the_age_of_a_late_record() {
         // The record is 6.5 s old, and the time is 1000.
-        for (is_late, started, moms, walltime, start) in [
+        for (was_already_running, started, moms, walltime, start) in [
             (false, Some(994), None, Some(6.5), Some(994)),
             (false, Some(994), Some(6.0), Some(6.5), Some(994)),
             (false, Some(994), Some(3.0), Some(3.0), Some(994)),
@@ -169,8 +169,8 @@ mod tests {
             (true, None, None, None, None),
         ] {
             let mut record = Record::new("", None, "", 0);
-            (record.run.is_late, record.run.started) = (is_late, started);
-            let mut run = Run::default();
+            (record.run.was_already_running, record.run.started) = (was_already_running, started);
+            let mut run = Line::default();
             set_times(&mut run, Some(&record), moms, 1000, 6_500_000_000);
             assert_eq!((run.seconds(), run.started), (walltime, start));
         }

@@ -1,5 +1,5 @@
 //! The decisions of a job's end: which run an epilogue means, what is done to the cgroup, and what
-//! follows each round. This file reads and changes nothing.
+//! follows each round. This file does no I/O.
 
 use crate::{
     LocalJob, Phase,
@@ -13,8 +13,8 @@ pub enum Cleanup {
     /// Remove everything, even a cgroup that the mom has made. Reaping and `cpusetctl destroy` do
     /// this.
     Everything,
-    /// Remove everything, except for a cgroup that the mom has made and will remove. An epilogue
-    /// does this.
+    /// Remove everything, except for a cgroup that the mom has made and will remove. An unconfined
+    /// job's processes are not killed. An epilogue does this.
     KeepMomsCgroup,
     /// Like `KeepMomsCgroup`, but the job has never run, so it gets no report.
     FailedStart,

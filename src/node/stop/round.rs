@@ -102,7 +102,7 @@ impl<'a> Rounds<'a> {
         let (node, job) = (self.stop.node, &locked.job);
         let treatment = plan::treatment(job, self.cleanup, LockState::Held);
 
-        if !kill::job_processes(job, strays, treatment, &self.protected)? {
+        if !kill::kill_and_check_empty(job, strays, treatment, &self.protected)? {
             return self.go_on_or_give_up(locked);
         }
 
@@ -137,7 +137,7 @@ impl<'a> Rounds<'a> {
         obstacle: anyhow::Error,
     ) -> Result<Next> {
         let treatment = plan::treatment(job, self.cleanup, lock);
-        let is_empty = kill::job_processes(job, strays, treatment, &self.protected)?;
+        let is_empty = kill::kill_and_check_empty(job, strays, treatment, &self.protected)?;
         if !is_empty {
             // The count of processes goes on, so that a later round can tell whether they are stuck.
             self.watch.count_remains(job)?;
@@ -164,7 +164,7 @@ impl<'a> Rounds<'a> {
         if self.cleanup == Cleanup::ProcessesOnly {
             return Ok(());
         }
-        let is_epilogue = self.cleanup == Cleanup::KeepMomsCgroup && !self.stop.is_reaping;
+        let is_epilogue = self.cleanup == Cleanup::KeepMomsCgroup && !self.stop.has_no_epilogue;
         if is_epilogue && locked.job.record.is_some() {
             locked.note_ending();
         }

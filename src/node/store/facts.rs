@@ -30,7 +30,7 @@ pub struct Facts {
     /// On v1: the jobs' parent cpuset as we last saw it.
     pub parent: Option<ParentAsSeen>,
     /// The memory limit on the jobs' parent is ours, and not one that the site has set.
-    pub has_joint_limit: bool,
+    pub joint_limit_is_ours: bool,
     /// How many processes the kernel has killed for memory, in all jobs that have ended since boot.
     pub oom_kills: u64,
     /// The jobs that the mom has no file for, each with the time at which that was first noticed.

@@ -16,11 +16,12 @@ pub struct Failures {
     pub count: u32,
     /// When the last start failed, in nanoseconds since boot.
     pub last: u64,
-    /// What the last start ran into. `None` once the health check has let the next start through.
+    /// What the last start ran into. `None` once the health check has let the next start through,
+    /// and after a first failure that was the server's.
     pub fault: Option<Fault>,
     /// A retry right after the failure ran into the same fault. So a later retry that works proves
     /// that the fault is mended.
-    pub is_understood: bool,
+    pub was_reproduced: bool,
 }
 
 /// What a start ran into, with the details that the health check needs to try the same thing again.

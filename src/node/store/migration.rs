@@ -75,7 +75,7 @@ pub(super) fn record_of_version_1(text: &str) -> Option<Record> {
         host: old.host,
         began: old.first_created.unwrap_or(old.created),
         started: old.started,
-        is_late: old.is_late,
+        was_already_running: old.is_late,
         leader: old.leader,
         mom: old.mom,
         made_by_mom: old.made_by_mom,
@@ -119,7 +119,7 @@ pub(super) fn facts(store: &Store) -> Facts {
     Facts {
         slot_map: json(store, "slots.json"),
         parent: json(store, "parent.json"),
-        has_joint_limit: json(store, "joint-limit.json").unwrap_or(false),
+        joint_limit_is_ours: json(store, "joint-limit.json").unwrap_or(false),
         oom_kills: link("oom-kills")
             .and_then(|count| count.parse().ok())
             .unwrap_or(0),
@@ -175,7 +175,7 @@ pub(super) fn failures(store: &Store, text: &str) -> Failures {
     Failures {
         count: next() as u32,
         last: next(),
-        is_understood: next() == 1,
+        was_reproduced: next() == 1,
         fault: read_link(&store.path("fault")).map(fault),
     }
 }
@@ -201,6 +201,7 @@ mod tests {
                     "first_created" if value.is_null() => continue,
                     "first_created" => "began",
                     "created" => "since",
+                    "is_late" => "was_already_running",
                     "openpbs_run" => "run_count",
                     same => same,
                 };
@@ -262,7 +263,7 @@ mod tests {
         let facts = Facts {
             slot_map: None,
             parent: Some(serde_json::from_str(parent).unwrap()),
-            has_joint_limit: true,
+            joint_limit_is_ours: true,
             oom_kills: 3,
             missing: [("4.s".to_owned(), 7)].into(),
             endings: vec![(9, "2.s".to_owned()), (8, "1.s".to_owned())],
@@ -277,7 +278,7 @@ mod tests {
                 slots,
                 exclusive: true,
             }),
-            is_understood: true,
+            was_reproduced: true,
         };
         assert_eq!(store.failures(), failures);
     }

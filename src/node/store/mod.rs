@@ -11,9 +11,9 @@
 //! | `failures` | the [`Failures`] of the last starts | any start, and the health check |
 //! | one for each [`Cache`] | what can be found out again | any call that runs as root |
 //!
-//! The directories `sockets/` and `discarded/` hold users' own files: see `sockets.rs`. Apart from
-//! those, the locks and the records, every user may read the store. Changes to a job go through
-//! `gate.rs`.
+//! The directories `sockets/` and `discarded/` hold users' own files: see `sockets.rs`. Only root
+//! can open the locks. Without `show_other_users`, a record is closed to all but root and the job's
+//! owner. Every user may read the rest of the store. Changes to a job go through `gate.rs`.
 
 mod cache;
 mod description;
@@ -81,7 +81,7 @@ pub enum Cache {
     /// The controllers that the running Torque mom manages by itself.
     MomsControllers,
     /// The inode of the systemd scope that was last found to outlive a kill for memory.
-    HarmlessScope,
+    ScopeSurvivesOom,
     /// The value of `show_other_users` that the files on this node were last made to follow.
     Privacy,
 }
@@ -103,7 +103,7 @@ impl Cache {
             Self::Ncpus => "ncpus.json",
             Self::Vnode => "vnode.json",
             Self::MomsControllers => "moms-controllers.json",
-            Self::HarmlessScope => "scope.json",
+            Self::ScopeSurvivesOom => "scope.json",
             Self::Privacy => "show-other-users.json",
         }
     }
@@ -181,7 +181,8 @@ impl Store {
     /// Stores a short text as the target of a symbolic link. Such a link needs no data block, so it
     /// can be made even on a full `/run`.
     fn write_link(&self, path: &Path, text: &str) -> Result<()> {
-        // Making a new link is atomic. Replacing a link takes a draft and a rename.
+        // Making a new link is atomic. To replace a link, we make a draft (the new link under a
+        // temporary name) and rename it.
         symlink(text, path).or_else(|_| {
             self.in_directory(path, || {
                 files::replace_with(path, |draft| symlink(text, draft))

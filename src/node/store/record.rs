@@ -26,7 +26,7 @@ pub struct Record {
     pub memory_sampled: Option<u64>,
 }
 
-/// The facts of one run of a job, which never change. A job that is requeued begins a new run.
+/// What describes one run of a job, wherever it is placed. A requeued job begins a new run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub user: String,
@@ -39,10 +39,12 @@ pub struct Run {
     /// When the run began, in seconds since 1970.
     pub started: Option<u64>,
     /// The job was already running when its record was made, as when it began before `setup`.
-    pub is_late: bool,
-    /// The process that runs the job's script. Only the job's first node has a leader.
+    pub was_already_running: bool,
+    /// The process that runs the job's script. `None` on a sister, under OpenPBS, and for a run that
+    /// no prologue has begun.
     pub leader: Option<Identity>,
-    /// The home of the mom that started the job. `None` for a job that was made by hand.
+    /// The home of the mom that started the job. `None` for a job that was made by hand, and in a
+    /// record that we have made up for a job without one.
     pub mom: Option<PathBuf>,
     /// The mom has made the job's cpuset, and will remove it.
     pub made_by_mom: bool,
@@ -92,7 +94,7 @@ pub struct Placement {
 pub enum State {
     #[default]
     Active,
-    /// The server has lent the job's CPUs to other jobs. Only some moms tell us of that.
+    /// The server has lent the job's CPUs to other jobs. Only OpenPBS's mom tells us of that.
     Suspended,
     /// The job's processes are being killed.
     Ending {
@@ -100,7 +102,7 @@ pub enum State {
         /// Our child process that is dropping the job's file cache (`memory/cache.rs`).
         cache_reclaimer: Option<Identity>,
     },
-    /// The job has ended, but some of its processes or its cache reclaimer can't be killed.
+    /// The job has ended, but some of its processes, or its cache reclaimer, have not gone in time.
     Stuck { cache_reclaimer: Option<Identity> },
 }
 
@@ -109,7 +111,8 @@ impl State {
         matches!(self, Self::Stuck { .. })
     }
 
-    /// Whether other jobs may have this job's CPUs. That stays so if a suspended job is ended.
+    /// Whether other jobs may have this job's CPUs. That holds for a suspended job, also while it is
+    /// being ended, but no longer once it is stuck.
     pub fn has_lent_its_cpus(self) -> bool {
         matches!(
             self,
