@@ -1,4 +1,4 @@
-//! `cpusetctl audit`
+//! `cpusetctl audit`: checks that jobs run on the CPUs that the server shows for them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -69,7 +69,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         };
         saved.audit(&scope)
     } else {
-        // This node starts no job, which is no clean bill of health.
+        // With invalid settings this node can start no job, so the audit must not pass.
         failure = fault.as_ref().map(|_| {
             let cure = "see cpusetctl config";
             Subject::Settings.mark(ErrorKind::Input.error("this node's settings are invalid", cure))
@@ -110,7 +110,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     if !audit.findings.is_empty() {
         return Ok(Outcome::Findings);
     }
-    let blind = audit
+    let unchecked_busy_nodes = audit
         .unchecked_nodes
         .iter()
         .filter(|node| node.has_jobs)
@@ -118,8 +118,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     match (failure, lacking) {
         (Some(failure), _) => Err(failure),
         (_, Some((cause, cure))) if audit.checked.is_empty() => Err(ErrorKind::Input.error(format!("nothing could be checked: {cause}"), cure)),
-        _ if args.cluster && blind > 0 => Err(ErrorKind::Node.error(
-            format!("the kernel's side is unknown on {blind} of the nodes that have jobs"),
+        _ if args.cluster && unchecked_busy_nodes > 0 => Err(ErrorKind::Node.error(
+            format!("the kernel's side is unknown on {unchecked_busy_nodes} of the nodes that have jobs"),
             "mend any that is down; run cpusetctl audit on them, or after setup wait two minutes for their reports; or, for Torque's own cpusets: (qstat -f -t; pdsh -a 'grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus') | cpusetctl audit -",
         )),
         _ if audit.checked.is_empty() && audit.unchecked_jobs() > 0 => Err(ErrorKind::Node.error("no job could be checked", "see the reasons above; for a job that is hidden or under way, run it as a server operator, or again in two minutes")),
@@ -127,7 +127,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     }
 }
 
-/// Why an input would give nothing to check, and the cure.
+/// Says why the input gives nothing to check, and what to add to it.
 fn what_is_missing(saved: &Saved) -> (&'static str, &'static str) {
     const SERVER: &str = "add the output of qstat -f";
     const KERNEL: &str = "where cpusetctl is set up, add the output of pbsnodes -a; elsewhere that of grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus from a node, whose jobs are not confined at all if it has no such files";
@@ -193,7 +193,7 @@ fn text(audit: &Audit, damage: &[String]) -> Result<String> {
     for (reason, jobs) in &audit.unchecked {
         text += &format!(
             "unchecked: {}: {reason}\n",
-            some_of(jobs.iter().map(JobId::as_str))
+            first_few(jobs.iter().map(JobId::as_str))
         );
     }
     let mut nodes: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
@@ -204,7 +204,7 @@ fn text(audit: &Audit, damage: &[String]) -> Result<String> {
     for (reason, hosts) in nodes {
         text += &format!(
             "unchecked: node {}: {}\n",
-            some_of(hosts.into_iter()),
+            first_few(hosts.into_iter()),
             printable(reason)
         );
     }
@@ -225,7 +225,8 @@ fn text(audit: &Audit, damage: &[String]) -> Result<String> {
     ))
 }
 
-fn some_of<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
+/// Joins the first three names, and counts the rest.
+fn first_few<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
     const SHOWN: usize = 3;
     let more = names.len().saturating_sub(SHOWN);
     let names = names.take(SHOWN).collect::<Vec<_>>().join(", ");

@@ -1,4 +1,4 @@
-//! `cpusetctl nodes`
+//! `cpusetctl nodes`: shows where the cluster has free CPUs and GPUs.
 
 use std::path::PathBuf;
 
@@ -17,7 +17,7 @@ use super::{
     sources,
 };
 
-/// A node with more CPUs has several in each character.
+/// The most characters in a node's bar. On a node with more CPUs, a character stands for several.
 const LONGEST_BAR: usize = 40;
 
 #[derive(clap::Args)]
@@ -80,7 +80,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     failure.map_or(Ok(Outcome::Fine), Err)
 }
 
-/// Listing a large server's jobs takes long, and only Torque's GPUs can need that.
+/// Asks for the nodes, and for the jobs only if a count of free GPUs depends on them. Listing a
+/// large server's jobs takes long, and only Torque's GPUs can need it.
 fn ask_server(settings: &Settings, saved: &mut Saved) -> Result<()> {
     sources::ask(settings, &[Listing::Vnodes], saved)?;
     if room::rooms(&saved.jobs, &saved.nodes, false)
@@ -119,7 +120,8 @@ fn table(rooms: &[&Room]) -> Result<String> {
     )
 }
 
-/// `#` is in use, `.` is free and `-` is neither. Any that there is gets a character.
+/// Draws a node's CPUs. `#` is in use, `.` is free, and `-` is neither, as on a node that is
+/// offline. Even a single free or used CPU gets a character.
 fn bar(ink: Ink, room: &Room) -> String {
     let (Some(cpus @ 1..), Some(used), Some(free)) = (room.cpus, room.used_cpus, room.free_cpus)
     else {

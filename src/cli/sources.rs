@@ -1,4 +1,4 @@
-//! Where `audit`, `usage` and `nodes` get the server's side from.
+//! Reads the input of `audit`, `usage` and `nodes`, from files or from the server.
 
 use std::{
     io::BufRead,
@@ -19,11 +19,12 @@ use cpusetctl_settings::Settings;
 
 use super::moms::AnyMom;
 
-/// A large server takes its time over a full listing, and no job waits for this one.
+/// A listing of the whole cluster may take this many times `client_timeout`. A large server is slow
+/// to give one, and no job is waiting for it.
 const CLUSTER_TIMEOUTS: u32 = 12;
 
-/// The files, or else the server. It is never freed, which for a large cluster takes a tenth of the
-/// run.
+/// Reads the files, or asks the server if there are none. The result is leaked on purpose, because
+/// freeing it would take a tenth of the run time for a large cluster.
 pub fn read(paths: &[PathBuf], settings: &Settings, nodes: Listing) -> Result<&'static mut Saved> {
     let saved = Box::leak(Box::<Saved>::default());
     if paths.is_empty() {
@@ -33,7 +34,8 @@ pub fn read(paths: &[PathBuf], settings: &Settings, nodes: Listing) -> Result<&'
     for path in paths {
         useless.extend(read_file(path, saved)?);
     }
-    // If no file gives anything, the command says what it needs.
+    // A useless file counts as damage only beside useful input. If all the files are useless, the
+    // command itself says what it needs.
     if saved.records() > 0 || saved.is_idle {
         useless.into_iter().for_each(|why| saved.add_damage(why));
     }
@@ -41,7 +43,7 @@ pub fn read(paths: &[PathBuf], settings: &Settings, nodes: Listing) -> Result<&'
     Ok(saved)
 }
 
-/// Returns what to say of a file that has text, and gives nothing.
+/// Reads one file. If the file has text but no records, returns a message that says so.
 fn read_file(path: &Path, saved: &mut Saved) -> Result<Option<String>> {
     let (name, mut text) = input::open(path, "a file of saved output")?;
     // The log of a quiet day is empty, and so is the output of qstat on an idle server.
@@ -69,7 +71,7 @@ fn read_file(path: &Path, saved: &mut Saved) -> Result<Option<String>> {
     Ok(is_useless.then(|| format!("{name} has no jobs, nodes or cpusets{why}")))
 }
 
-/// For an input that has none of `what`.
+/// The error for an input that lacks `what`, such as "nodes".
 pub fn lacks(saved: &Saved, what: &str, cure: &str) -> anyhow::Error {
     let why = saved
         .unread
@@ -92,7 +94,7 @@ pub fn ask(settings: &Settings, listings: &[Listing], saved: &mut Saved) -> Resu
     })
 }
 
-/// The lines that tell of records that were left out, and the error that they amount to.
+/// Returns a line for each of the first damaged records, and the error to end the command with.
 pub fn damage(saved: &Saved) -> (Vec<String>, Option<anyhow::Error>) {
     let error = (saved.damaged > 0).then(|| {
         let cause = format!(

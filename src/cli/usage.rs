@@ -1,4 +1,4 @@
-//! `cpusetctl usage`
+//! `cpusetctl usage`: shows how many CPUs each user, queue or job holds.
 
 use std::path::PathBuf;
 

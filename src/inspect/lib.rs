@@ -1,5 +1,5 @@
-//! Looks at a cluster and changes nothing: it reads saved output, audits, counts usage, and sums up
-//! the history.
+//! This crate looks at a cluster and changes nothing. It reads saved output, audits, counts usage,
+//! and sums up the history.
 //!
 //! Users run this code on files from anywhere. Nothing that starts or ends a job imports it.
 

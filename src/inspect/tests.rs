@@ -5,7 +5,8 @@ use crate::{
     saved::Saved,
 };
 
-/// The findings for a job that started at 1000, whose host `b` reports CPUs 4-5 at `time`.
+/// The kinds of finding for a job that started at 1000, if host `b` reports at `time` that the job
+/// has CPUs 4-5. `more` has further attributes of the job.
 fn kinds(hosts: &str, more: &str, time: u64) -> Vec<Kind> {
     let input = format!(
         "<Data><Job><Job_Id>1.s</Job_Id><job_state>R</job_state><exec_host>{hosts}</exec_host>\

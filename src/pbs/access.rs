@@ -1,4 +1,4 @@
-//! What a Torque server lets a node's root do with other users' jobs.
+//! Works out what a Torque server lets this node's root do with other users' jobs.
 
 use anyhow::Result;
 pub use cpusetctl_node::SHOW_ALL_JOBS;
@@ -9,14 +9,15 @@ use super::{Attributes, exec_host::board_number, same_host};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
-    /// May read jobs, and publish layouts.
+    /// Root may read every job, and may publish layouts.
     Operator,
+    /// Root may read every job, but may not publish layouts.
     Reader,
     Neither,
 }
 
 impl Access {
-    /// `server` has the server's attributes, and `node` is its name for this node.
+    /// `server` has the server's attributes. `node` is the server's name for this node.
     pub fn of(server: &Attributes, node: &str) -> Result<Self> {
         let names = [
             node.to_owned(),
@@ -38,6 +39,7 @@ impl Access {
     }
 }
 
+/// The command that makes this node's root an operator.
 pub fn operator_command(node: &str) -> String {
     // The server knows a caller by its host, and not by the name of a NUMA board.
     let own = nix::unistd::gethostname().unwrap_or_default();
@@ -53,12 +55,12 @@ pub fn not_an_operator(node: &str) -> anyhow::Error {
     ))
 }
 
-/// An access list such as `root@n1,admin@*,root@*.example.org`.
+/// Whether an access list, such as `root@n1,admin@*,root@*.example.org`, includes root on `host`.
 fn admits_root(list: &str, host: &str) -> bool {
     list.split(',')
         .filter_map(|entry| entry.trim().trim_start_matches('+').strip_prefix("root@"))
         .any(|pattern| match pattern.strip_prefix('*') {
-            // A short name may well be in that domain.
+            // A host name without a domain gets the benefit of the doubt.
             Some(domain) => {
                 host.ends_with(domain) || domain.starts_with('.') && !host.contains('.')
             }

@@ -1,27 +1,30 @@
-//! How many CPUs a job asked for, which is not always how many it got.
+//! Works out how many CPUs a job has asked for. That isn't always how many it gets.
 
 use super::Attributes;
 
-/// Where Torque keeps a job's `-L` options, from the command line or the script.
+/// The attribute in which Torque keeps a job's `-L` options, from the command line or the script.
 pub const L_REQUEST: &str = "L_Request";
 
+/// The number of CPUs that a job has asked for, and the way in which it has asked.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Asked {
     pub cpus: usize,
     pub way: Way,
 }
 
-/// The spelling that the count comes from.
+/// The part of the request that the number of CPUs comes from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Way {
     Nodes,
-    /// A bare count of nodes that isn't on qsub's command line, and so may be the queue's.
+    /// `nodes=N` without `ppn`, where qsub's command line has no `nodes`. It may come from the
+    /// queue.
     NodesNotTyped,
-    /// With or without `nodes`.
+    /// `procs`, with or without `nodes`.
     Procs,
     Ncpus,
+    /// `select`, `-L`, or a column in a table of qstat.
     Other,
-    /// The input has cut the figure short or lacks it.
+    /// The number is only a lower bound, because the source has cut it short or lacks it.
     AtLeast,
 }
 
@@ -41,8 +44,10 @@ impl Asked {
             .is_some_and(|rest| rest.starts_with("task_count.") || rest.starts_with("lprocs."))
     }
 
-    /// Torque counts `nodes` plus `procs`, and `ncpus` only without either: beside them it is a
-    /// queue's default. `None` if the job names no count.
+    /// Returns `None` if the job names no number of CPUs.
+    ///
+    /// Torque adds up `nodes` and `procs`. It counts `ncpus` only if the job has neither, because
+    /// beside them `ncpus` is a queue's default.
     pub fn of(attributes: &Attributes) -> Option<Self> {
         let number = |name| {
             attributes
@@ -59,7 +64,8 @@ impl Asked {
             number("Resource_List.procs"),
             number("Resource_List.ncpus"),
         ) {
-            // The server has added `default_chunk` to that sum.
+            // `Resource_List.ncpus` is the better sum, because the server has added its
+            // `default_chunk` there.
             (Some(cpus), .., sum) => (sum.unwrap_or(cpus), Way::Other),
             (_, Some(1), None, Some(cpus @ 2..)) if has_default_node(attributes) => {
                 (cpus, Way::Ncpus)
@@ -75,8 +81,9 @@ impl Asked {
     }
 }
 
-/// The CPUs that a job is sure to be granted, by its resources as a mom lists them, such as
-/// `mem=1gb,nodes=2:ppn=4`. Torque grants `ncpus=4` a single slot, so that doesn't count.
+/// The number of CPUs that a job is sure to be granted. `resources` is the request as a mom lists
+/// it, such as `mem=1gb,nodes=2:ppn=4`. `ncpus` doesn't count, because Torque grants `ncpus=4` a
+/// single slot.
 pub fn cpus_in_resources(resources: &str) -> Option<usize> {
     let value = |name: &str| {
         let mut parts = resources.split(',');
@@ -91,15 +98,17 @@ pub fn cpus_in_resources(resources: &str) -> Option<usize> {
     counts.into_iter().flatten().reduce(usize::saturating_add)
 }
 
-/// A stock Torque adds `nodes=1` to a job that names no nodes.
+/// Whether the job's `nodes=1` seems to be the default that a stock Torque adds to a job that names
+/// no nodes.
 fn has_default_node(attributes: &Attributes) -> bool {
     let typed = attributes.get("submit_args");
     nodes(attributes) == "1" && (typed.contains("ncpus=") || !typed.contains("nodes="))
 }
 
-/// A job that names no nodes takes its queue's `resources_default.nodes` or, where Torque was built
-/// with `--enable-maxdefault`, its `resources_max.nodes`. Nothing in the job tells that from a `#PBS`
-/// line, but those mostly have a `ppn`.
+/// Whether the job's `nodes` may come from its queue. A job that names no nodes gets the queue's
+/// `resources_default.nodes`. If Torque was built with `--enable-maxdefault`, it can get
+/// `resources_max.nodes`. The job doesn't show whether its `nodes` came from there or from a `#PBS`
+/// line, but such a line usually has a `ppn`.
 fn may_be_inherited(attributes: &Attributes) -> bool {
     let typed = attributes.get("submit_args");
     nodes(attributes).parse::<u32>().is_ok() && !typed.is_empty() && !typed.contains("nodes=")
@@ -110,7 +119,8 @@ fn nodes(attributes: &Attributes) -> &str {
     request.split('#').next().unwrap_or("")
 }
 
-/// How many tasks each part has, and how many slots each of those.
+/// For each part of `nodes=` and for `procs=`, the number of tasks and the slots of each task. For
+/// example, `nodes=2:ppn=4` is 2 tasks of 4 slots.
 pub fn tasks_of_nodes_and_procs(attributes: &Attributes) -> Vec<(usize, usize)> {
     let procs = attributes.get("Resource_List.procs").parse::<u32>().ok();
     let of_procs = procs.map(|count| (count as usize, 1));
@@ -120,8 +130,9 @@ pub fn tasks_of_nodes_and_procs(attributes: &Attributes) -> Vec<(usize, usize)> 
         .collect()
 }
 
-/// The count and size of each part of `2:skylake:ppn=8+host:ppn=4` or `5:ncpus=13`, or `None` for a
-/// size that is no number. A part without a count is one, and so is its size.
+/// Splits a request such as `2:skylake:ppn=8+host:ppn=4` or `5:ncpus=13` at its plus signs, and
+/// returns the count and the size of each part. `size` is the field that has the size, such as
+/// `ppn=`. A missing count or size is 1. A part whose size isn't a number gives `None`.
 fn parts(request: &str, size: &str) -> impl Iterator<Item = Option<(usize, usize)>> {
     let parts = request.split('+').filter(|_| !request.is_empty());
     parts.map(move |part| {
@@ -138,7 +149,8 @@ fn sum_of_parts(request: &str, size: &str) -> Option<usize> {
     sum.filter(|_| !request.is_empty())
 }
 
-/// The outer `None` is for a field that is absent, the inner for one that is no number.
+/// Reads a field such as `ppn=8`. Returns `None` if the field is absent, and `Some(None)` if its
+/// value isn't a number.
 fn field(part: &str, name: &str) -> Option<Option<usize>> {
     let value = part
         .split(':')
@@ -146,7 +158,8 @@ fn field(part: &str, name: &str) -> Option<Option<usize>> {
     Some(value.parse::<u32>().ok().map(|number| number as usize))
 }
 
-/// `-L tasks=2:lprocs=14`, as the server has taken it apart, or else as it was typed.
+/// The CPUs of a request such as `-L tasks=2:lprocs=14`. They come from the server's own breakdown
+/// of the request if there is one, and otherwise from what the user typed.
 fn tasks(attributes: &Attributes) -> Option<usize> {
     let parsed = attributes
         .under("req_information.task_count.")
@@ -158,7 +171,8 @@ fn tasks(attributes: &Attributes) -> Option<usize> {
             )
         });
     let mut requests: Vec<_> = parsed.collect();
-    // A build with cgroups describes every job in this way, and one of `ncpus=4` as a single CPU.
+    // A Torque with cgroups has such a breakdown for every job, even without `-L`. It shows
+    // `ncpus=4` as a single CPU, so it can't be used for that job.
     if requests.is_empty()
         || attributes.has("Resource_List.ncpus") && attributes.get("request_version") != "2"
     {
@@ -176,7 +190,8 @@ fn tasks(attributes: &Attributes) -> Option<usize> {
     })
 }
 
-/// The values of `-L`. Without `L_Request`, only those on qsub's command line are known.
+/// The values of the job's `-L` options. Without `L_Request`, only the options on qsub's command
+/// line are known.
 pub fn typed_tasks(attributes: &Attributes) -> impl Iterator<Item = &str> {
     let source = if attributes.has(L_REQUEST) {
         L_REQUEST
@@ -191,7 +206,8 @@ pub fn typed_tasks(attributes: &Attributes) -> impl Iterator<Item = &str> {
     values.filter(|request| request.starts_with("tasks="))
 }
 
-/// A request for that many CPUs that every scheduler honours, on nodes that have `per_node` each.
+/// Suggests a request for that many CPUs that every scheduler honours. Each node has `per_node`
+/// CPUs.
 pub fn request_that_works(cpus: usize, per_node: usize) -> String {
     let nodes = cpus.div_ceil(per_node.max(1)).max(1);
     let parts = [

@@ -1,24 +1,30 @@
-//! One record of any format, as names and values.
+//! The attributes of one job or node, as names and values. The reader of each format produces
+//! these.
 
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-/// Of those that are wanted. Only a request of hundreds of `-L` parts has more than a few dozen.
+/// The limit on the attributes that are kept for one record. A record has a few dozen, unless its
+/// request has hundreds of `-L` parts.
 const MAX_ATTRIBUTES: usize = 1024;
 
-/// A job has these for each of its tasks, which can be thousands.
+/// The prefix of the attributes that Torque gives each task of a job. A job can have thousands of
+/// tasks.
 pub const TASK_USAGE: &str = "req_information.task_usage.";
 
-/// Under the names that `qstat -f` and `pbsnodes` give them, such as `Resource_List.mem`.
+/// The names are those that `qstat -f` and `pbsnodes` print, such as `Resource_List.mem`.
 ///
-/// A cluster has 100,000 of these, so all of one record's text is in one string.
+/// A listing of a cluster can have 100,000 records. To save allocations, all the names and values
+/// of a record are kept in one string.
 #[derive(Debug)]
 pub struct Attributes {
     text: String,
-    /// Where each name is, and where its value, which follows it, ends.
+    /// For each attribute, the place of its name in `text`, and the end of its value. The value
+    /// follows the name directly.
     entries: Vec<(Range<usize>, usize)>,
-    /// The same for `TASK_USAGE`, which is never searched.
+    /// The attributes under `TASK_USAGE`, in the same form. They are kept apart so that a search
+    /// for a name needn't go through them.
     of_tasks: Vec<(Range<usize>, usize)>,
 }
 
@@ -33,7 +39,8 @@ impl Default for Attributes {
 }
 
 impl Attributes {
-    /// Users' text can imitate an attribute, so a second value is refused and the first stays.
+    /// Fails if the attribute already has another value, and keeps the first value. A user's text
+    /// can imitate an attribute, so a later value can't be trusted.
     pub fn insert(&mut self, name: &str, value: &str) -> Result<()> {
         let value = value.trim();
         if let Some(name) = name.strip_prefix(TASK_USAGE) {
@@ -60,7 +67,7 @@ impl Attributes {
         (start..start + name.len(), self.text.len())
     }
 
-    /// Those under `TASK_USAGE`, without that, in their order.
+    /// The attributes under `TASK_USAGE`, in their order and without that prefix.
     pub fn of_tasks(&self) -> impl Iterator<Item = (&str, &str)> {
         self.of_tasks
             .iter()
@@ -81,7 +88,7 @@ impl Attributes {
         self.find(name).is_some()
     }
 
-    /// Empty if there is none.
+    /// The attribute's value, or an empty string if the record lacks it.
     pub fn get(&self, name: &str) -> &str {
         self.find(name).unwrap_or("")
     }
@@ -90,8 +97,8 @@ impl Attributes {
         self.entries.len()
     }
 
-    /// The rest of the name, and the value, of each attribute whose name starts with `prefix`,
-    /// oldest first.
+    /// Each attribute whose name starts with `prefix`, as the rest of its name and its value. They
+    /// come in the order in which they were inserted.
     pub fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
         self.entries.iter().filter_map(move |(name, end)| {
             Some((
@@ -102,7 +109,7 @@ impl Attributes {
     }
 }
 
-/// Of a name that comes twice, the first value counts.
+/// If a name comes twice, its first value counts.
 impl<N: AsRef<str>, V: AsRef<str>> FromIterator<(N, V)> for Attributes {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
         let mut attributes = Self::default();

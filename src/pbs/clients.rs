@@ -1,4 +1,4 @@
-//! Where PBS's client programs are on this machine.
+//! Finds PBS's client programs on this machine, and checks that root can trust them.
 
 use std::{
     env,
@@ -14,18 +14,20 @@ use cpusetctl_linux::{
 
 use super::{Flavor, MomHome, conf};
 
-/// A hook's `PATH` is `/bin:/usr/bin`, and Torque installs into `/usr/local` by default.
+/// These are searched last. A hook's `PATH` is only `/bin:/usr/bin`, while Torque installs into
+/// `/usr/local` by default.
 const USUAL_PLACES: [&str; 3] = ["/usr/local/bin", "/opt/torque/bin", "/opt/pbs/bin"];
 
 pub struct Clients {
-    /// Where qstat is, if it is anywhere.
+    /// The directory that has qstat, if one was found.
     bin: Option<PathBuf>,
     mom: MomHome,
     pub(super) flavor: Flavor,
 }
 
 impl Clients {
-    /// `named` is the directory that the admin has set. `flavor` is the mom's.
+    /// `named` is the setting `pbs_bin`, which saves the search. `flavor` is that of this node's
+    /// mom.
     pub fn find(named: Option<&Path>, mom: &MomHome, flavor: Flavor) -> Self {
         let search = || {
             let beside_mom = mom
@@ -47,7 +49,7 @@ impl Clients {
                 .find(|place| place.join("qstat").is_file())
         };
         let bin = named.map(Path::to_owned).or_else(search);
-        // A login node has no mom to go by, but only OpenPBS has a client for reservations.
+        // A login node has no mom that would tell the flavor. But only OpenPBS has `pbs_rsub`.
         let has_reservations = bin
             .as_ref()
             .is_some_and(|bin| bin.join("pbs_rsub").exists());
@@ -66,7 +68,8 @@ impl Clients {
         self.bin.is_some()
     }
 
-    /// momctl is in sbin, and comes with the mom even where the other clients are missing.
+    /// Looks in the clients' directory, then in the `sbin` beside it, and then beside the mom.
+    /// momctl is in `sbin`, and is installed with the mom even where the other clients are missing.
     pub fn path(&self, client: &str) -> Option<PathBuf> {
         let places = self
             .bin

@@ -1,6 +1,9 @@
-//! The published layout, in a Torque job's comment:
-//! `cpuset tg036:8-15+tg037:0-3 memset tg036:1+tg037:0 | others' text`. OpenPBS has it in two
-//! resources.
+//! Reads and writes a job's published layout, which says which CPUs and memory nodes the job has on
+//! each host.
+//!
+//! On Torque, the layout comes first in the job's comment, and any other text follows it:
+//! `cpuset tg036:8-15+tg037:0-3 memset tg036:1+tg037:0 | other text`. On OpenPBS, the layout is in
+//! the resources `cpuset` and `memset`.
 
 use std::collections::BTreeMap;
 
@@ -9,9 +12,10 @@ use cpusetctl_linux::sets::{Cpus, Mems, Set};
 use super::is_host_name;
 
 const SEPARATOR: &str = " | ";
-/// Starts the part of a comment that says why a node has not started the job.
+/// The start of the part of a comment that says why a node has refused to start the job.
 const REFUSED: &str = "cpusetctl: refused on ";
 
+/// A job's layout on one host.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub host: String,
@@ -19,13 +23,13 @@ pub struct Entry {
     pub mems: Option<Mems>,
 }
 
-/// The layout in a comment; empty if there is none.
+/// The layout in a comment. The list is empty if there is no layout.
 pub fn read(comment: &str) -> Vec<Entry> {
     split(comment).0
 }
 
-/// The comment with `layout` in place of an earlier run's layout and refusal, and others' text kept.
-/// An empty layout leaves only their text.
+/// Returns the comment `old` with the new layout. An earlier run's layout and refusal are removed,
+/// and other people's text is kept. With an empty layout, only their text is left.
 pub fn write(layout: &[Entry], old: &str) -> String {
     let cpus: Vec<_> = layout
         .iter()
@@ -43,12 +47,12 @@ pub fn write(layout: &[Entry], old: &str) -> String {
     }
 }
 
-/// `HOST: CAUSE`
+/// The refusal in a comment, as `HOST: CAUSE`.
 pub fn refusal(comment: &str) -> Option<&str> {
     Some(comment.split_once(REFUSED)?.1.split('|').next()?.trim())
 }
 
-/// The comment with this refusal in place of an earlier one.
+/// Returns the comment `old` with this refusal, in place of any earlier refusal.
 pub fn with_refusal(old: &str, host: &str, cause: &str) -> String {
     // qalter has no way to escape a quote.
     let cause = format!("{cause:.300}").replace(['|', '"', '\''], "");
@@ -67,6 +71,7 @@ fn without_refusal(comment: &str) -> String {
     others.join("|")
 }
 
+/// Returns a comment's layout, and the text after it.
 fn split(comment: &str) -> (Vec<Entry>, &str) {
     let (first, others) = comment.split_once('|').unwrap_or((comment, ""));
     parse(first).map_or((Vec::new(), comment), |layout| (layout, others))
@@ -80,12 +85,13 @@ fn parse(text: &str) -> Option<Vec<Entry>> {
     }
 }
 
-/// From OpenPBS's `resources_used.cpuset` and `memset`: `'{"tg037": "2-3", "tg036": "1"}'`.
+/// Reads a layout from OpenPBS's `resources_used.cpuset` and `resources_used.memset`. Each looks
+/// like `'{"tg037": "2-3", "tg036": "1"}'`.
 pub fn read_resources(cpus: &str, mems: &str) -> Option<Vec<Entry>> {
     Some(entries(object(cpus)?, object(mems).unwrap_or_default()))
 }
 
-/// One of those resources, by host.
+/// Reads one such resource, which has a set for each host.
 pub fn object<K>(text: &str) -> Option<Vec<(String, Set<K>)>> {
     let json: String = text
         .chars()
@@ -106,7 +112,8 @@ fn entries(cpus: Vec<(String, Cpus)>, mems: Vec<(String, Mems)>) -> Vec<Entry> {
         .collect()
 }
 
-/// `tg036:8-15+tg037:0-3`, which is also how Torque spells `cpuset_string`.
+/// Reads a set for each host, as in `tg036:8-15+tg037:0-3`. Torque's `cpuset_string` has this form
+/// too.
 pub fn by_host<K>(text: &str) -> Option<Vec<(String, Set<K>)>> {
     let entry = |entry: &str| {
         let (host, list) = entry.split_once(':')?;

@@ -1,5 +1,5 @@
-//! OpenPBS's `pbs.conf`, which says where it is installed. The file is in `/etc`, unless the variable
-//! `PBS_CONF_FILE` names another. The clients that we run inherit that variable.
+//! Reads OpenPBS's `pbs.conf`, which says where OpenPBS is installed. The file is in `/etc`, unless
+//! the variable `PBS_CONF_FILE` names another file. The clients that we run inherit that variable.
 
 use std::{
     env,
@@ -16,7 +16,8 @@ pub fn file() -> PathBuf {
     env::var_os("PBS_CONF_FILE").map_or(USUAL_FILE.into(), PathBuf::from)
 }
 
-/// The file decides which programs are run, so root takes another one only if it is root's alone.
+/// The file decides which programs are run. So root accepts another file than the usual only if no
+/// other user can change it.
 pub fn check_trusted() -> Result<()> {
     let file = file();
     if file == Path::new(USUAL_FILE) {
@@ -25,7 +26,7 @@ pub fn check_trusted() -> Result<()> {
     privilege::check_trusted(&file).context("PBS_CONF_FILE")
 }
 
-/// A value such as `PBS_HOME` or `PBS_EXEC`. A file that can't be trusted has none.
+/// Reads a value such as `PBS_HOME` or `PBS_EXEC`. Returns `None` if the file can't be trusted.
 pub fn path(name: &str) -> Option<PathBuf> {
     static CONF: OnceLock<Option<String>> = OnceLock::new();
     let conf = CONF.get_or_init(|| check_trusted().and_then(|()| files::read(&file())).ok()?);

@@ -1,4 +1,5 @@
-//! `exec_host`, and the question of when two names are one host.
+//! A job's `exec_host`, which lists its hosts and its slots on each: `n1/0-3+n2/8-11`. Each part
+//! between the plus signs is an entry, and a host can have several entries.
 
 use std::{collections::HashMap, str::FromStr};
 
@@ -9,7 +10,7 @@ use cpusetctl_linux::{
     sets::Slots,
 };
 
-/// Each host once, in the order of first mention, with the union of its entries.
+/// The job's hosts, in the order in which they are first named. A host's entries are merged.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ExecHost(pub Vec<Host>);
 
@@ -18,17 +19,18 @@ pub struct Host {
     pub name: String,
     /// Empty if the host is named without slots.
     pub slots: Slots,
-    /// The position of its first entry, which is also that of its port in `exec_port`.
+    /// The position of the host's first entry. The host's port has the same position in
+    /// `exec_port`.
     pub entry: usize,
-    /// How many entries it has.
+    /// How many entries the host has.
     pub entries: usize,
-    /// For OpenPBS's `host/N*C`, whose numbers are no cores: the sum of the counts. An entry
-    /// without `*C` counts its slots.
+    /// The number of CPUs on this host. OpenPBS writes an entry as `host/N*C`, where C is the
+    /// number of CPUs and N names no CPU. An entry without `*C` counts one for each of its slots.
     pub count: usize,
 }
 
 impl ExecHost {
-    /// The entry of the node called `name`.
+    /// Finds the node called `name` among the job's hosts.
     pub fn host(&self, name: &str) -> Result<&Host> {
         find_host(&self.0, |host| &host.name, name).ok_or_else(|| {
             let names: Vec<_> = self
@@ -111,17 +113,20 @@ fn parse_entry(entry: &str) -> Result<(&str, Slots, usize)> {
     Ok((name, slots, count))
 }
 
-/// The number of `name` among the NUMA boards of `host`. A Torque that is built with them has the
-/// nodes `n1-0`, `n1-1` and so on in place of `n1`.
+/// If `name` is a NUMA board of `host`, returns the board's number. A Torque that is built with
+/// NUMA support has the nodes `n1-0`, `n1-1` and so on in place of `n1`.
 pub fn board_number(name: &str, host: &str) -> Option<u32> {
     let (owner, number) = name.rsplit_once('-')?;
-    // `n1-00` is no name that Torque makes.
+    // Torque never writes leading zeros, so `n1-00` is a host and not a board.
     let is_plain = number == "0" || !number.starts_with('0');
     (is_plain && same_host(owner, host)).then(|| number.parse().ok())?
 }
 
-/// The item with exactly that name, else the only one that can be the same host or a board of it.
-/// No board but the first will do, since only its slots count from the host's first CPU.
+/// Finds the item for the host `name`. An exact name is best. Next comes the same host with more or
+/// less of its domain, and last a NUMA board of the host. If several items fit equally, none is
+/// chosen.
+///
+/// Only board 0 can stand for its host, because only its slots count from the host's first CPU.
 pub fn find_host<'a, T>(
     items: &'a [T],
     name_of: impl Fn(&T) -> &String,

@@ -1,5 +1,8 @@
-//! OpenPBS's `exec_vnode`, which holds the amounts:
+//! Reads OpenPBS's `exec_vnode`, which says what a job has on each vnode:
 //! `(n1:ncpus=1:mem=100mb)+(h[0]:ncpus=24+h[1]:ncpus=24)`.
+//!
+//! Each pair of parentheses is one chunk of the request. A chunk is on one host, but can span
+//! several of that host's vnodes, as the second chunk above does.
 
 use std::collections::HashSet;
 
@@ -8,16 +11,18 @@ use cpusetctl_linux::problem::ErrorKind;
 
 use super::{Attributes, Share, parse_size, same_host, short_name};
 
-/// What OpenPBS has granted to one run of a job. Its hook and its `qstat` both tell all of it.
+/// What OpenPBS has granted to one run of a job. The hook's event and `qstat` both have all of
+/// this.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Vnodes {
     pub exec_vnode: String,
-    /// It names the host of each pair of brackets. Empty if the source lacks it.
+    /// This has an entry for each pair of parentheses, which names its host. Empty if the source
+    /// lacks it.
     pub exec_host: String,
     pub place: String,
-    /// `schedselect`; empty if the source lacks it.
+    /// The job's `schedselect`, or else its `select`. Empty if the source has neither.
     pub select: String,
-    /// 0 if the source lacks it.
+    /// How many times the job has been run; 0 if the source doesn't say.
     pub run_count: u32,
 }
 
@@ -38,7 +43,7 @@ impl Vnodes {
         })
     }
 
-    /// As qsub takes it after `-l`. Empty if the source lacks it.
+    /// The request in the form that qsub takes after `-l`. Empty if the source lacks it.
     pub fn request(&self) -> String {
         match self.select.as_str() {
             "" => String::new(),
@@ -48,7 +53,7 @@ impl Vnodes {
 
     pub fn chunks(&self) -> Result<Vec<Chunk>> {
         let mut chunks = parse(&self.exec_vnode)?;
-        add_unscheduled(&mut chunks, &self.select)?;
+        add_from_select(&mut chunks, &self.select)?;
         name_hosts(&mut chunks, &self.exec_host);
         Ok(chunks)
     }
@@ -60,21 +65,22 @@ impl Vnodes {
     }
 }
 
+/// What a job has on one vnode, within one pair of parentheses.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Chunk {
     pub vnode: String,
     pub host: String,
-    /// The N of a NUMA vnode.
+    /// For a NUMA vnode, which is called `HOST[N]`, this is N.
     pub index: Option<usize>,
     pub ncpus: usize,
     pub memory: Share,
     pub ngpus: usize,
-    /// It is the first vnode in its brackets, which hold one chunk of the request.
+    /// This is the first vnode in its parentheses.
     is_first: bool,
 }
 
 impl Chunk {
-    /// By its vnode's name too, since a mom can be known by another name than its node.
+    /// The vnode's name counts too, because a mom can be known by another name than its node.
     pub fn is_on(&self, host: &str) -> bool {
         let named = self.vnode.split('[').next().unwrap_or_default();
         same_host(&self.host, host) || same_host(named, host)
@@ -136,10 +142,13 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
         .collect()
 }
 
-/// `exec_vnode` has only the resources that the scheduler is set to count, and by default `vmem` and
-/// `ngpus` are none. Its brackets are in the order of `select`: `2:ncpus=1:vmem=1gb+1:ncpus=4`.
-fn add_unscheduled(chunks: &mut [Chunk], select: &str) -> Result<()> {
-    let mut brackets = chunks.chunk_by_mut(|_, next| !next.is_first);
+/// Fills in the memory and GPUs that only the request shows.
+///
+/// `exec_vnode` has only the resources that the scheduler is set to count. By default, those don't
+/// include `vmem` or `ngpus`. Its parentheses are in the same order as the chunks of `select`, such
+/// as `2:ncpus=1:vmem=1gb+1:ncpus=4`.
+fn add_from_select(chunks: &mut [Chunk], select: &str) -> Result<()> {
+    let mut groups = chunks.chunk_by_mut(|_, next| !next.is_first);
     for part in parts(select) {
         let stated = |name| part.split(':').find_map(|field| field.strip_prefix(name));
         let size = |name| stated(name).map_or(Ok(0), parse_size);
@@ -151,13 +160,14 @@ fn add_unscheduled(chunks: &mut [Chunk], select: &str) -> Result<()> {
             vmem: size("vmem=")?,
         };
         let count = part.split(':').next().and_then(|count| count.parse().ok());
-        for vnodes in brackets.by_ref().take(count.unwrap_or(1)) {
+        for vnodes in groups.by_ref().take(count.unwrap_or(1)) {
             if vnodes.iter().all(|vnode| vnode.ngpus == 0) {
                 vnodes[0].ngpus = ngpus.into();
             }
             let granted = memory_of(vnodes);
             let either = |granted, asked| if granted > 0 { granted } else { asked };
-            // The vnodes in one pair of brackets are on one host, so the first can stand for all.
+            // The vnodes in one pair of parentheses are on one host, so the first can carry the
+            // memory of them all.
             vnodes
                 .iter_mut()
                 .for_each(|vnode| vnode.memory = Share::default());
@@ -170,19 +180,20 @@ fn add_unscheduled(chunks: &mut [Chunk], select: &str) -> Result<()> {
     Ok(())
 }
 
-/// A vnode can have any name. One that isn't `HOST` or `HOST[N]` gets its host from `exec_host`.
+/// Sets the host of each vnode that isn't called `HOST` or `HOST[N]`. A vnode can have any name,
+/// and then only `exec_host` tells its host.
 fn name_hosts(chunks: &mut [Chunk], exec_host: &str) {
     let hosts: Vec<_> = exec_host
         .split('+')
         .filter_map(|entry| entry.trim().split(['/', ':']).next())
         .collect();
-    let brackets = chunks.chunk_by_mut(|_, next| !next.is_first);
-    let brackets: Vec<_> = brackets.collect();
-    if exec_host.is_empty() || brackets.len() != hosts.len() {
+    let groups = chunks.chunk_by_mut(|_, next| !next.is_first);
+    let groups: Vec<_> = groups.collect();
+    if exec_host.is_empty() || groups.len() != hosts.len() {
         return;
     }
     let known: HashSet<_> = hosts.iter().map(|host| short_name(host)).collect();
-    for (vnodes, host) in brackets.into_iter().zip(hosts) {
+    for (vnodes, host) in groups.into_iter().zip(hosts) {
         for chunk in vnodes
             .iter_mut()
             .filter(|chunk| !known.contains(&short_name(&chunk.host)))
@@ -192,7 +203,8 @@ fn name_hosts(chunks: &mut [Chunk], exec_host: &str) {
     }
 }
 
-/// A string resource's value can hold a `+` inside quotes.
+/// Splits the text at each `+` outside quotes. The quoted value of a string resource can contain a
+/// `+`.
 fn parts(text: &str) -> impl Iterator<Item = &str> {
     let mut quoted = false;
     text.split(move |character| {
@@ -209,7 +221,7 @@ mod tests {
     fn memory_that_only_the_request_shows_goes_to_its_chunks() {
         let mut chunks =
             parse("(a:ncpus=1)+(b[0]:ncpus=1+b[1]:ncpus=1)+(c:mem=1kb)+(d:ncpus=1)").unwrap();
-        add_unscheduled(
+        add_from_select(
             &mut chunks,
             "2:ncpus=1:vmem=2kb+1:mem=1kb:vmem=9kb+ncpus=1:ngpus=2",
         )

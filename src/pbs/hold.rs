@@ -1,16 +1,17 @@
-//! How much a job keeps from others on OpenPBS, as its scheduler decides it. The hook and `usage` both
-//! go by this.
+//! How much of a host an OpenPBS job keeps from other jobs. This repeats the decision of OpenPBS's
+//! scheduler. Both the hook and `usage` go by it.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hold {
-    /// Only the CPUs that it was granted.
+    /// The job holds only the CPUs that it was granted.
     Granted,
     Vnode,
     Host,
 }
 
 impl Hold {
-    /// From the job's `place` and the `sharing` of a vnode that it has, which is empty if unknown.
+    /// Decides from the job's `place` and the `sharing` of one of its vnodes. `sharing` is empty if
+    /// it is unknown.
     pub fn of(place: &str, sharing: &str) -> Self {
         let asked = place
             .split(':')
@@ -25,7 +26,8 @@ impl Hold {
         }
     }
 
-    /// `is_split` says that the job is on vnodes that are only a part of their host.
+    /// `is_split` says that the host is split into several vnodes, so that one vnode isn't all of
+    /// it.
     pub fn takes_whole_host(self, is_split: bool) -> bool {
         self == Self::Host || self == Self::Vnode && !is_split
     }

@@ -1,4 +1,5 @@
-//! A job as the server describes it, whichever format that came in.
+//! A job as the server describes it. The description is the same whichever format it came in. That
+//! format is called the source here, and some sources show only a part of a job.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -15,7 +16,7 @@ use super::{
     short_name,
 };
 
-/// On both servers, a job in this `substate` has been sent to its mom and hasn't begun.
+/// On both servers, a job in this `substate` has been sent to its mom, but hasn't begun.
 const NOT_BEGUN: &str = "41";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,59 +27,73 @@ pub struct Job {
     /// The server's own letter for the state, which is only for printing. Empty if it gave none.
     pub state_letter: CompactString,
     pub user: CompactString,
-    /// Only the mom's job file has it.
+    /// The owner's uid. Only the mom's job file has it.
     pub uid: Option<u32>,
     pub queue: CompactString,
     pub exec_host: ExecHost,
     pub flavor: Flavor,
-    /// Set where the server has granted amounts on vnodes, and no slots.
+    /// OpenPBS's allocation, which is amounts on vnodes in place of slots. `None` on Torque.
     pub vnodes: Option<Box<Vnodes>>,
-    /// The CPUs of OpenPBS's `exec_vnode`.
+    /// The number of CPUs in OpenPBS's `exec_vnode`.
     pub vnode_cpus: Option<usize>,
     pub exec_port: String,
-    /// Torque's attribute of that name, or OpenPBS's `resources_used.gpuset`. `None` if the source
-    /// doesn't show which GPUs it has.
+    /// Torque's attribute `exec_gpus`, or OpenPBS's `resources_used.gpuset`. `None` if the source
+    /// doesn't show which GPUs the job has.
     pub exec_gpus: Option<String>,
     pub exclusive: bool,
     /// `None` if the source doesn't show comments.
     pub comment: Option<String>,
+    /// The job's published layout, with an entry for each host. Empty if there is none.
     pub published: Vec<Entry>,
-    /// The comment holds a layout, but not all of it is in the source.
+    /// The job's comment has a layout, but the source has cut it short.
     pub layout_is_cut: bool,
-    /// `cpuset_string`, or its tasks' `task_usage`: what a Torque with cgroups chose by itself.
+    /// The CPUs on each host that a Torque with cgroups has chosen by itself. They come from
+    /// `cpuset_string`, or else from `task_usage`.
     pub torque_cpusets: Vec<(String, Cpus)>,
     pub asked: Option<Asked>,
     pub memory: Memory,
-    /// Seconds since 1970. `qstat -f` has it only in local time, and so not at all.
+    /// When the job started, in seconds since 1970. Plain `qstat -f` prints only a local time,
+    /// which gives `None`.
     pub start_time: Option<u64>,
-    /// Set once the job's script has started.
+    /// The session of the job's script. It is set once the script has started.
     pub session: Option<i32>,
-    /// The server has sent it to its nodes more than once, and has no word that this start succeeded.
+    /// The server has sent the job to its nodes more than once, and hasn't heard that the latest
+    /// start succeeded.
     pub is_being_retried: bool,
 }
 
-/// How much the source tells. Where a job is in two, the fuller counts.
+/// How much the source tells about a job, from least to most. If two sources describe a job, the
+/// more detailed source counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Detail {
+    /// The list of jobs on a node, from `pbsnodes`.
     NodeList,
-    /// Plain `qstat`, which has no figure at all.
+    /// Plain `qstat`, which shows neither the request nor the hosts.
     Brief,
+    /// `qstat -a` and similar tables.
     Table,
+    /// `qstat -f` in any format, or a job file.
     Full,
 }
 
 impl Detail {
-    /// A row has its id and names cut to their columns.
+    /// Whether the source is a table, which cuts ids and names to the width of their columns.
     pub fn is_row(self) -> bool {
         matches!(self, Self::Brief | Self::Table)
     }
 }
 
-/// The CPUs that a user takes a job to have on one host.
+/// The CPUs that the server shows for a job on one host. These are the CPUs that its user expects.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Shown {
-    Published { cpus: Cpus, mems: Option<Mems> },
+    /// The job has a published layout.
+    Published {
+        cpus: Cpus,
+        mems: Option<Mems>,
+    },
+    /// The job is exclusive.
     WholeNode,
+    /// The job's slots in `exec_host`, read as CPU numbers.
     Literal(Cpus),
     Nothing,
 }
@@ -94,12 +109,13 @@ impl Shown {
 }
 
 impl Job {
-    /// A job of which nothing is known yet.
+    /// A job of which only the id is known.
     pub fn new(id: JobId) -> Self {
-        Self::with(id, &Attributes::default())
+        Self::without_allocation(id, &Attributes::default())
     }
 
-    /// Whether `from_attributes` has a use for it. Readers skip the rest, which is most.
+    /// Whether `from_attributes` uses the attribute. Readers skip the others, which are most of a
+    /// record.
     pub fn wants(attribute: &str) -> bool {
         let is_about_job = matches!(
             attribute,
@@ -147,14 +163,14 @@ impl Job {
                 "Job_Id"
             })
             .parse()?;
-        let mut job = Self::with(id, &attributes);
+        let mut job = Self::without_allocation(id, &attributes);
         job.read_allocation(&attributes)
             .with_context(|| format!("job {}", job.id))?;
         Ok(job)
     }
 
-    /// The attributes that can't be wrong.
-    fn with(id: JobId, attributes: &Attributes) -> Self {
+    /// Reads the attributes that can't cause an error. `read_allocation` reads the rest.
+    fn without_allocation(id: JobId, attributes: &Attributes) -> Self {
         let user = [attributes.get("euser"), attributes.get("Job_Owner")]
             .into_iter()
             .find(|name| !name.is_empty());
@@ -188,7 +204,7 @@ impl Job {
             },
             vnodes: Vnodes::of(attributes).map(Box::new),
             vnode_cpus: None,
-            // qstat says True, and the job file 1.
+            // qstat writes `True`, and the job file has `1`.
             exclusive: placed_alone
                 || matches!(
                     attributes.get("node_exclusive"),
@@ -204,7 +220,8 @@ impl Job {
             is_being_retried: is_not_first_start
                 && state == JobState::Running
                 && (session.is_none() || attributes.get("substate") == NOT_BEGUN),
-            // Without a state, the record has been through grep, and a comment may have been lost.
+            // A record without a state has been through grep, or isn't from qstat. The job may then
+            // have a comment that the record lacks.
             comment: (attributes.has("comment") || attributes.has("job_state"))
                 .then(|| attributes.get("comment").into()),
             state,
@@ -234,7 +251,7 @@ impl Job {
             .as_ref()
             .filter(|vnodes| !vnodes.exec_vnode.is_empty())
         {
-            // For a chunk that spans vnodes, `exec_host` says `*0`.
+            // For a chunk that spans vnodes, `exec_host` says `*0`. Only `exec_vnode` has its CPUs.
             let chunks = vnodes.chunks()?;
             self.vnode_cpus = Some(chunks.iter().map(|chunk| chunk.ncpus).sum());
             let counts = sum_by_host(&chunks, |chunk| chunk.ncpus);
@@ -264,8 +281,8 @@ impl Job {
         Ok(())
     }
 
-    /// Whether the job has its CPUs now. An array's parent is shown as running too, but has no
-    /// hosts.
+    /// Whether the job has its CPUs now. The server shows an array's parent as running too, but a
+    /// parent has no hosts.
     pub fn is_running(&self) -> bool {
         match self.state {
             _ if self.id.is_array_parent() => false,
@@ -275,7 +292,7 @@ impl Job {
         }
     }
 
-    /// Running, exiting or suspended, or on its way to a node.
+    /// Whether the job is running, exiting, suspended or on its way to a node.
     pub fn is_on_nodes(&self) -> bool {
         match self.state {
             JobState::InTransit | JobState::Suspended | JobState::Exiting => {
@@ -285,7 +302,7 @@ impl Job {
         }
     }
 
-    /// In the order of `exec_host`.
+    /// The CPUs that the server shows on each of the job's hosts, in the order of `exec_host`.
     pub fn shown(&self) -> Vec<Shown> {
         let mut by_name = HashMap::<_, Vec<_>>::new();
         self.published.iter().for_each(|entry| {
@@ -319,7 +336,7 @@ impl Job {
             .map_or(Shown::Nothing, |(_, shown)| shown)
     }
 
-    /// The most bytes that it can claim on that host.
+    /// The most memory that the job can claim on that host, in bytes.
     pub fn memory_on(&self, host: &Host) -> u64 {
         match self.vnodes {
             Some(_) => self.share_on(host).unwrap_or_default().resident(),
@@ -327,7 +344,8 @@ impl Job {
         }
     }
 
-    /// The names of its hosts, or none if the source shows only one host's part of the job.
+    /// The names of the job's hosts. There are none if the source shows only one host's part of the
+    /// job.
     pub fn all_hosts(&self) -> impl Iterator<Item = &str> {
         let hosts = self
             .exec_host
@@ -337,7 +355,8 @@ impl Job {
         hosts.map(|host| host.name.as_str())
     }
 
-    /// The bytes that it has asked for, over all its hosts; `None` if it states none.
+    /// The bytes of memory that the job has asked for, over all its hosts. `None` if it states
+    /// none.
     pub fn memory_in_all(&self) -> Option<u64> {
         let sum = match &self.vnodes {
             Some(vnodes) => memory_of(&vnodes.chunks().ok()?),
@@ -346,7 +365,7 @@ impl Job {
         Some(sum.resident()).filter(|&bytes| bytes > 0)
     }
 
-    /// That host's share of the memory that it has asked for.
+    /// That host's share of the memory that the job has asked for.
     pub fn share_on(&self, host: &Host) -> Result<Share, UnknownShare> {
         let Some(vnodes) = &self.vnodes else {
             return self.memory.share(host, &self.exec_host);
@@ -357,7 +376,7 @@ impl Job {
         }
     }
 
-    /// `None` if the source doesn't show that.
+    /// The job's GPUs on that host, or `None` if the source doesn't show them.
     pub fn gpus_on(&self, host: &Host) -> Option<Gpus> {
         let index = self
             .exec_host
@@ -367,7 +386,8 @@ impl Job {
         self.gpus().swap_remove(index)
     }
 
-    /// In the order of `exec_host`, from `n1-gpu/0+n1-gpu/1` or `{"n1": "0-1"}`.
+    /// The job's GPUs on each of its hosts, in the order of `exec_host`. Torque writes them as
+    /// `n1-gpu/0+n1-gpu/1`, and on OpenPBS they are published as `{"n1": "0-1"}`.
     pub fn gpus(&self) -> Vec<Option<Gpus>> {
         let text = self.exec_gpus.as_deref().unwrap_or("");
         let of_torque = text.split('+').filter_map(|entry| {
@@ -390,7 +410,8 @@ impl Job {
         self.exec_host.0.iter().map(on).collect()
     }
 
-    /// The mom's resource-manager port, if `exec_port` lines up with `exec_host`.
+    /// The port on which that host's mom answers `momctl`, if `exec_port` has an entry for the
+    /// host.
     pub fn port_of(&self, host: &Host) -> Option<u16> {
         self.exec_port
             .split('+')
@@ -427,7 +448,8 @@ fn sum_by_host(chunks: &[Chunk], amount: fn(&Chunk) -> usize) -> HashMap<Compact
     sums
 }
 
-/// Each task has a `cpu_list` and then a `host`, which grep can have left out.
+/// Collects the CPUs on each host from Torque's `task_usage`. Each task has a `cpu_list` and then a
+/// `host`. If the `host` is missing, as it can be after grep, only a job on one host can be read.
 fn cpus_of_tasks(attributes: &Attributes, all: &ExecHost) -> Result<Vec<(String, Cpus)>> {
     let mut by_host = BTreeMap::<&str, Vec<Cpus>>::new();
     let mut fields = attributes.of_tasks().peekable();
@@ -451,7 +473,7 @@ fn cpus_of_tasks(attributes: &Attributes, all: &ExecHost) -> Result<Vec<(String,
         .collect())
 }
 
-/// For the tests of this crate and of others: job 1 with those attributes.
+/// Makes job 1 with those attributes, for the tests of this crate and of other crates.
 pub fn example(attributes: &[(&str, &str)]) -> Job {
     let pairs = [("Job_Id", "1.srv")].iter().chain(attributes);
     Job::from_attributes(pairs.copied().collect()).unwrap()

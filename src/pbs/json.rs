@@ -1,5 +1,8 @@
-//! OpenPBS's `-F json`, which no JSON parser can be trusted with: it has numbers such as `005` and
-//! `.123`, `\'`, unescaped quotes and repeated keys. What holds is that each value has a line.
+//! Reads the output of OpenPBS's `-F json`.
+//!
+//! That output isn't valid JSON, so no JSON library can read it. It has numbers such as `005` and
+//! `.123`, the escape `\'`, unescaped quotes and repeated keys. This reader relies instead on each
+//! value having a line of its own.
 
 use std::io::{BufRead, Read};
 
@@ -88,10 +91,10 @@ pub struct Reader {
 
 struct Record {
     kind: Kind,
-    /// The length of the path inside it.
+    /// The length of `path` directly inside the record.
     depth: usize,
     attributes: Attributes,
-    /// The items so far of a list that is wanted.
+    /// The items so far of the list that is being read, if that list is wanted.
     items: Vec<String>,
 }
 
@@ -147,8 +150,8 @@ impl Reader {
                 '}' | ']' => self.close(),
                 ',' | ':' | ' ' | '\t' => tokens -= 1,
                 '"' => {
-                    // The value of a line's first key goes to the line's last quote, whatever is in
-                    // it.
+                    // A value can contain unescaped quotes. So the value of a line's first key runs
+                    // to the line's last quote.
                     let is_whole_line = tokens == 1 && self.key.is_some() && !is_continued;
                     let end = if is_whole_line {
                         rest[1..].rfind('"')
@@ -238,7 +241,7 @@ impl Reader {
                 .replace("\\/", "/")
                 .replace("\\'", "'");
             match key {
-                // Of a repeated key, the first counts.
+                // If a key is repeated, its first value counts.
                 Some(_) => drop(record.attributes.insert(&name, &value)),
                 None => record.items.push(value),
             }
@@ -264,6 +267,7 @@ impl Reader {
     }
 }
 
+/// The position of the first quote that no backslash escapes.
 fn closing_quote(text: &str) -> Option<usize> {
     let mut escaped = false;
     text.bytes().position(|byte| {

@@ -1,4 +1,8 @@
-//! What Torque and OpenPBS have in common: their spellings, their live answers and their clients.
+//! Runs the clients of Torque and OpenPBS, such as `qstat` and `pbsnodes`, and reads their answers.
+//!
+//! Start with `Server`, which asks, and with `Job` and `ServerNode`, which hold the answers. A
+//! job's start runs this code as root. The readers of output that people have saved or pasted are
+//! in `cpusetctl-inspect`, which a start can't reach.
 
 pub mod access;
 mod array_id;
@@ -39,7 +43,8 @@ pub use job::{Detail, Job, Shown, parse_state};
 pub use server::Server;
 pub use server_node::{ServerNode, Status, job_items};
 
-/// Which PBS a record or a client belongs to. In OpenPBS's `exec_host` the numbers are no cores.
+/// Which PBS a record or a client belongs to. One difference matters everywhere: the numbers in
+/// Torque's `exec_host` are slots, which stand for CPUs, but those in OpenPBS's don't name CPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Flavor {
     #[default]

@@ -1,9 +1,12 @@
-//! A node's kernel state as one line, which pbs_mom hands to `momctl` and `pbsnodes`:
-//! `v1;1798199124;0-15;@tgadm1;113051:8-15/1/p;113072:4-5_7/0/p;end`.
+//! A node's report: the cpusets of its jobs, as one line that pbs_mom hands to `momctl` and
+//! `pbsnodes`. For example: `v1;1798199124;0-15;@tgadm1;113051:8-15/1/p;113072:4-5_7/0/p;end`.
 //!
-//! After the version come the time, the CPUs that jobs may use, and the jobs. `pbsnodes` separates
-//! its fields by commas and cuts them at 1,023 characters, so a list has `_` for its commas, the
-//! server's name stands once for the jobs that follow, and a line without `end` is known to be cut.
+//! After the version come the time, the CPUs that jobs may use, and the jobs. Each job is
+//! `NUMBER:CPUS/MEMS/FLAGS`, with `/GPUS` added if the node's other GPUs are hidden from it.
+//!
+//! `pbsnodes` separates its own fields by commas, so a list here has `_` in place of each comma. It
+//! also cuts a field at 1,023 characters. So the server's name is given once, as `@NAME`, for the
+//! jobs that follow, and a line that doesn't finish with `end` is known to have been cut.
 
 use std::fmt;
 
@@ -14,7 +17,7 @@ use super::JobId;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
-    /// Seconds since 1970.
+    /// When the report was made, in seconds since 1970.
     pub time: u64,
     pub cpus: Cpus,
     pub jobs: Vec<Reported>,
@@ -27,23 +30,24 @@ pub struct Reported {
     pub cpus: Cpus,
     pub mems: Mems,
     pub flags: Flags,
-    /// Those that it can open, if it was started with the others hidden.
+    /// The GPUs that the job can open, if it was started with the others hidden.
     pub gpus: Option<Gpus>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Flags {
-    /// `p`: its layout belongs in the job's comment.
+    /// `p`: the job's layout should be published on the server.
     pub published: bool,
-    /// `x`
+    /// `x`: the job has the whole node.
     pub exclusive: bool,
-    /// `u`: it is observed, or was running at setup, and its tasks pass unconfined.
+    /// `u`: the job's tasks run unconfined, because the node only observes or because the job was
+    /// already running at setup.
     pub unconfined: bool,
-    /// `s`: it has ended and can't be killed.
+    /// `s`: the job has ended, but its processes can't be killed.
     pub stuck: bool,
-    /// `n`: its start or its end is under way.
+    /// `n`: the job's start or its end is under way.
     pub not_ready: bool,
-    /// `m`: its memory limit is not the one that it was given.
+    /// `m`: the job's memory limit isn't the limit that it was given.
     pub wrong_limit: bool,
 }
 
@@ -118,7 +122,7 @@ impl std::str::FromStr for Report {
             };
             let mut parts = layout.split('/');
             let (cpus, mems) = (parse_list(parts.next())?, parse_list(parts.next())?);
-            // Letters and parts that a later release adds are passed over.
+            // Unknown letters and parts are ignored, so that a later release can add some.
             let letters = parts.next().unwrap_or("");
             let flags = Flags {
                 published: letters.contains('p'),

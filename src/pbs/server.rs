@@ -1,4 +1,4 @@
-//! Asks the server and the moms, through their own clients.
+//! Asks the server and the moms, by running PBS's own clients.
 
 use std::{collections::BTreeMap, io::BufRead, path::Path, time::Duration};
 
@@ -17,22 +17,24 @@ use super::{
     clients::Clients, find_host, json, report::Report, xml,
 };
 
+// These are exit statuses of the clients.
 const UNKNOWN_JOB: i32 = 153;
 const READ_ONLY: i32 = 155;
 const UNAUTHORIZED: i32 = 159;
-/// OpenPBS's, for a job that is only in its history.
+/// OpenPBS's status for a job that has finished, and is now only in the server's history.
 const FINISHED: i32 = 35;
 const NO_TRQAUTHD: i32 = 33;
 const NO_SERVER: i32 = 111;
-/// A mom's answer about a name that its config lacks.
+/// What a mom answers when `momctl -q` asks for a name that isn't in the mom's config.
 pub const NO_SUCH_RESOURCE: &str = "? 15201";
 
+/// What `Server::list` can list.
 #[derive(Clone, Copy)]
 pub enum Listing {
     Hosts,
-    /// On Torque, the same as `Hosts`.
+    /// Torque has no vnodes, so there this is the same as `Hosts`.
     Vnodes,
-    /// All that this caller may see.
+    /// All the jobs that the caller may see.
     Jobs,
 }
 
@@ -44,7 +46,8 @@ pub struct Server {
 }
 
 impl Server {
-    /// No call takes longer than `timeout`, or lasts past `deadline`.
+    /// No client may run for longer than `timeout`, or past `deadline`. Only `list` ignores
+    /// `timeout`.
     pub fn new(clients: Clients, timeout: Duration, deadline: Deadline) -> Self {
         Self {
             clients,
@@ -53,7 +56,7 @@ impl Server {
         }
     }
 
-    /// Repeats `attempt` after a transient error, for up to half of this server's time.
+    /// Repeats `attempt` after a transient error, for up to half of the time until the deadline.
     pub fn retry<T>(&self, attempt: impl FnMut() -> Result<T>) -> Result<T> {
         self.deadline.retry(attempt)
     }
@@ -82,8 +85,8 @@ impl Server {
                     ))
                 })
             }
-            // A wrapper or a broken client can end with any status, so the words have to be there
-            // too.
+            // A wrapper or a broken client can end with any status. So believe that a job is
+            // unknown only if the message says so too.
             Some(UNKNOWN_JOB) if finished.message.contains("Unknown Job") => Ok(Answer::Unknown),
             Some(FINISHED)
                 if self.clients.flavor == Flavor::OpenPbs
@@ -96,7 +99,8 @@ impl Server {
         }
     }
 
-    /// For a person: the job even if it has ended, or the members of the array that `id` stands for.
+    /// Finds the jobs that a person means by `id`. Unlike `job`, this also finds a job that has
+    /// ended, and the members of an array.
     pub fn jobs_named(&self, id: &JobId) -> Result<Answer<Vec<Job>>> {
         for id in [Some(id.clone()), id.as_array()].into_iter().flatten() {
             let ask = |options: &[&str]| {
@@ -114,7 +118,7 @@ impl Server {
             }
             let records = finished.output.map_err(|cause| unreadable("qstat", cause));
             let mut jobs = records?.jobs;
-            // Of another user's array, Torque lists nothing and reports no error.
+            // For another user's array, Torque lists nothing and reports no error.
             if jobs.is_empty() && id.is_array_parent() {
                 return Ok(Answer::Refused);
             }
@@ -126,8 +130,11 @@ impl Server {
         Ok(Answer::Unknown)
     }
 
-    /// Before 6.0.2, Torque's clients turn `12.head` into `12.head.cluster` where the node resolves
-    /// `head` that way, and the server then knows no such job. They leave `12.head@head` as it is.
+    /// Calls a client with the job's id, and tries a second spelling if the job is unknown.
+    ///
+    /// Before 6.0.2, Torque's clients turn `12.head` into `12.head.cluster` if the node resolves
+    /// `head` that way. The server then knows no such job. The clients leave `12.head@head` as it
+    /// is.
     fn with_id<T>(
         &self,
         id: &JobId,
@@ -149,20 +156,22 @@ impl Server {
         })
     }
 
-    /// What the server says about each of `ids`, in one call where it knows and shows them all.
+    /// Asks the server about each of `ids`. One call is enough if the server knows and shows them
+    /// all.
     pub fn answers(&self, ids: &[&JobId]) -> Result<BTreeMap<JobId, Answer<Job>>> {
         let mut found: BTreeMap<_, _> = BTreeMap::new();
         if ids.len() > 1 {
             let arguments: Vec<_> = ids.iter().map(|id| id.as_str()).collect();
-            // The status tells of only one of the jobs, so any that is missing is asked for alone.
+            // qstat has only one exit status for all the jobs. So a job that is missing from this
+            // answer is asked for again, alone.
             let jobs = self
                 .read("qstat", &arguments)?
                 .output
                 .unwrap_or_default()
                 .jobs;
             for job in jobs {
-                // A job that comes twice is asked for alone too: OpenPBS's JSON lets one job's text
-                // pass for another's record.
+                // A job that comes twice is also asked for alone. In OpenPBS's JSON, one job's text
+                // can imitate another job's record.
                 found
                     .entry(job.id.clone())
                     .and_modify(|first| *first = None)
@@ -182,7 +191,8 @@ impl Server {
             .collect()
     }
 
-    /// Hands `read` the command and its output.
+    /// Runs the client that lists the whole cluster. `read` gets the command line, for messages,
+    /// and the output as a stream.
     pub fn list(
         &self,
         listing: Listing,
@@ -208,7 +218,7 @@ impl Server {
         finished.output
     }
 
-    /// The server's own attributes, and its name under `Server`.
+    /// The server's own attributes. The attribute `Server` has its name.
     pub fn attributes(&self) -> Result<Attributes> {
         let finished = self.run("qstat", &["-B", "-f"])?;
         if finished.status != Some(0) {
@@ -217,7 +227,7 @@ impl Server {
         Ok(attributes_in(&finished.output))
     }
 
-    /// `pbsnodes` needs no permission.
+    /// Asks `pbsnodes` about one node. Unlike `qstat`, it answers any caller.
     pub fn node(&self, name: &str) -> Result<ServerNode> {
         let finished = self.read("pbsnodes", &[name])?;
         let nodes = match finished.status {
@@ -227,7 +237,7 @@ impl Server {
                     .map_err(|cause| unreadable("pbsnodes", cause))?
                     .nodes
             }
-            // The server may spell the name with more or less of its domain.
+            // The server may spell the name with more or less of its domain, so search all nodes.
             _ if finished.message.contains("Unknown node")
                 || self.clients.flavor == Flavor::OpenPbs =>
             {
@@ -249,7 +259,7 @@ impl Server {
         self.pbsnodes(self.all_nodes())
     }
 
-    /// OpenPBS's vnode of exactly that name.
+    /// On OpenPBS, the vnode with exactly that name.
     pub fn vnode(&self, name: &str) -> Result<Option<ServerNode>> {
         let listed = self.pbsnodes(&["-v", name])?;
         Ok(listed
@@ -257,7 +267,8 @@ impl Server {
             .find(|vnode| vnode.vnode.eq_ignore_ascii_case(name)))
     }
 
-    /// OpenPBS's vnodes of those names. Unlike a host's name, they need no listing of the cluster.
+    /// On OpenPBS, the vnodes with those names. Asking by a vnode's name avoids the listing of the
+    /// whole cluster that a host's name can need.
     pub fn vnodes_named<'a>(
         &self,
         names: impl Iterator<Item = &'a str>,
@@ -292,7 +303,8 @@ impl Server {
         }
     }
 
-    /// What another node's mom gets from `cpusetctl report`; `None` if it isn't set up to run that.
+    /// Asks another node's mom for the output of `cpusetctl report` there. Returns `None` if that
+    /// mom isn't set up to run the command.
     pub fn report_of(&self, host: &str, port: Option<u16>) -> Result<Option<Report>> {
         let refuse = |cause: String| {
             let cure = format!("see that the mom on {host} is up, and run cpusetctl doctor there");
@@ -320,7 +332,8 @@ impl Server {
         }
     }
 
-    /// All that it prints. Its status doesn't tell whether the mom has answered.
+    /// Runs momctl, and returns all that it prints. Its exit status doesn't tell whether the mom
+    /// has answered.
     pub fn momctl(&self, host: &str, port: Option<u16>, arguments: &[&str]) -> Result<String> {
         let port = port.map(|port| port.to_string());
         let port: Vec<_> = port.iter().flat_map(|port| ["-p", port]).collect();
@@ -328,7 +341,8 @@ impl Server {
         Ok(finished.output + &finished.message)
     }
 
-    /// Runs one command, and returns its output.
+    /// Runs one command of qmgr, and returns its output. `file` is added as the command's last
+    /// word.
     pub fn qmgr(&self, command: &str, file: Option<&Path>) -> Result<String> {
         let command = file.map_or(command.to_owned(), |file| {
             format!("{command} {}", file.display())
@@ -344,7 +358,8 @@ impl Server {
         ))
     }
 
-    /// The attributes that a `list` command of qmgr prints; `None` if there is no such object.
+    /// Runs a `list` command of qmgr, and returns the attributes that it prints. Returns `None` if
+    /// there is no such object.
     pub fn describe(&self, command: &str) -> Result<Option<Attributes>> {
         match self.qmgr(command, None) {
             Err(error)
@@ -358,7 +373,8 @@ impl Server {
         }
     }
 
-    /// The options for output that is meant for programs. OpenPBS's `-x` is for its history.
+    /// The options that make a client print XML or JSON. OpenPBS has `-x` too, but there it lists
+    /// finished jobs.
     fn format(&self, client: &str) -> &'static [&'static str] {
         match (self.clients.flavor, client) {
             (Flavor::Torque, _) => &["-x"],
@@ -400,7 +416,7 @@ impl Server {
     }
 }
 
-/// A client that hangs, or can't be run at all.
+/// The error for a client that hangs, or that can't be run at all.
 fn unfinished(error: anyhow::Error) -> anyhow::Error {
     if ErrorKind::of(&error) == ErrorKind::Transient {
         return NodeFault::Server.mark(error);
@@ -411,6 +427,7 @@ fn unfinished(error: anyhow::Error) -> anyhow::Error {
     ))
 }
 
+/// Reads the `name = value` lines of `qstat -B -f` or of qmgr. A tab starts a continued line.
 fn attributes_in(listing: &str) -> Attributes {
     let text = listing.replace("\n\t", "");
     let pairs = text
@@ -428,6 +445,7 @@ pub fn unknown_job() -> anyhow::Error {
     )))
 }
 
+/// The error for a client that has failed, with the cure that its exit status suggests.
 fn failure<T>(client: &str, finished: &Finished<T>) -> anyhow::Error {
     let status = match finished.status {
         Some(UNKNOWN_JOB) => {
@@ -468,8 +486,8 @@ fn unreadable(client: &str, cause: anyhow::Error) -> anyhow::Error {
     ))
 }
 
-/// qalter takes `=` for the start of another attribute unless the value is quoted, refuses a comma
-/// at the end, and has no way to escape a quote.
+/// Quotes a comment for `qalter -W`. Without quotes, qalter takes `=` for the start of another
+/// attribute, and refuses a comma at the end. It has no way to escape a quote.
 fn comment_argument(comment: &str) -> String {
     if comment.is_empty() {
         "comment=\"\"".to_owned()

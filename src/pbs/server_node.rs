@@ -10,49 +10,55 @@ use super::{
     report::Report,
 };
 
+/// What `pbsnodes -a` prints for an attribute in which a host's vnodes differ.
 const VARIOUS: &str = "<various>";
 const NO_REPORT_FROM_OLD_MOM: &str =
     "a pbs_mom before 6.0.2 sends no report, so run cpusetctl audit on that node";
 
 #[derive(Clone, Debug, Default)]
 pub struct ServerNode {
-    /// For an OpenPBS vnode, its host's.
+    /// The host's name. For an OpenPBS vnode, this is the name of the host that it belongs to.
     pub name: String,
-    /// Its own name, which differs for an OpenPBS vnode.
+    /// The record's own name. It differs from `name` for an OpenPBS vnode such as `n1[0]`.
     pub vnode: String,
     pub state: String,
-    /// Only OpenPBS has a comment and `sharing`.
+    /// `comment` and `sharing` are empty on Torque.
     pub comment: String,
     pub sharing: String,
+    /// The number of slots on Torque, or of CPUs on OpenPBS.
     pub np: Option<usize>,
-    /// Only OpenPBS tells it apart from `jobs`.
+    /// The number of CPUs that jobs have. Only OpenPBS states it. On Torque, count the slots in
+    /// `jobs`.
     pub assigned_cpus: Option<usize>,
-    /// In bytes. Only OpenPBS has it.
+    /// The node's memory, in bytes. Only OpenPBS states it.
     pub memory: Option<u64>,
     pub gpus: usize,
-    /// Torque tells it only if its mom is built for NVIDIA's.
+    /// The number of GPUs that jobs have. Torque states it only if its mom is built for NVIDIA's
+    /// GPUs.
     pub assigned_gpus: Option<usize>,
-    /// Torque has powered it down, or put it to sleep.
+    /// Torque has powered the node down, or has put it to sleep.
     pub is_asleep: bool,
-    /// Suspended jobs are missing here.
+    /// The node's jobs, each with its slots. Suspended jobs aren't listed.
     pub jobs: Vec<(JobId, Slots)>,
-    /// Some of its jobs have a garbled id, and so are missing from `jobs`.
+    /// Some of the node's jobs are missing from `jobs`, because the source has garbled their ids.
     pub has_unnamed_jobs: bool,
     pub port: Option<u16>,
     pub flavor: Flavor,
-    /// Whether it is the sum of a host's vnodes, as `pbsnodes -a` has them. `None` if it doesn't say.
+    /// Whether this record adds up several vnodes, as `pbsnodes -a` does for a host. `None` if the
+    /// record doesn't tell.
     pub is_sum: Option<bool>,
     pub status: Status,
 }
 
-/// What Torque's mom last told the server.
+/// What the node's mom last told the server.
 #[derive(Clone, Debug, Default)]
 pub struct Status {
-    /// When that was, in seconds since 1970.
+    /// When the mom sent this, in seconds since 1970. Only Torque tells.
     pub time: Option<u64>,
     /// The jobs that the mom had then, which can differ from the server's.
     pub jobs: Vec<JobId>,
-    /// The node's `cpusetctl report`, or why that can't be read.
+    /// The output of the node's `cpusetctl report`, or the reason why it can't be read. `None` if
+    /// the node sends no report.
     pub report: Option<Result<Report, String>>,
 }
 
@@ -123,7 +129,7 @@ impl ServerNode {
                 .or(count("resources_available.ngpus"))
                 .unwrap_or(0),
             assigned_gpus: if is_openpbs {
-                // It is absent until a job has had one.
+                // OpenPBS leaves this attribute out until a job has had a GPU on the node.
                 count("resources_assigned.ngpus").or(count("resources_assigned.ncpus").map(|_| 0))
             } else {
                 gpu_states().next().map(|_| assigned_on_torque)
@@ -151,16 +157,18 @@ impl ServerNode {
         })
     }
 
-    /// How many CPUs one of its jobs has here, from that job's `slots`. `None` if it doesn't tell.
+    /// How many CPUs a job with those `slots` has on this node, or `None` if the record doesn't
+    /// tell.
     pub fn cpus_of(&self, slots: &Slots) -> Option<usize> {
         let has_one_job = self.jobs.len() == 1 && !self.has_unnamed_jobs;
         let of_only_job = self.assigned_cpus.filter(|_| has_one_job);
         let listed = Some(slots.len()).filter(|&count| count > 0);
-        // A job without CPUs is listed with one slot, and a reservation's CPUs count as assigned.
+        // Either count can be too high, so take the smaller. A job without CPUs is listed with one
+        // slot, and a reservation's CPUs count as assigned.
         listed.into_iter().chain(of_only_job).min()
     }
 
-    /// OpenPBS's count of CPUs. Torque's `np` numbers slots instead, and gives `None`.
+    /// OpenPBS's number of CPUs. This is `None` on Torque, whose `np` counts slots.
     pub fn ncpus(&self) -> Option<usize> {
         self.np.filter(|_| self.flavor == Flavor::OpenPbs)
     }
@@ -169,9 +177,9 @@ impl ServerNode {
         self.jobs.iter().any(|(listed, _)| listed.matches(id))
     }
 
-    /// The part of a job that is on this node, if it is listed here: all that can be known where
-    /// `qstat` is refused. `resources` is its request as a prologue is given it, such as
-    /// `nodes=2:ppn=4,mem=1gb`.
+    /// Describes the part of a job that is on this node, if the job is listed here. Nothing more
+    /// can be known where the server refuses `qstat`. `resources` is the job's request as a
+    /// prologue gets it, such as `nodes=2:ppn=4,mem=1gb`.
     pub fn part_of(&self, id: &JobId, resources: &str) -> Result<Option<Job>> {
         let Some((_, slots)) = self.jobs.iter().find(|(listed, _)| listed.matches(id)) else {
             return Ok(None);
@@ -193,7 +201,8 @@ impl ServerNode {
             count: slots.len(),
         };
         job.detail = Detail::NodeList;
-        // `-L` is not among the resources.
+        // `pbsnodes` doesn't show a job's GPUs, so they are unknown if the job may have any. A job
+        // that names no CPUs may have asked with `-L`, which isn't among the resources.
         if job.asked.is_none() || resources.contains("gpus") {
             job.exec_gpus = None;
         }
@@ -202,7 +211,8 @@ impl ServerNode {
         Ok(Some(job))
     }
 
-    /// `pbsnodes` has no flag for an exclusive job: it shows a full node with slots to spare.
+    /// `pbsnodes` has no flag for an exclusive job. The sign is a node that is shown as full,
+    /// although its only job leaves slots unused.
     pub fn has_exclusive_job(&self) -> bool {
         let spare = |slots: &Slots| self.np.is_some_and(|np| slots.len() < np);
         self.state.contains("job-exclusive")
@@ -210,7 +220,8 @@ impl ServerNode {
     }
 }
 
-/// `0/ID, 1/ID` or `1-3,17-22/ID,27-28/ID`, where a comma ends a job only after its id.
+/// Reads Torque's list of jobs, which is `0/ID, 1/ID` or `1-3,17-22/ID,27-28/ID`. A comma ends a
+/// job only if it comes after the job's id.
 fn parse_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
     let mut jobs = BTreeMap::<JobId, Vec<Slots>>::new();
     let mut pending = Vec::new();
@@ -227,14 +238,15 @@ fn parse_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
     Ok(merged(jobs))
 }
 
-/// `ID/0, ID/1`; in JSON just the ids.
+/// Reads OpenPBS's list of jobs, which is `ID/0, ID/1`. Its JSON has only the ids.
 fn parse_openpbs_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
     let mut jobs = BTreeMap::<JobId, Vec<Slots>>::new();
     for item in job_items(text) {
         let (id, slot) = item.split_once('/').unwrap_or((item, ""));
         jobs.entry(id.parse()?).or_default().push(slot.parse()?);
     }
-    // A host's record joins the lists of its vnodes, each of which counts from 0.
+    // A host's record joins the lists of its vnodes, and each of those counts from 0. So a job can
+    // have the same number twice, and then its slots are numbered afresh.
     for slots in jobs.values_mut() {
         let count: usize = slots.iter().map(Slots::len).sum();
         if Slots::union_of(&*slots).len() < count {
@@ -244,7 +256,8 @@ fn parse_openpbs_jobs(text: &str) -> Result<Vec<(JobId, Slots)>> {
     Ok(merged(jobs))
 }
 
-/// PBS Pro says `<various>` for a host whose vnodes differ.
+/// Splits a node's list of jobs. The word `<various>` is left out, which PBS Pro prints for a host
+/// whose vnodes differ.
 pub fn job_items(text: &str) -> impl Iterator<Item = &str> {
     text.split([',', '+'])
         .map(str::trim)
@@ -257,7 +270,8 @@ fn merged(jobs: BTreeMap<JobId, Vec<Slots>>) -> Vec<(JobId, Slots)> {
         .collect()
 }
 
-/// The hook has reaped the dead just before it reports, so the mom had all the report's jobs.
+/// OpenPBS doesn't pass on the mom's list of jobs. But the hook reaps dead jobs just before it
+/// reports, so the mom had every job that is in the report.
 fn openpbs_status(line: &str) -> Status {
     let report = (!line.is_empty()).then(|| {
         line.parse::<Report>()
@@ -276,7 +290,8 @@ fn openpbs_status(line: &str) -> Status {
     }
 }
 
-/// Fields are separated by commas, which also occur in the brackets after each of the mom's jobs.
+/// Reads Torque's `status`, such as `rectime=17,jobs=1.s(cput=1,mem=2kb),gres=cpusets:…`. Commas
+/// separate its fields, but also occur in the parentheses after each job.
 fn parse_status(text: &str) -> Status {
     let mut depth = 0usize;
     let mut is_outside = |character: &char| {
@@ -300,7 +315,7 @@ fn parse_status(text: &str) -> Status {
         .filter(&mut is_outside)
         .take_while(|&character| character != ',')
         .collect();
-    // Our report comes after any gres of the site's own.
+    // Our report comes after any `gres` that the site has defined.
     let report = field("gres=")
         .and_then(|gres| gres.split_once("cpusets:"))
         .map(|(_, line)| until_comma(line));
@@ -311,7 +326,7 @@ fn parse_status(text: &str) -> Status {
             .filter_map(|id| id.parse().ok())
             .collect(),
         report: report.map(|line| match line.parse() {
-            // It passes on the command in its config, without running it.
+            // An old mom passes on the command from its config, without running it.
             Err(_) if line.starts_with('!') => Err(NO_REPORT_FROM_OLD_MOM.to_owned()),
             parsed => parsed.map_err(|error| cpusetctl_linux::text::cause(&error)),
         }),

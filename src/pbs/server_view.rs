@@ -1,4 +1,4 @@
-//! Puts the server's answers into the few words that the node's crate knows.
+//! Translates the server's answers into the few types that `cpusetctl-node` knows.
 
 use std::path::PathBuf;
 
@@ -21,6 +21,7 @@ impl Job {
         }
     }
 
+    /// What the job has on one of its hosts.
     pub fn part_on(&self, host: &Host) -> Part {
         // Only OpenPBS has jobs without CPUs. Such a job may use all CPUs of the host.
         let has_no_cpus = self.vnodes.is_some() && host.count == 0;

@@ -7,9 +7,10 @@ use quick_xml::{Reader, escape::resolve_xml_entity, events::Event};
 
 use super::{Attributes, Flavor, Job, ServerNode};
 
-/// Real records reach 134 kB, and nest three deep.
+/// The limit on one record. Real records reach 134 kB.
 pub const MAX_RECORD_BYTES: u64 = 16 << 20;
 const MAX_ANSWER_BYTES: u64 = 256 << 20;
+/// The limit on nesting. Real records nest three deep.
 pub const MAX_DEPTH: usize = 32;
 
 #[derive(Debug, Default)]
@@ -18,14 +19,16 @@ pub struct Records {
     pub nodes: Vec<ServerNode>,
 }
 
-/// From a client or a file. Root never asks for more than one node's jobs, or for all the nodes.
+/// Reads a client's answer or a job file into memory, and parses it. That is safe, because the most
+/// that root asks for is the jobs of one node, or the list of all nodes.
 pub fn read(input: impl Read) -> Result<Records> {
     let mut bytes = Vec::new();
     input.take(MAX_ANSWER_BYTES).read_to_end(&mut bytes)?;
     parse(&String::from_utf8_lossy(&bytes))
 }
 
-/// All or nothing, since root acts on the result. No text at all is an empty list, as with qstat.
+/// Any damage fails the whole text, because root acts on the result. An empty text is an empty
+/// list, since that is what qstat prints when there are no jobs.
 pub fn parse(text: &str) -> Result<Records> {
     let mut reader = Reader::from_str(text);
     reader.config_mut().allow_dangling_amp = true;
@@ -56,12 +59,14 @@ pub fn parse(text: &str) -> Result<Records> {
     }
 }
 
-/// A job file has these twice, once for the mom's own use.
+/// A job file has `queue` and `start_time` twice, once for the mom's own use. They are skipped,
+/// because an attribute that comes twice is refused.
 fn job_file_wants(attribute: &str) -> bool {
     Job::wants(attribute) && !matches!(attribute, "queue" | "start_time")
 }
 
-/// Reads to the end of the record whose start tag was just read.
+/// Reads the attributes of the record whose start tag was just read. Nested tags are joined with
+/// dots, as in `Resource_List.mem`.
 fn attributes(reader: &mut Reader<&[u8]>, wanted: fn(&str) -> bool) -> Result<Attributes> {
     let mut attributes = Attributes::default();
     let (mut name, mut value, mut is_wanted) =
@@ -75,7 +80,7 @@ fn attributes(reader: &mut Reader<&[u8]>, wanted: fn(&str) -> bool) -> Result<At
                     "the XML nests deeper than {MAX_DEPTH}"
                 );
                 name_lengths.push(name.len());
-                // Only a job file has this wrapper.
+                // A job file wraps its attributes in this tag, which is no part of their names.
                 if tag.name().as_ref() != "attributes" {
                     name.push_str(if name.is_empty() { "" } else { "." });
                     name.push_str(tag.name().as_ref());

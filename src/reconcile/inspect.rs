@@ -1,4 +1,5 @@
-//! Audits this node as it is now, whoever made its cgroups. It changes nothing, and needs no root.
+//! Audits this node as it is now, whichever manager has made its cgroups. The audit changes
+//! nothing, and doesn't need root.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,25 +22,30 @@ use super::{escaped, limits};
 
 const STRAYS_CURE: &str = "they are in the jobs' parent cpuset, and nothing shows whose they are: look at them with ps, and kill them or use cpusetctl attach";
 
+/// The audit of this node, together with what was read for it. `reconcile` and `show` work from
+/// this.
 #[derive(Default)]
 pub struct Inspection {
     pub audit: Audit,
-    /// The jobs that were here, in the same run, both before and after the server was asked.
+    /// The jobs that were on this node, in the same run, both before and after the server was
+    /// asked.
     pub jobs: Vec<LocalJob>,
-    /// The listed jobs that another manager has confined. No repair may go by their cgroups.
+    /// The jobs that the server lists here and that another manager has confined. A repair must
+    /// never use their cgroups.
     pub foreign: Vec<LocalJob>,
-    /// `qstat`'s, about those and about the listed jobs of which nothing is here.
+    /// What `qstat` says about the jobs above, and about the jobs that the server lists here but
+    /// that have left no trace on this node.
     pub answers: BTreeMap<JobId, Answer<Job>>,
     /// The server's name for this node.
     pub host: String,
     /// What `pbsnodes` says about this node.
     pub listing: Option<ServerNode>,
-    /// The processes of each finding of the kind `Escaped`.
+    /// For each job with a finding of the kind `Escaped`, the processes that have escaped.
     pub escaped: BTreeMap<JobId, Vec<Identity>>,
 }
 
 impl Inspection {
-    /// The server's side against the kernel's, which is `report`. Pure.
+    /// Compares the server's `answers` and `listing` with the kernel's `report`. This does no I/O.
     pub fn comparing(
         jobs: Vec<LocalJob>,
         answers: BTreeMap<JobId, Answer<Job>>,
@@ -76,13 +82,14 @@ impl Inspection {
             .any(|finding| finding.job == *id && finding.kind == kind)
     }
 
-    /// For a job that is among the `answers`.
+    /// What this node has of a job that is among the `answers`, which may be nothing.
     pub fn local(&self, id: &JobId) -> LocalJob {
         let found = self.jobs.iter().find(|job| job.id == *id);
         found.map_or_else(|| LocalJob::absent(id), LocalJob::clone)
     }
 
-    /// The server's description of the job and of its part here, if the server has it on this node.
+    /// The server's description of the job, and this node's entry in the job's `exec_host`. Returns
+    /// `None` unless the server has the job on this node.
     pub fn on_this_node(&self, id: &JobId) -> Option<(&Job, &Host)> {
         let job = self
             .answers
@@ -106,7 +113,8 @@ impl Inspection {
     }
 }
 
-/// `before` was read before this call. The other jobs that the server lists here count too.
+/// Asks the server and the kernel, and compares them. `before` has this node's jobs, as the caller
+/// has read them. Any other job that the server lists on this node is checked too.
 pub fn inspect(node: &PbsNode, before: &[LocalJob], deadline: Deadline) -> Result<Inspection> {
     let server = node.mom.server(deadline);
     let mut listing = server.node(&node.host)?;
@@ -116,11 +124,13 @@ pub fn inspect(node: &PbsNode, before: &[LocalJob], deadline: Deadline) -> Resul
     let ids: BTreeSet<_> = runs.keys().copied().chain(listed).collect();
     let mut answers = server.answers(&Vec::from_iter(ids.iter().copied()))?;
 
-    // The server's answer can be older than a job that has started or ended meanwhile.
+    // A job can start or end while the server is being asked, which makes the answer about it
+    // stale. So read each job again, and leave out the jobs that have changed.
     let (mut unchanged, just_ended) = (Vec::new(), node.store.just_ended());
     for id in ids {
         let now = node.get(id)?;
-        // A cgroup that outlasts the server's listing is an orphan.
+        // A job that has just ended is left out too. But if its cgroup is still here after the
+        // server has stopped listing the job, that cgroup is an orphan.
         let is_ending = just_ended.contains(id)
             && (now.cgroup.is_none() || listing.lists(id))
             && now.is_cleared()?;
@@ -157,6 +167,8 @@ pub fn inspect(node: &PbsNode, before: &[LocalJob], deadline: Deadline) -> Resul
     Ok(inspection)
 }
 
+/// Adds a finding for each job that has processes outside its cgroups. Adds one more for the
+/// processes in the jobs' parent cpuset that can't be traced to any job.
 fn add_escapes(node: &PbsNode, inspection: &mut Inspection) -> Result<()> {
     let Inspection {
         audit,
@@ -236,7 +248,8 @@ fn has_lost_its_ticket(node: &PbsNode, job: &LocalJob) -> bool {
     }
 }
 
-/// Under another node's name, every job here would look as if it ran elsewhere.
+/// Fails if this node's jobs were started under another name than `name`. With a wrong name, every
+/// job here would seem to run elsewhere.
 pub fn check_name(name: &str, jobs: &[LocalJob]) -> Result<()> {
     let records = jobs.iter().filter_map(|job| job.record.as_ref());
     let started_on: Vec<_> = records

@@ -1,4 +1,5 @@
-//! The part of `show` about other hosts, from what the server and the nodes' reports say. Pure.
+//! The part of `show` that is about other hosts. It goes by what the server shows and what the
+//! nodes have reported, and does no I/O.
 
 use std::collections::HashMap;
 
@@ -18,7 +19,7 @@ use serde::Serialize;
 use super::status::{self, Status};
 use crate::cli::output::{self, ALARM, Ink, cell, known};
 
-/// One host of a job; or, without a host, a job that is on none.
+/// A job on one of its hosts. A job that is on no host has a single `Part`, whose `host` is `None`.
 #[derive(Serialize)]
 pub struct Part {
     pub id: JobId,
@@ -29,16 +30,16 @@ pub struct Part {
     #[serde(skip)]
     state: JobState,
     status: Status,
-    /// `HOST: CAUSE`
+    /// Where and why the job's start was refused, as `HOST: CAUSE`.
     refusal: Option<String>,
     slots: Option<Slots>,
     published: Option<Cpus>,
     cpus: Option<Cpus>,
     mems: Option<Mems>,
     gpus: Option<Gpus>,
-    /// Whose word those three are: `kernel` or `server`.
+    /// Where `cpus`, `mems` and `gpus` come from: `kernel` or `server`.
     source: &'static str,
-    /// That of the node's report, in seconds.
+    /// The age of the node's report, in seconds.
     age: Option<u64>,
     verdict: &'static str,
     #[serde(skip)]
@@ -48,7 +49,8 @@ pub struct Part {
     complaint: Option<String>,
 }
 
-/// Each verdict is that of `audit --cluster`, which is run on those jobs and nodes.
+/// Describes each job on each of its hosts. The verdicts are those that `audit --cluster` would
+/// give for these jobs and nodes.
 pub fn parts(jobs: &[&Job], nodes: &[ServerNode], now: u64) -> Vec<Part> {
     let scope = Scope::Cluster { now };
     let shown = ServerSide {
@@ -65,7 +67,8 @@ pub fn parts(jobs: &[&Job], nodes: &[ServerNode], now: u64) -> Vec<Part> {
     let mut parts = Vec::new();
     for &job in jobs {
         let reported_by = |host: &str| sightings.get(&(&job.id, short_name(host)));
-        // Torque's first host is the last to get ready. OpenPBS's is ready before any sister refuses.
+        // On Torque, a job's first host is the last to get ready, so its report proves that the job
+        // has begun. On OpenPBS, the first host is ready before another host can refuse the job.
         let first_host = job.exec_host.0.first();
         let has_begun = job.flavor == Flavor::Torque
             && first_host
@@ -80,7 +83,8 @@ pub fn parts(jobs: &[&Job], nodes: &[ServerNode], now: u64) -> Vec<Part> {
         }
         let findings: Vec<_> = audit.findings_about(&job.id).collect();
         for ((host, shown), gpus) in job.exec_host.0.iter().zip(job.shown()).zip(job.gpus()) {
-            // `pbsnodes` has the slots, but not a layout that would overrule them.
+            // `pbsnodes` shows a job's slots, but can't show a published layout that overrules
+            // them.
             let shown = if job.detail == Detail::NodeList {
                 Shown::Nothing
             } else {
@@ -101,7 +105,7 @@ pub fn parts(jobs: &[&Job], nodes: &[ServerNode], now: u64) -> Vec<Part> {
                 ..Part::of(job, status)
             };
             if let Some(reported) = reported_by(&host.name) {
-                part.take_kernels_word(reported);
+                part.use_report(reported);
             }
             if let Some(finding) = findings.iter().find(|it| same_host(&it.host, &host.name)) {
                 part.verdict = finding.kind.name();
@@ -151,7 +155,7 @@ impl Part {
         }
     }
 
-    fn take_kernels_word(&mut self, reported: &Sighting) {
+    fn use_report(&mut self, reported: &Sighting) {
         let Cpuset {
             cpus, mems, gpus, ..
         } = &reported.cpuset;
@@ -191,6 +195,7 @@ impl Part {
         ])
     }
 
+    /// The line that stands in for the table's row, for a job that is on no host.
     fn sentence(&self) -> String {
         let words = match (self.status, self.state) {
             (Status::Ended, _) => "has ended; cpusetctl history on its nodes tells what it used",
@@ -238,7 +243,8 @@ mod tests {
 
     use super::*;
 
-    /// Source, verdict and CPUs of job 1, which has slots 0-1 of n1 since 100.
+    /// The source, verdict and CPUs that are shown for job 1. It has had slots 0-1 of n1 since time
+    /// 100.
     fn told(comment: &str, report: &str, now: u64) -> String {
         let job = test_job(&[
             ("job_state", "R"),

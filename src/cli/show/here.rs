@@ -1,4 +1,4 @@
-//! The part of `show` about this node.
+//! The part of `show` that is about this node.
 
 use anyhow::Result;
 use cpusetctl_inspect::audit::Kind;
@@ -31,17 +31,17 @@ use crate::{
 pub struct Row {
     pub id: JobId,
     host: String,
-    /// `None` for another user's job that the server doesn't show either.
+    /// `None` for another user's job, unless the server shows that job to the caller.
     user: Option<String>,
     slots: Slots,
     published: Option<Cpus>,
     cpus: Cpus,
     mems: Mems,
-    /// `None` where nobody has said which it has.
+    /// `None` if neither the kernel nor the job's record says which GPUs the job has.
     gpus: Option<Gpus>,
     /// `None` for another user's job, and for a job without a cpuset.
     processes: Option<usize>,
-    /// The server's letter, where it tells.
+    /// The server's letter for the job's state, if the server has answered.
     state: Option<String>,
     suspended: bool,
     #[serde(skip)]
@@ -49,9 +49,9 @@ pub struct Row {
     verdict: &'static str,
     status: Status,
     source: &'static str,
-    /// Those of its CPUs that the settings now keep from jobs.
+    /// The job's CPUs that the settings have reserved since the job started.
     on_reserved: Cpus,
-    /// Only for a job that was named.
+    /// The job's processes. They are listed only for a job that was named on the command line.
     #[serde(flatten)]
     pinning: Option<Pinning>,
     #[serde(flatten)]
@@ -75,7 +75,7 @@ impl Row {
         Ok(())
     }
 
-    /// `index` is its place among the jobs that were watched.
+    /// `index` is the job's position among the jobs that were watched.
     pub fn add_load(&mut self, job: &LocalJob, machine: &Machine, load: &Load, index: usize) {
         if self.used.hidden {
             return;
@@ -121,7 +121,7 @@ pub fn tables(ink: Ink, rows: &[Row]) -> Result<String> {
             picture::mark(ink, index),
             cell(&row.id),
             cell(&row.user.as_deref().unwrap_or("")),
-            // OpenPBS's numbers are no cores.
+            // The numbers in OpenPBS's `exec_host` aren't CPU numbers, so they would mislead.
             if row.flavor == Flavor::OpenPbs {
                 cell(&"")
             } else {
@@ -150,7 +150,7 @@ pub fn tables(ink: Ink, rows: &[Row]) -> Result<String> {
     ))
 }
 
-/// The processes of jobs that were named, and what is amiss.
+/// The text below the tables: the processes of the named jobs, and any warnings.
 fn details(ink: Ink, rows: &[Row]) -> Result<String> {
     let (mut members, mut remarks) = (Vec::new(), String::new());
     for (
@@ -261,7 +261,7 @@ pub fn row(
 fn status(local: &LocalJob, inspection: &Inspection, is_suspended: bool) -> Result<Status> {
     let job = inspection.answers.get(&local.id).and_then(Answer::found);
     let has_begun = local.read_uid_of_processes()?.is_some();
-    // The server has forgotten such a job, or runs it on other hosts by now.
+    // An orphan's job is one that the server has forgotten, or now runs on other hosts.
     let is_left_over = inspection.has_found(&local.id, Kind::Orphan) && !local.is_made_by_hand();
     Ok(match job.map(|job| Status::of(job, has_begun)) {
         Some(status @ (Status::Queued | Status::Refused)) => status,

@@ -1,4 +1,5 @@
-//! Watches how busy the CPUs and the jobs are, and says in words what is wrong. It needs no root.
+//! Watches how busy the CPUs and the jobs are, and says in words what is wrong. This doesn't need
+//! root.
 
 use std::{
     collections::BTreeMap,
@@ -17,41 +18,44 @@ use cpusetctl_moms::lookups::JobProcesses;
 use cpusetctl_node::LocalJob;
 use nix::sched::sched_getcpu;
 
-const LOOKS: u32 = 5;
+const SAMPLES: u32 = 5;
 const PAUSE: Duration = Duration::from_millis(200);
-/// A CPU that is less busy than this idles.
+/// A CPU that is busy for less than this share of the time counts as idle.
 const IDLE: f64 = 0.1;
-/// Less remote memory than this, or than a fifth of a job's, costs it little.
+/// Remote memory is mentioned only if there is this much, and it is at least a fifth of the job's
+/// memory. Less than that hardly slows a job.
 const NOTABLE_BYTES: u64 = 16 << 20;
 
 pub struct Load {
-    /// By CPU, from 0 to 1.
+    /// The share of the time for which each CPU was busy, from 0 to 1.
     pub cpus: BTreeMap<u32, f64>,
-    /// In the order of the jobs that were watched.
+    /// Each job's load, in the order in which the jobs were given to `watch`.
     pub jobs: Vec<JobLoad>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct JobLoad {
-    /// `None` where the kernel doesn't count the job's CPU time.
+    /// How many CPUs the job kept busy. `None` if the kernel doesn't count the job's CPU time.
     pub busy_cpus: Option<f64>,
-    /// Those that were on a CPU or waiting for one, on average. `None` for a job without a cgroup.
+    /// The average number of threads that were on a CPU or waiting for a CPU. `None` for a job
+    /// without a cgroup.
     pub running_threads: Option<f64>,
 }
 
-/// Takes a second. The work of this process is left out, since a user can have started it in a job.
+/// Watches for one second. The work of this process is left out, because a user may have started it
+/// inside a job.
 pub fn watch(jobs: &[LocalJob]) -> Result<Load> {
     let cpu_times = || jobs.iter().map(read_cpu_time).collect::<Result<Vec<_>>>();
     let (began, ticks, before) = (Instant::now(), busy::ticks()?, cpu_times()?);
     let mut loads = vec![JobLoad::default(); jobs.len()];
     let mut own_work = BTreeMap::<u32, Duration>::new();
-    for _ in 0..LOOKS {
+    for _ in 0..SAMPLES {
         thread::sleep(PAUSE);
         let own_so_far = process::own_cpu_time();
         for (job, load) in jobs.iter().zip(&mut loads) {
             if let Some(pids) = job.read_other_processes()? {
                 let running: usize = pids.into_iter().map(process::runnable_threads).sum();
-                *load.running_threads.get_or_insert(0.0) += running as f64 / f64::from(LOOKS);
+                *load.running_threads.get_or_insert(0.0) += running as f64 / f64::from(SAMPLES);
             }
         }
         if let Ok(cpu) = sched_getcpu() {
@@ -72,7 +76,7 @@ pub fn watch(jobs: &[LocalJob]) -> Result<Load> {
     Ok(Load { cpus, jobs: loads })
 }
 
-/// The job's CPU time without that of this process, and when it was read.
+/// Returns the job's CPU time without that of this process, and the moment at which it was read.
 fn read_cpu_time(job: &LocalJob) -> Result<Option<(Duration, Instant)>> {
     let Some(cgroup) = &job.cgroup else {
         return Ok(None);
@@ -85,7 +89,9 @@ fn read_cpu_time(job: &LocalJob) -> Result<Option<(Duration, Instant)>> {
     Ok(time.map(|time| (time.saturating_sub(own), Instant::now())))
 }
 
-/// `count` is the job's CPUs as the server counts them, and `memory` its bytes by node. Pure.
+/// Says what is wrong with a job's load: idle CPUs, too many threads, or remote memory. `count` is
+/// the number of CPUs that the server counts for the job. `memory` has the job's bytes on each NUMA
+/// node.
 pub fn remarks(
     machine: &Machine,
     busy: &BTreeMap<u32, f64>,

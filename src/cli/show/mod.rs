@@ -1,4 +1,4 @@
-//! `cpusetctl show`
+//! `cpusetctl show`: shows this node's jobs, or the named jobs wherever they run.
 
 mod elsewhere;
 mod here;
@@ -47,6 +47,7 @@ pub struct Args {
     json: bool,
 }
 
+/// Everything that `show` has found out about this node.
 struct NodeView {
     machine: Machine,
     reserved: Cpus,
@@ -67,14 +68,15 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let server = mom.get().server(settings.start_deadline());
     let named = Named::find(node, &server, &ids)?;
     let view = (ids.is_empty() || !named.here.is_empty())
-        .then(|| look(node, named.here, &args))
+        .then(|| read_node(node, named.here, &args))
         .transpose()?;
 
     if args.load && !named.elsewhere.is_empty() {
         output::complain("--load watches only the jobs on this node");
     }
 
-    // A job that is here can have other hosts too, and so can the leftover of a refused start.
+    // A job on this node can have other hosts too. And what is here may be only the leftover of a
+    // refused start, while the server has the job queued or running elsewhere.
     let is_not_just_here = |job: &&Job| {
         let is_plain = Status::of(job, false) == Status::Running;
         !is_plain || job.exec_host.0.len() > 1 || job.exec_host.host(&node.host).is_err()
@@ -119,7 +121,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     named.failure.map_or(Ok(Outcome::Fine), Err)
 }
 
-/// The server's word will do where the nodes' reports can't be had.
+/// Describes the jobs on each of their hosts. If `pbsnodes` fails, the nodes' reports are missing,
+/// and only what the server shows is told.
 fn parts(server: &Server, jobs: Vec<&Job>) -> Vec<Part> {
     let on_nodes = jobs.iter().filter(|job| job.is_on_nodes());
     let hosts: Vec<_> = on_nodes.flat_map(|job| &job.exec_host.0).take(2).collect();
@@ -131,14 +134,15 @@ fn parts(server: &Server, jobs: Vec<&Job>) -> Vec<Part> {
     elsewhere::parts(&jobs, &nodes, process::now())
 }
 
-/// It looks at the whole node even if only the `named` jobs are shown, since their verdicts and the
-/// free CPUs depend on the others.
-fn look(node: &PbsNode, named: Vec<LocalJob>, args: &Args) -> Result<NodeView> {
+/// Reads this node. It reads all the jobs even if only the `named` jobs are shown, because their
+/// verdicts and the free CPUs depend on the others.
+fn read_node(node: &PbsNode, named: Vec<LocalJob>, args: &Args) -> Result<NodeView> {
     let (mut all, deadline) = (node.all()?, node.settings.start_deadline());
-    // The kernel's side is worth showing without the server's.
+    // If the server can't be asked, the kernel's side is still worth showing.
     let inspection = inspect::inspect(node, &all, deadline).unwrap_or_default();
     all.extend(inspection.foreign.iter().cloned());
-    // A job that began without us has left no trace here.
+    // A job that began before cpusetctl was set up has no record or cgroup here. Only the audit
+    // knows of it.
     for finding in &inspection.audit.findings {
         if finding.kind == Kind::Unconfined && all.iter().all(|local| local.id != finding.job) {
             all.push(LocalJob::absent(&finding.job));
@@ -172,8 +176,8 @@ fn look(node: &PbsNode, named: Vec<LocalJob>, args: &Args) -> Result<NodeView> {
 
     let map = node.slot_map_as_listed(&machine, inspection.listing.as_ref())?;
     let for_jobs = node.report_on(&[])?.cpus;
-    let tenures = holdings::read_tenures(node, &all, &inspection)?;
-    let holdings = Holdings::new(tenures, &map, &for_jobs);
+    let by_job = holdings::read(node, &all, &inspection)?;
+    let holdings = Holdings::new(by_job, &map, &for_jobs);
     Ok(NodeView {
         free: holdings.free(&map, &for_jobs),
         machine,

@@ -1,4 +1,5 @@
-//! Finds the jobs that `show` is given: on this node, or else at the server.
+//! Finds the jobs that are named on `show`'s command line, first on this node and then at the
+//! server.
 
 use anyhow::Result;
 use cpusetctl_linux::problem::{ErrorKind, NodeFault, Subject};
@@ -10,7 +11,7 @@ use cpusetctl_pbs::{Answer, ArrayId, Job, JobId, Server};
 pub struct Named {
     pub here: Vec<LocalJob>,
     pub elsewhere: Vec<Job>,
-    /// Why the first that is in neither list is not.
+    /// The error for the first job that couldn't be found.
     pub failure: Option<anyhow::Error>,
     missing: Vec<String>,
 }
@@ -80,7 +81,8 @@ fn ask(server: &Server, id: &JobId) -> Result<Vec<Job>> {
     }
 }
 
-/// Torque shows a user only that user's jobs, but anyone the nodes.
+/// Pieces a job together from `pbsnodes`. By default, Torque's `qstat` shows users only their own
+/// jobs, but anyone can list the nodes.
 fn as_nodes_list_it(server: &Server, id: &JobId) -> Result<Vec<Job>> {
     let mut parts = Vec::new();
     for node in server.nodes()? {

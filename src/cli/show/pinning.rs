@@ -1,4 +1,4 @@
-//! Which CPUs each process of a job has bound itself to. It needs no root.
+//! Reads which CPUs each process of a job is bound to. This doesn't need root.
 
 use anyhow::Result;
 use cpusetctl_linux::{
@@ -9,18 +9,19 @@ use cpusetctl_moms::lookups::JobProcesses;
 use cpusetctl_node::LocalJob;
 use serde::Serialize;
 
+/// One process of a job.
 #[derive(Default, Serialize)]
 pub struct Member {
     pub pid: Pid,
     pub name: String,
     pub threads: usize,
-    /// Of all its threads together.
+    /// The CPUs that any of the process's threads may run on.
     pub affinity: Cpus,
     #[serde(skip)]
     running_threads: usize,
 }
 
-/// Those that the caller can see.
+/// The job's processes, as far as the caller is allowed to see them.
 pub fn members(job: &LocalJob) -> Result<Vec<Member>> {
     let read = |pid| {
         let masks: Vec<Cpus> = process::affinities(pid).collect();
@@ -36,7 +37,9 @@ pub fn members(job: &LocalJob) -> Result<Vec<Member>> {
     Ok(pids.filter_map(read).collect())
 }
 
-/// The job's shell is bound to nothing, so only the processes that are count. Pure.
+/// Returns a warning if the job's processes crowd onto some of its CPUs and leave others unused.
+/// Only processes that are bound to a part of the job's CPUs count, which leaves out the job's
+/// shell.
 pub fn crowding(members: &[Member], cpus: &Cpus) -> Option<String> {
     let bound = || {
         members
@@ -44,7 +47,7 @@ pub fn crowding(members: &[Member], cpus: &Cpus) -> Option<String> {
             .filter(|member| !cpus.is_subset(&member.affinity))
     };
     let used = Cpus::union_of(bound().map(|member| &member.affinity));
-    // A library's helper threads sleep, and crowd nobody.
+    // Count only running threads, because a library's sleeping helper threads take no CPU.
     let count: usize = bound().map(|member| member.running_threads.max(1)).sum();
     (count > used.len() && used.len() < cpus.len()).then(|| {
         format!(

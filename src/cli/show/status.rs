@@ -1,4 +1,4 @@
-//! Whether a job waits, runs or has ended, by the server's description. Pure.
+//! Tells from the server's description whether a job is waiting, is running or has ended.
 
 use cpusetctl_pbs::{Flavor, Job, JobState, comment};
 use serde::Serialize;
@@ -7,19 +7,20 @@ use serde::Serialize;
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Queued,
-    /// Its last start has failed, and no later one is known to have succeeded.
+    /// The job's last start has failed, and no later start is known to have succeeded.
     Refused,
     Starting,
     Running,
     Suspended,
-    /// Its run is over, and the server has yet to end or requeue it.
+    /// The job's run is over, and the server has yet to end or requeue the job.
     Exiting,
     Ended,
 }
 
 impl Status {
-    /// Both servers show a job as running for as long as they try to start it. `has_begun` says that
-    /// a node has seen this run begin, which Torque's server can learn most of a minute later.
+    /// Both servers show a job as running for as long as they keep trying to start it. `has_begun`
+    /// says that a node has seen this run begin. Torque's server can learn that almost a minute
+    /// later.
     pub fn of(job: &Job, has_begun: bool) -> Self {
         let is_refused = refusal(job).is_some();
         match job.state {
@@ -41,7 +42,8 @@ impl Status {
     }
 }
 
-/// `HOST: CAUSE`, or where to look for those.
+/// If the job's start was refused, returns `HOST: CAUSE`. If the server has written over those
+/// words, returns where to look for them.
 pub fn refusal(job: &Job) -> Option<&str> {
     let text = job.comment.as_deref()?;
     // OpenPBS's server and Torque's pbs_sched write these words over any comment.
@@ -51,10 +53,10 @@ pub fn refusal(job: &Job) -> Option<&str> {
     ]
     .iter()
     .any(|words| text.contains(words));
-    // OpenPBS keeps the session of an earlier run, so a job without one has never begun.
+    // OpenPBS keeps the session of an earlier run, so a job that has no session has never begun.
     let has_never_begun =
         job.flavor == Flavor::OpenPbs && job.is_being_retried && job.session.is_none();
-    // Only OpenPBS's server logs our words.
+    // OpenPBS's server logs the cause that we give. Torque's logs only which node refused.
     let in_log = match job.flavor {
         Flavor::OpenPbs => "a node: on the server, tracejob tells which, and why",
         Flavor::Torque => {

@@ -218,7 +218,7 @@ impl<'a> Cpusets<'a> {
         }
     }
 
-    /// Which of the job's hosts a line is from that names none.
+    /// Guesses which of the job's hosts a line comes from, for a line that names no host.
     fn guess_host(
         &self,
         line: &ListedCpuset,
@@ -245,8 +245,8 @@ impl<'a> Cpusets<'a> {
             .map(|host| hosts.number(&host.name))
             .zip(job.shown())
             .collect();
-        // The best guess is a host that fits and has no line yet, and the worst a host that doesn't
-        // fit.
+        // Prefer a host for which the server shows these very CPUs. Among equals, prefer a host
+        // that has no line yet.
         let guess = numbered.iter().min_by_key(|(host, shown)| {
             (
                 shown.cpus() != Some(&line.cpus),
@@ -285,7 +285,8 @@ fn only_host(job: &Job) -> Option<&str> {
     }
 }
 
-/// The node that a listing was made on, if all its one-node jobs agree on that.
+/// The node on which a listing was made. It is known if all the listing's single-node jobs run on
+/// the same node.
 fn origin<'a>(listing: &[ListedCpuset], roster: &'a Roster) -> Option<&'a str> {
     let jobs = listing
         .iter()

@@ -1,4 +1,4 @@
-//! What an audit can find, and what mends each.
+//! The kinds of fault that an audit can find, with the meaning and the cure of each.
 
 use cpusetctl_linux::{
     cgroup::MemoryLimit,
@@ -107,9 +107,10 @@ impl Kind {
 #[serde(rename_all = "snake_case")]
 pub enum LimitOrigin {
     Request,
-    /// The job states no memory, so the setting of that name applies.
+    /// The job asks for no memory, so the setting `default_memory` applies.
     DefaultMemory,
-    /// The limit is not the request: that is too small or too large for one, or is unknown.
+    /// The limit isn't the job's request, because the request is unknown, or is too small or too
+    /// large to be a limit.
     Other,
 }
 
@@ -117,27 +118,30 @@ pub enum LimitOrigin {
 pub struct Finding {
     pub kind: Kind,
     pub job: JobId,
-    /// Empty if the input doesn't tell.
+    /// The host on which the fault is. Empty if the input doesn't tell.
     pub host: String,
-    /// The CPUs that each side gives the job; empty where that side has none, or is unknown.
+    /// The CPUs that the server shows, and those that the kernel gives. A set is empty if that side
+    /// has no CPUs for the job, or is unknown.
     pub server: Cpus,
     pub kernel: Cpus,
-    /// For a mismatch in memory nodes: the server's and the kernel's.
+    /// For a mismatch in memory nodes: first the server's nodes, then the kernel's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mems: Option<(Mems, Mems)>,
-    /// For an overlap: the other job, and the CPUs that they share.
+    /// For an overlap: the other job.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub other: Option<JobId>,
+    /// For an overlap: the CPUs that the two jobs share.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shared: Option<Cpus>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pids: Vec<i32>,
-    /// For a memory limit, on the job's own node: what it should be, and the kernel's.
+    /// For a wrong memory limit: first the right limit, then the kernel's. Only an audit on the
+    /// job's own node knows these figures.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<(MemoryLimit, Option<MemoryLimit>)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_origin: Option<LimitOrigin>,
-    /// For GPUs: the server's and the kernel's.
+    /// For a mismatch in GPUs: first the server's GPUs, then the kernel's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpus: Option<(Gpus, Gpus)>,
     pub cure: &'static str,
@@ -168,7 +172,7 @@ impl Finding {
         }
     }
 
-    /// What the columns for the two sides leave unsaid.
+    /// The text for the last column of `audit`, which has what the two lists of CPUs don't show.
     pub fn detail(&self) -> String {
         if let Some((wanted, in_kernel)) = self.memory {
             let in_kernel = in_kernel.map_or("none".to_owned(), |limit| limit.to_string());

@@ -1,4 +1,6 @@
-//! The idle CPUs that a job keeps from others, on its hosts or its vnodes. Each counts for one job.
+//! Counts the CPUs that an exclusive job keeps from other jobs without having been granted them.
+//! For example, an exclusive job with 4 CPUs on a host of 16 keeps 12 idle. No CPU is counted for
+//! two jobs.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -9,26 +11,31 @@ use super::{
     roster::Roster,
 };
 
+/// The idle CPUs that one job holds.
 #[derive(Default)]
 pub struct IdleCpus {
     pub cpus: usize,
+    /// The job holds at least one whole host, and not only vnodes.
     pub has_hosts: bool,
-    /// It holds a host or a vnode whose size the input lacks.
+    /// The true count may be higher, because the input lacks the size of a host or vnode that the
+    /// job holds.
     pub is_at_least: bool,
 }
 
+/// The cluster's CPUs that haven't been counted for any job yet.
 pub struct SpareCpus<'a> {
     hosts: HostNumbers,
     records: BTreeMap<usize, HostRecords<'a>>,
-    /// What no job was granted or holds, on each host whose size is known.
+    /// For each host whose size is known, the number of CPUs that no job was granted or holds.
     left: HashMap<usize, usize>,
     taken_vnodes: HashSet<&'a str>,
-    /// For a job without `exec_vnode`: by its number, the vnodes whose state says that it has them.
+    /// For each job's number, the vnodes whose state `job-exclusive` shows that the job holds them.
+    /// This is the only sign for a job whose `exec_vnode` isn't in the input.
     by_state: HashMap<usize, Vec<&'a ServerNode>>,
 }
 
 impl<'a> SpareCpus<'a> {
-    /// `jobs` are all that hold CPUs.
+    /// `jobs` must have every job that holds CPUs.
     pub fn new<'j>(
         nodes: &'a [ServerNode],
         roster: &Roster,
@@ -74,7 +81,9 @@ impl<'a> SpareCpus<'a> {
         }
     }
 
-    /// `number` is the job's in the roster. `single_job` says that every job has its nodes to itself.
+    /// Takes the CPUs that this job keeps idle out of the spare CPUs, and returns their count.
+    /// `number` is the job's number in the roster. `single_job` says that every job has its nodes
+    /// to itself.
     pub fn take(&mut self, job: &Job, number: usize, single_job: bool) -> IdleCpus {
         let mut idle = IdleCpus::default();
         let described = job

@@ -1,21 +1,22 @@
-//! The hosts of an input, from records of nodes and vnodes that can overlap.
+//! Groups the records of `pbsnodes` by host. The input can describe a host several times: as a
+//! whole, as its vnodes, or under both a short and a full name.
 
 use std::collections::{BTreeMap, HashMap};
 
 use compact_str::CompactString;
 use cpusetctl_pbs::{Flavor, ServerNode, same_host, short_name};
 
-/// One host's records, each once. Of two under one name, the later counts.
+/// The records of one host. If two records have the same name, the later record counts.
 #[derive(Default)]
 pub struct HostRecords<'a> {
-    /// By their names.
+    /// The vnodes, by name. The vnode that has the host's own name is stored under the empty name.
     pub vnodes: BTreeMap<&'a str, &'a ServerNode>,
-    /// What `pbsnodes -a` makes of all its vnodes.
+    /// The record in which `pbsnodes -a` adds up all the host's vnodes.
     sum: Option<&'a ServerNode>,
 }
 
 impl<'a> HostRecords<'a> {
-    /// By the hosts' numbers, and so in the order of the input.
+    /// The key is the host's number, so the hosts come in the order of the input.
     pub fn by_host(nodes: &'a [ServerNode], hosts: &mut HostNumbers) -> BTreeMap<usize, Self> {
         let mut all = BTreeMap::<_, Vec<_>>::new();
         for node in nodes {
@@ -52,7 +53,8 @@ impl<'a> HostRecords<'a> {
         self.vnodes.values().filter_map(|vnode| vnode.np).sum()
     }
 
-    /// HostRecords that add up to the host: its vnodes, unless some of those are missing.
+    /// A set of records that covers the host exactly once. These are its vnodes. If some vnodes are
+    /// missing from the input, the record of their sum is used instead.
     pub fn parts(&self) -> Vec<&'a ServerNode> {
         match self.sum {
             Some(sum) if self.vnodes.is_empty() || sum.np > Some(self.cpus_of_vnodes()) => {
@@ -69,7 +71,7 @@ impl<'a> HostRecords<'a> {
             .reduce(usize::saturating_add)
     }
 
-    /// The record of that very vnode.
+    /// The record of the vnode with that name. The sum of a host's vnodes never stands in for it.
     pub fn vnode(&self, name: &str) -> Option<&'a ServerNode> {
         let own = self
             .vnodes
@@ -78,7 +80,8 @@ impl<'a> HostRecords<'a> {
         self.vnodes.get(name).or(own).copied()
     }
 
-    /// Empty if unknown.
+    /// The `sharing` attribute of a vnode, or else that of its host. Empty if the input has
+    /// neither.
     pub fn sharing_of(&self, vnode: &str) -> &'a str {
         let record = self
             .vnode(vnode)
@@ -88,7 +91,7 @@ impl<'a> HostRecords<'a> {
     }
 }
 
-/// Gives each host a number, which `n1` and `n1.example.org` share.
+/// Gives each host a number, counting from 0. `n1` and `n1.example.org` get the same number.
 #[derive(Default)]
 pub struct HostNumbers {
     by_short_name: HashMap<CompactString, Vec<usize>>,

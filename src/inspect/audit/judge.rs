@@ -106,8 +106,9 @@ impl JobOnHost<'_> {
             && (self.host.count == 0 || is_only_listed && self.host.count == 1 && has_whole_node)
     }
 
-    /// Torque's sisters are ready before the first node's prologue writes the layout. Until then
-    /// the comment has none, or an earlier run's.
+    /// Whether the job's comment may just be late. On Torque, a job's other hosts (its sisters) are
+    /// ready before the first host's prologue publishes the layout. Until then the comment has no
+    /// layout, or has the layout of an earlier run.
     fn awaits_layout(&self, cpuset: &Cpuset) -> bool {
         let is_outdated = match &self.shown {
             Shown::Published { cpus, mems } => {
@@ -122,10 +123,11 @@ impl JobOnHost<'_> {
             && self.is_young()
     }
 
-    /// Only for a job that was started with others hidden.
+    /// Compares the GPUs that the job can open with those that the server shows. That is possible
+    /// only for a job from which the other GPUs are hidden.
     pub fn judge_gpus(&self, cpuset: &Cpuset, shown: impl Fn() -> Option<Gpus>) -> Option<Finding> {
         let job = self.job;
-        // Without a state, the record has been through grep.
+        // A record without a state has been through grep, and may have lost its GPUs too.
         let is_whole = job.detail == Detail::Full && job.state != JobState::Unstated;
         let open = cpuset
             .gpus
@@ -138,7 +140,8 @@ impl JobOnHost<'_> {
         })
     }
 
-    /// An error is the reason why there is no telling.
+    /// Compares the job's CPUs and memory nodes. `Ok(None)` means that the two sides agree. An
+    /// error is the reason why they can't be compared.
     pub fn judge(&self, cpuset: &Cpuset) -> Result<Option<Finding>, &'static str> {
         let (job, flags) = (self.job, cpuset.flags);
         let finding = |kind, server: Option<&Cpus>| {
@@ -167,8 +170,8 @@ impl JobOnHost<'_> {
             _ if job.comment.is_none() && (flags.published || flags.exclusive) => Err(
                 "its layout is published or it is exclusive, which only qstat -f shows, to its owner or an operator",
             ),
-            // The first node's entry comes with the job's session, and a sister's with its next
-            // poll.
+            // On OpenPBS, the first host's layout reaches the server with the job's session.
+            // Another host's layout comes later, when that host is next polled.
             _ if flags.published
                 && job.flavor == Flavor::OpenPbs
                 && (self.host.entry > 0 || job.session.is_none()) =>

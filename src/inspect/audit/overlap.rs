@@ -13,7 +13,7 @@ pub struct RunningJob<'a> {
     id: &'a JobId,
     host: usize,
     host_name: &'a str,
-    /// What the server has given it: Torque's slots, or OpenPBS's published CPUs.
+    /// What the server has given the job: its slots on Torque, or its published CPUs on OpenPBS.
     given: Cpus,
     shown: Option<Cpus>,
     in_kernel: Cpus,
@@ -40,8 +40,9 @@ impl<'a> RunningJob<'a> {
     }
 }
 
-/// Kernel is compared with kernel and server with server. One job's cpuset on the CPUs that the
-/// server shows for another is only that job's mismatch.
+/// Two jobs overlap if their cpusets share a CPU, or if the server has given both the same CPU. The
+/// sides are never mixed. If one job's cpuset has CPUs that the server shows for another job, that
+/// is only a mismatch of the first job.
 pub fn find(mut jobs: Vec<RunningJob>) -> Vec<Finding> {
     jobs.sort_by_cached_key(|job| job.host);
     let mut findings = Vec::new();
@@ -70,8 +71,8 @@ pub fn find(mut jobs: Vec<RunningJob>) -> Vec<Finding> {
     findings
 }
 
-/// Finds enough overlapping pairs to name each job that shares a CPU. Listing every pair would take
-/// n² for n jobs on one CPU.
+/// Finds enough overlapping pairs to name each job that shares a CPU. It doesn't list every pair,
+/// because n jobs on one CPU would make about n² pairs.
 fn pairs<'t, 'a>(
     jobs: &'t [RunningJob<'a>],
     side: for<'s> fn(&'s RunningJob) -> &'s Cpus,
@@ -83,6 +84,7 @@ fn pairs<'t, 'a>(
         .collect();
     ranges.sort_unstable();
     let mut pairs = Vec::new();
+    // This is the highest CPU in the ranges so far, and the job that has it.
     let mut furthest: Option<(u32, usize)> = None;
     for ((first, last), index) in ranges {
         if let Some((_, other)) = furthest.filter(|&(end, _)| first <= end) {

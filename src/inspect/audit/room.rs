@@ -1,4 +1,5 @@
-//! Where a new job would find room: each host's CPUs and GPUs, and how many of them are free.
+//! Works out where a new job would find room: how many CPUs and GPUs each host has, and how many of
+//! them are free.
 
 use std::collections::{HashMap, HashSet};
 
@@ -9,18 +10,18 @@ use serde::Serialize;
 
 use super::hosts::{HostNumbers, HostRecords};
 
-/// By the job's number and the host's short name.
+/// Each job's GPUs, by the job's sequence number and then by the host's short name.
 type GpusOfJobs<'a> = HashMap<&'a str, HashMap<CompactString, Option<Gpus>>>;
 
-/// `None` is what the input doesn't tell.
+/// The room on one host. A count is `None` if the input doesn't tell it.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Room {
     pub name: String,
     pub state: String,
     pub cpus: Option<usize>,
-    /// What jobs were granted.
+    /// The CPUs that jobs were granted.
     pub used_cpus: Option<usize>,
-    /// What a new job could get.
+    /// The CPUs that a new job could get. A host that is offline has none.
     pub free_cpus: Option<usize>,
     pub gpus: usize,
     pub free_gpus: Option<usize>,
@@ -30,14 +31,16 @@ pub struct Room {
 #[derive(Debug, Default, PartialEq, Serialize)]
 pub struct Largest {
     pub on_one_node: usize,
-    /// Of the requests for the same number of CPUs on each node, that with most CPUs.
+    /// `nodes` and `cpus_each` describe the largest request that asks for the same number of CPUs
+    /// on each node, such as `nodes=3:ppn=8`.
     pub nodes: usize,
     pub cpus_each: usize,
     /// The free CPUs of some node are unknown, so a larger job may fit.
     pub is_at_least: bool,
 }
 
-/// In the order of the input. `single_job` says that every job has its nodes to itself.
+/// Returns the hosts in the order of the input. `single_job` says that every job has its nodes to
+/// itself.
 pub fn rooms(jobs: &[Job], nodes: &[ServerNode], single_job: bool) -> Vec<Room> {
     let has_gpus = nodes.iter().any(|node| node.gpus > 0);
     let whole = jobs
@@ -56,11 +59,12 @@ pub fn rooms(jobs: &[Job], nodes: &[ServerNode], single_job: bool) -> Vec<Room> 
     let hosts = HostRecords::by_host(nodes, &mut HostNumbers::default());
     hosts
         .values()
-        .map(|records| fold(&records.parts(), &jobs, single_job))
+        .map(|records| room_of_host(&records.parts(), &jobs, single_job))
         .collect()
 }
 
-fn fold(vnodes: &[&ServerNode], jobs: &GpusOfJobs, single_job: bool) -> Room {
+/// Adds up the vnodes of one host.
+fn room_of_host(vnodes: &[&ServerNode], jobs: &GpusOfJobs, single_job: bool) -> Room {
     let has_jobs = |vnode: &&ServerNode| !vnode.jobs.is_empty() || vnode.has_unnamed_jobs;
     let is_taken = single_job && vnodes.iter().any(has_jobs);
     let sum = |count: &dyn Fn(&ServerNode) -> Option<usize>| {
@@ -99,8 +103,9 @@ fn fold(vnodes: &[&ServerNode], jobs: &GpusOfJobs, single_job: bool) -> Room {
     }
 }
 
-/// `None` if the state doesn't tell. `<various>` is a host whose vnodes differ, and none of them
-/// need be free: one can be offline, and the other offline and busy.
+/// Whether the vnode's state lets it take new jobs, or `None` if the state doesn't tell. The state
+/// `<various>` belongs to a host whose vnodes differ. Such a host need not have a free vnode: one
+/// vnode can be offline while another is offline and busy.
 fn takes_jobs(vnode: &ServerNode) -> Option<bool> {
     let is_open = |state: &str| matches!(state.trim(), "free" | "job-sharing" | "time-shared");
     match vnode.state.as_str() {
@@ -110,7 +115,8 @@ fn takes_jobs(vnode: &ServerNode) -> Option<bool> {
     }
 }
 
-/// OpenPBS's JSON lists a node's jobs without their slots.
+/// Returns `None` if the record has no count and lists its jobs without slots, as OpenPBS's JSON
+/// does.
 fn used_cpus(vnode: &ServerNode) -> Option<usize> {
     let slots = || vnode.jobs.iter().map(|(_, slots)| slots);
     let by_slots = slots()

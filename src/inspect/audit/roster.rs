@@ -1,4 +1,5 @@
-//! One list of jobs, out of sources that overlap and spell names differently.
+//! Merges the server's side into one list of jobs, the roster. The input can describe a job several
+//! times: in `qstat -f`, in a table that cuts its id short, and in the list of jobs on a node.
 
 use std::{cell::RefCell, collections::HashMap};
 
@@ -11,20 +12,26 @@ use smallvec::{SmallVec, smallvec};
 
 use super::hosts::{HostNumbers, HostRecords};
 
-/// Looking at no more of a job's records keeps a flood of forged ones from taking quadratic time.
-const COMPARED: usize = 8;
+/// A new record is compared with at most this many records of the same job. Otherwise a flood of
+/// forged records would take quadratic time.
+const MOST_COMPARED: usize = 8;
 
+/// The jobs, each with a number and with one or more versions. A job has several versions if the
+/// input has equally detailed records of it that disagree.
 pub struct Roster<'a> {
-    /// The jobs stay where they were read, since a copy would double the memory.
+    /// The records stay in the caller's list, because a copy would double the memory that is
+    /// needed.
     records: &'a mut Vec<Job>,
-    /// Each job's records; nearly always one. Where two disagree, either may be forged.
+    /// For each job, the positions of its versions in `records`. Nearly every job has one version.
+    /// If two disagree then either may be forged, so both are kept.
     jobs: Vec<SmallVec<[usize; 2]>>,
-    /// Whether any job came from qstat, which unlike pbsnodes also lists suspended jobs.
+    /// Whether any job came from `qstat`. Unlike `pbsnodes`, it also lists suspended jobs.
     pub has_qstat: bool,
     /// The jobs that the server has said it doesn't know.
     unknown: &'a [JobId],
     by_sequence: HashMap<CompactString, SmallVec<[usize; 2]>>,
-    /// For each wide job that has been asked about, where its hosts are.
+    /// An index of the hosts of each job that has many. It is built when the job is first asked
+    /// about.
     positions: RefCell<HashMap<*const Job, ByName>>,
 }
 
@@ -48,7 +55,7 @@ impl<'a> Roster<'a> {
         roster
     }
 
-    /// Jobs have the numbers from 0 up to this.
+    /// The number of jobs. Their numbers count from 0.
     pub fn len(&self) -> usize {
         self.jobs.len()
     }
@@ -61,10 +68,11 @@ impl<'a> Roster<'a> {
         self.jobs[job].iter().map(|&record| &self.records[record])
     }
 
-    /// `qstat -a` cuts the server's name short, with or without saying so.
+    /// Returns the job's number. `qstat -a` cuts the server's name short in an id, and doesn't
+    /// always mark the cut. So a row with `12.hea` is a record of the job `12.head`.
     pub fn find(&self, id: &JobId) -> Option<usize> {
         let is_cut = |job: &Job| job.detail.is_row() && id.server().starts_with(job.id.server());
-        self.alike(id)
+        self.with_same_sequence(id)
             .find(|&job| self.first(job).id.matches(id) || is_cut(self.first(job)))
     }
 
@@ -72,10 +80,10 @@ impl<'a> Roster<'a> {
         self.unknown.iter().any(|unknown| unknown.matches(id))
     }
 
-    /// As `ExecHost::host`, in a time that doesn't grow with the job's hosts.
+    /// Finds a host of the job as `ExecHost::host` does, but stays fast for a job with many hosts.
     pub fn host_in<'j>(&self, job: &'j Job, name: &str) -> Option<&'j Host> {
         let all = &job.exec_host.0;
-        if all.len() <= COMPARED {
+        if all.len() <= MOST_COMPARED {
             return find_host(all, |host| &host.name, name);
         }
         let mut positions = self.positions.borrow_mut();
@@ -97,7 +105,8 @@ impl<'a> Roster<'a> {
         find_host(&alike, |host| &host.name, name).copied()
     }
 
-    fn alike(&self, id: &JobId) -> impl Iterator<Item = usize> {
+    /// The jobs whose ids have the same part before the server's name.
+    fn with_same_sequence(&self, id: &JobId) -> impl Iterator<Item = usize> {
         self.by_sequence
             .get(id.sequence())
             .into_iter()
@@ -105,6 +114,8 @@ impl<'a> Roster<'a> {
             .copied()
     }
 
+    /// Files a record as a new job, or as a new version of a job, or uses it to complete a more
+    /// detailed record. The most detailed records must be added first.
     fn add(&mut self, record: usize) {
         let new = &self.records[record];
         let is_cut_from = |&job: &usize| {
@@ -112,7 +123,7 @@ impl<'a> Roster<'a> {
         };
         let Some(job) = self
             .find(&new.id)
-            .or_else(|| self.alike(&new.id).find(is_cut_from))
+            .or_else(|| self.with_same_sequence(&new.id).find(is_cut_from))
         else {
             self.by_sequence
                 .entry(new.id.sequence().into())
@@ -121,21 +132,22 @@ impl<'a> Roster<'a> {
             return self.jobs.push(smallvec![record]);
         };
         if fullness(new) != fullness(self.first(job)) {
-            let poorer = new.clone();
+            let lesser = new.clone();
             return self.jobs[job]
                 .iter()
-                .take(COMPARED)
-                .for_each(|&fuller| complete(&mut self.records[fuller], &poorer));
+                .take(MOST_COMPARED)
+                .for_each(|&fuller| complete(&mut self.records[fuller], &lesser));
         }
         let same = |old: &Job| {
             (&old.state, &old.exec_host, &old.published, old.exclusive)
                 == (&new.state, &new.exec_host, &new.published, new.exclusive)
         };
-        if !self.versions(job).take(COMPARED).any(same) {
+        if !self.versions(job).take(MOST_COMPARED).any(same) {
             self.jobs[job].push(record);
         }
     }
 
+    /// Makes a record for each job that `pbsnodes` lists, unless `qstat -f` has told everything.
     fn add_from_nodes(&mut self, nodes: &[ServerNode]) {
         let mut listed: Vec<Job> = Vec::new();
         let mut positions = HashMap::new();
@@ -205,35 +217,36 @@ fn has_slots(job: &Job) -> bool {
         .is_some_and(|host| !host.slots.is_empty())
 }
 
-/// Takes from a poorer source what the fuller one lacks.
-fn complete(fuller: &mut Job, poorer: &Job) {
-    if !has_slots(fuller) && has_slots(poorer) || fuller.exec_host.0.is_empty() {
-        fuller.exec_host = ExecHost::clone(&poorer.exec_host);
+/// Copies from a less detailed record whatever the more detailed record lacks.
+fn complete(fuller: &mut Job, lesser: &Job) {
+    if !has_slots(fuller) && has_slots(lesser) || fuller.exec_host.0.is_empty() {
+        fuller.exec_host = ExecHost::clone(&lesser.exec_host);
     }
-    if poorer.id.as_str().len() > fuller.id.as_str().len() {
-        fuller.id = poorer.id.clone();
+    if lesser.id.as_str().len() > fuller.id.as_str().len() {
+        fuller.id = lesser.id.clone();
     }
-    fuller.exclusive |= poorer.exclusive && fuller.detail.is_row();
-    if poorer.flavor == Flavor::OpenPbs {
-        fuller.flavor = poorer.flavor;
+    fuller.exclusive |= lesser.exclusive && fuller.detail.is_row();
+    if lesser.flavor == Flavor::OpenPbs {
+        fuller.flavor = lesser.flavor;
     }
     fuller.vnode_cpus = fuller
         .vnode_cpus
-        .or(poorer.vnode_cpus.filter(|_| fuller.detail < Detail::Full));
+        .or(lesser.vnode_cpus.filter(|_| fuller.detail < Detail::Full));
+    // An exact count beats a lower bound, and a larger lower bound beats a smaller.
     let certainty = |asked: &Asked| {
         (
             asked.way != Way::AtLeast,
             asked.cpus * usize::from(asked.way == Way::AtLeast),
         )
     };
-    let both = poorer.asked.clone().into_iter().chain(fuller.asked.take());
+    let both = lesser.asked.clone().into_iter().chain(fuller.asked.take());
     fuller.asked = both.max_by_key(certainty);
     if fuller.state == JobState::Unstated {
-        fuller.state = poorer.state;
+        fuller.state = lesser.state;
     }
     for (ours, theirs) in [
-        (&mut fuller.user, &poorer.user),
-        (&mut fuller.queue, &poorer.queue),
+        (&mut fuller.user, &lesser.user),
+        (&mut fuller.queue, &lesser.queue),
     ] {
         if ours.is_empty() {
             ours.clone_from(theirs);

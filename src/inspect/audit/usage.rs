@@ -1,4 +1,4 @@
-//! CPUs that running jobs asked for, were granted, and keep from others.
+//! Counts the CPUs that running jobs asked for, were granted, and keep from other jobs.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::{held::SpareCpus, roster::Roster};
 
-/// The row of all jobs whose user or queue the input doesn't give.
+/// The name of the row for all jobs whose user or queue isn't in the input.
 pub const UNKNOWN: &str = "?";
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -25,15 +25,16 @@ pub struct Row {
     pub requested: usize,
     pub granted: usize,
     pub held: usize,
-    /// The input lacks something that would make `held` larger.
+    /// `held` is only a lower bound, because the input lacks something.
     pub held_is_at_least: bool,
-    /// The same goes for `requested` and `granted`.
+    /// `requested` and `granted` are only lower bounds too.
     pub all_are_at_least: bool,
-    /// Why the three differ.
+    /// Why `requested`, `granted` and `held` differ, or why they are uncertain.
     pub reasons: Vec<&'static str>,
 }
 
-/// The largest `held` comes first. `single_job` says that every job has its nodes to itself.
+/// Returns the rows, with the row that holds most CPUs first. `single_job` says that every job has
+/// its nodes to itself.
 pub fn usage(jobs: &mut Vec<Job>, nodes: &[ServerNode], by: By, single_job: bool) -> Vec<Row> {
     let roster = Roster::new(jobs, nodes, &[]);
     let with_members: HashSet<_> = (0..roster.len())
@@ -41,11 +42,12 @@ pub fn usage(jobs: &mut Vec<Job>, nodes: &[ServerNode], by: By, single_job: bool
         .filter(|job| !job.id.is_array_parent())
         .filter_map(|job| job.id.array())
         .collect();
+    // An array's parent stands in for its members only if the input has none of them.
     let holds_cpus = |job: &&Job| match job.id.array().filter(|_| job.id.is_array_parent()) {
         Some(array) => job.state == JobState::Running && !with_members.contains(array),
         None => job.is_running() || job.state == JobState::Exiting,
     };
-    // Of a job's versions the largest counts, so that a forged one hides nothing.
+    // The largest version of a job counts, so that a forged record can't hide any CPUs.
     let jobs: Vec<_> = (0..roster.len())
         .filter_map(|number| {
             let versions = roster.versions(number).filter(holds_cpus);
@@ -92,7 +94,7 @@ pub fn usage(jobs: &mut Vec<Job>, nodes: &[ServerNode], by: By, single_job: bool
         }
 
         let idle = spare.take(job, number, single_job);
-        // Only what the input shows on the hosts was taken off their spare CPUs.
+        // The idle CPUs are what is left after those in `exec_host`, so add them to that count.
         let held = granted.max(job.exec_host.total_slots().min(granted) + idle.cpus);
         let held = if counted.is_some() && job.exec_host.0.is_empty() {
             granted + idle.cpus
@@ -125,7 +127,7 @@ pub fn usage(jobs: &mut Vec<Job>, nodes: &[ServerNode], by: By, single_job: bool
     rows
 }
 
-/// Counted from the allocation; `None` if the input doesn't show that.
+/// The number of CPUs in the job's allocation, or `None` if the input doesn't show it.
 fn granted(job: &Job) -> Option<usize> {
     let has_slots = job
         .exec_host
@@ -136,7 +138,8 @@ fn granted(job: &Job) -> Option<usize> {
         .vnode_cpus
         .or(has_slots.then(|| job.exec_host.total_slots()))?;
     match &job.asked {
-        // OpenPBS grants what was asked for. Its `exec_host` has 0 for a chunk that spans vnodes.
+        // OpenPBS always grants the whole request, but its `exec_host` says 0 for a chunk that
+        // spans vnodes. So without `exec_vnode`, the request is the better count.
         Some(asked)
             if job.flavor == Flavor::OpenPbs && job.vnodes.is_none() && asked.cpus > counted =>
         {

@@ -1,5 +1,5 @@
-//! The kernel's side as admins list it: `grep`, `head` or `cat` of `cpuset.cpus` files, with or
-//! without the `HOST: ` that pdsh and clush put in front.
+//! Reads listings of `cpuset.cpus` files that were made with `grep`, `head` or `cat`. A line can
+//! start with the `HOST: ` that pdsh and clush put in front.
 
 use anyhow::Context;
 use cpusetctl_linux::sets::Cpus;
@@ -10,16 +10,16 @@ use crate::audit::ListedCpuset;
 
 #[derive(Default)]
 pub struct Reader {
-    /// A file whose content is on the next line.
+    /// The cpuset that the previous line has named. Its CPUs are expected on this line.
     awaited: Option<ListedCpuset>,
     is_listing: bool,
 }
 
 impl Reader {
-    /// Whether the line was part of such a listing.
+    /// Returns whether the line was part of such a listing.
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
         let awaited = self.awaited.take();
-        // Every other line of the input comes through here too.
+        // Every line of the input comes through here, so start with a cheap test for a file's name.
         let may_name_file = line.text.len() < 4096
             && memchr::memrchr(b'/', line.text.as_bytes()).is_some_and(|at| {
                 matches!(line.text.as_bytes().get(at + 1), Some(b'c' | b'm' | b'e'))
@@ -56,7 +56,8 @@ impl Reader {
                     .parse::<Cpus>()
                     .with_context(|| format!("the cpuset of job {}", cpuset.job))
                 {
-                    // On v2 an empty file means the parent's CPUs, which this doesn't tell.
+                    // On cgroup v2, an empty file means the parent's CPUs, which the listing
+                    // doesn't show.
                     Ok(cpus) if cpus.is_empty() => {}
                     Ok(cpus) => saved.cpusets.push(ListedCpuset { cpus, ..cpuset }),
                     Err(error) => saved.reject(&error),
@@ -68,7 +69,8 @@ impl Reader {
     }
 }
 
-/// The directory, the file and its content, from `PATH:LIST`, `==> PATH <==` or `$ cat PATH`.
+/// Takes apart `PATH:LIST` from grep, `==> PATH <==` from head, or a typed `cat PATH`. Returns the
+/// directory, the file's name, and the file's content if that is on the same line.
 fn named_file(text: &str) -> Option<(&str, &str, Option<&str>)> {
     let (directory, rest) = text.trim_end_matches(" <==").rsplit_once('/')?;
     let (file, list) = rest
@@ -85,7 +87,8 @@ fn named_file(text: &str) -> Option<(&str, &str, Option<&str>)> {
         .then_some((directory, file, list))
 }
 
-/// `None` for memory nodes, and for a directory that is no job's.
+/// The cpuset that a path names, as yet without CPUs. Returns `None` for a file of memory nodes,
+/// and for a directory that isn't named after a job.
 fn cpuset(directory: &str, file: &str, host: Option<&str>, listing: usize) -> Option<ListedCpuset> {
     let mut names = directory
         .rsplit([' ', '\t'])

@@ -1,18 +1,20 @@
-//! OpenPBS's `-F dsv`: a record on each line, as `Job Id: 1.s|Job_Name=x|…` or `Name=n1|Mom=n1|…`.
+//! Reads OpenPBS's `-F dsv`. Each record is one line, such as `Job Id: 1.s|Job_Name=x|…` or
+//! `Name=n1|Mom=n1|…`.
 
 use anyhow::{Result, anyhow};
 use cpusetctl_pbs::Attributes;
 
 use super::{Kind, Line, lines::PIECE_BYTES, records};
 
-/// How a record starts, its second field, and what `Attributes` calls its first.
+/// The forms of record. Each has the start of its line, the start of its second field, its kind,
+/// and the attribute under which its first field is stored.
 const FORMS: [(&str, &str, Kind, &str); 3] = [
     ("Job Id:", "Job_Name=", Kind::Job, "Job_Id"),
     ("Name=", "Mom=", Kind::Node, "name"),
     ("vnode=", "state=", Kind::Node, "name"),
 ];
 
-/// `None` if the line is no such record.
+/// Returns `None` if the line isn't such a record.
 pub fn record(line: &Line) -> Option<Result<(Kind, Attributes)>> {
     let (start, second, kind, key) = FORMS
         .iter()
@@ -20,7 +22,7 @@ pub fn record(line: &Line) -> Option<Result<(Kind, Attributes)>> {
     let (head, _) = line.text[start.len()..]
         .split_once(second)
         .filter(|_| !line.is_continued)?;
-    // `-D` chooses the delimiter, so it is whatever follows the name.
+    // The option `-D` can choose any delimiter, so take whatever follows the record's name.
     let name = head.trim_end_matches(|last: char| !last.is_alphanumeric() && last != ']');
     let delimiter = Some(&head[name.len()..]).filter(|delimiter| !delimiter.is_empty())?;
     if line.text.len() >= PIECE_BYTES {
@@ -30,7 +32,7 @@ pub fn record(line: &Line) -> Option<Result<(Kind, Attributes)>> {
     }
     let fields = fields(&line.text[start.len() + head.len()..], delimiter);
     let named = fields.iter().map(|(field, value)| {
-        // As `pbsnodes -S` calls them in JSON.
+        // Use the names that the JSON of `pbsnodes -S` has for these fields.
         let field = if *start == "vnode=" {
             field.replace("state", "State").replace("(f/t)", " f/t")
         } else {
@@ -48,7 +50,8 @@ pub fn record(line: &Line) -> Option<Result<(Kind, Attributes)>> {
     )))
 }
 
-/// qstat puts a backslash before a delimiter in a value, and pbsnodes doesn't.
+/// Splits a record into names and values. A value can contain the delimiter. qstat then puts a
+/// backslash before the delimiter, but pbsnodes doesn't.
 fn fields<'a>(text: &'a str, delimiter: &str) -> Vec<(&'a str, String)> {
     let is_name = |name: &str| {
         name.bytes()

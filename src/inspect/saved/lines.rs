@@ -1,21 +1,21 @@
-//! Cuts the input into lines, without what mail and ticket systems put round them.
+//! Cuts the input into lines, and removes what mail programs, web pages and terminals have added.
 
 use std::io::{self, BufRead};
 
-/// `qstat -x` prints one line for a whole cluster. Such a line is handed on in pieces of about this
-/// size, each of which ends with a tag or an object where it can.
+/// `qstat -x` prints a whole cluster on one line. Such a line is handed on in pieces of about this
+/// size. Where possible, a piece ends at the end of an XML tag or of a JSON object.
 pub const PIECE_BYTES: usize = 1 << 20;
 const ESCAPE: u8 = 0x1b;
 const TAB_WIDTH: usize = 8;
 
 pub struct Line<'a> {
-    /// Trimmed.
+    /// The line without the blanks around it.
     pub text: &'a str,
     pub indent: usize,
-    /// It goes on from the piece before.
+    /// This is a later piece of a very long line.
     pub is_continued: bool,
     pub number: usize,
-    /// No client prints that byte.
+    /// The line contains a NUL byte, which no client prints.
     pub has_nul: bool,
 }
 
@@ -25,7 +25,7 @@ pub struct Lines<R> {
     text: String,
     finished_lines: usize,
     is_continued: bool,
-    /// Bytes read so far.
+    /// The number of bytes read so far.
     pub position: u64,
 }
 
@@ -50,7 +50,7 @@ impl<R: BufRead> Lines<R> {
         if self.bytes.is_empty() {
             return Ok(None);
         }
-        // No early exit, so that the compiler can check many bytes at once.
+        // `fold` has no early exit, which lets the compiler check many bytes at once.
         let is_plain = !self.bytes.iter().fold(false, |odd, &byte| {
             odd | (byte >= 0x80) | (byte == ESCAPE) | (byte == 0)
         });
@@ -81,7 +81,7 @@ impl<R: BufRead> Lines<R> {
         }))
     }
 
-    /// Returns the last byte that it read.
+    /// Reads the next line or piece into `bytes`, and returns its last byte.
     fn read_piece(&mut self) -> io::Result<Option<u8>> {
         self.bytes.clear();
         while self.bytes.len() < 2 * PIECE_BYTES {
@@ -101,7 +101,7 @@ impl<R: BufRead> Lines<R> {
     }
 }
 
-/// Without the `> > ` of a reply, and with the indentation that follows it.
+/// Removes the `> > ` that a mail reply puts in front of a line. The indentation after it stays.
 fn unquoted(mut line: &str) -> &str {
     while let Some(rest) = line.trim_ascii_start().strip_prefix('>') {
         line = rest.strip_prefix(' ').unwrap_or(rest);
@@ -109,8 +109,8 @@ fn unquoted(mut line: &str) -> &str {
     line
 }
 
-/// Without the colours that grep adds on a terminal. Any other escape stays, to be spelled out
-/// later.
+/// Removes the colours that grep adds on a terminal. Any other escape sequence stays, and is made
+/// harmless when it is printed.
 fn uncoloured(line: &str) -> String {
     let mut parts = line.split("\x1b[");
     let mut plain = parts.next().unwrap_or("").to_owned();

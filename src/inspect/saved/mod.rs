@@ -1,8 +1,10 @@
-//! Reads what admins save or paste: any of the clients' formats and listings of cpuset files, alone
-//! or mixed, with prose between them. It streams, and keeps only what a comparison needs.
+//! Reads what admins save or paste: the output of the PBS clients in any format, and listings of
+//! cpuset files. They can be mixed in one file, with prose between them. The input is read as a
+//! stream, and only what the commands need is kept.
 //!
-//! Users control values in this text, and can imitate any line. So no format is a mode that lasts:
-//! each record is found by its own first line, and whatever one holds can damage only that one.
+//! Users control some values in this text, such as a job's variables, and so can imitate any line.
+//! For that reason the reader never settles on one format for the rest of a file. It recognises
+//! each record by the record's own first line, so the text in one record can't damage the next.
 
 mod accounting;
 mod cpuset_lines;
@@ -32,12 +34,15 @@ use lines::{Line, Lines};
 use crate::audit::{self, Audit, KernelSide, ListedCpuset, Scope, ServerSide};
 
 const MAX_NOTES: usize = 100;
-/// A cluster of 100,000 jobs on 10,000 nodes comes to a fifth of this.
+/// The limit on jobs, nodes and cpusets together. A cluster with 100,000 jobs on 10,000 nodes comes
+/// to a fifth of it.
 const MOST_RECORDS: usize = 1_000_000;
-/// A table of that many takes 500 MB, and doubles soon after.
+/// The limit on jobs in accounting logs. A table of this many takes 500 MB, and doubles in size
+/// soon after.
 const MOST_LOGGED_JOBS: usize = 7_000_000;
 const OF_QUEUES: &str = "qstat -q, -Q and -B show queues and servers, and no jobs";
 
+/// Everything that has been read from the inputs.
 #[derive(Debug, Default)]
 pub struct Saved {
     pub jobs: Vec<Job>,
@@ -46,22 +51,26 @@ pub struct Saved {
     /// Why each of the first few damaged records was left out.
     pub damage: Vec<String>,
     pub damaged: usize,
-    /// Doubts that left nothing out.
+    /// Warnings that didn't cause a record to be left out.
     pub notes: Vec<String>,
-    /// The input has a listing of jobs that is empty, or a log.
+    /// The input has an empty list of jobs, or an accounting log. So if there are no jobs, the
+    /// reason is that none runs, and not that the input is wrong.
     pub is_idle: bool,
-    /// That the input has a form which tells nothing of jobs, by its name.
+    /// Set if the input has output that tells nothing about jobs, such as that of `qstat -Q`. The
+    /// text says which output that is.
     pub unread: Option<&'static str>,
     log: running::Log,
-    /// A job counts once for each of its hosts, and again on each node that lists it.
+    /// The size of the jobs so far, for `MOST_RECORDS`. A job counts once for each of its hosts,
+    /// and once more for each node that lists it.
     job_parts: usize,
-    /// The input and the line that is being read, for those messages.
+    /// The name of the input and the number of the line that is being read, for messages.
     source: String,
     line: usize,
-    /// Counts runs of neighbouring cpuset lines.
+    /// The number of cpuset listings so far. A listing is a run of neighbouring lines.
     listings: usize,
 }
 
+/// A reader for each format. Each line is offered to them in turn, until one takes it.
 #[derive(Default)]
 struct Readers {
     cpusets: cpuset_lines::Reader,
@@ -74,7 +83,7 @@ struct Readers {
 }
 
 impl Saved {
-    /// Adds one input, which has to be UTF-8 already.
+    /// Reads one input, which must be UTF-8. `source` is its name in messages.
     pub fn read(&mut self, source: &str, input: impl BufRead) -> Result<()> {
         self.source = source.to_owned();
         let (mut lines, mut readers) = (Lines::new(input), Readers::default());
@@ -116,7 +125,7 @@ impl Saved {
         self.check_limits()
     }
 
-    /// How many have been read, damaged ones included.
+    /// The number of records that have been read, including damaged records.
     pub fn records(&self) -> usize {
         self.jobs.len() + self.nodes.len() + self.cpusets.len() + self.damaged + self.log.records
     }
@@ -138,7 +147,8 @@ impl Saved {
         Err(input::too_large(&self.source, cause))
     }
 
-    /// Those that the accounting logs show as running. Call it after the last input.
+    /// Adds the jobs that the accounting logs show as still running. Call this after the last
+    /// input.
     pub fn add_logged_jobs(&mut self) {
         let running = self.log.take_running();
         if self.jobs.is_empty() && running.iter().any(|job| job.flavor == Flavor::Torque) {
@@ -188,7 +198,7 @@ impl Saved {
         self.nodes.push(node);
     }
 
-    /// Whether the line was a record of an accounting log.
+    /// Takes the line if it is a record of an accounting log, and returns whether it was.
     fn add_logged(&mut self, line: &Line) -> bool {
         let Some(record) = AccountingRecord::of(line.text).filter(|_| !line.is_continued) else {
             return false;
@@ -205,7 +215,7 @@ impl Saved {
         self.add_damage(format!("{}, by line {}: {cause}", self.source, self.line));
     }
 
-    /// `message` names the place and the cause.
+    /// Counts a record that was left out. `message` says where it is and what is wrong with it.
     pub fn add_damage(&mut self, message: String) {
         self.damaged += 1;
         if self.damage.len() < MAX_NOTES {
@@ -234,7 +244,8 @@ impl Readers {
         if self.cpusets.feed(line, saved) {
             self.xml.interrupt(saved);
         } else if self.xml.ignores(line) && self.text.take_attribute(line) {
-            // Most lines are such, and asking every reader about them takes a quarter of the time.
+            // Most lines are attributes of a record. Offering them to every other reader first
+            // would take a quarter of the run time.
         } else if let Some(record) = delimited::record(line).filter(|_| !self.text.is_fold(line)) {
             self.finish(saved);
             match record {
@@ -242,13 +253,13 @@ impl Readers {
                 Err(error) => saved.reject(&error),
             }
         } else if saved.add_logged(line) {
-            // Nothing more to do.
+            // The call above has taken the line.
         } else if let Some(id) = text::job_header(line) {
             self.finish(saved);
             self.text.start_job(id, line);
         } else if self.json.feed(line, self.text.is_fold(line), saved) || self.xml.feed(line, saved)
         {
-            // Nothing more to do.
+            // The call above has taken the line.
         } else if self.node_table.feed(line, saved) || self.table.feed(line, saved) {
             self.text.finish(saved);
         } else if line.indent <= 1 && AccountingRecord::is_fragment(line.text) {
@@ -267,7 +278,7 @@ impl Readers {
     }
 }
 
-/// By its heading.
+/// Recognises the heading of `qstat -q`, `-Q` or `-B`, and returns what to say about it.
 fn form_without_jobs(text: &str) -> Option<&'static str> {
     let rest = text.strip_prefix("Queue").or(text.strip_prefix("Server"))?;
     let next = rest.split_whitespace().next()?;

@@ -1,4 +1,5 @@
-//! OpenPBS's `pbsnodes -aSj`: a row for each host or vnode, with its free and total amounts.
+//! Reads the table of OpenPBS's `pbsnodes -aSj`. It has a row for each host or vnode, with free and
+//! total amounts.
 
 use std::collections::HashSet;
 
@@ -7,25 +8,26 @@ use anyhow::anyhow;
 use super::{Kind, Line, Saved};
 
 pub const WITHOUT_JOBS: &str = "pbsnodes -S shows no jobs without -j";
-/// Without `-L`, a name is cut at this length.
+/// Without `-L`, pbsnodes cuts a name at this length.
 const NAME_WIDTH: usize = 15;
 
 #[derive(Default)]
 pub struct Reader {
-    /// Those of this table that fill their column.
+    /// The names in this table that fill their column. If such a name comes twice, it has been cut.
     long_names: HashSet<String>,
     /// The number of the line after the last heading or row.
     next_row: Option<usize>,
 }
 
 impl Reader {
-    /// Whether the line was a heading or a row.
+    /// Returns whether the line was a heading or a row.
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
-        // Every line of `qstat -f` comes through here too.
+        // Every line of `qstat -f` comes through here too, so turn those away quickly.
         if line.text.contains('=') {
             return false;
         }
-        // A size below 1,000 bytes has a blank, as in `0 b/0 b`. Without its unit it is one cell.
+        // A size below 1,000 bytes contains blanks, as in `0 b/0 b`. Drop its unit, so that it
+        // makes one cell like any other size.
         let words = line.text.split_whitespace().enumerate();
         let cells = words.filter(|&(at, word)| at < 6 || word != "b" && !word.starts_with("b/"));
         let cells: Vec<_> = cells.map(|(_, word)| word).take(10).collect();
@@ -65,7 +67,7 @@ impl Reader {
     }
 }
 
-/// Whether the cell starts as one of OpenPBS's states of a vnode does.
+/// Whether the cell starts like one of the states that OpenPBS gives a vnode.
 fn is_state(cell: &str) -> bool {
     const STARTS: &str = "free job- busy offline down Stale state-unknown resv- provisioning wait- \
         maintenance initializing unresolvable sleep <various>";

@@ -1,23 +1,24 @@
-//! One line of `qstat`'s tables. A job's name can hold blanks, so the columns after it are found by
-//! their shape.
+//! Reads one row of `qstat`'s tables. A job's name can contain blanks, so the columns after the
+//! name are recognised by their shape and not by their position.
 
 use anyhow::{Context, Result};
 use cpusetctl_pbs::{Asked, Detail, ExecHost, Flavor, Job, JobId, asked::Way, parse_state};
 
-/// Id, user, queue, name, session, nodes, tasks, memory, time, state and elapsed time.
+/// The columns of `qstat -a`: id, user, queue, name, session, nodes, tasks, memory, time limit,
+/// state and elapsed time.
 pub const COLUMNS: usize = 11;
 pub const NONE: &str = "--";
-/// A name's column has room for no more words.
+/// The column for a job's name has room for at most this many words.
 const MOST_WORDS_IN_NAME: usize = 16;
 
 pub struct Cells {
     pub job: Job,
-    /// With `-1`, these two are on the job's line.
+    /// With `qstat -1`, the job's hosts and its comment are on the same line as the job.
     pub hosts: Option<String>,
     pub comment: String,
 }
 
-/// An id, three names and three numbers.
+/// Whether the text looks like the start of a row: an id, three names and three numbers.
 pub fn is_start(text: &str) -> bool {
     let mut cells = text.split_whitespace();
     cells.next().is_some_and(is_id)
@@ -31,23 +32,24 @@ pub fn starts_with_id(text: &str) -> bool {
     id.is_ok_and(|id| id.server().starts_with(char::is_alphabetic))
 }
 
-/// `None` if the line is no row.
+/// Returns `None` if the line isn't a row.
 pub fn parse(text: &str, flavor: Flavor) -> Option<Result<Cells>> {
     if !text.starts_with(|first: char| first.is_ascii_digit()) {
         return None;
     }
     let cells: Vec<_> = text.split_whitespace().collect();
-    // From the number of nodes on.
+    // Whether the cells from `at` on look like nodes, tasks, memory, time limit, state and elapsed
+    // time.
     let has_figures_at = |&at: &usize| {
         matches!(cells.get(at..at + 6), Some(&[nodes, tasks, _, limit, state, _])
             if is_number(nodes) && is_number(tasks) && is_time(limit) && is_state(state))
     };
     let with_name =
         (5..5 + MOST_WORDS_IN_NAME).find(|at| has_figures_at(at) && is_number(cells[at - 1]));
-    // Torque's `-R` has neither name nor session.
-    let of_disks = || Some(3).filter(|at| cells.len() >= 12 && has_figures_at(at));
-    match (with_name.or_else(of_disks), &cells[..]) {
-        (Some(at), _) => Some(wide(&cells, at, flavor)),
+    // A row of Torque's `qstat -R` has neither a name nor a session.
+    let without_name = || Some(3).filter(|at| cells.len() >= 12 && has_figures_at(at));
+    match (with_name.or_else(without_name), &cells[..]) {
+        (Some(at), _) => Some(parse_wide(&cells, at, flavor)),
         (None, &[id, _, .., user, used, state, queue])
             // Torque can be set to leave the server out of ids.
             if (is_id(id) || id.parse::<JobId>().is_ok()) && is_state(state) && is_time(used) =>
@@ -75,8 +77,8 @@ fn job(id: &str, [user, queue, state]: [&str; 3], detail: Detail) -> Result<Job>
     Ok(job)
 }
 
-/// `at` is the column of the number of nodes.
-fn wide(cells: &[&str], at: usize, flavor: Flavor) -> Result<Cells> {
+/// Reads a row of `qstat -a` or a similar table. `at` is the column with the number of nodes.
+fn parse_wide(cells: &[&str], at: usize, flavor: Flavor) -> Result<Cells> {
     let mut job = job(cells[0], [cells[1], cells[2], cells[at + 4]], Detail::Table)?;
     job.session = cells[at - 1].parse().ok();
     job.asked = Some(asked(cells[at], cells[at + 1], flavor));
@@ -99,8 +101,11 @@ fn wide(cells: &[&str], at: usize, flavor: Flavor) -> Result<Cells> {
     })
 }
 
-/// OpenPBS ends a number that is too long with `*`, in place of two digits or more. It shows no
-/// tasks for `ncpus=0`; Torque shows none where it can't count them, and cuts without a sign.
+/// Works out the CPUs that a job asked for, from its columns for nodes and tasks.
+///
+/// OpenPBS cuts a number that is too long, and puts `*` in place of two or more digits. So `10*` is
+/// at least 1,000. It shows no tasks for `ncpus=0`. Torque shows no tasks where it can't count
+/// them, and cuts a number without marking the cut.
 fn asked(nodes: &str, tasks: &str, flavor: Flavor) -> Asked {
     let least = |cell: &str| {
         let number = cell.trim_end_matches('*').parse::<u32>().unwrap_or(0) as usize;
@@ -137,7 +142,7 @@ fn is_number(cell: &str) -> bool {
     cell == NONE || cell.trim_end_matches('*').parse::<u32>().is_ok()
 }
 
-/// Or a percentage, with `-p`.
+/// With `qstat -p` the cell is a percentage, which counts too.
 fn is_time(cell: &str) -> bool {
     cell.bytes()
         .all(|byte| byte.is_ascii_digit() || b":-*%".contains(&byte))

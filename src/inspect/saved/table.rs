@@ -1,4 +1,5 @@
-//! `qstat`'s tables: a row for each job, and with `-n` and `-s` its hosts and comment after it.
+//! Reads `qstat`'s tables, which have a row for each job. With `-n` the job's hosts follow its row,
+//! and with `-s` its comment does.
 
 use anyhow::{Context, anyhow};
 use cpusetctl_pbs::{Detail, ExecHost, Flavor, Job};
@@ -26,7 +27,7 @@ struct Row {
 }
 
 impl Reader {
-    /// Whether the line was a row, or certainly a part of one.
+    /// Returns whether the line was a row, or was certainly a part of a row.
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
         let is_part = self.read(line, saved);
         if is_part || line.text.starts_with("-----") && line.text.contains(" -") {
@@ -52,7 +53,7 @@ impl Reader {
             }
             return true;
         }
-        if self.row.as_mut().is_some_and(|row| row.go_on(line)) {
+        if self.row.as_mut().is_some_and(|row| row.continue_with(line)) {
             return true;
         }
         self.finish(saved);
@@ -62,8 +63,8 @@ impl Reader {
             return true;
         }
         if line.text.starts_with("-----") && line.text.split_whitespace().count() == COLUMNS {
-            // Without a `*` in some exec_host, the width of the NDS column is all that tells the
-            // two apart.
+            // Until some `exec_host` has a `*`, only the width of the NDS column tells OpenPBS's
+            // table from Torque's.
             let has_openpbs_columns = line
                 .text
                 .split_whitespace()
@@ -121,7 +122,8 @@ impl Row {
         row
     }
 
-    fn go_on(&mut self, line: &Line) -> bool {
+    /// Takes the line if it has the job's hosts or comment, and returns whether it did.
+    fn continue_with(&mut self, line: &Line) -> bool {
         let (text, is_indented) = (line.text, line.indent > self.indent);
         let is_word = !text.contains(char::is_whitespace);
         if self.job.comment.is_some() || self.job.detail == Detail::Brief {
@@ -158,8 +160,8 @@ impl Row {
         true
     }
 
-    /// The comment is cut at the table's width. A layout's CPUs are whole if its `memset` has
-    /// begun.
+    /// qstat cuts a comment at the table's width. A layout's CPUs are known to be whole if the word
+    /// `memset` follows them.
     fn take_comment(&mut self, text: &str) {
         self.job.published = text
             .split_once(" memset ")

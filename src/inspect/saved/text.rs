@@ -1,8 +1,10 @@
-//! `qstat -f` and `pbsnodes`: a first line, and then `name = value` lines.
+//! Reads the plain text of `qstat -f` and `pbsnodes`. A record has a first line with its name, and
+//! then lines of the form `name = value`.
 //!
-//! A long value is folded anywhere, with a tab that pasting turns into blanks or loses. So a line
-//! between two attributes of a record goes on from the first, however it is indented. After a
-//! record's last attribute it could be prose, and has to look like a fold.
+//! The clients fold a long value at any point, and start the next line with a tab. Pasting turns
+//! that tab into blanks, or loses it. So a line between two attributes can continue the first,
+//! however it is indented. A line after a record's last attribute could be the sender's prose, so
+//! it counts only if it clearly looks like a fold.
 
 use cpusetctl_pbs::{Attributes, is_host_name};
 
@@ -14,7 +16,8 @@ const FOLDED_LENGTH: usize = 60;
 #[derive(Default)]
 pub struct Reader {
     record: Option<Record>,
-    /// The line before, if it could be a node's name, and where it starts in the record's value.
+    /// The previous line, if it could be the name of a node. The number is the length that the open
+    /// value had before that line, so that the line can be taken out of the value again.
     last_word: Option<(String, usize)>,
 }
 
@@ -23,20 +26,23 @@ struct Record {
     attributes: Attributes,
     /// The indentation of the record's first attribute.
     indent: Option<usize>,
-    /// The attribute that is being read, if it is wanted.
+    /// The name of the attribute that is being read. Empty if that attribute isn't wanted.
     name: String,
     value: String,
-    /// How much of `value` belongs to it even if no further attribute comes.
+    /// How many bytes of `value` certainly belong to the attribute. The rest counts only if another
+    /// attribute follows.
     certain: usize,
+    /// The length of the previous line.
     last_length: usize,
 
-    /// How many attributes came before `Variable_List`. From there on, a line can be a user's own.
-    genuine: Option<usize>,
-    /// About an attribute that came twice, and whether the first is known to be the server's.
-    doubt: Option<(anyhow::Error, bool)>,
+    /// How many attributes came before `Variable_List`. A user can forge any line after that point.
+    before_variables: Option<usize>,
+    /// Set if an attribute came twice with different values. The flag says whether the first value
+    /// is known to be the server's, in which case the record can still be used.
+    duplicate: Option<(anyhow::Error, bool)>,
 }
 
-/// The id in `Job Id: 113051.server`.
+/// If the line starts a job, as `Job Id: 113051.server` does, returns the id.
 pub fn job_header<'a>(line: &Line<'a>) -> Option<&'a str> {
     let (_, rest) = line
         .text
@@ -72,7 +78,8 @@ impl Reader {
             .is_some_and(|indent| line.indent > indent + 2)
     }
 
-    /// Whether the line is beyond doubt the next attribute of the record that is open.
+    /// Takes the line if it is clearly the next attribute of the open record. Returns whether it
+    /// was.
     pub fn take_attribute(&mut self, line: &Line) -> bool {
         let is_plain = !line.is_continued && self.last_word.is_none() && !self.is_fold(line);
         let Some((record, (name, value))) =
@@ -80,7 +87,7 @@ impl Reader {
         else {
             return false;
         };
-        record.begin(name, value, line);
+        record.begin_attribute(name, value, line);
         true
     }
 
@@ -116,13 +123,14 @@ impl Reader {
             return;
         };
         match found {
-            Some((name, value)) if !is_fold => record.begin(name, value, line),
-            _ => record.go_on(line, is_fold),
+            Some((name, value)) if !is_fold => record.begin_attribute(name, value, line),
+            _ => record.continue_value(line, is_fold),
         }
     }
 
-    /// Torque starts a node with `state` and OpenPBS with `Mom`; grep may have left only the
-    /// others.
+    /// Whether an attribute of that name shows that the line before it named a node. A node's first
+    /// attribute is `state` on Torque and `Mom` on OpenPBS, but grep may have left only `np` or
+    /// `jobs`.
     fn starts_node(&self, name: &str) -> bool {
         let open_node = self
             .record
@@ -146,10 +154,10 @@ impl Reader {
         } else {
             "name"
         });
-        match record.doubt {
-            Some((doubt, false)) => return saved.reject(&doubt.context(id.to_owned())),
-            Some((doubt, true)) => saved.note(&format!(
-                "{id}: {doubt}; the later one is taken for part of a variable"
+        match record.duplicate {
+            Some((duplicate, false)) => return saved.reject(&duplicate.context(id.to_owned())),
+            Some((duplicate, true)) => saved.note(&format!(
+                "{id}: {duplicate}; the later one is taken for part of a variable"
             )),
             None => {}
         }
@@ -167,16 +175,16 @@ impl Record {
             value: String::with_capacity(128),
             certain: 0,
             last_length: line.text.len(),
-            genuine: None,
-            doubt: None,
+            before_variables: None,
+            duplicate: None,
         }
     }
 
-    fn begin(&mut self, name: &str, value: &str, line: &Line) {
+    fn begin_attribute(&mut self, name: &str, value: &str, line: &Line) {
         self.store();
         self.indent.get_or_insert(line.indent);
         if name == "Variable_List" {
-            self.genuine.get_or_insert(self.attributes.count());
+            self.before_variables.get_or_insert(self.attributes.count());
         }
         if records::wants(self.kind, name) {
             self.name.push_str(name);
@@ -185,7 +193,8 @@ impl Record {
         (self.certain, self.last_length) = (self.value.len(), line.text.len());
     }
 
-    fn go_on(&mut self, line: &Line, is_fold: bool) {
+    /// Handles a line that is no attribute, and so may continue the current value.
+    fn continue_value(&mut self, line: &Line, is_fold: bool) {
         if self.name.is_empty() {
             return;
         }
@@ -201,8 +210,7 @@ impl Record {
                 .contains(|character: char| character.is_ascii_digit());
         let is_certain = self.certain == self.value.len()
             && (is_fold || line.is_continued || was_cut && looks_like_data);
-        // A short line was not folded, so what follows it is a remark, or a piece of the user's
-        // text.
+        // A short line wasn't folded, so the line after it is a remark or a piece of a user's text.
         if is_certain || was_cut {
             self.value.push_str(line.text);
         }
@@ -219,10 +227,10 @@ impl Record {
             let is_settled = self
                 .attributes
                 .under("")
-                .take(self.genuine.unwrap_or(0))
+                .take(self.before_variables.unwrap_or(0))
                 .any(|(name, _)| name == self.name);
-            if self.doubt.is_none() || !is_settled {
-                self.doubt = Some((error, is_settled));
+            if self.duplicate.is_none() || !is_settled {
+                self.duplicate = Some((error, is_settled));
             }
         }
         self.name.clear();

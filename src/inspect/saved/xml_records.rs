@@ -1,16 +1,17 @@
-//! Finds each `<Job>` and `<Node>`, so that one that is damaged doesn't take the others with it.
+//! Finds each `<Job>` and `<Node>` in Torque's XML and parses it alone, so that a damaged record
+//! doesn't spoil the others.
 
 use anyhow::anyhow;
 use cpusetctl_pbs::xml;
 
 use super::{Line, Saved, records::with_mended_layout};
 
-/// The last is a mom's job file.
+/// The tags that start a record. `<job>` in lower case starts a mom's job file.
 const RECORDS: [&str; 3] = ["Job>", "Node>", "job>"];
 
 #[derive(Default)]
 pub struct Reader {
-    /// The start of a record whose end is on a later line.
+    /// The text so far of a record that ends on a later line.
     record: String,
     is_in_record: bool,
     is_in_list: bool,
@@ -21,7 +22,7 @@ impl Reader {
         !self.is_in_record && !line.text.contains('<')
     }
 
-    /// Whether the line was XML.
+    /// Returns whether the line was XML.
     pub fn feed(&mut self, line: &Line, saved: &mut Saved) -> bool {
         let (text, mut start, mut is_xml) = (line.text, 0, self.is_in_record);
         if self.is_in_record && !line.is_continued {
@@ -74,7 +75,7 @@ impl Reader {
         self.is_in_record = false;
     }
 
-    /// Something else has begun, so a record that is open will never end.
+    /// Call this when something else begins. A record that is still open will then never end.
     pub fn interrupt(&mut self, saved: &mut Saved) {
         if self.is_in_record {
             saved.reject(&anyhow!("{} is cut short", self.name()));

@@ -1,4 +1,4 @@
-//! The memory that a job has asked for, in any of Torque's spellings, and each host's share of it.
+//! Reads the memory that a Torque job has asked for, and works out each host's share of it.
 
 use std::collections::BTreeSet;
 
@@ -6,10 +6,13 @@ use super::{Attributes, ExecHost, Host, Share, UnknownShare, asked, parse_size};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Memory {
+    /// `mem` and `vmem`.
     whole_job: Share,
+    /// `pmem` and `pvmem`.
     each_slot: Share,
-    /// The parts of `nodes=` and `procs=`, if they differ in size; or those of `-L`.
+    /// The parts of `-L`; or else the parts of `nodes=` and `procs=`, if those differ in size.
     tasks: Box<[Tasks]>,
+    /// An attribute whose size can't be read, as `NAME=VALUE`.
     bad_size: Option<Box<str>>,
     hosts: KnownHosts,
 }
@@ -18,15 +21,17 @@ pub struct Memory {
 enum KnownHosts {
     #[default]
     All,
-    /// `exec_host` has only this host's part, of so many slots if that is known.
+    /// `exec_host` has only this host's part of the job. `total_slots` counts the slots on all the
+    /// job's hosts, if that is known.
     One { total_slots: Option<u32> },
 }
 
+/// One part of a request: a number of tasks that are all alike.
 #[derive(Clone, Debug, PartialEq)]
 struct Tasks {
     count: usize,
     slots_each: usize,
-    /// Only `-L` states it.
+    /// The memory of each task. Only `-L` states it.
     each: Share,
 }
 
@@ -50,7 +55,7 @@ impl Memory {
         let tasks = if whole_job.larger(each_slot) == Share::default() {
             memory.numa_tasks(attributes)
         } else {
-            unlike_tasks(attributes)
+            tasks_if_unequal(attributes)
         };
         Self {
             whole_job,
@@ -64,41 +69,43 @@ impl Memory {
         self.each_slot.vmem > 0
     }
 
-    /// For a job whose `exec_host` has only this host's part.
+    /// Call this for a job whose `exec_host` has only this host's part.
     pub fn know_only_one_host(&mut self, total_slots: Option<usize>) {
         let total_slots = total_slots.and_then(|total| total.try_into().ok());
         self.hosts = KnownHosts::One { total_slots };
     }
 
-    /// As Torque's cgroups have it: `mem` and `vmem` are shared out by tasks, which are the nodes of
-    /// `nodes=` and each of `procs=`.
+    /// The host's share, worked out as a Torque with cgroups does it. `mem` and `vmem` are divided
+    /// equally among the job's tasks. Each node of `nodes=` is a task, and so is each of `procs=`.
+    /// For example, `nodes=1:ppn=1+1:ppn=3,mem=8gb` gives each host 4gb.
     pub fn share(&self, host: &Host, all: &ExecHost) -> Result<Share, UnknownShare> {
         if let Some(attribute) = &self.bad_size {
             return Err(UnknownShare::BadSize(attribute.to_string()));
         }
         let is_all_known = self.hosts == KnownHosts::All;
         let is_stated = |share| share != Share::default();
-        // A request that names no CPUs gets one slot, unless it is one of `-L`.
+        // A request that names no CPUs gets one slot. So if such a job has more, it has asked with
+        // `-L`, and we can't see the memory of its tasks.
         let hides_tasks = self.total_slots(all).is_none() && host.count > 1;
         let of_whole_job = match (self.tasks_on(host, all), self.total_slots(all)) {
             _ if hides_tasks && !is_stated(self.whole_job.larger(self.each_slot)) => None,
             _ if !is_stated(self.whole_job) => Some(Share::default()),
             (Some((here, everywhere)), _) => Some(self.whole_job.scaled(here, everywhere)),
-            // Such as `mem=1gb` alone, or with `ncpus=4`.
+            // The job has a single slot, as it does with `mem=1gb` alone or with `ncpus=4`.
             (None, None) if host.count == 1 => Some(self.whole_job),
             (None, Some(total)) if is_all_known || self.tasks.is_empty() => {
                 Some(self.whole_job.scaled(host.count, total))
             }
             (None, _) => None,
         };
-        Ok(self.with_the_rest(of_whole_job.ok_or(UnknownShare::Hidden)?, host))
+        Ok(self.with_slots_and_tasks(of_whole_job.ok_or(UnknownShare::Hidden)?, host))
     }
 
-    /// The most that the job can claim on that host, by any reading. Torque's cpusets share `mem`
-    /// out by slots.
+    /// The most memory that the job can claim on that host, in bytes. A Torque with cpusets divides
+    /// `mem` by slots and not by tasks, so this is the larger of the two results.
     pub fn most(&self, host: &Host, all: &ExecHost) -> u64 {
         let total = self.total_slots(all).unwrap_or(host.count);
-        let by_slots = self.with_the_rest(self.whole_job.scaled(host.count, total), host);
+        let by_slots = self.with_slots_and_tasks(self.whole_job.scaled(host.count, total), host);
         by_slots
             .larger(self.share(host, all).unwrap_or_default())
             .resident()
@@ -115,8 +122,9 @@ impl Memory {
             .larger(of_tasks)
     }
 
-    /// Of each part of `-L`, as many tasks count as fit the host's slots.
-    fn with_the_rest(&self, of_whole_job: Share, host: &Host) -> Share {
+    /// Raises the host's share of `mem` and `vmem` to what `pmem`, `pvmem` or `-L` ask for. For
+    /// each part of `-L`, it counts as many tasks as fit into the host's slots.
+    fn with_slots_and_tasks(&self, of_whole_job: Share, host: &Host) -> Share {
         let most_here = |tasks: &Tasks| tasks.count.min(host.count.div_ceil(tasks.slots_each));
         let of_tasks = self
             .tasks
@@ -134,8 +142,8 @@ impl Memory {
         }
     }
 
-    /// How many of the job's tasks are on that host, and how many it has. `None` if the slots don't
-    /// tell, or if the tasks are all alike.
+    /// Returns how many of the job's tasks are on that host, and how many the job has in all.
+    /// Returns `None` if the slots don't tell, or if the tasks are all alike.
     fn tasks_on(&self, host: &Host, all: &ExecHost) -> Option<(usize, usize)> {
         let everywhere = self
             .tasks
@@ -159,7 +167,8 @@ impl Memory {
         })
     }
 
-    /// As a server with cgroups has taken `-L` apart, or else as it was typed.
+    /// Reads the parts of `-L` that state memory. They come from the server's own breakdown of the
+    /// request if there is one, and otherwise from what the user typed.
     fn numa_tasks(&mut self, attributes: &Attributes) -> Box<[Tasks]> {
         const FIELDS: [&str; 3] = ["lprocs", "memory", "swap"];
         let parsed = attributes
@@ -204,8 +213,9 @@ impl Memory {
     }
 }
 
-/// Empty if all tasks have as many slots, since a share by tasks is then one by slots.
-fn unlike_tasks(attributes: &Attributes) -> Box<[Tasks]> {
+/// The parts of `nodes=` and `procs=`. The list is empty if all tasks have the same number of
+/// slots, because dividing by tasks is then the same as dividing by slots.
+fn tasks_if_unequal(attributes: &Attributes) -> Box<[Tasks]> {
     let parts = asked::tasks_of_nodes_and_procs(attributes);
     if parts.windows(2).all(|pair| pair[0].1 == pair[1].1) {
         return Box::default();
@@ -218,9 +228,11 @@ fn unlike_tasks(attributes: &Attributes) -> Box<[Tasks]> {
     parts.into_iter().map(tasks).collect()
 }
 
-/// The number of tasks that have just `slots` between them, if only one number can.
+/// Works out how many tasks a host has from its number of slots. Returns `None` unless exactly one
+/// answer fits. For example, with `2:ppn=1+1:ppn=2`, a host with 2 slots could have one task or
+/// two.
 fn only_number_of_tasks(parts: &[Tasks], slots: usize) -> Option<usize> {
-    /// More than any host and request need, and few enough to be quick.
+    /// This is more than any real host and request need, and few enough to be quick.
     const MOST_STEPS: usize = 1 << 20;
     let (mut reached, mut steps) = (BTreeSet::from([(0, 0)]), 0);
     for part in parts {

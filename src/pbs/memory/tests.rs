@@ -1,7 +1,8 @@
 use super::{Share, UnknownShare};
 use crate::{Job, test_job};
 
-/// A name without a dot is one of `Resource_List`.
+/// Makes a job from `NAME=VALUE` pairs. A name without a dot or an underscore is under
+/// `Resource_List`.
 fn job(exec_host: &str, request: &str) -> Job {
     let in_full = |(name, value): (&str, _)| match name.contains(['.', '_']) {
         true => (name.to_owned(), value),
