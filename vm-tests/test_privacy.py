@@ -2,11 +2,12 @@
 
 import gzip
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from harness.guest import OTHER_USER, USER
+from harness.guest import OTHER_USER, USER, wait_for
 from harness.node import HISTORY, STORE, record_path
 from harness.testbed import ANY_KIND
 from marks import ALSO_UNDER_OPENPBS
@@ -71,10 +72,17 @@ def test_show_other_users_opens_and_closes_what_is_there(node, create):
 def test_setup_says_that_it_opens_or_closes_the_history(cluster):
     node = cluster.first
     cluster.finish(cluster.start("tg036:ppn=1"))
-    for is_shown, action in (True, "open"), (False, "close"):
+
+    def changes_after_switching(is_shown):
+        node.configure(show_other_users=not is_shown)
+        node.cpusetctl("health")
         node.configure(show_other_users=is_shown)
-        assert node.cpusetctl("setup --check", check=False).status == 1
-        changes = node.cpusetctl("setup --json").json()["changes"]
+        status = node.cpusetctl("setup --check", check=False).status
+        return status == 1 and node.cpusetctl("setup --json").json()["changes"]
+
+    for is_shown, action in (True, "open"), (False, "close"):
+        # The mom's own health check follows the setting too, and can come first.
+        changes = wait_for("setup to come first", partial(changes_after_switching, is_shown))
         assert changes == [{"action": action, "path": "/var/log/cpusetctl"}]
         assert bool(node.history(user=OTHER_USER)) == is_shown
         assert node.cpusetctl("setup --check").stdout.startswith("Nothing to change.")
