@@ -97,6 +97,8 @@ def test_a_job_that_ran_before_setup_keeps_starting_tasks(bare_cluster):
 
 def test_a_prologue_that_is_put_back_makes_the_node_unhealthy_and_an_edit_of_ours_is_kept(cluster, guest):
     node = cluster.first
+    # An upgrade from 0.2.0 in this guest has left a copy of that release's epilogue.
+    guest.remove(f"{node.pbs_home}/*.edited*")
     guest.run(f"echo 'echo mine' >>{node.mom_priv}/epilogue")
     guest.write(f"{node.mom_priv}/prologue", "#!/bin/sh\n", mode=0o755)
     assert node.run(f"{node.mom_priv}/cpusetctl-health").stdout.startswith("ERROR")
