@@ -23,20 +23,21 @@ impl Access {
             node.to_owned(),
             nix::unistd::gethostname()?.to_string_lossy().into_owned(),
         ];
-        let is_listed = |list: &str| names.iter().any(|name| admits_root(server.get(list), name));
-        let is_server = names
-            .iter()
-            .any(|name| same_host(server.get("Server").split(':').next().unwrap_or(""), name));
-        Ok(
-            if is_server || is_listed("operators") || is_listed("managers") {
-                Self::Operator
-            } else if server.get("query_other_jobs").eq_ignore_ascii_case("true") {
-                Self::Reader
-            } else {
-                Self::Neither
-            },
-        )
+        Ok(if names.iter().any(|name| is_operator(server, name)) {
+            Self::Operator
+        } else if server.get("query_other_jobs").eq_ignore_ascii_case("true") {
+            Self::Reader
+        } else {
+            Self::Neither
+        })
     }
+}
+
+/// Whether root on `host` may alter every job. `server` has the server's attributes.
+pub fn is_operator(server: &Attributes, host: &str) -> bool {
+    same_host(server.get("Server").split(':').next().unwrap_or(""), host)
+        || admits_root(server.get("operators"), host)
+        || admits_root(server.get("managers"), host)
 }
 
 /// The command that makes this node's root an operator.

@@ -85,10 +85,7 @@ impl Asked {
 /// it, such as `mem=1gb,nodes=2:ppn=4`. `ncpus` doesn't count, because Torque grants `ncpus=4` a
 /// single slot.
 pub fn cpus_in_resources(resources: &str) -> Option<usize> {
-    let value = |name: &str| {
-        let mut parts = resources.split(',');
-        parts.find_map(|part| part.strip_prefix(name)).unwrap_or("")
-    };
+    let value = |name| value_in(resources, name);
     let nodes = value("nodes=").split('#').next().unwrap_or("");
     let counts = [
         sum_of_parts(value("select="), "ncpus="),
@@ -96,6 +93,20 @@ pub fn cpus_in_resources(resources: &str) -> Option<usize> {
         value("procs=").parse().ok(),
     ];
     counts.into_iter().flatten().reduce(usize::saturating_add)
+}
+
+/// The most hosts that a Torque job can have, or 0 if its `resources` don't tell. Several of a
+/// request's nodes can end up on one host.
+pub fn most_hosts(resources: &str) -> usize {
+    let nodes = parts(value_in(resources, "nodes="), "ppn=").flatten();
+    let procs = value_in(resources, "procs=").parse().unwrap_or(0);
+    nodes.fold(procs, |sum, (count, _)| sum.saturating_add(count))
+}
+
+/// `name` ends with its `=`.
+fn value_in<'a>(resources: &'a str, name: &str) -> &'a str {
+    let mut parts = resources.split(',');
+    parts.find_map(|part| part.strip_prefix(name)).unwrap_or("")
 }
 
 /// Whether the job's `nodes=1` seems to be the default that a stock Torque adds to a job that names

@@ -18,6 +18,7 @@ use super::{Flavor, MomHome, conf};
 /// `/usr/local` by default.
 const USUAL_PLACES: [&str; 3] = ["/usr/local/bin", "/opt/torque/bin", "/opt/pbs/bin"];
 
+#[derive(Clone)]
 pub struct Clients {
     /// The directory that has qstat, if one was found.
     bin: Option<PathBuf>,

@@ -4,13 +4,24 @@
 //! On Torque, the layout comes first in the job's comment, and any other text follows it:
 //! `cpuset tg036:8-15+tg037:0-3 memset tg036:1+tg037:0 | other text`. On OpenPBS, the layout is in
 //! the resources `cpuset` and `memset`.
+//!
+//! A long layout is folded: hosts with the same CPUs share an entry, which names them by their
+//! places in `exec_host`. For example, `cpuset #1-4,6:0-15+#5:8-15` gives the fifth host CPUs 8-15.
+//! Names couldn't be folded in general, since a site's names need not count up.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
-use cpusetctl_linux::sets::{Cpus, Mems, Set};
+use cpusetctl_linux::sets::{
+    Cpus, Mems, Set,
+    kind::{Cpu, Mem},
+};
 
-use super::is_host_name;
+use itertools::Itertools;
 
+use super::{ExecHost, Host, is_host_name};
+
+/// A layout is folded if it would be longer than this.
+const LONGEST_UNFOLDED: usize = 4096;
 const SEPARATOR: &str = " | ";
 /// The start of the part of a comment that says why a node has refused to start the job.
 const REFUSED: &str = "cpusetctl: refused on ";
@@ -23,28 +34,67 @@ pub struct Entry {
     pub mems: Option<Mems>,
 }
 
-/// The layout in a comment. The list is empty if there is no layout.
-pub fn read(comment: &str) -> Vec<Entry> {
-    split(comment).0
+/// Places of hosts in `exec_host`, counted from 1. A host that is listed again keeps its first place.
+type Places = Set<Host>;
+
+/// One list of a layout, such as `n1:0-3+n2:4-7`.
+enum List<K> {
+    Named(Vec<(String, Set<K>)>),
+    Folded(Vec<(Places, Set<K>)>),
 }
 
-/// Returns the comment `old` with the new layout. An earlier run's layout and refusal are removed,
-/// and other people's text is kept. With an empty layout, only their text is left.
-pub fn write(layout: &[Entry], old: &str) -> String {
-    let cpus: Vec<_> = layout
-        .iter()
-        .map(|entry| format!("{}:{}", entry.host, entry.cpus))
-        .collect();
-    let mems: Vec<_> = layout
-        .iter()
-        .filter_map(|entry| Some(format!("{}:{}", entry.host, entry.mems.as_ref()?)))
-        .collect();
-    let ours = format!("cpuset {} memset {}", cpus.join("+"), mems.join("+"));
+pub fn has_layout(comment: &str) -> bool {
+    split(comment).0.is_some()
+}
+
+/// The layout in the comment of a job on `hosts`. The list is empty if there is no layout.
+pub fn read(comment: &str, hosts: &ExecHost) -> Vec<Entry> {
+    let layout = split(comment).0;
+    layout.map_or(Vec::new(), |(cpus, mems)| {
+        entries(cpus.by_name(hosts), mems.by_name(hosts))
+    })
+}
+
+/// Returns the comment `old` with the new layout of a job on `hosts`. An earlier run's layout and
+/// refusal are removed, and other people's text is kept. With an empty layout, only their text is
+/// left.
+pub fn write(layout: &[Entry], hosts: &ExecHost, old: &str) -> String {
+    let cpus = layout.iter().map(|entry| (&entry.host, &entry.cpus));
+    let mems = (layout.iter()).filter_map(|entry| Some((&entry.host, entry.mems.as_ref()?)));
+    let mut ours = format!(
+        "cpuset {} memset {}",
+        named(cpus.clone()),
+        named(mems.clone())
+    );
+    if ours.len() > LONGEST_UNFOLDED
+        && let Some((cpus, mems)) = folded(cpus, hosts).zip(folded(mems, hosts))
+    {
+        ours = format!("cpuset {cpus} memset {mems}");
+    }
     match without_refusal(split(old).1).trim() {
         others if layout.is_empty() => others.to_owned(),
         "" => ours,
         others => format!("{ours}{SEPARATOR}{others}"),
     }
+}
+
+fn named<'a, K: 'a>(list: impl Iterator<Item = (&'a String, &'a Set<K>)>) -> String {
+    list.map(|(host, set)| format!("{host}:{set}")).join("+")
+}
+
+/// Returns `None` if a host of the list isn't among `hosts`.
+fn folded<'a, K: 'a>(
+    list: impl Iterator<Item = (&'a String, &'a Set<K>)>,
+    hosts: &ExecHost,
+) -> Option<String> {
+    let place_of: HashMap<_, _> = hosts.0.iter().map(|host| &host.name).zip(1..).collect();
+    let mut alike = HashMap::<_, Vec<u32>>::new();
+    for (host, set) in list {
+        (alike.entry(set.to_string()).or_default()).push(*place_of.get(host)?);
+    }
+    let groups = alike.into_iter().sorted_by_key(|(_, places)| places[0]);
+    let entry = |(set, places): (String, Vec<u32>)| format!("#{}:{set}", Places::from_iter(places));
+    Some(groups.map(entry).join("+"))
 }
 
 /// The refusal in a comment, as `HOST: CAUSE`.
@@ -71,17 +121,50 @@ fn without_refusal(comment: &str) -> String {
     others.join("|")
 }
 
+/// A layout's list of CPUs, and its list of memory nodes.
+type Lists = (List<Cpu>, List<Mem>);
+
 /// Returns a comment's layout, and the text after it.
-fn split(comment: &str) -> (Vec<Entry>, &str) {
+fn split(comment: &str) -> (Option<Lists>, &str) {
     let (first, others) = comment.split_once('|').unwrap_or((comment, ""));
-    parse(first).map_or((Vec::new(), comment), |layout| (layout, others))
+    parse(first).map_or((None, comment), |layout| (Some(layout), others))
 }
 
-fn parse(text: &str) -> Option<Vec<Entry>> {
+fn parse(text: &str) -> Option<Lists> {
     match text.split_whitespace().collect::<Vec<_>>()[..] {
-        ["cpuset", cpus] => Some(entries(by_host(cpus)?, Vec::new())),
-        ["cpuset", cpus, "memset", mems] => Some(entries(by_host(cpus)?, by_host(mems)?)),
+        ["cpuset", cpus] => Some((List::parse(cpus)?, List::Named(Vec::new()))),
+        ["cpuset", cpus, "memset", mems] => List::parse(cpus).zip(List::parse(mems)),
         _ => None,
+    }
+}
+
+impl<K: Clone> List<K> {
+    fn parse(text: &str) -> Option<Self> {
+        if !text.starts_with('#') {
+            return by_host(text).map(Self::Named);
+        }
+        let groups = pairs(text, |places| {
+            places.strip_prefix('#')?.parse::<Places>().ok()
+        })?;
+        // Each host has one place. This check also keeps a short text from unfolding to a huge one.
+        let all = Places::union_of(groups.iter().map(|(places, _)| places));
+        let count: usize = groups.iter().map(|(places, _)| places.len()).sum();
+        (count == all.len() && all.first() > Some(0)).then_some(Self::Folded(groups))
+    }
+
+    /// A folded list is returned in the order of `hosts`, without the places that `hosts` lacks.
+    fn by_name(self, hosts: &ExecHost) -> Vec<(String, Set<K>)> {
+        let groups = match self {
+            Self::Named(list) => return list,
+            Self::Folded(groups) => groups,
+        };
+        let each_host = groups.iter().flat_map(|(places, set)| {
+            let of_place = move |place| Some((hosts.0.get(place as usize - 1)?, set));
+            places.iter().map_while(of_place)
+        });
+        (each_host.sorted_by_key(|(host, _)| host.entry))
+            .map(|(host, set)| (host.name.clone(), set.clone()))
+            .collect()
     }
 }
 
@@ -115,10 +198,15 @@ fn entries(cpus: Vec<(String, Cpus)>, mems: Vec<(String, Mems)>) -> Vec<Entry> {
 /// Reads a set for each host, as in `tg036:8-15+tg037:0-3`. Torque's `cpuset_string` has this form
 /// too.
 pub fn by_host<K>(text: &str) -> Option<Vec<(String, Set<K>)>> {
+    pairs(text, |host| is_host_name(host).then(|| host.to_owned()))
+}
+
+/// Reads `KEY:SET+KEY:SET`, where no set is empty.
+fn pairs<T, K>(text: &str, read_key: impl Fn(&str) -> Option<T>) -> Option<Vec<(T, Set<K>)>> {
     let entry = |entry: &str| {
-        let (host, list) = entry.split_once(':')?;
+        let (key, list) = entry.split_once(':')?;
         let set = list.parse().ok().filter(|set: &Set<K>| !set.is_empty())?;
-        is_host_name(host).then(|| (host.to_owned(), set))
+        Some((read_key(key)?, set))
     };
     let mut entries: Vec<_> = text.split('+').map(entry).collect::<Option<_>>()?;
     entries.shrink_to_fit();
@@ -127,7 +215,60 @@ pub fn by_host<K>(text: &str) -> Option<Vec<(String, Set<K>)>> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{Entry, ExecHost, has_layout, refusal, with_refusal};
+
+    fn read(comment: &str) -> Vec<Entry> {
+        super::read(comment, &ExecHost::default())
+    }
+
+    fn write(layout: &[Entry], old: &str) -> String {
+        super::write(layout, &ExecHost::default(), old)
+    }
+
+    /// A job on `count` hosts. `cpus` gives the CPUs at each place, or "" for an unconfined host.
+    fn wide(count: usize, cpus: impl Fn(usize) -> String) -> (ExecHost, Vec<Entry>) {
+        let name = |place| format!("x{}c{}s0.compute.example.org", place % 7, place / 7);
+        let slots: Vec<_> = (1..=count).map(|place| name(place) + "/0").collect();
+        let layout = (1..=count).map(|place| Entry {
+            host: name(place),
+            cpus: cpus(place).parse().unwrap(),
+            mems: "0-1".parse().ok(),
+        });
+        let layout = layout.filter(|entry| !entry.cpus.is_empty()).collect();
+        (slots.join("+").parse().unwrap(), layout)
+    }
+
+    #[test]
+    fn hosts_of_a_wide_job_that_are_alike_share_an_entry() {
+        let (hosts, layout) = wide(10_000, |place| match place {
+            5 => "8-15".into(),
+            9 => String::new(),
+            _ => "0-15".into(),
+        });
+        let text = super::write(&layout, &hosts, "ops");
+        let expected = "cpuset #1-4,6-8,10-10000:0-15+#5:8-15 memset #1-8,10-10000:0-1 | ops";
+        assert_eq!(text, expected);
+        assert_eq!(super::read(&text, &hosts), layout);
+        // A requeued job has no hosts, but its old layout is still known as ours.
+        assert!(has_layout(&text) && read(&text).is_empty());
+        assert_eq!(write(&[], &text), "ops");
+    }
+
+    #[test]
+    fn ten_thousand_hosts_fit_even_if_no_two_neighbours_are_alike() {
+        let (hosts, layout) = wide(10_000, |place| {
+            format!("{0},{1}", place % 191, place % 191 + 192)
+        });
+        let text = super::write(&layout, &hosts, "");
+        assert!(text.len() < 100_000, "{}", text.len());
+        assert_eq!(super::read(&text, &hosts), layout);
+    }
+
+    #[test]
+    fn a_small_job_names_its_hosts() {
+        let (hosts, layout) = wide(32, |_| "0-15".into());
+        assert_eq!(read(&super::write(&layout, &hosts, "")), layout);
+    }
 
     #[test]
     fn a_refusal_replaces_the_last_one_and_goes_at_the_next_start() {
@@ -187,9 +328,12 @@ mod tests {
             "cpuset trouble: ask ops",
             "cpuset",
             "cpuset a:",
+            "cpuset #0:1",
+            "cpuset #1-2:1+#2:3",
+            "cpuset #1:1+a:3",
             "Job started on Wed Jul 03 at 12:16",
         ] {
-            assert_eq!(read(comment), [], "{comment}");
+            assert!(!has_layout(comment), "{comment}");
         }
     }
 }

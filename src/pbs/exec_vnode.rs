@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result};
-use cpusetctl_linux::problem::ErrorKind;
+use cpusetctl_linux::problem::{ErrorKind, NodeFault};
 
 use super::{Attributes, Share, parse_size, same_host, short_name};
 
@@ -132,10 +132,10 @@ pub fn parse(text: &str) -> Result<Vec<Chunk>> {
         anyhow::Ok(chunk)
     };
     let refuse = |part: &str, cause| {
-        ErrorKind::Input.error(
+        NodeFault::NotThisNode.mark(ErrorKind::Input.error(
             format!("bad exec_vnode chunk \"{part:.80}\": {cause}"),
             "write it as qstat -f does, such as (n1:ncpus=2)",
-        )
+        ))
     };
     parts(text)
         .map(|part| chunk(part).map_err(|cause| refuse(part, cause)))

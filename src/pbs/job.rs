@@ -13,6 +13,7 @@ use super::{
     comment::{self, Entry},
     exec_vnode::{Chunk, Vnodes, memory_of},
     memory::Memory,
+    momctl::Address,
     short_name,
 };
 
@@ -210,7 +211,7 @@ impl Job {
                     attributes.get("node_exclusive"),
                     "True" | "true" | "TRUE" | "1"
                 ),
-            published: comment::read(attributes.get("comment")),
+            published: Vec::new(),
             layout_is_cut: false,
             torque_cpusets: Vec::new(),
             asked: Asked::of(attributes),
@@ -246,6 +247,7 @@ impl Job {
             .map(str::parse)
             .transpose()?
             .unwrap_or_default();
+        self.published = comment::read(attributes.get("comment"), &self.exec_host);
         if let Some(vnodes) = self
             .vnodes
             .as_ref()
@@ -410,15 +412,15 @@ impl Job {
         self.exec_host.0.iter().map(on).collect()
     }
 
-    /// The port on which that host's mom answers `momctl`, if `exec_port` has an entry for the
-    /// host.
-    pub fn port_of(&self, host: &Host) -> Option<u16> {
-        self.exec_port
-            .split('+')
-            .nth(host.entry)?
-            .trim()
-            .parse()
-            .ok()
+    /// The job's moms, in the order of `exec_host`. Their ports are known only from `exec_port`.
+    pub fn moms(&self) -> impl Iterator<Item = Address<'_>> {
+        let ports: Vec<_> = self.exec_port.split('+').collect();
+        self.exec_host.0.iter().map(move |host| {
+            let port = ports
+                .get(host.entry)
+                .and_then(|port| port.trim().parse().ok());
+            (host.name.as_str(), port)
+        })
     }
 }
 
@@ -491,7 +493,7 @@ mod tests {
             ("exec_gpus", "a-gpu/1+b-gpu/3+b-gpu/2"),
         ]);
         assert_eq!(job.gpus_on(&job.exec_host.0[1]), "2-3".parse().ok());
-        assert_eq!(job.port_of(&job.exec_host.0[1]), Some(30003));
+        assert_eq!(job.moms().nth(1).unwrap().1, Some(30003));
     }
 
     #[test]

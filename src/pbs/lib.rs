@@ -19,6 +19,7 @@ mod job;
 pub mod json;
 mod memory;
 pub mod missing_hosts;
+pub mod momctl;
 pub mod more_memory;
 pub mod report;
 pub mod server;

@@ -1,8 +1,8 @@
 //! Asks the server and the moms, by running PBS's own clients.
 
-use std::{collections::BTreeMap, io::BufRead, path::Path, time::Duration};
+use std::{collections::BTreeMap, ffi::OsStr, io::BufRead, path::Path, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use cpusetctl_linux::{
     problem::{ErrorKind, NodeFault, Subject},
     sys::{
@@ -14,7 +14,7 @@ use cpusetctl_linux::{
 
 use super::{
     Answer, ArrayId, Attributes, Flavor, Job, JobId, ServerNode, access::not_an_operator,
-    clients::Clients, find_host, json, report::Report, xml,
+    clients::Clients, find_host, json, xml,
 };
 
 // These are exit statuses of the clients.
@@ -25,8 +25,8 @@ const UNAUTHORIZED: i32 = 159;
 const FINISHED: i32 = 35;
 const NO_TRQAUTHD: i32 = 33;
 const NO_SERVER: i32 = 111;
-/// What a mom answers when `momctl -q` asks for a name that isn't in the mom's config.
-pub const NO_SUCH_RESOURCE: &str = "? 15201";
+/// Linux refuses to start a program with an argument of 128 KiB.
+const LONGEST_COMMENT: usize = 131_000;
 
 /// What `Server::list` can list.
 #[derive(Clone, Copy)]
@@ -40,7 +40,6 @@ pub enum Listing {
 
 pub struct Server {
     clients: Clients,
-
     timeout: Duration,
     deadline: Deadline,
 }
@@ -54,6 +53,15 @@ impl Server {
             timeout,
             deadline,
         }
+    }
+
+    /// The same server, for questions that may together take at most `limit`.
+    pub fn within(&self, limit: Duration) -> Self {
+        Self::new(
+            self.clients.clone(),
+            self.timeout,
+            self.deadline.at_most(limit),
+        )
     }
 
     /// Repeats `attempt` after a transient error, for up to half of the time until the deadline.
@@ -73,10 +81,11 @@ impl Server {
         let finished = self.with_id(id, |id| self.read("qstat", &[id]))?;
         match finished.status {
             Some(0) => {
-                let jobs = finished
-                    .output
-                    .map_err(|cause| unreadable("qstat", cause))?
-                    .jobs;
+                let jobs = match finished.output {
+                    Ok(records) => records.jobs,
+                    Err(cause) if NodeFault::of(&cause).is_some() => return Err(cause),
+                    Err(cause) => return Err(unreadable("qstat", cause)),
+                };
                 let job = jobs.into_iter().find(|job| job.id.matches(id));
                 job.map(Answer::Found).ok_or_else(|| {
                     NodeFault::Clients.mark(ErrorKind::Transient.error(
@@ -85,6 +94,26 @@ impl Server {
                     ))
                 })
             }
+            _ => self.without_job(&finished),
+        }
+    }
+
+    /// On Torque, the job's comment alone. `qstat -s` has the server send only a few attributes,
+    /// while the whole job grows with its hosts.
+    pub fn comment(&self, id: &JobId) -> Result<Answer<String>> {
+        let finished = self.with_id(id, |id| self.run("qstat", &["-s", id]))?;
+        if finished.status != Some(0) {
+            return self.without_job(&finished);
+        }
+        let comment = comment_in_table(&finished.output).context("it has no table");
+        comment
+            .map(Answer::Found)
+            .map_err(|cause| unreadable("qstat", cause))
+    }
+
+    /// Reads why a `qstat` for one job has failed.
+    fn without_job<T, U>(&self, finished: &Finished<U>) -> Result<Answer<T>> {
+        match finished.status {
             // A wrapper or a broken client can end with any status. So believe that a job is
             // unknown only if the message says so too.
             Some(UNKNOWN_JOB) if finished.message.contains("Unknown Job") => Ok(Answer::Unknown),
@@ -95,7 +124,7 @@ impl Server {
                 Ok(Answer::Unknown)
             }
             Some(UNAUTHORIZED) => Ok(Answer::Refused),
-            _ => Err(failure("qstat", &finished)),
+            _ => Err(failure("qstat", finished)),
         }
     }
 
@@ -292,6 +321,15 @@ impl Server {
     }
 
     pub fn set_comment(&self, id: &JobId, comment: &str, node: &str) -> Result<()> {
+        if comment.len() > LONGEST_COMMENT {
+            return Err(NodeFault::NotThisNode.mark(ErrorKind::Input.error(
+                format!(
+                    "its comment would have {} characters, and qalter takes {LONGEST_COMMENT}",
+                    comment.len()
+                ),
+                "ask for fewer hosts or for whole nodes, or shorten the other text in its comment",
+            )));
+        }
         let finished = self.with_id(id, |id| {
             self.run("qalter", &["-W", &comment_argument(comment), id])
         })?;
@@ -301,44 +339,6 @@ impl Server {
             Some(UNKNOWN_JOB) => Err(unknown_job()),
             _ => Err(failure("qalter", &finished)),
         }
-    }
-
-    /// Asks another node's mom for the output of `cpusetctl report` there. Returns `None` if that
-    /// mom isn't set up to run the command.
-    pub fn report_of(&self, host: &str, port: Option<u16>) -> Result<Option<Report>> {
-        let refuse = |cause: String| {
-            let cure = format!("see that the mom on {host} is up, and run cpusetctl doctor there");
-            NodeFault::NotThisNode.mark(ErrorKind::Transient.error(
-                format!("momctl -q cpusets on {host} gave no report: {cause:.200}"),
-                cure,
-            ))
-        };
-        let is_local = |error: &_| ErrorKind::of(error) != ErrorKind::Transient;
-        let said = self.momctl(host, port, &["-q", "cpusets"]);
-        let said = said.map_err(|error| {
-            if is_local(&error) {
-                error
-            } else {
-                refuse(text::cause(&error))
-            }
-        })?;
-        match said.find("v1;") {
-            Some(start) => said[start..]
-                .parse()
-                .map(Some)
-                .map_err(|cause| refuse(text::cause(&cause))),
-            None if said.contains(NO_SUCH_RESOURCE) => Ok(None),
-            None => Err(refuse(said.trim().to_owned())),
-        }
-    }
-
-    /// Runs momctl, and returns all that it prints. Its exit status doesn't tell whether the mom
-    /// has answered.
-    pub fn momctl(&self, host: &str, port: Option<u16>, arguments: &[&str]) -> Result<String> {
-        let port = port.map(|port| port.to_string());
-        let port: Vec<_> = port.iter().flat_map(|port| ["-p", port]).collect();
-        let finished = self.run("momctl", &[&["-h", host], &port[..], arguments].concat())?;
-        Ok(finished.output + &finished.message)
     }
 
     /// Runs one command of qmgr, and returns its output. `file` is added as the command's last
@@ -392,22 +392,32 @@ impl Server {
     }
 
     fn read(&self, client: &str, arguments: &[&str]) -> Result<Finished<Result<xml::Records>>> {
-        let deadline = self.deadline.at_most(self.timeout);
+        let arguments = [self.format(client), arguments].concat();
+        self.stream(client, &arguments, |output| match self.clients.flavor {
+            Flavor::Torque => xml::read(output),
+            Flavor::OpenPbs => json::read(output),
+        })
+    }
+
+    pub(crate) fn stream<T>(
+        &self,
+        client: &str,
+        arguments: &[impl AsRef<OsStr>],
+        consume: impl FnOnce(&mut dyn BufRead) -> T,
+    ) -> Result<Finished<T>> {
         child::stream(
-            self.clients
-                .command(client)?
-                .args(self.format(client))
-                .args(arguments),
-            deadline,
-            |output| match self.clients.flavor {
-                Flavor::Torque => xml::read(output),
-                Flavor::OpenPbs => json::read(output),
-            },
+            self.clients.command(client)?.args(arguments),
+            self.deadline.at_most(self.timeout),
+            consume,
         )
         .map_err(unfinished)
     }
 
-    fn run(&self, client: &str, arguments: &[&str]) -> Result<Finished<String>> {
+    pub(crate) fn run(
+        &self,
+        client: &str,
+        arguments: &[impl AsRef<OsStr>],
+    ) -> Result<Finished<String>> {
         child::run(
             self.clients.command(client)?.args(arguments),
             self.deadline.at_most(self.timeout),
@@ -436,6 +446,14 @@ fn attributes_in(listing: &str) -> Attributes {
     pairs
         .map(|(name, value)| (name.trim(), value.trim()))
         .collect()
+}
+
+/// Reads the output of Torque's `qstat -s` for one job: a head that ends with a line of dashes, the
+/// job's row, and then the whole comment or `--`.
+fn comment_in_table(table: &str) -> Option<String> {
+    let (_, below_head) = table.split_once("\n-----")?;
+    let comment = below_head.splitn(3, '\n').nth(2)?.trim();
+    Some(if comment == "--" { "" } else { comment }.to_owned())
 }
 
 pub fn unknown_job() -> anyhow::Error {
@@ -503,6 +521,16 @@ fn comment_argument(comment: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_comment_is_what_follows_the_jobs_row() {
+        let table = "\nhead:\nJob ID  S\n------- -\n1.head  R\n";
+        for (printed, comment) in [("    -- \n", ""), ("   a\n-----b\n", "a\n-----b"), ("", "")] {
+            let read = comment_in_table(&format!("{table}{printed}"));
+            assert_eq!(read.as_deref(), Some(comment));
+        }
+        assert_eq!(comment_in_table("<Data></Data>\n"), None);
+    }
 
     #[test]
     fn others_text_in_a_comment_cannot_set_another_attribute() {

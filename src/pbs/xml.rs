@@ -3,6 +3,10 @@
 use std::io::Read;
 
 use anyhow::{Context, Result, bail, ensure};
+use cpusetctl_linux::{
+    problem::{ErrorKind, NodeFault},
+    text,
+};
 use quick_xml::{Reader, escape::resolve_xml_entity, events::Event};
 
 use super::{Attributes, Flavor, Job, ServerNode};
@@ -41,9 +45,10 @@ pub fn parse(text: &str) -> Result<Records> {
                     &mut reader,
                     job_file_wants,
                 )?)?),
-                "Job" => records
-                    .jobs
-                    .push(Job::from_attributes(attributes(&mut reader, Job::wants)?)?),
+                "Job" => {
+                    let job = Job::from_attributes(attributes(&mut reader, Job::wants)?);
+                    records.jobs.push(job.map_err(bad_record)?)
+                }
                 "Node" => records.nodes.push(ServerNode::from_attributes(
                     attributes(&mut reader, ServerNode::wants)?,
                     Flavor::Torque,
@@ -57,6 +62,15 @@ pub fn parse(text: &str) -> Result<Records> {
             _ => {}
         }
     }
+}
+
+/// The error for good XML with a record that we can't use, such as a job with hundreds of `-L` parts.
+/// The client that printed it is not at fault.
+fn bad_record(cause: anyhow::Error) -> anyhow::Error {
+    NodeFault::NotThisNode.mark(ErrorKind::Input.error(
+        text::cause(&cause),
+        "look at the record with qstat -f or pbsnodes, and submit such a job with a simpler request",
+    ))
 }
 
 /// A job file has `queue` and `start_time` twice, once for the mom's own use. They are skipped,
@@ -99,7 +113,7 @@ fn attributes(reader: &mut Reader<&[u8]>, wanted: fn(&str) -> bool) -> Result<At
                     return Ok(attributes);
                 };
                 if std::mem::take(&mut is_wanted) {
-                    attributes.insert(&name, &value)?;
+                    attributes.insert(&name, &value).map_err(bad_record)?;
                 }
                 name.truncate(length);
                 value.clear();
@@ -124,7 +138,7 @@ mod tests {
             ("0.tg036", Some(2001), "user1")
         );
         assert_eq!(job.exec_host, "tg036/0-1+tg037/0-1".parse().unwrap());
-        assert_eq!(job.port_of(&job.exec_host.0[1]), Some(30003));
+        assert_eq!(job.moms().nth(1).unwrap().1, Some(30003));
         assert_eq!(job.asked.as_ref().unwrap().cpus, 4);
     }
 

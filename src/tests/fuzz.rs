@@ -122,8 +122,11 @@ fn feed(text: &str) {
             report.jobs.len()
         );
     }
-    let layout = comment::read("cpuset n:1 memset n:0");
-    assert_eq!(comment::read(&comment::write(&layout, text)), layout);
+    let hosts = "n/0+m/0".parse().unwrap();
+    drop(comment::read(text, &hosts));
+    let layout = comment::read("cpuset n:1 memset n:0", &hosts);
+    let rewritten = comment::write(&layout, &hosts, text);
+    assert_eq!(comment::read(&rewritten, &hosts), layout);
     let ours = ["$job_starter /cpusetctl-starter".to_owned()];
     assert_eq!(
         mom_config::unwire(&mom_config::wire(Some(text), &ours)).as_deref(),
@@ -138,8 +141,8 @@ fn feed(text: &str) {
     ));
     let refused = comment::with_refusal("cpuset n:1 memset n:0", "n", text);
     assert_eq!(
-        comment::write(&layout, &refused),
-        comment::write(&layout, "")
+        comment::write(&layout, &hosts, &refused),
+        comment::write(&layout, &hosts, "")
     );
 
     let file = settings::review::parse(text);

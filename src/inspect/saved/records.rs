@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 use cpusetctl_pbs::{
-    Attributes, Flavor, Job, JobId, ServerNode,
+    Attributes, ExecHost, Flavor, Job, JobId, ServerNode,
     comment::{self, Entry},
     job_items,
 };
@@ -83,14 +83,14 @@ fn from_summary(summary: &Attributes) -> Result<(Attributes, bool)> {
 /// Reads the job's layout again, if its comment was too damaged for `Job::from_attributes`.
 pub fn with_mended_layout(mut job: Job) -> Job {
     if let Some(comment) = job.comment.as_deref().filter(|_| job.published.is_empty()) {
-        job.published = layout_in(comment);
+        job.published = layout_in(comment, &job.exec_host);
     }
     job
 }
 
 /// The layout in a job's comment, wherever the comment has its blanks. Folding and pasting the
 /// output of `qstat -f` adds some blanks and loses others. The list is empty if there is no layout.
-pub fn layout_in(comment: &str) -> Vec<Entry> {
+pub fn layout_in(comment: &str, hosts: &ExecHost) -> Vec<Entry> {
     let ours = comment.split('|').next().unwrap_or("");
     let Some(rest) = ours.trim_start().strip_prefix("cpuset") else {
         return Vec::new();
@@ -107,7 +107,7 @@ pub fn layout_in(comment: &str) -> Vec<Entry> {
         ),
         None => format!("cpuset {packed}"),
     };
-    comment::read(&mended)
+    comment::read(&mended, hosts)
 }
 
 #[cfg(test)]
@@ -116,10 +116,16 @@ mod tests {
 
     #[test]
     fn a_layout_is_read_with_blanks_lost_or_added() {
-        const WHOLE: &str = "cpuset tg036:8-15+tg037:0-3,6 memset tg036:1+tg037:0 | ops";
-        assert_eq!(comment::read(WHOLE).len(), 2);
-        for pasted in [WHOLE.replace(' ', ""), WHOLE.replace('+', " + ")] {
-            assert_eq!(layout_in(&pasted), comment::read(WHOLE), "{pasted}");
+        let hosts = "tg036/0+tg037/0".parse().unwrap();
+        for whole in [
+            "cpuset tg036:8-15+tg037:0-3,6 memset tg036:1+tg037:0 | ops",
+            "cpuset #1:8-15+#2:0-3,6 memset #1-2:1",
+        ] {
+            let layout = comment::read(whole, &hosts);
+            assert_eq!(layout.len(), 2);
+            for pasted in [whole.replace(' ', ""), whole.replace('+', " + ")] {
+                assert_eq!(layout_in(&pasted, &hosts), layout, "{pasted}");
+            }
         }
     }
 

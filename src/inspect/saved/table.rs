@@ -97,6 +97,7 @@ impl Reader {
                 Err(error) => return saved.reject(&error),
             }
         }
+        read_layout(&mut job);
         saved.add_job(job);
     }
 }
@@ -117,7 +118,7 @@ impl Row {
             last_length: 0,
         };
         if !comment.is_empty() {
-            row.take_comment(&comment);
+            row.job.comment = Some(comment.to_string());
         }
         row
     }
@@ -152,28 +153,28 @@ impl Row {
                 || text == NONE
                 || is_indented && !text.contains(" = ") =>
             {
-                self.take_comment(text)
+                self.job.comment = Some(text.to_owned())
             }
             _ => return false,
         }
         self.last_length = text.len();
         true
     }
+}
 
-    /// qstat cuts a comment at the table's width. A layout's CPUs are known to be whole if the word
-    /// `memset` follows them.
-    fn take_comment(&mut self, text: &str) {
-        self.job.published = text
-            .split_once(" memset ")
-            .map(|(cpus, _)| records::layout_in(cpus))
-            .unwrap_or_default();
-        self.job.layout_is_cut = self.job.published.is_empty()
-            && text.starts_with("cpuset ")
-            && text.contains(':')
-            && text.len() >= 60;
-        if self.job.published.is_empty() && !self.job.layout_is_cut {
-            self.job.published = records::layout_in(text);
-        }
-        self.job.comment = Some(text.to_owned());
+/// Reads the layout in the comment of a table's row. qstat can cut a comment at the table's width. A
+/// layout's CPUs are known to be whole if the word `memset` follows them.
+fn read_layout(job: &mut Job) {
+    let text = job.comment.as_deref().unwrap_or("");
+    job.published = text
+        .split_once(" memset ")
+        .map(|(cpus, _)| records::layout_in(cpus, &job.exec_host))
+        .unwrap_or_default();
+    job.layout_is_cut = job.published.is_empty()
+        && text.starts_with("cpuset ")
+        && text.contains(':')
+        && text.len() >= 60;
+    if job.published.is_empty() && !job.layout_is_cut {
+        job.published = records::layout_in(text, &job.exec_host);
     }
 }

@@ -12,15 +12,22 @@ use cpusetctl_linux::{
 };
 use cpusetctl_node::{Basis, Grant, GrantedGpus, store::Record};
 use cpusetctl_pbs::{
-    Answer, Host, Job, JobId, MomHome,
+    Answer, Host, Job, JobId, MomHome, ServerNode,
     asked::{self, Way},
     server,
 };
-use cpusetctl_place::Request;
+use cpusetctl_place::{MemoryNodes, Request};
 use cpusetctl_settings::{NodeAccess, Settings};
 
 use super::job_files;
 use crate::PbsNode;
+
+/// A sister of a job on more hosts than this tries to do without `qstat`. The server's answer to
+/// `qstat` names every host, so its work for all the sisters would be quadratic.
+const MANY_HOSTS: usize = 16;
+/// The mom gives a prologue at most 2,048 characters of the job's request, and silently leaves out
+/// each resource that doesn't fit. A request below this length has lost no size of memory.
+const SURELY_WHOLE_REQUEST: usize = 1_900;
 
 /// Where the description of a job came from.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,6 +44,18 @@ pub struct Allocation {
     pub source: Source,
 }
 
+impl Allocation {
+    /// How many hosts the job has. If the source shows only this host, the others are taken to have
+    /// as many slots as this one.
+    pub fn likely_hosts(&self) -> usize {
+        let (hosts, asked) = (&self.job.exec_host, self.job.asked.as_ref());
+        match asked.filter(|_| self.source == Source::Pbsnodes) {
+            Some(asked) => asked.cpus.div_ceil(hosts.total_slots().max(1)),
+            None => hosts.0.len(),
+        }
+    }
+}
+
 /// Tries the sources from the cheapest to the dearest: the mom's file, `qstat`, and then
 /// `pbsnodes`. `script` and `resources` are arguments of the prologue.
 pub fn find(
@@ -44,6 +63,7 @@ pub fn find(
     id: &JobId,
     script: Option<&Path>,
     resources: &str,
+    is_sister: bool,
     deadline: Deadline,
 ) -> Result<Allocation> {
     // The file is missing on a job's sisters, which are all its nodes but the first. It is also
@@ -56,6 +76,17 @@ pub fn find(
         });
     }
     let server = node.mom.server(deadline);
+    let mut listing = None;
+    if is_sister && asked::most_hosts(resources) > MANY_HOSTS {
+        let listing = listing.insert(server.node(&node.host)?);
+        if let Some(part) = part_in(listing, node, id, resources)?
+            && part.likely_hosts() > MANY_HOSTS
+            && resources.len() < SURELY_WHOLE_REQUEST
+            && tells_all(listing, &part.job, || has_everything(node, &part.job))
+        {
+            return Ok(part);
+        }
+    }
     let not_yet = |cause: &str| {
         NodeFault::NotThisNode
             .mark(ErrorKind::Transient.error(cause, "check the job with qstat -f"))
@@ -71,24 +102,58 @@ pub fn find(
         Answer::Unknown => Err(server::unknown_job()),
         // By default, the server doesn't show users' jobs to root on a node.
         Answer::Refused => {
-            let listing = server.node(&node.host)?;
-            let Some(mut job) = listing.part_of(id, resources)? else {
-                let name = listing.name;
-                return Err(not_yet(&format!(
-                    "qstat won't show it to this node, and pbsnodes doesn't list it on {name}"
-                )));
-            };
-            let slots = slots_in_node_file(node.mom.home(), id);
-            take_share_of_memory(&mut job, slots);
-            if slots.is_some() {
-                job.exec_gpus = Some(gpus_in_file(node.mom.home(), id)?);
-            }
-            Ok(Allocation {
-                job,
-                source: Source::Pbsnodes,
+            let listing = listing.map_or_else(|| server.node(&node.host), Ok)?;
+            part_in(&listing, node, id, resources)?.ok_or_else(|| {
+                not_yet(&format!(
+                    "qstat won't show it to this node, and pbsnodes doesn't list it on {}",
+                    listing.name
+                ))
             })
         }
     }
+}
+
+/// This node's part of the job, if `pbsnodes` lists the job here.
+fn part_in(
+    listing: &ServerNode,
+    node: &PbsNode,
+    id: &JobId,
+    resources: &str,
+) -> Result<Option<Allocation>> {
+    let Some(mut job) = listing.part_of(id, resources)? else {
+        return Ok(None);
+    };
+    let slots = slots_in_node_file(node.mom.home(), id);
+    take_share_of_memory(&mut job, slots);
+    if slots.is_some() {
+        job.exec_gpus = Some(gpus_in_file(node.mom.home(), id)?);
+    }
+    let source = Source::Pbsnodes;
+    Ok(Some(Allocation { job, source }))
+}
+
+/// Whether `qstat` would add nothing to `part` that changes what the job gets on this node.
+///
+/// `pbsnodes` doesn't show a job's GPUs. Nor does it tell an exclusive job from one that just fills
+/// the node's slots, which matters unless the job has everything either way.
+fn tells_all(listing: &ServerNode, part: &Job, has_everything: impl Fn() -> bool) -> bool {
+    let may_be_exclusive = listing.jobs.len() == 1 && listing.state.contains("job-exclusive");
+    part.share_on(&part.exec_host.0[0]).is_ok()
+        && (part.exec_gpus.is_some() || listing.gpus == 0)
+        && (!may_be_exclusive || has_everything())
+}
+
+/// Whether the job's slots give it all the CPUs and memory nodes that an exclusive job would get.
+fn has_everything(node: &PbsNode, part: &Job) -> bool {
+    let units = count_units(node);
+    node.settings.mems == MemoryNodes::All && units == Some(part.exec_host.total_slots())
+}
+
+/// How many slots the node has CPUs for.
+fn count_units(node: &PbsNode) -> Option<usize> {
+    let machine = node.store.machine().ok()?;
+    let map = node.slot_map(&machine, true).ok()?;
+    Some(map.usable_units(&machine).count())
 }
 
 /// Torque's `mem` is for the whole job, but `part` has only this node's slots. So this node's share
@@ -168,9 +233,7 @@ pub fn shortfall(node: &PbsNode, allocation: &Allocation, record: &Record) -> Op
     if asked <= granted || record.placement.exclusive && asked <= on_whole_nodes {
         return None;
     }
-    let machine = node.store.machine().ok()?;
-    let map = node.slot_map(&machine, true).ok()?;
-    let request = asked::request_that_works(asked, map.usable_units(&machine).count());
+    let request = asked::request_that_works(asked, count_units(node)?);
     Some(format!(
         "cpusetctl: job {} asked for {asked} CPUs, but was granted {granted} and is confined to that. To get {asked}, submit it with: {request}",
         job.id
@@ -179,9 +242,31 @@ pub fn shortfall(node: &PbsNode, allocation: &Allocation, record: &Record) -> Op
 
 #[cfg(test)]
 mod tests {
-    use cpusetctl_pbs::ServerNode;
-
     use super::*;
+
+    #[test]
+    fn pbsnodes_is_enough_unless_it_hides_gpus_memory_or_exclusivity() {
+        let id: JobId = "1.srv".parse().unwrap();
+        for (resources, state, gpus, has_everything, is_enough) in [
+            ("nodes=99:ppn=2,mem=8gb", "free", 4, false, true),
+            ("nodes=99:ppn=2", "job-exclusive", 0, true, true),
+            ("nodes=99:ppn=2", "job-exclusive", 0, false, false),
+            ("nodes=99:ppn=2:gpus=1", "free", 4, true, false),
+            ("nodes=99:ppn=2+99:ppn=1,mem=8gb", "free", 0, true, false),
+        ] {
+            let listing = ServerNode {
+                name: "n2".into(),
+                jobs: vec![(id.clone(), "0-1".parse().unwrap())],
+                state: state.into(),
+                gpus,
+                ..ServerNode::default()
+            };
+            let mut part = listing.part_of(&id, resources).unwrap().unwrap();
+            take_share_of_memory(&mut part, None);
+            let told = tells_all(&listing, &part, || has_everything);
+            assert_eq!(told, is_enough, "{resources} on a node that is {state}");
+        }
+    }
 
     #[test]
     fn a_node_that_knows_only_its_own_slots_takes_only_their_share_of_the_memory() {

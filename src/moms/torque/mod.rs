@@ -8,6 +8,7 @@ mod own_cgroups;
 pub mod prologue;
 pub mod publish;
 pub mod restrictions;
+mod sisters;
 pub mod wiring;
 
 use std::path::Path;

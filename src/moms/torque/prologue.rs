@@ -78,7 +78,7 @@ impl Prologue<'_> {
         Ok((allocation, request))
     }
 
-    /// Has the node make the job's cgroup. On the job's first node, the layout is also published.
+    /// Has the node make the job's cgroup, and does this node's part in publishing the layout.
     fn start(
         &self,
         allocation: &Allocation,
@@ -87,11 +87,12 @@ impl Prologue<'_> {
     ) -> Result<Option<String>> {
         let is_first_node = self.is_first_node(allocation.job.exec_host.host(&request.host)?);
         let publish = |record: &Record| {
-            if !is_first_node {
-                return Ok(());
+            let server = self.node.mom.server(self.deadline);
+            match is_first_node {
+                true => publish::publish(&server, allocation, record),
+                false => publish::call_for_layout(&server, allocation, record),
             }
-            self.publish(allocation, record)
-                .context("not started, because its layout can't be published")
+            .context("not started, because its layout can't be published")
         };
         let record = self
             .node
@@ -131,7 +132,7 @@ impl Prologue<'_> {
         let host = job.exec_host.host(&node.host)?;
         if self.is_first_node(host) {
             record.run.host = host.name.clone();
-            self.publish(&allocation, &record)?;
+            publish::publish(&node.mom.server(self.deadline), &allocation, &record)?;
         }
         observed.and_then(|()| node.hierarchy().map(drop))
     }
@@ -163,6 +164,7 @@ impl Prologue<'_> {
             self.id,
             self.script,
             self.resources,
+            self.node_number.is_some_and(|number| number != "0"),
             self.deadline,
         )
     }
@@ -187,10 +189,6 @@ impl Prologue<'_> {
             description,
             grant,
         })
-    }
-
-    fn publish(&self, allocation: &Allocation, record: &Record) -> Result<()> {
-        publish::publish(&self.node.mom.server(self.deadline), allocation, record)
     }
 
     fn uid(&self) -> Result<u32> {

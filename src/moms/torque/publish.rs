@@ -1,93 +1,98 @@
 //! Publishes a job's layout: writes the CPUs that the job has on each of its nodes into the job's
 //! comment.
 //!
-//! At a start only the job's first node publishes. If every node wrote the comment, the last writer
-//! would wipe out the others.
+//! At a start only the job's first node writes the whole layout. If every node added its part, the
+//! last writer would wipe out the others. The nodes can have different settings, so they agree
+//! through the comment itself:
+//!
+//! 1. The sisters' prologues run first. A sister that needs a layout sees to it that the comment has
+//!    one, if only with that sister's part.
+//! 2. The first node collects and writes the whole layout if it needs one itself, or if it finds one
+//!    in the comment. That also replaces the layout of an earlier run.
+//!
+//! So with default settings, no node asks another.
 
-use std::{
-    sync::atomic::{AtomicUsize, Ordering},
-    thread,
-};
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use cpusetctl_linux::{
     problem::{ErrorKind, NodeFault},
-    sys::syslog,
     text,
 };
 use cpusetctl_node::store::Record;
 use cpusetctl_pbs::{
-    Answer, Host, Job, JobId, Server, access,
+    Answer, ExecHost, Job, JobId, Server, access,
     comment::{self, Entry},
-    find_host, server,
+    momctl::{Address, MOST_ASKED},
+    server,
 };
 
-use super::allocation::{Allocation, Source};
+use super::{
+    allocation::{Allocation, Source},
+    sisters,
+};
 
-/// How many sisters are asked at once. Each `momctl` needs a port below 1,024, and only a few
-/// hundred of those ports are free.
-const MAX_AT_ONCE: usize = 128;
-
-/// A job's cpuset on one host.
-#[derive(Default)]
-struct Part {
-    /// `None` if the host doesn't confine the job, for example in observe mode.
-    entry: Option<Entry>,
-    /// The host has placed the job in a way that the server can't show without a layout.
-    must_be_published: bool,
+/// A sister's step: tells the job's first node that the job needs a layout, if it does.
+pub fn call_for_layout(server: &Server, allocation: &Allocation, record: &Record) -> Result<()> {
+    if !record.placement.published {
+        return Ok(());
+    }
+    let (job, host) = (&allocation.job, &record.run.host);
+    let old = match allocation.source {
+        Source::Qstat => job.comment.clone().unwrap_or_default(),
+        Source::JobFile | Source::Pbsnodes => {
+            shown(server.retry(|| server.comment(&job.id))?, host)?
+        }
+    };
+    if !comment::has_layout(&old) {
+        let text = comment::write(own_entry(record).as_slice(), &ExecHost::default(), &old);
+        server.retry(|| server.set_comment(&job.id, &text, host))?;
+    }
+    if allocation.likely_hosts() > MOST_ASKED {
+        sisters::hasten_own_report(server, host);
+    }
+    Ok(())
 }
 
-/// Makes the server show the truth about the job's CPUs. The layout is written if any of the job's
-/// nodes needs that, or if the comment still has the layout of an earlier run.
+/// The first node's step: makes the server show the truth about the job's CPUs.
 ///
-/// A job that needs neither starts even if the server and the sisters don't answer.
+/// A job that needs no layout starts even if the server and the sisters don't answer.
 pub fn publish(server: &Server, allocation: &Allocation, record: &Record) -> Result<()> {
-    let id = &allocation.job.id;
-    let mut with_all_hosts = allocation.job.clone();
-    // `shown` is the job as the server shows it, with its comment.
-    let mut shown = (allocation.source == Source::Qstat).then(|| allocation.job.clone());
-    if allocation.source == Source::Pbsnodes {
-        if !record.placement.published {
-            return Ok(());
-        }
-        with_all_hosts = shown.insert(read_job(server, id, record)?).clone();
-    }
-    let parts = parts(server, &with_all_hosts, record)?;
-    let is_needed = parts.iter().flatten().any(|part| part.must_be_published);
-    let shown = match shown {
-        Some(job) => job,
-        None if is_needed => read_job(server, id, record)?,
-        // The mom's file has no comment, and doesn't tell a rerun from a first run. So only the
-        // server knows whether an earlier run has left a layout.
-        None => match server.job(id) {
+    let (id, host) = (&allocation.job.id, &record.run.host);
+    let mut is_needed = record.placement.published;
+    let read_job = || shown(server.retry(|| server.job(id))?, host);
+    let job = match allocation.source {
+        Source::Qstat => allocation.job.clone(),
+        _ if is_needed => read_job()?,
+        // The server has refused to show the job, and no file names its other hosts.
+        Source::Pbsnodes => return Ok(()),
+        // The mom's file has no comment.
+        Source::JobFile => match server.job(id) {
             Ok(Answer::Found(job)) => job,
-            _ => with_all_hosts,
+            _ if sisters_need_layout(server, &allocation.job, host) => {
+                is_needed = true;
+                read_job()?
+            }
+            _ => return Ok(()),
         },
     };
-    if !is_needed && shown.published.is_empty() {
-        if let Some(error) = parts.iter().find_map(|part| part.as_ref().err()) {
-            syslog::warning(&format!(
-                "job {id}: taken to run on its exec_host numbers: {}",
-                text::message(error)
-            ));
-        }
+    let old = job.comment.as_deref().unwrap_or("");
+    if !is_needed && !comment::has_layout(old) {
         // An earlier attempt to start can have left a refusal in the comment. The job starts even
         // if this node may not remove that refusal.
-        let old = shown.comment.as_deref().unwrap_or("");
         if comment::refusal(old).is_some() {
-            let _ = server.set_comment(id, &comment::write(&[], old), &record.run.host);
+            let _ = server.set_comment(id, &comment::write(&[], &job.exec_host, old), host);
         }
         return Ok(());
     }
-    let layout = parts
-        .into_iter()
-        .filter_map(|part| part.map(|part| part.entry).transpose());
-    write(
-        server,
-        &shown,
-        &layout.collect::<Result<Vec<_>>>()?,
-        &record.run.host,
-    )
+    let with_all_hosts = match allocation.source {
+        Source::JobFile => &allocation.job,
+        Source::Qstat | Source::Pbsnodes => &job,
+    };
+    let mut of_sisters = sisters::cpusets(server, &job, others(with_all_hosts, host))?;
+    let layout = (with_all_hosts.exec_host.0.iter()).filter_map(|each| match each.name == *host {
+        true => own_entry(record),
+        false => of_sisters.remove(each.name.as_str()),
+    });
+    write(server, &job, &layout.collect::<Vec<_>>(), host)
 }
 
 /// Writes into the job's comment why `host` has refused the job, so that its owner can see that.
@@ -96,25 +101,52 @@ pub fn note_refusal(server: &Server, id: &JobId, host: &str, error: &anyhow::Err
     if !matches!(
         NodeFault::of(error),
         Some(NodeFault::Clients | NodeFault::Permission | NodeFault::Server)
-    ) && let Ok(Answer::Found(job)) = server.job(id)
+    ) && let Ok(Answer::Found(old)) = server.comment(id)
     {
-        let old = job.comment.as_deref().unwrap_or("");
-        let text = comment::with_refusal(old, host, &text::cause(error));
+        let text = comment::with_refusal(&old, host, &text::cause(error));
         let _ = server.set_comment(id, &text, host);
     }
 }
 
-fn read_job(server: &Server, id: &JobId, record: &Record) -> Result<Job> {
-    match server.retry(|| server.job(id))? {
-        Answer::Found(job) => Ok(job),
+/// For a first node that can't read the comment, asks the sisters themselves. Only an operator's
+/// prologue can have passed with a layout, and a site with default settings has no such nodes.
+fn sisters_need_layout(server: &Server, job: &Job, host: &str) -> bool {
+    let mut sisters = others(job, host);
+    if !sisters.is_empty()
+        && let Ok(attributes) = server.within(sisters::PATIENCE).attributes()
+    {
+        sisters.retain(|(name, _)| access::is_operator(&attributes, name));
+    }
+    sisters::any_needs_layout(server, &job.id, &sisters)
+}
+
+/// The moms of the job's hosts, without that of `host`.
+fn others<'a>(job: &'a Job, host: &str) -> Vec<Address<'a>> {
+    job.moms().filter(|(name, _)| *name != host).collect()
+}
+
+/// The job's cpuset on this node. There is none in observe mode.
+fn own_entry(record: &Record) -> Option<Entry> {
+    let placement = &record.placement;
+    placement.cgroup.as_ref().map(|_| Entry {
+        host: record.run.host.clone(),
+        cpus: placement.layout.cpus.clone(),
+        mems: Some(placement.layout.mems.clone()),
+    })
+}
+
+/// A node that publishes has to be an operator, and the server shows an operator every job.
+fn shown<T>(answer: Answer<T>, host: &str) -> Result<T> {
+    match answer {
+        Answer::Found(found) => Ok(found),
         Answer::Unknown => Err(server::unknown_job()),
-        Answer::Refused => Err(access::not_an_operator(&record.run.host)),
+        Answer::Refused => Err(access::not_an_operator(host)),
     }
 }
 
 /// Writes the layout into the job's comment, and reads it back.
 fn write(server: &Server, job: &Job, layout: &[Entry], host: &str) -> Result<()> {
-    let text = comment::write(layout, job.comment.as_deref().unwrap_or(""));
+    let text = comment::write(layout, &job.exec_host, job.comment.as_deref().unwrap_or(""));
     server.retry(|| server.set_comment(&job.id, &text, host))?;
     match server.retry(|| server.job(&job.id))? {
         Answer::Found(shown) if shown.published == layout => Ok(()),
@@ -124,97 +156,4 @@ fn write(server: &Server, job: &Job, layout: &[Entry], host: &str) -> Result<()>
             "see that qalter in pbs_bin is Torque's own, and that nothing else rewrites comments as jobs start",
         )),
     }
-}
-
-/// Collects the job's cpuset on each host, in the order of `exec_host`. A sister that fails to
-/// answer is asked again only if this node already knows that the layout has to be published.
-fn parts(server: &Server, job: &Job, record: &Record) -> Result<Vec<Result<Part>>> {
-    let hosts = &job.exec_host.0;
-    // If the job doesn't name its moms' ports, the server's list of nodes does.
-    let nodes = match hosts.len() > 1 && job.exec_port.is_empty() {
-        true if record.placement.published => server.retry(|| server.nodes())?,
-        true => server.nodes().unwrap_or_default(),
-        false => Vec::new(),
-    };
-    let part = |host: &Host| {
-        if host.name == record.run.host {
-            let (cpus, mems) = (
-                record.placement.layout.cpus.clone(),
-                Some(record.placement.layout.mems.clone()),
-            );
-            let entry = record.placement.cgroup.as_ref().map(|_| Entry {
-                host: host.name.clone(),
-                cpus,
-                mems,
-            });
-            return Ok(Part {
-                entry,
-                must_be_published: record.placement.published,
-            });
-        }
-        let port = job
-            .port_of(host)
-            .or_else(|| find_host(&nodes, |node| &node.name, &host.name)?.port);
-        let ask = || ask_sister(server, job, host, port);
-        if record.placement.published {
-            server.retry(ask)
-        } else {
-            ask()
-        }
-    };
-    if let [only] = &hosts[..] {
-        Ok(vec![part(only)])
-    } else {
-        all_at_once(hosts, part)
-    }
-}
-
-fn ask_sister(server: &Server, job: &Job, host: &Host, port: Option<u16>) -> Result<Part> {
-    let Some(report) = server.report_of(&host.name, port)? else {
-        return Ok(Part::default());
-    };
-    match report
-        .jobs
-        .into_iter()
-        .find(|reported| reported.id == job.id)
-    {
-        Some(reported) if !reported.cpus.is_empty() && !reported.flags.stuck => Ok(Part {
-            entry: Some(Entry {
-                host: host.name.clone(),
-                cpus: reported.cpus,
-                mems: Some(reported.mems),
-            }),
-            must_be_published: reported.flags.published,
-        }),
-        // The sister's prologue has passed. In observe mode a prologue can pass without leaving a
-        // record.
-        None => Ok(Part::default()),
-        Some(reported) if reported.flags.unconfined => Ok(Part::default()),
-        Some(_) => Err(NodeFault::NotThisNode.mark(ErrorKind::Transient.error(
-            format!("it has no cpuset on {}", host.name),
-            format!("run cpusetctl doctor on {}", host.name),
-        ))),
-    }
-}
-
-/// Calls `ask` for all `hosts` in parallel, and returns the results in the order of `hosts`.
-fn all_at_once<T: Send>(hosts: &[Host], ask: impl Fn(&Host) -> T + Sync) -> Result<Vec<T>> {
-    let next = AtomicUsize::new(0);
-    let work = || {
-        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        indices
-            .map_while(|index| Some((index, ask(hosts.get(index)?))))
-            .collect::<Vec<_>>()
-    };
-    thread::scope(|scope| {
-        let workers: Vec<_> = (0..hosts.len().min(MAX_AT_ONCE))
-            .map(|_| thread::Builder::new().spawn_scoped(scope, work))
-            .collect();
-        let mut results = Vec::new();
-        for worker in workers {
-            results.extend(worker?.join().ok().context("a thread has panicked")?);
-        }
-        results.sort_by_key(|(index, _)| *index);
-        Ok(results.into_iter().map(|(_, result)| result).collect())
-    })
 }

@@ -24,7 +24,7 @@ use cpusetctl_linux::{
     text,
 };
 use cpusetctl_moms::{PbsMom, programs::quoted, torque::wiring::RESTART};
-use cpusetctl_pbs::{MomHome, server::NO_SUCH_RESOURCE};
+use cpusetctl_pbs::{MomHome, momctl::NO_SUCH_RESOURCE};
 use nix::{
     sched::{CloneFlags, setns},
     sys::signal::{Signal, kill},

@@ -42,6 +42,11 @@ def qstat(jobs: list[Job]) -> str:
     return f'<?xml version="1.0"?>\n<Data>{body}</Data>\n'
 
 
+def table_with_comment(job: Job) -> str:
+    """`qstat -s`, with only the first two columns."""
+    return f"\n{SERVER}: \nJob ID Username\n------ --------\n{job.id} {job.user}\n   {job.comment or ' -- '}\n"
+
+
 def job_file(job: Job, prefix: str, uid: int) -> str:
     ports = "+".join(str(MOM_PORTS[host]) for host, _ in job.slots)
     head = {"version": 131842, "jobid": job.id, "fileprefix": prefix, "execution_uid": uid}

@@ -1,5 +1,6 @@
 """Stands in for pbs_server, with no scheduler. Each client is a function that returns its output."""
 
+import contextlib
 import itertools
 import pwd
 import re
@@ -122,7 +123,7 @@ def qstat(call: Call) -> str:
     job = named_job(call)
     if not may_see(call, job):
         raise Refusal(159, f"Unauthorized Request  {job.id}")
-    return formats.qstat([job])
+    return formats.table_with_comment(job) if "-s" in call.options else formats.qstat([job])
 
 
 def qalter(call: Call) -> None:
@@ -168,7 +169,16 @@ gres: dict[str, str] = {}
 
 
 def momctl(call: Call) -> str:
-    host = call.options.get("-h", call.host)
+    """Asks the hosts in turn. A host that fails is left out, and the last one decides the status."""
+    *others, last = call.options.get("-h", call.host).split(",")
+    answers = ""
+    for host in others:
+        with contextlib.suppress(Refusal):
+            answers += ask_one_mom(call, host)
+    return answers + ask_one_mom(call, last)
+
+
+def ask_one_mom(call: Call, host: str) -> str:
     if int(call.options.get("-p", 15003)) != MOM_PORTS.get(host):
         raise Refusal(1, f"cannot connect to MOM on node '{host}', errno=111 (Connection refused)")
     if "-C" in call.options:
@@ -201,7 +211,7 @@ CLIENTS: dict[str, tuple[Callable[[Call], str | None], str]] = {
     "qdel": (qdel, ""),
     "qrerun": (qrerun, ""),
     "qsig": (qsig, "s:"),
-    "qstat": (qstat, "Bftx"),
+    "qstat": (qstat, "Bfstx"),
     "qalter": (qalter, "W:"),
     "qmgr": (qmgr, "c:"),
     "qterm": (qterm, "t:"),
