@@ -187,12 +187,15 @@ def test_a_job_is_aligned_near_its_gpu_or_without_it_if_that_cannot_be_found(nod
         job, script = f"{number}.tg036", f"/tmp/{number}"
         attributes = f"<exec_host>tg036/{number}</exec_host><exec_gpus>tg036-gpu/{number}</exec_gpus>"
         guest.write(f"{script}.JB", f"<job><jobid>{job}</jobid><attributes>{attributes}</attributes></job>")
-        # The prologue runs as a sister's, so it needs no server: the first node does the publishing.
+        # The prologue runs as a sister's, and finds a layout in the comment. So it needs no other client.
         node.run(f"PBS_NODENUM=1 cpusetctl prologue {job} user1 user1 name '' batch '' {script}.SC")
         placed = node.cpuset(job)
         node.cpusetctl(f"epilogue {job}")
         return placed
 
+    guest.run("mkdir -p /vm/only_qstat")
+    table = "printf '\\n-----\\nrow\\n cpuset tg037:0\\n'"
+    guest.write("/vm/only_qstat/qstat", f"#!/bin/sh\n{table}\n", mode=0o755)
     # What NVIDIA's driver would show.
     driver = f"/proc/driver/nvidia/gpus/{GPU}"
     guest.run(
@@ -200,11 +203,11 @@ def test_a_job_is_aligned_near_its_gpu_or_without_it_if_that_cannot_be_found(nod
         f"printf 'Device Minor: \\t 1\\n' >{driver}/information"
     )
     try:
-        node.configure(mode="align", slots="core")
+        node.configure(mode="align", slots="core", pbs_bin="/vm/only_qstat")
         assert start(1) == ("4-5", "0-1")
         assert start(0) == ("0-1", "0-1")
         assert "without regard to GPU 0" in guest.syslog()
-        guest.write("/etc/cpusetctl.toml", f'mode = "align"\ngpus = ["{GPU}"]\n')
+        guest.write("/etc/cpusetctl.toml", f'mode = "align"\ngpus = ["{GPU}"]\npbs_bin = "/vm/only_qstat"\n')
         assert start(0) == ("4", "0-1")
     finally:
         guest.run("umount /proc/driver")

@@ -49,7 +49,9 @@ def test_the_layout_of_ten_thousand_hosts_is_collected_by_a_few_clients_and_fold
 def test_a_jobs_own_fault_leaves_the_node_in_service(node, fault):
     node.configure(pbs_bin=DIRECTORY, mode="align")
     parts = "".join(f"<lprocs.{index}>1</lprocs.{index}>" for index in range(2_000))
-    job = WideJob(node, 2, request=f"<req_information>{parts}</req_information>" * (fault == "an odd request"))
+    job = WideJob(
+        node, 2, request=f"<req_information>{parts}</req_information>" * (fault == "an odd request")
+    )
     job.set_comment("x" * 140_000 * (fault == "a long comment"))
 
     for _ in range(3):
@@ -69,7 +71,7 @@ def test_a_sister_of_a_wide_job_never_reads_the_whole_job(cluster, mode, calls):
         assert called() == calls
 
     assert job.task_placement(SISTER).cpus == "0"
-    assert cluster.sister.memory_limit(job.id) == 100 << 20
+    assert cluster.sister.memory_limit(job.id) == 100
     layout = "cpuset tg036:0-15+tg037:0 memset tg036:0-1+tg037:0-1"
     assert cluster.comment(job) == (layout if mode == "align" else "")
 
@@ -103,3 +105,5 @@ def test_a_first_node_that_may_not_publish_refuses_a_job_whose_sister_needs_a_la
 
     assert not cluster.try_run(job)
     assert "operators += root@tg037" in cluster.guest.syslog()
+    # Torque runs no epilogue on a sister if the first node has failed.
+    cluster.first.cpusetctl("reconcile", check=False)

@@ -44,7 +44,9 @@ def qstat(jobs: list[Job]) -> str:
 
 def table_with_comment(job: Job) -> str:
     """`qstat -s`, with only the first two columns."""
-    return f"\n{SERVER}: \nJob ID Username\n------ --------\n{job.id} {job.user}\n   {job.comment or ' -- '}\n"
+    return (
+        f"\n{SERVER}: \nJob ID Username\n------ --------\n{job.id} {job.user}\n   {job.comment or ' -- '}\n"
+    )
 
 
 def job_file(job: Job, prefix: str, uid: int) -> str:
