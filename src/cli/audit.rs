@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use cpusetctl_inspect::{
-    audit::{Audit, Finding, Scope, UncheckedNode},
+    audit::{Audit, Finding, JobRecord, Scope, UncheckedNode},
     saved::Saved,
 };
 use cpusetctl_linux::{
@@ -16,7 +16,7 @@ use cpusetctl_linux::{
     text::{self, printable},
 };
 use cpusetctl_moms::PbsNode;
-use cpusetctl_pbs::{Job, JobId, server::Listing};
+use cpusetctl_pbs::{JobId, server::Listing};
 use serde::Serialize;
 
 use super::{
@@ -58,8 +58,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let mut audit = if args.cluster || !args.files.is_empty() {
         let saved = sources::read(&args.files, &settings, Listing::Hosts)?;
         (damage, failure) = sources::damage(saved);
-        let has_no_work =
-            saved.is_idle && saved.cpusets.is_empty() && !saved.jobs.iter().any(Job::is_on_nodes);
+        let has_no_work = saved.is_idle
+            && saved.cpusets.is_empty()
+            && !saved.jobs.iter().any(JobRecord::is_on_nodes);
         lacking = (!args.cluster && !has_no_work).then(|| what_is_missing(saved));
         let scope = match args.cluster {
             true => Scope::Cluster {
@@ -134,7 +135,7 @@ fn what_is_missing(saved: &Saved) -> (&'static str, &'static str) {
     let has_server = !saved.jobs.is_empty() || saved.nodes.iter().any(|node| !node.jobs.is_empty());
     let has_kernel = !saved.cpusets.is_empty()
         || saved.nodes.iter().any(|node| node.status.report.is_some())
-        || saved.jobs.iter().any(|job| !job.torque_cpusets.is_empty());
+        || saved.jobs.iter().any(|job| job.has_torque_cpusets);
     match (has_server, has_kernel) {
         (false, false) => (
             saved

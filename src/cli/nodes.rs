@@ -83,6 +83,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
 /// Asks for the nodes, and for the jobs only if a count of free GPUs depends on them. Listing a
 /// large server's jobs takes long, and only Torque's GPUs can need it.
 fn ask_server(settings: &Settings, saved: &mut Saved) -> Result<()> {
+    saved.skips_status = true;
     sources::ask(settings, &[Listing::Vnodes], saved)?;
     if room::rooms(&saved.jobs, &saved.nodes, false)
         .iter()

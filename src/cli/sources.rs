@@ -24,9 +24,11 @@ use super::moms::AnyMom;
 const CLUSTER_TIMEOUTS: u32 = 12;
 
 /// Reads the files, or asks the server if there are none. The result is leaked on purpose, because
-/// freeing it would take a tenth of the run time for a large cluster.
+/// freeing it would take a tenth of the run time for a large cluster. `nodes` is `Hosts` for an
+/// audit, which needs their reports, and `Vnodes` for a command that only counts.
 pub fn read(paths: &[PathBuf], settings: &Settings, nodes: Listing) -> Result<&'static mut Saved> {
     let saved = Box::leak(Box::<Saved>::default());
+    saved.skips_status = matches!(nodes, Listing::Vnodes);
     if paths.is_empty() {
         ask(settings, &[nodes, Listing::Jobs], saved)?;
     }

@@ -127,11 +127,7 @@ pub fn board_number(name: &str, host: &str) -> Option<u32> {
 /// chosen.
 ///
 /// Only board 0 can stand for its host, because only its slots count from the host's first CPU.
-pub fn find_host<'a, T>(
-    items: &'a [T],
-    name_of: impl Fn(&T) -> &String,
-    name: &str,
-) -> Option<&'a T> {
+pub fn find_host<'a, T>(items: &'a [T], name_of: impl Fn(&T) -> &str, name: &str) -> Option<&'a T> {
     let only = |fits: &dyn Fn(&str) -> bool| {
         let mut alike = items.iter().filter(|item| fits(name_of(item)));
         alike.next().filter(|_| alike.next().is_none())

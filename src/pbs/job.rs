@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
 use compact_str::CompactString;
-use cpusetctl_linux::sets::{Cpus, Gpus, Mems};
+use cpusetctl_linux::sets::{Cpus, Gpus, Mems, Slots};
 
 use super::{
     ArrayId, Asked, Attributes, ExecHost, Flavor, Hold, Host, JobId, JobState, Share, UnknownShare,
@@ -100,6 +100,16 @@ pub enum Shown {
 }
 
 impl Shown {
+    /// What the server shows on a host for which the job has no published layout.
+    pub fn without_layout(flavor: Flavor, exclusive: bool, slots: &Slots) -> Self {
+        match flavor {
+            Flavor::OpenPbs => Self::Nothing,
+            Flavor::Torque if exclusive => Self::WholeNode,
+            Flavor::Torque if slots.is_empty() => Self::Nothing,
+            Flavor::Torque => Self::Literal(slots.as_cpus()),
+        }
+    }
+
     pub fn cpus(&self) -> Option<&Cpus> {
         if let Self::Published { cpus, .. } | Self::Literal(cpus) = self {
             Some(cpus)
@@ -283,25 +293,12 @@ impl Job {
         Ok(())
     }
 
-    /// Whether the job has its CPUs now. The server shows an array's parent as running too, but a
-    /// parent has no hosts.
     pub fn is_running(&self) -> bool {
-        match self.state {
-            _ if self.id.is_array_parent() => false,
-            JobState::Running => true,
-            JobState::Unstated => !self.exec_host.0.is_empty(),
-            _ => false,
-        }
+        is_running(&self.id, self.state, !self.exec_host.0.is_empty())
     }
 
-    /// Whether the job is running, exiting, suspended or on its way to a node.
     pub fn is_on_nodes(&self) -> bool {
-        match self.state {
-            JobState::InTransit | JobState::Suspended | JobState::Exiting => {
-                !self.id.is_array_parent()
-            }
-            _ => self.is_running(),
-        }
+        is_on_nodes(&self.id, self.state, !self.exec_host.0.is_empty())
     }
 
     /// The CPUs that the server shows on each of the job's hosts, in the order of `exec_host`.
@@ -322,10 +319,7 @@ impl Job {
                     cpus: entry.cpus.clone(),
                     mems: entry.mems.clone(),
                 },
-                None if self.flavor == Flavor::OpenPbs => Shown::Nothing,
-                None if self.exclusive => Shown::WholeNode,
-                None if host.slots.is_empty() => Shown::Nothing,
-                None => Shown::Literal(host.slots.as_cpus()),
+                None => Shown::without_layout(self.flavor, self.exclusive, &host.slots),
             }
         };
         self.exec_host.0.iter().map(shown).collect()
@@ -421,6 +415,21 @@ impl Job {
                 .and_then(|port| port.trim().parse().ok());
             (host.name.as_str(), port)
         })
+    }
+}
+
+/// Whether a job has its CPUs now. The server shows an array's parent as running too, but a parent
+/// has no hosts.
+pub fn is_running(id: &JobId, state: JobState, has_hosts: bool) -> bool {
+    !id.is_array_parent()
+        && (state == JobState::Running || state == JobState::Unstated && has_hosts)
+}
+
+/// Whether a job is running, exiting, suspended or on its way to a node.
+pub fn is_on_nodes(id: &JobId, state: JobState, has_hosts: bool) -> bool {
+    match state {
+        JobState::InTransit | JobState::Suspended | JobState::Exiting => !id.is_array_parent(),
+        _ => is_running(id, state, has_hosts),
     }
 }
 

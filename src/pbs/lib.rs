@@ -40,7 +40,7 @@ pub use duration::parse_duration;
 pub use exec_host::{ExecHost, Host, find_host};
 pub use hold::Hold;
 pub use job::example as test_job;
-pub use job::{Detail, Job, Shown, parse_state};
+pub use job::{Detail, Job, Shown, is_on_nodes, is_running, parse_state};
 pub use server::Server;
 pub use server_node::{ServerNode, Status, job_items};
 

@@ -1,14 +1,12 @@
 //! The comparison itself. It goes through each job on each of the job's hosts.
 
-use std::{
-    cell::LazyCell,
-    collections::{HashMap, HashSet},
-};
+use std::collections::{HashMap, HashSet};
 
-use cpusetctl_pbs::{Flavor, Job, ServerNode, short_name};
+use cpusetctl_pbs::{Flavor, ServerNode};
 
 use super::{
-    Audit, Cpuset, Finding, KernelSide, Kind, Scope, ServerSide, Sighting, UncheckedNode,
+    Audit, Cpuset, Finding, JobRecord, KernelSide, Kind, Scope, ServerSide, Sighting,
+    UncheckedNode,
     cpusets::{Cpusets, Versions},
     hosts::HostNumbers,
     judge::JobOnHost,
@@ -91,21 +89,15 @@ impl<'a> Comparison<'a> {
     }
 
     /// Checks one record of a job on all its hosts. Returns whether any host could be checked.
-    fn check_version(&mut self, job: &'a Job, job_number: usize) -> bool {
-        if job.exec_host.0.is_empty() && job.is_running() {
+    fn check_version(&mut self, job: &'a JobRecord, job_number: usize) -> bool {
+        if job.hosts.is_empty() && job.is_running() {
             self.audit.skip(
                 &job.id,
                 "the input doesn't show its hosts: use qstat -f or -n",
             );
         }
-        let by_short_name = job
-            .torque_cpusets
-            .iter()
-            .map(|(name, cpus)| (short_name(name), cpus));
-        let torque_cpusets: HashMap<_, _> = by_short_name.collect();
-        let gpus = LazyCell::new(|| job.gpus());
         let mut is_checked = false;
-        for (position, (host, shown)) in job.exec_host.0.iter().zip(job.shown()).enumerate() {
+        for host in &job.hosts {
             let host_number = self.hosts.number(&host.name);
             if self.only_host.is_some_and(|only| only != host_number) {
                 continue;
@@ -115,20 +107,16 @@ impl<'a> Comparison<'a> {
                 job_number,
                 host,
                 host_number,
-                shown,
+                shown: job.shown_on(host),
                 node: self.nodes.get(&host_number).copied(),
                 sent: self.cpusets.report_of(host_number),
-                torque_cpuset: torque_cpusets.get(&short_name(&host.name)).copied(),
             };
             let cpusets = self.find_cpusets(&here);
             for cpuset in &cpusets {
                 is_checked |= self.check_cpus(&here, cpuset);
             }
             for cpuset in &cpusets {
-                let shown_gpus = || gpus[position].clone();
-                self.audit
-                    .findings
-                    .extend(here.judge_gpus(cpuset, shown_gpus));
+                self.audit.findings.extend(here.judge_gpus(cpuset));
             }
             self.note_doubts(&here, is_checked);
             if job.is_running() && !here.holds_no_cpus(&cpusets) {
@@ -168,7 +156,7 @@ impl<'a> Comparison<'a> {
         {
             self.audit.sightings.push(Sighting {
                 job: here.job.id.clone(),
-                host: here.host.name.clone(),
+                host: here.host.name.to_string(),
                 cpuset: cpuset.clone(),
                 age: now.saturating_sub(report.time),
                 is_checked,
@@ -180,7 +168,7 @@ impl<'a> Comparison<'a> {
     /// Adds a note where the verdict that was just given may mislead.
     fn note_doubts(&mut self, here: &JobOnHost, is_checked: bool) {
         let job = here.job;
-        if is_checked && job.comment.is_none() && job.flavor == Flavor::Torque {
+        if is_checked && !job.shows_comment && job.flavor == Flavor::Torque {
             self.audit.note(NO_COMMENTS);
         }
         let is_mismatch =

@@ -6,12 +6,12 @@ use std::collections::{HashMap, HashSet};
 
 use cpusetctl_linux::sets::{Cpus, Gpus, Mems};
 use cpusetctl_pbs::{
-    Detail, Job, JobId, ServerNode,
+    Detail, JobId, ServerNode, find_host,
     report::{Flags, Report, Reported},
 };
 
 use super::{
-    Audit, Finding, Kind, ListedCpuset, Scope, hosts::HostNumbers, roster::Roster,
+    Audit, Finding, JobRecord, Kind, ListedCpuset, Scope, hosts::HostNumbers, roster::Roster,
     sides::NodeReport,
 };
 
@@ -101,9 +101,8 @@ impl<'a> Cpusets<'a> {
 
     /// The job's number, if the server has the job on that host, or on hosts that it doesn't name.
     fn find_on(&self, host: &str, id: &JobId) -> Option<usize> {
-        let is_here = |job: &Job| {
-            job.is_on_nodes()
-                && (job.exec_host.0.is_empty() || self.roster.host_in(job, host).is_some())
+        let is_here = |job: &JobRecord| {
+            job.is_on_nodes() && (job.hosts.is_empty() || self.roster.host_in(job, host).is_some())
         };
         self.roster
             .find(id)
@@ -182,7 +181,7 @@ impl<'a> Cpusets<'a> {
             }
             return;
         };
-        if !roster.versions(job_number).any(Job::is_on_nodes) {
+        if !roster.versions(job_number).any(JobRecord::is_on_nodes) {
             let last_host = only_host(roster.first(job_number));
             audit
                 .findings
@@ -193,7 +192,7 @@ impl<'a> Cpusets<'a> {
                 Some(name) => roster
                     .host_in(job, name)
                     .map(|host| hosts.number(&host.name)),
-                None if job.exec_host.0.len() > MOST_HOSTS_TO_GUESS => {
+                None if job.hosts.len() > MOST_HOSTS_TO_GUESS => {
                     audit.skip(&job.id, TOO_WIDE);
                     continue;
                 }
@@ -211,7 +210,7 @@ impl<'a> Cpusets<'a> {
                         },
                     );
                 }
-                None if job.exec_host.0.is_empty() => {}
+                None if job.hosts.is_empty() => {}
                 // pdsh may know a node by another interface's name, so this need not be an orphan.
                 None => audit.skip(&job.id, ON_OTHER_HOST),
             }
@@ -223,27 +222,26 @@ impl<'a> Cpusets<'a> {
         &self,
         line: &ListedCpuset,
         origin: Option<&str>,
-        job: &Job,
+        job: &JobRecord,
         job_number: usize,
         hosts: &mut HostNumbers,
         audit: &mut Audit,
     ) -> Option<usize> {
-        let all = &job.exec_host.0;
+        let all = &job.hosts;
         let in_path = all.iter().find(|host| {
             line.parent
-                .strip_suffix(&host.name)
+                .strip_suffix(host.name.as_str())
                 .is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '_', '.']))
         });
         let known = only_host(job)
             .or(in_path.map(|host| host.name.as_str()))
-            .or_else(|| Some(job.exec_host.host(origin?).ok()?.name.as_str()));
+            .or_else(|| Some(find_host(all, |host| &host.name, origin?)?.name.as_str()));
         if let Some(name) = known {
             return Some(hosts.number(name));
         }
         let numbered: Vec<_> = all
             .iter()
-            .map(|host| hosts.number(&host.name))
-            .zip(job.shown())
+            .map(|host| (hosts.number(&host.name), job.shown_on(host)))
             .collect();
         // Prefer a host for which the server shows these very CPUs. Among equals, prefer a host
         // that has no line yet.
@@ -277,8 +275,8 @@ impl From<&Reported> for Cpuset {
     }
 }
 
-fn only_host(job: &Job) -> Option<&str> {
-    if let [host] = &job.exec_host.0[..] {
+fn only_host(job: &JobRecord) -> Option<&str> {
+    if let [host] = &job.hosts[..] {
         Some(&host.name)
     } else {
         None

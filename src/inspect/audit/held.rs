@@ -4,10 +4,12 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use cpusetctl_pbs::{Flavor, Hold, Job, ServerNode};
+use cpusetctl_pbs::{Flavor, Hold, ServerNode};
 
 use super::{
+    JobRecord,
     hosts::{HostNumbers, HostRecords},
+    job_record::OnVnodes,
     roster::Roster,
 };
 
@@ -39,7 +41,7 @@ impl<'a> SpareCpus<'a> {
     pub fn new<'j>(
         nodes: &'a [ServerNode],
         roster: &Roster,
-        jobs: impl Iterator<Item = &'j Job>,
+        jobs: impl Iterator<Item = &'j JobRecord>,
     ) -> Self {
         let mut hosts = HostNumbers::default();
         let records = HostRecords::by_host(nodes, &mut hosts);
@@ -47,9 +49,9 @@ impl<'a> SpareCpus<'a> {
             .iter()
             .filter_map(|(&host, records)| Some((host, records.cpus()?)));
         let mut left: HashMap<_, _> = sizes.collect();
-        for host in jobs.flat_map(|job| &job.exec_host.0) {
+        for host in jobs.flat_map(|job| &job.hosts) {
             left.entry(hosts.number(&host.name))
-                .and_modify(|left| *left = left.saturating_sub(host.count));
+                .and_modify(|left| *left = left.saturating_sub(host.part.count));
         }
         let mut by_state = HashMap::<_, Vec<_>>::new();
         for parts in records.values().map(HostRecords::parts) {
@@ -84,19 +86,16 @@ impl<'a> SpareCpus<'a> {
     /// Takes the CPUs that this job keeps idle out of the spare CPUs, and returns their count.
     /// `number` is the job's number in the roster. `single_job` says that every job has its nodes
     /// to itself.
-    pub fn take(&mut self, job: &Job, number: usize, single_job: bool) -> IdleCpus {
+    pub fn take(&mut self, job: &JobRecord, number: usize, single_job: bool) -> IdleCpus {
         let mut idle = IdleCpus::default();
-        let described = job
-            .vnodes
-            .as_ref()
-            .and_then(|vnodes| Some((vnodes.chunks().ok()?, &vnodes.place)));
-        match described.filter(|_| !single_job) {
-            Some((chunks, place)) => {
+        let described = job.vnodes.as_deref();
+        match described.filter(|vnodes| !vnodes.chunks.is_empty() && !single_job) {
+            Some(OnVnodes { place, chunks }) => {
                 let mut granted = HashMap::<_, usize>::new();
                 chunks
                     .iter()
                     .for_each(|chunk| *granted.entry(&chunk.vnode).or_default() += chunk.ncpus);
-                for chunk in &chunks {
+                for chunk in chunks {
                     let records = self.records.get(&self.hosts.number(&chunk.host));
                     let sharing = records.map_or("", |records| records.sharing_of(&chunk.vnode));
                     match (
@@ -113,9 +112,8 @@ impl<'a> SpareCpus<'a> {
                 }
             }
             None if job.exclusive || single_job => {
-                idle.is_at_least = job.exec_host.0.is_empty();
-                job.exec_host
-                    .0
+                idle.is_at_least = job.hosts.is_empty();
+                job.hosts
                     .iter()
                     .for_each(|host| self.take_host(&host.name, &mut idle));
             }

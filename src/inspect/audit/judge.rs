@@ -1,10 +1,13 @@
 //! The verdict on one job on one host.
 
-use cpusetctl_linux::sets::{Cpus, Gpus, MAX_NUMBER};
-use cpusetctl_pbs::{Detail, Flavor, Host, Job, JobState, ServerNode, Shown, report::Report};
+use cpusetctl_linux::sets::{Cpus, MAX_NUMBER};
+use cpusetctl_pbs::{Detail, Flavor, JobState, ServerNode, Shown, report::Report};
 use smallvec::smallvec;
 
-use super::{Audit, Cpuset, Finding, Kind, Scope, cpusets::Versions, sides::NodeReport};
+use super::{
+    Audit, Cpuset, Finding, JobRecord, Kind, Scope, cpusets::Versions, job_record::OnHost,
+    sides::NodeReport,
+};
 
 /// For this many seconds after its start, a job may still be in its prologue.
 const START_SECONDS: u64 = 60;
@@ -14,9 +17,9 @@ const FROM_TORQUE: &str = "The kernel's side is Torque's cpuset_string or task_u
 
 /// What is known about one job on one of its hosts.
 pub struct JobOnHost<'a> {
-    pub job: &'a Job,
+    pub job: &'a JobRecord,
     pub job_number: usize,
-    pub host: &'a Host,
+    pub host: &'a OnHost,
     pub host_number: usize,
     /// The CPUs that the server shows for the job on this host.
     pub shown: Shown,
@@ -24,8 +27,6 @@ pub struct JobOnHost<'a> {
     pub node: Option<&'a ServerNode>,
     /// The report that the host has sent.
     pub sent: Option<&'a NodeReport<'a>>,
-    /// The CPUs that a Torque with cgroups says it has given the job on this host.
-    pub torque_cpuset: Option<&'a Cpus>,
 }
 
 impl JobOnHost<'_> {
@@ -48,14 +49,14 @@ impl JobOnHost<'_> {
         if let Some(found) = found {
             return Ok(found.clone());
         }
-        match (self.sent, self.torque_cpuset) {
+        match (self.sent, &self.host.part.torque_cpuset) {
             (Some(sent), _) if sent.report.is_err() => {
                 Err("its node's report is cut short or stale")
             }
             // The report lacks the job, so the job is unconfined.
             (Some(sent), _) if self.should_be_in(sent, scope) => Ok(smallvec![Cpuset::default()]),
             (Some(_), _) => Err(UNDER_WAY),
-            (None, Some(_)) if !self.job.published.is_empty() => Err(
+            (None, Some(_)) if self.job.is_published => Err(
                 "its layout is published, so cpuset_string is stale; add pbsnodes for the node's report",
             ),
             (None, Some(cpus)) => {
@@ -81,10 +82,11 @@ impl JobOnHost<'_> {
         // The server records a start time only once the mom has taken the job.
         let is_being_sent = matches!(scope, Scope::Cluster { .. })
             && job.detail == Detail::Full
-            && (job.start_time, job.session) == (None, None);
+            && job.start_time.is_none()
+            && !job.has_session;
         // A session proves that the prologue has ended, but not that it had ended by the time of
         // the report. So the session counts only against a fresh report.
-        let may_be_in_prologue = self.is_young() && (!is_fresh || job.session.is_none());
+        let may_be_in_prologue = self.is_young() && (!is_fresh || !job.has_session);
         mom_had_it && !is_under_way && !is_being_sent && !may_be_in_prologue
     }
 
@@ -103,7 +105,8 @@ impl JobOnHost<'_> {
         let has_whole_node = cpusets.iter().any(|cpuset| cpuset.flags.exclusive);
         let is_only_listed = self.job.detail == Detail::NodeList;
         self.job.flavor == Flavor::OpenPbs
-            && (self.host.count == 0 || is_only_listed && self.host.count == 1 && has_whole_node)
+            && (self.host.part.count == 0
+                || is_only_listed && self.host.part.count == 1 && has_whole_node)
     }
 
     /// Whether the job's comment may just be late. On Torque, a job's other hosts (its sisters) are
@@ -118,14 +121,14 @@ impl JobOnHost<'_> {
         };
         is_outdated
             && self.job.flavor == Flavor::Torque
-            && self.host.entry > 0
-            && self.job.session.is_none()
+            && self.host.part.is_sister
+            && !self.job.has_session
             && self.is_young()
     }
 
     /// Compares the GPUs that the job can open with those that the server shows. That is possible
     /// only for a job from which the other GPUs are hidden.
-    pub fn judge_gpus(&self, cpuset: &Cpuset, shown: impl Fn() -> Option<Gpus>) -> Option<Finding> {
+    pub fn judge_gpus(&self, cpuset: &Cpuset) -> Option<Finding> {
         let job = self.job;
         // A record without a state has been through grep, and may have lost its GPUs too.
         let is_whole = job.detail == Detail::Full && job.state != JobState::Unstated;
@@ -133,7 +136,7 @@ impl JobOnHost<'_> {
             .gpus
             .as_deref()
             .filter(|_| is_whole && !cpuset.flags.not_ready)?;
-        let shown = shown().filter(|shown| shown != open)?;
+        let shown = self.host.part.gpus.clone().filter(|shown| shown != open)?;
         Some(Finding {
             gpus: Some((shown, open.clone())),
             ..Finding::new(Kind::Gpus, &job.id, &self.host.name, None, None)
@@ -167,14 +170,14 @@ impl JobOnHost<'_> {
                 })
             }
             _ if job.layout_is_cut => Err("qstat -s has cut its layout short: use qstat -f"),
-            _ if job.comment.is_none() && (flags.published || flags.exclusive) => Err(
+            _ if !job.shows_comment && (flags.published || flags.exclusive) => Err(
                 "its layout is published or it is exclusive, which only qstat -f shows, to its owner or an operator",
             ),
             // On OpenPBS, the first host's layout reaches the server with the job's session.
             // Another host's layout comes later, when that host is next polled.
             _ if flags.published
                 && job.flavor == Flavor::OpenPbs
-                && (self.host.entry > 0 || job.session.is_none()) =>
+                && (self.host.part.is_sister || !job.has_session) =>
             {
                 Err(UNDER_WAY)
             }

@@ -5,13 +5,17 @@ use std::collections::{HashMap, HashSet};
 
 use compact_str::CompactString;
 use cpusetctl_linux::sets::{Gpus, Slots};
-use cpusetctl_pbs::{Detail, Flavor, Job, ServerNode, short_name};
+use cpusetctl_pbs::{Detail, Flavor, ServerNode, short_name};
+use itertools::Itertools;
 use serde::Serialize;
 
-use super::hosts::{HostNumbers, HostRecords};
+use super::{
+    JobRecord,
+    hosts::{HostNumbers, HostRecords},
+};
 
-/// Each job's GPUs, by the job's sequence number and then by the host's short name.
-type GpusOfJobs<'a> = HashMap<&'a str, HashMap<CompactString, Option<Gpus>>>;
+/// Each job's GPUs, by the job's sequence number and the host's short name.
+type GpusOfJobs<'a> = HashMap<(&'a str, CompactString), Option<&'a Gpus>>;
 
 /// The room on one host. A count is `None` if the input doesn't tell it.
 #[derive(Debug, PartialEq, Serialize)]
@@ -41,26 +45,27 @@ pub struct Largest {
 
 /// Returns the hosts in the order of the input. `single_job` says that every job has its nodes to
 /// itself.
-pub fn rooms(jobs: &[Job], nodes: &[ServerNode], single_job: bool) -> Vec<Room> {
+pub fn rooms(jobs: &[JobRecord], nodes: &[ServerNode], single_job: bool) -> Vec<Room> {
     let has_gpus = nodes.iter().any(|node| node.gpus > 0);
-    let whole = jobs
-        .iter()
-        .filter(|job| has_gpus && job.detail == Detail::Full && job.flavor == Flavor::Torque);
-    let names =
-        |job: &Job| Vec::from_iter(job.exec_host.0.iter().map(|host| short_name(&host.name)));
-    let jobs = whole
-        .map(|job| {
-            (
-                job.id.sequence(),
-                names(job).into_iter().zip(job.gpus()).collect(),
-            )
-        })
-        .collect();
+    let jobs = gpus_of(if has_gpus { jobs } else { &[] });
     let hosts = HostRecords::by_host(nodes, &mut HostNumbers::default());
     hosts
         .values()
         .map(|records| room_of_host(&records.parts(), &jobs, single_job))
         .collect()
+}
+
+/// Only Torque's `qstat -f` is of use here. If it has a job twice, the later record counts.
+fn gpus_of(jobs: &[JobRecord]) -> GpusOfJobs<'_> {
+    let is_whole = |job: &&JobRecord| job.detail == Detail::Full && job.flavor == Flavor::Torque;
+    let mut gpus = GpusOfJobs::with_capacity(jobs.len());
+    for job in (jobs.iter().rev().filter(is_whole)).unique_by(|job| job.id.sequence()) {
+        for host in &job.hosts {
+            let key = (job.id.sequence(), short_name(&host.name));
+            gpus.insert(key, host.part.gpus.as_ref());
+        }
+    }
+    gpus
 }
 
 /// Adds up the vnodes of one host.
@@ -132,8 +137,8 @@ fn used_gpus(vnode: &ServerNode, jobs: &GpusOfJobs) -> Option<usize> {
     let by_jobs = || {
         let mut used = HashSet::new();
         for (id, _) in vnode.jobs.iter().filter(|_| vnode.gpus > 0) {
-            let gpus = jobs.get(id.sequence())?;
-            used.extend(gpus.get(&short_name(&vnode.name))?.as_ref()?.iter());
+            let gpus = jobs.get(&(id.sequence(), short_name(&vnode.name)))?;
+            used.extend(gpus.as_ref()?.iter());
         }
         Some(used.len())
     };

@@ -4,13 +4,18 @@
 use std::{cell::RefCell, collections::HashMap};
 
 use compact_str::CompactString;
+use cpusetctl_linux::sets::Slots;
 use cpusetctl_pbs::{
-    Asked, Detail, ExecHost, Flavor, Host, Job, JobId, JobState, ServerNode, asked::Way, find_host,
+    Asked, Detail, Flavor, Host, Job, JobId, JobState, ServerNode, asked::Way, find_host,
     short_name,
 };
 use smallvec::{SmallVec, smallvec};
 
-use super::hosts::{HostNumbers, HostRecords};
+use super::{
+    JobRecord, JobRecords,
+    hosts::{HostNumbers, HostRecords},
+    job_record::OnHost,
+};
 
 /// A new record is compared with at most this many records of the same job. Otherwise a flood of
 /// forged records would take quadratic time.
@@ -21,7 +26,7 @@ const MOST_COMPARED: usize = 8;
 pub struct Roster<'a> {
     /// The records stay in the caller's list, because a copy would double the memory that is
     /// needed.
-    records: &'a mut Vec<Job>,
+    records: &'a mut JobRecords,
     /// For each job, the positions of its versions in `records`. Nearly every job has one version.
     /// If two disagree then either may be forged, so both are kept.
     jobs: Vec<SmallVec<[usize; 2]>>,
@@ -32,19 +37,19 @@ pub struct Roster<'a> {
     by_sequence: HashMap<CompactString, SmallVec<[usize; 2]>>,
     /// An index of the hosts of each job that has many. It is built when the job is first asked
     /// about.
-    positions: RefCell<HashMap<*const Job, ByName>>,
+    positions: RefCell<HashMap<*const JobRecord, ByName>>,
 }
 
 type ByName = HashMap<CompactString, SmallVec<[usize; 2]>>;
 
 impl<'a> Roster<'a> {
-    pub fn new(records: &'a mut Vec<Job>, nodes: &[ServerNode], unknown: &'a [JobId]) -> Self {
+    pub fn new(records: &'a mut JobRecords, nodes: &[ServerNode], unknown: &'a [JobId]) -> Self {
         let mut order: Vec<_> = (0..records.len()).collect();
         order.sort_by_key(|&record| std::cmp::Reverse(fullness(&records[record])));
         let by_sequence = HashMap::with_capacity(records.len());
         let mut roster = Self {
             has_qstat: !records.is_empty(),
-            jobs: Vec::new(),
+            jobs: Vec::with_capacity(records.len()),
             by_sequence,
             records,
             unknown,
@@ -60,18 +65,19 @@ impl<'a> Roster<'a> {
         self.jobs.len()
     }
 
-    pub fn first(&self, job: usize) -> &Job {
+    pub fn first(&self, job: usize) -> &JobRecord {
         &self.records[self.jobs[job][0]]
     }
 
-    pub fn versions(&self, job: usize) -> impl ExactSizeIterator<Item = &Job> + Clone {
+    pub fn versions(&self, job: usize) -> impl ExactSizeIterator<Item = &JobRecord> + Clone {
         self.jobs[job].iter().map(|&record| &self.records[record])
     }
 
     /// Returns the job's number. `qstat -a` cuts the server's name short in an id, and doesn't
     /// always mark the cut. So a row with `12.hea` is a record of the job `12.head`.
     pub fn find(&self, id: &JobId) -> Option<usize> {
-        let is_cut = |job: &Job| job.detail.is_row() && id.server().starts_with(job.id.server());
+        let is_cut =
+            |job: &JobRecord| job.detail.is_row() && id.server().starts_with(job.id.server());
         self.with_same_sequence(id)
             .find(|&job| self.first(job).id.matches(id) || is_cut(self.first(job)))
     }
@@ -81,8 +87,8 @@ impl<'a> Roster<'a> {
     }
 
     /// Finds a host of the job as `ExecHost::host` does, but stays fast for a job with many hosts.
-    pub fn host_in<'j>(&self, job: &'j Job, name: &str) -> Option<&'j Host> {
-        let all = &job.exec_host.0;
+    pub fn host_in<'j>(&self, job: &'j JobRecord, name: &str) -> Option<&'j OnHost> {
+        let all = &job.hosts;
         if all.len() <= MOST_COMPARED {
             return find_host(all, |host| &host.name, name);
         }
@@ -136,12 +142,9 @@ impl<'a> Roster<'a> {
             return self.jobs[job]
                 .iter()
                 .take(MOST_COMPARED)
-                .for_each(|&fuller| complete(&mut self.records[fuller], &lesser));
+                .for_each(|&fuller| complete(self.records, fuller, &lesser));
         }
-        let same = |old: &Job| {
-            (&old.state, &old.exec_host, &old.published, old.exclusive)
-                == (&new.state, &new.exec_host, &new.published, new.exclusive)
-        };
+        let same = |old: &JobRecord| old.agrees_with(new);
         if !self.versions(job).take(MOST_COMPARED).any(same) {
             self.jobs[job].push(record);
         }
@@ -149,15 +152,16 @@ impl<'a> Roster<'a> {
 
     /// Makes a record for each job that `pbsnodes` lists, unless `qstat -f` has told everything.
     fn add_from_nodes(&mut self, nodes: &[ServerNode]) {
-        let mut listed: Vec<Job> = Vec::new();
+        let mut listed: Vec<(&JobId, SmallVec<[_; 1]>)> = Vec::new();
         let mut positions = HashMap::new();
         let by_host = HostRecords::by_host(nodes, &mut HostNumbers::default());
         let parts = by_host.values().flat_map(HostRecords::parts);
         for (node, (id, slots)) in
             parts.flat_map(|node| node.jobs.iter().map(move |job| (node, job)))
         {
-            let is_whole =
-                |job: &Job| job.detail == Detail::Full && job.comment.is_some() && has_slots(job);
+            let is_whole = |job: &JobRecord| {
+                job.detail == Detail::Full && job.shows_comment && job.has_slots()
+            };
             if self
                 .find(id)
                 .is_some_and(|index| is_whole(self.first(index)))
@@ -165,63 +169,60 @@ impl<'a> Roster<'a> {
                 continue;
             }
             let position = *positions.entry(id).or_insert_with(|| {
-                listed.push(Job {
-                    detail: Detail::NodeList,
-                    state: JobState::Running,
-                    flavor: node.flavor,
-                    ..Job::new(id.clone())
-                });
+                listed.push((id, SmallVec::new()));
                 listed.len() - 1
             });
-            let job = &mut listed[position];
-            job.exclusive |= node.flavor == Flavor::Torque && node.has_exclusive_job();
-            let count = node.cpus_of(slots);
-            if count.is_none() {
-                job.asked = Some(Asked {
-                    cpus: 0,
-                    way: Way::AtLeast,
-                });
-            }
-            let (hosts, count) = (&mut job.exec_host.0, count.unwrap_or(1));
-            match hosts.last_mut().filter(|last| last.name == node.name) {
-                Some(same_host) => same_host.count += count,
-                None => hosts.push(Host {
-                    name: node.name.clone(),
-                    slots: slots.clone(),
-                    entry: hosts.len(),
-                    entries: 1,
-                    count,
-                }),
-            }
+            listed[position].1.push((node, slots));
         }
-        for mut job in listed {
-            let cpus = job.exec_host.total_slots();
-            match &mut job.asked {
-                Some(asked) => asked.cpus = cpus,
-                None => job.vnode_cpus = (job.flavor == Flavor::OpenPbs).then_some(cpus),
-            }
-            self.records.push(job);
+        drop((positions, by_host));
+        for (id, places) in listed {
+            self.records.push(listed_job(id, &places));
             self.add(self.records.len() - 1);
         }
     }
 }
 
-fn fullness(job: &Job) -> (Detail, bool) {
-    (job.detail, job.comment.is_some())
+/// Pieces a job together from the nodes that list it, and its slots on each.
+fn listed_job(id: &JobId, places: &[(&ServerNode, &Slots)]) -> Job {
+    let mut job = Job {
+        detail: Detail::NodeList,
+        state: JobState::Running,
+        flavor: places[0].0.flavor,
+        ..Job::new(id.clone())
+    };
+    let mut is_at_least = false;
+    for &(node, slots) in places {
+        job.exclusive |= node.flavor == Flavor::Torque && node.has_exclusive_job();
+        let count = node.cpus_of(slots);
+        is_at_least |= count.is_none();
+        let (hosts, count) = (&mut job.exec_host.0, count.unwrap_or(1));
+        match hosts.last_mut().filter(|last| last.name == node.name) {
+            Some(same_host) => same_host.count += count,
+            None => hosts.push(Host {
+                name: node.name.clone(),
+                slots: slots.clone(),
+                entry: hosts.len(),
+                entries: 1,
+                count,
+            }),
+        }
+    }
+    let (cpus, way) = (job.exec_host.total_slots(), Way::AtLeast);
+    job.asked = is_at_least.then_some(Asked { cpus, way });
+    job.vnode_cpus = (!is_at_least && job.flavor == Flavor::OpenPbs).then_some(cpus);
+    job
 }
 
-fn has_slots(job: &Job) -> bool {
-    job.exec_host
-        .0
-        .first()
-        .is_some_and(|host| !host.slots.is_empty())
+fn fullness(job: &JobRecord) -> (Detail, bool) {
+    (job.detail, job.shows_comment)
 }
 
 /// Copies from a less detailed record whatever the more detailed record lacks.
-fn complete(fuller: &mut Job, lesser: &Job) {
-    if !has_slots(fuller) && has_slots(lesser) || fuller.exec_host.0.is_empty() {
-        fuller.exec_host = ExecHost::clone(&lesser.exec_host);
+fn complete(records: &mut JobRecords, fuller: usize, lesser: &JobRecord) {
+    if !records[fuller].has_slots() && lesser.has_slots() || records[fuller].hosts.is_empty() {
+        records.take_hosts_from(fuller, lesser);
     }
+    let fuller = &mut records[fuller];
     if lesser.id.as_str().len() > fuller.id.as_str().len() {
         fuller.id = lesser.id.clone();
     }

@@ -1,7 +1,9 @@
 //! The inputs of a comparison: the server's side, the kernel's side, and how they were obtained.
 
 use cpusetctl_linux::sets::Cpus;
-use cpusetctl_pbs::{Job, JobId, ServerNode, report::Report};
+use cpusetctl_pbs::{JobId, ServerNode, report::Report};
+
+use super::JobRecords;
 
 /// A report that is older than this many seconds is stale. By default, a mom sends its status every
 /// 45 seconds.
@@ -11,7 +13,7 @@ const MAX_REPORT_AGE: u64 = 300;
 pub struct ServerSide<'a> {
     /// The jobs from `qstat`. The comparison adds to this list what only `nodes` tell. It does so
     /// in place, because a copy would double the memory that a large cluster needs.
-    pub jobs: &'a mut Vec<Job>,
+    pub jobs: &'a mut JobRecords,
     /// The nodes from `pbsnodes`.
     pub nodes: &'a [ServerNode],
     /// The jobs that `qstat` was asked about by id, and that the server doesn't know.

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 
 use clap::ValueEnum;
-use cpusetctl_pbs::{ArrayId, Flavor, Job, JobState, ServerNode, asked::Way};
+use cpusetctl_pbs::{ArrayId, Flavor, JobState, ServerNode, asked::Way};
 use serde::Serialize;
 
-use super::{held::SpareCpus, roster::Roster};
+use super::{JobRecord, JobRecords, held::SpareCpus, roster::Roster};
 
 /// The name of the row for all jobs whose user or queue isn't in the input.
 pub const UNKNOWN: &str = "?";
@@ -35,7 +35,7 @@ pub struct Row {
 
 /// Returns the rows, with the row that holds most CPUs first. `single_job` says that every job has
 /// its nodes to itself.
-pub fn usage(jobs: &mut Vec<Job>, nodes: &[ServerNode], by: By, single_job: bool) -> Vec<Row> {
+pub fn usage(jobs: &mut JobRecords, nodes: &[ServerNode], by: By, single_job: bool) -> Vec<Row> {
     let roster = Roster::new(jobs, nodes, &[]);
     let with_members: HashSet<_> = (0..roster.len())
         .flat_map(|number| roster.versions(number))
@@ -43,7 +43,7 @@ pub fn usage(jobs: &mut Vec<Job>, nodes: &[ServerNode], by: By, single_job: bool
         .filter_map(|job| job.id.array())
         .collect();
     // An array's parent stands in for its members only if the input has none of them.
-    let holds_cpus = |job: &&Job| match job.id.array().filter(|_| job.id.is_array_parent()) {
+    let holds_cpus = |job: &&JobRecord| match job.id.array().filter(|_| job.id.is_array_parent()) {
         Some(array) => job.state == JobState::Running && !with_members.contains(array),
         None => job.is_running() || job.state == JobState::Exiting,
     };
@@ -76,7 +76,7 @@ pub fn usage(jobs: &mut Vec<Job>, nodes: &[ServerNode], by: By, single_job: bool
             .asked
             .as_ref()
             .map_or(1, |asked| asked.cpus)
-            .max(job.exec_host.0.len());
+            .max(job.hosts.len());
         let requested = stated.map(|asked| asked.cpus).or(counted).unwrap_or(least);
         let granted = counted.unwrap_or(requested);
         if job.id.is_array_parent() {
@@ -95,8 +95,8 @@ pub fn usage(jobs: &mut Vec<Job>, nodes: &[ServerNode], by: By, single_job: bool
 
         let idle = spare.take(job, number, single_job);
         // The idle CPUs are what is left after those in `exec_host`, so add them to that count.
-        let held = granted.max(job.exec_host.total_slots().min(granted) + idle.cpus);
-        let held = if counted.is_some() && job.exec_host.0.is_empty() {
+        let held = granted.max(job.total_slots().min(granted) + idle.cpus);
+        let held = if counted.is_some() && job.hosts.is_empty() {
             granted + idle.cpus
         } else {
             held
@@ -128,15 +128,10 @@ pub fn usage(jobs: &mut Vec<Job>, nodes: &[ServerNode], by: By, single_job: bool
 }
 
 /// The number of CPUs in the job's allocation, or `None` if the input doesn't show it.
-fn granted(job: &Job) -> Option<usize> {
-    let has_slots = job
-        .exec_host
-        .0
-        .first()
-        .is_some_and(|host| !host.slots.is_empty());
+fn granted(job: &JobRecord) -> Option<usize> {
     let counted = job
         .vnode_cpus
-        .or(has_slots.then(|| job.exec_host.total_slots()))?;
+        .or(job.has_slots().then(|| job.total_slots()))?;
     match &job.asked {
         // OpenPBS always grants the whole request, but its `exec_host` says 0 for a chunk that
         // spans vnodes. So without `exec_vnode`, the request is the better count.
@@ -149,7 +144,7 @@ fn granted(job: &Job) -> Option<usize> {
     }
 }
 
-fn why_not_as_asked(job: &Job, requested: usize, granted: usize) -> Option<&'static str> {
+fn why_not_as_asked(job: &JobRecord, requested: usize, granted: usize) -> Option<&'static str> {
     match job.asked.as_ref()?.way {
         Way::NodesNotTyped if requested == granted => Some(
             "nodes isn't on qsub's command line: unless the script sets it, it is the queue's resources_max or resources_default",

@@ -28,10 +28,12 @@ use anyhow::Result;
 pub use accounting::{AccountingRecord, Event, HIDES_EXCLUSIVE_JOBS};
 
 use cpusetctl_linux::{problem::ErrorKind, sys::input};
-use cpusetctl_pbs::{Attributes, Flavor, Job, ServerNode, json::Kind, xml::MAX_RECORD_BYTES};
+use cpusetctl_pbs::{
+    Attributes, Flavor, Job, ServerNode, Status, json::Kind, xml::MAX_RECORD_BYTES,
+};
 use lines::{Line, Lines};
 
-use crate::audit::{self, Audit, KernelSide, ListedCpuset, Scope, ServerSide};
+use crate::audit::{self, Audit, JobRecords, KernelSide, ListedCpuset, Scope, ServerSide};
 
 const MAX_NOTES: usize = 100;
 /// The limit on jobs, nodes and cpusets together. A cluster with 100,000 jobs on 10,000 nodes comes
@@ -45,7 +47,7 @@ const OF_QUEUES: &str = "qstat -q, -Q and -B show queues and servers, and no job
 /// Everything that has been read from the inputs.
 #[derive(Debug, Default)]
 pub struct Saved {
-    pub jobs: Vec<Job>,
+    pub jobs: JobRecords,
     pub nodes: Vec<ServerNode>,
     pub cpusets: Vec<ListedCpuset>,
     /// Why each of the first few damaged records was left out.
@@ -59,6 +61,8 @@ pub struct Saved {
     /// Set if the input has output that tells nothing about jobs, such as that of `qstat -Q`. The
     /// text says which output that is.
     pub unread: Option<&'static str>,
+    /// Only an audit needs what the nodes' moms have sent, which is most of a node's record.
+    pub skips_status: bool,
     log: running::Log,
     /// The size of the jobs so far, for `MOST_RECORDS`. A job counts once for each of its hosts,
     /// and once more for each node that lists it.
@@ -154,7 +158,7 @@ impl Saved {
         if self.jobs.is_empty() && running.iter().any(|job| job.flavor == Flavor::Torque) {
             self.note(HIDES_EXCLUSIVE_JOBS);
         }
-        self.jobs.extend(running);
+        running.into_iter().for_each(|job| self.jobs.push(job));
     }
 
     /// Compares the two sides that have been read. The notes start with the readers' own.
@@ -187,7 +191,10 @@ impl Saved {
         self.jobs.push(job);
     }
 
-    fn add_node(&mut self, node: ServerNode) {
+    fn add_node(&mut self, mut node: ServerNode) {
+        if self.skips_status {
+            node.status = Status::default();
+        }
         if node.has_unnamed_jobs {
             self.note(&format!(
                 "the list of jobs on {} has a garbled id, which is left out; the node's own counts are sound",

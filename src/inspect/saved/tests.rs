@@ -1,4 +1,7 @@
+use cpusetctl_pbs::parse_state;
+
 use super::*;
+use crate::audit::JobRecord;
 
 fn read(text: &str) -> Saved {
     let mut saved = Saved::default();
@@ -6,11 +9,19 @@ fn read(text: &str) -> Saved {
     saved
 }
 
-fn hosts(job: &Job) -> String {
-    job.exec_host
-        .0
+fn letter(job: &JobRecord) -> &'static str {
+    let mut letters = ["R", "Q", "C", ""].into_iter();
+    letters.find(|it| parse_state(it) == job.state).unwrap()
+}
+
+fn published(job: &JobRecord) -> String {
+    job.shown_on(&job.hosts[0]).cpus().unwrap().to_string()
+}
+
+fn hosts(job: &JobRecord) -> String {
+    job.hosts
         .iter()
-        .map(|host| format!("{}/{}", host.name, host.slots))
+        .map(|host| format!("{}/{}", host.name, host.part.slots))
         .collect::<Vec<_>>()
         .join("+")
 }
@@ -21,7 +32,7 @@ fn jobs(text: &str) -> Vec<String> {
     saved
         .jobs
         .iter()
-        .map(|job| format!("{} {} {}", job.id, job.state_letter, hosts(job)))
+        .map(|job| format!("{} {} {}", job.id, letter(job), hosts(job)))
         .collect()
 }
 
@@ -56,9 +67,9 @@ fn a_remark_or_a_node_after_a_record_is_no_part_of_it() {
     assert_eq!(
         (
             hosts(&saved.jobs[0]),
-            saved.jobs[0].torque_cpusets[0].1.to_string()
+            saved.jobs[0].hosts[0].part.torque_cpuset.clone()
         ),
-        ("n/0".into(), "1".into())
+        ("n/0".into(), "1".parse().ok())
     );
     assert_eq!(
         (saved.nodes[0].name.as_str(), saved.nodes[0].np),
@@ -165,17 +176,17 @@ fn a_layout_that_the_table_cuts_short_is_not_misread() {
         read(&format!(
             "1.s u q n 1 1 1 -- -- R --\n   a/0\n   {comment}\n"
         ))
-        .jobs
-        .remove(0)
+        .jobs[0]
+            .clone()
     };
     let whole = job("cpuset a:8-15 memset a:1");
     assert_eq!(
-        (whole.published[0].cpus.to_string(), whole.layout_is_cut),
+        (published(&whole), whole.layout_is_cut),
         ("8-15".into(), false)
     );
     let cut =
         job("cpuset a:8-15+node0002:8-15+node0003:8-15+node0004:8-15+node0005:8-15+node06:8-1");
-    assert!(cut.published.is_empty() && cut.layout_is_cut);
+    assert!(!cut.is_published && cut.layout_is_cut);
 }
 
 #[test]
@@ -236,7 +247,7 @@ lines {
         }
     }"#;
     assert_eq!(jobs(text), ["1.s R n/0"]);
-    assert_eq!(read(text).jobs[0].published[0].cpus.to_string(), "4-5");
+    assert_eq!(published(&read(text).jobs[0]), "4-5");
     assert_eq!(
         jobs(
             r#"{"Jobs":{"1.s":{"a":"\"}","job_state":"R","b":[1,{}],"exec_host":"n/1"},"2.s":{}}}"#
