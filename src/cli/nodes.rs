@@ -59,6 +59,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         &saved.nodes,
         settings.node_access == NodeAccess::SingleJob,
     );
+    // The output can then reuse the memory of the records.
+    (saved.jobs, saved.nodes) = Default::default();
     let listed: Vec<_> = rooms
         .iter()
         .filter(|room| !args.free || room.free_cpus != Some(0))

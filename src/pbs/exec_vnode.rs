@@ -51,6 +51,11 @@ impl Vnodes {
         }
     }
 
+    /// If this is false, no chunk has a GPU. It is much quicker than `chunks`.
+    pub fn names_gpus(&self) -> bool {
+        self.exec_vnode.contains("ngpus=") || self.select.contains("ngpus=")
+    }
+
     pub fn chunks(&self) -> Result<Vec<Chunk>> {
         let mut chunks = parse(&self.exec_vnode)?;
         add_from_select(&mut chunks, &self.select)?;

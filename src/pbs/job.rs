@@ -266,16 +266,12 @@ impl Job {
             // For a chunk that spans vnodes, `exec_host` says `*0`. Only `exec_vnode` has its CPUs.
             let chunks = vnodes.chunks()?;
             self.vnode_cpus = Some(chunks.iter().map(|chunk| chunk.ncpus).sum());
-            let counts = sum_by_host(&chunks, |chunk| chunk.ncpus);
-            for host in self
-                .exec_host
-                .0
-                .iter_mut()
-                .filter(|_| attributes.get("exec_host").contains("*0"))
-            {
-                host.count = host
-                    .count
-                    .max(counts.get(&short_name(&host.name)).copied().unwrap_or(0));
+            if attributes.get("exec_host").contains("*0") {
+                let counts = sum_by_host(&chunks, |chunk| chunk.ncpus);
+                for host in &mut self.exec_host.0 {
+                    let on_vnodes = counts.get(&short_name(&host.name)).copied();
+                    host.count = host.count.max(on_vnodes.unwrap_or(0));
+                }
             }
         }
         if let Some(text) = given("cpuset_string") {
@@ -395,7 +391,8 @@ impl Job {
             let so_far = shown.entry(short_name(&name)).or_default();
             *so_far = so_far.union(&gpus);
         }
-        let chunks = self.vnodes.as_ref().and_then(|vnodes| vnodes.chunks().ok());
+        let with_gpus = self.vnodes.as_ref().filter(|vnodes| vnodes.names_gpus());
+        let chunks = with_gpus.and_then(|vnodes| vnodes.chunks().ok());
         let due = sum_by_host(&chunks.unwrap_or_default(), |chunk| chunk.ngpus);
         let on = |host: &Host| {
             let name = short_name(&host.name);

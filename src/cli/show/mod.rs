@@ -9,6 +9,8 @@ mod pinning;
 mod status;
 mod used;
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use cpusetctl_inspect::audit::Kind;
 use cpusetctl_linux::{
@@ -92,7 +94,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             .chain(&named.elsewhere)
             .collect(),
     );
-    let is_of_job_here = |part: &mut Part| named.elsewhere.iter().all(|job| job.id != part.id);
+    let elsewhere: HashSet<_> = named.elsewhere.iter().map(|job| &job.id).collect();
+    let is_of_job_here = |part: &mut Part| !elsewhere.contains(&part.id);
     let mut other_hosts: Vec<_> = others.extract_if(.., is_of_job_here).collect();
     let is_here = |host: &String| cpusetctl_pbs::same_host(host, &node.host);
     other_hosts.retain(|part| !part.host.as_ref().is_some_and(is_here));

@@ -44,7 +44,7 @@ impl<'a> SpareCpus<'a> {
         jobs: impl Iterator<Item = &'j JobRecord>,
     ) -> Self {
         let mut hosts = HostNumbers::default();
-        let records = HostRecords::by_host(nodes, &mut hosts);
+        let records: BTreeMap<_, _> = HostRecords::by_host(nodes, &mut hosts).collect();
         let sizes = records
             .iter()
             .filter_map(|(&host, records)| Some((host, records.cpus()?)));

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use compact_str::CompactString;
 use cpusetctl_pbs::{Flavor, ServerNode, same_host, short_name};
+use smallvec::SmallVec;
 
 /// The records of one host. If two records have the same name, the later record counts.
 #[derive(Default)]
@@ -16,15 +17,17 @@ pub struct HostRecords<'a> {
 }
 
 impl<'a> HostRecords<'a> {
-    /// The key is the host's number, so the hosts come in the order of the input.
-    pub fn by_host(nodes: &'a [ServerNode], hosts: &mut HostNumbers) -> BTreeMap<usize, Self> {
-        let mut all = BTreeMap::<_, Vec<_>>::new();
+    /// Each host's number and records, in the order of the input.
+    pub fn by_host(
+        nodes: &'a [ServerNode],
+        hosts: &mut HostNumbers,
+    ) -> impl Iterator<Item = (usize, Self)> + use<'a> {
+        let mut all = BTreeMap::<_, SmallVec<[_; 2]>>::new();
         for node in nodes {
             all.entry(hosts.number(&node.name)).or_default().push(node);
         }
         all.into_iter()
             .map(|(host, nodes)| (host, Self::of(&nodes)))
-            .collect()
     }
 
     fn of(nodes: &[&'a ServerNode]) -> Self {
@@ -94,9 +97,9 @@ impl<'a> HostRecords<'a> {
 /// Gives each host a number, counting from 0. `n1` and `n1.example.org` get the same number.
 #[derive(Default)]
 pub struct HostNumbers {
-    by_short_name: HashMap<CompactString, Vec<usize>>,
+    by_short_name: HashMap<CompactString, SmallVec<[usize; 2]>>,
     exact: HashMap<CompactString, usize>,
-    names: Vec<String>,
+    names: Vec<CompactString>,
 }
 
 impl HostNumbers {
@@ -111,7 +114,7 @@ impl HostNumbers {
             .find(|&number| same_host(&self.names[number], name))
             .unwrap_or_else(|| {
                 alike.push(self.names.len());
-                self.names.push(name.to_owned());
+                self.names.push(name.into());
                 self.names.len() - 1
             });
         self.exact.insert(name.into(), number);

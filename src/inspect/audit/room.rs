@@ -50,8 +50,7 @@ pub fn rooms(jobs: &[JobRecord], nodes: &[ServerNode], single_job: bool) -> Vec<
     let jobs = gpus_of(if has_gpus { jobs } else { &[] });
     let hosts = HostRecords::by_host(nodes, &mut HostNumbers::default());
     hosts
-        .values()
-        .map(|records| room_of_host(&records.parts(), &jobs, single_job))
+        .map(|(_, records)| room_of_host(&records.parts(), &jobs, single_job))
         .collect()
 }
 

@@ -155,7 +155,7 @@ impl<'a> Roster<'a> {
         let mut listed: Vec<(&JobId, SmallVec<[_; 1]>)> = Vec::new();
         let mut positions = HashMap::new();
         let by_host = HostRecords::by_host(nodes, &mut HostNumbers::default());
-        let parts = by_host.values().flat_map(HostRecords::parts);
+        let parts = by_host.flat_map(|(_, records)| records.parts());
         for (node, (id, slots)) in
             parts.flat_map(|node| node.jobs.iter().map(move |job| (node, job)))
         {
@@ -174,7 +174,7 @@ impl<'a> Roster<'a> {
             });
             listed[position].1.push((node, slots));
         }
-        drop((positions, by_host));
+        drop(positions);
         for (id, places) in listed {
             self.records.push(listed_job(id, &places));
             self.add(self.records.len() - 1);

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use cpusetctl_pbs::{Attributes, Flavor, Job, asked::L_REQUEST};
+use memchr::{memchr, memchr2, memrchr2};
 
 /// The most bytes before a record's first `;`: its time, and a file's name that grep has added.
 const LONGEST_START: usize = 256;
@@ -177,8 +178,11 @@ impl<'a> AccountingRecord<'a> {
     fn pairs(&self) -> impl Iterator<Item = (&'a str, &'a str)> {
         let mut rest = self.fields;
         std::iter::from_fn(move || {
-            let (before, after) = rest.split_once('=')?;
-            let name = before.rsplit([' ', '\t']).next()?;
+            // `memchr` finds these bytes several times faster than `split_once` does.
+            let sign = memchr(b'=', rest.as_bytes())?;
+            let (before, after) = (&rest[..sign], &rest[sign + 1..]);
+            let blank = memrchr2(b' ', b'\t', before.as_bytes());
+            let name = &before[blank.map_or(0, |blank| blank + 1)..];
             if name == LOGGED_L_REQUEST {
                 let value;
                 (value, rest) = split_l_request(after);
@@ -189,9 +193,11 @@ impl<'a> AccountingRecord<'a> {
             let quoted = quoted('\'')
                 .or_else(|| quoted('"'))
                 .filter(|(value, _)| !value.contains(" exec_host="));
-            let (value, others) = quoted
-                .or(after.split_once([' ', '\t']))
-                .unwrap_or((after, ""));
+            let to_blank = || match memchr2(b' ', b'\t', after.as_bytes()) {
+                Some(blank) => (&after[..blank], &after[blank + 1..]),
+                None => (after, ""),
+            };
+            let (value, others) = quoted.unwrap_or_else(to_blank);
             rest = others;
             Some((name, value))
         })
@@ -200,7 +206,7 @@ impl<'a> AccountingRecord<'a> {
 
 /// The time with which a record starts, and what follows its `;`.
 fn after_time(line: &str) -> Option<(&str, &str)> {
-    let end = memchr::memchr(b';', &line.as_bytes()[..line.len().min(LONGEST_START)])?;
+    let end = memchr(b';', &line.as_bytes()[..line.len().min(LONGEST_START)])?;
     let time = &line[..end];
     let is_time = time.ends_with(|last: char| last.is_ascii_digit())
         && time.contains('/')
