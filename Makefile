@@ -168,8 +168,7 @@ first-release: stubs
 bench: stage test-tools
 	@.ci/debian-packages cgroup-tools cpuset time
 	$(STATIC_FLAGS) $(CARGO) bench $(FOR_STATIC) --bench placement
-	$(PYTHON) tests/bench/scale.py $(MAIN)
-	$(PYTHON) tests/bench/growth.py $(MAIN)
+	$(PYTHON) tests/bench/commands.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
 	$(PYTHON) vm-tests/bench_start.py target/floor
 	$(CC) -O2 -static -pthread -o target/threads tests/bench/threads.c
