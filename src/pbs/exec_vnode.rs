@@ -194,7 +194,10 @@ fn name_hosts(chunks: &mut [Chunk], exec_host: &str) {
         .collect();
     let groups = chunks.chunk_by_mut(|_, next| !next.is_first);
     let groups: Vec<_> = groups.collect();
-    if exec_host.is_empty() || groups.len() != hosts.len() {
+    let is_named =
+        |(vnodes, host): (&&mut [Chunk], &&str)| vnodes.iter().all(|it| it.host == *host);
+    let is_done = groups.iter().zip(&hosts).all(is_named);
+    if is_done || exec_host.is_empty() || groups.len() != hosts.len() {
         return;
     }
     let known: HashSet<_> = hosts.iter().map(|host| short_name(host)).collect();

@@ -4,9 +4,13 @@
 //! `.123`, the escape `\'`, unescaped quotes and repeated keys. This reader relies instead on each
 //! value having a line of its own.
 
-use std::io::{BufRead, Read};
+use std::{
+    borrow::Cow,
+    io::{BufRead, Read},
+};
 
 use anyhow::{Result, anyhow, ensure};
+use compact_str::{CompactString, CompactStringExt};
 
 use super::{
     Attributes, Flavor, Job, JobId, ServerNode,
@@ -81,10 +85,10 @@ pub struct Reader {
     /// Says which attributes to keep.
     wants: fn(Kind, &str) -> bool,
     /// The keys of the objects and lists that are open, outermost first.
-    path: Vec<String>,
+    path: Vec<CompactString>,
     record: Option<Record>,
     /// The key that is waiting for its value.
-    key: Option<String>,
+    key: Option<CompactString>,
     /// What has been found in the current line.
     events: Vec<Event>,
 }
@@ -161,7 +165,7 @@ impl Reader {
                     let content = &rest[1..end.map_or(rest.len(), |end| end + 1)];
                     length = (content.len() + 2).min(rest.len());
                     if self.key.is_none() && rest[length..].trim_start().starts_with(':') {
-                        self.key = Some(content.to_owned());
+                        self.key = Some(content.into());
                     } else {
                         self.value(content);
                     }
@@ -180,12 +184,12 @@ impl Reader {
     fn open(&mut self) {
         let key = self.key.take().unwrap_or_default();
         if self.path.len() == 1 {
-            self.events.push(Event::Section(key.clone()));
+            self.events.push(Event::Section(key.to_string()));
         }
         let is_job = || {
             key.starts_with(|first: char| first.is_ascii_digit()) && key.parse::<JobId>().is_ok()
         };
-        let start = match self.path.last().map(String::as_str) {
+        let start = match self.path.last().map(CompactString::as_str) {
             Some("nodes") if self.record.is_none() => Some((Kind::Node, "name")),
             _ if is_job() => Some((Kind::Job, "Job_Id")),
             _ => None,
@@ -232,18 +236,13 @@ impl Reader {
         let name = self.path[record.depth..]
             .iter()
             .chain(&key)
-            .map(String::as_str)
-            .collect::<Vec<_>>()
-            .join(".");
+            .join_compact(".");
         if (self.wants)(record.kind, &name) {
-            let value = value
-                .replace("\\\"", "\"")
-                .replace("\\/", "/")
-                .replace("\\'", "'");
+            let value = unescaped(value);
             match key {
                 // If a key is repeated, its first value counts.
                 Some(_) => drop(record.attributes.insert(&name, &value)),
-                None => record.items.push(value),
+                None => record.items.push(value.into_owned()),
             }
         }
     }
@@ -265,6 +264,15 @@ impl Reader {
         self.path.clear();
         error.map_or(Ok(()), Err)
     }
+}
+
+/// Undoes the escapes of quotes and slashes. Few values have any.
+fn unescaped(value: &str) -> Cow<'_, str> {
+    if !value.contains('\\') {
+        return value.into();
+    }
+    let plain = value.replace("\\\"", "\"").replace("\\/", "/");
+    plain.replace("\\'", "'").into()
 }
 
 /// The position of the first quote that no backslash escapes.
