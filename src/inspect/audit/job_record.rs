@@ -10,7 +10,8 @@ use std::{
 use compact_str::CompactString;
 use cpusetctl_linux::sets::{Cpus, Gpus, Mems, Slots};
 use cpusetctl_pbs::{
-    Asked, Detail, ExecHost, Flavor, Host, Job, JobId, JobState, Shown, exec_vnode, short_name,
+    Asked, Detail, ExecHost, Flavor, Host, Job, JobId, JobState, Shown, comment::has_layout,
+    exec_vnode, short_name,
 };
 use smallvec::SmallVec;
 
@@ -104,7 +105,9 @@ impl JobRecords {
             has_session: job.session.is_some(),
             shows_comment: job.comment.is_some(),
             is_published: !job.published.is_empty(),
-            layout_is_cut: job.layout_is_cut,
+            // A folded layout can't be read without the job's `exec_host`.
+            layout_is_cut: job.layout_is_cut
+                || job.published.is_empty() && job.comment.as_deref().is_some_and(has_layout),
             has_torque_cpusets: !job.torque_cpusets.is_empty(),
             hosts: self.hosts_of(&job),
             vnodes: job.vnodes.as_deref().map(OnVnodes::of).map(Box::new),
