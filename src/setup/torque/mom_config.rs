@@ -1,6 +1,6 @@
 //! Adds our lines to the text of Torque's `mom_priv/config`, and takes them out again. Pure.
 
-use cpusetctl_moms::mom_config::{directive, split};
+use cpusetctl_moms::mom_config::{directive, directives, split};
 
 /// pbs_mom reads a longer line as two.
 pub const MAX_LINE: usize = 117;
@@ -19,9 +19,11 @@ pub fn is_in_force(config: &str, line: &str) -> bool {
     directive(config, name) == Some(value)
 }
 
-/// Returns our `$node_check_interval` line. It keeps the site's interval, and adds a health check
-/// at each job's start and end. Without that check, the scheduler would send a requeued job back to
-/// a broken node long before the next status report.
+/// Returns our `$node_check_interval` line. It keeps what the site has asked for, and adds a health
+/// check at each job's start. Only with that check does the mom refuse a job while the node is
+/// broken. The server doesn't learn of the fault until the mom's next status report.
+///
+/// We need no check at a job's end, since it wouldn't bring that report forward.
 pub fn check_interval(config: &str) -> String {
     let digits = directive(config, "$node_check_interval")
         .unwrap_or("")
@@ -31,7 +33,10 @@ pub fn check_interval(config: &str) -> String {
         .and_then(|digits| digits.parse().ok())
         .unwrap_or(1u32)
         .max(1);
-    format!("$node_check_interval {reports},jobstart,jobend # cpusetctl")
+    // The mom heeds `jobend` in any such line, not only in the last.
+    let wants_end = directives(config, "$node_check_interval").any(|line| line.contains("jobend"));
+    let at_end = if wants_end { ",jobend" } else { "" };
+    format!("$node_check_interval {reports},jobstart{at_end} # cpusetctl")
 }
 
 /// Returns the config `site` with the lines `ours` at its end. The site's own lines for the same
@@ -114,6 +119,18 @@ mod tests {
             directive(&config, "$job_starter"),
             Some("/lib/cpusetctl-starter")
         );
+    }
+
+    #[test]
+    fn health_is_checked_at_a_jobs_end_only_if_the_site_asks_for_that() {
+        for (sites, ours) in [
+            ("", "1,jobstart"),
+            ("$node_check_interval 0,jobstart", "1,jobstart"),
+            ("$node_check_interval 5,jobend", "5,jobstart,jobend"),
+        ] {
+            let line = check_interval(sites);
+            assert_eq!(directive(&line, "$node_check_interval"), Some(ours));
+        }
     }
 
     #[test]
