@@ -32,6 +32,8 @@ OUTPUT_SECONDS = 5
 # The mom's log gets a task's environment in messages of this class.
 PBSEVENT_DEBUG2 = 0x100
 SIGKILL = 9
+# Any pipe holds this many bytes.
+PIPE_BUF = 4096
 # The variables that tell tmux and screen where to keep their sockets.
 SOCKET_VARIABLES = ("TMUX_TMPDIR", "SCREENDIR")
 # The directory that holds the jobs' own socket directories.
@@ -82,21 +84,26 @@ def do_within(seconds: float, what: str, work: "Callable[[], object]") -> None:
         time.sleep(0.005)
 
 
-def pipe_from(text: str) -> "Tuple[int, int]":
-    """Returns a pipe to read `text` from, and the pid of the child process that fills the pipe.
+def pipe_from(data: bytes) -> "Tuple[int, Optional[int]]":
+    """Returns a pipe to read `data` from, and the pid of any child process that fills the pipe.
 
-    The hook doesn't fill the pipe itself, because a reader that exits early can kill the writer.
+    The hook itself writes only what fits in the pipe. For more it would have to wait for the reader,
+    and a reader that exits early can kill the writer.
     """
     reader, writer = os.pipe()
 
     def fill() -> None:
         os.close(reader)
         with open(writer, "wb") as pipe:
-            pipe.write(text.encode("utf-8", "replace"))
+            pipe.write(data)
 
-    pid = fork(fill)
+    filler = None
+    if len(data) <= PIPE_BUF:
+        os.write(writer, data)
+    else:
+        filler = fork(fill)
     os.close(writer)
-    return reader, pid
+    return reader, filler
 
 
 def run(arguments: "List[str]", variables: "Dict[str, str]", text: str) -> "Tuple[bool, str, str]":
@@ -105,7 +112,7 @@ def run(arguments: "List[str]", variables: "Dict[str, str]", text: str) -> "Tupl
     environment["PATH"] = "/usr/bin:/bin"
     if "PBS_CONF_FILE" in os.environ:
         environment["PBS_CONF_FILE"] = os.environ["PBS_CONF_FILE"]
-    source, filler = pipe_from(text)
+    source, filler = pipe_from(text.encode("utf-8", "replace"))
     answer_pipe, error_pipe = os.pipe(), os.pipe()
 
     def become_the_program() -> None:
@@ -123,7 +130,8 @@ def run(arguments: "List[str]", variables: "Dict[str, str]", text: str) -> "Tupl
         with open(reader, "rb") as pipe:
             outputs.append(pipe.read().decode("utf-8", "replace"))
     succeeded = os.waitpid(pid, 0)[1] == 0
-    os.waitpid(filler, 0)
+    if filler:
+        os.waitpid(filler, 0)
     return succeeded, outputs[0], outputs[1]
 
 

@@ -133,6 +133,14 @@ class Hook(unittest.TestCase):
         self.install()
         self.fire("EXECJOB_END")
 
+    def test_an_ordinary_job_costs_one_process_for_each_event(self) -> None:
+        self.install('cat >"$0.input"')
+        with mock.patch("os.fork", wraps=os.fork) as fork:
+            self.fire("EXECJOB_BEGIN")
+        self.assertEqual(fork.call_count, 1)
+        lists = [self.job.exec_vnode, self.job.schedselect, "n1+n2"]
+        self.assertEqual(self.program.with_suffix(".input").read_text().split("\0"), lists)
+
     def test_a_variable_is_set_only_once_the_log_mask_lacks_the_class_that_would_show_it(self) -> None:
         self.install("echo 'env CUDA_VISIBLE_DEVICES 0,1'")
         self.fire("EXECJOB_LAUNCH")
