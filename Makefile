@@ -166,11 +166,10 @@ first-release: stubs
 	fi
 
 bench: stage test-tools
-	@.ci/debian-packages cgroup-tools cpuset time
+	@.ci/debian-packages cgroup-tools
 	$(STATIC_FLAGS) $(CARGO) bench $(FOR_STATIC) --bench placement
 	$(PYTHON) tests/bench/commands.py $(MAIN)
-	$(CC) -O2 -static -o target/floor tests/bench/floor.c
-	$(PYTHON) vm-tests/bench_start.py target/floor
+	$(PYTHON) vm-tests/bench_start.py
 	$(CC) -O2 -static -pthread -o target/threads tests/bench/threads.c
 	$(PYTHON) vm-tests/bench_threads.py target/threads
 	$(CC) -O2 -fopenmp -o target/bound tests/bench/bound.c

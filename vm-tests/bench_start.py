@@ -1,137 +1,179 @@
-"""Times a job's start in one guest. The things that are compared take turns, so they meet the same noise.
+"""The time from `qrun` to the first line of a job's script, under real daemons.
 
-`bench_start.py FLOOR` compares cpusetctl with other ways to confine a job. FLOOR is built from
-`tests/bench/floor.c`.
-
-`bench_start.py --against TREE` compares the staged tree with another, such as that from before a change.
+Torque is measured if TORQUE_PREFIX is set, and OpenPBS if PBS_EXEC is. The rivals take turns in one guest,
+so they meet the same noise. Noise only ever adds time, so each rival's figure is a low quantile.
 """
 
-import statistics
-import sys
+import time
 from collections import defaultdict
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from statistics import quantiles
 
-from harness.gpus import nvidia_gpus
-from harness.guest import Guest
+from harness.cluster import Cluster
+from harness.guest import FIRST, USER, Guest
 from harness.machine import Machine
-from harness.node import STORE
+from harness.openpbs import STOCK, OpenPbs
+from harness.schedulers import PbsSched
+from harness.testbed import PBS_EXEC, TORQUE_PREFIX
+from harness.torque import Torque
 
-JOBS = "/var/spool/torque/mom_priv/jobs"
-SECTIONS = 20, 50, 100, 1000
-PROGRAMS = {
-    "/usr/bin/cpusetctl": "755",
-    "/usr/libexec/cpusetctl/cpusetctl-starter": "755",
-    "/usr/libexec/cpusetctl/cpusetctl-join": "4755",
-}
-COMPARED = {
-    "cpusetctl": "create, attach and destroy",
-    "cpusetctl_with_limit": "the same with a memory limit",
-    "prologue": "a prologue",
-    "task": "a task, through the starter",
-    "epilogue": "an epilogue",
-    "bare_task": "a task without cpusetctl, which shows the noise",
-}
+# A job takes several times as long under OpenPBS.
+TORQUE_ROUNDS, OPENPBS_ROUNDS = 6, 3
+JOBS_IN_A_TURN = 3
+JOBS_IN_THE_ARRAY = 200
+# Seconds.
+TIME_LIMIT = 1200
 
 
-def measure(guest: Guest, rounds: int, *names: str) -> dict[str, list[float]]:
-    """The milliseconds that each way of `guest/time-starts` takes. An extra round first warms the caches."""
-    lines = guest.run(f"/vm/time-starts {rounds + 1} {' '.join(names)}", limit=600).stdout.splitlines()
-    times = defaultdict(list)
-    for name, microseconds in map(str.split, lines[len(names) :]):
-        times[name].append(int(microseconds) / 1000)
-    return times
+@dataclass(frozen=True)
+class Rival:
+    name: str
+    installed: Callable[[], AbstractContextManager[object]]
+    confines: bool = False
 
 
-def medians(guest: Guest, rounds: int, *names: str) -> dict[str, float]:
-    return {name: statistics.median(values) for name, values in measure(guest, rounds, *names).items()}
+BARE = Rival("no hook", nullcontext)
 
 
-def wire(guest: Guest) -> None:
-    """Makes a mom's home with cpusetctl's hooks and one job's file, and the settings files to be timed."""
-    # Without `pbs_bin`, any PBS clients that the host has installed would be called, and their time counted.
-    guest.write("/etc/cpusetctl.toml", 'pbs_bin = "/nowhere"\n')
-    guest.write("/etc/limits.toml", 'pbs_bin = "/nowhere"\nlimit_memory = true\n')
-    guest.write("/etc/all.toml", 'pbs_bin = "/nowhere"\nlimit_memory = true\nhide_gpus = true\n')
-    for count in SECTIONS:
-        sections = (f'[node."n{n:04}"]\nslots = "core"\nreserved_cores = 1\n' for n in range(count))
-        guest.write(f"/etc/fleet_{count}.toml", "".join([guest.read("/etc/limits.toml") or "", *sections]))
-    guest.run(f"mkdir -p {JOBS}; cpusetctl setup")
-    guest.write(f"{JOBS}/8.tg036.JB", "<job><jobid>8.tg036</jobid><exec_host>tg036/12-15</exec_host></job>")
+def time_starts(cluster: Cluster, rivals: list[Rival], rounds: int, qsub: str, qrun: str) -> list[float]:
+    """The milliseconds of a start under each rival: the first decile of all its starts."""
+    guest, times = cluster.guest, defaultdict(list)
+    command = f"cd /tmp; PATH={cluster.prefix}/bin:$PATH /vm/time-starts {JOBS_IN_A_TURN} '{qsub}' '{qrun}'"
+    for rival in rivals * rounds:
+        with rival.installed():
+            lines = guest.run(command, limit=TIME_LIMIT).stdout.splitlines()
+        for microseconds, cpus in map(str.split, lines):
+            is_confined = cpus != f"0-{guest.machine.cpus - 1}"
+            if is_confined != rival.confines:
+                raise RuntimeError(f"with {rival.name}, a job ran on CPUs {cpus}")
+            times[rival].append(int(microseconds) / 1000)
+    return [quantiles(times[rival], n=10, method="inclusive")[0] for rival in rivals]
 
 
-def add_jobs(guest: Guest, first: int, last: int) -> None:
-    """The jobs all share one slot, as suspended jobs can, because the guest has only 16 slots."""
-    create = "cpusetctl create $job.tg036 --exec-host tg036/0 --user user1"
-    guest.run(f"for job in $(seq {first} {last}); do {create}; : >{JOBS}/$job.tg036.SC; done", limit=600)
+def print_table(mom: str, least: str, usual: str, rivals: list[Rival], times: list[float]) -> None:
+    """The first rival is `BARE`. The headings `least` and `usual` stand for the second and the last."""
+    added = [each - times[0] for each in times]
+    print(f"\n| under {mom} | ms | adds | against {least} | against {usual} |\n|---|---|---|---|---|")
+    print(f"| {rivals[0].name} | {times[0]:,.0f} | | | |")
+    for rival, whole, more in zip(rivals[1:], times[1:], added[1:], strict=True):
+        print(f"| {rival.name} | {whole:,.0f} | {more:,.0f} | {more / added[1]:.2f} | {more / added[-1]:.2f} |")
 
 
-def compare_with_tree(tree: str) -> None:
+@contextmanager
+def sites_hooks(cluster: Torque, **scripts: str) -> Iterator[None]:
+    paths = [f"{cluster.first.mom_priv}/{name}" for name in scripts]
+    for path, script in zip(paths, scripts.values(), strict=True):
+        cluster.guest.write(path, script, mode=0o755)
+    yield
+    cluster.guest.remove(*paths)
+
+
+@contextmanager
+def our_hooks(cluster: Torque, mode: str) -> Iterator[None]:
+    cluster.first.configure(mode=mode)
+    cluster.first.setup()
+    yield
+    cluster.first.setup("--undo")
+
+
+def sites_script(cluster: Torque) -> Rival:
+    guest = cluster.guest
+    guest.run("cgcreate -g cpuset:site")
+    guest.run(f"cgset -r cpuset.cpus=0-{guest.machine.cpus - 1} -r cpuset.mems=0-1 site")
+    prologue, epilogue = guest.read("/vm/site-prologue") or "", '#!/bin/sh\ncgdelete "cpuset:site/$1"\n'
+    installed = partial(sites_hooks, cluster, prologue=prologue, epilogue=epilogue)
+    return Rival("a site's script of `qstat`, `hwloc-calc` and cgroup-tools", installed, confines=True)
+
+
+def time_array(cluster: Torque, rival: Rival) -> float:
+    """The seconds from the `qsub` of an array of empty jobs until the server has logged the end of all."""
+    guest = cluster.guest
+
+    def ends() -> int:
+        logs = guest.glob(f"{cluster.first.pbs_home}/server_priv/accounting/*")
+        return sum((guest.read(log) or "").count(";E;") for log in logs)
+
+    with rival.installed():
+        before, began = ends(), time.monotonic()
+        cluster.client(f"echo : | qsub -k oe -l nodes={FIRST}:ppn=1 -t 1-{JOBS_IN_THE_ARRAY}", user=USER)
+        # The log grows long, and each reading of it takes the emulator's time from the jobs.
+        while ends() - before < JOBS_IN_THE_ARRAY:
+            if time.monotonic() - began > TIME_LIMIT:
+                raise TimeoutError("the array didn't finish")
+            time.sleep(2)
+        return time.monotonic() - began
+
+
+def measure_torque() -> None:
     with closing(Guest(Machine("v1"))) as guest:
-        wire(guest)
-        for program, mode in PROGRAMS.items():
-            guest.copy_in(tree + program, f"{program}.other")
-            guest.run(f"chmod {mode} {program}.other")
-        # Each tree gets a store of its own. Otherwise each would replace the other's copy of the topology.
-        guest.run(f"mkdir -p {STORE} {STORE}.other")
-        paths = " ".join([*PROGRAMS, STORE])
-        swap = f"for at in {paths}; do mv $at $at.swap; mv $at.other $at; mv $at.swap $at.other; done"
-
-        ours: dict[str, list[float]] = defaultdict(list)
-        theirs: dict[str, list[float]] = defaultdict(list)
-        for times in [ours, theirs] * 10:
-            for name, values in measure(guest, 5, *COMPARED).items():
-                times[name] += values
-            guest.run(swap)
-
-    print(f"{'medians of 50, in ms':<52}{'other':>8}{'staged':>8}{'ratio':>7}")
-    for name, title in COMPARED.items():
-        other, staged = statistics.median(theirs[name]), statistics.median(ours[name])
-        print(f"{title:<52}{other:8.1f}{staged:8.1f}{staged / other:7.2f}")
-
-
-def compare_with_other_ways(floor_program: str) -> None:
-    with closing(Guest(Machine("v1"))) as guest:
-        guest.copy_in(floor_program, "/vm/floor")
-        wire(guest)
-
-        hooks = medians(guest, 30, "prologue", "task", "bare_task", "epilogue")
-        # cset takes seconds, so it is in every fifteenth round only.
-        ways = medians(guest, 4, *["floor", "cpusetctl", "script"] * 15, "cset")
-        print("create, attach and destroy     ms  against the floor  against cpusetctl")
-        for name, time in ways.items():
-            print(f"{name:<26}{time:7.1f}{time / ways['floor']:19.2f}{time / ways['cpusetctl']:19.2f}")
-        floor, ours = medians(guest, 60, "floor_with_limit", "cpusetctl_with_limit").values()
-        print(f"With a memory limit, against a floor that sets one too: {ours / floor:.2f} ({ours:.1f} ms)")
-        with nvidia_gpus(guest):
-            ours, floor = medians(guest, 60, "cpusetctl_with_all", "floor_with_all").values()
-        print(f"With GPUs hidden too, by both: {ours / floor:.2f} ({ours:.1f} ms)")
-        plain, *fleets = medians(
-            guest, 30, "cpusetctl_with_limit", *(f"fleet_{n}" for n in SECTIONS)
-        ).values()
-        for count, time in zip(SECTIONS, fleets, strict=True):
-            print(f"With {count} node sections in the settings, against none: {time / plain:.2f}")
-        bare = hooks["bare_task"]
-        print(f"\nIn starts of a task that does nothing ({bare:.1f} ms):")
-        print(f"a prologue {hooks['prologue'] / bare:.1f}, an epilogue {hooks['epilogue'] / bare:.1f},")
-        print(f"the starter and its helper, for each task {hooks['task'] / bare - 1:.1f}")
-
-        costs = []
-        for first, last in (101, 125), (126, 350):
-            add_jobs(guest, first, last)
-            crowded = medians(guest, 15, "prologue", "bare_task", "epilogue")
-            costs.append(crowded["prologue"] / crowded["bare_task"])
-        print(f"a prologue beside 25 jobs {costs[0]:.1f}, and beside 250 {costs[1]:.1f}")
-        resident = guest.run(
-            f"/usr/bin/time -f %M cpusetctl prologue 8.tg036 user1 . . . . . {JOBS}/8.tg036.SC"
+        cluster = Torque(guest, TORQUE_PREFIX)
+        # A hook's PATH is /bin:/usr/bin.
+        guest.run(f"ln -sf {cluster.prefix}/bin/qstat /usr/bin")
+        only_qstat = partial(sites_hooks, cluster, prologue='#!/bin/sh\nqstat -x "$1" >/dev/null\n')
+        exact, align = (
+            Rival(f"`{mode}`", partial(our_hooks, cluster, mode), confines=True) for mode in ("exact", "align")
         )
-        print(f"\nA prologue beside 250 jobs has {int(resident.stderr) / 1024:.1f} MB resident.")
+        rivals = [BARE, Rival("a prologue that only calls `qstat`", only_qstat), exact, align]
+        rivals.append(sites_script(cluster))
+        times = time_starts(cluster, rivals, TORQUE_ROUNDS, f"qsub -k oe -l nodes={FIRST}:ppn=4", "qrun")
+        print_table("Torque", "`qstat` alone", "the script", rivals, times)
+
+        with PbsSched(cluster).running():
+            bare, ours = time_array(cluster, BARE), time_array(cluster, exact)
+        print(f"\nAn array of {JOBS_IN_THE_ARRAY} empty jobs takes {ours / bare:.1f} times as long", end=" ")
+        print(f"in `exact` mode as with no hook: {ours:.0f} s against {bare:.0f} s.")
+
+
+def switch(cluster: OpenPbs, hook: str, value: str) -> None:
+    cluster.qmgr(f"set hook {hook} enabled={value}")
+    cluster.wait_for_hook(hook)
+
+
+@contextmanager
+def enabled(cluster: OpenPbs, hook: str) -> Iterator[None]:
+    switch(cluster, hook, "true")
+    yield
+    switch(cluster, hook, "false")
+
+
+def install_hooks_disabled(cluster: OpenPbs) -> None:
+    cluster.first.configure()
+    cluster.setup()
+    switch(cluster, "cpusetctl", "false")
+    cluster.guest.write("/tmp/empty.py", "import pbs\n")
+    cluster.qmgr(
+        'create hook empty event="execjob_begin,execjob_launch,execjob_end",enabled=false',
+        "import hook empty application/x-python default /tmp/empty.py",
+    )
+    cluster.configure_stock_hook(cpuset=True)
+
+
+def measure_openpbs() -> None:
+    with closing(Guest(Machine("v1", cores=2, openpbs=True))) as guest:
+        cluster = OpenPbs(guest, PBS_EXEC)
+        # A second mom would run each hook's periodic event too, in the same emulator.
+        cluster.remove_sister()
+        install_hooks_disabled(cluster)
+        rivals = [
+            BARE,
+            Rival("an empty hook", partial(enabled, cluster, "empty")),
+            Rival("ours", partial(enabled, cluster, "cpusetctl"), confines=True),
+            Rival("the stock hook", partial(enabled, cluster, STOCK), confines=True),
+        ]
+        qsub, qrun = "qsub -f -k oe -l select=ncpus=2", f"qrun -H ({FIRST}:ncpus=2)"
+        times = time_starts(cluster, rivals, OPENPBS_ROUNDS, qsub, qrun)
+        print_table("OpenPBS", "the empty hook", "the stock hook", rivals, times)
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["--against", other_tree]:
-            compare_with_tree(other_tree)
-        case [program]:
-            compare_with_other_ways(program)
-        case _:
-            sys.exit(__doc__)
+    for variable, prefix, measure in (
+        ("TORQUE_PREFIX", TORQUE_PREFIX, measure_torque),
+        ("PBS_EXEC", PBS_EXEC, measure_openpbs),
+    ):
+        if prefix:
+            measure()
+        else:
+            print(f"Skipped: the time from qrun to the script, since {variable} is not set.")

@@ -253,6 +253,13 @@ class OpenPbs(Cluster):
         self._restart_mom(node, f"create node {name}")
         return name
 
+    def remove_sister(self) -> None:
+        """Leaves a cluster of one host. No later test can use the guest."""
+        self.reusable = False
+        self._stop_mom(self.sister)
+        self.qmgr(f"delete node {SISTER}")
+        self.nodes = (self.first,)
+
     def vnodes(self) -> dict[str, str]:
         """The state of each vnode, by name."""
         listing = self.client("pbsnodes -av -F json").json()["nodes"]
