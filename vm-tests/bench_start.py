@@ -59,7 +59,9 @@ def print_table(mom: str, least: str, usual: str, rivals: list[Rival], times: li
     print(f"\n| under {mom} | ms | adds | against {least} | against {usual} |\n|---|---|---|---|---|")
     print(f"| {rivals[0].name} | {times[0]:,.0f} | | | |")
     for rival, whole, more in zip(rivals[1:], times[1:], added[1:], strict=True):
-        print(f"| {rival.name} | {whole:,.0f} | {more:,.0f} | {more / added[1]:.2f} | {more / added[-1]:.2f} |")
+        print(
+            f"| {rival.name} | {whole:,.0f} | {more:,.0f} | {more / added[1]:.2f} | {more / added[-1]:.2f} |"
+        )
 
 
 @contextmanager
@@ -114,7 +116,8 @@ def measure_torque() -> None:
         guest.run(f"ln -sf {cluster.prefix}/bin/qstat /usr/bin")
         only_qstat = partial(sites_hooks, cluster, prologue='#!/bin/sh\nqstat -x "$1" >/dev/null\n')
         exact, align = (
-            Rival(f"`{mode}`", partial(our_hooks, cluster, mode), confines=True) for mode in ("exact", "align")
+            Rival(f"`{mode}`", partial(our_hooks, cluster, mode), confines=True)
+            for mode in ("exact", "align")
         )
         rivals = [BARE, Rival("a prologue that only calls `qstat`", only_qstat), exact, align]
         rivals.append(sites_script(cluster))
