@@ -171,6 +171,7 @@ bench: stage test-tools
 	$(PYTHON) tests/bench/commands.py $(MAIN)
 	$(CC) -O2 -static -o target/floor tests/bench/floor.c
 	$(PYTHON) vm-tests/bench_start.py target/floor
+	$(PYTHON) vm-tests/bench_dense.py
 	$(CC) -O2 -static -pthread -o target/threads tests/bench/threads.c
 	$(PYTHON) vm-tests/bench_threads.py target/threads
 	$(CC) -O2 -fopenmp -o target/bound tests/bench/bound.c

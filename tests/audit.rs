@@ -428,6 +428,8 @@ fn a_cluster_takes_two_calls_and_a_node_without_a_good_report_is_unchecked() {
             "n3 the report is stale"
         ]
     );
+    let note = ran.json()["notes"][0].to_string();
+    assert!(note.contains("cpusetctl setup on that node"), "{note}");
     assert_eq!(
         fs::read_to_string(bin.path().join("calls")).unwrap(),
         "pbsnodes\nqstat\n"

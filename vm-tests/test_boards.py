@@ -37,8 +37,12 @@ def test_a_mom_with_one_board_needs_no_setting_from_setup_to_undo(epel, guest):
     [shown] = node.cpusetctl(f"show --json {second.id}").json()["jobs"]
     assert (shown["host"], shown["slots"], shown["cpus"], shown["verdict"]) == ("tg036-0", "3-4", "3-4", "ok")
     assert node.faults() == {} and node.findings() == []
-    epel.refresh(node)
-    assert "before 6.0.2 sends no report" in node.cpusetctl("audit --cluster", check=False).stdout
+
+    def is_checked_by_report():
+        epel.refresh(node)
+        return node.cpusetctl("audit --cluster", check=False).stdout.endswith("2, unchecked: 0; findings: 0\n")
+
+    wait_for("the node's report", is_checked_by_report)
     listed = epel.client("(qstat -f -t; grep -H . /dev/cpuset/torque/*/cpus) | cpusetctl audit -")
     assert listed.stdout == "jobs checked: 2, unchecked: 0; findings: 0\n"
 

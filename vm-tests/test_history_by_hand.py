@@ -145,3 +145,14 @@ def test_promtool_accepts_the_metrics(node, job):
     for name in "cpu_seconds_total", "memory_bytes", "memory_peak_bytes", "oom_kills_total":
         assert f'cpusetctl_job_{name}{{jobid="{job}"}} ' in text
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
+
+
+@pytest.mark.parametrize("jobs", [1, 20])
+def test_a_health_check_samples_memory_however_many_jobs_there_are(node, guest, create, jobs):
+    for number in range(1, jobs + 1):
+        create(number, slots="1")
+    hold(node, jobs, 30)
+
+    assert node.cpusetctl("health").stdout == "OK\n"
+
+    assert wait_for("a sample", lambda: node.record(f"{jobs}.s")["memory_sampled"]) >= 30 * MB

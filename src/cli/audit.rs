@@ -121,7 +121,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         (_, Some((cause, cure))) if audit.checked.is_empty() => Err(ErrorKind::Input.error(format!("nothing could be checked: {cause}"), cure)),
         _ if args.cluster && unchecked_busy_nodes > 0 => Err(ErrorKind::Node.error(
             format!("the kernel's side is unknown on {unchecked_busy_nodes} of the nodes that have jobs"),
-            "mend any that is down; run cpusetctl audit on them, or after setup wait two minutes for their reports; or, for Torque's own cpusets: (qstat -f -t; pdsh -a 'grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus') | cpusetctl audit -",
+            "mend any that is down; run cpusetctl audit on them, or run cpusetctl setup there and wait two minutes for their reports; or, for Torque's own cpusets: (qstat -f -t; pdsh -a 'grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus') | cpusetctl audit -",
         )),
         _ if audit.checked.is_empty() && audit.unchecked_jobs() > 0 => Err(ErrorKind::Node.error("no job could be checked", "see the reasons above; for a job that is hidden or under way, run it as a server operator, or again in two minutes")),
         _ => Ok(Outcome::Fine),

@@ -1,9 +1,13 @@
 //! `cpusetctl health`: one line for `$node_check_script` or NHC.
 
 use anyhow::Result;
-use cpusetctl_linux::sys::{background, privilege};
+use cpusetctl_linux::sys::{
+    background::{self, Background},
+    privilege,
+};
 use cpusetctl_moms::PbsNode;
 use cpusetctl_node::{
+    Node,
     health::{self, Health},
     memory::samples,
     privacy,
@@ -11,6 +15,9 @@ use cpusetctl_node::{
 use serde_json::json;
 
 use super::{Call, OVERTIME, Outcome, moms::AnyMom, output};
+
+/// Sampling this many jobs takes about as long as starting a child process.
+const FEW_JOBS: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,14 +33,14 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             let settings = settings.for_any_queue();
             let mom = AnyMom::detect(&settings);
             let node = &PbsNode::of(mom.get())?;
-            let health = Health::within(health::TIME_LIMIT, node);
+            let fault = Health::within(health::TIME_LIMIT, node).repair_and_find_fault();
             // These chores are done here because the mom runs `health` about once a minute, and
             // runs no other command so often.
             if privilege::is_root() {
-                let _ = samples::take(node);
                 privacy::follow_setting(node);
+                sample_memory(node);
             }
-            health.repair_and_find_fault()
+            fault
         }
         Err(_) => Some(health::INVALID_SETTINGS.to_owned()),
     };
@@ -49,4 +56,22 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     } else {
         Outcome::Fine
     })
+}
+
+/// Samples the jobs' memory. The mom doesn't need the result, so with many jobs the work is left to
+/// a child that nobody waits for. A sample that fails is taken at the next check.
+fn sample_memory(node: &Node) {
+    let sample = || drop(samples::take(node));
+    if node
+        .store
+        .recorded_ids()
+        .is_ok_and(|ids| ids.len() > FEW_JOBS)
+    {
+        let _ = Background::start(None, || {
+            background::die_after(health::TIME_LIMIT);
+            sample();
+        });
+    } else {
+        sample();
+    }
 }

@@ -3,14 +3,18 @@
 
 use anyhow::Result;
 use cpusetctl_linux::{cgroup::Version, sys::privilege, text};
-use cpusetctl_moms::PbsNode;
+use cpusetctl_moms::{PbsNode, torque::status};
 
 use super::{Call, Outcome, call, moms::AnyMom, output};
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Spell it for the field varattr of a Torque mom's status
+    #[arg(long)]
+    varattr: bool,
+}
 
-pub fn run(call: &Call, _: Args) -> Result<Outcome> {
+pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     // Starts on other nodes wait for this report, so invalid or untrusted settings must not stop
     // it.
     let (settings, fault) = call.settings_or_defaults();
@@ -31,6 +35,10 @@ pub fn run(call: &Call, _: Args) -> Result<Outcome> {
     node.add_ending(&mut report, &local);
     // Our readers stop at the report's end. This mark is for an admin who looks at `pbsnodes`.
     let mark = fault.map_or("", |_| ";invalid-settings");
-    output::print(&format!("{report}{mark}\n"))?;
+    let mut line = format!("{report}{mark}");
+    if args.varattr {
+        line = status::varattr(node.mom.home(), &line);
+    }
+    output::print(&(line + "\n"))?;
     Ok(Outcome::Fine)
 }

@@ -14,7 +14,7 @@ use cpusetctl_linux::sys::{
 };
 use cpusetctl_moms::{
     PbsNode,
-    mom_config::{directive, switch},
+    mom_config::{directive, directives, switch},
     programs::{Programs, quoted},
     torque::{
         restrictions::check_restrictions,
@@ -124,6 +124,16 @@ fn config(node: &PbsNode) -> Result<Verdict> {
             ),
             setup_command(node),
         );
+    }
+    let is_ours = |value: &str| value.contains("cpusetctl");
+    if directives(&text, "varattr").any(is_ours)
+        && !plan.lines.iter().any(|line| line.starts_with("varattr"))
+    {
+        let cause = format!(
+            "our line varattr in {} hides the site's own",
+            path.display()
+        );
+        return fault(cause, setup_command(node));
     }
     // The mom ignores a config that others can change.
     privilege::check_only_root_can_change(&path)?;

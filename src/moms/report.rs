@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use cpusetctl_linux::{cgroup::Limits, machine, sets::Cpus, sys::process};
-use cpusetctl_node::{LocalJob, Phase};
+use cpusetctl_node::{LocalJob, Phase, store::Record};
 use cpusetctl_pbs::{
     JobId,
     report::{Flags, Report, Reported},
@@ -17,7 +17,7 @@ impl PbsNode<'_> {
         for job in local {
             jobs.push(Reported {
                 gpus: self.open_gpus(job)?,
-                ..reported(job, job.read_limits()?)
+                ..reported(job, limits_to_report(job)?)
             });
         }
         jobs.sort_by_cached_key(|job| job.id.sort_key());
@@ -37,6 +37,9 @@ impl PbsNode<'_> {
         ids.retain(|id| !local.iter().any(|job| job.id == *id && runs_again(job)));
         ids.sort_by_cached_key(JobId::sort_key);
         ids.dedup();
+        if ids.is_empty() {
+            return;
+        }
         let moms_jobs = self.mom.home().job_files();
         ids.retain(|id| moms_jobs.as_ref().is_some_and(|jobs| jobs.include(id)));
         report.jobs.retain(|job| !ids.contains(&job.id));
@@ -60,6 +63,16 @@ impl PbsNode<'_> {
         } else {
             Ok(given.cpus)
         }
+    }
+}
+
+/// Reads the job's cgroup. The memory limit is read only if we have set one, since it is only
+/// compared with that.
+fn limits_to_report(job: &LocalJob) -> Result<Limits> {
+    let has_limit = |record: &Record| record.placement.memory_limit.is_some();
+    match &job.cgroup {
+        Some(cgroup) if !job.record.as_ref().is_some_and(has_limit) => cgroup.cpus_and_mems(),
+        _ => job.read_limits(),
     }
 }
 

@@ -4,9 +4,12 @@
 //! After the version come the time, the CPUs that jobs may use, and the jobs. Each job is
 //! `NUMBER:CPUS/MEMS/FLAGS`, with `/GPUS` added if the node's other GPUs are hidden from it.
 //!
-//! `pbsnodes` separates its own fields by commas, so a list here has `_` in place of each comma. It
-//! also cuts a field at 1,023 characters. So the server's name is given once, as `@NAME`, for the
-//! jobs that follow, and a line that doesn't finish with `end` is known to have been cut.
+//! The server's name is given once, as `@NAME`, for the jobs that follow. `pbsnodes` separates its
+//! own fields by commas, so a list here has `_` in place of each comma.
+//!
+//! A Torque mom sends the report twice in its status. It cuts the field `gres` at 1,023 characters,
+//! which is about 50 jobs, but sends the field `varattr` whole. A line that doesn't finish with
+//! `end` is known to have been cut.
 
 use std::fmt;
 
@@ -14,6 +17,15 @@ use anyhow::{Context, Result, bail};
 use cpusetctl_linux::sets::{Cpus, Gpus, Mems, Set};
 
 use super::JobId;
+
+/// The error for a report without its end.
+pub const CUT_SHORT: &str = "the report is cut short";
+/// What helps when a Torque node's report is cut short.
+pub const CURE_FOR_CUT: &str = "Torque has cut a node's report short. After cpusetctl setup on that node, its mom sends the whole report. \
+    A mom can't if its config has a $varattr line, if it has over 500 jobs, or before Torque 4.5: then run cpusetctl audit or show on the node itself.";
+/// The start of the report as a `varattr`. That field is a list of `NAME=VALUE` with `;` between
+/// them, so the report has `|` there in place of each `;`.
+const VARATTR_NAME: &str = "cpusets=";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
@@ -101,7 +113,7 @@ impl std::str::FromStr for Report {
         let Some(body) = line.trim().strip_prefix("v1;") else {
             bail!("\"{:.80}\" is no report", line.trim())
         };
-        let (body, _) = body.split_once(";end").context("the report is cut short")?;
+        let (body, _) = body.split_once(";end").context(CUT_SHORT)?;
         let mut fields = body.split(';');
         let time = fields
             .next()
@@ -146,6 +158,17 @@ impl std::str::FromStr for Report {
         jobs.shrink_to_fit();
         Ok(Self { time, cpus, jobs })
     }
+}
+
+/// Respells a report's line for the field `varattr`, and cuts it to `limit` characters.
+pub fn to_varattr(line: &str, limit: usize) -> String {
+    let whole = VARATTR_NAME.to_owned() + &line.replace(';', "|");
+    whole.chars().take(limit).collect()
+}
+
+/// Returns the report's line, or `None` if the field is the site's own.
+pub fn from_varattr(field: &str) -> Option<String> {
+    Some(field.strip_prefix(VARATTR_NAME)?.replace('|', ";"))
 }
 
 fn list<K>(set: &Set<K>) -> String {

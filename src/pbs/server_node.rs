@@ -7,13 +7,12 @@ use cpusetctl_linux::sets::Slots;
 
 use super::{
     Attributes, Detail, ExecHost, Flavor, Host, Job, JobId, is_host_name, parse_size,
-    report::Report,
+    report::{self, Report},
 };
 
 /// What `pbsnodes -a` prints for an attribute in which a host's vnodes differ.
 const VARIOUS: &str = "<various>";
-const NO_REPORT_FROM_OLD_MOM: &str =
-    "a pbs_mom before 6.0.2 sends no report, so run cpusetctl audit on that node";
+const NO_REPORT_FROM_OLD_MOM: &str = "a pbs_mom before 6.0.2 sends its report only after cpusetctl setup, and only if its config has no $varattr; else run cpusetctl audit on that node";
 
 #[derive(Clone, Debug, Default)]
 pub struct ServerNode {
@@ -315,10 +314,11 @@ fn parse_status(text: &str) -> Status {
         .filter(&mut is_outside)
         .take_while(|&character| character != ',')
         .collect();
-    // Our report comes after any `gres` that the site has defined.
-    let report = field("gres=")
-        .and_then(|gres| gres.split_once("cpusets:"))
-        .map(|(_, line)| until_comma(line));
+    // In `gres`, our report comes after the site's own resources, and can be cut short.
+    let in_gres = || Some(until_comma(field("gres=")?.split_once("cpusets:")?.1));
+    let report = field("varattr=")
+        .and_then(|rest| report::from_varattr(&until_comma(rest)))
+        .or_else(in_gres);
     Status {
         time: field("rectime=").and_then(|time| until_comma(time).trim().parse().ok()),
         jobs: jobs
@@ -378,6 +378,30 @@ mod tests {
                 .unwrap()
                 .is_err()
         );
+    }
+
+    #[test]
+    fn a_dense_nodes_report_is_read_from_varattr_and_the_sites_own_varattr_is_passed_over() {
+        let jobs: String = (0..400)
+            .map(|job| {
+                format!(
+                    "{}[{job}]:{job}_{}/0-7/p;",
+                    10_000_000 + job * 977,
+                    job + 400
+                )
+            })
+            .collect();
+        let line = format!("v1;9;0-799;@s;{jobs}end");
+        let read = |varattr: &str, line: &str| {
+            let text = format!("varattr={varattr},gres=cpusets:{line:.1015},netload=0");
+            node(&[("status", &text)]).unwrap().status.report.unwrap()
+        };
+        let whole = report::to_varattr(&line, 16_000);
+        assert_eq!(read(&whole, &line).unwrap().to_string(), line);
+        for varattr in [&report::to_varattr(&line, 5_000), " ", "matlab=7.1"] {
+            assert_eq!(read(varattr, &line).unwrap_err(), report::CUT_SHORT);
+        }
+        assert_eq!(read("matlab=7.1", "v1;8;0-3;end").unwrap().time, 8);
     }
 
     #[test]

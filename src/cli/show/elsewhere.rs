@@ -1,7 +1,7 @@
 //! The part of `show` that is about other hosts. It goes by what the server shows and what the
 //! nodes have reported, and does no I/O.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use cpusetctl_inspect::audit::{
@@ -12,7 +12,7 @@ use cpusetctl_linux::{
     text::printable,
 };
 use cpusetctl_pbs::{
-    Detail, Flavor, Job, JobId, JobState, ServerNode, Shown, same_host, short_name,
+    Detail, Flavor, Job, JobId, JobState, ServerNode, Shown, report, same_host, short_name,
 };
 use serde::Serialize;
 
@@ -47,6 +47,9 @@ pub struct Part {
     /// What `audit` has found, in words.
     #[serde(skip)]
     complaint: Option<String>,
+    /// The kernel's side is unknown because Torque has cut the node's report short.
+    #[serde(skip)]
+    has_cut_report: bool,
 }
 
 /// Describes each job on each of its hosts. The verdicts are those that `audit --cluster` would
@@ -63,6 +66,11 @@ pub fn parts(jobs: &[&Job], nodes: &[ServerNode], now: u64) -> Vec<Part> {
         .sightings
         .iter()
         .map(|seen| ((&seen.job, short_name(&seen.host)), seen))
+        .collect();
+    let unchecked = audit.unchecked_nodes.iter();
+    let cut_hosts: HashSet<_> = unchecked
+        .filter(|node| node.reason == report::CUT_SHORT)
+        .map(|node| short_name(&node.host))
         .collect();
     let mut parts = Vec::new();
     for &job in jobs {
@@ -102,6 +110,7 @@ pub fn parts(jobs: &[&Job], nodes: &[ServerNode], now: u64) -> Vec<Part> {
                 mems,
                 gpus,
                 shown,
+                has_cut_report: cut_hosts.contains(&short_name(&host.name)),
                 ..Part::of(job, status)
             };
             if let Some(reported) = reported_by(&host.name) {
@@ -152,6 +161,7 @@ impl Part {
             verdict: "unchecked",
             shown: Shown::Nothing,
             complaint: None,
+            has_cut_report: false,
         }
     }
 
@@ -234,6 +244,9 @@ pub fn text(ink: Ink, parts: &[Part]) -> Result<String> {
             .filter(|part| part.host.is_none())
             .map(Part::sentence),
     );
+    if parts.iter().any(|part| part.has_cut_report) {
+        text += &format!("note: {}\n", report::CURE_FOR_CUT);
+    }
     Ok(text)
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use cpusetctl_pbs::{Flavor, ServerNode};
+use cpusetctl_pbs::{Flavor, ServerNode, report};
 
 use super::{
     Audit, Cpuset, Finding, JobRecord, KernelSide, Kind, Scope, ServerSide, Sighting,
@@ -193,6 +193,9 @@ impl<'a> Comparison<'a> {
                 Some(Err(reason)) => reason.clone(),
                 None => "it sends no report".to_owned(),
             };
+            if node.flavor == Flavor::Torque && reason == report::CUT_SHORT {
+                self.audit.note(report::CURE_FOR_CUT);
+            }
             let host = node.name.clone();
             self.audit.unchecked_nodes.push(UncheckedNode {
                 host,

@@ -9,6 +9,7 @@ pub mod prologue;
 pub mod publish;
 pub mod restrictions;
 mod sisters;
+pub mod status;
 pub mod wiring;
 
 use std::path::Path;

@@ -34,6 +34,7 @@ use crate::{
 /// NHC (LBNL's Node Health Check) allows a check 5 s.
 pub const TIME_LIMIT: Duration = Duration::from_secs(3);
 pub const INVALID_SETTINGS: &str = "the settings are invalid";
+const UNREADABLE: &str = "the cpusets or their records are unreadable";
 /// A single failed start can be bad luck, such as a server that was being restarted.
 const FAILURES_THAT_COUNT: u32 = 2;
 const FIRST_PAUSE: Duration = Duration::from_secs(60);
@@ -73,8 +74,8 @@ impl<'a> Health<'a> {
         if let Some(fault) = visible_fault(node) {
             return Some(fault.to_owned());
         }
-        let Ok(jobs) = node.all() else {
-            return Some("the cpusets or their records are unreadable".to_owned());
+        let Ok(jobs) = jobs_without_ticket(node) else {
+            return Some(UNREADABLE.to_owned());
         };
         if let Some(id) = self.reap_stuck_jobs(&jobs) {
             return Some(format!("job {id} is stuck: its processes survive SIGKILL"));
@@ -177,6 +178,14 @@ impl<'a> Health<'a> {
     fn server(&self) -> Box<dyn ServerView> {
         self.node.mom.server_view(self.deadline)
     }
+}
+
+/// A job's end withdraws its ticket first, so every stuck job is among these. The other jobs aren't
+/// read, because a node can have hundreds.
+fn jobs_without_ticket(node: &Node) -> Result<Vec<LocalJob>> {
+    let mut ids = node.ids()?;
+    ids.retain(|id| node.store.ticket(id).is_none());
+    ids.iter().map(|id| node.get(id)).collect()
 }
 
 /// A fault that shows without trying anything.

@@ -8,7 +8,7 @@ use cpusetctl_linux::sets::Slots;
 use cpusetctl_place as placement;
 use cpusetctl_place::Request;
 
-use super::Health;
+use super::{Health, UNREADABLE};
 use crate::{
     MomHome,
     cgroup::{Controller, JobCgroup},
@@ -65,6 +65,9 @@ impl Health<'_> {
     fn retry_kernel(&self) -> Option<&'static str> {
         if !privilege::is_root() {
             return Some("a start has failed and only root can tell whether its fault is mended");
+        }
+        if self.node.holders().is_err() {
+            return Some(UNREADABLE);
         }
         match self.node.lock(self.deadline) {
             Ok(gate) if gate.check_writable().is_ok() => {

@@ -174,6 +174,12 @@ fn config_lines(
         format!("$node_check_script {}", health.display()),
         format!("cpusets !{command} report"),
     ];
+    // The mom cuts `cpusets` short in its status, but not `varattr`. Our line would hide the site's
+    // own values in that field.
+    let is_unused = |name| directive(site_config, name).is_none();
+    if is_unused("$varattr") && is_unused("varattr") {
+        lines.insert(2, format!("varattr !{command} report --varattr"));
+    }
     if let Some(line) = lines.iter().find(|line| {
         line.len() > mom_config::MAX_LINE || line.contains(['#', '%', '\n']) || !line.is_ascii()
     }) {
@@ -320,4 +326,22 @@ fn registry_link(mom: &MomHome) -> PathBuf {
             .trim_matches('/')
             .replace('/', "-"),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_report_goes_into_varattr_unless_the_site_uses_that_field() {
+        for (site, is_added) in [
+            ("$logevent 255\n# $varattr 60 /old\n", true),
+            ("$VarAttr 60 /site/licences\n", false),
+            ("varattr matlab=7.1\n", false),
+        ] {
+            let lines = config_lines(site, Path::new("/s"), Path::new("/h"), "cpusetctl").unwrap();
+            let ours = "varattr !cpusetctl report --varattr".to_owned();
+            assert_eq!(lines.contains(&ours), is_added, "{site}");
+        }
+    }
 }

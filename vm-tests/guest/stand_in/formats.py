@@ -63,7 +63,7 @@ def job_file(job: Job, prefix: str, uid: int) -> str:
     return "\n".join(lines)
 
 
-def pbsnodes_node(node: Node, running: list[Job], gres: str) -> str:
+def pbsnodes_node(node: Node, running: list[Job], from_mom: str) -> str:
     full = sum(len(job.slots_on(node.name)) for job in running) >= node.np
     exclusive = full or any(job.exclusive for job in running)
     fields = {
@@ -73,7 +73,7 @@ def pbsnodes_node(node: Node, running: list[Job], gres: str) -> str:
         "np": node.np,
         "ntype": "cluster",
         "jobs": ",".join(f"{ranges(job.slots_on(node.name))}/{job.id}" for job in running) or None,
-        "status": f"opsys=linux,gres={gres},state=free,jobs={' '.join(job.id for job in running)}",
+        "status": f"opsys=linux,{from_mom},state=free,jobs={' '.join(job.id for job in running)}",
         "mom_service_port": MOM_PORTS[node.name] - 1,
         "mom_manager_port": MOM_PORTS[node.name],
     }

@@ -140,7 +140,7 @@ def pbsnodes(call: Call) -> str:
         raise Refusal(1, "Unknown node  MSG=cannot locate specified node")
     body = ""
     for name in call.operands or batch.nodes:
-        body += formats.pbsnodes_node(batch.nodes[name], batch.running_on(name), gres.get(name, ""))
+        body += formats.pbsnodes_node(batch.nodes[name], batch.running_on(name), sent.get(name, "gres="))
     return f"<Data>{body}</Data>\n"
 
 
@@ -165,7 +165,7 @@ def pbs_server(_: Call) -> None:
 
 
 # What each mom last sent in its status.
-gres: dict[str, str] = {}
+sent: dict[str, str] = {}
 
 
 def momctl(call: Call) -> str:
@@ -183,7 +183,9 @@ def ask_one_mom(call: Call, host: str) -> str:
         raise Refusal(1, f"cannot connect to MOM on node '{host}', errno=111 (Connection refused)")
     if "-C" in call.options:
         lines = ask_mom(host, "resources")
-        gres[host] = "+".join(f"{name}:{line}" for name, line in lines.items())[:1023]
+        varattr = lines.pop("varattr", " ")
+        gres = "+".join(f"{name}:{line}" for name, line in lines.items())[:1023]
+        sent[host] = f"gres={gres},varattr={varattr}"
         return f"mom {host} successfully cycled cycle forced\n"
     if "-d" in call.options:
         return f"\nHost: {host}/{ask_mom(host, 'query', 'mom_host')}   Version: 6.1.3   PID: 1\n"
