@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 
-from harness.cluster import MOM_CONFIG
 from harness.guest import OTHER_USER, USER, wait_for
 from harness.node import record_path
 from harness.testbed import ANY_KIND, HIERARCHIES
@@ -139,11 +138,11 @@ def test_the_head_node_sees_every_nodes_kernel_and_what_users_hold(cluster, gues
     subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, check=True)
 
 
-def test_a_user_elsewhere_gets_the_kernels_word_on_jobs_that_dont_fit_into_gres(bare_cluster, guest):
-    cluster, node = bare_cluster, bare_cluster.first
-    # The site's own resource leaves room for only one job, which saves starting fifty.
-    guest.write(f"{node.mom_priv}/config", MOM_CONFIG + "licences !seq -s: 1000 1191\n")
-    cluster.setup()
+def test_a_user_elsewhere_gets_the_kernels_word_on_jobs_that_dont_fit_into_gres(cluster, guest):
+    node = cluster.first
+    # The config's last resource comes first in gres. This one leaves room for one job of ours.
+    guest.run(f"echo 'licences !seq -s: 1000 1191' >>{node.mom_priv}/config")
+    cluster.reload_mom(node)
     jobs = [cluster.run(job) for job in cluster.submit_array("tg036:ppn=1", 3)]
     guest.write(f"{node.parent_cpuset}/{jobs[2].id}/cpuset.cpus", "9")
 

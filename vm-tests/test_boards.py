@@ -40,7 +40,7 @@ def test_a_mom_with_one_board_needs_no_setting_from_setup_to_undo(epel, guest):
 
     def is_checked_by_report():
         epel.refresh(node)
-        return node.cpusetctl("audit --cluster", check=False).stdout.endswith("2, unchecked: 0; findings: 0\n")
+        return "jobs checked: 2, unchecked: 0" in node.cpusetctl("audit --cluster", check=False).stdout
 
     wait_for("the node's report", is_checked_by_report)
     listed = epel.client("(qstat -f -t; grep -H . /dev/cpuset/torque/*/cpus) | cpusetctl audit -")

@@ -184,7 +184,7 @@ def ask_one_mom(call: Call, host: str) -> str:
     if "-C" in call.options:
         lines = ask_mom(host, "resources")
         varattr = lines.pop("varattr", " ")
-        gres = "+".join(f"{name}:{line}" for name, line in lines.items())[:1023]
+        gres = "+".join(f"{name}:{line}" for name, line in reversed(lines.items()))[:1023]
         sent[host] = f"gres={gres},varattr={varattr}"
         return f"mom {host} successfully cycled cycle forced\n"
     if "-d" in call.options:
