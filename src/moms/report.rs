@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use cpusetctl_linux::{cgroup::Limits, machine, sets::Cpus, sys::process};
-use cpusetctl_node::{LocalJob, Phase, store::Record};
+use cpusetctl_node::{LocalJob, Phase};
 use cpusetctl_pbs::{
     JobId,
     report::{Flags, Report, Reported},
@@ -17,7 +17,7 @@ impl PbsNode<'_> {
         for job in local {
             jobs.push(Reported {
                 gpus: self.open_gpus(job)?,
-                ..reported(job, limits_to_report(job)?)
+                ..reported(job, job.read_limits()?)
             });
         }
         jobs.sort_by_cached_key(|job| job.id.sort_key());
@@ -63,16 +63,6 @@ impl PbsNode<'_> {
         } else {
             Ok(given.cpus)
         }
-    }
-}
-
-/// Reads the job's cgroup. The memory limit is read only if we have set one, since it is only
-/// compared with that.
-fn limits_to_report(job: &LocalJob) -> Result<Limits> {
-    let has_limit = |record: &Record| record.placement.memory_limit.is_some();
-    match &job.cgroup {
-        Some(cgroup) if !job.record.as_ref().is_some_and(has_limit) => cgroup.cpus_and_mems(),
-        _ => job.read_limits(),
     }
 }
 

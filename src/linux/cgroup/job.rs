@@ -165,18 +165,11 @@ impl JobCgroup {
 
     /// The limits that the kernel really applies to the job. They are empty if the cgroup is gone.
     pub fn limits(&self) -> Result<Limits> {
-        let limits = self.cpus_and_mems()?;
+        let CpusAndMems { cpus, mems } = self.cpuset.effective()?;
         let memory = self
             .for_controller(Controller::Memory)
             .as_ref()
             .map_or(Ok(None), memory::limit)?;
-        Ok(Limits { memory, ..limits })
-    }
-
-    /// Like `limits`, but doesn't read the memory limit.
-    pub fn cpus_and_mems(&self) -> Result<Limits> {
-        let CpusAndMems { cpus, mems } = self.cpuset.effective()?;
-        let memory = None;
         Ok(Limits { cpus, mems, memory })
     }
 
