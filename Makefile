@@ -170,6 +170,8 @@ bench: stage test-tools
 	$(STATIC_FLAGS) $(CARGO) bench $(FOR_STATIC) --bench placement
 	$(PYTHON) tests/bench/commands.py $(MAIN)
 	$(PYTHON) vm-tests/bench_start.py
+	$(PYTHON) vm-tests/bench_wide.py
+	$(PYTHON) vm-tests/bench_dense.py
 	$(CC) -O2 -static -pthread -o target/threads tests/bench/threads.c
 	$(PYTHON) vm-tests/bench_threads.py target/threads
 	$(CC) -O2 -fopenmp -o target/bound tests/bench/bound.c

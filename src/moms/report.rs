@@ -37,6 +37,9 @@ impl PbsNode<'_> {
         ids.retain(|id| !local.iter().any(|job| job.id == *id && runs_again(job)));
         ids.sort_by_cached_key(JobId::sort_key);
         ids.dedup();
+        if ids.is_empty() {
+            return;
+        }
         let moms_jobs = self.mom.home().job_files();
         ids.retain(|id| moms_jobs.as_ref().is_some_and(|jobs| jobs.include(id)));
         report.jobs.retain(|job| !ids.contains(&job.id));

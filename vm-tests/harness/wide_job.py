@@ -8,6 +8,7 @@ from .node import Node
 
 DIRECTORY = "/vm/wide"
 JOB = "7.server"
+PROLOGUE = f"prologue {JOB} user1 user1 wide '' batch ''"
 START_TIME = 100
 SCRIPTS = {
     "qstat": """case $1 in
@@ -50,7 +51,7 @@ class WideJob:
             guest.write(f"{DIRECTORY}/{name}", text, mode=0o755)
 
     def prologue(self) -> Result:
-        return self.node.cpusetctl(f"prologue {JOB} user1 user1 wide '' batch ''", check=False)
+        return self.node.cpusetctl(PROLOGUE, check=False)
 
     def epilogue(self) -> None:
         self.node.cpusetctl(f"epilogue {JOB} user1 user1 wide 0 '' '' batch '' 0")
