@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from harness.cluster import MOM_CONFIG
 from harness.guest import OTHER_USER, USER, wait_for
 from harness.node import record_path
 from harness.testbed import ANY_KIND, HIERARCHIES
@@ -138,11 +139,11 @@ def test_the_head_node_sees_every_nodes_kernel_and_what_users_hold(cluster, gues
     subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, check=True)
 
 
-def test_a_user_elsewhere_gets_the_kernels_word_on_jobs_that_dont_fit_into_gres(cluster, guest):
-    node = cluster.first
-    # The config's last resource comes first in gres. This one leaves room for one job of ours.
-    guest.run(f"echo 'licences !seq -s: 1000 1191' >>{node.mom_priv}/config")
-    cluster.reload_mom(node)
+def test_a_user_elsewhere_gets_the_kernels_word_on_jobs_that_dont_fit_into_gres(bare_cluster, guest):
+    cluster, node = bare_cluster, bare_cluster.first
+    # The site's own resource leaves room for only one job, which saves starting fifty.
+    guest.write(f"{node.mom_priv}/config", MOM_CONFIG + "licences !seq -s: 1000 1191\n")
+    cluster.setup()
     jobs = [cluster.run(job) for job in cluster.submit_array("tg036:ppn=1", 3)]
     guest.write(f"{node.parent_cpuset}/{jobs[2].id}/cpuset.cpus", "9")
 
@@ -153,7 +154,8 @@ def test_a_user_elsewhere_gets_the_kernels_word_on_jobs_that_dont_fit_into_gres(
 
     found = wait_for("the node's report", audited)["findings"]
     assert [(one["kind"], one["job"]) for one in found] == [("mismatch", jobs[2].id)]
-    assert ";end" not in cluster.pbsnodes(node)["status"]
+    status = cluster.pbsnodes(node)["status"]
+    assert ";end" not in status and ":1191+cpusets:v1;" in status
     named = shlex.join(job.id for job in jobs)
     shown = cluster.sister.cpusetctl(f"show --json {named}", user=USER).json()["jobs"]
     assert [(job["source"], job["cpus"]) for job in shown] == [("kernel", cpu) for cpu in "019"]

@@ -314,7 +314,7 @@ fn parse_status(text: &str) -> Status {
         .filter(&mut is_outside)
         .take_while(|&character| character != ',')
         .collect();
-    // In `gres`, our report is among the site's own resources, and can be cut short.
+    // In `gres`, our report comes after the site's own resources, and can be cut short.
     let in_gres = || Some(until_comma(field("gres=")?.split_once("cpusets:")?.1));
     let report = field("varattr=")
         .and_then(|rest| report::from_varattr(&until_comma(rest)))

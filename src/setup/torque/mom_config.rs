@@ -7,6 +7,9 @@ pub const MAX_LINE: usize = 117;
 
 const HEADER: &str =
     "# The lines from here on that name cpusetctl are removed by: cpusetctl setup --undo";
+/// Stands above our resource `cpusets`, which is the only line of ours at the top of the file.
+const TOP_HEADER: &str =
+    "# The next line is removed by cpusetctl setup --undo. Keep your own resources below it.";
 /// Notes at the end of `HEADER`, which `unwire` needs to restore the file to the byte.
 const WAS_ABSENT: &str = " (new file)";
 const WAS_UNENDED: &str = " (newline added)";
@@ -41,8 +44,15 @@ pub fn check_interval(config: &str) -> String {
 
 /// Returns the config `site` with the lines `ours` at its end. The site's own lines for the same
 /// directives are turned into comments.
+///
+/// Our resource `cpusets` goes to the top instead. The mom lists the resources in `gres` from the
+/// last to the first, and cuts that list short. So a long report never pushes the site's own out.
 pub fn wire(site: Option<&str>, ours: &[String]) -> String {
-    let mut config = String::new();
+    let (at_top, at_end): (Vec<_>, Vec<_>) =
+        (ours.iter().map(String::as_str)).partition(|line| split(line).0 == "cpusets");
+    let mut config = at_top
+        .first()
+        .map_or(String::new(), |line| format!("{TOP_HEADER}\n{line}\n"));
     for line in site.unwrap_or("").split_inclusive('\n') {
         let replaced = ours
             .iter()
@@ -59,19 +69,24 @@ pub fn wire(site: Option<&str>, ours: &[String]) -> String {
         Some(text) if !text.is_empty() && !text.ends_with('\n') => ("\n", WAS_UNENDED),
         Some(_) => ("", ""),
     };
-    format!("{config}{newline}{HEADER}{note}\n{}\n", ours.join("\n"))
+    format!("{config}{newline}{HEADER}{note}\n{}\n", at_end.join("\n"))
 }
 
 /// Undoes `wire`, and keeps any lines that the site has added since. Returns `None` if the site had
 /// no config.
 pub fn unwire(config: &str) -> Option<String> {
     let (mut site, mut note, mut added) = (String::new(), None, false);
+    let mut follows_top_header = false;
     for line in config.split_inclusive('\n') {
         let is_ours = || {
             let (key, value) = split(line);
             value.contains("cpusetctl")
                 || key == "$node_check_interval" && line.contains("# cpusetctl")
         };
+        let is_at_top = std::mem::replace(&mut follows_top_header, line.trim_end() == TOP_HEADER);
+        if follows_top_header || is_at_top && is_ours() {
+            continue;
+        }
         if let Some(rest) = line.strip_prefix(HEADER) {
             note = Some(rest.trim_end());
         } else if note.is_none() || !is_ours() {
@@ -110,10 +125,10 @@ mod tests {
     }
 
     #[test]
-    fn our_starter_replaces_the_sites_and_our_resource_is_the_last_line() {
+    fn our_starter_replaces_the_sites_and_our_resource_comes_before_the_sites() {
         let config = wire(Some("$Job_Starter /site\n"), &ours());
         assert!(
-            config.starts_with("#cpusetctl# $Job_Starter /site\n") && config.ends_with("report\n")
+            config.contains("\ncpusets !/bin/cpusetctl report\n#cpusetctl# $Job_Starter /site\n")
         );
         assert_eq!(
             directive(&config, "$job_starter"),
@@ -131,6 +146,12 @@ mod tests {
             let line = check_interval(sites);
             assert_eq!(directive(&line, "$node_check_interval"), Some(ours));
         }
+    }
+
+    #[test]
+    fn a_config_with_all_our_lines_at_its_end_is_undone_too() {
+        let wired = format!("$a 1\n{HEADER}\n{}\n", ours().join("\n"));
+        assert_eq!(unwire(&wired).as_deref(), Some("$a 1\n"));
     }
 
     #[test]
