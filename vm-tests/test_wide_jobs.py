@@ -6,7 +6,7 @@ import pytest
 
 from harness import faults
 from harness.guest import SISTER
-from harness.testbed import ANY_KIND
+from harness.testbed import ANY_KIND, TORQUE_PREFIX
 from harness.wide_job import DIRECTORY, WideJob
 from marks import WITHOUT_TORQUES_CGROUPS
 
@@ -14,6 +14,9 @@ pytestmark = pytest.mark.guests(*ANY_KIND)
 
 # To tg037, which sees only its own slot, this looks like a job on 17 hosts.
 SEVENTEEN = "+".join(["tg036:ppn=1"] * 16 + ["tg037:ppn=1"])
+REPEATS_A_HOST = pytest.mark.skipif(
+    bool(TORQUE_PREFIX), reason="a real mom hangs on a host that is named so often"
+)
 CALLS = "/vm/calls"
 
 
@@ -61,7 +64,7 @@ def test_a_jobs_own_fault_leaves_the_node_in_service(node, fault):
     assert (node.health(), node.cpusets()) == ("OK\n", [])
 
 
-@WITHOUT_TORQUES_CGROUPS
+@REPEATS_A_HOST
 @pytest.mark.parametrize(
     ("mode", "calls"), [("exact", ["pbsnodes -x"]), ("align", ["pbsnodes -x", "qstat -s", "qalter -W"])]
 )
@@ -76,6 +79,7 @@ def test_a_sister_of_a_wide_job_never_reads_the_whole_job(cluster, mode, calls):
     assert cluster.comment(job) == (layout if mode == "align" else "")
 
 
+@REPEATS_A_HOST
 def test_a_sister_asks_qstat_if_a_wide_job_may_be_exclusive(cluster):
     job = cluster.start(SEVENTEEN, "-n")
 

@@ -47,7 +47,14 @@ pub fn has_layout(comment: &str) -> bool {
     split(comment).0.is_some()
 }
 
-/// The layout in the comment of a job on `hosts`. The list is empty if there is no layout.
+/// Whether the comment starts as a folded layout does, even if the rest is damaged.
+pub fn looks_folded(comment: &str) -> bool {
+    let rest = comment.trim_start().strip_prefix("cpuset");
+    rest.is_some_and(|rest| rest.trim_start().starts_with('#'))
+}
+
+/// The layout in the comment of a job on `hosts`. The list is empty if there is no layout, or if a
+/// folded layout is for more hosts than those.
 pub fn read(comment: &str, hosts: &ExecHost) -> Vec<Entry> {
     let layout = split(comment).0;
     layout.map_or(Vec::new(), |(cpus, mems)| {
@@ -152,15 +159,18 @@ impl<K: Clone> List<K> {
         (count == all.len() && all.first() > Some(0)).then_some(Self::Folded(groups))
     }
 
-    /// A folded list is returned in the order of `hosts`, without the places that `hosts` lacks.
+    /// A folded list is returned in the order of `hosts`. It is empty if `hosts` lacks one of its
+    /// places, because the other places may then have shifted too.
     fn by_name(self, hosts: &ExecHost) -> Vec<(String, Set<K>)> {
         let groups = match self {
             Self::Named(list) => return list,
             Self::Folded(groups) => groups,
         };
+        if (groups.iter()).any(|(places, _)| places.last() > Some(hosts.0.len() as u32)) {
+            return Vec::new();
+        }
         let each_host = groups.iter().flat_map(|(places, set)| {
-            let of_place = move |place| Some((hosts.0.get(place as usize - 1)?, set));
-            places.iter().map_while(of_place)
+            (places.iter()).map(move |place| (&hosts.0[place as usize - 1], set))
         });
         (each_host.sorted_by_key(|(host, _)| host.entry))
             .map(|(host, set)| (host.name.clone(), set.clone()))
@@ -252,6 +262,7 @@ mod tests {
         // A requeued job has no hosts, but its old layout is still known as ours.
         assert!(has_layout(&text) && read(&text).is_empty());
         assert_eq!(write(&[], &text), "ops");
+        assert_eq!(super::read(&text, &wide(9_999, |_| String::new()).0), []);
     }
 
     #[test]

@@ -22,7 +22,7 @@ use super::JobId;
 pub const CUT_SHORT: &str = "the report is cut short";
 /// What helps when a Torque node's report is cut short.
 pub const CURE_FOR_CUT: &str = "Torque has cut a node's report short. After cpusetctl setup on that node, its mom sends the whole report. \
-    A mom can't if its config has a $varattr line, if it has over 500 jobs, or before Torque 4.5: then run cpusetctl audit or show on the node itself.";
+    A mom can't if its config has a $varattr line, if the report has over 16,000 characters (about 500 jobs), or before Torque 4.5: then run cpusetctl audit or show on the node itself.";
 /// The start of the report as a `varattr`. That field is a list of `NAME=VALUE` with `;` between
 /// them, so the report has `|` there in place of each `;`.
 const VARATTR_NAME: &str = "cpusets=";

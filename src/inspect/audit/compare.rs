@@ -14,7 +14,7 @@ use super::{
     roster::Roster,
 };
 
-const NO_COMMENTS: &str = "The input has no job comments, so exec_host is read as literal CPU numbers. Where layouts are published, use qstat -f or -ns.";
+const NO_COMMENTS: &str = "Some jobs' comments are unknown, so their exec_host is read as literal CPU numbers. Where layouts are published, use qstat -f or -ns, as a user who may see the jobs.";
 const REPORT_LAGS: &str = "An OpenPBS node reports every two minutes, so a job that was resumed, resized or rerun since then shows as a mismatch. Confirm it with cpusetctl audit on its node.";
 
 /// Finds where the kernel differs from what the server shows. A job for which either side is

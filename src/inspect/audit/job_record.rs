@@ -10,7 +10,7 @@ use std::{
 use compact_str::CompactString;
 use cpusetctl_linux::sets::{Cpus, Gpus, Mems, Slots};
 use cpusetctl_pbs::{
-    Asked, Detail, ExecHost, Flavor, Host, Job, JobId, JobState, Shown, comment::has_layout,
+    Asked, Detail, ExecHost, Flavor, Host, Job, JobId, JobState, Shown, comment::looks_folded,
     exec_vnode, short_name,
 };
 use smallvec::SmallVec;
@@ -105,9 +105,9 @@ impl JobRecords {
             has_session: job.session.is_some(),
             shows_comment: job.comment.is_some(),
             is_published: !job.published.is_empty(),
-            // A folded layout can't be read without the job's `exec_host`.
+            // A folded layout can't be read if it is damaged, or without the job's whole `exec_host`.
             layout_is_cut: job.layout_is_cut
-                || job.published.is_empty() && job.comment.as_deref().is_some_and(has_layout),
+                || job.published.is_empty() && job.comment.as_deref().is_some_and(looks_folded),
             has_torque_cpusets: !job.torque_cpusets.is_empty(),
             hosts: self.hosts_of(&job),
             vnodes: job.vnodes.as_deref().map(OnVnodes::of).map(Box::new),

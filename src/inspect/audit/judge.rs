@@ -169,9 +169,9 @@ impl JobOnHost<'_> {
                     mismatch_with(cpus)
                 })
             }
-            _ if job.layout_is_cut => Err(
-                "its layout is cut short, or lacks the exec_host that it refers to: use all of qstat -f",
-            ),
+            _ if job.layout_is_cut => {
+                Err("its layout is cut short, or doesn't fit its exec_host: use all of qstat -f")
+            }
             _ if !job.shows_comment && (flags.published || flags.exclusive) => Err(
                 "its layout is published or it is exclusive, which only qstat -f shows, to its owner or an operator",
             ),

@@ -188,9 +188,16 @@ fn a_layout_that_the_table_cuts_short_is_not_misread() {
         job("cpuset a:8-15+node0002:8-15+node0003:8-15+node0004:8-15+node0005:8-15+node06:8-1");
     assert!(!cut.is_published && cut.layout_is_cut);
     assert_eq!(published(&job("cpuset #1:8-15 memset #1:1")), "8-15");
-    let without_hosts =
-        read("Job Id: 1.s\n    job_state = R\n    comment = cpuset #1:8 memset #1:1\n");
-    assert!(without_hosts.jobs[0].layout_is_cut);
+    for (exec_host, layout) in [
+        ("", "#1:8 memset #1:1"),
+        ("a/0", "#1-2:8"),
+        ("a/0+b/0", "#1:8+#"),
+    ] {
+        let record = format!(
+            "Job Id: 1.s\n    job_state = R\n    exec_host = {exec_host}\n    comment = cpuset {layout}\n"
+        );
+        assert!(read(&record).jobs[0].layout_is_cut, "{layout}");
+    }
 }
 
 #[test]

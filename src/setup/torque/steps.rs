@@ -93,10 +93,7 @@ pub fn set_up(node: &PbsNode, dry_run: bool) -> Result<Done> {
         notes.push(format!(
             "To publish layouts, this node's root has to be a server operator. If doctor says that it isn't, run on the server: {command}"
         ));
-        notes.push(
-            "So has the root of any node that can be the first of a job that includes this one."
-                .to_owned(),
-        );
+        notes.push("Do the same for every node that can share a job with this one.".to_owned());
     }
     Ok(Done {
         has_other_work: !reloads.is_empty() || !running.is_empty(),
@@ -209,7 +206,7 @@ fn reload(reloads: &[Reload], is_wired: bool, notes: &mut Vec<String>) -> Result
         .try_for_each(|(daemon, pins)| daemon.reload(pins, is_wired))?;
     notes.push(match reloads {
         [] => "pbs_mom is not running, and will read its config when it starts.".to_owned(),
-        _ => "pbs_mom has read its config again, and has keeping_starter its other settings; running jobs go on."
+        _ => "pbs_mom has read its config again, and has kept its other settings; running jobs go on."
             .to_owned(),
     });
     Ok(())
