@@ -81,7 +81,7 @@ fn confine(job: &str, options: &SiteOptions) -> Result<Option<Ticket>> {
     );
     if let Some(address) = &ticket.cpuset {
         enter_cgroups(job, address, ticket.gpus.is_some())?;
-        reset_memory_policy();
+        affinity::reset_memory_policy();
         affinity::reset(0).context("can't drop the inherited CPU affinity")?;
     }
     Ok(Some(ticket))
@@ -160,13 +160,6 @@ fn is_in_observe_mode(options: &SiteOptions) -> bool {
         .and_then(|output| io::read_to_string(output).ok());
     let _ = child.wait();
     answer.is_some_and(|mode| mode == "observe\n")
-}
-
-/// A task inherits the mom's memory policy. If the mom is bound to one NUMA node, the job would be too.
-#[allow(unsafe_code)]
-fn reset_memory_policy() {
-    // SAFETY: the default policy takes no node mask. The call fails only on a kernel without NUMA.
-    unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_DEFAULT, 0usize, 0usize) };
 }
 
 /// Gives the task the job's variables. `set_variables` in `openpbs/hook.py` follows the same rules.

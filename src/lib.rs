@@ -2,6 +2,7 @@
 //! can read the definition of the command line. It offers no API to others.
 
 mod adopt;
+mod bind;
 mod cli;
 mod doctor;
 mod reconcile;

@@ -14,6 +14,15 @@ fn path(machine: &str) -> String {
         .to_owned()
 }
 
+/// The path of each topology in the corpus.
+fn real_machines() -> Vec<String> {
+    let files = std::fs::read_dir(corpus("topologies")).unwrap();
+    let paths = files.map(|file| file.unwrap().path().display().to_string());
+    let machines: Vec<_> = paths.filter(|path| path.ends_with(".xml")).collect();
+    assert!(!machines.is_empty());
+    machines
+}
+
 /// With the fence, which shows the memory nodes that are local to a job.
 fn plan(topology: &str, arguments: &[&str]) -> Ran {
     let arguments = [&["plan", "--json", "--topology", topology], arguments].concat();
@@ -119,6 +128,70 @@ fn agrees_with_hwloc_calc(topology: &str) {
     }
 }
 
+/// Divides the whole machine among one rank more than it has L3 caches or NUMA nodes, which can't
+/// come out even.
+fn ranks_agree_with_hwloc_calc(topology: &str) {
+    let all = ["all".to_owned()];
+    let cpus = oracle(topology, &["--po"], "pu", &all).len();
+    let objects = |kind, location: &[String]| oracle(topology, &["--pi"], kind, location);
+    let cores = objects("core", &all).len();
+    // hwloc-calc prints no number for a machine without L3 caches.
+    let has_caches = Command::new("hwloc-calc")
+        .args(["-i", topology, "-N", "l3cache", "all"])
+        .output();
+    let caches = String::from_utf8_lossy(&has_caches.unwrap().stdout)
+        .trim()
+        .parse()
+        .unwrap_or(0);
+    let ranks = caches.max(objects("numa", &all).len()) + 1;
+    if ranks > cores {
+        return;
+    }
+    let (slots, count) = (format!("n/0*{cpus}"), ranks.to_string());
+    let planned = plan(
+        topology,
+        &["--slots", "logical", "--smt", "--ranks", &count, &slots],
+    )
+    .json();
+    let mut taken = BTreeSet::new();
+    for rank in planned["jobs"][0]["ranks"].as_array().unwrap() {
+        let share = numbers(rank["cpus"].as_str().unwrap());
+        let location: Vec<_> = share.iter().map(|cpu| format!("pu:{cpu}")).collect();
+        let own_cores = objects("core", &location);
+        assert!(
+            !own_cores.is_empty() && own_cores.into_iter().all(|core| taken.insert(core)),
+            "{topology}: {rank}"
+        );
+        assert!(
+            caches == 0 || objects("l3cache", &location).len() == 1,
+            "{topology}: {rank}"
+        );
+        assert_eq!(
+            objects("numa", &location),
+            objects("numa", &location[..1]),
+            "{topology}: {rank}"
+        );
+    }
+    assert!(
+        2 * taken.len() >= cores,
+        "{topology}: {} of {cores} cores are used",
+        taken.len()
+    );
+}
+
+#[test]
+fn ranks_on_a_synthetic_machine_agree_with_hwloc_calc() {
+    ranks_agree_with_hwloc_calc("pack:2 numa:2 l3:2 core:4 pu:2(indexes=2*32:1*2)");
+}
+
+#[test]
+#[ignore = "needs CPUSETCTL_CORPUS"]
+fn ranks_on_every_real_machine_agree_with_hwloc_calc() {
+    real_machines()
+        .iter()
+        .for_each(|machine| ranks_agree_with_hwloc_calc(machine));
+}
+
 #[test]
 fn synthetic_machines_agree_with_hwloc_calc() {
     agrees_with_hwloc_calc("pack:2 numa:2(indexes=0,5,2,70) l3:2 core:2 pu:2(indexes=2*16:1*2)");
@@ -127,16 +200,9 @@ fn synthetic_machines_agree_with_hwloc_calc() {
 #[test]
 #[ignore = "needs CPUSETCTL_CORPUS"]
 fn every_real_machine_agrees_with_hwloc_calc() {
-    let files = std::fs::read_dir(corpus("topologies"))
-        .unwrap()
-        .map(|file| file.unwrap().path());
-    let machines: Vec<_> = files
-        .filter(|path| path.extension().is_some_and(|kind| kind == "xml"))
-        .collect();
-    assert!(!machines.is_empty());
-    for machine in machines {
-        agrees_with_hwloc_calc(machine.to_str().unwrap());
-    }
+    real_machines()
+        .iter()
+        .for_each(|machine| agrees_with_hwloc_calc(machine));
 }
 
 #[test]

@@ -89,6 +89,8 @@ const ALL: &[Command] = commands! {
         "Print this node's state for Prometheus",
     plan "plan" []
         "Place jobs on this or another machine, and change nothing",
+    bind "bind" [Environment]
+        "Run a command on its rank's share of the job's CPUs and GPUs, under any launcher",
     create "create" [Root, Devices]
         "Make a job's cpuset by hand",
     attach "attach" [Root]

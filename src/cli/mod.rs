@@ -4,6 +4,7 @@
 mod adopt;
 mod attach;
 mod audit;
+mod bind;
 mod call;
 mod commands;
 mod config;
@@ -22,6 +23,7 @@ mod nodes;
 mod output;
 mod picture;
 mod plan;
+mod plan_ranks;
 mod prologue;
 mod reconcile;
 mod report;

@@ -1,5 +1,7 @@
 //! `cpusetctl plan`: shows where jobs would be placed on an otherwise empty machine. It changes nothing.
 
+use std::num::NonZeroUsize;
+
 use anyhow::{Context, Result};
 use cpusetctl_linux::{
     machine::{self, SlotKind, SlotMap},
@@ -19,9 +21,12 @@ use serde_json::json;
 use super::{
     Call, Outcome,
     output::{self, Ink, cell},
-    picture,
+    picture, plan_ranks,
 };
-use crate::doctor::{Verdict, advice, reserved};
+use crate::{
+    bind::{rank::MOST_RANKS, shares::Division},
+    doctor::{Verdict, advice, reserved},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,6 +51,15 @@ pub struct Args {
     /// Whose part of each job to place, with that node's settings [default: this node if it is named, else the first host]
     #[arg(long)]
     host: Option<String>,
+    /// Also show the shares that bind would give so many ranks of each job
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MOST_RANKS as i64))]
+    ranks: Option<u32>,
+    /// With --ranks: as bind --smt
+    #[arg(long, requires = "ranks")]
+    smt: bool,
+    /// With --ranks: as bind --threads
+    #[arg(long, value_name = "N", requires = "ranks")]
+    threads: Option<NonZeroUsize>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -66,6 +80,8 @@ struct Row {
     cpus: Cpus,
     mems: Mems,
     why: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ranks: Option<Vec<plan_ranks::Row>>,
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
@@ -144,6 +160,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         },
         ..Holder::default()
     }];
+    let division = args.ranks.map(|ranks| Division {
+        ranks: ranks as usize,
+        smt: args.smt,
+        threads: args.threads.map(usize::from),
+    });
     let mut rows: Vec<Row> = Vec::new();
     for (job, number) in jobs.iter().zip(1..) {
         let mut place = || {
@@ -185,7 +206,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 exclusive,
                 stuck: false,
             });
+            let divide = |division| plan_ranks::rows(&machine, (&cpus, &mems), &near, division);
             anyhow::Ok(Row {
+                ranks: division.map(divide).transpose()?,
                 id: number.to_string(),
                 host: name.clone(),
                 slots: slots.clone(),
@@ -227,11 +250,17 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         &Cpus::default(),
         None,
     )?;
-    output::print(&format!(
-        "{picture}\n{}{}",
-        output::table("\tSLOTS\tCPUS\tMEMS\tWHY", lines)?,
-        output::remark_lines(&remarks)
-    ))?;
+    let mut text = format!(
+        "{picture}\n{}",
+        output::table("\tSLOTS\tCPUS\tMEMS\tWHY", lines)?
+    );
+    for (index, row) in rows.iter().enumerate() {
+        if let Some(ranks) = &row.ranks {
+            let drawn = plan_ranks::draw(ink, &machine, &row.cpus, ranks)?;
+            text += &format!("\nThe ranks of job {}:\n{drawn}", picture::mark(ink, index));
+        }
+    }
+    output::print(&(text + &output::remark_lines(&remarks)))?;
     Ok(Outcome::Fine)
 }
 

@@ -47,22 +47,7 @@ pub fn choose(
 ) -> Result<MemoryChoice, Refusal> {
     let home = Mems::union_of(machine.domains_of(cpus).map(|domain| &domain.nodes));
     let distance = |from: &Mems, to: u32| from.iter().map(|node| machine.distance(node, to)).min();
-    // The near nodes are those of the job's CPUs. CPUs without local memory get the nearest node instead.
-    let mut near = Mems::default();
-    for domain in machine.domains_of(cpus) {
-        let mut local: Mems = domain
-            .nodes
-            .iter()
-            .filter(|node| room.contains_key(node))
-            .collect();
-        if local.is_empty() {
-            let nearest = room
-                .keys()
-                .min_by_key(|&&node| distance(domain.home(), node));
-            local = Mems::single(*nearest.ok_or(Refusal::NoMemory)?);
-        }
-        near = near.union(&local);
-    }
+    let near = machine.nearest_memory(cpus).ok_or(Refusal::NoMemory)?;
 
     // The kernel puts a page on the node of the CPU that first touches it. So the near nodes fill up
     // together, and only then does the job's memory spill to the far nodes.

@@ -120,7 +120,7 @@ pub fn remarks(
     let too_many = |&threads: &f64| threads > cpus.len() as f64 * 1.1 + 0.5;
     if let Some(threads) = load.running_threads.filter(too_many) {
         remarks.push(format!(
-            "it has {threads:.0} running threads on {} CPU{}, so they wait for each other",
+            "it has {threads:.0} running threads on {} CPU{}, so they wait for each other; cpusetctl bind fits a program's threads to its CPUs",
             cpus.len(),
             if cpus.len() == 1 { "" } else { "s" }
         ));
@@ -178,7 +178,9 @@ mod tests {
         );
         assert_eq!(
             remarks(&[1.0; 4], 8.0, [0, 0]),
-            ["it has 8 running threads on 4 CPUs, so they wait for each other"]
+            [
+                "it has 8 running threads on 4 CPUs, so they wait for each other; cpusetctl bind fits a program's threads to its CPUs"
+            ]
         );
         assert!(
             remarks(&[1.0; 4], 4.0, [100, 300])[0]

@@ -135,6 +135,29 @@ impl Machine {
             .filter(|domain| domain.cpus.intersects(cpus))
     }
 
+    /// The memory nodes from which the kernel serves `cpus` first: the usable nodes of these CPUs,
+    /// or the nearest for CPUs that have none. `None` if no node is usable.
+    pub fn nearest_memory(&self, cpus: &Cpus) -> Option<Mems> {
+        let ordinary = self.nodes.iter().filter(|node| node.usable && !node.is_gpu);
+        let usable: Mems = ordinary.map(|node| node.id).collect();
+        let mut near = Mems::default();
+        for domain in self.domains_of(cpus) {
+            let mut local = domain.nodes.intersection(&usable);
+            if local.is_empty() {
+                let distance = |&to: &u32| {
+                    domain
+                        .home()
+                        .iter()
+                        .map(|from| self.distance(from, to))
+                        .min()
+                };
+                local = Mems::single(usable.iter().min_by_key(distance)?);
+            }
+            near = near.union(&local);
+        }
+        Some(near)
+    }
+
     /// The distance between two memory nodes, by their ids.
     pub fn distance(&self, from: u32, to: u32) -> u64 {
         let index = |id| self.nodes.binary_search_by_key(&id, |node| node.id).ok();

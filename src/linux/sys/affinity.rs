@@ -28,3 +28,11 @@ pub fn set(thread: i32, mask: &Mask) -> nix::Result<()> {
     };
     Errno::result(result).map(drop)
 }
+
+/// A process inherits its parent's memory policy too. If the mom is bound to one NUMA node, the job
+/// would be as well.
+#[allow(unsafe_code)]
+pub fn reset_memory_policy() {
+    // SAFETY: the default policy takes no node mask. The call fails only on a kernel without NUMA.
+    unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_DEFAULT, 0usize, 0usize) };
+}

@@ -11,6 +11,7 @@ pub mod files;
 pub mod input;
 pub mod kill;
 pub mod oom;
+pub mod own_process;
 pub mod privilege;
 pub mod process;
 pub mod syslog;

@@ -13,7 +13,7 @@ use procfs::{
 use serde::{Deserialize, Serialize};
 
 use super::files;
-use crate::sets::Cpus;
+use crate::sets::{Cpus, Mems};
 
 pub type Pid = i32;
 
@@ -165,6 +165,11 @@ pub fn runnable_threads(pid: Pid) -> usize {
 pub fn affinities(pid: Pid) -> impl Iterator<Item = Cpus> {
     let statuses = parse_each_thread::<Status>(pid, "status");
     statuses.filter_map(|status| Some(Cpus::from_ranges(status.cpus_allowed_list?.into())))
+}
+
+/// The memory nodes of the process's cpuset.
+pub fn memory_nodes(pid: Pid) -> Option<Mems> {
+    Some(Mems::from_ranges(status(pid)?.mems_allowed_list?.into()))
 }
 
 /// Parses `/proc/PID/task/THREAD/FILE` for each thread. Don't use the shorter `/proc/THREAD/stat`:

@@ -40,6 +40,12 @@ impl Store {
         Ok(machine)
     }
 
+    /// The machine as the last start found it, without a check that the hardware is still the same.
+    pub fn last_machine(&self) -> Option<Machine> {
+        let (_, machine) = self.recall::<(String, Machine)>(Cache::Machine)?;
+        Some(machine)
+    }
+
     /// The `ncpus` of each of this host's vnodes, as an OpenPBS server last told them.
     pub fn kept_ncpus(&self) -> Option<BTreeMap<String, usize>> {
         self.recall(Cache::Ncpus)

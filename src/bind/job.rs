@@ -1,0 +1,97 @@
+//! Reads what the calling process has to divide. This asks no server, and takes no lock.
+
+use anyhow::Result;
+use cpusetctl_linux::{
+    machine::{Machine, gpu::Inventory, this_machine},
+    sets::{Cpus, Gpus},
+    sys::process,
+};
+use cpusetctl_node::{
+    JobId,
+    store::{Record, Store},
+};
+
+use super::{
+    Environment,
+    gpus::{self, Offered},
+};
+
+/// The job that the calling process is in, if any.
+pub struct Job {
+    pub id: Option<JobId>,
+    record: Option<Record>,
+}
+
+impl Job {
+    /// Finds the job by the process's cgroup, and not by `PBS_JOBID`. A rank that came by ssh has no
+    /// such variable, or a copy that says nothing about where the rank is.
+    pub fn of_this_process(store: &Store) -> Self {
+        let cgroup = process::cpuset(process::own_pid()).unwrap_or_default();
+        // A task can be in a cgroup below the job's.
+        let mut names = cgroup.iter().filter_map(|name| name.to_str()?.parse().ok());
+        let id = names.find(|id| store.ticket(id).is_some());
+        let record = id.as_ref().and_then(|id| store.record(id).ok()?);
+        Self { id, record }
+    }
+
+    /// Whether the job's request has `text`, such as `ompthreads=`.
+    pub fn has_asked_for(&self, text: &str) -> bool {
+        let request = self
+            .record
+            .as_ref()
+            .map(|record| &record.run.description.request);
+        request.is_some_and(|request| request.contains(text))
+    }
+
+    /// The GPUs to deal out. `addresses` reads the setting `gpus`, which numbers them.
+    pub fn gpus(
+        &self,
+        environment: &Environment,
+        addresses: impl FnOnce() -> Vec<String>,
+    ) -> Result<Vec<Offered>> {
+        let placement = self.record.as_ref().map(|record| &record.placement);
+        let granted = placement.and_then(|placement| placement.gpus.clone());
+        if granted.as_ref().is_some_and(Gpus::is_empty) {
+            return Ok(Vec::new());
+        }
+        let mut inventory = Inventory::read(&[])?;
+        let addresses = if inventory.gpus.is_empty() {
+            Vec::new()
+        } else {
+            addresses()
+        };
+        if !addresses.is_empty() {
+            // CUDA also counts the GPUs that the setting leaves out, so those are numbered last.
+            let found = inventory.gpus.into_values().map(|gpu| gpu.address);
+            let left_out: Vec<_> = found.filter(|found| !addresses.contains(found)).collect();
+            inventory = Inventory::read(&[addresses, left_out].concat())?;
+        }
+        let all: Gpus = inventory.gpus.keys().copied().collect();
+        // Without `hide_gpus`, nobody chooses the GPUs of an OpenPBS job. They are still known if
+        // the job has them all. Outside a job, the process has them all too.
+        let has_all = self.id.is_none()
+            || placement.is_some_and(|placement| placement.exclusive)
+            || self.has_asked_for(&format!("ngpus={}", all.len()));
+        let of_job = granted.or_else(|| has_all.then(|| all.clone()));
+        let is_hiding = placement.is_some_and(|placement| placement.hides_gpus);
+        let open = of_job.as_ref().filter(|_| is_hiding).unwrap_or(&all);
+        let open = gpus::as_cuda_counts(&inventory, open);
+        Ok(gpus::to_deal(
+            &open,
+            of_job.as_ref().filter(|_| !open.is_empty()),
+            environment,
+        ))
+    }
+}
+
+/// The machine's description. hwloc is asked only if no start has left a description that covers
+/// `cpus`, since hundreds of ranks can start at once.
+pub fn machine(store: &Store, cpus: &Cpus) -> Result<Machine> {
+    match store
+        .last_machine()
+        .filter(|machine| cpus.is_subset(&machine.online()))
+    {
+        Some(machine) => Ok(machine),
+        None => this_machine(),
+    }
+}
