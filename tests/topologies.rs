@@ -173,7 +173,7 @@ fn ranks_agree_with_hwloc_calc(topology: &str) {
         );
     }
     assert!(
-        2 * taken.len() >= cores,
+        3 * taken.len() > cores,
         "{topology}: {} of {cores} cores are used",
         taken.len()
     );

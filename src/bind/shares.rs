@@ -38,9 +38,11 @@ enum Reach {
     OneCache,
     /// Caches that are each too small for a share are joined, within a NUMA node.
     OneNode,
-    /// NUMA nodes that are each too small for a share are joined too.
+    /// A share is any run of cores in one NUMA node, and can split a cache with its neighbour.
+    AnywhereInANode,
+    /// Caches and NUMA nodes that are each too small for a share are joined.
     SeveralNodes,
-    /// A share is any run of cores, and can split a cache or a node with its neighbour.
+    /// A share is any run of cores.
     Anywhere,
 }
 
@@ -59,13 +61,17 @@ pub fn divide(machine: &Machine, cpus: &Cpus, division: Division) -> Result<Vec<
     } else {
         let shares = match division.threads {
             None => largest_shares(&cores, division.ranks),
-            Some(threads) => shares_for_threads(&cores, threads, division),
+            Some(threads) => {
+                let size = threads.div_ceil(cpus_used_of_a_core(&cores, division.smt));
+                with_shortest_reach(&cores, size, division.ranks, Reach::Anywhere)
+                    .ok_or_else(|| too_many_threads(&cores, threads, division))?
+            }
         };
         let chosen = choose(shares, division.ranks).into_iter();
         chosen.map(|share| cpus_of(&share, division.smt)).collect()
     };
     if let Some(threads) = division.threads {
-        if shares.is_empty() || shares.iter().any(|share| share.len() < threads) {
+        if shares.iter().any(|share| share.len() < threads) {
             return Err(too_many_threads(&cores, threads, division));
         }
         shares.iter_mut().for_each(|share| share.truncate(threads));
@@ -92,14 +98,15 @@ fn cores_of(machine: &Machine, cpus: &Cpus) -> Vec<Core> {
 /// and half of the cores would idle. A single rank has the whole job.
 fn largest_shares(cores: &[Core], ranks: usize) -> Vec<Share<'_>> {
     let largest_within = |reach| {
-        let by_size = (1..=cores.len() / ranks).rev();
-        (by_size.map(|size| cut(cores, size, reach)))
-            .find(|shares| shares.len() >= ranks)
+        let mut by_size = (1..=cores.len() / ranks).rev();
+        (by_size.find_map(|size| with_shortest_reach(cores, size, ranks, reach)))
             .expect("there is a core for each rank")
     };
+    let nodes = cores.chunk_by(share_a_node).count();
     let narrow = [
         (Reach::OneCache, cores.chunk_by(share_a_cache).count()),
-        (Reach::OneNode, cores.chunk_by(share_a_node).count()),
+        (Reach::OneNode, nodes),
+        (Reach::AnywhereInANode, nodes),
     ];
     for (reach, groups) in narrow.into_iter().filter(|_| ranks > 1) {
         let shares = largest_within(reach);
@@ -110,15 +117,19 @@ fn largest_shares(cores: &[Core], ranks: usize) -> Vec<Share<'_>> {
     largest_within(Reach::SeveralNodes)
 }
 
-/// Returns the shares that have room for `threads`, with the shortest reach that serves all ranks.
-/// The list is empty if the job has too few cores.
-fn shares_for_threads(cores: &[Core], threads: usize, division: Division) -> Vec<Share<'_>> {
+/// Returns at least `ranks` shares of `size` cores, which reach no further than they have to.
+/// Returns `None` if even the reach `widest` doesn't give so many.
+fn with_shortest_reach(
+    cores: &[Core],
+    size: usize,
+    ranks: usize,
+    widest: Reach,
+) -> Option<Vec<Share<'_>>> {
     use Reach::*;
-    let size = threads.div_ceil(cpus_used_of_a_core(cores, division.smt));
-    ([OneCache, OneNode, SeveralNodes, Anywhere].into_iter())
+    ([OneCache, OneNode, AnywhereInANode, SeveralNodes, Anywhere].into_iter())
+        .take_while(|&reach| reach <= widest)
         .map(|reach| cut(cores, size, reach))
-        .find(|shares| shares.len() >= division.ranks)
-        .unwrap_or_default()
+        .find(|shares| shares.len() >= ranks)
 }
 
 /// Cuts as many shares of `size` cores as `reach` allows, in the machine's order.
@@ -128,11 +139,13 @@ fn cut<'a>(cores: &'a [Core], size: usize, reach: Reach) -> Vec<Share<'a>> {
         let join_to = (reach >= Reach::OneNode).then_some(size);
         cut_each(node.chunk_by(share_a_cache), into_runs, join_to)
     };
-    if reach == Reach::Anywhere {
-        return into_runs(cores);
+    let nodes = cores.chunk_by(share_a_node);
+    match reach {
+        Reach::OneCache | Reach::OneNode => cut_each(nodes, cut_node, None),
+        Reach::AnywhereInANode => cut_each(nodes, into_runs, None),
+        Reach::SeveralNodes => cut_each(nodes, cut_node, Some(size)),
+        Reach::Anywhere => into_runs(cores),
     }
-    let join_to = (reach >= Reach::SeveralNodes).then_some(size);
-    cut_each(cores.chunk_by(share_a_node), cut_node, join_to)
 }
 
 /// Cuts each of `groups` by itself. With `join_to`, the groups that are too small for any share are
@@ -169,18 +182,32 @@ fn share_a_cache(one: &Core, next: &Core) -> bool {
     share_a_node(one, next) && one.cache == next.cache
 }
 
-/// Chooses `count` of the shares. They are spread evenly, so that each rank has as much cache and
-/// memory bandwidth as possible.
+/// Chooses the `count` best of the shares, and keeps their order. Among equals they are spread evenly,
+/// so that each rank has as much cache and memory bandwidth as possible.
 ///
-/// Cores of which the job has more threads come first. The others are either the slow cores of a
-/// hybrid processor, or cores whose other thread another job has.
+/// A share is better if it keeps within a node or a cache, and then if the job has more threads of
+/// its cores. The other cores are the slow ones of a hybrid processor, or are shared with another job.
 fn choose(shares: Vec<Share>, count: usize) -> Vec<Share> {
-    let strength = |share: &Share| share.iter().map(|core| core.cpus.len()).min();
-    let Some(weakest_needed) = shares.iter().map(strength).sorted().rev().nth(count - 1) else {
-        return Vec::new();
+    let merit = |share: &Share| {
+        let (first, last) = (share[0], share[share.len() - 1]);
+        let threads = share.iter().map(|core| core.cpus.len()).min();
+        (
+            share_a_node(first, last),
+            share_a_cache(first, last),
+            threads,
+        )
     };
-    let is_strong = |share: &Share| strength(share) >= weakest_needed;
-    spread(shares.into_iter().filter(is_strong).collect(), count)
+    let equals = (0..shares.len()).into_group_map_by(|&index| merit(&shares[index]));
+    let mut chosen = Vec::new();
+    for (_, indices) in equals.into_iter().sorted().rev() {
+        let wanted = indices.len().min(count - chosen.len());
+        chosen.extend(spread(indices, wanted));
+    }
+    chosen.sort();
+    chosen
+        .into_iter()
+        .map(|index| shares[index].clone())
+        .collect()
 }
 
 /// Takes `count` of the items, at even distances.
