@@ -39,6 +39,14 @@ pub fn as_cuda_counts(inventory: &Inventory, open: &Gpus) -> Vec<Offered> {
     offer.collect()
 }
 
+/// The smallest number of GPUs that a chunk with GPUs asks for, in an OpenPBS request. A host on which
+/// the job has any GPUs has at least so many.
+pub fn fewest_in_a_chunk(request: &str) -> Option<usize> {
+    let resources = request.split(['+', ':']);
+    let counts = resources.filter_map(|resource| resource.strip_prefix("ngpus=")?.parse().ok());
+    counts.filter(|&count| count > 0).min()
+}
+
 /// The GPUs to deal out, of those that the process can `open`. `of_job` is `None` if nothing says
 /// which GPUs the job has.
 ///

@@ -8,7 +8,7 @@ use cpusetctl_linux::{
 };
 use cpusetctl_node::{
     JobId,
-    store::{Record, Store},
+    store::{Description, Record, Store},
 };
 
 use super::{
@@ -36,11 +36,11 @@ impl Job {
 
     /// Whether the job's request has `text`, such as `ompthreads=`.
     pub fn has_asked_for(&self, text: &str) -> bool {
-        let request = self
-            .record
-            .as_ref()
-            .map(|record| &record.run.description.request);
-        request.is_some_and(|request| request.contains(text))
+        (self.description()).is_some_and(|description| description.request.contains(text))
+    }
+
+    fn description(&self) -> Option<&Description> {
+        Some(&self.record.as_ref()?.run.description)
     }
 
     /// The GPUs to deal out. `addresses` reads the setting `gpus`, which numbers them.
@@ -60,7 +60,10 @@ impl Job {
         } else {
             addresses()
         };
+        // The GPUs that jobs can be given.
+        let mut for_jobs: Gpus = inventory.gpus.keys().copied().collect();
         if !addresses.is_empty() {
+            for_jobs = (0..addresses.len() as u32).collect();
             // CUDA also counts the GPUs that the setting leaves out, so those are numbered last.
             let found = inventory.gpus.into_values().map(|gpu| gpu.address);
             let left_out: Vec<_> = found.filter(|found| !addresses.contains(found)).collect();
@@ -69,10 +72,11 @@ impl Job {
         let all: Gpus = inventory.gpus.keys().copied().collect();
         // Without `hide_gpus`, nobody chooses the GPUs of an OpenPBS job. They are still known if
         // the job has them all. Outside a job, the process has them all too.
+        let request = self.description().and_then(Description::whole_request);
         let has_all = self.id.is_none()
             || placement.is_some_and(|placement| placement.exclusive)
-            || self.has_asked_for(&format!("ngpus={}", all.len()));
-        let of_job = granted.or_else(|| has_all.then(|| all.clone()));
+            || request.and_then(gpus::fewest_in_a_chunk) >= Some(for_jobs.len());
+        let of_job = granted.or(has_all.then_some(for_jobs));
         let is_hiding = placement.is_some_and(|placement| placement.hides_gpus);
         let open = of_job.as_ref().filter(|_| is_hiding).unwrap_or(&all);
         let open = gpus::as_cuda_counts(&inventory, open);

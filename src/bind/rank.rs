@@ -19,6 +19,9 @@ const MPI_LAUNCHERS: [(&str, &str); 4] = [
     ("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
 ];
 const TORCHRUN: (&str, &str) = ("LOCAL_RANK", "LOCAL_WORLD_SIZE");
+/// Nearly every MPI launcher sets one of these, to the rank's number in the whole job. If the ranks of
+/// an unknown launcher each took itself for the only one, their threads would pile onto the same CPUs.
+const ANY_LAUNCHER: [&str; 3] = ["PMI_RANK", "PMIX_RANK", "PMI_ID"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rank {
@@ -40,13 +43,19 @@ pub fn find(flags: (Option<usize>, Option<usize>), environment: &Environment) ->
             count.map(|count| ("--of", count)),
         ),
     };
+    let is_set = |name| environment.filled(name).is_some();
     let cause = match said {
-        (None, None) => {
-            return Ok(Rank {
-                number: 0,
-                count: 1,
-            });
-        }
+        (None, None) => match ANY_LAUNCHER.iter().find(|name| is_set(name)) {
+            Some(name) => format!(
+                "a launcher has set {name}, but nothing says which of this host's ranks this is"
+            ),
+            None => {
+                return Ok(Rank {
+                    number: 0,
+                    count: 1,
+                });
+            }
+        },
         (Some((name, number)), None) => {
             format!("{name} is {number}, but nothing says how many ranks this host has")
         }
@@ -67,7 +76,8 @@ pub fn find(flags: (Option<usize>, Option<usize>), environment: &Environment) ->
 
 /// Whether an MPI launcher has started this process. Such a launcher may have bound it.
 pub fn has_mpi_launcher(environment: &Environment) -> bool {
-    (MPI_LAUNCHERS.iter()).any(|(number, _)| environment.filled(number).is_some())
+    let known = MPI_LAUNCHERS.into_iter().map(|(number, _)| number);
+    (known.chain(ANY_LAUNCHER)).any(|name| environment.filled(name).is_some())
 }
 
 fn from_launchers(environment: &Environment) -> Result<(Option<Said>, Option<Said>)> {

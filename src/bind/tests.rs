@@ -296,6 +296,17 @@ fn cuda_counts_the_open_gpus_by_address_and_its_variable_can_only_narrow_the_job
 }
 
 #[test]
+fn a_host_is_sure_only_of_the_gpus_of_the_smallest_chunk() {
+    for (request, expected) in [
+        ("select=2:ncpus=4:ngpus=16", Some(16)),
+        ("select=1:ngpus=4+1:ngpus=1:mem=1gb+1:ngpus=0", Some(1)),
+        ("select=1:ncpus=4", None),
+    ] {
+        assert_eq!(gpus::fewest_in_a_chunk(request), expected, "{request}");
+    }
+}
+
+#[test]
 fn the_rank_comes_from_the_flags_or_from_launchers_that_agree() {
     const OPEN_MPI: &str = "OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=4";
     for (flags, variables, expected) in [
@@ -325,6 +336,8 @@ fn the_rank_comes_from_the_flags_or_from_launchers_that_agree() {
             "--rank is 1, but nothing says how many",
         ),
         ((None, Some(2)), "", "nothing says which"),
+        ((None, None), "PMIX_RANK=0", "has set PMIX_RANK, but"),
+        ((Some(1), Some(2)), "PMI_RANK=5", "1 of 2"),
         ((Some(2), Some(2)), "", "ranks are 0 to 1"),
         ((Some(0), Some(0)), "", "can have 1 to"),
         ((None, None), "LOCAL_RANK=-1", "no number"),
@@ -346,6 +359,14 @@ fn what_the_user_has_set_stays_but_openpbs_and_an_outer_bind_are_not_the_user() 
         ("", false, false, ALL),
         ("OMP_NUM_THREADS=3", false, false, NOT_THE_NUMBER),
         ("OMP_NUM_THREADS=3", true, false, ALL),
+        ("OMP_NUM_THREADS=1", false, false, "PYTHON_CPU_COUNT"),
+        (
+            "OMP_NUM_THREADS=1 TORCHELASTIC_RUN_ID=none",
+            true,
+            false,
+            "OMP_NUM_THREADS PYTHON_CPU_COUNT",
+        ),
+        ("PBS_JOBDIR=/h NCPUS=1 OMP_NUM_THREADS=1", false, false, ALL),
         (OPENPBS, false, false, ALL),
         (OPENPBS, false, true, NOT_THE_NUMBER),
         (

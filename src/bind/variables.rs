@@ -10,6 +10,8 @@ const PYTHON: &str = "PYTHON_CPU_COUNT";
 const OURS: &str = "CPUSETCTL_THREADS";
 /// The ways to place threads, in OpenMP itself and in GCC's and Intel's runtimes.
 const PLACES: [&str; 3] = ["OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"];
+/// Only torchrun sets this. Many wrapper scripts set `LOCAL_RANK` too.
+const OF_TORCHRUN: &str = "TORCHELASTIC_RUN_ID";
 
 /// Returns the variables to set for a rank on `cpus` CPUs. What the user has set stays, except that
 /// `--threads` (`is_asked_for`) overrides a number of threads.
@@ -34,13 +36,19 @@ pub fn for_threads(
             && (name != THREADS || value != of_openpbs)
     };
     let mut variables = vec![(OURS, cpus.to_string())];
-    if is_asked_for || !is_users(THREADS) {
+    let keeps_threads = is_users(THREADS) && !is_asked_for;
+    if !keeps_threads {
         variables.push((THREADS, cpus.to_string()));
     }
     if !is_users(PYTHON) {
         variables.push((PYTHON, cpus.to_string()));
     }
-    if PLACES.iter().all(|name| environment.filled(name).is_none()) {
+    // OpenMP binds a program's first thread to one CPU as soon as it is loaded, and workers that the
+    // program starts inherit that CPU. So nothing is bound for a single thread, which gains little by
+    // it, or under torchrun, since PyTorch loads its data in such workers.
+    let has_one_thread = keeps_threads && environment.get(THREADS) == Some("1");
+    let leaves_unbound = has_one_thread || environment.get(OF_TORCHRUN).is_some();
+    if !leaves_unbound && PLACES.iter().all(|name| environment.filled(name).is_none()) {
         let binding = environment.filled("OMP_PROC_BIND");
         // With fewer threads than CPUs, `spread` still gives each thread a core of its own.
         variables.extend(
