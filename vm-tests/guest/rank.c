@@ -1,7 +1,8 @@
 // An MPI rank for test_mpi.py: `rank DIRECTORY MEGABYTES`. It talks to the others, touches that much memory,
-// leaves `HOST PID SUM THREADS` in DIRECTORY/RANK, and sleeps until DIRECTORY/stop exists.
+// leaves `HOST PID SUM THREAD…` in DIRECTORY/RANK, and sleeps until DIRECTORY/stop exists. Each THREAD is the
+// kernel's id of one of its OpenMP threads.
+#define _GNU_SOURCE
 #include <mpi.h>
-#include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,7 +24,9 @@ int main(int argc, char **argv) {
     FILE *file = chdir(argv[1]) ? NULL : fopen(name, "w");
     if (!file)
         MPI_Abort(MPI_COMM_WORLD, 1);
-    fprintf(file, "%s %d %d %d\n", host, getpid(), sum, omp_get_max_threads());
+    fprintf(file, "%s %d %d", host, getpid(), sum);
+#pragma omp parallel
+    fprintf(file, " %d", gettid());
     fclose(file);
 
     // A rank that waits inside MPI spins, which would starve an emulated guest.
