@@ -45,7 +45,7 @@ def compare(guest: Guest, gpus: int) -> float:
     guest.run(f"cpusetctl destroy {job}")
     taskset, bind = (1000 * min(times) / RANKS for times in zip(*rounds, strict=True))
     print(f"{cpus:>4}{gpus:>6}{taskset:>8.1f} ms{bind:>8.1f} ms{bind / taskset:>7.2f}", flush=True)
-    return bind / taskset
+    return float(bind / taskset)
 
 
 def main() -> int:
