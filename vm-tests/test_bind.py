@@ -113,7 +113,8 @@ def test_show_suggests_bind_for_a_crowd_and_bind_ends_the_crowding(cluster):
 @ONLY_UNDER_OPENPBS
 def test_openpbss_own_number_of_threads_is_replaced_but_not_the_users(cluster):
     tell = telling("OMP_NUM_THREADS", "--rank 0 --of 2")
-    job = cluster.start("tg036:ppn=4+tg037:ppn=4")
+    # The mom itself overwrites a value from qsub.
+    job = cluster.start("tg036:ppn=4+tg037:ppn=4", "-v", "OMP_NUM_THREADS=7")
     assert job.run(f"echo $OMP_NUM_THREADS; {tell}; OMP_NUM_THREADS=3 {tell}").stdout.split() == [*"423"]
     assert job.task(f"echo $OMP_NUM_THREADS; {tell}", SISTER).split() == ["4", "2"]
     cluster.finish(job)
