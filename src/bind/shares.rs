@@ -95,18 +95,17 @@ fn cores_of(machine: &Machine, cpus: &Cpus) -> Vec<Core> {
 ///
 /// A few ranks on a large machine have to reach further than one cache or node, or they would leave
 /// most of it idle. So the reach is widened if some cache or node would have no rank in any case,
-/// and half of the cores would idle. A single rank has the whole job.
+/// and half of the cores would idle. Ranks that straddle caches then leave no core idle for the sake of
+/// a cache. A single rank has the whole job.
 fn largest_shares(cores: &[Core], ranks: usize) -> Vec<Share<'_>> {
     let largest_within = |reach| {
         let mut by_size = (1..=cores.len() / ranks).rev();
         (by_size.find_map(|size| with_shortest_reach(cores, size, ranks, reach)))
             .expect("there is a core for each rank")
     };
-    let nodes = cores.chunk_by(share_a_node).count();
     let narrow = [
         (Reach::OneCache, cores.chunk_by(share_a_cache).count()),
-        (Reach::OneNode, nodes),
-        (Reach::AnywhereInANode, nodes),
+        (Reach::AnywhereInANode, cores.chunk_by(share_a_node).count()),
     ];
     for (reach, groups) in narrow.into_iter().filter(|_| ranks > 1) {
         let shares = largest_within(reach);

@@ -23,6 +23,7 @@ use super::{
 const TWO_BY_EIGHT: &str = "pack:2 numa:1 l3:1 core:8 pu:1";
 const SMT: &str = "pack:2 numa:1 l3:1 core:4 pu:2";
 const CHIPLETS: &str = "pack:2 numa:1 l3:4 core:4 pu:1";
+const LARGE: &str = "pack:2 numa:1 l3:8 core:8 pu:1";
 
 fn environment(assignments: &str) -> Environment {
     let pairs = assignments
@@ -65,6 +66,10 @@ fn ranks_get_equal_shares_within_nodes_and_caches() {
         (CHIPLETS, "0-31", 4, "0-7 8-15 16-23 24-31"),
         (CHIPLETS, "0-31", 6, "0-3 4-7 8-11 16-19 20-23 24-27"),
         (CHIPLETS, "0-8", 2, "0-3 4-7"),
+        // Ranks that need several caches in any case may split one, but only to get more cores.
+        (LARGE, "0-127", 6, "0-20 21-41 42-62 64-84 85-105 106-126"),
+        (LARGE, "2-113", 3, "2-32 33-63 64-94"),
+        (LARGE, "3-47,64-96", 4, "3-18 24-39 64-79 80-95"),
         ("pack:4 numa:1 core:2 pu:1", "0-7", 2, "0-3 4-7"),
         (SMT, "0-15", 2, "0,2,4,6 8,10,12,14"),
         (SMT, "1-6", 2, "1-2 4,6"),
@@ -87,6 +92,15 @@ fn smt_gives_all_threads_and_a_number_of_threads_is_exact() {
         (SMT, "0-15", 2, false, Some(1), "0 8"),
         ("core:1 pu:8", "0-7", 2, true, None, "0-3 4-7"),
         (TWO_BY_EIGHT, "6-15", 1, false, Some(4), "8-11"),
+        // Splitting a cache is better than straddling a node.
+        (
+            CHIPLETS,
+            "0-10,16-26",
+            4,
+            false,
+            Some(5),
+            "0-4 5-9 16-20 21-25",
+        ),
         // So many threads leave no choice but to straddle.
         (TWO_BY_EIGHT, "2-9", 2, false, Some(4), "2-5 6-9"),
     ] {
@@ -221,6 +235,12 @@ fn the_shares_keep_their_promises_on_random_machines_and_fragmented_jobs() {
             let would_idle_half = ranks < groups.len() && 2 * within * ranks <= cores;
             assert!(
                 !straddles || ranks == 1 || would_idle_half && size > within,
+                "{case}"
+            );
+            // No core idles for the sake of caches once the ranks straddle them.
+            let straddles_caches = |share| touched(share, keys[1]).len() > 1;
+            assert!(
+                !shares.iter().any(straddles_caches) || size >= within,
                 "{case}"
             );
             // With a rank for each cache, no larger share could keep within the caches.
