@@ -1,6 +1,8 @@
-/* A program as users write them: its first thread fills the arrays, and OpenMP binds one thread to each CPU
- * that the program sees. It prints each thread's CPU, its pages, and how many of those are on another NUMA
- * node. */
+/* A program, or one rank of one, as users write them: its first thread fills the arrays, and each OpenMP
+ * thread then has a part of them. It calls no MPI function, because launchers bind a rank before it starts.
+ *
+ * Each thread prints a line of numbers: its CPU, its pages, how many of those are on another NUMA node, the
+ * process's id, and all the CPUs on which the kernel lets the thread run. */
 #define _GNU_SOURCE
 #include <omp.h>
 #include <sched.h>
@@ -10,7 +12,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define PAGES 1024
+#define PAGES 128
 
 int main(void) {
     size_t page = getpagesize(), size = page * PAGES * omp_get_max_threads();
@@ -20,10 +22,18 @@ int main(void) {
         void *pages[PAGES];
         int nodes[PAGES], remote = 0;
         unsigned cpu, node;
+        cpu_set_t allowed;
         for (int each = 0; each < PAGES; each++) pages[each] = arrays + page * (PAGES * omp_get_thread_num() + each);
         if (getcpu(&cpu, &node) || syscall(SYS_move_pages, 0, PAGES, pages, NULL, nodes, 0)) exit(1);
+        if (sched_getaffinity(0, sizeof allowed, &allowed)) exit(1);
         for (int each = 0; each < PAGES; each++) remote += nodes[each] != (int)node;
-        printf("%u %d %d\n", cpu, PAGES, remote);
+#pragma omp critical
+        {
+            printf("%u %d %d %d", cpu, PAGES, remote, getpid());
+            for (int each = 0; each < CPU_SETSIZE; each++)
+                if (CPU_ISSET(each, &allowed)) printf(" %d", each);
+            printf("\n");
+        }
     }
     return 0;
 }
