@@ -138,10 +138,15 @@ fn cut<'a>(cores: &'a [Core], size: usize, reach: Reach) -> Vec<Share<'a>> {
         let join_to = (reach >= Reach::OneNode).then_some(size);
         cut_each(node.chunk_by(share_a_cache), into_runs, join_to)
     };
+    // A node's caches are split only if that gives the node another share.
+    let fill_node = |node: &'a [Core]| match cut_node(node) {
+        shares if shares.len() == node.len() / size => shares,
+        _ => into_runs(node),
+    };
     let nodes = cores.chunk_by(share_a_node);
     match reach {
         Reach::OneCache | Reach::OneNode => cut_each(nodes, cut_node, None),
-        Reach::AnywhereInANode => cut_each(nodes, into_runs, None),
+        Reach::AnywhereInANode => cut_each(nodes, fill_node, None),
         Reach::SeveralNodes => cut_each(nodes, cut_node, Some(size)),
         Reach::Anywhere => into_runs(cores),
     }

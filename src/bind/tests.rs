@@ -69,7 +69,7 @@ fn ranks_get_equal_shares_within_nodes_and_caches() {
         // Ranks that need several caches in any case may split one, but only to get more cores.
         (LARGE, "0-127", 6, "0-20 21-41 42-62 64-84 85-105 106-126"),
         (LARGE, "2-113", 3, "2-32 33-63 64-94"),
-        (LARGE, "3-47,64-96", 4, "3-18 24-39 64-79 80-95"),
+        (LARGE, "0-47,64-98", 4, "0-16 24-40 64-80 81-97"),
         ("pack:4 numa:1 core:2 pu:1", "0-7", 2, "0-3 4-7"),
         (SMT, "0-15", 2, "0,2,4,6 8,10,12,14"),
         (SMT, "1-6", 2, "1-2 4,6"),
