@@ -166,7 +166,7 @@ first-release: stubs
 	fi
 
 bench: stage test-tools
-	@.ci/debian-packages cgroup-tools
+	@.ci/debian-packages cgroup-tools openmpi-bin mpich
 	$(STATIC_FLAGS) $(CARGO) bench $(FOR_STATIC) --bench placement
 	$(PYTHON) tests/bench/commands.py $(MAIN)
 	$(PYTHON) vm-tests/bench_start.py
@@ -176,6 +176,7 @@ bench: stage test-tools
 	$(PYTHON) vm-tests/bench_threads.py target/threads
 	$(CC) -O2 -fopenmp -o target/bound tests/bench/bound.c
 	$(PYTHON) vm-tests/bench_binding.py target/bound
+	$(PYTHON) vm-tests/bench_ranks.py target/bound
 
 # Outside CI. The test's own file says what is fed, and where finds are left.
 fuzz: stubs

@@ -34,6 +34,7 @@ JOBS = [
 ]
 OPEN_MPI, MPICH = "mpirun.openmpi", "mpiexec.mpich"
 # The flags with which a launcher can give each rank `{cores}` cores. Each case goes to the best of them.
+# Open MPI refuses those that don't fit the job.
 FLAGS = {
     OPEN_MPI: [
         "--map-by slot:PE={cores}",
@@ -114,7 +115,9 @@ class Case:
             raise RuntimeError(f"{len(cores_of)} of {self.ranks} ranks have reported:\n{output}")
         ranks_on = Counter(core for cores in cores_of.values() for core in cores)
         # A rank has its part of a shared core, and can't use more cores than it has threads.
-        smallest = min(min(threads[pid], sum(1 / ranks_on[core] for core in cores_of[pid])) for pid in threads)
+        smallest = min(
+            min(threads[pid], sum(1 / ranks_on[core] for core in cores_of[pid])) for pid in threads
+        )
         return Counts(
             shared=sum(ranks > 1 for ranks in ranks_on.values()),
             across_nodes=sum(len({core.node for core in cores}) > 1 for cores in cores_of.values()),
@@ -153,12 +156,17 @@ def best(case: Case, launch: Launch, lines: Iterable[str], cores: int = 1) -> Re
 
 
 def compare(node: Node, case: Case) -> dict[str, Result]:
+    """A launcher's flags need a number of cores for each rank. They are tried with the most that the job has
+    for each, and with as many as `bind` has given."""
+
     @cache
     def launch(line: str) -> Counts | None:
         # Threads that spin would take the emulator's time from the others.
         result = in_job(node, 1, f"OMP_WAIT_POLICY=passive {line} /vm/bound")
         if result.status:
-            print(f"refused: {line}: {' '.join(result.stderr.replace('--', '').split()):.80}", file=sys.stderr)
+            print(
+                f"refused: {line}: {' '.join(result.stderr.replace('--', '').split()):.80}", file=sys.stderr
+            )
             return None
         return case.count(result.stdout)
 
@@ -186,14 +194,14 @@ class Table:
 
     def add(self, case: Case, results: dict[str, Result]) -> None:
         self.parts["whole" if case.job == "whole" else "partial"].append((case, results))
-        print(f"\n{f'{case.job}: {case.ranks} ranks, {case.cores} cores':<32}{self.HEAD}")
+        print(f"\n{f'{case.job}: {case.ranks} ranks, {case.cores} cores':<34}{self.HEAD}")
         for rival, (counts, line) in results.items():
             print(f"{self.row(rival, counts)}  {line.partition(f'-n {case.ranks}')[2]}", flush=True)
 
     def print_sums(self) -> None:
         for part, cases in self.parts.items():
             ranks, cores = sum(case.ranks for case, _ in cases), sum(case.cores for case, _ in cases)
-            print(f"\n{f'all {part}: {ranks} ranks, {cores} cores':<32}{self.HEAD}")
+            print(f"\n{f'all {part}: {ranks} ranks, {cores} cores':<34}{self.HEAD}")
             for rival in cases[0][1]:
                 columns = zip(*(results[rival][0] for _, results in cases), strict=True)
                 print(self.row(rival, Counts(*map(sum, columns))))
@@ -201,7 +209,7 @@ class Table:
     @staticmethod
     def row(rival: str, counts: Counts) -> str:
         return (
-            f"{rival:<32}{counts.shared:12}{counts.across_nodes:14}{counts.across_caches:15}"
+            f"{rival:<34}{counts.shared:12}{counts.across_nodes:14}{counts.across_caches:15}"
             f"{counts.remote_pages / counts.pages:14.0%}{counts.idle:12}{counts.wasted:14.0f}"
         )
 
