@@ -95,18 +95,17 @@ fn cores_of(machine: &Machine, cpus: &Cpus) -> Vec<Core> {
 ///
 /// A few ranks on a large machine have to reach further than one cache or node, or they would leave
 /// most of it idle. So the reach is widened if some cache or node would have no rank in any case,
-/// and half of the cores would idle. A single rank has the whole job.
+/// and half of the cores would idle. Ranks that straddle caches then leave no core idle for the sake of
+/// a cache. A single rank has the whole job.
 fn largest_shares(cores: &[Core], ranks: usize) -> Vec<Share<'_>> {
     let largest_within = |reach| {
         let mut by_size = (1..=cores.len() / ranks).rev();
         (by_size.find_map(|size| with_shortest_reach(cores, size, ranks, reach)))
             .expect("there is a core for each rank")
     };
-    let nodes = cores.chunk_by(share_a_node).count();
     let narrow = [
         (Reach::OneCache, cores.chunk_by(share_a_cache).count()),
-        (Reach::OneNode, nodes),
-        (Reach::AnywhereInANode, nodes),
+        (Reach::AnywhereInANode, cores.chunk_by(share_a_node).count()),
     ];
     for (reach, groups) in narrow.into_iter().filter(|_| ranks > 1) {
         let shares = largest_within(reach);
@@ -139,10 +138,15 @@ fn cut<'a>(cores: &'a [Core], size: usize, reach: Reach) -> Vec<Share<'a>> {
         let join_to = (reach >= Reach::OneNode).then_some(size);
         cut_each(node.chunk_by(share_a_cache), into_runs, join_to)
     };
+    // A node's caches are split only if that gives the node another share.
+    let fill_node = |node: &'a [Core]| match cut_node(node) {
+        shares if shares.len() == node.len() / size => shares,
+        _ => into_runs(node),
+    };
     let nodes = cores.chunk_by(share_a_node);
     match reach {
         Reach::OneCache | Reach::OneNode => cut_each(nodes, cut_node, None),
-        Reach::AnywhereInANode => cut_each(nodes, into_runs, None),
+        Reach::AnywhereInANode => cut_each(nodes, fill_node, None),
         Reach::SeveralNodes => cut_each(nodes, cut_node, Some(size)),
         Reach::Anywhere => into_runs(cores),
     }
