@@ -172,8 +172,6 @@ bench: stage test-tools
 	$(PYTHON) vm-tests/bench_start.py
 	$(PYTHON) vm-tests/bench_wide.py
 	$(PYTHON) vm-tests/bench_dense.py
-	$(CC) -O2 -static -pthread -o target/threads tests/bench/threads.c
-	$(PYTHON) vm-tests/bench_threads.py target/threads
 	$(CC) -O2 -fopenmp -o target/bound tests/bench/bound.c
 	$(PYTHON) vm-tests/bench_binding.py target/bound
 	$(PYTHON) vm-tests/bench_ranks.py target/bound
