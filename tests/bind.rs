@@ -25,6 +25,12 @@ fn the_command_gets_its_arguments_and_gives_its_exit_status() {
     assert_eq!(shell("bind -- sh -c 'exit 7'; echo $?"), "7\n");
     assert!(shell("bind sh -c 'kill $$'; echo $?").starts_with("143\n"));
     assert!(shell("bind ./none; echo $?").starts_with("127\ncpusetctl: can't run ./none"));
+    let directory = temp_dir::TempDir::new().unwrap();
+    let make = format!(
+        "cd {}; printf '#!/bin/sh\\r\\n' >s; chmod +x s",
+        directory.path().display()
+    );
+    assert!(shell(&format!("{make}; bind ./s")).contains("its #! line"));
     assert!(shell("bind /etc/passwd; echo $?").starts_with("126\n"));
 }
 
@@ -103,4 +109,28 @@ fn plan_shows_the_shares_and_gpus_of_each_job() {
         "{drawn}"
     );
     run(&["plan", "--ranks", "0", "n/0"]).assert_refused(2, &["--ranks"]);
+}
+
+#[test]
+fn ranks_that_leave_cores_idle_sit_beside_the_gpus_and_plan_tells_of_those_cores() {
+    let flags = [
+        "plan",
+        "--topology",
+        TWO_BY_EIGHT,
+        "--ranks",
+        "2",
+        "--threads",
+        "4",
+        "--gpu-nodes",
+        "1,1",
+        "n/0-15",
+    ];
+    let drawn = run(&flags).stdout;
+    for line in [
+        "8-11   1     0\n",
+        "12-15  1     1\n",
+        "8 of its 16 cores stay idle. With --threads 8",
+    ] {
+        assert!(drawn.contains(line), "{drawn}");
+    }
 }

@@ -111,6 +111,15 @@ fn closing_sections(command: &str) -> Roff {
             ("254", "COMMAND was not started for another reason."),
             ("any other", "That of COMMAND."),
         ],
+        "bind" => &[
+            (
+                "2",
+                "Bad flags, or launchers' variables that are incomplete or disagree.",
+            ),
+            ("126", "COMMAND can't be run."),
+            ("127", "COMMAND isn't found."),
+            ("any other", "That of COMMAND."),
+        ],
         "adopt" => &[("0", "The login goes on."), ("1", "It is refused.")],
         "show" => &[
             ("0", "Every job was found, in whatever state."),

@@ -96,10 +96,12 @@ pub fn deal<'a>(machine: &Machine, shares: &[Cpus], gpus: &'a [Offered]) -> Vec<
             .flat_map(|domain| domain.home().iter());
         let homes = homes.collect_vec();
         let to = |gpu: &Offered| {
-            let nearest = homes
+            let each = homes
                 .iter()
                 .filter_map(|&home| Some(machine.distance(home, gpu.node?)));
-            nearest.min().unwrap_or(u64::MAX)
+            // The farthest node counts too, so that a rank on several nodes chooses after a rank that
+            // is wholly beside the GPU.
+            (each.minmax().into_option()).map_or(u64::MAX, |(nearest, farthest)| nearest + farthest)
         };
         gpus.iter().map(to).collect_vec()
     };

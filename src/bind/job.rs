@@ -3,7 +3,7 @@
 use anyhow::Result;
 use cpusetctl_linux::{
     machine::{Machine, gpu::Inventory, this_machine},
-    sets::{Cpus, Gpus},
+    sets::{Cpus, Gpus, Mems},
     sys::process,
 };
 use cpusetctl_node::{
@@ -43,16 +43,17 @@ impl Job {
         Some(&self.record.as_ref()?.run.description)
     }
 
-    /// The GPUs to deal out. `addresses` reads the setting `gpus`, which numbers them.
+    /// Returns the NUMA nodes of the job's GPUs, and the GPUs to deal out. Only the latter depend on
+    /// the environment, which can differ between ranks. `addresses` reads the setting `gpus`.
     pub fn gpus(
         &self,
         environment: &Environment,
         addresses: impl FnOnce() -> Vec<String>,
-    ) -> Result<Vec<Offered>> {
+    ) -> Result<(Mems, Vec<Offered>)> {
         let placement = self.record.as_ref().map(|record| &record.placement);
         let granted = placement.and_then(|placement| placement.gpus.clone());
         if granted.as_ref().is_some_and(Gpus::is_empty) {
-            return Ok(Vec::new());
+            return Ok(Default::default());
         }
         let mut inventory = Inventory::read(&[])?;
         let addresses = if inventory.gpus.is_empty() {
@@ -80,11 +81,11 @@ impl Job {
         let is_hiding = placement.is_some_and(|placement| placement.hides_gpus);
         let open = of_job.as_ref().filter(|_| is_hiding).unwrap_or(&all);
         let open = gpus::as_cuda_counts(&inventory, open);
-        Ok(gpus::to_deal(
-            &open,
-            of_job.as_ref().filter(|_| !open.is_empty()),
-            environment,
-        ))
+        let of_job = of_job.as_ref().filter(|_| !open.is_empty());
+        let nodes = of_job
+            .map(|gpus| inventory.nodes_of(gpus))
+            .unwrap_or_default();
+        Ok((nodes, gpus::to_deal(&open, of_job, environment)))
     }
 }
 

@@ -7,7 +7,11 @@
 use std::mem;
 
 use anyhow::Result;
-use cpusetctl_linux::{machine::Machine, problem::ErrorKind, sets::Cpus};
+use cpusetctl_linux::{
+    machine::Machine,
+    problem::ErrorKind,
+    sets::{Cpus, Mems},
+};
 use itertools::Itertools;
 
 /// How the user wants the CPUs divided.
@@ -27,6 +31,8 @@ struct Core {
     cpus: Vec<u32>,
     cache: u32,
     domain: usize,
+    /// The job has a GPU on this core's NUMA node.
+    is_near_a_gpu: bool,
 }
 
 /// The cores of one rank, in the machine's order.
@@ -47,9 +53,14 @@ enum Reach {
 }
 
 /// Returns each rank's CPUs, out of the job's `cpus`. Neighbouring ranks are neighbours in the
-/// machine.
-pub fn divide(machine: &Machine, cpus: &Cpus, division: Division) -> Result<Vec<Cpus>> {
-    let cores = cores_of(machine, cpus);
+/// machine. `gpu_nodes` are the NUMA nodes of the job's GPUs.
+pub fn divide(
+    machine: &Machine,
+    cpus: &Cpus,
+    gpu_nodes: &Mems,
+    division: Division,
+) -> Result<Vec<Cpus>> {
+    let cores = cores_of(machine, cpus, gpu_nodes);
     if cores.is_empty() {
         return Err(ErrorKind::Node.error(
             format!("hwloc knows none of the CPUs {cpus}"),
@@ -79,7 +90,14 @@ pub fn divide(machine: &Machine, cpus: &Cpus, division: Division) -> Result<Vec<
     Ok(shares.into_iter().map(Cpus::from_iter).collect())
 }
 
-fn cores_of(machine: &Machine, cpus: &Cpus) -> Vec<Core> {
+/// How many of the job's cores no share has, and how many cores the job has.
+pub fn count_idle_cores(machine: &Machine, cpus: &Cpus, shares: &[&Cpus]) -> (usize, usize) {
+    let cores = |cpus| cores_of(machine, cpus, &Mems::default()).len();
+    let used = Cpus::union_of(shares.iter().copied());
+    (cores(cpus) - cores(&used), cores(cpus))
+}
+
+fn cores_of(machine: &Machine, cpus: &Cpus, gpu_nodes: &Mems) -> Vec<Core> {
     let cores = machine.threads.chunk_by(|one, next| one.core == next.core);
     let of_job = cores.map(|threads| Core {
         cpus: (threads.iter().map(|thread| thread.cpu))
@@ -87,6 +105,9 @@ fn cores_of(machine: &Machine, cpus: &Cpus) -> Vec<Core> {
             .collect(),
         cache: threads[0].cache,
         domain: threads[0].domain,
+        is_near_a_gpu: machine.domains[threads[0].domain]
+            .home()
+            .intersects(gpu_nodes),
     });
     of_job.filter(|core| !core.cpus.is_empty()).collect()
 }
@@ -191,6 +212,7 @@ fn share_a_cache(one: &Core, next: &Core) -> bool {
 ///
 /// A share is better if it keeps within a node or a cache, and then if the job has more threads of
 /// its cores. The other cores are the slow ones of a hybrid processor, or are shared with another job.
+/// Last, a share is better near one of the job's GPUs.
 fn choose(shares: Vec<Share>, count: usize) -> Vec<Share> {
     let merit = |share: &Share| {
         let (first, last) = (share[0], share[share.len() - 1]);
@@ -199,6 +221,7 @@ fn choose(shares: Vec<Share>, count: usize) -> Vec<Share> {
             share_a_node(first, last),
             share_a_cache(first, last),
             threads,
+            first.is_near_a_gpu,
         )
     };
     let equals = (0..shares.len()).into_group_map_by(|&index| merit(&shares[index]));
@@ -280,7 +303,7 @@ fn too_many_threads(cores: &[Core], threads: usize, division: Division) -> anyho
         ""
     };
     ErrorKind::Input.error(
-        format!("--threads {threads} is more than a rank's share, which is {fitting}: this host has {cores} cores for {ranks} rank{}", if ranks == 1 { "" } else { "s" }),
+        format!("--threads {threads} is more than a rank's share, which is {fitting}: the job has {cores} cores on this host for {ranks} rank{}", if ranks == 1 { "" } else { "s" }),
         format!("give --threads {fitting}{or_smt}, or start fewer ranks on each host, or ask for more CPUs"),
     )
 }

@@ -46,7 +46,7 @@ fn division(ranks: usize, smt: bool, threads: Option<usize>) -> Division {
 
 fn shares(topology: &str, cpus: &str, division: Division) -> String {
     let machine = machine::from_description(topology).unwrap();
-    match divide(&machine, &cpus.parse().unwrap(), division) {
+    match divide(&machine, &cpus.parse().unwrap(), &Mems::default(), division) {
         Ok(shares) => shares.iter().join(" "),
         Err(error) => error.to_string(),
     }
@@ -182,7 +182,13 @@ fn the_shares_keep_their_promises_on_random_machines_and_fragmented_jobs() {
         }
         let most = [4, cores, 3 * cpus.len()][random.usize(..3)];
         let (ranks, smt) = (random.usize(1..=most), random.bool());
-        let shares = divide(&machine, &cpus, division(ranks, smt, None)).unwrap();
+        let shares = divide(
+            &machine,
+            &cpus,
+            &Mems::default(),
+            division(ranks, smt, None),
+        )
+        .unwrap();
         let case = format!("round {round}: {ranks} ranks on {cpus}: {shares:?}");
 
         assert_eq!(shares.len(), ranks, "{case}");
@@ -273,6 +279,7 @@ fn gpus_are_dealt_evenly_and_to_the_nearest_ranks() {
         ("0 1 8 9 10 11", &[0, 0, 1, 1], "0 1 2 3 2 3"),
         ("0-15", &[0, 1, 1], "0-2"),
         ("0 8", &[1], "0 0"),
+        ("0 7-8 9", &[0, 0, 1], "0 1 2"),
     ] {
         let shares = ranks_cpus.split(' ').map(|list| list.parse().unwrap());
         let gpus = gpus_on(nodes);

@@ -3,7 +3,7 @@
 use std::{
     ffi::OsString,
     io::{self, Write},
-    num::NonZeroUsize,
+    path::Path,
 };
 
 use anyhow::{Context, Result};
@@ -36,8 +36,8 @@ pub struct Args {
     #[arg(long)]
     smt: bool,
     /// Give each rank exactly so many CPUs [default: as many as possible]
-    #[arg(long, value_name = "N")]
-    threads: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    threads: Option<u16>,
     /// This rank's number on this host, from 0 [default: from the launcher]
     #[arg(long, value_name = "I")]
     rank: Option<usize>,
@@ -76,8 +76,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         smt: args.smt,
         threads: args.threads.map(usize::from),
     };
-    let shares = shares::divide(&machine, &cpus, division)?;
-    let offered = job.gpus(&environment, || call.settings_or_defaults().0.gpus)?;
+    let (gpu_nodes, offered) = job.gpus(&environment, || call.settings_or_defaults().0.gpus)?;
+    let shares = shares::divide(&machine, &cpus, &gpu_nodes, division)?;
     let own_gpus = gpus::deal(&machine, &shares, &offered).swap_remove(rank.number);
     let own_cpus = &shares[rank.number];
     own_process::bind_to(own_cpus).with_context(|| format!("can't bind to CPUs {own_cpus}"))?;
@@ -122,6 +122,14 @@ fn report(
 fn become_command(command: &[OsString], variables: Vec<(OsString, OsString)>) -> ! {
     let error = own_process::replace_with(command, variables);
     let (status, cure) = match error.kind() {
+        io::ErrorKind::NotFound
+            if command[0].as_encoded_bytes().contains(&b'/') && Path::new(&command[0]).exists() =>
+        {
+            (
+                127,
+                "correct the interpreter in its #! line, and see that its lines don't end as on Windows",
+            )
+        }
         io::ErrorKind::NotFound => (
             127,
             "give its path, as in ./solver, or add its directory to PATH on every host",

@@ -1,7 +1,5 @@
 //! `cpusetctl plan`: shows where jobs would be placed on an otherwise empty machine. It changes nothing.
 
-use std::num::NonZeroUsize;
-
 use anyhow::{Context, Result};
 use cpusetctl_linux::{
     machine::{self, SlotKind, SlotMap},
@@ -45,9 +43,9 @@ pub struct Args {
     /// The memory that each job asks for on this host, such as 4gb
     #[arg(long, value_name = "SIZE")]
     mem: Option<String>,
-    /// NUMA nodes that each job has a GPU on
-    #[arg(long, value_name = "NODES")]
-    gpu_nodes: Option<Mems>,
+    /// The NUMA node of each of a job's GPUs, such as 0,0,1
+    #[arg(long, value_name = "NODES", value_delimiter = ',')]
+    gpu_nodes: Vec<Mems>,
     /// Whose part of each job to place, with that node's settings [default: this node if it is named, else the first host]
     #[arg(long)]
     host: Option<String>,
@@ -58,8 +56,8 @@ pub struct Args {
     #[arg(long, requires = "ranks")]
     smt: bool,
     /// With --ranks: as bind --threads
-    #[arg(long, value_name = "N", requires = "ranks")]
-    threads: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", requires = "ranks", value_parser = clap::value_parser!(u16).range(1..))]
+    threads: Option<u16>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -131,7 +129,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         settings.mode = Mode::Align;
     }
 
-    let near = args.gpu_nodes.unwrap_or_default();
+    let gpu_nodes: Vec<u32> = args.gpu_nodes.iter().flat_map(Mems::iter).collect();
+    let near = Mems::union_of(&args.gpu_nodes);
     let nodes: Mems = machine.nodes.iter().map(|node| node.id).collect();
     if !near.is_subset(&nodes) {
         let cause = format!(
@@ -206,7 +205,8 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 exclusive,
                 stuck: false,
             });
-            let divide = |division| plan_ranks::rows(&machine, (&cpus, &mems), &near, division);
+            let divide =
+                |division| plan_ranks::rows(&machine, (&cpus, &mems), &gpu_nodes, division);
             anyhow::Ok(Row {
                 ranks: division.map(divide).transpose()?,
                 id: number.to_string(),

@@ -30,18 +30,23 @@ pub struct Row {
 pub fn rows(
     machine: &Machine,
     (cpus, mems): (&Cpus, &Mems),
-    gpu_nodes: &Mems,
+    gpu_nodes: &[u32],
     division: Division,
 ) -> Result<Vec<Row>> {
     let mut machine = machine.clone();
     machine.restrict(cpus, mems);
-    let shares = shares::divide(&machine, cpus, division)?;
+    let shares = shares::divide(
+        &machine,
+        cpus,
+        &gpu_nodes.iter().copied().collect(),
+        division,
+    )?;
     let offer = |(number, node): (u32, u32)| Offered {
         number: Some(number),
         name: number.to_string(),
         node: Some(node),
     };
-    let offered: Vec<_> = (0..).zip(gpu_nodes.iter()).map(offer).collect();
+    let offered: Vec<_> = (0..).zip(gpu_nodes.iter().copied()).map(offer).collect();
     let dealt = gpus::deal(&machine, &shares, &offered);
     let rows = (shares.into_iter().zip(dealt).enumerate()).map(|(rank, (cpus, own))| Row {
         rank,
@@ -67,5 +72,13 @@ pub fn draw(ink: Ink, machine: &Machine, cpus: &Cpus, rows: &[Row]) -> Result<St
         ]
     });
     let table = output::table("\tRANK\tCPUS\tMEMS\tGPUS", lines)?;
-    Ok(format!("{picture}\n{table}"))
+    let (idle, cores) = shares::count_idle_cores(machine, cpus, &shares);
+    let note = match idle >= rows.len() {
+        true => format!(
+            "note: {idle} of its {cores} cores stay idle. With --threads {}, and without --smt, each rank gets more, but some may straddle caches or NUMA nodes.\n",
+            cores / rows.len()
+        ),
+        false => String::new(),
+    };
+    Ok(format!("{picture}\n{table}{note}"))
 }

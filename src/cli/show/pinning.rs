@@ -51,7 +51,7 @@ pub fn crowding(members: &[Member], cpus: &Cpus) -> Option<String> {
     let count: usize = bound().map(|member| member.running_threads.max(1)).sum();
     (count > used.len() && used.len() < cpus.len()).then(|| {
         format!(
-            "{count} of its processes or threads crowd onto CPUs {used}, though it has {cpus}: put cpusetctl bind in front of its program, as in mpirun cpusetctl bind ./program"
+            "{count} of its processes or threads crowd onto CPUs {used}, though it has {cpus}: put cpusetctl bind in front of its program, as in mpirun cpusetctl bind ./program, or with --rank and --of if a script starts several"
         )
     })
 }
