@@ -4,7 +4,7 @@ mod common;
 
 use std::process::Command;
 
-use common::{TWO_BY_EIGHT, run};
+use common::{Ran, TWO_BY_EIGHT, run};
 
 /// Runs a shell script in which `bind` is the program's command, and returns its output.
 fn shell(script: &str) -> String {
@@ -84,18 +84,17 @@ fn bad_input_starts_no_command() {
     }
 }
 
+fn plan_two_ranks(arguments: &[&str]) -> Ran {
+    run(&[
+        &["plan", "--topology", TWO_BY_EIGHT, "--ranks", "2"],
+        arguments,
+    ]
+    .concat())
+}
+
 #[test]
 fn plan_shows_the_shares_and_gpus_of_each_job() {
-    let flags = [
-        "plan",
-        "--topology",
-        TWO_BY_EIGHT,
-        "--ranks",
-        "2",
-        "--gpu-nodes",
-        "0-1",
-    ];
-    let json = run(&[&flags[..], &["--json", "n/0-3", "n/4-12"]].concat()).json();
+    let json = plan_two_ranks(&["--gpu-nodes", "0-1", "--json", "n/0-3", "n/4-12"]).json();
     assert_eq!(
         json["jobs"][1]["ranks"],
         serde_json::json!([
@@ -103,7 +102,7 @@ fn plan_shows_the_shares_and_gpus_of_each_job() {
             {"rank": 1, "cpus": "8-11", "mems": "1", "gpus": "1"},
         ])
     );
-    let drawn = run(&[&flags[..], &["n/4-12"]].concat()).stdout;
+    let drawn = plan_two_ranks(&["--gpu-nodes", "0-1", "n/4-12"]).stdout;
     assert!(
         drawn.contains("NUMA 0  ----AAAA") && drawn.contains("NUMA 1  BBBB.---"),
         "{drawn}"
@@ -113,19 +112,7 @@ fn plan_shows_the_shares_and_gpus_of_each_job() {
 
 #[test]
 fn ranks_that_leave_cores_idle_sit_beside_the_gpus_and_plan_tells_of_those_cores() {
-    let flags = [
-        "plan",
-        "--topology",
-        TWO_BY_EIGHT,
-        "--ranks",
-        "2",
-        "--threads",
-        "4",
-        "--gpu-nodes",
-        "1,1",
-        "n/0-15",
-    ];
-    let drawn = run(&flags).stdout;
+    let drawn = plan_two_ranks(&["--threads", "4", "--gpu-nodes", "1,1", "n/0-15"]).stdout;
     for line in [
         "8-11   1     0\n",
         "12-15  1     1\n",

@@ -92,9 +92,10 @@ pub fn divide(
 
 /// How many of the job's cores no share has, and how many cores the job has.
 pub fn count_idle_cores(machine: &Machine, cpus: &Cpus, shares: &[&Cpus]) -> (usize, usize) {
-    let cores = |cpus| cores_of(machine, cpus, &Mems::default()).len();
+    let count = |cpus| machine.cores().filter(|core| core.intersects(cpus)).count();
     let used = Cpus::union_of(shares.iter().copied());
-    (cores(cpus) - cores(&used), cores(cpus))
+    let of_job = count(cpus);
+    (of_job - count(&used), of_job)
 }
 
 fn cores_of(machine: &Machine, cpus: &Cpus, gpu_nodes: &Mems) -> Vec<Core> {

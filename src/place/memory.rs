@@ -22,10 +22,7 @@ pub struct MemoryChoice {
 }
 
 pub fn room(machine: &Machine, holders: &[Holder]) -> Room {
-    let ordinary = machine
-        .nodes
-        .iter()
-        .filter(|node| node.usable && !node.is_gpu);
+    let ordinary = machine.ordinary_nodes();
     let mut room: Room = ordinary.map(|node| (node.id, node.bytes)).collect();
     for (node, bytes) in holders.iter().flat_map(|holder| &holder.layout.memory) {
         room.entry(*node)
@@ -46,7 +43,6 @@ pub fn choose(
     all_nodes: bool,
 ) -> Result<MemoryChoice, Refusal> {
     let home = Mems::union_of(machine.domains_of(cpus).map(|domain| &domain.nodes));
-    let distance = |from: &Mems, to: u32| from.iter().map(|node| machine.distance(node, to)).min();
     let near = machine.nearest_memory(cpus).ok_or(Refusal::NoMemory)?;
 
     // The kernel puts a page on the node of the CPU that first touches it. So the near nodes fill up
@@ -64,7 +60,7 @@ pub fn choose(
         .collect();
     far.sort_by_cached_key(|&node| {
         (
-            distance(&home, node).or(distance(&near, node)),
+            (machine.least_distance(&home, node)).or(machine.least_distance(&near, node)),
             room[&node] == 0,
         )
     });

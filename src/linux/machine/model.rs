@@ -83,10 +83,14 @@ impl Machine {
         cores.map(|core| core.iter().map(|thread| thread.cpu).collect())
     }
 
+    /// The NUMA nodes that jobs may use, without those of GPU memory.
+    pub fn ordinary_nodes(&self) -> impl Iterator<Item = &MemoryNode> {
+        self.nodes.iter().filter(|node| node.usable && !node.is_gpu)
+    }
+
     /// The total bytes of the NUMA nodes that jobs may use, without GPU memory.
     pub fn ordinary_memory(&self) -> u64 {
-        let ordinary = self.nodes.iter().filter(|node| node.usable && !node.is_gpu);
-        ordinary.map(|node| node.bytes).sum()
+        self.ordinary_nodes().map(|node| node.bytes).sum()
     }
 
     /// The cores that the hardware sets aside for the operating system, such as the assistant cores
@@ -138,24 +142,22 @@ impl Machine {
     /// The memory nodes from which the kernel serves `cpus` first: the usable nodes of these CPUs,
     /// or the nearest for CPUs that have none. `None` if no node is usable.
     pub fn nearest_memory(&self, cpus: &Cpus) -> Option<Mems> {
-        let ordinary = self.nodes.iter().filter(|node| node.usable && !node.is_gpu);
-        let usable: Mems = ordinary.map(|node| node.id).collect();
+        let usable: Mems = self.ordinary_nodes().map(|node| node.id).collect();
         let mut near = Mems::default();
         for domain in self.domains_of(cpus) {
             let mut local = domain.nodes.intersection(&usable);
             if local.is_empty() {
-                let distance = |&to: &u32| {
-                    domain
-                        .home()
-                        .iter()
-                        .map(|from| self.distance(from, to))
-                        .min()
-                };
+                let distance = |&to: &u32| self.least_distance(domain.home(), to);
                 local = Mems::single(usable.iter().min_by_key(distance)?);
             }
             near = near.union(&local);
         }
         Some(near)
+    }
+
+    /// The distance to a memory node from the nearest of `from`. `None` if `from` is empty.
+    pub fn least_distance(&self, from: &Mems, to: u32) -> Option<u64> {
+        from.iter().map(|node| self.distance(node, to)).min()
     }
 
     /// The distance between two memory nodes, by their ids.

@@ -145,8 +145,8 @@ fn tells_all(listing: &ServerNode, part: &Job, has_everything: impl Fn() -> bool
 
 /// Whether the job's slots give it all the CPUs and memory nodes that an exclusive job would get.
 fn has_everything(node: &PbsNode, part: &Job) -> bool {
-    let units = count_units(node);
-    node.settings.mems == MemoryNodes::All && units == Some(part.exec_host.total_slots())
+    node.settings.mems == MemoryNodes::All
+        && count_units(node) == Some(part.exec_host.total_slots())
 }
 
 /// How many slots the node has CPUs for.

@@ -87,6 +87,9 @@ impl Prologue<'_> {
     ) -> Result<Option<String>> {
         let is_first_node = self.is_first_node(allocation.job.exec_host.host(&request.host)?);
         let publish = |record: &Record| {
+            if !is_first_node && !record.placement.published {
+                return Ok(());
+            }
             let server = self.node.mom.server(self.deadline);
             match is_first_node {
                 true => publish::publish(&server, allocation, record),

@@ -30,11 +30,8 @@ use super::{
     sisters,
 };
 
-/// A sister's step: tells the job's first node that the job needs a layout, if it does.
+/// The step of a sister that needs a layout: tells the job's first node so.
 pub fn call_for_layout(server: &Server, allocation: &Allocation, record: &Record) -> Result<()> {
-    if !record.placement.published {
-        return Ok(());
-    }
     let (job, host) = (&allocation.job, &record.run.host);
     let old = match allocation.source {
         Source::Qstat => job.comment.clone().unwrap_or_default(),

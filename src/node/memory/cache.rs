@@ -71,8 +71,8 @@ pub fn blocks_removal(record: &Record) -> bool {
 }
 
 fn crowds_any_node(node: &Node, cgroup: &JobCgroup, cache: u64) -> Result<bool> {
-    let mut nodes = node.store.machine()?.nodes;
-    nodes.retain(|node| node.usable && !node.is_gpu);
+    let machine = node.store.machine()?;
+    let nodes: Vec<_> = machine.ordinary_nodes().collect();
     // On a machine with one NUMA node, no memory is remote.
     if nodes.len() < 2 {
         return Ok(false);
