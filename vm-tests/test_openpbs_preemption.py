@@ -12,15 +12,6 @@ from marks import UNDER_OPENPBS
 pytestmark = UNDER_OPENPBS
 
 
-def schedule_with_preemption(cluster, order):
-    """The queue stays, since the server keeps one that has jobs in its history."""
-    if cluster.client("qstat -Q urgent", check=False).status != 0:
-        # From a priority of 150 on, a queue's jobs preempt others.
-        cluster.qmgr("create queue urgent queue_type=execution,enabled=true,started=true,priority=200")
-    cluster.change(f"set sched preempt_order={order}", undo="unset sched preempt_order")
-    cluster.change("set server scheduling=true", undo="set server scheduling=false")
-
-
 def started(cluster, *request, **options):
     job = cluster.submit(*request, **options)
     wait_for(f"the scheduler to start job {job.id}", job.is_listening)
@@ -48,7 +39,7 @@ def vnodes_of_other_names(cluster):
 
 @pytest.mark.parametrize("order, state", [("S", "S"), ("R", "Q")], ids=["suspend", "requeue"])
 def test_a_preempted_job_gives_up_its_cpus_and_goes_on_with_others(cluster, order, state):
-    schedule_with_preemption(cluster, order)
+    cluster.schedule_with_preemption(order)
     victim = started(cluster, "tg036:ppn=2+tg037:ppn=2", "-r", "y")
     assert victim.placement() == victim.task_placement(SISTER) == ("0-1", "0-1")
     cluster.wait_until_shown(victim, dict.fromkeys([FIRST, SISTER], ("0-1", "0-1")))
@@ -77,7 +68,7 @@ def test_a_preempted_job_gives_up_its_cpus_and_goes_on_with_others(cluster, orde
 
 def test_a_job_on_vnodes_of_any_name_gets_their_sum_and_is_preempted_and_resumed(cluster):
     with vnodes_of_other_names(cluster):
-        schedule_with_preemption(cluster, "S")
+        cluster.schedule_with_preemption("S")
         victim = started(cluster, "tg037:ppn=4")
         assert all(f"{vnode}:" in cluster.qstat(victim)["exec_vnode"] for vnode in (SISTER, "left", "right"))
         assert victim.placement() == ("0-3", "0-1")

@@ -20,7 +20,7 @@ def test_a_cpu_is_a_core_where_ncpus_counts_cores_and_every_command_agrees(clust
     node = cluster.first
     set_ncpus(cluster, 4)
     checks = {check["name"]: check for check in node.cpusetctl("doctor --json").json()["checks"]}
-    assert (checks["np"]["status"], "as many cores" in checks["np"]["detail"]) == ("ok", True)
+    assert (checks["ncpus"]["status"], "as many cores" in checks["ncpus"]["detail"]) == ("ok", True)
     assert node.cpusetctl("config --json").json()["settings"]["slots"] == "core"
 
     assert start_on(cluster, 1) == ["0-1"]

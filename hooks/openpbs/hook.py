@@ -4,8 +4,10 @@ Each line of the answer is one of these:
 
     JOBID RESOURCE VALUE     Set the job's `resources_used.RESOURCE`.
     node RESOURCE VALUE      Set this node's `resources_available.RESOURCE`.
+    size VNODE NAME=VALUE... Set several of a vnode's `resources_available`, and make the vnode if need be.
     offline VNODE COMMENT    Take a vnode offline. `online` brings it back, and `comment` leaves its state.
     env NAME VALUE           Give a variable to the task that is being launched.
+    rlimit as BYTES          Limit that task's address space. -1 lifts the limit.
     tell TEXT                Add a line to the job's output.
     log TEXT                 Add a line to the mom's log.
     epilogue SECONDS PATH    Run the site's own epilogue script, with that time limit.
@@ -50,6 +52,7 @@ EVENTS = {
     pbs.EXECJOB_END: "end",
     pbs.EXECJOB_ABORT: "abort",
     pbs.EXECHOST_PERIODIC: "periodic",
+    pbs.EXECHOST_STARTUP: "startup",
 }
 
 
@@ -137,8 +140,8 @@ def run(arguments: "List[str]", variables: "Dict[str, str]", text: str) -> "Tupl
 
 def describe(event: "pbs.Event", name: str) -> "Tuple[List[str], Dict[str, str], str]":
     """Returns the arguments, the variables and the input that tell cpusetctl of the event."""
-    if name == "periodic":
-        return list(event.job_list.keys()), {}, ""
+    if name in ("periodic", "startup"):
+        return list(event.job_list.keys()) if name == "periodic" else [], {"HOOK_SETS_SIZES": "1"}, ""
     job = event.job
     # The launch hook is a child of the process that becomes the task.
     pid = event.pid if name == "attach" else os.getppid()
@@ -148,16 +151,18 @@ def describe(event: "pbs.Event", name: str) -> "Tuple[List[str], Dict[str, str],
     if name == "epilogue" and job.in_ms_mom():
         arguments.append("--sites-epilogue")
 
-    # The last two variables are always set. The hook of release 1.0.1, which a server can still have,
-    # sets neither, and cpusetctl answers it differently.
+    # The last three variables are always set. The hook of release 1.0.1, which a server can still have,
+    # sets none of them, and cpusetctl answers it differently.
     variables = {
         "JOB_NAME": job.Job_Name,
         "QUEUE": job.queue,
+        "PVMEM": job.Resource_List["pvmem"] if name == "launch" else None,
         "WALLTIME": job.resources_used["walltime"] if name in ("epilogue", "end") else None,
         "EXIT_STATUS": job.Exit_status if name in ("epilogue", "end") else None,
         "CHECKPOINTED": "1" if job.is_checkpointed() else None,
         "CHUNKS_ON_STDIN": "1",
         "HOOK_HIDES_ENVIRONMENT": "1",
+        "HOOK_SETS_SIZES": "1",
     }
 
     # A mom isn't sent exec_host, but exec_host2 also names each chunk's mom.
@@ -208,10 +213,25 @@ def set_variables(environment: "Dict[str, str]", given: "Dict[str, str]") -> Non
             environment[name] = value.replace(",", "\\,")
 
 
-def set_vnode_state(event: "pbs.Event", verb: str, name: str, comment: str) -> None:
+def limit_address_space(limit: int) -> None:
+    import resource
+
+    resource.prlimit(os.getppid(), resource.RLIMIT_AS, (limit, limit))
+
+
+def vnode_named(event: "pbs.Event", name: str) -> "pbs.Vnode":
     if name not in event.vnode_list:
         event.vnode_list[name] = pbs.vnode(name)
-    vnode = event.vnode_list[name]
+    return event.vnode_list[name]
+
+
+def set_vnode_size(vnode: "pbs.Vnode", amounts: str) -> None:
+    for resource, amount in (pair.split("=") for pair in amounts.split()):
+        # A server that lacks the resource creates it, with the type of this value.
+        vnode.resources_available[resource] = int(amount) if amount.isdigit() else pbs.size(amount)
+
+
+def set_vnode_state(vnode: "pbs.Vnode", verb: str, comment: str) -> None:
     if verb != "comment":
         vnode.state = pbs.ND_OFFLINE if verb == "offline" else pbs.ND_FREE
     vnode.comment = comment or None
@@ -303,7 +323,11 @@ def apply(event: "pbs.Event", name: str, node: str, answer: str, succeeded: bool
         for line in answer.splitlines():
             kind, key, value = line.split(" ", 2)
             if kind in ("offline", "online", "comment"):
-                set_vnode_state(event, kind, key, value)
+                set_vnode_state(vnode_named(event, key), kind, value)
+            elif kind == "size":
+                set_vnode_size(vnode_named(event, key), value)
+            elif kind == "rlimit":
+                limit_address_space(int(value))
             elif kind == "env":
                 for_task[key] = value
             elif kind == "tell":

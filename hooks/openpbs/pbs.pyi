@@ -12,6 +12,7 @@ EXECJOB_EPILOGUE: int
 EXECJOB_END: int
 EXECJOB_ABORT: int
 EXECHOST_PERIODIC: int
+EXECHOST_STARTUP: int
 JOB_SUBSTATE_RUNNING: int
 LOG_WARNING: int
 ND_FREE: int
@@ -47,7 +48,7 @@ class Job:
 class Vnode:
     state: int
     comment: str | None
-    resources_available: dict[str, str]
+    resources_available: dict[str, object]
 
 class Event:
     type: int

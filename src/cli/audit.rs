@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use cpusetctl_inspect::{
-    audit::{Audit, Finding, JobRecord, Scope, UncheckedNode},
+    audit::{Audit, Finding, JobRecord, Scope, UncheckedNode, UnusableNode, unusable_nodes},
     saved::Saved,
 };
 use cpusetctl_linux::{
@@ -17,6 +17,8 @@ use cpusetctl_linux::{
 };
 use cpusetctl_moms::PbsNode;
 use cpusetctl_pbs::{JobId, server::Listing};
+use cpusetctl_settings::Settings;
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::{
@@ -47,17 +49,21 @@ struct Json<'a> {
     unchecked: usize,
     unchecked_jobs: &'a BTreeMap<&'static str, Vec<JobId>>,
     unchecked_nodes: &'a [UncheckedNode],
+    unusable_nodes: &'a [UnusableNode],
     damaged: &'a [String],
     notes: &'a [String],
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let (settings, fault) = call.settings_to_look()?;
-    let (mut damage, mut lacking) = (Vec::new(), None);
+    let (mut damage, mut unusable, mut lacking) = (Vec::new(), Vec::new(), None);
     let failure;
     let mut audit = if args.cluster || !args.files.is_empty() {
         let saved = sources::read(&args.files, &settings, Listing::Hosts)?;
         (damage, failure) = sources::damage(saved);
+        if args.cluster {
+            unusable = find_unusable_nodes(&settings, saved)?;
+        }
         let has_no_work = saved.is_idle
             && saved.cpusets.is_empty()
             && !saved.jobs.iter().any(JobRecord::is_on_nodes);
@@ -102,13 +108,14 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             unchecked: count,
             unchecked_jobs: unchecked,
             unchecked_nodes,
+            unusable_nodes: &unusable,
             damaged: &damage,
             notes,
         })?;
     } else {
-        output::print(&text(&audit, &damage)?)?;
+        output::print(&text(&audit, &unusable, &damage)?)?;
     }
-    if !audit.findings.is_empty() {
+    if !audit.findings.is_empty() || !unusable.is_empty() {
         return Ok(Outcome::Findings);
     }
     let unchecked_busy_nodes = audit
@@ -126,6 +133,18 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         _ if audit.checked.is_empty() && audit.unchecked_jobs() > 0 => Err(ErrorKind::Node.error("no job could be checked", "see the reasons above; for a job that is hidden or under way, run it as a server operator, or again in two minutes")),
         _ => Ok(Outcome::Fine),
     }
+}
+
+/// A listing of hosts adds up each host's vnodes, even the Stale ones. So if any host has several, this
+/// asks the server for the vnodes.
+fn find_unusable_nodes(settings: &Settings, hosts: &Saved) -> Result<Vec<UnusableNode>> {
+    if hosts.nodes.iter().all(|host| host.is_sum != Some(true)) {
+        return Ok(unusable_nodes(&hosts.nodes));
+    }
+    let mut vnodes = Saved::default();
+    vnodes.skips_status = true;
+    sources::ask(settings, &[Listing::Vnodes], &mut vnodes)?;
+    Ok(unusable_nodes(&vnodes.nodes))
 }
 
 /// Says why the input gives nothing to check, and what to add to it.
@@ -158,7 +177,7 @@ fn what_is_missing(saved: &Saved) -> (&'static str, &'static str) {
     }
 }
 
-fn text(audit: &Audit, damage: &[String]) -> Result<String> {
+fn text(audit: &Audit, unusable: &[UnusableNode], damage: &[String]) -> Result<String> {
     let ink = Ink::for_stdout();
     let mut text = String::new();
     if !audit.findings.is_empty() {
@@ -191,6 +210,15 @@ fn text(audit: &Audit, damage: &[String]) -> Result<String> {
             kind.meaning()
         );
     }
+    for (reason, nodes) in
+        BTreeMap::from_iter(unusable.iter().into_group_map_by(|node| node.reason))
+    {
+        text += &format!(
+            "{}: node {} can take no job: {reason}\n  mend it with: cpusetctl doctor on that node\n",
+            ink.paint(ALARM, "unusable"),
+            first_few(nodes.iter().map(|node| node.host.as_str()))
+        );
+    }
     for (reason, jobs) in &audit.unchecked {
         text += &format!(
             "unchecked: {}: {reason}\n",
@@ -218,7 +246,7 @@ fn text(audit: &Audit, damage: &[String]) -> Result<String> {
     );
     let (checked, findings, unchecked) = (
         audit.checked.len(),
-        audit.findings.len(),
+        audit.findings.len() + unusable.len(),
         audit.unchecked_jobs(),
     );
     Ok(format!(

@@ -151,6 +151,7 @@ fn check_against_node(
     let server = mom.get().server(Deadline::after(settings.client_timeout));
     let listing = server.node(&node.host).ok();
     let map = node.slot_map_as_listed(&machine, listing.as_ref())?;
+    remarks.extend(reserved::threads_without_cores(settings, &machine, map.kind).transpose()?);
     if let Some(listing) = listing {
         let np = Verdict::of(hardware::np(
             &listing,

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use cpusetctl_linux::sys::{
+    Deadline,
     background::{self, Background},
     privilege,
 };
@@ -33,7 +34,12 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             let settings = settings.for_any_queue();
             let mom = AnyMom::detect(&settings);
             let node = &PbsNode::of(mom.get())?;
+            let deadline = Deadline::after(health::TIME_LIMIT);
             let fault = Health::within(health::TIME_LIMIT, node).repair_and_find_fault();
+            let fault = fault.or_else(|| {
+                let cause = node.mom.why_no_job_comes(node, deadline)?;
+                Some(format!("this node can take no job: {cause}"))
+            });
             // These chores are done here because the mom runs `health` about once a minute, and
             // runs no other command so often.
             if privilege::is_root() {

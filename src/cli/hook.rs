@@ -67,7 +67,7 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
     privilege::require_root("hook")?;
     let (node_wide_settings, invalid) = take_up_settings(call, args.event)?;
     let mut settings = match (args.event, &call.inherited.queue) {
-        (Event::Periodic, _) => node_wide_settings.clone().for_any_queue(),
+        (Event::Periodic | Event::Startup, _) => node_wide_settings.clone().for_any_queue(),
         (_, queue) => node_wide_settings.for_queue(queue.as_deref().unwrap_or("")),
     };
     settings.node_name.get_or_insert(args.node.clone());
@@ -103,6 +103,8 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
         moms_name: &args.node,
         is_checkpointed: call.inherited.is_checkpointed,
         hides_environment: call.inherited.hook_hides_environment,
+        sets_sizes: call.inherited.hook_sets_sizes,
+        pvmem: call.inherited.pvmem.as_deref(),
     };
     let mut lines = String::new();
     let result = hook.answer(invalid, &mut lines);
@@ -141,7 +143,7 @@ fn take_up_settings(call: &Call, event: Event) -> Result<(Settings, Option<anyho
         Err(error) => return Ok(last_valid_settings(call, error)),
     };
     call::drop_capabilities_unless_hiding_gpus(&valid.settings)?;
-    if matches!(event, Event::Begin | Event::Periodic) {
+    if matches!(event, Event::Begin | Event::Periodic | Event::Startup) {
         Store::of_this_node().keep_settings(&valid.text);
     }
     Ok((valid.settings, None))

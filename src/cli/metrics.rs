@@ -50,6 +50,19 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             huge_pages.extend(job.read_huge_pages()?.map(|bytes| (label, bytes)));
         }
     }
+    text += &metric(
+        "job_info",
+        "Always 1. The label cgroup is the job's path, as in /proc/PID/cgroup.",
+        local.iter().filter_map(|job| {
+            let path = job
+                .cgroup
+                .as_ref()?
+                .name()
+                .to_string_lossy()
+                .replace('\\', "\\\\");
+            Some((format!("{{jobid=\"{}\",cgroup=\"{path}\"}}", job.id), 1))
+        }),
+    );
     text += &usage_exposition(&used, kills);
     text += &metric(
         "job_huge_pages_mapped_bytes",

@@ -7,7 +7,7 @@ use cpusetctl_inspect::{
     audit::room::{self, Largest, Room},
     saved::Saved,
 };
-use cpusetctl_pbs::server::Listing;
+use cpusetctl_pbs::{Flavor, server::Listing};
 use cpusetctl_settings::{NodeAccess, Settings};
 use serde::Serialize;
 
@@ -59,6 +59,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         &saved.nodes,
         settings.node_access == NodeAccess::SingleJob,
     );
+    let has_slots = saved.nodes.iter().any(|node| node.flavor == Flavor::Torque);
     // The output can then reuse the memory of the records.
     (saved.jobs, saved.nodes) = Default::default();
     let listed: Vec<_> = rooms
@@ -74,7 +75,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             notes: &saved.notes,
         })?;
     } else {
-        let mut text = table(&listed)? + "\n" + &totals(&rooms, &largest_job);
+        let mut text = table(&listed, has_slots)? + "\n" + &totals(&rooms, &largest_job);
         text += &output::damage_lines(&damage);
         text += &sources::note_lines(&saved.notes);
         output::print(&text)?;
@@ -96,7 +97,7 @@ fn ask_server(settings: &Settings, saved: &mut Saved) -> Result<()> {
     Ok(())
 }
 
-fn table(rooms: &[&Room]) -> Result<String> {
+fn table(rooms: &[&Room], has_slots: bool) -> Result<String> {
     let (ink, has_gpus) = (Ink::for_stdout(), rooms.iter().any(|room| room.gpus > 0));
     let out_of =
         |free: Option<usize>, all| format!("{} of {all}", known(free, |free| free.to_string()));
@@ -117,8 +118,9 @@ fn table(rooms: &[&Room]) -> Result<String> {
         ]
     };
     let gpus = if has_gpus { "FREE GPUS" } else { "" };
+    let units = if has_slots { "SLOTS" } else { "CPUS" };
     output::table(
-        &format!("NODE\tSLOTS\tSTATE\tFREE CPUS\t{gpus}"),
+        &format!("NODE\t{units}\tSTATE\tFREE CPUS\t{gpus}"),
         rooms.iter().map(row),
     )
 }

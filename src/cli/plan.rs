@@ -189,6 +189,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
                 exclusive,
                 memory,
                 near: near.clone(),
+                ..Request::default()
             };
             let mut placed =
                 placement::place(&machine, &map, settings.policy(), &request, &holders)
@@ -278,7 +279,7 @@ fn check_memory(
 ) -> Result<Option<Verdict>> {
     if settings.limit_memory && settings.mode != Mode::Observe {
         let share = Share { mem: each, vmem: 0 };
-        limit::of_request(share, capacity, host).context("job 1")?;
+        limit::of_request(share, false, capacity, host).context("job 1")?;
     }
     let wanted = each.saturating_mul(jobs as u64);
     if wanted <= capacity {

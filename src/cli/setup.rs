@@ -120,7 +120,11 @@ fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Outcome> {
         commands,
         notes,
         unfinished,
+        next_step,
     } = done?;
+    if let Some(next_step) = next_step {
+        return print_settings(args, &notes, &next_step);
+    }
     let (mut objects, mut lines) = (Vec::new(), Vec::new());
     for command in &commands {
         objects.push(json!({ "action": "run", "command": command }));
@@ -130,6 +134,23 @@ fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Outcome> {
         ));
     }
     finish(mom, args, (objects, lines), false, &notes, unfinished)
+}
+
+/// Prints the settings that replace the stock hook. Only they go to standard output, so that it can be
+/// saved as a file.
+fn print_settings(args: &Args, lines: &[String], next_step: &str) -> Result<Outcome> {
+    match args.json {
+        true => output::json(
+            &json!({ "dry_run": args.dry_run, "changed": false, "changes": [], "notes": lines }),
+        )?,
+        false => output::print(&(lines.join("\n") + "\n"))?,
+    }
+    output::complain(next_step);
+    Ok(if args.check {
+        Outcome::Findings
+    } else {
+        Outcome::Fine
+    })
 }
 
 /// Applies `show_other_users` to the files that are already there, and prints what `setup` has

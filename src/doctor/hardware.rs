@@ -74,11 +74,17 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
 /// shows their sum, which no single command sets.
 pub fn set_on_server(here: &ServerNode, attribute: &str, value: impl std::fmt::Display) -> String {
     let host = &here.name;
-    match here.is_sum {
+    let command = match here.is_sum {
         Some(true) => format!(
             "qmgr -c 'set node VNODE {attribute}=AMOUNT' for each vnode of {host} in pbsnodes -av, so that they add up to {value}"
         ),
         _ => format!("qmgr -c 'set node {host} {attribute}={value}'"),
+    };
+    match here.flavor {
+        Flavor::Torque => command,
+        Flavor::OpenPbs => {
+            format!("{command} (with node_resources, the node reports its own size)")
+        }
     }
 }
 
@@ -192,8 +198,8 @@ mod tests {
         };
         assert_eq!(check(None, None).0, Status::Skipped);
         assert!(check(Some(30), None).1.contains("logical"));
-        assert!(check(Some(32), None).1.ends_with("ncpus=15'"));
-        assert!(check(Some(32), Some(true)).1.ends_with("add up to 15"));
+        assert!(check(Some(32), None).1.contains("ncpus=15' ("));
+        assert!(check(Some(32), Some(true)).1.contains("add up to 15 ("));
     }
 
     #[test]

@@ -97,7 +97,9 @@ pub fn on_server(doctor: &Doctor, here: &ServerNode, listed: u64) -> Result<Verd
     let cure = set_on_server(here, attribute, format!("{}mb", capacity >> 20));
     if listed > capacity + capacity / 100 {
         fault(detail, cure)
-    } else if listed < capacity - capacity / NOTABLE_PART {
+    } else if listed < capacity - capacity / NOTABLE_PART
+        || listed > capacity && doctor.node.settings.limit_memory
+    {
         advice(detail, cure)
     } else {
         fine(detail)
@@ -125,7 +127,10 @@ fn swap(doctor: &Doctor) -> Result<Verdict> {
     }
     let cgroup = if is_v2 { parent } else { parent.root() };
     if memory::counts_swap(&cgroup) {
-        doctor.in_force("a job with a limit swaps only what its vmem adds to its mem")
+        doctor.in_force(match doctor.node.settings.allow_swap {
+            true => "a job with a limit swaps what its vmem adds to its mem, or without bound if it has no vmem",
+            false => "a job with a limit swaps only what its vmem adds to its mem",
+        })
     } else if !memory::is_enabled(&cgroup) {
         skipped("no job has started yet")
     } else {

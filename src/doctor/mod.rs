@@ -28,7 +28,7 @@ use cpusetctl_node::health::Health;
 use cpusetctl_pbs::{Flavor, ServerNode};
 use cpusetctl_place::Mode;
 use cpusetctl_settings as settings;
-use cpusetctl_settings::{File, review};
+use cpusetctl_settings::{File, NodeResources, review};
 
 use crate::{reconcile::inspect, setup};
 
@@ -75,7 +75,7 @@ impl Doctor<'_> {
         checks.push(Check::of("node name", named));
         let unreadable = |error| {
             vec![Check::of(
-                "np",
+                self.name_of_count(),
                 fault(text::cause(&error), "see that /sys is mounted"),
             )]
         };
@@ -117,10 +117,13 @@ impl Doctor<'_> {
         if let Some(line) = review::misread_lines(&File::parse(&text)).first() {
             return advice(line.place_and_cause(), &line.cure);
         }
-        // If the topology can't be read, the check "np" reports that.
+        // If the topology can't be read, the check of the CPUs' number reports that.
         let remarks = machine::this_machine().map(|machine| reserved::remarks(settings, &machine));
         if let Some(verdict) = remarks.unwrap_or_default().into_iter().next() {
             return Ok(verdict);
+        }
+        if self.flavor == Flavor::Torque && settings.node_resources != NodeResources::Server {
+            return advice("node_resources has no effect under Torque", "remove it");
         }
         if !self.node.mom.behaviour().grants_slots && settings.mode != Mode::Observe {
             return fine("OpenPBS always aligns and publishes");
@@ -195,10 +198,25 @@ impl Doctor<'_> {
         let np = listing.map_or_else(unlisted, |listing| {
             hardware::np(listing, &machine, &map, mode)
         });
-        Ok(vec![
-            Check::of("np", np),
-            Check::of("slots", hardware::numbering(&machine, &map, mode)),
-        ])
+        let mut checks = vec![Check::of(self.name_of_count(), np)];
+        // Only Torque numbers its slots.
+        if self.flavor == Flavor::Torque {
+            checks.push(Check::of(
+                "slots",
+                hardware::numbering(&machine, &map, mode),
+            ));
+        }
+        let threads = reserved::threads_without_cores(self.node.settings, &machine, map.kind);
+        checks.extend(threads.map(|advice| Check::of("threads", advice)));
+        Ok(checks)
+    }
+
+    /// The server's word for a node's number of CPUs.
+    fn name_of_count(&self) -> &'static str {
+        match self.flavor {
+            Flavor::Torque => "np",
+            Flavor::OpenPbs => "ncpus",
+        }
     }
 
     fn health(&self) -> Result<Verdict> {

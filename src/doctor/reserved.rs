@@ -1,6 +1,11 @@
-//! Checks that the CPUs which the settings reserve suit a machine. Pure.
+//! Checks that the CPUs which the settings keep from jobs suit a machine. Pure.
 
-use cpusetctl_linux::{machine::Machine, sets::Cpus};
+use anyhow::Result;
+use cpusetctl_linux::{
+    machine::{Machine, SlotKind},
+    sets::Cpus,
+};
+use cpusetctl_place::ThreadsPerCore;
 use cpusetctl_settings::Settings;
 
 use super::{Verdict, advice};
@@ -34,6 +39,30 @@ pub fn remarks(settings: &Settings, machine: &Machine) -> Vec<Verdict> {
     remarks.into_iter().flatten().flatten().collect()
 }
 
+/// Advice for settings whose `threads_per_core` has no effect, because a slot here is of another `kind`
+/// than a core.
+pub fn threads_without_cores(
+    settings: &Settings,
+    machine: &Machine,
+    kind: SlotKind,
+) -> Option<Result<Verdict>> {
+    let mut all = settings
+        .queues
+        .iter()
+        .map(|(_, queue)| queue)
+        .chain([settings]);
+    let has_threads = machine.cores().count() < machine.threads.len();
+    let is_idle = has_threads
+        && kind != SlotKind::Core
+        && all.any(|it| it.threads_per_core == ThreadsPerCore::One);
+    is_idle.then(|| {
+        advice(
+            "threads_per_core = 1 has no effect, since each thread counts as a CPU here",
+            "set slots = \"core\", and have the server count cores",
+        )
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -46,6 +75,9 @@ mod tests {
         for (text, words) in [
             ("reserved = '0,4'", &[][..]),
             ("reserved_cores = 3", &[]),
+            ("reserved = 0\nslots = 'core'", &["other threads, 4"]),
+            ("reserved = 0\nslots = 'core'\nthreads_per_core = 1", &[]),
+            ("reserved = 4\nslots = 'core'\nnode_resources = 'host'", &[]),
             (
                 "reserved = '0,16'",
                 &["CPUs 16 are not", "other threads, 4"],

@@ -85,6 +85,8 @@ pub enum NodeFault {
     Server,
     /// Another mom on this host uses the same state directory or the same parent cpuset.
     SecondMom,
+    /// The server offers more memory or GPUs on this node than the node has for jobs.
+    Offer,
     /// This node is fine. The fault lies with the job or with another host.
     NotThisNode,
 }

@@ -7,7 +7,7 @@ use cpusetctl_linux::{
     cgroup::JobCgroup,
     sys::{process, syslog},
 };
-use cpusetctl_node::{LocalJob, store::Record};
+use cpusetctl_node::store::Record;
 use cpusetctl_pbs::{Answer, JobId};
 
 use crate::{PbsNode, described};
@@ -48,7 +48,11 @@ pub fn take_in(node: &PbsNode, id: &JobId, cgroup: &JobCgroup) -> Result<()> {
     record.placement.published = true;
     record.run.controllers = cgroup.controllers();
     recover_gpus(node, cgroup, &mut record)?;
-    node.change(&LocalJob::absent(id), deadline, |locked| {
+    let seen = node.get(id)?;
+    if seen.record.is_some() {
+        return Ok(());
+    }
+    node.change(&seen, deadline, |locked| {
         locked.write_record(&record)?;
         syslog::info(&format!("job {id}: taken over: {}", record.summary()));
         locked.issue_ticket(&record)

@@ -35,18 +35,21 @@ impl PbsNode<'_> {
         }
     }
 
-    /// The CPUs that the node's jobs keep from new jobs.
+    /// The CPUs that the node's jobs keep from new jobs. Where a slot is a core, a job that uses one
+    /// thread of a core keeps the others too.
     pub fn held_cpus(&self) -> Result<Cpus> {
-        Ok(Cpus::union_of(
-            self.holders()?.iter().map(|holder| &holder.layout.cpus),
-        ))
+        let holders = self.holders()?;
+        let in_use = Cpus::union_of(holders.iter().map(|holder| &holder.layout.cpus));
+        Ok(self
+            .slot_map(&self.store.machine()?, true)?
+            .whole_units(&in_use))
     }
 
     /// The CPUs that the settings keep from jobs.
     pub fn reserved(&self) -> Result<Cpus> {
-        match self.settings.reserved_cores {
-            0 => Ok(self.settings.reserved.clone()),
-            _ => Ok(self.settings.reserved_on(&self.store.machine()?)),
+        match self.settings.reserves_cpus() {
+            false => Ok(Cpus::default()),
+            true => Ok(self.settings.reserved_on(&self.store.machine()?)),
         }
     }
 

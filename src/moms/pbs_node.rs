@@ -41,6 +41,11 @@ pub trait PbsMom: Mom {
     /// not change them.
     fn foreign_jobs(&self, node: &Node) -> Result<Vec<LocalJob>>;
 
+    /// Says why the scheduler can send this node no job although the node is in service, if so.
+    fn why_no_job_comes(&self, _: &PbsNode, _: Deadline) -> Option<&'static str> {
+        None
+    }
+
     /// Whether `setup` has given the mom our hooks.
     fn is_wired(&self) -> bool;
 

@@ -1,5 +1,6 @@
 //! Chooses the cgroup controllers that a new run gets besides cpuset. `memory` limits and counts a
-//! job's memory, `cpuacct` counts its CPU time, and `devices` hides other jobs' GPUs from it.
+//! job's memory, `cpuacct` counts its CPU time, and `devices` hides other jobs' GPUs from it. `cpu`
+//! makes a job that owns no CPU yield to the jobs that do.
 
 use anyhow::Result;
 use cpusetctl_linux::problem::ErrorKind;
@@ -72,8 +73,8 @@ pub fn is_systemd_harmless(node: &Node, hierarchy: &Hierarchy, deadline: Deadlin
     Ok(is_harmless)
 }
 
-/// A job gets `memory` and `cpuacct` if the node offers them, and `devices` only with `hide_gpus`.
-/// There are two exceptions on v1 (see below). The caller has prepared the parent, and `rules` are
+/// A job gets `memory` and `cpuacct` if the node offers them, `devices` only with `hide_gpus`, and
+/// `cpu` only under a mom that can have jobs without CPUs. There are two exceptions on v1 (see below). The caller has prepared the parent, and `rules` are
 /// from `memory_rules`. `is_moms_job` is false for a job that is made by hand.
 pub(crate) fn choose(
     node: &Node,
@@ -92,7 +93,11 @@ pub(crate) fn choose(
 
     let is_separate = hierarchy.has_separate_controllers();
     let mut given = Vec::new();
-    let is_wanted = |&each: &Controller| each != Controller::Devices || settings.hide_gpus;
+    let is_wanted = |each: &Controller| match each {
+        Controller::Memory | Controller::Cpuacct => true,
+        Controller::Devices => settings.hide_gpus,
+        Controller::Cpu => !node.mom.behaviour().grants_slots,
+    };
     for controller in Controller::ALL.into_iter().filter(is_wanted) {
         let Some(cgroup) = hierarchy.controller_cgroup(&parent, controller) else {
             continue;
@@ -100,9 +105,12 @@ pub(crate) fn choose(
         let is_memory = controller == Controller::Memory;
         // A process is in only one cgroup of each controller. So if the mom or a site's hook puts
         // jobs into its own cgroups of this controller, we leave the controller to that program.
+        // cpu usually shares its cgroups with cpuacct.
+        let twin = (controller == Controller::Cpu).then_some(Controller::Cpuacct);
+        let mut alike = [controller].into_iter().chain(twin);
         if is_separate
             && is_moms_job
-            && let Some(other) = node.mom.other_manager(controller)
+            && let Some(other) = alike.find_map(|each| node.mom.other_manager(each))
         {
             if is_memory && rules.limits {
                 rules.limits = false;
@@ -120,6 +128,20 @@ pub(crate) fn choose(
         }
     }
     Ok(Controllers { given, rules })
+}
+
+/// Makes the weights count, for a job that owns no CPU. v2 gets the cpu controller only now, because
+/// the controller slows the scheduler a little, and keeps some kernels from running real-time
+/// threads. The caller must not hold the lock.
+pub(crate) fn enable_weights(node: &Node, deadline: Deadline) -> Result<()> {
+    let parent = &node.settings.cgroup_parent;
+    if node.hierarchy()?.enable_weights(parent, deadline)? {
+        let gate = node.lock(deadline)?;
+        for job in node.all()? {
+            gate.locked(job).set_weight()?;
+        }
+    }
+    Ok(())
 }
 
 /// Fails with the most precise reason if the jobs in `parent` can't have the memory controller.

@@ -18,7 +18,7 @@ use cpusetctl_linux::{sets::Gpus, ticket::Ticket};
 
 use crate::{
     JobId, LocalJob, Node,
-    cgroup::{JobCgroup, Limits},
+    cgroup::{Controller, JobCgroup, Limits},
     store::{Facts, Lock, Record},
     sys::{Deadline, process},
 };
@@ -109,8 +109,19 @@ impl LockedJob<'_> {
         let node = self.gate.node;
         let cgroup = node.cgroup_for(&self.job.id, Some(record))?;
         cgroup.apply(limits, &record.run.controllers)?;
+        if record.run.controllers.contains(&Controller::Cpu) {
+            cgroup.set_weight(record.owned_cpus())?;
+        }
         match record.only_gpus().filter(|_| node.settings.hide_gpus) {
             Some(own) => cgroup.hide_gpus(node.gpus()?, own),
+            None => Ok(()),
+        }
+    }
+
+    /// Gives a running job the weight that `apply` would give it.
+    pub(crate) fn set_weight(&self) -> Result<()> {
+        match self.job.cgroup.as_ref().zip(self.job.record.as_ref()) {
+            Some((cgroup, record)) => cgroup.set_weight(record.owned_cpus()),
             None => Ok(()),
         }
     }
@@ -187,7 +198,6 @@ mod tests {
     use super::*;
     use crate::{
         Mom, MomBehaviour, MomHome, ServerView,
-        cgroup::Controller,
         memory::kills::Killed,
         store::Store,
         testing::{EXACT, HOST, SLOTS, id},

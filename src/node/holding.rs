@@ -102,7 +102,7 @@ pub(crate) fn pair_up(slots: &Slots, cpus: &Cpus, map: &SlotMap) -> BTreeMap<u32
     let units: Vec<_> = map
         .units
         .iter()
-        .filter(|unit| unit.is_subset(cpus))
+        .filter(|unit| unit.intersects(cpus))
         .cloned()
         .collect();
     if units.len() == slots.len() {

@@ -6,6 +6,8 @@
 //!   by a *mark*: an empty cpuset beside the parent, such as `.torque@n1-var-spool-torque`. The
 //!   mark is a cpuset because no ordinary file can be made in cgroupfs.
 
+use std::path::Path;
+
 use anyhow::Result;
 use cpusetctl_linux::{
     host_name::short_name,
@@ -108,25 +110,23 @@ pub fn has_only_moms_fork(mom: &MomHome, job: &LocalJob) -> bool {
             .all(|&pid| process::real_uid(pid).is_none_or(|uid| uid == 0))
 }
 
-fn mark_prefix(node: &Node) -> String {
-    format!(
-        ".{}@",
-        node.settings
-            .cgroup_parent
-            .file_name()
-            .unwrap_or_default()
-            .display()
-    )
+/// Whether cpusetctl has started a job in this cpuset since the boot, for any mom.
+pub fn is_a_moms_parent(cpuset: &Cgroup) -> bool {
+    let (names, prefix) = (cpuset.above().child_names(), mark_prefix(&cpuset.name));
+    names.is_ok_and(|names| names.iter().any(|name| name.starts_with(&prefix)))
+}
+
+fn mark_prefix(parent: &Path) -> String {
+    format!(".{}@", parent.file_name().unwrap_or_default().display())
 }
 
 fn own_mark(node: &Node, mom: &MomHome) -> Option<Cgroup> {
     let name =
         format!("{}{}", short_name(&node.host), mom.path.display()).replace(['/', '\n'], "-");
-    Some(
-        node.parent()?
-            .above()
-            .child(format!("{}{name:.160}", mark_prefix(node))),
-    )
+    Some(node.parent()?.above().child(format!(
+        "{}{name:.160}",
+        mark_prefix(&node.settings.cgroup_parent)
+    )))
 }
 
 /// Other moms' marks on the parent. They are ignored if our mom's mark is there too.
@@ -134,7 +134,7 @@ fn others_marks(node: &Node, mom: &MomHome) -> Vec<Cgroup> {
     let Some(own) = own_mark(node, mom).filter(|own| !own.exists()) else {
         return Vec::new();
     };
-    let (above, prefix) = (own.above(), mark_prefix(node));
+    let (above, prefix) = (own.above(), mark_prefix(&node.settings.cgroup_parent));
     let mut names = above.child_names().unwrap_or_default();
     names.retain(|name| name.starts_with(&prefix));
     names.iter().map(|name| above.child(name)).collect()

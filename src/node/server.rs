@@ -113,6 +113,9 @@ pub struct NodeListing {
     pub jobs: Vec<JobId>,
     /// How many slots or CPUs the server counts on this node.
     pub slot_count: Option<usize>,
+    /// The bytes of memory that the server offers on this node. Only OpenPBS says.
+    pub memory: Option<u64>,
+    pub gpus: usize,
 }
 
 impl NodeListing {

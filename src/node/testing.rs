@@ -31,6 +31,7 @@ pub const EXACT: Policy = Policy {
     mode: Mode::Exact,
     may_deviate: false,
     mems: MemoryNodes::Local,
+    threads: cpusetctl_place::ThreadsPerCore::All,
 };
 pub const ALIGN: Policy = Policy {
     mode: Mode::Align,

@@ -21,6 +21,7 @@ mod memory;
 pub mod missing_hosts;
 pub mod momctl;
 pub mod more_memory;
+mod preemption;
 pub mod report;
 pub mod server;
 mod server_node;
@@ -42,7 +43,7 @@ pub use hold::Hold;
 pub use job::example as test_job;
 pub use job::{Detail, Job, Shown, is_on_nodes, is_running, parse_state};
 pub use server::Server;
-pub use server_node::{ServerNode, Status, job_items};
+pub use server_node::{ServerNode, Status, job_items, why_no_job_fits};
 
 /// Which PBS a record or a client belongs to. One difference matters everywhere: the numbers in
 /// Torque's `exec_host` are slots, which stand for CPUs, but those in OpenPBS's don't name CPUs.

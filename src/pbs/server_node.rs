@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use compact_str::CompactString;
 use cpusetctl_linux::sets::Slots;
 
 use super::{
@@ -24,6 +25,8 @@ pub struct ServerNode {
     /// `comment` and `sharing` are empty on Torque.
     pub comment: String,
     pub sharing: String,
+    /// OpenPBS's `resources_available.vntype`, or nothing.
+    pub vntype: CompactString,
     /// The number of slots on Torque, or of CPUs on OpenPBS.
     pub np: Option<usize>,
     /// The number of CPUs that jobs have. Only OpenPBS states it. On Torque, count the slots in
@@ -84,6 +87,7 @@ impl ServerNode {
                 | "resources_available.ncpus"
                 | "resources_available.host"
                 | "resources_available.vnode"
+                | "resources_available.vntype"
                 | "resources_available.cpusets"
         )
     }
@@ -151,6 +155,7 @@ impl ServerNode {
             state: attributes.get("state").into(),
             comment: attributes.get("comment").into(),
             sharing: attributes.get("sharing").into(),
+            vntype: attributes.get("resources_available.vntype").into(),
             flavor,
             name,
         })
@@ -170,6 +175,16 @@ impl ServerNode {
     /// OpenPBS's number of CPUs. This is `None` on Torque, whose `np` counts slots.
     pub fn ncpus(&self) -> Option<usize> {
         self.np.filter(|_| self.flavor == Flavor::OpenPbs)
+    }
+
+    /// Whether this is a vnode that its mom no longer reports. The scheduler sends it no job.
+    pub fn is_stale(&self) -> bool {
+        self.state.to_ascii_lowercase().contains("stale")
+    }
+
+    /// Whether this is a vnode that the scheduler can give a CPU on, now or when its jobs have ended.
+    pub fn offers_cpus(&self) -> bool {
+        !self.is_stale() && self.np > Some(0)
     }
 
     pub fn lists(&self, id: &JobId) -> bool {
@@ -217,6 +232,24 @@ impl ServerNode {
         self.state.contains("job-exclusive")
             && matches!(&self.jobs[..], [(_, slots)] if spare(slots))
     }
+}
+
+/// Says why an OpenPBS host that is in service can take no job, if it can't. `vnodes` are all the
+/// host's vnodes.
+pub fn why_no_job_fits(vnodes: &[&ServerNode]) -> Option<&'static str> {
+    let is_in_service = |vnode: &&ServerNode| {
+        let is_out = ["down", "offline", "unknown"]
+            .iter()
+            .any(|word| vnode.state.contains(word));
+        vnode.ncpus().is_some() && !is_out
+    };
+    if !vnodes.iter().any(is_in_service) || vnodes.iter().any(|vnode| vnode.offers_cpus()) {
+        return None;
+    }
+    Some(match vnodes.iter().any(|vnode| vnode.is_stale()) {
+        true => "the vnodes that have its CPUs are Stale",
+        false => "the server has ncpus=0 for it",
+    })
 }
 
 /// Reads Torque's list of jobs, which is `0/ID, 1/ID` or `1-3,17-22/ID,27-28/ID`. A comma ends a

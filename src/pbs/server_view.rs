@@ -54,6 +54,8 @@ impl ServerView for Server {
         let listing = self.node(host)?;
         Ok(NodeListing {
             slot_count: listing.np,
+            memory: listing.memory,
+            gpus: listing.gpus,
             jobs: listing.jobs.into_iter().map(|(id, _)| id).collect(),
         })
     }

@@ -45,6 +45,7 @@ pub struct Policy {
     /// only if the layout is published, because otherwise qstat would show the wrong CPUs.
     pub may_deviate: bool,
     pub mems: MemoryNodes,
+    pub threads: ThreadsPerCore,
 }
 
 impl Policy {
@@ -65,6 +66,14 @@ pub enum MemoryNodes {
     All,
 }
 
+/// The setting `threads_per_core`. It makes a difference only where a unit is a core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ThreadsPerCore {
+    All,
+    /// A job gets the first thread of each of its cores. No job gets the other threads.
+    One,
+}
+
 /// What the server has granted a job on this host.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -75,6 +84,9 @@ pub struct Request {
     pub memory: u64,
     /// The NUMA nodes that the job should be near: those of its GPUs, or of its OpenPBS vnodes.
     pub near: Mems,
+    /// How many of the slots the server has granted in each domain, by the domain's index. Only
+    /// OpenPBS's NUMA vnodes say that.
+    pub in_domains: BTreeMap<usize, usize>,
 }
 
 /// Where a job runs.
@@ -83,7 +95,7 @@ pub struct Layout {
     pub cpus: Cpus,
     pub mems: Mems,
     /// The unit that each of the job's slots got. This is empty for an exclusive job, and for a job
-    /// whose slots are unknown.
+    /// whose slots are unknown. A unit is listed whole, even if `cpus` has only its first thread.
     pub units: BTreeMap<u32, Cpus>,
     /// The bytes of the job's memory request that are expected on each memory node.
     pub memory: BTreeMap<u32, u64>,
@@ -158,7 +170,7 @@ pub fn place(
         return Err(Refusal::NoSuchCpu(without_unit));
     }
     let room = memory::room(machine, holders);
-    let (units, cpus, mut why) = if request.exclusive {
+    let (units, mut cpus, mut why) = if request.exclusive {
         let cpus = whole_node(machine, map, holders)?;
         (
             BTreeMap::new(),
@@ -170,6 +182,10 @@ pub fn place(
         let cpus = Cpus::union_of(units.values());
         (units, cpus, why)
     };
+    if policy.threads == ThreadsPerCore::One {
+        let first_of = |unit: &Cpus| unit.intersection(&cpus).first();
+        cpus = map.units.iter().filter_map(first_of).collect();
+    }
     let all_mems = request.exclusive || policy.mems == MemoryNodes::All;
     let chosen = memory::choose(machine, &cpus, request.memory, &room, all_mems)?;
     if let Some(note) = chosen.note {
@@ -203,7 +219,8 @@ fn whole_node(machine: &Machine, map: &SlotMap, holders: &[Holder]) -> Result<Cp
 ///
 /// 1. A slot that another job holds too keeps the unit that it has in that job.
 /// 2. Unless the mode is align, each other slot gets its own unit, if that unit is free.
-/// 3. The slots that are left get the free units that `align` finds best.
+/// 3. The slots that the server has granted in a domain get units there, if enough are free.
+/// 4. The slots that are left get the free units that `align` finds best.
 fn choose_units(
     machine: &Machine,
     map: &SlotMap,
@@ -251,31 +268,49 @@ fn choose_units(
         units.extend(free.map(|slot| (slot, own_unit(&slot).clone())));
     }
 
-    if !unplaced.is_empty() {
+    let (wanted, in_domains) = (unplaced.len(), request.in_domains.iter());
+    let in_domains = in_domains.map(|(&domain, &count)| (machine.domains.get(domain), count));
+    for (domain, count) in in_domains.chain([(None, usize::MAX)]) {
+        let count = count.min(unplaced.len());
+        if count == 0 {
+            continue;
+        }
         let already_placed = Cpus::union_of(units.values());
         let taken = held.union(&already_placed);
+        let is_in_domain = |unit: &Cpus| domain.is_none_or(|domain| unit.is_subset(&domain.cpus));
         let free: Vec<&Cpus> = map
             .usable_units(machine)
             .map(|(_, unit)| unit)
-            .filter(|unit| !unit.intersects(&taken))
+            .filter(|unit| !unit.intersects(&taken) && is_in_domain(unit))
             .collect();
-        if free.len() < unplaced.len() {
+        if free.len() < count && domain.is_some() {
+            continue;
+        }
+        if free.len() < count {
             return Err(Refusal::TooFew {
-                wanted: unplaced.len(),
-                free: free.len(),
+                wanted,
+                free: wanted - count + free.len(),
             });
         }
         let needs = align::Needs {
-            count: unplaced.len(),
+            count,
             already_placed: &already_placed,
             busy: &held.without(&already_placed),
             request,
             room,
         };
         let choice = align::choose(machine, &free, &needs);
-        units.extend(unplaced.into_iter().zip(choice.units.into_iter().cloned()));
-        reasons.push(choice.why);
+        units.extend(
+            unplaced
+                .drain(..count)
+                .zip(choice.units.into_iter().cloned()),
+        );
+        reasons.push(match domain {
+            Some(_) => "on the NUMA nodes of its vnodes".to_owned(),
+            None => choice.why,
+        });
     }
+    reasons.dedup();
     if !shared.is_empty() {
         reasons.push(format!(
             "slots {shared} keep the CPUs of the job that also holds them"

@@ -10,6 +10,7 @@ const EXACT: Policy = Policy {
     mode: Mode::Exact,
     may_deviate: false,
     mems: MemoryNodes::Local,
+    threads: ThreadsPerCore::All,
 };
 const PUBLISHED: Policy = Policy {
     may_deviate: true,
@@ -43,6 +44,7 @@ fn machine(nodes: u32, caches: u32, cores: u32, threads: u32) -> Machine {
             .map(|id| MemoryNode {
                 id,
                 bytes: GIB,
+                huge_bytes: 0,
                 usable: true,
                 is_gpu: false,
             })
@@ -114,6 +116,54 @@ fn assert_aligned(machine: &Machine, request: &Request, holders: &[Holder], cpus
     let placed = try_place(machine, ALIGN, request, holders).unwrap();
     assert_eq!(placed.layout.cpus.to_string(), cpus, "{}", placed.why);
     assert!(placed.why.contains(why), "{}", placed.why);
+}
+
+#[test]
+fn a_job_with_one_thread_of_each_core_keeps_the_other_threads_from_later_jobs() {
+    let smt = machine(1, 1, 3, 2);
+    let one = |policy| Policy {
+        threads: ThreadsPerCore::One,
+        ..policy
+    };
+    let cpus = |kind, policy, request: &Request, holders: &[Holder]| {
+        let map = SlotMap::new(&smt, kind, &Cpus::default());
+        place(&smt, &map, policy, request, holders).map(|placed| placed.layout.cpus.to_string())
+    };
+    let whole = Request {
+        exclusive: true,
+        ..slots("0")
+    };
+    for (kind, policy, request, holders, expected) in [
+        (SlotKind::Core, one(PUBLISHED), slots("1-2"), vec![], "2,4"),
+        (SlotKind::Core, one(ALIGN), whole, vec![], "0,2,4"),
+        (SlotKind::Core, ALIGN, slots("0"), vec![busy("0,2")], "4-5"),
+        (
+            SlotKind::Logical,
+            one(PUBLISHED),
+            slots("0-1"),
+            vec![],
+            "0-1",
+        ),
+    ] {
+        assert_eq!(
+            cpus(kind, policy, &request, &holders).as_deref(),
+            Ok(expected)
+        );
+    }
+    assert!(cpus(SlotKind::Core, one(ALIGN), &slots("0-1"), &[busy("0,2")]).is_err());
+}
+
+#[test]
+fn each_numa_vnode_gives_its_own_count_unless_its_node_is_full() {
+    let two = machine(2, 1, 4, 1);
+    let request = Request {
+        in_domains: [(0, 1), (1, 2)].into(),
+        ..slots("0-2")
+    };
+    assert_aligned(&two, &request, &[], "0,4-5", "of its vnodes");
+    assert_aligned(&two, &request, &[busy("4-6")], "0-2", "of its vnodes");
+    let refusal = try_place(&two, ALIGN, &request, &[busy("1-6")]);
+    assert_eq!(refusal, Err(Refusal::TooFew { wanted: 3, free: 2 }));
 }
 
 #[test]

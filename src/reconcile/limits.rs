@@ -28,8 +28,10 @@ pub fn add_findings(node: &PbsNode, inspection: &mut Inspection) -> Result<()> {
         };
         let share = request(job, node.mom, inspection);
         let capacity = capacity.max(given.bytes);
-        let requested =
-            share.and_then(|share| limit::of_request(share, capacity, &inspection.host).ok()?);
+        let may_swap = given.allows_any_swap();
+        let requested = share.and_then(|share| {
+            limit::of_request(share, may_swap, capacity, &inspection.host).ok()?
+        });
         let wanted = requested.unwrap_or(given);
         let in_kernel = job.read_limits()?.memory;
         if !wanted.is_met_by(in_kernel) {

@@ -5,16 +5,16 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::Result;
 use clap::ValueEnum;
 use cpusetctl_linux::{machine::SlotKind, sets::Cpus};
-use cpusetctl_place::{MemoryNodes, Mode};
+use cpusetctl_place::{MemoryNodes, Mode, ThreadsPerCore};
 use serde::Serialize;
 use serde_json::{Value, json};
 use toml::de::DeValue;
 
 use super::{
-    DEFAULT_PATH, DefaultMemory, NodeAccess,
+    DEFAULT_PATH, DefaultMemory, NodeAccess, NodeResources,
     values::{
         absolute_path, addresses, cgroup_path, choice, count, cpus, default_memory, host_name,
-        optional, seconds, size, switch,
+        optional, seconds, size, switch, threads_per_core,
     },
 };
 
@@ -31,6 +31,8 @@ macro_rules! settings {
             pub path: PathBuf,
             /// Whether the file has the key `slots`. If it hasn't, `slots_for` may choose the kind.
             pub states_slots: bool,
+            /// Whether one reserved thread reserves its whole core: see `reserved_on`.
+            pub reserves_whole_cores: bool,
             /// Each queue that has a section, with all the settings of that queue's jobs.
             pub queues: Vec<(String, Settings)>,
         }
@@ -44,6 +46,7 @@ macro_rules! settings {
                     $($key: $default,)*
                     path: DEFAULT_PATH.into(),
                     states_slots: false,
+                    reserves_whole_cores: false,
                     queues: Vec::new(),
                 }
             }
@@ -73,12 +76,16 @@ settings! {
     mode: Mode = Mode::Exact, choice, as_word;
     /// What a slot's number stands for. Under OpenPBS, ask `slots_for` instead.
     slots: SlotKind = SlotKind::Os, choice, as_word;
+    /// Where a slot is a core, how many of that core's threads a job may use.
+    threads_per_core: ThreadsPerCore = ThreadsPerCore::All, threads_per_core, as_word_or_one;
     /// CPUs that no job gets. `reserved_on` adds the CPUs of `reserved_cores` to them.
     reserved: Cpus = Cpus::default(), cpus, as_is;
     /// How many cores no job gets, counted from the first in hwloc's order.
     reserved_cores: usize = 0, count, as_is;
     mems: MemoryNodes = MemoryNodes::All, choice, as_word;
     node_access: NodeAccess = NodeAccess::Shared, choice, as_word;
+    /// Who tells an OpenPBS server how large the node is.
+    node_resources: NodeResources = NodeResources::Server, choice, as_word;
     /// Whether a job's layout is written to the server. If the file doesn't say, `publishes` decides.
     publish: Option<bool> = None, optional(switch), as_is;
     /// The GPUs' PCI addresses, in the order of the numbers in `exec_gpus`.
@@ -89,6 +96,8 @@ settings! {
     /// Whether a job's request for memory is also its limit.
     limit_memory: bool = false, switch, as_is;
     default_memory: DefaultMemory = DefaultMemory::None, default_memory, as_word_or_bytes;
+    /// Whether a limited job that states no `vmem` may swap.
+    allow_swap: bool = false, switch, as_is;
     /// The bytes that are kept from all jobs together, for the system.
     reserved_memory: u64 = 0, size, as_is;
 
@@ -122,10 +131,12 @@ settings! {
 }
 
 /// The keys that a queue's section can have. Each affects only the job that it applies to.
-pub const QUEUE_KEYS: [&str; 5] = [
+pub const QUEUE_KEYS: [&str; 7] = [
+    "threads_per_core",
     "mems",
     "limit_memory",
     "default_memory",
+    "allow_swap",
     "hide_gpus",
     "job_summary",
 ];
@@ -144,6 +155,13 @@ fn as_word_or_bytes(default: &DefaultMemory) -> Value {
         DefaultMemory::None => json!("none"),
         DefaultMemory::Share => json!("share"),
         DefaultMemory::EachCpu(bytes) => json!(bytes),
+    }
+}
+
+fn as_word_or_one(threads: &ThreadsPerCore) -> Value {
+    match threads {
+        ThreadsPerCore::All => json!("all"),
+        ThreadsPerCore::One => json!(1),
     }
 }
 

@@ -46,13 +46,26 @@ pub enum NodeAccess {
     SingleJob,
 }
 
-/// The three settings about memory limits, for code that needs no others.
+/// Who tells an OpenPBS server the node's `ncpus`, `mem` and `ngpus`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum NodeResources {
+    /// The admin or the mom does.
+    Server,
+    /// We do, for the host as one vnode.
+    Host,
+    /// We do, with a vnode for each NUMA node.
+    Numa,
+}
+
+/// The settings about memory limits, for code that needs no others.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct MemoryRules {
     /// The setting `limit_memory`.
     pub limits: bool,
     /// The setting `default_memory`.
     pub default: DefaultMemory,
+    /// The setting `allow_swap`.
+    pub may_swap: bool,
     /// The setting `reserved_memory`, in bytes.
     pub reserved: u64,
 }
@@ -127,6 +140,7 @@ impl Settings {
         MemoryRules {
             limits: self.limit_memory,
             default: self.default_memory,
+            may_swap: self.allow_swap,
             reserved: self.reserved_memory,
         }
     }
@@ -170,8 +184,17 @@ impl Settings {
     }
 
     /// All the CPUs that are kept from jobs: those of `reserved`, and those of `reserved_cores`.
+    ///
+    /// Where a slot is a core, the rest of a half-reserved core would be a slot of its own. So with
+    /// `threads_per_core = 1` or `node_resources`, that rest is reserved too. Without either it
+    /// stays a slot, because the number of slots on the server includes it.
     pub fn reserved_on(&self, machine: &Machine) -> Cpus {
-        let cores: Vec<_> = machine.cores().take(self.reserved_cores).collect();
+        let takes_siblings = self.reserves_whole_cores && self.slots == SlotKind::Core;
+        let is_reserved = |(index, core): &(usize, Cpus)| {
+            *index < self.reserved_cores || takes_siblings && core.intersects(&self.reserved)
+        };
+        let cores = machine.cores().enumerate().filter(is_reserved);
+        let cores: Vec<_> = cores.map(|(_, core)| core).collect();
         Cpus::union_of(cores.iter().chain([&self.reserved]))
     }
 
@@ -179,9 +202,11 @@ impl Settings {
     ///
     /// If the file has the key `slots`, that decides. Otherwise a CPU is a whole core if cores have
     /// several threads and `ncpus` is at most the number of cores. For example, on 16 cores with 32
-    /// threads, `ncpus=16` counts cores and `ncpus=32` counts threads.
+    /// threads, `ncpus=16` counts cores and `ncpus=32` counts threads. A node that reports its own
+    /// size has no `ncpus` to go by.
     pub fn slots_for(&self, machine: &Machine, ncpus: Option<usize>) -> SlotKind {
-        let Some(ncpus) = ncpus.filter(|_| !self.states_slots) else {
+        let is_open = !self.states_slots && self.node_resources == NodeResources::Server;
+        let Some(ncpus) = ncpus.filter(|_| is_open) else {
             return self.slots;
         };
         let reserved = self.reserved_on(machine);
@@ -249,6 +274,7 @@ impl Settings {
             mode: self.mode,
             may_deviate: self.publishes(),
             mems: self.mems,
+            threads: self.threads_per_core,
         }
     }
 

@@ -10,11 +10,11 @@ use cpusetctl_linux::{
     problem::{ErrorKind, Subject},
     text,
 };
-use cpusetctl_place::Mode;
+use cpusetctl_place::{Mode, ThreadsPerCore};
 use serde::Serialize;
 
 use super::{
-    PUBLISH_CURE, Settings,
+    NodeResources, PUBLISH_CURE, Settings,
     file::{Entry, Fault, File, Scope, Section},
 };
 
@@ -71,7 +71,10 @@ impl File<'_> {
     /// The settings of `host`, without any queue's. Adds to `faults` what is wrong on that host.
     pub fn settings_of_host(&self, host: &str, faults: &mut Vec<Fault>) -> Settings {
         let entries = self.entries_for_host(host, faults);
-        let settings = apply(Settings::default(), &entries);
+        let mut settings = apply(Settings::default(), &entries);
+        // This is decided before any queue's section applies, since all queues share the node's slots.
+        settings.reserves_whole_cores = settings.threads_per_core == ThreadsPerCore::One
+            || settings.node_resources != NodeResources::Server;
         if let Some(cause) = settings.why_publishing_is_needed()
             && let Some((_, entry)) = entries.iter().rfind(|(_, entry)| entry.key == "publish")
         {

@@ -15,6 +15,7 @@ use cpusetctl_linux::{
     sets::{Cpus, MAX_NUMBER},
     size::parse_size,
 };
+use cpusetctl_place::ThreadsPerCore;
 use toml::de::DeValue as Value;
 
 use super::DefaultMemory;
@@ -74,9 +75,10 @@ pub fn absolute_path(value: &Value) -> Result<PathBuf> {
         .context("an absolute path")
 }
 
-/// A relative path that can't lead out of the directory that it is joined to.
+/// A relative path that can't lead out of the directory that it is joined to. It may have
+/// backslashes, as systemd's names do: `my\x2djobs.service`.
 pub fn cgroup_path(value: &Value) -> Result<PathBuf> {
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte);
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || br"/._-\".contains(&byte);
     let name = value.as_str().map(str::trim);
     let path = name
         .filter(|name| !name.is_empty() && name.bytes().all(plain))
@@ -144,6 +146,15 @@ pub fn default_memory(value: &Value) -> Result<DefaultMemory> {
             bytes => DefaultMemory::EachCpu(bytes),
         },
     })
+}
+
+pub fn threads_per_core(value: &Value) -> Result<ThreadsPerCore> {
+    let word = value.as_str().unwrap_or("").trim().to_ascii_lowercase();
+    match (word.as_str(), integer(value)) {
+        ("all", _) => Ok(ThreadsPerCore::All),
+        ("1", _) | (_, Some(1)) => Ok(ThreadsPerCore::One),
+        _ => bail!("1 or \"all\""),
+    }
 }
 
 pub fn seconds(value: &Value) -> Result<Duration> {

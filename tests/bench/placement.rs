@@ -60,6 +60,7 @@ impl Node {
             mode: Mode::Align,
             may_deviate: true,
             mems: placement::MemoryNodes::Local,
+            threads: cpusetctl_place::ThreadsPerCore::All,
         };
         placement::place(&self.machine, &self.map, policy, request, &[holder])
             .unwrap()

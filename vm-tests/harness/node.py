@@ -9,7 +9,7 @@ from .guest import FIRST, USER, Guest, Result, wait_for
 
 SETTINGS = "/etc/cpusetctl.toml"
 HISTORY = "/var/log/cpusetctl/history.jsonl"
-OTHER_CONTROLLERS = ["memory", "cpuacct", "devices"]
+OTHER_CONTROLLERS = ["memory", "cpuacct", "devices", "cpu"]
 # The defaults of `start_timeout` and `kill_timeout` together, in seconds.
 LONGEST_START = 50
 
@@ -234,6 +234,10 @@ class Node:
     def cached_vnode(self) -> str:
         """What OpenPBS's server last said of the host's own vnode, as JSON. Empty if it wasn't asked."""
         return self.guest.read(f"{STORE}/vnode.json", host=self.name) or ""
+
+    def cached_size(self) -> str:
+        """The size that the node has reported and then seen on the server, as JSON. Empty until then."""
+        return self.guest.read(f"{STORE}/size.json", host=self.name) or ""
 
     def cached_ncpus(self) -> dict[str, int]:
         """The `ncpus` that OpenPBS's server last gave for each of the host's vnodes."""

@@ -192,6 +192,14 @@ class OpenPbs(Cluster):
         self._undo.append(undo)
         self.qmgr(*commands)
 
+    def schedule_with_preemption(self, order: str) -> None:
+        """Adds the queue `urgent`. It stays, since the server keeps a queue that has jobs in its history."""
+        if self.client("qstat -Q urgent", check=False).status != 0:
+            # From a priority of 150 on, a queue's jobs preempt others.
+            self.qmgr("create queue urgent queue_type=execution,enabled=true,started=true,priority=200")
+        self.change(f"set sched preempt_order={order}", undo="unset sched preempt_order")
+        self.change("set server scheduling=true", undo="set server scheduling=false")
+
     def run_periodic_hook(self) -> None:
         """Makes the moms run the periodic hook now, by deleting the hook and installing it again.
 
@@ -267,6 +275,15 @@ class OpenPbs(Cluster):
 
     def restart_mom(self, node: Node, options: str = "") -> None:
         self._restart_mom(node)
+
+    def restart_mom_without_waiting(self, node: Node) -> None:
+        """For a mom whose vnodes won't all come back."""
+        self._stop_mom(node)
+        self._start_mom(node)
+
+    def restart_mom_as_new_node(self, node: Node) -> None:
+        """For a node that has been deleted on the server."""
+        self._restart_mom(node, f"create node {node.name}")
 
     def restart_mom_with_conf(self, node: Node, path: str) -> None:
         """Gives the mom, and no other program, `path` as its PBS_CONF_FILE."""

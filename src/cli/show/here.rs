@@ -1,5 +1,7 @@
 //! The part of `show` that is about this node.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use cpusetctl_inspect::audit::Kind;
 use cpusetctl_linux::{
@@ -8,7 +10,7 @@ use cpusetctl_linux::{
 };
 use cpusetctl_moms::{PbsNode, described, lookups::JobProcesses};
 use cpusetctl_node::{LocalJob, MomBehaviour, Phase, store::Record};
-use cpusetctl_pbs::{Answer, Flavor, JobId, Shown};
+use cpusetctl_pbs::{Answer, JobId, Shown};
 use serde::Serialize;
 
 use super::{
@@ -37,6 +39,8 @@ pub struct Row {
     published: Option<Cpus>,
     cpus: Cpus,
     mems: Mems,
+    /// The job's cgroup, as `/proc/PID/cgroup` names it. `None` for a job without a cpuset.
+    cgroup: Option<PathBuf>,
     /// `None` if neither the kernel nor the job's record says which GPUs the job has.
     gpus: Option<Gpus>,
     /// `None` for another user's job, and for a job without a cpuset.
@@ -44,8 +48,9 @@ pub struct Row {
     /// The server's letter for the job's state, if the server has answered.
     state: Option<String>,
     suspended: bool,
+    /// The numbers in OpenPBS's `exec_host` aren't CPU numbers, so the table leaves them out.
     #[serde(skip)]
-    flavor: Flavor,
+    has_slots: bool,
     verdict: &'static str,
     status: Status,
     source: &'static str,
@@ -107,6 +112,10 @@ pub fn tables(ink: Ink, rows: &[Row]) -> Result<String> {
         true => format!("\t{}", known(row.gpus.as_ref(), cell)),
         false => String::new(),
     };
+    let slots_of = |row: &Row| match row.has_slots {
+        true => format!("\t{}", cell(&row.slots)),
+        false => String::new(),
+    };
     let lines = rows.iter().enumerate().map(|(index, row)| {
         let published = cell(&row.published.clone().unwrap_or_default());
         let verdict = ink.paint(
@@ -120,13 +129,7 @@ pub fn tables(ink: Ink, rows: &[Row]) -> Result<String> {
         vec![
             picture::mark(ink, index),
             cell(&row.id),
-            cell(&row.user.as_deref().unwrap_or("")),
-            // The numbers in OpenPBS's `exec_host` aren't CPU numbers, so they would mislead.
-            if row.flavor == Flavor::OpenPbs {
-                cell(&"")
-            } else {
-                cell(&row.slots)
-            },
+            cell(&row.user.as_deref().unwrap_or("")) + &slots_of(row),
             published,
             cell(&row.cpus),
             cell(&row.mems) + &gpus_of(row),
@@ -138,7 +141,8 @@ pub fn tables(ink: Ink, rows: &[Row]) -> Result<String> {
         ]
     });
     let header = format!(
-        "\tJOB\tUSER\tSLOTS\tPUBLISHED\tCPUS\tMEMS{}\tPROCS\tVERDICT",
+        "\tJOB\tUSER{}\tPUBLISHED\tCPUS\tMEMS{}\tPROCS\tVERDICT",
+        if rows[0].has_slots { "\tSLOTS" } else { "" },
         if has_gpus { "\tGPUS" } else { "" }
     );
     let used = used::table(ink, rows.iter().map(|row| (&row.id, &row.used)))?;
@@ -249,7 +253,8 @@ pub fn row(
         },
         state: job.map(|job| job.state_letter.to_string()),
         suspended,
-        flavor: job.map(|job| job.flavor).unwrap_or_default(),
+        has_slots: behaviour.grants_slots,
+        cgroup: local.cgroup.as_ref().map(|it| it.name().to_owned()),
         verdict,
         used: match may_see {
             true => Used::read(local, limits.memory)?,

@@ -73,7 +73,7 @@ impl Holdings {
 
     /// The free CPUs, or `None` if an unplaced job makes it impossible to say which they are.
     pub fn free(&self, map: &SlotMap, for_jobs: &Cpus) -> Option<Cpus> {
-        let rest = for_jobs.without(&self.taken);
+        let rest = for_jobs.without(&map.whole_units(&self.taken));
         let units = map.units.iter().filter(|unit| unit.intersects(&rest));
         match self.unplaced.iter().map(|(_, count)| count).sum::<usize>() {
             0 => Some(rest),

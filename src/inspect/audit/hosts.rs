@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use compact_str::CompactString;
-use cpusetctl_pbs::{Flavor, ServerNode, same_host, short_name};
+use cpusetctl_pbs::{Flavor, ServerNode, same_host, short_name, why_no_job_fits};
 use smallvec::SmallVec;
 
 /// The records of one host. If two records have the same name, the later record counts.
@@ -92,6 +92,27 @@ impl<'a> HostRecords<'a> {
             .or(self.vnodes.get("").copied());
         record.map_or("", |record| &record.sharing)
     }
+}
+
+/// A node that is in service, but to which the scheduler can send no job.
+#[derive(Debug, serde::Serialize)]
+pub struct UnusableNode {
+    pub host: String,
+    pub reason: &'static str,
+}
+
+/// Finds such nodes in a listing of vnodes.
+pub fn unusable_nodes(vnodes: &[ServerNode]) -> Vec<UnusableNode> {
+    let by_host = HostRecords::by_host(vnodes, &mut HostNumbers::default());
+    let unusable = by_host.filter_map(|(_, records)| {
+        let parts = records.parts();
+        let reason = why_no_job_fits(&parts)?;
+        Some(UnusableNode {
+            host: parts[0].name.clone(),
+            reason,
+        })
+    });
+    unusable.collect()
 }
 
 /// Gives each host a number, counting from 0. `n1` and `n1.example.org` get the same number.

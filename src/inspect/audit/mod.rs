@@ -20,6 +20,7 @@ pub mod usage;
 pub use compare::compare;
 pub use cpusets::Cpuset;
 pub use finding::{Finding, Kind, LimitOrigin};
+pub use hosts::{UnusableNode, unusable_nodes};
 pub use job_record::{JobRecord, JobRecords};
 pub use outcome::{Audit, Sighting, UncheckedNode};
 pub use sides::{KernelSide, ListedCpuset, Scope, ServerSide};

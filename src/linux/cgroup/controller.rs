@@ -18,16 +18,18 @@ pub enum Controller {
     Memory,
     Cpuacct,
     Devices,
+    Cpu,
 }
 
 impl Controller {
-    pub const ALL: [Self; 3] = [Self::Memory, Self::Cpuacct, Self::Devices];
+    pub const ALL: [Self; 4] = [Self::Memory, Self::Cpuacct, Self::Devices, Self::Cpu];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Memory => "memory",
             Self::Cpuacct => "cpuacct",
             Self::Devices => "devices",
+            Self::Cpu => "cpu",
         }
     }
 
@@ -37,6 +39,7 @@ impl Controller {
             Self::Memory => "memory.limit_in_bytes",
             Self::Cpuacct => "cpuacct.usage",
             Self::Devices => "devices.deny",
+            Self::Cpu => "cpu.shares",
         }
     }
 
@@ -51,7 +54,7 @@ impl Controller {
         let own = cgroup.named(path);
         match self {
             Self::Memory => memory::is_under_a_limit(&own),
-            Self::Cpuacct => cpu::has_a_quota(&own),
+            Self::Cpuacct | Self::Cpu => cpu::has_a_quota(&own),
             // A job gets a devices cgroup only if the site has asked for that, with `hide_gpus`.
             Self::Devices => Ok(false),
         }

@@ -257,6 +257,23 @@ impl Hierarchy {
         Ok(given)
     }
 
+    /// On v2, enables the cpu controller for the jobs in the parent `name`. Returns whether they lacked
+    /// it until now. This can wait for systemd, so the caller must not hold the node's lock.
+    pub fn enable_weights(&self, name: &Path, deadline: Deadline) -> Result<bool> {
+        let (mut level, cpu) = (self.base(), Controller::Cpu.name());
+        if self.version != Version::V2 || self.parent(name).lists(SUBTREE_CONTROL, cpu)? {
+            return Ok(false);
+        }
+        if self.under_systemd {
+            scope::ask_for_cpu_controller(deadline)?;
+        }
+        for part in name {
+            level.enable_for_children(cpu)?;
+            level = level.child(part);
+        }
+        level.enable_for_children(cpu).map(|()| true)
+    }
+
     /// What `prepare` would return, but without changing anything. The sets are empty if that can't
     /// be known yet.
     pub fn available(&self, name: &Path) -> Result<CpusAndMems> {

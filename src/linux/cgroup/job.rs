@@ -112,6 +112,12 @@ impl JobCgroup {
         Ok(())
     }
 
+    /// Sets how much of a CPU the job gets while another job wants that CPU too.
+    pub fn set_weight(&self, owned_cpus: usize) -> Result<()> {
+        let cgroup = self.for_controller(Controller::Cpu);
+        cgroup.map_or(Ok(()), |cgroup| cpu::set_weight(&cgroup, owned_cpus))
+    }
+
     /// On v1, tests that directories can be made for these controllers, and removes them again.
     pub fn try_controllers(&self, controllers: &[Controller]) -> Result<()> {
         let made = self

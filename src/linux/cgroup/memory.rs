@@ -56,9 +56,18 @@ impl MemoryUsage {
 }
 
 impl MemoryLimit {
+    /// The value of `swap` for a job that may swap without bound.
+    pub const ANY_SWAP: u64 = u64::MAX;
+
+    pub fn allows_any_swap(self) -> bool {
+        self.swap >= Some(NO_LIMIT_FROM)
+    }
+
     /// Whether the kernel's limit equals this limit, allowing for rounding to whole pages.
     pub fn is_met_by(self, in_kernel: Option<Self>) -> bool {
-        let is_alike = |one: u64, other: u64| one.abs_diff(other) < LARGEST_PAGE;
+        let is_alike = |one: u64, other: u64| {
+            one.abs_diff(other) < LARGEST_PAGE || one.min(other) >= NO_LIMIT_FROM
+        };
         in_kernel.is_some_and(|given| {
             let swaps = self.swap.zip(given.swap);
             is_alike(self.bytes, given.bytes)
@@ -142,8 +151,7 @@ pub fn has_joint_limit(parent: &Cgroup, bytes: Option<u64>) -> Result<bool> {
     })
 }
 
-/// Sets the limit on all the jobs in `parent` together, or lifts it for `None`. The limit on swap
-/// doesn't change.
+/// Sets the limit on all the jobs in `parent` together, or lifts it for `None`. Swap gets no limit.
 ///
 /// To meet a lower limit the kernel first drops file cache. On v1 that can wait for a disk.
 pub fn set_joint_limit(parent: &Cgroup, bytes: Option<u64>) -> Result<()> {
@@ -155,6 +163,12 @@ pub fn set_joint_limit(parent: &Cgroup, bytes: Option<u64>) -> Result<()> {
     if !parent.exists() {
         parent.make_with_parents()?;
         count_children(parent)?;
+    }
+    // v1 refuses a limit above the one on memory and swap together, which OpenPBS's stock hook may
+    // have left on this parent.
+    let with_swap = parent.read_number(V1_WITH_SWAP)?;
+    if with_swap.is_some_and(|both| both < bytes.unwrap_or(NO_LIMIT_FROM)) {
+        parent.write(V1_WITH_SWAP, none)?;
     }
     let text = bytes.map_or(none.to_owned(), |bytes| bytes.to_string());
     parent.write(limit_file(parent), &text)?;

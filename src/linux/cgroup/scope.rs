@@ -79,6 +79,19 @@ pub(super) fn check_has_memory(scope: &Cgroup) -> Result<()> {
     ))
 }
 
+/// Has systemd give the running scope the cpu controller. `Delegate` can't be changed on a running
+/// scope, but stating the usual weight has the same effect.
+pub(super) fn ask_for_cpu_controller(deadline: Deadline) -> Result<()> {
+    let arguments = ["set-property", "--runtime", UNIT, "CPUWeight=100"];
+    let asked = child::run(Command::new("systemctl").args(arguments), deadline)?;
+    anyhow::ensure!(
+        asked.status == Some(0),
+        "systemctl set-property failed: {}",
+        asked.message
+    );
+    Ok(())
+}
+
 /// Whether systemd leaves the scope running when the kernel kills a process in it for lack of
 /// memory. If not, one job that exceeds its limit would end all jobs.
 pub fn outlives_an_oom_kill(deadline: Deadline) -> Result<bool> {

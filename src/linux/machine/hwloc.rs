@@ -137,6 +137,7 @@ fn describe(topology: &Topology, only_allowed: bool) -> Machine {
     let memory_node = |node: &&TopologyObject| MemoryNode {
         id: os_index(node),
         bytes: node.total_memory().saturating_sub(huge_page_pools(node)),
+        huge_bytes: huge_page_pools(node),
         usable: (node.total_memory() > 0 || !sizes_known)
             && (!only_allowed || topology.allowed_nodeset().is_set(os_index(node) as usize)),
         is_gpu: is_gpu(node),

@@ -67,6 +67,9 @@ pub struct MemoryNode {
     pub id: u32,
     /// The node's size, without its pools of huge pages.
     pub bytes: u64,
+    /// The bytes in the node's pools of huge pages.
+    #[serde(default)]
+    pub huge_bytes: u64,
     /// Whether the node has memory, and jobs may use it.
     pub usable: bool,
     pub is_gpu: bool,

@@ -66,6 +66,12 @@ impl SlotMap {
             .filter(|(_, unit)| unit.is_subset(&machine.usable))
     }
 
+    /// `cpus`, together with the rest of each unit that they are part of.
+    pub fn whole_units(&self, cpus: &Cpus) -> Cpus {
+        let touched = self.units.iter().filter(|unit| unit.intersects(cpus));
+        Cpus::union_of(touched.chain([cpus]))
+    }
+
     /// The word for units in a message, as in "4 cores" or "4 CPUs".
     pub fn noun(&self) -> &'static str {
         if self.kind == SlotKind::Core {

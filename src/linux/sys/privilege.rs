@@ -54,6 +54,8 @@ pub struct Inherited {
     /// Whether the calling OpenPBS hook keeps a task's environment out of the mom's log. The hook
     /// that release 1.0.1 stored on a server doesn't.
     pub hook_hides_environment: bool,
+    /// Whether OpenPBS's hook can set a vnode's size and a task's address space.
+    pub hook_sets_sizes: bool,
     /// Whether OpenPBS's hook sends the job's chunks on standard input, because they are too long
     /// for the command line.
     pub has_chunks_on_stdin: bool,
@@ -66,6 +68,7 @@ pub struct Inherited {
     pub exec_host: Option<String>,
     pub job_name: Option<String>,
     pub queue: Option<String>,
+    pub pvmem: Option<String>,
     pub walltime: Option<String>,
     pub exit_status: Option<i32>,
 }
@@ -85,6 +88,8 @@ pub fn start_clean() -> Inherited {
         exec_host: variable("CPUSETCTL_EXEC_HOST"),
         job_name: variable("CPUSETCTL_JOB_NAME"),
         queue: variable("CPUSETCTL_QUEUE"),
+        pvmem: variable("CPUSETCTL_PVMEM"),
+        hook_sets_sizes: variable("CPUSETCTL_HOOK_SETS_SIZES").is_some(),
         walltime: variable("CPUSETCTL_WALLTIME"),
         exit_status: variable("CPUSETCTL_EXIT_STATUS").and_then(|status| status.parse().ok()),
         hook_hides_environment: variable("CPUSETCTL_HOOK_HIDES_ENVIRONMENT").is_some(),

@@ -12,6 +12,7 @@ use cpusetctl_linux::{
 };
 use cpusetctl_node::{
     RunId,
+    health::{self, Health},
     start::{JobRequest, Move, NO_PUBLISHING, Origin},
     stop::{self, Cleanup, EndNotice, Outcome, Stop},
     store::{Description, Record},
@@ -41,10 +42,13 @@ impl JobEvent<'_> {
             self.observe();
             return Ok(None);
         }
+        stock_jobs::check_understood(self.node.settings)?;
         let request = self
             .prepare_request()
             .inspect_err(|error| self.node.note_failed_start(self.id, error, None))?;
+        let health = || Health::within(health::TIME_LIMIT, self.node);
         self.start(&request, Origin::Mom { leader: None })
+            .map_err(|error| health().blame_the_offer(error, &request.grant))
             .inspect_err(|error| self.node.note_failed_start(self.id, error, Some(&request)))
     }
 

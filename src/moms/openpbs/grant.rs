@@ -5,7 +5,7 @@ use anyhow::Result;
 use cpusetctl_linux::{
     machine::Machine,
     problem::{ErrorKind, NodeFault},
-    sets::{MAX_NUMBER, Mems},
+    sets::MAX_NUMBER,
     sys::Deadline,
 };
 use cpusetctl_node::{Basis, Grant, GrantedGpus, store::Cache};
@@ -15,7 +15,7 @@ use cpusetctl_pbs::{
     same_host,
 };
 use cpusetctl_place::Request;
-use cpusetctl_settings::NodeAccess;
+use cpusetctl_settings::{NodeAccess, NodeResources};
 
 use super::ncpus;
 use crate::PbsNode;
@@ -46,7 +46,11 @@ pub fn grant(node: &PbsNode, vnodes: &Vnodes, host: &str) -> Result<Grant> {
     let has_numa_vnodes = here.iter().any(|chunk| chunk.index.is_some());
     let machine = has_numa_vnodes.then(|| node.store.machine()).transpose()?;
     let sharing = kept_sharing(node).unwrap_or_default();
-    let mut request = request(&here, host, &vnodes.place, &sharing, machine.as_ref());
+    let mut request = request(&here, host, &vnodes.place, &sharing);
+    if let Some(machine) = &machine {
+        let is_ours = node.settings.node_resources == NodeResources::Numa;
+        add_numa_vnodes(&mut request, &here, machine, is_ours);
+    }
     request.exclusive |= node.settings.node_access == NodeAccess::SingleJob;
     let holds_no_cpus = here.iter().all(|chunk| chunk.ncpus == 0)
         && !takes_whole_host(&here, host, &vnodes.place, &sharing);
@@ -80,23 +84,35 @@ fn chunks_here(vnodes: &Vnodes, host: &str) -> Result<Vec<Chunk>> {
 /// Builds the request for placement. OpenPBS has no core numbers, so the slots `0..count` only
 /// carry the count. A job with no CPUs on this host may use all the host's CPUs, but keeps none
 /// from other jobs.
-fn request(
-    chunks: &[Chunk],
-    host: &str,
-    place: &str,
-    sharing: &str,
-    machine: Option<&Machine>,
-) -> Request {
+fn request(chunks: &[Chunk], host: &str, place: &str, sharing: &str) -> Request {
     let count: usize = chunks.iter().map(|chunk| chunk.ncpus).sum();
-    let numa_vnodes = chunks
-        .iter()
-        .filter(|chunk| chunk.ncpus > 0)
-        .filter_map(|chunk| machine?.domains.get(chunk.index?));
     Request {
         slots: (0..count.clamp(1, MAX_NUMBER as usize) as u32).collect(),
         exclusive: count == 0 || takes_whole_host(chunks, host, place, sharing),
         memory: memory_of(chunks).resident(),
-        near: Mems::union_of(numa_vnodes.map(|domain| &domain.nodes)),
+        ..Request::default()
+    }
+}
+
+/// Asks for each NUMA vnode's CPUs on that vnode's NUMA node.
+///
+/// In the vnodes that we or the stock hook make, the N of `HOST[N]` is the kernel's number for the NUMA
+/// node. In a site's own vnodes it counts the host's NUMA nodes from 0. The two differ where the kernel
+/// leaves numbers out.
+fn add_numa_vnodes(request: &mut Request, chunks: &[Chunk], machine: &Machine, are_ours: bool) {
+    let domains = &machine.domains;
+    for chunk in chunks.iter().filter(|chunk| chunk.ncpus > 0) {
+        let Some(number) = chunk.index else { continue };
+        let by_count = Some(number).filter(|&number| !are_ours && number < domains.len());
+        let by_kernel = || {
+            domains
+                .iter()
+                .position(|it| it.nodes.contains(number as u32))
+        };
+        if let Some(index) = by_count.or_else(by_kernel) {
+            *request.in_domains.entry(index).or_default() += chunk.ncpus;
+            request.near = request.near.union(&domains[index].nodes);
+        }
     }
 }
 
@@ -147,7 +163,8 @@ mod tests {
     fn summary(exec_vnode: &str, place: &str) -> (usize, bool, u64, String) {
         let machine = machine::from_description("pack:2 numa:1(indexes=0,8) core:2 pu:1").unwrap();
         let chunks = exec_vnode::parse(exec_vnode).unwrap();
-        let request = request(&chunks, "n", place, "", Some(&machine));
+        let mut request = request(&chunks, "n", place, "");
+        add_numa_vnodes(&mut request, &chunks, &machine, false);
         (
             request.slots.len(),
             request.exclusive,
@@ -166,6 +183,17 @@ mod tests {
             summary("(n[1]:ncpus=2+n[0]:mem=1kb)", ""),
             (2, false, 1024, "8".to_owned())
         );
+    }
+
+    #[test]
+    fn our_own_vnodes_go_by_the_kernels_numbers() {
+        let machine = machine::from_description("pack:3 numa:1(indexes=0,2,4) pu:4").unwrap();
+        let chunks = exec_vnode::parse("(n[2]:ncpus=1+n[4]:ncpus=2)+(n[2]:ncpus=2)").unwrap();
+        for (are_ours, expected) in [(true, vec![(1, 3), (2, 2)]), (false, vec![(2, 5)])] {
+            let mut request = Request::default();
+            add_numa_vnodes(&mut request, &chunks, &machine, are_ours);
+            assert_eq!(Vec::from_iter(request.in_domains), expected);
+        }
     }
 
     #[test]

@@ -20,6 +20,7 @@ use cpusetctl_node::{
 use cpusetctl_pbs::{
     Answer, Job, JobId, MomsJobs, ServerNode,
     exec_vnode::Vnodes,
+    parse_size,
     report::{Flags, Report, Reported},
 };
 use cpusetctl_settings::Settings;
@@ -31,15 +32,16 @@ use super::{
     grant, ncpus,
     restart::Restarts,
     service::{self, Change},
-    stock_jobs,
+    stock_jobs, vnodes,
 };
 use crate::{
     PbsNode, mom_config,
     summary::{self, MomsFacts},
 };
 
-/// How long a job's summary waits for the server. The mom does nothing else meanwhile.
-const SUMMARY_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a job's summary or the mom's start waits for the server. The mom does nothing else
+/// meanwhile.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Event {
@@ -53,6 +55,7 @@ pub enum Event {
     End,
     Abort,
     Periodic,
+    Startup,
 }
 
 /// One call from the Python hook, with what the hook has passed.
@@ -80,6 +83,10 @@ pub struct Hook<'a> {
     pub is_checkpointed: bool,
     /// The hook can change a task's environment without the mom logging all of it.
     pub hides_environment: bool,
+    /// The hook knows the lines `size` and `rlimit`. The hooks before release 1.4.0 don't.
+    pub sets_sizes: bool,
+    /// The job's `pvmem`, at a launch.
+    pub pvmem: Option<&'a str>,
 }
 
 impl Hook<'_> {
@@ -93,6 +100,9 @@ impl Hook<'_> {
         invalid_settings: Option<anyhow::Error>,
         answer: &mut String,
     ) -> Result<()> {
+        if self.event == Event::Startup {
+            return self.startup(answer);
+        }
         self.take_over_stock_jobs()?;
         let deadline = self.node.settings.start_deadline();
         self.confine_job_from_checkpoint(deadline)?;
@@ -102,6 +112,18 @@ impl Hook<'_> {
             Event::Periodic => self.periodic(invalid_settings.is_none(), deadline, answer),
             _ => self.job_event(deadline, answer),
         }
+    }
+
+    /// Reports the host's size. The server need not be up for that. But if the server has another name
+    /// for this host, the report would make a second node with the same CPUs.
+    fn startup(&self, answer: &mut String) -> Result<()> {
+        let (node, deadline) = (self.node, Deadline::after(PATIENCE));
+        let lines = vnodes::lines_at_startup(node, self.moms_name)?;
+        let own = || grant::look_up_natural_vnode(node, &node.host, deadline).ok()?;
+        if !lines.is_empty() && own().is_none_or(|own| self.has_moms_name(&own)) {
+            *answer += &lines;
+        }
+        Ok(())
     }
 
     /// A new job can't be placed until its neighbours' CPUs are known, so a failure here fails
@@ -168,17 +190,42 @@ impl Hook<'_> {
             Event::Launch => event.attach(self.pid, false),
             Event::Attach => event.attach(self.pid, true).map(|_| None),
             Event::Suspend => event.suspend().map(|()| None),
-            Event::Resume | Event::Resize => event.resume(),
+            Event::Resume => event.resume(),
+            // OpenPBS lets no hook set anything at a resize, and would requeue a job that is starting.
+            // So the job's next task or the next clean-up publishes the new layout.
+            Event::Resize => event.resume().map(|_| None),
             Event::Epilogue if !event.is_on_first_node() => {
                 self.epilogue_on_sister(id, answer).map(|()| None)
             }
             Event::Epilogue | Event::End | Event::Abort => self.end(&event, answer).map(|()| None),
-            Event::Periodic => Ok(None),
+            Event::Periodic | Event::Startup => Ok(None),
         };
         if let Some(record) = record.with_context(|| format!("job {id}"))? {
             self.publish_record(id, &record, answer);
+            self.replace_moms_measure(id, &record, answer)?;
         }
         Ok(())
+    }
+
+    /// The mom takes `vmem` for address space, which for many programs is far more than they use.
+    /// It sets `RLIMIT_AS` to a job's `vmem`, and kills a job whose `resources_used.vmem` is above it.
+    /// With `limit_memory` and `accounting`, the cgroup's limit and figures replace both.
+    fn replace_moms_measure(&self, id: &JobId, record: &Record, answer: &mut String) -> Result<()> {
+        let has_vmem = self.vnodes.exec_vnode.contains(":vmem=");
+        if !(has_vmem && record.placement.memory_limit.is_some() && self.gives_final_figures()) {
+            return Ok(());
+        }
+        if self.event == Event::Begin {
+            self.publish_usage(id, true, answer)?;
+        } else if self.event == Event::Launch && self.sets_sizes {
+            let pvmem = self.pvmem.map(parse_size).transpose()?;
+            *answer += &format!("rlimit as {}\n", pvmem.map_or(-1, i128::from));
+        }
+        Ok(())
+    }
+
+    fn gives_final_figures(&self) -> bool {
+        self.node.settings.accounting && accounting::has_event(self.node.mom.home())
     }
 
     /// A sister is any of a job's nodes but the first. It can tell the job's owner nothing until the
@@ -213,7 +260,7 @@ impl Hook<'_> {
         let is_limited = granted.contains(":vmem=") || would_limit_mem && granted.contains(":mem=");
         // `pvmem` is not among the job's chunks, so the server has to be asked.
         let has_pvmem = || {
-            let server = self.node.mom.server(Deadline::after(SUMMARY_PATIENCE));
+            let server = self.node.mom.server(Deadline::after(PATIENCE));
             let answers = server.answers(&[id]).ok()?;
             Some(answers.get(id)?.found()?.memory.states_pvmem())
         };
@@ -233,6 +280,12 @@ impl Hook<'_> {
     ) -> Result<()> {
         let moms_jobs = self.job_ids();
         let own_vnode = self.refresh_vnode(deadline);
+        if let Err(error) = self.publish_size(own_vnode.as_ref(), deadline, answer) {
+            syslog::warning(&format!(
+                "the node's size is not reported: {}",
+                text::message(&error)
+            ));
+        }
         let report = self.clean_up(&moms_jobs, deadline, answer);
         // This comes before the error is passed on, because a node whose clean-up fails may well have
         // to leave service.
@@ -332,8 +385,7 @@ impl Hook<'_> {
         moms_jobs: &[JobId],
         answer: &mut String,
     ) -> Result<()> {
-        let will_get_final_figures =
-            self.node.settings.accounting && accounting::has_event(self.node.mom.home());
+        let will_get_final_figures = self.gives_final_figures();
         for job in &report.jobs {
             if moms_jobs.contains(&job.id) && !job.cpus.is_empty() && !job.flags.not_ready {
                 *answer += &self.layout_lines(&job.id, &job.cpus, &job.mems);
@@ -359,9 +411,26 @@ impl Hook<'_> {
     /// Puts the node's report on the vnode that has the mom's name, but only if that vnode exists. The
     /// server would otherwise create a vnode of that name.
     fn publish_report(&self, report: &Report, own_vnode: Option<&ServerNode>, answer: &mut String) {
-        if own_vnode.is_some_and(|own| own.vnode.eq_ignore_ascii_case(self.moms_name)) {
+        if own_vnode.is_some_and(|own| self.has_moms_name(own)) {
             *answer += &format!("node cpusets {report}\n");
         }
+    }
+
+    fn publish_size(
+        &self,
+        own_vnode: Option<&ServerNode>,
+        deadline: Deadline,
+        answer: &mut String,
+    ) -> Result<()> {
+        if let Some(own) = own_vnode.filter(|own| self.sets_sizes && self.has_moms_name(own)) {
+            *answer +=
+                &vnodes::lines_for_a_change(self.node, own, &self.node.mom.server(deadline))?;
+        }
+        Ok(())
+    }
+
+    fn has_moms_name(&self, vnode: &ServerNode) -> bool {
+        vnode.vnode.eq_ignore_ascii_case(self.moms_name)
     }
 
     fn job_ids(&self) -> Vec<JobId> {

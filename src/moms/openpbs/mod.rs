@@ -11,9 +11,11 @@ mod ncpus;
 mod restart;
 pub mod service;
 pub mod sites_epilogue;
+mod size;
 pub mod stock_hook;
 pub mod stock_hosts;
-mod stock_jobs;
+pub mod stock_jobs;
+pub mod vnodes;
 
 use std::path::PathBuf;
 
@@ -74,7 +76,7 @@ impl Mom for OpenPbs<'_> {
         Policy {
             mode: Mode::Align,
             may_deviate: true,
-            mems: self.settings.mems,
+            ..self.settings.policy()
         }
     }
 
@@ -83,10 +85,12 @@ impl Mom for OpenPbs<'_> {
         Some(format!("the hook {name}"))
     }
 
-    /// The wiring is never broken, because a mom whose hook is missing or disabled still starts
-    /// jobs.
+    /// A mom whose hook is missing or disabled still starts jobs. Only the jobs of another hook can
+    /// keep ours from starting any.
     fn broken_wiring(&self) -> Option<&'static str> {
-        None
+        let is_blocked = self.settings.mode != Mode::Observe
+            && stock_jobs::check_understood(self.settings).is_err();
+        is_blocked.then_some("jobs run in cgroups that cpusetctl does not understand")
     }
 
     fn server_view(&self, deadline: Deadline) -> Box<dyn ServerView> {
@@ -133,7 +137,13 @@ impl PbsMom for OpenPbs<'_> {
     }
 
     fn foreign_jobs(&self, node: &Node) -> Result<Vec<LocalJob>> {
-        stock_jobs::not_taken_over(node)
+        let (mut jobs, ours) = (stock_jobs::not_taken_over(node)?, node.ids()?);
+        jobs.retain(|job| !ours.contains(&job.id));
+        Ok(jobs)
+    }
+
+    fn why_no_job_comes(&self, node: &PbsNode, deadline: Deadline) -> Option<&'static str> {
+        vnodes::why_none_takes_a_job(node, deadline)
     }
 
     fn is_wired(&self) -> bool {

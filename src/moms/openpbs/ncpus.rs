@@ -6,8 +6,9 @@
 use std::collections::BTreeMap;
 
 use cpusetctl_linux::{machine::SlotKind, sys::Deadline};
-use cpusetctl_pbs::{ServerNode, exec_vnode::Chunk, same_host};
+use cpusetctl_pbs::{ServerNode, exec_vnode::Chunk};
 
+use super::vnodes;
 use crate::PbsNode;
 
 /// Asks the server for `ncpus` if the store doesn't know the vnode of one of `chunks`. The chunks
@@ -28,7 +29,7 @@ pub fn refresh(node: &PbsNode, host: &str, deadline: Deadline) -> bool {
     let is_current = |kept: &BTreeMap<String, usize>| {
         let names = kept.keys().map(String::as_str);
         let listed = node.mom.server(deadline).vnodes_named(names);
-        listed.is_ok_and(|vnodes| of_host(&vnodes, host) == *kept)
+        listed.is_ok_and(|vnodes| by_vnode(&vnodes) == *kept)
     };
     if !kept.as_ref().is_some_and(is_current) {
         list_anew(node, host, deadline);
@@ -43,21 +44,19 @@ fn matters(node: &PbsNode) -> bool {
     !node.settings.states_slots && node.store.machine().is_ok_and(may_be_cores)
 }
 
-/// Lists the whole cluster, because nothing else shows which vnodes a host has. If the server
-/// doesn't answer, the stored numbers stay.
+/// If the server doesn't answer, the stored numbers stay.
 fn list_anew(node: &PbsNode, host: &str, deadline: Deadline) {
-    let found = of_host(
-        &node.mom.server(deadline).vnodes().unwrap_or_default(),
-        host,
-    );
+    let listed = vnodes::of_host(&node.mom.server(deadline), host);
+    let found = by_vnode(&listed.unwrap_or_default());
     if !found.is_empty() {
         node.store.keep_ncpus(&found);
     }
 }
 
-fn of_host(vnodes: &[ServerNode], host: &str) -> BTreeMap<String, usize> {
-    let is_here =
-        |vnode: &&ServerNode| same_host(&vnode.name, host) || same_host(&vnode.vnode, host);
-    let ncpus = |vnode: &ServerNode| (vnode.vnode.clone(), vnode.np.unwrap_or(0));
-    vnodes.iter().filter(is_here).map(ncpus).collect()
+fn by_vnode(vnodes: &[ServerNode]) -> BTreeMap<String, usize> {
+    let ncpus = |vnode: &ServerNode| vnode.np.filter(|_| !vnode.is_stale()).unwrap_or(0);
+    vnodes
+        .iter()
+        .map(|vnode| (vnode.vnode.clone(), ncpus(vnode)))
+        .collect()
 }

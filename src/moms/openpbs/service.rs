@@ -5,7 +5,9 @@
 //! `cpusetctl: `. The server keeps the comment, so it outlives a reboot of the node.
 
 use anyhow::Result;
-use cpusetctl_pbs::{Server, ServerNode, same_host};
+use cpusetctl_pbs::{Server, ServerNode};
+
+use super::vnodes;
 
 const OURS: &str = "cpusetctl: ";
 /// Separates our part of a comment from the admin's, as in `cpusetctl: bad | rack 4`.
@@ -34,10 +36,10 @@ pub fn changes(
     {
         return Ok(Vec::new());
     }
-    let vnodes = server.vnodes()?;
-    Ok(vnodes
+    // Any change would make the server take a Stale vnode for a live one.
+    Ok(vnodes::of_host(server, host)?
         .iter()
-        .filter(|vnode| same_host(&vnode.name, host))
+        .filter(|vnode| !vnode.is_stale())
         .filter_map(|vnode| change(vnode, fault))
         .collect())
 }

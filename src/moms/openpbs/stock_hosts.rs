@@ -100,6 +100,27 @@ impl Hosts {
         self.decide(&mut |list| has(list, host), &|list| has(list, vntype)) == Some(true)
     }
 
+    /// The same set, with each list of types replaced by the names of the hosts that have such a
+    /// `vntype`. `typed_hosts` has the name and the `vntype` of each host that has one.
+    pub fn by_name(&self, typed_hosts: &[(String, String)]) -> Self {
+        match self {
+            Self::Typed(_) => {
+                let usual = self.include(None, None);
+                let differing = typed_hosts
+                    .iter()
+                    .filter(|(_, it)| self.include(None, Some(it)) != usual);
+                let names = Vec::from_iter(differing.filter_map(|(name, _)| host_pattern(name)));
+                let hosts = Self::Named(joined_if_many(names));
+                if usual { hosts.complement() } else { hosts }
+            }
+            Self::Not(hosts) => hosts.by_name(typed_hosts).complement(),
+            Self::Both(both) => both[0]
+                .by_name(typed_hosts)
+                .and(both[1].by_name(typed_hosts)),
+            Self::All(_) | Self::Named(_) => self.clone(),
+        }
+    }
+
     /// Returns false only if the set is plainly empty.
     pub fn may_include_any(&self) -> bool {
         let unknown = |list: &[Pattern]| list.is_empty().then_some(false);
@@ -158,6 +179,16 @@ pub fn items(list: &Value) -> Vec<String> {
 pub fn host_pattern(item: &str) -> Option<Pattern> {
     let is_range = item.contains("..");
     Pattern::of_fnmatch(item.split('.').next().filter(|_| !is_range)?)
+}
+
+/// Joins the names of many hosts into patterns that fit exactly those hosts. Up to 64 stay as they are,
+/// so that each can get a section of its own.
+pub fn joined_if_many(names: Vec<Pattern>) -> Vec<Pattern> {
+    if names.len() > 64 {
+        Pattern::joined(&names)
+    } else {
+        names
+    }
 }
 
 fn named(items: &[String]) -> Hosts {

@@ -197,6 +197,7 @@ pub fn grant(job: &Job, host: &Host, settings: &Settings) -> Grant {
         near: gpus_to_be_near
             .map(|gpus| numa_nodes_of(&job.id, gpus, settings))
             .unwrap_or_default(),
+        ..Request::default()
     };
     Grant {
         holds_no_cpus: false,

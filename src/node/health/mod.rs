@@ -11,6 +11,7 @@
 //!    fault is mended. So the node reports a fault for a while, and then reports none until a
 //!    start fails again.
 
+mod offer;
 mod retry;
 
 use std::{
@@ -139,6 +140,7 @@ impl<'a> Health<'a> {
                 exclusive: request.exclusive,
             }),
             (Some(NodeFault::Name), _) => Some(Fault::Name(node.host.clone())),
+            (Some(NodeFault::Offer), _) => Some(Fault::Offer),
             (Some(NodeFault::Permission), _) => Some(Fault::Permission),
             (Some(NodeFault::SecondMom), _) => Some(Fault::SecondMom(node.mom.home().path.clone())),
             _ => Some(Fault::Kernel),

@@ -28,6 +28,7 @@ impl Health<'_> {
             Fault::Placement { slots, exclusive } => {
                 return self.retry_placement(slots, *exclusive);
             }
+            Fault::Offer => return self.retry_offer(),
             Fault::Name(name) => self.retry_name(name),
             Fault::Permission => self.retry_permission(),
             Fault::Clients(id) => self.retry_clients(id),

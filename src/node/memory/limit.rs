@@ -30,8 +30,16 @@ pub fn for_all_jobs(machine: &Machine, rules: MemoryRules) -> Result<u64> {
 }
 
 /// The limit for a job that has asked for `share`, or `None` if the job has asked for no memory.
-/// The job may swap only what its `vmem` adds to its `mem`. `capacity` is from `for_all_jobs`.
-pub fn of_request(share: Share, capacity: u64, host: &str) -> Result<Option<MemoryLimit>> {
+/// `capacity` is from `for_all_jobs`.
+///
+/// A job that states `vmem` may swap what that adds to its `mem`. Any other job may swap without
+/// bound if it `may_swap`, and otherwise not at all.
+pub fn of_request(
+    share: Share,
+    may_swap: bool,
+    capacity: u64,
+    host: &str,
+) -> Result<Option<MemoryLimit>> {
     if share.mem > capacity {
         return Err(NodeFault::NotThisNode.mark(ErrorKind::Input.error(
             format!("it asks for {} of memory on {host}, which has {}mb for jobs", size(share.mem), capacity >> 20),
@@ -39,10 +47,10 @@ pub fn of_request(share: Share, capacity: u64, host: &str) -> Result<Option<Memo
         )));
     }
     let bytes = share.resident().min(capacity).max(FLOOR);
-    let swap = if share.mem > 0 {
-        share.vmem.saturating_sub(bytes)
-    } else {
-        0
+    let swap = match share {
+        Share { vmem: 0, .. } => swap_without_vmem(may_swap),
+        Share { mem: 0, .. } => 0,
+        Share { vmem, .. } => vmem.saturating_sub(bytes),
     };
     Ok((share.resident() > 0).then_some(MemoryLimit {
         bytes,
@@ -50,24 +58,29 @@ pub fn of_request(share: Share, capacity: u64, host: &str) -> Result<Option<Memo
     }))
 }
 
-/// The limit for a job that has asked for no memory. The job has `cpus` CPUs, and the node has
-/// `all_cpus` CPUs for jobs.
+fn swap_without_vmem(may_swap: bool) -> u64 {
+    if may_swap { MemoryLimit::ANY_SWAP } else { 0 }
+}
+
+/// The limit for a job that has asked for no memory. The node has `all_cpus` CPUs for jobs, and the
+/// job has `cpus` of them. `None` stands for a job that has the node to itself, and so all its memory.
 pub(crate) fn by_default(
-    default: DefaultMemory,
+    rules: MemoryRules,
     capacity: u64,
-    cpus: usize,
+    cpus: Option<usize>,
     all_cpus: usize,
 ) -> Option<MemoryLimit> {
-    let bytes = match default {
-        DefaultMemory::None => return None,
-        DefaultMemory::Share => {
+    let bytes = match (rules.default, cpus) {
+        (DefaultMemory::None, _) => return None,
+        (_, None) => capacity,
+        (DefaultMemory::Share, Some(cpus)) => {
             (u128::from(capacity) * cpus as u128 / all_cpus.max(1) as u128) as u64
         }
-        DefaultMemory::EachCpu(bytes) => bytes.saturating_mul(cpus as u64),
+        (DefaultMemory::EachCpu(bytes), Some(cpus)) => bytes.saturating_mul(cpus as u64),
     };
     Some(MemoryLimit {
         bytes: bytes.min(capacity).max(FLOOR),
-        swap: Some(0),
+        swap: Some(swap_without_vmem(rules.may_swap)),
     })
 }
 
@@ -88,6 +101,7 @@ mod tests {
                     mem: mem << 20,
                     vmem: vmem << 20,
                 },
+                false,
                 1000 << 20,
                 "n1",
             )
@@ -120,16 +134,40 @@ mod tests {
     fn a_default_goes_by_the_jobs_cpus_and_stays_within_the_node() {
         use DefaultMemory::{EachCpu, Share};
         for (default, cpus, expected) in [
-            (DefaultMemory::None, 2, None),
-            (Share, 2, Some(250)),
-            (Share, 8, Some(1000)),
-            (EachCpu(200 << 20), 2, Some(400)),
-            (EachCpu(200 << 20), 8, Some(1000)),
-            (EachCpu(1), 2, Some(32)),
+            (DefaultMemory::None, Some(2), None),
+            (DefaultMemory::None, None, None),
+            (Share, Some(2), Some(250)),
+            (Share, Some(8), Some(1000)),
+            (EachCpu(200 << 20), Some(2), Some(400)),
+            (EachCpu(200 << 20), Some(8), Some(1000)),
+            (EachCpu(1), Some(2), Some(32)),
+            (EachCpu(1), None, Some(1000)),
         ] {
-            let limit = in_megabytes(by_default(default, 1000 << 20, cpus, 8));
+            let rules = MemoryRules {
+                default,
+                ..MemoryRules::default()
+            };
+            let limit = in_megabytes(by_default(rules, 1000 << 20, cpus, 8));
             assert_eq!(limit, expected.map(|bytes| (bytes, 0)), "{default:?}");
         }
+    }
+
+    #[test]
+    fn allow_swap_lets_a_job_swap_unless_it_states_vmem() {
+        let any = MemoryLimit::ANY_SWAP;
+        for (mem, vmem, swap) in [(FLOOR, 0, any), (FLOOR, FLOOR + 5, 5), (0, FLOOR, 0)] {
+            let limit = of_request(Share { mem, vmem }, true, 1 << 30, "n1").unwrap();
+            assert_eq!(limit.unwrap().swap, Some(swap), "{mem} {vmem}");
+        }
+        let rules = MemoryRules {
+            default: DefaultMemory::Share,
+            may_swap: true,
+            ..MemoryRules::default()
+        };
+        assert_eq!(
+            by_default(rules, 1 << 30, Some(1), 2).unwrap().swap,
+            Some(any)
+        );
     }
 
     #[test]

@@ -217,6 +217,8 @@ impl ServerView for ModelMom {
             let listed = (server.jobs.iter()).filter(|(_, job)| job.state.holds_slots());
             NodeListing {
                 jobs: listed.map(|(&number, _)| id(number)).collect(),
+                memory: None,
+                gpus: 0,
                 slot_count: None,
             }
         })

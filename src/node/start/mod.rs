@@ -123,6 +123,12 @@ impl Node<'_> {
         drop(gate);
 
         joint::set_or_lift(self, snapshot.capacity, snapshot.controllers.rules.reserved)?;
+        if record.placement.holds_no_cpus
+            && let Err(error) = controllers::enable_weights(self, deadline)
+        {
+            let (id, cause) = (&request.id, text::cause(&error));
+            syslog::warning(&format!("job {id}: it won't yield to other jobs: {cause}"));
+        }
         // Hiding GPUs needs CAP_SYS_ADMIN, which is dropped once this job's GPUs are hidden. But
         // OpenPBS's periodic hook can have several restarted jobs to confine in one call, and so
         // keeps the capability.

@@ -197,8 +197,9 @@ fn limit_for_same_run(
         .as_ref()
         .ok()
         .filter(|_| purpose.is_resume());
-    let resized =
-        share.and_then(|&share| limit::of_request(share, snapshot.capacity, &request.host).ok()?);
+    let may_swap = so_far.allows_any_swap();
+    let of_share = |&share| limit::of_request(share, may_swap, snapshot.capacity, &request.host);
+    let resized = share.and_then(|share| of_share(share).ok()?);
     Some(resized.unwrap_or(so_far))
 }
 
@@ -215,15 +216,10 @@ fn limit_for_new_run(snapshot: &Snapshot, request: &JobRequest) -> Result<Option
     }
     let share = grant.share.as_ref().map_err(|unknown| unknown.explain())?;
     let all_cpus = snapshot.map.usable_units(&snapshot.machine).count();
-    let cpus = if grant.holds_no_cpus {
-        1
-    } else if grant.request.exclusive {
-        all_cpus
-    } else {
-        grant.request.slots.len()
-    };
-    let requested = limit::of_request(*share, capacity, &request.host)?;
-    Ok(requested.or_else(|| limit::by_default(rules.default, capacity, cpus, all_cpus)))
+    let has_whole_node = grant.request.exclusive && !grant.holds_no_cpus;
+    let cpus = (!has_whole_node).then_some(grant.request.slots.len());
+    let requested = limit::of_request(*share, rules.may_swap, capacity, &request.host)?;
+    Ok(requested.or_else(|| limit::by_default(rules, capacity, cpus, all_cpus)))
 }
 
 /// Places the job once for each set of GPUs in `choices`. Returns the set whose GPUs come nearest
@@ -303,7 +299,8 @@ fn place(
         && grant.basis != Basis::Slots
         && !grant.request.exclusive
     {
-        let usable = machine.usable.intersection(&record.placement.layout.cpus);
+        let present = snapshot.map.whole_units(&record.placement.layout.cpus);
+        let usable = machine.usable.intersection(&present);
         if let Ok(placed) = place_on(&Machine {
             usable,
             ..machine.clone()

@@ -32,6 +32,7 @@ struct Decision {
 
 const fn new_run(origin: Origin) -> Purpose {
     let rules = MemoryRules {
+        may_swap: false,
         limits: false,
         default: DefaultMemory::None,
         reserved: 0,
@@ -537,6 +538,7 @@ fn a_job_gets_its_ticket_only_if_it_is_still_as_it_was_placed() {
 
 fn limited(default: DefaultMemory) -> Snapshot {
     let rules = MemoryRules {
+        may_swap: false,
         limits: true,
         default,
         reserved: 0,

@@ -38,6 +38,8 @@ pub enum Fault {
     Clients(String),
     /// Another mom has jobs on this node. The path is the home of the mom whose start failed.
     SecondMom(PathBuf),
+    /// The server offers more memory or GPUs than the node has for jobs.
+    Offer,
     /// Anything else: the lock, `/run` or the cgroups.
     Kernel,
 }

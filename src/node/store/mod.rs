@@ -78,6 +78,8 @@ pub enum Cache {
     Ncpus,
     /// The name and the `sharing` of the host's own vnode, as an OpenPBS server last told them.
     Vnode,
+    /// With `node_resources`: the node's size as an OpenPBS server has last taken it from us.
+    Size,
     /// The controllers that the running Torque mom manages by itself.
     MomsControllers,
     /// The inode of the systemd scope that was last found to outlive a kill for memory.
@@ -102,6 +104,7 @@ impl Cache {
             Self::Settings => "settings.toml",
             Self::Ncpus => "ncpus.json",
             Self::Vnode => "vnode.json",
+            Self::Size => "size.json",
             Self::MomsControllers => "moms-controllers.json",
             Self::ScopeSurvivesOom => "scope.json",
             Self::Privacy => "show-other-users.json",

@@ -219,6 +219,14 @@ impl Record {
         }
     }
 
+    /// The number of the CPUs that the job has to itself.
+    pub(crate) fn owned_cpus(&self) -> usize {
+        match self.placement.holds_no_cpus {
+            true => 0,
+            false => self.placement.layout.cpus.len(),
+        }
+    }
+
     /// The job's GPUs, if all other GPUs are hidden from it.
     pub fn only_gpus(&self) -> Option<&Gpus> {
         let placement = &self.placement;

@@ -14,16 +14,18 @@ use cpusetctl_linux::{
 };
 use cpusetctl_moms::{
     PbsMom,
-    openpbs::{HOOK, OpenPbs, accounting, named_home, service, sites_epilogue, stock_hook},
+    openpbs::{
+        HOOK, OpenPbs, accounting, named_home, service, sites_epilogue, stock_hook, stock_jobs,
+    },
     programs::Programs,
 };
-use cpusetctl_pbs::{MomHome, Server, conf};
+use cpusetctl_pbs::{MomHome, Server, ServerNode, conf, same_host};
 use cpusetctl_settings as settings;
 use cpusetctl_settings::Settings;
 
 const SCRIPT: &str = include_str!("../../../hooks/openpbs/hook.py");
 const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
-                          execjob_resize,execjob_end,execjob_abort,exechost_periodic";
+                          execjob_resize,execjob_end,execjob_abort,exechost_periodic,exechost_startup";
 /// The resources that we create, each with its flags. The first three show a job's layout, and only
 /// a mom can set them. `cpusets` holds a node's report.
 const RESOURCES: [(&str, &str); 4] = [
@@ -46,12 +48,15 @@ struct Step {
     input: Option<String>,
 }
 
+#[derive(Default)]
 pub struct Done {
     /// The commands that were run, or would be, as an admin would type them.
     pub commands: Vec<String>,
     pub notes: Vec<String>,
     /// Why some of the work is not done.
     pub unfinished: Option<anyhow::Error>,
+    /// What the admin has to do before anything can be set up. The notes are then a settings file.
+    pub next_step: Option<String>,
 }
 
 /// Installs or updates our hook. With `takes_over`, the stock hook is also switched off.
@@ -61,12 +66,22 @@ pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
     let home = &servers_home(&mom.home);
     rivals::check_configs(home).context("nothing was changed")?;
     let rivals = stock_hook::enabled(home)?;
-    let same_settings = stock_settings::translate_all(&rivals);
-    if !takes_over && let Err(error) = rivals::check_leaves_cpusets_alone(home) {
+    stock_jobs::check_understood(mom.settings).context("nothing was changed")?;
+    let same_settings = match rivals.is_empty() {
+        true => Vec::new(),
+        false => stock_settings::translate_all(&rivals, &typed_hosts(&server)?),
+    };
+    if takes_over {
+        rivals::check_vnodes_outlive_take_over(&rivals, mom.settings)
+            .context("nothing was changed")?;
+    } else if let Some(name) = stock_hook::manager_of(home, "cpuset")? {
         return Ok(Done {
-            commands: Vec::new(),
             notes: same_settings,
-            unfinished: Some(error.context("nothing was changed")),
+            next_step: Some(format!(
+                "nothing was changed, because the hook {name} manages cpusets. The printed settings mean the same as its config. Put them into {} on every node and here, and then run cpusetctl setup --take-over",
+                mom.settings.path.display()
+            )),
+            ..Done::default()
         });
     }
     let steps = wire(&server, &programs, mom)?;
@@ -83,6 +98,13 @@ pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
         programs.main.display()
     ));
     Ok(done)
+}
+
+/// The name and the `vntype` of each host that has one.
+fn typed_hosts(server: &Server) -> Result<Vec<(String, String)>> {
+    let is_typed = |it: &ServerNode| same_host(&it.vnode, &it.name) && !it.vntype.is_empty();
+    let typed = server.vnodes()?.into_iter().filter(is_typed);
+    Ok(typed.map(|host| (host.name, host.vntype.into())).collect())
 }
 
 /// Finds the server's home. `PBS_MOM_HOME` can set the mom's home apart from the server's. The
@@ -202,8 +224,8 @@ fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<
         .collect();
     Ok(Done {
         commands,
-        notes: Vec::new(),
         unfinished,
+        ..Done::default()
     })
 }
 

@@ -2,8 +2,12 @@
 
 use anyhow::Result;
 use cpusetctl_linux::problem::ErrorKind;
-use cpusetctl_moms::openpbs::stock_hook::{configs, manager_of};
+use cpusetctl_moms::openpbs::{
+    stock_hook::{configs, manager_of},
+    stock_hosts::Hosts,
+};
 use cpusetctl_pbs::MomHome;
+use cpusetctl_settings::{self as settings, File, Settings, review};
 use serde_json::Value;
 
 /// Fails if a config that is meant for the stock hook isn't valid JSON. `stock_hook::enabled`
@@ -31,6 +35,29 @@ pub fn check_leaves_cpusets_alone(mom: &MomHome) -> Result<()> {
         format!("the hook {name} manages cpusets too, and the two would undo each other's work"),
         "on the server's host, cpusetctl setup prints the settings that mean the same, and cpusetctl setup --take-over switches that hook off",
     ))
+}
+
+/// Fails if one of `hooks` makes NUMA vnodes, and the settings would make none. Those vnodes would all
+/// turn Stale at their mom's next start, which can be months after the take-over.
+pub fn check_vnodes_outlive_take_over(
+    hooks: &[(String, Value)],
+    settings: &Settings,
+) -> Result<()> {
+    let makes_vnodes = |(_, config): &&(String, Value)| {
+        Hosts::of_switch(&config["vnode_per_numa_node"], false).may_include_any()
+    };
+    let text = settings::read(&settings.path)?;
+    let goes_on = !review::lines_with(&File::parse(&text), "node_resources", "numa").is_empty();
+    match hooks.iter().find(makes_vnodes) {
+        Some((name, _)) if !goes_on => Err(ErrorKind::Input.error(
+            format!(
+                "the hook {name} makes a vnode for each NUMA node, and {} has no node_resources = \"numa\", so no job would run after a mom's next start",
+                settings.path.display()
+            ),
+            "put the settings that cpusetctl setup prints into that file, on every node and here",
+        )),
+        _ => Ok(()),
+    }
 }
 
 #[cfg(test)]

@@ -71,6 +71,11 @@ impl Hierarchy {
         bail!("a unit test has no cgroups but those that it makes")
     }
 
+    /// The fake kernel runs nothing, so it has no use for weights.
+    pub fn enable_weights(&self, _: &Path, _: Deadline) -> Result<bool> {
+        Ok(false)
+    }
+
     pub fn prepare(&self, parent: &Path, _: Deadline) -> Result<CpusAndMems> {
         self.available(parent)
     }
@@ -155,6 +160,10 @@ impl JobCgroup {
             ..limits.clone()
         };
         self.set_state(state);
+        Ok(())
+    }
+
+    pub fn set_weight(&self, _: usize) -> Result<()> {
         Ok(())
     }
 

@@ -15,24 +15,19 @@ pub struct Exceptions {
     pub undecided: Vec<Pattern>,
 }
 
-/// Returns the patterns in all the set's lists of names, and the patterns in all its lists of
-/// types.
-pub fn patterns(hosts: &Hosts) -> (Vec<&Pattern>, Vec<&Pattern>) {
+/// Returns the patterns in all the set's lists of names.
+fn patterns(hosts: &Hosts) -> Vec<&Pattern> {
     match hosts {
-        Hosts::All(_) => Default::default(),
-        Hosts::Named(list) => (list.iter().collect(), Vec::new()),
-        Hosts::Typed(list) => (Vec::new(), list.iter().collect()),
+        Hosts::All(_) | Hosts::Typed(_) => Vec::new(),
+        Hosts::Named(list) => list.iter().collect(),
         Hosts::Not(hosts) => patterns(hosts),
-        Hosts::Both(both) => {
-            let [one, other] = both.each_ref().map(patterns);
-            ([one.0, other.0].concat(), [one.1, other.1].concat())
-        }
+        Hosts::Both(both) => both.iter().flat_map(patterns).collect(),
     }
 }
 
 pub fn exceptions(hosts: &Hosts) -> Exceptions {
     let (usual, mut found) = (hosts.include(None, None), Exceptions::default());
-    for pattern in patterns(hosts).0 {
+    for pattern in patterns(hosts) {
         let (mut parts, mut splits) = (vec![pattern.clone()], 0);
         while let Some(part) = parts.pop() {
             match on_all_of(hosts, &part) {

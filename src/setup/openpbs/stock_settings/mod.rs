@@ -6,39 +6,38 @@ mod exceptions;
 use std::collections::{BTreeMap, BTreeSet};
 
 use cpusetctl_linux::{sets::Cpus, text};
-use cpusetctl_moms::openpbs::stock_hosts::{self, HOST_LISTS, Hosts, TYPE_LIST};
+use cpusetctl_moms::openpbs::{
+    stock_hosts::{self, HOST_LISTS, Hosts, TYPE_LIST},
+    stock_jobs,
+};
 use cpusetctl_pbs::parse_size;
 use cpusetctl_settings::{MAX_SECTIONS, Settings, review::Pattern};
 use serde_json::Value;
 
-use self::exceptions::{exceptions, patterns};
+use self::exceptions::exceptions;
 
 /// Advice on keys that have no counterpart. A hint applies to every key that ends with its name.
-const HINTS: [(&str, &str); 8] = [
-    (
-        "vnode_per_numa_node",
-        "such vnodes are honoured but not made: define them with pbs_mom -s insert",
-    ),
+const HINTS: [(&str, &str); 5] = [
     ("devices.allow", "all devices but other GPUs are open"),
-    ("reserve_percent", "add it to reserved_memory"),
+    ("reserve_percent", "TO DO: add it to reserved_memory"),
+    (
+        "memsw.default",
+        "with allow_swap, a job without vmem may swap without bound",
+    ),
     ("soft_limit", "limits are hard or off"),
     (
-        "manage_rlimit_as",
-        "if sched_config has vmem among its resources, the mom limits each process's address space to it, and nothing lifts that limit",
-    ),
-    (
-        "online_offlined_nodes",
-        "a node that was taken out always comes back by itself",
-    ),
-    ("periodic_resc_update", "it comes with accounting"),
-    (
-        "discover_gpus",
-        "set each node's ngpus with qmgr; cpusetctl doctor gives the line",
+        "hugetlb.enabled",
+        "the node reports hpmem, but a job's huge pages have no limit",
     ),
 ];
-/// Up to this many hosts get a section each. If there are more, their names are joined into
-/// patterns.
-const MAX_SINGLE_HOSTS: usize = 64;
+/// Keys that need no setting, because cpusetctl always does what they ask for when they are on.
+const ALWAYS_ON: [&str; 5] = [
+    "online_offlined_nodes",
+    "periodic_resc_update",
+    "discover_gpus",
+    "manage_rlimit_as",
+    "cpu.enabled",
+];
 
 /// A setting whose value is `there` on `hosts`, and `elsewhere` on all other hosts.
 struct Choice {
@@ -52,6 +51,7 @@ struct Choice {
 
 struct Translation<'a> {
     config: &'a Value,
+    typed_hosts: &'a [(String, String)],
     /// The config's keys that have not been translated yet, such as `memory.default`.
     left: BTreeMap<String, Value>,
     choices: Vec<Choice>,
@@ -59,28 +59,29 @@ struct Translation<'a> {
 }
 
 /// Returns the lines of one settings file. If there are several hooks, the lines of all but the
-/// first are commented out.
-pub fn translate_all(hooks: &[(String, Value)]) -> Vec<String> {
+/// first are commented out. `typed_hosts` has the name and the `vntype` of each host that has one.
+pub fn translate_all(hooks: &[(String, Value)], typed_hosts: &[(String, String)]) -> Vec<String> {
     let mut lines = Vec::new();
     for (name, config) in hooks {
         let mark = if lines.is_empty() { "" } else { "# " };
-        let its = translate(name, config).into_iter();
+        let its = translate(name, config, typed_hosts).into_iter();
         lines.extend(its.map(|line| text::printable(&format!("{mark}{line}"))));
     }
     lines
 }
 
-fn translate(hook: &str, config: &Value) -> Vec<String> {
+fn translate(hook: &str, config: &Value, typed_hosts: &[(String, String)]) -> Vec<String> {
     let mut file = Translation {
         config,
+        typed_hosts,
         left: flatten(config),
         choices: Vec::new(),
         comments: Vec::new(),
     };
     file.name_odd_hosts();
     file.placement();
+    file.node_size();
     file.limits();
-    file.name_types();
     let sections = file.sections();
     file.name_the_rest();
     let mut lines = vec![format!(
@@ -151,7 +152,7 @@ impl Translation<'_> {
     fn set(&mut self, key: &'static str, hosts: &Hosts, there: &str, default: &str) {
         self.choices.push(Choice {
             key,
-            hosts: hosts.clone(),
+            hosts: hosts.by_name(self.typed_hosts),
             there: there.to_owned(),
             elsewhere: default.to_owned(),
             is_default: true,
@@ -188,25 +189,47 @@ impl Translation<'_> {
             self.name_limits_without_cpusets(&confined);
         }
         self.set("mode", &confined.complement(), "\"observe\"", "\"exact\"");
-        for (key, setting) in [
-            ("cgroup_prefix", "cgroup_parent"),
-            ("kill_timeout", "kill_timeout"),
-        ] {
-            if let Some(value) = self.convert(key, setting, |value| Some(value.clone())) {
-                self.set(setting, &Hosts::All(true), &value, "");
-            }
+        let prefix = self.left.entry("cgroup_prefix".to_owned());
+        prefix.or_insert("pbs_jobs".into());
+        if let Some(path) = self.convert("cgroup_prefix", "cgroup_parent", jobs_parent) {
+            self.set("cgroup_parent", &Hosts::All(true), &path, "");
+        }
+        if let Some(seconds) = self.convert("kill_timeout", "kill_timeout", |it| Some(it.clone())) {
+            self.set("kill_timeout", &Hosts::All(true), &seconds, "");
         }
         let threads = self.switch("use_hyperthreads", false);
-        let cores = match threads.include(None, None) {
-            true => "\"core\"",
-            false => "\"core\" # a job gets all threads of its cores, not one of each",
-        };
-        let logical = threads.and(self.switch("ncpus_are_cores", false).complement());
-        self.set_always("slots", &logical, "\"logical\"", cores);
+        let logical = (threads.clone()).and(self.switch("ncpus_are_cores", false).complement());
+        self.set_always("slots", &logical, "\"logical\"", "\"core\"");
+        self.set("threads_per_core", &threads.complement(), "1", "\"all\"");
         let is_fenced = self.switch("cpuset.mem_fences", cpuset.may_include_any());
         self.set_always("mems", &is_fenced, "\"local\"", "\"all\"");
         if let Some(cpus) = self.convert("cpuset.exclude_cpus", "reserved", cpu_list) {
             self.set("reserved", &Hosts::All(true), &cpus, "");
+        }
+    }
+
+    /// The stock hook reports the size of each host that it runs on.
+    fn node_size(&mut self) {
+        let (reporting, split) = (
+            Hosts::of_hook(self.config),
+            self.switch("vnode_per_numa_node", false),
+        );
+        let key = "node_resources";
+        // This key has three values. That of a host which no list names goes to the top of the file,
+        // and each of the others into sections.
+        let mut kinds = [
+            (
+                reporting.clone().and(split.clone().complement()),
+                "\"host\"",
+            ),
+            (reporting.clone().and(split), "\"numa\""),
+            (reporting.complement(), "\"server\""),
+        ];
+        kinds.sort_by_key(|(hosts, _)| !hosts.include(None, None));
+        let [(_, usual), others @ ..] = &kinds;
+        self.set(key, &Hosts::All(*usual != "\"server\""), usual, "");
+        for (hosts, value) in others {
+            self.set(key, hosts, value, usual);
         }
     }
 
@@ -216,12 +239,12 @@ impl Translation<'_> {
         let soft = Hosts::of_switch(&self.config["cgroup"]["memory"]["soft_limit"], false);
         let limited = memory.clone().and(soft.complement());
         if limited.may_include_any() {
-            let on = match swap.include(None, None) {
-                true => "true",
-                false => "true # a job can then swap only what its vmem adds, not without bound",
-            };
-            self.set("limit_memory", &limited, on, "false");
+            self.set("limit_memory", &limited, "true", "false");
+            let may_swap = limited.clone().and(self.hosts_with_swap(swap));
+            self.set("allow_swap", &may_swap, "true", "false");
             let with_default = limited.and(self.switch("memory.enforce_default", true));
+            // A job that has its hosts to itself always gets all their memory.
+            self.left.remove("memory.exclhost_ignore_default");
             if !with_default.may_include_any() {
                 self.left.remove("memory.default");
             } else if let Some(size) = self.convert("memory.default", "default_memory", size) {
@@ -239,6 +262,20 @@ impl Translation<'_> {
         self.set("accounting", &Hosts::All(counts), "true", "false");
     }
 
+    /// The hosts on which the stock hook lets a job without `vmem` swap. `counting` are the hosts on
+    /// which its controller `memsw` is on.
+    fn hosts_with_swap(&mut self, counting: Hosts) -> Hosts {
+        let has_default = self.switch("memsw.enforce_default", true);
+        // Such a job gets `memsw.default` bytes of swap. We can give only none or any.
+        let is_none = self.left.get("memsw.default").is_none_or(is_blank);
+        let is_off = self
+            .left
+            .remove("memory.swappiness")
+            .is_some_and(|it| it == 0);
+        let without = counting.and(has_default).and(Hosts::All(is_none));
+        without.or(Hosts::All(is_off)).complement()
+    }
+
     /// Returns a section for each pattern of hosts that need other values than the lines at the top
     /// of the file.
     fn sections(&mut self) -> Vec<String> {
@@ -246,11 +283,9 @@ impl Translation<'_> {
         for choice in &self.choices {
             let line = choice.line(!choice.hosts.include(None, None));
             let line = without_comment(&line);
-            let mut found = exceptions(&choice.hosts);
-            if found.patterns.len() > MAX_SINGLE_HOSTS {
-                found.patterns = Pattern::joined(&found.patterns);
-            }
-            let names = found.patterns.iter().map(Pattern::as_written);
+            let found = exceptions(&choice.hosts);
+            let patterns = stock_hosts::joined_if_many(found.patterns);
+            let names = patterns.iter().map(Pattern::as_written);
             for name in BTreeSet::from_iter(names.map(str::to_ascii_lowercase)) {
                 sections.entry(name).or_default().push(line.to_owned());
             }
@@ -272,38 +307,13 @@ impl Translation<'_> {
         lines.flatten().collect()
     }
 
-    /// Adds a TO DO for each `vntype` that needs other values. We can't write such a section,
-    /// because only the server knows which hosts have that `vntype`.
-    fn name_types(&mut self) {
-        let mut needs = BTreeMap::<&str, BTreeSet<String>>::new();
-        for choice in &self.choices {
-            let (names, types) = patterns(&choice.hosts);
-            for vntype in types {
-                let hosts = names.iter().map(|name| Some(name.shortest_name()));
-                let changed = std::iter::once(None).chain(hosts).find_map(|host| {
-                    let is_there = |vntype| choice.hosts.include(host.as_deref(), vntype);
-                    let example = vntype.shortest_name();
-                    Some(is_there(Some(&example))).filter(|&typed| typed != is_there(None))
-                });
-                if let Some(is_there) = changed {
-                    let line = without_comment(&choice.line(is_there)).to_owned();
-                    needs.entry(vntype.as_written()).or_default().insert(line);
-                }
-            }
-        }
-        self.comments.extend(needs.into_iter().map(|(vntype, lines)| {
-            format!(
-                "TO DO: if pbsnodes -av shows hosts whose vntype is {vntype}, give each a section with {}",
-                Vec::from_iter(lines).join(" and ")
-            )
-        }));
-    }
-
     fn name_limits_without_cpusets(&mut self, confined: &Hosts) {
         for controller in ["memory", "devices"] {
             let its =
                 Hosts::of_hook(self.config).and(Hosts::of_controller(self.config, controller));
-            let lost = its.and(confined.clone().complement());
+            let lost = its
+                .and(confined.clone().complement())
+                .by_name(self.typed_hosts);
             if lost.include(None, None) || !exceptions(&lost).patterns.is_empty() {
                 self.comments.push(format!(
                     "no counterpart: {controller} on hosts without cpuset: those only observe, and so limit nothing"
@@ -345,6 +355,8 @@ impl Translation<'_> {
     }
 
     fn name_the_rest(&mut self) {
+        self.left
+            .retain(|key, value| !(ALWAYS_ON.contains(&key.as_str()) && *value == true));
         let (blank, set): (Vec<_>, Vec<_>) =
             self.left.iter().partition(|(_, value)| is_blank(value));
         for (key, value) in set {
@@ -363,6 +375,18 @@ impl Translation<'_> {
 
 fn without_comment(line: &str) -> &str {
     line.split(" # ").next().unwrap_or(line)
+}
+
+/// The parent of the stock hook's jobs. The hook escapes its prefix as systemd does in a unit's name.
+fn jobs_parent(prefix: &Value) -> Option<Value> {
+    let escape = |(index, byte): (usize, u8)| match byte {
+        b'/' => "-".to_owned(),
+        b'.' if index > 0 => ".".to_owned(),
+        _ if byte.is_ascii_alphanumeric() || byte == b'_' => char::from(byte).to_string(),
+        _ => format!("\\x{byte:02x}"),
+    };
+    let unit: String = prefix.as_str()?.bytes().enumerate().map(escape).collect();
+    Some(format!("{unit}.service/{}", stock_jobs::PARENT).into())
 }
 
 fn cpu_list(cpus: &Value) -> Option<Value> {

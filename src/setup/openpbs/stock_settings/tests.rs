@@ -1,11 +1,11 @@
 use cpusetctl_place::Mode;
-use cpusetctl_settings::{File, HostPattern, review};
+use cpusetctl_settings::{File, HostPattern, NodeResources, review};
 use serde_json::json;
 
 use super::*;
 
 fn settings(config: Value) -> (Settings, String) {
-    let file = translate("hook", &config).join("\n");
+    let file = translate("hook", &config, &[]).join("\n");
     (Settings::parse(&file).unwrap(), file)
 }
 
@@ -21,7 +21,7 @@ fn each_key_becomes_a_setting_or_is_named() {
             "memsw": {"enabled": false, "reserve_amount": "64MB"},
         },
     }));
-    let expected = "cgroup_parent = 'pbs_jobs'\nslots = 'logical'\nmems = 'all'\nreserved = '0,8-9'\nkill_timeout = 0.5\n\
+    let expected = "cgroup_parent = 'pbs_jobs.service/jobid'\nnode_resources = 'host'\nallow_swap = true\nslots = 'logical'\nmems = 'all'\nreserved = '0,8-9'\nkill_timeout = 0.5\n\
         limit_memory = true\ndefault_memory = '256mb'\nreserved_memory = '1gb'\naccounting = true";
     assert_eq!(found, Settings::parse(expected).unwrap());
     for key in [
@@ -41,19 +41,25 @@ fn each_key_becomes_a_setting_or_is_named() {
 #[test]
 fn a_key_that_is_left_out_has_the_hooks_own_default_and_a_bad_value_is_named() {
     let (found, file) = settings(json!({
-        "cgroup_prefix": "../x",
+        "cgroup_prefix": 7,
         "cgroup": {"cpuset": {"enabled": true}, "memory": {"enabled": true, "soft_limit": true, "reserve_amount": "much"}},
     }));
     assert_eq!(
         found,
-        Settings::parse("slots = 'core'\nmems = 'local'\naccounting = true").unwrap()
+        Settings::parse("slots = 'core'\nthreads_per_core = 1\nnode_resources = 'host'\nmems = 'local'\naccounting = true").unwrap()
     );
     assert_eq!(file.matches("# no counterpart").count(), 3, "{file}");
 }
 
 /// Returns the hosts for which the printed file gives settings that pass `test`.
 fn hosts_where(config: &Value, hosts: &str, test: fn(&Settings) -> bool) -> String {
-    let text = translate("hook", config).join("\n");
+    let typed = [
+        ("g1", "gpu"),
+        ("g2.example.org", "gpu"),
+        ("old1", "no_cgroups"),
+    ];
+    let typed = typed.map(|(host, vntype)| (host.to_owned(), vntype.to_owned()));
+    let text = translate("hook", config, &typed).join("\n");
     let file = File::parse(&text);
     let (faults, doubts) = review::faults_anywhere(&file, "head");
     assert!(faults.is_empty() && doubts.is_empty(), "{text}");
@@ -137,6 +143,47 @@ fn each_controller_and_switch_goes_by_its_own_hosts() {
 }
 
 #[test]
+fn lists_of_vntypes_become_sections_for_the_hosts_that_have_them() {
+    let config = json!({
+        "exclude_vntypes": ["no_cgroups"], "vnode_per_numa_node": "vntype in: gpu", "exclude_hosts": ["g2"],
+        "cgroup": {"cpuset": {"enabled": true}, "devices": {"enabled": "vntype not in: __*"}},
+    });
+    let with = |test| hosts_where(&config, "n1 g1 g2 old1", test);
+    assert_eq!(with(confines), "n1 g1");
+    assert_eq!(with(|its| its.hide_gpus), "g1 g2 old1");
+    assert_eq!(with(|its| its.node_resources == NodeResources::Host), "n1");
+    assert_eq!(with(|its| its.node_resources == NodeResources::Numa), "g1");
+}
+
+#[test]
+fn a_job_without_vmem_may_swap_unless_the_hook_gave_it_none() {
+    for (memory, memsw, expected) in [
+        (json!({}), json!({"enabled": false}), true),
+        (json!({"swappiness": 0}), json!({}), false),
+        (json!({}), json!({"enabled": true, "default": "0B"}), false),
+        (json!({}), json!({"enabled": true, "default": "1GB"}), true),
+        (
+            json!({}),
+            json!({"enabled": true, "enforce_default": false}),
+            true,
+        ),
+    ] {
+        let mut config = json!({"cgroup": {"memory": memory, "memsw": memsw}});
+        config["cgroup"]["memory"]["enabled"] = json!(true);
+        assert_eq!(settings(config.clone()).0.allow_swap, expected, "{config}");
+    }
+}
+
+#[test]
+fn jobs_stay_under_the_prefix_as_systemd_spells_it() {
+    let (found, _) = settings(json!({"cgroup_prefix": "../my-jobs", "cgroup": {}}));
+    assert_eq!(
+        found.cgroup_parent.to_str(),
+        Some(r"\x2e.-my\x2djobs.service/jobid")
+    );
+}
+
+#[test]
 fn any_mix_of_lists_gives_each_host_what_the_hook_gave_it() {
     let mut random = fastrand::Rng::with_seed(1);
     let names = Vec::from_iter((2..64u32).map(|number| format!("{number:b}")[1..].to_owned()));
@@ -188,8 +235,6 @@ fn what_the_file_can_not_say_is_named_and_no_value_is_cut() {
         },
     }));
     for words in [
-        "vntype is no_cgroups, give each a section with mode = \"observe\"",
-        "vntype is gpu, give each a section with hide_gpus = true",
         "some of the hosts n* need a section with mode = \"exact\"",
         "\"a,b\" in exclude_hosts fits no host",
         "no counterpart: memory on hosts without cpuset",
@@ -208,6 +253,6 @@ fn two_hooks_give_one_valid_file() {
             json!({"cgroup": {"cpuset": {"enabled": true}}}),
         )
     };
-    let file = translate_all(&[hook("one"), hook("other")]).join("\n");
+    let file = translate_all(&[hook("one"), hook("other")], &[]).join("\n");
     assert!(Settings::parse(&file).is_ok() && file.contains("config of other"));
 }
