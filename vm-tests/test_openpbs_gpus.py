@@ -58,9 +58,8 @@ def test_the_stock_hooks_jobs_run_on_after_a_takeover_and_undo_brings_it_back(cl
     assert (audit["findings"], audit["unchecked"], node.picture().count(".")) == ([], 2, 1)
     assert (shown["cpus"], shown["memory_limit"]) == (old.placement().cpus, 200 << 20)
 
-    printed = node.cpusetctl("setup", check=False)
-    assert printed.status == 3 and "--take-over" in printed.stderr and "manage_rlimit_as" in printed.stdout
-    settings = printed.stdout.replace('"pbs_jobs"', '"torque"')
+    # With another parent than the printed one, the old jobs stay where they are and new ones go there.
+    settings = node.cpusetctl("setup").stdout.replace('"pbs_jobs.service/jobid"', '"torque"')
     guest.write("/etc/cpusetctl.toml", settings)
     assert f"set hook {STOCK} enabled = false" in node.cpusetctl("setup --take-over").stdout
     for hook in STOCK, "cpusetctl":

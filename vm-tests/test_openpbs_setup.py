@@ -69,14 +69,47 @@ def enable_idle_stock_hook(cluster):
     cluster.wait_for_hook(STOCK)
 
 
-def test_setup_and_doctor_refuse_the_stock_hook_while_it_manages_cpusets(cluster):
+def test_while_the_stock_hook_manages_cpusets_setup_only_prints_settings_and_doctor_objects(cluster):
     enable_idle_stock_hook(cluster)
 
-    refusal = cluster.first.cpusetctl("setup", check=False)
+    printed = cluster.first.cpusetctl("setup")
 
-    assert refusal.status != 0
-    assert f"the hook {STOCK} manages cpusets too" in refusal.stderr
+    assert f"nothing was changed, because the hook {STOCK} manages cpusets" in printed.stderr
+    assert 'cgroup_parent = "pbs_jobs.service/jobid"' in printed.stdout
+    assert cluster.first.cpusetctl("setup --check", check=False).status == 1
     assert [faults(node) for node in cluster.nodes] == [["other hooks"], ["other hooks"]]
+
+
+def test_a_take_over_that_would_lose_numa_vnodes_is_refused_and_vntypes_become_sections(cluster):
+    enable_idle_stock_hook(cluster)
+    cluster.configure_stock_hook(cpuset=True, vnode_per_numa_node=True, run_only_on_hosts=[], enabled="vntype in: a")
+    resource = "node tg037 resources_available.vntype"
+    cluster.change(f"set {resource}=a", undo=f"unset {resource}")
+
+    refusal = cluster.first.cpusetctl("setup --take-over", check=False)
+
+    assert (refusal.status, 'no node_resources = "numa"' in refusal.stderr) == (2, True), refusal
+    printed = cluster.first.cpusetctl("setup").stdout
+    assert '[node."tg037"]\nmode = "exact"\nnode_resources = "numa"' in printed, printed
+    cluster.qmgr(f"set hook {STOCK} enabled=false")
+    cluster.wait_for_hook(STOCK)
+
+
+@pytest.mark.guests("v2-systemd", cores=2, openpbs=True)
+def test_nothing_is_taken_over_or_started_beside_jobs_in_the_cgroups_of_pbs_professional(cluster, guest):
+    foreign = "/sys/fs/cgroup/pbs_jobs.service/jobs/7"
+    pid = guest.spawn("exec sleep 600")
+    guest.run(f"mkdir -p {foreign} && echo {pid} >{foreign}/cgroup.procs")
+    try:
+        for arguments in "setup", "setup --take-over":
+            refusal = cluster.first.cpusetctl(arguments, check=False)
+            assert (refusal.status, f"a job runs in {foreign}" in refusal.stderr) == (3, True), refusal
+        assert not cluster.try_run(cluster.submit("tg036:ppn=1"))
+        wait_for("the node to leave service", lambda: "offline" in cluster.vnodes()["tg036"])
+        assert "does not understand" in cluster.pbsnodes(cluster.first)["comment"]
+    finally:
+        guest.run(f"kill {pid}; sleep 1; find /sys/fs/cgroup/pbs_jobs.service -depth -type d -delete")
+    assert cluster.first.health() == "OK\n"
 
 
 @pytest.mark.guests("v1", cores=2, openpbs=True)
@@ -142,7 +175,7 @@ def test_a_job_that_releases_one_vnode_of_a_host_keeps_the_others_cpus(cluster):
         cluster.client(f"pbs_release_nodes -j {job.id} 'tg037[0]'")
 
         wait_for("the kernel to follow", lambda: cluster.sister.cpuset(job.id) == ("2-3", "0-1"))
-        # OpenPBS drops what a resize hook sets, so qstat lags. That must not draw the job back.
+        # OpenPBS lets a resize hook set nothing, so qstat lags. That must not draw the job back.
         cluster.sister.cpusetctl("reconcile --move", check=False)
         assert cluster.sister.cpuset(job.id) == ("2-3", "0-1")
         cluster.run_periodic_hook()

@@ -11,10 +11,10 @@ PARTS = [f"{FIRST}[0]", f"{FIRST}[1]"]
 CORES = {"slots": "core", "threads_per_core": 1}
 
 
-@pytest.fixture
-def cluster(cluster):
+@pytest.fixture(autouse=True)
+def new_node_afterwards(cluster):
     """What a hook has set on a node outlives the hook, so the node is made anew after each test."""
-    yield cluster
+    yield
     cluster.drain()
     cluster.first.configure()
     cluster.qmgr(*(f"delete node {name}" for name in sorted(offers(cluster), reverse=True)))
