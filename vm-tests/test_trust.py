@@ -57,7 +57,7 @@ def test_root_runs_nothing_that_is_not_roots_and_passes_on_little(node, guest):
 
     assert "doesn't know this job" in node.run(prologue, check=False).stderr
     seen = guest.read("/vm/spy/seen")
-    assert "CapPrm:\t0000000000880422\n" in seen and "SECRET" not in seen and "\n7\n" not in seen
+    assert "CapPrm:\t00000000008804e2\n" in seen and "SECRET" not in seen and "\n7\n" not in seen
     for path in "/vm/spy/qstat", "/vm/spy", "/etc/cpusetctl.toml":
         refused = node.run(f"rm -f /vm/spy/seen; chown {USER} {path}; {prologue}; chown root {path}")
         assert f"others can change {path}" in refused.stderr

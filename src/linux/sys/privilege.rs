@@ -13,7 +13,7 @@ use caps::{CapSet, Capability, CapsHashSet};
 use nix::{
     libc,
     sys::stat::{Mode, umask},
-    unistd::geteuid,
+    unistd::{self, Gid, geteuid},
 };
 
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// The capabilities that root keeps.
-const NEEDED: [Capability; 5] = [
+const NEEDED: [Capability; 7] = [
     // To make cgroups in the root of a hierarchy, which has mode 0555.
     Capability::CAP_DAC_OVERRIDE,
     // To kill users' processes when their job ends.
@@ -34,6 +34,9 @@ const NEEDED: [Capability; 5] = [
     Capability::CAP_SYS_PTRACE,
     // For momctl and pbs_iff, which prove that they run as root by binding to a low port.
     Capability::CAP_NET_BIND_SERVICE,
+    // For a child process to act as a job's owner: see `become_user`.
+    Capability::CAP_SETUID,
+    Capability::CAP_SETGID,
 ];
 /// The capabilities needed to set or read a cgroup's device rule, which hides GPUs. They are in
 /// effect only inside [`with_device_capabilities`].
@@ -196,6 +199,17 @@ pub fn drop_capabilities(may_hide_gpus: bool) -> Result<()> {
         .and_then(|()| caps::set(None, CapSet::Permitted, &(&kept | &in_reserve)))
         .and_then(|()| caps::clear(None, CapSet::Inheritable))
         .context("can't drop capabilities")
+}
+
+/// Gives up root for good, and goes on with no more than this user's own rights. The process gets
+/// none of the user's groups, since finding those could wait for a name service. Only a child process
+/// calls this.
+pub fn become_user(uid: u32) -> Result<()> {
+    const NO_GROUP: Gid = Gid::from_raw(65534);
+    unistd::setgroups(&[])
+        .and_then(|()| unistd::setgid(NO_GROUP))
+        .and_then(|()| unistd::setuid(uid.into()))
+        .with_context(|| format!("can't act as user {uid}"))
 }
 
 /// Whether this process still has the capabilities that [`with_device_capabilities`] needs.
