@@ -19,7 +19,8 @@ def set_accounting(cluster, is_on, **settings):
         node.configure(accounting=is_on, **settings)
     cluster.first.cpusetctl("setup")
     cluster.wait_for_hook("cpusetctl")
-    assert ("epilogue" in cluster.client("qmgr -c 'list hook cpusetctl'").stdout) == is_on
+    has_event = "epilogue" in cluster.client("qmgr -c 'list hook cpusetctl'").stdout
+    assert has_event == (is_on or settings.get("history", True))
 
 
 @pytest.fixture

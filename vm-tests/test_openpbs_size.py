@@ -109,6 +109,7 @@ def test_a_node_that_offers_more_memory_than_it_has_leaves_service_and_the_job_r
     assert "the server offers mem=" in cluster.pbsnodes(node)["comment"]
     assert "ask for less" not in cluster.log("server_logs")
     cluster.client(f"pbsnodes -r {SISTER}")
+    cluster.qmgr("set server scheduling=true")
     cluster.wait(job, "R")
     assert (cluster.qstat(job)["exec_host"], int(cluster.qstat(job)["run_count"]) <= 3) == ("tg037/0", True)
 

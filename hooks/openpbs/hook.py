@@ -156,6 +156,7 @@ def describe(event: "pbs.Event", name: str) -> "Tuple[List[str], Dict[str, str],
     variables = {
         "JOB_NAME": job.Job_Name,
         "QUEUE": job.queue,
+        "GROUP": job.egroup,
         "PVMEM": job.Resource_List["pvmem"] if name == "launch" else None,
         "WALLTIME": job.resources_used["walltime"] if name in ("epilogue", "end") else None,
         "EXIT_STATUS": job.Exit_status if name in ("epilogue", "end") else None,

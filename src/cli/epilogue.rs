@@ -72,6 +72,7 @@ fn epilogue(call: &Call, id: &JobId, args: &Args) -> Result<()> {
         node: &PbsNode::of(&mom)?,
         is_mom_certain,
         id,
+        group: args.word(2),
         session: args.session(),
         resources_asked: args.word(5),
         resources_used: args.word(6),

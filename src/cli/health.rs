@@ -10,6 +10,7 @@ use cpusetctl_moms::PbsNode;
 use cpusetctl_node::{
     Node,
     health::{self, Health},
+    history::share,
     memory::samples,
     privacy,
 };
@@ -45,6 +46,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             if privilege::is_root() {
                 privacy::follow_setting(node);
                 sample_memory(node);
+                share::send_later(node);
             }
             fault
         }

@@ -96,6 +96,7 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
         user: &args.user,
         name: call.inherited.job_name.as_deref().unwrap_or(""),
         queue: call.inherited.queue.as_deref().unwrap_or(""),
+        group: call.inherited.group.as_deref(),
         vnodes: vnodes(call, args)?,
         walltime: call.inherited.walltime.as_deref(),
         exit_status: call.inherited.exit_status,

@@ -6,13 +6,14 @@ use std::{fmt::Display, path::PathBuf};
 use anyhow::Result;
 use cpusetctl_inspect::audit::{Finding, Kind};
 use cpusetctl_linux::{
-    cgroup::{MemoryLimit, Usage},
+    cgroup::{MemoryLimit, Usage, Waits},
     machine::{self, Machine},
     problem::ErrorKind,
     sets::Cpus,
     sys::files,
 };
 use cpusetctl_moms::{PbsNode, lookups::JobProcesses};
+use cpusetctl_node::memory::samples;
 use cpusetctl_pbs::{JobId, report::Report};
 
 use super::{Call, Outcome, moms::AnyMom, output};
@@ -39,13 +40,18 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         &held,
         findings.as_deref(),
     );
-    let mut used = Vec::new();
+    let (mut used, mut held_up) = (Vec::new(), Vec::new());
     let (mut huge_pages, mut kills) = (Vec::new(), node.store.facts().oom_kills);
     for job in &local {
         let usage = job.read_usage()?;
         kills += usage.memory.oom_kills.unwrap_or(0);
         if node.may_see(job) {
             used.push((&job.id, usage, job.read_limits()?.memory));
+            held_up.push((
+                &job.id,
+                job.read_waits(),
+                samples::remote_share(node, job, usage),
+            ));
             let label = format!("{{jobid=\"{}\"}}", job.id);
             huge_pages.extend(job.read_huge_pages()?.map(|bytes| (label, bytes)));
         }
@@ -64,6 +70,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         }),
     );
     text += &usage_exposition(&used, kills);
+    text += &waits_exposition(&held_up);
     text += &metric(
         "job_huge_pages_mapped_bytes",
         "Huge pages that the processes of each job have mapped; a shared page counts for each.",
@@ -215,6 +222,42 @@ fn usage_exposition(jobs: &[(&JobId, Usage, Option<MemoryLimit>)], kills: u64) -
             "oom_kills_total",
             "The same for all jobs since boot.",
             [(String::new(), kills)],
+        ),
+    ]
+    .concat()
+}
+
+/// The metrics about what holds jobs up. Each job comes with its share of remote memory.
+fn waits_exposition(jobs: &[(&JobId, Waits, Option<f64>)]) -> String {
+    let stalls = jobs.iter().flat_map(|(id, waits, _)| {
+        let times = [
+            ("cpu", waits.cpu),
+            ("memory", waits.memory),
+            ("io", waits.io),
+        ]
+        .into_iter();
+        times.filter_map(move |(name, seconds)| {
+            Some((format!("{{jobid=\"{id}\",resource=\"{name}\"}}"), seconds?))
+        })
+    });
+    let label = |id| format!("{{jobid=\"{id}\"}}");
+    [
+        metric(
+            "job_stall_seconds_total",
+            "Time in which some of each job's threads waited for the resource.",
+            stalls,
+        ),
+        metric(
+            "job_memory_limit_hits_total",
+            "How often the kernel had to free memory of each job to keep it within its limit.",
+            jobs.iter()
+                .filter_map(|(id, waits, _)| Some((label(id), waits.limit_hits?))),
+        ),
+        metric(
+            "job_remote_memory_ratio",
+            "The part of each job's memory that is on other NUMA nodes than its CPUs.",
+            jobs.iter()
+                .filter_map(|(id, _, share)| Some((label(id), (*share)?))),
         ),
     ]
     .concat()

@@ -3,6 +3,7 @@
 
 mod gpus;
 pub mod hardware;
+mod history;
 mod memory;
 mod openpbs;
 mod permission;
@@ -64,6 +65,7 @@ impl Doctor<'_> {
         });
         checks.push(Check::of("systemd unit", systemd::unit(self)));
         checks.push(Check::of("ssh", ssh::check()));
+        checks.push(Check::of("history", history::check(self)));
 
         let (listing, named) = match self.listing() {
             Ok(listing) => (

@@ -51,14 +51,9 @@ fn hook(node: &PbsNode) -> Result<Verdict> {
             .split(',')
             .all(|event| value("event").is_some_and(|events| events.contains(event)))
     {
-        let with = if node.settings.accounting {
-            ", with accounting = true there too"
-        } else {
-            ""
-        };
         return fault(
             "the hook is disabled, or lacks events",
-            format!("{CURE}{with}"),
+            format!("{CURE}, with the same history and accounting in the settings there"),
         );
     }
     if script.trim() != setup::script(&Programs::find()?, node.settings)?.trim() {

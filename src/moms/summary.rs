@@ -2,7 +2,7 @@
 
 use cpusetctl_linux::text::{duration, printable, size, size_between};
 use cpusetctl_node::{history::Line, store::Record};
-use cpusetctl_pbs::{missing_hosts::MissingHosts, more_memory::SameMemory};
+use cpusetctl_pbs::{missing_hosts::MissingHosts, more_memory::SameMemory, slowness};
 
 /// A run that is shorter than this gets no advice, because it is mostly start-up.
 const SHORTEST_JUDGED_SECONDS: f64 = 2.0;
@@ -55,9 +55,15 @@ pub fn lines(run: &Line, record: Option<&Record>, mom: MomsFacts) -> Vec<String>
             size_between(run.memory_peak_without_cache, run.memory_at_most())
         ),
     ];
+    lines.extend(waits(run).map(|waits| format!("  waited:    {waits}")));
+    let slowness = slowness::why(run);
+    lines.extend(slowness.iter().map(|cause| format!("  slow:      {cause}")));
     let missing = MissingHosts::among(std::slice::from_ref(run));
     if missing.count == Some(0) {
-        let advice = record.and_then(|record| advice(run, record, busy, mom));
+        // A job that was kept waiting needs that mended before its size can be judged.
+        let advice = record
+            .filter(|_| slowness.is_none())
+            .and_then(|record| advice(run, record, busy, mom));
         lines.extend(advice.map(|advice| format!("  advice:    {advice}")));
     } else {
         lines.push(format!(
@@ -85,6 +91,25 @@ fn given(run: &Line, mom: MomsFacts) -> String {
     let gpus = run.gpus.as_ref().filter(|gpus| !gpus.is_empty());
     let gpus = gpus.map_or(String::new(), |gpus| format!(", GPUs {gpus}"));
     format!("CPUs {cpus}, memory nodes {mems}{gpus}, {limit}")
+}
+
+/// Those of the figures on what has held the job up that are known.
+fn waits(run: &Line) -> Option<String> {
+    let percent = |share: f64| format!("{:.0} %", share * 100.0);
+    let times = match slowness::shares(run).map(|share| share.map(percent)) {
+        [Some(cpu), Some(memory), Some(io)] => Some(format!(
+            "{cpu} of its time for a CPU, {memory} for memory, {io} for a disk"
+        )),
+        _ => None,
+    };
+    let hits = run
+        .memory_limit_hits
+        .map(|hits| format!("{hits} hits of its memory limit"));
+    let remote = run
+        .remote_memory_share
+        .map(|share| format!("{} of its memory remote", percent(share)));
+    let parts = Vec::from_iter([times, hits, remote].into_iter().flatten());
+    (!parts.is_empty()).then(|| parts.join("; "))
 }
 
 /// One piece of advice, if the run shows what the job needs. `busy` is the mean number of busy CPUs.

@@ -8,7 +8,7 @@ use cpusetctl_linux::ticket::Ticket;
 
 use crate::{
     JobId,
-    cgroup::{Controller, JobCgroup, Limits, Usage},
+    cgroup::{Controller, JobCgroup, Limits, Usage, Waits},
     store::{Record, State},
     sys::process::Pid,
 };
@@ -152,6 +152,16 @@ impl LocalJob {
             cpu_time: counted_by(Controller::Cpuacct).map_or(Ok(None), JobCgroup::cpu_time)?,
             memory: memory.transpose()?.unwrap_or_default(),
         })
+    }
+
+    /// What the job has waited for. All is unknown for a job that ran before we counted it.
+    pub fn read_waits(&self) -> Waits {
+        let is_counted = |record: &Record| record.is_counted_by(Controller::Cpuacct);
+        let cgroup = self
+            .cgroup
+            .as_ref()
+            .filter(|_| self.record.as_ref().is_none_or(is_counted));
+        cgroup.map(JobCgroup::waits).unwrap_or_default()
     }
 
     /// How many bytes of the memory in `usage` are on each NUMA node. Empty if that is unknown.

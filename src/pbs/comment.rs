@@ -25,6 +25,7 @@ const LONGEST_UNFOLDED: usize = 4096;
 const SEPARATOR: &str = " | ";
 /// The start of the part of a comment that says why a node has refused to start the job.
 const REFUSED: &str = "cpusetctl: refused on ";
+const KILLED: &str = "cpusetctl: killed for memory on ";
 
 /// A job's layout on one host.
 #[derive(Clone, Debug, PartialEq)]
@@ -120,10 +121,26 @@ pub fn with_refusal(old: &str, host: &str, cause: &str) -> String {
     }
 }
 
+/// Whether the comment says that a run of the job was killed for memory.
+pub fn has_kill(comment: &str) -> bool {
+    comment.contains(KILLED)
+}
+
+/// Returns the comment `old`, with the words that the job was killed for memory on `host`.
+pub fn with_kill(old: &str, host: &str) -> String {
+    let parts = [old.trim(), &format!("{KILLED}{host}")];
+    parts.iter().filter(|part| !part.is_empty()).join(SEPARATOR)
+}
+
+/// Removes what we have said of an earlier run: its refusal, or its kill.
 fn without_refusal(comment: &str) -> String {
     let parts = comment.split('|');
     let others: Vec<_> = parts
-        .filter(|part| !part.trim().starts_with(REFUSED))
+        .filter(|part| {
+            ![REFUSED, KILLED]
+                .iter()
+                .any(|ours| part.trim().starts_with(ours))
+        })
         .collect();
     others.join("|")
 }
@@ -186,12 +203,16 @@ pub fn read_resources(cpus: &str, mems: &str) -> Option<Vec<Entry>> {
 
 /// Reads one such resource, which has a set for each host.
 pub fn object<K>(text: &str) -> Option<Vec<(String, Set<K>)>> {
-    let json: String = text
-        .chars()
-        .filter(|character| !character.is_whitespace() && !matches!(character, '\\' | '\''))
-        .collect();
-    let by_host: BTreeMap<String, Set<K>> = serde_json::from_str(&json).ok()?;
+    let by_host: BTreeMap<String, Set<K>> = serde_json::from_str(&plain_json(text)).ok()?;
     Some(by_host.into_iter().collect())
+}
+
+/// Takes away the quotes, escapes and line breaks that OpenPBS adds to a resource's JSON.
+pub(crate) fn plain_json(text: &str) -> String {
+    text.replace(
+        |sign: char| sign.is_whitespace() || matches!(sign, '\\' | '\''),
+        "",
+    )
 }
 
 fn entries(cpus: Vec<(String, Cpus)>, mems: Vec<(String, Mems)>) -> Vec<Entry> {

@@ -45,8 +45,37 @@ pub enum Event {
 }
 
 /// Reads a client's live answer. Any damage fails the whole answer, because root acts on the result.
-pub fn read(mut input: impl BufRead) -> Result<Records> {
-    let (mut reader, mut records) = (Reader::new(Kind::wants), Records::default());
+pub fn read(input: impl BufRead) -> Result<Records> {
+    let mut records = Records::default();
+    for_each_record(input, Reader::new(Kind::wants), |kind, record| {
+        match kind {
+            Kind::Job => records.jobs.push(Job::from_attributes(record)?),
+            // For a name that the server doesn't know, pbsnodes prints a bare record and exits with 0.
+            Kind::Node if !ServerNode::is_of_openpbs(&record) => {}
+            Kind::Node => records
+                .nodes
+                .push(ServerNode::from_attributes(record, Flavor::OpenPbs)?),
+        }
+        Ok(())
+    })?;
+    Ok(records)
+}
+
+/// Reads the attributes that `wants` names of each job in qstat's live answer.
+pub(crate) fn jobs(input: impl BufRead, wants: fn(&str) -> bool) -> Result<Vec<Attributes>> {
+    let mut jobs = Vec::new();
+    for_each_record(input, Reader::new(move |_, name| wants(name)), |_, job| {
+        jobs.push(job);
+        Ok(())
+    })?;
+    Ok(jobs)
+}
+
+fn for_each_record(
+    mut input: impl BufRead,
+    mut reader: Reader,
+    mut take: impl FnMut(Kind, Attributes) -> Result<()>,
+) -> Result<()> {
     let mut line = Vec::new();
     loop {
         line.clear();
@@ -59,7 +88,7 @@ pub fn read(mut input: impl BufRead) -> Result<Records> {
             "a line is longer than the limit of 16 MiB"
         );
         if length == 0 {
-            return reader.finish().map(|()| records);
+            return reader.finish();
         }
         let text = String::from_utf8_lossy(line.trim_ascii());
         if !reader.is_json(&text) {
@@ -67,13 +96,7 @@ pub fn read(mut input: impl BufRead) -> Result<Records> {
         }
         for event in reader.feed(&text, false) {
             match event {
-                Event::Record(Kind::Job, job) => records.jobs.push(Job::from_attributes(job)?),
-                // For a name that the server doesn't know, pbsnodes prints a bare record and
-                // exits with 0.
-                Event::Record(Kind::Node, node) if !ServerNode::is_of_openpbs(&node) => {}
-                Event::Record(Kind::Node, node) => records
-                    .nodes
-                    .push(ServerNode::from_attributes(node, Flavor::OpenPbs)?),
+                Event::Record(kind, record) => take(kind, record)?,
                 Event::Damage(error) => return Err(error),
                 Event::Heading | Event::Section(_) => {}
             }
@@ -81,9 +104,11 @@ pub fn read(mut input: impl BufRead) -> Result<Records> {
     }
 }
 
+type Wants = dyn Fn(Kind, &str) -> bool;
+
 pub struct Reader {
     /// Says which attributes to keep.
-    wants: fn(Kind, &str) -> bool,
+    wants: Box<Wants>,
     /// The keys of the objects and lists that are open, outermost first.
     path: Vec<CompactString>,
     record: Option<Record>,
@@ -103,9 +128,9 @@ struct Record {
 }
 
 impl Reader {
-    pub fn new(wants: fn(Kind, &str) -> bool) -> Self {
+    pub fn new(wants: impl Fn(Kind, &str) -> bool + 'static) -> Self {
         Self {
-            wants,
+            wants: Box::new(wants),
             path: Vec::new(),
             record: None,
             key: None,

@@ -1,6 +1,8 @@
 //! Asks the server and the moms, by running PBS's own clients.
 
-use std::{collections::BTreeMap, ffi::OsStr, io::BufRead, path::Path, time::Duration};
+use std::{
+    collections::BTreeMap, ffi::OsStr, io::BufRead, path::Path, process::Command, time::Duration,
+};
 
 use anyhow::{Context, Result};
 use cpusetctl_linux::{
@@ -18,9 +20,9 @@ use super::{
 };
 
 // These are exit statuses of the clients.
-const UNKNOWN_JOB: i32 = 153;
+pub(crate) const UNKNOWN_JOB: i32 = 153;
 const READ_ONLY: i32 = 155;
-const UNAUTHORIZED: i32 = 159;
+pub(crate) const UNAUTHORIZED: i32 = 159;
 /// OpenPBS's status for a job that has finished, and is now only in the server's history.
 const FINISHED: i32 = 35;
 const NO_TRQAUTHD: i32 = 33;
@@ -67,6 +69,10 @@ impl Server {
     /// Repeats `attempt` after a transient error, for up to half of the time until the deadline.
     pub fn retry<T>(&self, attempt: impl FnMut() -> Result<T>) -> Result<T> {
         self.deadline.retry(attempt)
+    }
+
+    pub fn flavor(&self) -> Flavor {
+        self.clients.flavor
     }
 
     pub fn is_installed(&self) -> bool {
@@ -405,12 +411,19 @@ impl Server {
         arguments: &[impl AsRef<OsStr>],
         consume: impl FnOnce(&mut dyn BufRead) -> T,
     ) -> Result<Finished<T>> {
-        child::stream(
-            self.clients.command(client)?.args(arguments),
-            self.deadline.at_most(self.timeout),
-            consume,
-        )
-        .map_err(unfinished)
+        self.finish(self.command(client)?.args(arguments), consume)
+    }
+
+    pub(crate) fn command(&self, client: &str) -> Result<Command> {
+        self.clients.command(client)
+    }
+
+    pub(crate) fn finish<T>(
+        &self,
+        client: &mut Command,
+        consume: impl FnOnce(&mut dyn BufRead) -> T,
+    ) -> Result<Finished<T>> {
+        child::stream(client, self.deadline.at_most(self.timeout), consume).map_err(unfinished)
     }
 
     pub(crate) fn run(
@@ -464,7 +477,7 @@ pub fn unknown_job() -> anyhow::Error {
 }
 
 /// The error for a client that has failed, with the cure that its exit status suggests.
-fn failure<T>(client: &str, finished: &Finished<T>) -> anyhow::Error {
+pub(crate) fn failure<T>(client: &str, finished: &Finished<T>) -> anyhow::Error {
     let status = match finished.status {
         Some(UNKNOWN_JOB) => {
             "status 153 but no message, so it is unproven that the server doesn't know this job"

@@ -64,6 +64,21 @@ pub fn parse(text: &str) -> Result<Records> {
     }
 }
 
+/// Reads the attributes that `wants` names of each job in qstat's answer.
+pub(crate) fn jobs(text: &str, wants: fn(&str) -> bool) -> Result<Vec<Attributes>> {
+    let (mut reader, mut jobs) = (Reader::from_str(text), Vec::new());
+    reader.config_mut().allow_dangling_amp = true;
+    loop {
+        match reader.read_event()? {
+            Event::Start(tag) if tag.name().as_ref() == "Job" => {
+                jobs.push(attributes(&mut reader, wants)?)
+            }
+            Event::Eof => return Ok(jobs),
+            _ => {}
+        }
+    }
+}
+
 /// The error for good XML with a record that we can't use, such as a job with hundreds of `-L` parts.
 /// The client that printed it is not at fault.
 fn bad_record(cause: anyhow::Error) -> anyhow::Error {

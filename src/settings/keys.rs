@@ -103,6 +103,8 @@ settings! {
 
     /// Whether each run that ends is added to the history file.
     history: bool = true, switch, as_is;
+    /// A directory that all nodes share. Each node also writes its history there.
+    history_dir: Option<PathBuf> = None, optional(absolute_path), as_is;
     /// Whether users can read the owners, requests and usage of other users' jobs.
     show_other_users: bool = false, switch, as_is;
     /// Whether a job's output ends with what the job asked for, got and used.

@@ -7,8 +7,8 @@ use cpusetctl_inspect::{
     history::{
         join,
         read::{Filter, History},
+        sums::{Key, Sums},
         totals,
-        users::Users,
     },
     saved::Saved,
 };
@@ -181,7 +181,7 @@ fn feed(text: &str) {
         .iter()
         .flat_map(|run| cpusetctl_moms::summary::lines(run, None, Default::default()));
     assert!(summaries.all(|line| !line.contains(char::is_control)));
-    let (runs, mut users) = (join::join(lines), Users::default());
+    let (runs, mut users) = (join::join(lines), Sums::by(Key::array));
     runs.iter().for_each(|run| users.add(&totals::total(run)));
     assert!(users.finish().len() <= runs.len());
 

@@ -98,6 +98,13 @@ class Cluster(ABC):
         self.jobs.append(job)
         return job
 
+    def on_login_node(self, arguments: str, *, user: str = USER) -> Result:
+        """Runs cpusetctl as on a host that has the settings and the clients, but no mom and no history."""
+        places = f"/run/cpusetctl /var/log/cpusetctl {self.first.mom_priv}"
+        hide = f"for place in {places}; do mkdir -p $place; mount -t tmpfs none $place; done"
+        command = f"{hide}; setpriv --reuid {user} --regid {user} --clear-groups cpusetctl {arguments}"
+        return self.client(f"unshare -m sh -c {quote(command)}")
+
     def _submit_interactive(self, qsub: list[str], scratch: str, user: str) -> str:
         """Returns the job's id."""
         # `qsub -I` needs a terminal. Nothing is typed there: /etc/bash.bashrc starts the job's script.

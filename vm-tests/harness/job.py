@@ -76,9 +76,9 @@ class Job:
 
         def is_settled() -> bool:
             status = self.guest.read(f"/proc/{pid}/status") or ""
-            touched = re.search(r"RssAnon:\s*(\d+)", status)
+            touched = [int(size) for size in re.findall(r"(?:RssAnon|VmSwap):\s*(\d+)", status)]
             # The kernel's count of resident memory lags by a few pages, so 2 MB less is enough.
-            return not touched or int(touched[1]) >= (megabytes - 2) << 10 and "State:\tS" in status
+            return not touched or sum(touched) >= (megabytes - 2) << 10 and "State:\tS" in status
 
         wait_for(f"{megabytes} MB to be touched", is_settled)
         return pid

@@ -12,6 +12,7 @@ CLIENTS = {
         "pbsdsh",
         "pbsnodes",
         "qalter",
+        "qmsg",
         "qdel",
         "qmgr",
         "qrerun",

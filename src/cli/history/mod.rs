@@ -1,43 +1,36 @@
 //! `cpusetctl history`
 
+mod one_job;
 mod period;
+mod places;
 mod tables;
 
-use std::{
-    fs::File,
-    path::{Path, PathBuf},
-};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use cpusetctl_inspect::history::{
-    file,
     join::InOrder,
+    packed::Runs,
     read::{Filter, History},
-    readers, totals,
-    users::{UserTotal, Users},
+    sums::{Key, Sum, Sums},
+    totals,
 };
-use cpusetctl_linux::{
-    problem::ErrorKind,
-    sys::{input, process},
-    text,
-};
-use nix::unistd::getuid;
+use cpusetctl_linux::{problem::ErrorKind, sys::process, text};
 use serde::Serialize;
 
-use self::period::period;
+use self::{period::period, places::Looked};
 use super::{
     Call, Outcome,
     output::{self, LongJson},
     sources,
 };
 
-const NO_HISTORY: &str =
-    "this host has no history: each node keeps its own, from the first job that ends there
-  run this on one of the job's nodes, or give nodes' histories or accounting logs as files\n";
+const NO_HISTORY: &str = "this host has no history: each node keeps its own, unless the setting history_dir names a shared directory
+  --job ID also asks the server; or run this on one of the job's nodes, or give nodes' histories or accounting logs as files\n";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only this job; 113051 finds 113051.server, and the members of that array
+    /// Only this job; 113051 finds 113051.server, and the members of that array. It is shown host by host, with why it was slow
     #[arg(long, value_name = "ID")]
     job: Option<String>,
     /// Only this user's jobs
@@ -55,7 +48,7 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// Nodes' histories and accounting logs, in any mix, plain or packed with gzip, bzip2 or xz; - is standard input [default: this node's history]
+    /// Nodes' histories and accounting logs, in any mix, plain or packed with gzip, bzip2 or xz; - is standard input [default: this node's history, history_dir, and for --job the server]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
 }
@@ -63,15 +56,30 @@ pub struct Args {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum By {
     Job,
+    /// Each user, with those first who held the most CPU time and didn't use it
     User,
+    /// The same for each queue
+    Queue,
+    /// The same for each group
+    Group,
     /// Each host of each job, with its layout
     Host,
+}
+
+#[derive(Serialize)]
+struct TotalWithRemarks<'a> {
+    #[serde(flatten)]
+    total: totals::Total<'a>,
+    remarks: Vec<String>,
 }
 
 /// The fields of the JSON that follow the lists `jobs` and `totals`.
 #[derive(Serialize)]
 struct RestOfJson<'a> {
-    users: Vec<UserTotal>,
+    users: Vec<Sum>,
+    queues: Vec<Sum>,
+    groups: Vec<Sum>,
+    arrays: Vec<Sum>,
     damaged: &'a [String],
     notes: &'a [String],
     /// Other users' runs are hidden from the caller.
@@ -80,7 +88,7 @@ struct RestOfJson<'a> {
     no_history: bool,
 }
 
-pub fn run(_: &Call, args: Args) -> Result<Outcome> {
+pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let now = process::now();
     let (since, until) = period(args.since.as_deref(), args.until.as_deref(), now)?;
     let filter = Filter {
@@ -89,60 +97,38 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
         since,
         until,
     };
-    let own_only = (args.files.is_empty())
-        .then(directory_of_own_runs)
-        .flatten();
-    let has_files = !args.files.is_empty();
-    let paths = match &own_only {
-        Some(directory) => file::paths(directory)?,
-        None if args.files.is_empty() => file::paths(file::DIRECTORY.as_ref())?,
-        None => args.files,
-    };
-    let no_history = paths.is_empty() && own_only.is_none();
     let mut history = History::default();
-    for path in paths {
-        let (name, input) = input::open(&path, "a node's history or an accounting log")?;
-        history.read(&name, input, &filter)?;
-    }
+    let mut looked = match args.files.is_empty() {
+        true => places::read(&call.settings_or_defaults().0, &filter, &mut history)?,
+        false => {
+            places::read_files(&args.files, &filter, &mut history).map(|()| Looked::default())?
+        }
+    };
     history.finish(&filter);
     // The node's own file is empty after each rotation, which is not worth a note.
-    let mut notes = if has_files { history.notes } else { Vec::new() };
+    if !args.files.is_empty() {
+        looked.notes = history.notes;
+    }
 
     if args.json {
-        let (runs, mut users) = (InOrder::of(history.runs), Users::default());
-        let mut json = LongJson::start();
-        let lines = runs.iter().flat_map(|run| run.lines);
-        json.list("jobs", lines.map(|line| text::json(&line)))?;
-        let mut has_sampled_memory = false;
-        let totals = runs.iter().map(|run| {
-            let total = totals::total(&run);
-            users.add(&total);
-            has_sampled_memory |= total.memory_is_sampled;
-            text::json(&total)
-        });
-        json.list("totals", totals)?;
-        notes.extend(has_sampled_memory.then(|| tables::SAMPLED_MEMORY.to_owned()));
-        json.finish(&RestOfJson {
-            users: users.finish(),
-            damaged: &history.damage,
-            notes: &notes,
-            only_own: own_only.is_some(),
-            no_history,
-        })?;
+        print_json(history.runs, &history.damage, looked)?;
     } else {
         let is_empty = history.runs.is_empty();
         match args.by {
-            _ if no_history => output::print(NO_HISTORY)?,
+            _ if looked.no_history && looked.notes.is_empty() => output::print(NO_HISTORY)?,
             _ if is_empty => output::print("no such runs\n")?,
-            By::Job => tables::by_job(history.runs)?,
+            By::Job if filter.job.is_some() => one_job::print(history.runs)?,
+            By::Job => tables::by_job(&InOrder::of(history.runs))?.print()?,
             By::Host => tables::by_host(history.runs)?,
-            By::User => tables::by_user(history.runs)?,
+            By::User => tables::by_key("USER", Key::user, history.runs)?,
+            By::Queue => tables::by_key("QUEUE", Key::queue, history.runs)?,
+            By::Group => tables::by_key("GROUP", Key::group, history.runs)?,
         }
-        if own_only.is_some() && (is_empty || args.by == By::User) {
+        if looked.only_own && (is_empty || !matches!(args.by, By::Job | By::Host)) {
             output::print("note: this node shows you only your own runs\n")?;
         }
         output::print(&output::damage_lines(&history.damage))?;
-        output::print(&sources::note_lines(&notes))?;
+        output::print(&sources::note_lines(&looked.notes))?;
     }
     match history.damage.first() {
         Some(first) => Err(ErrorKind::Input.error(
@@ -156,12 +142,32 @@ pub fn run(_: &Call, args: Args) -> Result<Outcome> {
     }
 }
 
-/// The directory with the caller's own runs. `None` if the caller can read the node's whole history.
-fn directory_of_own_runs() -> Option<PathBuf> {
-    let directory = Path::new(file::DIRECTORY);
-    let can_read = |path: &PathBuf| File::open(path).is_ok();
-    if file::paths(directory).is_ok_and(|paths| paths.iter().all(can_read)) {
-        return None;
-    }
-    readers::directory_of_user(directory, getuid().as_raw())
+fn print_json(runs: Runs, damaged: &[String], mut looked: Looked) -> Result<()> {
+    let (runs, mut json) = (InOrder::of(runs), LongJson::start());
+    let mut sums = [Key::user, Key::queue, Key::group, Key::array].map(Sums::by);
+    let lines = runs.iter().flat_map(|run| run.lines);
+    json.list("jobs", lines.map(|line| text::json(&line)))?;
+    let mut has_sampled_memory = false;
+    let totals = runs.iter().map(|run| {
+        let total = totals::total(&run);
+        sums.iter_mut().for_each(|sums| sums.add(&total));
+        has_sampled_memory |= total.memory_is_sampled;
+        let remarks = one_job::remarks(&run, &total);
+        text::json(&TotalWithRemarks { total, remarks })
+    });
+    json.list("totals", totals)?;
+    looked
+        .notes
+        .extend(has_sampled_memory.then(|| tables::SAMPLED_MEMORY.to_owned()));
+    let [users, queues, groups, arrays] = sums.map(Sums::finish);
+    json.finish(&RestOfJson {
+        users,
+        queues,
+        groups,
+        arrays,
+        damaged,
+        notes: &looked.notes,
+        only_own: looked.only_own,
+        no_history: looked.no_history,
+    })
 }

@@ -6,13 +6,14 @@ use cpusetctl_inspect::history::{
     Line,
     join::{self, InOrder},
     packed::Runs,
+    sums::{Key, Sum, Sums},
     totals::{self, Total},
-    users::{UserTotal, Users},
 };
 use cpusetctl_linux::{
     sys::calendar,
     text::{are_near, between, duration, printable, size},
 };
+use cpusetctl_pbs::ending;
 use itertools::Itertools;
 
 use crate::cli::output::{self, cell, known};
@@ -25,19 +26,23 @@ pub const SAMPLED_MEMORY: &str = "memory from an accounting log is the most that
 
 /// Which notes are needed below a table, to explain the figures in it.
 #[derive(Default)]
-struct Notes {
+pub struct Notes {
     has_range: bool,
     has_sampled_memory: bool,
     has_part: bool,
 }
 
-pub fn by_job(runs: Runs) -> Result<()> {
-    let (runs, mut notes) = (InOrder::of(runs), Notes::default());
+/// Returns the notes that the caller has to print below the table.
+pub fn by_job(runs: &InOrder) -> Result<Notes> {
+    let mut notes = Notes::default();
     let rows = runs
         .iter()
         .map(|run| job_row(notes.see(&totals::total(&run))));
-    print(&format!("JOB\tUSER\tNAME\tHOSTS\tENDED\t{FIGURES}"), rows)?;
-    notes.print()
+    print(
+        &format!("JOB\tUSER\tNAME\tHOSTS\tENDED\tHOW\tEXIT\t{FIGURES}"),
+        rows,
+    )?;
+    Ok(notes)
 }
 
 pub fn by_host(runs: Runs) -> Result<()> {
@@ -57,14 +62,20 @@ pub fn by_host(runs: Runs) -> Result<()> {
     notes.print()
 }
 
-pub fn by_user(runs: Runs) -> Result<()> {
-    let (mut users, mut notes) = (Users::default(), Notes::default());
+/// A row for each user, queue or group. `heading` says which.
+pub fn by_key(heading: &str, key_of: fn(&Total) -> Option<Key>, runs: Runs) -> Result<()> {
+    let (mut sums, mut notes) = (Sums::by(key_of), Notes::default());
     for run in runs.into_batches().flat_map(join::join) {
-        users.add(notes.see(&totals::total(&run)));
+        sums.add(notes.see(&totals::total(&run)));
     }
-    let header = "USER\tRUNS\tCPU HOURS HELD\tUSED\tCPU EFF\tMEM EFF\tOOM KILLS";
-    print(header, users.finish().iter().map(user_row))?;
+    output::print(&of_sums(heading, &sums.finish())?)?;
     notes.print()
+}
+
+pub fn of_sums(heading: &str, sums: &[Sum]) -> Result<String> {
+    let figures =
+        "RUNS\tCPU HOURS HELD\tUSED\tUNUSED\tCPU EFF\tGB HOURS UNUSED\tMEM EFF\tOOM KILLS";
+    output::table(&format!("{heading}\t{figures}\t"), sums.iter().map(sum_row))
 }
 
 fn print(mut header: &str, rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
@@ -82,7 +93,7 @@ impl Notes {
         total
     }
 
-    fn print(&self) -> Result<()> {
+    pub fn print(&self) -> Result<()> {
         let notes = [
             (
                 self.has_range,
@@ -165,17 +176,24 @@ fn job_row(total: &Total) -> Vec<String> {
         &format!("{:.20}", total.name.unwrap_or("")),
         &hosts,
         &calendar::spell(total.ended),
+        &known(total.ending, |it| ending::in_words(it, total.exit_status)),
+        &known(total.exit_status, |status| status.to_string()),
     ]
     .map(|text| cell(&text));
     about.into_iter().chain(figures(total, total)).collect()
 }
 
-fn host_row(line: &Line, part: &Total, whole: &Total) -> Vec<String> {
-    let no_limit = if line.is_limit_known() {
+/// The memory limit of a run on one host.
+pub fn limit(line: &Line) -> String {
+    let none = if line.is_limit_known() {
         "-"
     } else {
         "unknown"
     };
+    line.memory_limit.map_or(none.to_owned(), size)
+}
+
+fn host_row(line: &Line, part: &Total, whole: &Total) -> Vec<String> {
     let about = [
         cell(&line.id),
         cell(&format!("{:.40}", line.host)),
@@ -185,12 +203,12 @@ fn host_row(line: &Line, part: &Total, whole: &Total) -> Vec<String> {
         },
         known(line.mems.as_ref(), cell),
         known(line.gpus.as_ref(), cell),
-        line.memory_limit.map_or(no_limit.to_owned(), size),
+        limit(line),
     ];
     about.into_iter().chain(figures(part, whole)).collect()
 }
 
-fn user_row(sum: &UserTotal) -> Vec<String> {
+fn sum_row(sum: &Sum) -> Vec<String> {
     let lacks = |runs: usize| runs + sum.runs_in_part > 0;
     let hours = |seconds, lacking| {
         known(seconds, |seconds: f64| {
@@ -199,16 +217,30 @@ fn user_row(sum: &UserTotal) -> Vec<String> {
     };
     let least = sum.memory_efficiency_at_least.or(sum.memory_efficiency);
     let most = sum.memory_efficiency.filter(|_| !sum.memory_is_sampled);
+    // A sampled figure is too low, so the memory beyond it is too much.
+    let bound = if sum.memory_is_sampled { "<=" } else { "" };
+    let unused_memory = known(sum.unused_memory_byte_seconds, |amount| {
+        format!("{bound}{:.2}", amount / f64::from(1 << 30) / 3600.0)
+    });
+    let endings = sum
+        .endings
+        .iter()
+        .filter(|_| matches!(sum.key, Some(Key::Array(_))));
+    let mut endings =
+        endings.map(|(&how, count)| format!("{count} {}", ending::in_words(how, None)));
     vec![
-        cell(&sum.user.as_deref().unwrap_or("?")),
+        cell(&sum.key.as_ref().and_then(Key::name).unwrap_or("?")),
         cell(&sum.runs),
         hours(sum.held_cpu_seconds, sum.runs_without_held_time),
         hours(sum.cpu_seconds, sum.runs_without_cpu_time),
+        hours(sum.unused_cpu_seconds, sum.runs_without_cpu_efficiency),
         known(sum.cpu_efficiency, percent),
+        unused_memory,
         between(least, most, percent),
         known(sum.oom_kills, |count| {
             at_least(count.to_string(), lacks(sum.runs_without_oom_kills))
         }),
+        endings.join(", "),
     ]
 }
 
@@ -216,6 +248,6 @@ fn at_least(figure: String, is_bound: bool) -> String {
     if is_bound { figure + "+" } else { figure }
 }
 
-fn percent(part: f64) -> String {
+pub fn percent(part: f64) -> String {
     format!("{:.0}%", part * 100.0)
 }

@@ -257,7 +257,7 @@ pub fn row(
         cgroup: local.cgroup.as_ref().map(|it| it.name().to_owned()),
         verdict,
         used: match may_see {
-            true => Used::read(local, limits.memory)?,
+            true => Used::read(node, local, limits.memory)?,
             false => Used::hidden(),
         },
     })

@@ -6,12 +6,15 @@ use anyhow::Result;
 use compact_str::CompactString;
 use cpusetctl_linux::{
     cgroup::MemoryLimit,
-    sys::process,
     text::{duration, size, size_between},
 };
 use cpusetctl_moms::lookups::JobProcesses;
-use cpusetctl_node::{LocalJob, memory::samples};
-use cpusetctl_pbs::JobId;
+use cpusetctl_node::{
+    LocalJob, Node,
+    history::measure::{self, MomsAccount},
+    memory::samples,
+};
+use cpusetctl_pbs::{JobId, slowness};
 use serde::Serialize;
 
 use crate::cli::{
@@ -43,6 +46,14 @@ pub struct Used {
     /// The bytes of huge pages that the job's processes have mapped. A shared page counts for each.
     huge_pages_mapped: Option<u64>,
     oom_kills: Option<u64>,
+    cpu_stall_seconds: Option<f64>,
+    memory_stall_seconds: Option<f64>,
+    io_stall_seconds: Option<f64>,
+    memory_limit_hits: Option<u64>,
+    /// The part of the job's memory that is on other NUMA nodes than its CPUs.
+    remote_memory_share: Option<f64>,
+    /// Why the job has been slow so far, if that is plain.
+    slow: Option<String>,
     #[serde(flatten)]
     load: Option<Watched>,
 }
@@ -63,11 +74,13 @@ impl Used {
         }
     }
 
-    pub fn read(job: &LocalJob, limit: Option<MemoryLimit>) -> Result<Self> {
+    pub fn read(node: &Node, job: &LocalJob, limit: Option<MemoryLimit>) -> Result<Self> {
         let usage = job.read_usage()?;
         let record = job.record.as_ref();
         let description = record.map(|record| &record.run.description);
-        let least = samples::peak_without_cache(record, usage.memory, process::uptime());
+        let mut so_far = measure::line(node, job, usage, &MomsAccount::default());
+        so_far.remote_memory_share = samples::remote_share(node, job, usage);
+        let least = so_far.memory_peak_without_cache;
         Ok(Self {
             hidden: false,
             memory_needed: usage.memory.most(),
@@ -76,12 +89,18 @@ impl Used {
             missing_host_count: description.and_then(|it| Some(it.host_count?.saturating_sub(1))),
             peak_without_cache: least,
             huge_pages_mapped: job.read_huge_pages()?,
-            cpu_seconds: usage.cpu_time.map(|time| time.as_millis() as f64 / 1000.0),
+            cpu_seconds: so_far.cpu_seconds,
             memory_limit: limit.map(|limit| limit.bytes),
             memory_used: usage.memory.used,
             memory_peak: usage.memory.peak,
             memory_by_node: job.read_memory_by_node(usage)?,
             oom_kills: usage.memory.oom_kills,
+            cpu_stall_seconds: so_far.cpu_stall_seconds,
+            memory_stall_seconds: so_far.memory_stall_seconds,
+            io_stall_seconds: so_far.io_stall_seconds,
+            memory_limit_hits: so_far.memory_limit_hits,
+            remote_memory_share: so_far.remote_memory_share,
+            slow: slowness::why(&so_far),
             load: None,
         })
     }
@@ -118,6 +137,11 @@ pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) ->
                 size(bytes)
             );
         }
+        remarks.extend(
+            used.slow
+                .iter()
+                .map(|cause| format!("job {id}: so far {cause}\n")),
+        );
         if let Some(others @ 1..) = used.missing_host_count {
             let hosts = others + 1;
             remarks +=

@@ -1,10 +1,11 @@
 //! Turns one record of an accounting log into a run.
 
 use anyhow::{Context, Result, ensure};
-use cpusetctl_pbs::{Attributes, Job, Shown, asked::L_REQUEST, parse_size};
+use compact_str::CompactString;
+use cpusetctl_pbs::{Attributes, Flavor, Job, Shown, asked::L_REQUEST, ending, parse_size};
 
-use super::{Line, VERSION};
-use crate::saved::AccountingRecord;
+use super::{Ending, Line, VERSION};
+use crate::saved::{AccountingRecord, Event};
 
 const WALLTIME: &str = "resources_used.walltime";
 
@@ -18,10 +19,13 @@ pub fn run_of(record: &AccountingRecord, has_newline: bool) -> Result<Option<Lin
         return Ok(None);
     }
     let has_figures = attributes.under("resources_used.").next().is_some();
-    let run = Line {
+    let mut run = Line {
         ended,
         ..read(record, attributes)?
     };
+    if record.event() == Event::Requeued {
+        run.ending = Some(Ending::Requeued);
+    }
     ensure!(
         !is_cut(record, &run, has_figures, has_newline),
         "it is cut short"
@@ -72,20 +76,45 @@ pub fn phase_of(record: &AccountingRecord) -> Result<Line> {
     read(record, attributes)
 }
 
-fn wants(name: &str) -> bool {
+pub(super) fn wants(name: &str) -> bool {
     Job::wants(name)
         || name.starts_with("resources_used.")
-        || matches!(name, "jobname" | "start" | "end")
+        || matches!(
+            name,
+            "jobname" | "group" | "start" | "end" | "Exit_status" | "Resource_List.walltime"
+        )
 }
 
 fn read(record: &AccountingRecord, attributes: Attributes) -> Result<Line> {
-    let text = |name| Some(attributes.get(name)).filter(|text| !text.is_empty());
+    let started = value(&attributes, "start", |text| text.parse().ok())?;
+    Ok(Line {
+        started: started.filter(|&start| start > 0),
+        ..servers_line(attributes, |attributes| record.job(attributes))?
+    })
+}
+
+/// The server's line of a run, without its times. The attributes are those of a record or of `qstat`,
+/// which have other names for a few things. `read_job` turns them into a job.
+pub(super) fn servers_line(
+    attributes: Attributes,
+    read_job: impl FnOnce(Attributes) -> Result<Job>,
+) -> Result<Line> {
+    let text = |names: &[&str]| {
+        let mut values = names.iter().map(|name| attributes.get(name));
+        values
+            .find(|text| !text.is_empty())
+            .map(CompactString::from)
+    };
+    let is_at_walltime = ending::is_at_walltime(
+        attributes.get(WALLTIME),
+        attributes.get("Resource_List.walltime"),
+    );
     let mut run = Line {
         version: VERSION,
-        user: record.user().map(Into::into),
-        name: text("jobname").map(Into::into),
-        queue: text("queue").map(Into::into),
-        started: value(&attributes, "start", |text| text.parse().ok())?.filter(|&start| start > 0),
+        name: text(&["jobname", "Job_Name"]),
+        group: text(&["group", "egroup"]),
+        queue: text(&["queue"]),
+        exit_status: text(&["Exit_status", "exit_status"]).and_then(|text| text.parse().ok()),
         walltime: value(&attributes, WALLTIME, seconds)?,
         cpu_seconds: value(&attributes, "resources_used.cput", seconds)?,
         // A mom reports 0 for a job that has ended before the mom's first poll.
@@ -99,7 +128,12 @@ fn read(record: &AccountingRecord, attributes: Attributes) -> Result<Line> {
             .any(|word| word.starts_with("excl")),
         ..Line::default()
     };
-    let job = record.job(attributes)?;
+    let job = read_job(attributes)?;
+    run.user = Some(job.user.as_str().into()).filter(|_| !job.user.is_empty());
+    // OpenPBS's mom has a status of its own for a job that is out of time.
+    let is_at_walltime = is_at_walltime && job.flavor == Flavor::Torque;
+    run.ending =
+        (run.exit_status).map(|status| ending::of_status(status, job.flavor, is_at_walltime));
     let hosts = &job.exec_host.0;
     let names: Vec<_> = hosts.iter().map(|host| host.name.as_str()).collect();
     (run.id, run.host) = (job.id.as_str().into(), names.join("+").into());

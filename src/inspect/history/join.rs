@@ -77,6 +77,14 @@ impl Joined {
         }
     }
 
+    /// The nodes' own lines, whether or not they are all there.
+    pub fn hosts(&self) -> impl Iterator<Item = &Line> {
+        self.lines
+            .iter()
+            .chain(&self.parts)
+            .filter(|line| !line.from_server)
+    }
+
     pub fn ended(&self) -> u64 {
         self.lines.iter().map(|line| line.ended).max().unwrap_or(0)
     }

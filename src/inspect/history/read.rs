@@ -1,11 +1,15 @@
 //! Reads nodes' histories and accounting logs, in any mix. Input is read a line at a time, and only
 //! the runs that pass the filter are kept.
 
-use std::io::{BufRead, Read};
+use std::{
+    collections::HashSet,
+    io::{BufRead, Read},
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use compact_str::CompactString;
 use cpusetctl_linux::{sys::input, text};
-use cpusetctl_pbs::JobId;
+use cpusetctl_pbs::{JobId, ending};
 
 use super::{
     Line, VERSION, accounting,
@@ -38,6 +42,8 @@ pub struct History {
     pub notes: Vec<String>,
     phases: Phases,
     starts: Starts,
+    /// The jobs that have a `D` record, and no `E` yet.
+    deleted: HashSet<CompactString>,
     /// What the present input had before the line that is being read.
     before: Before,
     has_torques_runs: bool,
@@ -142,8 +148,7 @@ impl History {
         let (runs, requeued_without_start) = std::mem::take(&mut self.starts).finish();
         for run in runs {
             match run {
-                Ok(run) if filter.wants(&run.id, run.user.as_deref()) => self.keep(run, filter),
-                Ok(_) => {}
+                Ok(run) => self.add(run, filter),
                 Err(error) => self.reject(text::cause(&error)),
             }
         }
@@ -169,9 +174,7 @@ impl History {
         let Some(record) = AccountingRecord::of(line) else {
             let run = parse(line)?;
             self.has_nodes_lines = true;
-            if filter.wants(&run.id, run.user.as_deref()) {
-                self.keep(run, filter);
-            }
+            self.add(run, filter);
             return Ok(true);
         };
         let is_wanted = || filter.wants(record.id, record.user());
@@ -179,7 +182,12 @@ impl History {
         let may_be_wanted = || filter.wants(record.id, filter.user.as_deref());
         let before = self.before.advance(record.event());
         match record.event() {
-            Event::Other => return Ok(false),
+            Event::Other => {
+                if record.is_deletion() && may_be_wanted() {
+                    self.deleted.insert(record.id.into());
+                }
+                return Ok(false);
+            }
             Event::Started => {
                 if may_be_wanted() {
                     self.starts.add(&record, line);
@@ -197,7 +205,11 @@ impl History {
             Event::Stopped => {}
             _ if !is_wanted() => self.starts.forget(&record),
             Event::Ended | Event::Requeued => {
-                if let Some(run) = accounting::run_of(&record, has_newline)? {
+                let was_deleted = self.deleted.remove(record.id);
+                if let Some(mut run) = accounting::run_of(&record, has_newline)? {
+                    if was_deleted {
+                        run.ending = Some(ending::of_deleted_job(run.ending));
+                    }
                     self.has_torques_runs = self.has_torques_runs || !record.has("exec_vnode");
                     let has_start = self.starts.has(&run);
                     if let Some(run) = self.phases.add_end(&record, run, before, has_start) {
@@ -216,6 +228,13 @@ impl History {
     fn keep_ended(&mut self, mut run: Line, filter: &Filter) {
         self.starts.close(&mut run);
         self.keep(run, filter);
+    }
+
+    /// Adds a run that has not come from a text.
+    pub fn add(&mut self, run: Line, filter: &Filter) {
+        if filter.wants(&run.id, run.user.as_deref()) {
+            self.keep(run, filter);
+        }
     }
 
     fn keep(&mut self, run: Line, filter: &Filter) {

@@ -3,8 +3,8 @@ use super::{
     join::{InOrder, Joined, join},
     packed::Runs,
     read::{Filter, History},
+    sums::{Key, Sums},
     totals,
-    users::Users,
 };
 
 const VERSION_1: &str = include_str!("../../../tests/formats/history-1.jsonl");
@@ -135,7 +135,7 @@ fn a_figure_that_one_host_lacks_is_unknown_and_left_out_of_the_users_efficiency(
     assert_eq!(figures(&runs[0]), (Some(200.0), Some(0.25), Some(0.3)));
     assert_eq!(figures(&runs[1]), (None, None, None));
 
-    let mut users = Users::default();
+    let mut users = Sums::by(Key::user);
     runs.iter().for_each(|run| users.add(run));
     let ann = &users.finish()[0];
     assert_eq!(

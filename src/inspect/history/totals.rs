@@ -6,7 +6,7 @@ use cpusetctl_pbs::missing_hosts::MissingHosts;
 use serde::Serialize;
 
 use super::{
-    Line,
+    Ending, Line,
     join::{Joined, seconds_before_start},
 };
 
@@ -22,11 +22,18 @@ pub struct Total<'a> {
     pub user: Option<&'a str>,
     #[serde(skip)]
     pub name: Option<&'a str>,
+    #[serde(skip)]
+    pub queue: Option<&'a str>,
+    #[serde(skip)]
+    pub group: Option<&'a str>,
     pub hosts: Vec<&'a str>,
     pub is_whole: bool,
     #[serde(flatten)]
     pub missing: MissingHosts<'a>,
     pub ended: u64,
+    pub exit_status: Option<i32>,
+    /// A kill for memory on any host makes this `OutOfMemory`, whatever the exit status is.
+    pub ending: Option<Ending>,
     pub walltime: Option<f64>,
     /// If `walltime` is only an upper bound and a lower bound is known, this is the lower bound.
     pub walltime_at_least: Option<f64>,
@@ -62,6 +69,13 @@ pub struct Total<'a> {
     pub oom_kills: Option<u64>,
     /// `oom_kills` is known for only some of the job's hosts.
     pub oom_kills_is_at_least: bool,
+    /// The longest time that any one host waited, since a job goes at the pace of its slowest host.
+    pub cpu_stall_seconds: Option<f64>,
+    pub memory_stall_seconds: Option<f64>,
+    pub io_stall_seconds: Option<f64>,
+    pub memory_limit_hits: Option<u64>,
+    /// The highest share on any one host.
+    pub remote_memory_share: Option<f64>,
     pub reaped: bool,
     /// The input has only the run's start, so what the run used is unknown.
     pub lacks_end: bool,
@@ -125,7 +139,7 @@ fn walltime(run: &Joined) -> Walltime {
 fn sum_up<'a>(
     lines: &'a [Line],
     servers: Option<&'a Line>,
-    parts: &[Line],
+    parts: &'a [Line],
     walltime: Walltime,
     missing: MissingHosts<'a>,
 ) -> Total<'a> {
@@ -171,11 +185,22 @@ fn sum_up<'a>(
     let known_kills = lines.iter().chain(parts).filter_map(|line| line.oom_kills);
     let some_kills = Some(known_kills.fold(0, u64::saturating_add)).filter(|&kills| kills > 0);
 
+    // The server knows of a deletion that the script has hidden from its first host.
+    let all = || servers.into_iter().chain(lines).chain(parts);
+    let ending = some_kills
+        .map(|_| Ending::OutOfMemory)
+        .or_else(|| all().find_map(|line| line.ending));
+    let highest = |figure: fn(&Line) -> Option<f64>| all().filter_map(figure).reduce(f64::max);
+
     let longest = lines.iter().filter_map(Line::seconds).reduce(f64::max);
     Total {
         id: &lines[0].id,
         user: text(|line| line.user.as_deref()),
         name: text(|line| line.name.as_deref()),
+        queue: text(|line| line.queue.as_deref()),
+        group: text(|line| line.group.as_deref()),
+        exit_status: all().find_map(|line| line.exit_status),
+        ending,
         hosts: lines.iter().flat_map(|line| line.host.split('+')).collect(),
         is_whole,
         missing,
@@ -201,6 +226,13 @@ fn sum_up<'a>(
         is_memory_in_doubt: least != most && sampled.is_none(),
         oom_kills: all_kills.or(some_kills),
         oom_kills_is_at_least: all_kills.is_none() && some_kills.is_some(),
+        cpu_stall_seconds: highest(|line| line.cpu_stall_seconds),
+        memory_stall_seconds: highest(|line| line.memory_stall_seconds),
+        io_stall_seconds: highest(|line| line.io_stall_seconds),
+        memory_limit_hits: all()
+            .filter_map(|line| line.memory_limit_hits)
+            .reduce(u64::saturating_add),
+        remote_memory_share: highest(|line| line.remote_memory_share),
         reaped,
         lacks_end: lines[0].lacks_end,
     }

@@ -88,6 +88,11 @@ impl<'a> AccountingRecord<'a> {
         }
     }
 
+    /// Whether this is a `D`: someone has deleted the job. If the job was running, its `E` follows.
+    pub fn is_deletion(&self) -> bool {
+        self.kind == "D"
+    }
+
     /// When the record was written, in seconds. The log doesn't tell the server's time zone, so this
     /// can be compared with other records' clocks, but not with the fields `start` and `end`.
     pub fn clock(&self) -> Option<u64> {

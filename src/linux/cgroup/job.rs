@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 
 use super::{
-    Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, cpu, devices,
-    members::USUAL_EXIT_TIME, memory,
+    Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, Waits, cpu, devices,
+    members::USUAL_EXIT_TIME, memory, waits,
 };
 use crate::{
     machine::gpu::Inventory,
@@ -189,6 +189,20 @@ impl JobCgroup {
         self.for_controller(Controller::Cpuacct)
             .as_ref()
             .map_or(Ok(None), cpu::time)
+    }
+
+    pub fn waits(&self) -> Waits {
+        let [cpu, memory, io] =
+            ["cpu", "memory", "io"].map(|it| waits::stall_seconds(&self.cpuset, it));
+        let limit_hits = self
+            .for_controller(Controller::Memory)
+            .and_then(|it| waits::limit_hits(&it));
+        Waits {
+            cpu,
+            memory,
+            io,
+            limit_hits,
+        }
     }
 
     /// Divides the job's `used` bytes among the memory nodes that hold them. The map is empty if

@@ -15,6 +15,7 @@ mod members;
 pub mod memory;
 mod offline;
 pub mod scope;
+mod waits;
 
 pub use controller::Controller;
 pub use cpuset::CpusAndMems;
@@ -23,3 +24,4 @@ pub use hierarchy::{Hierarchy, Version};
 pub use job::{JobCgroup, Limits, Usage};
 pub use memory::{MemoryLimit, MemoryUsage};
 pub use offline::ParentAsSeen;
+pub use waits::Waits;

@@ -158,6 +158,15 @@ impl Machine {
         Some(near)
     }
 
+    /// The part of a job's memory that is on other NUMA nodes than those of its `cpus`, to two decimal
+    /// places. `by_node` has the job's bytes on each NUMA node.
+    pub fn remote_share(&self, cpus: &Cpus, by_node: &BTreeMap<u32, u64>) -> Option<f64> {
+        let (near, all) = (self.nearest_memory(cpus)?, by_node.values().sum::<u64>());
+        let remote = by_node.iter().filter(|(node, _)| !near.contains(**node));
+        let remote: u64 = remote.map(|(_, bytes)| bytes).sum();
+        (all > 0).then(|| (remote as f64 / all as f64 * 100.0).round() / 100.0)
+    }
+
     /// The distance to a memory node from the nearest of `from`. `None` if `from` is empty.
     pub fn least_distance(&self, from: &Mems, to: u32) -> Option<u64> {
         from.iter().map(|node| self.distance(node, to)).min()

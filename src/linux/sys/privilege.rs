@@ -4,8 +4,9 @@
 
 use std::{
     env, fs,
-    os::unix::fs::MetadataExt,
+    os::unix::{fs::MetadataExt, process::CommandExt},
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use anyhow::{Context, Result};
@@ -41,6 +42,9 @@ const NEEDED: [Capability; 7] = [
 /// The capabilities needed to set or read a cgroup's device rule, which hides GPUs. They are in
 /// effect only inside [`with_device_capabilities`].
 const FOR_DEVICES: [Capability; 2] = [Capability::CAP_SYS_ADMIN, Capability::CAP_NET_ADMIN];
+/// What is done as a user is done with this group, and with none of the user's. Finding those could wait
+/// for a name service.
+const NO_GROUP: Gid = Gid::from_raw(65534);
 const MAX_LINKS: usize = 40;
 
 /// The environment variables that [`start_clean`] saves before it clears the environment.
@@ -71,6 +75,7 @@ pub struct Inherited {
     pub exec_host: Option<String>,
     pub job_name: Option<String>,
     pub queue: Option<String>,
+    pub group: Option<String>,
     pub pvmem: Option<String>,
     pub walltime: Option<String>,
     pub exit_status: Option<i32>,
@@ -91,6 +96,7 @@ pub fn start_clean() -> Inherited {
         exec_host: variable("CPUSETCTL_EXEC_HOST"),
         job_name: variable("CPUSETCTL_JOB_NAME"),
         queue: variable("CPUSETCTL_QUEUE"),
+        group: variable("CPUSETCTL_GROUP"),
         pvmem: variable("CPUSETCTL_PVMEM"),
         hook_sets_sizes: variable("CPUSETCTL_HOOK_SETS_SIZES").is_some(),
         walltime: variable("CPUSETCTL_WALLTIME"),
@@ -201,11 +207,27 @@ pub fn drop_capabilities(may_hide_gpus: bool) -> Result<()> {
         .context("can't drop capabilities")
 }
 
-/// Gives up root for good, and goes on with no more than this user's own rights. The process gets
-/// none of the user's groups, since finding those could wait for a name service. Only a child process
+/// Runs `work` with this user's rights on files, as a file server does. Unlike after `become_user`,
+/// the user can't send this process a signal. The process loses root's groups for good.
+pub fn with_users_files<T>(uid: u32, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    unistd::setgroups(&[]).context("can't drop root's groups")?;
+    let (gid_before, uid_before) = (unistd::setfsgid(NO_GROUP), unistd::setfsuid(uid.into()));
+    // The call reports no error, but a second call tells what the first has done.
+    let has_worked = unistd::setfsuid(uid.into()).as_raw() == uid;
+    let result = has_worked.then(work);
+    unistd::setfsuid(uid_before);
+    unistd::setfsgid(gid_before);
+    result.with_context(|| format!("can't act as user {uid}"))?
+}
+
+/// Has `command` run as this user, and with none of root's groups.
+pub fn run_as_user(command: &mut Command, uid: u32) {
+    command.uid(uid).gid(NO_GROUP.as_raw());
+}
+
+/// Gives up root for good, and goes on with no more than this user's own rights. Only a child process
 /// calls this.
 pub fn become_user(uid: u32) -> Result<()> {
-    const NO_GROUP: Gid = Gid::from_raw(65534);
     unistd::setgroups(&[])
         .and_then(|()| unistd::setgid(NO_GROUP))
         .and_then(|()| unistd::setuid(uid.into()))

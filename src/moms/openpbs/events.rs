@@ -13,6 +13,7 @@ use cpusetctl_linux::{
 use cpusetctl_node::{
     RunId,
     health::{self, Health},
+    history::measure::MomsAccount,
     start::{JobRequest, Move, NO_PUBLISHING, Origin},
     stop::{self, Cleanup, EndNotice, Outcome, Stop},
     store::{Description, Record},
@@ -119,9 +120,8 @@ impl JobEvent<'_> {
     }
 
     /// Ends the job on this node. The events epilogue, end and abort all lead here, and a job can
-    /// get any or none of them. `walltime` is the job's `resources_used.walltime`, which only the
-    /// mom of its first node counts.
-    pub fn end(&self, walltime: Option<&str>) -> Result<Outcome> {
+    /// get any or none of them.
+    pub fn end(&self, moms_account: MomsAccount) -> Result<Outcome> {
         let job = self.node.get(self.id)?;
         let notice = EndNotice {
             run_count: Some(self.vnodes.run_count).filter(|&count| count > 0),
@@ -131,9 +131,8 @@ impl JobEvent<'_> {
         if stop::must_spare(notice, &job) {
             return Ok(Outcome::default());
         }
-        let walltime = walltime.filter(|_| self.is_on_first_node());
         let stop = Stop {
-            moms_walltime: walltime.and_then(|used| self.node.real_walltime(used)),
+            moms_account,
             ..Stop::new(self.node)
         };
         let outcome = stop.end(&job, Cleanup::Everything, self.deadline)?;

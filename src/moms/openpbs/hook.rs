@@ -13,12 +13,17 @@ use cpusetctl_linux::{
 };
 use cpusetctl_node::{
     health::{self, Health},
+    history::{
+        Line,
+        measure::{self, MomsAccount},
+        share,
+    },
     memory::samples,
     privacy, reap,
     store::Record,
 };
 use cpusetctl_pbs::{
-    Answer, Job, JobId, MomsJobs, ServerNode,
+    Answer, Flavor, Job, JobId, MomsJobs, ServerNode, ending,
     exec_vnode::Vnodes,
     parse_size,
     report::{Flags, Report, Reported},
@@ -27,7 +32,7 @@ use cpusetctl_settings::Settings;
 use serde_json::json;
 
 use super::{
-    accounting,
+    accounting, ended,
     events::JobEvent,
     grant, ncpus,
     restart::Restarts,
@@ -70,6 +75,7 @@ pub struct Hook<'a> {
     pub user: &'a str,
     pub name: &'a str,
     pub queue: &'a str,
+    pub group: Option<&'a str>,
     pub vnodes: Vnodes,
     /// The job's `resources_used.walltime`, at its end.
     pub walltime: Option<&'a str>,
@@ -83,7 +89,7 @@ pub struct Hook<'a> {
     pub is_checkpointed: bool,
     /// The hook can change a task's environment without the mom logging all of it.
     pub hides_environment: bool,
-    /// The hook knows the lines `size` and `rlimit`. The hooks before release 1.4.0 don't.
+    /// The hook knows the lines `size` and `rlimit`, and its server has the resources of `ended.rs`. The hooks before release 1.4.0 don't.
     pub sets_sizes: bool,
     /// The job's `pvmem`, at a launch.
     pub pvmem: Option<&'a str>,
@@ -235,18 +241,47 @@ impl Hook<'_> {
     /// these figures.
     fn epilogue_on_sister(&self, id: &JobId, answer: &mut String) -> Result<()> {
         let may_be_killed = accounting::enforces_memory(&mom_config::read(self.node.mom.home()));
+        let job = self.node.get(id)?;
+        if job.record.is_some() {
+            let run = measure::line(self.node, &job, job.read_usage()?, &self.account(false));
+            self.publish_run(id, &run, answer);
+        }
         self.publish_usage(id, may_be_killed, answer)
+    }
+
+    /// Only the epilogue event comes in time for a run's figures to reach the server with the job.
+    fn publish_run(&self, id: &JobId, run: &Line, answer: &mut String) {
+        if self.event == Event::Epilogue && self.sets_sizes {
+            *answer += &ended::lines(id, run, self.node.settings.history);
+        }
+    }
+
+    /// Only the mom of the job's first node counts its walltime, and knows its exit status.
+    fn account(&self, is_on_first_node: bool) -> MomsAccount {
+        let (walltime, status) = match is_on_first_node {
+            true => (self.walltime, self.exit_status),
+            false => (None, None),
+        };
+        MomsAccount {
+            walltime: walltime.and_then(|used| self.node.real_walltime(used)),
+            exit: status.map(|status| (status, ending::of_status(status, Flavor::OpenPbs, false))),
+            group: self.group.map(Into::into),
+        }
     }
 
     /// Ends the job, gives its final figures, and tells its owner what it used.
     fn end(&self, event: &JobEvent, answer: &mut String) -> Result<()> {
-        let outcome = event.end(self.walltime)?;
+        let outcome = event.end(self.account(event.is_on_first_node()))?;
+        if let Some(run) = &outcome.line {
+            self.publish_run(event.id, run, answer);
+        }
         if self.event == Event::Epilogue && self.node.settings.accounting {
             *answer += &accounting::lines(event.id, outcome.record.as_ref(), outcome.usage, false);
         }
-        let run = outcome.summary.iter().filter(|_| event.is_on_first_node());
+        let run = outcome.summary().filter(|_| event.is_on_first_node());
         let summary = |run| summary::lines(run, outcome.record.as_ref(), self.facts(event.id));
-        for line in run.flat_map(summary).chain(outcome.notice) {
+        let summary = run.map(summary).unwrap_or_default();
+        for line in summary.into_iter().chain(outcome.notice) {
             *answer += &format!("tell {line}\n");
         }
         Ok(())
@@ -293,6 +328,7 @@ impl Hook<'_> {
         let report = report?;
         let _ = samples::take(self.node);
         privacy::follow_setting(self.node);
+        share::send_later(self.node);
         self.publish_jobs(&report, &moms_jobs, answer)?;
         self.publish_report(&report, own_vnode.as_ref(), answer);
         Ok(())

@@ -4,6 +4,7 @@
 //! The stock hook is `pbs_cgroups`, which comes with OpenPBS and which we replace.
 
 pub mod accounting;
+pub mod ended;
 mod events;
 pub mod grant;
 pub mod hook;

@@ -1,21 +1,31 @@
 //! Torque's epilogue, which the mom runs as root after a job, on each of the job's nodes. An epilogue
 //! can come late, twice or never.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use cpusetctl_linux::sys::{
-    process::{self, Pid, Process},
-    syslog,
+use cpusetctl_linux::{
+    sys::{
+        Deadline,
+        process::{self, Pid, Process},
+        syslog,
+    },
+    text,
 };
 use cpusetctl_node::{
     LocalJob,
-    stop::{self, Cleanup, EndNotice, Stop},
+    history::measure::MomsAccount,
+    stop::{self, Cleanup, EndNotice, Outcome, Stop},
 };
-use cpusetctl_pbs::JobId;
+use cpusetctl_pbs::{Answer, Flavor, JobId, comment, ending};
 
 use crate::{
     PbsNode, mom_config,
     summary::{self, MomsFacts},
 };
+
+/// How long an epilogue waits for the server. On a sister, the mom does nothing else meanwhile.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// One call of the epilogue, with what the mom has passed to it.
 pub struct Epilogue<'a> {
@@ -23,6 +33,7 @@ pub struct Epilogue<'a> {
     /// The node's mom is known to be the caller. Otherwise its home is only a guess.
     pub is_mom_certain: bool,
     pub id: &'a JobId,
+    pub group: &'a str,
     /// The job's session. Only the job's first node is told the session.
     pub session: Option<Pid>,
     /// The job's `Resource_List`, such as `nodes=1:ppn=4,mem=1gb`.
@@ -41,14 +52,41 @@ impl Epilogue<'_> {
             return Ok(Vec::new());
         }
         let stop = Stop {
-            moms_walltime: self.walltime(),
+            moms_account: self.account(),
             ..Stop::new(self.node)
         };
         let deadline = self.node.settings.start_deadline();
         let outcome = stop.end(&job, Cleanup::KeepMomsCgroup, deadline)?;
         let lines = |run| summary::lines(run, outcome.record.as_ref(), self.facts());
-        let summary = outcome.summary.iter().flat_map(lines);
-        Ok(summary.chain(outcome.notice).collect())
+        let summary = outcome.summary().map(lines).unwrap_or_default();
+        self.tell_through_server(&outcome, job.uid());
+        Ok(summary.into_iter().chain(outcome.notice).collect())
+    }
+
+    /// A sister's epilogue has no output, so its notice goes by way of the server. A kill for memory also
+    /// goes into the job's comment, if this node is an operator.
+    fn tell_through_server(&self, outcome: &Outcome, owner: Option<u32>) {
+        let (Some(notice), id, host) = (&outcome.notice, self.id, &self.node.host) else {
+            return;
+        };
+        let server = self.node.mom.server(Deadline::after(PATIENCE));
+        if let Some(owner) = owner.filter(|_| self.session.is_none())
+            && let Err(error) = server.message(id, owner, notice)
+        {
+            syslog::warning(&format!(
+                "job {id}: its owner can't be told: {}",
+                text::cause(&error)
+            ));
+        }
+        if outcome
+            .line
+            .as_ref()
+            .is_some_and(|line| line.oom_kills > Some(0))
+            && let Ok(Answer::Found(old)) = server.comment(id)
+            && !comment::has_kill(&old)
+        {
+            let _ = server.set_comment(id, &comment::with_kill(&old, host), host);
+        }
     }
 
     /// The mom limits each process by `mem` and `pmem` unless its config has `$ignmem`, and by `vmem`
@@ -94,12 +132,27 @@ impl Epilogue<'_> {
         caller.map(|process| process.started)
     }
 
-    /// How long the job has run, by the mom's count. A sister's count is left out, because it dates
-    /// from the sister's last poll.
-    fn walltime(&self) -> Option<f64> {
+    /// A sister's walltime is left out, because it dates from the sister's last poll. So is its exit
+    /// status, which is not the script's.
+    fn account(&self) -> MomsAccount {
         let is_first_node = self.session.is_some();
-        let mut parts = self.resources_used.split(',');
-        let used = parts.find_map(|part| part.strip_prefix("walltime="));
-        self.node.real_walltime(used.filter(|_| is_first_node)?)
+        let [used, asked] = [self.resources_used, self.resources_asked].map(|resources| {
+            let mut parts = resources.split(',');
+            parts
+                .find_map(|part| part.strip_prefix("walltime="))
+                .unwrap_or("")
+        });
+        let ending =
+            |status| ending::of_status(status, Flavor::Torque, ending::is_at_walltime(used, asked));
+        MomsAccount {
+            walltime: is_first_node
+                .then(|| self.node.real_walltime(used))
+                .flatten(),
+            exit: self
+                .exit_status
+                .filter(|_| is_first_node)
+                .map(|status| (status, ending(status))),
+            group: Some(self.group.into()).filter(|_| !self.group.is_empty()),
+        }
     }
 }

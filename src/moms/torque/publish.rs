@@ -73,9 +73,9 @@ pub fn publish(server: &Server, allocation: &Allocation, record: &Record) -> Res
     };
     let old = job.comment.as_deref().unwrap_or("");
     if !is_needed && !comment::has_layout(old) {
-        // An earlier attempt to start can have left a refusal in the comment. The job starts even
-        // if this node may not remove that refusal.
-        if comment::refusal(old).is_some() {
+        // An earlier attempt to start can have left a refusal or a kill in the comment. The job
+        // starts even if this node may not remove that.
+        if comment::refusal(old).is_some() || comment::has_kill(old) {
             let _ = server.set_comment(id, &comment::write(&[], &job.exec_host, old), host);
         }
         return Ok(());

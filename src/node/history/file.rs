@@ -1,7 +1,7 @@
 //! This node's history file.
 
 use std::{
-    fs::OpenOptions,
+    fs::{File, OpenOptions},
     io::{self, Write},
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
@@ -25,11 +25,15 @@ pub fn paths(directory: &Path) -> Result<Vec<PathBuf>> {
     Ok(names.iter().map(|name| directory.join(name)).collect())
 }
 
-/// Adds the run as one line. If the write fails, the partial line is removed again. Only one caller
-/// at a time may write. `mode` is used if the file has to be made.
+/// Adds the run to the history file in `directory`.
 pub fn append(directory: &Path, run: &Line, mode: u32) -> Result<()> {
-    let (path, line) = (directory.join(NAME), text::json(run)? + "\n");
-    let write = || -> io::Result<()> {
+    append_line(&directory.join(NAME), &(text::json(run)? + "\n"), mode).map(drop)
+}
+
+/// Adds one line. If the write fails, the partial line is removed again. Only one caller at a time may
+/// write. `mode` is used if the file has to be made. The file is returned for the caller to flush.
+pub(super) fn append_line(path: &Path, line: &str, mode: u32) -> Result<File> {
+    let write = || -> io::Result<File> {
         let mut options = OpenOptions::new();
         options
             .read(true)
@@ -37,7 +41,7 @@ pub fn append(directory: &Path, run: &Line, mode: u32) -> Result<()> {
             .create(true)
             .mode(mode)
             .custom_flags(O_NOFOLLOW);
-        let mut file = options.open(&path)?;
+        let mut file = options.open(path)?;
         // If the node has crashed in the middle of a line, the new line must not be joined to that
         // rest.
         let (length, mut last) = (file.metadata()?.len(), *b"\n");
@@ -46,7 +50,8 @@ pub fn append(directory: &Path, run: &Line, mode: u32) -> Result<()> {
         }
         let start = if last == *b"\n" { "" } else { "\n" };
         file.write_all(format!("{start}{line}").as_bytes())
-            .inspect_err(|_| drop(file.set_len(length)))
+            .inspect_err(|_| drop(file.set_len(length)))?;
+        Ok(file)
     };
     write().with_context(|| format!("can't add it to {}", path.display()))
 }

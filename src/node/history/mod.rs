@@ -1,7 +1,9 @@
 //! The node's history: one line for each run of a job that has ended here.
 
 pub mod file;
+pub mod measure;
 pub mod readers;
+pub mod share;
 pub(crate) mod writer;
 
 use compact_str::CompactString;
@@ -23,6 +25,7 @@ pub struct Line {
     pub user: Option<CompactString>,
     pub name: Option<CompactString>,
     pub queue: Option<CompactString>,
+    pub group: Option<CompactString>,
     /// The host's name. The server's record has all hosts here, joined by `+`.
     pub host: CompactString,
     /// How many hosts the job had. `None` if this host couldn't tell.
@@ -43,6 +46,10 @@ pub struct Line {
     /// No epilogue came for the run, so `ended` is when we noticed that the job was gone.
     #[serde(default)]
     pub reaped: bool,
+    /// The job's exit status as PBS shows it, and what that means. Only the job's first host and the
+    /// server know them. `ending` doesn't count the kernel's kills for memory, which can be on any host.
+    pub exit_status: Option<i32>,
+    pub ending: Option<Ending>,
     pub request: Option<String>,
     pub memory_request: Option<u64>,
     /// The job's CPUs as the server counts them, so a core with its threads can be one.
@@ -62,6 +69,14 @@ pub struct Line {
     pub memory_peak_without_cache: Option<u64>,
     pub swap_peak: Option<u64>,
     pub oom_kills: Option<u64>,
+    /// For how long some of the job's threads waited for a CPU, for memory and for a disk.
+    pub cpu_stall_seconds: Option<f64>,
+    pub memory_stall_seconds: Option<f64>,
+    pub io_stall_seconds: Option<f64>,
+    /// How often the kernel had to free some of the job's memory to keep it within its limit.
+    pub memory_limit_hits: Option<u64>,
+    /// The part of the job's memory that was on other NUMA nodes than its CPUs, at its highest sample.
+    pub remote_memory_share: Option<f64>,
     /// The line is from the server's accounting log. Only such a line uses the fields below.
     #[serde(default)]
     pub from_server: bool,
@@ -79,6 +94,26 @@ pub struct Line {
     /// The job had its hosts to itself, and the log doesn't tell how many CPUs they have.
     #[serde(default)]
     pub cpu_count_is_at_least: bool,
+}
+
+/// How a run has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    /// The script has exited with 0.
+    Finished,
+    /// The script has exited with another status, or PBS couldn't run it.
+    Failed,
+    /// A program has died of a fault of its own, such as a bad address.
+    Crashed,
+    /// A signal from outside has ended the script, and nothing tells who sent it.
+    Killed,
+    Deleted,
+    /// The job was at its limit of walltime or CPU time.
+    OutOfTime,
+    OutOfMemory,
+    /// PBS has put the job back into its queue.
+    Requeued,
 }
 
 impl Line {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     Node,
-    history::{Line, file, readers::HistoryFiles},
+    history::{Line, file, readers::HistoryFiles, share},
     store::Turn,
     sys::{Deadline, background::Background, syslog},
 };
@@ -23,9 +23,16 @@ const LONGEST_QUEUE: Duration = Duration::from_secs(60);
 pub fn append(node: &Node, run: &Line, uid: Option<u32>) -> Result<Background> {
     Background::start(None, || {
         let written = in_turn(node, LONGEST_QUEUE, |history| history.append(run, uid));
-        if let Err(error) = written {
+        let is_shared = node.settings.history_dir.is_some();
+        let queued = if is_shared {
+            share::queue(run, uid)
+        } else {
+            Ok(())
+        };
+        if let Err(error) = written.and(queued) {
             syslog::warning(&format!("job {}: {error:#}", run.id));
         }
+        share::send_later(node);
     })
 }
 

@@ -2,13 +2,19 @@
 //!
 //! The kernel's own peak includes the file cache, so it is only an upper bound. No kernel counts a
 //! peak without the cache, and we have no daemon to watch for it. So the job's use is sampled
-//! whenever the mom calls us anyway, for a health check or a periodic hook.
+//! whenever the mom calls us anyway, for a health check or a periodic hook. A sample also tells
+//! where the job's pages are, which can't be seen any more once its processes have exited.
 
 use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::{Node, Phase, cgroup::MemoryUsage, store::Record, sys::Deadline};
+use crate::{
+    LocalJob, Node, Phase,
+    cgroup::{MemoryUsage, Usage},
+    store::Record,
+    sys::Deadline,
+};
 
 /// A sample is stored only if it exceeds the highest so far by more than 1/32.
 const NOTABLE_PART: u64 = 32;
@@ -28,14 +34,22 @@ pub fn take(node: &Node) -> Result<()> {
             .as_ref()
             .and_then(|record| record.memory_sampled)
             .unwrap_or(0);
-        let used = job.read_usage()?.memory.used;
-        if used > Some(highest + highest / NOTABLE_PART) {
+        let usage = job.read_usage()?;
+        if usage.memory.used > Some(highest + highest / NOTABLE_PART) {
+            let sample = (usage.memory.used, remote_share(node, job, usage));
             node.change(job, Deadline::after(Duration::ZERO), |locked| {
-                locked.amend_record(|record| record.memory_sampled = used)
+                locked.amend_record(|record| (record.memory_sampled, record.remote_share) = sample)
             })?;
         }
     }
     Ok(())
+}
+
+/// The part of the job's memory that is now on other NUMA nodes than its CPUs.
+pub fn remote_share(node: &Node, job: &LocalJob, usage: Usage) -> Option<f64> {
+    let cpus = &job.record.as_ref()?.placement.layout.cpus;
+    let by_node = job.read_memory_by_node(usage).ok()?;
+    node.store.last_machine()?.remote_share(cpus, &by_node)
 }
 
 /// The most memory that the job has been seen to use, now or in an earlier sample.

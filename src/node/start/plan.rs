@@ -135,8 +135,9 @@ pub fn plan_start(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) 
         describe_run(snapshot, request, purpose),
         placement,
     ));
-    record.memory_sampled =
-        record_being_replaced(snapshot, purpose).and_then(|it| it.memory_sampled);
+    if let Some(before) = record_being_replaced(snapshot, purpose) {
+        (record.memory_sampled, record.remote_share) = (before.memory_sampled, before.remote_share);
+    }
     Ok(Plan::Place { record, why })
 }
 

@@ -33,7 +33,8 @@ pub use self::{
     plan::{Cleanup, EndNotice},
 };
 use crate::{
-    LocalJob, Node, RunId, history,
+    LocalJob, Node, RunId,
+    history::{self, measure::MomsAccount},
     sys::{Deadline, process::Identity, syslog},
 };
 
@@ -46,8 +47,7 @@ pub struct Stop<'a> {
     /// The job is ended without an epilogue: it is reaped, or is an earlier run, or its start has
     /// failed. If the run gets a line in the history, that line says so.
     pub has_no_epilogue: bool,
-    /// The seconds that the job has run, if the mom has told us.
-    pub moms_walltime: Option<f64>,
+    pub moms_account: MomsAccount,
 }
 
 impl<'a> Stop<'a> {
@@ -56,7 +56,7 @@ impl<'a> Stop<'a> {
             node,
             new_leader: None,
             has_no_epilogue: false,
-            moms_walltime: None,
+            moms_account: MomsAccount::default(),
         }
     }
 

@@ -4,27 +4,36 @@
 use super::Stop;
 use crate::{
     LocalJob,
-    cgroup::{Limits, Usage},
+    cgroup::Usage,
     gate::LockedJob,
-    history::{self, Line},
+    history::{self, Line, measure},
     memory::{
         kills::{Killed, Kills},
-        limit, samples,
+        limit,
     },
     store::Record,
-    sys::{background::Background, process, syslog},
+    sys::{background::Background, syslog},
 };
 
 #[derive(Default)]
 pub struct Outcome {
     /// A line for the job's output, if the kernel has killed any of its processes for memory.
     pub notice: Option<String>,
-    /// The run's figures, if `job_summary` asks for them in the job's output.
-    pub summary: Option<Line>,
+    /// The run's figures. `None` if the job wasn't here.
+    pub line: Option<Line>,
+    /// `job_summary` asks for those figures in the job's output.
+    has_summary: bool,
     pub usage: Usage,
     pub record: Option<Record>,
     /// The child process that is adding the run to the history.
     pub(super) history_writer: Option<Background>,
+}
+
+impl Outcome {
+    /// The run's figures, if they belong in the job's output.
+    pub fn summary(&self) -> Option<&Line> {
+        self.line.as_ref().filter(|_| self.has_summary)
+    }
 }
 
 /// Reads the job's counters and reports them. Errors are only logged, because the job has to end
@@ -37,34 +46,12 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
     }
     let warn = |error: &anyhow::Error| syslog::warning(&format!("job {}: {error:#}", job.id));
     let usage = job.read_usage().inspect_err(warn).unwrap_or_default();
-    let (record, uptime) = (job.record.as_ref(), process::uptime());
+    let record = job.record.as_ref();
     let kills = record.and_then(|record| Kills::read(&job.id, record, usage.memory));
-    let mut run = Line {
-        host: stop.node.host.as_str().into(),
-        reaped: stop.has_no_epilogue,
-        cpu_seconds: usage.cpu_time.map(|time| time.as_millis() as f64 / 1000.0),
-        memory_peak: usage.memory.peak,
-        memory_peak_without_cache: samples::peak_without_cache(record, usage.memory, uptime),
-        swap_peak: usage.memory.swap_peak,
-        oom_kills: usage.memory.oom_kills.or(kills
-            .as_ref()
-            .map(|kills| kills.count)
-            .filter(|&count| count > 0)),
-        ..Line::default()
-    };
-    // The record has the limits that we set ourselves. For any other job, the kernel is asked.
-    let limits = match record {
-        Some(record)
-            if record.placement.cgroup.is_some()
-                && !record.run.made_by_mom
-                && !record.run.was_already_running =>
-        {
-            record.limits()
-        }
-        _ => job.read_limits().inspect_err(warn).unwrap_or_default(),
-    };
-    describe(&mut run, job, limits);
-    set_times(&mut run, record, stop.moms_walltime, process::now(), uptime);
+    let mut run = measure::line(stop.node, job, usage, &stop.moms_account);
+    run.reaped = stop.has_no_epilogue;
+    let in_log = kills.as_ref().map(|kills| kills.count);
+    run.oom_kills = run.oom_kills.or(in_log.filter(|&count| count > 0));
     let append = || {
         history::writer::append(stop.node, &run, seen.uid())
             .inspect_err(warn)
@@ -93,86 +80,10 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         has_summary.unwrap_or(stop.node.settings.job_summary) && !job.is_recorded_as_unconfined();
     Outcome {
         notice,
-        summary: has_summary.then_some(run),
+        line: Some(run),
+        has_summary,
         usage,
         record: record.cloned(),
         history_writer,
-    }
-}
-
-/// Fills in whose job it was, what it asked for and what it got.
-fn describe(run: &mut Line, job: &LocalJob, limits: Limits) {
-    (run.version, run.id) = (history::VERSION, job.id.as_str().into());
-    run.memory_limit = limits.memory.map(|limit| limit.bytes);
-    if !limits.cpus.is_empty() {
-        (run.cpus, run.mems) = (Some(limits.cpus), Some(limits.mems));
-    }
-    let Some(record) = &job.record else {
-        return;
-    };
-    let description = &record.run.description;
-    let known = |text: &str| (!text.is_empty()).then(|| text.into());
-    (run.user, run.name, run.queue) = (
-        known(&record.run.user),
-        known(&description.name),
-        known(&description.queue),
-    );
-    run.host = record.run.host.as_str().into();
-    run.request = Some(description.request.clone()).filter(|request| !request.is_empty());
-    run.gpus = record.placement.gpus.clone();
-    (run.host_count, run.other_hosts) = (description.host_count, description.other_hosts.clone());
-    // The record has the request from the job's start. If the limit is higher, an operator has raised
-    // the request since. But a limit of `limit::FLOOR` can be a small request that was rounded up.
-    let raised = record.placement.memory_limit.map(|limit| limit.bytes);
-    let raised = raised.filter(|&bytes| bytes > limit::FLOOR).unwrap_or(0);
-    run.memory_request = description.memory_request.map(|bytes| bytes.max(raised));
-    run.extra_held_seconds = record.placement.extra_held_seconds;
-    run.cpu_count = u32::try_from(record.cpu_count())
-        .ok()
-        .filter(|&count| count > 0 || record.placement.holds_no_cpus);
-    run.run = Some(record.run.began);
-}
-
-/// Fills in the run's start, end and walltime. `moms` is the mom's walltime, if it has given one. `now`
-/// is in seconds since 1970, and `uptime` in nanoseconds.
-fn set_times(run: &mut Line, record: Option<&Record>, moms: Option<f64>, now: u64, uptime: u64) {
-    let own = record.and_then(|record| match record.run.was_already_running {
-        // The job was already running when its record was made, so the record's age is too short.
-        true => Some(now.saturating_sub(record.run.started?) as f64),
-        false => Some((uptime.saturating_sub(record.run.began) / 1_000_000) as f64 / 1000.0),
-    });
-    // After a restart from a checkpoint, the mom's walltime includes the earlier runs. So it is cut
-    // to our own.
-    let moms = moms.map(|moms| own.map_or(moms, |own| own.min(moms)));
-    (run.walltime, run.walltime_is_checked) = (history::best_walltime(own, moms), moms.is_some());
-    run.ended = now;
-    let by_walltime = run
-        .walltime
-        .map(|seconds| now.saturating_sub(seconds as u64));
-    run.started = record.and_then(|record| record.run.started).or(by_walltime);
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_walltime_leaves_out_what_the_mom_does_and_is_never_the_age_of_a_late_record() {
-        // The record is 6.5 s old, and the time is 1000.
-        for (was_already_running, started, moms, walltime, start) in [
-            (false, Some(994), None, Some(6.5), Some(994)),
-            (false, Some(994), Some(6.0), Some(6.5), Some(994)),
-            (false, Some(994), Some(3.0), Some(3.0), Some(994)),
-            (false, Some(994), Some(90.0), Some(6.5), Some(994)),
-            (true, None, Some(37.0), Some(37.0), Some(963)),
-            (true, Some(963), None, Some(37.0), Some(963)),
-            (true, None, None, None, None),
-        ] {
-            let mut record = Record::new("", None, "", 0);
-            (record.run.was_already_running, record.run.started) = (was_already_running, started);
-            let mut run = Line::default();
-            set_times(&mut run, Some(&record), moms, 1000, 6_500_000_000);
-            assert_eq!((run.seconds(), run.started), (walltime, start));
-        }
     }
 }

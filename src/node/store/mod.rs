@@ -63,6 +63,7 @@ const INODES_FOR_A_START: u64 = 16;
 #[derive(Clone, Copy)]
 pub(crate) enum Turn {
     History,
+    SharedHistory,
     JointLimit,
 }
 
@@ -86,12 +87,15 @@ pub enum Cache {
     ScopeSurvivesOom,
     /// The value of `show_other_users` that the files on this node were last made to follow.
     Privacy,
+    /// The same for this node's files in `history_dir`, with that directory.
+    SharedPrivacy,
 }
 
 impl Turn {
     fn file(self) -> &'static str {
         match self {
             Self::History => "history.lock",
+            Self::SharedHistory => "shared-history.lock",
             Self::JointLimit => "joint-limit.lock",
         }
     }
@@ -107,6 +111,7 @@ impl Cache {
             Self::Size => "size.json",
             Self::MomsControllers => "moms-controllers.json",
             Self::ScopeSurvivesOom => "scope.json",
+            Self::SharedPrivacy => "shared-history.json",
             Self::Privacy => "show-other-users.json",
         }
     }

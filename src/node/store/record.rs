@@ -24,6 +24,8 @@ pub struct Record {
     pub state: State,
     /// The most bytes that the job was seen to use, without file cache.
     pub memory_sampled: Option<u64>,
+    /// The part of those bytes that was on other NUMA nodes than the job's CPUs.
+    pub remote_share: Option<f64>,
 }
 
 /// What describes one run of a job, wherever it is placed. A requeued job begins a new run.
@@ -180,6 +182,7 @@ impl Record {
             placement,
             state: State::Active,
             memory_sampled: None,
+            remote_share: None,
         }
     }
 
@@ -199,7 +202,7 @@ impl Record {
         public.run.description = Description::default();
         public.placement.memory_limit = None;
         public.placement.layout.memory.clear();
-        public.memory_sampled = None;
+        (public.memory_sampled, public.remote_share) = (None, None);
         public
     }
 

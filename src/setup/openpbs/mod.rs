@@ -15,23 +15,26 @@ use cpusetctl_linux::{
 use cpusetctl_moms::{
     PbsMom,
     openpbs::{
-        HOOK, OpenPbs, accounting, named_home, service, sites_epilogue, stock_hook, stock_jobs,
+        HOOK, OpenPbs, accounting, ended, named_home, service, sites_epilogue, stock_hook,
+        stock_jobs,
     },
     programs::Programs,
 };
-use cpusetctl_pbs::{MomHome, Server, ServerNode, conf, same_host};
+use cpusetctl_pbs::{MomHome, Server, ServerNode, conf, host_usage, same_host};
 use cpusetctl_settings as settings;
 use cpusetctl_settings::Settings;
 
 const SCRIPT: &str = include_str!("../../../hooks/openpbs/hook.py");
 const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
                           execjob_resize,execjob_end,execjob_abort,exechost_periodic,exechost_startup";
-/// The resources that we create, each with its flags. The first three show a job's layout, and only
-/// a mom can set them. `cpusets` holds a node's report.
-const RESOURCES: [(&str, &str); 4] = [
+/// The resources that we create, each with its flags. The first three show a job's layout, and the
+/// next two how it has ended. Only a mom can set those. `cpusets` holds a node's report.
+const RESOURCES: [(&str, &str); 6] = [
     ("cpuset", "r"),
     ("memset", "r"),
     ("gpuset", "r"),
+    (host_usage::RESOURCE, "r"),
+    (ended::MESSAGES, "r"),
     ("cpusets", "rh"),
 ];
 /// A file in the server's home, with the names of the hooks that `--take-over` has switched off.
@@ -239,19 +242,24 @@ pub fn script(programs: &Programs, settings: &Settings) -> Result<String> {
     Ok(SCRIPT.replace("[\"@CPUSETCTL@\"]", &serde_json::to_string(&command)?))
 }
 
-/// Returns how many seconds the hook may need. With `accounting` the hook also runs the site's
-/// epilogue, which gets as long as the mom would give it.
+/// Returns how many seconds the hook may need. With the epilogue event the hook also runs the
+/// site's epilogue, which gets as long as the mom would give it.
 pub fn alarm(mom: &dyn PbsMom) -> u64 {
     let settings = mom.settings();
     let own = (settings.start_timeout + settings.kill_timeout).as_secs() + SPARE_SECONDS;
-    if !settings.accounting {
+    if !needs_epilogue(settings) {
         return own;
     }
     own + sites_epilogue::time_limit(mom.home())
 }
 
+/// Only that event comes in time for a job's final figures to reach the server.
+fn needs_epilogue(settings: &Settings) -> bool {
+    settings.accounting || settings.history
+}
+
 pub fn events(settings: &Settings) -> String {
-    match settings.accounting {
+    match needs_epilogue(settings) {
         true => format!("{EVENTS},{}", accounting::EVENT),
         false => EVENTS.to_owned(),
     }
@@ -339,9 +347,11 @@ fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>
 /// again.
 fn unwire(server: &Server, taken_over: &[String]) -> Result<Vec<Step>> {
     let mut commands = Vec::new();
+    let is_stock_hooks = |name: &str| name == ended::MESSAGES && !taken_over.is_empty();
+    let resources = RESOURCES.iter().filter(|(name, _)| !is_stock_hooks(name));
     for object in [format!("hook {HOOK}")]
         .into_iter()
-        .chain(RESOURCES.map(|(name, _)| format!("resource {name}")))
+        .chain(resources.map(|(name, _)| format!("resource {name}")))
     {
         if server.describe(&format!("list {object}"))?.is_some() {
             commands.push(format!("delete {object}"));

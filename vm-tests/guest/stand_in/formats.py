@@ -1,5 +1,7 @@
 """The XML that Torque 6.1.3 writes, less the fields that say nothing about placement."""
 
+import time
+
 from model import MOM_PORTS, SERVER, Job, Node, ranges
 
 
@@ -25,6 +27,7 @@ def job_attributes(job: Job, flags: str = "", **more: object) -> list[str]:
         "egroup": job.user,
         "comment": job.comment,
         "exit_status": job.exit_status,
+        "mtime": int(time.time()),
         "start_count": job.start_count or None,
         "job_radix": 0,
         "node_exclusive": job.exclusive or None,

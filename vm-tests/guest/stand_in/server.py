@@ -135,6 +135,14 @@ def qalter(call: Call) -> None:
     job.comment = call.options["-W"].removeprefix("comment=").strip("\"'")
 
 
+def qmsg(call: Call) -> None:
+    text, job_id = call.operands
+    job = batch.jobs[job_id]
+    if call.user != job.user and not is_operator(call):
+        raise Refusal(159, f"Unauthorized Request  {job.id}")
+    ask_mom(job.hosts[0], "message", job, text)
+
+
 def pbsnodes(call: Call) -> str:
     if any(name not in batch.nodes for name in call.operands):
         raise Refusal(1, "Unknown node  MSG=cannot locate specified node")
@@ -215,6 +223,7 @@ CLIENTS: dict[str, tuple[Callable[[Call], str | None], str]] = {
     "qsig": (qsig, "s:"),
     "qstat": (qstat, "Bfstx"),
     "qalter": (qalter, "W:"),
+    "qmsg": (qmsg, "O"),
     "qmgr": (qmgr, "c:"),
     "qterm": (qterm, "t:"),
     "pbs_server": (pbs_server, ""),

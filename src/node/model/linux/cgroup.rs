@@ -18,7 +18,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cpusetctl_linux::cgroup as real;
 pub use cpusetctl_linux::cgroup::{
     Cgroup, Controller, CpusAndMems, Limits, MemoryLimit, MemoryUsage, ParentAsSeen, Usage,
-    Version, memory,
+    Version, Waits, memory,
 };
 
 use cpusetctl_linux::{
@@ -161,6 +161,10 @@ impl JobCgroup {
         };
         self.set_state(state);
         Ok(())
+    }
+
+    pub fn waits(&self) -> Waits {
+        Waits::default()
     }
 
     pub fn set_weight(&self, _: usize) -> Result<()> {

@@ -167,6 +167,13 @@ pub mod syslog {
 pub mod privilege {
     pub use self::is_root as has_device_capabilities;
 
+    pub fn with_users_files<T>(
+        _: u32,
+        work: impl FnOnce() -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        work()
+    }
+
     pub fn is_root() -> bool {
         true
     }
@@ -192,6 +199,8 @@ pub mod oom {
 /// The model's settings call for no child process.
 pub mod background {
     use std::os::fd::BorrowedFd;
+
+    pub use cpusetctl_linux::sys::background::die_after;
 
     pub struct Background {
         pub pid: super::process::Pid,
