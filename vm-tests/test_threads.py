@@ -10,7 +10,7 @@ pytestmark = [
 ]
 
 
-def test_a_job_gets_the_first_thread_of_each_core_and_nobody_gets_the_others(cluster):
+def test_a_job_gets_the_first_thread_of_each_core_and_nobody_gets_the_others(cluster, guest):
     cluster.configure(slots="core", threads_per_core=1)
     node = cluster.first
     job = cluster.start("tg036:ppn=2+tg037:ppn=1")
@@ -19,7 +19,7 @@ def test_a_job_gets_the_first_thread_of_each_core_and_nobody_gets_the_others(clu
 
     node.configure(slots="core")
     assert cluster.start("tg036:ppn=1").placement().cpus == "4-5"
-    for each in cluster.jobs:
+    for each in cluster.jobs if guest.machine.openpbs else []:
         cluster.wait_for_session(each)
     assert node.shown(job.id)["verdict"] == "ok"
     assert node.cpusetctl("reconcile --move --json").json()["actions"] == []

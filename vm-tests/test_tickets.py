@@ -6,10 +6,16 @@ Under Torque the answer comes from `history_dir`. Under OpenPBS it comes from th
 import pytest
 
 from harness.guest import FIRST, OTHER_USER, SISTER, wait_for
-from harness.testbed import BOTH_VERSIONS, HIERARCHIES
-from marks import ALSO_UNDER_OPENPBS, MOMS_APART, REAL
+from harness.testbed import ANY_KIND
+from marks import MOMS_APART, REAL
 
-pytestmark = [pytest.mark.guests(*HIERARCHIES), ALSO_UNDER_OPENPBS, MOMS_APART]
+# Other guests boot without the kernel's pressure figures, to spare the emulator.
+SMALL = {"cores": 2, "kernel_args": ("psi=1",)}
+pytestmark = [
+    pytest.mark.guests(*ANY_KIND, **SMALL),
+    pytest.mark.also("openpbs", pytest.mark.guests("v1", "v2-systemd", openpbs=True, **SMALL)),
+    MOMS_APART,
+]
 
 NODES = "tg036:ppn=1+tg037:ppn=1"
 
@@ -78,7 +84,6 @@ def test_a_kill_for_memory_on_a_sister_reaches_the_owner_and_qstat(cluster, gues
     assert SISTER in shown and "killed for memory" in shown
 
 
-@pytest.mark.guests(*BOTH_VERSIONS)
 def test_a_job_that_thrashes_on_a_sister_is_told_to_ask_for_more(cluster, guest, swap):
     job = cluster.start(NODES)
     job.task("timeout 8 dd if=/dev/zero of=/dev/null bs=100M; true", SISTER)
