@@ -50,7 +50,7 @@ fn histories_and_both_servers_logs_give_a_row_for_each_run_and_a_sum_for_each_us
         ]
     );
     let users = ran.rows("users", &["user", "runs", "cpu_seconds", "cpu_efficiency"]);
-    assert_eq!(users, ["bob 2 14400.0 0.667", "ann 1 3600.5 0.25"]);
+    assert_eq!(users, ["ann 1 3600.5 0.25", "bob 2 14400.0 0.667"]);
     let table = history("", all()).stdout;
     assert!(
         table.contains("n1+n2") && table.contains("25%") && table.contains("unknown"),
@@ -84,7 +84,11 @@ fn a_table_shows_what_is_only_a_bound_as_one() {
             &part,
             "25% 512mb-768mb 1gb 50%-75% missing: n2",
         ),
-        ("--by user", &part, "ann 1 2.00+ 0.50+ unknown unknown 0+"),
+        (
+            "--by user",
+            &part,
+            "ann 1 2.00+ 0.50+ unknown unknown unknown unknown 0+",
+        ),
         (
             "",
             &reaped,

@@ -21,6 +21,7 @@ fn rows(flags: &str, input: &str) -> Vec<String> {
         .stdout
         .lines()
         .skip(1)
+        .take_while(|line| !line.is_empty())
         .filter(|line| !line.starts_with("note:"));
     rows.map(|row| Vec::from_iter(row.split_whitespace()).join(" "))
         .collect()
@@ -232,7 +233,7 @@ fn the_runs_before_a_checkpoint_count_once() {
         assert_rows(
             "--by user",
             &(log.clone() + &nodes),
-            &["ann 1 8.00 8.00 100% "],
+            &["ann 1 8.00 8.00 0.00 100% "],
         );
     }
 }

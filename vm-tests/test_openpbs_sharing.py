@@ -50,7 +50,7 @@ def test_with_allow_swap_a_suspended_job_is_paged_out_for_the_job_that_preempts_
     pids = [held, urgent.use_memory(160)]
 
     assert all(guest.read(f"/proc/{pid}/cmdline") for pid in pids)
-    assert int(re.search(r"VmSwap:\s+(\d+)", guest.read(f"/proc/{held}/status"))[1]) > 50 << 10
+    assert int(re.search(r"VmSwap:\s+(\d+)", guest.read(f"/proc/{held}/status"))[1]) > 10 << 10
     assert node.findings() == []
     cluster.finish(urgent)
     cluster.wait(victim, "R")

@@ -14,7 +14,7 @@ use cpusetctl_pbs::{
     exec_vnode::{Chunk, Vnodes, memory_of},
     same_host,
 };
-use cpusetctl_place::Request;
+use cpusetctl_place::{Request, ThreadsPerCore};
 use cpusetctl_settings::{NodeAccess, NodeResources};
 
 use super::ncpus;
@@ -54,10 +54,15 @@ pub fn grant(node: &PbsNode, vnodes: &Vnodes, host: &str) -> Result<Grant> {
     request.exclusive |= node.settings.node_access == NodeAccess::SingleJob;
     let holds_no_cpus = here.iter().all(|chunk| chunk.ncpus == 0)
         && !takes_whole_host(&here, host, &vnodes.place, &sharing);
+    let mut policy = node.mom.policy();
+    // The threads that no job gets are the best ones for a job without CPUs of its own.
+    if holds_no_cpus {
+        policy.threads = ThreadsPerCore::All;
+    }
     Ok(Grant {
         holds_no_cpus,
         request,
-        policy: node.mom.policy(),
+        policy,
         share: Ok(memory_of(&here)),
         gpus: GrantedGpus::Count(here.iter().map(|chunk| chunk.ngpus).sum()),
         basis: Basis::Count {

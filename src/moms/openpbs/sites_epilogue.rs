@@ -1,7 +1,7 @@
 //! Decides whether our hook has to run the site's own `mom_priv/epilogue`.
 //!
-//! The mom stops running that script as soon as any hook has the epilogue event. With `accounting`
-//! our hook has the event, so it runs the script in the mom's place.
+//! The mom stops running that script as soon as any hook has the epilogue event. Our hook has the
+//! event, so it runs the script in the mom's place.
 
 use anyhow::Result;
 use cpusetctl_linux::{

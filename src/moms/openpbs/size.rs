@@ -42,12 +42,11 @@ impl Vnode {
     }
 
     fn with_memory(self, bytes: u64, swap: u64, huge_bytes: u64) -> Self {
-        let mem = bytes.saturating_sub(KEPT_BACK) >> 20;
-        let (vmem, hpmem) = (mem + (swap >> 20), huge_bytes >> 20);
+        let bytes = bytes.saturating_sub(KEPT_BACK);
         Self {
-            mem,
-            vmem,
-            hpmem,
+            mem: bytes >> 20,
+            vmem: (bytes + swap) >> 20,
+            hpmem: huge_bytes >> 20,
             ..self
         }
     }
