@@ -159,13 +159,19 @@ def create(node):
 
 
 @pytest.fixture
-def gpu_cluster(cluster, guest):
+def driver(guest):
+    """The GPUs of `harness/gpus.py`, on both hosts."""
+    with nvidia_gpus(guest) as gpus:
+        yield gpus
+
+
+@pytest.fixture
+def gpu_cluster(cluster, guest, driver):
     """A cluster with `hide_gpus`, whose server counts the GPUs of `harness/gpus.py` on each node."""
     cluster.configure(hide_gpus=True)
     cluster.count_gpus(COUNT)
-    with nvidia_gpus(guest):
-        yield cluster
-        cluster.drain()
+    yield cluster
+    cluster.drain()
     if guest.machine.openpbs:
         cluster.count_gpus(0)
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from harness.by_hand import STARTER, in_job, touch
-from harness.gpus import DRIVER, OPENABLE, make_device_nodes, nvidia_gpus
+from harness.gpus import OPENABLE, make_device_nodes
 from harness.guest import USER
 from harness.machine import V1_UNDER_SYSTEMD
 from harness.node import TICKETS
@@ -23,10 +23,9 @@ VIRTIO_GPUS = (
 
 
 @pytest.fixture
-def hiding(node, guest, create):
+def hiding(node, driver, create):
     node.configure(hide_gpus=True, pbs_bin="/vm/none")
-    with nvidia_gpus(guest):
-        yield create
+    return create
 
 
 def run_in(node, number, command, user=USER):
@@ -120,12 +119,8 @@ def test_the_capabilities_are_in_effect_only_for_the_rule_and_then_gone(node, gu
 
 
 @pytest.mark.guests("v2")
-def test_a_gpu_that_is_missing_or_split_is_refused_and_so_is_a_kernel_without_bpf(node, guest, hiding):
+def test_a_gpu_that_is_missing_is_refused_and_so_is_a_kernel_without_bpf(node, guest, hiding):
     assert "there is no GPU 7, only 0-2" in hiding(1, "--gpus 7", check=False).stderr
-    guest.run(f"mkdir -p {DRIVER}/capabilities/gpu2/mig/gi1")
-    assert "split by MIG" in hiding(1, "--gpus 2", check=False).stderr
-    assert "nvidia-smi mig" in node.faults()["hiding GPUs"]
-    guest.remove(f"{DRIVER}/capabilities")
     assert node.checks()["hiding GPUs"]["status"] == "ok"
 
     without_bpf = "strace -o /dev/null -e trace=bpf -e inject=bpf:error=ENOSYS cpusetctl"

@@ -40,6 +40,7 @@ PIPE_BUF = 4096
 SOCKET_VARIABLES = ("TMUX_TMPDIR", "SCREENDIR")
 # The directory that holds the jobs' own socket directories.
 SOCKETS = "/run/cpusetctl/sockets/"
+GPU_FIGURES = ("gpupercent", "gpumemmaxpercent")
 
 EVENTS = {
     pbs.EXECJOB_BEGIN: "begin",
@@ -54,6 +55,17 @@ EVENTS = {
     pbs.EXECHOST_PERIODIC: "periodic",
     pbs.EXECHOST_STARTUP: "startup",
 }
+
+
+def warn(text: str) -> None:
+    """Adds a line to the mom's log."""
+    try:
+        pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: {text}")
+    except SystemError:
+        # OpenPBS 23.06 can't log from Python 3.10 and later. That must not fail the event.
+        import syslog
+
+        syslog.syslog(syslog.LOG_DAEMON | syslog.LOG_WARNING, f"cpusetctl: {text}")
 
 
 def fork(work: "Callable[[], object]") -> int:
@@ -82,7 +94,7 @@ def do_within(seconds: float, what: str, work: "Callable[[], object]") -> None:
     while os.waitpid(pid, os.WNOHANG)[0] == 0:
         if time.monotonic() > deadline:
             os.kill(-pid if os.getpgid(pid) == pid else pid, SIGKILL)
-            pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: gave up on {what} after {seconds} s")
+            warn(f"gave up on {what} after {seconds} s")
             return
         time.sleep(0.005)
 
@@ -199,7 +211,7 @@ def set_variables(environment: "Dict[str, str]", given: "Dict[str, str]") -> Non
     """Gives a task its variables, by the rules that the starter follows under Torque."""
     if not keep_task_out_of_log():
         if given:
-            pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: without ctypes, a task can't get {', '.join(given)}")
+            warn(f"without ctypes, a task can't get {', '.join(given)}")
         return
     # `qsub -V` in another job passes on that job's socket directory, which the user hasn't chosen.
     inherited = [name for name in SOCKET_VARIABLES if environment.get(name, "").startswith(SOCKETS)]
@@ -302,7 +314,7 @@ def run_sites_epilogue_without_the_program(job: "pbs.Job") -> None:
                 hook = file.read()
             hooks_with_the_event += "execjob_epilogue" in hook and "enabled=false" not in hook
     if os.stat(script).st_uid != 0 or os.stat(script).st_mode & 0o522 != 0o500:
-        pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: {script} is not run, since it has the wrong owner or mode")
+        warn(f"{script} is not run, since it has the wrong owner or mode")
     elif hooks_with_the_event <= 1:
         # The hook's own alarm, which allows for the script, ends it long before a day is over.
         run_sites_epilogue(job, script, 86400)
@@ -334,14 +346,15 @@ def apply(event: "pbs.Event", name: str, node: str, answer: str, succeeded: bool
             elif kind == "tell":
                 for_owner += f"{key} {value}\n"
             elif kind == "log":
-                pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: {key} {value}")
+                warn(f"{key} {value}")
             elif kind == "epilogue":
                 sites_epilogue = value, int(key)
             elif succeeded and kind == "node":
                 event.vnode_list[node].resources_available[key] = value
             elif succeeded:
                 job = event.job_list[kind] if name == "periodic" else event.job
-                convert = {"cput": pbs.duration, "mem": pbs.size, "vmem": pbs.size}.get(key, str)
+                types = {"cput": pbs.duration, "mem": pbs.size, "vmem": pbs.size}
+                convert = int if key in GPU_FIGURES else types.get(key, str)
                 job.resources_used[key] = convert(value)
         if name == "launch":
             set_variables(event.env, for_task)
@@ -366,7 +379,7 @@ def pass_on(event: "pbs.Event", name: str) -> None:
     """Tells cpusetctl of the event and applies its answer. Rejects the event if cpusetctl fails."""
     # The server sends the hook to every mom, and a mom without the program still has to run jobs.
     if not os.path.exists(COMMAND[0]):
-        pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: there is no {COMMAND[0]}, so jobs are not confined here")
+        warn(f"there is no {COMMAND[0]}, so jobs are not confined here")
         if name == "epilogue" and event.job.in_ms_mom():
             run_sites_epilogue_without_the_program(event.job)
         return
@@ -388,7 +401,9 @@ def unset_own_figures(job: "pbs.Job") -> None:
     After any hook, the mom sends the server its own figures. At the job's end, those would replace the
     sums over all the job's nodes.
     """
-    for resource in "cput", "cpupercent", "mem", "vmem":
+    # Only a site with `gpu_usage` has the GPUs' resources.
+    of_gpus = [name for name in GPU_FIGURES if getattr(job.resources_used, name, None) is not None]
+    for resource in ["cput", "cpupercent", "mem", "vmem", *of_gpus]:
         job.resources_used[resource] = None
 
 
@@ -401,7 +416,7 @@ def main() -> None:
         try:
             pass_on(event, name)
         except Exception as error:
-            pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: in the epilogue: {error!r}")
+            warn(f"in the epilogue: {error!r}")
     elif name:
         if name == "end" and not event.job.in_ms_mom():
             unset_own_figures(event.job)

@@ -34,6 +34,8 @@ pub struct Ticket {
     pub shell: Option<i32>,
     /// The number of the job's GPUs, if the node's other GPUs are hidden from the job.
     pub gpus: Option<usize>,
+    /// The UUIDs of those GPUs with commas between them, if CUDA is to be told these and not numbers.
+    pub gpu_uuids: Option<String>,
     /// Where the job's tasks belong. It is `None` for a job whose tasks run unconfined.
     pub cpuset: Option<Address>,
 }
@@ -60,6 +62,9 @@ impl fmt::Display for Ticket {
         }
         if let Some(gpus) = self.gpus {
             write!(out, " gpus={gpus}")?;
+        }
+        if let Some(uuids) = &self.gpu_uuids {
+            write!(out, " uuids={uuids}")?;
         }
         if let Some(address) = &self.cpuset {
             write!(out, " cgroup={}", address.cgroup)?;
@@ -99,6 +104,7 @@ impl Ticket {
             uid: value("uid=").and_then(|uid| uid.parse().ok()),
             shell: value("shell=").and_then(|pid| pid.parse().ok()),
             gpus: value("gpus=").and_then(|count| count.parse().ok()),
+            gpu_uuids: value("uuids=").map(String::from),
             cpuset: value("cgroup=").zip(mount).map(|(cgroup, mount)| Address {
                 cgroup: cgroup.into(),
                 mount: mount.into(),
@@ -125,6 +131,7 @@ impl Ticket {
             uid: uid.and_then(|uid| uid.parse().ok()),
             shell: shell.and_then(|pid| pid.parse().ok()),
             gpus: gpus.and_then(|count| count.parse().ok()),
+            gpu_uuids: None,
             cpuset: cgroup.zip(mount).map(|(cgroup, mount)| Address {
                 cgroup: cgroup.into(),
                 mount: mount.into(),

@@ -15,6 +15,7 @@ fn confined() -> Ticket {
         uid: Some(2001),
         shell: Some(4711),
         gpus: Some(0),
+        gpu_uuids: None,
         cpuset: Some(Address {
             cgroup: "/torque/1.s".into(),
             mount: "/my cpusets uid=0".into(),
@@ -25,7 +26,11 @@ fn confined() -> Ticket {
 
 #[test]
 fn a_ticket_reads_as_it_was_written_whatever_notes_an_earlier_run_has_left() {
-    for ticket in [confined(), Ticket::default()] {
+    let with_instances = Ticket {
+        gpu_uuids: Some("MIG-a1,MIG-b2".into()),
+        ..confined()
+    };
+    for ticket in [confined(), with_instances, Ticket::default()] {
         assert_eq!(read(&ticket.to_string(), Some("- 9 /old gpus=9")), ticket);
     }
 }
@@ -50,6 +55,7 @@ fn the_ticket_of_an_unconfined_job_takes_no_space_in_a_tmpfs() {
         uid: Some(u32::MAX),
         shell: Some(i32::MAX),
         gpus: Some(usize::MAX),
+        gpu_uuids: None,
         cpuset: None,
     };
     assert!(longest.to_string().len() < 128);

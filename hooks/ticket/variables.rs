@@ -20,7 +20,8 @@ impl Ticket {
         // refuse to run with `ROCR_VISIBLE_DEVICES`, and `ZE_AFFINITY_MASK` counts tiles, not cards.
         if let Some(count) = self.gpus {
             let numbers: Vec<_> = (0..count).map(|number| number.to_string()).collect();
-            variables.push(("CUDA_VISIBLE_DEVICES", numbers.join(",")));
+            let names = self.gpu_uuids.clone().unwrap_or(numbers.join(","));
+            variables.push(("CUDA_VISIBLE_DEVICES", names));
         }
         // A job has a socket directory only if its user had another job on the node at its start.
         let sockets = socket_directory(store, job);

@@ -13,18 +13,21 @@ const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 const ORDER: &str = "CUDA_DEVICE_ORDER";
 
 /// A GPU that a rank can get.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Offered {
     /// The GPU's number, as the server and `cpusetctl show` have it. `None` for a GPU that is
     /// known only from `CUDA_VISIBLE_DEVICES`, as by its UUID.
     pub number: Option<u32>,
     /// What `CUDA_VISIBLE_DEVICES` calls the GPU.
     pub name: String,
+    /// `None` if it is unknown, or if the GPU has MIG instances that the user may name by theirs.
+    pub uuid: Option<String>,
     /// The GPU's NUMA node, if that is known.
     pub node: Option<u32>,
 }
 
-/// The GPUs that a process can open, as CUDA numbers them: from 0, by their PCI addresses.
+/// The GPUs that a process can open, as CUDA numbers them: from 0, by their PCI addresses. A MIG
+/// instance goes by its UUID.
 pub fn as_cuda_counts(inventory: &Inventory, open: &Gpus) -> Vec<Offered> {
     let gpus = inventory
         .gpus
@@ -33,7 +36,8 @@ pub fn as_cuda_counts(inventory: &Inventory, open: &Gpus) -> Vec<Offered> {
     let by_address = gpus.sorted_by_key(|(_, gpu)| &gpu.address).enumerate();
     let offer = by_address.map(|(index, (&number, gpu))| Offered {
         number: Some(number),
-        name: index.to_string(),
+        name: (gpu.instance.and(gpu.uuid.clone())).unwrap_or(index.to_string()),
+        uuid: gpu.uuid.clone(),
         node: gpu.node,
     });
     offer.collect()
@@ -55,16 +59,19 @@ pub fn fewest_in_a_chunk(request: &str) -> Option<usize> {
 pub fn to_deal(open: &[Offered], of_job: Option<&Gpus>, environment: &Environment) -> Vec<Offered> {
     let is_the_jobs = |gpu: &Offered| match (of_job, gpu.number) {
         (Some(of_job), Some(number)) => of_job.contains(number),
-        (Some(_), None) => gpu.name.parse::<u32>().is_err(),
+        (Some(_), None) => {
+            gpu.name.parse::<u32>().is_err() && open.iter().any(|gpu| gpu.uuid.is_none())
+        }
         (None, _) => true,
     };
     let by_name = |name: &str| {
-        let found = open.iter().find(|gpu| gpu.name == name).cloned();
-        found.unwrap_or(Offered {
-            number: None,
+        // CUDA takes the start of a UUID for the whole.
+        let has_uuid = |gpu: &Offered| gpu.uuid.as_ref().is_some_and(|uuid| uuid.starts_with(name));
+        let found = open.iter().find(|gpu| gpu.name == name || has_uuid(gpu));
+        Offered {
             name: name.to_owned(),
-            node: None,
-        })
+            ..found.cloned().unwrap_or_default()
+        }
     };
     let named = environment.get(VISIBLE).map(|list| {
         // CUDA reads the list up to the first name that can't be a GPU's, such as `-1`.

@@ -2,7 +2,11 @@
 
 use anyhow::Result;
 use cpusetctl_linux::{
-    machine::{Machine, gpu::Inventory, this_machine},
+    machine::{
+        Machine,
+        gpu::{Cards, Inventory},
+        this_machine,
+    },
     sets::{Cpus, Gpus, Mems},
     sys::process,
 };
@@ -55,21 +59,17 @@ impl Job {
         if granted.as_ref().is_some_and(Gpus::is_empty) {
             return Ok(Default::default());
         }
-        let mut inventory = Inventory::read(&[])?;
-        let addresses = if inventory.gpus.is_empty() {
-            Vec::new()
-        } else {
-            addresses()
-        };
-        // The GPUs that jobs can be given.
-        let mut for_jobs: Gpus = inventory.gpus.keys().copied().collect();
-        if !addresses.is_empty() {
-            for_jobs = (0..addresses.len() as u32).collect();
-            // CUDA also counts the GPUs that the setting leaves out, so those are numbered last.
-            let found = inventory.gpus.into_values().map(|gpu| gpu.address);
-            let left_out: Vec<_> = found.filter(|found| !addresses.contains(found)).collect();
-            inventory = Inventory::read(&[addresses, left_out].concat())?;
-        }
+        let (inventory, for_jobs) =
+            match placement.filter(|it| it.hides_gpus && !it.gpu_details.is_empty()) {
+                Some(placement) => {
+                    let inventory = Inventory {
+                        gpus: placement.gpu_details.clone(),
+                        ..Inventory::default()
+                    };
+                    (inventory, granted.clone().unwrap_or_default())
+                }
+                None => whole_gpus(addresses)?,
+            };
         let all: Gpus = inventory.gpus.keys().copied().collect();
         // Without `hide_gpus`, nobody chooses the GPUs of an OpenPBS job. They are still known if
         // the job has them all. Outside a job, the process has them all too.
@@ -87,6 +87,33 @@ impl Job {
             .unwrap_or_default();
         Ok((nodes, gpus::to_deal(&open, of_job, environment)))
     }
+}
+
+/// The node's GPUs as CUDA finds them when none are hidden, and those of them that jobs can be given.
+fn whole_gpus(addresses: impl FnOnce() -> Vec<String>) -> Result<(Inventory, Gpus)> {
+    let mut cards = Cards::read(&[])?;
+    let addresses = if cards.by_number.is_empty() {
+        Vec::new()
+    } else {
+        addresses()
+    };
+    let listed = addresses.len() as u32;
+    if listed > 0 {
+        // CUDA also counts the GPUs that the setting leaves out, so those are numbered last.
+        let found = cards.by_number.into_values().map(|card| card.whole.address);
+        let left_out: Vec<_> = found.filter(|found| !addresses.contains(found)).collect();
+        cards = Cards::read(&[addresses, left_out].concat())?;
+    }
+    cards.by_number.retain(|_, card| !card.is_excluded);
+    // The user can name a split GPU's instances, whose UUIDs we don't know here.
+    for card in cards.by_number.values_mut() {
+        card.whole.uuid.take_if(|_| !card.instances.is_empty());
+    }
+    let numbers = cards.by_number.keys().copied();
+    let for_jobs = numbers
+        .filter(|&number| listed == 0 || number < listed)
+        .collect();
+    Ok((Inventory::of_whole(cards), for_jobs))
 }
 
 /// The machine's description. hwloc is asked only if no start has left a description that covers

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use cpusetctl_linux::{
     machine::{
         self, Domain, Machine, Thread,
-        gpu::{Gpu, Inventory},
+        gpu::{Gpu, Instance, Inventory},
     },
     sets::{Cpus, Mems},
 };
@@ -263,6 +263,7 @@ fn gpus_on(nodes: &[u32]) -> Vec<Offered> {
     let offer = |(number, &node): (u32, &u32)| Offered {
         number: Some(number),
         name: number.to_string(),
+        uuid: None,
         node: Some(node),
     };
     (0..).zip(nodes).map(offer).collect()
@@ -317,6 +318,40 @@ fn cuda_counts_the_open_gpus_by_address_and_its_variable_can_only_narrow_the_job
         let open = gpus::as_cuda_counts(&inventory, &open.parse().unwrap());
         let of_job = of_job.map(|list| list.parse().unwrap());
         let offered = gpus::to_deal(&open, of_job.as_ref(), &environment(variable));
+        let spell = |gpu| format!("{}={}", gpus::label(&[gpu]), gpu.name);
+        assert_eq!(offered.iter().map(spell).join(" "), expected, "{variable}");
+    }
+}
+
+#[test]
+fn a_uuid_names_one_of_the_jobs_gpus_or_is_a_copy_from_another_host() {
+    let gpu = |(uuid, instance): (&str, Option<u32>)| Gpu {
+        uuid: Some(uuid.into()),
+        instance: instance.map(|gpu| Instance { gpu, compute: 0 }),
+        ..Gpu::default()
+    };
+    let inventory = Inventory {
+        gpus: (0..)
+            .zip([("GPU-a1", None), ("GPU-b2", None), ("MIG-c3", Some(1))].map(gpu))
+            .collect(),
+        ..Inventory::default()
+    };
+    for (own, variable, expected) in [
+        (
+            "0-1",
+            "CUDA_VISIBLE_DEVICES=GPU-b2,GPU-a",
+            "1=GPU-b2 0=GPU-a",
+        ),
+        ("0-1", "CUDA_VISIBLE_DEVICES=GPU-x,GPU-y", "0=0 1=1"),
+        ("2", "CUDA_VISIBLE_DEVICES=MIG-x", "2=MIG-c3"),
+        ("2", "CUDA_VISIBLE_DEVICES=0", "2=MIG-c3"),
+    ] {
+        let own = own.parse().unwrap();
+        let offered = gpus::to_deal(
+            &gpus::as_cuda_counts(&inventory, &own),
+            Some(&own),
+            &environment(variable),
+        );
         let spell = |gpu| format!("{}={}", gpus::label(&[gpu]), gpu.name);
         assert_eq!(offered.iter().map(spell).join(" "), expected, "{variable}");
     }

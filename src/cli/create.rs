@@ -85,17 +85,17 @@ fn create(call: &Call, args: &Args, id: &JobId) -> Result<()> {
         host.name,
         args.gpus.clone().unwrap_or_default()
     ));
-    let mut grant = allocation::grant(&job, &host, &settings);
     let size = |text: &Option<String>| text.as_deref().map_or(Ok(0), parse_size);
     let share = Share {
         mem: size(&args.mem)?,
         vmem: size(&args.vmem)?,
     };
-    (grant.request.memory, grant.share) = (share.resident(), Ok(share));
     privilege::require_root("create")?;
 
     let mom = AnyMom::detect(&settings);
     let node = &PbsNode::of(mom.get())?;
+    let mut grant = allocation::grant(&job, &host, node);
+    (grant.request.memory, grant.share) = (share.resident(), Ok(share));
     let deadline = settings.start_deadline();
     let uid = settings.uid_of(&args.user, deadline)?;
     let publishes = settings.publishes() && !args.no_publish && host.entry == 0;

@@ -46,6 +46,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             if privilege::is_root() {
                 privacy::follow_setting(node);
                 sample_memory(node);
+                node.survey_gpus_later();
                 share::send_later(node);
             }
             fault

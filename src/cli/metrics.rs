@@ -13,7 +13,11 @@ use cpusetctl_linux::{
     sys::files,
 };
 use cpusetctl_moms::{PbsNode, lookups::JobProcesses};
-use cpusetctl_node::memory::samples;
+use cpusetctl_node::{
+    LocalJob,
+    history::{Line, measure},
+    memory::samples,
+};
 use cpusetctl_pbs::{JobId, report::Report};
 
 use super::{Call, Outcome, moms::AnyMom, output};
@@ -40,12 +44,15 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         &held,
         findings.as_deref(),
     );
-    let (mut used, mut held_up) = (Vec::new(), Vec::new());
+    let (mut used, mut held_up, mut sampled) = (Vec::new(), Vec::new(), Vec::new());
     let (mut huge_pages, mut kills) = (Vec::new(), node.store.facts().oom_kills);
     for job in &local {
         let usage = job.read_usage()?;
         kills += usage.memory.oom_kills.unwrap_or(0);
         if node.may_see(job) {
+            if job.record.as_ref().is_some_and(|it| it.gpu_usage.is_some()) {
+                sampled.push(measure::line(node, job, usage, &Default::default()));
+            }
             used.push((&job.id, usage, job.read_limits()?.memory));
             held_up.push((
                 &job.id,
@@ -71,6 +78,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     );
     text += &usage_exposition(&used, kills);
     text += &waits_exposition(&held_up);
+    text += &gpu_exposition(&local, &sampled);
     text += &metric(
         "job_huge_pages_mapped_bytes",
         "Huge pages that the processes of each job have mapped; a shared page counts for each.",
@@ -258,6 +266,49 @@ fn waits_exposition(jobs: &[(&JobId, Waits, Option<f64>)]) -> String {
             "The part of each job's memory that is on other NUMA nodes than its CPUs.",
             jobs.iter()
                 .filter_map(|(id, _, share)| Some((label(id), (*share)?))),
+        ),
+    ]
+    .concat()
+}
+
+/// The metrics about jobs' GPUs. `sampled` has the figures so far of the jobs with samples.
+fn gpu_exposition(jobs: &[LocalJob], sampled: &[Line]) -> String {
+    let names = jobs.iter().flat_map(|job| {
+        let gpus = job.record.iter().flat_map(|record| &record.placement.gpu_details);
+        gpus.filter_map(|(number, gpu)| {
+            let (id, uuid, address) = (&job.id, gpu.uuid.as_ref()?, &gpu.address);
+            let instance = gpu.instance.map_or(String::new(), |it| it.gpu.to_string());
+            let labels = format!(
+                "{{jobid=\"{id}\",gpu=\"{number}\",uuid=\"{uuid}\",address=\"{address}\",gpu_instance=\"{instance}\"}}"
+            );
+            Some((labels, 1))
+        })
+    });
+    let by_job = |name, help, figure: fn(&Line) -> Option<f64>| {
+        let sample = |run: &Line| Some((format!("{{jobid=\"{}\"}}", run.id), figure(run)?));
+        metric(name, help, sampled.iter().filter_map(sample))
+    };
+    [
+        metric(
+            "job_gpu_info",
+            "Always 1. Names each GPU of each job.",
+            names,
+        ),
+        by_job(
+            "job_gpu_utilization_ratio",
+            "Sampled: the part of the time so far in which each job's GPUs were busy.",
+            |run| run.gpu_utilization,
+        ),
+        by_job(
+            "job_gpu_memory_peak_bytes",
+            "Sampled: the most memory that each job's GPUs have held together.",
+            |run| Some(run.gpu_memory_peak? as f64),
+        ),
+        // A later sample can lower the estimate, so this is no counter.
+        by_job(
+            "job_gpu_energy_joules",
+            "Sampled: the energy that each job's GPUs have used so far.",
+            |run| run.gpu_joules,
         ),
     ]
     .concat()

@@ -44,6 +44,7 @@ pub fn rows(
     let offer = |(number, node): (u32, u32)| Offered {
         number: Some(number),
         name: number.to_string(),
+        uuid: None,
         node: Some(node),
     };
     let offered: Vec<_> = (0..).zip(gpu_nodes.iter().copied()).map(offer).collect();

@@ -5,6 +5,7 @@ use cpusetctl_linux::{
     cgroup::{Controller, Version, devices},
     sys::privilege,
 };
+use cpusetctl_moms::openpbs::gpu_figures;
 use cpusetctl_pbs::{Flavor, ServerNode};
 
 use super::{
@@ -13,10 +14,56 @@ use super::{
 
 pub fn checks(doctor: &Doctor, listing: Option<&ServerNode>) -> Vec<Check> {
     let count = listing.map_or_else(unlisted, |listing| count(doctor, listing));
-    vec![
+    let mut checks = vec![
         Check::of("hiding GPUs", hiding(doctor)),
         Check::of("GPUs", count),
-    ]
+    ];
+    let left_out = doctor
+        .node
+        .gpus()
+        .into_iter()
+        .flat_map(|inventory| &inventory.left_out);
+    checks.extend(left_out.map(|(address, flaw)| {
+        let (cause, cure) = flaw.explain(address);
+        let verdict = match doctor.node.settings.hide_gpus {
+            true => advice(format!("{cause}, so no job gets it"), cure),
+            false => advice(
+                format!("{cause}, and a job can be sent to it"),
+                format!("set hide_gpus = true, or {cure}"),
+            ),
+        };
+        Check::of("unusable GPU", verdict)
+    }));
+    let failure = doctor.node.survey_failure().map(|cause| {
+        advice(
+            format!("{cause}; so NVIDIA's GPUs have no figures, MIG instances no UUIDs, and MIG mode goes unnoticed"),
+            "see that nvidia-smi is in /usr/bin and answers as root; dmesg tells of a sick GPU",
+        )
+    });
+    checks.extend(failure.map(|verdict| Check::of("nvidia-smi", verdict)));
+    if doctor.node.settings.gpu_usage {
+        checks.push(Check::of("GPU usage", usage(doctor)));
+    }
+    checks
+}
+
+fn usage(doctor: &Doctor) -> Result<Verdict> {
+    let (node, is_openpbs) = (doctor.node, doctor.flavor == Flavor::OpenPbs);
+    if !node.settings.hide_gpus
+        && (is_openpbs && !node.gpus()?.gpus.is_empty() || node.gpus()?.is_renumbered)
+    {
+        return advice(
+            "nothing tells which GPUs a job uses",
+            "set hide_gpus = true",
+        );
+    }
+    if is_openpbs && privilege::is_root() && !gpu_figures::are_defined(node.mom.home()) {
+        return advice(
+            "the server lacks the resources gpupercent and gpumemmaxpercent",
+            "set gpu_usage = true on the server's host too, and run cpusetctl setup there",
+        );
+    }
+    fine("each job's GPUs are sampled")
 }
 
 fn hiding(doctor: &Doctor) -> Result<Verdict> {
@@ -62,7 +109,7 @@ fn count(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
     let (listed, found) = (here.gpus, with_driver.count());
     let mut detail = format!("the server has {attribute}={listed}, and this node has {found}");
     for (number, gpu) in &inventory.gpus {
-        detail += &format!("; {number} is {}", gpu.address);
+        detail += &format!("; {number} is {}", gpu.place());
         if gpu.devices.is_empty() {
             detail += ", where no driver has a GPU";
         }

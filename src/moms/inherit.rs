@@ -64,7 +64,8 @@ pub fn take_in(node: &PbsNode, id: &JobId, cgroup: &JobCgroup) -> Result<()> {
 pub fn recover_gpus(node: &PbsNode, cgroup: &JobCgroup, record: &mut Record) -> Result<()> {
     if let Some(open) = node.gpus_by_kernel(Some(cgroup))? {
         record.placement.hides_gpus = true;
-        record.placement.gpus.get_or_insert(open);
+        let own = record.placement.gpus.get_or_insert(open);
+        record.placement.gpu_details = node.gpus()?.select(own);
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use cpusetctl_linux::text::{duration, printable, size, size_between};
 use cpusetctl_node::{history::Line, store::Record};
-use cpusetctl_pbs::{missing_hosts::MissingHosts, more_memory::SameMemory, slowness};
+use cpusetctl_pbs::{gpu_use, missing_hosts::MissingHosts, more_memory::SameMemory, slowness};
 
 /// A run that is shorter than this gets no advice, because it is mostly start-up.
 const SHORTEST_JUDGED_SECONDS: f64 = 2.0;
@@ -55,6 +55,7 @@ pub fn lines(run: &Line, record: Option<&Record>, mom: MomsFacts) -> Vec<String>
             size_between(run.memory_peak_without_cache, run.memory_at_most())
         ),
     ];
+    lines.extend(gpu_use::in_words(run).map(|used| format!("  GPUs:      {used}")));
     lines.extend(waits(run).map(|waits| format!("  waited:    {waits}")));
     let slowness = slowness::why(run);
     lines.extend(slowness.iter().map(|cause| format!("  slow:      {cause}")));

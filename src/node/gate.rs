@@ -147,6 +147,9 @@ impl LockedJob<'_> {
             uid: record.run.uid,
             shell,
             gpus: record.only_gpus().map(Gpus::len),
+            gpu_uuids: record
+                .uuids_for_cuda(node.settings.cuda_uuids)
+                .map(|uuids| uuids.join(",")),
             cpuset: cgroup.as_ref().map(JobCgroup::address),
         };
         self.gate.lock.write_ticket(id, &ticket)

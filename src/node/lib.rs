@@ -104,6 +104,7 @@ use model::linux::{cgroup, machine, sys};
 
 pub mod controllers;
 pub mod gate;
+pub mod gpus;
 mod grant;
 pub mod health;
 pub mod history;

@@ -4,7 +4,6 @@
 use std::{collections::BTreeSet, sync::OnceLock};
 
 use anyhow::{Context, Result};
-use cpusetctl_linux::sets::Gpus;
 use cpusetctl_place::Holder;
 use cpusetctl_settings::Settings;
 
@@ -14,7 +13,7 @@ use crate::{
     holding,
     machine::{Machine, SlotKind, SlotMap, gpu::Inventory},
     store::{Record, Store},
-    sys::{privilege, process::Identity},
+    sys::process::Identity,
 };
 
 /// All that one call of cpusetctl works with.
@@ -112,25 +111,6 @@ impl<'a> Node<'a> {
 
     pub fn holders(&self) -> Result<Vec<Holder>> {
         self.all()?.iter().map(|job| self.holder(job)).collect()
-    }
-
-    /// The node's GPUs. They are read only once in a call. A start reads them before it takes the
-    /// lock, because a GPU's driver can hang.
-    pub fn gpus(&self) -> Result<&Inventory> {
-        if let Some(inventory) = self.inventory.get() {
-            return Ok(inventory);
-        }
-        let inventory = Inventory::read(&self.settings.gpus)?;
-        Ok(self.inventory.get_or_init(|| inventory))
-    }
-
-    /// The GPUs that the kernel lets a cgroup open. `None` if the cgroup has no rule that hides
-    /// GPUs, or if the caller lacks the privilege to read that rule.
-    pub fn gpus_by_kernel(&self, cgroup: Option<&JobCgroup>) -> Result<Option<Gpus>> {
-        match cgroup.filter(|_| privilege::has_device_capabilities()) {
-            Some(cgroup) => cgroup.open_gpus(self.gpus()?),
-            None => Ok(None),
-        }
     }
 
     /// Which CPUs each slot stands for.

@@ -16,6 +16,7 @@ mod ended_jobs;
 pub mod ending;
 mod exec_host;
 pub mod exec_vnode;
+pub mod gpu_use;
 mod hold;
 pub mod host_usage;
 mod job;

@@ -93,6 +93,12 @@ settings! {
     /// Whether a job is kept from opening the GPUs that it wasn't given.
     hide_gpus: bool = false, switch, as_is;
 
+    /// Whether `CUDA_VISIBLE_DEVICES` names whole GPUs by their UUIDs, as it does MIG instances.
+    cuda_uuids: bool = false, switch, as_is;
+
+    /// Whether what each job's GPUs do is sampled.
+    gpu_usage: bool = false, switch, as_is;
+
     /// Whether a job's request for memory is also its limit.
     limit_memory: bool = false, switch, as_is;
     default_memory: DefaultMemory = DefaultMemory::None, default_memory, as_word_or_bytes;

@@ -10,7 +10,7 @@ use cpusetctl_inspect::history::{
     totals::{self, Total},
 };
 use cpusetctl_linux::text::{duration, printable, size, size_between};
-use cpusetctl_pbs::slowness;
+use cpusetctl_pbs::{gpu_use, slowness};
 use itertools::Itertools;
 
 use super::tables::{self, percent};
@@ -25,11 +25,13 @@ pub fn print(runs: Runs) -> Result<()> {
     let runs = InOrder::of(runs);
     let notes = tables::by_job(&runs)?;
     let (mut arrays, mut hosts, mut said) = (Sums::by(Key::array), Vec::new(), Vec::new());
+    let mut gpus = Vec::new();
     let is_one_job = runs.iter().map(|run| run.lines[0].id.clone()).all_equal();
     for run in runs.iter() {
         let total = totals::total(&run);
         if is_one_job {
             hosts.extend(run.hosts().map(|line| host_row(line, &total)));
+            gpus.extend(run.hosts().flat_map(gpu_rows));
         } else {
             arrays.add(&total);
         }
@@ -40,6 +42,9 @@ pub fn print(runs: Runs) -> Result<()> {
     if !hosts.is_empty() {
         let header = "HOST\tCPUSET\tLIMIT\tCPU TIME\tCPU EFF\tMEMORY\tCPU WAIT\tMEM WAIT\tIO WAIT\tLIMIT HITS\tREMOTE\tOOM KILLS";
         parts.push(output::table(header, hosts)?);
+    }
+    if !gpus.is_empty() {
+        parts.push(output::table("HOST\tGPU\tUUID", gpus)?);
     }
     let arrays = arrays.finish();
     if !arrays.is_empty() {
@@ -54,8 +59,8 @@ pub fn print(runs: Runs) -> Result<()> {
     notes.print()
 }
 
-/// Why the run died or was slow, where the figures make that plain. Of several hosts with the same
-/// trouble, the worst is named.
+/// Why the run died or was slow, where the figures make that plain, and what its GPUs did. Of several
+/// hosts with the same trouble, the worst is named.
 pub fn remarks(run: &Joined, total: &Total) -> Vec<String> {
     let killed = Vec::from_iter(run.hosts().filter(|line| line.oom_kills > Some(0)));
     let kill = killed.iter().max_by_key(|line| line.oom_kills).map(|line| {
@@ -82,10 +87,11 @@ pub fn remarks(run: &Joined, total: &Total) -> Vec<String> {
         .hosts()
         .filter_map(|line| Some((line, slowness::why(line)?)));
     let slow = slow.max_by(|one, other| longest_wait(one.0).total_cmp(&longest_wait(other.0)));
-    let slow = slow.map(|(line, cause)| match total.hosts.len() {
-        1 => cause,
-        _ => format!("on {} {cause}", line.host),
-    });
+    let on_host = |(line, remark): (&Line, String)| match total.hosts.len() {
+        1 => remark,
+        _ => format!("on {} {remark}", line.host),
+    };
+    let slow = slow.map(on_host);
     let idle = || {
         let is_judged = kill.is_none() && total.walltime >= Some(slowness::SHORTEST_JUDGED_SECONDS);
         let used = total
@@ -96,8 +102,25 @@ pub fn remarks(run: &Joined, total: &Total) -> Vec<String> {
             (1.0 - used) * 100.0
         ))
     };
-    let slow = slow.or_else(idle);
-    kill.into_iter().chain(slow).collect()
+    let gpus = run
+        .hosts()
+        .filter_map(|line| Some((line, gpu_use::in_words(line)?)));
+    let least_busy = gpus.min_by(|one, other| {
+        let busy = |line: &Line| line.gpu_utilization.unwrap_or(1.0);
+        busy(one.0).total_cmp(&busy(other.0))
+    });
+    // Idle CPUs are no fault of a job that works on its GPUs.
+    let slow = slow.or_else(|| idle().filter(|_| total.gpu_utilization < Some(IDLE)));
+    kill.into_iter()
+        .chain(slow)
+        .chain(least_busy.map(on_host))
+        .collect()
+}
+
+fn gpu_rows(line: &Line) -> impl Iterator<Item = Vec<String>> {
+    let numbers = line.gpus.iter().flat_map(|gpus| gpus.iter());
+    let gpus = numbers.zip(line.gpu_uuids.iter().flatten());
+    gpus.map(|(number, uuid)| vec![cell(&line.host), cell(&number), cell(uuid)])
 }
 
 fn host_row(line: &Line, whole: &Total) -> Vec<String> {

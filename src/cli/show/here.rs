@@ -43,6 +43,8 @@ pub struct Row {
     cgroup: Option<PathBuf>,
     /// `None` if neither the kernel nor the job's record says which GPUs the job has.
     gpus: Option<Gpus>,
+    /// The UUIDs of the GPUs that the job was given, in the order of their numbers.
+    gpu_uuids: Option<Vec<String>>,
     /// `None` for another user's job, and for a job without a cpuset.
     processes: Option<usize>,
     /// The server's letter for the job's state, if the server has answered.
@@ -163,6 +165,7 @@ fn details(ink: Ink, rows: &[Row]) -> Result<String> {
             id,
             on_reserved,
             pinning,
+            gpu_uuids,
             ..
         },
     ) in rows.iter().enumerate()
@@ -172,6 +175,9 @@ fn details(ink: Ink, rows: &[Row]) -> Result<String> {
                 &format!("job {id}: it stays on the reserved CPUs {on_reserved} until it ends\n");
         }
         let Some(pinning) = pinning else { continue };
+        if let Some(uuids) = gpu_uuids {
+            remarks += &format!("job {id}: its GPUs are {}\n", uuids.join(", "));
+        }
         remarks.extend(
             pinning
                 .crowding
@@ -247,6 +253,7 @@ pub fn row(
         gpus: node
             .open_gpus(local)?
             .or(record.and_then(|record| record.placement.gpus.clone())),
+        gpu_uuids: record.and_then(Record::gpu_uuids),
         processes: match may_see {
             true => local.read_other_processes()?.map(|pids| pids.len()),
             false => None,

@@ -14,7 +14,7 @@ use cpusetctl_node::{
     history::measure::{self, MomsAccount},
     memory::samples,
 };
-use cpusetctl_pbs::{JobId, slowness};
+use cpusetctl_pbs::{JobId, gpu_use, slowness};
 use serde::Serialize;
 
 use crate::cli::{
@@ -52,6 +52,13 @@ pub struct Used {
     memory_limit_hits: Option<u64>,
     /// The part of the job's memory that is on other NUMA nodes than its CPUs.
     remote_memory_share: Option<f64>,
+    /// The next three figures are estimates from this many samples.
+    gpu_samples: Option<u32>,
+    gpu_utilization: Option<f64>,
+    gpu_memory_peak: Option<u64>,
+    gpu_joules: Option<f64>,
+    #[serde(skip)]
+    gpu_use: Option<String>,
     /// Why the job has been slow so far, if that is plain.
     slow: Option<String>,
     #[serde(flatten)]
@@ -100,6 +107,11 @@ impl Used {
             io_stall_seconds: so_far.io_stall_seconds,
             memory_limit_hits: so_far.memory_limit_hits,
             remote_memory_share: so_far.remote_memory_share,
+            gpu_samples: so_far.gpu_samples,
+            gpu_utilization: so_far.gpu_utilization,
+            gpu_memory_peak: so_far.gpu_memory_peak,
+            gpu_joules: so_far.gpu_joules,
+            gpu_use: gpu_use::in_words(&so_far),
             slow: slowness::why(&so_far),
             load: None,
         })
@@ -138,8 +150,7 @@ pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) ->
             );
         }
         remarks.extend(
-            used.slow
-                .iter()
+            (used.gpu_use.iter().chain(&used.slow))
                 .map(|cause| format!("job {id}: so far {cause}\n")),
         );
         if let Some(others @ 1..) = used.missing_host_count {

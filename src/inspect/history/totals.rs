@@ -76,6 +76,10 @@ pub struct Total<'a> {
     pub memory_limit_hits: Option<u64>,
     /// The highest share on any one host.
     pub remote_memory_share: Option<f64>,
+    /// The GPUs' figures are estimates from samples. They are `None` if a host with GPUs lacks them.
+    pub gpu_utilization: Option<f64>,
+    pub gpu_memory_peak: Option<u64>,
+    pub gpu_joules: Option<f64>,
     pub reaped: bool,
     /// The input has only the run's start, so what the run used is unknown.
     pub lacks_end: bool,
@@ -192,6 +196,17 @@ fn sum_up<'a>(
         .or_else(|| all().find_map(|line| line.ending));
     let highest = |figure: fn(&Line) -> Option<f64>| all().filter_map(figure).reduce(f64::max);
 
+    let gpu_count = |line: &Line| line.gpus.as_ref().map_or(0, |gpus| gpus.len()) as f64;
+    let of_gpus = |figure: &dyn Fn(&Line) -> Option<f64>| {
+        let with_gpus = lines
+            .iter()
+            .filter(|line| is_whole && gpu_count(line) > 0.0);
+        with_gpus
+            .map(figure)
+            .reduce(|one, other| Some(one? + other?))?
+    };
+    let busy_gpus = of_gpus(&|line| Some(line.gpu_utilization? * gpu_count(line)));
+
     let longest = lines.iter().filter_map(Line::seconds).reduce(f64::max);
     Total {
         id: &lines[0].id,
@@ -233,6 +248,10 @@ fn sum_up<'a>(
             .filter_map(|line| line.memory_limit_hits)
             .reduce(u64::saturating_add),
         remote_memory_share: highest(|line| line.remote_memory_share),
+        gpu_utilization: busy_gpus.and_then(|busy| ratio(busy, lines.iter().map(gpu_count).sum())),
+        gpu_memory_peak: of_gpus(&|line| Some(line.gpu_memory_peak? as f64))
+            .map(|bytes| bytes as u64),
+        gpu_joules: of_gpus(&|line| line.gpu_joules),
         reaped,
         lacks_end: lines[0].lacks_end,
     }

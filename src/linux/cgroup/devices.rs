@@ -20,7 +20,9 @@ use crate::{
 /// Our BPF program's name is this prefix and a hexadecimal mask of the GPUs that it allows:
 /// `gpus_0000000005` allows GPUs 0 and 2. So we can learn a job's GPUs from the kernel alone.
 const PREFIX: &str = "gpus_";
-const MASK_DIGITS: usize = 10;
+/// A name has 15 characters. This prefix leaves room for eight GPUs of seven MIG instances each.
+const SHORT_PREFIX: &str = "g";
+const NAME_LENGTH: usize = 15;
 
 /// Allows the GPUs in `own`, denies all others, and reads the result back. Calling it again is
 /// harmless.
@@ -67,10 +69,13 @@ pub fn check_programs_load() -> Result<()> {
     privilege::with_device_capabilities(|| load("trial", &Devices::new()).map(drop))
 }
 
-/// The GPUs that have a driver: each GPU's number, and the device that programs open to compute.
-fn with_drivers(inventory: &Inventory) -> impl Iterator<Item = (u32, Device)> {
-    let gpus = inventory.gpus.iter();
-    gpus.filter_map(|(&number, gpu)| Some((number, *gpu.devices.first()?)))
+/// The GPUs that have a driver: each GPU's number, and the devices that programs open to compute.
+fn with_drivers(inventory: &Inventory) -> impl Iterator<Item = (u32, &[Device])> {
+    let gpus = inventory
+        .gpus
+        .iter()
+        .map(|(&number, gpu)| (number, gpu.devices_to_compute()));
+    gpus.filter(|(_, devices)| !devices.is_empty())
 }
 
 fn rule((major, minor): Device) -> String {
@@ -87,8 +92,9 @@ fn probe(cgroup: &Cgroup, inventory: &Inventory) -> Result<Option<Gpus>> {
     };
     let ask = || {
         let (mut open, mut hides_any) = (Vec::new(), !is_open(UNUSED_DEVICE)?);
-        for (number, device) in with_drivers(inventory) {
-            match is_open(device)? {
+        for (number, devices) in with_drivers(inventory) {
+            let each = devices.iter().map(|&device| is_open(device));
+            match each.collect::<Result<Vec<_>>>()?.iter().all(|&open| open) {
                 true => open.push(number),
                 false => hides_any = true,
             }
@@ -132,17 +138,21 @@ fn our_programs(cgroup: &File) -> Result<Vec<(String, Program)>> {
 }
 
 fn name_for(gpus: &Gpus) -> Result<String> {
-    let most = 4 * MASK_DIGITS as u32;
-    ensure!(
-        gpus.last() < Some(most),
-        "only GPUs below number {most} can be given to jobs"
-    );
+    let has_room = |prefix: &&str| gpus.last() < Some(4 * (NAME_LENGTH - prefix.len()) as u32);
+    let prefix = [PREFIX, SHORT_PREFIX].into_iter().find(has_room);
+    let prefix = prefix.context("only GPUs below number 56 can be given to jobs")?;
     let mask: u64 = gpus.iter().map(|number| 1 << number).sum();
-    Ok(format!("{PREFIX}{mask:0MASK_DIGITS$x}"))
+    Ok(format!(
+        "{prefix}{mask:0digits$x}",
+        digits = NAME_LENGTH - prefix.len()
+    ))
 }
 
 fn gpus_in(name: &str) -> Option<Gpus> {
-    let mask = u64::from_str_radix(name.strip_prefix(PREFIX)?, 16).ok()?;
+    let digits = name
+        .strip_prefix(PREFIX)
+        .or(name.strip_prefix(SHORT_PREFIX));
+    let mask = u64::from_str_radix(digits.filter(|_| name.len() == NAME_LENGTH)?, 16).ok()?;
     Some((0..u64::BITS).filter(|bit| mask >> bit & 1 == 1).collect())
 }
 
@@ -190,13 +200,13 @@ mod tests {
 
     #[test]
     fn a_programs_name_gives_its_gpus_back_and_another_name_gives_none() {
-        for list in ["", "0", "1,3-4,39"] {
+        for list in ["", "0", "1,3-4,39", "0,40,55"] {
             let name = name_for(&list.parse().unwrap()).unwrap();
             assert_eq!(
                 (name.len(), gpus_in(&name).unwrap().to_string()),
                 (15, list.to_owned())
             );
         }
-        assert!(name_for(&Gpus::single(40)).is_err() && gpus_in("sd_devices").is_none());
+        assert!(name_for(&Gpus::single(56)).is_err() && gpus_in("sd_devices").is_none());
     }
 }

@@ -13,7 +13,7 @@ use hwlocality::{
 };
 
 use super::{
-    Domain, Machine, MemoryNode, Thread,
+    Domain, Machine, MemoryNode, Thread, gpu,
     model::{LOCAL_DISTANCE, REMOTE_DISTANCE},
 };
 use crate::{
@@ -42,6 +42,7 @@ pub fn this_machine() -> Result<Machine> {
     Ok(describe(
         &topology.context("hwloc can't read this machine's topology")?,
         false,
+        &gpu::memory_nodes(),
     ))
 }
 
@@ -77,6 +78,7 @@ pub fn from_description(description: &str) -> Result<Machine> {
     Ok(describe(
         &topology.ok_or_else(|| refuse("is no hwloc XML file or description"))?,
         true,
+        &Mems::default(),
     ))
 }
 
@@ -111,11 +113,16 @@ fn builder() -> Result<TopologyBuilder> {
 }
 
 /// With `only_allowed`, whatever the topology marks as not allowed is unusable for jobs. That suits
-/// a saved file. On this machine the mark only reflects the caller's own cpuset.
-fn describe(topology: &Topology, only_allowed: bool) -> Machine {
+/// a saved file. On this machine the mark only reflects the caller's own cpuset. `of_gpus` are NUMA
+/// nodes that are GPUs' memory, though hwloc may not know it.
+fn describe(topology: &Topology, only_allowed: bool, of_gpus: &Mems) -> Machine {
+    let is_gpu = |node: &TopologyObject| {
+        node.subtype() == Some(c"GPUMemory") || of_gpus.contains(os_index(node))
+    };
     let mut numa: Vec<_> = topology.objects_with_type(ObjectType::NUMANode).collect();
     numa.sort_by_key(|node| os_index(node));
-    let domains = domains(topology, &numa);
+    let ordinary = Vec::from_iter(numa.iter().copied().filter(|node| !is_gpu(node)));
+    let domains = domains(topology, &ordinary);
     let thread = |unit: &TopologyObject| {
         let cpu = os_index(unit);
         let domain = domains
@@ -166,7 +173,6 @@ fn describe(topology: &Topology, only_allowed: bool) -> Machine {
 fn domains(topology: &Topology, numa: &[&TopologyObject]) -> Vec<Domain> {
     let mut nodes: Vec<_> = numa
         .iter()
-        .filter(|node| !is_gpu(node))
         .map(|node| (cpus_of(node), os_index(node)))
         .collect();
     nodes.sort_by_key(|(cpus, _)| cpus.len());
@@ -259,10 +265,6 @@ fn huge_page_pools(node: &TopologyObject) -> u64 {
     pools.fold(0, |sum, pool| {
         sum.saturating_add(pool.size().get().saturating_mul(pool.count()))
     })
-}
-
-fn is_gpu(node: &TopologyObject) -> bool {
-    node.subtype() == Some(c"GPUMemory")
 }
 
 fn os_index(object: &TopologyObject) -> u32 {

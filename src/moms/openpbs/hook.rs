@@ -34,7 +34,7 @@ use serde_json::json;
 use super::{
     accounting, ended,
     events::JobEvent,
-    grant, ncpus,
+    gpu_figures, grant, ncpus,
     restart::Restarts,
     service::{self, Change},
     stock_jobs, vnodes,
@@ -198,7 +198,7 @@ impl Hook<'_> {
             Event::Suspend => event.suspend().map(|()| None),
             Event::Resume => event.resume(),
             // OpenPBS lets no hook set anything at a resize, and would requeue a job that is starting.
-            // So the job's next task or the next clean-up publishes the new layout.
+            // So the next clean-up publishes the new layout.
             Event::Resize => event.resume().map(|_| None),
             Event::Epilogue if !event.is_on_first_node() => {
                 self.epilogue_on_sister(id, answer).map(|()| None)
@@ -244,16 +244,25 @@ impl Hook<'_> {
         let job = self.node.get(id)?;
         if job.record.is_some() {
             let run = measure::line(self.node, &job, job.read_usage()?, &self.account(false));
-            self.publish_run(id, &run, answer);
+            self.publish_run(id, &run, job.record.as_ref(), answer);
         }
         self.publish_usage(id, may_be_killed, answer)
     }
 
     /// Only the epilogue event comes in time for a run's figures to reach the server with the job.
-    fn publish_run(&self, id: &JobId, run: &Line, answer: &mut String) {
+    fn publish_run(&self, id: &JobId, run: &Line, record: Option<&Record>, answer: &mut String) {
         if self.event == Event::Epilogue && self.sets_sizes {
             *answer += &ended::lines(id, run, self.node.settings.history);
+            if self.gives_gpu_figures() {
+                *answer += &gpu_figures::lines(run, record);
+            }
         }
+    }
+
+    fn gives_gpu_figures(&self) -> bool {
+        self.node.settings.gpu_usage
+            && self.sets_sizes
+            && gpu_figures::are_defined(self.node.mom.home())
     }
 
     /// Only the mom of the job's first node counts its walltime, and knows its exit status.
@@ -273,7 +282,7 @@ impl Hook<'_> {
     fn end(&self, event: &JobEvent, answer: &mut String) -> Result<()> {
         let outcome = event.end(self.account(event.is_on_first_node()))?;
         if let Some(run) = &outcome.line {
-            self.publish_run(event.id, run, answer);
+            self.publish_run(event.id, run, outcome.record.as_ref(), answer);
         }
         if self.event == Event::Epilogue && self.node.settings.accounting {
             *answer += &accounting::lines(event.id, outcome.record.as_ref(), outcome.usage, false);
@@ -327,6 +336,7 @@ impl Hook<'_> {
         self.set_service_state(own_vnode.as_ref(), are_settings_valid, answer);
         let report = report?;
         let _ = samples::take(self.node);
+        self.node.survey_gpus_later();
         privacy::follow_setting(self.node);
         share::send_later(self.node);
         self.publish_jobs(&report, &moms_jobs, answer)?;
@@ -421,13 +431,20 @@ impl Hook<'_> {
         moms_jobs: &[JobId],
         answer: &mut String,
     ) -> Result<()> {
-        let will_get_final_figures = self.gives_final_figures();
+        let (will_get_final_figures, gives_gpu_figures) =
+            (self.gives_final_figures(), self.gives_gpu_figures());
         for job in &report.jobs {
             if moms_jobs.contains(&job.id) && !job.cpus.is_empty() && !job.flags.not_ready {
                 *answer += &self.layout_lines(&job.id, &job.cpus, &job.mems);
                 *answer += &self.gpu_line(&job.id, job.gpus.as_ref(), false);
                 if will_get_final_figures {
                     self.publish_usage(&job.id, true, answer)?;
+                }
+                if gives_gpu_figures && job.gpus > Some(Gpus::default()) {
+                    let job = self.node.get(&job.id)?;
+                    let so_far =
+                        measure::line(self.node, &job, Default::default(), &Default::default());
+                    *answer += &gpu_figures::lines(&so_far, job.record.as_ref());
                 }
             }
         }

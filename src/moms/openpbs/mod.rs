@@ -6,6 +6,7 @@
 pub mod accounting;
 pub mod ended;
 mod events;
+pub mod gpu_figures;
 pub mod grant;
 pub mod hook;
 mod ncpus;

@@ -5,19 +5,19 @@ use std::path::Path;
 
 use anyhow::Result;
 use cpusetctl_linux::{
-    machine::gpu::Inventory,
+    machine::gpu::{Cards, Inventory},
     problem::{ErrorKind, NodeFault},
     sets::{Gpus, Mems},
     sys::{Deadline, files, syslog},
 };
-use cpusetctl_node::{Basis, Grant, GrantedGpus, store::Record};
+use cpusetctl_node::{Basis, Grant, GrantedGpus, Node, store::Record};
 use cpusetctl_pbs::{
     Answer, Host, Job, JobId, MomHome, ServerNode,
     asked::{self, Way},
     server,
 };
 use cpusetctl_place::{MemoryNodes, Request};
-use cpusetctl_settings::{NodeAccess, Settings};
+use cpusetctl_settings::NodeAccess;
 
 use super::job_files;
 use crate::PbsNode;
@@ -184,7 +184,8 @@ fn gpus_in_file(mom: &MomHome, id: &JobId) -> Result<String> {
 
 /// Returns what the job holds on `host`. The number of CPUs comes from the slots that were granted,
 /// never from what the job asked for.
-pub fn grant(job: &Job, host: &Host, settings: &Settings) -> Grant {
+pub fn grant(job: &Job, host: &Host, node: &Node) -> Grant {
+    let settings = node.settings;
     let gpus = job.gpus_on(host);
     // Without publishing, the slots fix the job's CPUs, so it doesn't matter where its GPUs are.
     let gpus_to_be_near = gpus
@@ -195,7 +196,7 @@ pub fn grant(job: &Job, host: &Host, settings: &Settings) -> Grant {
         exclusive: job.exclusive || settings.node_access == NodeAccess::SingleJob,
         memory: job.memory_on(host),
         near: gpus_to_be_near
-            .map(|gpus| numa_nodes_of(&job.id, gpus, settings))
+            .map(|gpus| numa_nodes_of(&job.id, gpus, node))
             .unwrap_or_default(),
         ..Request::default()
     };
@@ -210,8 +211,13 @@ pub fn grant(job: &Job, host: &Host, settings: &Settings) -> Grant {
 }
 
 /// Returns the NUMA nodes of the job's GPUs, and logs each GPU whose node is unknown.
-fn numa_nodes_of(id: &JobId, gpus: &Gpus, settings: &Settings) -> Mems {
-    let inventory = Inventory::read(&settings.gpus).unwrap_or_default();
+fn numa_nodes_of(id: &JobId, gpus: &Gpus, node: &Node) -> Mems {
+    // Without `hide_gpus`, the server's numbers are those of whole GPUs.
+    let inventory = match node.settings.hide_gpus {
+        true => node.gpus().cloned(),
+        false => Cards::read(&node.settings.gpus).map(Inventory::of_whole),
+    };
+    let inventory = inventory.unwrap_or_default();
     for number in gpus.iter() {
         if inventory.nodes_of(&Gpus::single(number)).is_empty() {
             syslog::warning(&format!(

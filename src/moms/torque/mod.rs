@@ -99,8 +99,8 @@ impl PbsMom for Torque<'_> {
         Server::new(clients, self.settings.client_timeout, deadline)
     }
 
-    fn grant(&self, _: &PbsNode, job: &Job, host: &Host, _: Deadline) -> Result<Grant> {
-        Ok(allocation::grant(job, host, self.settings))
+    fn grant(&self, node: &PbsNode, job: &Job, host: &Host, _: Deadline) -> Result<Grant> {
+        Ok(allocation::grant(job, host, node))
     }
 
     fn job(&self, id: &JobId) -> Option<Job> {

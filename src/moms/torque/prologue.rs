@@ -175,7 +175,7 @@ impl Prologue<'_> {
     /// Puts the job's part on this node into the terms of the node's crate.
     fn request(&self, job: &Job) -> Result<JobRequest> {
         let host = job.exec_host.host(&self.node.host)?;
-        let grant = allocation::grant(job, host, self.node.settings);
+        let grant = allocation::grant(job, host, self.node);
         let uid = match job.uid {
             Some(uid) => uid,
             None => self.deadline.retry(|| self.uid())?,

@@ -56,6 +56,9 @@ pub fn line(node: &Node, job: &LocalJob, usage: Usage, mom: &MomsAccount) -> Lin
     };
     describe(&mut run, job, limits);
     set_times(&mut run, record, mom.walltime, process::now(), uptime);
+    if let Some(usage) = record.and_then(|record| record.gpu_usage) {
+        usage.describe(&mut run);
+    }
     run
 }
 
@@ -78,7 +81,7 @@ fn describe(run: &mut Line, job: &LocalJob, limits: Limits) {
     );
     run.host = record.run.host.as_str().into();
     run.request = Some(description.request.clone()).filter(|request| !request.is_empty());
-    run.gpus = record.placement.gpus.clone();
+    (run.gpus, run.gpu_uuids) = (record.placement.gpus.clone(), record.gpu_uuids());
     (run.host_count, run.other_hosts) = (description.host_count, description.other_hosts.clone());
     // The record has the request from the job's start. If the limit is higher, an operator has raised
     // the request since. But a limit of `limit::FLOOR` can be a small request that was rounded up.

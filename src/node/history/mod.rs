@@ -77,6 +77,15 @@ pub struct Line {
     pub memory_limit_hits: Option<u64>,
     /// The part of the job's memory that was on other NUMA nodes than its CPUs, at its highest sample.
     pub remote_memory_share: Option<f64>,
+    /// The UUIDs of `gpus`, in their order.
+    pub gpu_uuids: Option<Vec<String>>,
+    /// The next three figures are estimates from this many samples.
+    pub gpu_samples: Option<u32>,
+    /// The part of the time in which the GPUs were busy, as the mean over them.
+    pub gpu_utilization: Option<f64>,
+    /// The most memory that the GPUs were seen to hold together.
+    pub gpu_memory_peak: Option<u64>,
+    pub gpu_joules: Option<f64>,
     /// The line is from the server's accounting log. Only such a line uses the fields below.
     #[serde(default)]
     pub from_server: bool,

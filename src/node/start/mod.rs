@@ -76,7 +76,7 @@ impl Node<'_> {
         privacy::follow_setting(self);
         controllers::prepare_scope(self, deadline)?;
         let rules = controllers::memory_rules(self, deadline)?;
-        self.read_gpus_early()?;
+        self.read_gpus_early(request)?;
 
         let purpose = Purpose::NewRun {
             origin,
@@ -208,9 +208,13 @@ impl Node<'_> {
     }
 
     /// Reads the node's GPUs now, so that the driver is not asked under the lock.
-    fn read_gpus_early(&self) -> Result<()> {
+    fn read_gpus_early(&self, request: &JobRequest) -> Result<()> {
         if self.settings.hide_gpus {
             self.gpus()?;
+        } else if matches!(&request.grant.gpus, crate::GrantedGpus::These(gpus) if !gpus.is_empty())
+        {
+            // This only costs the job its GPUs' names and figures if it fails.
+            let _ = self.gpus();
         }
         Ok(())
     }

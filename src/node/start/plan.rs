@@ -20,7 +20,7 @@ use crate::{
     cgroup::{Limits, MemoryLimit},
     controllers::Controllers,
     holding,
-    machine::{Machine, SlotMap},
+    machine::{Machine, SlotMap, gpu::Gpu},
     memory::limit,
     reap::plan::{Candidate, Suspect, suspects},
     store::{Placement, Record, Run},
@@ -63,6 +63,8 @@ pub struct Snapshot {
     pub oom_kills: Option<u64>,
     /// The node's GPUs. They are read only for a job with `hide_gpus`.
     pub gpus: Option<NodesGpus>,
+    /// What the number of each GPU stands for, as far as that is known.
+    pub gpu_details: BTreeMap<u32, Gpu>,
 }
 
 pub struct Neighbour {
@@ -126,9 +128,12 @@ pub fn plan_start(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) 
         },
         None => placed.map_err(|refusal| explain(&refusal, snapshot, request))?,
     };
+    let mut gpu_details = snapshot.gpu_details.clone();
+    gpu_details.retain(|&number, _| gpus.as_ref().is_some_and(|own| own.contains(number)));
     let placement = Placement {
         memory_limit,
         gpus,
+        gpu_details,
         ..describe_placement(snapshot, request, purpose, layout)
     };
     let mut record = Box::new(Record::of(
@@ -137,6 +142,7 @@ pub fn plan_start(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) 
     ));
     if let Some(before) = record_being_replaced(snapshot, purpose) {
         (record.memory_sampled, record.remote_share) = (before.memory_sampled, before.remote_share);
+        record.gpu_usage = before.gpu_usage;
     }
     Ok(Plan::Place { record, why })
 }
@@ -452,6 +458,7 @@ fn describe_placement(
         layout,
         memory_limit: None,
         gpus: None,
+        gpu_details: BTreeMap::new(),
     }
 }
 

@@ -92,6 +92,13 @@ pub fn snapshot(
         job,
         controllers,
         neighbours,
+        // Torque and the driver don't know our own numbering, so it holds only for a job with hidden GPUs.
+        gpu_details: (node
+            .inventory
+            .get()
+            .filter(|it| hides_gpus || !it.is_renumbered))
+        .map(|inventory| inventory.gpus.clone())
+        .unwrap_or_default(),
         gpus,
     })
 }

@@ -32,7 +32,7 @@ impl Node<'_> {
         self.hierarchy()?;
         // These steps can wait for a disk or for a GPU's driver. So they come before the lock.
         privacy::follow_setting(self);
-        self.read_gpus_early()?;
+        self.read_gpus_early(request)?;
 
         let is_repair = matches!(cause, Move::Repair { .. });
         let purpose = Purpose::SameRun { run, cause };

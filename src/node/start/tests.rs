@@ -108,6 +108,7 @@ fn snapshot(job: LocalJob, neighbours: &[LocalJob]) -> Snapshot {
         time: 0,
         oom_kills: Some(7),
         gpus: None,
+        gpu_details: Default::default(),
     }
 }
 

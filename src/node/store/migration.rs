@@ -96,6 +96,7 @@ pub(super) fn record_of_version_1(text: &str) -> Option<Record> {
         cgroup: old.cgroup,
         memory_limit: old.memory_limit,
         gpus: old.gpus,
+        gpu_details: Default::default(),
         hides_gpus: old.hides_gpus,
         extra_held_seconds: old.extra_held_seconds,
     };

@@ -65,6 +65,7 @@ pub(crate) enum Turn {
     History,
     SharedHistory,
     JointLimit,
+    Gpus,
 }
 
 /// A stored copy of something that can be found out again. If a copy is damaged or can't be
@@ -73,6 +74,8 @@ pub(crate) enum Turn {
 pub enum Cache {
     /// hwloc's description of the machine.
     Machine,
+    /// What `nvidia-smi` has last said about the GPUs and their partitions.
+    Gpus,
     /// The last settings file that was valid.
     Settings,
     /// The `ncpus` of each of this host's vnodes, as an OpenPBS server last told them.
@@ -97,6 +100,7 @@ impl Turn {
             Self::History => "history.lock",
             Self::SharedHistory => "shared-history.lock",
             Self::JointLimit => "joint-limit.lock",
+            Self::Gpus => "gpus.lock",
         }
     }
 }
@@ -105,6 +109,7 @@ impl Cache {
     fn file(self) -> &'static str {
         match self {
             Self::Machine => "machine.json",
+            Self::Gpus => "gpus.json",
             Self::Settings => "settings.toml",
             Self::Ncpus => "ncpus.json",
             Self::Vnode => "vnode.json",

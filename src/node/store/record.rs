@@ -1,6 +1,6 @@
 //! A job's record: what we need to know about a job, and can't read back from the kernel.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use cpusetctl_linux::sets::{Gpus, Slots};
 use cpusetctl_place::Layout;
@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::{Description, migration};
 use crate::{
     cgroup::{Controller, Limits, MemoryLimit},
+    gpus::usage::GpuUsage,
+    machine::gpu::Gpu,
     sys::process::Identity,
 };
 
@@ -26,6 +28,7 @@ pub struct Record {
     pub memory_sampled: Option<u64>,
     /// The part of those bytes that was on other NUMA nodes than the job's CPUs.
     pub remote_share: Option<f64>,
+    pub gpu_usage: Option<GpuUsage>,
 }
 
 /// What describes one run of a job, wherever it is placed. A requeued job begins a new run.
@@ -84,6 +87,9 @@ pub struct Placement {
     pub memory_limit: Option<MemoryLimit>,
     /// `None` if nobody has said which GPUs the job has.
     pub gpus: Option<Gpus>,
+    /// What each of those numbers stood for when the job got it, as far as that is known.
+    #[serde(default)]
+    pub gpu_details: BTreeMap<u32, Gpu>,
     /// The job can open only its own GPUs.
     pub hides_gpus: bool,
     /// For a job that was resized: the CPU seconds that it has held beyond its walltime times its
@@ -183,6 +189,7 @@ impl Record {
             state: State::Active,
             memory_sampled: None,
             remote_share: None,
+            gpu_usage: None,
         }
     }
 
@@ -202,7 +209,7 @@ impl Record {
         public.run.description = Description::default();
         public.placement.memory_limit = None;
         public.placement.layout.memory.clear();
-        (public.memory_sampled, public.remote_share) = (None, None);
+        (public.memory_sampled, public.remote_share, public.gpu_usage) = (None, None, None);
         public
     }
 
@@ -234,6 +241,27 @@ impl Record {
     pub fn only_gpus(&self) -> Option<&Gpus> {
         let placement = &self.placement;
         placement.gpus.as_ref().filter(|_| placement.hides_gpus)
+    }
+
+    /// The UUIDs of the job's GPUs, in the order of their numbers. `None` unless all are known.
+    pub fn gpu_uuids(&self) -> Option<Vec<String>> {
+        let numbers = self
+            .placement
+            .gpus
+            .as_ref()
+            .filter(|gpus| !gpus.is_empty())?;
+        let uuid = |number| self.placement.gpu_details.get(&number)?.uuid.clone();
+        numbers.iter().map(uuid).collect()
+    }
+
+    /// The UUIDs by which CUDA is told the job's GPUs. `None` if it is told numbers. NVIDIA documents
+    /// only UUIDs for MIG instances, and `for_whole_gpus` is the setting `cuda_uuids`.
+    pub fn uuids_for_cuda(&self, for_whole_gpus: bool) -> Option<Vec<String>> {
+        let mut gpus = self.placement.gpu_details.values();
+        let wants_uuids =
+            gpus.any(|gpu| gpu.instance.is_some() || for_whole_gpus && gpu.is_nvidias());
+        self.gpu_uuids()
+            .filter(|_| wants_uuids && self.placement.hides_gpus)
     }
 
     /// What the job has been given, in words for an admin.

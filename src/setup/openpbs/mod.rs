@@ -15,8 +15,8 @@ use cpusetctl_linux::{
 use cpusetctl_moms::{
     PbsMom,
     openpbs::{
-        HOOK, OpenPbs, accounting, ended, named_home, service, sites_epilogue, stock_hook,
-        stock_jobs,
+        HOOK, OpenPbs, accounting, ended, gpu_figures, named_home, service, sites_epilogue,
+        stock_hook, stock_jobs,
     },
     programs::Programs,
 };
@@ -273,10 +273,15 @@ fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>
         input: None,
     };
     let mut steps = Vec::new();
-    for (name, flags) in RESOURCES {
+    // `unwire` leaves the GPUs' resources, because sites' own hooks use the same names.
+    let of_gpus = gpu_figures::RESOURCES.iter().filter(|_| settings.gpu_usage);
+    let all = RESOURCES
+        .iter()
+        .map(|&(name, flags)| (name, "string", flags));
+    for (name, kind, flags) in all.chain(of_gpus.map(|&name| (name, "long", "r"))) {
         if server.describe(&format!("list resource {name}"))?.is_none() {
             steps.push(step(format!(
-                "create resource {name} type=string,flag={flags}"
+                "create resource {name} type={kind},flag={flags}"
             )));
         }
     }

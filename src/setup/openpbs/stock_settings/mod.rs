@@ -94,7 +94,7 @@ fn translate(hook: &str, config: &Value, typed_hosts: &[(String, String)]) -> Ve
 }
 
 /// Lists the config's keys under names such as `memory.default`. A controller that is off
-/// everywhere gives only its `enabled`.
+/// everywhere gives only its `enabled`, and what the hook heeds even then.
 fn flatten(config: &Value) -> BTreeMap<String, Value> {
     let fields = |value: &Value| value.as_object().cloned().unwrap_or_default();
     let mut keys: BTreeMap<_, _> = fields(config).into_iter().collect();
@@ -107,6 +107,12 @@ fn flatten(config: &Value) -> BTreeMap<String, Value> {
             );
         } else {
             keys.insert(format!("{controller}.enabled"), false.into());
+            if let Some(reserve) = section
+                .get("reserve_amount")
+                .filter(|_| controller == "memory")
+            {
+                keys.insert("memory.reserve_amount".to_owned(), reserve.clone());
+            }
         }
     }
     keys
@@ -253,9 +259,11 @@ impl Translation<'_> {
             }
         }
         if let Some(size) = self.convert("memory.reserve_amount", "reserved_memory", size) {
-            self.set("reserved_memory", &memory, &size, "0");
+            // The hook takes the reserve off the node's size even where it limits no memory.
+            self.set("reserved_memory", &Hosts::All(true), &size, "0");
         }
         self.set("hide_gpus", &devices, "true", "false");
+        self.set("cuda_uuids", &devices, "true", "false");
         // `accounting` is set for all hosts or for none. `setup` reads it on the server's host,
         // which a list of nodes would leave out.
         let counts = cpuacct.or(memory).may_include_any();
@@ -266,8 +274,15 @@ impl Translation<'_> {
     /// which its controller `memsw` is on.
     fn hosts_with_swap(&mut self, counting: Hosts) -> Hosts {
         let has_default = self.switch("memsw.enforce_default", true);
-        // Such a job gets `memsw.default` bytes of swap. We can give only none or any.
-        let is_none = self.left.get("memsw.default").is_none_or(is_blank);
+        // Such a job gets `memsw.default` bytes of swap. We can give only none or any. Sites write
+        // a few bytes to mean none.
+        let is_tiny = |size: &Value| {
+            (size.as_str()).is_some_and(|text| parse_size(text).is_ok_and(|bytes| bytes < 1 << 20))
+        };
+        let is_none = (self.left.get("memsw.default")).is_none_or(|it| is_blank(it) || is_tiny(it));
+        if is_none {
+            self.left.remove("memsw.default");
+        }
         let is_off = self
             .left
             .remove("memory.swappiness")

@@ -134,7 +134,13 @@ fn each_controller_and_switch_goes_by_its_own_hosts() {
     });
     let with = |test| hosts_where(&config, "n1 g1 fat1 smt1", test);
     assert_eq!(with(|its| its.limit_memory), "n1 g1 smt1");
-    assert_eq!(with(|its| its.reserved_memory == 1500 << 10), "n1 g1 smt1");
+    assert_eq!(
+        with(|its| its.reserved_memory == 1500 << 10),
+        "n1 g1 fat1 smt1"
+    );
+    let unlimited = json!({"cgroup": {"memory": {"enabled": false, "reserve_amount": "64MB"}}});
+    assert_eq!(settings(unlimited).0.reserved_memory, 64 << 20);
+    assert_eq!(with(|its| its.cuda_uuids), "g1 fat1");
     assert_eq!(with(|its| its.hide_gpus), "g1 fat1");
     assert_eq!(
         with(|its| its.slots == cpusetctl_linux::machine::SlotKind::Logical),
@@ -161,6 +167,11 @@ fn a_job_without_vmem_may_swap_unless_the_hook_gave_it_none() {
         (json!({}), json!({"enabled": false}), true),
         (json!({"swappiness": 0}), json!({}), false),
         (json!({}), json!({"enabled": true, "default": "0B"}), false),
+        (
+            json!({}),
+            json!({"enabled": true, "default": "400B"}),
+            false,
+        ),
         (json!({}), json!({"enabled": true, "default": "1GB"}), true),
         (
             json!({}),
