@@ -20,6 +20,12 @@ INSTALL_LIMIT = 600
 UNKNOWN_JOB = 153
 # The cgroup hook that comes with OpenPBS.
 STOCK = "pbs_cgroups"
+CHECKPOINT = "#!/bin/sh\nmkdir -p $2; pkill -KILL -s $1; exit 0\n"
+RESTART = "#!/bin/sh\nPBS_ENVIRONMENT=PBS_BATCH exec setpriv --reuid $1 --regid $2 --clear-groups /vm/job\n"
+CHECKPOINT_CONFIG = """$action checkpoint_abort 30 !/vm/checkpoint %sid %path
+$action restart 30 !/vm/restart %uid %gid
+$restart_transmogrify true
+"""
 
 
 class OpenPbsJob(Job):
@@ -192,6 +198,27 @@ class OpenPbs(Cluster):
         self._undo.append(undo)
         self.qmgr(*commands)
 
+    def add_sites_hook(self, name: str, event: str, code: str, *, order: int = 1) -> None:
+        """Gives the moms another hook until the test is over. `code` finds the event in `event`."""
+        self.guest.write(f"/tmp/{name}.py", f"import pbs\nevent = pbs.event()\n{code}\n")
+        self.change(
+            f"create hook {name} event={event},order={order}",
+            f"import hook {name} application/x-python default /tmp/{name}.py",
+            undo=f"delete hook {name}",
+        )
+        self.wait_for_hook(name)
+
+    def schedule_with_preemption(self, order: str) -> None:
+        """Starts the scheduler, and lets jobs of the queue `urgent` preempt others.
+
+        The queue stays after the test, since the server keeps one that has jobs in its history.
+        """
+        if self.client("qstat -Q urgent", check=False).status != 0:
+            # From a priority of 150 on, a queue's jobs preempt others.
+            self.qmgr("create queue urgent queue_type=execution,enabled=true,started=true,priority=200")
+        self.change(f"set sched preempt_order={order}", undo="unset sched preempt_order")
+        self.change("set server scheduling=true", undo="set server scheduling=false")
+
     def run_periodic_hook(self) -> None:
         """Makes the moms run the periodic hook now, by deleting the hook and installing it again.
 
@@ -218,12 +245,39 @@ class OpenPbs(Cluster):
             restart_with(MOM_CONFIG)
 
     @contextmanager
-    def numa_vnodes(self, node: Node) -> Iterator[None]:
-        """Splits a host that has no jobs into a vnode for each socket."""
+    def checkpoints(self) -> Iterator[None]:
+        """Lets the moms checkpoint jobs. A checkpoint kills the job, and a restart runs its script anew."""
+        self.guest.write("/vm/checkpoint", CHECKPOINT, mode=0o755)
+        self.guest.write("/vm/restart", RESTART, mode=0o755)
+        with self.mom_config(CHECKPOINT_CONFIG):
+            yield
+
+    @contextmanager
+    def stopped_mom(self, node: Node) -> Iterator[None]:
+        """Stops a mom with SIGSTOP. After the block that mom is killed, and a new one is started."""
+        pid = node.mom_pid
+        self.guest.run(f"kill -STOP {pid}")
+        try:
+            yield
+        finally:
+            self.guest.run(f"kill -KILL {pid}")
+            wait_for("the node to be down", lambda: "down" in self.vnodes()[node.name])
+            self._start_mom(node)
+            self._wait_for_free_nodes()
+
+    @contextmanager
+    def numa_vnodes(self, node: Node, megabytes_each: int = 0) -> Iterator[None]:
+        """Splits a host that has no jobs into a vnode for each socket.
+
+        The host's own vnode keeps the memory, unless `megabytes_each` is given.
+        """
         machine = self.guest.machine
         vnodes = [f"{node.name}[{socket}]" for socket in range(machine.sockets)]
         lines = [f"{node.name}: resources_available.ncpus = 0"]
         lines += [f"{vnode}: resources_available.ncpus = {machine.cores}" for vnode in vnodes]
+        if megabytes_each:
+            lines += [f"{node.name}: resources_available.mem = 0"]
+            lines += [f"{vnode}: resources_available.mem = {megabytes_each}mb" for vnode in vnodes]
         with self.vnode_definitions(node, lines, vnodes):
             wait_for("the vnodes", lambda: vnodes[-1] in self.client("pbsnodes -av").stdout)
             yield
