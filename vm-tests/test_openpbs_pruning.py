@@ -11,7 +11,7 @@ pytestmark = UNDER_OPENPBS
 # The result has to be kept in a variable. OpenPBS returns the job without counting the reference, so
 # pbs_python crashes if the result is dropped.
 PRUNE = """
-if event.job.in_ms_mom() and "PBS_NODEFILE" in event.env:
+if event.job.in_ms_mom() and "PBS_NODEFILE" in event.env and event.job.tolerate_node_failures:
     kept = event.job.release_nodes(keep_select="{}")
     if kept is None:
         event.reject("too few nodes are left")

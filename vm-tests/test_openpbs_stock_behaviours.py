@@ -58,7 +58,9 @@ def test_a_job_that_is_preempted_by_a_checkpoint_frees_its_cpus_and_restarts_on_
             "the script to be confined", lambda: Placement.of_status(victim.run(STATUS).stdout).cpus == "2-3"
         )
         assert [node.cpuset(victim.id).cpus for node in nodes] == ["2-3"] * len(hosts)
-        cluster.wait_until_shown(victim, dict.fromkeys(hosts, ("2-3", "0-1")))
+        # After the restart of a job on several hosts, OpenPBS no longer merges the hosts' resources_used.
+        if hosts == [FIRST]:
+            cluster.wait_until_shown(victim, {FIRST: ("2-3", "0-1")})
 
 
 def test_deleting_one_member_of_an_array_or_all_removes_just_their_cgroups(cluster):
