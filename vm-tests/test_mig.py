@@ -91,7 +91,7 @@ def test_an_nvidia_smi_that_fails_costs_no_job_and_not_the_nodes_health(node, gu
     assert seen_by(node, 0, CARDS) == ["nvidia0", "=0"]
     assert [node.health() for _ in range(3)] == ["OK\n"] * 3
     assert driver.calls() <= 2, "no survey starts beside one that hangs"
-    assert node.shown("0.s")["gpu_samples"] is None and node.checks()["nvidia-smi"]["status"] == "warn"
+    assert node.shown("0.s")["gpu_samples"] is None and node.checks()["nvidia-smi"]["status"] == "advice"
 
     guest.run(f"rm -f {ANSWERS}/hangs; mv {SMI}.away {SMI}; pkill -x sleep", check=False)
     wait_for("a sample", lambda: node.health() and node.shown("0.s")["gpu_samples"])
