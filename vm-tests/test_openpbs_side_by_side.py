@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 import pytest
 
 from harness.machine import KINDS
-from harness.side_by_side import Host, Site
+from harness.side_by_side import UNLIMITED, Host, Site
 from harness.testbed import Testbed
 
 MIXED = {
@@ -115,6 +115,8 @@ ALLOWED = {
 ALLOWED_ON_V2 = {
     # A job has one cgroup for all controllers, and it lies in the scope that systemd has delegated.
     "* cgroup": lambda old, new: new.startswith(SCOPE + old) and new.endswith(".service/jobid/ID"),
+    # With nothing reserved, the stock hook limits all jobs together to MemTotal, which they can never reach.
+    "*/limit of all jobs less MemTotal": lambda old, new: (old, new) == (0, UNLIMITED),
 }
 
 
@@ -133,27 +135,27 @@ def unexplained(name, kind, stock, ours):
 @pytest.mark.guests("v1", cores=3, threads=2, megabytes_per_socket=1536, openpbs=True)
 def test_jobs_and_scheduler_lose_nothing_by_the_take_over_or_by_the_move_to_v2(testbed, machine):
     """One test has all configs, so that they share two boots."""
-    host, stock, settings, found = Host(testbed), {}, {}, []
-    for name in CHOSEN:
-        host.start_with_stock_hook(SITES[name])
-        stock[name] = host.facts(SITES[name])
-        old = host.cluster.start("tg036:ppn=2:mem=100mb")
+    stock, settings, found = {}, {}, []
+    with closing(Host(testbed)) as host:
+        for name in CHOSEN:
+            host.start_with_stock_hook(SITES[name])
+            stock[name] = host.facts(SITES[name])
+            old = host.cluster.start("tg036:ppn=2:mem=100mb")
 
-        settings[name] = host.take_over()
+            settings[name] = host.take_over()
 
-        assert old.task_placement() == old.placement()
-        old.tell_to_exit(7)
-        host.wait_until_gone(old)
-        assert host.cluster.qstat(old)["Exit_status"] == "7"
-        host.restart_mom()
-        found += unexplained(name, "v1", stock[name], host.facts(SITES[name]))
+            assert old.task_placement() == old.placement()
+            old.tell_to_exit(7)
+            host.wait_until_gone(old)
+            assert host.cluster.qstat(old)["Exit_status"] == "7"
+            host.restart_mom()
+            found += unexplained(name, "v1", stock[name], host.facts(SITES[name]))
 
     # The fixture leaves a lost guest alone.
     testbed.guest.lost = True
     testbed.guest.close()
     rebooted = Testbed(replace(machine, kind="v2-systemd"))
-    with closing(rebooted.guest):
-        host = Host(rebooted)
+    with closing(rebooted.guest), closing(Host(rebooted)) as host:
         for name in CHOSEN:
             host.start_with_settings(SITES[name], settings[name])
             found += unexplained(name, "v2", stock[name], host.facts(SITES[name]))

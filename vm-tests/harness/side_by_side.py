@@ -50,8 +50,10 @@ class Host:
         self._add_gpus()
         self._sched_config = self._read(f"{SCHED_PRIV}/sched_config")
 
+    def close(self) -> None:
+        self._gpus.close()
+
     def _add_gpus(self) -> None:
-        # The GPUs stay for as long as the guest does.
         self._gpus = ExitStack()
         self._gpus.enter_context(gpus.nvidia_gpus(self.guest))
         self._gpus.enter_context(gpus.on_numa_nodes(self.guest, *GPU_NODES))
