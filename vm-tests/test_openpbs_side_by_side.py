@@ -98,7 +98,12 @@ ALLOWED = {
     "cesnet/no cpus/CPUs by NUMA node": becomes([4, 6]),
     # A job's memory is counted by a cgroup even where it isn't limited.
     "az-hop/*/memory cgroup": becomes("/pbspro.service/jobid/ID"),
-    # qstat and pbsnodes show where jobs run.
+    # The stock hook ignores `vmem` where memsw is off. A job that states it now gets what it says.
+    "*/vmem/swap limit": lambda old, new: (old, new) == (UNLIMITED, 64),
+    # A job can no longer open other jobs' GPUs, which the shipped `devices.allow` lets it do.
+    "radio/*/GPUs that open": lambda old, new: new < old,
+    # qstat and pbsnodes show where jobs run, and what they used on each host.
+    "*/resources_used.host_usage": is_new,
     "*/resources_used.cpuset": is_new,
     "*/resources_used.memset": is_new,
     "*/resources_used.gpuset": is_new,
@@ -109,7 +114,7 @@ ALLOWED = {
     "*/resources_available.ngpus": lambda old, new: not old and new is not None,
     # The 64 MB of swap that `memsw.reserve_amount` holds back are offered too.
     "*/resources_available.vmem less MemTotal": lambda old, new: new in range(old, old + 65),
-    # Only the stock hook of OpenPBS's master has this resource.
+    # Master's stock hook sets this for every job, and we do only when there is something to tell.
     "*/resources_used.diag_messages": becomes(None),
 }
 ALLOWED_ON_V2 = {

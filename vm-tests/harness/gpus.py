@@ -19,7 +19,7 @@ OPENABLE = (
 )
 
 
-SMI, ANSWERS = "/usr/bin/nvidia-smi", "/vm/nvidia-smi"
+SMI, ANSWERS = "/usr/bin/nvidia-smi", "/vm/smi"
 # No driver of the guest's has this major number.
 CAPS_MAJOR = 511
 
@@ -81,7 +81,7 @@ class Driver:
             directories += [f"{DRIVER}/gpus/{address(minor)}", mig]
             directories += [f"{mig}/gi{gi}/ci{ci}" for gi, ci in card.instances or []]
         for host in FIRST, SISTER:
-            self.guest.run(f"rm -rf {DRIVER}/capabilities; busybox mkdir -p {' '.join(directories)}", host=host)
+            self.guest.run(f"busybox rm -rf {DRIVER}/capabilities; busybox mkdir -p {' '.join(directories)}", host=host)
             self.guest.write(f"{DRIVER}-caps/mig-minors", minors, host=host)
             for minor, card in enumerate(self.cards):
                 self.guest.write(
@@ -102,7 +102,7 @@ class Driver:
         return len((self.guest.read(f"{ANSWERS}/calls") or "").splitlines())
 
     def _answer(self) -> None:
-        table = listing = ""
+        table = listing = gpus = ""
         # nvidia-smi goes by the order on the bus.
         served = [(minor, card) for minor, card in reversed(list(enumerate(self.cards))) if not card.is_excluded]
         for index, (minor, card) in enumerate(served):
@@ -118,8 +118,11 @@ class Driver:
                     f"<compute_instance_id>{ci}</compute_instance_id>\n<fb_memory_usage>\n<total>4864 MiB</total>\n"
                     f"<used>{gi * 100} MiB</used>\n</fb_memory_usage>\n</mig_device>\n"
                 )
-            xml = f"<nvidia_smi_log><gpu><mig_devices>\n{devices}</mig_devices></gpu></nvidia_smi_log>\n"
-            self.guest.write(f"{ANSWERS}/{address(minor)}.xml", xml)
+            gpu = f'<gpu id="0000{address(minor).upper()}"><mig_devices>\n{devices}</mig_devices>\n'
+            gpu += f"<uuid>{uuid(minor)}</uuid><minor_number>{minor}</minor_number></gpu>"
+            self.guest.write(f"{ANSWERS}/{address(minor)}.xml", f"<nvidia_smi_log>{gpu}</nvidia_smi_log>\n")
+            gpus += gpu
+        self.guest.write(f"{ANSWERS}/all.xml", f"<nvidia_smi_log>{gpus}</nvidia_smi_log>\n")
         self.guest.write(f"{ANSWERS}/table", table)
         self.guest.write(f"{ANSWERS}/list", listing)
 
@@ -131,7 +134,7 @@ def make_device_nodes(guest: Guest) -> None:
 @contextmanager
 def nvidia_gpus(guest: Guest) -> Iterator[Driver]:
     """Gives both hosts COUNT GPUs. Their order on the PCI bus is the reverse of their minor numbers."""
-    guest.run(f"mkdir -p {ANSWERS}; (cat /proc/devices; echo '{CAPS_MAJOR} nvidia-caps') >{ANSWERS}/devices")
+    guest.run(f"busybox mkdir -p {ANSWERS}; (busybox cat /proc/devices; echo '{CAPS_MAJOR} nvidia-caps') >{ANSWERS}/devices")
     guest.write(SMI, (Path(__file__).parents[1] / "guest/nvidia-smi").read_text(), mode=0o755)
     for host in FIRST, SISTER:
         guest.run("busybox mount -t tmpfs -o mode=755 none /proc/driver", host=host)

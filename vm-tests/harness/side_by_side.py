@@ -57,14 +57,6 @@ class Host:
         self._gpus = ExitStack()
         self._gpus.enter_context(gpus.nvidia_gpus(self.guest))
         self._gpus.enter_context(gpus.on_numa_nodes(self.guest, *GPU_NODES))
-        # The stock hook learns of GPUs only from `nvidia-smi -q -x`.
-        listing = ""
-        for minor, path in enumerate(reversed(self.guest.glob(f"{gpus.DRIVER}/gpus/*/information"))):
-            uuid = f"GPU-00000000-0000-0000-0000-{minor:012}"
-            self.guest.write(path, f"{self._read(path)}\nGPU UUID: \t {uuid}\n")
-            address = path.split("/")[-2]
-            listing += f'<gpu id="{address}"><minor_number>{minor}</minor_number><uuid>{uuid}</uuid></gpu>'
-        self.guest.write("/usr/bin/nvidia-smi", f"#!/bin/sh\necho '<log>{listing}</log>'\n", mode=0o755)
 
     # What an admin does.
 
@@ -185,7 +177,7 @@ class Host:
             "memory nodes": "all" if len(mems) == machine.sockets else mems == set(nodes) and "local",
             "ulimit -v": address_space,
             "GPUs that open": len(set(devices) - {"255"}),
-            "CUDA_VISIBLE_DEVICES": re.sub(r"\b\d\b", "NUMBER", re.sub(r"GPU-[\d-]+", "UUID", visible)),
+            "CUDA_VISIBLE_DEVICES": re.sub(r"\b\d\b", "NUMBER", re.sub(r"GPU-[\da-f-]+", "UUID", visible)),
             **self._cgroups(job, int(pid)),
         }
 
