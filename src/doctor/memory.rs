@@ -20,14 +20,13 @@ use cpusetctl_settings::DefaultMemory;
 use super::{Check, Doctor, Verdict, advice, fault, fine, hardware::set_on_server, skipped};
 
 /// A difference of less than one twentieth of the jobs' memory is not worth an admin's time.
-const NOTABLE_PART: u64 = 20;
+pub(super) const NOTABLE_PART: u64 = 20;
 
 pub fn checks(doctor: &Doctor) -> Vec<Check> {
     let mut checks = vec![Check::of("memory limits", limits(doctor))];
     if doctor.node.settings.limit_memory {
         checks.push(Check::of("swap", swap(doctor)));
     }
-    checks.push(Check::of("tmpfs", left_in_tmpfs(doctor)));
     checks
 }
 
@@ -139,29 +138,4 @@ fn swap(doctor: &Doctor) -> Result<Verdict> {
             "first drain the node, then boot with swapaccount=1 or run swapoff -a",
         )
     }
-}
-
-/// Checks how much memory is still charged to jobs that have ended.
-fn left_in_tmpfs(doctor: &Doctor) -> Result<Verdict> {
-    if joint::parent(doctor.node).is_none() {
-        return skipped("there is no memory controller to count with");
-    }
-    let left = joint::left_by_ended_jobs(doctor.node)?;
-    let capacity = machine::this_machine()?
-        .ordinary_memory()
-        .saturating_sub(doctor.node.settings.reserved_memory);
-    if left == 0 {
-        return fine("no memory is charged to jobs that have ended");
-    }
-    let detail = format!(
-        "jobs that have ended still hold {} of memory, as files in tmpfs or as shared memory",
-        size(left)
-    );
-    if left <= capacity.max(limit::FLOOR) / NOTABLE_PART {
-        return fine(detail);
-    }
-    advice(
-        detail,
-        "list it with du -sh /dev/shm/*, df -t tmpfs and ipcs -m, and remove only what belongs to users who have no job here",
-    )
 }

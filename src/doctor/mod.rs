@@ -3,9 +3,11 @@
 
 mod gpus;
 pub mod hardware;
+mod leftovers;
 mod memory;
 mod openpbs;
 mod permission;
+mod process_limit;
 pub mod reserved;
 pub mod running_jobs;
 mod ssh;
@@ -58,6 +60,8 @@ impl Doctor<'_> {
         checks.push(Check::of("home", self.home()));
         checks.push(Check::of("parent cpuset", self.parent_cpuset()));
         checks.extend(memory::checks(self));
+        checks.extend(leftovers::checks(self));
+        checks.extend(process_limit::check(self));
         checks.extend(match self.flavor {
             Flavor::Torque => torque::checks(self.node),
             Flavor::OpenPbs => openpbs::checks(self.node, self.deadline),

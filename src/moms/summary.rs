@@ -8,6 +8,8 @@ use cpusetctl_pbs::{missing_hosts::MissingHosts, more_memory::SameMemory};
 const SHORTEST_JUDGED_SECONDS: f64 = 2.0;
 /// A smaller saving of memory is not worth a user's time.
 const NOTABLE_BYTES: u64 = 256 << 20;
+/// The kernel's count of what a job has left is too rough for less than this.
+const NOTABLE_LEFTOVERS: u64 = 4 << 20;
 
 /// What only the mom can tell about a run.
 #[derive(Clone, Copy, Default)]
@@ -55,6 +57,12 @@ pub fn lines(run: &Line, record: Option<&Record>, mom: MomsFacts) -> Vec<String>
             size_between(run.memory_peak_without_cache, run.memory_at_most())
         ),
     ];
+    if let Some(bytes) = run.memory_left.filter(|&bytes| bytes >= NOTABLE_LEFTOVERS) {
+        lines.push(format!(
+            "  left here: {} in /dev/shm, other tmpfs or shared memory, which other jobs lack until it is removed",
+            size(bytes)
+        ));
+    }
     let missing = MissingHosts::among(std::slice::from_ref(run));
     if missing.count == Some(0) {
         let advice = record.and_then(|record| advice(run, record, busy, mom));
@@ -257,6 +265,19 @@ mod tests {
                 lines[2].ends_with(limit) && lines.len() == count,
                 "{lines:?}"
             );
+        }
+    }
+
+    #[test]
+    fn a_summary_says_what_the_job_has_left_unless_that_is_little() {
+        for (memory_left, is_told) in [(Some(500 * MB), true), (Some(MB), false), (None, false)] {
+            let text = lines(&Line {
+                memory_left,
+                ..run("1.s", "n1", 0)
+            })
+            .concat();
+            assert_eq!(text.contains("left here:"), is_told, "{text}");
+            assert_eq!(text.contains("500mb in /dev/shm"), is_told, "{text}");
         }
     }
 

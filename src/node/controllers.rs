@@ -1,6 +1,7 @@
 //! Chooses the cgroup controllers that a new run gets besides cpuset. `memory` limits and counts a
 //! job's memory, `cpuacct` counts its CPU time, and `devices` hides other jobs' GPUs from it. `cpu`
-//! makes a job that owns no CPU yield to the jobs that do.
+//! makes a job that owns no CPU yield to the jobs that do, and `pids` limits the number of a job's
+//! processes.
 
 use anyhow::Result;
 use cpusetctl_linux::problem::ErrorKind;
@@ -23,6 +24,8 @@ pub(crate) struct Controllers {
     pub given: Vec<Controller>,
     /// The settings on memory. Limits are switched off here if another program sets them.
     pub rules: MemoryRules,
+    /// The setting `max_processes`, unless another program has the pids controller.
+    pub max_processes: Option<u32>,
 }
 
 /// Makes our systemd scope, if `memory_rules` is going to ask systemd about it. Only the first start
@@ -73,8 +76,9 @@ pub fn is_systemd_harmless(node: &Node, hierarchy: &Hierarchy, deadline: Deadlin
     Ok(is_harmless)
 }
 
-/// A job gets `memory` and `cpuacct` if the node offers them, `devices` only with `hide_gpus`, and
-/// `cpu` only under a mom that can have jobs without CPUs. There are two exceptions on v1 (see below). The caller has prepared the parent, and `rules` are
+/// A job gets `memory` and `cpuacct` if the node offers them, `devices` only with `hide_gpus`, `pids`
+/// only with `max_processes`, and `cpu` only under a mom that can have jobs without CPUs. There are
+/// two exceptions on v1 (see below). The caller has prepared the parent, and `rules` are
 /// from `memory_rules`. `is_moms_job` is false for a job that is made by hand.
 pub(crate) fn choose(
     node: &Node,
@@ -92,11 +96,12 @@ pub(crate) fn choose(
     }
 
     let is_separate = hierarchy.has_separate_controllers();
-    let mut given = Vec::new();
+    let (mut given, mut max_processes) = (Vec::new(), settings.max_processes);
     let is_wanted = |each: &Controller| match each {
         Controller::Memory | Controller::Cpuacct => true,
         Controller::Devices => settings.hide_gpus,
         Controller::Cpu => !node.mom.behaviour().grants_slots,
+        Controller::Pids => settings.max_processes.is_some(),
     };
     for controller in Controller::ALL.into_iter().filter(is_wanted) {
         let Some(cgroup) = hierarchy.controller_cgroup(&parent, controller) else {
@@ -116,6 +121,10 @@ pub(crate) fn choose(
                 rules.limits = false;
                 syslog::info(&format!("jobs' memory limits are left to {other}"));
             }
+            if controller == Controller::Pids {
+                max_processes = None;
+                syslog::info(&format!("jobs' limits on processes are left to {other}"));
+            }
             continue;
         }
         // A limit that the site has set on the mom covers the mom's jobs too. Our cgroup would take
@@ -127,7 +136,11 @@ pub(crate) fn choose(
             given.push(controller);
         }
     }
-    Ok(Controllers { given, rules })
+    Ok(Controllers {
+        given,
+        rules,
+        max_processes,
+    })
 }
 
 /// Makes the weights count, for a job that owns no CPU. v2 gets the cpu controller only now, because
@@ -135,7 +148,10 @@ pub(crate) fn choose(
 /// threads. The caller must not hold the lock.
 pub(crate) fn enable_weights(node: &Node, deadline: Deadline) -> Result<()> {
     let parent = &node.settings.cgroup_parent;
-    if node.hierarchy()?.enable_weights(parent, deadline)? {
+    if node
+        .hierarchy()?
+        .enable_on_demand(Controller::Cpu, parent, deadline)?
+    {
         let gate = node.lock(deadline)?;
         for job in node.all()? {
             gate.locked(job).set_weight()?;

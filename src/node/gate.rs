@@ -83,6 +83,11 @@ impl Gate<'_> {
         self.lock.amend_facts(amend)
     }
 
+    /// Notes the process that is going to remove the user's leftovers. The user's next job kills it.
+    pub(crate) fn note_sweeper(&self, uid: u32, sweeper: process::Identity) -> Result<()> {
+        self.node.store.note_sweeper(uid, sweeper)
+    }
+
     pub(crate) fn check_writable(&self) -> Result<()> {
         self.lock.check_writable()
     }
@@ -91,6 +96,10 @@ impl Gate<'_> {
 impl LockedJob<'_> {
     pub fn write_record(&self, record: &Record) -> Result<()> {
         let Gate { node, lock } = self.gate;
+        // A job's record is written before the job runs. So nothing is removed under a new job.
+        if let Some(uid) = record.run.uid {
+            node.store.stop_sweeper(uid)?;
+        }
         lock.write_record(&self.job.id, record, node.settings.show_other_users)
     }
 
@@ -111,6 +120,9 @@ impl LockedJob<'_> {
         cgroup.apply(limits, &record.run.controllers)?;
         if record.run.controllers.contains(&Controller::Cpu) {
             cgroup.set_weight(record.owned_cpus())?;
+        }
+        if let Some(max) = record.run.max_processes {
+            cgroup.limit_processes(max)?;
         }
         match record.only_gpus().filter(|_| node.settings.hide_gpus) {
             Some(own) => cgroup.hide_gpus(node.gpus()?, own),

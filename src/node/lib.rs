@@ -83,6 +83,8 @@
 //! - **suspect**: a job that may be dead, so that the server is asked about it.
 //! - **stuck**: a job that has ended, but whose cgroup we couldn't empty or remove in time. Usually
 //!   its processes survive SIGKILL, for example on a hung mount.
+//! - **leftovers**: a user's files in `/dev/shm` and SysV IPC objects, once the user's jobs have
+//!   ended. The **sweeper** is the child process that removes them.
 //! - **scope**: on cgroup v2 under systemd, the systemd unit that contains the parent.
 //! - **history**: the log in `/var/log/cpusetctl`, with a line for each run that has ended.
 //! - **reconcile**: the command `cpusetctl reconcile`, which compares the node with the server and
@@ -110,6 +112,7 @@ pub mod history;
 pub mod holding;
 mod job;
 mod job_id;
+mod leftovers;
 pub mod memory;
 #[cfg(test)]
 mod model;
@@ -119,6 +122,7 @@ mod node;
 pub mod ownership;
 pub mod parent;
 pub mod privacy;
+pub mod process_limit;
 pub mod reap;
 mod server;
 pub mod start;

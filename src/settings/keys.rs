@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use cpusetctl_linux::{machine::SlotKind, sets::Cpus};
 use cpusetctl_place::{MemoryNodes, Mode, ThreadsPerCore};
@@ -101,6 +101,11 @@ settings! {
     /// The bytes that are kept from all jobs together, for the system.
     reserved_memory: u64 = 0, size, as_is;
 
+    /// The most processes and threads of one job on this host.
+    max_processes: Option<u32> = None, process_limit, as_is;
+    /// Whether a user's files in `/dev/shm` and SysV IPC objects go with the user's last job.
+    remove_leftovers: bool = false, switch, as_is;
+
     /// Whether each run that ends is added to the history file.
     history: bool = true, switch, as_is;
     /// Whether users can read the owners, requests and usage of other users' jobs.
@@ -131,15 +136,33 @@ settings! {
 }
 
 /// The keys that a queue's section can have. Each affects only the job that it applies to.
-pub const QUEUE_KEYS: [&str; 7] = [
+pub const QUEUE_KEYS: [&str; 8] = [
     "threads_per_core",
     "mems",
     "limit_memory",
     "default_memory",
     "allow_swap",
+    "max_processes",
     "hide_gpus",
     "job_summary",
 ];
+
+/// Reads `max_processes`. With `"none"`, a section can lift the limit. The lowest number leaves room
+/// for the mom's own processes and a login shell, and the highest is the kernel's.
+fn process_limit(value: &DeValue) -> Result<Option<u32>> {
+    if value
+        .as_str()
+        .is_some_and(|word| word.trim().eq_ignore_ascii_case("none"))
+    {
+        return Ok(None);
+    }
+    let digits = value.as_integer();
+    let number = digits.and_then(|it| u32::from_str_radix(it.as_str(), it.radix()).ok());
+    let number = number.filter(|number| (16..=1 << 22).contains(number));
+    number
+        .map(Some)
+        .context("a whole number from 16 to 4194304, unquoted, or \"none\"")
+}
 
 fn as_is(value: &impl Serialize) -> Value {
     json!(value)

@@ -9,7 +9,7 @@ from .guest import FIRST, USER, Guest, Result, wait_for
 
 SETTINGS = "/etc/cpusetctl.toml"
 HISTORY = "/var/log/cpusetctl/history.jsonl"
-OTHER_CONTROLLERS = ["memory", "cpuacct", "devices", "cpu"]
+OTHER_CONTROLLERS = ["memory", "cpuacct", "devices", "cpu", "pids"]
 # The defaults of `start_timeout` and `kill_timeout` together, in seconds.
 LONGEST_START = 50
 
@@ -209,6 +209,10 @@ class Node:
     def socket_directories(self) -> list[str]:
         """The jobs' directories for the sockets of tmux and screen, even those that are being removed."""
         return self._names(f"{STORE}/sockets") + self._names(f"{STORE}/discarded")
+
+    def sweepers(self) -> list[str]:
+        """The uids for which a process has been started to remove leftovers."""
+        return self._names(f"{STORE}/sweepers")
 
     def is_noted_as_missing(self, job_id: str) -> bool:
         """Whether cpusetctl has noted that the mom has no file for the job."""

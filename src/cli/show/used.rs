@@ -43,6 +43,9 @@ pub struct Used {
     /// The bytes of huge pages that the job's processes have mapped. A shared page counts for each.
     huge_pages_mapped: Option<u64>,
     oom_kills: Option<u64>,
+    /// The job's limit on processes and threads, and how many new ones that limit has refused.
+    max_processes: Option<u64>,
+    refused_processes: Option<u64>,
     #[serde(flatten)]
     load: Option<Watched>,
 }
@@ -68,8 +71,11 @@ impl Used {
         let record = job.record.as_ref();
         let description = record.map(|record| &record.run.description);
         let least = samples::peak_without_cache(record, usage.memory, process::uptime());
+        let processes = job.read_process_limit()?;
         Ok(Self {
             hidden: false,
+            max_processes: processes.map(|limit| limit.max),
+            refused_processes: processes.and_then(|limit| limit.refused),
             memory_needed: usage.memory.most(),
             memory_needed_at_least: least.filter(|_| least != usage.memory.most()),
             missing_hosts: description.map_or(Vec::new(), |it| it.other_hosts.clone()),
@@ -116,6 +122,11 @@ pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) ->
             remarks += &format!(
                 "job {id}: its processes have also mapped {} of huge pages\n",
                 size(bytes)
+            );
+        }
+        if let (Some(max), Some(refused @ 1..)) = (used.max_processes, used.refused_processes) {
+            remarks += &format!(
+                "job {id}: its limit of {max} processes and threads has refused {refused} more\n"
             );
         }
         if let Some(others @ 1..) = used.missing_host_count {

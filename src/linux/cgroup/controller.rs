@@ -19,10 +19,17 @@ pub enum Controller {
     Cpuacct,
     Devices,
     Cpu,
+    Pids,
 }
 
 impl Controller {
-    pub const ALL: [Self; 4] = [Self::Memory, Self::Cpuacct, Self::Devices, Self::Cpu];
+    pub const ALL: [Self; 5] = [
+        Self::Memory,
+        Self::Cpuacct,
+        Self::Devices,
+        Self::Cpu,
+        Self::Pids,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -30,6 +37,7 @@ impl Controller {
             Self::Cpuacct => "cpuacct",
             Self::Devices => "devices",
             Self::Cpu => "cpu",
+            Self::Pids => "pids",
         }
     }
 
@@ -40,6 +48,7 @@ impl Controller {
             Self::Cpuacct => "cpuacct.usage",
             Self::Devices => "devices.deny",
             Self::Cpu => "cpu.shares",
+            Self::Pids => "pids.max",
         }
     }
 
@@ -55,8 +64,9 @@ impl Controller {
         match self {
             Self::Memory => memory::is_under_a_limit(&own),
             Self::Cpuacct | Self::Cpu => cpu::has_a_quota(&own),
-            // A job gets a devices cgroup only if the site has asked for that, with `hide_gpus`.
-            Self::Devices => Ok(false),
+            // A job gets these cgroups only if the site has asked for that, with `hide_gpus` or
+            // `max_processes`.
+            Self::Devices | Self::Pids => Ok(false),
         }
     }
 
@@ -64,7 +74,9 @@ impl Controller {
     /// never read their mount table.
     pub(super) fn v1_mount(self) -> Option<Arc<Path>> {
         let is_its_root = |mount: &&Path| {
-            mount.join(self.v1_file()).exists() && mount.join(ROOT_ONLY_FILE).exists()
+            // The pids controller has no file in the root cgroup.
+            (self == Self::Pids || mount.join(self.v1_file()).exists())
+                && mount.join(ROOT_ONLY_FILE).exists()
         };
         let elsewhere = || {
             // A path with a blank can't be used, because tasks get the mounts as a list that is

@@ -11,7 +11,11 @@ use cgroups_rs::fs::hierarchies::is_cgroup2_unified_mode;
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, statfs};
 use procfs::process::MountInfo;
 
-use super::{Cgroup, Controller, CpusAndMems, directory::SUBTREE_CONTROL, scope};
+use super::{
+    Cgroup, Controller, CpusAndMems,
+    directory::{SUBTREE_CONTROL, counter},
+    scope,
+};
 use crate::{
     problem::ErrorKind,
     sys::{Deadline, files},
@@ -148,10 +152,10 @@ impl Hierarchy {
     }
 
     /// Whether the jobs in `parent` can use this controller. On v2, call `prepare` first, because
-    /// that enables the memory controller.
+    /// that enables the memory controller. The pids controller needs `enable_on_demand`.
     pub fn offers(&self, parent: &Cgroup, controller: Controller) -> Result<bool> {
         match self.version {
-            Version::V2 if controller != Controller::Memory => Ok(true),
+            Version::V2 if !matches!(controller, Controller::Memory | Controller::Pids) => Ok(true),
             Version::V2 => parent.lists(SUBTREE_CONTROL, controller.name()),
             _ => Ok(self.controller_cgroup(parent, controller).is_some()),
         }
@@ -159,7 +163,11 @@ impl Hierarchy {
 
     /// Whether the node has a memory controller that can be used together with these cpusets.
     pub fn has_memory(&self) -> Result<bool> {
-        let (root, controller) = (self.cpuset("/"), Controller::Memory);
+        self.has(Controller::Memory)
+    }
+
+    fn has(&self, controller: Controller) -> Result<bool> {
+        let root = self.cpuset("/");
         match self.version {
             Version::V2 => root.lists("cgroup.controllers", controller.name()),
             _ => self.offers(&root, controller),
@@ -168,16 +176,31 @@ impl Hierarchy {
 
     /// Fails if the settings can't limit memory here, because the node lacks the controller.
     pub fn check_has_memory(&self) -> Result<()> {
-        if self.has_memory()? {
+        self.check_has(
+            Controller::Memory,
+            "memory",
+            "switch limit_memory and reserved_memory off",
+        )
+    }
+
+    /// Fails if `max_processes` can't be enforced here, because the node lacks the controller.
+    pub fn check_has_pids(&self) -> Result<()> {
+        self.check_has(Controller::Pids, "processes", "remove max_processes")
+    }
+
+    /// `limited` is what the controller limits, and `way_out` says how to do without it.
+    fn check_has(&self, controller: Controller, limited: &str, way_out: &str) -> Result<()> {
+        if self.has(controller)? {
             return Ok(());
         }
+        let name = controller.name();
         let mount = match self.has_separate_controllers() {
             false => String::new(),
-            true => format!("{}; and ", mount_cure(Controller::Memory)),
+            true => format!("{}; and ", mount_cure(controller)),
         };
         Err(ErrorKind::Node.error(
-            "the settings limit memory, but this node has no memory controller beside its cpusets",
-            format!("{mount}see that the kernel wasn't booted with cgroup_disable=memory; or switch limit_memory and reserved_memory off"),
+            format!("the settings limit {limited}, but this node has no {name} controller beside its cpusets"),
+            format!("{mount}see that the kernel wasn't booted with cgroup_disable={name}; or {way_out}"),
         ))
     }
 
@@ -257,21 +280,47 @@ impl Hierarchy {
         Ok(given)
     }
 
-    /// On v2, enables the cpu controller for the jobs in the parent `name`. Returns whether they lacked
-    /// it until now. This can wait for systemd, so the caller must not hold the node's lock.
-    pub fn enable_weights(&self, name: &Path, deadline: Deadline) -> Result<bool> {
-        let (mut level, cpu) = (self.base(), Controller::Cpu.name());
-        if self.version != Version::V2 || self.parent(name).lists(SUBTREE_CONTROL, cpu)? {
+    /// On v2, enables the cpu or the pids controller for the jobs in the parent `name`, which has to
+    /// exist. Returns whether they lacked the controller until now. This can wait for systemd.
+    pub fn enable_on_demand(
+        &self,
+        controller: Controller,
+        name: &Path,
+        deadline: Deadline,
+    ) -> Result<bool> {
+        let (mut level, word) = (self.base(), controller.name());
+        if self.version != Version::V2 || self.parent(name).lists(SUBTREE_CONTROL, word)? {
             return Ok(false);
         }
         if self.under_systemd {
-            scope::ask_for_cpu_controller(deadline)?;
+            scope::ask_for(controller, &level, deadline)?;
         }
         for part in name {
-            level.enable_for_children(cpu)?;
+            level.enable_for_children(word)?;
             level = level.child(part);
         }
-        level.enable_for_children(cpu).map(|()| true)
+        level.enable_for_children(word).map(|()| true)
+    }
+
+    /// How many cgroups have been removed, but are kept by the kernel because memory is still charged
+    /// to them. v2 counts those below `parent`, and v1 all those of the memory hierarchy. `None` if
+    /// the kernel doesn't tell.
+    pub fn dying_cgroups(&self, parent: &Cgroup) -> Result<Option<u64>> {
+        if self.version == Version::V2 {
+            return Ok(counter(
+                &parent.read("cgroup.stat")?,
+                "nr_dying_descendants",
+            ));
+        }
+        let Some(memory) = self.controller_cgroup(parent, Controller::Memory) else {
+            return Ok(None);
+        };
+        // A line has a controller's name, its hierarchy's number, and its count of cgroups.
+        let table = files::read(Path::new("/proc/cgroups"))?.unwrap_or_default();
+        let line = table.lines().find_map(|line| line.strip_prefix("memory\t"));
+        let all = line.and_then(|line| line.split('\t').nth(1)?.parse::<u64>().ok());
+        let living = memory.root().tree()?.len() as u64;
+        Ok(all.map(|all| all.saturating_sub(living)))
     }
 
     /// What `prepare` would return, but without changing anything. The sets are empty if that can't

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 
 use super::{
-    Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, cpu, devices,
-    members::USUAL_EXIT_TIME, memory,
+    Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, ProcessLimit, cpu,
+    devices, members::USUAL_EXIT_TIME, memory, pids,
 };
 use crate::{
     machine::gpu::Inventory,
@@ -98,7 +98,7 @@ impl JobCgroup {
                 ));
             }
             // A controller that only measures usage is no reason to refuse a job. If the devices
-            // cgroup is missing, `hide_gpus` reports that later.
+            // or pids cgroup is missing, `hide_gpus` or `limit_processes` reports that later.
             syslog::warning(&format!("{error:#}"));
         }
         if let Some(limit) = limits.memory {
@@ -116,6 +116,27 @@ impl JobCgroup {
     pub fn set_weight(&self, owned_cpus: usize) -> Result<()> {
         let cgroup = self.for_controller(Controller::Cpu);
         cgroup.map_or(Ok(()), |cgroup| cpu::set_weight(&cgroup, owned_cpus))
+    }
+
+    /// Lets the job have at most `max` processes and threads.
+    pub fn limit_processes(&self, max: u32) -> Result<()> {
+        let cgroup = self
+            .for_controller(Controller::Pids)
+            .context("no pids controller");
+        cgroup
+            .and_then(|cgroup| pids::set_limit(&cgroup, max))
+            .map_err(|error| {
+                ErrorKind::Node.error(
+                    format!("its processes can't be limited: {}", text::cause(&error)),
+                    "run cpusetctl doctor here, or remove max_processes",
+                )
+            })
+    }
+
+    /// `None` if the job may have any number of processes.
+    pub fn process_limit(&self) -> Result<Option<ProcessLimit>> {
+        let cgroup = self.for_controller(Controller::Pids);
+        cgroup.map_or(Ok(None), |cgroup| pids::limit(&cgroup))
     }
 
     /// On v1, tests that directories can be made for these controllers, and removes them again.
@@ -360,6 +381,8 @@ impl JobCgroup {
                 kill::raise_priority_above_jobs();
             }
             if !(spared.is_empty() && self.cpuset.kill_all_at_once()?) {
+                // The killing goes on even if the job can still fork.
+                let _ = (self.for_controller(Controller::Pids).as_ref()).map(pids::stop_forks);
                 self.cpuset.kill_members(&doomed)?;
             }
             moment.get_or_insert_with(|| Deadline::after(USUAL_EXIT_TIME));

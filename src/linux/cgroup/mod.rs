@@ -14,6 +14,7 @@ mod job;
 mod members;
 pub mod memory;
 mod offline;
+mod pids;
 pub mod scope;
 
 pub use controller::Controller;
@@ -23,3 +24,4 @@ pub use hierarchy::{Hierarchy, Version};
 pub use job::{JobCgroup, Limits, Usage};
 pub use memory::{MemoryLimit, MemoryUsage};
 pub use offline::ParentAsSeen;
+pub use pids::ProcessLimit;

@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::Cgroup;
+use super::{Cgroup, Controller};
 use crate::{
     problem::ErrorKind,
     sys::{Deadline, child, process},
@@ -79,10 +79,16 @@ pub(super) fn check_has_memory(scope: &Cgroup) -> Result<()> {
     ))
 }
 
-/// Has systemd give the running scope the cpu controller. `Delegate` can't be changed on a running
-/// scope, but stating the usual weight has the same effect.
-pub(super) fn ask_for_cpu_controller(deadline: Deadline) -> Result<()> {
-    let arguments = ["set-property", "--runtime", UNIT, "CPUWeight=100"];
+/// Has systemd give the running scope the cpu or the pids controller. `Delegate` can't be changed on
+/// a running scope, but setting a property that needs the controller has the same effect.
+pub(super) fn ask_for(controller: Controller, scope: &Cgroup, deadline: Deadline) -> Result<()> {
+    let property = match controller {
+        // By default systemd counts every unit's tasks.
+        Controller::Pids if scope.lists("cgroup.controllers", "pids")? => return Ok(()),
+        Controller::Pids => "TasksAccounting=yes",
+        _ => "CPUWeight=100",
+    };
+    let arguments = ["set-property", "--runtime", UNIT, property];
     let asked = child::run(Command::new("systemctl").args(arguments), deadline)?;
     anyhow::ensure!(
         asked.status == Some(0),

@@ -10,6 +10,7 @@ mod deadline;
 pub mod files;
 pub mod input;
 pub mod kill;
+pub mod leftovers;
 pub mod oom;
 pub mod own_process;
 pub mod privilege;

@@ -26,7 +26,7 @@ use cpusetctl_place::{Mode, Request};
 use crate::{
     JobId, LocalJob, Node, Phase, ServerView,
     memory::limit,
-    parent, reap,
+    parent, process_limit, reap,
     store::{Failures, Fault},
     sys::{Deadline, privilege, process, syslog},
 };
@@ -201,6 +201,9 @@ fn visible_fault(node: &Node) -> Option<&'static str> {
     }
     if node.settings.hide_gpus && hierarchy.check_has_devices().is_err() {
         return Some("the settings hide GPUs but there is no devices controller");
+    }
+    if process_limit::is_set_for_any_queue(node.settings) && hierarchy.check_has_pids().is_err() {
+        return Some("the settings limit processes but there is no pids controller");
     }
     let leaves_nothing = |machine| limit::for_all_jobs(&machine, rules).is_err();
     if rules.reserved > 0 && node.store.machine().is_ok_and(leaves_nothing) {

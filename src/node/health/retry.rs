@@ -13,7 +13,7 @@ use crate::{
     MomHome,
     cgroup::{Controller, JobCgroup},
     gate::Gate,
-    machine, ownership, parent,
+    machine, ownership, parent, process_limit,
     store::Fault,
     sys::privilege,
 };
@@ -138,6 +138,10 @@ impl Health<'_> {
         }
         if settings.hide_gpus {
             needed.push(Controller::Devices);
+        }
+        if process_limit::is_set_for_any_queue(settings) {
+            hierarchy.enable_on_demand(Controller::Pids, &settings.cgroup_parent, self.deadline)?;
+            needed.push(Controller::Pids);
         }
         JobCgroup::at(&hierarchy, &cpuset.name).try_controllers(&needed)
     }

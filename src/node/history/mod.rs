@@ -62,6 +62,11 @@ pub struct Line {
     pub memory_peak_without_cache: Option<u64>,
     pub swap_peak: Option<u64>,
     pub oom_kills: Option<u64>,
+    /// The job's limit on processes and threads, and how many new ones that limit has refused.
+    pub max_processes: Option<u64>,
+    pub refused_processes: Option<u64>,
+    /// What the job's files in tmpfs and its shared memory still held once its processes were gone.
+    pub memory_left: Option<u64>,
     /// The line is from the server's accounting log. Only such a line uses the fields below.
     #[serde(default)]
     pub from_server: bool,

@@ -34,7 +34,7 @@ use self::{place::Decided, request::Purpose};
 use crate::{
     JobId, LocalJob, Node, RunId, controllers,
     memory::joint,
-    ownership, privacy,
+    ownership, privacy, process_limit,
     stop::{Cleanup, Stop},
     store::Record,
     sys::{Deadline, privilege, process::Identity, syslog},
@@ -76,6 +76,7 @@ impl Node<'_> {
         privacy::follow_setting(self);
         controllers::prepare_scope(self, deadline)?;
         let rules = controllers::memory_rules(self, deadline)?;
+        process_limit::prepare(self, deadline)?;
         self.read_gpus_early()?;
 
         let purpose = Purpose::NewRun {

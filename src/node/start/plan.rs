@@ -395,6 +395,7 @@ fn describe_run(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) ->
             made_by_mom: *made_by_mom,
             controllers: snapshot.controllers.given.clone(),
             has_summary: Some(snapshot.has_summary),
+            max_processes: snapshot.controllers.max_processes,
             ..new
         },
         // A relocation keeps the record's `Run`, except for the four fields below. The record of a

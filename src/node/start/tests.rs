@@ -546,6 +546,7 @@ fn limited(default: DefaultMemory) -> Snapshot {
     Snapshot {
         controllers: Controllers {
             given: vec![Controller::Memory],
+            max_processes: Some(64),
             rules,
         },
         ..snapshot(absent(), &[])
@@ -588,6 +589,7 @@ fn a_new_run_gets_its_request_or_the_default_on_memory_nodes_that_hold_it() {
         (10 << 30, set("0-1"))
     );
     assert_eq!(record.run.controllers, [Controller::Memory]);
+    assert_eq!(record.run.max_processes, Some(64));
 }
 
 #[test]

@@ -6,6 +6,7 @@
 //! 4. Drop the job's file cache, if it would be in the next job's way (`memory/cache.rs`).
 //! 5. Remove the job's cgroup.
 //! 6. Remove the job's record.
+//! 7. With `remove_leftovers`, start a child that removes what the owner has left (`leftovers.rs`).
 //!
 //! Processes take time to die. So the steps are tried in rounds (`round.rs`), and the lock is
 //! released between two rounds. If processes still live after `kill_timeout` and have stopped dying,
@@ -33,7 +34,7 @@ pub use self::{
     plan::{Cleanup, EndNotice},
 };
 use crate::{
-    LocalJob, Node, RunId, history,
+    LocalJob, Node, RunId, history, leftovers,
     sys::{Deadline, process::Identity, syslog},
 };
 
@@ -89,6 +90,9 @@ impl<'a> Stop<'a> {
         };
         self.node.store.remove_discarded_sockets();
         if let Some(outcome) = &outcome {
+            if cleanup != Cleanup::FailedStart {
+                leftovers::start_sweeper(self.node, seen);
+            }
             wait_for_history(seen, outcome, deadline);
         }
         Ok(outcome)

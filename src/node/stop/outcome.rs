@@ -11,14 +11,16 @@ use crate::{
         kills::{Killed, Kills},
         limit, samples,
     },
+    process_limit,
     store::Record,
     sys::{background::Background, process, syslog},
 };
 
 #[derive(Default)]
 pub struct Outcome {
-    /// A line for the job's output, if the kernel has killed any of its processes for memory.
-    pub notice: Option<String>,
+    /// Lines for the job's output: one if the kernel has killed any of its processes for memory, and
+    /// one if the job has met its limit on processes.
+    pub notice: Vec<String>,
     /// The run's figures, if `job_summary` asks for them in the job's output.
     pub summary: Option<Line>,
     pub usage: Usage,
@@ -52,6 +54,10 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
             .filter(|&count| count > 0)),
         ..Line::default()
     };
+    let processes = job.read_process_limit().inspect_err(warn).ok().flatten();
+    run.max_processes = processes.map(|limit| limit.max);
+    run.refused_processes = processes.and_then(|limit| limit.refused);
+    run.memory_left = usage.memory.shared;
     // The record has the limits that we set ourselves. For any other job, the kernel is asked.
     let limits = match record {
         Some(record)
@@ -88,6 +94,10 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         let _ = locked.add_oom_kills(kills.count).inspect_err(warn);
         format!("cpusetctl: {line}")
     });
+    let refusal = processes.and_then(|limit| process_limit::explain(&job.id, &run.host, limit));
+    let refusal = refusal.inspect(|line| syslog::warning(line));
+    let refusal = refusal.map(|line| format!("cpusetctl: {line}"));
+    let notice = notice.into_iter().chain(refusal).collect();
     let has_summary = record.and_then(|record| record.run.has_summary);
     let has_summary =
         has_summary.unwrap_or(stop.node.settings.job_summary) && !job.is_recorded_as_unconfined();

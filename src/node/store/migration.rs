@@ -80,6 +80,7 @@ pub(super) fn record_of_version_1(text: &str) -> Option<Record> {
         mom: old.mom,
         made_by_mom: old.made_by_mom,
         controllers: old.controllers,
+        max_processes: None,
         oom_kills_before: old.oom_kills_before,
         has_summary: old.has_summary,
         description: old.description,

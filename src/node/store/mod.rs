@@ -8,6 +8,7 @@
 //! | `public/ID` | the part of that record which other users may read | the holder of the lock |
 //! | `ready/ID` | a job's ticket, which lets its tasks start | the holder of the lock |
 //! | `node.json` | the node's [`Facts`] | the holder of the lock |
+//! | `sweepers/UID` | the process that was last to remove that user's leftovers | the holder of the lock |
 //! | `failures` | the [`Failures`] of the last starts | any start, and the health check |
 //! | one for each [`Cache`] | what can be found out again | any call that runs as root |
 //!
@@ -23,6 +24,7 @@ mod lock;
 mod migration;
 mod record;
 mod sockets;
+mod sweepers;
 
 use std::{
     fs,

@@ -54,6 +54,8 @@ pub struct Run {
     pub oom_kills_before: Option<u64>,
     /// The setting `job_summary` when the run began, if that is known.
     pub has_summary: Option<bool>,
+    /// The most processes and threads that the job may have here. `None` if we have set no limit.
+    pub max_processes: Option<u32>,
     pub description: Description,
 }
 

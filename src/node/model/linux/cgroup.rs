@@ -17,8 +17,8 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use cpusetctl_linux::cgroup as real;
 pub use cpusetctl_linux::cgroup::{
-    Cgroup, Controller, CpusAndMems, Limits, MemoryLimit, MemoryUsage, ParentAsSeen, Usage,
-    Version, memory,
+    Cgroup, Controller, CpusAndMems, Limits, MemoryLimit, MemoryUsage, ParentAsSeen, ProcessLimit,
+    Usage, Version, memory,
 };
 
 use cpusetctl_linux::{
@@ -71,8 +71,8 @@ impl Hierarchy {
         bail!("a unit test has no cgroups but those that it makes")
     }
 
-    /// The fake kernel runs nothing, so it has no use for weights.
-    pub fn enable_weights(&self, _: &Path, _: Deadline) -> Result<bool> {
+    /// The fake kernel runs nothing, so it has no use for weights or for a limit on processes.
+    pub fn enable_on_demand(&self, _: Controller, _: &Path, _: Deadline) -> Result<bool> {
         Ok(false)
     }
 
@@ -165,6 +165,14 @@ impl JobCgroup {
 
     pub fn set_weight(&self, _: usize) -> Result<()> {
         Ok(())
+    }
+
+    pub fn limit_processes(&self, _: u32) -> Result<()> {
+        Ok(())
+    }
+
+    pub fn process_limit(&self) -> Result<Option<ProcessLimit>> {
+        Ok(None)
     }
 
     pub fn hide_gpus(&self, _: &Inventory, own: &Gpus) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-pub use cpusetctl_linux::sys::{acl, files, input};
+pub use cpusetctl_linux::sys::{acl, files, input, leftovers};
 
 use super::with_kernel;
 use crate::model::baton;
