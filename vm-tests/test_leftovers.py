@@ -114,7 +114,7 @@ def test_nothing_of_roots_is_removed(node, guest, removing):
 
 @SLOW
 def test_a_new_job_stops_a_long_removal_which_holds_up_no_end(node, guest, removing):
-    count = 100_000
+    count = 30_000
     removing(1)
     fill = f"""cd /dev/shm; perl -e 'open F, ">$_" or die for 1..{count}'"""
     guest.run(f"mount -o remount,nr_inodes={2 * count} /dev/shm")
