@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 
 use super::{
-    Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, ProcessLimit, cpu,
-    devices, members::USUAL_EXIT_TIME, memory, pids,
+    Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, ProcessLimit, Waits, cpu,
+    devices, members::USUAL_EXIT_TIME, memory, pids, waits,
 };
 use crate::{
     machine::gpu::Inventory,
@@ -210,6 +210,20 @@ impl JobCgroup {
         self.for_controller(Controller::Cpuacct)
             .as_ref()
             .map_or(Ok(None), cpu::time)
+    }
+
+    pub fn waits(&self) -> Waits {
+        let [cpu, memory, io] =
+            ["cpu", "memory", "io"].map(|it| waits::stall_seconds(&self.cpuset, it));
+        let limit_hits = self
+            .for_controller(Controller::Memory)
+            .and_then(|it| waits::limit_hits(&it));
+        Waits {
+            cpu,
+            memory,
+            io,
+            limit_hits,
+        }
     }
 
     /// Divides the job's `used` bytes among the memory nodes that hold them. The map is empty if

@@ -16,6 +16,7 @@ pub mod memory;
 mod offline;
 mod pids;
 pub mod scope;
+mod waits;
 
 pub use controller::Controller;
 pub use cpuset::CpusAndMems;
@@ -25,3 +26,4 @@ pub use job::{JobCgroup, Limits, Usage};
 pub use memory::{MemoryLimit, MemoryUsage};
 pub use offline::ParentAsSeen;
 pub use pids::ProcessLimit;
+pub use waits::Waits;

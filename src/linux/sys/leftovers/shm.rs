@@ -93,7 +93,7 @@ fn count_in(
             survey.is_complete = false;
             return;
         }
-        let share = bytes(&found) / (found.st_nlink as u64).max(1);
+        let share = bytes(&found).checked_div(found.st_nlink as _).unwrap_or(0);
         survey.by_uid.entry(found.st_uid).or_default().add(share);
         if kind(&found) == FileType::Directory {
             match open(directory, &name, &found, OFlags::DIRECTORY).filter(|_| depth < MAX_DEPTH) {
