@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from harness.by_hand import STARTER, in_job
+from harness.by_hand import STARTER, create_job, in_job
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
 from harness.ssh import Sshd
 from harness.testbed import ANY_KIND
@@ -60,11 +60,12 @@ def test_the_limit_can_be_switched_on_beside_running_jobs_and_stops_a_bomb(node,
 def test_a_node_without_the_controller_is_at_fault_until_it_is_mended(cluster, guest):
     node = cluster.first
     node.configure(max_processes=100)
-    job = cluster.submit("tg036:ppn=1")
     guest.run("umount /sys/fs/cgroup/pids")
     try:
-        assert not cluster.try_run(job)
-        assert "no pids controller" in node.health() and "no pids controller" in guest.syslog()
+        # A real mom asks for the node's health first, and wouldn't call the prologue at all.
+        refused = create_job(node, check=False)
+        assert refused.status == 3 and "no pids controller" in refused.stderr and not node.cpusets()
+        assert "no pids controller" in node.health()
         cure = node.faults()["processes"]
     finally:
         guest.run("mount -t cgroup -o pids none /sys/fs/cgroup/pids")
