@@ -18,8 +18,11 @@ SWEPT = "leftovers of uid 2001: "
 
 @pytest.fixture(autouse=True)
 def clean_shm(guest):
+    """OpenPBS's database has shared memory too, which has to stay."""
     yield
-    guest.run("ipcrm -a; rm -rf /dev/shm/* /tmp/holding")
+    for user in (USER, OTHER_USER):
+        guest.run("ipcrm -a", user=user, check=False)
+    guest.run("rm -f /tmp/holding; find /dev/shm -mindepth 1 ! -name 'PostgreSQL.*' -delete")
 
 
 @pytest.fixture
@@ -140,6 +143,7 @@ def test_a_new_job_stops_a_long_removal_which_holds_up_no_end(node, guest, remov
 def test_a_jobs_leftovers_are_reported_and_go_once_the_site_asks(cluster, guest):
     node = cluster.first
     node.configure(job_summary=True)
+    before = names(guest), ipc_ids(guest)
     job = cluster.start("tg036:ppn=1")
     job.exit_after(f"head -c 64M /dev/zero >/dev/shm/left; {MAKE_IPC}")
     cluster.wait(job)
@@ -157,7 +161,7 @@ def test_a_jobs_leftovers_are_reported_and_go_once_the_site_asks(cluster, guest)
     node.configure(remove_leftovers=True)
     cluster.finish(cluster.start("tg036:ppn=1"))
     wait_for("the sweeper", lambda: f"{SWEPT}removed 64mb in 4 items" in guest.syslog())
-    assert names(guest) == [] and ipc_ids(guest) == [[], [], []]
+    assert (names(guest), ipc_ids(guest)) == before
 
 
 def test_a_job_that_only_the_mom_knows_holds_the_removal_back(cluster, guest):
