@@ -92,6 +92,7 @@ def test_a_full_job_ends_cleanly_and_only_its_owner_is_told(cluster, guest):
     told = f"cpusetctl: job {job.id}: it reached its limit of 24 processes and threads on tg036, and "
     wait_for("the line", lambda: any(line.startswith(told) for line in job.notices()))
     wait_for("the sister's log", lambda: "24 processes and threads on tg037" in guest.syslog())
+    wait_for("the sister's line", lambda: "24 processes and threads on tg037" in "".join(job.notices()))
     neighbour.exit_after("echo fine")
     cluster.wait(neighbour)
     assert neighbour.notices() == []
