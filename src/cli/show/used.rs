@@ -46,6 +46,9 @@ pub struct Used {
     /// The bytes of huge pages that the job's processes have mapped. A shared page counts for each.
     huge_pages_mapped: Option<u64>,
     oom_kills: Option<u64>,
+    /// The job's limit on processes and threads, and how many new ones that limit has refused.
+    max_processes: Option<u64>,
+    refused_processes: Option<u64>,
     cpu_stall_seconds: Option<f64>,
     memory_stall_seconds: Option<f64>,
     io_stall_seconds: Option<f64>,
@@ -88,8 +91,11 @@ impl Used {
         let mut so_far = measure::line(node, job, usage, &MomsAccount::default());
         so_far.remote_memory_share = samples::remote_share(node, job, usage);
         let least = so_far.memory_peak_without_cache;
+        let processes = job.read_process_limit()?;
         Ok(Self {
             hidden: false,
+            max_processes: processes.map(|limit| limit.max),
+            refused_processes: processes.and_then(|limit| limit.refused),
             memory_needed: usage.memory.most(),
             memory_needed_at_least: least.filter(|_| least != usage.memory.most()),
             missing_hosts: description.map_or(Vec::new(), |it| it.other_hosts.clone()),
@@ -147,6 +153,11 @@ pub fn table<'a>(ink: Ink, jobs: impl Iterator<Item = (&'a JobId, &'a Used)>) ->
             remarks += &format!(
                 "job {id}: its processes have also mapped {} of huge pages\n",
                 size(bytes)
+            );
+        }
+        if let (Some(max), Some(refused @ 1..)) = (used.max_processes, used.refused_processes) {
+            remarks += &format!(
+                "job {id}: its limit of {max} processes and threads has refused {refused} more\n"
             );
         }
         remarks.extend(

@@ -66,12 +66,14 @@ impl Epilogue<'_> {
     /// A sister's epilogue has no output, so its notice goes by way of the server. A kill for memory also
     /// goes into the job's comment, if this node is an operator.
     fn tell_through_server(&self, outcome: &Outcome, owner: Option<u32>) {
-        let (Some(notice), id, host) = (&outcome.notice, self.id, &self.node.host) else {
+        if outcome.notice.is_empty() {
             return;
-        };
+        }
+        let (id, host) = (self.id, &self.node.host);
         let server = self.node.mom.server(Deadline::after(PATIENCE));
         if let Some(owner) = owner.filter(|_| self.session.is_none())
-            && let Err(error) = server.message(id, owner, notice)
+            && let Err(error) =
+                (outcome.notice.iter()).try_for_each(|line| server.message(id, owner, line))
         {
             syslog::warning(&format!(
                 "job {id}: its owner can't be told: {}",

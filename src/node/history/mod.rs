@@ -69,6 +69,11 @@ pub struct Line {
     pub memory_peak_without_cache: Option<u64>,
     pub swap_peak: Option<u64>,
     pub oom_kills: Option<u64>,
+    /// The job's limit on processes and threads, and how many new ones that limit has refused.
+    pub max_processes: Option<u64>,
+    pub refused_processes: Option<u64>,
+    /// What the job's files in tmpfs and its shared memory still held once its processes were gone.
+    pub memory_left: Option<u64>,
     /// For how long some of the job's threads waited for a CPU, for memory and for a disk.
     pub cpu_stall_seconds: Option<f64>,
     pub memory_stall_seconds: Option<f64>,
