@@ -159,3 +159,88 @@ fn a_jobs_name_is_text_on_a_terminal() {
         "{table}"
     );
 }
+
+/// An end record of Torque's, for a job that held 2 CPUs for an hour.
+fn end_record(id: &str, fields: &str) -> String {
+    format!(
+        "03/02/2024 09:00:05;E;{id}.head;user=bob start=1709366405 end=1709370005 exec_host=n3/0-1 \
+         resources_used.walltime=01:00:00 {fields}\n"
+    )
+}
+
+#[test]
+fn an_accounting_log_tells_how_each_job_ended() {
+    let log = [
+        end_record("1", "Exit_status=0"),
+        end_record("2", "Exit_status=7"),
+        end_record("3", "Exit_status=267"),
+        "03/02/2024 09:00:01;D;4.head;requestor=bob@head\n".to_owned(),
+        end_record("4", "Exit_status=271"),
+        end_record("5", "Exit_status=-11"),
+    ];
+    assert_eq!(
+        history("--json", log.concat()).rows("totals", &["exit_status", "ending"]),
+        [
+            "0 finished",
+            "7 failed",
+            "267 crashed",
+            "271 deleted",
+            "-11 out_of_time"
+        ]
+    );
+}
+
+#[test]
+fn queues_groups_and_arrays_are_sorted_by_what_they_held_and_did_not_use() {
+    let log = [
+        end_record("1", "queue=a group=x resources_used.cput=7200"),
+        end_record("2[1]", "queue=b group=x resources_used.cput=3600"),
+        end_record("2[2]", "queue=b group=y resources_used.cput=0"),
+    ];
+    let ran = history("--json", log.concat());
+    for (sums, key, expected) in [
+        ("queues", "queue", &["b 2 10800.0", "a 1 0.0"][..]),
+        ("groups", "group", &["y 1 7200.0", "x 2 3600.0"]),
+        ("arrays", "array", &["2[].head 2 10800.0"]),
+    ] {
+        assert_eq!(
+            ran.rows(sums, &[key, "runs", "unused_cpu_seconds"]),
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_jobs_gpu_figures_are_over_all_its_gpus_or_unknown() {
+    let line = |id, host, fields| {
+        format!(
+            r#"{{"id":"{id}.s","host":"{host}","host_count":2,"started":1,"ended":9,"walltime":8,{fields}}}"#
+        ) + "\n"
+    };
+    let three = r#""gpus":"0-2","gpu_utilization":1,"gpu_memory_peak":30,"gpu_joules":5"#;
+    let lines = [
+        line(1, "a", three),
+        line(
+            1,
+            "b",
+            r#""gpus":"0","gpu_utilization":0,"gpu_memory_peak":1,"gpu_joules":2"#,
+        ),
+        line(2, "a", three),
+        line(2, "b", r#""gpus":"""#),
+        line(3, "a", three),
+        line(3, "b", r#""gpus":"0""#),
+        line(4, "a", three),
+    ];
+    assert_eq!(
+        history("--json", lines.concat()).rows(
+            "totals",
+            &["gpu_utilization", "gpu_memory_peak", "gpu_joules"]
+        ),
+        [
+            "0.75 31 7.0",
+            "1.0 30 5.0",
+            "null null null",
+            "null null null"
+        ]
+    );
+}

@@ -93,7 +93,7 @@ def test_an_nvidia_smi_that_fails_costs_no_job_and_not_the_nodes_health(node, gu
     assert driver.calls() <= 2, "no survey starts beside one that hangs"
     assert node.shown("0.s")["gpu_samples"] is None and node.checks()["nvidia-smi"]["status"] == "advice"
 
-    guest.run(f"rm -f {ANSWERS}/hangs; mv {SMI}.away {SMI}; pkill -x sleep", check=False)
+    guest.run(f"rm -f {ANSWERS}/hangs; mv {SMI}.away {SMI}; pkill -fx 'sleep 987'", check=False)
     wait_for("a sample", lambda: node.health() and node.shown("0.s")["gpu_samples"])
     assert node.shown("0.s")["gpu_memory_peak"] == 200 << 20 and "nvidia-smi" not in node.checks()
 

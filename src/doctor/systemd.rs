@@ -46,7 +46,10 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
         return check_jobs_outside_unit(doctor, &unit, &moms);
     }
     // On v1, systemd takes a unit's processes back into its own cgroups when it reloads.
-    if (doctor.node.settings.memory().need_the_controller() || doctor.node.settings.hide_gpus)
+    let settings = doctor.node.settings;
+    if (settings.memory().need_the_controller()
+        || settings.hide_gpus
+        || cpusetctl_node::process_limit::is_set_for_any_queue(settings))
         && !has_scope
         && moms.get("Delegate").is_some_and(|value| value == "no")
     {

@@ -6,8 +6,9 @@ use cpusetctl_linux::{problem::ErrorKind, text};
 use cpusetctl_settings::Settings;
 
 use crate::{
-    JobId, LocalJob, Node,
+    LocalJob, Node,
     cgroup::{Controller, ProcessLimit},
+    history::Line,
     parent,
     sys::Deadline,
 };
@@ -60,8 +61,9 @@ impl LocalJob {
 }
 
 /// The line for the owner of a job that has met its limit.
-pub(crate) fn explain(id: &JobId, host: &str, limit: ProcessLimit) -> Option<String> {
-    let attempts = match limit.refused? {
+pub(crate) fn explain(run: &Line) -> Option<String> {
+    let (id, host) = (&run.id, &run.host);
+    let attempts = match run.refused_processes? {
         0 => return None,
         1 => "1 attempt to start another has".to_owned(),
         count => format!("{count} attempts to start another have"),
@@ -69,18 +71,24 @@ pub(crate) fn explain(id: &JobId, host: &str, limit: ProcessLimit) -> Option<Str
     Some(format!(
         "job {id}: it reached its limit of {} processes and threads on {host}, and {attempts} failed. \
          Start fewer at a time, or ask an admin to raise max_processes",
-        limit.max
+        run.max_processes?
     ))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::id;
 
     #[test]
     fn only_a_job_that_was_refused_a_process_is_told() {
-        let told = |refused| explain(&id(1), "n1", ProcessLimit { max: 64, refused });
+        let told = |refused_processes| {
+            explain(&Line {
+                host: "n1".into(),
+                max_processes: Some(64),
+                refused_processes,
+                ..Line::default()
+            })
+        };
         assert_eq!([told(None), told(Some(0))], [None, None]);
         assert!(
             told(Some(1))

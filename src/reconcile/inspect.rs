@@ -189,6 +189,7 @@ fn add_escapes(node: &PbsNode, inspection: &mut Inspection) -> Result<()> {
             let limiting = [
                 record.placement.memory_limit.map(|_| Controller::Memory),
                 record.only_gpus().map(|_| Controller::Devices),
+                Some(Controller::Pids).filter(|pids| record.run.controllers.contains(pids)),
             ];
             for controller in limiting.into_iter().flatten() {
                 outside.extend(

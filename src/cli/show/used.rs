@@ -91,11 +91,10 @@ impl Used {
         let mut so_far = measure::line(node, job, usage, &MomsAccount::default());
         so_far.remote_memory_share = samples::remote_share(node, job, usage);
         let least = so_far.memory_peak_without_cache;
-        let processes = job.read_process_limit()?;
         Ok(Self {
             hidden: false,
-            max_processes: processes.map(|limit| limit.max),
-            refused_processes: processes.and_then(|limit| limit.refused),
+            max_processes: so_far.max_processes,
+            refused_processes: so_far.refused_processes,
             memory_needed: usage.memory.most(),
             memory_needed_at_least: least.filter(|_| least != usage.memory.most()),
             missing_hosts: description.map_or(Vec::new(), |it| it.other_hosts.clone()),

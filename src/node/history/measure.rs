@@ -37,6 +37,7 @@ pub fn line(node: &Node, job: &LocalJob, usage: Usage, mom: &MomsAccount) -> Lin
             .inspect_err(|error| syslog::warning(&format!("job {}: {error:#}", job.id)))
             .unwrap_or_default(),
     };
+    let processes = job.read_process_limit().ok().flatten();
     let mut run = Line {
         host: node.host.as_str().into(),
         group: mom.group.clone(),
@@ -52,6 +53,9 @@ pub fn line(node: &Node, job: &LocalJob, usage: Usage, mom: &MomsAccount) -> Lin
         io_stall_seconds: waits.io,
         memory_limit_hits: waits.limit_hits.filter(|_| limits.memory.is_some()),
         remote_memory_share: record.and_then(|record| record.remote_share),
+        max_processes: processes.map(|limit| limit.max),
+        refused_processes: processes.and_then(|limit| limit.refused),
+        memory_left: usage.memory.shared,
         ..Line::default()
     };
     describe(&mut run, job, limits);

@@ -54,10 +54,6 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
     run.reaped = stop.has_no_epilogue;
     let in_log = kills.as_ref().map(|kills| kills.count);
     run.oom_kills = run.oom_kills.or(in_log.filter(|&count| count > 0));
-    let processes = job.read_process_limit().inspect_err(warn).ok().flatten();
-    run.max_processes = processes.map(|limit| limit.max);
-    run.refused_processes = processes.and_then(|limit| limit.refused);
-    run.memory_left = usage.memory.shared;
     let append = || {
         history::writer::append(stop.node, &run, seen.uid())
             .inspect_err(warn)
@@ -81,8 +77,7 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         let _ = locked.add_oom_kills(kills.count).inspect_err(warn);
         format!("cpusetctl: {line}")
     });
-    let refusal = processes.and_then(|limit| process_limit::explain(&job.id, &run.host, limit));
-    let refusal = refusal.inspect(|line| syslog::warning(line));
+    let refusal = process_limit::explain(&run).inspect(|line| syslog::warning(line));
     let refusal = refusal.map(|line| format!("cpusetctl: {line}"));
     let notice = notice.into_iter().chain(refusal).collect();
     let has_summary = record.and_then(|record| record.run.has_summary);

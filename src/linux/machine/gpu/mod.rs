@@ -356,7 +356,7 @@ mod tests {
     fn a_running_jobs_gpu_keeps_its_number_when_another_card_changes() {
         for (before, own, after, expected) in [
             ("m--", "0", "2--", "0=b 1=a/gi0 2=a/gi1 3=c"),
-            ("2--", "2", "---", "0=a 1=c 2=b"),
+            ("2--", "3", "---", "0=a 1=b 3=c"),
             ("---", "2", "---", "0=a 2=b 4=c"),
             ("1--", "0", "---", "1=a 2=b 3=c"),
         ] {

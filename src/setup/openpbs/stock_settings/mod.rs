@@ -18,7 +18,10 @@ use self::exceptions::exceptions;
 
 /// Advice on keys that have no counterpart. A hint applies to every key that ends with its name.
 const HINTS: [(&str, &str); 5] = [
-    ("devices.allow", "all devices are open but other jobs' GPUs, whatever this allows"),
+    (
+        "devices.allow",
+        "all devices are open but other jobs' GPUs, whatever this allows",
+    ),
     ("reserve_percent", "TO DO: add it to reserved_memory"),
     (
         "memsw.default",
