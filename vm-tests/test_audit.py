@@ -106,7 +106,7 @@ def test_a_job_is_no_finding_while_the_sites_epilogue_runs(bare_cluster, guest, 
     guest.remove("/tmp/in-epilogue")
 
     assert (audit.status, audit.json()["findings"], repairs) == (0, [], [])
-    assert report.endswith(f";{job.id.partition('.')[0]}://n;end\n")
+    assert f";{job.id.partition('.')[0]}://n;end;" in report
     cluster.wait(job)
     wait_for("the report to drop it", lambda: "://" not in node.cpusetctl("report").stdout)
 

@@ -89,7 +89,7 @@ def test_with_a_typo_in_the_settings_commands_that_look_still_tell_what_the_kern
     assert [result.status for result in results] == [0, 2, 0, 0]
     assert show.json()["jobs"][0]["cpus"] == "0-1" and "mdoe" in show.json()["settings_fault"]
     assert (audit.json()["checked"], audit.json()["error"]["kind"]) == (1, "settings")
-    assert report.stdout.endswith(":0-1/0-1/;end;invalid-settings\n")
+    assert ":0-1/0-1/;end;invalid-settings;" in report.stdout
     assert "cpusetctl_settings_valid 0\n" in metrics.stdout and f'jobid="{job.id}"' in metrics.stdout
     node.configure()
     assert "cpusetctl_settings_valid 1\n" in node.cpusetctl("metrics").stdout

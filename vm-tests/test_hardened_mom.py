@@ -101,9 +101,9 @@ def test_report_drops_roots_powers_writes_nothing_and_shows_the_gpus(node, guest
 @pytest.mark.guests("v2")
 def test_roots_report_ignores_settings_that_others_can_change(node):
     node.configure(reserved="0-3")
-    assert ";4-15;end\n" in node.cpusetctl("report").stdout
+    assert ";4-15;end;node:" in node.cpusetctl("report").stdout
 
     node.run(f"chown {USER} {SETTINGS}")
 
-    assert ";0-15;end;invalid-settings\n" in node.cpusetctl("report").stdout
-    assert ";4-15;end\n" in node.cpusetctl("report", user=USER).stdout
+    assert ";0-15;end;invalid-settings;" in node.cpusetctl("report").stdout
+    assert ";4-15;end;node:" in node.cpusetctl("report", user=USER).stdout

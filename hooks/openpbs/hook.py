@@ -317,7 +317,7 @@ def tell_owner(job: "pbs.Job", text: str, is_delivered: bool) -> None:
 
 
 def apply(event: "pbs.Event", name: str, node: str, answer: str, succeeded: bool) -> None:
-    """Does what each line of the answer says. Resources are set only if cpusetctl has `succeeded`."""
+    """Does what each line of the answer says. A job's resources are set only on success."""
     for_owner, for_task, sites_epilogue = "", {}, None
     try:
         for line in answer.splitlines():
@@ -336,8 +336,8 @@ def apply(event: "pbs.Event", name: str, node: str, answer: str, succeeded: bool
                 pbs.logmsg(pbs.LOG_WARNING, f"cpusetctl: {key} {value}")
             elif kind == "epilogue":
                 sites_epilogue = value, int(key)
-            elif succeeded and kind == "node":
-                event.vnode_list[node].resources_available[key] = value
+            elif kind == "node":
+                vnode_named(event, node).resources_available[key] = value
             elif succeeded:
                 job = event.job_list[kind] if name == "periodic" else event.job
                 convert = {"cput": pbs.duration, "mem": pbs.size, "vmem": pbs.size}.get(key, str)

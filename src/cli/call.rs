@@ -12,8 +12,9 @@ use cpusetctl_linux::{
     },
     text,
 };
+use cpusetctl_pbs::report::{Profile, Tail};
 use cpusetctl_settings as settings;
-use cpusetctl_settings::{Resolved, Settings};
+use cpusetctl_settings::{Resolved, Settings, digest};
 
 use super::output;
 
@@ -77,6 +78,32 @@ impl Call {
     pub fn asks_to_observe(&self) -> bool {
         let loaded = settings::this_host().and_then(|host| settings::load(&self.config, &host));
         loaded.is_ok_and(|resolved| resolved.asks_to_observe())
+    }
+
+    /// This host's release and settings, and whether those are valid, as its report gives them.
+    pub fn describe_host(&self) -> Tail {
+        let (profile, is_valid) = self.profile();
+        Tail {
+            has_invalid_settings: !is_valid,
+            profile: Some(profile),
+            ..Tail::default()
+        }
+    }
+
+    /// This host's release and settings. The flag says whether the settings are valid.
+    pub fn profile(&self) -> (Profile, bool) {
+        let (settings, text, is_valid) = match self.load() {
+            Ok(found) => (found.settings, found.text, found.faults.is_empty()),
+            Err(_) => (self.defaults(), String::new(), false),
+        };
+        let profile = Profile {
+            release: env!("CARGO_PKG_VERSION").to_owned(),
+            mode: format!("{:?}", settings.mode).to_lowercase(),
+            settings: digest::in_force(&settings),
+            file: digest::of_file(&text),
+            fault: None,
+        };
+        (profile, is_valid)
     }
 
     fn defaults(&self) -> Settings {

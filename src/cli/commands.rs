@@ -78,7 +78,7 @@ const ALL: &[Command] = commands! {
     nodes "nodes" []
         "Draw the cluster: each node's slots, and where there is room",
     doctor "doctor" []
-        "Check this node, and say how to mend each fault",
+        "Check this node or all nodes, and say how to mend each fault",
     config "config" []
         "Check a settings file anywhere, and print what is in force and why",
     reconcile "reconcile" [Root, Devices, KernelLog]

@@ -1,5 +1,7 @@
 //! `cpusetctl doctor`
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use cpusetctl_linux::text::printable;
 use cpusetctl_moms::PbsNode;
@@ -15,12 +17,21 @@ use crate::doctor::{Check, Doctor, Status};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// From any host: compare all nodes' releases, settings and health
+    #[arg(long)]
+    cluster: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// With --cluster: saved output of pbsnodes; - is standard input [default: ask the server]
+    #[arg(value_name = "FILE", requires = "cluster")]
+    files: Vec<PathBuf>,
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    if args.cluster {
+        return super::doctor_cluster::run(call, &args.files, args.json);
+    }
     let (settings, fault) = call.settings_or_defaults();
     let checks = examine(&settings.for_any_queue(), fault.map_or(Ok(()), Err))?;
     if args.json {

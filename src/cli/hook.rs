@@ -91,6 +91,7 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
     let hook = Hook {
         node: &PbsNode::of(&mom)?,
         node_wide_settings: &node_wide_settings,
+        describe_host: &|| call.describe_host(),
         event: args.event,
         ids: &args.jobs,
         user: &args.user,

@@ -7,6 +7,7 @@ use cpusetctl_inspect::{
     audit::room::{self, Largest, Room},
     saved::Saved,
 };
+use cpusetctl_linux::text::printable;
 use cpusetctl_pbs::{Flavor, server::Listing};
 use cpusetctl_settings::{NodeAccess, Settings};
 use serde::Serialize;
@@ -51,8 +52,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     };
     let (damage, failure) = sources::damage(saved);
     if saved.nodes.is_empty() && !args.files.is_empty() {
-        let cure = "give the output of pbsnodes -a, or on OpenPBS of pbsnodes -av";
-        return Err(failure.unwrap_or_else(|| sources::lacks(saved, "nodes", cure)));
+        return Err(failure.unwrap_or_else(|| sources::lacks_nodes(saved)));
     }
     let rooms = room::rooms(
         &saved.jobs,
@@ -105,22 +105,25 @@ fn table(rooms: &[&Room], has_slots: bool) -> Result<String> {
         let is_out = ["down", "offline", "unknown", "stale"]
             .iter()
             .any(|word| room.state.contains(word));
-        vec![
+        let mut cells = vec![
             cell(&room.name),
             bar(ink, room),
             ink.paint(if is_out { ALARM } else { "" }, &cell(&room.state)),
             known(room.cpus, |cpus| out_of(room.free_cpus, cpus)),
-            if room.gpus > 0 {
-                out_of(room.free_gpus, room.gpus)
-            } else {
-                String::new()
-            },
-        ]
+        ];
+        cells.extend(has_gpus.then(|| match room.gpus {
+            0 => String::new(),
+            gpus => out_of(room.free_gpus, gpus),
+        }));
+        cells.push(printable(room.reason.as_deref().unwrap_or("")));
+        cells
     };
-    let gpus = if has_gpus { "FREE GPUS" } else { "" };
+    let gpus = if has_gpus { "\tFREE GPUS" } else { "" };
+    let has_reasons = rooms.iter().any(|room| room.reason.is_some());
+    let reason = if has_reasons { "REASON" } else { "" };
     let units = if has_slots { "SLOTS" } else { "CPUS" };
     output::table(
-        &format!("NODE\t{units}\tSTATE\tFREE CPUS\t{gpus}"),
+        &format!("NODE\t{units}\tSTATE\tFREE CPUS{gpus}\t{reason}"),
         rooms.iter().map(row),
     )
 }

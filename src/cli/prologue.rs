@@ -5,7 +5,7 @@ use std::{ffi::OsString, path::Path, time::Instant};
 use anyhow::{Context, Result};
 use cpusetctl_linux::sys::{Deadline, background, privilege};
 use cpusetctl_moms::{
-    PbsMom, PbsNode,
+    PbsMom, PbsNode, refusals,
     torque::{self, Torque, prologue::Prologue, publish},
 };
 use cpusetctl_node::start;
@@ -73,8 +73,8 @@ fn prologue(call: &Call, id: &JobId, args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Writes the reason for a refusal into the job's comment, within what is left of the start's time.
-/// The settings are read anew and leniently, because they can be that very reason.
+/// Writes the reason for a refusal into the job's comment and the node's report, within what is
+/// left of the start's time. The settings are read anew and leniently, because they can be that very reason.
 fn note_refusal(call: &Call, id: &JobId, args: &Args, began: Instant, error: &anyhow::Error) {
     let (settings, _) = &call.settings_or_defaults();
     if privilege::is_root()
@@ -83,5 +83,6 @@ fn note_refusal(call: &Call, id: &JobId, args: &Args, began: Instant, error: &an
     {
         let server = args.mom(settings).server(Deadline::after(left));
         publish::note_refusal(&server, id, &host, error);
+        refusals::note(settings, &server, (id, None), error);
     }
 }

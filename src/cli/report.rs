@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use cpusetctl_linux::{cgroup::Version, sys::privilege, text};
-use cpusetctl_moms::{PbsNode, torque::status};
+use cpusetctl_moms::{PbsNode, refusals, torque::status};
 
 use super::{Call, Outcome, call, moms::AnyMom, output};
 
@@ -33,9 +33,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let local = node.all()?;
     let mut report = node.report_on(&local)?;
     node.add_ending(&mut report, &local);
-    // Our readers stop at the report's end. This mark is for an admin who looks at `pbsnodes`.
-    let mark = fault.map_or("", |_| ";invalid-settings");
-    let mut line = format!("{report}{mark}");
+    *report.tail = call.describe_host();
+    report.tail.refusals = refusals::recent(&node.store);
+    let mut line = report.to_string();
     if args.varattr {
         line = status::varattr(node.mom.home(), &line);
     }

@@ -81,6 +81,11 @@ pub fn lacks(saved: &Saved, what: &str, cure: &str) -> anyhow::Error {
     ErrorKind::Input.error(format!("the input has no {what}{why}"), cure)
 }
 
+pub fn lacks_nodes(saved: &Saved) -> anyhow::Error {
+    let cure = "give the output of pbsnodes -a, or on OpenPBS of pbsnodes -av";
+    lacks(saved, "nodes", cure)
+}
+
 pub fn note_lines(notes: &[String]) -> String {
     let line = |note: &String| format!("note: {}\n", text::printable(note));
     notes.iter().map(line).collect()

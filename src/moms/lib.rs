@@ -16,6 +16,7 @@ pub mod mom_config;
 pub mod openpbs;
 mod pbs_node;
 pub mod programs;
+pub mod refusals;
 pub mod report;
 pub mod summary;
 pub mod testing;

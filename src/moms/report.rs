@@ -25,6 +25,7 @@ impl PbsNode<'_> {
             time: process::now(),
             cpus: self.parents_cpus()?.without(&self.reserved()?),
             jobs,
+            tail: Box::default(),
         })
     }
 

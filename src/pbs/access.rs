@@ -25,7 +25,7 @@ impl Access {
         ];
         Ok(if names.iter().any(|name| is_operator(server, name)) {
             Self::Operator
-        } else if server.get("query_other_jobs").eq_ignore_ascii_case("true") {
+        } else if shows_all_jobs(server) {
             Self::Reader
         } else {
             Self::Neither
@@ -67,6 +67,11 @@ fn admits_root(list: &str, host: &str) -> bool {
             }
             None => same_host(pattern, host),
         })
+}
+
+/// Whether the server shows every user the jobs of all users.
+pub fn shows_all_jobs(server: &Attributes) -> bool {
+    server.get("query_other_jobs").eq_ignore_ascii_case("true")
 }
 
 #[cfg(test)]

@@ -78,7 +78,7 @@ pub fn write(layout: &[Entry], hosts: &ExecHost, old: &str) -> String {
     {
         ours = format!("cpuset {cpus} memset {mems}");
     }
-    match without_refusal(split(old).1).trim() {
+    match of_others(old).as_str() {
         others if layout.is_empty() => others.to_owned(),
         "" => ours,
         others => format!("{ours}{SEPARATOR}{others}"),
@@ -107,6 +107,11 @@ fn folded<'a, K: 'a>(
 /// The refusal in a comment, as `HOST: CAUSE`.
 pub fn refusal(comment: &str) -> Option<&str> {
     Some(comment.split_once(REFUSED)?.1.split('|').next()?.trim())
+}
+
+/// What others have written into a comment, such as the scheduler's reason for not running the job.
+pub fn of_others(comment: &str) -> String {
+    without_refusal(split(comment).1).trim().to_owned()
 }
 
 /// Returns the comment `old` with this refusal, in place of any earlier refusal.

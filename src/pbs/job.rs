@@ -58,9 +58,11 @@ pub struct Job {
     pub start_time: Option<u64>,
     /// The session of the job's script. It is set once the script has started.
     pub session: Option<i32>,
-    /// The server has sent the job to its nodes more than once, and hasn't heard that the latest
-    /// start succeeded.
-    pub is_being_retried: bool,
+    /// How often the server has sent the job to its nodes.
+    pub tries: u32,
+    /// The server has sent the job to its nodes, and hasn't heard that this start has succeeded.
+    /// On Torque, this is set only from the second try on.
+    pub is_starting: bool,
 }
 
 /// How much the source tells about a job, from least to most. If two sources describe a job, the
@@ -193,12 +195,11 @@ impl Job {
         let state = parse_state(attributes.get("job_state"));
         let session = attributes.get("session_id").parse().ok();
         let session = session.filter(|&session| session > 0);
-        let is_not_first_start = ["start_count", "run_count"].iter().any(|name| {
-            attributes
-                .get(name)
-                .parse()
-                .is_ok_and(|count: u32| count > 1)
-        });
+        let count = |name| attributes.get(name).parse().ok();
+        let tries = count("start_count").or(count("run_count")).unwrap_or(0);
+        // Torque can take a minute to learn that a job has begun, so its substate casts no doubt on
+        // a first start.
+        let is_not_begun = attributes.get("substate") == NOT_BEGUN && (has_openpbs_form || tries > 1);
         Self {
             id,
             detail: Detail::Full,
@@ -228,9 +229,9 @@ impl Job {
             memory: Memory::of(attributes),
             start_time: attributes.get("start_time").parse().ok(),
             session,
-            is_being_retried: is_not_first_start
-                && state == JobState::Running
-                && (session.is_none() || attributes.get("substate") == NOT_BEGUN),
+            tries,
+            is_starting: state == JobState::Running
+                && (tries > 1 && session.is_none() || is_not_begun),
             // A record without a state has been through grep, or isn't from qstat. The job may then
             // have a comment that the record lacks.
             comment: (attributes.has("comment") || attributes.has("job_state"))

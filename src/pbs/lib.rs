@@ -21,6 +21,7 @@ mod memory;
 pub mod missing_hosts;
 pub mod momctl;
 pub mod more_memory;
+pub mod outage;
 mod preemption;
 pub mod report;
 pub mod server;

@@ -22,8 +22,11 @@ pub struct ServerNode {
     /// The record's own name. It differs from `name` for an OpenPBS vnode such as `n1[0]`.
     pub vnode: String,
     pub state: String,
-    /// `comment` and `sharing` are empty on Torque.
+    /// OpenPBS's `comment`, or Torque's `note`.
     pub comment: String,
+    /// What a Torque mom's health check has last printed, if that wasn't `OK`.
+    pub message: CompactString,
+    /// Empty on Torque.
     pub sharing: String,
     /// OpenPBS's `resources_available.vntype`, or nothing.
     pub vntype: CompactString,
@@ -71,6 +74,7 @@ impl ServerNode {
             "name"
                 | "state"
                 | "comment"
+                | "note"
                 | "sharing"
                 | "np"
                 | "jobs"
@@ -153,7 +157,8 @@ impl ServerNode {
             },
             vnode: attributes.get("name").into(),
             state: attributes.get("state").into(),
-            comment: attributes.get("comment").into(),
+            comment: [attributes.get("comment"), attributes.get("note")].concat(),
+            message: message_in(attributes.get("status")).into(),
             sharing: attributes.get("sharing").into(),
             vntype: attributes.get("resources_available.vntype").into(),
             flavor,
@@ -322,6 +327,23 @@ fn openpbs_status(line: &str) -> Status {
     }
 }
 
+/// The rest of a Torque `status`, from the value of the field `name` on. `name` ends with `=`.
+fn after_field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
+    let mut places = status.match_indices(name);
+    let (at, _) = places.find(|(at, _)| *at == 0 || status[..*at].ends_with(','))?;
+    Some(&status[at + name.len()..])
+}
+
+/// The field `message` of a Torque `status`. A site's health check can print commas, so the message
+/// ends only at a comma that another `name=` follows.
+fn message_in(status: &str) -> &str {
+    let rest = after_field(status, "message=").unwrap_or("");
+    let is_in_name = |character: char| character.is_ascii_lowercase() || character == '_';
+    let ends_it = |at: &usize| rest[at + 1..].trim_start_matches(is_in_name).starts_with('=');
+    let end = rest.match_indices(',').map(|(at, _)| at).find(ends_it);
+    rest[..end.unwrap_or(rest.len())].trim()
+}
+
 /// Reads Torque's `status`, such as `rectime=17,jobs=1.s(cput=1,mem=2kb),gres=cpusets:…`. Commas
 /// separate its fields, but also occur in the parentheses after each job.
 fn parse_status(text: &str) -> Status {
@@ -335,11 +357,7 @@ fn parse_status(text: &str) -> Status {
         };
         was_outside && depth == 0
     };
-    let field = |name: &str| {
-        text.match_indices(name)
-            .find(|(at, _)| *at == 0 || text[..*at].ends_with(','))
-            .map(|(at, _)| &text[at + name.len()..])
-    };
+    let field = |name| after_field(text, name);
     let until_comma = |rest: &'_ str| rest.split(',').next().unwrap_or("").to_owned();
     let jobs: String = field("jobs=")
         .unwrap_or("")

@@ -3,6 +3,7 @@
 //! `keys.rs` lists the keys. `file.rs` splits the text into sections, and `resolve.rs` applies the
 //! sections that fit the host. Those files are the loader. `review/` only explains a file to an admin.
 
+pub mod digest;
 pub mod file;
 mod host_pattern;
 mod keys;

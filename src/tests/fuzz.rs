@@ -48,7 +48,7 @@ const SAMPLES: [&str; 30] = [
     "(n1:ncpus=1:mem=100kb)+(h[0]:ncpus=24+h[1]:ncpus=24)",
     "166[1].server:15001@other",
     "cpuset a:8-15+b:0-3,6 memset a:1+b:0 | note",
-    "v1;1798199124;0-15;@tg036;1:8-15/1/p;2[3]:4-5_7/0/xs;end",
+    "v1;1798199124;0-15;@tg036;1:8-15/1/p;2[3]:4-5_7/0/xs;end;node:1.4.0/exact/0000000a/0000000b/%2Frun_is_full;refused:3.tg036/2/9/why;",
     "mode = \"align\"\nreserved = [0, \"2-3\"]\nkill_timeout = 1.5\n$job_starter /x # y\n",
     "0-3,8,10-11",
 ];

@@ -204,6 +204,12 @@ class Hook(unittest.TestCase):
         self.assertEqual([job.resources_used for job in self.others.values()], [{}, {"cpuset": "{}"}])
         self.assertEqual(self.vnode.resources_available, {"cpusets": "v1;9;0-3;end"})
 
+    def test_a_failed_begin_can_set_the_nodes_report(self) -> None:
+        self.install("echo 'node cpusets v1;9;0-3;end'; echo cause >&2; exit 3")
+        with self.assertRaises(Rejected):
+            self.fire("EXECJOB_BEGIN")
+        self.assertEqual(self.vnode.resources_available, {"cpusets": "v1;9;0-3;end"})
+
     def test_a_failure_rejects_with_its_message_on_one_line(self) -> None:
         self.install("printf 'no CPUs\\n  mend it\\n' >&2; exit 3")
         with self.assertRaisesRegex(Rejected, "^no CPUs mend it$"):

@@ -291,6 +291,15 @@ class OpenPbs(Cluster):
         self.client(f"PBS_CONF_FILE={path} pbs_mom", host=node.name)
         self._wait_for_free_nodes()
 
+    @contextmanager
+    def without_mom(self, node: Node) -> Iterator[None]:
+        self._stop_mom(node)
+        try:
+            yield
+        finally:
+            self._start_mom(node)
+            self._wait_for_free_nodes()
+
     def _stop_mom(self, node: Node) -> None:
         pid = node.mom_pid
         self.guest.run(f"kill {pid}")

@@ -9,14 +9,14 @@ use cpusetctl_inspect::audit::{
 };
 use cpusetctl_linux::{
     sets::{Cpus, Gpus, Mems, Slots},
-    text::printable,
+    text::{self, printable},
 };
 use cpusetctl_pbs::{
-    Detail, Flavor, Job, JobId, JobState, ServerNode, Shown, report, same_host, short_name,
+    Detail, Flavor, Job, JobId, JobState, ServerNode, Shown, comment, report, same_host, short_name,
 };
 use serde::Serialize;
 
-use super::status::{self, Status};
+use super::{refusal::{Evidence, GIVEN_UP}, status::Status};
 use crate::cli::output::{self, ALARM, Ink, cell, known};
 
 /// A job on one of its hosts. A job that is on no host has a single `Part`, whose `host` is `None`.
@@ -32,6 +32,8 @@ pub struct Part {
     status: Status,
     /// Where and why the job's start was refused, as `HOST: CAUSE`.
     refusal: Option<String>,
+    /// For a job that waits: the comment that the scheduler, the server or an admin has given it.
+    comment: Option<String>,
     slots: Option<Slots>,
     published: Option<Cpus>,
     cpus: Option<Cpus>,
@@ -72,7 +74,7 @@ pub fn parts(jobs: &[&Job], nodes: &[ServerNode], now: u64) -> Vec<Part> {
         .filter(|node| node.reason == report::CUT_SHORT)
         .map(|node| short_name(&node.host))
         .collect();
-    let mut parts = Vec::new();
+    let (mut parts, evidence) = (Vec::new(), Evidence::of(nodes));
     for &job in jobs {
         let reported_by = |host: &str| sightings.get(&(&job.id, short_name(host)));
         // On Torque, a job's first host is the last to get ready, so its report proves that the job
@@ -84,9 +86,14 @@ pub fn parts(jobs: &[&Job], nodes: &[ServerNode], now: u64) -> Vec<Part> {
                 .is_some_and(|reported| {
                     !reported.cpuset.cpus.is_empty() || reported.cpuset.flags.unconfined
                 });
-        let status = Status::of(job, has_begun);
+        let refusal = evidence.refusal(job);
+        let status = Status::given(job, has_begun, refusal.is_some());
         if !job.is_on_nodes() || first_host.is_none() || status == Status::Refused {
-            parts.push(Part::of(job, status));
+            parts.push(Part {
+                refusal: refusal.filter(|_| status == Status::Refused || !job.is_on_nodes()),
+                comment: reason_to_wait(job),
+                ..Part::of(job, status)
+            });
             continue;
         }
         let findings: Vec<_> = audit.findings_about(&job.id).collect();
@@ -126,6 +133,15 @@ pub fn parts(jobs: &[&Job], nodes: &[ServerNode], now: u64) -> Vec<Part> {
     parts
 }
 
+/// The comment of a job that waits, unless it is left over from a start.
+fn reason_to_wait(job: &Job) -> Option<String> {
+    const OF_A_START: [&str; 3] = ["Job started on", "Job run at", "Job was sent for execution"];
+    let text = comment::of_others(job.comment.as_deref()?);
+    let is_waiting = matches!(job.state, JobState::Queued | JobState::Held);
+    let is_left_over = OF_A_START.iter().any(|words| text.starts_with(words));
+    (is_waiting && !is_left_over && !text.is_empty()).then_some(text)
+}
+
 fn complaint(finding: &Finding, id: &JobId) -> String {
     let detail = match finding.kind {
         Kind::Mismatch if finding.server != finding.kernel => {
@@ -148,9 +164,8 @@ impl Part {
             state_letter: known(&job.state_letter),
             state: job.state,
             status,
-            refusal: status::refusal(job)
-                .filter(|_| status == Status::Refused || !job.is_on_nodes())
-                .and_then(known),
+            refusal: None,
+            comment: None,
             slots: None,
             published: None,
             cpus: None,
@@ -205,7 +220,7 @@ impl Part {
         ])
     }
 
-    /// The line that stands in for the table's row, for a job that is on no host.
+    /// The lines that stand in for the table's row, for a job that is on no host.
     fn sentence(&self) -> String {
         let words = match (self.status, self.state) {
             (Status::Ended, _) => "has ended; cpusetctl history on its nodes tells what it used",
@@ -224,11 +239,15 @@ impl Part {
             .refusal
             .iter()
             .map(|why| format!(". Its start was refused on {why}"));
-        printable(&format!(
-            "job {} {words}{}",
-            self.id,
-            refusal.collect::<String>()
-        )) + "\n"
+        let mut lines = vec![format!("job {} {words}{}", self.id, refusal.collect::<String>())];
+        if let Some(comment) = &self.comment {
+            lines.push(format!("  its comment: {comment}"));
+            if self.state == JobState::Held && comment.contains(GIVEN_UP) {
+                let id = text::shell_word(self.id.as_str());
+                lines.push(format!("  once the cause is mended, an admin releases it with: qrls -h s {id}"));
+            }
+        }
+        lines.iter().map(|line| printable(line) + "\n").collect()
     }
 }
 
@@ -275,6 +294,22 @@ mod tests {
         let part = parts(&[&job], &[node], now).remove(0);
         let cpus = part.cpus.unwrap_or_default();
         format!("{} {} {cpus}", part.source, part.verdict)
+    }
+
+    #[test]
+    fn a_waiting_job_is_told_with_the_comment_that_says_why() {
+        let told = |state, comment| {
+            let job = test_job(&[("job_state", state), ("comment", comment)]);
+            parts(&[&job], &[], 0)[0].sentence()
+        };
+        let queued = "job 1.srv is queued, and has no CPUs yet\n";
+        assert_eq!(
+            told("Q", "cpuset n1:0 memset n1:0 | Not Running: no \x1b room"),
+            format!("{queued}  its comment: Not Running: no \\u{{1b}} room\n")
+        );
+        assert_eq!(told("Q", "Job run at Sun Jan 03 on (n1:ncpus=1)"), queued);
+        assert!(!told("C", "Not Running: no room").contains("room"));
+        assert!(told("H", GIVEN_UP).ends_with("qrls -h s 1.srv\n"));
     }
 
     #[test]

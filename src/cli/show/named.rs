@@ -5,7 +5,7 @@ use anyhow::Result;
 use cpusetctl_linux::problem::{ErrorKind, NodeFault, Subject};
 use cpusetctl_moms::PbsNode;
 use cpusetctl_node::LocalJob;
-use cpusetctl_pbs::{Answer, ArrayId, Job, JobId, Server};
+use cpusetctl_pbs::{Answer, ArrayId, Job, JobId, Server, ServerNode};
 
 #[derive(Default)]
 pub struct Named {
@@ -85,7 +85,8 @@ fn ask(server: &Server, id: &JobId) -> Result<Vec<Job>> {
 /// jobs, but anyone can list the nodes.
 fn as_nodes_list_it(server: &Server, id: &JobId) -> Result<Vec<Job>> {
     let mut parts = Vec::new();
-    for node in server.nodes()? {
+    let nodes = server.nodes()?;
+    for node in &nodes {
         for (listed, _) in node.jobs.iter().filter(|(listed, _)| id.includes(listed)) {
             parts.extend(node.part_of(listed, "")?);
         }
@@ -98,8 +99,17 @@ fn as_nodes_list_it(server: &Server, id: &JobId) -> Result<Vec<Job>> {
         part.id == job.id
     });
     if parts.is_empty() {
+        // A node doesn't list a suspended job, but its report has the job's cpuset.
+        let has_cpuset = |node: &&ServerNode| {
+            let mut jobs = node.status.report.iter().flatten().flat_map(|it| &it.jobs);
+            jobs.any(|job| id.includes(&job.id) && !job.flags.not_ready)
+        };
+        let state = match nodes.iter().find(has_cpuset) {
+            Some(node) => format!("it is suspended on {}, or has just left it", node.name),
+            None => "no node has it running".to_owned(),
+        };
         return Err(NodeFault::Permission.mark(ErrorKind::Node.error(
-            "it runs on no node, and the server tells only its owner more",
+            format!("{state}, and the server tells only its owner more"),
             "ask as its owner or as an operator",
         )));
     }

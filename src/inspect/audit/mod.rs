@@ -6,6 +6,7 @@
 mod compare;
 mod cpusets;
 mod finding;
+pub mod fleet;
 mod held;
 mod hosts;
 mod job_record;

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use compact_str::CompactString;
 use cpusetctl_linux::sets::{Gpus, Slots};
-use cpusetctl_pbs::{Detail, Flavor, ServerNode, short_name};
+use cpusetctl_pbs::{Detail, Flavor, ServerNode, short_name, why_no_job_fits};
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -22,6 +22,8 @@ type GpusOfJobs<'a> = HashMap<(&'a str, CompactString), Option<&'a Gpus>>;
 pub struct Room {
     pub name: String,
     pub state: String,
+    /// Why the host, or one of its vnodes, is out of service.
+    pub reason: Option<String>,
     pub cpus: Option<usize>,
     /// The CPUs that jobs were granted.
     pub used_cpus: Option<usize>,
@@ -99,6 +101,8 @@ fn room_of_host(vnodes: &[&ServerNode], jobs: &GpusOfJobs, single_job: bool) -> 
         } else {
             states.join(",")
         },
+        reason: (vnodes.iter().find_map(|vnode| vnode.why_out()))
+            .or_else(|| why_no_job_fits(vnodes).map(str::to_owned)),
         cpus: sum(&cpus),
         used_cpus: sum(&used_cpus),
         free_cpus,

@@ -7,7 +7,7 @@ use super::JobRecords;
 
 /// A report that is older than this many seconds is stale. By default, a mom sends its status every
 /// 45 seconds.
-const MAX_REPORT_AGE: u64 = 300;
+pub(super) const MAX_REPORT_AGE: u64 = 300;
 
 /// What the server shows.
 pub struct ServerSide<'a> {

@@ -21,7 +21,7 @@ use cpusetctl_pbs::{
     Answer, Job, JobId, MomsJobs, ServerNode,
     exec_vnode::Vnodes,
     parse_size,
-    report::{Flags, Report, Reported},
+    report::{Flags, Refusal, Report, Reported, Tail},
 };
 use cpusetctl_settings::Settings;
 use serde_json::json;
@@ -35,7 +35,7 @@ use super::{
     stock_jobs, vnodes,
 };
 use crate::{
-    PbsNode, mom_config,
+    PbsNode, mom_config, refusals,
     summary::{self, MomsFacts},
 };
 
@@ -64,6 +64,8 @@ pub struct Hook<'a> {
     /// The settings before any queue's section is applied. `node.settings` has the section of this
     /// job's queue applied.
     pub node_wide_settings: &'a Settings,
+    /// Gives the node's release and settings, for its report.
+    pub describe_host: &'a dyn Fn() -> Tail,
     pub event: Event,
     /// The id of the event's job. For `Periodic`, the ids of all the mom's jobs.
     pub ids: &'a [String],
@@ -168,10 +170,37 @@ impl Hook<'_> {
             Some(error) => Err(error.context(format!("job {}", self.ids.join(" ")))),
             None => self.job_event(deadline, answer),
         };
-        if result.is_err() {
-            self.set_service_state(None, are_settings_valid, answer);
+        if let Err(error) = &result {
+            let fault = self.set_service_state(None, are_settings_valid, answer);
+            self.publish_refusal(error, fault, answer);
         }
         result
+    }
+
+    /// Adds the refusal to the report that the server has, since OpenPBS drops whatever a hook sets on
+    /// a job that it rejects. A new report would need the mom's list of jobs, which this event lacks.
+    /// A hook before release 1.4.0 ignores the line, and the next periodic event then tells.
+    fn publish_refusal(&self, error: &anyhow::Error, fault: Option<String>, answer: &mut String) {
+        let (node, Some(id)) = (self.node, self.job_ids().pop()) else {
+            return;
+        };
+        let deadline = Deadline::after(health::TIME_LIMIT);
+        let run = Some(self.vnodes.run_count).filter(|&count| count > 0);
+        let refusals = refusals::note(node.settings, &node.mom.server(deadline), (&id, run), error);
+        let own = grant::look_up_natural_vnode(node, &node.host, deadline).unwrap_or_default();
+        let sent = own.as_ref().and_then(|own| own.status.report.clone()?.ok());
+        if let Some(report) = sent.or_else(|| self.report(&[]).ok()) {
+            self.publish_report(self.with_tail(report, fault, refusals), own.as_ref(), answer);
+        }
+    }
+
+    fn with_tail(&self, mut report: Report, fault: Option<String>, refusals: Vec<Refusal>) -> Report {
+        *report.tail = (self.describe_host)();
+        report.tail.refusals = refusals;
+        if let Some(profile) = &mut report.tail.profile {
+            profile.fault = fault;
+        }
+        report
     }
 
     fn job_event(&self, deadline: Deadline, answer: &mut String) -> Result<()> {
@@ -289,12 +318,13 @@ impl Hook<'_> {
         let report = self.clean_up(&moms_jobs, deadline, answer);
         // This comes before the error is passed on, because a node whose clean-up fails may well have
         // to leave service.
-        self.set_service_state(own_vnode.as_ref(), are_settings_valid, answer);
+        let fault = self.set_service_state(own_vnode.as_ref(), are_settings_valid, answer);
         let report = report?;
         let _ = samples::take(self.node);
         privacy::follow_setting(self.node);
         self.publish_jobs(&report, &moms_jobs, answer)?;
-        self.publish_report(&report, own_vnode.as_ref(), answer);
+        let report = self.with_tail(report, fault, refusals::recent(&self.node.store));
+        self.publish_report(report, own_vnode.as_ref(), answer);
         Ok(())
     }
 
@@ -325,12 +355,13 @@ impl Hook<'_> {
     }
 
     /// Takes this host's vnodes offline if the node can't start jobs, and brings them back if it can.
+    /// Returns the fault.
     fn set_service_state(
         &self,
         own_vnode: Option<&ServerNode>,
         are_settings_valid: bool,
         answer: &mut String,
-    ) {
+    ) -> Option<String> {
         let node = self.node;
         let fault = if are_settings_valid {
             Health::within(health::TIME_LIMIT, node).repair_and_find_fault()
@@ -363,6 +394,7 @@ impl Hook<'_> {
             ));
             *answer += &format!("{verb} {vnode} {}\n", text::printable(&comment));
         }
+        fault
     }
 
     /// Publishes the layout that an event has left in a job's record. A task that is being launched
@@ -410,7 +442,7 @@ impl Hook<'_> {
 
     /// Puts the node's report on the vnode that has the mom's name, but only if that vnode exists. The
     /// server would otherwise create a vnode of that name.
-    fn publish_report(&self, report: &Report, own_vnode: Option<&ServerNode>, answer: &mut String) {
+    fn publish_report(&self, report: Report, own_vnode: Option<&ServerNode>, answer: &mut String) {
         if own_vnode.is_some_and(|own| self.has_moms_name(own)) {
             *answer += &format!("node cpusets {report}\n");
         }

@@ -5,13 +5,9 @@
 //! `cpusetctl: `. The server keeps the comment, so it outlives a reboot of the node.
 
 use anyhow::Result;
-use cpusetctl_pbs::{Server, ServerNode};
+use cpusetctl_pbs::{Server, ServerNode, outage::{OURS, SEPARATOR}};
 
 use super::vnodes;
-
-const OURS: &str = "cpusetctl: ";
-/// Separates our part of a comment from the admin's, as in `cpusetctl: bad | rack 4`.
-const SEPARATOR: &str = " | ";
 
 #[derive(Debug, PartialEq)]
 pub struct Change {

@@ -86,6 +86,8 @@ pub enum Cache {
     ScopeSurvivesOom,
     /// The value of `show_other_users` that the files on this node were last made to follow.
     Privacy,
+    /// The starts that the node has refused lately. The whole causes are in syslog.
+    Refusals,
 }
 
 impl Turn {
@@ -108,6 +110,7 @@ impl Cache {
             Self::MomsControllers => "moms-controllers.json",
             Self::ScopeSurvivesOom => "scope.json",
             Self::Privacy => "show-other-users.json",
+            Self::Refusals => "refusals.json",
         }
     }
 }

@@ -8,14 +8,19 @@
 //! own fields by commas, so a list here has `_` in place of each comma.
 //!
 //! A Torque mom sends the report twice in its status. It cuts the field `gres` at 1,023 characters,
-//! which is about 50 jobs, but sends the field `varattr` whole. A line that doesn't finish with
-//! `end` is known to have been cut.
+//! which is about 50 jobs, but sends the field `varattr` whole. A line that lacks
+//! its `end` is known to have been cut.
+//!
+//! What the node says of itself comes after `end`, and is described in `tail.rs`.
+
+mod tail;
 
 use std::fmt;
 
 use anyhow::{Context, Result, bail};
 use cpusetctl_linux::sets::{Cpus, Gpus, Mems, Set};
 
+pub use self::tail::{Profile, Refusal, Tail};
 use super::JobId;
 
 /// The error for a report without its end.
@@ -33,6 +38,7 @@ pub struct Report {
     pub time: u64,
     pub cpus: Cpus,
     pub jobs: Vec<Reported>,
+    pub tail: Box<Tail>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -102,7 +108,7 @@ impl fmt::Display for Report {
                 list(mems)
             )?;
         }
-        out.write_str("end")
+        write!(out, "end{}", self.tail)
     }
 }
 
@@ -113,7 +119,7 @@ impl std::str::FromStr for Report {
         let Some(body) = line.trim().strip_prefix("v1;") else {
             bail!("\"{:.80}\" is no report", line.trim())
         };
-        let (body, _) = body.split_once(";end").context(CUT_SHORT)?;
+        let (body, tail) = body.split_once(";end").context(CUT_SHORT)?;
         let mut fields = body.split(';');
         let time = fields
             .next()
@@ -156,7 +162,8 @@ impl std::str::FromStr for Report {
             });
         }
         jobs.shrink_to_fit();
-        Ok(Self { time, cpus, jobs })
+        let tail = Box::new(Tail::parse(tail));
+        Ok(Self { time, cpus, jobs, tail })
     }
 }
 
