@@ -19,7 +19,9 @@ fn report(age: u64, tail: &str) -> String {
 /// A Torque node. `more` goes in front of the report in its status.
 fn torque(name: &str, state: &str, more: &str, report: &str) -> String {
     let gres = if report.is_empty() { "" } else { "cpusets:" };
-    format!("{name}\n     state = {state}\n     np = 8\n     status = {more}gres={gres}{report},netload=1\n\n")
+    format!(
+        "{name}\n     state = {state}\n     np = 8\n     status = {more}gres={gres}{report},netload=1\n\n"
+    )
 }
 
 fn well(name: &str, tail: &str) -> String {
@@ -27,7 +29,9 @@ fn well(name: &str, tail: &str) -> String {
 }
 
 fn vnode(name: &str, state: &str, ncpus: u32, more: &str) -> String {
-    format!("{name}\n     Mom = x\n     state = {state}\n     resources_available.ncpus = {ncpus}\n     {more}\n\n")
+    format!(
+        "{name}\n     Mom = x\n     state = {state}\n     resources_available.ncpus = {ncpus}\n     {more}\n\n"
+    )
 }
 
 fn rack() -> String {
@@ -58,17 +62,50 @@ fn each_way_to_be_unwell_or_unlike_is_named_and_is_a_finding() {
     let of_openpbs = |report: &str| format!("resources_available.cpusets = {report}");
     let faulty = report(10, ";node:1.4.0/exact/5e77e000/f11e0000/it_is_bad;");
     for (odd, line) in [
-        (well("x", ""), "differs: x: release before 1.4.0, where the usual one is 1.4.0"),
-        (well("x", &USUAL.replace("1.4.0", "1.4.1")), "differs: x: release 1.4.1,"),
-        (well("x", &USUAL.replace("f11e", "01d0")), "differs: x: settings file 01d00000,"),
-        (well("x", ";invalid-settings"), "fault: x: the settings are invalid"),
-        (torque("x", "down", error, &fresh), "fault: x: /run is full\n"),
-        (torque("x", "down", error, &old), "down: x: the server doesn't hear"),
-        (torque("x", "down", "", ""), "down: x: the server doesn't hear"),
-        (torque("x", "free", "", &old), "silent: x: its last report is over"),
-        (torque("x", "free", "", ""), "not-set-up: x: it sends no report"),
-        (vnode("x", "free", 8, &of_openpbs(&faulty)), "fault: x: it is bad"),
-        (vnode("x", "offline", 8, "comment = cpusetctl: bad | r4"), "fault: x: bad\n"),
+        (
+            well("x", ""),
+            "differs: x: release before 1.4.0, where the usual one is 1.4.0",
+        ),
+        (
+            well("x", &USUAL.replace("1.4.0", "1.4.1")),
+            "differs: x: release 1.4.1,",
+        ),
+        (
+            well("x", &USUAL.replace("f11e", "01d0")),
+            "differs: x: settings file 01d00000,",
+        ),
+        (
+            well("x", ";invalid-settings"),
+            "fault: x: the settings are invalid",
+        ),
+        (
+            torque("x", "down", error, &fresh),
+            "fault: x: /run is full\n",
+        ),
+        (
+            torque("x", "down", error, &old),
+            "down: x: the server doesn't hear",
+        ),
+        (
+            torque("x", "down", "", ""),
+            "down: x: the server doesn't hear",
+        ),
+        (
+            torque("x", "free", "", &old),
+            "silent: x: its last report is over",
+        ),
+        (
+            torque("x", "free", "", ""),
+            "not-set-up: x: it sends no report",
+        ),
+        (
+            vnode("x", "free", 8, &of_openpbs(&faulty)),
+            "fault: x: it is bad",
+        ),
+        (
+            vnode("x", "offline", 8, "comment = cpusetctl: bad | r4"),
+            "fault: x: bad\n",
+        ),
         (
             vnode("x", "free", 0, &of_openpbs(&fresh)) + &vnode("x[0]", "Stale", 8, ""),
             "fault: x: it can take no job: the vnodes that have its CPUs are Stale",
@@ -78,7 +115,9 @@ fn each_way_to_be_unwell_or_unlike_is_named_and_is_a_finding() {
         assert_eq!(ran.status, 1, "{}{}", ran.stdout, ran.stderr);
         assert!(ran.stdout.contains(line), "{line}\n{}", ran.stdout);
         assert!(ran.stdout.contains("nodes: 4, that need a look: 1,"));
-        assert!(line.contains("differs") || line.contains("invalid") || !ran.stdout.contains("differs"));
+        assert!(
+            line.contains("differs") || line.contains("invalid") || !ran.stdout.contains("differs")
+        );
     }
 }
 
@@ -121,7 +160,11 @@ fn a_thousand_nodes_with_their_own_reasons_take_a_screen_and_json_has_each() {
     let input: String = (1..=1000).map(node).collect();
     let text = doctor(&[], &input).stdout;
     assert!(text.lines().count() < 20, "{text}");
-    assert!((20..=1000).step_by(20).all(|it| text.contains(&format!("{it:04}"))));
+    assert!(
+        (20..=1000)
+            .step_by(20)
+            .all(|it| text.contains(&format!("{it:04}")))
+    );
     let rows = doctor(&["--json"], &input).rows("nodes", &["health", "reason"]);
     assert_eq!((rows.len(), &*rows[999]), (1000, "fault job 1000 is stuck"));
 }
@@ -144,6 +187,9 @@ fn nodes_gives_a_reason_only_where_a_node_is_out() {
     let nodes = |input: &str| run_with("", &["nodes", "-"], input.as_bytes()).stdout;
     let text = nodes(&(rack() + &torque("x", "down", "message=ERROR no \x1b/home,", "")));
     assert!(text.contains("FREE CPUS  REASON\n"), "{text}");
-    assert!(text.contains("8 of 8\nx ") && text.contains("0 of 8     no \\u{1b}/home\n"), "{text}");
+    assert!(
+        text.contains("8 of 8\nx ") && text.contains("0 of 8     no \\u{1b}/home\n"),
+        "{text}"
+    );
     assert!(!nodes(&rack()).contains("REASON"));
 }

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.guests(*ANY_KIND)
 OPENPBS = UNDER_OPENPBS[0]
 REPORT = "resources_available.cpusets"
 TOO_LARGE = f"{SISTER}: it asks for 900mb of memory on {SISTER}"
+OFFER = f"{SISTER}: the server offers mem="
 
 
 def row(cluster, job):
@@ -76,40 +77,41 @@ def test_a_refusal_on_any_openpbs_host_is_told_until_the_job_has_run(cluster, fi
 
     refuse_under_openpbs(cluster, job)
 
-    wait_for_refusal(cluster, job, TOO_LARGE)
+    wait_for_refusal(cluster, job, OFFER)
     cluster.sister.configure()
+    cluster.client(f"pbsnodes -r {SISTER}")
     cluster.run(job)
     cluster.requeue(job)
     assert (row(cluster, job)["status"], row(cluster, job)["refusal"]) == ("queued", None)
 
 
 @OPENPBS
-def test_a_report_hides_a_request_that_the_openpbs_server_hides(cluster):
+def test_a_report_has_only_the_kind_of_cause_if_the_openpbs_server_hides_jobs(cluster):
     cluster.change("set server query_other_jobs=false", undo="unset server query_other_jobs")
-    job, _ = cluster.submit_array("tg037:ppn=1:mem=901mb", 2)
+    job, sibling = cluster.submit_array("tg037:ppn=1:mem=900mb", 2)
 
     refuse_under_openpbs(cluster, job)
 
-    wait_for_refusal(cluster, job, f"{SISTER}: the node is well, so")
-    assert "901mb" not in cluster.client("pbsnodes -av", user=OTHER_USER).stdout
+    wait_for_refusal(cluster, job, f"{SISTER}: the server offers more memory or GPUs there")
+    assert row(cluster, sibling)["status"] == "queued"
 
 
 @OPENPBS
 def test_the_schedulers_comment_and_the_cause_of_a_hold_are_told(cluster):
     cluster.change("set server query_other_jobs=true", undo="unset server query_other_jobs")
     cluster.sister.configure(limit_memory=True, reserved_memory="1500mb")
-    # OpenPBS holds a job at its 21st try, and this count spares most of those.
-    held = cluster.submit("tg037:ppn=1:mem=900mb", "-W", "run_count=18")
-    too_wide = cluster.submit("tg037:ppn=99")
+    # OpenPBS holds a job at its 21st try, and this count spares the others.
+    held = cluster.submit("tg037:ppn=1:mem=900mb", "-W", "run_count=20")
+    too_wide = cluster.submit("tg036:ppn=99")
 
     cluster.change("set server scheduling=true", undo="set server scheduling=false")
 
     cluster.wait(held, "H")
-    wait_for_refusal(cluster, held, TOO_LARGE)
+    wait_for_refusal(cluster, held, OFFER)
     assert "ncpus" in wait_for("the scheduler's comment", lambda: row(cluster, too_wide)["comment"])
     # The periodic event makes a new report, which has to keep the refusal.
     old = cluster.pbsnodes(cluster.sister)[REPORT]
     cluster.run_periodic_hook()
     wait_for("a new report", lambda: cluster.pbsnodes(cluster.sister)[REPORT] != old)
     text = cluster.first.cpusetctl(f"show {held.id}", user=held.user).stdout
-    assert f"Its start was refused on {TOO_LARGE}" in text and f"qrls -h s {held.id}\n" in text
+    assert f"Its start was refused on {OFFER}" in text and f"qrls -h s {held.id}\n" in text

@@ -75,7 +75,11 @@ pub fn run(call: &Call, files: &[PathBuf], json: bool) -> Result<Outcome> {
         text += &sources::note_lines(&saved.notes);
         output::print(&text)?;
     }
-    let outcome = if findings > 0 { Outcome::Findings } else { Outcome::Fine };
+    let outcome = if findings > 0 {
+        Outcome::Findings
+    } else {
+        Outcome::Fine
+    };
     failure.map_or(Ok(outcome), Err)
 }
 
@@ -88,7 +92,9 @@ fn groups<'a, K: Ord + std::hash::Hash>(
     members: impl Iterator<Item = &'a Member<'a>>,
     key: impl Fn(&'a Member) -> K,
 ) -> Vec<Vec<&'a Member<'a>>> {
-    let groups = members.into_group_map_by(|member| key(member)).into_values();
+    let groups = members
+        .into_group_map_by(|member| key(member))
+        .into_values();
     let mut groups = Vec::from_iter(groups);
     groups.sort_by_key(|group| (Reverse(group.len()), key(group[0])));
     groups
@@ -104,7 +110,10 @@ fn table(ink: Ink, members: &[Member]) -> Result<String> {
     let row = |kind: &Vec<&Member>| {
         let it = kind[0];
         let paint = |is_odd: bool, text: &str| {
-            ink.paint(if is_odd && !it.set_aside { ALARM } else { "" }, &cell(&text))
+            ink.paint(
+                if is_odd && !it.set_aside { ALARM } else { "" },
+                &cell(&text),
+            )
         };
         let field = |is_odd: bool, value: Option<&str>| {
             let mark = if is_odd { "*" } else { "" };
@@ -140,24 +149,35 @@ fn remarks(ink: Ink, fleet: &Fleet, flavor: Flavor) -> String {
         let lines = by_reason(in_service().filter(|it| it.health == health));
         add(health.into(), lines, cure(health, flavor));
     }
-    let odd_ones = |what: &str, usual: Option<&str>, own: for<'a> fn(&Member<'a>) -> Option<&'a str>| {
-        let odd = Vec::from_iter(in_service().filter(|it| own(it).is_some()));
-        let values = odd.iter().filter_map(|it| own(it)).unique().join(", ");
-        let (values, usual) = (text::cut(&values, LONGEST_HOSTS), usual.unwrap_or(""));
-        let words = printable(&format!("{what} {values}, where the usual one is {usual}"));
-        Vec::from_iter((!odd.is_empty()).then(|| format!("{}: {words}", hosts(&odd))))
-    };
+    let odd_ones =
+        |what: &str, usual: Option<&str>, own: for<'a> fn(&Member<'a>) -> Option<&'a str>| {
+            let odd = Vec::from_iter(in_service().filter(|it| own(it).is_some()));
+            let values = odd.iter().filter_map(|it| own(it)).unique().join(", ");
+            let (values, usual) = (text::cut(&values, LONGEST_HOSTS), usual.unwrap_or(""));
+            let words = printable(&format!("{what} {values}, where the usual one is {usual}"));
+            Vec::from_iter((!odd.is_empty()).then(|| format!("{}: {words}", hosts(&odd))))
+        };
     add(
         "differs",
-        odd_ones("release", fleet.usual.release, |it| it.release.filter(|_| it.release_differs)),
+        odd_ones("release", fleet.usual.release, |it| {
+            it.release.filter(|_| it.release_differs)
+        }),
         Some("install one release on every node"),
     );
     add(
         "differs",
-        odd_ones("settings file", fleet.usual.file, |it| it.file.filter(|_| it.file_differs)),
-        Some("give every node the same file, with a [node.\"PATTERN\"] section for what is meant to differ"),
+        odd_ones("settings file", fleet.usual.file, |it| {
+            it.file.filter(|_| it.file_differs)
+        }),
+        Some(
+            "give every node the same file, with a [node.\"PATTERN\"] section for what is meant to differ",
+        ),
     );
-    add("offline", by_reason(fleet.members.iter().filter(|it| it.set_aside)), None);
+    add(
+        "offline",
+        by_reason(fleet.members.iter().filter(|it| it.set_aside)),
+        None,
+    );
     text
 }
 
@@ -169,7 +189,8 @@ fn by_reason<'a>(members: impl Iterator<Item = &'a Member<'a>>) -> Vec<String> {
         let reason = group[0].reason.as_deref().unwrap_or("");
         format!("{}: {}", hosts(group), printable(reason))
     };
-    let rest = (!rest.is_empty()).then(|| format!("{}: other reasons, which --json gives", hosts(&rest)));
+    let rest =
+        (!rest.is_empty()).then(|| format!("{}: other reasons, which --json gives", hosts(&rest)));
     groups.iter().map(line).chain(rest).collect()
 }
 
@@ -180,7 +201,9 @@ fn cure(health: Health, flavor: Flavor) -> Option<&'static str> {
         (Health::Fault, _) => "cpusetctl doctor on the node",
         (Health::Down, _) => "start its pbs_mom, or mark it as known with pbsnodes -o NODE",
         (Health::Silent, _) => "check the node's clock, and run cpusetctl doctor there",
-        (Health::NotSetUp, Flavor::Torque) => "install cpusetctl on the node, and run cpusetctl setup there",
+        (Health::NotSetUp, Flavor::Torque) => {
+            "install cpusetctl on the node, and run cpusetctl setup there"
+        }
         (Health::NotSetUp, Flavor::OpenPbs) => {
             "install cpusetctl on the node, and run cpusetctl setup on the server's host; a report comes within two minutes"
         }
@@ -189,5 +212,8 @@ fn cure(health: Health, flavor: Flavor) -> Option<&'static str> {
 
 fn totals(members: &[Member], findings: usize) -> String {
     let aside = members.iter().filter(|it| it.set_aside).count();
-    format!("nodes: {}, that need a look: {findings}, offline: {aside}", members.len())
+    format!(
+        "nodes: {}, that need a look: {findings}, offline: {aside}",
+        members.len()
+    )
 }

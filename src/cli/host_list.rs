@@ -25,7 +25,10 @@ pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
         let numbers = families.entry(family.unwrap_or((before, after, 1)));
         numbers.or_default().extend(digits.parse::<u64>());
     }
-    families.iter().map(|(family, numbers)| spell(*family, numbers)).join(",")
+    families
+        .iter()
+        .map(|(family, numbers)| spell(*family, numbers))
+        .join(",")
 }
 
 /// Splits a name around the last number before its domain.
@@ -39,7 +42,9 @@ fn split(name: &str) -> Option<(&str, &str, &str)> {
 
 fn spell((before, after, width): Family, numbers: &BTreeSet<u64>) -> String {
     let runs = (numbers.iter().map(|&number| (number, number))).coalesce(|one, next| {
-        (one.1 + 1 == next.0).then_some((one.0, next.1)).ok_or((one, next))
+        (one.1 + 1 == next.0)
+            .then_some((one.0, next.1))
+            .ok_or((one, next))
     });
     let mut runs = runs.map(|(first, last)| match first == last {
         true => format!("{first:0width$}"),

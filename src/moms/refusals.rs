@@ -82,7 +82,9 @@ fn whole_cause(job: &JobId, error: &anyhow::Error) -> String {
 fn kind_of_cause(error: &anyhow::Error) -> &'static str {
     match NodeFault::of(error) {
         _ if problem::json_kind(error) == "settings" => INVALID_SETTINGS,
-        Some(NodeFault::Placement) => "the node has no room for the CPUs or GPUs that the server has granted",
+        Some(NodeFault::Placement) => {
+            "the node has no room for the CPUs or GPUs that the server has granted"
+        }
         Some(NodeFault::Offer) => "the server offers more memory or GPUs there than the node has",
         Some(NodeFault::Name) => "the server has another name for the node",
         Some(NodeFault::Permission) => "the server doesn't let the node publish a job's CPUs",

@@ -199,7 +199,8 @@ impl Job {
         let tries = count("start_count").or(count("run_count")).unwrap_or(0);
         // Torque can take a minute to learn that a job has begun, so its substate casts no doubt on
         // a first start.
-        let is_not_begun = attributes.get("substate") == NOT_BEGUN && (has_openpbs_form || tries > 1);
+        let is_not_begun =
+            attributes.get("substate") == NOT_BEGUN && (has_openpbs_form || tries > 1);
         Self {
             id,
             detail: Detail::Full,

@@ -77,7 +77,11 @@ impl ServerNode {
 
     /// The reason for a node whose mom the server doesn't hear from.
     pub fn why_lost(&self) -> String {
-        self.with_note(if self.is_asleep { "it is powered down" } else { NO_CONTACT })
+        self.with_note(if self.is_asleep {
+            "it is powered down"
+        } else {
+            NO_CONTACT
+        })
     }
 
     fn with_note(&self, cause: &str) -> String {

@@ -339,7 +339,11 @@ fn after_field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
 fn message_in(status: &str) -> &str {
     let rest = after_field(status, "message=").unwrap_or("");
     let is_in_name = |character: char| character.is_ascii_lowercase() || character == '_';
-    let ends_it = |at: &usize| rest[at + 1..].trim_start_matches(is_in_name).starts_with('=');
+    let ends_it = |at: &usize| {
+        rest[at + 1..]
+            .trim_start_matches(is_in_name)
+            .starts_with('=')
+    };
     let end = rest.match_indices(',').map(|(at, _)| at).find(ends_it);
     rest[..end.unwrap_or(rest.len())].trim()
 }

@@ -45,7 +45,9 @@ fn spell(value: &DeValue) -> String {
         DeValue::Integer(number) => number.to_string(),
         DeValue::Float(number) => number.to_string(),
         DeValue::Boolean(switch) => switch.to_string(),
-        DeValue::Array(items) => Vec::from_iter(items.iter().map(|it| spell(it.get_ref()))).join(","),
+        DeValue::Array(items) => {
+            Vec::from_iter(items.iter().map(|it| spell(it.get_ref()))).join(",")
+        }
         // No key takes any other kind of value.
         DeValue::Datetime(_) | DeValue::Table(_) => String::new(),
     }

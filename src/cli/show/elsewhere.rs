@@ -16,7 +16,10 @@ use cpusetctl_pbs::{
 };
 use serde::Serialize;
 
-use super::{refusal::{Evidence, GIVEN_UP}, status::Status};
+use super::{
+    refusal::{Evidence, GIVEN_UP},
+    status::Status,
+};
 use crate::cli::output::{self, ALARM, Ink, cell, known};
 
 /// A job on one of its hosts. A job that is on no host has a single `Part`, whose `host` is `None`.
@@ -239,12 +242,18 @@ impl Part {
             .refusal
             .iter()
             .map(|why| format!(". Its start was refused on {why}"));
-        let mut lines = vec![format!("job {} {words}{}", self.id, refusal.collect::<String>())];
+        let mut lines = vec![format!(
+            "job {} {words}{}",
+            self.id,
+            refusal.collect::<String>()
+        )];
         if let Some(comment) = &self.comment {
             lines.push(format!("  its comment: {comment}"));
             if self.state == JobState::Held && comment.contains(GIVEN_UP) {
                 let id = text::shell_word(self.id.as_str());
-                lines.push(format!("  once the cause is mended, an admin releases it with: qrls -h s {id}"));
+                lines.push(format!(
+                    "  once the cause is mended, an admin releases it with: qrls -h s {id}"
+                ));
             }
         }
         lines.iter().map(|line| printable(line) + "\n").collect()

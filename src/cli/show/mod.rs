@@ -132,7 +132,9 @@ fn parts(server: &Server, jobs: Vec<&Job>) -> Vec<Part> {
     let hosts: Vec<_> = on_nodes.flat_map(|job| &job.exec_host.0).take(2).collect();
     let nodes = match hosts[..] {
         // The server doesn't say which node has refused a job, so any node's report may tell.
-        _ if jobs.iter().copied().any(refusal::may_be_reported) => server.nodes().unwrap_or_default(),
+        _ if jobs.iter().copied().any(refusal::may_be_reported) => {
+            server.nodes().unwrap_or_default()
+        }
         [] => Vec::new(),
         [only] => Vec::from_iter(server.node(&only.name)),
         _ => server.nodes().unwrap_or_default(),

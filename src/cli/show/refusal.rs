@@ -66,11 +66,19 @@ impl<'a> Evidence<'a> {
 /// Whether any node's report could tell of a refusal of the job.
 pub fn may_be_reported(job: &Job) -> bool {
     let is_waiting = matches!(job.state, JobState::Queued | JobState::Held);
-    is_refused_by_someone(job) || is_waiting && job.tries > 0 || job.is_starting && job.tries > 1
+    let may_have_been_tried = job.tries > 0 || is_shown_as_its_array(job);
+    is_refused_by_someone(job)
+        || is_waiting && may_have_been_tried
+        || job.is_starting && job.tries > 1
+}
+
+/// OpenPBS shows a queued subjob with its array's comment, and without its own count of tries.
+fn is_shown_as_its_array(job: &Job) -> bool {
+    job.tries == 0 && job.id.sequence().contains('[')
 }
 
 fn is_of_last_start(refusal: &Refusal, job: &Job) -> bool {
-    match refusal.run {
+    match refusal.run.filter(|_| !is_shown_as_its_array(job)) {
         // While the server is trying again, its count is one ahead.
         Some(run) => run == job.tries || job.is_starting && run.checked_add(1) == Some(job.tries),
         // Both servers keep the session of an earlier run, so a job that has none has never begun.
@@ -80,7 +88,11 @@ fn is_of_last_start(refusal: &Refusal, job: &Job) -> bool {
 
 /// Whether the server's description alone shows that a start has failed.
 fn is_refused_by_someone(job: &Job) -> bool {
-    let comment = job.comment.as_deref().unwrap_or("");
+    let own_comment = job
+        .comment
+        .as_deref()
+        .filter(|_| !is_shown_as_its_array(job));
+    let comment = own_comment.unwrap_or("");
     let is_retried = job.flavor == Flavor::OpenPbs && job.is_starting && job.tries > 1;
     comment.contains(REJECTED) || comment.contains(GIVEN_UP) || is_retried && job.session.is_none()
 }
@@ -112,7 +124,11 @@ mod tests {
 
     #[test]
     fn on_openpbs_only_the_refusal_of_the_last_try_counts() {
-        let tails = ["refused:1.srv/2/9/old", "refused:1.srv/3/5/new", "refused:1.far/4/9/other"];
+        let tails = [
+            "refused:1.srv/2/9/old",
+            "refused:1.srv/3/5/new",
+            "refused:1.far/4/9/other",
+        ];
         for (attributes, expected) in [
             ("job_state=Q run_count=3", "n2: new"),
             ("job_state=H run_count=3", "n2: new"),
@@ -126,11 +142,33 @@ mod tests {
     }
 
     #[test]
+    fn of_an_arrays_queued_subjobs_only_the_one_that_a_node_reports_is_refused() {
+        let mut node = ServerNode::default();
+        node.status.report = Some(Ok("v1;9;0;end;refused:1[1].srv/1/9/why;".parse().unwrap()));
+        let told = |id: &str| {
+            let mut job = test_job(&[("job_state", "Q"), ("comment", REJECTED)]);
+            job.id = id.parse().unwrap();
+            assert!(may_be_reported(&job));
+            Evidence::of(std::slice::from_ref(&node)).refusal(&job)
+        };
+        assert_eq!(
+            [told("1[1].srv"), told("1[2].srv")],
+            [Some(": why".to_owned()), None]
+        );
+    }
+
+    #[test]
     fn on_torque_a_refusal_counts_until_the_job_has_begun() {
         let tails = ["refused:1.srv//9/new", "refused:1.srv//5/old"];
-        let (never_ran, has_run) = ("job_state=Q start_count=2", "job_state=Q start_count=3 session_id=7");
+        let (never_ran, has_run) = (
+            "job_state=Q start_count=2",
+            "job_state=Q start_count=3 session_id=7",
+        );
         assert_eq!(told(never_ran, "", &tails), "n1: new");
-        assert_eq!(told(never_ran, "cpusetctl: refused on n3: why", &tails), "n3: why");
+        assert_eq!(
+            told(never_ran, "cpusetctl: refused on n3: why", &tails),
+            "n3: why"
+        );
         assert_eq!(told(has_run, "", &tails), "");
         assert_eq!(told(has_run, REJECTED, &tails), "n1: new");
     }
@@ -144,6 +182,9 @@ mod tests {
         };
         let job = test_job(&[("job_state", "Q"), ("comment", REJECTED)]);
         let told = Evidence::of(&[broken]).refusal(&job).unwrap();
-        assert!(told.ends_with("doctor tells why; n1 is out of service: bad"), "{told}");
+        assert!(
+            told.ends_with("doctor tells why; n1 is out of service: bad"),
+            "{told}"
+        );
     }
 }

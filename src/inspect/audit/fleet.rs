@@ -69,7 +69,8 @@ pub struct Member<'a> {
 
 impl Member<'_> {
     pub fn is_finding(&self) -> bool {
-        !self.set_aside && (self.health > Health::Unknown || self.release_differs || self.file_differs)
+        !self.set_aside
+            && (self.health > Health::Unknown || self.release_differs || self.file_differs)
     }
 
     /// The report of a node that is down or silent can be from before an upgrade.
@@ -115,7 +116,9 @@ pub fn judge<'a>(nodes: &'a [ServerNode], now: Option<u64>, callers: Norm) -> Fl
 /// ahead don't make all the others look silent.
 fn time_of_saving(nodes: &[ServerNode]) -> u64 {
     let time = |node: &ServerNode| Some(node.status.report.as_ref()?.as_ref().ok()?.time);
-    let times = nodes.iter().filter_map(|node| node.status.time.or(time(node)));
+    let times = nodes
+        .iter()
+        .filter_map(|node| node.status.time.or(time(node)));
     let mut times = times.sorted_unstable().rev();
     times.nth(times.len() / 100).unwrap_or(0)
 }
@@ -136,7 +139,10 @@ fn member<'a>(vnodes: &[&'a ServerNode], now: u64) -> Member<'a> {
     // A host is in service as long as any vnode with CPUs is.
     let has_cpus = vnodes.iter().any(|vnode| vnode.offers_cpus());
     let mut working = vnodes.iter().filter(|it| it.offers_cpus() || !has_cpus);
-    let aside = working.clone().next().filter(|_| working.all(|it| it.is_set_aside()));
+    let aside = working
+        .clone()
+        .next()
+        .filter(|_| working.all(|it| it.is_set_aside()));
     let (health, reason) = health(vnodes, sent, age);
     Member {
         name: &vnodes[0].name,
@@ -160,9 +166,12 @@ fn health(
 ) -> (Health, Option<String>) {
     let is_old = age > Some(MAX_REPORT_AGE);
     let tail = sent.and_then(|sent| Some(&sent.as_ref().ok()?.tail));
-    let down = vnodes.iter().find(|vnode| vnode.is_down() || vnode.is_asleep);
+    let down = vnodes
+        .iter()
+        .find(|vnode| vnode.is_down() || vnode.is_asleep);
     // Torque's health check marks a node down too. Such a node goes on reporting.
-    let is_lost = |vnode: &&&ServerNode| is_old || vnode.is_asleep || vnode.message_fault().is_none();
+    let is_lost =
+        |vnode: &&&ServerNode| is_old || vnode.is_asleep || vnode.message_fault().is_none();
     if let Some(vnode) = down.filter(is_lost) {
         return (Health::Down, Some(vnode.why_lost()));
     }
@@ -178,7 +187,10 @@ fn health(
         return (Health::Fault, Some(fault));
     }
     let (health, reason) = match sent {
-        None => (Health::NotSetUp, "it sends no report, so its jobs may not be confined"),
+        None => (
+            Health::NotSetUp,
+            "it sends no report, so its jobs may not be confined",
+        ),
         Some(Err(cause)) if cause == report::CUT_SHORT => (Health::Unknown, report::CUT_SHORT),
         Some(Err(cause)) => (Health::Silent, cause.as_str()),
         Some(Ok(_)) if is_old => (Health::Silent, "its last report is over five minutes old"),

@@ -190,11 +190,20 @@ impl Hook<'_> {
         let own = grant::look_up_natural_vnode(node, &node.host, deadline).unwrap_or_default();
         let sent = own.as_ref().and_then(|own| own.status.report.clone()?.ok());
         if let Some(report) = sent.or_else(|| self.report(&[]).ok()) {
-            self.publish_report(self.with_tail(report, fault, refusals), own.as_ref(), answer);
+            self.publish_report(
+                self.with_tail(report, fault, refusals),
+                own.as_ref(),
+                answer,
+            );
         }
     }
 
-    fn with_tail(&self, mut report: Report, fault: Option<String>, refusals: Vec<Refusal>) -> Report {
+    fn with_tail(
+        &self,
+        mut report: Report,
+        fault: Option<String>,
+        refusals: Vec<Refusal>,
+    ) -> Report {
         *report.tail = (self.describe_host)();
         report.tail.refusals = refusals;
         if let Some(profile) = &mut report.tail.profile {

@@ -5,7 +5,10 @@
 //! `cpusetctl: `. The server keeps the comment, so it outlives a reboot of the node.
 
 use anyhow::Result;
-use cpusetctl_pbs::{Server, ServerNode, outage::{OURS, SEPARATOR}};
+use cpusetctl_pbs::{
+    Server, ServerNode,
+    outage::{OURS, SEPARATOR},
+};
 
 use super::vnodes;
 

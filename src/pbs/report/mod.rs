@@ -163,7 +163,12 @@ impl std::str::FromStr for Report {
         }
         jobs.shrink_to_fit();
         let tail = Box::new(Tail::parse(tail));
-        Ok(Self { time, cpus, jobs, tail })
+        Ok(Self {
+            time,
+            cpus,
+            jobs,
+            tail,
+        })
     }
 }
 

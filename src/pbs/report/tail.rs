@@ -52,7 +52,9 @@ pub struct Refusal {
 }
 
 fn job_id<'de, D: Deserializer<'de>>(input: D) -> Result<JobId, D::Error> {
-    String::deserialize(input)?.parse().map_err(de::Error::custom)
+    String::deserialize(input)?
+        .parse()
+        .map_err(de::Error::custom)
 }
 
 impl fmt::Display for Tail {
@@ -68,7 +70,11 @@ impl fmt::Display for Tail {
         let mut last_cause = "";
         for it in &self.refusals {
             // The members of an array are often refused for one cause, which is then given once.
-            let cause = if it.cause == last_cause { "" } else { &it.cause };
+            let cause = if it.cause == last_cause {
+                ""
+            } else {
+                &it.cause
+            };
             let run = it.run.map_or(String::new(), |run| run.to_string());
             let job = escape(it.job.as_str());
             write!(out, ";refused:{job}/{run}/{}/{}", it.time, escape(cause))?;
