@@ -21,10 +21,9 @@ def test_a_refused_start_is_in_both_logs_and_told_by_show(cluster):
     cluster.client(f"qrun {job.id}", check=False)
 
     cluster.wait(job, "Q")
-    assert f"start-refused: user user1: job {job.id}: it asks for 900mb" in cluster.guest.syslog()
-    assert (
-        f"refused on tg037: job {job.id}: it asks for" in cluster.client(f"tracejob -w 999 {job.id}").stdout
-    )
+    assert f"start-refused: user user1: job {job.id}: the server offers mem=" in cluster.guest.syslog()
+    traced = cluster.client(f"tracejob -w 999 {job.id}").stdout
+    assert f"refused on tg037: job {job.id}: the server offers" in traced
     [row] = cluster.first.cpusetctl(f"show --json {job.id}", user=job.user).json()["jobs"]
     assert row["status"] == "refused"
 

@@ -115,3 +115,18 @@ def test_the_schedulers_comment_and_the_cause_of_a_hold_are_told(cluster):
     wait_for("a new report", lambda: cluster.pbsnodes(cluster.sister)[REPORT] != old)
     text = cluster.first.cpusetctl(f"show {held.id}", user=held.user).stdout
     assert f"Its start was refused on {OFFER}" in text and f"qrls -h s {held.id}\n" in text
+
+
+@OPENPBS
+def test_a_first_start_is_not_running_until_it_has_begun(cluster, guest):
+    job = cluster.submit("tg036:ppn=1+tg037:ppn=1")
+    # While the sister's mom is stopped, the start neither fails nor succeeds.
+    guest.run(f"kill -STOP {cluster.sister.mom_pid}")
+    try:
+        guest.spawn(f"{cluster.prefix}/bin/qrun {job.id}")
+        cluster.wait(job, "R")
+        assert row(cluster, job)["status"] == "starting"
+    finally:
+        guest.run(f"kill -CONT {cluster.sister.mom_pid}")
+
+    wait_for("the job to run", lambda: row(cluster, job)["status"] == "running")
