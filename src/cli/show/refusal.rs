@@ -81,6 +81,8 @@ fn is_of_last_start(refusal: &Refusal, job: &Job) -> bool {
     match refusal.run.filter(|_| !is_shown_as_its_array(job)) {
         // While the server is trying again, its count is one ahead.
         Some(run) => run == job.tries || job.is_starting && run.checked_add(1) == Some(job.tries),
+        // Without a count, nothing shows whether a try that is under way has been refused too.
+        None if job.is_on_nodes() => false,
         // Both servers keep the session of an earlier run, so a job that has none has never begun.
         None => job.session.is_none() || is_refused_by_someone(job),
     }
@@ -170,6 +172,7 @@ mod tests {
             "n3: why"
         );
         assert_eq!(told(has_run, "", &tails), "");
+        assert_eq!(told("job_state=R start_count=3", "", &tails), "");
         assert_eq!(told(has_run, REJECTED, &tails), "n1: new");
     }
 
