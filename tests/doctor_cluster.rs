@@ -170,10 +170,10 @@ fn a_thousand_nodes_with_their_own_reasons_take_a_screen_and_json_has_each() {
 }
 
 #[test]
-fn the_reports_of_an_earlier_release_open() {
+fn real_openpbs_nodes_without_a_report_are_not_set_up() {
     for name in ["openpbs/pbsnodes-av.txt", "openpbs/pbsnodes-av.json"] {
         let rows = doctor(&["--json"], &capture(name)).rows("nodes", &["release", "health"]);
-        assert_eq!(rows, ["before 1.4.0 ok"; 2], "{name}");
+        assert_eq!(rows, ["null not-set-up"; 2], "{name}");
     }
 }
 
