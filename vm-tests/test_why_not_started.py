@@ -19,7 +19,9 @@ def row(cluster, job):
 
 
 def wait_for_refusal(cluster, job, start):
-    wait_for(f"the refusal {start}", lambda: (row(cluster, job)["refusal"] or "").startswith(start))
+    # Under OpenPBS, a periodic event that is under way can send its report after the refusal's. The next
+    # one then has the refusal, two minutes later.
+    wait_for(start, lambda: (row(cluster, job)["refusal"] or "").startswith(start), limit=200)
     assert row(cluster, job)["status"] == "refused"
 
 
