@@ -169,6 +169,7 @@ bench: stage test-tools
 	@.ci/debian-packages cgroup-tools openmpi-bin mpich
 	$(STATIC_FLAGS) $(CARGO) bench $(FOR_STATIC) --bench placement
 	$(PYTHON) tests/bench/commands.py $(MAIN)
+	$(PYTHON) tests/bench/share.py $(MAIN)
 	$(PYTHON) vm-tests/bench_start.py
 	$(PYTHON) vm-tests/bench_wide.py
 	$(PYTHON) vm-tests/bench_dense.py

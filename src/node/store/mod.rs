@@ -94,6 +94,8 @@ pub enum Cache {
     Privacy,
     /// The same for this node's files in `history_dir`, with that directory.
     SharedPrivacy,
+    /// The starts that the node has refused lately. The whole causes are in syslog.
+    Refusals,
 }
 
 impl Turn {
@@ -120,6 +122,7 @@ impl Cache {
             Self::ScopeSurvivesOom => "scope.json",
             Self::SharedPrivacy => "shared-history.json",
             Self::Privacy => "show-other-users.json",
+            Self::Refusals => "refusals.json",
         }
     }
 }
