@@ -54,7 +54,9 @@ def test_lines_wait_for_a_share_that_is_away_or_full_and_follow_show_other_users
     wait_until_listed(cluster, USER, ids)
     node.configure(history_dir=share)
     node.health()
-    wait_for("the files to close", lambda: not guest.run(everything, user=USER, check=False).stdout.count(ids[1]))
+    wait_for(
+        "the files to close", lambda: not guest.run(everything, user=USER, check=False).stdout.count(ids[1])
+    )
 
 
 def test_a_user_who_takes_anothers_directory_gets_no_lines_and_keeps_nobody_elses_back(cluster, guest, share):

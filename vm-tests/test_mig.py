@@ -31,7 +31,16 @@ def test_a_job_opens_its_own_instance_and_no_other_that_is_there_or_comes_later(
     driver.cards[0].instances, driver.cards[2].instances = [(2, 0), (1, 0), (1, 1)], [(5, 0)]
     driver.show()
     gi1, ci10, ci11, gi2, ci20, gi5, ci50, later = driver.make_cap_nodes(
-        *(cap(0, 1), cap(0, 1, 0), cap(0, 1, 1), cap(0, 2), cap(0, 2, 0), cap(2, 5), cap(2, 5, 0), cap(0, 9, 0))
+        *(
+            cap(0, 1),
+            cap(0, 1, 0),
+            cap(0, 1, 1),
+            cap(0, 2),
+            cap(0, 2, 0),
+            cap(2, 5),
+            cap(2, 5, 0),
+            cap(0, 9, 0),
+        )
     )
     devices = *CARDS, gi1, ci10, ci11, gi2, ci20, gi5, ci50, later
     for number, gpus in enumerate(["1", "3", "2,4", None]):
@@ -117,7 +126,11 @@ def test_a_numa_node_that_the_firmware_gives_to_a_gpu_is_not_the_hosts_memory(no
 @UNDER_A_MOM
 @ALSO_UNDER_OPENPBS
 def test_jobs_get_instances_from_the_server_on_each_host(gpu_cluster, driver):
-    driver.cards[0].instances, driver.cards[1].is_excluded, driver.cards[2].instances = [(1, 0), (2, 0)], True, [(1, 0)]
+    driver.cards[0].instances, driver.cards[1].is_excluded, driver.cards[2].instances = (
+        [(1, 0), (2, 0)],
+        True,
+        [(1, 0)],
+    )
     driver.show()
     instances = {instance_uuid(minor, gi, 0): cap(minor, gi, 0) for minor, gi in [(0, 1), (0, 2), (2, 1)]}
     devices = dict(zip(instances, driver.make_cap_nodes(*instances.values()), strict=True))
@@ -138,12 +151,16 @@ def test_jobs_get_instances_from_the_server_on_each_host(gpu_cluster, driver):
 @REAL
 @UNDER_A_MOM
 @ALSO_UNDER_OPENPBS
-def test_what_a_jobs_gpus_did_is_in_show_metrics_the_history_the_summary_and_qstat(gpu_cluster, guest, driver):
+def test_what_a_jobs_gpus_did_is_in_show_metrics_the_history_the_summary_and_qstat(
+    gpu_cluster, guest, driver
+):
     cluster, is_openpbs = gpu_cluster, guest.machine.openpbs
     cluster.configure(hide_gpus=True, gpu_usage=True, cuda_uuids=True, job_summary=True)
     if is_openpbs:
         cluster.first.cpusetctl("setup")
-        wait_for("the resources", lambda: all(n.checks()["GPU usage"]["status"] == "ok" for n in cluster.nodes))
+        wait_for(
+            "the resources", lambda: all(n.checks()["GPU usage"]["status"] == "ok" for n in cluster.nodes)
+        )
     for card in driver.cards:
         card.percent, card.mebibytes, card.watts = 30, 4096, 100
     driver.show()
@@ -157,9 +174,14 @@ def test_what_a_jobs_gpus_did_is_in_show_metrics_the_history_the_summary_and_qst
 
     assert job.run("echo $CUDA_VISIBLE_DEVICES").stdout == ",".join(uuids) + "\n" and len(uuids) == 2
     sample_both()
-    text, metrics = cluster.first.cpusetctl(f"show {job.id}").stdout, cluster.first.cpusetctl("metrics").stdout
+    text, metrics = (
+        cluster.first.cpusetctl(f"show {job.id}").stdout,
+        cluster.first.cpusetctl("metrics").stdout,
+    )
     assert "its 2 GPUs were busy 30 % of the time, held 8gb at the peak" in text and uuids[1] in text
-    assert f'job_gpu_utilization_ratio{{jobid="{job.id}"}} 0.3\n' in metrics and f'uuid="{uuids[0]}"' in metrics
+    assert (
+        f'job_gpu_utilization_ratio{{jobid="{job.id}"}} 0.3\n' in metrics and f'uuid="{uuids[0]}"' in metrics
+    )
     if is_openpbs:
         cluster.run_periodic_hook()
         wait_for("both hosts' figures", lambda: cluster.qstat(job).get("resources_used.gpupercent") == "120")
@@ -172,17 +194,27 @@ def test_what_a_jobs_gpus_did_is_in_show_metrics_the_history_the_summary_and_qst
     assert "GPUs:      its 2 GPUs were busy 30 % of the time" in wait_for("the output", job.output)
     if is_openpbs:
         figures = cluster.qstat(job)
-        assert [figures[f"resources_used.{name}"] for name in ("gpupercent", "gpumemmaxpercent")] == ["120", "40"]
+        assert [figures[f"resources_used.{name}"] for name in ("gpupercent", "gpumemmaxpercent")] == [
+            "120",
+            "40",
+        ]
         [total] = cluster.on_login_node(f"history --json --job {job.id}").json()["totals"]
         assert (total["gpu_utilization"], total["gpu_memory_peak"]) == (0.3, 16 << 30)
-        assert f"{SISTER}  " in (told := cluster.on_login_node(f"history --job {job.id}").stdout) and uuids[0] in told
+        assert (
+            f"{SISTER}  " in (told := cluster.on_login_node(f"history --job {job.id}").stdout)
+            and uuids[0] in told
+        )
         cluster.qmgr("delete resource gpupercent", "delete resource gpumemmaxpercent")
 
 
 @pytest.mark.guests("v2")
 def test_amds_figures_and_uuid_come_from_sysfs(node, guest, create):
     card = "/vm/pci/0000:c1:00.0"
-    figures = {"unique_id": "a1b2c3d4e5f60718", "gpu_busy_percent": 80, "hwmon/hwmon3/power1_input": 300_000_000}
+    figures = {
+        "unique_id": "a1b2c3d4e5f60718",
+        "gpu_busy_percent": 80,
+        "hwmon/hwmon3/power1_input": 300_000_000,
+    }
     figures |= {"mem_info_vram_used": 3 << 30, "mem_info_vram_total": 64 << 30}
     guest.run(f"mkdir -p {card}/hwmon/hwmon3")
     for name, value in figures.items():

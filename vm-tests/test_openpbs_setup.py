@@ -82,7 +82,9 @@ def test_while_the_stock_hook_manages_cpusets_setup_only_prints_settings_and_doc
 
 def test_a_take_over_that_would_lose_numa_vnodes_is_refused_and_vntypes_become_sections(cluster):
     enable_idle_stock_hook(cluster)
-    cluster.configure_stock_hook(cpuset=True, vnode_per_numa_node=True, run_only_on_hosts=[], enabled="vntype in: a")
+    cluster.configure_stock_hook(
+        cpuset=True, vnode_per_numa_node=True, run_only_on_hosts=[], enabled="vntype in: a"
+    )
     resource = "node tg037 resources_available.vntype"
     cluster.change(f"set {resource}=a", undo=f"unset {resource}")
 

@@ -53,7 +53,9 @@ def test_a_host_reports_its_size_less_the_reserve_and_again_when_that_changes(cl
     # An admin can offer less until the mom's next start, but not more.
     cluster.run_periodic_hook()
     wait_for("the node to see its size on the server", lambda: '"ncpus":8' in cluster.first.cached_size())
-    cluster.qmgr(f"set node {FIRST} resources_available.ncpus=6", f"unset node {FIRST} resources_available.cpusets")
+    cluster.qmgr(
+        f"set node {FIRST} resources_available.ncpus=6", f"unset node {FIRST} resources_available.cpusets"
+    )
     cluster.run_periodic_hook()
     wait_for("the next report", lambda: "resources_available.cpusets" in cluster.pbsnodes(cluster.first))
     assert offers(cluster) == {FIRST: 6}
@@ -85,7 +87,10 @@ def test_vnodes_that_nothing_reports_are_noticed_before_and_after_they_turn_stal
     assert "turn Stale at the mom's next start" in node.checks()["vnodes' states"]["detail"]
 
     cluster.restart_mom_without_waiting(node)
-    wait_for("Stale vnodes", lambda: cluster.vnodes() == dict.fromkeys(PARTS, "Stale") | {FIRST: "free", SISTER: "free"})
+    wait_for(
+        "Stale vnodes",
+        lambda: cluster.vnodes() == dict.fromkeys(PARTS, "Stale") | {FIRST: "free", SISTER: "free"},
+    )
 
     assert 'node_resources = "numa"' in node.faults()["vnodes' states"]
     assert "can take no job: the vnodes that have its CPUs are Stale" in node.health()

@@ -63,9 +63,16 @@ def test_a_job_that_idles_until_its_walltime_is_over_is_told_from_one_that_is_de
     assert ask(cluster, deleted)[0]["ending"] == "deleted"
     wait_for("the walltime to be over", lambda: cluster.state(late) == "C", limit=180)
     total, text = ask(cluster, late)
-    assert (total["ending"], "out of time" in text, "its CPUs were idle" in text) == ("out_of_time", True, True)
+    assert (total["ending"], "out of time" in text, "its CPUs were idle" in text) == (
+        "out_of_time",
+        True,
+        True,
+    )
     log = f"{cluster.first.pbs_home}/server_priv/accounting/*"
-    assert [cluster.first.total(job.id, log)["ending"] for job in (deleted, late)] == ["deleted", "out_of_time"]
+    assert [cluster.first.total(job.id, log)["ending"] for job in (deleted, late)] == [
+        "deleted",
+        "out_of_time",
+    ]
 
 
 def test_a_kill_for_memory_on_a_sister_reaches_the_owner_and_qstat(cluster, guest):

@@ -81,7 +81,9 @@ class Driver:
             directories += [f"{DRIVER}/gpus/{address(minor)}", mig]
             directories += [f"{mig}/gi{gi}/ci{ci}" for gi, ci in card.instances or []]
         for host in FIRST, SISTER:
-            self.guest.run(f"busybox rm -rf {DRIVER}/capabilities; busybox mkdir -p {' '.join(directories)}", host=host)
+            self.guest.run(
+                f"busybox rm -rf {DRIVER}/capabilities; busybox mkdir -p {' '.join(directories)}", host=host
+            )
             self.guest.write(f"{DRIVER}-caps/mig-minors", minors, host=host)
             for minor, card in enumerate(self.cards):
                 self.guest.write(
@@ -94,7 +96,9 @@ class Driver:
     def make_cap_nodes(self, *minors: int) -> list[str]:
         """Returns the nodes' names in /dev."""
         names = [f"nvidia-caps/nvidia-cap{minor}" for minor in minors]
-        nodes = [f"busybox mknod -m 444 /dev/{n} c {CAPS_MAJOR} {m}" for n, m in zip(names, minors, strict=True)]
+        nodes = [
+            f"busybox mknod -m 444 /dev/{n} c {CAPS_MAJOR} {m}" for n, m in zip(names, minors, strict=True)
+        ]
         self.guest.run(" && ".join(["mkdir -p /dev/nvidia-caps", *nodes]))
         return names
 
@@ -104,7 +108,9 @@ class Driver:
     def _answer(self) -> None:
         table = listing = gpus = ""
         # nvidia-smi goes by the order on the bus.
-        served = [(minor, card) for minor, card in reversed(list(enumerate(self.cards))) if not card.is_excluded]
+        served = [
+            (minor, card) for minor, card in reversed(list(enumerate(self.cards))) if not card.is_excluded
+        ]
         for index, (minor, card) in enumerate(served):
             mode, busy = ("Disabled", card.percent) if card.instances is None else ("Enabled", "[N/A]")
             table += f"0000{address(minor).upper()}, {uuid(minor)}, {mode}, {busy}, {card.mebibytes}, 40960, "
@@ -134,7 +140,9 @@ def make_device_nodes(guest: Guest) -> None:
 @contextmanager
 def nvidia_gpus(guest: Guest) -> Iterator[Driver]:
     """Gives both hosts COUNT GPUs. Their order on the PCI bus is the reverse of their minor numbers."""
-    guest.run(f"busybox mkdir -p {ANSWERS}; (busybox cat /proc/devices; echo '{CAPS_MAJOR} nvidia-caps') >{ANSWERS}/devices")
+    guest.run(
+        f"busybox mkdir -p {ANSWERS}; (busybox cat /proc/devices; echo '{CAPS_MAJOR} nvidia-caps') >{ANSWERS}/devices"
+    )
     guest.write(SMI, (Path(__file__).parents[1] / "guest/nvidia-smi").read_text(), mode=0o755)
     for host in FIRST, SISTER:
         guest.run("busybox mount -t tmpfs -o mode=755 none /proc/driver", host=host)

@@ -161,7 +161,7 @@ fn read_share(
                     // A node that hides other users' jobs keeps its files closed.
                     let is_closed =
                         |error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied;
-                    if !(lines.as_ref().is_err_and(is_closed) && !uid.is_root())
+                    if (uid.is_root() || !lines.as_ref().is_err_and(is_closed))
                         && let Some(lines) = files::optional(lines, "read", path)?
                     {
                         history.read(&path.to_string_lossy(), &lines[..], filter)?;
