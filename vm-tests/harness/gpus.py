@@ -121,7 +121,8 @@ class Driver:
                 listing += f"  MIG 1g.5gb      Device  {number}: (UUID: {instance_uuid(minor, gi, ci)})\n"
                 devices += (
                     f"<mig_device>\n<index>{number}</index>\n<gpu_instance_id>{gi}</gpu_instance_id>\n"
-                    f"<compute_instance_id>{ci}</compute_instance_id>\n<fb_memory_usage>\n<total>4864 MiB</total>\n"
+                    f"<compute_instance_id>{ci}</compute_instance_id>\n"
+                    "<fb_memory_usage>\n<total>4864 MiB</total>\n"
                     f"<used>{gi * 100} MiB</used>\n</fb_memory_usage>\n</mig_device>\n"
                 )
             gpu = f'<gpu id="0000{address(minor).upper()}"><mig_devices>\n{devices}</mig_devices>\n'
@@ -140,9 +141,8 @@ def make_device_nodes(guest: Guest) -> None:
 @contextmanager
 def nvidia_gpus(guest: Guest) -> Iterator[Driver]:
     """Gives both hosts COUNT GPUs. Their order on the PCI bus is the reverse of their minor numbers."""
-    guest.run(
-        f"busybox mkdir -p {ANSWERS}; (busybox cat /proc/devices; echo '{CAPS_MAJOR} nvidia-caps') >{ANSWERS}/devices"
-    )
+    guest.run(f"busybox mkdir -p {ANSWERS}")
+    guest.write(f"{ANSWERS}/devices", f"{guest.read('/proc/devices')}{CAPS_MAJOR} nvidia-caps\n")
     guest.write(SMI, (Path(__file__).parents[1] / "guest/nvidia-smi").read_text(), mode=0o755)
     for host in FIRST, SISTER:
         guest.run("busybox mount -t tmpfs -o mode=755 none /proc/driver", host=host)
