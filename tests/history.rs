@@ -217,7 +217,8 @@ fn a_jobs_gpu_figures_are_over_all_its_gpus_or_unknown() {
             r#"{{"id":"{id}.s","host":"{host}","host_count":2,"started":1,"ended":9,"walltime":8,{fields}}}"#
         ) + "\n"
     };
-    let three = r#""gpus":"0-2","gpu_utilization":1,"gpu_memory_peak":30,"gpu_joules":5"#;
+    let three =
+        r#""gpus":"0-2","gpu_samples":2,"gpu_utilization":1,"gpu_memory_peak":30,"gpu_joules":5"#;
     let lines = [
         line(1, "a", three),
         line(
@@ -243,4 +244,11 @@ fn a_jobs_gpu_figures_are_over_all_its_gpus_or_unknown() {
             "null null null"
         ]
     );
+    for (job, remark) in [
+        (1, "1.s: its 4 GPUs were busy 75 %"),
+        (3, "3.s: on a its 3 GPUs were busy 100 %"),
+    ] {
+        let told = history(&format!("--job {job}"), lines.concat()).stdout;
+        assert!(told.contains(remark), "{told}");
+    }
 }

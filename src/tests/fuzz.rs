@@ -20,7 +20,9 @@ use fastrand::Rng;
 
 use crate::setup::torque::mom_config;
 
-const SAMPLES: [&str; 30] = [
+const SAMPLES: [&str; 32] = [
+    r#"'{"n1":{"ended":9,"walltime":8,"cpus":"0-1","ending":"crashed","gpus":"0","gpu_samples":2,"gpu_joules":7.5},"n2":{"ended":9}}'"#,
+    r#"{"id":"1.s","host":"n","ended":9,"walltime":8,"exit_status":7,"io_stall_seconds":1,"gpus":"0-1","gpu_uuids":["GPU-a"],"gpu_samples":2,"gpu_utilization":0.5}"#,
     "limit_memory = true\n[node.\"n[1-3]*\"]\nreserved_cores = 2\n[node.n1]\nmode = 'align'\n[queue.q]\ndefault_memory = '1gb'\n",
     "2001 /torque/7.s /sys/fs/cgroup/cpuset\n4:memory:/torque/7.s\n0::/a",
     "(v[0]:ncpus=2:mem=1gb:ngpus=1+v[1]:vmem=2gb)+(w:ncpus=0)\nv+w\nscatter:excl\n1:ncpus=2:mem=1gb+1:vmem=1gb",
@@ -138,6 +140,7 @@ fn feed(text: &str) {
         xml::parse(text),
         json::read(text.as_bytes()),
         Record::parse(text),
+        cpusetctl_pbs::host_usage::read(text, &Default::default()),
     ));
     let refused = comment::with_refusal("cpuset n:1 memset n:0", "n", text);
     assert_eq!(

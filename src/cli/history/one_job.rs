@@ -102,19 +102,33 @@ pub fn remarks(run: &Joined, total: &Total) -> Vec<String> {
             (1.0 - used) * 100.0
         ))
     };
-    let gpus = run
-        .hosts()
-        .filter_map(|line| Some((line, gpu_use::in_words(line)?)));
-    let least_busy = gpus.min_by(|one, other| {
-        let busy = |line: &Line| line.gpu_utilization.unwrap_or(1.0);
-        busy(one.0).total_cmp(&busy(other.0))
-    });
+    let on_any_host = || {
+        let of_host = run
+            .hosts()
+            .find_map(|line| Some((line, gpu_use::in_words(line)?)));
+        of_host.map(on_host)
+    };
+    let gpus = gpu_use::in_words(&gpus_of_all_hosts(run, total)).or_else(on_any_host);
     // Idle CPUs are no fault of a job that works on its GPUs.
     let slow = slow.or_else(|| idle().filter(|_| total.gpu_utilization < Some(IDLE)));
-    kill.into_iter()
-        .chain(slow)
-        .chain(least_busy.map(on_host))
-        .collect()
+    kill.into_iter().chain(slow).chain(gpus).collect()
+}
+
+/// A line that has only the figures of all the run's GPUs, and the fewest samples behind any host's.
+fn gpus_of_all_hosts(run: &Joined, total: &Total) -> Line {
+    let count: usize = run
+        .lines
+        .iter()
+        .filter_map(|line| Some(line.gpus.as_ref()?.len()))
+        .sum();
+    Line {
+        gpus: Some((0..count as u32).collect()),
+        gpu_samples: run.hosts().filter_map(|line| line.gpu_samples).min(),
+        gpu_utilization: total.gpu_utilization,
+        gpu_memory_peak: total.gpu_memory_peak,
+        gpu_joules: total.gpu_joules,
+        ..Line::default()
+    }
 }
 
 fn gpu_rows(line: &Line) -> impl Iterator<Item = Vec<String>> {
