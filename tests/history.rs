@@ -177,6 +177,10 @@ fn an_accounting_log_tells_how_each_job_ended() {
         "03/02/2024 09:00:01;D;4.head;requestor=bob@head\n".to_owned(),
         end_record("4", "Exit_status=271"),
         end_record("5", "Exit_status=-11"),
+        end_record(
+            "6",
+            r#"resources_used.diag_messages='{"n4": "killed for memory"}' Exit_status=0"#,
+        ),
     ];
     assert_eq!(
         history("--json", log.concat()).rows("totals", &["exit_status", "ending"]),
@@ -185,7 +189,8 @@ fn an_accounting_log_tells_how_each_job_ended() {
             "7 failed",
             "267 crashed",
             "271 deleted",
-            "-11 out_of_time"
+            "-11 out_of_time",
+            "0 out_of_memory"
         ]
     );
 }
@@ -251,4 +256,18 @@ fn a_jobs_gpu_figures_are_over_all_its_gpus_or_unknown() {
         let told = history(&format!("--job {job}"), lines.concat()).stdout;
         assert!(told.contains(remark), "{told}");
     }
+}
+
+#[test]
+fn one_job_is_told_of_refused_processes_and_leftovers_and_has_no_efficiency_without_time() {
+    let line = r#"{"id":"1.s","host":"n","host_count":1,"ended":9,"walltime":0,"cpus":"0","cpu_seconds":0.1,
+        "memory_peak":0,"max_processes":64,"refused_processes":9,"memory_left":104857600}"#;
+    let told = history("--job 1", line.replace('\n', "") + "\n").stdout;
+    for words in [
+        "limit of 64 processes and threads on n, and 9 attempts",
+        "it left 100mb in /dev/shm",
+    ] {
+        assert!(told.contains(words), "{told}");
+    }
+    assert!(!told.contains("100%") && !told.contains("<=0"), "{told}");
 }

@@ -66,7 +66,7 @@ fn reversed(text: &str) -> String {
 fn a_kill_and_a_peak_on_one_node_show_through_the_servers_record() {
     let input = openpbs_log("") + &openpbs_lines("tg037");
     for by in ["job", "host"] {
-        let expected = "80mb+ 144mb 56%+ killed for memory";
+        let expected = "80mb+ 144mb 56%+";
         assert_rows(&format!("--job 4 --by {by}"), &input, &[expected]);
     }
     assert!(rows("--job 4 --by user", &input)[0].ends_with(" 1+"));

@@ -142,7 +142,8 @@ def test_jobs_get_instances_from_the_server_on_each_host(gpu_cluster, driver):
         its = [node.shown(job.id)["gpu_uuids"] for job in (one, two)]
         assert sorted(its[0] + its[1]) == sorted(instances)
         assert two.task(tell, node.name).split() == [*(devices[name] for name in its[1]), ",".join(its[1])]
-        assert {kind for kind, _ in node.findings()} <= {"escaped"}
+        # The hosts share their pids, and OpenPBS shows a sister's layout only after its next poll.
+        assert {kind for kind, _ in node.findings()} <= {"escaped", "unpublished"}
         assert node.checks()["GPUs"]["status"] == "ok"
     [own] = gpu_cluster.first.shown(one.id)["gpu_uuids"]
     assert one.run(tell).stdout.split() == [devices[own], own]
@@ -168,20 +169,18 @@ def test_what_a_jobs_gpus_did_is_in_show_metrics_the_history_the_summary_and_qst
     uuids = cluster.first.shown(job.id)["gpu_uuids"]
 
     def sample_both():
-        for node in cluster.nodes:
+        for node in reversed(cluster.nodes):
             before = node.shown(job.id)["gpu_samples"]
             wait_for("a sample", lambda n=node, b=before: n.health() and n.shown(job.id)["gpu_samples"] != b)
 
     assert job.run("echo $CUDA_VISIBLE_DEVICES").stdout == ",".join(uuids) + "\n" and len(uuids) == 2
     sample_both()
-    text, metrics = (
-        cluster.first.cpusetctl(f"show {job.id}").stdout,
-        cluster.first.cpusetctl("metrics").stdout,
-    )
-    assert "its 2 GPUs were busy 30 % of the time, held 8gb at the peak" in text and uuids[1] in text
-    assert (
-        f'job_gpu_utilization_ratio{{jobid="{job.id}"}} 0.3\n' in metrics and f'uuid="{uuids[0]}"' in metrics
-    )
+    for command, parts in [
+        (f"show {job.id}", ["its 2 GPUs were busy 30 % of the time, held 8gb at the peak", uuids[1]]),
+        ("metrics", [f'job_gpu_utilization_ratio{{jobid="{job.id}"}} 0.3\n', f'uuid="{uuids[0]}"']),
+    ]:
+        output = cluster.first.cpusetctl(command).stdout
+        assert [part for part in parts if part not in output] == []
     if is_openpbs:
         cluster.run_periodic_hook()
         wait_for("both hosts' figures", lambda: cluster.qstat(job).get("resources_used.gpupercent") == "120")

@@ -40,6 +40,19 @@ def test_doctor_gives_the_lines_that_make_the_servers_figures_fit(gpu_cluster):
     assert [node.checks()[name]["status"] for name in ("mem", "GPUs")] == ["ok"] * 2
 
 
+@pytest.mark.guests("v1", cores=1, openpbs=True)
+def test_setup_makes_an_ngpus_that_jobs_use_up_and_doctor_finds_one_that_they_dont(cluster, driver):
+    node = cluster.first
+    cluster.configure(hide_gpus=True)
+    assert "create resource ngpus" in node.faults()["GPUs"]
+    assert "create resource ngpus type=long,flag=nh" in node.cpusetctl("setup").stdout
+    cluster.qmgr("set resource ngpus flag=hm")
+
+    cluster.client(node.faults()["GPUs"])
+
+    assert "GPUs" not in node.faults()
+
+
 @pytest.mark.guests("v1", cores=2, openpbs=True)
 def test_the_stock_hooks_jobs_run_on_after_a_takeover_and_undo_brings_it_back(cluster, guest):
     def stock_cgroups(job):

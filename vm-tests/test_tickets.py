@@ -75,9 +75,12 @@ def test_a_job_that_idles_until_its_walltime_is_over_is_told_from_one_that_is_de
     ]
 
 
-def test_a_kill_for_memory_on_a_sister_reaches_the_owner_and_qstat(cluster, guest):
+@pytest.mark.parametrize("permission", ["operator", "none"])
+def test_a_kill_for_memory_on_a_sister_reaches_the_owner_and_qstat(cluster, guest, permission):
+    if guest.machine.openpbs and permission == "none":
+        pytest.skip("OpenPBS's moms need no permission")
     if not guest.machine.openpbs:
-        cluster.permit("operator")
+        cluster.permit(permission)
     job = cluster.start(NODES)
     job.task("dd if=/dev/zero of=/dev/null bs=100M count=1; true", SISTER)
     job.tell_to_exit(0)
@@ -87,8 +90,12 @@ def test_a_kill_for_memory_on_a_sister_reaches_the_owner_and_qstat(cluster, gues
     assert f"for lack of memory on {SISTER}, where its limit was 64mb; ask for more" in text
     [notice] = wait_for("the line in the job's output", job.notices)
     assert f"on {SISTER} for lack of memory" in notice
-    shown = cluster.qstat(job)["resources_used.diag_messages" if guest.machine.openpbs else "comment"]
-    assert SISTER in shown and "killed for memory" in shown
+    shown = cluster.qstat(job)
+    if guest.machine.openpbs:
+        assert f'"{SISTER}": "killed for memory"' in shown["resources_used.diag_messages"]
+    else:
+        assert notice in shown["checkpoint_restart_status"]
+        assert (f"killed for memory on {SISTER}" in shown.get("comment", "")) == (permission == "operator")
 
 
 def test_a_job_that_thrashes_on_a_sister_is_told_to_ask_for_more(cluster, guest, swap):

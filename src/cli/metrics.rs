@@ -51,7 +51,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         kills += usage.memory.oom_kills.unwrap_or(0);
         if node.may_see(job) {
             if job.record.as_ref().is_some_and(|it| it.gpu_usage.is_some()) {
-                sampled.push(measure::line(node, job, usage, &Default::default()));
+                sampled.push(measure::so_far(node, job, usage));
             }
             used.push((&job.id, usage, job.read_limits()?.memory));
             held_up.push((

@@ -97,6 +97,16 @@ fn hiding(doctor: &Doctor) -> Result<Verdict> {
 
 fn count(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
     let (inventory, is_hiding) = (doctor.node.gpus()?, doctor.node.settings.hide_gpus);
+    if here.flavor == Flavor::OpenPbs
+        && !inventory.gpus.is_empty()
+        && let Some((cause, cure)) = why_not_used_up(doctor)
+    {
+        return if is_hiding {
+            fault(cause, cure)
+        } else {
+            advice(cause, cure)
+        };
+    }
     let attribute = match here.flavor {
         Flavor::OpenPbs => "resources_available.ngpus",
         Flavor::Torque => "gpus",
@@ -129,5 +139,21 @@ fn count(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
         _ if listed < found => advice(detail, cure),
         _ if is_hiding => fault(detail, format!("load the GPUs' driver, or {cure}")),
         _ => advice(detail, format!("load the GPUs' driver, or {cure}")),
+    }
+}
+
+/// The cause and cure, if OpenPBS doesn't take a job's `ngpus` off its hosts' count.
+fn why_not_used_up(doctor: &Doctor) -> Option<(&'static str, &'static str)> {
+    let server = doctor.node.mom.server(doctor.deadline);
+    match server.describe("list resource ngpus").ok()? {
+        None => Some((
+            "the server has no resource ngpus, so no job can ask for a GPU",
+            "qmgr -c 'create resource ngpus type=long,flag=nh' # and add it to the resources line of sched_config",
+        )),
+        Some(resource) if !resource.get("flag").contains(['n', 'f']) => Some((
+            "the resource ngpus lacks the flag n, so the scheduler gives the same GPUs to any number of jobs",
+            "qmgr -c 'set resource ngpus flag=nh' # once no job has it, not even one in the server's history",
+        )),
+        Some(_) => None,
     }
 }

@@ -83,7 +83,7 @@ pub fn set_on_server(here: &ServerNode, attribute: &str, value: impl std::fmt::D
     match here.flavor {
         Flavor::Torque => command,
         Flavor::OpenPbs => {
-            format!("{command} (with node_resources, the node reports its own size)")
+            format!("{command} # or let the node report its size, with node_resources")
         }
     }
 }
@@ -198,8 +198,8 @@ mod tests {
         };
         assert_eq!(check(None, None).0, Status::Skipped);
         assert!(check(Some(30), None).1.contains("logical"));
-        assert!(check(Some(32), None).1.contains("ncpus=15' ("));
-        assert!(check(Some(32), Some(true)).1.contains("add up to 15 ("));
+        assert!(check(Some(32), None).1.contains("ncpus=15' #"));
+        assert!(check(Some(32), Some(true)).1.contains("add up to 15 #"));
     }
 
     #[test]

@@ -71,7 +71,7 @@ fn shared(directory: &Path) -> Result<Verdict> {
         (Some(cause), _) => fault(
             format!("{cause}; the lines wait in {}", outbox.display()),
             format!(
-                "mount the share, and make room on it; if it squashes root, chown nobody {path} on its server"
+                "mount the share, see that it has room, and mkdir {path}; if it squashes root, chown nobody {path} on its server"
             ),
         ),
         (None, 0) => fine(format!("it also goes to {path}")),

@@ -94,6 +94,7 @@ pub fn are_near(least: u64, most: u64) -> bool {
 pub fn size_between(least: Option<u64>, most: Option<u64>) -> String {
     match least.zip(most) {
         Some((least, most)) if are_near(least, most) => size(most),
+        None if most == Some(0) => size(0),
         _ => between(least, most, size),
     }
 }

@@ -9,7 +9,7 @@ const SHORTEST_JUDGED_SECONDS: f64 = 2.0;
 /// A smaller saving of memory is not worth a user's time.
 const NOTABLE_BYTES: u64 = 256 << 20;
 /// The kernel's count of what a job has left is too rough for less than this.
-const NOTABLE_LEFTOVERS: u64 = 4 << 20;
+pub const NOTABLE_LEFTOVERS: u64 = 4 << 20;
 
 /// What only the mom can tell about a run.
 #[derive(Clone, Copy, Default)]
@@ -113,6 +113,7 @@ fn waits(run: &Line) -> Option<String> {
     };
     let hits = run
         .memory_limit_hits
+        .filter(|&hits| hits > 0)
         .map(|hits| format!("{hits} hits of its memory limit"));
     let remote = run
         .remote_memory_share

@@ -61,15 +61,15 @@ impl LocalJob {
 }
 
 /// The line for the owner of a job that has met its limit.
-pub(crate) fn explain(run: &Line) -> Option<String> {
-    let (id, host) = (&run.id, &run.host);
+pub fn explain(run: &Line) -> Option<String> {
+    let host = &run.host;
     let attempts = match run.refused_processes? {
         0 => return None,
         1 => "1 attempt to start another has".to_owned(),
         count => format!("{count} attempts to start another have"),
     };
     Some(format!(
-        "job {id}: it reached its limit of {} processes and threads on {host}, and {attempts} failed. \
+        "it reached its limit of {} processes and threads on {host}, and {attempts} failed. \
          Start fewer at a time, or ask an admin to raise max_processes",
         run.max_processes?
     ))

@@ -1,9 +1,8 @@
-//! Asks the server about a job that may be over, and sends words to a job's output.
+//! Asks the server about a job that may be over.
 
 use std::io::{self, BufRead};
 
 use anyhow::Result;
-use cpusetctl_linux::sys::privilege;
 
 use crate::{
     ArrayId, Attributes, Flavor, JobId, Server, json,
@@ -33,17 +32,5 @@ impl Server {
             }
         }
         Ok(Vec::new())
-    }
-
-    /// On Torque, has the job's first node add `text` to the output of a job that is still running. The
-    /// server lets any host do that for the job's owner, and only an operator's for root.
-    pub fn message(&self, id: &JobId, owner: u32, text: &str) -> Result<()> {
-        let mut qmsg = self.command("qmsg")?;
-        privilege::run_as_user(qmsg.args(["-O", text, id.as_str()]), owner);
-        let finished = self.finish(&mut qmsg, |_| ())?;
-        match finished.status {
-            Some(0) => Ok(()),
-            _ => Err(failure("qmsg", &finished)),
-        }
     }
 }

@@ -69,6 +69,9 @@ fn signal(status: i32) -> Option<Signal> {
     Signal::try_from(status % 128).ok().filter(|_| status > 128)
 }
 
+/// What a host puts into OpenPBS's `diag_messages`, and into Torque's comment.
+pub const KILLED_FOR_MEMORY: &str = "killed for memory";
+
 #[cfg(test)]
 mod tests {
     use super::*;

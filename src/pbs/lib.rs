@@ -25,6 +25,7 @@ mod memory;
 pub mod missing_hosts;
 pub mod momctl;
 pub mod more_memory;
+mod notice;
 pub mod outage;
 mod preemption;
 pub mod report;

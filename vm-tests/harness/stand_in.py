@@ -12,7 +12,6 @@ CLIENTS = {
         "pbsdsh",
         "pbsnodes",
         "qalter",
-        "qmsg",
         "qdel",
         "qmgr",
         "qrerun",

@@ -124,7 +124,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             By::Queue => tables::by_key("QUEUE", Key::queue, history.runs)?,
             By::Group => tables::by_key("GROUP", Key::group, history.runs)?,
         }
-        if looked.only_own && (is_empty || !matches!(args.by, By::Job | By::Host)) {
+        if looked.only_own
+            && (is_empty && looked.notes.is_empty() || !matches!(args.by, By::Job | By::Host))
+        {
             output::print("note: this node shows you only your own runs\n")?;
         }
         output::print(&output::damage_lines(&history.damage))?;

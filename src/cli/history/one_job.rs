@@ -10,6 +10,8 @@ use cpusetctl_inspect::history::{
     totals::{self, Total},
 };
 use cpusetctl_linux::text::{duration, printable, size, size_between};
+use cpusetctl_moms::summary;
+use cpusetctl_node::process_limit;
 use cpusetctl_pbs::{gpu_use, slowness};
 use itertools::Itertools;
 
@@ -91,7 +93,19 @@ pub fn remarks(run: &Joined, total: &Total) -> Vec<String> {
         1 => remark,
         _ => format!("on {} {remark}", line.host),
     };
-    let slow = slow.map(on_host);
+    // A job that was killed has been told to ask for more already.
+    let slow = slow.filter(|_| kill.is_none()).map(on_host);
+    let refusal = run.hosts().find_map(process_limit::explain);
+    let left = run
+        .hosts()
+        .filter(|line| line.memory_left >= Some(summary::NOTABLE_LEFTOVERS));
+    let left = left.max_by_key(|line| line.memory_left).and_then(|line| {
+        let bytes = size(line.memory_left?);
+        Some(on_host((
+            line,
+            format!("it left {bytes} in /dev/shm, other tmpfs or shared memory"),
+        )))
+    });
     let idle = || {
         let is_judged = kill.is_none() && total.walltime >= Some(slowness::SHORTEST_JUDGED_SECONDS);
         let used = total
@@ -111,7 +125,12 @@ pub fn remarks(run: &Joined, total: &Total) -> Vec<String> {
     let gpus = gpu_use::in_words(&gpus_of_all_hosts(run, total)).or_else(on_any_host);
     // Idle CPUs are no fault of a job that works on its GPUs.
     let slow = slow.or_else(|| idle().filter(|_| total.gpu_utilization < Some(IDLE)));
-    kill.into_iter().chain(slow).chain(gpus).collect()
+    kill.into_iter()
+        .chain(refusal)
+        .chain(slow)
+        .chain(gpus)
+        .chain(left)
+        .collect()
 }
 
 /// A line that has only the figures of all the run's GPUs, and the fewest samples behind any host's.

@@ -110,6 +110,7 @@ fn read_server(
     }
     let (over, to_come): (Vec<_>, Vec<_>) =
         (server.job_attributes(id, from_qstat::wants)?.into_iter()).partition(from_qstat::is_over);
+    let is_unknown = over.is_empty() && to_come.is_empty();
     // The members of an array all have one owner.
     let mut may_see = sees_all.then_some(true);
     for job in over {
@@ -126,6 +127,12 @@ fn read_server(
     }
     Ok(match may_see {
         Some(false) => Some(format!("job {id} is another user's")),
+        _ if is_unknown && history.runs.is_empty() => {
+            Some(format!("the server shows you no job {id}"))
+        }
+        _ if to_come.is_empty() && history.runs.is_empty() => {
+            Some(format!("job {id} has ended, and no run of it is known"))
+        }
         _ => (!to_come.is_empty())
             .then(|| format!("job {id} hasn't ended yet: see cpusetctl show {id}")),
     })

@@ -142,7 +142,6 @@ fn figures(total: &Total, whole: &Total) -> [String; 8] {
         .thread_count
         .filter(|_| total.thread_count > total.cpu_count);
     let notes = [
-        (total.oom_kills > Some(0)).then(|| "killed for memory".to_owned()),
         total.reaped.then(|| "reaped".to_owned()),
         total.lacks_end.then(|| "no end in the log".to_owned()),
         threads.map(|count| format!("{count} threads")),

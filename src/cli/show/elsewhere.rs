@@ -226,7 +226,9 @@ impl Part {
     /// The lines that stand in for the table's row, for a job that is on no host.
     fn sentence(&self) -> String {
         let words = match (self.status, self.state) {
-            (Status::Ended, _) => "has ended; cpusetctl history on its nodes tells what it used",
+            (Status::Ended, _) => {
+                "has ended; cpusetctl history --job with its id tells how, and what it used"
+            }
             (Status::Refused, JobState::Running | JobState::Exiting) => {
                 "has not begun, and the server is trying again"
             }

@@ -75,7 +75,7 @@ fn ask(server: &Server, id: &JobId) -> Result<Vec<Job>> {
         Answer::Found(jobs) => Ok(jobs),
         Answer::Unknown => Err(unknown(
             "it is not on this node, and the server knows no such job, or has forgotten it",
-            "check the id with qstat; for a job that has ended, see cpusetctl history on its nodes",
+            "check the id with qstat; for a job that has ended, see cpusetctl history --job",
         )),
         Answer::Refused => as_nodes_list_it(server, id),
     }

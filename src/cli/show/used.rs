@@ -9,11 +9,7 @@ use cpusetctl_linux::{
     text::{duration, size, size_between},
 };
 use cpusetctl_moms::lookups::JobProcesses;
-use cpusetctl_node::{
-    LocalJob, Node,
-    history::measure::{self, MomsAccount},
-    memory::samples,
-};
+use cpusetctl_node::{LocalJob, Node, history::measure, memory::samples};
 use cpusetctl_pbs::{JobId, gpu_use, slowness};
 use serde::Serialize;
 
@@ -88,7 +84,7 @@ impl Used {
         let usage = job.read_usage()?;
         let record = job.record.as_ref();
         let description = record.map(|record| &record.run.description);
-        let mut so_far = measure::line(node, job, usage, &MomsAccount::default());
+        let mut so_far = measure::so_far(node, job, usage);
         so_far.remote_memory_share = samples::remote_share(node, job, usage);
         let least = so_far.memory_peak_without_cache;
         Ok(Self {

@@ -128,12 +128,16 @@ pub(super) fn servers_line(
             .any(|word| word.starts_with("excl")),
         ..Line::default()
     };
+    let was_killed = ["resources_used.diag_messages", "comment"]
+        .iter()
+        .any(|name| attributes.get(name).contains(ending::KILLED_FOR_MEMORY));
     let job = read_job(attributes)?;
     run.user = Some(job.user.as_str().into()).filter(|_| !job.user.is_empty());
     // OpenPBS's mom has a status of its own for a job that is out of time.
     let is_at_walltime = is_at_walltime && job.flavor == Flavor::Torque;
     run.ending =
         (run.exit_status).map(|status| ending::of_status(status, job.flavor, is_at_walltime));
+    run.ending = was_killed.then_some(Ending::OutOfMemory).or(run.ending);
     let hosts = &job.exec_host.0;
     let names: Vec<_> = hosts.iter().map(|host| host.name.as_str()).collect();
     (run.id, run.host) = (job.id.as_str().into(), names.join("+").into());

@@ -230,7 +230,7 @@ fn sum_up<'a>(
         held_seconds,
         held_is_at_least,
         cpu_efficiency: (cpu_seconds.zip(held_seconds))
-            .filter(|_| is_whole && !held_is_at_least)
+            .filter(|_| is_whole && !held_is_at_least && walltime.most != Some(0.0))
             .and_then(|(used, held)| ratio(used, held)),
         memory_needed,
         memory_needed_at_least,

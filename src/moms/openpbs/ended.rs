@@ -1,7 +1,7 @@
 //! The lines that send a run's figures to the server, at the epilogue event. Pure.
 
 use cpusetctl_node::history::Line;
-use cpusetctl_pbs::{JobId, host_usage};
+use cpusetctl_pbs::{JobId, ending, host_usage};
 use serde_json::json;
 
 /// The resource that tells `qstat` of a kill for memory. The stock hook uses the same.
@@ -13,7 +13,7 @@ pub fn lines(id: &JobId, run: &Line, keeps_history: bool) -> String {
     let usage = keeps_history
         .then(|| format!("{id} {} {}\n", host_usage::RESOURCE, host_usage::write(run)));
     let message = match run.oom_kills {
-        Some(1..) => Some(json!({ run.host.as_str(): "killed for memory" })),
+        Some(1..) => Some(json!({ run.host.as_str(): ending::KILLED_FOR_MEMORY })),
         _ => (run.host_count != Some(1)).then(|| json!({})),
     };
     usage

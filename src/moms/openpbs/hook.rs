@@ -483,8 +483,7 @@ impl Hook<'_> {
                 }
                 if gives_gpu_figures && job.gpus > Some(Gpus::default()) {
                     let job = self.node.get(&job.id)?;
-                    let so_far =
-                        measure::line(self.node, &job, Default::default(), &Default::default());
+                    let so_far = measure::so_far(self.node, &job, Default::default());
                     *answer += &gpu_figures::lines(&so_far, job.record.as_ref());
                 }
             }

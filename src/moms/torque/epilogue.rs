@@ -59,31 +59,47 @@ impl Epilogue<'_> {
         let outcome = stop.end(&job, Cleanup::KeepMomsCgroup, deadline)?;
         let lines = |run| summary::lines(run, outcome.record.as_ref(), self.facts());
         let summary = outcome.summary().map(lines).unwrap_or_default();
-        self.tell_through_server(&outcome, job.uid());
-        Ok(summary.into_iter().chain(outcome.notice).collect())
+        let of_sisters = self
+            .pass_on_notices(&outcome, job.uid())
+            .unwrap_or_else(|error| {
+                let cause = text::cause(&error);
+                syslog::warning(&format!(
+                    "job {}: its owner can miss a sister's notice: {cause}",
+                    self.id
+                ));
+                Vec::new()
+            });
+        self.comment_on_kill(&outcome);
+        Ok([summary, outcome.notice, of_sisters].concat())
     }
 
-    /// A sister's epilogue has no output, so its notice goes by way of the server. A kill for memory also
-    /// goes into the job's comment, if this node is an operator.
-    fn tell_through_server(&self, outcome: &Outcome, owner: Option<u32>) {
-        if outcome.notice.is_empty() {
-            return;
+    /// A sister leaves its notice on the server. The first node of a job on several hosts returns what
+    /// a sister has left there.
+    fn pass_on_notices(&self, outcome: &Outcome, owner: Option<u32>) -> Result<Vec<String>> {
+        let server = || self.node.mom.server(Deadline::after(PATIENCE));
+        let (Some(owner), Some(run)) = (owner, &outcome.line) else {
+            return Ok(Vec::new());
+        };
+        match self.session {
+            Some(_) if run.host_count > Some(1) => {
+                return server().notice(self.id, owner, run.started.unwrap_or(0));
+            }
+            None if !outcome.notice.is_empty() => {
+                server().leave_notice(self.id, owner, &outcome.notice, run.ended)?
+            }
+            _ => {}
         }
+        Ok(Vec::new())
+    }
+
+    /// Puts a kill for memory into the job's comment, if this node is an operator.
+    fn comment_on_kill(&self, outcome: &Outcome) {
         let (id, host) = (self.id, &self.node.host);
-        let server = self.node.mom.server(Deadline::after(PATIENCE));
-        if let Some(owner) = owner.filter(|_| self.session.is_none())
-            && let Err(error) =
-                (outcome.notice.iter()).try_for_each(|line| server.message(id, owner, line))
-        {
-            syslog::warning(&format!(
-                "job {id}: its owner can't be told: {}",
-                text::cause(&error)
-            ));
-        }
         if outcome
             .line
             .as_ref()
             .is_some_and(|line| line.oom_kills > Some(0))
+            && let server = self.node.mom.server(Deadline::after(PATIENCE))
             && let Ok(Answer::Found(old)) = server.comment(id)
             && !comment::has_kill(&old)
         {

@@ -18,6 +18,8 @@ use crate::{
 const MOST_SECONDS_PER_SAMPLE: f64 = 900.0;
 /// A mean is given only if the samples stand for this part of the run.
 const LEAST_COVERED: f64 = 0.5;
+/// A running job's next sample is due within this time.
+const SECONDS_TO_NEXT_SAMPLE: f64 = 300.0;
 /// How long the sampling child waits for the node's lock.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -76,10 +78,14 @@ impl GpuUsage {
         (self.samples, self.last) = (self.samples + 1, now);
     }
 
-    /// Fills in the GPUs' figures of a line that has its walltime.
-    pub fn describe(&self, run: &mut Line) {
-        let seconds = run.seconds();
-        let mean = |mean: Mean| mean.over(seconds?);
+    /// Fills in the GPUs' figures of a line that has its walltime. For a job that `goes_on`, the time since
+    /// the last sample doesn't count against the means, or they would come and go between two samples.
+    pub fn describe(&self, run: &mut Line, goes_on: bool) {
+        let (seconds, excused) = (
+            run.seconds(),
+            if goes_on { SECONDS_TO_NEXT_SAMPLE } else { 0.0 },
+        );
+        let mean = |mean: Mean| mean.over(seconds? - excused);
         run.gpu_utilization = mean(self.utilization).map(|part| (part * 1000.0).round() / 1000.0);
         run.gpu_joules = mean(self.watts)
             .zip(seconds)
@@ -124,7 +130,7 @@ mod tests {
 
     /// The line of a run of `walltime` seconds on two GPUs. Each sample is a time and the first GPU's
     /// utilization. The second GPU idles.
-    fn line(samples: &[(u64, Option<f64>)], walltime: f64) -> Line {
+    fn line(samples: &[(u64, Option<f64>)], walltime: f64, goes_on: bool) -> Line {
         let mut usage = GpuUsage::default();
         for &(seconds, utilization) in samples {
             let reading = |utilization: Option<f64>| Reading {
@@ -143,7 +149,7 @@ mod tests {
             walltime: Some(walltime),
             ..Line::default()
         };
-        usage.describe(&mut run);
+        usage.describe(&mut run, goes_on);
         run
     }
 
@@ -157,6 +163,7 @@ mod tests {
                 (100, Some(1.0)),
             ],
             120.0,
+            false,
         );
         assert_eq!(
             (
@@ -167,6 +174,13 @@ mod tests {
             ),
             (Some(0.45), Some(280.0 * 120.0), Some(1002), Some(4))
         );
+    }
+
+    #[test]
+    fn a_running_job_keeps_its_mean_until_its_next_sample() {
+        let means =
+            [true, false].map(|goes_on| line(&[(5, Some(1.0))], 120.0, goes_on).gpu_utilization);
+        assert_eq!(means, [Some(0.5), None]);
     }
 
     #[test]
@@ -183,7 +197,7 @@ mod tests {
                 (4800, None),
             ],
         ] {
-            let run = line(samples, 9000.0);
+            let run = line(samples, 9000.0, true);
             assert_eq!((run.gpu_utilization, run.gpu_joules), (None, None));
             assert!(run.gpu_memory_peak.is_some());
         }

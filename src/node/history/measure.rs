@@ -61,7 +61,16 @@ pub fn line(node: &Node, job: &LocalJob, usage: Usage, mom: &MomsAccount) -> Lin
     describe(&mut run, job, limits);
     set_times(&mut run, record, mom.walltime, process::now(), uptime);
     if let Some(usage) = record.and_then(|record| record.gpu_usage) {
-        usage.describe(&mut run);
+        usage.describe(&mut run, false);
+    }
+    run
+}
+
+/// The same for a job that goes on.
+pub fn so_far(node: &Node, job: &LocalJob, usage: Usage) -> Line {
+    let mut run = line(node, job, usage, &MomsAccount::default());
+    if let Some(usage) = job.record.as_ref().and_then(|record| record.gpu_usage) {
+        usage.describe(&mut run, true);
     }
     run
 }

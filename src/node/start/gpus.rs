@@ -110,7 +110,7 @@ fn free_gpus(snapshot: &Snapshot, inventory: &Inventory, count: usize, host: &st
         .try_for_each(|&number| inventory.check(number))?;
     Err(NodeFault::NotThisNode.mark(ErrorKind::Node.error(
         cause,
-        format!("qmgr -c 'set node {host} resources_available.ngpus = {all}', and see that ngpus is on the resources line of sched_config"),
+        format!("see that ngpus is on the resources line of sched_config, and run cpusetctl doctor on {host}, which checks the server's count and the resource's flags"),
     )))
 }
 

@@ -77,7 +77,8 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         let _ = locked.add_oom_kills(kills.count).inspect_err(warn);
         format!("cpusetctl: {line}")
     });
-    let refusal = process_limit::explain(&run).inspect(|line| syslog::warning(line));
+    let refusal = process_limit::explain(&run).map(|words| format!("job {}: {words}", job.id));
+    let refusal = refusal.inspect(|line| syslog::warning(line));
     let refusal = refusal.map(|line| format!("cpusetctl: {line}"));
     let notice = notice.into_iter().chain(refusal).collect();
     let has_summary = record.and_then(|record| record.run.has_summary);

@@ -22,7 +22,7 @@ use cpusetctl_moms::{
 };
 use cpusetctl_pbs::{MomHome, Server, ServerNode, conf, host_usage, same_host};
 use cpusetctl_settings as settings;
-use cpusetctl_settings::Settings;
+use cpusetctl_settings::{NodeResources, Settings};
 
 const SCRIPT: &str = include_str!("../../../hooks/openpbs/hook.py");
 const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
@@ -273,12 +273,24 @@ fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>
         input: None,
     };
     let mut steps = Vec::new();
-    // `unwire` leaves the GPUs' resources, because sites' own hooks use the same names.
-    let of_gpus = gpu_figures::RESOURCES.iter().filter(|_| settings.gpu_usage);
-    let all = RESOURCES
-        .iter()
-        .map(|&(name, flags)| (name, "string", flags));
-    for (name, kind, flags) in all.chain(of_gpus.map(|&name| (name, "long", "r"))) {
+    // `unwire` leaves these, because sites and their own hooks use the same names. The server would
+    // make the first two from a node's report, but as resources that no job uses up.
+    let reports_size = settings.node_resources != NodeResources::Server;
+    let [busy, filled] = gpu_figures::RESOURCES;
+    let common = [
+        (
+            ("ngpus", "long", "nh"),
+            reports_size || settings.may_hide_gpus(),
+        ),
+        (("hpmem", "size", "nh"), reports_size),
+        ((busy, "long", "r"), settings.gpu_usage),
+        ((filled, "long", "r"), settings.gpu_usage),
+    ];
+    let needed = common
+        .into_iter()
+        .filter_map(|(resource, is_needed)| is_needed.then_some(resource));
+    let own = RESOURCES.map(|(name, flags)| (name, "string", flags));
+    for (name, kind, flags) in own.into_iter().chain(needed) {
         if server.describe(&format!("list resource {name}"))?.is_none() {
             steps.push(step(format!(
                 "create resource {name} type={kind},flag={flags}"

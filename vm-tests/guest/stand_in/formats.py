@@ -26,6 +26,7 @@ def job_attributes(job: Job, flags: str = "", **more: object) -> list[str]:
         "euser": job.user,
         "egroup": job.user,
         "comment": job.comment,
+        "checkpoint_restart_status": job.restart_status,
         "exit_status": job.exit_status,
         "mtime": int(time.time()),
         "start_count": job.start_count or None,

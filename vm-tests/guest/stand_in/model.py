@@ -31,6 +31,7 @@ class Job:
     start_count: int = 0
     exit_status: int | None = None
     comment: str | None = None
+    restart_status: str | None = None
 
     @property
     def hosts(self) -> list[str]:

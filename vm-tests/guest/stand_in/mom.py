@@ -153,11 +153,6 @@ class Mom:
                     os.kill(pid, number)
         return 0
 
-    def message(self, job: Job, text: str) -> int:
-        with open(Files(self.home, job).output, "a") as output:
-            print(text, file=output)
-        return 0
-
     def leave(self, job: Job) -> int:
         self.signal(job, signal.SIGKILL)
         return run_hook("epilogue.parallel", Files(self.home, job))

@@ -128,19 +128,15 @@ def qstat(call: Call) -> str:
 
 def qalter(call: Call) -> None:
     job = named_job(call)
+    name, _, value = call.options["-W"].partition("=")
+    if call.user == job.user and name == "checkpoint_restart_status":
+        job.restart_status = value.strip('"')
+        return
     if call.user == job.user:
         raise Refusal(155, f"Cannot set attribute, read only or insufficient permission  {job.id}")
     if not is_operator(call):
         raise Refusal(159, f"Unauthorized Request  MSG=operation not permitted {job.id}")
     job.comment = call.options["-W"].removeprefix("comment=").strip("\"'")
-
-
-def qmsg(call: Call) -> None:
-    text, job_id = call.operands
-    job = batch.jobs[job_id]
-    if call.user != job.user and not is_operator(call):
-        raise Refusal(159, f"Unauthorized Request  {job.id}")
-    ask_mom(job.hosts[0], "message", job, text)
 
 
 def pbsnodes(call: Call) -> str:
@@ -223,7 +219,6 @@ CLIENTS: dict[str, tuple[Callable[[Call], str | None], str]] = {
     "qsig": (qsig, "s:"),
     "qstat": (qstat, "Bfstx"),
     "qalter": (qalter, "W:"),
-    "qmsg": (qmsg, "O"),
     "qmgr": (qmgr, "c:"),
     "qterm": (qterm, "t:"),
     "pbs_server": (pbs_server, ""),

@@ -91,7 +91,9 @@ impl Flaw {
         match self {
             Self::Excluded => (
                 format!("the driver excludes the GPU at {address}"),
-                "take its UUID out of NVreg_ExcludedGpus in /etc/modprobe.d, rebuild the initramfs and reboot".to_owned(),
+                format!(
+                    "take the UUID that /proc/driver/nvidia/gpus/{address}/information has out of NVreg_ExcludedGpus in /etc/modprobe.d, rebuild the initramfs and reboot"
+                ),
             ),
             Self::MigWithoutInstances => (
                 format!("the GPU at {address} is in MIG mode and has no compute instance"),

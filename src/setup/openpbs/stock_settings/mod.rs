@@ -197,7 +197,12 @@ impl Translation<'_> {
             confined = confined.and(cpuset.clone());
             self.name_limits_without_cpusets(&confined);
         }
-        self.set("mode", &confined.complement(), "\"observe\"", "\"exact\"");
+        self.set(
+            "mode",
+            &confined.clone().complement(),
+            "\"observe\"",
+            "\"exact\"",
+        );
         let prefix = self.left.entry("cgroup_prefix".to_owned());
         prefix.or_insert("pbs_jobs".into());
         if let Some(path) = self.convert("cgroup_prefix", "cgroup_parent", jobs_parent) {
@@ -213,7 +218,7 @@ impl Translation<'_> {
         let is_fenced = self.switch("cpuset.mem_fences", cpuset.may_include_any());
         self.set_always("mems", &is_fenced, "\"local\"", "\"all\"");
         if let Some(cpus) = self.convert("cpuset.exclude_cpus", "reserved", cpu_list) {
-            self.set("reserved", &Hosts::All(true), &cpus, "");
+            self.set("reserved", &confined, &cpus, "[]");
         }
     }
 
@@ -263,7 +268,7 @@ impl Translation<'_> {
         }
         if let Some(size) = self.convert("memory.reserve_amount", "reserved_memory", size) {
             // The hook takes the reserve off the node's size even where it limits no memory.
-            self.set("reserved_memory", &Hosts::All(true), &size, "0");
+            self.set("reserved_memory", &Hosts::of_hook(self.config), &size, "0");
         }
         self.set("hide_gpus", &devices, "true", "false");
         self.set("cuda_uuids", &devices, "true", "false");

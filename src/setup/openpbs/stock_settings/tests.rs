@@ -149,6 +149,22 @@ fn each_controller_and_switch_goes_by_its_own_hosts() {
 }
 
 #[test]
+fn a_host_that_the_hook_leaves_out_reserves_nothing() {
+    let config = json!({
+        "exclude_hosts": ["n2"],
+        "cgroup": {"cpuset": {"enabled": true, "exclude_cpus": [0]}, "memory": {"enabled": true, "reserve_amount": "1GB"}},
+    });
+    assert_eq!(
+        hosts_where(&config, "n1 n2", |its| its.reserves_cpus()),
+        "n1"
+    );
+    assert_eq!(
+        hosts_where(&config, "n1 n2", |its| its.reserved_memory > 0),
+        "n1"
+    );
+}
+
+#[test]
 fn lists_of_vntypes_become_sections_for_the_hosts_that_have_them() {
     let config = json!({
         "exclude_vntypes": ["no_cgroups"], "vnode_per_numa_node": "vntype in: gpu", "exclude_hosts": ["g2"],
