@@ -74,3 +74,4 @@ def test_a_node_that_may_not_read_the_job_goes_by_the_gpu_file_or_refuses(gpu_cl
 
     assert not gpu_cluster.try_run(gpu_cluster.submit("tg036:ppn=1:gpus=1+tg037:ppn=1:gpus=1"))
     assert "its GPUs are unknown" in guest.syslog()
+    assert "a job with GPUs" in gpu_cluster.sister.checks()["permission"]["detail"]

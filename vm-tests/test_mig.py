@@ -108,6 +108,18 @@ def test_an_nvidia_smi_that_fails_costs_no_job_and_not_the_nodes_health(node, gu
 
 
 @pytest.mark.guests("v2")
+def test_a_gpu_in_mig_mode_stays_left_out_while_nvidia_smi_fails(node, guest, driver, hiding):
+    driver.cards[0].instances = []
+    driver.show()
+    hiding(0)
+    guest.remove(SMI)
+    driver.cards[2].instances = [(1, 0)]
+    driver.show()
+
+    assert "there is no GPU 2, only 0-1" in hiding(1, "--gpus 2", check=False).stderr
+
+
+@pytest.mark.guests("v2")
 def test_a_numa_node_that_the_firmware_gives_to_a_gpu_is_not_the_hosts_memory(node, guest, hiding):
     nodes = "/sys/devices/system/node"
     guest.run("echo 0 >/vm/has_cpu; echo 1 >/vm/has_generic_initiator; rm -f /run/cpusetctl/machine.json")
@@ -203,7 +215,6 @@ def test_what_a_jobs_gpus_did_is_in_show_metrics_the_history_the_summary_and_qst
             f"{SISTER}  " in (told := cluster.on_login_node(f"history --job {job.id}").stdout)
             and uuids[0] in told
         )
-        cluster.qmgr("delete resource gpupercent", "delete resource gpumemmaxpercent")
 
 
 @pytest.mark.guests("v2")

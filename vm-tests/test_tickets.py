@@ -98,6 +98,16 @@ def test_a_kill_for_memory_on_a_sister_reaches_the_owner_and_qstat(cluster, gues
         assert (f"killed for memory on {SISTER}" in shown.get("comment", "")) == (permission == "operator")
 
 
+def test_a_share_and_the_server_together_give_each_host_once(cluster):
+    cluster.configure(history_dir="/vm/share")
+    job = cluster.start(NODES)
+    cluster.delete(job)
+    wait_for("both hosts' files", lambda: len(cluster.guest.glob("/vm/share/users/*/*/*")) == 2)
+
+    total, _ = ask(cluster, job)
+    assert (total["ending"], sorted(total["hosts"]), total["cpu_count"]) == ("deleted", [FIRST, SISTER], 2)
+
+
 def test_a_job_that_thrashes_on_a_sister_is_told_to_ask_for_more(cluster, guest, swap):
     job = cluster.start(NODES)
     job.task("timeout 8 dd if=/dev/zero of=/dev/null bs=100M; true", SISTER)

@@ -202,7 +202,7 @@ fn cure(health: Health, flavor: Flavor) -> Option<&'static str> {
         (Health::Down, _) => "start its pbs_mom, or mark it as known with pbsnodes -o NODE",
         (Health::Silent, _) => "check the node's clock, and run cpusetctl doctor there",
         (Health::NotSetUp, Flavor::Torque) => {
-            "install cpusetctl on the node, and run cpusetctl setup there"
+            "install cpusetctl on the node, and run cpusetctl setup there; a report comes with the mom's next status"
         }
         (Health::NotSetUp, Flavor::OpenPbs) => {
             "install cpusetctl on the node, and run cpusetctl setup on the server's host; a report comes within two minutes"

@@ -36,7 +36,7 @@ pub fn checks(doctor: &Doctor, listing: Option<&ServerNode>) -> Vec<Check> {
     }));
     let failure = doctor.node.survey_failure().map(|cause| {
         advice(
-            format!("{cause}; so NVIDIA's GPUs have no figures, MIG instances no UUIDs, and MIG mode goes unnoticed"),
+            format!("at the last health check or clean-up, {cause}; so NVIDIA's GPUs have no figures, MIG instances no UUIDs, and a change of MIG mode goes unnoticed"),
             "see that nvidia-smi is in /usr/bin and answers as root; dmesg tells of a sick GPU",
         )
     });

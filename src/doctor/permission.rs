@@ -24,6 +24,10 @@ pub fn check(node: &PbsNode, here: &ServerNode, deadline: Deadline) -> Result<Ve
             access::operator_command(&here.name),
         ),
         Access::Reader => fine("root may read jobs, and nothing is published"),
+        Access::Neither if node.settings.hide_gpus && here.gpus > 0 => advice(
+            "root may not read jobs, so a job with GPUs that starts on another host is refused here",
+            access::SHOW_ALL_JOBS,
+        ),
         Access::Neither if node.settings.limit_memory => advice(
             "root may not read jobs, so it can't see -L, nor always work out this node's share of a job's memory",
             access::SHOW_ALL_JOBS,

@@ -91,7 +91,7 @@ fn kind_of_cause(error: &anyhow::Error) -> &'static str {
         Some(NodeFault::Clients | NodeFault::Server) => "the node can't ask the server",
         Some(NodeFault::SecondMom) => "another mom has jobs on the node",
         Some(NodeFault::NotThisNode) => {
-            "the node is well, so the cause is in the job's request, such as more memory than the node has, or on another of its hosts"
+            "the node is well, so the cause concerns only this job, such as more memory than the node has, GPUs that the server hides from the node, or another of its hosts; the node's syslog has it"
         }
         None => "the node couldn't prepare the job, and its syslog tells why",
     }

@@ -117,6 +117,7 @@ fn waits(run: &Line) -> Option<String> {
         .map(|hits| format!("{hits} hits of its memory limit"));
     let remote = run
         .remote_memory_share
+        .filter(|&share| share > 0.0)
         .map(|share| format!("{} of its memory remote", percent(share)));
     let parts = Vec::from_iter([times, hits, remote].into_iter().flatten());
     (!parts.is_empty()).then(|| parts.join("; "))

@@ -9,7 +9,7 @@ pub const SEPARATOR: &str = " | ";
 /// The start of the comment that OpenPBS writes when a hook's `fail_action` takes a vnode offline.
 const BY_A_HOOK: &str = "offlined by hook";
 /// The start of the comment that OpenPBS writes when it loses a mom.
-const NODE_DOWN: &str = "node down";
+pub const NODE_DOWN: &str = "node down";
 const NO_CONTACT: &str = "the server doesn't hear from its mom";
 
 impl ServerNode {

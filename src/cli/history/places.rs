@@ -94,7 +94,8 @@ fn directory_of_own_runs() -> Option<PathBuf> {
 /// Adds what the server still has of a job, and returns a note if the job isn't over.
 ///
 /// OpenPBS's server has each host's figures. Torque's has only its own, which are worse than the
-/// nodes'. So it is asked only if no node's line was found. With a share, the same holds for both.
+/// nodes'. So it is asked only if no node's line was found. Beside the lines of a share, OpenPBS's server
+/// adds only its own line, since it alone knows of every deletion.
 fn read_server(
     settings: &Settings,
     id: &JobId,
@@ -104,8 +105,8 @@ fn read_server(
 ) -> Result<Option<String>> {
     let deadline = Deadline::after(settings.client_timeout);
     let server = AnyMom::detect(settings).get().server(deadline);
-    let has_more = server.flavor() == Flavor::OpenPbs && settings.history_dir.is_none();
-    if !server.is_installed() || !(has_more || history.runs.is_empty()) {
+    let has_hosts = settings.history_dir.is_some() && !history.runs.is_empty();
+    if !server.is_installed() || server.flavor() == Flavor::Torque && !history.runs.is_empty() {
         return Ok(None);
     }
     let (over, to_come): (Vec<_>, Vec<_>) =
@@ -114,7 +115,8 @@ fn read_server(
     // The members of an array all have one owner.
     let mut may_see = sees_all.then_some(true);
     for job in over {
-        for line in from_qstat::lines(job)? {
+        let lines = from_qstat::lines(job)?.into_iter();
+        for line in lines.filter(|line| line.from_server || !has_hosts) {
             let uid = || {
                 settings
                     .uid_of(line.user.as_deref().unwrap_or(""), deadline)

@@ -238,7 +238,7 @@ fn sum_up<'a>(
         memory_efficiency: of_request(memory_needed),
         memory_efficiency_at_least: of_request(memory_needed_at_least),
         memory_is_sampled: sampled.is_some(),
-        is_memory_in_doubt: least != most && sampled.is_none(),
+        is_memory_in_doubt: least != most && most != Some(0) && sampled.is_none(),
         oom_kills: all_kills.or(some_kills),
         oom_kills_is_at_least: all_kills.is_none() && some_kills.is_some(),
         cpu_stall_seconds: highest(|line| line.cpu_stall_seconds),

@@ -7,7 +7,7 @@
 use anyhow::Result;
 use cpusetctl_pbs::{
     Server, ServerNode,
-    outage::{OURS, SEPARATOR},
+    outage::{NODE_DOWN, OURS, SEPARATOR},
 };
 
 use super::vnodes;
@@ -49,6 +49,12 @@ pub fn change(vnode: &ServerNode, fault: Option<&str>) -> Option<Change> {
     let admins = ours.map_or(vnode.comment.as_str(), |ours| {
         ours.split_once(SEPARATOR).map_or("", |(_, rest)| rest)
     });
+    // The server leaves that comment for a moment after the mom's return.
+    let admins = if admins.starts_with(NODE_DOWN) {
+        ""
+    } else {
+        admins
+    };
     let was_offline = vnode.state.contains("offline");
     let (is_offline, comment) = match (fault, ours) {
         (Some(_), None) if was_offline => return None,

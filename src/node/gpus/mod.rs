@@ -109,16 +109,26 @@ impl Node<'_> {
         cached.filter(|cached| cached.places == places(cards))
     }
 
-    /// Stores a survey's result. After a failure, an earlier answer about the same GPUs stays in use.
+    /// Stores a survey's result.
     fn keep_survey(&self, cards: &Cards, survey: &Result<Survey>) -> Cached {
-        let before = self.cached_survey(cards);
-        let failure = survey.as_ref().err().map(text::cause);
-        let known = (survey.as_ref().ok().map(|it| &it.partitions))
-            .or(before.as_ref().map(|it| &it.partitions));
+        let before = self.store.recall::<Cached>(Cache::Gpus);
+        let places = places(cards);
+        let partitions = match (survey, &before) {
+            (Ok(survey), _) => survey.partitions.clone(),
+            (Err(_), Some(before)) if before.places == places => before.partitions.clone(),
+            // A new instance can have an old one's ids, but a GPU stays in MIG mode until we hear otherwise.
+            (Err(_), before) => Partitions {
+                in_mig_mode: before
+                    .iter()
+                    .flat_map(|it| it.partitions.in_mig_mode.clone())
+                    .collect(),
+                ..Partitions::default()
+            },
+        };
         let cached = Cached {
-            places: places(cards),
-            partitions: known.cloned().unwrap_or_default(),
-            failure,
+            places,
+            partitions,
+            failure: survey.as_ref().err().map(text::cause),
         };
         if before.as_ref() != Some(&cached) {
             if let Some(cause) = &cached.failure {
