@@ -44,6 +44,7 @@ def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
     return SimpleNamespace(
         id=job_id,
         euser="ann",
+        egroup="staff",
         exec_vnode="(n1:ncpus=2)+(n2[0]:ncpus=1)",
         exec_host2="n1.site:15002/0*2+n2.site:15002/0",
         schedselect="1:ncpus=2:vmem=1gb",
@@ -51,7 +52,7 @@ def make_job(job_id: str, place: Optional[str] = None) -> SimpleNamespace:
         Job_Name="run",
         Exit_status=0,
         queue="batch",
-        Resource_List={"place": place},
+        Resource_List=Resources(place=place),
         resources_used=Resources(),
         substate=41,
         session_id=None,
@@ -71,6 +72,7 @@ class Hook(unittest.TestCase):
         self.vnode = SimpleNamespace(resources_available={})
         self.vnodes = {"n1": self.vnode}
         self.log: List[str] = []
+        self.logmsg = mock.Mock(side_effect=lambda _level, message: self.log.append(message))
         self.environment = {"TOKEN": "secret"}
         self.constants = {"JOB_SUBSTATE_RUNNING": 42}
         self.source = SOURCE
@@ -93,7 +95,7 @@ class Hook(unittest.TestCase):
         pbs = SimpleNamespace(
             event=lambda: event,
             get_local_nodename=lambda: "n1",
-            logmsg=lambda _level, message: self.log.append(message),
+            logmsg=self.logmsg,
             vnode=lambda _name: SimpleNamespace(),
             duration=int,
             size=lambda text: [text],
@@ -114,7 +116,7 @@ class Hook(unittest.TestCase):
         for event in asked:
             self.fire(event.upper())
             names.append(self.arguments()[1])
-        self.assertEqual(" ".join(names), "begin launch attach suspend resume resize end abort periodic")
+        self.assertEqual(" ".join(names), "begin launch attach suspend resume resize end abort periodic startup")
 
     def test_a_launch_gives_the_jobs_facts_and_the_hooks_parent(self) -> None:
         self.install()
@@ -317,6 +319,17 @@ class Hook(unittest.TestCase):
             with mock.patch("os.setgroups"):
                 self.fire("EXECJOB_EPILOGUE")
         self.assertEqual(script.with_suffix(".ran").read_text(), "7.s\n")
+
+    def test_a_warning_goes_to_syslog_where_openpbs_cannot_log(self) -> None:
+        self.logmsg.side_effect = SystemError
+        with mock.patch("syslog.syslog") as syslog:
+            self.fire("EXECJOB_BEGIN")
+        self.assertIn("jobs are not confined here", syslog.call_args[0][1])
+
+    def test_the_gpus_figures_are_numbers(self) -> None:
+        self.install("echo 7.s gpupercent 120")
+        self.fire("EXECJOB_EPILOGUE")
+        self.assertEqual(self.job.resources_used, {"gpupercent": 120})
 
     def test_the_servers_own_periodic_event_is_ignored(self) -> None:
         self.install("exit 1")
