@@ -5,7 +5,7 @@
 //! really has. A mom is wired once `cpusetctl setup` has given it our hooks.
 //!
 //! For Torque, read `torque/prologue.rs` and `torque/epilogue.rs` first. For OpenPBS, read
-//! `openpbs/hook.rs` and `openpbs/events.rs`. The files beside those two folders serve both moms.
+//! `openpbs/hook/` and `openpbs/events.rs`. The files beside those two folders serve both moms.
 
 pub mod described;
 pub mod escaped;

@@ -1,5 +1,5 @@
 //! OpenPBS's pbs_mom. At each event the mom calls our Python hook, `hooks/openpbs/hook.py`. That
-//! hook decides nothing: it runs `cpusetctl hook`, and `hook.rs` answers.
+//! hook decides nothing: it runs `cpusetctl hook`, and `hook/` answers.
 //!
 //! The stock hook is `pbs_cgroups`, which comes with OpenPBS and which we replace.
 
