@@ -76,7 +76,7 @@ def test_what_the_kernel_does_not_count_is_unknown(node, create):
     [run] = node.history()
     keys = "cpu_seconds", "memory_peak", "memory_peak_without_cache", "oom_kills"
     assert [run[key] for key in keys] == [None] * 4 and run["cpus"] == "1"
-    assert node.cpusetctl("history").stdout.count("unknown") == 3
+    assert node.cpusetctl("history").stdout.count("unknown") == 5
 
 
 def test_a_full_or_read_only_disk_fails_no_job_and_tears_no_line(node, guest, create):

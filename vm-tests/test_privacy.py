@@ -46,7 +46,8 @@ def test_only_root_and_its_owner_learn_a_jobs_name_request_use_and_history(clust
     assert row["user"] == (USER if node.guest.machine.openpbs else None) and "members" not in row
     assert node.history(user=OTHER_USER) == []
     metrics = node.cpusetctl("metrics", user=OTHER_USER).stdout
-    assert [line.split("{")[0] for line in metrics.splitlines() if job.id in line] == ["cpusetctl_job_cpus"]
+    about_it = [line.split("{")[0] for line in metrics.splitlines() if job.id in line]
+    assert about_it == ["cpusetctl_job_cpus", "cpusetctl_job_info"]
     assert node.cpusetctl("audit --json", user=OTHER_USER, check=False).json()["findings"] == []
 
 

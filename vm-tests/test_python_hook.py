@@ -90,7 +90,7 @@ def test_a_jobs_whole_life(node, guest, hook):
 
     guest.write(f"{HOME}/mom_priv/epilogue", '#!/bin/sh\necho "site: $1 $2"\n', mode=0o755)
     outcome = fire(node, "EXECJOB_EPILOGUE", "1.s", chunk=chunk)
-    assert (sorted(outcome["used"]["1.s"]), outcome["log"]) == (["cput", "mem", "vmem"], [])
+    assert (outcome["used"]["1.s"].keys() - {"host_usage"}, outcome["log"]) == ({"cput", "mem", "vmem"}, [])
     assert guest.processes() == {}
     fire(node, "EXECJOB_END", "1.s", chunk=chunk)
     *summary, last = guest.read(OUTPUT).splitlines()

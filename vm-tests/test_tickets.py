@@ -98,6 +98,7 @@ def test_a_kill_for_memory_on_a_sister_reaches_the_owner_and_qstat(cluster, gues
         assert (f"killed for memory on {SISTER}" in shown.get("comment", "")) == (permission == "operator")
 
 
+@REAL
 def test_a_share_and_the_server_together_give_each_host_once(cluster):
     cluster.configure(history_dir="/vm/share")
     job = cluster.start(NODES)

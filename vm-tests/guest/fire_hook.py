@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 JOB_EVENTS = "BEGIN LAUNCH ATTACH POSTSUSPEND PRERESUME RESIZE EPILOGUE END ABORT"
-EVENTS = ["EXECHOST_PERIODIC", *(f"EXECJOB_{name}" for name in JOB_EVENTS.split())]
+EVENTS = ["EXECHOST_PERIODIC", "EXECHOST_STARTUP", *(f"EXECJOB_{name}" for name in JOB_EVENTS.split())]
 RUNNING = 42
 
 
