@@ -98,6 +98,8 @@ ALLOWED = {
     "cesnet/no cpus/CPUs by NUMA node": becomes([4, 6]),
     # A job's memory is counted by a cgroup even where it isn't limited.
     "az-hop/*/memory cgroup": becomes("/pbspro.service/jobid/ID"),
+    # There the reserve was only left out of the node's size, and now jobs can't take it either.
+    "az-hop/*/limit of all jobs less MemTotal": lambda old, new: (old, new) == (UNLIMITED, -64),
     # The stock hook ignores `vmem` where memsw is off. A job that states it now gets what it says.
     "*/vmem/swap limit": lambda old, new: (old, new) == (UNLIMITED, 64),
     # A job can no longer open other jobs' GPUs, which the shipped `devices.allow` lets it do.
