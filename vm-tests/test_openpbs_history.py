@@ -108,3 +108,4 @@ def test_without_accounting_qstat_keeps_the_sum_that_the_accounting_log_has(clus
     log = f"--job {job.id} /var/spool/pbs/server_priv/accounting/*"
     [logged] = cluster.first.cpusetctl(f"history --json {log}").json()["jobs"]
     assert cluster.qstat(job)["resources_used.cput"] == f"00:00:{logged['cpu_seconds']:02.0f}" != "00:00:00"
+    assert cluster.qstat(job)["resources_used.walltime"] != "00:00:00"

@@ -402,7 +402,7 @@ def unset_own_figures(job: "pbs.Job") -> None:
     """
     # Only a site with `gpu_usage` has the GPUs' resources.
     of_gpus = [name for name in GPU_FIGURES if getattr(job.resources_used, name, None) is not None]
-    for resource in ["cput", "cpupercent", "mem", "vmem", *of_gpus]:
+    for resource in ["walltime", "cput", "cpupercent", "mem", "vmem", *of_gpus]:
         job.resources_used[resource] = None
 
 

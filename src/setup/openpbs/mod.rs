@@ -276,6 +276,7 @@ fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>
     // `unwire` leaves these, because sites and their own hooks use the same names. The server would
     // make the first two from a node's report, but as resources that no job uses up.
     let reports_size = settings.node_resources != NodeResources::Server;
+    // These are floats, because a `long` that a sister unsets at the job's end becomes 0 on the server.
     let [busy, filled] = gpu_figures::RESOURCES;
     let common = [
         (
@@ -283,8 +284,8 @@ fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>
             reports_size || settings.may_hide_gpus(),
         ),
         (("hpmem", "size", "nh"), reports_size),
-        ((busy, "long", "r"), settings.gpu_usage),
-        ((filled, "long", "r"), settings.gpu_usage),
+        ((busy, "float", "r"), settings.gpu_usage),
+        ((filled, "float", "r"), settings.gpu_usage),
     ];
     let needed = common
         .into_iter()
