@@ -95,7 +95,7 @@ def test_with_accounting_the_summary_and_a_kill_reach_the_owner_once(accounted):
     job.exit_after(f"echo filling; {OVERFILL}")
     accounted.wait(job)
 
-    lines = job.notices()
+    lines = [line for line in job.notices() if "waited:" not in line]
     assert len(lines) == 5 and "a limit of 100mb" in lines[2] and "its own limit" in lines[4]
 
 
