@@ -22,6 +22,8 @@ UNITS := $(DESTDIR)$(PREFIX)/lib/systemd/system
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 STATIC_FLAGS := RUSTFLAGS='-C target-feature=+crt-static -L native=$(CURDIR)/target/stubs'
 FOR_STATIC := --locked --target $(TRIPLE) --target-dir target
+# Whoever builds a package is its maintainer, and should say so here.
+MAINTAINER ?= The cpusetctl maintainers <cpusetctl@packages.invalid>
 TREE := $(CURDIR)/target/package
 FIRST_RELEASE := a618822
 GUESTS_AT_ONCE ?= 3
@@ -61,7 +63,7 @@ LINKER = $(LINKER_VARIABLE)=$(CURDIR)/hooks/packaging/link-static-pie $(GNU_TRIP
 endif
 STATIC_FLAGS += $(LINKER)
 
-.PHONY: all static stubs dynamic install stage package-tree deb rpm demo test unit-test vm-test bench fuzz \
+.PHONY: all static stubs dynamic install stage package-tree deb rpm check-packages demo test unit-test vm-test bench fuzz \
         kernels first-release manual-writer arm-root build-tools cross-tools test-tools clean
 .DEFAULT_GOAL := all
 
@@ -108,29 +110,30 @@ stage:
 	$(MAKE) install DESTDIR=$(CURDIR)/$(STAGE) PREFIX=/usr
 
 package-tree:
+	@.ci/debian-packages python3
 	rm -rf $(TREE)
 	umask 022 && $(MAKE) install LINK=static DESTDIR=$(TREE) PREFIX=/usr
 	install -D -m 644 -t $(TREE)/etc hooks/node/cpusetctl.toml
 	install -D -m 644 hooks/node/logrotate $(TREE)/etc/logrotate.d/cpusetctl
 	gzip -9n $(TREE)/usr/share/man/*/*
+	umask 022 && cat hooks/packaging/copyright LICENSE > $(TREE)/usr/share/doc/cpusetctl/copyright && \
+	    $(PYTHON) hooks/packaging/notices.py $(TRIPLE) > $(TREE)/usr/share/doc/cpusetctl/third-party-licences
 
 deb: package-tree
-	rm -rf $(TREE).deb && cp -a $(TREE) $(TREE).deb
-	install -D -m 755 hooks/packaging/after-install $(TREE).deb/DEBIAN/postinst
-	install -D -m 755 hooks/packaging/before-removal $(TREE).deb/DEBIAN/prerm
-	printf '%s\n' /etc/cpusetctl.toml /etc/logrotate.d/cpusetctl > $(TREE).deb/DEBIAN/conffiles
-	sed "s/@VERSION@/$(VERSION)/; s/@ARCHITECTURE@/$(DEB_ARCHITECTURE)/" hooks/packaging/control \
-	    > $(TREE).deb/DEBIAN/control
-	dpkg-deb --root-owner-group -Zgzip --build $(TREE).deb $(PACKAGES)
-	rm -r $(TREE).deb
+	hooks/packaging/build-deb $(TREE) $(VERSION) $(DEB_ARCHITECTURE) '$(MAINTAINER)' $(PACKAGES)
 
 rpm: package-tree
 	@.ci/debian-packages rpm
 	rpmbuild --quiet -bb hooks/packaging/cpusetctl.spec --target $(subst powerpc,ppc,$(CPU))-linux \
-	    -D 'cpusetctl_version $(VERSION)' -D 'tree $(TREE)' \
+	    -D 'cpusetctl_version $(VERSION)' -D 'tree $(TREE)' -D 'packager $(MAINTAINER)' \
 	    -D 'after_install $(CURDIR)/hooks/packaging/after-install' \
 	    -D 'before_removal $(CURDIR)/hooks/packaging/before-removal' -D '_topdir $(TREE).rpmbuild' \
 	    -D '_rpmdir $(CURDIR)/$(PACKAGES)' -D '_build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm'
+
+check-packages: deb rpm
+	@.ci/debian-packages lintian rpmlint
+	lintian --fail-on error,warning $(PACKAGES)/cpusetctl_$(VERSION)_*.deb
+	rpmlint --config hooks/packaging/rpmlint.toml $(PACKAGES)/cpusetctl-$(VERSION)-*.rpm
 
 demo: stage test-tools $(if $(filter aarch64,$(CPU)),arm-root)
 	$(PYTHON) vm-tests/demo.py $(CPU)

@@ -7,6 +7,7 @@ mod cli;
 mod doctor;
 mod reconcile;
 mod setup;
+mod suggest;
 #[cfg(test)]
 mod tests;
 

@@ -156,7 +156,7 @@ def test_a_sister_that_may_not_read_the_job_works_out_its_share_or_says_why_not(
 @pytest.mark.guests(*HIERARCHIES)
 def test_doctor_names_the_moms_own_limits(limited, guest):
     node = limited.first
-    assert "$ignmem true and $ignvmem true" in node.checks()["mom's limits"]["cure"]
+    assert "without $ignmem and $ignvmem" in node.checks()["mom's limits"]["detail"]
     guest.run(f"sed -i '1i $ignmem true\\n$ignvmem true' {node.mom_priv}/config")
     assert node.checks()["mom's limits"]["status"] == "skipped"
     limited.restart_mom(node)

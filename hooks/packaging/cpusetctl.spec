@@ -1,9 +1,12 @@
 Name: cpusetctl
 Version: %{cpusetctl_version}
 Release: 1
-Summary: cpuset manager for pbs_mom
-License: MIT
+Summary: Cpuset manager for pbs_mom
+# The static programs contain glibc, hwloc and Rust crates: see the file "copyright".
+License: MIT AND LGPL-2.1-or-later AND BSD-3-Clause AND Apache-2.0
+Group: System Environment/Daemons
 AutoReqProv: no
+Recommends: logrotate
 
 # The rpm of EL7 can read neither zstd nor the links under /usr/lib/.build-id.
 %define _binary_payload w9.gzdio
@@ -16,6 +19,9 @@ on cgroup v1 and v2. No mom is changed until "cpusetctl setup" is run.
 
 %install
 cp -a %{tree}/. %{buildroot}
+cd %{buildroot}/usr/share
+mkdir -p licenses/cpusetctl
+mv doc/cpusetctl/LICENSE doc/cpusetctl/copyright doc/cpusetctl/third-party-licences licenses/cpusetctl
 
 %post -f %{after_install}
 
@@ -33,5 +39,10 @@ cp -a %{tree}/. %{buildroot}
 /usr/share/bash-completion/completions/*
 /usr/share/fish/vendor_completions.d/*
 /usr/share/zsh/site-functions/*
-/usr/share/man/*/*
-/usr/share/doc/cpusetctl
+%doc /usr/share/man/*/*
+%doc /usr/share/doc/cpusetctl
+%license /usr/share/licenses/cpusetctl
+
+%changelog
+* %(LC_ALL=C date '+%%a %%b %%d %%Y') %{packager} - %{version}-%{release}
+- See CHANGELOG.md for what has changed, and what to do on upgrading.

@@ -15,8 +15,8 @@ use cpusetctl_linux::{
     sys::process,
     text::{self, printable},
 };
-use cpusetctl_moms::PbsNode;
-use cpusetctl_pbs::{JobId, server::Listing};
+use cpusetctl_moms::{PbsNode, torque::own_cgroups};
+use cpusetctl_pbs::{Flavor, JobId, server::Listing};
 use cpusetctl_settings::Settings;
 use itertools::Itertools;
 use serde::Serialize;
@@ -28,6 +28,12 @@ use super::{
     sources,
 };
 use crate::reconcile::inspect;
+
+const OF_NODE: &str = "This node has no cpusets for jobs, and cpusetctl is not set up here.";
+const OF_CLUSTER: &str = "No node reports to cpusetctl, and this host's Torque is built without cpusets and cgroups. Unless your nodes have another build:";
+const CONFINES_NOTHING: &str = "Yes, you have the problem: Torque confines nothing. Every job can run on every CPU of its nodes, whatever qstat shows.
+  mend it with: cpusetctl config --suggest >/etc/cpusetctl.toml && cpusetctl setup, on each node
+";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,18 +58,20 @@ struct Json<'a> {
     unusable_nodes: &'a [UnusableNode],
     damaged: &'a [String],
     notes: &'a [String],
+    confines_nothing: bool,
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let (settings, fault) = call.settings_to_look()?;
     let (mut damage, mut unusable, mut lacking) = (Vec::new(), Vec::new(), None);
-    let failure;
+    let (failure, confines_nothing);
     let mut audit = if args.cluster || !args.files.is_empty() {
         let saved = sources::read(&args.files, &settings, Listing::Hosts)?;
         (damage, failure) = sources::damage(saved);
         if args.cluster {
             unusable = find_unusable_nodes(&settings, saved)?;
         }
+        confines_nothing = args.cluster && cluster_confines_nothing(&settings, saved);
         let has_no_work = saved.is_idle
             && saved.cpusets.is_empty()
             && !saved.jobs.iter().any(JobRecord::is_on_nodes);
@@ -83,6 +91,11 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         });
         let mom = AnyMom::detect(&settings);
         let node = &PbsNode::of(mom.get())?;
+        // A Torque that has cpusets or cgroups of its own makes their parent when the mom starts.
+        confines_nothing = mom.flavor() == Flavor::Torque
+            && node.mom.home().private().is_dir()
+            && !node.mom.is_wired()
+            && !node.parent().is_some_and(|parent| parent.exists());
         let inspected = inspect::inspect(node, &node.all()?, settings.start_deadline());
         inspected
             .map_err(|error| {
@@ -111,11 +124,17 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             unusable_nodes: &unusable,
             damaged: &damage,
             notes,
+            confines_nothing,
         })?;
     } else {
         output::print(&text(&audit, &unusable, &damage)?)?;
+        if confines_nothing {
+            let evidence = if args.cluster { OF_CLUSTER } else { OF_NODE };
+            output::print(&format!("\n{evidence}\n{CONFINES_NOTHING}"))?;
+        }
     }
-    if !audit.findings.is_empty() || !unusable.is_empty() {
+    let has_unconfined_jobs = confines_nothing && args.cluster && audit.unchecked_jobs() > 0;
+    if !audit.findings.is_empty() || !unusable.is_empty() || has_unconfined_jobs {
         return Ok(Outcome::Findings);
     }
     let unchecked_busy_nodes = audit
@@ -135,6 +154,23 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     }
 }
 
+/// The server can't tell whether a mom has cpusets of its own. So if no node and no job shows any
+/// cpuset, this goes by how the Torque on this host was built.
+fn cluster_confines_nothing(settings: &Settings, saved: &Saved) -> bool {
+    let server = AnyMom::detect(settings)
+        .get()
+        .server(settings.start_deadline());
+    server.flavor() == Flavor::Torque
+        && !has_kernels_side(saved)
+        && own_cgroups::is_built_without_any(&server)
+}
+
+fn has_kernels_side(saved: &Saved) -> bool {
+    !saved.cpusets.is_empty()
+        || saved.nodes.iter().any(|node| node.status.report.is_some())
+        || saved.jobs.iter().any(|job| job.has_torque_cpusets)
+}
+
 /// A listing of hosts adds up each host's vnodes, even the Stale ones. So if any host has several, this
 /// asks the server for the vnodes.
 fn find_unusable_nodes(settings: &Settings, hosts: &Saved) -> Result<Vec<UnusableNode>> {
@@ -152,10 +188,7 @@ fn what_is_missing(saved: &Saved) -> (&'static str, &'static str) {
     const SERVER: &str = "add the output of qstat -f";
     const KERNEL: &str = "where cpusetctl is set up, add the output of pbsnodes -a; elsewhere that of grep -H . /sys/fs/cgroup/cpuset/torque/*/cpuset.cpus from a node, whose jobs are not confined at all if it has no such files";
     let has_server = !saved.jobs.is_empty() || saved.nodes.iter().any(|node| !node.jobs.is_empty());
-    let has_kernel = !saved.cpusets.is_empty()
-        || saved.nodes.iter().any(|node| node.status.report.is_some())
-        || saved.jobs.iter().any(|job| job.has_torque_cpusets);
-    match (has_server, has_kernel) {
+    match (has_server, has_kernels_side(saved)) {
         (false, false) => (
             saved
                 .unread

@@ -27,12 +27,18 @@ pub struct Args {
     /// The settings of that queue's jobs
     #[arg(long, value_name = "NAME")]
     queue: Option<String>,
+    /// Print a settings file that suits this node, with the reason for each setting
+    #[arg(long, conflicts_with_all = ["host", "queue"])]
+    suggest: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(call: &Call, args: Args) -> Result<Outcome> {
+    if args.suggest {
+        return super::config_suggest::run(call, args.json);
+    }
     let content = settings::read(&call.config)?;
     let file = review::parse(&content);
     let this_host = settings::this_host()?;
@@ -173,11 +179,7 @@ fn check_against_node(
 
 /// A remark if `default_memory` is set, but never for a job that has `limit_memory` too.
 fn default_without_limits(settings: &Settings) -> Option<Verdict> {
-    let mut all = settings
-        .queues
-        .iter()
-        .map(|(_, of_queue)| of_queue)
-        .chain([settings]);
+    let mut all = settings.of_each_queue();
     let has_default = |each: &Settings| each.default_memory != DefaultMemory::None;
     let has_no_effect =
         all.clone().any(has_default) && !all.any(|each| has_default(each) && each.limit_memory);

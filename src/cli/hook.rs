@@ -100,6 +100,8 @@ fn answer(call: &Call, args: &Args) -> Result<()> {
         group: call.inherited.group.as_deref(),
         vnodes: vnodes(call, args)?,
         walltime: call.inherited.walltime.as_deref(),
+        cput: call.inherited.cput.as_deref().unwrap_or(""),
+        mem: call.inherited.mem.as_deref().unwrap_or(""),
         exit_status: call.inherited.exit_status,
         pid: args.pid,
         moms_name: &args.node,

@@ -8,6 +8,7 @@ mod bind;
 mod call;
 mod commands;
 mod config;
+mod config_suggest;
 mod create;
 mod destroy;
 mod doctor;

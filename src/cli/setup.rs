@@ -9,7 +9,7 @@ use cpusetctl_node::privacy;
 use serde_json::json;
 
 use super::{Call, Outcome, moms::AnyMom, output};
-use crate::setup::{self, openpbs, torque};
+use crate::setup::{self, Change, openpbs, torque};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -75,6 +75,7 @@ fn on_torque(mom: &Torque, args: &Args) -> Result<Outcome> {
     };
     let torque::Done {
         changes,
+        commands,
         mut notes,
         has_other_work,
         unfinished,
@@ -85,29 +86,11 @@ fn on_torque(mom: &Torque, args: &Args) -> Result<Outcome> {
             "For the other commands to find this mom, add to {file}: pbs_home = \"{home}\""
         ));
     }
-    let (mut objects, mut lines) = (Vec::new(), Vec::new());
-    for change in &changes {
-        objects.push(json!({ "action": change.action(), "path": change.path.to_string_lossy() }));
-        lines.push(format!(
-            "{}{}",
-            if args.dry_run { "would " } else { "" },
-            change.summary()
-        ));
-        lines.extend(
-            change
-                .differences()
-                .iter()
-                .map(|line| format!("    {line}")),
-        );
-    }
-    finish(
-        mom,
-        args,
-        (objects, lines),
-        has_other_work,
-        &notes,
-        unfinished,
-    )
+    let commands = commands
+        .iter()
+        .map(|command| format!("qmgr -c '{command}'"));
+    let listed = list(args, &Vec::from_iter(commands), &changes);
+    finish(mom, args, listed, has_other_work, &notes, unfinished)
 }
 
 fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Outcome> {
@@ -118,6 +101,7 @@ fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Outcome> {
     };
     let openpbs::Done {
         commands,
+        changes,
         notes,
         unfinished,
         next_step,
@@ -125,15 +109,43 @@ fn on_openpbs(mom: &OpenPbs, args: &Args) -> Result<Outcome> {
     if let Some(next_step) = next_step {
         return print_settings(args, &notes, &next_step);
     }
+    finish(
+        mom,
+        args,
+        list(args, &commands, &changes),
+        false,
+        &notes,
+        unfinished,
+    )
+}
+
+/// Lists the commands and the changes to files, as JSON and as text.
+fn list(
+    args: &Args,
+    commands: &[String],
+    changes: &[Change],
+) -> (Vec<serde_json::Value>, Vec<String>) {
     let (mut objects, mut lines) = (Vec::new(), Vec::new());
-    for command in &commands {
+    let (would, would_run) = if args.dry_run {
+        ("would ", "would run ")
+    } else {
+        ("", "")
+    };
+    for command in commands {
         objects.push(json!({ "action": "run", "command": command }));
-        lines.push(format!(
-            "{}{command}",
-            if args.dry_run { "would run " } else { "" }
-        ));
+        lines.push(format!("{would_run}{command}"));
     }
-    finish(mom, args, (objects, lines), false, &notes, unfinished)
+    for change in changes {
+        objects.push(json!({ "action": change.action(), "path": change.path.to_string_lossy() }));
+        lines.push(format!("{would}{}", change.summary()));
+        lines.extend(
+            change
+                .differences()
+                .iter()
+                .map(|line| format!("    {line}")),
+        );
+    }
+    (objects, lines)
 }
 
 /// Prints the settings that replace the stock hook. Only they go to standard output, so that it can be

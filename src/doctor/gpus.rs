@@ -111,12 +111,7 @@ fn count(doctor: &Doctor, here: &ServerNode) -> Result<Verdict> {
         Flavor::OpenPbs => "resources_available.ngpus",
         Flavor::Torque => "gpus",
     };
-    // The `gpus` setting can name a PCI address that has no GPU, so only GPUs with a driver count.
-    let with_driver = inventory
-        .gpus
-        .values()
-        .filter(|gpu| !gpu.devices.is_empty());
-    let (listed, found) = (here.gpus, with_driver.count());
+    let (listed, found) = (here.gpus, inventory.count_with_driver());
     let mut detail = format!("the server has {attribute}={listed}, and this node has {found}");
     for (number, gpu) in &inventory.gpus {
         detail += &format!("; {number} is {}", gpu.place());

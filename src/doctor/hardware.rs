@@ -7,6 +7,7 @@ use cpusetctl_linux::{
 };
 use cpusetctl_pbs::{Flavor, ServerNode};
 use cpusetctl_place::{Mode, Refusal, renumbering};
+use itertools::Itertools;
 
 use super::{Verdict, advice, fault, fine, skipped};
 
@@ -88,39 +89,51 @@ pub fn set_on_server(here: &ServerNode, attribute: &str, value: impl std::fmt::D
     }
 }
 
+/// Whether neighbouring slots are far apart, because the kernel numbers its CPUs across NUMA nodes.
+pub fn alternates_numa_nodes(machine: &Machine, map: &SlotMap) -> bool {
+    let domain = |unit| {
+        let mut domains = machine.domains.iter();
+        domains.position(|domain| domain.cpus.intersects(unit))
+    };
+    let domains = map.usable_units(machine).map(|(_, unit)| domain(unit));
+    domains.dedup().count() > machine.domains.len()
+}
+
 /// Checks that neighbouring slots are close together in the machine, because Torque gives a job
 /// neighbouring slots.
 pub fn numbering(machine: &Machine, map: &SlotMap, mode: Mode) -> Result<Verdict> {
-    let domain = |unit| {
-        machine
-            .domains
-            .iter()
-            .position(|domain| domain.cpus.intersects(unit))
-    };
-    let mut runs: Vec<_> = map
-        .usable_units(machine)
-        .map(|(_, unit)| domain(unit))
-        .collect();
-    runs.dedup();
-    let has_smt = machine
-        .threads
-        .iter()
-        .any(|thread| thread.core != thread.cpu);
     let splits_cores = machine
         .threads
         .windows(2)
         .any(|pair| pair[0].core == pair[1].core && pair[0].cpu + 1 != pair[1].cpu);
     match map.kind {
-        SlotKind::Os if mode != Mode::Align && has_smt && splits_cores => advice(
+        SlotKind::Os if mode != Mode::Align && splits_cores => advice(
             "the threads of a core have numbers far apart, so jobs share cores",
             "set slots = \"logical\", or \"core\" if np counts cores",
         ),
-        SlotKind::Os if mode != Mode::Align && runs.len() > machine.domains.len() => advice(
+        SlotKind::Os if mode != Mode::Align && alternates_numa_nodes(machine, map) => advice(
             "CPUs are numbered across NUMA nodes, so neighbouring slots are far apart",
             "set slots = \"logical\"",
         ),
         _ => fine(format!("jobs get neighbouring {}", map.noun())),
     }
+}
+
+/// What it costs to give jobs single threads of a core.
+pub const HARM_OF_THREADS: &str = "two users' jobs can share a core, and Open MPI's --bind-to core aborts a job that has more ranks than whole cores";
+
+/// On a node with SMT, checks that jobs get whole cores, or that the admin has chosen otherwise.
+pub fn smt(machine: &Machine, map: &SlotMap, is_chosen: bool) -> Option<Result<Verdict>> {
+    machine.has_smt().then(|| match map.kind {
+        SlotKind::Core => fine("jobs get whole cores"),
+        _ if is_chosen => fine(format!(
+            "the settings give jobs single threads, so {HARM_OF_THREADS}"
+        )),
+        _ => advice(
+            format!("jobs get single threads, so {HARM_OF_THREADS}"),
+            "set slots = \"core\" for whole cores, or slots = \"logical\" to keep threads; cpusetctl config --suggest says what each needs",
+        ),
+    })
 }
 
 #[cfg(test)]
@@ -218,6 +231,22 @@ mod tests {
             };
             let (_, cure) = summary(np(&here, &machine, &map, Mode::Exact));
             assert!(cure.starts_with(start), "{cure}");
+        }
+    }
+
+    #[test]
+    fn single_threads_get_advice_however_they_are_numbered_unless_they_were_chosen() {
+        for (topology, kind, is_chosen, status) in [
+            (PLAIN, SlotKind::Os, false, None),
+            (SMT, SlotKind::Os, false, Some(Status::Advice)),
+            ("core:4 pu:2", SlotKind::Os, false, Some(Status::Advice)),
+            (SMT, SlotKind::Logical, true, Some(Status::Ok)),
+            (SMT, SlotKind::Core, false, Some(Status::Ok)),
+        ] {
+            let machine = from_description(topology).unwrap();
+            let map = SlotMap::new(&machine, kind, &Cpus::default());
+            let found = smt(&machine, &map, is_chosen).map(|verdict| summary(verdict).0);
+            assert_eq!(found, status, "{topology}");
         }
     }
 

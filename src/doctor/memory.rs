@@ -10,6 +10,7 @@ use cpusetctl_linux::{
     sys::files,
     text::size,
 };
+use cpusetctl_moms::programs::quoted;
 use cpusetctl_node::{
     controllers,
     memory::{joint, limit},
@@ -27,7 +28,32 @@ pub fn checks(doctor: &Doctor) -> Vec<Check> {
     if doctor.node.settings.limit_memory {
         checks.push(Check::of("swap", swap(doctor)));
     }
+    checks.extend(killer(doctor).map(|verdict| Check::of("OOM killer", verdict)));
     checks
+}
+
+/// On v1 a site can switch the kernel's killer off for a cgroup, and each new cgroup inherits that
+/// from its parent. A job that meets a limit then sleeps until memory is freed, which may be never.
+fn killer(doctor: &Doctor) -> Option<Result<Verdict>> {
+    let parent = joint::parent(doctor.node)?;
+    let path = parent.path();
+    let mut files = path.ancestors().map(|path| path.join("memory.oom_control"));
+    let file = files.find(|file| {
+        let text = files::read(file).ok().flatten();
+        text.is_some_and(|text| text.contains("oom_kill_disable 1"))
+    })?;
+    let cause = format!(
+        "{} has oom_kill_disable, so a job that meets a memory limit stalls, and is neither killed nor told",
+        file.display()
+    );
+    let cure = format!(
+        "find {} -name memory.oom_control -exec sh -c 'echo 0 >\"$0\"' {{}} \\; # and take it out of whatever sets it at boot",
+        quoted(file.parent()?)
+    );
+    Some(match doctor.node.settings.memory().need_the_controller() {
+        true => fault(cause, cure),
+        false => advice(cause, cure),
+    })
 }
 
 fn limits(doctor: &Doctor) -> Result<Verdict> {

@@ -31,7 +31,7 @@ use cpusetctl_node::health::Health;
 use cpusetctl_pbs::{Flavor, ServerNode};
 use cpusetctl_place::Mode;
 use cpusetctl_settings as settings;
-use cpusetctl_settings::{File, NodeResources, review};
+use cpusetctl_settings::{File, review};
 
 use crate::{reconcile::inspect, setup};
 
@@ -128,7 +128,7 @@ impl Doctor<'_> {
         if let Some(verdict) = remarks.unwrap_or_default().into_iter().next() {
             return Ok(verdict);
         }
-        if self.flavor == Flavor::Torque && settings.node_resources != NodeResources::Server {
+        if self.flavor == Flavor::Torque && settings.reports_size() {
             return advice("node_resources has no effect under Torque", "remove it");
         }
         if !self.node.mom.behaviour().grants_slots && settings.mode != Mode::Observe {
@@ -212,6 +212,8 @@ impl Doctor<'_> {
                 hardware::numbering(&machine, &map, mode),
             ));
         }
+        let smt = hardware::smt(&machine, &map, self.node.settings.states_slots);
+        checks.extend(smt.map(|verdict| Check::of("SMT", verdict)));
         let threads = reserved::threads_without_cores(self.node.settings, &machine, map.kind);
         checks.extend(threads.map(|advice| Check::of("threads", advice)));
         Ok(checks)

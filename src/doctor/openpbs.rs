@@ -12,7 +12,7 @@ use cpusetctl_moms::{
     programs::Programs,
 };
 use cpusetctl_pbs::{ServerNode, conf, same_host, short_name, why_no_job_fits};
-use cpusetctl_settings::{NodeResources, Settings};
+use cpusetctl_settings::Settings;
 
 use crate::{
     doctor::{Check, Verdict, advice, fault, fine, skipped},
@@ -88,7 +88,11 @@ fn vnode(node: &PbsNode, deadline: Deadline) -> Result<Verdict> {
         Ok(Some(natural)) if natural.vnode.eq_ignore_ascii_case(&name) => {
             fine(format!("the node's report goes on {name}"))
         }
-        Ok(Some(natural)) => (if reports_size(node) { fault } else { advice })(
+        Ok(Some(natural)) => (if node.settings.reports_size() {
+            fault
+        } else {
+            advice
+        })(
             format!(
                 "the mom calls itself {name} and the server calls it {}, so the node can send no report",
                 natural.vnode
@@ -102,10 +106,6 @@ fn vnode(node: &PbsNode, deadline: Deadline) -> Result<Verdict> {
         Ok(None) => skipped("the server has no vnode for this host"),
         Err(_) => skipped("the server can't be asked"),
     }
-}
-
-fn reports_size(node: &PbsNode) -> bool {
-    node.settings.node_resources != NodeResources::Server
 }
 
 /// Checks that the scheduler can send the host a job, and still can after the mom's next start.
@@ -131,12 +131,13 @@ fn vnode_states(node: &PbsNode, deadline: Deadline) -> Result<Verdict> {
         node.settings.path.display()
     );
     if let Some(cause) = why_no_job_fits(&Vec::from_iter(&listed)) {
-        let cure = match reports_size(node) {
+        let cure = match node.settings.reports_size() {
             true => "wait two minutes for the node's report, or send pbs_mom a SIGHUP",
             false => &report_them,
         };
         fault(format!("this node can take no job: {cause}"), cure)
-    } else if !parts.is_empty() && !reports_size(node) && nothing_else_makes_vnodes(node) {
+    } else if !parts.is_empty() && !node.settings.reports_size() && nothing_else_makes_vnodes(node)
+    {
         fault(
             format!("nothing reports {parts} any more, so they turn Stale at the mom's next start"),
             report_them,
@@ -170,7 +171,6 @@ fn preemption(node: &PbsNode, deadline: Deadline) -> Result<Verdict> {
     const HARM: &str = "the scheduler gives a suspended job's memory to the job that preempts it, and the kernel can then kill either";
     const KEEP: &str = "have a suspended job keep its memory, with qmgr -c 'set server restrict_res_to_release_on_suspend = ncpus'";
     let settings = node.settings;
-    let queues = settings.queues.iter().map(|(_, queue)| queue);
     let keeps_from_swap = |it: &Settings| it.limit_memory && !it.allow_swap;
     match node.mom.server(deadline).lends_memory_of_suspended_jobs() {
         Err(_) => skipped("the server can't be asked"),
@@ -179,7 +179,7 @@ fn preemption(node: &PbsNode, deadline: Deadline) -> Result<Verdict> {
             format!("{HARM}, since this node has no swap"),
             format!("add swap, or {KEEP}"),
         ),
-        Ok(true) if queues.chain([settings]).all(keeps_from_swap) => advice(
+        Ok(true) if settings.of_each_queue().all(keeps_from_swap) => advice(
             format!("{HARM}, since limited jobs may not swap"),
             format!("set allow_swap = true, or {KEEP}"),
         ),

@@ -19,6 +19,10 @@ pub fn check(node: &PbsNode, here: &ServerNode, deadline: Deadline) -> Result<Ve
     match Access::of(&attributes, &here.name)? {
         Access::Operator => fine("root may read jobs and publish layouts"),
         _ if node.settings.publishes() => Err(access::not_an_operator(&here.name)),
+        _ if node.settings.publishes_once_confining() => advice(
+            "once the mode is no longer observe, these settings need root to publish layouts",
+            access::operator_command(&here.name),
+        ),
         _ if others_publish(&server) => advice(
             "other nodes publish layouts, so a job that starts here and includes one of them is requeued",
             access::operator_command(&here.name),

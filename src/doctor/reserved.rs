@@ -46,13 +46,8 @@ pub fn threads_without_cores(
     machine: &Machine,
     kind: SlotKind,
 ) -> Option<Result<Verdict>> {
-    let mut all = settings
-        .queues
-        .iter()
-        .map(|(_, queue)| queue)
-        .chain([settings]);
-    let has_threads = machine.cores().count() < machine.threads.len();
-    let is_idle = has_threads
+    let mut all = settings.of_each_queue();
+    let is_idle = machine.has_smt()
         && kind != SlotKind::Core
         && all.any(|it| it.threads_per_core == ThreadsPerCore::One);
     is_idle.then(|| {

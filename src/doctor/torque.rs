@@ -14,7 +14,7 @@ use cpusetctl_linux::sys::{
 };
 use cpusetctl_moms::{
     PbsNode,
-    mom_config::{directive, directives, switch},
+    mom_config::{directive, directives},
     programs::{Programs, quoted},
     torque::{
         restrictions::check_restrictions,
@@ -79,7 +79,15 @@ fn plan(node: &PbsNode) -> Result<Option<setup::Plan>> {
     }
     let can_list = std::fs::read_dir(node.mom.home().private()).is_ok();
     can_list
-        .then(|| setup::wire(node.mom.home(), &Programs::find()?, &node.settings.path))
+        // `own_memory_limits` checks the lines on memory, whose absence is no fault.
+        .then(|| {
+            setup::wire(
+                node.mom.home(),
+                &Programs::find()?,
+                &node.settings.path,
+                false,
+            )
+        })
         .transpose()
 }
 
@@ -158,37 +166,38 @@ fn daemon(node: &PbsNode) -> Result<Verdict> {
 }
 
 fn own_memory_limits(node: &PbsNode) -> Result<Verdict> {
-    if !node.settings.limit_memory {
-        return fine("limit_memory is off");
-    }
     let path = node.mom.home().private().join("config");
     let Ok(config) = files::read(&path).map(Option::unwrap_or_default) else {
         return skipped("only root can read the mom's config");
     };
-    let mut missing = vec!["$ignmem", "$ignvmem"];
-    missing.retain(|name| switch(&config, name) != Some(true));
-    if missing.is_empty() {
-        // `momctl` can't show these two settings. So we know that they are in force only if the
-        // config is older than the running mom.
-        let daemons: Vec<_> = node.mom.home().running_daemons().collect();
-        return match daemons.iter().all(|&pid| started_after_change(pid, &path)) {
-            true => fine("its config has $ignmem and $ignvmem, so it sets none"),
-            false => skipped(format!(
-                "its config has $ignmem and $ignvmem, but is newer than pbs_mom, which can't be asked for them; if they are new, {RESTART}"
-            )),
+    let has_our_lines = mom_config::has_our_lines_to_ignore_memory(&config);
+    if !setup::replaces_moms_limits(node) {
+        return match has_our_lines {
+            true => advice(
+                "setup has switched them off, but cpusetctl no longer limits memory either",
+                setup_command(node),
+            ),
+            false => fine("they stay, since cpusetctl limits no memory here"),
         };
     }
-    advice(
-        format!(
-            "without {}, the mom's own limits on each process act first: malloc fails, and the owner isn't told why",
-            missing.join(" and ")
-        ),
-        format!(
-            "put {} true at the top of {}, and {RESTART}",
-            missing.join(" true and "),
-            path.display()
-        ),
-    )
+    if !mom_config::lines_to_ignore_memory(&config).is_empty() {
+        return advice(
+            "without $ignmem and $ignvmem, the mom's own limits on each process act first: malloc fails, and the owner isn't told why",
+            format!(
+                "{} # which adds them unless only some queues have limit_memory",
+                setup_command(node)
+            ),
+        );
+    }
+    // `momctl` can't show these two settings. So we know that they are in force only if `setup` has
+    // had the mom read them, or if the config is older than the running mom.
+    let mut daemons = node.mom.home().running_daemons();
+    match has_our_lines || daemons.all(|pid| started_after_change(pid, &path)) {
+        true => fine("its config has $ignmem and $ignvmem, so it sets none"),
+        false => skipped(format!(
+            "its config has $ignmem and $ignvmem, but is newer than pbs_mom, which can't be asked for them; if they are new, {RESTART}"
+        )),
+    }
 }
 
 /// Whether the process began after the last change to the file at `path`. If `path` is a link, a

@@ -10,10 +10,11 @@ use cpusetctl_linux::{
 use cpusetctl_node::{
     Grant, LocalJob, Mom, Node,
     health::{self, Health},
+    history::forecast::MomsUsage,
     start::JobRequest,
     store::Record,
 };
-use cpusetctl_pbs::{Host, Job, JobId, Server, ServerNode, parse_duration};
+use cpusetctl_pbs::{Host, Job, JobId, Server, ServerNode, parse_duration, parse_size};
 use cpusetctl_settings::Settings;
 
 use crate::mom_config;
@@ -107,12 +108,25 @@ impl<'a> PbsNode<'a> {
         ))
     }
 
-    /// Converts the mom's `resources_used.walltime` to real seconds. Both moms multiply the real
-    /// time by `$wallmult`, which a site can set on its faster or slower nodes.
+    /// Converts the mom's `resources_used.walltime` to real seconds.
     pub fn real_walltime(&self, used: &str) -> Option<f64> {
+        self.real_seconds(used, "$wallmult")
+    }
+
+    /// Reads the mom's `resources_used.cput` and `resources_used.mem`.
+    pub fn moms_usage(&self, cput: &str, mem: &str) -> MomsUsage {
+        MomsUsage {
+            cpu_seconds: self.real_seconds(cput, "$cputmult"),
+            memory: parse_size(mem).ok(),
+        }
+    }
+
+    /// Both moms multiply the real time by a `factor` in their config, which a site can set on its
+    /// faster or slower nodes.
+    fn real_seconds(&self, used: &str, factor: &str) -> Option<f64> {
         let seconds = parse_duration(used)?;
         let config = mom_config::read(self.mom.home());
-        let factor = mom_config::directive(&config, "$wallmult")
+        let factor = mom_config::directive(&config, factor)
             .and_then(|value| mom_config::first_word(value).parse().ok());
         Some(seconds / factor.filter(|&factor: &f64| factor > 0.0).unwrap_or(1.0))
     }

@@ -11,7 +11,6 @@ use cpusetctl_linux::{
 };
 use cpusetctl_node::{LocalJob, store::Record};
 use cpusetctl_pbs::{Answer, Job, JobId};
-use cpusetctl_place as placement;
 
 use crate::{PbsNode, described};
 
@@ -28,9 +27,8 @@ pub fn let_pass(node: &PbsNode, id: &JobId, record: &Record, deadline: Deadline)
     locked.issue_ticket(record)
 }
 
-/// Records the slots of a job that `let_pass` has let pass, and logs the layout that exact mode
-/// would have given the job.
-pub fn observe(node: &PbsNode, seen: &LocalJob, job: &Job, deadline: Deadline) -> Result<()> {
+/// Records the slots of a job that `let_pass` has let pass.
+pub fn record_slots(node: &PbsNode, seen: &LocalJob, job: &Job, deadline: Deadline) -> Result<()> {
     let host = job.exec_host.host(&node.host)?;
     let machine = machine::this_machine()?;
     let map = node.slot_map(&machine, false)?;
@@ -40,18 +38,8 @@ pub fn observe(node: &PbsNode, seen: &LocalJob, job: &Job, deadline: Deadline) -
     if let Some(same_run) = &seen.record {
         record.run.began = same_run.run.began;
     }
-    node.change(seen, deadline, |locked| locked.write_record(&record))?;
-
-    let grant = node.mom.grant(node, job, host, deadline)?;
-    let placed = placement::place(&machine, &map, grant.policy, &grant.request, &[]);
-    let layout = placed
-        .map_err(|refusal| refusal.explain(&host.name, &machine, &map))?
-        .layout;
-    syslog::info(&format!(
-        "job {}: observed for {} on slots {}: exact mode would give it cpus {} mems {}",
-        job.id, job.user, host.slots, layout.cpus, layout.mems
-    ));
-    Ok(())
+    node.change(seen, deadline, |locked| locked.write_record(&record))
+        .map(drop)
 }
 
 /// Lists the mom's jobs that need a ticket, and have neither a ticket nor a record.

@@ -15,9 +15,8 @@ use crate::{
 
 /// Whether the node or any queue has `max_processes`.
 pub fn is_set_for_any_queue(settings: &Settings) -> bool {
-    let of_queues = settings.queues.iter().map(|(_, queue)| queue);
-    of_queues
-        .chain([settings])
+    settings
+        .of_each_queue()
         .any(|it| it.max_processes.is_some())
 }
 

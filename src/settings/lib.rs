@@ -158,11 +158,22 @@ impl Settings {
         }
     }
 
+    /// The settings of each queue that has a section, and then those of all other queues.
+    pub fn of_each_queue(&self) -> impl Iterator<Item = &Self> + Clone {
+        self.queues.iter().map(|(_, queue)| queue).chain([self])
+    }
+
+    /// Whether the node tells an OpenPBS server how large it is.
+    pub fn reports_size(&self) -> bool {
+        self.node_resources != NodeResources::Server
+    }
+
     /// Turns `hide_gpus` and `limit_memory` on if any queue has them on. The result says what the node
     /// has to be ready for, whichever queue the next job comes from.
     pub fn for_any_queue(mut self) -> Self {
         self.hide_gpus = self.may_hide_gpus();
-        self.limit_memory |= self.queues.iter().any(|(_, queue)| queue.limit_memory);
+        let limits_any = self.of_each_queue().any(|queue| queue.limit_memory);
+        self.limit_memory = limits_any;
         self
     }
 
@@ -177,7 +188,7 @@ impl Settings {
 
     /// Whether `hide_gpus` is on for the node or for any queue.
     pub fn may_hide_gpus(&self) -> bool {
-        self.hide_gpus || self.queues.iter().any(|(_, queue)| queue.hide_gpus)
+        self.of_each_queue().any(|queue| queue.hide_gpus)
     }
 
     pub fn reserves_cpus(&self) -> bool {
@@ -206,7 +217,7 @@ impl Settings {
     /// threads, `ncpus=16` counts cores and `ncpus=32` counts threads. A node that reports its own
     /// size has no `ncpus` to go by.
     pub fn slots_for(&self, machine: &Machine, ncpus: Option<usize>) -> SlotKind {
-        let is_open = !self.states_slots && self.node_resources == NodeResources::Server;
+        let is_open = !self.states_slots && !self.reports_size();
         let Some(ncpus) = ncpus.filter(|_| is_open) else {
             return self.slots;
         };
@@ -262,7 +273,12 @@ impl Settings {
     /// Whether each job's layout is written to the server. By default it is written only if
     /// `exec_host` might not tell the job's CPUs.
     pub fn publishes(&self) -> bool {
-        self.mode != Mode::Observe && self.publish.unwrap_or(self.deviation().is_some())
+        self.mode != Mode::Observe && self.publishes_once_confining()
+    }
+
+    /// Like `publishes`, but for observe mode it tells what will hold once that mode is left.
+    pub fn publishes_once_confining(&self) -> bool {
+        self.publish.unwrap_or(self.deviation().is_some())
     }
 
     /// The deadline for a start that begins now. Any other step that changes a job has the same limit.

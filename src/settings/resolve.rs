@@ -14,7 +14,7 @@ use cpusetctl_place::{Mode, ThreadsPerCore};
 use serde::Serialize;
 
 use super::{
-    NodeResources, PUBLISH_CURE, Settings,
+    PUBLISH_CURE, Settings,
     file::{Entry, Fault, File, Scope, Section},
 };
 
@@ -73,8 +73,8 @@ impl File<'_> {
         let entries = self.entries_for_host(host, faults);
         let mut settings = apply(Settings::default(), &entries);
         // This is decided before any queue's section applies, since all queues share the node's slots.
-        settings.reserves_whole_cores = settings.threads_per_core == ThreadsPerCore::One
-            || settings.node_resources != NodeResources::Server;
+        settings.reserves_whole_cores =
+            settings.threads_per_core == ThreadsPerCore::One || settings.reports_size();
         if let Some(cause) = settings.why_publishing_is_needed()
             && let Some((_, entry)) = entries.iter().rfind(|(_, entry)| entry.key == "publish")
         {

@@ -1,5 +1,6 @@
 //! `cpusetctl history`
 
+mod harm;
 mod one_job;
 mod period;
 mod places;
@@ -45,6 +46,9 @@ pub struct Args {
     /// What each row is
     #[arg(long, default_value = "job", ignore_case = true)]
     by: By,
+    /// The jobs of observe mode that would have been shrunk, refused or killed
+    #[arg(long, conflicts_with = "by")]
+    harm: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -99,7 +103,13 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     };
     let mut history = History::default();
     let mut looked = match args.files.is_empty() {
-        true => places::read(&call.settings_or_defaults().0, &filter, &mut history)?,
+        true => {
+            let settings = call.settings_or_defaults().0;
+            if args.harm {
+                harm::add_running(&settings, &filter, &mut history)?;
+            }
+            places::read(&settings, &filter, &mut history)?
+        }
         false => {
             places::read_files(&args.files, &filter, &mut history).map(|()| Looked::default())?
         }
@@ -110,11 +120,14 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
         looked.notes = history.notes;
     }
 
-    if args.json {
+    if args.json && args.harm {
+        harm::print(history.runs, true)?;
+    } else if args.json {
         print_json(history.runs, &history.damage, looked)?;
     } else {
         let is_empty = history.runs.is_empty();
         match args.by {
+            _ if args.harm => harm::print(history.runs, false)?,
             _ if looked.no_history && looked.notes.is_empty() => output::print(NO_HISTORY)?,
             _ if is_empty => output::print("no such runs\n")?,
             By::Job if filter.job.is_some() => one_job::print(history.runs)?,
@@ -125,7 +138,9 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             By::Group => tables::by_key("GROUP", Key::group, history.runs)?,
         }
         if looked.only_own
-            && (is_empty && looked.notes.is_empty() || !matches!(args.by, By::Job | By::Host))
+            && (args.harm
+                || is_empty && looked.notes.is_empty()
+                || !matches!(args.by, By::Job | By::Host))
         {
             output::print("note: this node shows you only your own runs\n")?;
         }

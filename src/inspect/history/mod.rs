@@ -2,6 +2,7 @@
 
 mod accounting;
 pub mod from_qstat;
+pub mod harm;
 pub mod join;
 pub mod packed;
 mod phases;

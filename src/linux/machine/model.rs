@@ -86,6 +86,11 @@ impl Machine {
         cores.map(|core| core.iter().map(|thread| thread.cpu).collect())
     }
 
+    /// Whether any core has several hardware threads.
+    pub fn has_smt(&self) -> bool {
+        self.threads.iter().any(|thread| thread.core != thread.cpu)
+    }
+
     /// The NUMA nodes that jobs may use, without those of GPU memory.
     pub fn ordinary_nodes(&self) -> impl Iterator<Item = &MemoryNode> {
         self.nodes.iter().filter(|node| node.usable && !node.is_gpu)

@@ -78,6 +78,8 @@ pub struct Inherited {
     pub group: Option<String>,
     pub pvmem: Option<String>,
     pub walltime: Option<String>,
+    pub cput: Option<String>,
+    pub mem: Option<String>,
     pub exit_status: Option<i32>,
 }
 
@@ -100,6 +102,8 @@ pub fn start_clean() -> Inherited {
         pvmem: variable("CPUSETCTL_PVMEM"),
         hook_sets_sizes: variable("CPUSETCTL_HOOK_SETS_SIZES").is_some(),
         walltime: variable("CPUSETCTL_WALLTIME"),
+        cput: variable("CPUSETCTL_CPUT"),
+        mem: variable("CPUSETCTL_MEM"),
         exit_status: variable("CPUSETCTL_EXIT_STATUS").and_then(|status| status.parse().ok()),
         hook_hides_environment: variable("CPUSETCTL_HOOK_HIDES_ENVIRONMENT").is_some(),
         is_checkpointed: variable("CPUSETCTL_CHECKPOINTED").is_some(),

@@ -13,7 +13,10 @@ use cpusetctl_linux::{
 use cpusetctl_node::{
     RunId,
     health::{self, Health},
-    history::measure::MomsAccount,
+    history::{
+        forecast::{self, Forecast},
+        measure::MomsAccount,
+    },
     start::{JobRequest, Move, NO_PUBLISHING, Origin},
     stop::{self, Cleanup, EndNotice, Outcome, Stop},
     store::{Description, Record},
@@ -158,6 +161,26 @@ impl JobEvent<'_> {
             "job {id}: observed for {user} on {:.200}: not confined",
             self.vnodes.exec_vnode
         ));
+    }
+
+    /// Adds an observed job to the history, with what the other modes would have done to it. Such a
+    /// job has no record here, so all of that is worked out at its end.
+    pub fn end_observed(&self, moms_account: &MomsAccount) -> Result<()> {
+        let node = self.node;
+        if !node.settings.history || node.get(self.id)?.run != RunId::Absent {
+            return Ok(());
+        }
+        let mut record = Record::new(self.user, None, &node.host, process::uptime());
+        record.run.was_already_running = true;
+        let forecast = self.prepare_request().and_then(|request| {
+            (record.run.uid, record.run.description) = (Some(request.uid), request.description);
+            Forecast::of(node, &request.grant, &node.host)
+        });
+        record.run.forecast = Some(match forecast {
+            Ok((forecast, _)) => forecast,
+            Err(error) => Forecast::refused(&error),
+        });
+        forecast::add_to_history(node, self.id, record, moms_account)
     }
 
     /// Puts the job's part on this node into the terms of the node's crate.

@@ -80,7 +80,7 @@ pub fn of_host(server: &Server, host: &str) -> Result<Vec<ServerNode>> {
 /// The vnodes that the settings have this host report, which are none by default.
 fn wanted(node: &PbsNode, name: &str) -> Result<Vec<Vnode>> {
     let settings = node.settings;
-    if settings.node_resources == NodeResources::Server {
+    if !settings.reports_size() {
         return Ok(Vec::new());
     }
     let mut machine = machine::this_machine()?;

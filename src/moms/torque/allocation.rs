@@ -10,7 +10,9 @@ use cpusetctl_linux::{
     sets::{Gpus, Mems},
     sys::{Deadline, files, syslog},
 };
-use cpusetctl_node::{Basis, Grant, GrantedGpus, Node, store::Record};
+use cpusetctl_node::{
+    Basis, Grant, GrantedGpus, Node, history::forecast::Shortfall, store::Record,
+};
 use cpusetctl_pbs::{
     Answer, Host, Job, JobId, MomHome, ServerNode,
     asked::{self, Way},
@@ -228,22 +230,39 @@ fn numa_nodes_of(id: &JobId, gpus: &Gpus, node: &Node) -> Mems {
     inventory.nodes_of(gpus)
 }
 
-/// Returns a line for the job's output if the job was granted fewer CPUs than it asked for.
-/// `record` is the record on the job's first node.
-pub fn shortfall(node: &PbsNode, allocation: &Allocation, record: &Record) -> Option<String> {
+/// Finds out whether the job was granted fewer CPUs than it asked for. This runs on the job's first
+/// node, where the job has `threads` CPUs. An exclusive job is taken to have as many on each host.
+pub fn shortfall(
+    node: &PbsNode,
+    allocation: &Allocation,
+    threads: usize,
+    is_exclusive: bool,
+) -> Option<Shortfall> {
     let (job, asked) = (&allocation.job, allocation.job.asked.as_ref()?.cpus);
     let mut granted = job.exec_host.total_slots();
     if asked > granted && allocation.source == Source::Pbsnodes {
         granted = granted.max(slots_in_node_file(node.mom.home(), &job.id).unwrap_or(0));
     }
-    let on_whole_nodes = record.placement.layout.cpus.len() * job.exec_host.0.len();
-    if asked <= granted || record.placement.exclusive && asked <= on_whole_nodes {
-        return None;
-    }
+    let has_enough = asked <= granted || is_exclusive && asked <= threads * job.exec_host.0.len();
+    (!has_enough).then_some(Shortfall { asked, granted })
+}
+
+/// Returns a line for the job's output if the job was granted fewer CPUs than it asked for.
+/// `record` is the record on the job's first node.
+pub fn tell_of_shortfall(
+    node: &PbsNode,
+    allocation: &Allocation,
+    record: &Record,
+) -> Option<String> {
+    let (threads, is_exclusive) = (
+        record.placement.layout.cpus.len(),
+        record.placement.exclusive,
+    );
+    let Shortfall { asked, granted } = shortfall(node, allocation, threads, is_exclusive)?;
     let request = asked::request_that_works(asked, count_units(node)?);
     Some(format!(
         "cpusetctl: job {} asked for {asked} CPUs, but was granted {granted} and is confined to that. To get {asked}, submit it with: {request}",
-        job.id
+        allocation.job.id
     ))
 }
 

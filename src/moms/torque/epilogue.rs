@@ -154,12 +154,9 @@ impl Epilogue<'_> {
     /// status, which is not the script's.
     fn account(&self) -> MomsAccount {
         let is_first_node = self.session.is_some();
-        let [used, asked] = [self.resources_used, self.resources_asked].map(|resources| {
-            let mut parts = resources.split(',');
-            parts
-                .find_map(|part| part.strip_prefix("walltime="))
-                .unwrap_or("")
-        });
+        let [used, asked] =
+            [self.resources_used, self.resources_asked].map(|list| value_in(list, "walltime"));
+        let [cput, mem] = ["cput", "mem"].map(|name| value_in(self.resources_used, name));
         let ending =
             |status| ending::of_status(status, Flavor::Torque, ending::is_at_walltime(used, asked));
         MomsAccount {
@@ -170,7 +167,15 @@ impl Epilogue<'_> {
                 .exit_status
                 .filter(|_| is_first_node)
                 .map(|status| (status, ending(status))),
+            used: self.node.moms_usage(cput, mem),
             group: Some(self.group.into()).filter(|_| !self.group.is_empty()),
         }
     }
+}
+
+/// The value of one resource in a list such as `cput=00:00:01,mem=1024kb`. Empty if the list lacks it.
+fn value_in<'a>(resources: &'a str, name: &str) -> &'a str {
+    let mut parts = resources.split(',');
+    let value = parts.find_map(|part| part.strip_prefix(name)?.strip_prefix('='));
+    value.unwrap_or("")
 }

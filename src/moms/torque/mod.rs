@@ -4,7 +4,7 @@
 pub mod allocation;
 pub mod epilogue;
 mod job_files;
-mod own_cgroups;
+pub mod own_cgroups;
 pub mod prologue;
 pub mod publish;
 pub mod restrictions;

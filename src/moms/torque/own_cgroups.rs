@@ -5,7 +5,7 @@ use std::fs;
 
 use cpusetctl_linux::{cgroup::Controller, sys::process::Identity};
 use cpusetctl_node::store::{Cache, Store};
-use cpusetctl_pbs::MomHome;
+use cpusetctl_pbs::{MomHome, Server};
 
 /// Whether the running mom manages `controller`. The answer is cached for as long as the same
 /// daemon runs.
@@ -27,4 +27,16 @@ pub fn include(mom: &MomHome, controller: Controller) -> bool {
     let controllers: Vec<_> = Controller::ALL.into_iter().filter(is_named).collect();
     store.remember(Cache::MomsControllers, &(daemon, &controllers));
     controllers.contains(&controller)
+}
+
+/// Whether the Torque that is installed on this host is known to have neither cpusets nor cgroups.
+/// Both daemons contain the options that Torque was configured with, for their `--about`.
+pub fn is_built_without_any(server: &Server) -> bool {
+    let read = |daemon| fs::read(server.client_path(daemon)?).ok();
+    let Some(program) = ["pbs_mom", "pbs_server"].into_iter().find_map(read) else {
+        return false;
+    };
+    let has = |text: &str| memchr::memmem::find(&program, text.as_bytes()).is_some();
+    let options = ["cpuset", "cgroups", "numa-support", "geometry-requests"];
+    has("onfigure:   %s") && !options.iter().any(|name| has(&format!("--enable-{name}")))
 }

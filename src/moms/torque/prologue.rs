@@ -16,6 +16,7 @@ use cpusetctl_linux::{
     text,
 };
 use cpusetctl_node::{
+    history::forecast::Forecast,
     start::{JobRequest, Origin},
     stop::{self, Cleanup, Stop},
     store::{Description, Record},
@@ -50,14 +51,7 @@ impl Prologue<'_> {
     /// something.
     pub fn run(&self) -> Result<Option<String>> {
         if self.node.settings.mode == Mode::Observe {
-            // In observe mode the job runs whatever is wrong.
-            if let Err(error) = self.observe() {
-                syslog::warning(&format!(
-                    "job {}: observed: exact mode would refuse it: {}",
-                    self.id,
-                    text::message(&error)
-                ));
-            }
+            self.observe();
             return Ok(None);
         }
         let leader = self.calling_fork();
@@ -102,12 +96,38 @@ impl Prologue<'_> {
             .start(request, Origin::Mom { leader }, &publish, self.deadline)?;
         Ok(record
             .filter(|_| is_first_node)
-            .and_then(|record| allocation::shortfall(self.node, allocation, &record)))
+            .and_then(|record| allocation::tell_of_shortfall(self.node, allocation, &record)))
     }
 
-    /// Lets the job run unconfined, and logs what exact mode would have done. An error is what would
-    /// have failed the start in exact mode.
-    fn observe(&self) -> Result<()> {
+    /// Lets the job run unconfined whatever is wrong, and notes in its record what exact mode would
+    /// have done.
+    fn observe(&self) {
+        let (node, id) = (self.node, self.id);
+        let forecast = self.let_run().unwrap_or_else(|error| {
+            let message = text::message(&error);
+            syslog::warning(&format!(
+                "job {id}: observed: exact mode would refuse it: {message}"
+            ));
+            Forecast::refused(&error)
+        });
+        let note = |record: &mut Record| {
+            let description = &mut record.run.description;
+            let own = self.description(0);
+            (description.name, description.request) = (own.name, own.request);
+            record.run.forecast = Some(forecast);
+        };
+        let deadline = self.deadline.at_most(node.settings.client_timeout);
+        let noted = node
+            .get(id)
+            .and_then(|job| node.change(&job, deadline, |locked| locked.amend_record(note)));
+        if let Err(error) = noted {
+            syslog::warning(&format!("job {id}: {error:#}"));
+        }
+    }
+
+    /// Gives an observed job its ticket and its record. An error is what would have failed the start
+    /// in exact mode.
+    fn let_run(&self) -> Result<Forecast> {
         let (node, id, settings) = (self.node, self.id, self.node.settings);
         stop::end_earlier_run(node, id, Deadline::after(settings.kill_timeout))?;
 
@@ -128,7 +148,8 @@ impl Prologue<'_> {
             uid: record.run.uid,
             ..allocation.job.clone()
         };
-        let observed = passed.and_then(|()| unconfined::observe(node, &seen, &job, self.deadline));
+        let recorded =
+            passed.and_then(|()| unconfined::record_slots(node, &seen, &job, self.deadline));
 
         // The first node still has to publish. The job's sisters may confine the job, and an earlier
         // run can have left its layout in the comment.
@@ -137,7 +158,19 @@ impl Prologue<'_> {
             record.run.host = host.name.clone();
             publish::publish(&node.mom.server(self.deadline), &allocation, &record)?;
         }
-        observed.and_then(|()| node.hierarchy().map(drop))
+        recorded?;
+
+        let grant = allocation::grant(&job, host, node);
+        let (mut forecast, layout) = Forecast::of(node, &grant, &host.name)?;
+        syslog::info(&format!(
+            "job {id}: observed for {} on slots {}: exact mode would give it {layout}",
+            job.user, host.slots
+        ));
+        if let Some(threads) = forecast.threads.filter(|_| self.is_first_node(host)) {
+            forecast.shortfall =
+                allocation::shortfall(node, &allocation, threads, grant.request.exclusive);
+        }
+        Ok(forecast)
     }
 
     /// Withdraws the ticket of an earlier run of the job. Torque takes a killed prologue for a
@@ -180,10 +213,8 @@ impl Prologue<'_> {
             Some(uid) => uid,
             None => self.deadline.retry(|| self.uid())?,
         };
-        let resources = without_neednodes(self.resources);
-        let description =
-            Description::new(self.name, self.queue, &resources, grant.stated_memory())
-                .on_hosts(&host.name, job.all_hosts());
+        let description = self.description(grant.stated_memory());
+        let description = description.on_hosts(&host.name, job.all_hosts());
         Ok(JobRequest {
             id: self.id.clone(),
             user: self.user.to_owned(),
@@ -192,6 +223,11 @@ impl Prologue<'_> {
             description,
             grant,
         })
+    }
+
+    fn description(&self, memory: u64) -> Description {
+        let resources = without_neednodes(self.resources);
+        Description::new(self.name, self.queue, &resources, memory)
     }
 
     fn uid(&self) -> Result<u32> {

@@ -10,7 +10,6 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
 use cpusetctl_linux::{sets::Gpus, text};
-use cpusetctl_settings::NodeResources;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -99,9 +98,7 @@ impl Node<'_> {
 
     fn needs_surveys(&self) -> bool {
         let settings = self.settings;
-        settings.may_hide_gpus()
-            || settings.gpu_usage
-            || settings.node_resources != NodeResources::Server
+        settings.may_hide_gpus() || settings.gpu_usage || settings.reports_size()
     }
 
     fn cached_survey(&self, cards: &Cards) -> Option<Cached> {

@@ -2,7 +2,10 @@
 
 use compact_str::CompactString;
 
-use super::{self as history, Ending, Line};
+use super::{
+    self as history, Ending, Line,
+    forecast::{Forecast, MomsUsage},
+};
 use crate::{
     LocalJob, Node,
     cgroup::{Limits, Usage},
@@ -19,6 +22,7 @@ pub struct MomsAccount {
     /// The job's exit status, and what it means under this mom. Only that host has it too.
     pub exit: Option<(i32, Ending)>,
     pub group: Option<CompactString>,
+    pub used: MomsUsage,
 }
 
 /// The run's line, with its figures up to now. `usage` is what the caller has just read.
@@ -59,6 +63,13 @@ pub fn line(node: &Node, job: &LocalJob, usage: Usage, mom: &MomsAccount) -> Lin
         ..Line::default()
     };
     describe(&mut run, job, limits);
+    let forecast = record.and_then(|record| record.run.forecast.clone());
+    run.forecast = forecast.map(|at_start| {
+        Box::new(Forecast {
+            used: mom.used,
+            ..at_start
+        })
+    });
     set_times(&mut run, record, mom.walltime, process::now(), uptime);
     if let Some(usage) = record.and_then(|record| record.gpu_usage) {
         usage.describe(&mut run, false);

@@ -1,6 +1,7 @@
 //! The node's history: one line for each run of a job that has ended here.
 
 pub mod file;
+pub mod forecast;
 pub mod measure;
 pub mod readers;
 pub mod share;
@@ -9,6 +10,8 @@ pub(crate) mod writer;
 use compact_str::CompactString;
 use cpusetctl_linux::sets::{Cpus, Gpus, Mems, Slots};
 use serde::{Deserialize, Serialize};
+
+use self::forecast::Forecast;
 
 /// Lines outlive upgrades. So a new field needs a default, and any other change needs a new version.
 pub const VERSION: u32 = 1;
@@ -91,6 +94,8 @@ pub struct Line {
     /// The most memory that the GPUs were seen to hold together.
     pub gpu_memory_peak: Option<u64>,
     pub gpu_joules: Option<f64>,
+    /// Only for a run that was started in observe mode.
+    pub forecast: Option<Box<Forecast>>,
     /// The line is from the server's accounting log. Only such a line uses the fields below.
     #[serde(default)]
     pub from_server: bool,

@@ -7,7 +7,7 @@ use cpusetctl_linux::{
 };
 use cpusetctl_settings::{DefaultMemory, MemoryRules};
 
-use crate::{Share, cgroup::MemoryLimit, machine::Machine};
+use crate::{Grant, Share, cgroup::MemoryLimit, machine::Machine};
 
 /// The smallest limit that we set. A smaller limit can kill a job's shell before it runs anything.
 pub const FLOOR: u64 = 32 << 20;
@@ -27,6 +27,25 @@ pub fn for_all_jobs(machine: &Machine, rules: MemoryRules) -> Result<u64> {
         ));
     }
     Ok(left)
+}
+
+/// The limit of a new run, if the settings limit memory. The limit is the job's share, or the
+/// settings' default if the job has asked for no memory. The node has `all_cpus` CPUs for jobs.
+pub(crate) fn for_new_run(
+    grant: &Grant,
+    rules: MemoryRules,
+    capacity: u64,
+    all_cpus: usize,
+    host: &str,
+) -> Result<Option<MemoryLimit>> {
+    if !rules.limits {
+        return Ok(None);
+    }
+    let share = grant.share.as_ref().map_err(|unknown| unknown.explain())?;
+    let has_whole_node = grant.request.exclusive && !grant.holds_no_cpus;
+    let cpus = (!has_whole_node).then_some(grant.request.slots.len());
+    let requested = of_request(*share, rules.may_swap, capacity, host)?;
+    Ok(requested.or_else(|| by_default(rules, capacity, cpus, all_cpus)))
 }
 
 /// The limit for a job that has asked for `share`, or `None` if the job has asked for no memory.

@@ -107,7 +107,13 @@ pub fn plan_start(snapshot: &Snapshot, request: &JobRequest, purpose: &Purpose) 
         return Ok(Plan::Abandon);
     }
     let memory_limit = match purpose {
-        Purpose::NewRun { .. } => limit_for_new_run(snapshot, request)?,
+        Purpose::NewRun { .. } => limit::for_new_run(
+            &request.grant,
+            snapshot.controllers.rules,
+            snapshot.capacity,
+            snapshot.map.usable_units(&snapshot.machine).count(),
+            &request.host,
+        )?,
         Purpose::SameRun { .. } => limit_for_same_run(snapshot, request, purpose),
     };
     // A failure to place the job is not reported yet, since reaping a neighbour may make room.
@@ -208,25 +214,6 @@ fn limit_for_same_run(
     let of_share = |&share| limit::of_request(share, may_swap, snapshot.capacity, &request.host);
     let resized = share.and_then(|share| of_share(share).ok()?);
     Some(resized.unwrap_or(so_far))
-}
-
-/// The memory limit of a new run, if the settings limit memory. The limit is the job's share, or
-/// the settings' default if the job has asked for no memory.
-fn limit_for_new_run(snapshot: &Snapshot, request: &JobRequest) -> Result<Option<MemoryLimit>> {
-    let (grant, capacity, rules) = (
-        &request.grant,
-        snapshot.capacity,
-        snapshot.controllers.rules,
-    );
-    if !rules.limits {
-        return Ok(None);
-    }
-    let share = grant.share.as_ref().map_err(|unknown| unknown.explain())?;
-    let all_cpus = snapshot.map.usable_units(&snapshot.machine).count();
-    let has_whole_node = grant.request.exclusive && !grant.holds_no_cpus;
-    let cpus = (!has_whole_node).then_some(grant.request.slots.len());
-    let requested = limit::of_request(*share, rules.may_swap, capacity, &request.host)?;
-    Ok(requested.or_else(|| limit::by_default(rules, capacity, cpus, all_cpus)))
 }
 
 /// Places the job once for each set of GPUs in `choices`. Returns the set whose GPUs come nearest

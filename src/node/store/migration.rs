@@ -70,6 +70,7 @@ pub(super) fn record_of_version_1(text: &str) -> Option<Record> {
         State::Active
     };
     let run = Run {
+        forecast: None,
         user: old.user,
         uid: old.uid,
         host: old.host,

@@ -10,6 +10,7 @@ use super::{Description, migration};
 use crate::{
     cgroup::{Controller, Limits, MemoryLimit},
     gpus::usage::GpuUsage,
+    history::forecast::Forecast,
     machine::gpu::Gpu,
     sys::process::Identity,
 };
@@ -62,6 +63,8 @@ pub struct Run {
     /// The most processes and threads that the job may have here. `None` if we have set no limit.
     pub max_processes: Option<u32>,
     pub description: Description,
+    /// Only for a run that was started in observe mode.
+    pub forecast: Option<Forecast>,
 }
 
 /// What the job has been given. A resume, a resize or a move replaces it.
@@ -207,7 +210,7 @@ impl Record {
     pub(crate) fn for_other_users(&self) -> Self {
         let mut public = self.clone();
         public.run.user.clear();
-        public.run.uid = None;
+        (public.run.uid, public.run.forecast) = (None, None);
         public.run.description = Description::default();
         public.placement.memory_limit = None;
         public.placement.layout.memory.clear();

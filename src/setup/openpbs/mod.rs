@@ -2,6 +2,7 @@
 //! only root there may manage hooks. The server sends the hook to every mom.
 
 pub mod rivals;
+mod scheduler;
 mod stock_settings;
 
 use std::{collections::BTreeSet, path::Path};
@@ -22,7 +23,9 @@ use cpusetctl_moms::{
 };
 use cpusetctl_pbs::{MomHome, Server, ServerNode, conf, host_usage, same_host};
 use cpusetctl_settings as settings;
-use cpusetctl_settings::{NodeResources, Settings};
+use cpusetctl_settings::Settings;
+
+use crate::setup::Change;
 
 const SCRIPT: &str = include_str!("../../../hooks/openpbs/hook.py");
 const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_postsuspend,execjob_preresume,\
@@ -55,6 +58,7 @@ struct Step {
 pub struct Done {
     /// The commands that were run, or would be, as an admin would type them.
     pub commands: Vec<String>,
+    pub changes: Vec<Change>,
     pub notes: Vec<String>,
     /// Why some of the work is not done.
     pub unfinished: Option<anyhow::Error>,
@@ -70,10 +74,7 @@ pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
     rivals::check_configs(home).context("nothing was changed")?;
     let rivals = stock_hook::enabled(home)?;
     stock_jobs::check_understood(mom.settings).context("nothing was changed")?;
-    let same_settings = match rivals.is_empty() {
-        true => Vec::new(),
-        false => stock_settings::translate_all(&rivals, &typed_hosts(&server)?),
-    };
+    let same_settings = settings_like(&rivals, &server)?;
     if takes_over {
         rivals::check_vnodes_outlive_take_over(&rivals, mom.settings)
             .context("nothing was changed")?;
@@ -95,12 +96,26 @@ pub fn set_up(mom: &OpenPbs, takes_over: bool, dry_run: bool) -> Result<Done> {
         true => run(&server, home, &steps, dry_run)?,
         false => take_over(mom, &server, &rivals, steps, dry_run)?,
     };
+    if mom.settings.may_hide_gpus() {
+        done.changes.extend(scheduler::count_gpus(home, dry_run)?);
+    }
     done.notes.extend(same_settings);
     done.notes.push(format!(
         "The server sends the hook to every mom. Each needs {}; one without it confines nothing.",
         programs.main.display()
     ));
     Ok(done)
+}
+
+/// Returns the lines of a settings file that means the same as the configs of these stock hooks.
+pub fn settings_like(
+    rivals: &[(String, serde_json::Value)],
+    server: &Server,
+) -> Result<Vec<String>> {
+    Ok(match rivals.is_empty() {
+        true => Vec::new(),
+        false => stock_settings::translate_all(rivals, &typed_hosts(server)?),
+    })
 }
 
 /// The name and the `vntype` of each host that has one.
@@ -275,7 +290,7 @@ fn wire(server: &Server, programs: &Programs, mom: &OpenPbs) -> Result<Vec<Step>
     let mut steps = Vec::new();
     // `unwire` leaves these, because sites and their own hooks use the same names. The server would
     // make the first two from a node's report, but as resources that no job uses up.
-    let reports_size = settings.node_resources != NodeResources::Server;
+    let reports_size = settings.reports_size();
     // These are floats, because a `long` that a sister unsets at the job's end becomes 0 on the server.
     let [busy, filled] = gpu_figures::RESOURCES;
     let common = [

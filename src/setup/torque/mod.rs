@@ -4,9 +4,11 @@
 mod config;
 mod daemon;
 pub mod mom_config;
+mod server;
 mod site;
 mod steps;
 pub mod support;
+pub mod unit;
 
 use std::{
     collections::BTreeSet,
@@ -31,11 +33,14 @@ pub use self::{
     steps::{Done, set_up, undo},
 };
 use cpusetctl_linux::{
+    cgroup::Controller,
     problem::ErrorKind,
     sys::{files, privilege},
 };
 use cpusetctl_moms::torque::wiring::{HEALTH_NAME, SITE, STARTER_LINK, WIRED, is_hook};
+use cpusetctl_node::Node;
 use cpusetctl_pbs::MomHome;
+use cpusetctl_place::Mode;
 use cpusetctl_settings as settings;
 
 use crate::setup::{Change, Entry};
@@ -65,8 +70,21 @@ pub struct Plan {
     pub lines: Vec<String>,
 }
 
+/// Whether the mom's own memory limits have to go, because ours replace them. They stay if only
+/// some queues have `limit_memory`, since the other queues' jobs would then have no limit at all.
+pub fn replaces_moms_limits(node: &Node) -> bool {
+    node.settings.limit_memory
+        && node.settings.mode != Mode::Observe
+        && node.mom.other_manager(Controller::Memory).is_none()
+}
+
 /// Plans the changes that wire the mom. A mom that is wired already needs none.
-pub fn wire(mom: &MomHome, programs: &Programs, settings_path: &Path) -> Result<Plan> {
+pub fn wire(
+    mom: &MomHome,
+    programs: &Programs,
+    settings_path: &Path,
+    replaces_moms_limits: bool,
+) -> Result<Plan> {
     let (private, site) = (mom.private(), mom.path.join(SITE));
     let mut command = quoted(&programs.main);
     let is_default = settings_path == Path::new(settings::DEFAULT_PATH);
@@ -138,7 +156,10 @@ pub fn wire(mom: &MomHome, programs: &Programs, settings_path: &Path) -> Result<
         Change::to(health.clone(), Entry::file(script, 0o755))?
             .map(|change| change.noted("runs cpusetctl health")),
     );
-    let lines = config_lines(site_config, &starter, &health, &command)?;
+    let mut lines = config_lines(site_config, &starter, &health, &command)?;
+    if replaces_moms_limits {
+        lines.extend(mom_config::lines_to_ignore_memory(site_config));
+    }
 
     let registry = [
         Change::to(WIRED.into(), Entry::Directory)?,

@@ -1,6 +1,6 @@
 //! Adds our lines to the text of Torque's `mom_priv/config`, and takes them out again. Pure.
 
-use cpusetctl_moms::mom_config::{directive, directives, split};
+use cpusetctl_moms::mom_config::{directive, directives, split, switch};
 
 /// pbs_mom reads a longer line as two.
 pub const MAX_LINE: usize = 117;
@@ -15,6 +15,26 @@ const WAS_ABSENT: &str = " (new file)";
 const WAS_UNENDED: &str = " (newline added)";
 /// Put in front of a site's line that one of our lines replaces.
 const DISABLED: &str = "#cpusetctl# ";
+
+/// The switches that keep the mom from setting memory limits of its own.
+const IGNORE_MEMORY: [&str; 2] = ["$ignmem", "$ignvmem"];
+/// Ends each line of ours whose value doesn't name cpusetctl.
+const MARK: &str = "# cpusetctl";
+
+/// Returns the lines that `config` needs so that the mom leaves memory limits to us. Without them
+/// the mom's limits on each process act first: `malloc` fails, and the job's owner isn't told why.
+pub fn lines_to_ignore_memory(config: &str) -> Vec<String> {
+    let missing = IGNORE_MEMORY
+        .iter()
+        .filter(|name| switch(config, name) != Some(true));
+    missing.map(|name| format!("{name} true {MARK}")).collect()
+}
+
+/// Whether `setup` has put any of those lines into `config`.
+pub fn has_our_lines_to_ignore_memory(config: &str) -> bool {
+    let mut lines = config.lines();
+    lines.any(|line| IGNORE_MEMORY.contains(&split(line).0) && line.contains(MARK))
+}
 
 /// Whether `config` has that line, and no later line overrules it.
 pub fn is_in_force(config: &str, line: &str) -> bool {
@@ -39,7 +59,7 @@ pub fn check_interval(config: &str) -> String {
     // The mom heeds `jobend` in any such line, not only in the last.
     let wants_end = directives(config, "$node_check_interval").any(|line| line.contains("jobend"));
     let at_end = if wants_end { ",jobend" } else { "" };
-    format!("$node_check_interval {reports},jobstart{at_end} # cpusetctl")
+    format!("$node_check_interval {reports},jobstart{at_end} {MARK}")
 }
 
 /// Returns the config `site` with the lines `ours` at its end. The site's own lines for the same
@@ -80,8 +100,8 @@ pub fn unwire(config: &str) -> Option<String> {
     for line in config.split_inclusive('\n') {
         let is_ours = || {
             let (key, value) = split(line);
-            value.contains("cpusetctl")
-                || key == "$node_check_interval" && line.contains("# cpusetctl")
+            let can_be_marked = key == "$node_check_interval" || IGNORE_MEMORY.contains(&key);
+            value.contains("cpusetctl") || can_be_marked && line.contains(MARK)
         };
         let is_at_top = std::mem::replace(&mut follows_top_header, line.trim_end() == TOP_HEADER);
         if follows_top_header || is_at_top && is_ours() {
@@ -152,6 +172,18 @@ mod tests {
     fn a_config_with_all_our_lines_at_its_end_is_undone_too() {
         let wired = format!("$a 1\n{HEADER}\n{}\n", ours().join("\n"));
         assert_eq!(unwire(&wired).as_deref(), Some("$a 1\n"));
+    }
+
+    #[test]
+    fn the_moms_memory_limits_are_switched_off_and_on_again() {
+        for (site, added) in [("", 2), ("$ignmem false\n", 2), ("$IgnMem yes\n", 1)] {
+            let lines = lines_to_ignore_memory(site);
+            let config = wire(Some(site), &lines);
+            assert_eq!(lines.len(), added, "{site}");
+            assert!(lines_to_ignore_memory(&config).is_empty(), "{config}");
+            assert!(has_our_lines_to_ignore_memory(&config));
+            assert_eq!(unwire(&config).as_deref(), Some(site));
+        }
     }
 
     #[test]

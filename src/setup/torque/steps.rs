@@ -13,19 +13,21 @@ use cpusetctl_moms::{
     torque::{restrictions::check_restrictions, wiring::RESTART},
     unconfined,
 };
-use cpusetctl_pbs::{MomHome, access};
+use cpusetctl_pbs::MomHome;
 use cpusetctl_place::Mode;
 
 use super::{
     Daemon,
     daemon::{Pins, finish_reload},
-    support,
+    server, support, unit,
 };
 use crate::setup::{Change, parent};
 
 /// What `setup` has done, or would do.
 pub struct Done {
     pub changes: Vec<Change>,
+    /// The commands for `qmgr -c`.
+    pub commands: Vec<String>,
     pub notes: Vec<String>,
     /// There is work besides the changes to files: the mom has to read its config, or running jobs
     /// need their tickets.
@@ -36,13 +38,20 @@ pub struct Done {
 
 /// Wires the mom. The starter refuses a task whose job has no ticket, so the order matters:
 ///
-/// 1. The hooks, which give each new job its ticket.
-/// 2. Tickets for the jobs that are running already.
-/// 3. The config, which brings in the starter.
+/// 1. The server's entry for the node and the mom's unit, which the first job already needs.
+/// 2. The hooks, which give each new job its ticket.
+/// 3. Tickets for the jobs that are running already.
+/// 4. The config, which brings in the starter.
 pub fn set_up(node: &PbsNode, dry_run: bool) -> Result<Done> {
     prepare(node.mom.home(), dry_run)?;
     let programs = Programs::find()?;
-    let plan = super::wire(node.mom.home(), &programs, &node.settings.path)?;
+    let replaces_limits = super::replaces_moms_limits(node);
+    let plan = super::wire(
+        node.mom.home(),
+        &programs,
+        &node.settings.path,
+        replaces_limits,
+    )?;
     let checked = programs
         .check()
         .and_then(|()| support::check_boards(node.mom.home()))
@@ -62,7 +71,13 @@ pub fn set_up(node: &PbsNode, dry_run: bool) -> Result<Done> {
         Err(error) if dry_run => (Default::default(), Some(error.context("setup would stop"))),
         checked => (checked.context("nothing was changed")?, None),
     };
+    let (on_server, on_unit) = match is_about_to_confine(node) {
+        true => (server::wire(node), unit::wire(node)?),
+        false => Default::default(),
+    };
     if !dry_run {
+        on_server.apply(node)?;
+        unit::apply(node, &on_unit)?;
         plan.hooks.iter().try_for_each(Change::apply)?;
     }
     let (running, mut notes) = (unconfined::ticketless(node)?, Vec::new());
@@ -88,16 +103,11 @@ pub fn set_up(node: &PbsNode, dry_run: bool) -> Result<Done> {
             text::message(&error).replace("\n  ", "; ")
         )
     }));
-    if node.settings.publishes() {
-        let command = access::operator_command(&node.host);
-        notes.push(format!(
-            "To publish layouts, this node's root has to be a server operator. If doctor says that it isn't, run on the server: {command}"
-        ));
-        notes.push("Do the same for every node that can share a job with this one.".to_owned());
-    }
+    notes.extend(on_server.notes);
     Ok(Done {
         has_other_work: !reloads.is_empty() || !running.is_empty(),
-        changes: plan.hooks.into_iter().chain(plan.config).collect(),
+        changes: itertools::chain!(on_unit, plan.hooks, plan.config).collect(),
+        commands: on_server.commands,
         notes,
         unfinished,
     })
@@ -142,15 +152,16 @@ pub fn undo(node: &PbsNode, dry_run: bool) -> Result<Done> {
         plan.config.iter().try_for_each(Change::apply)?;
         unfinished = unfinished.or_else(|| reload(&reloads, false, &mut notes).err());
     }
-    let hooks = if unfinished.is_none() {
-        plan.hooks
-    } else {
-        Vec::new()
+    let (hooks, on_unit, mut on_server) = match unfinished {
+        None => (plan.hooks, unit::unwire(node)?, server::unwire(node)?),
+        Some(_) => Default::default(),
     };
-    hooks
-        .iter()
-        .filter(|_| !dry_run)
-        .try_for_each(Change::apply)?;
+    if !dry_run && unfinished.is_none() {
+        hooks.iter().try_for_each(Change::apply)?;
+        unit::apply(node, &on_unit)?;
+        on_server.apply_undo(node)?;
+    }
+    notes.extend(on_server.notes);
     if unfinished.is_none() && node.all()?.iter().any(|job| job.cgroup.is_some()) {
         notes.push(
             "Running jobs keep their cpusets, but their new tasks are not confined. Once they have ended, remove those with cpusetctl reconcile, or by a reboot."
@@ -159,7 +170,8 @@ pub fn undo(node: &PbsNode, dry_run: bool) -> Result<Done> {
     }
     Ok(Done {
         has_other_work: false,
-        changes: plan.config.into_iter().chain(hooks).collect(),
+        changes: itertools::chain!(plan.config, hooks, on_unit).collect(),
+        commands: on_server.commands,
         notes,
         unfinished,
     })
@@ -179,10 +191,15 @@ fn prepare(mom: &MomHome, dry_run: bool) -> Result<()> {
     if dry_run { Ok(()) } else { finish_reload(mom) }
 }
 
+/// False in observe mode, and in a node's image. An image is set up in a chroot, which has no
+/// cgroups and no running mom.
+fn is_about_to_confine(node: &PbsNode) -> bool {
+    node.settings.mode != Mode::Observe && node.mom.home().running_daemons().next().is_some()
+}
+
 /// Refuses a node on which starts would fail.
 fn check_node(node: &PbsNode, programs: &Programs) -> Result<()> {
-    // A node's image is set up in a chroot, which has no cgroups and no running mom.
-    if node.settings.mode == Mode::Observe || node.mom.home().running_daemons().next().is_none() {
+    if !is_about_to_confine(node) {
         return Ok(());
     }
     node.hierarchy()?;

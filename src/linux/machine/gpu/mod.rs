@@ -119,6 +119,12 @@ pub struct Inventory {
 }
 
 impl Inventory {
+    /// The `gpus` setting can name a PCI address that has no GPU, and this leaves those out.
+    pub fn count_with_driver(&self) -> usize {
+        let gpus = self.gpus.values();
+        gpus.filter(|gpu| !gpu.devices.is_empty()).count()
+    }
+
     /// Each card as one GPU, under its own number.
     pub fn of_whole(cards: Cards) -> Self {
         let gpus = cards.by_number.into_iter();

@@ -46,7 +46,7 @@ impl Hook<'_> {
     }
 
     /// Only the mom of the job's first node counts its walltime, and knows its exit status.
-    fn account(&self, is_on_first_node: bool) -> MomsAccount {
+    pub(super) fn account(&self, is_on_first_node: bool) -> MomsAccount {
         let (walltime, status) = match is_on_first_node {
             true => (self.walltime, self.exit_status),
             false => (None, None),
@@ -55,6 +55,7 @@ impl Hook<'_> {
             walltime: walltime.and_then(|used| self.node.real_walltime(used)),
             exit: status.map(|status| (status, ending::of_status(status, Flavor::OpenPbs, false))),
             group: self.group.map(Into::into),
+            used: self.node.moms_usage(self.cput, self.mem),
         }
     }
 

@@ -14,6 +14,7 @@ use cpusetctl_linux::{
     text,
 };
 use cpusetctl_pbs::{Answer, Job, JobId, ServerNode, exec_vnode::Vnodes, report::Tail};
+use cpusetctl_place::Mode;
 use cpusetctl_settings::Settings;
 
 use crate::PbsNode;
@@ -56,6 +57,9 @@ pub struct Hook<'a> {
     pub vnodes: Vnodes,
     /// The job's `resources_used.walltime`, at its end.
     pub walltime: Option<&'a str>,
+    /// The job's `resources_used.cput` and `resources_used.mem` on this host, at its epilogue.
+    pub cput: &'a str,
+    pub mem: &'a str,
     /// The job's `Exit_status`, at its end. The hooks of 1.0.1 and 1.1.0 don't pass it.
     pub exit_status: Option<i32>,
     /// The process to attach.
@@ -170,6 +174,12 @@ impl Hook<'_> {
             queue: self.queue,
             deadline,
         };
+        if self.event == Event::Epilogue
+            && self.node.settings.mode == Mode::Observe
+            && let Err(error) = event.end_observed(&self.account(event.is_on_first_node()))
+        {
+            syslog::warning(&format!("job {id}: {error:#}"));
+        }
         let record = match self.event {
             Event::Begin => event.begin(),
             Event::Launch => event.attach(self.pid, false),
