@@ -16,6 +16,7 @@ pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
 FIRST_RELEASE = CHECKOUT / "target/first-release/target/package"
 EVENTS = "start task rerun suspend resume end step_clock outgrow_limit lose_state break_clients replug_cpu"
+EVENTS += " check_health observe bind_rank fork_too_much"
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ pub mod variables;
 use std::{env, ffi::OsString};
 
 /// The caller's environment variables, in their order.
-pub struct Environment(Vec<(OsString, OsString)>);
+pub struct Environment(pub Vec<(OsString, OsString)>);
 
 impl Environment {
     pub fn of_this_process() -> Self {

@@ -103,8 +103,8 @@ pub fn most_hosts(resources: &str) -> usize {
     nodes.fold(procs, |sum, (count, _)| sum.saturating_add(count))
 }
 
-/// `name` ends with its `=`.
-fn value_in<'a>(resources: &'a str, name: &str) -> &'a str {
+/// The value of one resource in a list such as `nodes=2,mem=1gb`, or nothing. `name` ends with its `=`.
+pub fn value_in<'a>(resources: &'a str, name: &str) -> &'a str {
     let mut parts = resources.split(',');
     parts.find_map(|part| part.strip_prefix(name)).unwrap_or("")
 }

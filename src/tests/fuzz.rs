@@ -5,22 +5,41 @@
 use cpusetctl_inspect::{
     audit::{Scope, room, usage},
     history::{
-        join,
+        from_qstat, harm, join,
         read::{Filter, History},
         sums::{Key, Sums},
         totals,
     },
     saved::Saved,
 };
-use cpusetctl_linux::{sets::Cpus, ticket};
+use cpusetctl_linux::{machine::gpu::Survey, sets::Cpus, ticket};
 use cpusetctl_node::store::Record;
-use cpusetctl_pbs::{ExecHost, JobId, comment, exec_vnode, json, parse_size, report::Report, xml};
+use cpusetctl_pbs::{
+    Attributes, ExecHost, JobId, asked, comment, exec_vnode, json,
+    more_memory::{MoreMemory, SameMemory},
+    parse_size,
+    report::{self, Report},
+    xml,
+};
 use cpusetctl_settings as settings;
 use fastrand::Rng;
 
-use crate::setup::torque::mom_config;
+use crate::{
+    bind::{Environment, rank},
+    setup::{
+        openpbs::{scheduler, stock_settings},
+        torque::mom_config,
+    },
+};
 
-const SAMPLES: [&str; 32] = [
+const SAMPLES: [&str; 39] = [
+    r#"{"id":"1.s","host":"n","ended":9,"walltime":8,"forecast":{"refusal":"no","shortfall":{"asked":4,"granted":1},"threads":1,"memory_limit":5,"used":{"cpu_seconds":30,"memory":9}}}"#,
+    r#"{"cgroup_prefix":"pbs","use_hyperthreads":"host in: n1,n[2-3]","exclude_hosts":["a*"],"vnode_per_numa_node":true,"cgroup":{"cpuset":{"enabled":true,"exclude_cpus":[0,"2-3"],"mem_fences":true},"memory":{"enabled":true,"default":"256MB","reserve_amount":"1GB"},"memsw":{"enabled":"vntype in: a"}}}"#,
+    "00000000:3B:00.0, GPU-a, Enabled, [N/A], 12, 81920, 70.5\nGPU 0: H (UUID: GPU-a)\n  MIG 1g.5gb Device 0: (UUID: MIG-b)\n<mig_device><index>0</index><gpu_instance_id>1</gpu_instance_id><compute_instance_id>0</compute_instance_id><total>5 MiB</total>",
+    "MPI_LOCALRANKID=1\nMPI_LOCALNRANKS=4\nLOCAL_RANK=1\nLOCAL_WORLD_SIZE=4\nPMI_RANK=9",
+    "Job_Id=1.s\njob_state=F\nexec_host=n/0*2\nexec_vnode=(n:ncpus=2)\nsubstate=91\nobittime=Sat Mar  2 08:30:05 2024\nresources_used.walltime=00:00:09",
+    "select=2:ncpus=2:mem=1gb+1:vmem=2gb\nnodes=2:ppn=4,pmem=1gb,procs=3",
+    "resources: \"ncpus, mem\"\n",
     r#"'{"n1":{"ended":9,"walltime":8,"cpus":"0-1","ending":"crashed","gpus":"0","gpu_samples":2,"gpu_joules":7.5},"n2":{"ended":9}}'"#,
     r#"{"id":"1.s","host":"n","ended":9,"walltime":8,"exit_status":7,"io_stall_seconds":1,"gpus":"0-1","gpu_uuids":["GPU-a"],"gpu_samples":2,"gpu_utilization":0.5}"#,
     "limit_memory = true\n[node.\"n[1-3]*\"]\nreserved_cores = 2\n[node.n1]\nmode = 'align'\n[queue.q]\ndefault_memory = '1gb'\n",
@@ -100,6 +119,70 @@ fn damaged(random: &mut Rng) -> String {
 }
 
 fn feed(text: &str) {
+    feed_names_and_records(text);
+    feed_requests(text);
+    feed_other_programs_words(text);
+    feed_saved_output(text);
+}
+
+/// What a job's owner can write: a request, and the variables of a rank.
+fn feed_requests(text: &str) {
+    for request in text.lines() {
+        let more = MoreMemory {
+            bytes: 1 << 30,
+            asked: 1 << 20,
+            is_out_of_swap: false,
+            cpus_here: 2,
+            host_count: 2,
+        };
+        let same = SameMemory {
+            bytes: 1 << 30,
+            is_stated: false,
+            cpus_before: 4,
+            cpus_after: 1,
+        };
+        drop((more.flag(request), same.flag(request)));
+        let _ = (
+            asked::cpus_in_resources(request),
+            asked::most_hosts(request),
+        );
+    }
+    let pairs = text.lines().filter_map(|line| line.split_once('='));
+    let variables = pairs.map(|(name, value)| (name.into(), value.into()));
+    if let Ok(rank) = rank::find((None, None), &Environment(variables.collect())) {
+        assert!(rank.number < rank.count);
+    }
+}
+
+/// What `nvidia-smi` and `qstat` print, and the configs of OpenPBS's scheduler and stock hook.
+fn feed_other_programs_words(text: &str) {
+    let mut survey = Survey::default();
+    survey.add_gpus(text);
+    survey.add_instances("0000:3b:00.0", text, text);
+    assert!(
+        !survey
+            .partitions
+            .uuids
+            .values()
+            .any(|id| id.contains([' ', ',']))
+    );
+
+    let mut job = Attributes::default();
+    for (name, value) in text.lines().filter_map(|line| line.split_once('=')) {
+        drop(job.insert(name, value));
+    }
+    drop((from_qstat::lines(job), report::from_varattr(text)));
+
+    let amended = scheduler::with_ngpus(text.as_bytes());
+    assert_eq!(scheduler::with_ngpus(&amended), amended);
+    if let Ok(config) = serde_json::from_str(text) {
+        let typed = [("n1".to_owned(), "a".to_owned())];
+        let lines = stock_settings::translate_all(&[("pbs_cgroups".to_owned(), config)], &typed);
+        assert!(!lines.iter().any(|line| line.contains(char::is_control)));
+    }
+}
+
+fn feed_names_and_records(text: &str) {
     if let Ok(cpus) = text.parse::<Cpus>() {
         assert_eq!(cpus.to_string().parse(), Ok(cpus));
     }
@@ -173,13 +256,16 @@ fn feed(text: &str) {
         run_count: 1,
     };
     assert!(vnodes.chunks().unwrap_or_default().len() <= text.len());
+}
 
+fn feed_saved_output(text: &str) {
     let mut history = History::default();
     history
         .read("input", text.as_bytes(), &Filter::default())
         .unwrap();
     history.finish(&Filter::default());
     let lines: Vec<_> = history.runs.into_batches().flatten().collect();
+    lines.iter().for_each(|line| drop(harm::of(line)));
     let mut summaries = lines
         .iter()
         .flat_map(|run| cpusetctl_moms::summary::lines(run, None, Default::default()));

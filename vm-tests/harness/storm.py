@@ -10,12 +10,15 @@ from pathlib import Path
 
 from . import gpus
 from .guest import USER, Result, wait_for
-from .node import Node, record_path
+from .job import STATUS
+from .node import Node, Placement, record_path
 from .storm_promises import Promises
 from .storm_server import HOME, SCRIPTS, Server, StormJob, numbers
 
 STARTER = "/usr/libexec/cpusetctl/cpusetctl-starter"
 PROGRAMS = "usr/bin/cpusetctl usr/libexec/cpusetctl"
+# These settings are drawn anew whenever the settings are written.
+SWITCHES = "gpu_usage", "cuda_uuids", "allow_swap", "remove_leftovers", "show_other_users"
 BROKEN_CLIENTS = "exit 111", "exit 153", "exit 0", "echo '<Data><Job>'; exit", "kill -SEGV $$", "exec sleep 9"
 
 
@@ -83,6 +86,10 @@ class Storm:
                 self.lose_state: 2 * running,
                 self.break_clients: 1 * free,
                 self.replug_cpu: 1,
+                self.check_health: 2,
+                self.observe: 2 * free,
+                self.bind_rank: 2 * running,
+                self.fork_too_much: 1 * any(job.max_processes for job in self.server.running()),
             }
         return {event: weight for event, weight in weights.items() if weight}
 
@@ -124,6 +131,33 @@ class Storm:
         assert self.in_job(job, "exec busybox dd if=/dev/zero of=/dev/null bs=64M count=1").status != 0, job
         told = self.stop(job, may_be_killed=False).stdout
         assert told.startswith(f"cpusetctl: job {job.id}: the kernel killed"), (job, told)
+
+    def fork_too_much(self) -> None:
+        job = self.random.choice([job for job in self.server.running() if job.max_processes])
+        forks = f"for each in $(busybox seq {job.max_processes}); do busybox sleep 1000 & done; exit 0"
+        assert self.in_job(job, forks).status != 0, job
+        told = self.stop(job, may_be_killed=False).stdout
+        assert f"cpusetctl: job {job.id}: " in told and str(job.max_processes) in told, (job, told)
+
+    def bind_rank(self) -> None:
+        job = self.any_running()
+        rank = self.in_job(job, f"exec cpusetctl bind --rank 0 --of {len(job.cpus)} {STATUS}")
+        cpus = numbers(Placement.of_status(rank.stdout).cpus)
+        assert len(cpus) == 1 and cpus <= job.cpus, (job, rank)
+
+    def observe(self) -> None:
+        """Runs a whole job in observe mode, beside the confined jobs."""
+        job = self.new_job(self.new_id(), self.free_slots())
+        self.configure(mode="observe")
+        self.server.update(job)
+        self.call(self.prologue(job))
+        assert self.node.record(job.id)["forecast"]["threads"] == len(job.slots), job
+        self.stop(job)
+        self.configure()
+
+    def check_health(self) -> None:
+        """This also samples the jobs' memory and GPUs."""
+        self.guest.run("exec cpusetctl health", check=False)
 
     def lose_state(self) -> None:
         job = self.any_running()
@@ -189,13 +223,19 @@ class Storm:
 
     def configure(self, **settings: str | int | bool) -> None:
         settings |= {"publish": True, "pbs_home": HOME, "pbs_bin": f"{HOME}/bin"}
-        self.node.configure(**settings, **{"hide_gpus": True} if self.is_upgraded else {})
+        if self.is_upgraded:
+            settings |= {"hide_gpus": True, "history_dir": f"{HOME}/share"}
+            settings |= {name: self.random.random() < 0.5 for name in SWITCHES}
+        self.node.configure(**settings)
 
     def place(self, job: StormJob) -> None:
         mode, limits = self.random.choice(["exact", "align"]), self.is_upgraded and self.random.random() < 0.8
         job.is_limited, job.hides_gpus = limits and bool(job.megabytes), self.is_upgraded
         job.is_from_earlier_release = not self.is_upgraded
-        self.configure(mode=mode, **{"limit_memory": True} if limits else {})
+        job.max_processes = 30 if self.is_upgraded and self.random.random() < 0.5 else None
+        settings: dict[str, str | int | bool] = {"limit_memory": True} if limits else {}
+        settings |= {"max_processes": job.max_processes} if job.max_processes else {}
+        self.configure(mode=mode, **settings)
         self.server.update(job)
 
         self.call(self.prologue(job))

@@ -42,6 +42,7 @@ class Promises:
                     continue
                 paths = dict(line.split(":")[1:] for line in lines.splitlines())
                 needed = ["cpuset", *["memory"] * job.is_limited, *["devices"] * job.hides_gpus]
+                needed += ["pids"] * bool(job.max_processes)
                 is_inside = all(paths.get(name, paths.get("", "")).endswith(f"/{job.id}") for name in needed)
                 if not is_inside or numbers(self.node.placement(pid).cpus) != job.cpus:
                     yield f"task {pid} of {job} is in {paths}"

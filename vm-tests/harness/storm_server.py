@@ -23,6 +23,7 @@ class StormJob:
     # Whether the job must have a memory limit and hidden GPUs, given the settings at its start.
     is_limited: bool = False
     hides_gpus: bool = False
+    max_processes: int | None = None
     is_from_earlier_release: bool = False
     is_suspended: bool = False
     cpus: set[int] = field(default_factory=set)
@@ -34,7 +35,7 @@ class Server:
         self.guest = guest
         self.jobs: dict[str, StormJob] = {}
         links = "; ".join(f"ln -s /vm/storm-client bin/{name}" for name in ("qstat", "qalter", "pbsnodes"))
-        guest.run(f"mkdir -p {SCRIPTS}; cd {HOME}; mkdir bin jobs comments; {links}")
+        guest.run(f"mkdir -p {SCRIPTS}; cd {HOME}; mkdir bin jobs comments share; {links}")
         self._list_jobs()
 
     def running(self) -> list[StormJob]:

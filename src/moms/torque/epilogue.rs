@@ -17,7 +17,7 @@ use cpusetctl_node::{
     history::measure::MomsAccount,
     stop::{self, Cleanup, EndNotice, Outcome, Stop},
 };
-use cpusetctl_pbs::{Answer, Flavor, JobId, comment, ending};
+use cpusetctl_pbs::{Answer, Flavor, JobId, asked::value_in, comment, ending};
 
 use crate::{
     PbsNode, mom_config,
@@ -155,8 +155,8 @@ impl Epilogue<'_> {
     fn account(&self) -> MomsAccount {
         let is_first_node = self.session.is_some();
         let [used, asked] =
-            [self.resources_used, self.resources_asked].map(|list| value_in(list, "walltime"));
-        let [cput, mem] = ["cput", "mem"].map(|name| value_in(self.resources_used, name));
+            [self.resources_used, self.resources_asked].map(|list| value_in(list, "walltime="));
+        let [cput, mem] = ["cput=", "mem="].map(|name| value_in(self.resources_used, name));
         let ending =
             |status| ending::of_status(status, Flavor::Torque, ending::is_at_walltime(used, asked));
         MomsAccount {
@@ -171,11 +171,4 @@ impl Epilogue<'_> {
             group: Some(self.group.into()).filter(|_| !self.group.is_empty()),
         }
     }
-}
-
-/// The value of one resource in a list such as `cput=00:00:01,mem=1024kb`. Empty if the list lacks it.
-fn value_in<'a>(resources: &'a str, name: &str) -> &'a str {
-    let mut parts = resources.split(',');
-    let value = parts.find_map(|part| part.strip_prefix(name)?.strip_prefix('='));
-    value.unwrap_or("")
 }

@@ -2,8 +2,8 @@
 //! only root there may manage hooks. The server sends the hook to every mom.
 
 pub mod rivals;
-mod scheduler;
-mod stock_settings;
+pub mod scheduler;
+pub mod stock_settings;
 
 use std::{collections::BTreeSet, path::Path};
 

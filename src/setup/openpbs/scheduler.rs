@@ -42,7 +42,7 @@ pub fn count_gpus(home: &MomHome, dry_run: bool) -> Result<Option<Change>> {
 }
 
 /// Adds `ngpus` to a line such as `resources: "ncpus, mem, host"`.
-fn with_ngpus(config: &[u8]) -> Vec<u8> {
+pub fn with_ngpus(config: &[u8]) -> Vec<u8> {
     let amended = |line: &[u8]| {
         let (key, value) = str::from_utf8(line).ok()?.split_once(':')?;
         let (before, rest) = value

@@ -68,7 +68,7 @@ impl Survey {
     }
 
     /// Reads the answer to `QUERY`. A figure that a GPU lacks is a text such as `[N/A]`.
-    fn add_gpus(&mut self, table: &str) {
+    pub fn add_gpus(&mut self, table: &str) {
         for line in table.lines() {
             let fields = Vec::from_iter(line.split(',').map(str::trim));
             if let [address, id, mode, busy, used, total, watts] = fields[..]
@@ -91,7 +91,7 @@ impl Survey {
     /// Adds the instances of one GPU. Its `xml` gives each instance's ids and index. `list` has a
     /// line `GPU 0: … (UUID: GPU-…)` for each GPU, and below it `MIG 1g.5gb Device 0: (UUID: MIG-…)`
     /// for the instance with each index.
-    fn add_instances(&mut self, address: &str, xml: &str, list: &str) {
+    pub fn add_instances(&mut self, address: &str, xml: &str, list: &str) {
         let parent = self
             .partitions
             .uuids
