@@ -131,7 +131,7 @@ def test_the_manuals_play_converges_and_the_sites_prologue_keeps_running(bare_cl
     own = "#!/bin/sh\necho the site has run\n"
     guest.write(f"{cluster.first.mom_priv}/prologue", own, mode=0o755)
     guest.run("mkdir -p /vm/play")
-    play = re.search(r"```yaml\n(.*?)```", (CHECKOUT / "docs/fleet.md").read_text(), re.DOTALL)[1]
+    play = re.search(r"```yaml\n(.*?)```", (CHECKOUT / "docs/install.md").read_text(), re.DOTALL)[1]
     inventory = "[nodes]\ntg036 ansible_connection=local ansible_python_interpreter=/usr/bin/python3\n"
     for name, text in {"play.yml": play, "hosts": inventory, "prologue": own}.items():
         guest.write(f"/vm/play/{name}", text)

@@ -202,7 +202,7 @@ def test_the_remote_shell_that_names_the_job_keeps_threaded_ranks_out_of_a_newer
     cluster, guest, launch, mpi
 ):
     [profile] = re.findall(r"```sh\n(if .*?)```", MANUAL, re.DOTALL)
-    [shell] = re.findall(r"```sh\n(#!.*?)```", (CHECKOUT / "docs/ssh.md").read_text(), re.DOTALL)
+    [shell] = re.findall(r"```sh\n(#!.*?)```", (CHECKOUT / "docs/mpi.md").read_text(), re.DOTALL)
     guest.write("/usr/local/bin/job-ssh", shell, mode=0o755)
     guest.write(f"/vm/home/{USER}/.profile", profile)
     older, newer = start(cluster), start(cluster)

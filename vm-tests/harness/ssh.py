@@ -1,4 +1,4 @@
-"""A real sshd, with the PAM lines of docs/ssh.md."""
+"""A real sshd, with the PAM lines of docs/mpi.md."""
 
 import re
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ class Sshd:
 
     def configure(self, *, refuse: bool = False, program: str = PROGRAM, site: str = "") -> None:
         """Writes sshd's PAM file. `site` has the site's own lines, which come before cpusetctl's."""
-        manual = (CHECKOUT / "docs/ssh.md").read_text().replace(PROGRAM, program)
+        manual = (CHECKOUT / "docs/mpi.md").read_text().replace(PROGRAM, program)
         ours = re.findall(rf"^(?:session{'|account' if refuse else ''}) .*pam_.*\n", manual, re.MULTILINE)
         base = "".join(f"{stage} required pam_permit.so\n" for stage in ("auth", "account", "session"))
         self.guest.write("/etc/pam.d/sshd", base + site + "".join(ours), host=self.host)
