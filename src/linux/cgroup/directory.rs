@@ -59,6 +59,14 @@ impl Cgroup {
         }
     }
 
+    /// Whether both cgroups are in one hierarchy, which can have several paths. systemd mounts
+    /// `cpu,cpuacct`, and makes `cpu` and `cpuacct` links to it.
+    pub(super) fn shares_hierarchy_with(&self, other: &Self) -> bool {
+        let identity = |mount| fs::metadata(mount).ok().map(|it| (it.dev(), it.ino()));
+        self.mount == other.mount
+            || identity(&self.mount).is_some_and(|own| identity(&other.mount) == Some(own))
+    }
+
     pub fn path(&self) -> PathBuf {
         let mut path = OsString::with_capacity(USUAL_PATH_BYTES);
         path.extend([self.mount.as_os_str(), self.name.as_os_str()]);

@@ -162,7 +162,7 @@ impl JobCgroup {
             .iter()
             .filter_map(|&each| self.for_controller(each))
         {
-            let is_known = |known: &Cgroup| known.mount == cgroup.mount;
+            let is_known = |known: &Cgroup| known.shares_hierarchy_with(&cgroup);
             if !is_known(&self.cpuset) && !cgroups.iter().any(is_known) {
                 cgroups.push(cgroup);
             }
