@@ -36,7 +36,8 @@ def machines(guests, prefix="", marks=()):
 def pytest_generate_tests(metafunc):
     """Runs a test on the machines of its nearest `guests` mark, and on those of each `also` mark."""
     test = metafunc.definition
-    parameters = list(machines(test.get_closest_marker("guests") or pytest.mark.guests))
+    usual = test.get_closest_marker("guests") or pytest.mark.guests
+    parameters = [] if test.get_closest_marker("no_usual_guests") else list(machines(usual))
     for also in test.iter_markers("also"):
         name, guests, *marks = also.args
         parameters += machines(guests, f"{name}-", marks)

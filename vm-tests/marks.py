@@ -4,8 +4,9 @@ import os
 
 import pytest
 
+from harness import systems
 from harness.initramfs import missing
-from harness.machine import ARM
+from harness.machine import ARM, V1_UNDER_SYSTEMD
 from harness.schedulers import MAUI_PREFIX
 from harness.testbed import FULL, TORQUE_HAS_CGROUPS, TORQUE_PREFIX
 
@@ -36,7 +37,29 @@ ON_AN_OLD_KERNEL = [
     ),
 ]
 
+
+def on_system(name, kind, **machine):
+    """The marks for a guest that boots one of `harness/systems.py`, and installs the package there."""
+    return [
+        pytest.mark.guests(kind, system=name, **machine),
+        pytest.mark.skipif(bool(systems.missing(name)), reason=systems.missing(name)),
+        pytest.mark.skipif(bool(TORQUE_PREFIX), reason="this guest can't run this machine's Torque"),
+    ]
+
+
+ON_SYSTEM = {
+    "debian11": on_system("debian11", "v1", kernel_args=V1_UNDER_SYSTEMD),
+    "debian13": on_system("debian13", "v2-systemd"),
+    "debian13-backports": on_system("debian13-backports", "v2-systemd"),
+}
+
 # Each of these runs a test there as well as on its usual guests.
 ALSO_UNDER_OPENPBS = pytest.mark.also("openpbs", *UNDER_OPENPBS)
 ALSO_ON_ARM = pytest.mark.also("arm", *ON_ARM)
 ALSO_ON_AN_OLD_KERNEL = pytest.mark.also("old-kernel", *ON_AN_OLD_KERNEL)
+
+
+def also_on_other_systems(test):
+    for name, marks in ON_SYSTEM.items():
+        test = pytest.mark.also(name, *marks)(test)
+    return test

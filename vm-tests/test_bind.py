@@ -9,7 +9,7 @@ from harness.gpus import nvidia_gpus, on_numa_nodes
 from harness.guest import FIRST, SISTER, USER, wait_for
 from harness.node import LOCK, SETTINGS, Placement
 from harness.testbed import ANY_KIND
-from marks import ALSO_UNDER_OPENPBS, REAL, UNDER_OPENPBS
+from marks import ALSO_UNDER_OPENPBS, REAL, UNDER_OPENPBS, also_on_other_systems
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 
@@ -31,6 +31,7 @@ def reported_gpus(count):
 
 
 @pytest.mark.guests("v1", "v2", "v2-systemd")
+@also_on_other_systems
 def test_ranks_divide_a_fragmented_job_whatever_binding_they_inherit(node, create):
     create(1, slots="1-2,5,9,11-12,15")
     launcher = "numactl --physcpubind=9 --membind=1"

@@ -1,10 +1,11 @@
 """Everything that a job starts is in its cpuset, on every kind of hierarchy."""
 
 from harness.guest import OTHER_USER, SISTER, wait_for
-from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_UNDER_OPENPBS
+from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_UNDER_OPENPBS, also_on_other_systems
 
 
 @ALSO_ON_AN_OLD_KERNEL
+@also_on_other_systems
 def test_three_jobs_run_on_the_cores_that_the_server_shows(cluster):
     expected = [("0-3", "0-1"), ("4-11", "0-1"), ("12-15", "0-1")]
     jobs = [cluster.start(f"tg036:ppn={size}") for size in (4, 8, 4)]
@@ -22,6 +23,7 @@ def test_three_jobs_run_on_the_cores_that_the_server_shows(cluster):
 
 
 @ALSO_ON_AN_OLD_KERNEL
+@also_on_other_systems
 def test_each_node_confines_its_own_part_of_a_job_and_no_mom_is_confined(cluster):
     def moms():
         # systemd gives its own slices cpusets when our scope asks for one, so the path can change.
@@ -40,6 +42,7 @@ def test_each_node_confines_its_own_part_of_a_job_and_no_mom_is_confined(cluster
     assert moms() == before == [(False, ("0-15", "0-1"))] * 2
 
 
+@also_on_other_systems
 def test_a_job_does_not_inherit_the_affinity_of_a_pinned_mom(cluster, guest):
     for node in cluster.nodes:
         guest.run(f"taskset -apc 0-2 {node.mom_pid}")
@@ -52,6 +55,7 @@ def test_a_job_does_not_inherit_the_affinity_of_a_pinned_mom(cluster, guest):
 
 @ALSO_ON_AN_OLD_KERNEL
 @ALSO_UNDER_OPENPBS
+@also_on_other_systems
 def test_the_epilogues_leave_no_process_and_no_cpuset(cluster, guest):
     job = cluster.start("tg036:ppn=2+tg037:ppn=2")
     # pbs_mom kills by session, so it misses these.

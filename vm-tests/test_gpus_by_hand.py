@@ -9,7 +9,7 @@ from harness.gpus import OPENABLE, make_device_nodes
 from harness.guest import USER
 from harness.machine import V1_UNDER_SYSTEMD
 from harness.node import TICKETS
-from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_ON_ARM, SLOW
+from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_ON_ARM, SLOW, also_on_other_systems
 
 pytestmark = pytest.mark.guests("v1", "v2", "v2-systemd")
 
@@ -39,6 +39,7 @@ def openable(node, number):
 
 @ALSO_ON_ARM
 @ALSO_ON_AN_OLD_KERNEL
+@also_on_other_systems
 def test_a_job_opens_its_own_gpus_and_all_other_devices(node, guest, hiding):
     guest.remove("/dev/nvidia*")
     assert hiding(1, "--gpus 0,2").stdout.endswith("gpus 0,2\n")
@@ -60,8 +61,7 @@ def test_a_job_opens_its_own_gpus_and_all_other_devices(node, guest, hiding):
     assert node.history()[0]["gpus"] == "0,2"
 
 
-@SLOW
-@pytest.mark.guests("v1", kernel_args=V1_UNDER_SYSTEMD)
+@pytest.mark.guests("v1", cores=2, kernel_args=V1_UNDER_SYSTEMD)
 def test_on_v1_under_systemd_limits_and_counters_outlast_a_reload(node, guest, hiding):
     node.configure(hide_gpus=True, limit_memory=True, pbs_bin="/vm/none")
     hiding(1, "--gpus 1 --mem 40mb")

@@ -10,7 +10,7 @@ from harness.node import record_path
 from harness.ssh import Sshd
 from harness.testbed import BOTH_VERSIONS, HIERARCHIES, TORQUE_HAS_CGROUPS
 from harness.work import OVERFILL
-from marks import ALSO_UNDER_OPENPBS, OUR_LIMITS, REAL, SLOW
+from marks import ALSO_UNDER_OPENPBS, OUR_LIMITS, REAL, SLOW, also_on_other_systems
 
 pytestmark = pytest.mark.guests(*BOTH_VERSIONS)
 
@@ -24,6 +24,7 @@ def limited(cluster):
 
 @OUR_LIMITS
 @ALSO_UNDER_OPENPBS
+@also_on_other_systems
 def test_a_job_over_its_limit_dies_alone_and_its_owner_is_told(limited, guest):
     neighbour = limited.start(*limited.asking_for("tg036:ppn=1", mem=100), user=OTHER_USER)
     job = limited.start(*limited.asking_for("tg036:ppn=1", mem=100))
@@ -52,6 +53,7 @@ def test_a_job_over_its_limit_dies_alone_and_its_owner_is_told(limited, guest):
 
 @OUR_LIMITS
 @ALSO_UNDER_OPENPBS
+@also_on_other_systems
 def test_tasks_on_a_sister_and_logins_count_against_that_hosts_share(limited, guest):
     job = limited.start(*limited.asking_for("tg036:ppn=1+tg037:ppn=3", mem=100))
     assert [node.memory_limit(job.id) for node in limited.nodes] == [100, 100]
@@ -88,6 +90,7 @@ def test_audit_does_not_call_the_default_a_request(cluster, guest):
 
 @OUR_LIMITS
 @ALSO_UNDER_OPENPBS
+@also_on_other_systems
 def test_audit_finds_a_wrong_limit_and_reconcile_never_goes_below_what_is_used(limited, guest):
     node = limited.first
     job = limited.start(*limited.asking_for("tg036:ppn=1", mem=100))

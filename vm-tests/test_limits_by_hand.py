@@ -10,7 +10,7 @@ from harness.disk import ext4
 from harness.guest import OTHER_USER, USER, wait_for
 from harness.node import DRAFT_OF_RESERVE_NOTE
 from harness.testbed import HIERARCHIES
-from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_ON_ARM
+from marks import ALSO_ON_AN_OLD_KERNEL, ALSO_ON_ARM, also_on_other_systems
 
 pytestmark = pytest.mark.guests("v1", "v2", "v2-systemd")
 
@@ -37,6 +37,7 @@ def test_a_job_over_its_limit_dies_alone_and_that_is_counted(node, guest, create
     assert (node.shown("1")["oom_kills"], neighbour in guest.processes()) == (0, True)
 
 
+@also_on_other_systems
 def test_the_script_outlives_a_process_that_goes_over_the_limit(node, create):
     create(1, "--mem 40mb")
 

@@ -1,5 +1,7 @@
 """The guest's end of the command channel: one JSON line in, one out. It is the syslog daemon too."""
 
+from __future__ import annotations
+
 import glob
 import json
 import os
@@ -90,7 +92,9 @@ def remove(patterns: list[str]) -> None:
 
 def describe(patterns: list[str]) -> list[tuple[str, int, int]]:
     """Returns a value that differs once any matching file has been added, removed or changed."""
-    found = {path: os.lstat(path) for pattern in patterns for path in glob.glob(pattern, include_hidden=True)}
+    # A star doesn't match a leading dot, and Debian 11's Python has no `include_hidden`.
+    patterns = patterns + [pattern[:-1] + ".*" for pattern in patterns if pattern.endswith("/*")]
+    found = {path: os.lstat(path) for pattern in patterns for path in glob.glob(pattern)}
     return sorted((path, stat.st_ino, stat.st_ctime_ns) for path, stat in found.items())
 
 

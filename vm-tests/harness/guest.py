@@ -76,7 +76,7 @@ class Guest:
         self._scratch = tempfile.TemporaryDirectory(prefix="cpusetctl-vm-")
         scratch = Path(self._scratch.name)
         self._console = scratch / "console"
-        image = initramfs.build(kernel, scratch, machine.architecture)
+        image = initramfs.build(kernel, scratch, machine)
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         with theirs:
@@ -87,7 +87,9 @@ class Guest:
                 descriptors.append(link.end.fileno())
             self._qemu = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=descriptors)
         try:
-            self._receive(2 * TIME_LIMIT)
+            self._receive((5 if machine.system else 2) * TIME_LIMIT)
+            if machine.system:
+                self.run("dpkg -i /vm/cpusetctl.deb", limit=2 * TIME_LIMIT)
             if link:
                 self.load_modules("link")
                 address = f"ip address add 10.0.0.{link.host_number}/24 dev eth0"

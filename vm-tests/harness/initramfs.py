@@ -1,17 +1,18 @@
 """The guest's first file system.
 
-The image carries the staged tree and `guest/`. So a guest works even if it can't see the checkout, as when
-the checkout is under /tmp.
+The image carries `guest/`, and the staged tree or the package. So a guest works even if it can't see the
+checkout, as when the checkout is under /tmp.
 """
 
-import py_compile
 import shutil
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
+from . import systems
 from .kernel import SPARE_MODULES
-from .machine import X86
+from .machine import X86, Machine
 from .paths import GUEST_FILES, ROOTS, STAGES
 
 
@@ -25,24 +26,29 @@ def missing(architecture: str) -> str:
     return "" if root.exists() else f"there is no {root}: run `make arm-root`"
 
 
-def build(kernel: Path, scratch: Path, architecture: str) -> Path:
-    if reason := missing(architecture):
+def build(kernel: Path, scratch: Path, machine: Machine) -> Path:
+    architecture = machine.architecture
+    if reason := systems.missing(machine.system) if machine.system else missing(architecture):
         raise RuntimeError(reason)
     tree = scratch / "initramfs"
     shutil.copytree(kernel / "modules", tree / "modules")
-    shutil.copy(ROOTS[architecture] / "bin/busybox", tree)
+    shutil.copy(systems.root_of(machine) / "bin/busybox", tree)
     shutil.copy(GUEST_FILES / "init", tree)
     built = scratch / "built"
-    shutil.copytree(GUEST_FILES, built, ignore=shutil.ignore_patterns("*.py"))
+    shutil.copytree(GUEST_FILES, built)
     # The Python modules are compiled here, because that would take seconds in each guest.
-    for module in GUEST_FILES.rglob("*.py"):
-        py_compile.compile(str(module), f"{built / module.relative_to(GUEST_FILES)}c", doraise=True)
+    subprocess.run([*_python(machine), "-m", "compileall", "-b", "-q", "-d", GUEST_FILES, built], check=True)
+    for module in list(built.rglob("*.py")):
+        module.unlink()
     cc = "cc" if architecture == X86 else f"{architecture}-linux-gnu-gcc"
     subprocess.run([cc, "-static", "-s", "-o", "client", "client.c"], cwd=built / "stand_in", check=True)
     for directory in SPARE_MODULES:
         shutil.copytree(kernel / directory, built / "modules" / directory)
     with tarfile.open(tree / "files.tar", "w") as archive:
-        _add_files(archive, STAGES[architecture], Path("."))
+        if machine.system:
+            archive.add(str(systems.package()), "vm/cpusetctl.deb")
+        else:
+            _add_files(archive, STAGES[architecture], Path("."))
         _add_files(archive, built, Path("vm"), mode=0o755)
     names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
     image = scratch / "initramfs.cpio"
@@ -50,6 +56,16 @@ def build(kernel: Path, scratch: Path, architecture: str) -> Path:
         cpio = ["/bin/busybox", "cpio", "-o", "-H", "newc"]
         subprocess.run(cpio, cwd=tree, input=names.encode(), stdout=output, check=True)
     return image
+
+
+def _python(machine: Machine) -> list[str]:
+    """The command that runs the guest's version of Python on the host. Bytecode suits only one version."""
+    if not machine.system:
+        return [sys.executable]
+    usr = systems.root_of(machine) / "usr"
+    libraries = usr / "lib/x86_64-linux-gnu"
+    loader = [f"{libraries}/ld-linux-x86-64.so.2", "--library-path", str(libraries)]
+    return ["env", f"PYTHONHOME={usr}", *loader, f"{usr}/bin/python3", "-BS"]
 
 
 def _add_files(archive: tarfile.TarFile, source: Path, target: Path, mode: int | None = None) -> None:

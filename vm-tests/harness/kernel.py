@@ -12,6 +12,7 @@ from pathlib import Path
 
 from .machine import ARM, KINDS, Kind, Machine
 from .paths import CACHE
+from .systems import SYSTEMS
 
 # The modules that a guest needs to boot, in the order of loading. A module is skipped if the kernel's package
 # lacks it, since the kernel then has it built in or doesn't need it.
@@ -44,16 +45,19 @@ class NoKernel(Exception):
 
 def kernel_for(machine: Machine) -> Path:
     """Returns a directory with `vmlinuz`, `modules/` and a directory for each purpose in SPARE_MODULES."""
-    kind, given = KINDS[machine.kind], Path(machine.kernel_package)
+    kind = KINDS[machine.kind]
+    given = [Path(machine.kernel_package)] if machine.kernel_package else []
+    if machine.system:
+        given = SYSTEMS[machine.system].kernel_packages
     architecture = "arm64" if machine.architecture == ARM else "amd64"
     choice = "new" if kind.new_kernel else "v1" if kind.v1 else "old"
-    directory = KERNELS / (given.stem or f"kernel-{choice}-{architecture}")
+    directory = KERNELS / (given[0].stem if given else f"kernel-{choice}-{architecture}")
     KERNELS.mkdir(parents=True, exist_ok=True)
     with open(KERNELS / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if directory.exists():
             return directory
-        if machine.kernel_package:
+        if given:
             _keep(given, directory)
         else:
             package = _choose(kind, architecture)
@@ -88,20 +92,22 @@ def _download(package: str, architecture: str) -> None:
     with tempfile.TemporaryDirectory(dir=KERNELS) as scratch:
         apt = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root", "download", f"{package}:{architecture}"]
         subprocess.run(apt, cwd=scratch, check=True)
-        _keep(next(Path(scratch).glob("*.deb")), KERNELS / package)
+        _keep(list(Path(scratch).glob("*.deb")), KERNELS / package)
 
 
-def _keep(deb: Path, directory: Path) -> None:
-    """Unpacks the package into `directory`. A run that is killed meanwhile leaves no half of it there."""
+def _keep(debs: list[Path], directory: Path) -> None:
+    """Unpacks a kernel's packages into `directory`. A run that is killed leaves no half of them there."""
     with tempfile.TemporaryDirectory(dir=KERNELS) as scratch:
         unpacked = Path(scratch, "unpacked")
-        _unpack(deb, unpacked)
+        for purpose in "modules", *SPARE_MODULES:
+            (unpacked / purpose).mkdir(parents=True)
+        for deb in debs:
+            _unpack(deb, unpacked)
+        (unpacked / "vmlinuz").write_bytes(_without_xz((unpacked / "vmlinuz").read_bytes()))
         unpacked.rename(directory)
 
 
 def _unpack(deb: Path, into: Path) -> None:
-    for directory in "modules", *SPARE_MODULES:
-        (into / directory).mkdir(parents=True)
     with (
         subprocess.Popen(["dpkg-deb", "--fsys-tarfile", deb], stdout=subprocess.PIPE) as dpkg,
         tarfile.open(fileobj=dpkg.stdout, mode="r|") as archive,
@@ -119,7 +125,6 @@ def _unpack(deb: Path, into: Path) -> None:
                 target.write_bytes(lzma.decompress(file.read()) if name.endswith(".xz") else file.read())
     if dpkg.returncode != 0:
         raise RuntimeError(f"dpkg-deb cannot unpack {deb.name}")
-    (into / "vmlinuz").write_bytes(_without_xz((into / "vmlinuz").read_bytes()))
 
 
 def _without_xz(image: bytes) -> bytes:

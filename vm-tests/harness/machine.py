@@ -53,6 +53,8 @@ class Machine:
     architecture: str = X86
     # The path of a Debian kernel package to boot, in place of the kind's own kernel.
     kernel_package: str = ""
+    # A name in `systems.SYSTEMS`. The guest then has that system's root and kernel.
+    system: str = ""
 
     @property
     def cpus(self) -> int:

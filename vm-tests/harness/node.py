@@ -164,7 +164,9 @@ class Node:
         return Placement.of_status(self._text(f"/proc/{pid}/status"))
 
     def cpuset_path(self, pid: int) -> str:
-        return self._text(f"/proc/{pid}/cpuset")
+        # A kernel that is built without v1 cpusets can lack /proc/PID/cpuset, as Debian's 7.3 does.
+        path = self.guest.read(f"/proc/{pid}/cpuset") or self._text(f"/proc/{pid}/cgroup").removeprefix("0::")
+        return path.strip()
 
     def _text(self, path: str) -> str:
         text = self.guest.read(path)

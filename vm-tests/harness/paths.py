@@ -10,7 +10,7 @@ GUEST_FILES = CHECKOUT / "vm-tests/guest"
 CACHE = CHECKOUT / "target/vm"
 STAGE = Path(os.environ.get("CPUSETCTL_STAGE") or CHECKOUT / "target/stage")
 STAGES = {X86: STAGE, ARM: CHECKOUT / f"target/stage-{ARM}"}
-# The directory that a guest mounts read-only as its root, under a writable overlay.
+# The root of a guest that names no system of its own.
 ROOTS = {X86: Path("/"), ARM: CACHE / f"root-{ARM}"}
 
 

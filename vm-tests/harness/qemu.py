@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from .machine import ARM, Machine
-from .paths import ROOTS
+from .systems import root_of
 
 # Pointer authentication is slow to emulate, so the board gets a Cortex-A72, which lacks it.
 ARM_BOARD = ["-machine", "virt,gic-version=3", "-accel", "tcg,thread=single", "-cpu", "cortex-a72"]
@@ -13,7 +13,7 @@ ARM_BOARD = ["-machine", "virt,gic-version=3", "-accel", "tcg,thread=single", "-
 
 def command(machine: Machine, kernel: Path, initramfs: Path, console: Path, channel: int) -> list[str]:
     is_arm = machine.architecture == ARM
-    root = ROOTS[machine.architecture]
+    root = root_of(machine)
     kernel_args = "console=ttyAMA0" if is_arm else "console=ttyS0"
     # norandmaps lets the emulator reuse its translations from one exec to the next.
     kernel_args += " quiet panic=-1 norandmaps nokaslr mitigations=off cryptomgr.notests"

@@ -97,6 +97,21 @@ def logind(guest: Guest) -> Iterator[None]:
         guest.run("systemctl stop systemd-logind dbus.socket dbus.service")
 
 
+@contextmanager
+def systems_own_sshd(guest: Guest) -> Iterator[Sshd]:
+    """An sshd on the first host of a system of its own, whose PAM file has `pam_systemd` as it is shipped."""
+    shipped = guest.read("/etc/pam.d/sshd") or ""
+    sshd = Sshd(guest, FIRST)
+    try:
+        sshd.configure(site=shipped)
+        yield sshd
+    finally:
+        sshd.close()
+        guest.write("/etc/pam.d/sshd", shipped)
+        # A user's own systemd would outlive the last login by ten seconds.
+        guest.run("systemctl stop 'user-*.slice'")
+
+
 def _add_user(guest: Guest, host: str, name: str, uid: int) -> None:
     passwd = guest.read("/etc/passwd", host=host) or ""
     if f"\n{name}:" not in passwd:

@@ -1,5 +1,7 @@
 """How pbs_mom starts hooks and tasks: their arguments, environment, descriptors and parents."""
 
+from __future__ import annotations
+
 import os
 import pwd
 import signal

@@ -1,5 +1,7 @@
 """The stand-in's jobs and nodes, and how its daemons talk to each other."""
 
+from __future__ import annotations
+
 import pickle
 import socket
 from collections.abc import Iterable

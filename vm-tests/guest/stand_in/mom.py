@@ -1,5 +1,7 @@
 """Stands in for pbs_mom: `mom.py HOME [-p] [-c FILE]`. It has one thread, and forks each job."""
 
+from __future__ import annotations
+
 import contextlib
 import fcntl
 import os

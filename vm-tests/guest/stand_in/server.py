@@ -1,5 +1,7 @@
 """Stands in for pbs_server, with no scheduler. Each client is a function that returns its output."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import pwd
