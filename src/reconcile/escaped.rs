@@ -6,6 +6,10 @@
 //! - it is a child of one of the job's processes;
 //! - it was started with the job's `PBS_JOBID`.
 //!
+//! A child of one of the job's processes belongs to the job under any uid but root's, and so do its
+//! own children. A rootless container is the usual case: it has none of the job's sessions or
+//! variables, and it can run under one of the user's subordinate uids.
+//!
 //! A process in another job's cgroup always belongs to that other job.
 
 use std::collections::{BTreeMap, HashMap};
@@ -22,6 +26,9 @@ struct Signs<'a> {
     /// The job of each known pid. A session's number is its leader's pid, so this map serves for
     /// both sessions and parents.
     by_pid: HashMap<Pid, &'a JobId>,
+    /// The job of each process that is in a job's cgroup, or has been found to have escaped. Unlike
+    /// the number of a session, such a pid can't have passed to a stranger long ago.
+    members: HashMap<Pid, &'a LocalJob>,
     /// Each job under its id, with the uid of its user.
     by_id: HashMap<&'a str, (&'a LocalJob, u32)>,
 }
@@ -41,9 +48,13 @@ pub fn find(
     if signs.by_id.is_empty() {
         return Ok(escaped);
     }
-    let owns_a_job = |uid| signs.by_id.values().any(|&(_, owner)| owner == uid);
-    for (found, uid) in outside_all_jobs(node, owns_a_job) {
+    let is_wanted = |uid| uid != 0 || signs.by_id.values().any(|&(_, owner)| owner == 0);
+    let mut outside = outside_all_jobs(node, is_wanted);
+    // A parent has to be judged before its children.
+    outside.sort_by_key(|(found, _)| (found.started, found.pid));
+    for (found, uid) in outside {
         if let Some(job) = signs.escaped_from(found, uid) {
+            signs.members.insert(found.pid, job);
             escaped
                 .entry(job.id.clone())
                 .or_default()
@@ -73,6 +84,7 @@ impl<'a> Signs<'a> {
         };
 
         let mut pids = job.read_processes()?;
+        self.members.extend(pids.iter().map(|&pid| (pid, job)));
         let leader = record
             .and_then(|record| record.run.leader)
             .filter(|leader| leader.is_alive());
@@ -97,17 +109,28 @@ impl<'a> Signs<'a> {
     /// Returns the job that `found` has escaped from. `uid` is the real uid of that process.
     fn escaped_from(&self, found: Process, uid: u32) -> Option<&'a LocalJob> {
         let pid = found.pid;
+        let parents_job = self.members.get(&found.parent).copied();
+        let job = self
+            .owners_job(found, uid)
+            .or(parents_job.filter(|_| uid != 0))?;
+        // Our starter and its helper haven't escaped: they are about to enter the cgroup.
+        let is_entering = process::name(pid).is_some_and(|name| name.starts_with("cpusetctl-"));
+        (!job.cgroup.as_ref()?.contains(pid) && !is_entering).then_some(job)
+    }
+
+    /// Returns the job of `uid` that the process's session, parent or `PBS_JOBID` points to.
+    fn owners_job(&self, found: Process, uid: u32) -> Option<&'a LocalJob> {
+        // The environment of a user who has no job here is left unread.
+        self.by_id.values().find(|&&(_, owner)| owner == uid)?;
         let id = match self
             .by_pid
             .get(&found.session)
             .or(self.by_pid.get(&found.parent))
         {
             Some(id) => id.to_string(),
-            None => process::variable(pid, "PBS_JOBID")?,
+            None => process::variable(found.pid, "PBS_JOBID")?,
         };
         let &(job, owner) = self.by_id.get(id.as_str())?;
-        // Our starter and its helper haven't escaped: they are about to enter the cgroup.
-        let is_entering = process::name(pid).is_some_and(|name| name.starts_with("cpusetctl-"));
-        (owner == uid && !job.cgroup.as_ref()?.contains(pid) && !is_entering).then_some(job)
+        (owner == uid).then_some(job)
     }
 }
