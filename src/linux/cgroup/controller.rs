@@ -87,10 +87,7 @@ impl Controller {
                 .filter(|mount| !mount.to_string_lossy().contains(' '))
                 .find(is_its_root)
         };
-        // systemd mounts cpu and cpuacct together, and makes each name a link to that mount. The link
-        // is followed, so that the one hierarchy isn't taken for two.
         let usual = Path::new(V2_MOUNT).join(self.name());
-        let usual = (usual.read_link()).map_or(usual, |target| Path::new(V2_MOUNT).join(target));
         let mount = Some(usual.as_path()).filter(is_its_root).or_else(elsewhere);
         mount.map(Arc::from)
     }
