@@ -25,7 +25,9 @@ FOR_STATIC := --locked --target $(TRIPLE) --target-dir target
 # Whoever builds a package is its maintainer, and should say so here.
 MAINTAINER ?= The cpusetctl maintainers <cpusetctl@packages.invalid>
 TREE := $(CURDIR)/target/package
+# The release whose packages the tests upgrade from, and where it is built.
 FIRST_RELEASE := a618822
+RELEASE_TREE := target/first-release
 GUESTS_AT_ONCE ?= 3
 FUZZ_SECONDS ?= 3600
 LIBFUZZER ?= $(lastword $(wildcard /usr/lib/llvm-*/lib/libFuzzer.a))
@@ -64,7 +66,7 @@ endif
 STATIC_FLAGS += $(LINKER)
 
 .PHONY: all static stubs dynamic install stage package-tree deb rpm check-packages demo test unit-test vm-test bench fuzz \
-        kernels first-release manual-writer arm-root build-tools cross-tools test-tools clean
+        kernels first-release release-1.0.1 manual-writer arm-root build-tools cross-tools test-tools clean
 .DEFAULT_GOAL := all
 
 all: $(LINK) manual-writer
@@ -161,12 +163,15 @@ arm-root:
 
 # Its packages, for the test of an upgrade. It shares its dependencies with the unit tests.
 first-release: stubs
-	if git cat-file -e $(FIRST_RELEASE) && ! ls target/first-release/target/*.rpm; then \
-	    mkdir -p target/first-release && git archive $(FIRST_RELEASE) | tar -x -C target/first-release && \
-	    cd target/first-release && CARGO_BUILD_BUILD_DIR=$(CURDIR)/target $(STATIC_FLAGS) \
+	if git cat-file -e $(FIRST_RELEASE) && ! ls $(RELEASE_TREE)/target/*.rpm; then \
+	    mkdir -p $(RELEASE_TREE) && git archive $(FIRST_RELEASE) | tar -x -C $(RELEASE_TREE) && \
+	    cd $(RELEASE_TREE) && CARGO_BUILD_BUILD_DIR=$(CURDIR)/target $(STATIC_FLAGS) \
 	        $(CARGO) build $(FOR_STATIC) && \
 	    $(MAKE) deb rpm CARGO=true STATIC=target/$(TRIPLE)/debug; \
 	fi
+
+release-1.0.1:
+	$(MAKE) first-release FIRST_RELEASE=0c135c5 RELEASE_TREE=target/release-1.0.1
 
 bench: stage test-tools
 	@.ci/debian-packages cgroup-tools openmpi-bin mpich

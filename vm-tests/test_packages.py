@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from harness.guest import USER, wait_for
+from harness.guest import OTHER_USER, SISTER, USER, wait_for
 from harness.paths import newest_package
+from marks import ALSO_UNDER_OPENPBS, OUR_LIMITS
 
 pytestmark = pytest.mark.guests("v2")
 
@@ -50,6 +51,55 @@ def test_an_upgrade_keeps_a_job_and_a_removal_leaves_a_mom_that_starts_jobs(bare
         assert cluster.start("tg036:ppn=1").task_placement().cpus == "0-15"
     finally:
         guest.run("tar -C / -xpf /vm/staged.tar; rm -r /vm/db")
+
+
+@OUR_LIMITS
+@ALSO_UNDER_OPENPBS
+@pytest.mark.guests("v1", "v2-systemd")
+@pytest.mark.spoils_guest
+@pytest.mark.fresh_guest
+def test_the_changelogs_steps_from_1_0_1_lose_no_job_and_leave_none_unconfined(request, guest):
+    earlier, package = newest_package(TARGET / "release-1.0.1/target", "deb"), newest_package(TARGET, "deb")
+    if not (earlier and package):
+        pytest.skip("needs `make release-1.0.1 deb`")
+    cluster = request.getfixturevalue("bare_cluster")
+    cluster.reusable = False
+    guest.run(f"mkdir /vm/db; rm /etc/cpusetctl.toml; {INSTALL['deb']} {earlier}")
+    assert "1.0.1" in cluster.first.cpusetctl("--version").stdout
+    cluster.configure(limit_memory=True)
+    cluster.setup()
+    jobs = {}
+
+    def start(user=USER):
+        job = cluster.start(*cluster.asking_for("tg036:ppn=1+tg037:ppn=1", mem=200), user=user)
+        jobs[job.id] = job, [job.task_placement(host).cpus for host in (None, SISTER)]
+
+    def check_all():
+        for job, cpus in jobs.values():
+            assert [job.task_placement(host).cpus for host in (None, SISTER)] == cpus
+            assert [node.cpuset(job.id).cpus for node in cluster.nodes] == cpus
+            assert [node.memory_limit(job.id) for node in cluster.nodes] == [200, 200]
+        assert len({cpus[0] for _, cpus in jobs.values()}) == len(jobs)
+
+    start(), start(OTHER_USER)
+
+    guest.run(f"{INSTALL['deb']} --force-confold {package}")
+    start()
+    check_all()
+    for node in cluster.nodes:
+        node.cpusetctl("reconcile --move", check=False)
+        node.cpusetctl("config")
+    cluster.qmgr("set server query_other_jobs=true")
+    cluster.setup()
+    start()
+
+    check_all()
+    for node in cluster.nodes:
+        assert node.faults() == {} and {node.cpuset(job_id).mems for job_id in jobs} == {"0-1"}
+        wait_for("the audit to find nothing", lambda node=node: not node.findings(), limit=200)
+    for job, _ in jobs.values():
+        cluster.finish(job)
+        assert cluster.first.cpusetctl(f"history --json --job {job.id}").json()["jobs"][0]["exit_status"] == 0
 
 
 def test_the_static_programs_find_a_user_whom_only_a_name_service_knows(node, guest):
