@@ -126,7 +126,7 @@ impl Hierarchy {
             .split_whitespace()
             .any(|name| name == "cpuset")
             .then(|| Self {
-                under_systemd: Path::new("/run/systemd/system").is_dir(),
+                under_systemd: is_systemd_running(),
                 ..Self::new(Version::V2, mount)
             })
     }
@@ -349,6 +349,23 @@ fn mount_cure(controller: Controller) -> String {
     format!(
         "mount -t cgroup -o {name} none /sys/fs/cgroup/{name} (or on any empty directory with no blank in its path)"
     )
+}
+
+/// On v1, the mount of the hierarchy in which systemd keeps track of its units' processes. `None`
+/// without systemd. The hybrid layout has both mounts, and systemd then goes by `unified`.
+pub(super) fn systemds_mount() -> Option<Arc<Path>> {
+    static MOUNT: OnceLock<Option<Arc<Path>>> = OnceLock::new();
+    let find = || {
+        let mounts = ["unified", "systemd"].map(|name| Path::new(V2_MOUNT).join(name));
+        let is_mounted = |mount: &PathBuf| mount.join("cgroup.procs").exists();
+        let mount = mounts.into_iter().find(is_mounted)?;
+        is_systemd_running().then(|| mount.into())
+    };
+    MOUNT.get_or_init(find).clone()
+}
+
+fn is_systemd_running() -> bool {
+    Path::new("/run/systemd/system").is_dir()
 }
 
 pub(super) fn v1_mounts() -> impl Iterator<Item = &'static MountInfo> {

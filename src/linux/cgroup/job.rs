@@ -10,7 +10,7 @@ use nix::errno::Errno;
 
 use super::{
     Cgroup, Controller, CpusAndMems, Hierarchy, MemoryLimit, MemoryUsage, ProcessLimit, Waits, cpu,
-    devices, members::USUAL_EXIT_TIME, memory, pids, waits,
+    devices, hierarchy::systemds_mount, members::USUAL_EXIT_TIME, memory, pids, waits,
 };
 use crate::{
     machine::gpu::Inventory,
@@ -156,6 +156,10 @@ impl JobCgroup {
     /// The job's directories for these controllers, without the cpuset's own directory. The list is
     /// empty on v2. Controllers that are mounted together give one directory. The directories need
     /// not exist.
+    ///
+    /// Under systemd, a job with such directories also has one in systemd's own hierarchy. When
+    /// systemd 239 reloads, it moves every process that it finds in a unit there back into that
+    /// unit's cgroups, and so out of the job's limits.
     fn separate_directories(&self, controllers: &[Controller]) -> Vec<Cgroup> {
         let mut cgroups: Vec<Cgroup> = Vec::new();
         for cgroup in controllers
@@ -166,6 +170,13 @@ impl JobCgroup {
             if !is_known(&self.cpuset) && !cgroups.iter().any(is_known) {
                 cgroups.push(cgroup);
             }
+        }
+        // systemd's directory comes first, so that a process has left its unit before it enters a
+        // cgroup that systemd could take it out of.
+        if !cgroups.is_empty()
+            && let Some(mount) = systemds_mount()
+        {
+            cgroups.insert(0, self.cpuset.in_mount(mount));
         }
         cgroups
     }
