@@ -56,7 +56,9 @@ def test_el8s_systemd_leaves_a_jobs_processes_in_its_limits(node, guest, process
         # systemd answers the second call only when it has finished the first.
         guest.run(f"systemctl {command} && systemctl show -P Version")
 
-        found = {(way, name): cgroups(guest, pid)[name] for way, pid in processes.items() for name in CONTROLLERS}
+        found = {
+            (way, name): cgroups(guest, pid)[name] for way, pid in processes.items() for name in CONTROLLERS
+        }
         assert found == dict.fromkeys(found, f"/torque/{JOB}")
 
     node.cpusetctl(f"destroy {JOB}")

@@ -45,7 +45,8 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
     if has_scope && doctor.node.settings.mode != Mode::Observe {
         return check_jobs_outside_unit(doctor, &unit, &moms);
     }
-    // On v1, systemd takes a unit's processes back into its own cgroups when it reloads.
+    // On v1, a reload of systemd removes empty cgroups from each controller that no unit uses, and a
+    // job's cgroups are empty until its first task comes. A delegated unit uses every controller.
     let settings = doctor.node.settings;
     if (settings.memory().need_the_controller()
         || settings.hide_gpus
@@ -58,16 +59,16 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
             drop_in(&unit, "[Service]\\nDelegate=yes"),
         );
     }
-    // Without our scope, or in observe mode, systemd counts the jobs as part of the mom's unit.
+    // A job stays in the mom's unit in observe mode, and on v1 if its cpuset is its only cgroup.
     match moms.get("KillMode").map(String::as_str) {
         Some(mode @ ("process" | "none")) => fine(format!("{unit} has KillMode={mode}")),
         Some(mode) => fault(
             format!(
-                "{unit} has KillMode={mode}, so restarting pbs_mom kills every job{}",
+                "{unit} has KillMode={mode}, so restarting pbs_mom {}",
                 if has_scope {
-                    " for as long as the mode is observe"
+                    "kills every job for as long as the mode is observe"
                 } else {
-                    ""
+                    "can kill jobs"
                 }
             ),
             drop_in(&unit, "[Service]\\nKillMode=process"),
