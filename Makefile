@@ -94,6 +94,7 @@ install: all
 	umask 022 && $(MANUAL_WRITER) $(SHARE)
 	install -D -m 644 -t $(UNITS) hooks/node/cpusetctl-reconcile.*
 	sed -i 's|@BINDIR@|$(PREFIX)/bin|' $(UNITS)/cpusetctl-reconcile.service
+	install -D -m 644 -t $(SHARE)/selinux/packages hooks/selinux/cpusetctl.cil
 	install -D -m 644 -t $(SHARE)/doc/cpusetctl README.md CHANGELOG.md LICENSE hooks/node/cpusetctl.toml \
 	    hooks/node/alerts.yml hooks/node/logrotate
 	install -D -m 644 -t $(SHARE)/doc/cpusetctl/docs docs/*.md

@@ -38,6 +38,7 @@ mv doc/cpusetctl/LICENSE doc/cpusetctl/copyright doc/cpusetctl/third-party-licen
 /usr/lib/systemd/system/*
 /usr/share/bash-completion/completions/*
 /usr/share/fish/vendor_completions.d/*
+/usr/share/selinux/packages/cpusetctl.cil
 /usr/share/zsh/site-functions/*
 %doc /usr/share/man/*/*
 %doc /usr/share/doc/cpusetctl

@@ -8,6 +8,7 @@ use cpusetctl_linux::sys::{child, process};
 use cpusetctl_place::Mode;
 
 use super::{Doctor, Verdict, advice, fault, fine, skipped};
+use crate::setup::torque::unit;
 
 const SLICE: &str = "cpusetctl.slice";
 const SCOPE: &str = "cpusetctl.scope";
@@ -45,13 +46,7 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
     if has_scope && doctor.node.settings.mode != Mode::Observe {
         return check_jobs_outside_unit(doctor, &unit, &moms);
     }
-    // On v1, a reload of systemd removes empty cgroups from each controller that no unit uses, and a
-    // job's cgroups are empty until its first task comes. A delegated unit uses every controller.
-    let settings = doctor.node.settings;
-    if (settings.memory().need_the_controller()
-        || settings.hide_gpus
-        || cpusetctl_node::process_limit::is_set_for_any_queue(settings))
-        && !has_scope
+    if unit::needs_delegation(doctor.node)
         && moms.get("Delegate").is_some_and(|value| value == "no")
     {
         return fault(

@@ -187,8 +187,8 @@ class Storm:
         online = f"/sys/devices/system/cpu/cpu{self.random.randrange(1, self.guest.machine.cpus)}/online"
         self.guest.run(f"echo 0 >{online}; sleep 0.2; echo 1 >{online}; sleep 0.2")
         # v1 takes an unplugged CPU out of the parent cpuset for good. If `lose_state` has also removed the
-        # note on the parent, cpusetctl assumes that the site withholds that CPU (see docs/architecture.md). The
-        # storm then widens the parent, as an admin would.
+        # note on the parent, cpusetctl assumes that the site withholds that CPU (see docs/architecture.md).
+        # The storm then widens the parent, as an admin would.
         if self.guest.kind.v1 and not self.node.has_note_on_parent():
             self.counts["parent_widened"] += 1
             self.guest.write(f"{self.node.parent_cpuset}/cpuset.cpus", f"0-{self.guest.machine.cpus - 1}")

@@ -1,5 +1,7 @@
-//! Gives the mom's systemd unit `Delegate=yes`. On cgroup v1, jobs stay in that unit. Without that
-//! setting, a reload of systemd takes them out of our cgroups for memory, devices and processes.
+//! Gives the mom's systemd unit `Delegate=yes`. On cgroup v1, a reload of systemd removes the empty
+//! cgroups of each controller that no unit uses, and a job's cgroups are empty until its first task
+//! comes. A delegated unit uses every controller, and so keeps that from happening.
+//!
 //! Torque's own unit lacks the setting, while OpenPBS's has it.
 
 use std::{path::Path, process::Command};
