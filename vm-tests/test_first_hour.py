@@ -112,7 +112,7 @@ def test_setup_tells_the_server_and_its_scheduler_of_the_gpus(bare_cluster, gues
 
     if guest.machine.openpbs:
         assert ', ngpus"' in guest.read(f"{node.pbs_home}/sched_priv/sched_config")
-        wait_for("the scheduler", lambda: "restarting on signal 1" in cluster.log("sched_logs"))
+        wait_for("the scheduler", lambda: "restart on signal 1" in cluster.log("sched_logs"))
         cluster.count_gpus(len(driver.cards))
     assert node.checks()["GPUs"]["status"] == "ok"
     assert node.cpusetctl("setup --check").status == 0
@@ -183,13 +183,16 @@ def test_observe_mode_lists_a_job_that_would_be_refused_while_it_runs_and_afterw
 @OUR_LIMITS
 @ALSO_UNDER_OPENPBS
 def test_observe_mode_lists_the_jobs_that_would_be_shrunk_or_killed(cluster, guest):
-    node = cluster.first
+    node, cluster.reusable = cluster.first, False
     cluster.configure(mode="observe", limit_memory=True)
     fitting, hungry = (cluster.start(*cluster.asking_for("tg036:ppn=1", mem=100)) for _ in range(2))
     for job, megabytes in (fitting, 20), (hungry, 70):
         job.use_memory(megabytes), job.use_memory(megabytes)
     expected = {(hungry.id, "killed")}
     if not guest.machine.openpbs:
+        # By default the mom samples every 45 s, and the server asks for the figures every 300 s.
+        cluster.momctl(node, "check_poll_time=2")
+        cluster.qmgr("set server job_stat_rate=5")
         script = "echo true | qsub -l ncpus=4 -j oe -o ~/out"
         shrunk = cluster.client(script, user=USER).stdout.strip()
         cluster.client(f"qrun -H tg036 {shrunk}")
