@@ -1,5 +1,7 @@
 """From a mom without cpusetctl to limited jobs: the audit, `config --suggest`, `setup` and observe mode."""
 
+import re
+
 import pytest
 
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
@@ -183,16 +185,14 @@ def test_observe_mode_lists_a_job_that_would_be_refused_while_it_runs_and_afterw
 @OUR_LIMITS
 @ALSO_UNDER_OPENPBS
 def test_observe_mode_lists_the_jobs_that_would_be_shrunk_or_killed(cluster, guest):
-    node, cluster.reusable = cluster.first, False
+    node = cluster.first
     cluster.configure(mode="observe", limit_memory=True)
     fitting, hungry = (cluster.start(*cluster.asking_for("tg036:ppn=1", mem=100)) for _ in range(2))
+    # Torque's mom doesn't count a process whose parent has exited, so the script waits for these.
     for job, megabytes in (fitting, 20), (hungry, 70):
-        job.use_memory(megabytes), job.use_memory(megabytes)
+        job.exit_after(f"/vm/work {megabytes} 0 /dev/null & /vm/work {megabytes} 0 /dev/null")
     expected = {(hungry.id, "killed")}
     if not guest.machine.openpbs:
-        # By default the mom samples every 45 s, and the server asks for the figures every 300 s.
-        cluster.momctl(node, "check_poll_time=2")
-        cluster.qmgr("set server job_stat_rate=5")
         script = "echo true | qsub -l ncpus=4 -j oe -o ~/out"
         shrunk = cluster.client(script, user=USER).stdout.strip()
         cluster.client(f"qrun -H tg036 {shrunk}")
@@ -200,10 +200,12 @@ def test_observe_mode_lists_the_jobs_that_would_be_shrunk_or_killed(cluster, gue
         expected.add((shrunk, "shrunk"))
 
     def is_sampled():
-        used = cluster.client(f"qstat -f {hungry.id} | grep resources_used.mem", check=False).stdout
-        return int("0" + "".join(filter(str.isdigit, used))) > 130 << 10
+        # Torque's server learns the mom's figures only every five minutes.
+        ask = f"qstat -f {hungry.id}" if guest.machine.openpbs else "momctl -d 2"
+        kilobytes = re.findall(r"[ .]mem ?= ?(\d+)", cluster.client(ask).stdout)
+        return any(int(each) > 130 << 10 for each in kilobytes)
 
-    wait_for("the mom's sample", is_sampled, limit=200)
+    wait_for("the mom's sample", is_sampled, limit=150)
     cluster.delete(fitting, hungry)
     node.total(fitting.id), node.total(hungry.id)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.guest import OTHER_USER, SISTER, USER, wait_for
+from harness.guest import OTHER_USER, USER, wait_for
 from harness.paths import newest_package
 from marks import ALSO_UNDER_OPENPBS, OUR_LIMITS
 
@@ -55,7 +55,7 @@ def test_an_upgrade_keeps_a_job_and_a_removal_leaves_a_mom_that_starts_jobs(bare
 
 @OUR_LIMITS
 @ALSO_UNDER_OPENPBS
-@pytest.mark.guests("v1", "v2-systemd")
+@pytest.mark.guests("v1", "v2-systemd", cores=2)
 @pytest.mark.spoils_guest
 @pytest.mark.fresh_guest
 def test_the_changelogs_steps_from_1_0_1_lose_no_job_and_leave_none_unconfined(request, guest):
@@ -68,38 +68,41 @@ def test_the_changelogs_steps_from_1_0_1_lose_no_job_and_leave_none_unconfined(r
     assert "1.0.1" in cluster.first.cpusetctl("--version").stdout
     cluster.configure(limit_memory=True)
     cluster.setup()
-    jobs = {}
+    jobs = []
 
-    def start(user=USER):
-        job = cluster.start(*cluster.asking_for("tg036:ppn=1+tg037:ppn=1", mem=200), user=user)
-        jobs[job.id] = job, [job.task_placement(host).cpus for host in (None, SISTER)]
+    # Each job is on one host. The two hosts share their processes, so one host's `reconcile` would take
+    # the other's processes of the same job for escaped.
+    def start(node, user=USER):
+        job = cluster.start(*cluster.asking_for(f"{node.name}:ppn=1", mem=200), user=user)
+        jobs.append((job, node, job.task_placement().cpus))
 
     def check_all():
-        for job, cpus in jobs.values():
-            assert [job.task_placement(host).cpus for host in (None, SISTER)] == cpus
-            assert [node.cpuset(job.id).cpus for node in cluster.nodes] == cpus
-            assert [node.memory_limit(job.id) for node in cluster.nodes] == [200, 200]
-        assert len({cpus[0] for _, cpus in jobs.values()}) == len(jobs)
+        for job, node, cpus in jobs:
+            assert job.task_placement().cpus == node.cpuset(job.id).cpus == cpus
+            assert node.memory_limit(job.id) == 200
+        assert len({(node.name, cpus) for _, node, cpus in jobs}) == len(jobs)
 
-    start(), start(OTHER_USER)
+    start(cluster.first), start(cluster.sister, OTHER_USER)
 
     guest.run(f"{INSTALL['deb']} --force-confold {package}")
-    start()
+    start(cluster.first)
     check_all()
     for node in cluster.nodes:
         node.cpusetctl("reconcile --move", check=False)
         node.cpusetctl("config")
     cluster.qmgr("set server query_other_jobs=true")
     cluster.setup()
-    start()
+    start(cluster.first)
 
     check_all()
     for node in cluster.nodes:
-        assert node.faults() == {} and {node.cpuset(job_id).mems for job_id in jobs} == {"0-1"}
-        wait_for("the audit to find nothing", lambda node=node: not node.findings(), limit=200)
-    for job, _ in jobs.values():
+        assert node.faults() == {}
+        # OpenPBS shows a lifted fence only after the next periodic event.
+        wait_for("the audit to find nothing", lambda node=node: not node.findings(), limit=300)
+    for job, node, _ in jobs:
+        assert node.cpuset(job.id).mems == "0-1"
         cluster.finish(job)
-        assert cluster.first.cpusetctl(f"history --json --job {job.id}").json()["jobs"][0]["exit_status"] == 0
+        assert node.total(job.id)["exit_status"] == 0
 
 
 def test_the_static_programs_find_a_user_whom_only_a_name_service_knows(node, guest):
