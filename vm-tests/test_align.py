@@ -63,8 +63,9 @@ def test_the_first_node_publishes_all_hosts_and_a_rerun_replaces_only_the_layout
 def test_a_job_does_not_start_when_the_server_refuses_its_layout(cluster, guest):
     cluster.configure(mode="align")
     cure = "qmgr -c 'set server operators += root@tg037'"
-    assert cure in cluster.sister.setup().stdout
+    assert cure not in cluster.sister.setup().stdout
     cluster.permit("query")
+    assert cure in cluster.sister.setup().stdout and cure in cluster.first.setup().stdout
     job = cluster.submit("tg037:ppn=2")
 
     assert not cluster.try_run(job)

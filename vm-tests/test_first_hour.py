@@ -80,7 +80,7 @@ def test_on_smt_doctor_advises_and_setup_gives_the_server_whole_cores_until_it_i
     cluster.finish(busy)
     wait_for("the mom to forget the job", lambda: "would run qmgr" in node.setup("--dry-run").stdout)
     assert cluster.pbsnodes(node)["np"] == "8"
-    node.setup()
+    assert "ran qmgr -c 'set node tg036 np=4'" in node.setup().stdout
 
     assert cluster.pbsnodes(node)["np"] == "4" and node.checks()["SMT"]["status"] == "ok"
     jobs = [cluster.start("tg036:ppn=1", user=user) for user in (USER, OTHER_USER)]
@@ -181,6 +181,18 @@ def test_observe_mode_lists_a_job_that_would_be_refused_while_it_runs_and_afterw
     assert (harm(node), harm(node, OTHER_USER)) == while_running
 
 
+def test_a_sample_that_can_be_of_the_moms_own_fork_predicts_no_kill(cluster, guest):
+    node = cluster.first
+    node.configure(mode="observe", limit_memory=True)
+    job = cluster.start("tg036:ppn=1", "-l", "mem=100mb")
+    of_mom = int(re.search(r"VmRSS:\s*(\d+)", guest.read(f"/proc/{node.mom_pid}/status"))[1])
+
+    node.cpusetctl(f"epilogue {job.id} {USER} {USER} name 0 '' mem={of_mom // 2}kb")
+
+    wait_for("the job's line", node.history)
+    assert node.history()[0]["forecast"]["used"]["memory"] is None
+
+
 @REAL
 @OUR_LIMITS
 @ALSO_UNDER_OPENPBS
@@ -189,8 +201,8 @@ def test_observe_mode_lists_the_jobs_that_would_be_shrunk_or_killed(cluster, gue
     cluster.configure(mode="observe", limit_memory=True)
     fitting, hungry = (cluster.start(*cluster.asking_for("tg036:ppn=1", mem=100)) for _ in range(2))
     # Torque's mom doesn't count a process whose parent has exited, so the script waits for these.
-    for job, megabytes in (fitting, 20), (hungry, 70):
-        job.exit_after(f"/vm/work {megabytes} 0 /dev/null & /vm/work {megabytes} 0 /dev/null")
+    for job, megabytes in (fitting, 10), (hungry, 70):
+        job.exit_after(" & ".join([f"/vm/work {megabytes} 0 /dev/null"] * 3))
     expected = {(hungry.id, "killed")}
     if not guest.machine.openpbs:
         script = "echo true | qsub -l ncpus=4 -j oe -o ~/out"
@@ -203,7 +215,7 @@ def test_observe_mode_lists_the_jobs_that_would_be_shrunk_or_killed(cluster, gue
         # Torque's server learns the mom's figures only every five minutes.
         ask = f"qstat -f {hungry.id}" if guest.machine.openpbs else "momctl -d 2"
         kilobytes = re.findall(r"[ .]mem ?= ?(\d+)", cluster.client(ask).stdout)
-        return any(int(each) > 130 << 10 for each in kilobytes)
+        return any(int(each) > 200 << 10 for each in kilobytes)
 
     wait_for("the mom's sample", is_sampled, limit=150)
     cluster.delete(fitting, hungry)

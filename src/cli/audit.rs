@@ -106,6 +106,7 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
     let note = |error| format!("invalid settings: {}", text::cause(error));
     audit.notes.extend(fault.iter().map(note));
 
+    let has_findings = !audit.findings.is_empty() || !unusable.is_empty();
     if args.json {
         let Audit {
             findings,
@@ -127,14 +128,16 @@ pub fn run(call: &Call, args: Args) -> Result<Outcome> {
             confines_nothing,
         })?;
     } else {
-        output::print(&text(&audit, &unusable, &damage)?)?;
+        if has_findings || !confines_nothing || !audit.notes.is_empty() {
+            output::print(&text(&audit, &unusable, &damage)?)?;
+        }
         if confines_nothing {
             let evidence = if args.cluster { OF_CLUSTER } else { OF_NODE };
-            output::print(&format!("\n{evidence}\n{CONFINES_NOTHING}"))?;
+            output::print(&format!("{evidence}\n{CONFINES_NOTHING}"))?;
         }
     }
     let has_unconfined_jobs = confines_nothing && args.cluster && audit.unchecked_jobs() > 0;
-    if !audit.findings.is_empty() || !unusable.is_empty() || has_unconfined_jobs {
+    if has_findings || has_unconfined_jobs {
         return Ok(Outcome::Findings);
     }
     let unchecked_busy_nodes = audit

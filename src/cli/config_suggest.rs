@@ -128,7 +128,7 @@ fn heading(host: &str, flavor: Flavor) -> String {
         }
     };
     format!(
-        "Settings that suit {host}. Save them as /etc/cpusetctl.toml {install}. They work as they are, and each setting behind a # is an option. To see first what they would do to your jobs, add mode = \"observe\", and later run cpusetctl history --harm."
+        "Settings that suit {host}. Save them as /etc/cpusetctl.toml {install}. They work as they are, and each setting behind a # is an option. An edit counts from the next job on, so check it at once with cpusetctl config. To see first what they would do to your jobs, add mode = \"observe\", and later run cpusetctl history --harm."
     )
 }
 

@@ -6,6 +6,7 @@ use anyhow::Result;
 use cpusetctl_linux::{problem::ErrorKind, sys::privilege, text};
 use cpusetctl_moms::{PbsMom, PbsNode, openpbs::OpenPbs, torque::Torque};
 use cpusetctl_node::privacy;
+use cpusetctl_place::Mode;
 use serde_json::json;
 
 use super::{Call, Outcome, moms::AnyMom, output};
@@ -126,14 +127,14 @@ fn list(
     changes: &[Change],
 ) -> (Vec<serde_json::Value>, Vec<String>) {
     let (mut objects, mut lines) = (Vec::new(), Vec::new());
-    let (would, would_run) = if args.dry_run {
+    let (would, ran) = if args.dry_run {
         ("would ", "would run ")
     } else {
-        ("", "")
+        ("", "ran ")
     };
     for command in commands {
         objects.push(json!({ "action": "run", "command": command }));
-        lines.push(format!("{would_run}{command}"));
+        lines.push(format!("{ran}{command}"));
     }
     for change in changes {
         objects.push(json!({ "action": change.action(), "path": change.path.to_string_lossy() }));
@@ -204,6 +205,12 @@ fn finish(
             lines.push("Nothing to change.".to_owned());
         }
         lines.extend(notes.iter().map(|note| text::printable(note)));
+        if changed && unfinished.is_none() && !args.dry_run && !args.undo {
+            lines.push(match mom.settings().mode {
+                Mode::Observe => "Done. The mode is observe, so jobs are not confined. Later, see cpusetctl history --harm.",
+                _ => "Done. To check a node, run cpusetctl doctor there.",
+            }.to_owned());
+        }
         output::print(&(lines.join("\n") + "\n"))?;
     }
     match unfinished {

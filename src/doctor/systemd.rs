@@ -46,29 +46,35 @@ pub fn unit(doctor: &Doctor) -> Result<Verdict> {
     if has_scope && doctor.node.settings.mode != Mode::Observe {
         return check_jobs_outside_unit(doctor, &unit, &moms);
     }
-    if unit::needs_delegation(doctor.node)
+    let Some(kill_mode) = moms.get("KillMode") else {
+        return skipped(format!("systemctl didn't describe {unit}"));
+    };
+    let mut flaws = Vec::new();
+    if doctor.node.settings.mode != Mode::Observe
+        && unit::needs_delegation(doctor.node)
         && moms.get("Delegate").is_some_and(|value| value == "no")
     {
-        return fault(
-            format!("{unit} has no Delegate=yes, so systemd can take jobs out of their limits"),
-            drop_in(&unit, "[Service]\\nDelegate=yes"),
-        );
+        let harm = "no Delegate=yes, so systemd can take jobs out of their limits";
+        flaws.push((harm.to_owned(), "Delegate=yes"));
     }
     // A job stays in the mom's unit in observe mode, and on v1 if its cpuset is its only cgroup.
-    match moms.get("KillMode").map(String::as_str) {
-        Some(mode @ ("process" | "none")) => fine(format!("{unit} has KillMode={mode}")),
-        Some(mode) => fault(
-            format!(
-                "{unit} has KillMode={mode}, so restarting pbs_mom {}",
-                if has_scope {
-                    "kills every job for as long as the mode is observe"
-                } else {
-                    "can kill jobs"
-                }
-            ),
-            drop_in(&unit, "[Service]\\nKillMode=process"),
+    if !["process", "none"].contains(&kill_mode.as_str()) {
+        let harm = match has_scope {
+            true => "kills every job for as long as the mode is observe",
+            false => "can kill jobs",
+        };
+        flaws.push((
+            format!("KillMode={kill_mode}, so restarting pbs_mom {harm}"),
+            "KillMode=process",
+        ));
+    }
+    let (harms, lines): (Vec<_>, Vec<_>) = flaws.into_iter().unzip();
+    match harms.is_empty() {
+        true => fine(format!("{unit} has KillMode={kill_mode}")),
+        false => fault(
+            format!("{unit} has {}", harms.join("; and ")),
+            drop_in(&unit, &format!("[Service]\\n{}", lines.join("\\n"))),
         ),
-        None => skipped(format!("systemctl didn't describe {unit}")),
     }
 }
 

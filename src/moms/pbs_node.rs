@@ -5,7 +5,7 @@ use std::ops::Deref;
 use anyhow::Result;
 use cpusetctl_linux::{
     machine::{Machine, SlotMap},
-    sys::Deadline,
+    sys::{Deadline, process},
 };
 use cpusetctl_node::{
     Grant, LocalJob, Mom, Node,
@@ -114,10 +114,20 @@ impl<'a> PbsNode<'a> {
     }
 
     /// Reads the mom's `resources_used.cput` and `resources_used.mem`.
+    ///
+    /// A job begins as a fork of the mom, and the mom can sample it then. Torque's mom holds over
+    /// 100 MB. So a sample says nothing about the job unless it is more than the mom's own size.
     pub fn moms_usage(&self, cput: &str, mem: &str) -> MomsUsage {
+        let of_mom = self
+            .mom
+            .home()
+            .running_daemons()
+            .find_map(process::resident_memory);
         MomsUsage {
             cpu_seconds: self.real_seconds(cput, "$cputmult"),
-            memory: parse_size(mem).ok(),
+            memory: parse_size(mem)
+                .ok()
+                .filter(|&bytes| bytes > of_mom.unwrap_or(0)),
         }
     }
 

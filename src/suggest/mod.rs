@@ -121,7 +121,7 @@ impl Facts<'_> {
             Flavor::OpenPbs => (&[CORE, REPORT_SIZE], "the node lowers its ncpus itself"),
         };
         let change = format!(
-            "Take this instead to give jobs whole cores. A job can then ask for at most {cores} CPUs here, and {how}."
+            "For whole cores, take this and delete the slots line above. A job can then ask for at most {cores} CPUs here, and {how}."
         );
         vec![
             self.moving_jobs(true, &[LOGICAL], keep),
@@ -161,11 +161,11 @@ impl Facts<'_> {
             (Flavor::OpenPbs, _) => (true, String::new()),
             (_, Access::Operator) => (
                 true,
-                " Root on each node has to be a server operator, as it is here.".to_owned(),
+                " Root on each node has to be a server operator, who may alter any job. It is one here.".to_owned(),
             ),
             _ => (
                 false,
-                format!(" First run on the server: {}", self.operator_command),
+                format!(" Root here then has to be a server operator, who may alter any job. First run on the server: {}", self.operator_command),
             ),
         };
         Suggestion::new(is_advised && may_publish, lines, reason + &needs)

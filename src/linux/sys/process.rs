@@ -138,6 +138,11 @@ pub fn own_allocated_kb() -> Option<u64> {
     status.vmdata
 }
 
+/// The bytes of the process that are in RAM.
+pub fn resident_memory(pid: Pid) -> Option<u64> {
+    Some(status(pid)?.vmrss? << 10)
+}
+
 fn status(pid: Pid) -> Option<Status> {
     parse(pid, "status")
 }

@@ -14,7 +14,7 @@ use cpusetctl_linux::{
 };
 use cpusetctl_node::{
     LocalJob,
-    history::measure::MomsAccount,
+    history::{forecast::MomsUsage, measure::MomsAccount},
     stop::{self, Cleanup, EndNotice, Outcome, Stop},
 };
 use cpusetctl_pbs::{Answer, Flavor, JobId, asked::value_in, comment, ending};
@@ -52,7 +52,7 @@ impl Epilogue<'_> {
             return Ok(Vec::new());
         }
         let stop = Stop {
-            moms_account: self.account(),
+            moms_account: self.account(&job),
             ..Stop::new(self.node)
         };
         let deadline = self.node.settings.start_deadline();
@@ -152,10 +152,14 @@ impl Epilogue<'_> {
 
     /// A sister's walltime is left out, because it dates from the sister's last poll. So is its exit
     /// status, which is not the script's.
-    fn account(&self) -> MomsAccount {
+    fn account(&self, job: &LocalJob) -> MomsAccount {
         let is_first_node = self.session.is_some();
         let [used, asked] =
             [self.resources_used, self.resources_asked].map(|list| value_in(list, "walltime="));
+        let is_observed = job
+            .record
+            .as_ref()
+            .is_some_and(|it| it.run.forecast.is_some());
         let [cput, mem] = ["cput=", "mem="].map(|name| value_in(self.resources_used, name));
         let ending =
             |status| ending::of_status(status, Flavor::Torque, ending::is_at_walltime(used, asked));
@@ -167,7 +171,10 @@ impl Epilogue<'_> {
                 .exit_status
                 .filter(|_| is_first_node)
                 .map(|status| (status, ending(status))),
-            used: self.node.moms_usage(cput, mem),
+            used: match is_observed {
+                true => self.node.moms_usage(cput, mem),
+                false => MomsUsage::default(),
+            },
             group: Some(self.group.into()).filter(|_| !self.group.is_empty()),
         }
     }

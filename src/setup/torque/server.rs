@@ -51,18 +51,24 @@ fn compare(node: &PbsNode) -> Result<Plan> {
     if excess_np.is_none() && gpus <= here.gpus && !node.settings.publishes() {
         return Ok(plan);
     }
-    let is_operator = Access::of(&server.attributes()?, host)? == Access::Operator;
-    if node.settings.publishes() {
-        plan.notes.push(match is_operator {
-            true => format!(
-                "Every node that can share a job with this one has to be a server operator too, as by: {}",
-                access::operator_command("NODE")
-            ),
-            false => format!(
-                "This node can start no job until it may publish layouts. Run this on the server, and the same for every node that can share a job with this one: {}",
-                access::operator_command(host)
-            ),
-        });
+    let attributes = server.attributes()?;
+    let is_operator = Access::of(&attributes, host)? == Access::Operator;
+    if node.settings.publishes() && !is_operator {
+        plan.notes.push(format!(
+            "This node can start no job until it may publish layouts. Run this on the server, and the same for every node that can share a job with this one: {}",
+            access::operator_command(host)
+        ));
+    } else if node.settings.publishes() {
+        let mut others = server.nodes()?;
+        others
+            .retain(|other| other.name != *host && !access::is_operator(&attributes, &other.name));
+        plan.notes.extend(others.first().map(|first| {
+            format!(
+                "Nodes whose root is no server operator: {}. A job across such a node and this one can fail to start. Run on the server, for each of them: {}",
+                others.len(),
+                access::operator_command(&first.name)
+            )
+        }));
     }
     if let Some(np) = excess_np {
         // Torque never frees the slots of a job that started under a higher `np`.

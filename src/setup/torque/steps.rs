@@ -83,8 +83,12 @@ pub fn set_up(node: &PbsNode, dry_run: bool) -> Result<Done> {
     let (running, mut notes) = (unconfined::ticketless(node)?, Vec::new());
     if !running.is_empty() {
         let ids: Vec<_> = running.iter().map(|job| job.id.as_str()).collect();
+        let how = match node.settings.mode {
+            Mode::Observe => "",
+            _ => " To confine them now: cpusetctl reconcile --move",
+        };
         notes.push(format!(
-            "Running already, and left as they are: {}. To confine them now: cpusetctl reconcile --move",
+            "Running already, and left as they are: {}.{how}",
             ids.join(" ")
         ));
     }

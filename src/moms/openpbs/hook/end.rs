@@ -1,7 +1,7 @@
 //! The end of a job: its last figures, and the lines for its owner.
 
 use anyhow::Result;
-use cpusetctl_linux::sys::Deadline;
+use cpusetctl_linux::sys::{Deadline, syslog};
 use cpusetctl_node::{
     history::{
         Line,
@@ -35,6 +35,17 @@ impl Hook<'_> {
         self.publish_usage(id, may_be_killed, answer)
     }
 
+    /// A failure here is only logged, so that the rest of the epilogue event is handled.
+    pub(super) fn end_observed(&self, event: &JobEvent) {
+        let account = MomsAccount {
+            used: self.node.moms_usage(self.cput, self.mem),
+            ..self.account(event.is_on_first_node())
+        };
+        if let Err(error) = event.end_observed(&account) {
+            syslog::warning(&format!("job {}: {error:#}", event.id));
+        }
+    }
+
     /// Only the epilogue event comes in time for a run's figures to reach the server with the job.
     fn publish_run(&self, id: &JobId, run: &Line, record: Option<&Record>, answer: &mut String) {
         if self.event == Event::Epilogue && self.sets_sizes {
@@ -46,7 +57,7 @@ impl Hook<'_> {
     }
 
     /// Only the mom of the job's first node counts its walltime, and knows its exit status.
-    pub(super) fn account(&self, is_on_first_node: bool) -> MomsAccount {
+    fn account(&self, is_on_first_node: bool) -> MomsAccount {
         let (walltime, status) = match is_on_first_node {
             true => (self.walltime, self.exit_status),
             false => (None, None),
@@ -55,7 +66,7 @@ impl Hook<'_> {
             walltime: walltime.and_then(|used| self.node.real_walltime(used)),
             exit: status.map(|status| (status, ending::of_status(status, Flavor::OpenPbs, false))),
             group: self.group.map(Into::into),
-            used: self.node.moms_usage(self.cput, self.mem),
+            ..MomsAccount::default()
         }
     }
 

@@ -174,11 +174,8 @@ impl Hook<'_> {
             queue: self.queue,
             deadline,
         };
-        if self.event == Event::Epilogue
-            && self.node.settings.mode == Mode::Observe
-            && let Err(error) = event.end_observed(&self.account(event.is_on_first_node()))
-        {
-            syslog::warning(&format!("job {id}: {error:#}"));
+        if self.event == Event::Epilogue && self.node.settings.mode == Mode::Observe {
+            self.end_observed(&event);
         }
         let record = match self.event {
             Event::Begin => event.begin(),
