@@ -118,7 +118,10 @@ impl Facts<'_> {
         );
         let (lines, how): (&[&str], _) = match self.flavor {
             Flavor::Torque => (&[CORE], "setup lowers np if the node is idle"),
-            Flavor::OpenPbs => (&[CORE, REPORT_SIZE], "the node lowers its ncpus itself"),
+            Flavor::OpenPbs => (
+                &[CORE, REPORT_SIZE],
+                "the node lowers its ncpus within two minutes, or at once if you send pbs_mom a SIGHUP. Until then it can refuse jobs, which are requeued",
+            ),
         };
         let change = format!(
             "For whole cores, take this and delete the slots line above. A job can then ask for at most {cores} CPUs here, and {how}."

@@ -195,7 +195,7 @@ fn take_over(
 pub fn undo(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
     let server = mom.server(mom.settings.start_deadline());
     let home = &servers_home(&mom.home);
-    let done = run(
+    let mut done = run(
         &server,
         home,
         &unwire(&server, &taken_over(home)?)?,
@@ -203,6 +203,11 @@ pub fn undo(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
     )?;
     if !dry_run {
         files::remove(&home.path.join(TAKEN_OVER))?;
+    }
+    if mom.settings.reports_size() {
+        done.notes.push(
+            "Each node keeps the size that it last reported. If that counted cores, give it its threads back with: qmgr -c 'set node NODE resources_available.ncpus=THREADS'".to_owned(),
+        );
     }
     Ok(done)
 }
@@ -214,6 +219,7 @@ fn taken_over(mom: &MomHome) -> Result<Vec<String>> {
 
 fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<Done> {
     let (file, mut in_use) = (mom.path.join("cpusetctl-hook.py"), Vec::new());
+    let mut failed = Vec::new();
     for step in steps.iter().filter(|_| !dry_run) {
         if let Some(script) = &step.input {
             files::replace(&file, script.as_bytes())?;
@@ -222,7 +228,8 @@ fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<
         files::remove(&file)?;
         match ran {
             Err(error) if step.command.starts_with("delete resource") => {
-                in_use.push(text::cause(&error))
+                in_use.push(text::cause(&error));
+                failed.push(&step.command);
             }
             ran => drop(ran?),
         }
@@ -238,6 +245,7 @@ fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<
     });
     let commands = steps
         .iter()
+        .filter(|step| !failed.contains(&&step.command))
         .map(|step| format!("qmgr -c '{}'", step.command))
         .collect();
     Ok(Done {
