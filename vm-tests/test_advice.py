@@ -114,7 +114,7 @@ def test_an_openpbs_job_that_takes_the_advice_on_cpus_keeps_its_memory(cluster):
     flag = re.search(r"memory: (-l select=\S+)", output_of(cluster, request, HOLD_100_MB))[1]
 
     again = output_of(cluster, request, HOLD_100_MB, flag)
-    assert "of 1 CPUs" in again and "a limit of 256mb" in again and "killed" not in again
+    assert "of 1 CPU " in again and "a limit of 256mb" in again and "killed" not in again
 
 
 @OPENPBS

@@ -37,6 +37,21 @@ def test_a_job_over_its_limit_dies_alone_and_that_is_counted(node, guest, create
     assert (node.shown("1")["oom_kills"], neighbour in guest.processes()) == (0, True)
 
 
+@pytest.mark.guests("v1", "v2")
+def test_an_end_that_has_to_be_repeated_counts_a_kill_once(node, create):
+    create(1, "--mem 40mb")
+    in_job(node, 1, touch(60))
+    metric = f"cpusetctl_oom_kills_total {node.shown('1')['oom_kills']}\n"
+    assert " 0" not in metric
+
+    failed = node.run("strace -o /tmp/trace -e inject=rmdir:error=EIO cpusetctl destroy 1", check=False)
+    assert (failed.status, node.records()) == (3, ["1.s"])
+    assert metric in node.cpusetctl("metrics").stdout
+    node.cpusetctl("destroy 1")
+
+    assert metric in node.cpusetctl("metrics").stdout
+
+
 @also_on_other_systems
 def test_the_script_outlives_a_process_that_goes_over_the_limit(node, create):
     create(1, "--mem 40mb")

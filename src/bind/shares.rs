@@ -11,6 +11,7 @@ use cpusetctl_linux::{
     machine::Machine,
     problem::ErrorKind,
     sets::{Cpus, Mems},
+    text::counted,
 };
 use itertools::Itertools;
 
@@ -304,7 +305,7 @@ fn too_many_threads(cores: &[Core], threads: usize, division: Division) -> anyho
         ""
     };
     ErrorKind::Input.error(
-        format!("--threads {threads} is more than a rank's share, which is {fitting}: the job has {cores} cores on this host for {ranks} rank{}", if ranks == 1 { "" } else { "s" }),
+        format!("--threads {threads} is more than a rank's share, which is {fitting}: the job has {} on this host for {}", counted(cores, "cores"), counted(ranks, "ranks")),
         format!("give --threads {fitting}{or_smt}, or start fewer ranks on each host, or ask for more CPUs"),
     )
 }

@@ -7,7 +7,7 @@ use cpusetctl_inspect::{
     audit::room::{self, Largest, Room},
     saved::Saved,
 };
-use cpusetctl_linux::text::printable;
+use cpusetctl_linux::text::{counted, printable};
 use cpusetctl_pbs::{Flavor, server::Listing};
 use cpusetctl_settings::{NodeAccess, Settings};
 use serde::Serialize;
@@ -184,11 +184,12 @@ fn totals(rooms: &[Room], largest: &Largest) -> String {
         is_at_least,
     } = *largest;
     text += "\nthe largest job that fits now: ";
+    let on_one_node = counted(on_one_node, "CPUs");
     text += &match nodes {
         0 if is_at_least => "unknown".to_owned(),
         0 => "none".to_owned(),
-        1 => format!("{on_one_node} CPUs on one node"),
-        _ => format!("{on_one_node} CPUs on one node, or {cpus_each} on each of {nodes} nodes"),
+        1 => format!("{on_one_node} on one node"),
+        _ => format!("{on_one_node} on one node, or {cpus_each} on each of {nodes} nodes"),
     };
     if is_at_least {
         text += if nodes > 0 {

@@ -4,6 +4,7 @@ use anyhow::Result;
 use cpusetctl_linux::{
     machine::{Machine, SlotKind, SlotMap},
     sets::Slots,
+    text::counted,
 };
 use cpusetctl_pbs::{Flavor, ServerNode};
 use cpusetctl_place::{Mode, Refusal, renumbering};
@@ -46,7 +47,10 @@ pub fn np(here: &ServerNode, machine: &Machine, map: &SlotMap, mode: Mode) -> Re
             ""
         };
         fault(
-            format!("the server has {attribute}={np}, but {host} has {count} {noun} for jobs"),
+            format!(
+                "the server has {attribute}={np}, but {host} has {} for jobs",
+                counted(count, noun)
+            ),
             format!("{set_np}{or_threads}"),
         )
     } else if !for_system.is_empty() {
@@ -84,7 +88,7 @@ pub fn set_on_server(here: &ServerNode, attribute: &str, value: impl std::fmt::D
     match here.flavor {
         Flavor::Torque => command,
         Flavor::OpenPbs => {
-            format!("{command} # or let the node report its size, with node_resources")
+            format!("{command} # with node_resources, the node does this itself within two minutes")
         }
     }
 }

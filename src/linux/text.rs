@@ -114,6 +114,13 @@ pub fn cut(text: &str, length: usize) -> String {
     }
 }
 
+/// A number with its noun: `2 CPUs`, but `1 CPU`. The noun is given in the plural.
+pub fn counted(count: impl std::fmt::Display, plural: &str) -> String {
+    let count = count.to_string();
+    let singular = plural.strip_suffix('s').filter(|_| count == "1");
+    format!("{count} {}", singular.unwrap_or(plural))
+}
+
 /// Formats a duration as PBS does: `01:58:00`.
 pub fn duration(seconds: f64) -> String {
     let whole = seconds.round() as u64;
@@ -169,6 +176,12 @@ mod tests {
         );
         let quoting = anyhow::anyhow!("can't read x\n  mend it with: y");
         assert_eq!(message(&quoting), r"can't read x\n  mend it with: y");
+    }
+
+    #[test]
+    fn only_one_of_a_thing_is_singular() {
+        let texts = [0, 1, 2, 11].map(|count| counted(count, "CPUs"));
+        assert_eq!(texts, ["0 CPUs", "1 CPU", "2 CPUs", "11 CPUs"]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The lines that end a job's output when `job_summary` is on. Pure.
 
-use cpusetctl_linux::text::{duration, printable, size, size_between};
+use cpusetctl_linux::text::{counted, duration, printable, size, size_between};
 use cpusetctl_node::{history::Line, store::Record};
 use cpusetctl_pbs::{gpu_use, missing_hosts::MissingHosts, more_memory::SameMemory, slowness};
 
@@ -30,10 +30,11 @@ pub fn lines(run: &Line, record: Option<&Record>, mom: MomsFacts) -> Vec<String>
         .cpu_seconds
         .zip(run.seconds().filter(|&seconds| seconds > 0.0))
         .map(|(used, seconds)| used / seconds);
+    let cpus = counted(count, "CPUs");
     let available = match run.threads() {
-        Some(threads) if threads > count => format!("the {threads} threads of {count} CPUs"),
+        Some(threads) if threads > count => format!("the {threads} threads of {cpus}"),
         _ if count == 0 => "other jobs' CPUs".to_owned(),
-        _ => format!("{count} CPUs"),
+        _ => cpus,
     };
     let cpu = match (busy, run.cpu_seconds.map(duration)) {
         (Some(busy), Some(time)) => format!("{busy:.1} of {available} (CPU time {time})"),

@@ -1,6 +1,6 @@
 //! Says in one sentence what a run's GPUs did. Pure.
 
-use cpusetctl_linux::text::size;
+use cpusetctl_linux::text::{counted, size};
 use cpusetctl_node::history::Line;
 
 /// `None` if the GPUs were never sampled.
@@ -22,13 +22,8 @@ pub fn in_words(run: &Line) -> Option<String> {
         run.gpu_joules.map(energy),
     ];
     let parts = Vec::from_iter(parts.into_iter().flatten());
-    let plural = if samples == 1 { "" } else { "s" };
-    (!parts.is_empty()).then(|| {
-        format!(
-            "its {gpus} {} (from {samples} sample{plural})",
-            parts.join(", ")
-        )
-    })
+    let samples = counted(samples, "samples");
+    (!parts.is_empty()).then(|| format!("its {gpus} {} (from {samples})", parts.join(", ")))
 }
 
 #[cfg(test)]

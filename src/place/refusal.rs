@@ -4,6 +4,7 @@ use cpusetctl_linux::{
     machine::{Machine, SlotKind, SlotMap},
     problem::ErrorKind,
     sets::{Cpus, Slots},
+    text::counted,
 };
 
 use super::Holder;
@@ -51,7 +52,7 @@ impl Refusal {
                 "name the host and its slots, as in n1/0-3",
             ),
             Self::NoSuchCpu(slots) => ErrorKind::Input.error(
-                format!("slots {slots} have no CPU: {host} has {count} {noun} for jobs ({usable}), but the server hands out more"),
+                format!("slots {slots} have no CPU: {host} has {} for jobs ({usable}), but the server hands out more", counted(count, noun)),
                 set_np,
             ),
             Self::Unusable(slots) => {
@@ -76,7 +77,7 @@ impl Refusal {
                 "cpusetctl reconcile --move, or set publish = true",
             ),
             Self::TooFew { wanted, free } => ErrorKind::Node.error(
-                format!("it needs {wanted} more {noun}, but only {free} of {host}'s {count} are free"),
+                format!("it needs {}, but only {free} of {host}'s {count} are free", counted(wanted, &format!("more {noun}"))),
                 format!("cpusetctl reconcile if dead jobs hold the rest, else {set_np}"),
             ),
             Self::NoMemory => ErrorKind::Node.error(

@@ -12,7 +12,7 @@ use cpusetctl_linux::{
     machine::{Machine, busy},
     sets::{Cpus, Mems},
     sys::process,
-    text::size,
+    text::{counted, size},
 };
 use cpusetctl_moms::lookups::JobProcesses;
 use cpusetctl_node::LocalJob;
@@ -120,9 +120,8 @@ pub fn remarks(
     let too_many = |&threads: &f64| threads > cpus.len() as f64 * 1.1 + 0.5;
     if let Some(threads) = load.running_threads.filter(too_many) {
         remarks.push(format!(
-            "it has {threads:.0} running threads on {} CPU{}, so they wait for each other; cpusetctl bind fits a program's threads to its CPUs",
-            cpus.len(),
-            if cpus.len() == 1 { "" } else { "s" }
+            "it has {threads:.0} running threads on {}, so they wait for each other; cpusetctl bind fits a program's threads to its CPUs",
+            counted(cpus.len(), "CPUs")
         ));
     }
     let local = Mems::union_of(machine.domains_of(cpus).map(|domain| &domain.nodes));

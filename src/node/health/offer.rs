@@ -38,7 +38,7 @@ impl Health<'_> {
         } = &excess;
         NodeFault::Offer.mark(ErrorKind::Node.error(
             excess.in_words(),
-            format!("qmgr -c 'set node {host} resources_available.{resource} = {there}', or have the node report its own size with node_resources"),
+            format!("qmgr -c 'set node {host} resources_available.{resource} = {there}'; with node_resources, the node does this itself within two minutes"),
         ))
     }
 

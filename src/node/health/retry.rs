@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use cpusetctl_linux::sets::Slots;
+use cpusetctl_linux::{sets::Slots, text::counted};
 use cpusetctl_place as placement;
 use cpusetctl_place::Request;
 
@@ -91,7 +91,10 @@ impl Health<'_> {
             // The text goes into the node's status, whose fields are separated by commas.
             Some(format!("a job found no CPUs for slots {slots}").replace(',', " "))
         } else {
-            Some(format!("a job found no {} free CPUs", slots.len()))
+            Some(format!(
+                "a job found no room for {}",
+                counted(slots.len(), "CPUs")
+            ))
         }
     }
 

@@ -7,6 +7,7 @@ use anyhow::Result;
 use cpusetctl_linux::{
     problem::{ErrorKind, NodeFault},
     sets::{Gpus, Mems},
+    text::counted,
 };
 use cpusetctl_place as placement;
 use cpusetctl_place::{Holder, Layout, Placed, Refusal, Request};
@@ -195,7 +196,7 @@ fn must_abandon(purpose: &Purpose, job: &LocalJob) -> bool {
 
 /// The memory limit after a relocation. A run that has no limit gets none. A run that has a limit
 /// keeps it, except on a resume or a resize. The limit is then worked out anew from the job's share,
-/// if that share is stated and fits.
+/// if that share is stated and fits. A resize only takes resources away, so the limit never rises.
 fn limit_for_same_run(
     snapshot: &Snapshot,
     request: &JobRequest,
@@ -213,7 +214,11 @@ fn limit_for_same_run(
     let may_swap = so_far.allows_any_swap();
     let of_share = |&share| limit::of_request(share, may_swap, snapshot.capacity, &request.host);
     let resized = share.and_then(|share| of_share(share).ok()?);
-    Some(resized.unwrap_or(so_far))
+    Some(
+        resized
+            .filter(|new| new.bytes <= so_far.bytes)
+            .unwrap_or(so_far),
+    )
 }
 
 /// Places the job once for each set of GPUs in `choices`. Returns the set whose GPUs come nearest
@@ -471,7 +476,7 @@ fn explain(refusal: &Refusal, snapshot: &Snapshot, request: &JobRequest) -> anyh
     );
     let too_few = |free| {
         ErrorKind::Node.error(
-            format!("it needs {wanted} {}, but only {free} of {host}'s {count} are free", map.noun()),
+            format!("it needs {}, but only {free} of {host}'s {count} are free", counted(wanted, map.noun())),
             format!("wait for other jobs to end, or qmgr -c 'set node {host} resources_available.ncpus = {count}'"),
         )
     };

@@ -619,6 +619,7 @@ fn a_run_that_is_here_gets_no_new_limit_and_changes_its_own_only_when_resized() 
         (&unlimited, asking(1 << 30, resume()), None),
         (&limited, asking(1 << 30, resume()), Some(1)),
         (&limited, asking(0, resume()), Some(3)),
+        (&limited, asking(4 << 30, resume()), Some(3)),
         (&limited, asking(1 << 30, relocate(&limited)), Some(3)),
         (
             &limited,

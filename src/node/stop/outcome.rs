@@ -27,6 +27,8 @@ pub struct Outcome {
     has_summary: bool,
     pub usage: Usage,
     pub record: Option<Record>,
+    /// How many of the job's processes the kernel has killed for memory.
+    pub(super) oom_kills: u64,
     /// The child process that is adding the run to the history.
     pub(super) history_writer: Option<Background>,
 }
@@ -52,8 +54,8 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
     let kills = record.and_then(|record| Kills::read(&job.id, record, usage.memory));
     let mut run = measure::line(stop.node, job, usage, &stop.moms_account);
     run.reaped = stop.has_no_epilogue;
-    let in_log = kills.as_ref().map(|kills| kills.count);
-    run.oom_kills = run.oom_kills.or(in_log.filter(|&count| count > 0));
+    let counted_kills = kills.as_ref().map(|kills| kills.count);
+    run.oom_kills = run.oom_kills.or(counted_kills.filter(|&count| count > 0));
     let append = || {
         history::writer::append(stop.node, &run, seen.uid())
             .inspect_err(warn)
@@ -74,7 +76,6 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         };
         let line = stop.node.mom.explain_kill(&killed);
         syslog::warning(&line);
-        let _ = locked.add_oom_kills(kills.count).inspect_err(warn);
         format!("cpusetctl: {line}")
     });
     let refusal = process_limit::explain(&run).map(|words| format!("job {}: {words}", job.id));
@@ -90,6 +91,7 @@ pub(super) fn report(stop: &Stop, locked: &LockedJob, seen: &LocalJob) -> Outcom
         has_summary,
         usage,
         record: record.cloned(),
+        oom_kills: counted_kills.unwrap_or(0),
         history_writer,
     }
 }

@@ -124,7 +124,13 @@ impl<'a> Rounds<'a> {
             return self.go_on_or_give_up(locked);
         }
         self.remove_record(locked)?;
-        self.outcome.get_or_insert_default();
+        // This comes last. An end that fails is repeated, and would count the same kills again.
+        let kills = self.outcome.get_or_insert_default().oom_kills;
+        if kills > 0
+            && let Err(error) = locked.add_oom_kills(kills)
+        {
+            syslog::warning(&format!("job {}: {error:#}", job.id));
+        }
         Ok(Next::Finish)
     }
 

@@ -19,7 +19,7 @@ use anyhow::Result;
 
 pub use self::{processes::process_of, shm::check_can_tell_open_files};
 use super::{Deadline, background, files, privilege};
-use crate::text::size;
+use crate::text::{counted, size};
 
 /// Ends a removal that hangs, for example on a mount below `/dev/shm` whose server is gone.
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
@@ -124,8 +124,8 @@ impl Swept {
 
 impl fmt::Display for Amount {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let plural = if self.count == 1 { "" } else { "s" };
-        write!(out, "{} in {} item{plural}", size(self.bytes), self.count)
+        let items = counted(self.count, "items");
+        write!(out, "{} in {items}", size(self.bytes))
     }
 }
 
