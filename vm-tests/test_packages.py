@@ -14,6 +14,7 @@ pytestmark = pytest.mark.guests("v2")
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
 EARLIER = Path(os.environ.get("UPGRADE_FROM", TARGET / "first-release/target"))
+DEB, DEB_OF_1_0_1 = newest_package(TARGET, "deb"), newest_package(TARGET / "release-1.0.1/target", "deb")
 INSTALL = {"deb": "dpkg --root=/ --admindir=/vm/db -i", "rpm": "rpm --dbpath=/vm/db --nodeps -U --force"}
 REMOVE = {"deb": "dpkg --root=/ --admindir=/vm/db -r", "rpm": "rpm --dbpath=/vm/db -e"}
 
@@ -53,18 +54,16 @@ def test_an_upgrade_keeps_a_job_and_a_removal_leaves_a_mom_that_starts_jobs(bare
         guest.run("tar -C / -xpf /vm/staged.tar; rm -r /vm/db")
 
 
+@pytest.mark.skipif(not (DEB_OF_1_0_1 and DEB), reason="needs `make release-1.0.1 deb`")
 @OUR_LIMITS
 @ALSO_UNDER_OPENPBS
 @pytest.mark.guests("v1", "v2-systemd", cores=2)
 @pytest.mark.spoils_guest
 @pytest.mark.fresh_guest
-def test_the_changelogs_steps_from_1_0_1_lose_no_job_and_leave_none_unconfined(request, guest):
-    earlier, package = newest_package(TARGET / "release-1.0.1/target", "deb"), newest_package(TARGET, "deb")
-    if not (earlier and package):
-        pytest.skip("needs `make release-1.0.1 deb`")
-    cluster = request.getfixturevalue("bare_cluster")
+def test_the_changelogs_steps_from_1_0_1_lose_no_job_and_leave_none_unconfined(bare_cluster, guest):
+    cluster = bare_cluster
     cluster.reusable = False
-    guest.run(f"mkdir /vm/db; rm /etc/cpusetctl.toml; {INSTALL['deb']} {earlier}")
+    guest.run(f"mkdir /vm/db; rm /etc/cpusetctl.toml; {INSTALL['deb']} {DEB_OF_1_0_1}")
     assert "1.0.1" in cluster.first.cpusetctl("--version").stdout
     cluster.configure(limit_memory=True)
     cluster.setup()
@@ -84,7 +83,7 @@ def test_the_changelogs_steps_from_1_0_1_lose_no_job_and_leave_none_unconfined(r
 
     start(cluster.first), start(cluster.sister, OTHER_USER)
 
-    guest.run(f"{INSTALL['deb']} --force-confold {package}")
+    guest.run(f"{INSTALL['deb']} --force-confold {DEB}")
     start(cluster.first)
     check_all()
     for node in cluster.nodes:

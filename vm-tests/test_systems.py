@@ -122,7 +122,7 @@ def test_bind_divides_each_hosts_cpus_under_the_systems_mpirun(cluster, guest):
 @also_on_other_systems
 def test_the_manuals_remote_shell_brings_ranks_into_the_older_of_two_jobs(cluster, guest):
     older, _ = (cluster.start("tg036:ppn=1+tg037:ppn=1") for _ in range(2))
-    script = re.search(r"#!/bin/bash\n.*\n", (CHECKOUT / "docs/ssh.md").read_text())[0]
+    script = re.search(r"#!/bin/bash\n.*\n", (CHECKOUT / "docs/mpi.md").read_text())[0]
     shell = "/usr/local/bin/job-ssh"
     guest.write(shell, script, mode=0o755)
     # Open MPI 4 heeds only the first variable, and Open MPI 5 only the second.

@@ -206,7 +206,10 @@ class Node:
 
     def files_of_jobs(self) -> list[str]:
         """Every file that the store has for one job or another, unfinished drafts included."""
-        return [path for name in ("*", ".*") for path in self.guest.glob(f"{STORE}/*/{name}", host=self.name)]
+        paths = self.guest.glob(f"{STORE}/*/*", host=self.name)
+        paths += self.guest.glob(f"{STORE}/*/.*", host=self.name)
+        # A sweeper's note belongs to a user, and stays until that user's next job.
+        return [path for path in paths if not path.startswith(f"{STORE}/sweepers/")]
 
     def socket_directories(self) -> list[str]:
         """The jobs' directories for the sockets of tmux and screen, even those that are being removed."""

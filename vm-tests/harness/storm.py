@@ -61,7 +61,7 @@ class Storm:
         for job in list(self.server.jobs.values()):
             self.stop(job)
         assert not (broken := self.promises.broken()), broken
-        assert self.node.files_of_jobs() == []
+        assert not (left := self.node.files_of_jobs()), left
 
     def close(self) -> None:
         self.guest.run(f"date -s @$(($(date +%s) - ({self.clock_step})))")
