@@ -12,13 +12,19 @@ def set_ncpus(cluster, count):
     cluster.change(command.format(count), undo=command.format(8))
 
 
+def have_counted_cores_all_along(cluster):
+    set_ncpus(cluster, 4)
+    # A clean-up may have stored the old number, and the node would go by that until the next one.
+    cluster.first.lose_notes_on_node()
+
+
 def start_on(cluster, *counts):
     return [cluster.start(f"tg036:ppn={count}").placement().cpus for count in counts]
 
 
 def test_a_cpu_is_a_core_where_ncpus_counts_cores_and_every_command_agrees(cluster, guest):
     node = cluster.first
-    set_ncpus(cluster, 4)
+    have_counted_cores_all_along(cluster)
     checks = {check["name"]: check for check in node.cpusetctl("doctor --json").json()["checks"]}
     assert (checks["ncpus"]["status"], "as many cores" in checks["ncpus"]["detail"]) == ("ok", True)
     assert node.cpusetctl("config --json").json()["settings"]["slots"] == "core"
@@ -43,7 +49,7 @@ def test_a_cpu_is_a_core_where_ncpus_counts_cores_and_every_command_agrees(clust
 
 
 def test_jobs_that_have_threads_keep_them_and_later_jobs_get_whole_cores(cluster):
-    set_ncpus(cluster, 4)
+    have_counted_cores_all_along(cluster)
     cluster.first.configure(slots="os")
     [early] = start_on(cluster, 1)
     cluster.first.configure()
@@ -52,7 +58,7 @@ def test_jobs_that_have_threads_keep_them_and_later_jobs_get_whole_cores(cluster
 
 
 def test_a_start_that_needs_a_raised_ncpus_gets_threads_at_once(cluster):
-    set_ncpus(cluster, 4)
+    have_counted_cores_all_along(cluster)
     assert start_on(cluster, 1) == ["0-1"]
 
     set_ncpus(cluster, 8)

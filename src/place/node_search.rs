@@ -232,3 +232,20 @@ fn key_with((sum, hash): SetKey, index: usize) -> SetKey {
         hash.wrapping_add((mixed ^ (mixed >> 29)).wrapping_mul(mixed | 1)),
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn each_set_of_an_exact_search_has_its_own_key() {
+        let key_of = |bits: usize| {
+            let members = (0..EXACT_UP_TO).filter(|index| bits >> index & 1 == 1);
+            members.fold((0, 0), key_with)
+        };
+        let keys: BTreeSet<_> = (0..1 << EXACT_UP_TO).map(key_of).collect();
+        assert_eq!(keys.len(), 1 << EXACT_UP_TO);
+    }
+}

@@ -161,6 +161,7 @@ fn each_numa_vnode_gives_its_own_count_unless_its_node_is_full() {
         ..slots("0-2")
     };
     assert_aligned(&two, &request, &[], "0,4-5", "of its vnodes");
+    assert_aligned(&two, &request, &[busy("4-5")], "0,6-7", "of its vnodes");
     assert_aligned(&two, &request, &[busy("4-6")], "0-2", "of its vnodes");
     let refusal = try_place(&two, ALIGN, &request, &[busy("1-6")]);
     assert_eq!(refusal, Err(Refusal::TooFew { wanted: 3, free: 2 }));
@@ -234,6 +235,88 @@ fn each_point_of_the_ranking_decides_and_outranks_the_next() {
     assert_aligned(&half_usable, &slots("0-1"), &[], "8-9", "whole cores");
     assert_aligned(&two, &slots("0-1"), &[busy("8-12")], "13-14", "tightest");
     assert_aligned(&two, &slots("8-9"), &[], "0-1", "lowest");
+}
+
+#[test]
+fn nodes_without_memory_are_taken_last() {
+    let mut three = machine(3, 1, 2, 1);
+    three.nodes[0].usable = false;
+    assert_aligned(&three, &slots("0"), &[], "2", "lowest");
+    assert_aligned(&three, &slots("0-3"), &[], "2-5", "most local memory");
+
+    three.domains[0].nodes = Mems::default();
+    three.domains[0].neighbours = Mems::single(1);
+    let why = "in or beside NUMA node 1";
+    assert_aligned(&three, &slots("0"), &[busy("2-5")], "0", why);
+}
+
+#[test]
+fn of_two_caches_that_a_job_would_fill_it_takes_the_one_with_whole_cores() {
+    let machine = Machine {
+        usable: "0,2,4-5".parse().unwrap(),
+        ..machine(1, 2, 2, 2)
+    };
+    assert_aligned(&machine, &slots("0-1"), &[], "4-5", "");
+}
+
+#[test]
+fn a_slot_without_a_usable_cpu_is_explained_and_the_cure_closes_the_gap() {
+    let explained = |machine: &Machine| {
+        let map = SlotMap::new(machine, SlotKind::Os, &Cpus::default());
+        let refusal = try_place(machine, EXACT, &slots("1"), &[]).unwrap_err();
+        cpusetctl_linux::text::message(&refusal.explain("n1", machine, &map))
+    };
+    let withheld = Machine {
+        usable: "0,2-3".parse().unwrap(),
+        ..machine(1, 1, 4, 1)
+    };
+    let mut absent = withheld.clone();
+    absent.threads.remove(1);
+    for (machine, state, setting) in [
+        (withheld, "not allowed in the parent", r#"reserved = "1""#),
+        (absent, "absent", r#"slots = "logical""#),
+    ] {
+        let message = explained(&machine);
+        let cure = format!("set {setting} and run qmgr -c 'set node n1 np=3'");
+        assert!(
+            message.contains(state) && message.contains(&cure),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn only_a_torque_node_whose_np_falls_has_to_be_drained() {
+    let whole = machine(1, 1, 4, 1);
+    let map = SlotMap::new(&whole, SlotKind::Os, &Cpus::default());
+    let cure = |attribute, listed| {
+        let (whole, command) = (self::machine(1, 1, 4, 1), |count| {
+            format!("make it {count}")
+        });
+        renumbering("n1", attribute, Some(listed), &whole, &map, command)
+    };
+    assert_eq!([cure("np", 4), cure("ncpus", 5)], ["make it 4"; 2]);
+    assert!(cure("np", 5).starts_with("first drain"));
+}
+
+#[test]
+fn only_an_exact_layout_that_isnt_published_must_be_literal() {
+    let unpublished = Policy {
+        may_deviate: false,
+        ..ALIGN
+    };
+    let literal = [EXACT, PUBLISHED, ALIGN, unpublished].map(Policy::must_be_literal);
+    assert_eq!(literal, [true, false, false, false]);
+}
+
+#[test]
+fn a_layout_promises_the_whole_request_however_it_is_spread() {
+    let request = Request {
+        memory: GIB,
+        ..slots("0-3")
+    };
+    let layout = job(&machine(2, 1, 2, 1), EXACT, &request, &[]).layout;
+    assert_eq!((layout.memory.len(), layout.promised()), (2, GIB));
 }
 
 #[test]
