@@ -66,10 +66,11 @@ def test_one_host_names_the_others_and_gives_no_advice(cluster, guest):
 
     assert "missing:   what it used on tg037," in wait_for("the summary", lambda: job.notices())[-1]
     assert "advice" not in job.output()
-    totals = [node.total(job.id) for node in cluster.nodes]
+    # Without a file, `history` would also ask the server, and OpenPBS's has every host's line.
+    totals = [node.total(job.id, HISTORY) for node in cluster.nodes]
     assert [total["missing_hosts"] for total in totals] == [["tg037"], ["tg036"]]
     assert {total["memory_needed"] for total in totals} == {None}
-    assert "missing: tg037" in cluster.first.cpusetctl(f"history --job {job.id}").stdout
+    assert "missing: tg037" in cluster.first.cpusetctl(f"history --job {job.id} {HISTORY}").stdout
     guest.write("/tmp/sister", guest.read(HISTORY, host=SISTER))
     whole = cluster.first.total(job.id, HISTORY, "/tmp/sister")
     assert whole["missing_hosts"] == [] and whole["memory_needed"] > 0

@@ -1,6 +1,7 @@
 """What jobs leave in /dev/shm and SysV IPC: `remove_leftovers`, and what is said without it."""
 
 import re
+import time
 
 import pytest
 
@@ -160,11 +161,14 @@ def test_a_jobs_leftovers_are_reported_and_go_once_the_site_asks(cluster, guest)
 
     node.configure(remove_leftovers=True)
     cluster.finish(cluster.start("tg036:ppn=1"))
-    wait_for("the sweeper", lambda: f"{SWEPT}removed 64mb in 4 items" in guest.syslog())
+    # OpenPBS can keep an earlier test's job for minutes.
+    wait_for("the sweeper", lambda: f"{SWEPT}removed 64mb in 4 items" in guest.syslog(), limit=400)
     assert (names(guest), ipc_ids(guest)) == before
 
 
-def test_a_job_that_only_the_mom_knows_holds_the_removal_back(cluster, guest):
+# An OpenPBS mom can keep an ended job for 240 s.
+@pytest.mark.parametrize("seconds", [3, pytest.param(250, marks=SLOW)])
+def test_a_job_that_only_the_mom_knows_holds_the_removal_back(cluster, guest, seconds):
     node = cluster.first
     node.configure(remove_leftovers=True)
     job = cluster.start("tg036:ppn=1")
@@ -174,7 +178,7 @@ def test_a_job_that_only_the_mom_knows_holds_the_removal_back(cluster, guest):
     try:
         cluster.finish(job)
         wait_for("the sweeper's note", node.sweepers)
-        guest.run("sleep 3")
+        time.sleep(seconds)
         assert names(guest) == ["left"]
     finally:
         guest.remove(unknown)

@@ -52,6 +52,21 @@ def test_an_end_that_has_to_be_repeated_counts_a_kill_once(node, create):
     assert metric in node.cpusetctl("metrics").stdout
 
 
+@pytest.mark.guests("v1")
+def test_a_task_keeps_its_own_cgroups_below_the_jobs_and_joins_the_rest(node, create):
+    create(1, "--mem 40mb", slots="1-2")
+    cpuset, memory = (f"{node.parent_in(name)}/1.s/R0.t0" for name in ("cpuset", "memory"))
+    as_the_mom = f"mkdir {cpuset} {memory}; echo 2 >{cpuset}/cpuset.cpus; echo 0 >{cpuset}/cpuset.mems;"
+    as_the_mom += f"echo 0 >{cpuset}/cgroup.procs; echo 0 >{memory}/cgroup.procs;"
+    task = f"setpriv --reuid={USER} env PBS_JOBID=1.s /usr/libexec/cpusetctl/cpusetctl-starter"
+
+    membership = node.run(f"{as_the_mom} exec {task} cat /proc/self/cgroup").stdout
+
+    paths = dict(line.split(":")[1:] for line in membership.splitlines())
+    assert (paths["cpuset"], paths["memory"]) == ("/torque/1.s/R0.t0", "/torque/1.s/R0.t0")
+    assert paths["cpuacct"] == "/torque/1.s"
+
+
 @also_on_other_systems
 def test_the_script_outlives_a_process_that_goes_over_the_limit(node, create):
     create(1, "--mem 40mb")

@@ -29,7 +29,8 @@ def test_a_refused_start_is_in_both_logs_and_told_by_show(cluster):
 
 
 def test_a_job_that_the_scheduler_keeps_sending_to_a_node_that_refuses_it_is_not_running(cluster):
-    cluster.sister.configure(limit_memory=True, reserved_memory="1500mb")
+    # With its clients, the node would see that the server offers too much, and would go offline.
+    cluster.sister.configure(limit_memory=True, reserved_memory="1500mb", pbs_bin="/vm/none")
     job = cluster.submit("tg037:ppn=1:mem=900mb")
     cluster.change("set server scheduling=true", undo="set server scheduling=false")
     wait_for("a second try", lambda: int(cluster.qstat(job).get("run_count", 0)) > 1)

@@ -156,16 +156,21 @@ fn processes_to_move(caller: Uid, job: &Job) -> Result<Vec<Pid>> {
 /// pid is an ancestor's both before and after the move, the right process has moved.
 fn move_in(pid: Pid, caller: Uid, job: &Job) -> Result<()> {
     let Job { id, cgroup, mounts } = job;
-    let open = |cgroup: &str| -> Result<Vec<File>> {
-        let members = |mount| File::for_writing(&format!("{mount}{cgroup}/cgroup.procs"));
-        mounts.iter().map(members).collect()
+    // A mom with cgroups can give a task its own cgroups below the job's, which have the same name in
+    // each hierarchy. The task keeps those, and joins the job's cgroup only where it has none.
+    let cpuset_in_job = || cpuset_of(pid).filter(|cpuset| is_within(cpuset, cgroup));
+    let tasks_own = cpuset_in_job().unwrap_or_else(|| cgroup.clone());
+    let open = |first: &str, second: &str| -> Result<Vec<File>> {
+        let members = |mount, cgroup| File::for_writing(&format!("{mount}{cgroup}/cgroup.procs"));
+        let either = |mount| members(mount, first).or_else(|_| members(mount, second));
+        mounts.iter().map(either).collect()
     };
     let write = |files: Vec<File>| {
         files
             .iter()
             .try_for_each(|file| file.write(&pid.to_string()))
     };
-    let members = open(cgroup).map_err(because("the job's cpuset is gone"))?;
+    let members = open(&tasks_own, cgroup).map_err(because("the job's cpuset is gone"))?;
     let is_ancestor = || ancestors().any(|ancestor| ancestor == pid);
     if !is_ancestor() {
         return Err("the caller has exited".into());
@@ -176,8 +181,8 @@ fn move_in(pid: Pid, caller: Uid, job: &Job) -> Result<()> {
     }
     // The wrong process may have moved, so take it out into the root cgroup. A process of the caller's
     // own stays in, or users would have a way out of their jobs.
-    if !is_owned_by(pid, caller) && cpuset_of(pid).as_ref() == Some(cgroup) {
-        let taken_out = open("").and_then(write);
+    if !is_owned_by(pid, caller) && cpuset_in_job().is_some() {
+        let taken_out = open("", "").and_then(write);
         syslog::send(
             libc::LOG_ERR,
             &format!(

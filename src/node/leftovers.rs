@@ -28,8 +28,9 @@ use crate::{
 };
 
 /// How long the sweeper waits for an obstacle to go. After a job's epilogue the mom still copies the
-/// job's files, as the job's user.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// job's files, as the job's user. And OpenPBS's first mom keeps an ended job for four more minutes
+/// if the sisters' end hooks have finished before its own.
+const PATIENCE: Duration = Duration::from_secs(400);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 

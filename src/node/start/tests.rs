@@ -735,3 +735,90 @@ fn the_servers_gpus_are_given_if_they_exist_and_a_run_keeps_its_own() {
         [r#"0 Some("1-2")"#, r#"0 Some("1")"#]
     );
 }
+
+#[test]
+fn the_servers_choice_of_numa_node_comes_before_the_gpus_and_only_own_gpus_are_recorded() {
+    let mut node = with_gpus(absent(), &[(Running, "2", "0-1")]);
+    node.gpu_details = node.gpus.as_ref().unwrap().inventory.gpus.clone();
+    let mut case = counted("0-1", NEW_RUN);
+    case.request.grant.gpus = GrantedGpus::Count(1);
+    assert_eq!(cpus(&node, &case), "4-5");
+
+    case.request.grant.request.near = set("0");
+    let placed = placement(plan_start(&node, &case)).record.placement;
+    assert_eq!(placed.layout.cpus, set("0-1"));
+    assert_eq!(Vec::from_iter(placed.gpu_details.into_keys()), [2]);
+}
+
+#[test]
+fn only_a_live_job_of_the_same_user_calls_for_a_socket_directory() {
+    for phase in PHASES {
+        let node = snapshot(absent(), &[job_in(phase, 2, "0")]);
+        let is_live = !matches!(phase, Ending | Stuck);
+        assert_eq!(has_another_job(&node, UID), is_live, "{phase:?}");
+        assert!(!has_another_job(&node, UID + 1), "{phase:?}");
+    }
+}
+
+#[test]
+fn a_restart_from_a_checkpoint_is_placed_only_if_no_other_call_has_done_that() {
+    let restart = request(1, "0", EXACT, new_run(Origin::Checkpoint));
+    assert_eq!(cpus(&snapshot(absent(), &[]), &restart), "0");
+    let plan = plan_start(&snapshot(job_in(Running, 1, "0"), &[]), &restart);
+    assert!(matches!(plan, Ok(Plan::Abandon)), "{plan:?}");
+}
+
+#[test]
+fn a_repair_gives_a_job_new_memory_nodes() {
+    let job = job_in(Running, 1, "0-1");
+    let repair = request(1, "4-5", EXACT, relocate(&job));
+    let node = Snapshot {
+        limits: limits("0-1"),
+        ..snapshot(job, &[])
+    };
+    let record = placement(plan_start(&node, &repair)).record;
+    assert!(record.placement.layout.mems.contains(1));
+}
+
+#[test]
+fn a_new_runs_record_says_whose_it_is_and_what_it_was_given() {
+    let node = Snapshot {
+        time: 1234,
+        has_summary: true,
+        controllers: Controllers {
+            given: vec![Controller::Memory],
+            max_processes: Some(30),
+            ..Controllers::default()
+        },
+        ..snapshot(absent(), &[])
+    };
+    let mut case = request(1, "0", EXACT, NEW_RUN);
+    case.request.description.name = "solver".into();
+
+    let run = placement(plan_start(&node, &case)).record.run;
+
+    assert_eq!((&*run.user, run.uid, &*run.host), ("user", Some(UID), HOST));
+    assert_eq!((run.began, run.started), (NOW, Some(1234)));
+    assert_eq!(run.description, case.request.description);
+    assert_eq!((run.has_summary, run.max_processes), (Some(true), Some(30)));
+    assert_eq!(run.controllers, [Controller::Memory]);
+}
+
+#[test]
+fn a_job_that_is_moved_in_gets_its_owner_and_no_made_up_start() {
+    let nameless = with(job_in(Running, 1, "0"), |record| {
+        record.run = Record::new("", None, "", 5).run
+    });
+    let repair = request(1, "0", EXACT, relocate(&nameless));
+    let run = placement(plan_start(&snapshot(nameless, &[]), &repair))
+        .record
+        .run;
+    assert_eq!((&*run.user, run.uid, &*run.host), ("user", Some(UID), HOST));
+    assert_eq!((run.began, run.oom_kills_before), (5, Some(7)));
+
+    let repair = request(1, "0", EXACT, relocate(&absent()));
+    let run = placement(plan_start(&snapshot(absent(), &[]), &repair))
+        .record
+        .run;
+    assert_eq!((run.was_already_running, run.started), (true, None));
+}
