@@ -137,6 +137,18 @@ fn pbsnodes_alone_tells_as_much_as_it_can() {
             "8 8 8",
         ),
         (
+            "n free 1 1 0 9gb/9gb 1/4 0/0 0/0 1\nn[0] free 0 0 0 9gb/9gb 4/4 0/0 0/0 --\n".into(),
+            "3 3 3",
+        ),
+        (
+            "n free 0 0 0 9gb/9gb 8/8 0/0 0/0 --\nn[0] free 1 1 0 9gb/9gb 1/4 0/0 0/0 1\n".into(),
+            "3 3 3",
+        ),
+        (
+            "n free 1 1 0 9gb/9gb 1/4 0/0 0/0 1\nn[0] free 1 1 0 9gb/9gb 1/4 0/0 0/0 1\n".into(),
+            "3 3 3",
+        ),
+        (
             "vnode=n|state=job-exclusive|njobs=1|ncpus(f/t)=24/32|ngpus(f/t)=0/0|jobs=1.s\n".into(),
             "8 8 32",
         ),

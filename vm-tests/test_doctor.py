@@ -4,7 +4,7 @@ import pytest
 
 from harness.guest import wait_for
 from harness.testbed import ANY_KIND
-from marks import REAL
+from marks import OUR_LIMITS, REAL
 
 HELPER = "/usr/libexec/cpusetctl/cpusetctl-join"
 LIBEXEC = "/usr/libexec/cpusetctl"
@@ -66,6 +66,7 @@ def test_a_time_limit_that_only_the_running_mom_still_has_is_found(cluster, gues
 
 
 @pytest.mark.guests(*ANY_KIND)
+@OUR_LIMITS
 def test_doctor_claims_only_what_is_so(cluster):
     node = cluster.first
     node.configure(mode="observe", limit_memory=True, reserved_memory="0.1", gpus=["00000000:1A:00.0"])

@@ -68,6 +68,7 @@ def test_of_another_users_job_the_nodes_reports_tell(cluster):
 def test_an_array_lists_its_members(cluster):
     first, second = cluster.submit_array("tg037:ppn=1", 2)
     cluster.run(first)
+    cluster.wait_for_session(first)
     number = first.id.partition("[")[0]
 
     for name in number, f"{number}[]":

@@ -1,7 +1,7 @@
 //! Groups the records of `pbsnodes` by host. The input can describe a host several times: as a
 //! whole, as its vnodes, or under both a short and a full name.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use compact_str::CompactString;
 use cpusetctl_pbs::{Flavor, ServerNode, same_host, short_name, why_no_job_fits};
@@ -39,11 +39,18 @@ impl<'a> HostRecords<'a> {
             sum: None,
         };
         let in_parts = records.cpus_of_vnodes();
+        let parts = records.vnodes.values().flat_map(|vnode| &vnode.jobs);
+        let jobs_in_parts: BTreeSet<_> = parts.map(|(id, _)| id.as_str()).collect();
+        // `pbsnodes -Sj` prints the host's own vnode just like the sum of all. But a sum has all
+        // the vnodes' CPUs and jobs, and it has another job only if it has other CPUs too.
+        let looks_like_sum = |node: &ServerNode| {
+            let jobs: BTreeSet<_> = node.jobs.iter().map(|(id, _)| id.as_str()).collect();
+            in_parts > 0
+                && (node.np == Some(in_parts) && jobs == jobs_in_parts
+                    || node.np > Some(in_parts) && jobs.is_superset(&jobs_in_parts))
+        };
         for &node in nodes.iter().filter(|node| is_hosts_own(node)) {
-            if node
-                .is_sum
-                .unwrap_or(in_parts > 0 && node.np >= Some(in_parts))
-            {
+            if node.is_sum.unwrap_or_else(|| looks_like_sum(node)) {
                 records.sum = Some(node);
             } else {
                 records.vnodes.insert("", node);

@@ -792,7 +792,12 @@ fn a_new_runs_record_says_whose_it_is_and_what_it_was_given() {
         },
         ..snapshot(absent(), &[])
     };
-    let mut case = request(1, "0", EXACT, NEW_RUN);
+    let purpose = Purpose::NewRun {
+        origin: Origin::Mom { leader: None },
+        made_by_mom: true,
+        rules: MemoryRules::default(),
+    };
+    let mut case = request(1, "0", EXACT, purpose);
     case.request.description.name = "solver".into();
 
     let run = placement(plan_start(&node, &case)).record.run;
@@ -802,6 +807,7 @@ fn a_new_runs_record_says_whose_it_is_and_what_it_was_given() {
     assert_eq!(run.description, case.request.description);
     assert_eq!((run.has_summary, run.max_processes), (Some(true), Some(30)));
     assert_eq!(run.controllers, [Controller::Memory]);
+    assert!(run.made_by_mom);
 }
 
 #[test]
@@ -821,4 +827,29 @@ fn a_job_that_is_moved_in_gets_its_owner_and_no_made_up_start() {
         .record
         .run;
     assert_eq!((run.was_already_running, run.started), (true, None));
+
+    let by_hand = request(1, "0", EXACT, same(RunId::Absent, Move::ByHand));
+    let run = placement(plan_start(&snapshot(absent(), &[]), &by_hand))
+        .record
+        .run;
+    assert_eq!((run.was_already_running, run.started), (false, Some(0)));
+}
+
+#[test]
+fn a_resize_adds_the_time_for_which_the_job_has_held_the_cpus_that_it_gives_up() {
+    // The job has run for 98 s on four CPUs.
+    for (earlier, cpus_now, expected) in [
+        (None, "0-3", None),
+        (Some(10.0), "0-3", Some(10.0)),
+        (None, "0", Some(294.0)),
+        (Some(10.0), "0", Some(304.0)),
+    ] {
+        let job = with(job_in(Running, 1, "0-3"), |record| {
+            record.placement.extra_held_seconds = earlier
+        });
+        let resize = counted(cpus_now, same(job.run, Move::ResumeOrResize));
+        let record = placement(plan_start(&snapshot(job, &[]), &resize)).record;
+        assert_eq!(record.placement.extra_held_seconds, expected, "{cpus_now}");
+        assert!(record.placement.mom_had_it);
+    }
 }
