@@ -119,5 +119,6 @@ def test_an_output_that_hangs_costs_the_summary_and_nothing_else(cluster, guest)
             job.tell_to_exit()
 
             wait_for("the job's end", lambda: cluster.state(job) == "C", limit=40)
-            assert f"gave up on the output of job {job.id}" in cluster.log("mom_logs")
+            # Under a recent Python, OpenPBS 23.06 doesn't let a hook write to the mom's log.
+            assert f"gave up on the output of job {job.id}" in cluster.log("mom_logs") + guest.syslog()
             assert cluster.start("tg036:ppn=1").placement().cpus == "0"

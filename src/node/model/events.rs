@@ -229,8 +229,9 @@ impl World {
             return;
         };
         self.host.mom.server().job(number).slots = slots;
+        // A resize only releases vnodes, so the job's memory shrinks along with its CPUs.
         if job.memory > 0 {
-            self.host.mom.server().job(number).memory = self.random.u64(1..4) << 30;
+            self.host.mom.server().job(number).memory = self.random.u64(1..=job.memory >> 30) << 30;
         }
         self.host.mom.set_state(number, State::Resuming);
         self.make_call(Kind::Resume, number);
