@@ -8,7 +8,7 @@ from harness.by_hand import STARTER, create_job, in_job
 from harness.guest import OTHER_USER, SISTER, USER, wait_for
 from harness.ssh import Sshd
 from harness.testbed import ANY_KIND
-from marks import ALSO_UNDER_OPENPBS
+from marks import ALSO_UNDER_OPENPBS, MOMS_APART
 
 pytestmark = pytest.mark.guests("v1", "v2", "v2-systemd")
 
@@ -74,6 +74,7 @@ def test_a_node_without_the_controller_is_at_fault_until_it_is_mended(cluster, g
 
 
 @ALSO_UNDER_OPENPBS
+@MOMS_APART
 def test_a_full_job_ends_cleanly_and_only_its_owner_is_told(cluster, guest):
     for node in cluster.nodes:
         node.configure(max_processes=24)

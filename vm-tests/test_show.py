@@ -65,6 +65,7 @@ def test_of_another_users_job_the_nodes_reports_tell(cluster):
 
 @REAL
 @ALSO_UNDER_OPENPBS
+@MOMS_APART
 def test_an_array_lists_its_members(cluster):
     first, second = cluster.submit_array("tg037:ppn=1", 2)
     cluster.run(first)

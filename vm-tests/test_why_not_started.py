@@ -4,7 +4,7 @@ import pytest
 
 from harness.guest import OTHER_USER, SISTER, wait_for
 from harness.testbed import ANY_KIND
-from marks import REAL, UNDER_OPENPBS
+from marks import MOMS_APART, OUR_LIMITS, REAL, UNDER_OPENPBS
 
 pytestmark = pytest.mark.guests(*ANY_KIND)
 OPENPBS = UNDER_OPENPBS[0]
@@ -32,6 +32,7 @@ def refuse_under_openpbs(cluster, job):
 
 
 @pytest.mark.parametrize("permission", ["query", "none"])
+@OUR_LIMITS
 def test_a_torque_node_that_may_not_write_the_comment_reports_what_the_server_would_show(cluster, permission):
     cluster.permit(permission)
     cluster.sister.configure(limit_memory=True, reserved_memory="1500mb")
@@ -58,6 +59,7 @@ def test_a_torque_jobs_comment_is_passed_on(cluster):
 
 
 @REAL
+@MOMS_APART
 def test_another_users_suspended_job_is_not_said_to_be_on_no_node(cluster):
     cluster.permit("none")
     job = cluster.start("tg037:ppn=1")
