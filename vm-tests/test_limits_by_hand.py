@@ -5,7 +5,7 @@ from shlex import quote
 
 import pytest
 
-from harness.by_hand import MB, hold, in_job, touch
+from harness.by_hand import MB, STARTER, hold, in_job, touch
 from harness.disk import ext4
 from harness.guest import OTHER_USER, USER, wait_for
 from harness.node import DRAFT_OF_RESERVE_NOTE
@@ -58,7 +58,7 @@ def test_a_task_keeps_its_own_cgroups_below_the_jobs_and_joins_the_rest(node, cr
     cpuset, memory = (f"{node.parent_in(name)}/1.s/R0.t0" for name in ("cpuset", "memory"))
     as_the_mom = f"mkdir {cpuset} {memory}; echo 2 >{cpuset}/cpuset.cpus; echo 0 >{cpuset}/cpuset.mems;"
     as_the_mom += f"echo 0 >{cpuset}/cgroup.procs; echo 0 >{memory}/cgroup.procs;"
-    task = f"setpriv --reuid={USER} env PBS_JOBID=1.s /usr/libexec/cpusetctl/cpusetctl-starter"
+    task = f"setpriv --reuid={USER} env PBS_JOBID=1.s {STARTER}"
 
     membership = node.run(f"{as_the_mom} exec {task} cat /proc/self/cgroup").stdout
 

@@ -290,9 +290,7 @@ fn only_a_torque_node_whose_np_falls_has_to_be_drained() {
     let whole = machine(1, 1, 4, 1);
     let map = SlotMap::new(&whole, SlotKind::Os, &Cpus::default());
     let cure = |attribute, listed| {
-        let (whole, command) = (self::machine(1, 1, 4, 1), |count| {
-            format!("make it {count}")
-        });
+        let command = |count| format!("make it {count}");
         renumbering("n1", attribute, Some(listed), &whole, &map, command)
     };
     assert_eq!([cure("np", 4), cure("ncpus", 5)], ["make it 4"; 2]);

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import gpus
+from .by_hand import STARTER
 from .guest import USER, Result, wait_for
 from .job import STATUS
 from .node import Node, Placement, record_path
 from .storm_promises import Promises
 from .storm_server import HOME, SCRIPTS, Server, StormJob, numbers
 
-STARTER = "/usr/libexec/cpusetctl/cpusetctl-starter"
 PROGRAMS = "usr/bin/cpusetctl usr/libexec/cpusetctl"
 # These settings are drawn anew whenever the settings are written.
 SWITCHES = "gpu_usage", "cuda_uuids", "allow_swap", "remove_leftovers", "show_other_users"
