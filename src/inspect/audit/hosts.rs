@@ -45,12 +45,14 @@ impl<'a> HostRecords<'a> {
         // the vnodes' CPUs and jobs, and it has another job only if it has other CPUs too.
         let looks_like_sum = |node: &ServerNode| {
             let jobs: BTreeSet<_> = node.jobs.iter().map(|(id, _)| id.as_str()).collect();
-            in_parts > 0
-                && (node.np == Some(in_parts) && jobs == jobs_in_parts
-                    || node.np > Some(in_parts) && jobs.is_superset(&jobs_in_parts))
+            node.np == Some(in_parts) && jobs == jobs_in_parts
+                || node.np > Some(in_parts) && jobs.is_superset(&jobs_in_parts)
         };
         for &node in nodes.iter().filter(|node| is_hosts_own(node)) {
-            if node.is_sum.unwrap_or_else(|| looks_like_sum(node)) {
+            if node
+                .is_sum
+                .unwrap_or_else(|| in_parts > 0 && looks_like_sum(node))
+            {
                 records.sum = Some(node);
             } else {
                 records.vnodes.insert("", node);
