@@ -160,6 +160,20 @@ def test_inside_a_job_show_does_not_count_itself(cluster):
     assert (row["running_threads"], row["processes"]) == (0, len(names)) and "cpusetctl" not in names
 
 
+def test_a_job_that_ends_while_its_load_is_watched_is_not_called_idle(cluster, guest):
+    job = cluster.start("tg036:ppn=4")
+    # The watch begins by reading /proc/stat.
+    stop = "strace -o /tmp/watch -P /proc/stat -e trace=openat -e inject=openat:signal=STOP:when=1"
+    guest.spawn(f"{stop} cpusetctl show --load >/tmp/load 2>&1; echo status $? >>/tmp/load")
+    wait_for("the watch to begin", lambda: "stopped by" in (guest.read("/tmp/watch") or ""))
+    cluster.finish(job)
+
+    guest.run("pkill -CONT -x cpusetctl")
+
+    wait_for("the watch to end", lambda: "status" in guest.read("/tmp/load"))
+    assert guest.read("/tmp/load").endswith(f"job {job.id}: it ended while it was watched\nstatus 0\n")
+
+
 @REAL
 def test_a_job_that_is_sent_again_after_a_refusal_is_not_running(cluster, guest):
     cluster.sister.configure(reserved="1-15")

@@ -40,6 +40,8 @@ pub struct JobLoad {
     /// The average number of threads that were on a CPU or waiting for a CPU. `None` for a job
     /// without a cgroup.
     pub running_threads: Option<f64>,
+    /// The job's cgroup was removed during the watch.
+    pub has_ended: bool,
 }
 
 /// Watches for one second. The work of this process is left out, because a user may have started it
@@ -66,6 +68,14 @@ pub fn watch(jobs: &[LocalJob]) -> Result<Load> {
         load.busy_cpus = before.zip(after).map(|((used, then), (by_now, now))| {
             (by_now.saturating_sub(used).div_duration_f64(now - then) * 100.0).round() / 100.0
         });
+    }
+    for (job, load) in jobs.iter().zip(&mut loads) {
+        if job.cgroup.as_ref().is_some_and(|it| it.inode().is_none()) {
+            *load = JobLoad {
+                has_ended: true,
+                ..JobLoad::default()
+            };
+        }
     }
     let mut cpus = busy::since(&ticks)?;
     for (cpu, work) in own_work {
@@ -99,6 +109,9 @@ pub fn remarks(
     (cpus, count): (&Cpus, usize),
     memory: &BTreeMap<u32, u64>,
 ) -> Vec<String> {
+    if load.has_ended {
+        return vec!["it ended while it was watched".to_owned()];
+    }
     let mut remarks = Vec::new();
     let busy_of = |cpu| busy.get(&cpu).copied().unwrap_or(0.0);
     // Without the job's own counter, the load on its CPUs can include other processes' work.
@@ -160,6 +173,7 @@ mod tests {
             let load = JobLoad {
                 busy_cpus: Some(busy.iter().sum()),
                 running_threads: Some(running_threads),
+                has_ended: false,
             };
             let memory = (0..).zip(memory.map(|megabytes| megabytes << 20)).collect();
             remarks(
