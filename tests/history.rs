@@ -271,3 +271,13 @@ fn one_job_is_told_of_refused_processes_and_leftovers_and_has_no_efficiency_with
     }
     assert!(!told.contains("100%") && !told.contains("<=0"), "{told}");
 }
+
+#[test]
+fn one_jobs_table_says_why_its_waits_are_unknown() {
+    let measured = LINE.replacen('{', r#"{"cpu_stall_seconds":1,"#, 1);
+    for (input, is_explained) in [(LINE, true), (&measured, false)] {
+        let table = history("--job 12.head", input).stdout;
+        assert!(table.contains("CPU WAIT"), "{table}");
+        assert_eq!(table.contains("psi=1"), is_explained, "{table}");
+    }
+}

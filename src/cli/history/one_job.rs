@@ -23,17 +23,23 @@ const IDLE: f64 = 0.1;
 /// No more runs than this get their remarks printed, as in an array whose members all failed alike.
 const MOST_REMARKS: usize = 10;
 
+const NO_WAITS: &str =
+    "The kernel measures waits only on cgroup v2, and some kernels only if booted with psi=1.\n";
+
 pub fn print(runs: Runs) -> Result<()> {
     let runs = InOrder::of(runs);
     let notes = tables::by_job(&runs)?;
     let (mut arrays, mut hosts, mut said) = (Sums::by(Key::array), Vec::new(), Vec::new());
     let mut gpus = Vec::new();
+    let mut lacks_waits = false;
     let is_one_job = runs.iter().map(|run| run.lines[0].id.clone()).all_equal();
     for run in runs.iter() {
         let total = totals::total(&run);
         if is_one_job {
             hosts.extend(run.hosts().map(|line| host_row(line, &total)));
             gpus.extend(run.hosts().flat_map(gpu_rows));
+            lacks_waits |= (run.hosts())
+                .any(|line| line.cpu_seconds.is_some() && line.cpu_stall_seconds.is_none());
         } else {
             arrays.add(&total);
         }
@@ -43,7 +49,8 @@ pub fn print(runs: Runs) -> Result<()> {
     let mut parts = Vec::new();
     if !hosts.is_empty() {
         let header = "HOST\tCPUSET\tLIMIT\tCPU TIME\tCPU EFF\tMEMORY\tCPU WAIT\tMEM WAIT\tIO WAIT\tLIMIT HITS\tREMOTE\tOOM KILLS";
-        parts.push(output::table(header, hosts)?);
+        let why_unknown = if lacks_waits { NO_WAITS } else { "" };
+        parts.push(output::table(header, hosts)? + why_unknown);
     }
     if !gpus.is_empty() {
         parts.push(output::table("HOST\tGPU\tUUID", gpus)?);
