@@ -17,7 +17,8 @@ const QUOTES: &[char] = &['"', '\'', '“', '”', '„', '‘', '’', '«', '�
 /// Replaces the loader's general cures with particular ones, wherever a fault has a clue.
 pub fn improve(file: &mut File) {
     let mut syntax_errors = 0;
-    for fault in &mut file.faults {
+    let mut faults = std::mem::take(&mut file.faults);
+    for fault in &mut faults {
         match fault.clue.take() {
             Some(Clue::UnknownKey(entry)) => fault.cure = for_unknown_entry(&entry),
             Some(Clue::BadPattern(name)) => fault.cure = for_pattern(&name, &fault.cure),
@@ -25,10 +26,25 @@ pub fn improve(file: &mut File) {
             Some(Clue::NotToml) if syntax_errors < MAX_FAULTS => {
                 syntax_errors += 1;
                 explain_syntax_error(fault, code_at(file.text, fault.offset));
+                if let Some(earlier) = line_with_same_key(file, fault) {
+                    fault.cure = format!("line {earlier} sets it too: remove one of the two");
+                }
             }
             _ => {}
         }
     }
+    file.faults = faults;
+}
+
+/// For a key that is repeated, the line of its section that has set it first.
+fn line_with_same_key(file: &File, fault: &Fault) -> Option<usize> {
+    let (key, _) = code_at(file.text, fault.offset)
+        .split_once('=')
+        .filter(|_| fault.cause.contains("duplicate"))?;
+    let above = file.sections.iter().filter(|it| it.offset <= fault.offset);
+    let mut entries = above.max_by_key(|section| section.offset)?.entries.iter();
+    let first = entries.find(|entry| entry.key.eq_ignore_ascii_case(unquoted(key)))?;
+    Some(file.line_number(first.offset))
 }
 
 /// The line that `offset` is in, without its comment.

@@ -125,7 +125,12 @@ fn quotes_are_not_advised_where_they_would_be_refused_too() {
         ("limit_memroy = yes", "remove it, or spell it limit_memory"),
         ("histroy = 'no'", "remove it, or spell it history and give"),
         ("zzz = 1", "remove it; "),
-        ("history = true\nhistory = false", "write each setting"),
+        ("history = true\nhistory = false", "line 1 sets it too"),
+        (
+            "history = true\n[node.a]\nhistory = true\nhistory = false",
+            "line 3 sets it too",
+        ),
+        ("[node.a]\n[node.a]", "write each setting and section once"),
         ("# ours\rhistory = true\r", "save the file with Unix"),
         ("reserved = [\n'0'\n'1'\n]", "put a comma"),
         ("settings", "write it as KEY = VALUE"),
