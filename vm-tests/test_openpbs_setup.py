@@ -31,6 +31,7 @@ def test_setup_can_be_repeated_previewed_and_undone(cluster):
     # The server keeps a resource that a job has, even one that is only in its history.
     unfinished = first.cpusetctl("setup --undo", check=False)
     assert (unfinished.status, "run setup --undo again" in unfinished.stderr) == (3, True)
+    assert unfinished.stderr.count("failed") == 1
     cluster.client("qdel -x $(qselect -x)")
     first.cpusetctl("setup --undo")
 

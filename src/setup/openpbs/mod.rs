@@ -218,8 +218,8 @@ fn taken_over(mom: &MomHome) -> Result<Vec<String>> {
 }
 
 fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<Done> {
-    let (file, mut in_use) = (mom.path.join("cpusetctl-hook.py"), Vec::new());
-    let mut failed = Vec::new();
+    let file = mom.path.join("cpusetctl-hook.py");
+    let (mut failed, mut first_cause) = (Vec::new(), None);
     for step in steps.iter().filter(|_| !dry_run) {
         if let Some(script) = &step.input {
             files::replace(&file, script.as_bytes())?;
@@ -228,17 +228,17 @@ fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<
         files::remove(&file)?;
         match ran {
             Err(error) if step.command.starts_with("delete resource") => {
-                in_use.push(text::cause(&error));
+                first_cause.get_or_insert(text::cause(&error));
                 failed.push(&step.command);
             }
             ran => drop(ran?),
         }
     }
-    let unfinished = (!in_use.is_empty()).then(|| {
+    let unfinished = first_cause.map(|cause| {
         ErrorKind::Node.error(
             format!(
-                "the hook is gone and jobs run as before, but resources are left: {}",
-                in_use.join("; ")
+                "the hook is gone and jobs run as before, but the server has kept {} of our resources: {cause}",
+                failed.len()
             ),
             "run setup --undo again once no job has them, even in the history",
         )
