@@ -6,6 +6,7 @@ use cpusetctl_linux::{
     sets::Slots,
     text::counted,
 };
+use cpusetctl_node::health::OR_BY_ITSELF;
 use cpusetctl_pbs::{Flavor, ServerNode};
 use cpusetctl_place::{Mode, Refusal, renumbering};
 use itertools::Itertools;
@@ -87,9 +88,7 @@ pub fn set_on_server(here: &ServerNode, attribute: &str, value: impl std::fmt::D
     };
     match here.flavor {
         Flavor::Torque => command,
-        Flavor::OpenPbs => {
-            format!("{command} # with node_resources, the node does this itself within two minutes")
-        }
+        Flavor::OpenPbs => format!("{command} {OR_BY_ITSELF}"),
     }
 }
 

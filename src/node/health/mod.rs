@@ -23,6 +23,7 @@ use anyhow::Result;
 use cpusetctl_linux::problem::NodeFault;
 use cpusetctl_place::{Mode, Request};
 
+pub use self::offer::OR_BY_ITSELF;
 use crate::{
     JobId, LocalJob, Node, Phase, ServerView,
     memory::limit,

@@ -10,6 +10,10 @@ use cpusetctl_linux::{
 use super::Health;
 use crate::{Grant, GrantedGpus, NodeListing, memory::limit};
 
+/// Follows a `qmgr` command that corrects an OpenPBS node's size.
+pub const OR_BY_ITSELF: &str =
+    "# with node_resources, the node does this itself within two minutes";
+
 /// A resource of which the server offers more than the node has for jobs.
 struct Excess {
     resource: &'static str,
@@ -38,7 +42,9 @@ impl Health<'_> {
         } = &excess;
         NodeFault::Offer.mark(ErrorKind::Node.error(
             excess.in_words(),
-            format!("qmgr -c 'set node {host} resources_available.{resource} = {there}'; with node_resources, the node does this itself within two minutes"),
+            format!(
+                "qmgr -c 'set node {host} resources_available.{resource} = {there}' {OR_BY_ITSELF}"
+            ),
         ))
     }
 

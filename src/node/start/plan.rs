@@ -46,7 +46,7 @@ pub struct Snapshot {
     pub controllers: Controllers,
     /// The setting `job_summary`.
     pub has_summary: bool,
-    /// The bytes that all jobs together may have.
+    /// The bytes that all jobs together may have. For a run that is already here, all the node's memory.
     pub capacity: u64,
     /// The other jobs on the node, except for any whose CPUs count as free.
     pub neighbours: Vec<Neighbour>,
@@ -196,7 +196,11 @@ fn must_abandon(purpose: &Purpose, job: &LocalJob) -> bool {
 
 /// The memory limit after a relocation. A run that has no limit gets none. A run that has a limit
 /// keeps it, except on a resume or a resize. The limit is then worked out anew from the job's share,
-/// if that share is stated and fits. A resize only takes resources away, so the limit never rises.
+/// if that share is stated and fits.
+///
+/// The new limit disregards `reserved_memory`, which an admin may have raised since the start: the
+/// job would be killed for memory that it was given. A resize only takes resources away, so a higher
+/// limit can only come from that disregard, and is not applied.
 fn limit_for_same_run(
     snapshot: &Snapshot,
     request: &JobRequest,
