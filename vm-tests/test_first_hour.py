@@ -188,6 +188,7 @@ def test_a_sample_that_can_be_of_the_moms_own_fork_predicts_no_kill(cluster, gue
     of_mom = int(re.search(r"VmRSS:\s*(\d+)", guest.read(f"/proc/{node.mom_pid}/status"))[1])
 
     node.cpusetctl(f"epilogue {job.id} {USER} {USER} name 0 '' mem={of_mom // 2}kb")
+    assert "memory is unknown for 1 of them" in node.cpusetctl("history --harm").stdout
 
     wait_for("the job's line", node.history)
     assert node.history()[0]["forecast"]["used"]["memory"] is None

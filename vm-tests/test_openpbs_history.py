@@ -88,6 +88,29 @@ def test_the_sites_epilogue_runs_once_with_the_same_arguments_and_a_rerun_surviv
     accounted.finish(accounted.run(job))
 
 
+def test_a_job_is_no_finding_and_holds_no_cpus_while_the_sites_epilogue_runs(accounted, guest):
+    node = accounted.first
+    wait = "#!/bin/sh\n: >/tmp/in-epilogue\nwhile [ -e /tmp/in-epilogue ]; do sleep 0.3; done\n"
+    guest.write(f"{node.mom_priv}/epilogue", wait, mode=0o755)
+    job = accounted.start("tg036:ppn=2")
+    accounted.wait_until_shown(job, {node.name: ("0-1", "0-1")})
+    job.tell_to_exit()
+    wait_for("the site's epilogue", lambda: guest.glob("/tmp/in-epilogue"))
+
+    try:
+        audit, shown = (node.cpusetctl(f"{it} --json", check=False).json() for it in ("audit", "show"))
+        repairs = node.cpusetctl("reconcile --move --json", check=False).json()["actions"]
+        report = node.cpusetctl(f"hook periodic --node={node.name} {job.id}").stdout
+        state = accounted.state(job)
+    finally:
+        guest.remove("/tmp/in-epilogue")
+
+    assert (state, audit["findings"], repairs) == ("R", [], [])
+    assert (shown["jobs"], shown["free_cpus"]) == ([], "0-3")
+    assert f";{job.id.partition('.')[0]}://n;" in report
+    accounted.wait(job)
+
+
 def test_with_accounting_the_summary_and_a_kill_reach_the_owner_once(accounted):
     set_accounting(accounted, True, job_summary=True, limit_memory=True)
     job = accounted.start("tg036:ppn=1:mem=100mb")

@@ -94,3 +94,5 @@ def test_in_observe_mode_qstat_stops_showing_a_restarted_jobs_old_cpus(checkpoin
 
     wait_for("qstat to follow", lambda: not cluster.shown(job), limit=30)
     assert cluster.first.placement(pid).cpus == "0-3"
+    findings = cluster.first.cpusetctl("audit --json", check=False).json()["findings"]
+    assert [finding["kind"] for finding in findings] == ["unconfined"]

@@ -33,6 +33,8 @@ def test_setup_can_be_repeated_previewed_and_undone(cluster):
     assert (unfinished.status, "run setup --undo again" in unfinished.stderr) == (3, True)
     assert unfinished.stderr.count("failed") == 1
     cluster.client("qdel -x $(qselect -x)")
+    cluster.client(unfinished.stderr.partition("without cpusetctl: ")[2])
+    assert configuration() == []
     first.cpusetctl("setup --undo")
 
     assert configuration() == []

@@ -33,7 +33,9 @@ pub fn check() -> Result<Verdict> {
             format!("{PAM} calls {missing}, which is not there"),
             format!("put {} in its place", Programs::find()?.main.display()),
         ),
-        None if programs.is_empty() => fine(format!("{PAM} has no line that calls adopt")),
+        None if programs.is_empty() => fine(format!(
+            "{PAM} has no line that calls adopt, so ssh logins are in no job"
+        )),
         None if calls_in_account_stage(&text) && selinux_enforces() => check_selinux(),
         None => fine(format!("{PAM} calls adopt")),
     }

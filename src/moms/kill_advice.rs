@@ -28,8 +28,10 @@ pub fn explain(job: &Killed) -> String {
                 printable(name),
             );
         }
-        (Some(Victim { pid, name, .. }), _) => {
-            format!("its process {pid} ({})", printable(name))
+        (Some(Victim { pid, name, .. }), 1) => format!("its process {pid} ({})", printable(name)),
+        (Some(Victim { pid, name, .. }), count) => {
+            let (name, others) = (printable(name), count - 1);
+            format!("its process {pid} ({name}) and {others} more")
         }
         (None, 1) => "one of its processes".to_owned(),
         (None, _) => "several of its processes".to_owned(),
@@ -187,6 +189,7 @@ mod tests {
         asker: &'static str,
         request: &'static str,
         asked: u64,
+        other_victims: u64,
         limit: Option<u64>,
         swap: u64,
         least: Option<u64>,
@@ -216,7 +219,7 @@ mod tests {
             id: &"1.srv".parse().unwrap(),
             record: &record,
             kills: &Kills {
-                count: 1,
+                count: 1 + case.other_victims,
                 victim: Some(victim),
             },
             usage: MemoryUsage {
@@ -258,6 +261,11 @@ mod tests {
             "job 1.srv: the kernel killed its process 7 (a\\u{1b}) on n1 for lack of memory: the job went over its own limit. \
              Its limit there was 100mb, and its peak was 100mb. Next time ask for more: -l mem=200mb"
         );
+        let of_three = told(Case {
+            other_victims: 2,
+            ..at_own_limit("mem=100mb", 100, 100)
+        });
+        assert!(of_three.contains(") and 2 more on n1"), "{of_three}");
     }
 
     #[test]

@@ -131,7 +131,8 @@ pub fn inspect(node: &PbsNode, before: &[LocalJob], deadline: Deadline) -> Resul
         let now = node.get(id)?;
         // A job that has just ended is left out too. But if its cgroup is still here after the
         // server has stopped listing the job, that cgroup is an orphan.
-        let is_ending = just_ended.contains(id)
+        let on_server = answers.get(id).and_then(Answer::found);
+        let is_ending = just_ended.includes(id, on_server.and_then(Job::run_count))
             && (now.cgroup.is_none() || listing.lists(id))
             && now.is_cleared()?;
         if is_ending || now.run != runs.get(id).copied().unwrap_or(RunId::Absent) {

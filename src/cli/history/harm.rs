@@ -49,9 +49,11 @@ pub fn add_running(settings: &Settings, filter: &Filter, history: &mut History) 
 
 pub fn print(runs: Runs, in_json: bool) -> Result<()> {
     let (mut observed, mut harmed, mut rows) = (0, 0, Vec::new());
+    let mut unsampled = 0;
     for run in InOrder::of(runs).iter() {
         let (lines, before) = (run.lines.iter().chain(&run.parts), rows.len());
         observed += usize::from(lines.clone().any(|line| line.forecast.is_some()));
+        unsampled += usize::from(lines.clone().any(harm::lacks_a_sample));
         for line in lines {
             rows.extend(harm::of(line).into_iter().map(|(kind, reason)| Harmed {
                 id: line.id.to_string(),
@@ -64,7 +66,9 @@ pub fn print(runs: Runs, in_json: bool) -> Result<()> {
         harmed += usize::from(rows.len() > before);
     }
     if in_json {
-        return output::json(&json!({ "observed": observed, "harmed": harmed, "harm": rows }));
+        return output::json(
+            &json!({ "observed": observed, "harmed": harmed, "unsampled": unsampled, "harm": rows }),
+        );
     }
     if observed == 0 {
         return output::print(NONE_OBSERVED);
@@ -87,7 +91,11 @@ pub fn print(runs: Runs, in_json: bool) -> Result<()> {
             text += &format!("{}: {}\n", kind.name(), kind.cure());
         }
     }
-    output::print(&format!(
-        "{text}jobs observed: {observed}; would have been harmed: {harmed}\n"
-    ))
+    text += &format!("jobs observed: {observed}; would have been harmed: {harmed}\n");
+    if unsampled > 0 {
+        text += &format!(
+            "memory is unknown for {unsampled} of them, so a limit may kill those too: they still run, or the mom has no usable sample\n"
+        );
+    }
+    output::print(&text)
 }

@@ -73,6 +73,12 @@ pub fn of(line: &Line) -> Vec<(Kind, String)> {
     .collect()
 }
 
+/// Whether the run would have had a memory limit, and nothing shows if it would have kept to that.
+pub fn lacks_a_sample(line: &Line) -> bool {
+    let forecast = line.forecast.as_ref();
+    forecast.is_some_and(|it| it.memory_limit.is_some() && it.used.memory.is_none())
+}
+
 #[cfg(test)]
 mod tests {
     use cpusetctl_node::history::forecast::{Forecast, MomsUsage};

@@ -138,7 +138,7 @@ impl JobEvent<'_> {
             moms_account,
             ..Stop::new(self.node)
         };
-        let outcome = stop.end(&job, Cleanup::Everything, self.deadline)?;
+        let outcome = stop.end(&job, Cleanup::KeepMomsCgroup, self.deadline)?;
         stock_jobs::remove_other_cgroups(self.node, &job);
         Ok(outcome)
     }

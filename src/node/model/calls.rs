@@ -43,7 +43,7 @@ pub struct Host {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Prologue,
-    Epilogue(Cleanup),
+    Epilogue,
     Suspend,
     Resume,
     /// The node's side of `reconcile --move`.
@@ -121,14 +121,14 @@ impl Call {
                 let record = node.start(&request, Origin::Mom { leader }, &publish, deadline)?;
                 Ok(record.is_some())
             }
-            Kind::Epilogue(cleanup) => {
+            Kind::Epilogue => {
                 baton::hand_on();
                 let job = node.get(&id)?;
                 if stop::must_spare(self.end_notice(mom), &job) {
                     return Ok(false);
                 }
                 let deadline = Deadline::from_now(node.settings.start_timeout);
-                Stop::new(&node).end(&job, cleanup, deadline)?;
+                Stop::new(&node).end(&job, Cleanup::KeepMomsCgroup, deadline)?;
                 Ok(true)
             }
             Kind::Suspend => {

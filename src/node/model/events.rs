@@ -17,7 +17,6 @@ use super::{
 };
 use crate::{
     Mom,
-    stop::Cleanup,
     sys::{
         Deadline,
         process::{self, Identity},
@@ -190,12 +189,8 @@ impl World {
         if self.random.u8(..3) == 0 {
             exit(job.process);
         }
-        let cleanup = match self.host.mom.behaviour().may_make_cgroups {
-            true => Cleanup::KeepMomsCgroup,
-            false => Cleanup::Everything,
-        };
         if self.random.u8(..5) > 0 {
-            self.make_call(Kind::Epilogue(cleanup), number);
+            self.make_call(Kind::Epilogue, number);
         }
     }
 
@@ -333,7 +328,7 @@ impl World {
         let can_meet_next_run = is_same_run
             && matches!(
                 kind,
-                Kind::Epilogue(_) | Kind::Suspend | Kind::Resume | Kind::Repair
+                Kind::Epilogue | Kind::Suspend | Kind::Resume | Kind::Repair
             );
         // A call that is held up with the lock stops all other calls. So that has to be rare.
         match self.random.u8(..200) {
@@ -416,11 +411,11 @@ impl World {
     fn note_outcome(&mut self, call: &Call, has_acted: bool) {
         let has_both = call.job.memory > 0 && !call.job.gpus.is_empty();
         let outcome = match (call.kind, has_acted) {
-            (Kind::Epilogue(_), false) => "spared",
+            (Kind::Epilogue, false) => "spared",
             (_, false) => "abandoned",
             (Kind::Prologue, _) if has_both => "started with GPUs and a limit",
             (Kind::Prologue, _) => "started",
-            (Kind::Epilogue(_) | Kind::Destroy, _) => "ended",
+            (Kind::Epilogue | Kind::Destroy, _) => "ended",
             (Kind::Suspend, _) => "suspended",
             (Kind::Resume, _) => "resumed",
             (Kind::Repair, _) => "moved",

@@ -229,7 +229,7 @@ fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<
         match ran {
             Err(error) if step.command.starts_with("delete resource") => {
                 first_cause.get_or_insert(text::cause(&error));
-                failed.push(&step.command);
+                failed.push(step.command.as_str());
             }
             ran => drop(ran?),
         }
@@ -240,12 +240,15 @@ fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<
                 "the hook is gone and jobs run as before, but the server has kept {} of our resources: {cause}",
                 failed.len()
             ),
-            "run setup --undo again once no job has them, even in the history",
+            format!(
+                "run setup --undo again once no job has them, even in the history; or without cpusetctl: qmgr -c '{}'",
+                failed.join("; ")
+            ),
         )
     });
     let commands = steps
         .iter()
-        .filter(|step| !failed.contains(&&step.command))
+        .filter(|step| !failed.contains(&step.command.as_str()))
         .map(|step| format!("qmgr -c '{}'", step.command))
         .collect();
     Ok(Done {

@@ -189,17 +189,20 @@ impl Hook<'_> {
 
     /// Builds the node's report. The report also names the jobs that run without a cpuset.
     /// Otherwise a reader on the head node couldn't tell such a job from a job that began after the
-    /// report was made.
+    /// report was made. A job that has ended here, but not yet on the server, is marked as not ready.
     fn report(&self, untracked: &[Job]) -> Result<Report> {
         let mut local = self.node.mom.foreign_jobs(self.node)?;
         local.retain(|foreign| untracked.iter().any(|job| job.id == foreign.id));
         local.extend(self.node.all()?);
         let mut report = self.node.report_on(&local)?;
+        let just_ended = self.node.store.just_ended();
         for job in untracked {
             let is_past_begin = job.is_running() && job.session.is_some();
             if is_past_begin && report.jobs.iter().all(|known| known.id != job.id) {
+                let has_ended = just_ended.includes(&job.id, job.run_count());
                 let flags = Flags {
-                    unconfined: true,
+                    unconfined: !has_ended,
+                    not_ready: has_ended,
                     ..Flags::default()
                 };
                 report.jobs.push(Reported {
