@@ -33,10 +33,11 @@ impl PbsNode<'_> {
     /// still show such a job as running, so the report marks it as not ready rather than leave it
     /// out.
     pub fn add_ending(&self, report: &mut Report, local: &[LocalJob]) {
-        let mut ids = self.store.just_ended().ids();
+        let mut ids = self.store.just_ended();
         let runs_again = |job: &LocalJob| !job.is_cleared().unwrap_or(false);
         ids.retain(|id| !local.iter().any(|job| job.id == *id && runs_again(job)));
         ids.sort_by_cached_key(JobId::sort_key);
+        ids.dedup();
         if ids.is_empty() {
             return;
         }

@@ -192,10 +192,9 @@ impl LockedJob<'_> {
     /// Notes that the job's epilogue has been here (see `Facts::endings`). A failure is ignored,
     /// since the job has to end anyway.
     pub(crate) fn note_ending(&self) {
-        let run_count = (self.job.record.as_ref()).and_then(|it| it.placement.run_count);
         let _ = self
             .gate
-            .amend_facts(|facts| facts.add_ending(&self.job.id, run_count, process::uptime()));
+            .amend_facts(|facts| facts.add_ending(&self.job.id, process::uptime()));
     }
 
     /// Removes the job's record and its other files from the store. The ticket has been withdrawn

@@ -291,11 +291,6 @@ impl Job {
         Ok(())
     }
 
-    /// How often OpenPBS has started the job. `None` on Torque.
-    pub fn run_count(&self) -> Option<u32> {
-        Some(self.vnodes.as_ref()?.run_count)
-    }
-
     pub fn is_running(&self) -> bool {
         is_running(&self.id, self.state, !self.exec_host.0.is_empty())
     }

@@ -13,7 +13,7 @@ use cpusetctl_linux::{
         process::{self, Identity},
     },
 };
-use cpusetctl_moms::{PbsNode, lookups::JobProcesses};
+use cpusetctl_moms::{PbsNode, lookups::JobProcesses, openpbs::restart::runs_outside};
 use cpusetctl_node::{LocalJob, Phase, RunId, ownership, strays};
 use cpusetctl_pbs::{Answer, Host, Job, JobId, JobState, ServerNode, report::Report, same_host};
 use cpusetctl_place::Mode;
@@ -132,9 +132,10 @@ pub fn inspect(node: &PbsNode, before: &[LocalJob], deadline: Deadline) -> Resul
         // A job that has just ended is left out too. But if its cgroup is still here after the
         // server has stopped listing the job, that cgroup is an orphan.
         let on_server = answers.get(id).and_then(Answer::found);
-        let is_ending = just_ended.includes(id, on_server.and_then(Job::run_count))
+        let is_ending = just_ended.contains(id)
             && (now.cgroup.is_none() || listing.lists(id))
-            && now.is_cleared()?;
+            && now.is_cleared()?
+            && !on_server.is_some_and(|job| runs_outside(node, job, deadline));
         if is_ending || now.run != runs.get(id).copied().unwrap_or(RunId::Absent) {
             answers.remove(id);
         } else if runs.contains_key(id) {

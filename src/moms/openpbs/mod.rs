@@ -10,7 +10,7 @@ pub mod gpu_figures;
 pub mod grant;
 pub mod hook;
 mod ncpus;
-mod restart;
+pub mod restart;
 pub mod service;
 pub mod sites_epilogue;
 mod size;

@@ -15,7 +15,7 @@ use cpusetctl_linux::{
     text,
 };
 use cpusetctl_node::{LocalJob, Phase};
-use cpusetctl_pbs::{Job, JobId, Shown};
+use cpusetctl_pbs::{Flavor, Job, JobId, Shown};
 use cpusetctl_place::Mode;
 use cpusetctl_settings::Settings;
 
@@ -59,16 +59,8 @@ impl Restarts<'_> {
     /// event is under way has no processes.
     fn is_restarted(&self, job: &Job) -> bool {
         let has_cpus_shown = |host| matches!(job.shown_on(host), Shown::Published { .. });
-        let has_processes = |uid| !self.processes_outside(&job.id, uid).is_empty();
-        job.is_running()
-            && job
-                .exec_host
-                .host(&self.node.host)
-                .is_ok_and(has_cpus_shown)
-            && self
-                .node_wide_settings
-                .uid_of(&job.user, self.deadline)
-                .is_ok_and(has_processes)
+        (job.exec_host.host(&self.node.host)).is_ok_and(has_cpus_shown)
+            && runs_outside(self.node, job, self.deadline)
     }
 
     fn place(&self, job: &Job) -> Result<()> {
@@ -110,7 +102,7 @@ impl Restarts<'_> {
     fn attach_all(&self, job: &LocalJob) -> Result<bool> {
         let outside = job
             .uid()
-            .map_or(Vec::new(), |uid| self.processes_outside(&job.id, uid));
+            .map_or(Vec::new(), |uid| processes_outside(self.node, &job.id, uid));
         for &process in &outside {
             escaped::attach(self.node, job, process)?;
             syslog::info(&format!(
@@ -120,21 +112,31 @@ impl Restarts<'_> {
         }
         Ok(!outside.is_empty())
     }
+}
 
-    /// Finds the user's processes that have the job's `PBS_JOBID` and are in no job's cgroup. The
-    /// mom gives that variable to the restart script, which can drop it when it becomes the user.
-    /// So a process without the variable is judged by its nearest ancestor that has the variable.
-    fn processes_outside(&self, id: &JobId, uid: u32) -> Vec<Identity> {
-        let job_of = |each: Process| process::variable(each.pid, "PBS_JOBID");
-        let is_the_jobs = |found: &Process| {
-            process::lineage(found.pid).find_map(job_of).as_deref() == Some(id.as_str())
-        };
-        escaped::outside_all_jobs(self.node, |owner| owner == uid)
-            .into_iter()
-            .filter(|(found, _)| is_the_jobs(found))
-            .map(|(found, _)| found.identity())
-            .collect()
-    }
+/// Whether an OpenPBS job runs here outside all cpusets. A job that has just ended can be back with
+/// no other trace on this node: rerun in observe mode, or restarted from a checkpoint, which doesn't
+/// even raise its run count.
+pub fn runs_outside(node: &PbsNode, job: &Job, deadline: Deadline) -> bool {
+    let has_processes = |uid| !processes_outside(node, &job.id, uid).is_empty();
+    job.flavor == Flavor::OpenPbs
+        && job.is_running()
+        && (node.settings.uid_of(&job.user, deadline)).is_ok_and(has_processes)
+}
+
+/// Finds the user's processes that have the job's `PBS_JOBID` and are in no job's cgroup. The mom
+/// gives that variable to the restart script, which can drop it when it becomes the user. So a
+/// process without the variable is judged by its nearest ancestor that has the variable.
+fn processes_outside(node: &PbsNode, id: &JobId, uid: u32) -> Vec<Identity> {
+    let job_of = |each: Process| process::variable(each.pid, "PBS_JOBID");
+    let is_the_jobs = |found: &Process| {
+        process::lineage(found.pid).find_map(job_of).as_deref() == Some(id.as_str())
+    };
+    escaped::outside_all_jobs(node, |owner| owner == uid)
+        .into_iter()
+        .filter(|(found, _)| is_the_jobs(found))
+        .map(|(found, _)| found.identity())
+        .collect()
 }
 
 fn warn(id: &JobId, error: &anyhow::Error) {

@@ -39,42 +39,16 @@ pub struct Facts {
     /// shows such a job as running until the site's own epilogue is over too. Without this list,
     /// `audit` would report a running job that has no cpuset.
     pub endings: Vec<(u64, String)>,
-    /// On OpenPBS: which run of each job in `endings` has ended. A later run can leave no trace
-    /// here, as in observe mode or after a checkpoint, and must not pass for the one that has ended.
-    pub ended_runs: BTreeMap<String, u32>,
     /// The moms that have to be restarted to finish `setup --undo`. Until then they go on using our
     /// job starter, though it is no longer in their config.
     pub awaiting_restart: Vec<Identity>,
 }
 
 impl Facts {
-    pub fn add_ending(&mut self, id: &JobId, run_count: Option<u32>, now: u64) {
+    pub fn add_ending(&mut self, id: &JobId, now: u64) {
         self.endings.retain(|&(time, _)| is_recent(time, now));
         self.endings.insert(0, (now, id.to_string()));
         self.endings.truncate(MOST_ENDINGS);
-        (self.ended_runs).extend(run_count.map(|count| (id.to_string(), count)));
-        (self.ended_runs).retain(|id, _| self.endings.iter().any(|(_, ended)| ended == id));
-    }
-
-    fn just_ended(&self, now: u64) -> JustEnded {
-        let recent = (self.endings.iter()).filter(|(time, _)| is_recent(*time, now));
-        let with_run = |id: &String| Some((id.parse().ok()?, self.ended_runs.get(id).copied()));
-        JustEnded(recent.filter_map(|(_, id)| with_run(id)).collect())
-    }
-}
-
-/// The jobs whose epilogue has run in the last ten minutes, each with its run count if that is known.
-pub struct JustEnded(BTreeMap<JobId, Option<u32>>);
-
-impl JustEnded {
-    pub fn ids(self) -> Vec<JobId> {
-        self.0.into_keys().collect()
-    }
-
-    /// Whether the run that the server counts as `run_count` has just ended here.
-    pub fn includes(&self, id: &JobId, run_count: Option<u32>) -> bool {
-        let is_that_run = |ended: &Option<u32>| ended.is_none() || *ended >= run_count;
-        self.0.get(id).is_some_and(is_that_run)
     }
 }
 
@@ -91,8 +65,15 @@ impl Store {
         }
     }
 
-    pub fn just_ended(&self) -> JustEnded {
-        self.facts().just_ended(process::uptime())
+    /// The jobs whose epilogue has run in the last ten minutes.
+    pub fn just_ended(&self) -> Vec<JobId> {
+        let now = process::uptime();
+        let recent = self
+            .facts()
+            .endings
+            .into_iter()
+            .filter(|&(time, _)| is_recent(time, now));
+        recent.filter_map(|(_, id)| id.parse().ok()).collect()
     }
 }
 
@@ -104,29 +85,12 @@ mod tests {
     #[test]
     fn only_the_latest_endings_are_kept_and_only_for_a_while() {
         let mut facts = Facts::default();
-        (1..=200).for_each(|number| facts.add_ending(&id(number), Some(1), 5));
+        (1..=200).for_each(|number| facts.add_ending(&id(number), 5));
         assert_eq!(
             (facts.endings.len(), &*facts.endings[0].1),
             (MOST_ENDINGS, "200.srv")
         );
-        facts.add_ending(&id(1), Some(1), 601_000_000_000);
-        assert_eq!((facts.endings.len(), facts.ended_runs.len()), (1, 1));
-    }
-
-    #[test]
-    fn an_ending_says_nothing_about_a_later_run() {
-        let mut facts = Facts::default();
-        facts.add_ending(&id(1), Some(2), 5);
-        facts.add_ending(&id(2), None, 5);
-        for (number, run_count, expected) in [
-            (1, Some(2), true),
-            (1, None, true),
-            (1, Some(3), false),
-            (2, Some(3), true),
-            (3, None, false),
-        ] {
-            let has_ended = facts.just_ended(6).includes(&id(number), run_count);
-            assert_eq!(has_ended, expected, "{number} {run_count:?}");
-        }
+        facts.add_ending(&id(1), 601_000_000_000);
+        assert_eq!(facts.endings.len(), 1);
     }
 }

@@ -136,7 +136,6 @@ pub(super) fn facts(store: &Store) -> Facts {
             .split(' ')
             .filter_map(ending)
             .collect(),
-        ended_runs: Default::default(),
         awaiting_restart: json(store, "awaiting-restart.json").unwrap_or_default(),
     }
 }
@@ -265,7 +264,6 @@ mod tests {
         fs::write(store.path("parent.json"), parent).unwrap();
 
         let facts = Facts {
-            ended_runs: Default::default(),
             slot_map: None,
             parent: Some(serde_json::from_str(parent).unwrap()),
             joint_limit_is_ours: true,

@@ -187,9 +187,15 @@ fn take_over(
                 "the stock hook may be off, so that no job is confined: {}",
                 text::cause(&error)
             ),
-            format!("qmgr -c '{}'", left.join("; ")),
+            for_the_shell(&left),
         )
     })
+}
+
+/// `qmgr -c` takes only one command at a time.
+fn for_the_shell(commands: &[String]) -> String {
+    let calls = commands.iter().map(|it| format!("qmgr -c '{it}'"));
+    Vec::from_iter(calls).join("; ")
 }
 
 pub fn undo(mom: &OpenPbs, dry_run: bool) -> Result<Done> {
@@ -229,7 +235,7 @@ fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<
         match ran {
             Err(error) if step.command.starts_with("delete resource") => {
                 first_cause.get_or_insert(text::cause(&error));
-                failed.push(step.command.as_str());
+                failed.push(step.command.clone());
             }
             ran => drop(ran?),
         }
@@ -241,14 +247,14 @@ fn run(server: &Server, mom: &MomHome, steps: &[Step], dry_run: bool) -> Result<
                 failed.len()
             ),
             format!(
-                "run setup --undo again once no job has them, even in the history; or without cpusetctl: qmgr -c '{}'",
-                failed.join("; ")
+                "run setup --undo again once no job has them, even in the history; or without cpusetctl: {}",
+                for_the_shell(&failed)
             ),
         )
     });
     let commands = steps
         .iter()
-        .filter(|step| !failed.contains(&step.command.as_str()))
+        .filter(|step| !failed.contains(&step.command))
         .map(|step| format!("qmgr -c '{}'", step.command))
         .collect();
     Ok(Done {

@@ -19,12 +19,13 @@ use cpusetctl_pbs::{
 
 use crate::openpbs::{
     grant, ncpus,
+    restart::runs_outside,
     service::{self, Change},
     vnodes,
 };
 use crate::refusals;
 
-use super::Hook;
+use super::{Hook, PATIENCE};
 
 impl Hook<'_> {
     /// Adds the refusal to the report that the server has, since OpenPBS drops whatever a hook sets on
@@ -199,7 +200,8 @@ impl Hook<'_> {
         for job in untracked {
             let is_past_begin = job.is_running() && job.session.is_some();
             if is_past_begin && report.jobs.iter().all(|known| known.id != job.id) {
-                let has_ended = just_ended.includes(&job.id, job.run_count());
+                let has_ended = just_ended.contains(&job.id)
+                    && !runs_outside(self.node, job, Deadline::after(PATIENCE));
                 let flags = Flags {
                     unconfined: !has_ended,
                     not_ready: has_ended,
