@@ -154,8 +154,8 @@ def test_jobs_get_instances_from_the_server_on_each_host(gpu_cluster, driver):
         its = [node.shown(job.id)["gpu_uuids"] for job in (one, two)]
         assert sorted(its[0] + its[1]) == sorted(instances)
         assert two.task(tell, node.name).split() == [*(devices[name] for name in its[1]), ",".join(its[1])]
-        # The hosts share their pids, and OpenPBS shows a sister's layout only after its next poll.
-        assert {kind for kind, _ in node.findings()} <= {"escaped", "unpublished"}
+        # The hosts share their pids.
+        assert {kind for kind, _ in node.findings()} <= {"escaped"}
         assert node.checks()["GPUs"]["status"] == "ok"
     [own] = gpu_cluster.first.shown(one.id)["gpu_uuids"]
     assert one.run(tell).stdout.split() == [devices[own], own]

@@ -220,3 +220,14 @@ def test_tmux_in_a_users_second_job_runs_in_that_job(cluster, guest):
     assert [cpus_of(f"sleep {seconds}") for seconds in (1001, 1002, 1003)] == ["0", "2-3", "2-3"]
     cluster.finish(first)
     assert cpus_of("sleep 1002") == "2-3" and "hunter2" not in cluster.log("mom_logs")
+
+
+def test_the_first_hosts_layout_is_read_before_any_sister_has_reported(cluster):
+    with cluster.mom_config("$min_check_poll 100\n$max_check_poll 120\n"):
+        job = cluster.start("tg036:ppn=2+tg037:ppn=1")
+        cluster.wait_for_session(job)
+
+        shown = cluster.first.shown(job.id)
+
+        assert list(cluster.shown(job)) == ["tg036"]
+        assert (shown["published"], shown["verdict"]) == ("0-1", "ok")

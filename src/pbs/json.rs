@@ -125,6 +125,10 @@ struct Record {
     attributes: Attributes,
     /// The items so far of the list that is being read, if that list is wanted.
     items: Vec<String>,
+    /// The text so far of the wanted object in `resources_used` that is being read. A hook sets such
+    /// a resource to JSON. The mom quotes that, except on a job whose sisters have yet to report,
+    /// and qstat's master branch prints the unquoted kind as an object over several lines.
+    resource: Option<String>,
 }
 
 impl Reader {
@@ -200,6 +204,9 @@ impl Reader {
                     self.value(&rest[..length]);
                 }
             }
+            if let Some(text) = self.record.as_mut().and_then(|it| it.resource.as_mut()) {
+                text.push_str(&rest[..length]);
+            }
             tokens += 1;
             rest = &rest[length..];
         }
@@ -228,9 +235,17 @@ impl Reader {
                 depth: self.path.len() + 1,
                 attributes: [(name, &key)].into_iter().collect(),
                 items: Vec::new(),
+                resource: None,
             });
         }
         self.path.push(key);
+        if let Some(record) = &mut self.record
+            && let [group, name] = &self.path[record.depth..]
+            && group == "resources_used"
+            && (self.wants)(record.kind, &format!("{group}.{name}"))
+        {
+            record.resource = Some(String::new());
+        }
     }
 
     fn close(&mut self) {
@@ -239,6 +254,12 @@ impl Reader {
         if let Some(record) = self.record.take_if(|record| record.depth > self.path.len()) {
             self.events
                 .push(Event::Record(record.kind, record.attributes));
+        } else if let Some(record) = &mut self.record
+            && self.path.len() == record.depth + 1
+            && let Some(text) = record.resource.take()
+        {
+            let name = format!("resources_used.{}", closed.unwrap_or_default());
+            drop(record.attributes.insert(&name, &(text + "}")));
         } else if let Some(items) = self
             .record
             .as_mut()
@@ -308,4 +329,29 @@ fn closing_quote(text: &str) -> Option<usize> {
         escaped = byte == b'\\' && !escaped;
         closes
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_resource_that_is_json_reads_the_same_as_an_object_and_as_a_string() {
+        let read = |value: &str| {
+            let text = format!(
+                "{{\n\"Jobs\":\t{{\n\"1.s\":\t{{\n\"resources_used\":\t{{\n\"cpuset\":\t{value},\n\
+                 \"other\":\t{{\n\"n1\":\t1\n}},\n\"ncpus\":\t3\n}}\n}}\n}}\n}}\n"
+            );
+            let wants = |name: &str| name.ends_with("cpuset") || name.ends_with("ncpus");
+            let job = jobs(text.as_bytes(), wants).unwrap().remove(0);
+            assert_eq!(job.get("resources_used.ncpus"), "3");
+            assert!(!job.has("resources_used.other"));
+            let json = job.get("resources_used.cpuset").trim_matches('\'');
+            serde_json::from_str::<serde_json::Value>(json).unwrap()
+        };
+        assert_eq!(
+            read("{\n\"n1\":\t\"0-1,4\",\n\"n2\":\t{\n\"a\":\t[1, 2]\n}\n}"),
+            read(r#""'{\"n1\": \"0-1,4\", \"n2\": {\"a\": [1, 2]}}'""#)
+        );
+    }
 }
