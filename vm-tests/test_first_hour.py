@@ -181,6 +181,7 @@ def test_observe_mode_lists_a_job_that_would_be_refused_while_it_runs_and_afterw
     assert (harm(node), harm(node, OTHER_USER)) == while_running
 
 
+@OUR_LIMITS
 def test_a_sample_that_can_be_of_the_moms_own_fork_predicts_no_kill(cluster, guest):
     node = cluster.first
     node.configure(mode="observe", limit_memory=True)

@@ -161,14 +161,31 @@ def test_a_jobs_leftovers_are_reported_and_go_once_the_site_asks(cluster, guest)
 
     node.configure(remove_leftovers=True)
     cluster.finish(cluster.start("tg036:ppn=1"))
-    # OpenPBS can keep an earlier test's job for minutes.
-    wait_for("the sweeper", lambda: f"{SWEPT}removed 64mb in 4 items" in guest.syslog(), limit=400)
+    wait_for("the sweeper", lambda: f"{SWEPT}removed 64mb in 4 items" in guest.syslog())
     assert (names(guest), ipc_ids(guest)) == before
 
 
-# An OpenPBS mom can keep an ended job for 240 s.
-@pytest.mark.parametrize("seconds", [3, pytest.param(250, marks=SLOW)])
-def test_a_job_that_only_the_mom_knows_holds_the_removal_back(cluster, guest, seconds):
+@pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+def test_an_ended_job_that_the_mom_keeps_holds_nothing_back_but_a_job_in_observe_mode_does(cluster, guest):
+    node = cluster.first
+    node.configure(mode="observe")
+    observed = cluster.start("tg036:ppn=1", user=OTHER_USER)
+    node.configure(remove_leftovers=True)
+    job = cluster.start("tg036:ppn=1")
+    job.run("echo >/dev/shm/left")
+    kept = f"{node.mom_priv}/jobs/99999.tg036.JB"
+    guest.write(kept, "")
+    try:
+        cluster.finish(job)
+        time.sleep(25)
+        assert "left" in names(guest)
+        cluster.finish(observed)
+        wait_for("the removal", lambda: "left" not in names(guest))
+    finally:
+        guest.remove(kept)
+
+
+def test_a_job_that_only_the_mom_knows_holds_the_removal_back(cluster, guest):
     node = cluster.first
     node.configure(remove_leftovers=True)
     job = cluster.start("tg036:ppn=1")
@@ -178,7 +195,7 @@ def test_a_job_that_only_the_mom_knows_holds_the_removal_back(cluster, guest, se
     try:
         cluster.finish(job)
         wait_for("the sweeper's note", node.sweepers)
-        time.sleep(seconds)
+        time.sleep(3)
         assert names(guest) == ["left"]
     finally:
         guest.remove(unknown)

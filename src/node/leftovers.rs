@@ -28,9 +28,9 @@ use crate::{
 };
 
 /// How long the sweeper waits for an obstacle to go. After a job's epilogue the mom still copies the
-/// job's files, as the job's user. And OpenPBS's first mom keeps an ended job for four more minutes
-/// if the sisters' end hooks have finished before its own.
+/// job's files, as the job's user.
 const PATIENCE: Duration = Duration::from_secs(400);
+const BETWEEN_QUESTIONS: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
@@ -120,6 +120,7 @@ fn among_jobs(jobs: &[LocalJob], uid: u32) -> Option<Obstacle> {
 struct UntrackedJobs {
     moms_files: Vec<PathBuf>,
     tracked: BTreeSet<JobId>,
+    next_question: Deadline,
 }
 
 impl UntrackedJobs {
@@ -130,6 +131,7 @@ impl UntrackedJobs {
         Ok(Self {
             moms_files: names.iter().map(|name| directory.join(name)).collect(),
             tracked: BTreeSet::new(),
+            next_question: Deadline::after(BETWEEN_QUESTIONS),
         })
     }
 
@@ -143,9 +145,30 @@ impl UntrackedJobs {
             self.moms_files.retain(|file| !known.contains(file));
         }
         self.moms_files.retain(|file| file.exists());
+        if !self.moms_files.is_empty() && self.next_question.has_passed() {
+            self.keep_only_listed(node);
+            self.next_question = Deadline::after(BETWEEN_QUESTIONS);
+        }
         Some(Obstacle::UnknownJob(
             self.moms_files.first()?.display().to_string(),
         ))
+    }
+
+    /// An OpenPBS mom never drops an ended job whose sisters' end hooks have finished before its own:
+    /// each periodic hook restarts the timer that should do so. There, only the jobs that the server
+    /// lists on this node count.
+    fn keep_only_listed(&mut self, node: &Node) {
+        let server = || {
+            node.mom
+                .server_view(Deadline::after(node.settings.start_timeout))
+        };
+        if !node.mom.behaviour().grants_slots
+            && let Ok(listing) = server().ask_about_node(&node.host)
+        {
+            let files_of = |id| node.mom.home().files_describing(id);
+            let listed: BTreeSet<_> = listing.jobs.iter().flat_map(files_of).collect();
+            self.moms_files.retain(|file| listed.contains(file));
+        }
     }
 }
 
