@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -165,40 +166,37 @@ def test_a_jobs_leftovers_are_reported_and_go_once_the_site_asks(cluster, guest)
     assert (names(guest), ipc_ids(guest)) == before
 
 
-@pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
-def test_an_ended_job_that_the_mom_keeps_holds_nothing_back_but_a_job_in_observe_mode_does(cluster, guest):
-    node = cluster.first
-    node.configure(mode="observe")
-    observed = cluster.start("tg036:ppn=1", user=OTHER_USER)
-    node.configure(remove_leftovers=True)
+@contextmanager
+def ended_beside_a_file_of_the_mom(cluster, other_job):
+    """Ends a job that leaves `/dev/shm/left`, while the mom has a file for `other_job`."""
+    cluster.first.configure(remove_leftovers=True)
     job = cluster.start("tg036:ppn=1")
     job.run("echo >/dev/shm/left")
-    kept = f"{node.mom_priv}/jobs/99999.tg036.JB"
-    guest.write(kept, "")
+    file = f"{cluster.first.mom_priv}/jobs/{other_job}.JB"
+    cluster.guest.write(file, "")
     try:
         cluster.finish(job)
+        yield
+    finally:
+        cluster.guest.remove(file)
+
+
+@pytest.mark.guests("v1", "v2-systemd", cores=2, openpbs=True)
+def test_an_ended_job_that_the_mom_keeps_holds_nothing_back_but_a_job_in_observe_mode_does(cluster, guest):
+    cluster.first.configure(mode="observe")
+    observed = cluster.start("tg036:ppn=1", user=OTHER_USER)
+    with ended_beside_a_file_of_the_mom(cluster, "99999.tg036"):
         time.sleep(25)
         assert "left" in names(guest)
         cluster.finish(observed)
         wait_for("the removal", lambda: "left" not in names(guest))
-    finally:
-        guest.remove(kept)
 
 
 def test_a_job_that_only_the_mom_knows_holds_the_removal_back(cluster, guest):
-    node = cluster.first
-    node.configure(remove_leftovers=True)
-    job = cluster.start("tg036:ppn=1")
-    job.run("echo >/dev/shm/left")
-    unknown = f"{node.mom_priv}/jobs/99999.elsewhere.JB"
-    guest.write(unknown, "")
-    try:
-        cluster.finish(job)
-        wait_for("the sweeper's note", node.sweepers)
+    with ended_beside_a_file_of_the_mom(cluster, "99999.elsewhere"):
+        wait_for("the sweeper's note", cluster.first.sweepers)
         time.sleep(3)
         assert names(guest) == ["left"]
-    finally:
-        guest.remove(unknown)
     wait_for("the removal", lambda: names(guest) == [])
 
 

@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use cpusetctl_place::Mode;
 
 use crate::{
-    JobId, LocalJob, Node,
+    JobId, LocalJob, MomsJobs, Node,
     sys::{
         Deadline,
         background::Background,
@@ -158,16 +158,13 @@ impl UntrackedJobs {
     /// each periodic hook restarts the timer that should do so. There, only the jobs that the server
     /// lists on this node count.
     fn keep_only_listed(&mut self, node: &Node) {
-        let server = || {
-            node.mom
-                .server_view(Deadline::after(node.settings.start_timeout))
-        };
-        if !node.mom.behaviour().grants_slots
-            && let Ok(listing) = server().ask_about_node(&node.host)
-        {
-            let files_of = |id| node.mom.home().files_describing(id);
-            let listed: BTreeSet<_> = listing.jobs.iter().flat_map(files_of).collect();
-            self.moms_files.retain(|file| listed.contains(file));
+        if node.mom.behaviour().grants_slots {
+            return;
+        }
+        let deadline = Deadline::after(node.settings.start_timeout);
+        if let Ok(listing) = node.mom.server_view(deadline).ask_about_node(&node.host) {
+            let listed = MomsJobs::listed(&listing.jobs);
+            self.moms_files.retain(|file| listed.own(file));
         }
     }
 }

@@ -109,6 +109,12 @@ impl MomsJobs {
     pub fn include(&self, id: &JobId) -> bool {
         self.0.contains(&file_key(id.sequence()))
     }
+
+    /// Whether this file in the mom's directory of jobs is of one of these jobs.
+    pub(crate) fn own(&self, file: &std::path::Path) -> bool {
+        let name = file.file_name().unwrap_or_default();
+        self.0.contains(&file_key(&name.to_string_lossy()))
+    }
 }
 
 /// The part of a file's name that identifies the job. Only the job's number is reliable, because a
